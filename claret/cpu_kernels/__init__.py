@@ -1,0 +1,1 @@
+"""Vectorised numpy kernels: the fallback, and the reference that the OpenCL kernels are compared with."""

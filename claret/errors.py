@@ -1,0 +1,33 @@
+"""The errors that claret raises on purpose."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class ClaretError(Exception):
+    """The base of every expected failure."""
+
+
+class ModelError(ClaretError):
+    """A model file is damaged, inconsistent or unsupported."""
+
+
+class InputError(ClaretError):
+    """An array, label, name or option is wrong."""
+
+
+class DeviceError(ClaretError):
+    """The requested device is missing or cannot do the work."""
+
+
+class NonFiniteError(ClaretError):
+    """A training step met a NaN or an infinity, and changed nothing."""
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """The end of a message about an unknown name: the nearest known one, or the first few."""
+    names = list(known)
+    if nearest := difflib.get_close_matches(name, names, n=1):
+        return f"did you mean {nearest[0]!r}?"
+    listed = ", ".join(map(repr, names[:8])) + (", ..." if len(names) > 8 else "")
+    return f"the choices are {listed}" if names else "there are none"
