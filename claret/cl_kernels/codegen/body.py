@@ -1,0 +1,131 @@
+"""The elementwise work that is fused into a kernel, as a small expression graph."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+import numpy as np
+
+from claret.cl_kernels.codegen.view import View
+from claret.geometry import DType
+
+Combine = Literal["sum", "max", "min"]
+
+
+@dataclass(frozen=True, eq=False)
+class Expr:
+    dtype: DType
+    operands: tuple["Expr", ...] = field(default=(), kw_only=True)
+
+
+@dataclass(frozen=True, eq=False)
+class Load(Expr):
+    view: View
+
+
+@dataclass(frozen=True, eq=False)
+class Take(Load):
+    """A load whose position along one more axis, of this size and stride, is read from `indices`."""
+
+    indices: View
+    size: int
+    stride: int
+
+
+@dataclass(frozen=True, eq=False)
+class Scalar(Expr):
+    value: np.generic
+
+
+@dataclass(frozen=True, eq=False)
+class Apply(Expr):
+    code: str  # {0}, {1}: the operands; {T}: the result's type; {KIND}: FLOAT or INTEGER
+
+
+@dataclass(frozen=True, eq=False)
+class Reduce(Expr):
+    """Its one operand, combined over the axes that the kernel reduces."""
+
+    combine: Combine
+
+
+@dataclass(frozen=True, eq=False)
+class Anchor(Expr):
+    """What the template's own loops compute, such as one element of a matrix product."""
+
+
+@dataclass(frozen=True)
+class Sink:
+    value: Expr
+    per_result: bool = field(default=False, kw_only=True)  # in a reduction: once for each total, not each position
+
+
+@dataclass(frozen=True)
+class Store(Sink):
+    view: View
+    part_stride: int = 0  # where a sum is cut into parts: the distance from one part's result to the next
+
+
+@dataclass(frozen=True)
+class Flag(Sink):
+    """Where `value` is true, lower the run's status word to `code`."""
+
+    status: View
+    code: int
+
+
+@dataclass(frozen=True)
+class Body:
+    """What a kernel does at each position. Every view in it has the shape of the kernel's loops."""
+
+    sinks: tuple[Sink, ...]
+
+    def expressions(self) -> list[Expr]:
+        return ordered(sink.value for sink in self.sinks)
+
+    def views(self) -> list[View]:
+        """Stores come first."""
+        views = [sink.view for sink in self.sinks if isinstance(sink, Store)]
+        for expr in self.expressions():
+            if isinstance(expr, Load):
+                views += [expr.view, expr.indices] if isinstance(expr, Take) else [expr.view]
+        return views
+
+    def anchors(self) -> list[Expr]:
+        return [expr for expr in self.expressions() if isinstance(expr, Anchor)]
+
+    def rearranged(self, change: Callable[[View], View], substitutes: Mapping[Expr, Expr] | None = None) -> "Body":
+        """The same work over other loops. Substitutes go in as they are."""
+        new = dict(substitutes or {})
+        for expr in ordered((sink.value for sink in self.sinks), stop=new.__contains__):
+            if expr in new:
+                continue
+            if isinstance(expr, Take):
+                new[expr] = replace(expr, view=change(expr.view), indices=change(expr.indices))
+            elif isinstance(expr, Load):
+                new[expr] = replace(expr, view=change(expr.view))
+            else:
+                new[expr] = replace(expr, operands=tuple(new[operand] for operand in expr.operands))
+        sinks = (replace(sink, view=change(sink.view)) if isinstance(sink, Store) else sink for sink in self.sinks)
+        return Body(tuple(replace(sink, value=new[sink.value]) for sink in sinks))
+
+
+def storing_anchor(view: View, part_stride: int = 0) -> Body:
+    return Body((Store(Anchor(view.dtype), view, part_stride),))
+
+
+def load(view: View) -> Load:
+    return Load(view.dtype, view)
+
+
+def ordered(results: Iterable[Expr], stop: Callable[[Expr], bool] = lambda _: False) -> list[Expr]:
+    """Operands before their users. Expressions that `stop` accepts are listed, but not looked into."""
+    done: dict[Expr, None] = {}
+    pending = list(results)[::-1]
+    while pending:
+        expr = pending[-1]
+        if missing := [] if stop(expr) else [operand for operand in expr.operands if operand not in done]:
+            pending += missing[::-1]
+        else:
+            done[pending.pop()] = None
+    return list(done)

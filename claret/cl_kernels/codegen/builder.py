@@ -1,0 +1,175 @@
+"""Collects one kernel's macros and arguments.
+
+Extents, strides, offsets and scalar constants are read from a small table at run time, so the source, and with it
+the compiled kernel, serves every size. Only the structure of the work is compiled in.
+"""
+
+import hashlib
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from claret.cl_kernels.codegen import source
+from claret.cl_kernels.codegen.launch import STATUS_CLEAR, Launch, Recorder
+from claret.cl_kernels.codegen.types import STORED_AS, c_type
+from claret.cl_kernels.codegen.view import Run, Storage, View
+from claret.geometry import BOOL, FLOAT16, Array, ceil_div
+
+COLUMN = "col"  # the loop variable that vector lanes run along
+
+
+@dataclass(frozen=True)
+class Address:
+    """An element's position, and the distance to the next lane's: "0", "1" or a parameter."""
+
+    position: str
+    lane_stride: str
+
+    def plus(self, term: str) -> "Address":
+        return Address(f"{self.position} + {term}", self.lane_stride)
+
+
+Indices = Mapping[int, str]  # the C variable that walks each axis of a view
+
+
+class KernelBuilder:
+    def __init__(self, recorder: Recorder, template: str, width: int) -> None:
+        self.width = width
+        self._recorder, self._template = recorder, template
+        self._defines: dict[str, str] = {"W": str(width)}
+        self._table: list[int] = []
+        self._begin: list[str] = []
+        self._end: list[str] = []
+        self._pointers: dict[Storage, str] = {}
+        self._written: dict[Storage, None] = {}
+
+    def define(self, **macros: str | int) -> None:
+        for name, value in macros.items():
+            self.define_macro(name, value)
+
+    def define_macro(self, signature: str, value: str | int) -> None:
+        self._defines[signature] = str(int(value)) if isinstance(value, int) else value
+
+    def sizes(self, **values: int) -> None:
+        """Run-time integers under the names that the template uses."""
+        for name, value in values.items():
+            self._begin.append(f"const idx {name} = {self._slot(value)};")
+
+    def size(self, value: int) -> str:
+        name = f"p{len(self._table)}"
+        self.sizes(**{name: value})
+        return name
+
+    def real(self, value: float) -> str:
+        name = f"p{len(self._table)}"
+        self._begin.append(f"const float {name} = as_float({self._slot(np.float32(value).view(np.int32).item())});")
+        return name
+
+    def pointer(self, storage: Storage, write: bool = False) -> str:
+        if write:
+            self._written[storage] = None
+        return self._pointers.setdefault(storage, f"b{len(self._pointers)}")
+
+    def lookup(self, table: Array, position: str) -> str:
+        return f"{self.pointer(Storage.holding(table))}[{position}]"
+
+    def loops(self, **groups: Sequence[Run]) -> dict[int, str]:
+        """Name the runs that each of the template's loop variables stands for.
+
+        For a variable `row`, the template gets `row_count`, and `SPLIT_ROW`, which turns it into one index for
+        each run.
+        """
+        indices: dict[int, str] = {}
+        for name, runs in groups.items():
+            self.sizes(**{f"{name}_count": math.prod(run.extent for run in runs)})
+            split, rest = "", name
+            for at, run in reversed(list(enumerate(runs))[1:]):
+                extent = self.size(run.extent)
+                split += f"const idx {name}_over{at} = QUOTIENT({rest}, {extent}); "
+                split += f"const idx {name}{at} = {rest} - {name}_over{at} * {extent}; "
+                indices[run.axis], rest = f"{name}{at}", f"{name}_over{at}"
+            if runs:
+                indices[runs[0].axis] = rest
+            self.define_macro(f"SPLIT_{name.upper()}", split)
+        return indices
+
+    def address(self, view: View, indices: Indices) -> Address:
+        terms, lane_stride = [self.size(view.offset)], "0"
+        for axis, index in indices.items():
+            if stride := view.strides[axis]:
+                factor = "1" if index == COLUMN and stride == 1 else self.size(stride)
+                terms.append(f"{index} * {factor}")
+                lane_stride = factor if index == COLUMN else lane_stride
+        return Address(" + ".join(terms), lane_stride)
+
+    def load_one(self, view: View, position: str) -> str:
+        if view.storage.counts:
+            return f"(int)({position})"
+        pointer = self.pointer(view.storage)
+        return f"vload_half({position}, {pointer})" if view.dtype == FLOAT16 else f"{pointer}[{position}]"
+
+    def load(self, view: View, address: Address) -> str:
+        """C for the `lanes` elements at an address. Lanes past those hold anything."""
+        position, stride = address.position, address.lane_stride
+        first = self.load_one(view, position)
+        if self.width == 1:
+            return first
+        if stride == "0":
+            return f"({c_type(view.dtype, self.width)})({'-(int)' if view.dtype == BOOL else ''}{first})"
+        if view.storage.counts:
+            return f"{first} + LANE_IDS * (int){stride}"
+        return f"WIDE(load_{STORED_AS[view.dtype]}_)({self.pointer(view.storage)} + ({position}), {stride}, lanes)"
+
+    def store(self, view: View, address: Address, value: str) -> str:
+        pointer, position, stride = self.pointer(view.storage, write=True), address.position, address.lane_stride
+        if view.dtype == FLOAT16:
+            return f"vstore_half({value}, {position}, {pointer});"
+        if self.width == 1 or stride == "0":
+            first = f"({value}).s0" if self.width > 1 else value
+            return f"{pointer}[{position}] = {first}{' & 1' if view.dtype == BOOL else ''};"
+        return f"WIDE(store_{STORED_AS[view.dtype]}_)({pointer} + ({position}), {stride}, lanes, {value});"
+
+    def flag(self, status: View, code: int, failed: str) -> str:
+        """Failures collect in a register, and reach memory once, when the work-item ends."""
+        name = f"failed{len(self._end)}"
+        self._begin.append(f"INTS {name} = 0;")
+        self._end.append(f"if (ANY({name})) atomic_min({self.pointer(status.storage, True)}, (int){self.size(code)});")
+        return f"{name} |= {failed} & ACTIVE;"
+
+    def skip_unless_clear(self, status: View) -> None:
+        self._begin.append(f"if ({self.pointer(status.storage)}[0] != {STATUS_CLEAR}) return;")
+
+    def launch_items(self, items: int) -> None:
+        """Launch a template whose work-items are independent, and return at once when past `items`."""
+        self.sizes(items=items)
+        group_size = min(self._recorder.target.group_size, 64)
+        self.launch(ceil_div(items, group_size), group_size)
+
+    def launch(self, groups: int, group_size: int = 1) -> None:
+        if not groups:
+            return
+        self._pointers[Storage.holding(np.array(self._table, np.int32))] = "table"
+        self.define(BEGIN=" ".join(self._begin), END=" ".join(self._end))
+        digest = hashlib.blake2b(repr((self._template, self._defines, self._parameters())).encode(), digest_size=8)
+        name = f"{self._template.removesuffix('.cl').replace('/', '_')}_{group_size}_{digest.hexdigest()}"
+        size = f"__attribute__((reqd_work_group_size({group_size}, 1, 1)))"
+        self.define(KERNEL=f"__kernel {size} void {name}({self._parameters()})", GROUP_SIZE=group_size)
+        text = source.instantiate(self._template, self._defines)
+        launch = Launch(name, text, tuple(self._pointers), tuple(self._written), groups, group_size)
+        self._recorder.launches.append(launch)
+
+    def _slot(self, value: int) -> str:
+        self._table.append(value)
+        return f"table[{len(self._table) - 1}]"
+
+    def _parameters(self) -> str:
+        return ", ".join(
+            f"__global {'' if storage in self._written else 'const '}{STORED_AS[storage.dtype]} *restrict {name}"
+            for storage, name in self._pointers.items()
+        )
+
+
+def count(runs: Iterable[Run]) -> int:
+    return math.prod(run.extent for run in runs)

@@ -1,0 +1,39 @@
+"""How each element type is stored and computed in OpenCL C."""
+
+import numpy as np
+
+from claret.geometry import BOOL, FLOAT16, FLOAT32, INT32, DType
+
+STORED_AS: dict[DType, str] = {
+    np.dtype(name): stored
+    for name, stored in {
+        "bool": "uchar",
+        "int8": "char",
+        "uint8": "uchar",
+        "int16": "short",
+        "uint16": "ushort",
+        "int32": "int",
+        "uint32": "uint",
+        "int64": "long",
+        "uint64": "ulong",
+        "float16": "half",
+        "float32": "float",
+    }.items()
+}
+
+# Vector `?:` needs its condition and values to have one lane size, so only these are computed as vectors.
+VECTOR_TYPES = frozenset({FLOAT32, INT32, BOOL})
+
+_COMPUTED_AS = {**STORED_AS, BOOL: "int", FLOAT16: "float"}
+
+
+def c_type(dtype: DType, width: int = 1) -> str:
+    """The type of a value in registers."""
+    return _COMPUTED_AS[dtype] + (str(width) if width > 1 else "")
+
+
+def c_literal(value: int, dtype: DType) -> str:
+    """An integer of any width, written so that C's most negative one parses."""
+    if dtype.kind == "u":
+        return f"{value}UL" if dtype.itemsize == 8 else f"{value}U"
+    return f"({value + 1}{'L' if dtype.itemsize == 8 else ''} - 1)"

@@ -1,0 +1,159 @@
+"""Device memory before it is allocated, and strided views of it."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from claret.geometry import Array, Axes, DType, Shape, inverse
+
+
+@dataclass(eq=False)
+class Storage:
+    """A flat run of elements. The memory plan later gives it a buffer."""
+
+    dtype: DType
+    size: int
+    steady: bool = False  # keeps its contents from run to run, so that work on it can be done ahead
+    value: Array | None = None  # the contents of a constant
+    counts: bool = False  # has no memory: each element reads as its own position
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    @staticmethod
+    def holding(value: Array) -> "Storage":
+        return Storage(value.dtype, value.size, steady=True, value=np.ravel(value))
+
+
+@dataclass(frozen=True)
+class View:
+    """Strides and the offset count elements. A stride is zero along a broadcast axis, and may be negative."""
+
+    storage: Storage
+    shape: Shape
+    strides: Shape
+    offset: int = 0
+
+    @staticmethod
+    def over(storage: Storage, shape: Shape, order: Axes | None = None) -> "View":
+        """All of a storage, with the axes in `order` from outermost to innermost; row-major by default."""
+        strides, pitch = [0] * len(shape), 1
+        for axis in reversed(range(len(shape)) if order is None else order):
+            strides[axis] = pitch
+            pitch *= max(shape[axis], 1)
+        return View(storage, shape, tuple(strides))
+
+    @staticmethod
+    def fresh(shape: Shape, dtype: DType, order: Axes | None = None, steady: bool = False) -> "View":
+        return View.over(Storage(dtype, math.prod(shape), steady), shape, order)
+
+    @property
+    def dtype(self) -> DType:
+        return self.storage.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def order(self) -> Axes:
+        """The axes from outermost to innermost in memory. Axes that do not move through memory stay in place."""
+        moving = [axis for axis in range(self.ndim) if self.shape[axis] != 1 and self.strides[axis]]
+        ranked = iter(sorted(moving, key=lambda axis: -abs(self.strides[axis])))
+        return tuple(next(ranked) if axis in moving else axis for axis in range(self.ndim))
+
+    @property
+    def innermost(self) -> int | None:
+        """The axis that varies fastest in memory, among those longer than 1."""
+        return next((axis for axis in reversed(self.order) if self.shape[axis] != 1), None)
+
+    @property
+    def repeats(self) -> bool:
+        return any(extent > 1 and not stride for extent, stride in zip(self.shape, self.strides, strict=True))
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether the view is its whole storage, in some order of the axes."""
+        return self.size == self.storage.size and not self.offset and not self.repeats
+
+    def permute(self, axes: Sequence[int]) -> "View":
+        return View(self.storage, tuple(self.shape[a] for a in axes), tuple(self.strides[a] for a in axes), self.offset)
+
+    def broadcast(self, shape: Shape) -> "View":
+        """New leading axes and axes of extent 1 repeat."""
+        added = len(shape) - self.ndim
+        axes = zip(self.shape, shape[added:], self.strides, strict=True)
+        strides = (stride if have == want else 0 for have, want, stride in axes)
+        return View(self.storage, shape, (*(0,) * added, *strides), self.offset)
+
+    def take(self, ranges: Sequence[range]) -> "View":
+        pairs = list(zip(ranges, self.strides, strict=True))
+        offset = self.offset + sum(kept.start * stride for kept, stride in pairs if kept)
+        return View(self.storage, tuple(map(len, ranges)), tuple(kept.step * stride for kept, stride in pairs), offset)
+
+    def take_along(self, axis: int, positions: range) -> "View":
+        return self.take([positions if at == axis else range(extent) for at, extent in enumerate(self.shape)])
+
+    def split_axis(self, axis: int, outer: int) -> "View":
+        """One axis as two, of which the first has `outer` positions."""
+        inner, stride = self.shape[axis] // outer, self.strides[axis]
+        shape = (*self.shape[:axis], outer, inner, *self.shape[axis + 1 :])
+        strides = (*self.strides[:axis], stride * inner, stride, *self.strides[axis + 1 :])
+        return View(self.storage, shape, strides, self.offset)
+
+    def reshape(self, shape: Shape) -> "View | None":
+        """None where no strides can express the new shape, so that it needs a copy."""
+        if self.size == 0:
+            return View.over(self.storage, shape)
+        runs = merge_axes(range(self.ndim), [self])
+        strides, left, pitch = [], 1, 1
+        for extent in reversed(shape):
+            if left == 1 and extent != 1:
+                run = runs.pop()
+                left, pitch = run.extent, self.strides[run.axis]
+            if left % extent:
+                return None
+            strides.append(pitch)
+            left, pitch = left // extent, pitch * extent
+        return replace(self, shape=shape, strides=tuple(reversed(strides)))
+
+    def offsets(self, axes: Sequence[int]) -> Array:
+        """How far each position of these axes, in row-major order, lies from the first."""
+        table = np.zeros(1, np.int32)
+        for axis in axes:
+            table = np.add.outer(table, np.arange(self.shape[axis], dtype=np.int32) * self.strides[axis]).ravel()
+        return table
+
+    def arrange(self, flat: Array) -> Array:
+        """A host copy of the storage, seen as this view. The view must be whole."""
+        order = self.order
+        return flat.reshape([self.shape[axis] for axis in order]).transpose(inverse(order))
+
+
+@dataclass(frozen=True)
+class Run:
+    """Neighbouring axes that one loop can walk. `axis` is the innermost of them, whose stride the loop takes."""
+
+    extent: int
+    axis: int
+
+
+def merge_axes(axes: Sequence[int], views: Sequence[View]) -> list[Run]:
+    """The fewest loops that walk these axes, in this order, in every one of the views."""
+    shape = views[0].shape
+    longer = [axis for axis in axes if shape[axis] != 1]
+    runs = [Run(shape[axis], axis) for axis in longer[:1]]
+    for outer, inner in itertools.pairwise(longer):
+        if all(view.strides[outer] == view.strides[inner] * shape[inner] for view in views):
+            runs[-1] = Run(runs[-1].extent * shape[inner], inner)
+        else:
+            runs.append(Run(shape[inner], inner))
+    return runs

@@ -1,0 +1,217 @@
+"""The one tiled loop behind matmul, convolution and their gradients."""
+
+import math
+from dataclasses import dataclass
+
+from claret.cl_kernels.codegen.body import Body, storing_anchor
+from claret.cl_kernels.codegen.builder import KernelBuilder
+from claret.cl_kernels.codegen.launch import Recorder, Target
+from claret.cl_kernels.codegen.statements import epilogue
+from claret.cl_kernels.codegen.view import View, merge_axes
+from claret.cl_kernels.launchers import maps
+from claret.cl_kernels.launchers.reductions import finish, first_part
+from claret.geometry import ceil_div
+
+# By the vectors across a tile: its rows, and its relative time for each vector of the result.
+# Sixteen lanes imply 32 registers, and fewer imply 16.
+_WIDE_TILES = {4: (6, 1.0), 3: (8, 1.02), 2: (8, 1.15), 1: (8, 1.9)}
+_NARROW_TILES = {2: (6, 1.0), 1: (8, 1.4)}
+_CPU_MAX_ROWS = 288
+_GPU_TILE_DEPTH = 16
+_GPU_ITEM_SIDE = 4
+_SHORTEST_PART = 256
+
+
+@dataclass(frozen=True)
+class Contraction:
+    """`a` has the axes (*batch, *rows, *depth) and `b` (*batch, *depth, col); the result has (*batch, *rows, col)."""
+
+    a: View
+    b: View
+    batch_rank: int = 0
+    # A weight gradient has few results and a depth that grows with the batch, so its sums are cut into parts.
+    deep: bool = False
+    # Whether a weight fixes the number of columns. If not, the tile ignores it, so that a new length compiles nothing.
+    fixed_cols: bool = True
+
+    @property
+    def batch_axes(self) -> range:
+        return range(self.batch_rank)
+
+    @property
+    def b_depth_axes(self) -> range:
+        return range(self.batch_rank, self.b.ndim - 1)
+
+    @property
+    def row_axes(self) -> range:
+        return range(self.batch_rank, self.a.ndim - len(self.b_depth_axes))
+
+    @property
+    def a_depth_axes(self) -> range:
+        return range(self.row_axes.stop, self.a.ndim)
+
+    @property
+    def batches(self) -> int:
+        return math.prod(self.a.shape[: self.batch_rank])
+
+    @property
+    def rows(self) -> int:
+        return math.prod(self.a.shape[axis] for axis in self.row_axes)
+
+    @property
+    def depth(self) -> int:
+        return math.prod(self.b.shape[self.batch_rank : -1])
+
+    @property
+    def cols(self) -> int:
+        return self.b.shape[-1]
+
+
+def matmul(recorder: Recorder, body: Body, a: View, b: View) -> None:
+    if a.ndim == b.ndim and b.shape[-1] > 1 and any(view.innermost == a.ndim - 2 for view in body.views()[:1]):
+        # The result lies transposed, so compute its transpose: stores are fast only along the columns.
+        swap = (*range(a.ndim - 2), a.ndim - 1, a.ndim - 2)
+        a, b, body = b.permute(swap), a.permute(swap), body.rearranged(lambda view: view.permute(swap))
+    single = b.ndim == 2
+    deep = single and a.ndim == 2 and not b.storage.steady and a.strides[1] > a.strides[0]
+    contract(recorder, body, Contraction(a, b, b.ndim - 2, deep, fixed_cols=single))
+
+
+def contract(recorder: Recorder, body: Body, work: Contraction) -> None:
+    if not work.batches * work.rows * work.cols:
+        return
+    target = recorder.target
+    tile_rows, tile_cols = _cpu_item(target, work) if target.family == "cpu" else _gpu_tile(target, work)
+    tiles = work.batches * ceil_div(work.rows, tile_rows) * ceil_div(work.cols, tile_cols)
+    wanted = 4 * target.compute_units
+    launch = _launch_cpu if target.family == "cpu" else _launch_gpu
+    if not work.deep or tiles >= wanted:
+        launch(recorder, body, work, 1)
+        return
+    parts = max(1, min(wanted // math.gcd(wanted, tiles), work.depth // _SHORTEST_PART))
+    partials = View.fresh((parts, *work.a.shape[: work.row_axes.stop], work.cols), work.a.dtype)
+    launch(recorder, storing_anchor(first_part(partials), partials.strides[0]), work, parts)
+    finish(recorder, body, dict.fromkeys(body.anchors(), partials))
+
+
+def _start(recorder: Recorder, body: Body, work: Contraction, parts: int) -> KernelBuilder:
+    """What both families define alike."""
+    kernel = KernelBuilder(recorder, f"{recorder.target.family}/contract.cl", recorder.target.vector_width)
+    views = body.views() or [View.fresh((*work.a.shape[: work.row_axes.stop], work.cols), work.a.dtype)]
+    indices = kernel.loops(
+        batch=merge_axes(work.batch_axes, views),
+        row=merge_axes(work.row_axes, views),
+        col=merge_axes([work.row_axes.stop], views),
+    )
+    kernel.define(EPILOGUE=epilogue(kernel, body, indices), A=kernel.pointer(work.a.storage))
+    kernel.sizes(depth=work.depth, parts=parts, part_depth=ceil_div(work.depth, parts))
+    _define_offset(kernel, "A_BATCH", work.a, work.batch_axes, work.a.offset)
+    _define_offset(kernel, "A_ROW", work.a, work.row_axes)
+    _define_offset(kernel, "A_DEPTH", work.a, work.a_depth_axes)
+    return kernel
+
+
+def _define_offset(kernel: KernelBuilder, name: str, view: View, axes: range, start: int | None = None) -> None:
+    """A stride where one serves, else a table: a lookup is much cheaper than dividing a position into its axes."""
+    runs = merge_axes(axes, [view])
+    if len(runs) > 1 and view.size:
+        code = kernel.lookup(view.offsets(axes), "at")
+    else:
+        code = f"(at) * {kernel.size(view.strides[runs[0].axis] if runs else 0)}"
+    kernel.define_macro(f"{name}(at)", f"({code})" if start is None else f"({code} + {kernel.size(start)})")
+
+
+def _define_strided_b(kernel: KernelBuilder, work: Contraction) -> None:
+    b = work.b
+    inner = merge_axes(work.b_depth_axes, [b])[-1:]
+    contiguous = b.strides[-1] == 1 or work.cols == 1
+    transposed = not contiguous and any(b.strides[run.axis] == 1 for run in inner)
+    kernel.define(B=kernel.pointer(b.storage), B_TRANSPOSED=transposed)
+    kernel.define(B_COL_STRIDE="1" if contiguous else kernel.size(b.strides[-1]))
+    kernel.sizes(b_run=inner[0].extent if inner else 1)
+    _define_offset(kernel, "B_BATCH", b, work.batch_axes, b.offset)
+    _define_offset(kernel, "B_DEPTH", b, work.b_depth_axes)
+
+
+def _cpu_tile(target: Target, work: Contraction) -> tuple[int, int]:
+    """Rows and vectors of the register tile."""
+    tiles, needed = (
+        _WIDE_TILES if target.vector_width == 16 else _NARROW_TILES,
+        ceil_div(work.cols, target.vector_width),
+    )
+    vectors = min(tiles, key=lambda count: ceil_div(needed, count) * count * tiles[count][1]) if work.fixed_cols else 2
+    return tiles[vectors][0], vectors
+
+
+def _cpu_item(target: Target, work: Contraction) -> tuple[int, int]:
+    return _CPU_MAX_ROWS, _cpu_tile(target, work)[1] * target.vector_width
+
+
+def _launch_cpu(recorder: Recorder, body: Body, work: Contraction, parts: int) -> None:
+    target = recorder.target
+    tile_rows, vectors = _cpu_tile(target, work)
+    panel, max_depth = vectors * target.vector_width, 32 * target.vector_width
+    packed = work.b.storage.steady and work.depth > 0
+    panels = _panels(recorder, work, panel) if packed else None
+
+    kernel = _start(recorder, body, work, parts)
+    kernel.define(TILE_ROWS=tile_rows, TILE_VECTORS=vectors, MAX_ROWS=_CPU_MAX_ROWS, B_PACKED=packed)
+    if panels is not None:
+        kernel.define(B=kernel.pointer(panels.storage))
+    else:
+        kernel.define(MAX_DEPTH=f"({max_depth} + W)")
+        _define_strided_b(kernel, work)
+    others = work.batches * parts * ceil_div(work.cols, panel)
+    row_block = _row_block(work.rows, tile_rows, others, target.compute_units)
+    part_depth = max(1, ceil_div(work.depth, parts))
+    depth_block = ceil_div(part_depth, ceil_div(part_depth, max_depth) * target.vector_width) * target.vector_width
+    kernel.sizes(row_block=row_block, depth_block=depth_block)
+    kernel.launch(others * ceil_div(work.rows, row_block))
+
+
+def _row_block(rows: int, tile_rows: int, others: int, cores: int) -> int:
+    """The block of rows that lets the busiest core finish first. Each block also pays for one pass over its panel."""
+    tiles = ceil_div(rows, tile_rows)
+    fewest = ceil_div(tiles, _CPU_MAX_ROWS // tile_rows)
+    choices = [ceil_div(tiles, blocks) for blocks in range(fewest, fewest + cores)]
+    return tile_rows * min(choices, key=lambda size: ceil_div(others * ceil_div(tiles, size), cores) * (size + 1))
+
+
+def _panels(recorder: Recorder, work: Contraction, panel: int) -> View:
+    """`b` as (*batch, panels, *depth, panel), with zeros past the last column. Being steady, it is packed once."""
+    b, key = work.b, ("panels", work.b, work.batch_rank, panel)
+    if key not in recorder.copies:
+        whole, rest = divmod(work.cols, panel)
+        shape = (*b.shape[:-1], ceil_div(work.cols, panel), panel)
+        last, depth = b.ndim - 1, work.b_depth_axes
+        packed = View.fresh(shape, b.dtype, (*work.batch_axes, last, *depth, last + 1), steady=True)
+        if whole:
+            source = b.take_along(last, range(whole * panel)).split_axis(last, whole)
+            maps.copy(recorder, source, packed.take_along(last, range(whole)))
+        if rest:
+            tail = packed.take_along(last, range(whole, whole + 1))
+            maps.clear(recorder, tail)
+            source = b.take_along(last, range(whole * panel, work.cols)).split_axis(last, 1)
+            maps.copy(recorder, source, tail.take_along(last + 1, range(rest)))
+        recorder.copies[key] = packed
+    return recorder.copies[key]
+
+
+def _gpu_side(target: Target) -> int:
+    return 1 << (min(target.group_size, 256).bit_length() - 1) // 2
+
+
+def _gpu_tile(target: Target, work: Contraction) -> tuple[int, int]:
+    side = _gpu_side(target)
+    item_cols = min(_GPU_ITEM_SIDE, ceil_div(work.cols, side)) if work.fixed_cols else _GPU_ITEM_SIDE
+    return side * _GPU_ITEM_SIDE, side * item_cols
+
+
+def _launch_gpu(recorder: Recorder, body: Body, work: Contraction, parts: int) -> None:
+    side, (tile_rows, tile_cols) = _gpu_side(recorder.target), _gpu_tile(recorder.target, work)
+    kernel = _start(recorder, body, work, parts)
+    _define_strided_b(kernel, work)
+    kernel.define(SIDE=side, ITEM_ROWS=tile_rows // side, ITEM_COLS=tile_cols // side, TILE_DEPTH=_GPU_TILE_DEPTH)
+    kernel.define(A_TRANSPOSED=work.a.innermost in work.row_axes)
+    tiles = ceil_div(work.rows, tile_rows) * ceil_div(work.cols, tile_cols)
+    kernel.launch(work.batches * parts * tiles, side * side)

@@ -1,0 +1,74 @@
+"""Elementwise kernels, and the copies that are built from them: gather, pad and concat."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from claret.cl_kernels.codegen.body import Body, Scalar, Store, Take, load
+from claret.cl_kernels.codegen.builder import KernelBuilder, count
+from claret.cl_kernels.codegen.launch import Recorder, Target
+from claret.cl_kernels.codegen.statements import epilogue, width_for
+from claret.cl_kernels.codegen.view import View, merge_axes
+from claret.geometry import Padding, Shape, ceil_div
+
+# Elements for one CPU work-item: enough to hide the cost of starting it, few enough to keep every core busy.
+CPU_GRAIN = 8192
+
+
+def blocks(target: Target, cols: int) -> tuple[int, int]:
+    """How many rows and columns one work-item takes."""
+    if target.family == "gpu":
+        return 1, 1
+    return max(1, CPU_GRAIN // max(cols, 1)), CPU_GRAIN
+
+
+def elementwise(recorder: Recorder, body: Body, shape: Shape, status: View | None = None) -> None:
+    """Loops follow the first view that does not repeat. Given a status word, nothing runs once a check has failed."""
+    if 0 in shape:
+        return
+    views = body.views() or [View.fresh(shape, body.sinks[0].value.dtype)]
+    leader = next((view for view in views if not view.repeats), views[0])
+    runs = merge_axes(leader.order, views)
+    outer, rows, cols = runs[:-2], runs[-2:-1], runs[-1:]
+    choosers = [expr.indices for expr in body.expressions() if isinstance(expr, Take)]
+    scattered = any(chooser.strides[run.axis] for chooser in choosers for run in cols)
+
+    kernel = KernelBuilder(recorder, "map.cl", 1 if scattered else width_for(recorder.target, body))
+    if status is not None:
+        kernel.skip_unless_clear(status)
+    kernel.define(BODY=epilogue(kernel, body, kernel.loops(outer=outer, row=rows, col=cols)))
+    row_block, col_block = blocks(recorder.target, count(cols))
+    kernel.sizes(row_block=row_block, col_block=col_block)
+    kernel.launch_items(count(outer) * ceil_div(count(rows), row_block) * ceil_div(count(cols), col_block))
+
+
+def copy(recorder: Recorder, source: View, target: View) -> None:
+    elementwise(recorder, Body((Store(load(source), target),)), target.shape)
+
+
+def clear(recorder: Recorder, target: View) -> None:
+    elementwise(recorder, Body((Store(Scalar(target.dtype, target.dtype.type(0)), target),)), target.shape)
+
+
+def pad(recorder: Recorder, result: View, x: View, pads: Padding) -> None:
+    clear(recorder, result)
+    inside = [range(before, before + extent) for extent, (before, _) in zip(x.shape, pads, strict=True)]
+    copy(recorder, x, result.take(inside))
+
+
+def concat(recorder: Recorder, result: View, *parts: View, axis: int) -> None:
+    start = 0
+    for part in parts:
+        copy(recorder, part, result.take_along(axis, range(start, start + part.shape[axis])))
+        start += part.shape[axis]
+
+
+def gathered(x: View, indices: View, axis: int) -> Take:
+    """A gather as an expression, so that it shares a kernel with the work on its result."""
+    shape = _spliced(x.shape, axis, indices.shape)
+    source = replace(x, shape=shape, strides=_spliced(x.strides, axis, (0,) * indices.ndim))
+    chooser = replace(indices, shape=shape, strides=_spliced((0,) * x.ndim, axis, indices.strides))
+    return Take(x.dtype, source, chooser, x.shape[axis], x.strides[axis])
+
+
+def _spliced(values: Shape, axis: int, middle: Sequence[int]) -> Shape:
+    return (*values[:axis], *middle, *values[axis + 1 :])

@@ -1,0 +1,100 @@
+// result[batch, row, col] = the sum over k of a[batch, row, k] * b[batch, k, col], followed by EPILOGUE.
+//
+// This one loop is matmul, convolution and both of its gradients: A_BATCH, A_ROW, A_DEPTH, B_BATCH and B_DEPTH turn a
+// position into an offset, by a stride or from a table. A work-item owns one panel of columns and row_block rows, and
+// walks k in blocks, so that its slice of the panel stays in cache. TILE_ROWS x TILE_VECTORS accumulators live in
+// registers. They are updated with `+=` and `*`, which compile to fused instructions; fma() would be a call.
+//
+// With B_PACKED, b already lies in panels. Otherwise the work-item packs each block itself.
+
+#define PANEL (TILE_VECTORS * W)
+#define EACH_VECTOR UNROLL for (int v = 0; v < TILE_VECTORS; v++)
+#define EACH_ROW UNROLL for (int r = 0; r < TILE_ROWS; r++)
+
+KERNEL {
+    BEGIN
+    idx batch = get_global_id(0);
+    PEEL(panel, batch, BLOCKS(col_count, PANEL));
+    PEEL(row_at, batch, BLOCKS(row_count, row_block));
+    PEEL(part, batch, parts);
+    SPLIT_BATCH
+    const idx col_first = panel * PANEL, cols = LEAST(col_count - col_first, PANEL);
+    const idx row_first = row_at * row_block, row_end = LEAST(row_first + row_block, row_count);
+    const idx k_first = part * part_depth, k_end = LEAST(k_first + part_depth, depth);
+    __global const float *a = A + A_BATCH(batch);
+    FLOATS carried[MAX_ROWS][TILE_VECTORS];  // the sums over earlier blocks of k
+
+    idx k0 = k_first;
+    do {
+        const idx steps = LEAST(k_end - k0, depth_block);
+#if B_PACKED
+        __global const FLOATS *block =
+            (__global const FLOATS *)B + ((batch * BLOCKS(col_count, PANEL) + panel) * depth + k0) * TILE_VECTORS;
+#else
+        FLOATS block[MAX_DEPTH * TILE_VECTORS];
+        __global const float *b = B + B_BATCH(batch) + col_first * B_COL_STRIDE;
+#if B_TRANSPOSED
+        // b is contiguous along k, in runs of b_run: turn W x W squares in registers.
+        NO_UNROLL for (int v = 0; v < TILE_VECTORS; v++) {
+            for (idx k = 0, count; k < steps; k += count) {
+                count = LEAST(LEAST(steps - k, W), b_run - (k0 + k - QUOTIENT(k0 + k, b_run) * b_run));
+                __global const float *corner = b + B_DEPTH(k0 + k);
+                FLOATS square[W];
+                UNROLL for (int i = 0; i < W; i++)
+                    square[i] = WIDE(load_float_)(corner + LEAST(v * W + i, cols - 1) * B_COL_STRIDE, 1, count);
+                WIDE(transpose_)(square);
+                // Rows past `count` are overwritten by the next square, or lie in the block's slack.
+                UNROLL for (int i = 0; i < W; i++) block[(k + i) * TILE_VECTORS + v] = square[i];
+            }
+        }
+#else
+        NO_UNROLL for (idx k = 0; k < steps; k++) {
+            __global const float *line = b + B_DEPTH(k0 + k);
+            EACH_VECTOR block[k * TILE_VECTORS + v] = v * W < cols
+                ? WIDE(load_float_)(line + v * W * B_COL_STRIDE, B_COL_STRIDE, LEAST(cols - v * W, W))
+                : (FLOATS)0;
+        }
+#endif
+#endif
+        NO_UNROLL for (idx top = row_first; top < row_end; top += TILE_ROWS) {
+            __global const float *rows[TILE_ROWS];
+            FLOATS sums[TILE_ROWS][TILE_VECTORS];
+            EACH_ROW {
+                rows[r] = a + A_ROW(LEAST(top + r, row_end - 1));  // a short tile repeats its last row
+                EACH_VECTOR sums[r][v] = 0;
+            }
+#if B_PACKED
+            // The first tiles each fetch a share of the next block, so that weights stream in while we multiply.
+            __global const FLOATS *ahead = block + steps * (TILE_VECTORS + LEAST((top - row_first) / TILE_ROWS, TILE_VECTORS - 1));
+#endif
+            NO_UNROLL for (idx k = 0; k < steps; k++) {
+#if B_PACKED
+                PREFETCH(ahead + k);
+#endif
+                const idx at = A_DEPTH(k0 + k);
+                EACH_ROW {
+                    const float factor = rows[r][at];
+                    EACH_VECTOR sums[r][v] += factor * block[k * TILE_VECTORS + v];
+                }
+            }
+
+            const idx kept = depth > depth_block ? top - row_first : 0;
+            if (k0 > k_first) EACH_ROW EACH_VECTOR sums[r][v] += carried[kept + r][v];
+            EACH_ROW EACH_VECTOR carried[kept + r][v] = sums[r][v];
+            if (k0 + steps < k_end) continue;
+
+            // From memory rather than from registers, so that the epilogue is compiled once, not for each vector.
+            NO_UNROLL for (idx row = top; row < LEAST(top + TILE_ROWS, row_end); row++) {
+                SPLIT_ROW
+                NO_UNROLL for (idx v = 0; v * W < cols; v++) {
+                    const idx col = col_first + v * W;
+                    const int lanes = LEAST(cols - v * W, W);
+                    const FLOATS anchor = carried[kept + row - top][v];
+                    EPILOGUE
+                }
+            }
+        }
+        k0 += steps;
+    } while (k0 < k_end);
+    END
+}

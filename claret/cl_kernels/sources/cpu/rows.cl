@@ -1,0 +1,46 @@
+// Reductions along the axis that is innermost in memory. A work-item owns a few rows, or one part of a long row.
+//
+// A row is the positions (outer, col). PASSES calls PASS(n) for each sweep over it. TOTALS_n lists the sweep's
+// accumulators, SWEEP_n is its work at each position, and FINISH_n its work for the row. A later sweep sees the totals
+// of earlier ones while the row is still in cache, so softmax and layer normalization are one kernel each.
+
+#define TOTAL(name) name
+#define DECLARE(T, name, identity, COMBINE) T name = (T)(identity);
+
+#if W == 1
+#define FOLD(T, name, identity, COMBINE)
+#else  // leaves the total in every lane
+#define FOLD(T, name, identity, COMBINE) \
+    UNROLL for (int span = 1; span < W; span *= 2) { \
+        const T even = (T)(name.even, name.even), odd = (T)(name.odd, name.odd); \
+        name = COMBINE(even, odd); \
+    }
+#endif
+
+#define PASS(n) \
+    TOTALS_##n(DECLARE) \
+    for (idx outer = outer_first; outer < outer_end; outer++) { \
+        SPLIT_OUTER \
+        NO_UNROLL for (idx col = col_first; col < col_end; col += W) { \
+            const int lanes = LEAST(col_end - col, W); \
+            SWEEP_##n \
+        } \
+    } \
+    TOTALS_##n(FOLD) \
+    { const int lanes = 1; const idx col = 0; FINISH_##n }
+
+KERNEL {
+    BEGIN
+    idx row_at = get_global_id(0);
+    PEEL(part, row_at, parts);
+    idx outer_at = part;
+    PEEL(col_at, outer_at, col_parts);
+    const idx outer_first = outer_at * outer_block, outer_end = LEAST(outer_first + outer_block, outer_count);
+    const idx col_first = col_at * col_block, col_end = LEAST(col_first + col_block, col_count);
+    const idx row_end = LEAST((row_at + 1) * row_block, row_count);
+    NO_UNROLL for (idx row = row_at * row_block; row < row_end; row++) {
+        SPLIT_ROW
+        PASSES
+    }
+    END
+}

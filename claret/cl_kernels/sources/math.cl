@@ -1,0 +1,75 @@
+// Elementwise functions for vectors of W lanes. Scalars use the built-in ones. Vectors use inline polynomials, since
+// a built-in is a real call on PoCL. The coefficients are minimax fits, each within 5e-9 of its function.
+
+INLINE UINTS WIDE(scramble_)(UINTS bits) {
+    bits = (bits ^ (bits >> 16)) * 0x85ebca6bu;
+    bits = (bits ^ (bits >> 13)) * 0xc2b2ae35u;
+    return bits ^ (bits >> 16);
+}
+
+// The same bits as `mix` in cpu_kernels.
+INLINE INTS WIDE(mix_bits_)(INTS counter, INTS key) {
+    const UINTS first = WIDE(scramble_)(AS_UINT(counter) * 0x9e3779b9u + AS_UINT(key));
+    return AS_INT(WIDE(scramble_)(first ^ AS_UINT(key)) >> 1);
+}
+
+INLINE FLOATS WIDE(sqrt_)(FLOATS x) {
+#if W == 16 && defined(__AVX512F__)
+    return __builtin_ia32_sqrtps512(x, 4);
+#elif W == 8 && defined(__AVX__)
+    return __builtin_ia32_sqrtps256(x);
+#else
+    return sqrt(x);
+#endif
+}
+
+#if W == 1
+
+INLINE float exp_1(float x) { return exp(x); }
+INLINE float expm1_1(float x) { return expm1(x); }
+INLINE float tanh_1(float x) { return tanh(x); }
+INLINE float erf_1(float x) { return erf(x); }
+
+#else
+
+#define MAGNITUDE(x) AS_FLOAT(AS_INT(x) & 0x7fffffff)
+#define WITH_SIGN_OF(x, magnitude) AS_FLOAT(AS_UINT(magnitude) | (AS_UINT(x) & 0x80000000u))
+
+// e^r - 1, for |r| <= ln(2) / 2.
+INLINE FLOATS WIDE(small_expm1_)(FLOATS r) {
+    const FLOATS tail = (((1.395032270e-3f * r + 8.368815007e-3f) * r + 4.166620909e-2f) * r + 1.666651962e-1f) * r;
+    return (tail + 0.5f) * r * r + r;
+}
+
+INLINE FLOATS WIDE(exp_)(FLOATS x) {
+    x = x < -104.0f ? (FLOATS)(-104.0f) : x > 89.0f ? (FLOATS)89.0f : x;
+    const float rounder = 12582912.0f;  // 1.5 * 2^23: adding it leaves the nearest integer in the low bits
+    const FLOATS shifted = x * 1.442695041f + rounder;
+    const FLOATS whole = shifted - rounder;
+    const FLOATS r = (x - whole * 0.693359375f) + whole * 2.12194440e-4f;  // ln 2 in two parts
+    // Two factors, since 2^n alone leaves float's range at both ends.
+    const INTS n = AS_INT(shifted) - as_int(rounder), part = n >> 1;
+    return (WIDE(small_expm1_)(r) + 1) * AS_FLOAT((part + 127) << 23) * AS_FLOAT((n - part + 127) << 23);
+}
+
+INLINE FLOATS WIDE(expm1_)(FLOATS x) {
+    return MAGNITUDE(x) < 0.3465f ? WIDE(small_expm1_)(x) : WIDE(exp_)(x) - 1;
+}
+
+INLINE FLOATS WIDE(tanh_)(FLOATS x) {
+    const FLOATS size = MAGNITUDE(x), s = x * x;
+    const FLOATS tail = ((-5.721629882e-3f * s + 2.065521840e-2f) * s - 5.374514459e-2f) * s + 1.333151517e-1f;
+    const FLOATS small = (tail * s - 3.333328508e-1f) * s * size + size;
+    return WITH_SIGN_OF(x, size < 0.625f ? small : 1 - 2 / (WIDE(exp_)(size + size) + 1));
+}
+
+INLINE FLOATS WIDE(erf_)(FLOATS x) {
+    const FLOATS size = MAGNITUDE(x), s = x * x, t = size > 4 ? (FLOATS)4 : size;
+    FLOATS small = ((7.889119633e-5f * s - 8.020841313e-4f) * s + 5.189535343e-3f) * s - 2.685444459e-2f;
+    small = (((small * s + 1.128360018e-1f) * s - 3.761262714e-1f) * s + 1.128379166f) * size;
+    FLOATS log_erfc = ((1.855748946e-4f * t - 2.939615749e-3f) * t + 2.180535121e-2f) * t - 1.030374356e-1f;
+    log_erfc = ((log_erfc * t - 6.382256023e-1f) * t - 1.127040080f) * t - 3.537089120e-4f;
+    return WITH_SIGN_OF(x, size < 1 ? small : 1 - WIDE(exp_)(log_erfc));
+}
+
+#endif

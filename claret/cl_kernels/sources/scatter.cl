@@ -1,0 +1,32 @@
+// Adds each update to the row that its index names.
+// A work-item owns a block of the result's rows and columns, and reads every index in order. That needs no atomics
+// and gives the same bits on every run.
+
+KERNEL {
+    BEGIN
+    idx outer = get_global_id(0);
+    if (outer >= items) return;
+    PEEL(col_at, outer, BLOCKS(col_count, col_block));
+    PEEL(row_at, outer, BLOCKS(row_count, row_block));
+    SPLIT_OUTER
+    const idx row_first = row_at * row_block, row_end = LEAST(row_first + row_block, row_count);
+    const idx col_first = col_at * col_block, col_end = LEAST(col_first + col_block, col_count);
+
+    for (idx row = row_first; row < row_end; row++) {
+        for (idx col = col_first; col < col_end; col += W) {
+            const int lanes = LEAST(col_end - col, W);
+            STORE((VALUE)0)
+        }
+    }
+    for (idx entry = 0; entry < entry_count; entry++) {
+        SPLIT_ENTRY
+        const idx row = clamp_index(INDEX, row_count);
+        if (row < row_first || row >= row_end) continue;
+        for (idx col = col_first; col < col_end; col += W) {
+            const int lanes = LEAST(col_end - col, W);
+            const VALUE sum = TOTAL + UPDATE;
+            STORE(sum)
+        }
+    }
+    END
+}

@@ -1,0 +1,47 @@
+// Slides a window over up to three spatial axes, each channel on its own: depthwise convolution, pooling and padding.
+//
+// For each result pixel (image, z, y, x) it runs START, then TAP for each tap (kz, ky, kx) whose source pixel
+// (sz, sy, sx) exists, then FINISH. With TRANSPOSED, the sources are the windows that cover the pixel, which gives the
+// gradients as sums without atomics. Lanes run along the channels.
+
+#if TRANSPOSED
+#define REACH(at, k, AXIS) (at + pad_##AXIS - (k) * DILATION_##AXIS)
+#define SOURCE(at, k, AXIS) ((idx)((uint)REACH(at, k, AXIS) / STRIDE_##AXIS))
+#define EXISTS(at, k, AXIS) \
+    ((uint)REACH(at, k, AXIS) < (uint)(source_##AXIS * STRIDE_##AXIS) && (uint)REACH(at, k, AXIS) % STRIDE_##AXIS == 0)
+#else
+#define SOURCE(at, k, AXIS) (at * STRIDE_##AXIS + (k) * DILATION_##AXIS - pad_##AXIS)
+#define EXISTS(at, k, AXIS) ((uint)SOURCE(at, k, AXIS) < (uint)source_##AXIS)
+#endif
+
+KERNEL {
+    BEGIN
+    idx image = get_global_id(0);
+    if (image >= items) return;
+    PEEL(col_at, image, BLOCKS(col_count, col_block));
+    PEEL(x_at, image, BLOCKS(x_count, x_block));
+    PEEL(y, image, y_count);
+    PEEL(z, image, z_count);
+    const idx x_end = LEAST((x_at + 1) * x_block, x_count), col_end = LEAST((col_at + 1) * col_block, col_count);
+
+    NO_UNROLL for (idx x = x_at * x_block; x < x_end; x++) {
+        NO_UNROLL for (idx col = col_at * col_block; col < col_end; col += W) {
+            const int lanes = LEAST(col_end - col, W);
+            START
+            for (int kz = 0; kz < TAPS_Z; kz++) {
+                if (!EXISTS(z, kz, Z)) continue;
+                UNROLL_TAPS for (int ky = 0; ky < TAPS_Y; ky++) {
+                    if (!EXISTS(y, ky, Y)) continue;
+                    UNROLL_TAPS for (int kx = 0; kx < TAPS_X; kx++) {
+                        if (!EXISTS(x, kx, X)) continue;
+                        const idx sz = SOURCE(z, kz, Z), sy = SOURCE(y, ky, Y), sx = SOURCE(x, kx, X);
+                        const float tap = (kz * TAPS_Y + ky) * TAPS_X + kx;
+                        TAP
+                    }
+                }
+            }
+            FINISH
+        }
+    }
+    END
+}
