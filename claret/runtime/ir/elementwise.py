@@ -1,0 +1,118 @@
+"""The elementwise table. A row holds an op's numpy function, its OpenCL C expression and its derivative.
+
+A C expression must hold for scalars and for vectors, where true is -1. It uses operators, `?:` and the helpers of
+math.cl, because built-in functions are slow calls on some CPU drivers and `fmax` drops NaN.
+In a derivative, `g` is the gradient of the result `y`.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from claret.cpu_kernels import elementwise as kernels
+from claret.geometry import BOOL, DType
+from claret.runtime.ir.node import Kind, Node, Operand, Primitive, ShapeError
+from claret.runtime.ir.views import broadcast, common_shape, full
+
+Builder = Callable[..., Node]
+_PREDICATES: set[Primitive] = set()
+
+
+def apply(op: Primitive, *operands: Operand) -> Node:
+    """Broadcast the operands and apply an op to them. Python numbers take the type of the nodes beside them."""
+    values = operands[1:] if op.name == "where" else operands
+    dtypes = {value.dtype for value in values if isinstance(value, Node)}
+    if len(dtypes) != 1:
+        raise ShapeError(f"operands must have one type, but have {' and '.join(sorted(map(str, dtypes)))}")
+    dtype = dtypes.pop()
+    shape = common_shape(*(operand.shape for operand in operands if isinstance(operand, Node)))
+    inputs = tuple(broadcast(x, shape) if isinstance(x, Node) else full(shape, x, dtype) for x in operands)
+    return Node(op, inputs, shape, BOOL if op in _PREDICATES else dtype)
+
+
+def _row(
+    name: str,
+    numpy: Callable[..., Any],
+    c: str,
+    derivative: Callable[..., Sequence[Node | None]] | None = None,
+    cost: int = 1,
+) -> Builder:
+    return functools.partial(apply, Primitive(name, Kind.ELEMENTWISE, numpy, derivative, c, cost))
+
+
+def _predicate(name: str, numpy: Callable[..., Any], c: str) -> Builder:
+    op = Primitive(name, Kind.ELEMENTWISE, numpy, c=c)
+    _PREDICATES.add(op)
+    return functools.partial(apply, op)
+
+
+def _winner_takes(g: Node, y: Node, a: Node, b: Node) -> list[Node]:
+    """The derivative of maximum and minimum. A tie shares the gradient, as in PyTorch."""
+    share = where(equal(a, b), g * 0.5, g)
+    return [where(equal(a, y), share, 0), where(equal(b, y), share, 0)]
+
+
+def _power_derivative(g: Node, y: Node, base: Node, exponent: Node) -> list[Node]:
+    by_base = where(equal(exponent, 0), 0, g * exponent * power(base, exponent - 1))
+    return [by_base, where(equal(base, 0), 0, g * y * log(base))]
+
+
+_ERF_SLOPE = 2 / math.sqrt(math.pi)
+
+add = _row("add", np.add, "{0} + {1}", lambda g, y, a, b: [g, g])
+subtract = _row("subtract", np.subtract, "{0} - {1}", lambda g, y, a, b: [g, -g])
+multiply = _row("multiply", np.multiply, "{0} * {1}", lambda g, y, a, b: [g * b, g * a])
+divide = _row("divide", kernels.divide, "DIVIDE_{KIND}({T}, {0}, {1})", lambda g, y, a, b: [g / b, -(g / b) * y], 4)
+power = _row("power", np.power, "pow({0}, {1})", _power_derivative, 100)
+maximum = _row("maximum", np.maximum, "LARGER({0}, {1})", _winner_takes)
+minimum = _row("minimum", np.minimum, "SMALLER({0}, {1})", _winner_takes)
+negative = _row("negative", np.negative, "-{0}", lambda g, y, x: [-g])
+absolute = _row("absolute", np.abs, "{0} <= 0 ? 0 - {0} : {0}", lambda g, y, x: [g * sign(x)])
+sign = _row("sign", np.sign, "{0} > 0 ? ({T})1 : {0} < 0 ? ({T})-1 : {0}")
+floor = _row("floor", np.floor, "floor({0})")
+ceil = _row("ceil", np.ceil, "ceil({0})")
+rint = _row("rint", np.rint, "rint({0})")
+relu = _row("relu", kernels.relu, "{0} < 0 ? ({T})0 : {0}", lambda g, y, x: [where(y > 0, g, 0)])
+sqrt = _row("sqrt", np.sqrt, "WIDE(sqrt_)({0})", lambda g, y, x: [g * 0.5 / y], 6)
+exp = _row("exp", np.exp, "WIDE(exp_)({0})", lambda g, y, x: [g * y], 16)
+expm1 = _row("expm1", np.expm1, "WIDE(expm1_)({0})", lambda g, y, x: [g * (y + 1)], 24)
+log = _row("log", np.log, "log({0})", lambda g, y, x: [g / x], 100)
+log1p = _row("log1p", np.log1p, "log1p({0})", lambda g, y, x: [g / (x + 1)], 100)
+sin = _row("sin", np.sin, "sin({0})", lambda g, y, x: [g * cos(x)], 100)
+cos = _row("cos", np.cos, "cos({0})", lambda g, y, x: [-g * sin(x)], 100)
+tanh = _row("tanh", np.tanh, "WIDE(tanh_)({0})", lambda g, y, x: [g * (1 - y * y)], 30)
+sigmoid = _row("sigmoid", kernels.sigmoid, "1 / (1 + WIDE(exp_)(-{0}))", lambda g, y, x: [g * y * (1 - y)], 20)
+erf = _row("erf", kernels.erf, "WIDE(erf_)({0})", lambda g, y, x: [g * _ERF_SLOPE * exp(-(x * x))], 30)
+where = _row("where", np.where, "{0} ? {1} : {2}", lambda g, y, c, a, b: [None, where(c, g, 0), where(c, 0, g)])
+mix = _row("mix", kernels.mix, "WIDE(mix_bits_)({0}, {1})", cost=20)
+
+less = _predicate("less", np.less, "{0} < {1}")
+less_equal = _predicate("less_equal", np.less_equal, "{0} <= {1}")
+equal = _predicate("equal", np.equal, "{0} == {1}")
+logical_and = _predicate("and", np.logical_and, "{0} & {1}")
+logical_or = _predicate("or", np.logical_or, "{0} | {1}")
+logical_not = _predicate("not", np.logical_not, "{0} == 0")
+non_finite = _predicate("non_finite", kernels.non_finite, "(AS_INT({0}) & 0x7f800000) == 0x7f800000")
+
+COPY = Primitive("copy", Kind.ELEMENTWISE, np.asarray, c="{0}", cost=0)  # the layout pass inserts it
+CAST = Primitive("cast", Kind.ELEMENTWISE, kernels.cast, lambda g, y, x, dtype: [cast(g, x.dtype)], "CAST({T}, {0})")
+
+
+def cast(x: Node, dtype: DType) -> Node:
+    if x.dtype == dtype:
+        return x
+    if dtype == BOOL:
+        return ~equal(x, 0)
+    if x.dtype == BOOL:
+        return where(x, full((), 1, dtype), 0)
+    return Node(CAST, (x,), x.shape, dtype, {"dtype": dtype})
+
+
+def clip(x: Node, low: Operand | None, high: Operand | None) -> Node:
+    """NaN passes through, and so does the gradient of a value that lies on a bound."""
+    if low is not None:
+        x = where(x < low, low, x)
+    return x if high is None else where(x > high, high, x)

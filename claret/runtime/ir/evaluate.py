@@ -1,0 +1,38 @@
+"""Compute nodes with the numpy kernels, outside any plan: for constant folding, guards and shape arithmetic."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from claret.geometry import Array
+from claret.runtime.ir.node import Node, Values
+
+LeafReader = Callable[[Node], Array]  # gives the current value of an input or of state
+
+
+def compute(node: Node, inputs: list[Array]) -> Array:
+    """One primitive on numpy. Callers silence floating-point warnings, since NaN and infinity are ordinary values."""
+    assert node.op.numpy is not None, f"{node.op} has no numpy kernel"
+    return np.asarray(node.op.numpy(*inputs, **node.attrs))
+
+
+def evaluate(result: Node, read: LeafReader, known: Values | None = None) -> Array:
+    """`known` carries values from one call to the next."""
+    values = {} if known is None else known
+    expansions: dict[Node, Node] = {}
+    pending = [result]
+    with np.errstate(all="ignore"):
+        while pending:
+            node = pending[-1]
+            if node.op.expand is not None and node not in expansions:
+                expansions[node] = node.op.expand(*node.inputs, **node.attrs)
+            needs = [expansions[node]] if node in expansions else node.inputs
+            if node in values:
+                pending.pop()
+            elif missing := [source for source in needs if source not in values]:
+                pending += missing
+            elif node in expansions:
+                values[node] = values[expansions[node]]
+            else:
+                values[node] = compute(node, [values[source] for source in needs]) if node.op.numpy else read(node)
+    return values[result]

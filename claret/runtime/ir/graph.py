@@ -1,0 +1,74 @@
+"""A whole computation: what it returns, what it checks and what state it writes."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+from claret.errors import ClaretError, InputError
+from claret.geometry import Array
+from claret.runtime.ir.evaluate import LeafReader, evaluate
+from claret.runtime.ir.node import Node, Values, in_order
+
+
+@dataclass(frozen=True)
+class Check:
+    """If any element of `failed` is true, the run raises and no state changes. Earlier checks take precedence."""
+
+    failed: Node
+    error: Callable[[LeafReader], ClaretError]
+
+
+def reject(failed: Node, values: Node, problem: str) -> Check:
+    """A check on the caller's data, whose message quotes the first offending value."""
+
+    def error(read: LeafReader) -> InputError:
+        known: Values = {}
+        offenders = evaluate(values, read, known)[evaluate(failed, read, known)]
+        return InputError(f"{problem}, but one is {offenders.flat[0]}" if offenders.size else problem)
+
+    return Check(failed, error)
+
+
+@dataclass(frozen=True)
+class Guard:
+    """A value that the trace relied on. When it differs, the graph must be traced again."""
+
+    node: Node
+    value: Array
+
+
+@dataclass(frozen=True)
+class Graph:
+    outputs: dict[str, Node]
+    checks: tuple[Check, ...] = ()
+    # New values by state name. Those in one dict have one shape and are written by one kernel.
+    updates: tuple[dict[str, Node], ...] = ()
+    guards: tuple[Guard, ...] = ()
+    # State that changes between most runs. Whatever depends only on other state is computed ahead and kept.
+    volatile: frozenset[str] = frozenset()
+
+    def results(self) -> Iterator[Node]:
+        yield from self.outputs.values()
+        yield from (check.failed for check in self.checks)
+        for update in self.updates:
+            yield from update.values()
+
+    def nodes(self) -> list[Node]:
+        return in_order(self.results())
+
+    def with_results(self, substitute: Callable[[Node], Node]) -> "Graph":
+        return replace(
+            self,
+            outputs={name: substitute(node) for name, node in self.outputs.items()},
+            checks=tuple(replace(check, failed=substitute(check.failed)) for check in self.checks),
+            updates=tuple({name: substitute(node) for name, node in update.items()} for update in self.updates),
+        )
+
+
+def readers(nodes: list[Node]) -> dict[Node, list[Node]]:
+    """For each node, the distinct nodes that read it."""
+    found: dict[Node, list[Node]] = defaultdict(list)
+    for node in nodes:
+        for source in dict.fromkeys(node.inputs):
+            found[source].append(node)
+    return found

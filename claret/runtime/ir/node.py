@@ -1,0 +1,179 @@
+"""The immutable node that all graphs are made of."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Any
+
+from claret.geometry import Array, DType, Shape
+
+
+class Kind(Enum):
+    """What the passes need to know about a primitive."""
+
+    LEAF = auto()
+    VIEW = auto()  # changes only how a buffer is indexed
+    ELEMENTWISE = auto()
+    REDUCTION = auto()
+    ANCHOR = auto()  # owns a kernel's loops; elementwise work on its result joins that kernel
+    ASSEMBLY = auto()  # has kernels of its own, which nothing joins
+    COMPOSITE = auto()  # has a derivative of its own, and is then expanded into other primitives
+    HOST = auto()  # runs in Python
+    TRANSFER = auto()
+
+
+@dataclass(frozen=True, eq=False)
+class Primitive:
+    """One operation of the IR. `numpy` takes the input arrays, then the node's attributes as keywords."""
+
+    name: str
+    kind: Kind
+    numpy: Callable[..., Any] | None = None
+    # From the result's gradient, the result and the inputs to one gradient (or None) for each input.
+    derivative: Callable[..., Sequence[Node | None]] | None = None
+    c: str = ""  # an elementwise op in OpenCL C: {0}, {1} are the operands and {T} the result's type
+    cost: int = 1  # roughly, in additions; decides between computing a value again and storing it
+    expand: Callable[..., Node] | None = None
+
+    def __post_init__(self) -> None:
+        PRIMITIVES[self.name] = self
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+PRIMITIVES: dict[str, Primitive] = {}
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The model node, loss or optimizer that an IR node came from."""
+
+    node: str
+    op: str
+
+    def __str__(self) -> str:
+        return f"{self.op} node {self.node!r}"
+
+
+_origin: ContextVar[Origin | None] = ContextVar("origin", default=None)
+_serials = itertools.count()
+
+
+@contextmanager
+def originating(origin: Origin | None) -> Iterator[None]:
+    """Credit the nodes made inside the block to `origin`."""
+    token = _origin.set(origin)
+    try:
+        yield
+    finally:
+        _origin.reset(token)
+
+
+@dataclass(frozen=True, eq=False, slots=True, repr=False)
+class Node:
+    """One value with a concrete shape. Nodes compare by identity; arithmetic operators build new ones."""
+
+    op: Primitive
+    inputs: tuple[Node, ...]
+    shape: Shape
+    dtype: DType
+    attrs: dict[str, Any] = field(default_factory=dict)
+    origin: Origin | None = field(default_factory=_origin.get)
+    on_device: bool = False  # set by the scheduler
+    serial: int = field(default_factory=lambda: next(_serials))  # an input is always older than its reader
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def with_inputs(self, inputs: Iterable[Node], on_device: bool | None = None) -> Node:
+        placed = self.on_device if on_device is None else on_device
+        return Node(self.op, tuple(inputs), self.shape, self.dtype, self.attrs, self.origin, placed)
+
+    def __repr__(self) -> str:
+        return f"%{self.serial}:{self.op.name}:{self.dtype}{list(self.shape)}"
+
+    def __add__(self, other: Operand) -> Node:
+        return _apply("add", self, other)
+
+    def __radd__(self, other: Operand) -> Node:
+        return _apply("add", other, self)
+
+    def __sub__(self, other: Operand) -> Node:
+        return _apply("subtract", self, other)
+
+    def __rsub__(self, other: Operand) -> Node:
+        return _apply("subtract", other, self)
+
+    def __mul__(self, other: Operand) -> Node:
+        return _apply("multiply", self, other)
+
+    def __rmul__(self, other: Operand) -> Node:
+        return _apply("multiply", other, self)
+
+    def __truediv__(self, other: Operand) -> Node:
+        return _apply("divide", self, other)
+
+    def __rtruediv__(self, other: Operand) -> Node:
+        return _apply("divide", other, self)
+
+    def __neg__(self) -> Node:
+        return _apply("negative", self)
+
+    def __lt__(self, other: Operand) -> Node:
+        return _apply("less", self, other)
+
+    def __le__(self, other: Operand) -> Node:
+        return _apply("less_equal", self, other)
+
+    def __gt__(self, other: Operand) -> Node:
+        return _apply("less", other, self)
+
+    def __ge__(self, other: Operand) -> Node:
+        return _apply("less_equal", other, self)
+
+    def __and__(self, other: Node) -> Node:
+        return _apply("and", self, other)
+
+    def __or__(self, other: Node) -> Node:
+        return _apply("or", self, other)
+
+    def __invert__(self) -> Node:
+        return _apply("not", self)
+
+
+Operand = Node | float
+Values = dict[Node, Array]
+
+
+class ShapeError(ValueError):
+    """Operands do not fit together. The caller knows whether the model or its input is to blame."""
+
+
+def _apply(name: str, *operands: Operand) -> Node:
+    from claret.runtime.ir.elementwise import apply  # the table is written with these operators
+
+    return apply(PRIMITIVES[name], *operands)
+
+
+def in_order(results: Iterable[Node]) -> list[Node]:
+    """Every node that the results depend on, oldest first, which puts inputs before their readers."""
+    seen = set(results)
+    pending = list(seen)
+    while pending:
+        for source in pending.pop().inputs:
+            if source not in seen:
+                seen.add(source)
+                pending.append(source)
+    return sorted(seen, key=lambda node: node.serial)

@@ -1,0 +1,39 @@
+"""The matrix product."""
+
+import math
+
+from claret.cpu_kernels import reductions as kernels
+from claret.runtime.ir.node import Kind, Node, Primitive, ShapeError
+from claret.runtime.ir.views import broadcast, common_shape, move_axis, reshape
+
+
+def matmul(a: Node, b: Node) -> Node:
+    """numpy's matmul. The primitive itself takes one matrix `b`, or one for each matrix of `a`."""
+    if not a.ndim or not b.ndim or a.shape[-1] != b.shape[-min(b.ndim, 2)] or a.dtype != b.dtype:
+        raise ShapeError(f"cannot multiply the matrices {a.dtype}{list(a.shape)} and {b.dtype}{list(b.shape)}")
+    if b.ndim == 1:
+        return reshape(matmul(a, reshape(b, (b.size, 1))), a.shape[:-1])
+    if a.ndim == 1:
+        return reshape(matmul(reshape(a, (1, a.size)), b), (*b.shape[:-2], b.shape[-1]))
+    if b.ndim > 2:
+        batch = common_shape(a.shape[:-2], b.shape[:-2])
+        a, b = broadcast(a, batch + a.shape[-2:]), broadcast(b, batch + b.shape[-2:])
+    return Node(MATMUL, (a, b), (*a.shape[:-1], b.shape[-1]), a.dtype)
+
+
+def transposed(x: Node) -> Node:
+    return move_axis(x, -1, -2)
+
+
+def _as_matrix(x: Node) -> Node:
+    return reshape(x, (math.prod(x.shape[:-1]), x.shape[-1]))
+
+
+def _matmul_derivative(gradient: Node, _: Node, a: Node, b: Node) -> list[Node]:
+    by_a = matmul(gradient, transposed(b))
+    if b.ndim == 2:
+        a, gradient = _as_matrix(a), _as_matrix(gradient)
+    return [by_a, matmul(transposed(a), gradient)]
+
+
+MATMUL = Primitive("matmul", Kind.ANCHOR, kernels.matmul, _matmul_derivative)

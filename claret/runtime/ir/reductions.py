@@ -1,0 +1,52 @@
+"""Reductions. They keep the reduced axes, with extent 1, so that results broadcast back."""
+
+import math
+from collections.abc import Iterable
+
+from claret.cpu_kernels import reductions as kernels
+from claret.geometry import Axes
+from claret.runtime.ir.elementwise import cast, equal
+from claret.runtime.ir.node import Kind, Node, Primitive
+from claret.runtime.ir.views import broadcast, reshape
+
+
+def reduce_sum(x: Node, axes: Iterable[int]) -> Node:
+    return _reduce(SUM, x, axes)
+
+
+def reduce_max(x: Node, axes: Iterable[int]) -> Node:
+    return _reduce(MAX, x, axes)
+
+
+def reduce_min(x: Node, axes: Iterable[int]) -> Node:
+    return _reduce(MIN, x, axes)
+
+
+def reduce_mean(x: Node, axes: Iterable[int]) -> Node:
+    reduced = tuple(axes)
+    count = math.prod(x.shape[axis] for axis in reduced)
+    if x.dtype.kind == "f":
+        return reduce_sum(x, reduced) * (1 / count if count else math.nan)
+    return reduce_sum(x, reduced) / count
+
+
+def total(x: Node) -> Node:
+    """The sum of all elements, as a scalar."""
+    return reshape(reduce_sum(x, range(x.ndim)), ())
+
+
+def _reduce(op: Primitive, x: Node, axes: Iterable[int]) -> Node:
+    reduced = tuple(sorted({axis for axis in axes if x.shape[axis] != 1}))
+    shape = tuple(1 if axis in reduced else extent for axis, extent in enumerate(x.shape))
+    return Node(op, (x,), shape, x.dtype, {"axes": reduced}) if reduced else x
+
+
+def _extremum_derivative(gradient: Node, extremum: Node, x: Node, axes: Axes) -> list[Node]:
+    """Equal extrema share the gradient."""
+    wins = cast(equal(x, extremum), x.dtype)
+    return [wins * (gradient / reduce_sum(wins, axes))]
+
+
+SUM = Primitive("sum", Kind.REDUCTION, kernels.reduce_sum, lambda g, y, x, axes: [broadcast(g, x.shape)])
+MAX = Primitive("max", Kind.REDUCTION, kernels.reduce_max, _extremum_derivative)
+MIN = Primitive("min", Kind.REDUCTION, kernels.reduce_min, _extremum_derivative)

@@ -1,0 +1,88 @@
+"""Activation functions, softmax and Dropout."""
+
+import math
+from collections.abc import Callable, Iterable
+
+from claret.geometry import BOOL
+from claret.runtime import ir
+from claret.runtime.ir import Node
+from claret.runtime.lowering.context import Context
+from claret.runtime.lowering.registry import UnsupportedError, lower_directly, lowers
+
+
+def leaky_relu(x: Node, alpha: Node | float = 0.01) -> Node:
+    return ir.where(x > 0, x, x * alpha)
+
+
+def elu(x: Node, alpha: float = 1.0) -> Node:
+    # The unused branch is clipped too: its overflow would turn a zero gradient into NaN.
+    return ir.where(x > 0, x, ir.expm1(ir.clip(x, None, 0)) * alpha)
+
+
+def hard_sigmoid(x: Node, alpha: float = 0.2, beta: float = 0.5) -> Node:
+    return ir.clip(x * alpha + beta, 0, 1)
+
+
+def softplus(x: Node) -> Node:
+    positive = x > 0
+    return ir.where(positive, x, 0) + ir.log1p(ir.exp(ir.where(positive, -x, x)))
+
+
+def gelu(x: Node, approximate: str = "none") -> Node:
+    if approximate == "tanh":
+        return x * 0.5 * (1 + ir.tanh((x + x * x * x * 0.044715) * math.sqrt(2 / math.pi)))
+    return x * 0.5 * (1 + ir.erf(x * math.sqrt(0.5)))
+
+
+# By ONNX name. Recurrent ops choose from these too.
+ACTIVATIONS: dict[str, Callable[..., Node]] = {
+    "Relu": ir.relu,
+    "Sigmoid": ir.sigmoid,
+    "Tanh": ir.tanh,
+    "LeakyRelu": leaky_relu,
+    "PRelu": leaky_relu,
+    "Elu": elu,
+    "Selu": lambda x, alpha=1.6732631921768188, gamma=1.0507010221481323: elu(x, alpha) * gamma,
+    "Celu": lambda x, alpha=1.0: elu(x / alpha, alpha),
+    "ThresholdedRelu": lambda x, alpha=1.0: ir.where(x > alpha, x, 0),
+    "HardSigmoid": hard_sigmoid,
+    "HardSwish": lambda x: x * hard_sigmoid(x, 1 / 6),
+    "Swish": lambda x, alpha=1.0: x * ir.sigmoid(x * alpha),
+    "Softplus": softplus,
+    "Softsign": lambda x: x / (1 + ir.absolute(x)),
+    "Mish": lambda x: x * ir.tanh(softplus(x)),
+    "Gelu": gelu,
+}
+lower_directly(**ACTIVATIONS)
+
+
+def _softmax_axes(context: Context, x: Node, axis: int | None) -> Iterable[int]:
+    if context.opset >= 13:
+        return [ir.axis_of(-1 if axis is None else axis, x.ndim)]
+    return range(ir.axis_of(1 if axis is None else axis, x.ndim), x.ndim)  # it used to flatten from the axis on
+
+
+@lowers("Softmax")
+def softmax(context: Context, x: Node, *, axis: int | None = None) -> Node:
+    return ir.softmax(x, _softmax_axes(context, x, axis))
+
+
+@lowers("LogSoftmax")
+def log_softmax(context: Context, x: Node, *, axis: int | None = None) -> Node:
+    return ir.log_softmax(x, _softmax_axes(context, x, axis))
+
+
+@lowers("Dropout")
+def dropout(
+    context: Context, x: Node, ratio: Node | float | None = None, training_mode: Node | None = None, *, seed: int = 0
+) -> list[Node]:
+    """A training step always drops. Elsewhere the file decides, and its mask is the same on every run."""
+    if context.training is None and (training_mode is None or not context.value(training_mode).any()):
+        return [x, ir.full(x.shape, 1, BOOL)]
+    share = context.value(ratio).item() if isinstance(ratio, Node) else 0.5 if ratio is None else ratio
+    if not 0 <= share < 1:
+        raise UnsupportedError(f"the ratio {share}, which must be at least 0 and below 1")
+    if share == 0:
+        return [x, ir.full(x.shape, 1, BOOL)]
+    kept = ir.random_uniform(x.shape, context.random_key(seed), x.dtype) >= share
+    return [ir.where(kept, x * (1 / (1 - share)), 0), kept]

@@ -1,0 +1,133 @@
+"""Constants, and the ops that read or change a tensor's shape."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from claret.geometry import BOOL, FLOAT32, INT32, INT64, Array, ceil_div
+from claret.runtime import ir
+from claret.runtime.ir import Node
+from claret.runtime.lowering.context import Context, Ints
+from claret.runtime.lowering.registry import UnsupportedError, lower_directly, lowers
+
+lower_directly(
+    Identity=lambda x: x,
+    Size=lambda x: ir.constant(x.size, INT64),
+    Shape=lambda x, start=0, end=None: ir.constant(x.shape[start:end], INT64),
+    Transpose=lambda x, perm=None: ir.permute(x, range(x.ndim)[::-1] if perm is None else perm),
+    Concat=lambda *parts, axis: ir.concat(parts, ir.axis_of(axis, parts[0].ndim)),
+)
+
+
+@lowers("Constant")
+def constant(_: Context, **attribute: Any) -> Node:
+    ((form, value),) = attribute.items()
+    if form not in ("value", "value_float", "value_floats", "value_int", "value_ints"):
+        raise UnsupportedError(f"the attribute {form}")
+    return ir.constant(value, None if form == "value" else FLOAT32 if "float" in form else INT64)
+
+
+@lowers("ConstantOfShape")
+def constant_of_shape(context: Context, shape: Node, *, value: Array | None = None) -> Node:
+    fill = np.zeros((), FLOAT32) if value is None else value.reshape(())
+    return ir.broadcast(ir.constant(fill), context.ints(shape))
+
+
+@lowers("Range")
+def arange(context: Context, start: Node, limit: Node, delta: Node, *, stash_type: int = 1) -> Node:
+    first, end, step = (context.value(bound).item() for bound in (start, limit, delta))
+    return ir.constant(first + np.arange(max(0, math.ceil((end - first) / step))) * step, start.dtype)
+
+
+@lowers("Reshape")
+def reshape(context: Context, x: Node, shape: Node, *, allowzero: int = 0) -> Node:
+    target = [x.shape[axis] if not (extent or allowzero) else extent for axis, extent in enumerate(context.ints(shape))]
+    if target.count(-1) == 1 and (known := -math.prod(target)) and x.size % known == 0:
+        target[target.index(-1)] = x.size // known
+    return ir.reshape(x, target)
+
+
+@lowers("Flatten")
+def flatten(_: Context, x: Node, *, axis: int = 1) -> Node:
+    return ir.reshape(x, (math.prod(x.shape[:axis]), math.prod(x.shape[axis:])))
+
+
+@lowers("Squeeze")
+def squeeze(context: Context, x: Node, axes: Ints | None = None) -> Node:
+    dropped = [axis for axis, n in enumerate(x.shape) if n == 1] if axes is None else context.axes(axes, x.ndim)
+    return ir.reshape(x, [extent for axis, extent in enumerate(x.shape) if axis not in dropped])
+
+
+@lowers("Unsqueeze")
+def unsqueeze(context: Context, x: Node, axes: Ints) -> Node:
+    shape = list(x.shape)
+    for axis in sorted(context.axes(axes, x.ndim + len(context.ints(axes)))):
+        shape.insert(axis, 1)
+    return ir.reshape(x, shape)
+
+
+@lowers("Expand")
+def expand(context: Context, x: Node, shape: Node) -> Node:
+    return ir.broadcast(x, ir.common_shape(x.shape, tuple(context.ints(shape))))
+
+
+@lowers("Tile")
+def tile(context: Context, x: Node, repeats: Node) -> Node:
+    pairs = list(zip(context.ints(repeats), x.shape, strict=True))
+    spaced = ir.reshape(x, [size for _, extent in pairs for size in (1, extent)])
+    return ir.reshape(ir.broadcast(spaced, [size for pair in pairs for size in pair]), [a * b for a, b in pairs])
+
+
+@lowers("Split")
+def split(
+    context: Context, x: Node, split: Ints | None = None, *, axis: int = 0, num_outputs: int | None = None
+) -> Sequence[Node]:
+    axis, parts = ir.axis_of(axis, x.ndim), num_outputs or context.output_count
+    if split is not None:
+        return ir.split(x, axis, context.ints(split))
+    size = ceil_div(x.shape[axis], parts)
+    return ir.split(x, axis, [len(range(x.shape[axis])[part * size : (part + 1) * size]) for part in range(parts)])
+
+
+@lowers("Slice")
+def slice_(
+    context: Context, x: Node, starts: Ints, ends: Ints, axes: Ints | None = None, steps: Node | None = None
+) -> Node:
+    firsts = context.ints(starts)
+    chosen = range(len(firsts)) if axes is None else context.axes(axes, x.ndim)
+    strides = [1] * len(firsts) if steps is None else context.ints(steps)
+    ranges = list(map(range, x.shape))
+    for axis, start, end, step in zip(chosen, firsts, context.ints(ends), strides, strict=True):
+        kept = ranges[axis][max(start, -x.shape[axis]) : end : step]
+        ranges[axis] = kept if len(kept) > 1 else range(kept.start, kept.start + len(kept))
+    return ir.take_ranges(x, ranges)
+
+
+@lowers("Pad")
+def pad(
+    context: Context,
+    x: Node,
+    pads: Ints,
+    value: Node | float | None = None,
+    axes: Node | None = None,
+    *,
+    mode: str = "constant",
+) -> Node:
+    amounts, chosen = context.ints(pads), range(x.ndim) if axes is None else context.axes(axes, x.ndim)
+    sides = [(0, 0)] * x.ndim
+    for axis, before, after in zip(chosen, amounts[: len(chosen)], amounts[len(chosen) :], strict=True):
+        x = ir.take_range(x, axis, range(max(0, -before), x.shape[axis] - max(0, -after)))
+        sides[axis] = (max(0, before), max(0, after))
+    if mode == "constant":
+        fill = context.value(value).ravel().tolist() if isinstance(value, Node) else [value]
+        if not any(fill):
+            return ir.pad(x, sides)
+        return ir.where(ir.pad(ir.full(x.shape, 1, BOOL), sides), ir.pad(x, sides), fill[0])
+    if mode not in ("reflect", "edge", "wrap"):
+        raise UnsupportedError(f"the mode {mode!r}")
+    for axis, side in enumerate(sides):
+        if any(side):
+            x = ir.gather(x, ir.constant(np.pad(np.arange(x.shape[axis]), side, mode), INT32), axis)  # type: ignore[call-overload]
+    return x

@@ -1,0 +1,77 @@
+"""ONNX's tensors and types as numpy's."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from claret.errors import ModelError
+from claret.geometry import FLOAT32, Array, DType
+
+_WIDENED = {"float16", "bfloat16"}
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """An input or output. A dimension is a number, the name of a dynamic axis, or None; so is an unknown shape."""
+
+    name: str
+    shape: tuple[int | str | None, ...] | None
+    dtype: DType
+
+    @property
+    def shape_text(self) -> str:
+        if self.shape is None:
+            return "[any shape]"
+        return f"[{', '.join('?' if extent is None else str(extent) for extent in self.shape)}]"
+
+
+def dtype_of(element_type: int) -> DType:
+    try:
+        return np.dtype(helper.tensor_dtype_to_np_dtype(element_type))
+    except KeyError:
+        raise ModelError(f"the element type {element_type} is unknown") from None
+
+
+def working_dtype(dtype: DType) -> DType:
+    """16-bit floats are computed, and trained, as float32."""
+    return FLOAT32 if dtype.name in _WIDENED else dtype
+
+
+def is_float(tensor: onnx.TensorProto) -> bool:
+    return working_dtype(dtype_of(tensor.data_type)).name in ("float32", "float64")
+
+
+def to_array(tensor: onnx.TensorProto) -> Array:
+    """The tensor's values, in their working type."""
+    try:
+        array = numpy_helper.to_array(tensor)
+    except (ValueError, TypeError, OSError, onnx.checker.ValidationError) as error:
+        raise ModelError(f"the tensor {tensor.name!r} of shape {list(tensor.dims)} is damaged: {error}") from error
+    return array.astype(working_dtype(array.dtype), copy=False)
+
+
+def overwrite(tensor: onnx.TensorProto, values: Array) -> None:
+    """Give a tensor new values, keeping its name, type and documentation."""
+    with np.errstate(over="ignore"):
+        stored = values.astype(dtype_of(tensor.data_type), copy=False)
+    if stored is not values and (np.isfinite(values) != np.isfinite(stored.astype(values.dtype))).any():
+        raise ModelError(
+            f"the weight {tensor.name!r} has outgrown {stored.dtype}, the type that the model stores it in"
+        )
+    for field in ("float_data", "double_data", "int32_data"):
+        tensor.ClearField(field)
+    tensor.raw_data = numpy_helper.from_array(stored).raw_data
+
+
+def spec_of(value: onnx.ValueInfoProto) -> TensorSpec:
+    tensor = value.type.tensor_type
+    shape = tuple(map(_dimension, tensor.shape.dim)) if tensor.HasField("shape") else None
+    return TensorSpec(value.name, shape, dtype_of(tensor.elem_type) if tensor.elem_type else np.dtype(object))
+
+
+def _dimension(dimension: onnx.TensorShapeProto.Dimension) -> int | str | None:
+    if dimension.HasField("dim_value") and dimension.dim_value >= 0:
+        return int(dimension.dim_value)
+    return dimension.dim_param if dimension.dim_param not in ("", "?", "-1") else None

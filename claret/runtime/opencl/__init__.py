@@ -1,0 +1,1 @@
+"""Devices, programs and memory. Only this package imports pyopencl, and only when a device is wanted."""

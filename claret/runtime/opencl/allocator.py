@@ -1,0 +1,115 @@
+"""Owns device memory: a pool that reuses freed buffers, with byte counts, and mapping for the host."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from claret.errors import DeviceError
+from claret.geometry import Array, DType
+from claret.runtime.opencl.devices import Device
+
+_SMALLEST_BUFFER = 256  # OpenCL has no empty buffers
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    handle: Any
+    nbytes: int
+
+
+@dataclass(frozen=True)
+class MemoryUse:
+    """Device memory, in bytes."""
+
+    live: int = 0  # in use now
+    peak: int = 0  # the most that has been in use at once
+    pooled: int = 0  # freed, and kept for reuse
+
+
+class Allocator:
+    def __init__(self, device: Device, queue: Any) -> None:
+        import pyopencl as cl
+
+        self._cl, self._device, self._queue = cl, device, queue
+        # Without ALLOC_HOST_PTR a CPU driver allocates at the first launch, where running out is a crash.
+        self._flags = cl.mem_flags.READ_WRITE | (cl.mem_flags.ALLOC_HOST_PTR if device.type == "cpu" else 0)
+        self._live: set[Buffer] = set()
+        self._pool: dict[int, list[Buffer]] = defaultdict(list)
+        self._live_bytes = self._peak_bytes = self._pooled_bytes = 0
+
+    @property
+    def use(self) -> MemoryUse:
+        return MemoryUse(self._live_bytes, self._peak_bytes, self._pooled_bytes)
+
+    def allocate(self, nbytes: int) -> Buffer:
+        """A buffer of at least this size, whose contents are undefined."""
+        if nbytes > self._device.largest_buffer:
+            limit = self._device.largest_buffer
+            raise DeviceError(f"a buffer of {nbytes:,} bytes is needed, but {self._device} allows {limit:,}")
+        size = min(_size_class(nbytes), self._device.largest_buffer)
+        if self._pool[size]:
+            buffer = self._pool[size].pop()
+            self._pooled_bytes -= size
+        else:
+            buffer = Buffer(self._create(size), size)
+        self._live.add(buffer)
+        self._live_bytes += size
+        self._peak_bytes = max(self._peak_bytes, self._live_bytes)
+        return buffer
+
+    def free(self, buffer: Buffer) -> None:
+        self._live.remove(buffer)
+        self._live_bytes -= buffer.nbytes
+        self._pool[buffer.nbytes].append(buffer)
+        self._pooled_bytes += buffer.nbytes
+        if self._pooled_bytes > self._peak_bytes:  # sizes that never recur must not pile up
+            self.trim()
+
+    def trim(self) -> None:
+        """Give the pooled buffers back to the driver."""
+        for buffers in self._pool.values():
+            while buffers:
+                buffers.pop().handle.release()
+        self._pooled_bytes = 0
+
+    def close(self) -> None:
+        for buffer in list(self._live):
+            self.free(buffer)
+        self.trim()
+
+    @contextmanager
+    def mapped(self, buffer: Buffer, dtype: DType, count: int, write: bool = False) -> Iterator[Array]:
+        """The buffer's first elements as an array, valid inside the block. With `write`, overwrite all of it."""
+        if not count:
+            yield np.empty(0, dtype)
+            return
+        flags = self._cl.map_flags.WRITE_INVALIDATE_REGION if write else self._cl.map_flags.READ
+        mapping: Any = self._cl.enqueue_map_buffer(self._queue, buffer.handle, flags, 0, (count,), dtype)[0]
+        try:
+            yield mapping
+        finally:
+            mapping.base.release(self._queue)
+
+    def _create(self, size: int) -> Any:
+        shortage = f"{self._device} is out of memory: {size:,} more bytes are needed, with {self._live_bytes:,} in use"
+        if self._live_bytes + self._pooled_bytes + size > self._device.memory:
+            self.trim()
+        if self._live_bytes + size > self._device.memory:
+            raise DeviceError(f"{shortage}; try a smaller batch")
+        try:
+            return self._cl.Buffer(self._queue.context, self._flags, size)
+        except self._cl.Error as error:
+            if not self._pooled_bytes:
+                raise DeviceError(f"{shortage}; try a smaller batch") from error
+        self.trim()
+        return self._create(size)
+
+
+def _size_class(nbytes: int) -> int:
+    """Rounded up by at most a sixteenth, so that nearly equal requests share buffers."""
+    step = max(_SMALLEST_BUFFER, 1 << max(0, nbytes.bit_length() - 5))
+    return max(1, -(-nbytes // step)) * step

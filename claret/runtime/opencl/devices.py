@@ -1,0 +1,126 @@
+"""Finds OpenCL devices, and picks one from a `device` argument."""
+
+import functools
+import logging
+import os
+import re
+import shutil
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from claret.errors import DeviceError, InputError
+
+_INSTALL = "install your GPU's OpenCL driver, or PoCL for the CPU (Debian: pocl-opencl-icd; conda-forge: pocl)"
+
+
+@dataclass(frozen=True)
+class Device:
+    index: int  # the N of "opencl:N"
+    name: str
+    type: Literal["gpu", "cpu", "accelerator"]
+    platform: str
+    driver: str
+    compute_units: int
+    memory: int  # bytes
+    largest_buffer: int  # bytes
+    problem: str  # why it cannot run kernels, with the cure; empty if it can
+    handle: Any = field(repr=False, compare=False)
+
+    @property
+    def id(self) -> str:
+        return f"opencl:{self.index}"
+
+    def __str__(self) -> str:
+        return f"{self.id} ({self.name})"
+
+
+def devices() -> list[Device]:
+    """Every OpenCL device; none where there is no driver."""
+    return list(_discover()[0])
+
+
+def why_no_device() -> str:
+    found, reason = _discover()
+    return "; ".join(f"{device}: {device.problem}" for device in found) or reason
+
+
+def resolve(request: str | None) -> str:
+    """A `device` argument with its default filled in."""
+    request = request or os.environ.get("CLARET_DEVICE") or "auto"
+    if not isinstance(request, str) or not re.fullmatch(r"auto|cpu|opencl(:\d+)?", request):
+        raise InputError(f"device must be 'auto', 'cpu', 'opencl' or 'opencl:N', but is {request!r}")
+    return request
+
+
+def choose(request: str) -> Device | None:
+    """The device that a resolved request names, or None for numpy."""
+    if request == "cpu":
+        return None
+    found = devices()
+    if ":" in request:
+        index = int(request.partition(":")[2])
+        if index >= len(found):
+            known = f"the devices are {', '.join(map(str, found))}" if found else why_no_device()
+            raise DeviceError(f"there is no device {request}: {known}")
+        if found[index].problem:
+            raise DeviceError(f"{found[index]} cannot be used: {found[index].problem}")
+        return found[index]
+    if usable := [device for device in found if not device.problem]:
+        return max(usable, key=_merit)
+    if request == "opencl":
+        raise DeviceError(f"device 'opencl' was requested, but {why_no_device()}")
+    _announce_numpy()
+    return None
+
+
+@functools.cache
+def _announce_numpy() -> None:
+    logging.getLogger("claret").warning("claret is running on numpy, because %s", why_no_device())
+
+
+def _merit(device: Device) -> tuple[bool, bool, int]:
+    """A GPU before a CPU, and a discrete GPU before one that shares the host's memory."""
+    return device.type != "cpu", not device.handle.host_unified_memory, device.compute_units
+
+
+@functools.cache
+def _discover() -> tuple[tuple[Device, ...], str]:
+    try:
+        import pyopencl as cl
+    except (ImportError, OSError) as error:
+        return (), f"pyopencl could not be loaded ({error})"
+    try:
+        platforms = cl.get_platforms()
+    except cl.Error:
+        return (), f"no OpenCL driver was found; {_INSTALL}"
+    found: list[Device] = []
+    for platform in platforms:
+        try:
+            handles = platform.get_devices()
+        except cl.Error:  # a driver whose hardware is absent
+            continue
+        for handle in handles:
+            is_cpu = bool(handle.type & cl.device_type.CPU) and not handle.type & cl.device_type.GPU
+            device = Device(
+                index=len(found),
+                name=handle.name.strip(),
+                type="cpu" if is_cpu else "gpu" if handle.type & cl.device_type.GPU else "accelerator",
+                platform=platform.name.strip(),
+                driver=handle.driver_version.strip(),
+                compute_units=handle.max_compute_units,
+                memory=handle.global_mem_size,
+                largest_buffer=handle.max_mem_alloc_size,
+                problem=_pocl_problem(handle) if is_cpu and "PoCL" in platform.version else "",
+                handle=handle,
+            )
+            found.append(device)
+    return tuple(found), "the OpenCL drivers offer no device (PoCL needs a writable home or POCL_CACHE_DIR)"
+
+
+def _pocl_problem(handle: Any) -> str:
+    """Two faults that must be seen beforehand, since the second aborts the process at the first launch."""
+    if not handle.driver_version.startswith("3."):
+        return ""
+    if handle.name.strip().endswith("-generic"):
+        return f"this PoCL is too old to compile for the processor; {_INSTALL}"
+    return "" if shutil.which("ld") else "PoCL needs the linker `ld` on the PATH; install binutils"

@@ -1,0 +1,1 @@
+"""Graph to graph, in the order: autodiff, simplify, placement, layout, fusion."""

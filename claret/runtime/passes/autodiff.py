@@ -1,0 +1,59 @@
+"""Reverse-mode differentiation. The rules stand beside their primitives; this only chains them."""
+
+import functools
+import operator
+from collections import defaultdict
+from collections.abc import Sequence
+
+from claret.errors import ModelError
+from claret.runtime import ir
+from claret.runtime.ir.node import Kind, Node, in_order
+from claret.runtime.ir.views import PAD
+
+
+def gradients(result: Node, sources: Sequence[Node]) -> list[Node | None]:
+    """The gradient of the sum of `result` by each source, or None where the result does not depend on it."""
+    nodes, varying = in_order([result]), set(sources)
+    for node in nodes:
+        if node.dtype.kind == "f" and not varying.isdisjoint(node.inputs):
+            varying.add(node)
+
+    terms: dict[Node, list[Node]] = defaultdict(list, {result: [ir.full(result.shape, 1, result.dtype)]})
+    totals: dict[Node, Node] = {}
+    for node in reversed(nodes):
+        if node not in terms or node not in varying:
+            continue
+        with ir.originating(node.origin):
+            totals[node] = _sum(terms.pop(node))
+            for source, term in zip(node.inputs, _by_inputs(node, totals[node]), strict=True):
+                if term is not None and source in varying:
+                    terms[source].append(term)
+    return [totals.get(source) for source in sources]
+
+
+def _by_inputs(node: Node, gradient: Node) -> Sequence[Node | None]:
+    if node.op.derivative is not None:
+        return node.op.derivative(gradient, node, *node.inputs, **node.attrs)
+    if node.op.kind in (Kind.LEAF, Kind.ELEMENTWISE):  # steps such as floor are flat almost everywhere
+        return [None] * len(node.inputs)
+    raise ModelError(f"{node.origin or node.op} has no gradient; freeze the weights that come before it")
+
+
+def _sum(terms: list[Node]) -> Node:
+    return _tiled(terms) or functools.reduce(operator.add, terms)
+
+
+def _tiled(terms: list[Node]) -> Node | None:
+    """The gradients of slices that tile an axis are one concat, not a sum of mostly zeros."""
+    if len(terms) < 2 or any(term.op is not PAD for term in terms):
+        return None
+    axes = {axis for term in terms for axis, sides in enumerate(term.attrs["pads"]) if any(sides)}
+    if len(axes) != 1:
+        return None
+    axis, end = axes.pop(), 0
+    terms = sorted(terms, key=lambda term: term.attrs["pads"][axis][0])
+    for term in terms:
+        if term.attrs["pads"][axis][0] != end:
+            return None
+        end += term.inputs[0].shape[axis]
+    return ir.concat([term.inputs[0] for term in terms], axis) if end == terms[0].shape[axis] else None

@@ -1,0 +1,214 @@
+"""Groups nodes into kernels.
+
+First it picks the roots: the nodes whose values may have to reach memory. Every other elementwise node is computed
+inside each kernel that needs it. Then each root joins the last kernel that it depends on, if that kernel's loops suit
+it. Nothing later can be waiting for that kernel's sake, so no cycle can form, and the pass takes linear time.
+"""
+
+from dataclasses import dataclass, field
+
+from claret.cl_kernels.codegen.types import VECTOR_TYPES
+from claret.cl_kernels.launchers.reductions import keeps_whole_rows
+from claret.geometry import Axes, Shape
+from claret.runtime.ir.graph import Graph, readers
+from claret.runtime.ir.node import Kind, Node
+from claret.runtime.ir.views import BROADCAST, uniform_value
+from claret.runtime.passes.layout import Layout
+
+# A value with several readers is computed again by each, up to this cost and number of full-size operands.
+_RECOMPUTE_COST, _RECOMPUTE_READS = 64, 2
+_MOST_READS, _MOST_OPS = 12, 64  # in one root's expression
+_MOST_OPERANDS = 40  # in one kernel; OpenCL promises room for 128 pointers
+
+
+@dataclass(frozen=True)
+class Expression:
+    """What it takes to compute a node from memory."""
+
+    ops: frozenset[Node]
+    reads: frozenset[Node]
+
+    @property
+    def vectorizes(self) -> bool:
+        return all(node.dtype in VECTOR_TYPES for node in self.ops | self.reads)
+
+
+@dataclass(eq=False)
+class Group:
+    """One kernel's worth of roots, or a single node that is no kernel: a numpy op or a transfer."""
+
+    position: int
+    members: list[Node]
+    shape: Shape  # of the loops
+    steady: bool
+    open: bool  # whether other roots may join
+    reads: set[Node] = field(default_factory=set)
+    reduction: Node | None = None  # the first, which fixes the axes and the loop order
+
+
+@dataclass(frozen=True)
+class Fusion:
+    groups: list[Group]
+    stored: set[Node]  # the roots that something outside their kernel reads
+    inlined: dict[Node, Expression]
+
+
+def base(node: Node) -> Node:
+    """The node whose memory a chain of views looks at."""
+    while node.op.kind is Kind.VIEW and node.on_device:
+        node = node.inputs[0]
+    return node
+
+
+def fuse(graph: Graph, layout: Layout) -> Fusion:
+    nodes = graph.nodes()
+    inlined, roots = _choose_roots(graph, nodes, layout)
+    grouper = _Grouper(layout)
+    for node in nodes:
+        if node in roots:
+            grouper.add_fusible(node, roots[node])
+        elif not node.on_device or (node not in inlined and node.op.kind not in (Kind.LEAF, Kind.VIEW)):
+            grouper.add_alone(node)
+
+    stored = {base(read) for group in grouper.groups for read in group.reads if grouper.owner(read) is not group}
+    for value in (value for update in graph.updates for value in update.values()):
+        stored.update(map(base, inlined[value].reads if value in inlined else [value]))
+    return Fusion(grouper.groups, stored, inlined)
+
+
+def _choose_roots(
+    graph: Graph, nodes: list[Node], layout: Layout
+) -> tuple[dict[Node, Expression], dict[Node, Expression]]:
+    """The inlined nodes, and the elementwise and reduction roots."""
+    users, flags = readers(nodes), {check.failed for check in graph.checks}
+    updates = {value: number for number, update in enumerate(graph.updates) for value in update.values()}
+    private = _private_to_updates(nodes, users, updates, flags)
+    inlined: dict[Node, Expression] = {}
+    roots: dict[Node, Expression] = {}
+    heirs: set[Node] = set()  # sole users of an anchor's result: storing one instead of that result is free
+    for node in nodes:
+        if node.op.kind is Kind.ANCHOR:
+            heirs.add(node)
+        if not node.on_device or node.op.kind not in (Kind.ELEMENTWISE, Kind.REDUCTION):
+            continue
+        expression = _expression(node, inlined)
+        heir = any(source in heirs and len(users[source]) == 1 for source in node.inputs)
+        shared = len(users[node]) + (node in updates) > 1 and node not in private
+        if (
+            node.op.kind is Kind.REDUCTION
+            or node in flags
+            or any(user.op.kind not in (Kind.ELEMENTWISE, Kind.REDUCTION) for user in users[node])
+            or len(expression.reads) > _MOST_READS
+            or len(expression.ops) > _MOST_OPS
+            or (shared and (heir or not _is_cheap(expression, layout)))
+        ):
+            roots[node] = expression
+        else:
+            inlined[node] = expression
+            if heir:
+                heirs.add(node)
+    return inlined, roots
+
+
+def _private_to_updates(
+    nodes: list[Node], users: dict[Node, list[Node]], updates: dict[Node, int], flags: set[Node]
+) -> dict[Node, int]:
+    """The elementwise nodes that serve only one update, whose kernel computes each of them once."""
+    private: dict[Node, int] = {}
+    for node in reversed(nodes):
+        served = {private.get(user) for user in users[node]} | ({updates[node]} if node in updates else set())
+        if node.op.kind is Kind.ELEMENTWISE and node not in flags and len(served) == 1:
+            number = served.pop()
+            if number is not None:
+                private[node] = number
+    return private
+
+
+def _expression(node: Node, inlined: dict[Node, Expression]) -> Expression:
+    ops, reads = {node}, set()
+    for source in node.inputs:
+        if source in inlined:
+            ops |= inlined[source].ops
+            reads |= inlined[source].reads
+        elif uniform_value(source) is None:
+            reads.add(source)
+        else:
+            ops.add(source)
+    return Expression(frozenset(ops), frozenset(reads))
+
+
+def _is_cheap(expression: Expression, layout: Layout) -> bool:
+    views = [layout.views[read] for read in expression.reads]
+    streams = sum(not view.repeats and not view.storage.counts for view in views)
+    cost = sum(node.op.cost for node in expression.ops if node.op.kind is Kind.ELEMENTWISE)
+    return streams <= _RECOMPUTE_READS and cost <= _RECOMPUTE_COST
+
+
+class _Grouper:
+    def __init__(self, layout: Layout) -> None:
+        self.groups: list[Group] = []
+        self._layout = layout
+        self._owners: dict[Node, Group] = {}
+        self._reducers: dict[tuple[Node, Axes], Group] = {}  # the last kernel to reduce over these axes of a read
+
+    def owner(self, read: Node) -> Group | None:
+        return self._owners.get(base(read))
+
+    def add_alone(self, node: Node) -> None:
+        joinable = node.on_device and node.op.kind is Kind.ANCHOR and node.dtype in VECTOR_TYPES
+        self._enter(self._new_group(node, node.shape, joinable), node, frozenset(node.inputs))
+
+    def add_fusible(self, node: Node, expression: Expression) -> None:
+        reduces = node.op.kind is Kind.REDUCTION
+        group = self._host_for(node, expression) if expression.vectorizes else None
+        group = group or self._new_group(node, node.inputs[0].shape if reduces else node.shape, expression.vectorizes)
+        self._enter(group, node, expression.reads)
+        if reduces:
+            group.reduction = group.reduction or node
+            self._reducers.update({(read, node.attrs["axes"]): group for read in expression.reads})
+
+    def _new_group(self, node: Node, shape: Shape, joinable: bool) -> Group:
+        self.groups.append(Group(len(self.groups), [], shape, self._is_steady(node), joinable))
+        return self.groups[-1]
+
+    def _enter(self, group: Group, node: Node, reads: frozenset[Node]) -> None:
+        group.members.append(node)
+        group.reads |= reads
+        self._owners[node] = group
+
+    def _is_steady(self, node: Node) -> bool:
+        return node.on_device and self._layout.views[node].storage.steady
+
+    def _host_for(self, node: Node, expression: Expression) -> Group | None:
+        """The last kernel that the root depends on, or a later one that makes the same sweep over the same data."""
+        steady = self._is_steady(node)  # steady kernels all run before the others
+        producers = [group for read in expression.reads if (group := self.owner(read)) and group.steady == steady]
+        last = max(producers, key=lambda group: group.position, default=None)
+        candidates = [last] if last else []
+        if node.op.kind is Kind.REDUCTION:
+            siblings = {self._reducers.get((read, node.attrs["axes"])) for read in expression.reads}
+            later = (group for group in siblings if group and (not last or group.position > last.position))
+            candidates = sorted(later, key=lambda group: -group.position) + candidates
+        return next(
+            (group for group in candidates if group.steady == steady and self._fits(group, node, expression)), None
+        )
+
+    def _fits(self, group: Group, node: Node, expression: Expression) -> bool:
+        if not group.open or len(group.reads | expression.reads) + len(group.members) >= _MOST_OPERANDS:
+            return False
+        first = group.reduction
+        if node.op.kind is Kind.REDUCTION:
+            same_sweep = first.attrs == node.attrs if first else group.members[0].op.kind is Kind.ELEMENTWISE
+            if not same_sweep or node.inputs[0].shape != group.shape:
+                return False
+        elif node.shape != group.shape and not (first and node.shape == first.shape):
+            return False
+        # A kernel can use its own results only at the position in hand, or a row's totals along that row.
+        for read in expression.reads:
+            if self.owner(read) is group and read.op.kind is Kind.VIEW:
+                spreads_total = read.op is BROADCAST and read.inputs[0] is base(read) and read.shape == group.shape
+                if not (first and spreads_total and read.inputs[0].shape == first.shape):
+                    return False
+                if not keeps_whole_rows(self._layout.views[first.inputs[0]], first.attrs["axes"]):
+                    return False
+        return True

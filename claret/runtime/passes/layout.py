@@ -1,0 +1,137 @@
+"""Gives every device node a strided view: decides the order of its axes in memory, and folds views into strides.
+
+Convolutions and pooling write channels last, and elementwise ops follow their operands, so a network stays channels
+last from end to end. A copy is inserted only where no strides can express a reshape or a download.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+from claret.cl_kernels.codegen.view import Storage, View
+from claret.geometry import Axes, channels_last, filters_last
+from claret.runtime.ir.elementwise import COPY
+from claret.runtime.ir.graph import Graph
+from claret.runtime.ir.host import DOWNLOAD, UPLOAD
+from claret.runtime.ir.indexing import GATHER
+from claret.runtime.ir.leaves import CONSTANT, IOTA, STATE
+from claret.runtime.ir.node import Kind, Node
+from claret.runtime.ir.products import MATMUL
+from claret.runtime.ir.views import BROADCAST, PERMUTE, RESHAPE
+from claret.runtime.ir.windows import CONV, CONV_INPUT_GRADIENT, CONV_WEIGHT_GRADIENT
+
+
+@dataclass
+class Layout:
+    views: dict[Node, View] = field(default_factory=dict)
+    states: dict[str, View] = field(default_factory=dict)  # what the plan reads or writes on the device
+
+    def copied(self, source: Node, order: Axes | None, steady: bool) -> Node:
+        node = Node(COPY, (source,), source.shape, source.dtype, {}, source.origin, on_device=True)
+        self.views[node] = View.fresh(node.shape, node.dtype, order, steady)
+        return node
+
+
+def lay_out(graph: Graph, resident: Mapping[str, Axes]) -> tuple[Graph, Layout]:
+    """`resident` gives the order of the state that is already on the device, which later plans must accept."""
+    nodes, layout = graph.nodes(), Layout()
+    orders = _state_orders(graph, nodes, resident)
+    updated = {name: value for update in graph.updates for name, value in update.items() if value.on_device}
+    wishes = _wishes(nodes, {value: orders[name] for name, value in updated.items()})
+    read = {node.attrs["name"]: node for node in nodes if node.op is STATE and node.on_device}
+    for name, node in (updated | read).items():
+        layout.states[name] = View.fresh(node.shape, node.dtype, orders[name], name not in graph.volatile)
+
+    failures = {check.failed for check in graph.checks}
+    new: dict[Node, Node] = {}
+    flags: dict[Node, Node] = {}
+    for old in nodes:
+        inputs = [new[source] for source in old.inputs]
+        if _needs_copy(old, inputs, layout):
+            inputs = [layout.copied(inputs[0], None, layout.views[inputs[0]].storage.steady)]
+        new[old] = node = old.with_inputs(inputs)
+        if node.on_device:
+            layout.views[node] = _view(node, layout, wishes.get(old))
+            if old in failures:  # a node of its own, since a check runs every time and is never stored
+                flags[old] = layout.copied(node, layout.views[node].order, steady=False)
+    checks = tuple(replace(check, failed=flags.get(check.failed, new[check.failed])) for check in graph.checks)
+    return replace(graph.with_results(new.__getitem__), checks=checks), layout
+
+
+def _needs_copy(node: Node, inputs: list[Node], layout: Layout) -> bool:
+    if node.op is DOWNLOAD:
+        view = layout.views[inputs[0]]
+        return not view.is_whole or view.storage.counts
+    return node.op is RESHAPE and node.on_device and layout.views[inputs[0]].reshape(node.shape) is None
+
+
+def _view(node: Node, layout: Layout, wish: Axes | None) -> View:
+    if node.op is STATE:
+        return layout.states[node.attrs["name"]]
+    if node.op is CONSTANT:
+        return View.over(Storage.holding(node.attrs["value"]), node.shape)
+    if node.op is IOTA:
+        return View.over(Storage(node.dtype, node.size, steady=True, counts=True), node.shape)
+    if node.op is UPLOAD:
+        return View.fresh(node.shape, node.dtype)
+    sources = [layout.views[source] for source in node.inputs]
+    if node.op.kind is Kind.VIEW:
+        return _folded(node, sources[0])
+    steady = all(source.storage.steady for source in sources)
+    return View.fresh(node.shape, node.dtype, _order(node, sources, wish), steady)
+
+
+def _folded(node: Node, source: View) -> View:
+    if node.op is PERMUTE:
+        return source.permute(node.attrs["axes"])
+    if node.op is BROADCAST:
+        return source.broadcast(node.shape)
+    view = source.reshape(node.shape) if node.op is RESHAPE else source.take(node.attrs["ranges"])
+    assert view is not None
+    return view
+
+
+def _order(node: Node, sources: list[View], wish: Axes | None) -> Axes | None:
+    if node.op is CONV_WEIGHT_GRADIENT:
+        return filters_last(node.ndim)
+    if "window" in node.attrs:
+        return channels_last(node.ndim)
+    if node.op is MATMUL:  # it can write any order whose innermost axis is one of the matrix's own
+        return wish if wish and wish[-1] >= node.ndim - 2 and (wish[-1] == node.ndim - 1 or _can_swap(node)) else None
+    row_major = tuple(range(node.ndim))
+    orders = [source.order for source in sources if source.ndim == node.ndim and not source.repeats]
+    return next((order for order in orders if order != row_major), row_major) if orders else wish
+
+
+def _can_swap(product: Node) -> bool:
+    """Whether the operands have one rank, so that they can trade places."""
+    return product.inputs[0].ndim == product.inputs[1].ndim
+
+
+def _wishes(nodes: list[Node], start: dict[Node, Axes]) -> dict[Node, Axes]:
+    """The order that each node's earliest reader would like it in."""
+    wishes = dict(start)
+    for node in reversed(nodes):
+        wish = wishes.get(node)
+        if node.op in (CONV, CONV_INPUT_GRADIENT):
+            wishes[node.inputs[1]] = filters_last(node.ndim)
+        elif node.op is MATMUL and node.inputs[1].ndim == 2:
+            wishes[node.inputs[1]] = (0, 1)
+        elif node.op in (RESHAPE, GATHER):
+            wishes[node.inputs[0]] = tuple(range(node.inputs[0].ndim))
+        elif wish and node.op is PERMUTE:
+            wishes[node.inputs[0]] = tuple(node.attrs["axes"][axis] for axis in wish)
+        elif wish and node.op.kind is Kind.ELEMENTWISE:
+            wishes.update(dict.fromkeys(node.inputs, wish))
+    return wishes
+
+
+def _state_orders(graph: Graph, nodes: list[Node], resident: Mapping[str, Axes]) -> dict[str, Axes]:
+    """A weight lies as its kernel reads it, and the state that is updated with it lies the same way."""
+    wishes = _wishes(nodes, {})
+    leaves = {node.attrs["name"]: node for node in nodes if node.op is STATE}
+    chosen = {name: wishes[node] for name, node in leaves.items() if node in wishes} | dict(resident)
+    for update in graph.updates:
+        shared = next((chosen[name] for name in update if name in chosen), None)
+        for name, value in update.items():
+            chosen.setdefault(name, shared or tuple(range(value.ndim)))
+    return {name: tuple(range(node.ndim)) for name, node in leaves.items()} | chosen

@@ -1,0 +1,126 @@
+"""The scheduler: puts each op on OpenCL or numpy, says why, and inserts the transfers."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from claret.cl_kernels.codegen.launch import MAX_ELEMENTS
+from claret.cl_kernels.codegen.types import STORED_AS
+from claret.cl_kernels.launchers.registry import ANCHORS
+from claret.cl_kernels.launchers.windows import MAX_SPATIAL_RANK
+from claret.errors import DeviceError
+from claret.geometry import FLOAT32
+from claret.runtime.ir.graph import Graph, readers
+from claret.runtime.ir.host import DOWNLOAD, UPLOAD
+from claret.runtime.ir.leaves import INPUT
+from claret.runtime.ir.node import Kind, Node
+from claret.runtime.ir.views import BROADCAST
+
+# Rough costs in seconds. They only have to tell a cheap stretch of ops from a dear one.
+_TRANSFER_LATENCY, _TRANSFER_PER_BYTE = 50e-6, 0.25e-9
+_NUMPY_LATENCY, _NUMPY_PER_ELEMENT = 2e-6, 0.5e-9
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where a model's node, the loss or the optimizer ran. A node that ran partly on each has two records."""
+
+    node: str
+    op: str
+    device: Literal["opencl", "cpu"]
+    reason: str
+
+
+@dataclass(frozen=True)
+class Policy:
+    no_device: str = ""  # why there is no OpenCL device, if there is none
+    largest_buffer: int = 0
+    fallback: bool = True
+
+
+def place(graph: Graph, policy: Policy) -> tuple[Graph, list[Placement]]:
+    nodes = graph.nodes()
+    users = readers(nodes)
+    ops = [node for node in nodes if node.op.kind is not Kind.LEAF]
+    on_host = {node: reason for node in ops if (reason := policy.no_device or _obstacle(node, policy))}
+    if on_host and not policy.fallback:
+        raise DeviceError(_refusal(on_host))
+    for region in _regions(ops, on_host, users) if on_host else ():
+        if reason := _not_worth_moving(region, on_host, users):
+            on_host.update(dict.fromkeys(region, reason))
+
+    records: dict[tuple[str, str, bool], Placement] = {}
+    for node in ops:
+        if origin := node.origin:
+            reason = on_host.get(node, "the device has a kernel for it")
+            record = Placement(origin.node, origin.op, "cpu" if node in on_host else "opencl", reason)
+            records.setdefault((origin.node, origin.op, node in on_host), record)
+    return _with_transfers(graph, nodes, set(ops).difference(on_host), users), list(records.values())
+
+
+def _obstacle(node: Node, policy: Policy) -> str:
+    """Why the device cannot run a node; empty if it can."""
+    if node.op.kind is Kind.HOST:
+        return "it is a Python function"
+    for tensor in (node, *node.inputs):
+        if tensor.dtype not in STORED_AS:
+            return f"the OpenCL kernels have no {tensor.dtype}"
+        stored = tensor.inputs[0] if tensor.op is BROADCAST else tensor
+        if tensor.size > MAX_ELEMENTS or stored.size * tensor.dtype.itemsize > policy.largest_buffer:
+            return f"a tensor of shape {list(tensor.shape)} is larger than one device buffer can be"
+    if node.op.name in ANCHORS and node.dtype != FLOAT32:
+        return f"the OpenCL {node.op.name} kernel takes float32, not {node.dtype}"
+    if "window" in node.attrs and node.ndim - 2 > MAX_SPATIAL_RANK:
+        return f"the OpenCL kernels slide over at most {MAX_SPATIAL_RANK} axes"
+    return ""
+
+
+def _refusal(on_host: dict[Node, str]) -> str:
+    causes = list(dict.fromkeys(f"{node.origin or node.op} ({reason})" for node, reason in on_host.items()))
+    more = f"; and {len(causes) - 5} more" if len(causes) > 5 else ""
+    return f"fallback=False, but these would run on numpy: {'; '.join(causes[:5])}{more}"
+
+
+def _regions(ops: list[Node], on_host: dict[Node, str], users: dict[Node, list[Node]]) -> Iterator[list[Node]]:
+    """The connected sets of ops that the device can run."""
+    unvisited = set(ops).difference(on_host)
+    for start in ops:
+        if start in unvisited:
+            unvisited.remove(start)
+            region = [start]
+            for node in region:
+                neighbours = unvisited.intersection((*node.inputs, *users[node]))
+                unvisited -= neighbours
+                region += neighbours
+            yield region
+
+
+def _not_worth_moving(region: list[Node], on_host: dict[Node, str], users: dict[Node, list[Node]]) -> str:
+    """Light work between two numpy ops stays with them, if the copies would take longer than the work."""
+    uploads = {source for node in region for source in node.inputs if source in on_host}
+    downloads = {node for node in region if any(user in on_host for user in users[node])}
+    work = [node for node in region if node.op.kind is not Kind.VIEW]
+    if not work and (uploads or downloads):
+        return "it only rearranges a tensor of an op that runs on numpy"
+    if not uploads or not downloads or any(node.op.name in ANCHORS for node in work):
+        return ""
+    copying = sum(_TRANSFER_LATENCY + x.size * x.dtype.itemsize * _TRANSFER_PER_BYTE for x in uploads | downloads)
+    working = sum(_NUMPY_LATENCY + max(x.size for x in (node, *node.inputs)) * _NUMPY_PER_ELEMENT for node in work)
+    return "it lies between numpy ops, and copying its tensors would cost more than it does" * (working < copying)
+
+
+def _with_transfers(graph: Graph, nodes: list[Node], on_device: set[Node], users: dict[Node, list[Node]]) -> Graph:
+    """Inputs start on the host and outputs end there. State and constants are at hand on both sides."""
+    outputs = set(graph.outputs.values())
+    at: dict[tuple[Node, bool], Node] = {}
+    for node in nodes:
+        here = node in on_device
+        at[node, here] = placed = node.with_inputs((at[source, here] for source in node.inputs), here)
+        if (here and node in outputs) or any((user in on_device) != here for user in users[node]):
+            if node.op.kind is Kind.LEAF and node.op is not INPUT:
+                at[node, True] = node.with_inputs((), True)
+            else:
+                op = DOWNLOAD if here else UPLOAD
+                at[node, not here] = Node(op, (placed,), node.shape, node.dtype, {}, node.origin, not here)
+    placed_graph = graph.with_results(lambda node: at[node, node in on_device])
+    return replace(placed_graph, outputs={name: at[node, False] for name, node in graph.outputs.items()})

@@ -1,0 +1,38 @@
+"""Assigns a plan's temporary tensors to as few buffers as their lifetimes allow."""
+
+import bisect
+from collections.abc import Sequence
+
+from claret.cl_kernels.codegen.view import Storage
+
+# A small tensor does not take a buffer this many times its size, which a large one may need meanwhile.
+_MOST_WASTE = 8
+
+
+def assign_slots(uses: Sequence[Sequence[Storage]]) -> tuple[dict[Storage, int], list[int]]:
+    """From the storages that each step touches to a slot for each storage, and each slot's size in bytes."""
+    last_use = {storage: step for step, storages in enumerate(uses) for storage in storages}
+    slots: dict[Storage, int] = {}
+    sizes: list[int] = []
+    free: list[tuple[int, int]] = []  # (size, slot), sorted
+    for step, storages in enumerate(uses):
+        for storage in storages:
+            if storage not in slots:
+                slots[storage] = _take(free, sizes, storage.nbytes)
+        for storage in dict.fromkeys(storages):
+            if last_use[storage] == step:
+                bisect.insort_left(free, (sizes[slots[storage]], slots[storage]), key=lambda entry: entry[0])
+    return slots, sizes
+
+
+def _take(free: list[tuple[int, int]], sizes: list[int], needed: int) -> int:
+    """The tightest free slot, and among equals the last one freed, which is likeliest to be in cache."""
+    at = bisect.bisect_left(free, needed, key=lambda entry: entry[0])
+    if at < len(free) and free[at][0] <= _MOST_WASTE * max(needed, 1024):
+        return free.pop(at)[1]
+    if at and free[at - 1][0] * 2 >= needed:  # growing a slot is cheaper than adding one
+        slot = free.pop(at - 1)[1]
+        sizes[slot] = needed
+        return slot
+    sizes.append(needed)
+    return len(sizes) - 1

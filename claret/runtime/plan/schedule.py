@@ -1,0 +1,135 @@
+"""Turns fused groups into an ordered list of launches, transfers and numpy ops."""
+
+from dataclasses import dataclass, field
+
+from claret.cl_kernels.codegen import body as expr
+from claret.cl_kernels.codegen.body import Body, Expr, Flag, Sink, Store
+from claret.cl_kernels.codegen.launch import Launch, Recorder, Target
+from claret.cl_kernels.codegen.view import View
+from claret.cl_kernels.launchers import maps, reductions
+from claret.cl_kernels.launchers.registry import ANCHORS, ASSEMBLIES
+from claret.geometry import INT32, Shape
+from claret.runtime.ir.graph import Graph
+from claret.runtime.ir.indexing import GATHER
+from claret.runtime.ir.node import Kind, Node
+from claret.runtime.ir.views import BROADCAST, uniform_value
+from claret.runtime.passes.fusion import Fusion, Group
+from claret.runtime.passes.layout import Layout
+
+_COMBINES: dict[str, expr.Combine] = {"sum": "sum", "max": "max", "min": "min"}
+
+
+@dataclass
+class Schedule:
+    prepare: list[Launch] = field(default_factory=list)  # runs only when the state that it reads has changed
+    steps: list[Launch | Node] = field(default_factory=list)  # a node is a numpy op or a transfer
+    commit: list[Launch] = field(default_factory=list)  # writes state, unless a check has failed
+    status: View = field(default_factory=lambda: View.fresh((), INT32))  # the number of the first failed check
+
+
+def build_schedule(graph: Graph, layout: Layout, fusion: Fusion, target: Target) -> Schedule:
+    schedule, recorder = Schedule(), Recorder(target)
+    writer = _KernelWriter(graph, layout, fusion, recorder, schedule.status)
+
+    def drain(steady: bool = False) -> None:
+        for launch in recorder.launches:
+            for storage in launch.writes if steady else ():
+                storage.steady = True
+            if all(storage.steady for storage in launch.writes):
+                schedule.prepare.append(launch)
+            else:
+                schedule.steps.append(launch)
+        recorder.launches.clear()
+
+    for group in sorted(fusion.groups, key=lambda group: not group.steady):
+        first = group.members[0]
+        if not first.on_device or first.op.kind is Kind.TRANSFER:
+            schedule.steps.append(first)
+        else:
+            writer.write(group)
+            drain(group.steady)
+    updates = [writer.update_body(update) for update in graph.updates]
+    drain()
+    for body in filter(lambda body: body.sinks, updates):
+        maps.elementwise(recorder, body, body.views()[0].shape, schedule.status)
+    schedule.commit = recorder.launches
+    return schedule
+
+
+class _KernelWriter:
+    def __init__(self, graph: Graph, layout: Layout, fusion: Fusion, recorder: Recorder, status: View) -> None:
+        self._views, self._states = layout.views, layout.states
+        self._fusion, self._recorder, self._status = fusion, recorder, status
+        self._codes = {check.failed: code for code, check in reversed(list(enumerate(graph.checks)))}
+        self._updated = {
+            self._states[name].storage for update in graph.updates for name in update if name in self._states
+        }
+
+    def write(self, group: Group) -> None:
+        first, recorder = group.members[0], self._recorder
+        if first.op.kind is Kind.ASSEMBLY:
+            ASSEMBLIES[first.op.name](recorder, self._views[first], *self._operands(first), **first.attrs)
+            return
+        body = self._body(group)
+        if first.op.name in ANCHORS:
+            ANCHORS[first.op.name](recorder, body, *self._operands(first), **first.attrs)
+        elif group.reduction:
+            reductions.reduce(recorder, body, self._views[group.reduction.inputs[0]], group.reduction.attrs["axes"])
+        else:
+            maps.elementwise(recorder, body, group.shape)
+
+    def update_body(self, update: dict[str, Node]) -> Body:
+        """State is written in place. That is safe only for a kernel's own position, so other reads get a copy."""
+        values = {name: value for name, value in update.items() if value.on_device}
+        own = {self._states[name] for name in values}
+        known: dict[Node, Expr] = {}
+        for value in values.values():
+            inlined = self._fusion.inlined.get(value)
+            for read in sorted(inlined.reads, key=lambda node: node.serial) if inlined else [value]:
+                view = self._views[read]
+                if view.storage in self._updated and view not in own:
+                    source = view.take([range(1 if not stride else n) for n, stride in zip(view.shape, view.strides)])
+                    snapshot = View.fresh(source.shape, view.dtype, source.order)
+                    maps.copy(self._recorder, source, snapshot)
+                    known[read] = expr.load(snapshot.broadcast(view.shape))
+        stores = (Store(self._value(node, node.shape, known), self._states[name]) for name, node in values.items())
+        return Body(tuple(stores))
+
+    def _operands(self, node: Node) -> list[View]:
+        return [self._views[source] for source in node.inputs]
+
+    def _body(self, group: Group) -> Body:
+        known: dict[Node, Expr] = {}
+        sinks: list[Sink] = []
+        for node in group.members:
+            known[node] = value = self._computed(node, group.shape, known)
+            per_result = node.shape != group.shape
+            if node in self._fusion.stored:
+                sinks.append(Store(value, self._views[node].broadcast(group.shape), per_result=per_result))
+            if node in self._codes:
+                sinks.append(Flag(value, self._status, self._codes[node], per_result=per_result))
+        return Body(tuple(sinks))
+
+    def _computed(self, node: Node, shape: Shape, known: dict[Node, Expr]) -> Expr:
+        if node.op is GATHER:
+            x, indices = self._operands(node)
+            return maps.gathered(x, indices, node.attrs["axis"])
+        if node.op.kind is Kind.ANCHOR:
+            return expr.Anchor(node.dtype)
+        operands = tuple(self._value(source, shape, known) for source in node.inputs)
+        if node.op.kind is Kind.REDUCTION:
+            return expr.Reduce(node.dtype, _COMBINES[node.op.name], operands=operands)
+        return expr.Apply(node.dtype, node.op.c, operands=operands)
+
+    def _value(self, node: Node, shape: Shape, known: dict[Node, Expr]) -> Expr:
+        """The recursion is as deep as an inlined expression, which fusion keeps small."""
+        if (value := uniform_value(node)) is not None:
+            return expr.Scalar(node.dtype, value)  # one for each use, so that equal values do not change the source
+        if node not in known:
+            if node in self._fusion.inlined:
+                known[node] = self._computed(node, shape, known)
+            elif node.op is BROADCAST and node.inputs[0] in known:
+                known[node] = known[node.inputs[0]]
+            else:
+                known[node] = expr.load(self._views[node].broadcast(shape))
+        return known[node]
