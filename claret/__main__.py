@@ -1,0 +1,3 @@
+from claret.session.cli.app import main
+
+main()

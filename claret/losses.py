@@ -1,0 +1,5 @@
+"""Loss functions, with PyTorch's keywords, defaults and arithmetic."""
+
+from claret.session.training.losses import L1, MSE, NLL, BCEWithLogits, BinaryCrossEntropy, CrossEntropy, Loss, SmoothL1
+
+__all__ = ["L1", "MSE", "NLL", "BCEWithLogits", "BinaryCrossEntropy", "CrossEntropy", "Loss", "SmoothL1"]

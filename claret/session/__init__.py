@@ -1,0 +1,1 @@
+"""What users call: sessions, losses, optimizers and the command line."""

@@ -1,0 +1,1 @@
+"""Training: the session, its step graph, losses, optimizers, metrics and the fit loop."""

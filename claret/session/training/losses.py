@@ -1,0 +1,201 @@
+"""Losses, as graphs that join the model's, so that they run on its device."""
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Literal
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from claret.errors import InputError
+from claret.geometry import INT32
+from claret.runtime import ir
+from claret.runtime.ir import Check, Node
+from claret.runtime.ir.rows import SOFTMAX
+from claret.runtime.ir.views import RESHAPE
+from claret.runtime.lowering.activations import softplus
+from claret.session.arrays import as_array
+from claret.session.training.labels import class_axis, same_but_for_ones
+from claret.session.training.options import check_real
+
+
+@dataclass(frozen=True)
+class Terms:
+    """The mean loss is `total / count`. They are kept apart so that batches combine exactly."""
+
+    total: Node
+    count: Node
+    checks: list[Check] = field(default_factory=list)
+
+
+@dataclass(frozen=True, eq=False)
+class Loss(ABC):
+    """`output` names the model output to compare with the labels; by default the first."""
+
+    _: KW_ONLY
+    reduction: Literal["mean", "sum"] = "mean"
+    output: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.reduction not in ("mean", "sum"):
+            raise InputError(
+                f"reduction must be 'mean' or 'sum', since a step needs one number, not {self.reduction!r}"
+            )
+
+    @abstractmethod
+    def terms(self, output: Node, labels: Node) -> Terms:
+        """Labels are int32, or of the output's type."""
+
+
+@dataclass(frozen=True, eq=False)
+class _Pointwise(Loss):
+    """A loss with one label for each element of the output."""
+
+    def terms(self, output: Node, labels: Node) -> Terms:
+        if not same_but_for_ones(output.shape, labels.shape):
+            raise InputError(f"labels must have the output's shape {list(output.shape)}, but have {list(labels.shape)}")
+        targets = ir.cast(ir.reshape(labels, output.shape), output.dtype)
+        count = ir.constant(output.size, output.dtype)
+        return Terms(ir.total(self._each(output, targets)), count, self._checks(output, targets))
+
+    @abstractmethod
+    def _each(self, output: Node, targets: Node) -> Node: ...
+
+    def _checks(self, output: Node, targets: Node) -> list[Check]:
+        return []
+
+
+@dataclass(frozen=True, eq=False)
+class MSE(_Pointwise):
+    """Squared error."""
+
+    def _each(self, output: Node, targets: Node) -> Node:
+        return (output - targets) * (output - targets)
+
+
+@dataclass(frozen=True, eq=False)
+class L1(_Pointwise):
+    """Absolute error."""
+
+    def _each(self, output: Node, targets: Node) -> Node:
+        return ir.absolute(output - targets)
+
+
+@dataclass(frozen=True, eq=False)
+class SmoothL1(_Pointwise):
+    """Squared error within `beta` of the label, and absolute error beyond."""
+
+    beta: float = 1.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_real("beta", self.beta)
+
+    def _each(self, output: Node, targets: Node) -> Node:
+        error = ir.absolute(output - targets)
+        if not self.beta:
+            return error
+        return ir.where(error < self.beta, error * error * (0.5 / self.beta), error - 0.5 * self.beta)
+
+
+@dataclass(frozen=True, eq=False)
+class BinaryCrossEntropy(_Pointwise):
+    """For an output of probabilities. Logarithms stop at -100, so the loss is finite at 0 and 1."""
+
+    weight: ArrayLike | None = None
+
+    def _each(self, output: Node, targets: Node) -> Node:
+        above_zero, below_one = output >= float(np.finfo(np.float32).tiny), output < 1
+        log_yes = ir.where(above_zero, ir.log(ir.where(above_zero, output, 1)), -100)
+        log_no = ir.where(below_one, ir.log1p(-ir.where(below_one, output, 0)), -100)
+        return _weighted(-(targets * log_yes + (1 - targets) * log_no), self.weight, "weight")
+
+    def _checks(self, output: Node, targets: Node) -> list[Check]:
+        problem = "BinaryCrossEntropy needs outputs from 0 to 1 (use BCEWithLogits for logits)"
+        return [_probabilities(targets, "labels must be from 0 to 1"), _probabilities(output, problem)]
+
+
+@dataclass(frozen=True, eq=False)
+class BCEWithLogits(_Pointwise):
+    """Binary cross-entropy for an output of logits."""
+
+    weight: ArrayLike | None = None
+    pos_weight: ArrayLike | None = field(default=None, kw_only=True)
+
+    def _each(self, output: Node, targets: Node) -> Node:
+        positive = _weighted(targets, self.pos_weight, "pos_weight")
+        return _weighted(positive * softplus(-output) + (1 - targets) * softplus(output), self.weight, "weight")
+
+
+@dataclass(frozen=True, eq=False)
+class NLL(Loss):
+    """Negative log-likelihood, for an output of log-probabilities. `axis` overrides the guess of the class axis."""
+
+    weight: ArrayLike | None = None
+    _: KW_ONLY
+    ignore_index: int = -100
+    axis: int | None = None
+
+    def terms(self, output: Node, labels: Node) -> Terms:
+        return self._terms(output, labels, class_axis(output.shape, labels.shape, self.axis), 0)
+
+    def _terms(self, log_probabilities: Node, labels: Node, axis: int, smoothing: float) -> Terms:
+        shape, dtype = log_probabilities.shape, log_probabilities.dtype
+        classes = shape[axis]
+        given = np.ones(classes) if self.weight is None else as_array(self.weight, "weight")
+        if given.shape != (classes,):
+            raise InputError(f"weight must have one value for each of {classes} classes, but has {list(given.shape)}")
+        weights = 1 if self.weight is None else ir.along(ir.constant(given, dtype), axis, len(shape))
+
+        if labels.shape == shape:
+            if classes == 1:
+                raise InputError(f"the output {list(shape)} has one class; use BCEWithLogits or BinaryCrossEntropy")
+            shares = ir.cast(labels, dtype) * (1 - smoothing) + smoothing / classes
+            count = ir.constant(math.prod(shape) // classes, dtype)
+            checks = [_probabilities(labels, "labels of the output's shape must be probabilities, from 0 to 1")]
+        else:
+            labels = ir.reshape(labels, ir.replaced(shape, axis, 1))
+            indices, counted = ir.cast(labels, INT32), ~ir.equal(labels, self.ignore_index)
+            hits = ir.cast(ir.equal(ir.positions(classes, axis, len(shape)), indices) & counted, dtype)
+            shares = hits * (1 - smoothing) + ir.cast(counted, dtype) * (smoothing / classes) if smoothing else hits
+            count = ir.total(ir.cast(counted, dtype) if self.weight is None else hits * weights)
+            valid = (labels >= 0) & (labels < classes) & ir.equal(ir.cast(indices, labels.dtype), labels)
+            checks = [ir.reject(counted & ~valid, labels, f"labels must be class indices from 0 to {classes - 1}")]
+        # A class that is masked with -inf, and not asked for, must add 0 rather than NaN.
+        surprise = ir.where(ir.equal(shares, 0), 0, log_probabilities * shares * weights)
+        return Terms(-ir.total(surprise), count, checks)
+
+
+@dataclass(frozen=True, eq=False)
+class CrossEntropy(NLL):
+    """For an output of logits. If the model ends in Softmax, the logits behind it are used."""
+
+    label_smoothing: float = field(default=0.0, kw_only=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_real("label_smoothing", self.label_smoothing, at_most=1)
+
+    def terms(self, output: Node, labels: Node) -> Terms:
+        axis = class_axis(output.shape, labels.shape, self.axis)
+        last = output.inputs[0] if output.op is RESHAPE else output
+        if last.op is SOFTMAX:
+            log_probabilities = ir.reshape(ir.log_softmax(last.inputs[0], last.attrs["axes"]), output.shape)
+        else:
+            log_probabilities = ir.log_softmax(output, [axis])
+        return self._terms(log_probabilities, labels, axis, self.label_smoothing)
+
+
+def _probabilities(values: Node, problem: str) -> Check:
+    return ir.reject((values < 0) | (values > 1), values, problem)
+
+
+def _weighted(x: Node, weight: ArrayLike | None, name: str) -> Node:
+    if weight is None:
+        return x
+    factors = ir.constant(as_array(weight, name), x.dtype)
+    try:
+        return x * ir.broadcast(factors, x.shape)
+    except ir.ShapeError as error:
+        raise InputError(f"{name} does not fit the output: {error}") from error

@@ -1,0 +1,127 @@
+"""Optimizers, as graphs. Their settings are state on the device, so changing one between steps compiles nothing."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Mapping
+from dataclasses import KW_ONLY, dataclass
+
+from claret.errors import InputError
+from claret.runtime import ir
+from claret.runtime.ir import Node
+from claret.session.training.options import check_real
+
+
+class Optimizer(ABC):
+    """Holds settings only. The moments belong to the session, so one optimizer can serve several."""
+
+    lr: float
+
+    def __post_init__(self) -> None:
+        self.settings()
+
+    @abstractmethod
+    def settings(self) -> dict[str, float]:
+        """The numbers that `update` needs, checked. Differences from 1 are taken here, in double precision."""
+
+    @abstractmethod
+    def structure(self) -> Hashable:
+        """Whatever decides the form of the update's graph."""
+
+    @abstractmethod
+    def moment_names(self) -> list[str]:
+        """The tensors that are kept for each weight. They start as zeros."""
+
+    @abstractmethod
+    def update(
+        self, weight: Node, gradient: Node, moments: Mapping[str, Node], settings: Mapping[str, Node], step: Node
+    ) -> tuple[Node, dict[str, Node]]:
+        """The next weight and moments. `step` counts from 1."""
+
+
+@dataclass(eq=False)
+class SGD(Optimizer):
+    lr: float = 1e-3
+    momentum: float = 0.0
+    dampening: float = 0.0
+    weight_decay: float = 0.0
+    nesterov: bool = False
+    _: KW_ONLY
+    maximize: bool = False
+
+    def settings(self) -> dict[str, float]:
+        if self.nesterov and (not self.momentum or self.dampening):
+            raise InputError("nesterov needs a momentum, and no dampening")
+        numbers = {name: check_real(name, getattr(self, name)) for name in ("lr", "momentum", "weight_decay")}
+        return numbers | {"undamped": 1 - check_real("dampening", self.dampening)}
+
+    def structure(self) -> Hashable:
+        return type(self), *map(bool, (self.momentum, self.dampening, self.weight_decay, self.nesterov, self.maximize))
+
+    def moment_names(self) -> list[str]:
+        return ["velocity"] if self.momentum else []
+
+    def update(
+        self, weight: Node, gradient: Node, moments: Mapping[str, Node], settings: Mapping[str, Node], step: Node
+    ) -> tuple[Node, dict[str, Node]]:
+        slope = -gradient if self.maximize else gradient
+        if self.weight_decay:
+            slope = slope + weight * settings["weight_decay"]
+        if not self.momentum:
+            return weight - slope * settings["lr"], {}
+        share = ir.where(step > 1, settings["undamped"], 1) if self.dampening else 1
+        velocity = moments["velocity"] * settings["momentum"] + slope * share
+        direction = slope + velocity * settings["momentum"] if self.nesterov else velocity
+        return weight - direction * settings["lr"], {"velocity": velocity}
+
+
+@dataclass(eq=False)
+class Adam(Optimizer):
+    lr: float = 1e-3
+    betas: tuple[float, float] = (0.9, 0.999)
+    eps: float = 1e-8
+    weight_decay: float = 0.0
+    amsgrad: bool = False
+    _: KW_ONLY
+    maximize: bool = False
+    decoupled_weight_decay: bool = False
+
+    def settings(self) -> dict[str, float]:
+        numbers = {name: check_real(name, getattr(self, name)) for name in ("lr", "eps", "weight_decay")}
+        if not isinstance(self.betas, tuple | list) or len(self.betas) != 2:
+            raise InputError(f"betas must be two numbers, but is {self.betas!r}")
+        for moment, given in zip(("mean", "square"), self.betas, strict=True):
+            beta = check_real("each of betas", given, below=1)
+            numbers |= {f"{moment}_rate": 1 - beta, f"{moment}_log_beta": math.log(beta) if beta else -1e3}
+        return numbers | {"kept": 1 - self.lr * self.weight_decay}
+
+    def structure(self) -> Hashable:
+        return type(self), *map(bool, (self.weight_decay, self.amsgrad, self.maximize, self.decoupled_weight_decay))
+
+    def moment_names(self) -> list[str]:
+        return ["mean", "square", "peak"] if self.amsgrad else ["mean", "square"]
+
+    def update(
+        self, weight: Node, gradient: Node, moments: Mapping[str, Node], settings: Mapping[str, Node], step: Node
+    ) -> tuple[Node, dict[str, Node]]:
+        slope = -gradient if self.maximize else gradient
+        if self.weight_decay and self.decoupled_weight_decay:
+            weight = weight * settings["kept"]
+        elif self.weight_decay:
+            slope = slope + weight * settings["weight_decay"]
+        samples = {"mean": slope, "square": slope * slope}
+        new = {name: moments[name] + (x - moments[name]) * settings[f"{name}_rate"] for name, x in samples.items()}
+        if self.amsgrad:
+            new["peak"] = ir.maximum(moments["peak"], new["square"])
+        # 1 - beta ** step, without the cancellation that float32 would suffer for a beta near 1.
+        warmth = {name: -ir.expm1(step * settings[f"{name}_log_beta"]) for name in samples}
+        spread = ir.sqrt(new.get("peak", new["square"])) * (1 / ir.sqrt(warmth["square"])) + settings["eps"]
+        return weight - new["mean"] / spread * (settings["lr"] / warmth["mean"]), new
+
+
+@dataclass(eq=False)
+class AdamW(Adam):
+    """Adam with the weight decay applied to the weight, not added to the gradient."""
+
+    weight_decay: float = 1e-2
+    _: KW_ONLY
+    decoupled_weight_decay: bool = True

@@ -1,0 +1,47 @@
+"""Which weights train."""
+
+import fnmatch
+from collections.abc import Sequence
+
+from claret.errors import InputError, ModelError, suggest
+from claret.runtime.model.model import Model
+from claret.runtime.model.weights import Role
+
+Patterns = Sequence[str] | str | None
+
+
+def select_trainable(model: Model, trainable: Patterns, frozen: Patterns) -> list[str]:
+    """A wildcard picks among the parameters, so that "bn1.*" leaves that layer's statistics alone.
+
+    Settings and Constant nodes train only under a pattern that matches no parameter.
+    """
+    roles = {name: weight.role for name, weight in model.weights.items()}
+    chosen = {name for name, role in roles.items() if role is Role.PARAMETER}
+    if trainable is not None:
+        chosen = set()
+        for pattern, names in _matches("trainable", trainable, list(roles)).items():
+            others = [name for name in names if roles[name] is not Role.STATISTIC]
+            if not others:
+                raise InputError(
+                    f"trainable pattern {pattern!r} matches only BatchNorm statistics, which have no gradient"
+                )
+            chosen.update([name for name in others if roles[name] is Role.PARAMETER] or others)
+    elif not chosen:
+        raise ModelError("the model has no floating-point weights to train")
+    if frozen is not None:
+        chosen = chosen.difference(*_matches("frozen", frozen, list(roles)).values())
+    if not chosen:
+        raise InputError("no weight is left to train: check `trainable` and `frozen`")
+    return [name for name in roles if name in chosen]
+
+
+def _matches(argument: str, patterns: Sequence[str] | str, names: list[str]) -> dict[str, list[str]]:
+    found = {}
+    for pattern in [patterns] if isinstance(patterns, str) else patterns:
+        if not isinstance(pattern, str):
+            raise InputError(f"{argument} must be a list of name patterns, but holds {pattern!r}")
+        # An exact name counts too, since names may hold brackets.
+        found[pattern] = [name for name in names if name == pattern or fnmatch.fnmatchcase(name, pattern)]
+        if not found[pattern]:
+            raise InputError(f"{argument} pattern {pattern!r} matches no weight; {suggest(pattern, names)}")
+    return found
