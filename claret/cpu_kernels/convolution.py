@@ -19,7 +19,7 @@ def conv(x: Array, weight: Array, window: Window, groups: int) -> Array:
         per_tap = np.ascontiguousarray(weight.reshape(groups, -1).T).reshape(*window.kernel, groups)
         labels = list(range(windows.ndim))
         kept = [*labels[: x.ndim - 1], labels[-1]]
-        return np.moveaxis(np.einsum(windows, labels, per_tap, labels[x.ndim - 1 :], kept), -1, 1)
+        return np.moveaxis(np.asarray(np.einsum(windows, labels, per_tap, labels[x.ndim - 1 :], kept)), -1, 1)
     product = _unfolded(windows, window, groups) @ _weight_matrices(weight, groups)
     return np.moveaxis(product.swapaxes(0, 1).reshape(len(x), *positions, len(weight)), -1, 1)
 

@@ -33,7 +33,10 @@ def gather(x: Array, indices: Array, axis: int) -> Array:
 
 def scatter_add(updates: Array, indices: Array, axis: int, size: int) -> Array:
     total = np.zeros((*updates.shape[:axis], size, *updates.shape[axis + indices.ndim :]), updates.dtype)
-    np.add.at(total, (*[slice(None)] * axis, _clamped(indices, size)), updates)
+    index_axes = range(axis, axis + indices.ndim)
+    np.add.at(
+        np.moveaxis(total, axis, 0), _clamped(indices, size), np.moveaxis(updates, index_axes, range(indices.ndim))
+    )
     return total
 
 

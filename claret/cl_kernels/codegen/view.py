@@ -102,6 +102,11 @@ class View:
     def take_along(self, axis: int, positions: range) -> "View":
         return self.take([positions if at == axis else range(extent) for at, extent in enumerate(self.shape)])
 
+    def without_repeats(self) -> "View":
+        return self.take(
+            [range(n if stride else min(n, 1)) for n, stride in zip(self.shape, self.strides, strict=True)]
+        )
+
     def split_axis(self, axis: int, outer: int) -> "View":
         """One axis as two, of which the first has `outer` positions."""
         inner, stride = self.shape[axis] // outer, self.strides[axis]

@@ -19,6 +19,22 @@ def elu(x: Node, alpha: float = 1.0) -> Node:
     return ir.where(x > 0, x, ir.expm1(ir.clip(x, None, 0)) * alpha)
 
 
+def selu(x: Node, alpha: float = 1.6732631921768188, gamma: float = 1.0507010221481323) -> Node:
+    return elu(x, alpha) * gamma
+
+
+def celu(x: Node, alpha: float = 1.0) -> Node:
+    return ir.where(x > 0, x, ir.expm1(ir.clip(x, None, 0) / alpha) * alpha)
+
+
+def thresholded_relu(x: Node, alpha: float = 1.0) -> Node:
+    return ir.where(x > alpha, x, 0)
+
+
+def swish(x: Node, alpha: float = 1.0) -> Node:
+    return x * ir.sigmoid(x * alpha)
+
+
 def hard_sigmoid(x: Node, alpha: float = 0.2, beta: float = 0.5) -> Node:
     return ir.clip(x * alpha + beta, 0, 1)
 
@@ -42,12 +58,12 @@ ACTIVATIONS: dict[str, Callable[..., Node]] = {
     "LeakyRelu": leaky_relu,
     "PRelu": leaky_relu,
     "Elu": elu,
-    "Selu": lambda x, alpha=1.6732631921768188, gamma=1.0507010221481323: elu(x, alpha) * gamma,
-    "Celu": lambda x, alpha=1.0: elu(x / alpha, alpha),
-    "ThresholdedRelu": lambda x, alpha=1.0: ir.where(x > alpha, x, 0),
+    "Selu": selu,
+    "Celu": celu,
+    "ThresholdedRelu": thresholded_relu,
     "HardSigmoid": hard_sigmoid,
     "HardSwish": lambda x: x * hard_sigmoid(x, 1 / 6),
-    "Swish": lambda x, alpha=1.0: x * ir.sigmoid(x * alpha),
+    "Swish": swish,
     "Softplus": softplus,
     "Softsign": lambda x: x / (1 + ir.absolute(x)),
     "Mish": lambda x: x * ir.tanh(softplus(x)),

@@ -118,8 +118,12 @@ def pad(
     amounts, chosen = context.ints(pads), range(x.ndim) if axes is None else context.axes(axes, x.ndim)
     sides = [(0, 0)] * x.ndim
     for axis, before, after in zip(chosen, amounts[: len(chosen)], amounts[len(chosen) :], strict=True):
-        x = ir.take_range(x, axis, range(max(0, -before), x.shape[axis] - max(0, -after)))
-        sides[axis] = (max(0, before), max(0, after))
+        kept = range(max(0, -before), x.shape[axis] - max(0, -after))
+        added = x.shape[axis] + before + after - len(kept)  # a crop past the far end eats into that side's padding
+        if added < 0:
+            raise ir.ShapeError(f"the pads {amounts} remove more than {list(x.shape)} holds")
+        x, first = ir.take_range(x, axis, kept), min(max(0, before), added)
+        sides[axis] = (first, added - first)
     if mode == "constant":
         fill = context.value(value).ravel().tolist() if isinstance(value, Node) else [value]
         if not any(fill):

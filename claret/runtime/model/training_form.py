@@ -35,10 +35,11 @@ def _leave_training_mode(graph: onnx.GraphProto) -> bool:
                 if attribute.name == "training_mode":
                     attribute.i = 0
             changed = True
-        elif node.op_type == "Dropout" and len(node.input) == 3 and node.input[2] in switches:
-            if numpy_helper.to_array(switches[node.input[2]]).any():
-                del node.input[2 if node.input[1] else 1 :]
-                changed = True
+        elif node.op_type == "Dropout" and any(
+            numpy_helper.to_array(switches[name]) for name in node.input[2:] if name in switches
+        ):
+            del node.input[2 if node.input[1] else 1 :]
+            changed = True
     for position in reversed(range(len(graph.value_info))):
         if graph.value_info[position].name in dropped:
             del graph.value_info[position]

@@ -125,7 +125,7 @@ def _private_to_updates(
 
 
 def _expression(node: Node, inlined: dict[Node, Expression]) -> Expression:
-    ops, reads = {node}, set()
+    ops, reads = {node}, set[Node]()
     for source in node.inputs:
         if source in inlined:
             ops |= inlined[source].ops

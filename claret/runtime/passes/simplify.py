@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from claret.geometry import Array
 from claret.runtime import ir
 from claret.runtime.ir.evaluate import compute
 from claret.runtime.ir.graph import Graph, readers
@@ -54,7 +55,7 @@ def _rebuilt_view(view: Node, source: Node) -> Node:
     return ir.broadcast(source, view.shape) if view.op is BROADCAST else view
 
 
-def _stored(node: Node) -> np.ndarray | None:
+def _stored(node: Node) -> Array | None:
     """A constant's value. A broadcast constant stays one, since writing it out would cost memory."""
     source = node.inputs[0] if node.op is BROADCAST else node
     return np.broadcast_to(source.attrs["value"], node.shape) if source.op is CONSTANT else None
@@ -63,8 +64,8 @@ def _stored(node: Node) -> np.ndarray | None:
 def _folded(node: Node) -> Node:
     if node.op is BROADCAST:
         return node.with_inputs([_folded(node.inputs[0])]) if node.inputs[0].op is RESHAPE else node
-    if node.op.kind is Kind.VIEW and (value := uniform_value(node.inputs[0])) is not None:
-        return ir.broadcast(ir.constant(np.full((1,) * node.ndim, value)), node.shape)
+    if node.op.kind is Kind.VIEW and (fill := uniform_value(node.inputs[0])) is not None:
+        return ir.broadcast(ir.constant(np.full((1,) * node.ndim, fill)), node.shape)
     values = [value for source in node.inputs if (value := _stored(source)) is not None]
     return ir.constant(compute(node, values)) if node.inputs and len(values) == len(node.inputs) else node
 

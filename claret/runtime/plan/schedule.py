@@ -88,7 +88,7 @@ class _KernelWriter:
             for read in sorted(inlined.reads, key=lambda node: node.serial) if inlined else [value]:
                 view = self._views[read]
                 if view.storage in self._updated and view not in own:
-                    source = view.take([range(1 if not stride else n) for n, stride in zip(view.shape, view.strides)])
+                    source = view.without_repeats()
                     snapshot = View.fresh(source.shape, view.dtype, source.order)
                     maps.copy(self._recorder, source, snapshot)
                     known[read] = expr.load(snapshot.broadcast(view.shape))

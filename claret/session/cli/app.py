@@ -122,7 +122,7 @@ def demo(
 
 
 def main() -> None:
-    warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"  # type: ignore[assignment]
+    warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
     try:
         app(prog_name="claret")
     except ClaretError as error:

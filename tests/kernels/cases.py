@@ -1,0 +1,241 @@
+"""The one table of cases for the primitives. A new primitive needs a row here; a test sees to that."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from claret.geometry import FLOAT16, FLOAT32, INT32, INT64, Window
+from claret.runtime import ir
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    build: Callable
+    sizes: list  # for each run, one shape or array for each input; shapes get random floats from `low` to `high`
+    low: float = -2.0
+    high: float = 2.0
+    backward: bool = True
+    steady: tuple = ()  # inputs held as weights, which kernels may pack ahead of time
+    tolerance: float = 1e-5
+
+    def inputs(self):
+        random = np.random.default_rng(0)
+        for specs in self.sizes:
+            yield [
+                np.asarray(random.uniform(self.low, self.high, spec), np.float32) if isinstance(spec, tuple) else spec
+                for spec in specs
+            ]
+
+
+def integers(shape, low, high, dtype=np.int64):
+    return np.random.default_rng(1).integers(low, high, shape, dtype)
+
+
+ONE = [[(3, 37)], [(0, 5)], [(1,)], [(9001,)]]
+TWO = [[(3, 37), (3, 37)], [(5, 1, 19), (3, 1)], [(0, 4), (4,)], [(), ()]]
+
+
+def window(kernel, strides=None, dilations=None, pads=None):
+    ones = (1,) * len(kernel)
+    return Window(kernel, strides or ones, dilations or ones, pads or ((0, 0),) * len(kernel))
+
+
+def channels_last(x):
+    """The test's inputs are row-major, so this gives a kernel the layout that it has inside a network."""
+    return ir.move_axis(x, -1, 1)
+
+
+def conv(name, sizes, groups=1, steady=(), first_layer=False, **geometry):
+    def build(x, w):
+        return ir.conv(x if first_layer else channels_last(x), w, window(w.shape[2:], **geometry), groups or w.shape[0])
+
+    return Case(f"conv-{name}", build, sizes, steady=steady, backward=not steady)
+
+
+def transposed_conv(g, w):
+    shape = (g.shape[0], 2 * w.shape[1], 2 * g.shape[2], 2 * g.shape[3] + 1)
+    return ir.conv_input_gradient(g, w, window((4, 3), (2, 2), pads=((1, 1), (0, 0))), 2, shape)
+
+
+def reduction(function, axes, sizes, **options):
+    return Case(f"{function.__name__}-{''.join(map(str, axes))}", lambda x: function(x, axes), sizes, **options)
+
+
+def integer_arithmetic(a, b):
+    return [a + b, a - b, a * b, a / b, ir.maximum(a, b), ir.minimum(a, b), ir.absolute(a), ir.sign(a), a < b]
+
+
+def logic(a, b, flag):
+    return [a <= b, ir.equal(a, b) | (flag & (a < b)), ~flag, ir.non_finite(a / ir.floor(b)), ir.where(flag, a, b)]
+
+
+def casts(x):
+    whole = [ir.cast(x * 20, np.dtype(name)) for name in ("int8", "int16", "int32", "int64")]
+    return [*whole, ir.cast(whole[2], FLOAT32), ir.cast(whole[3], INT32), ir.cast(whole[0], np.dtype(bool))]
+
+
+PADS = ((1, 1), (1, 1))
+ROWS = [[(5, 37)], [(0, 7)], [(3, 300)]]
+
+CASES = [
+    *(
+        Case(name, getattr(ir, name), ONE)
+        for name in ("absolute", "relu", "exp", "expm1", "sin", "cos", "tanh", "sigmoid", "erf")
+    ),
+    *(Case(name, getattr(ir, name), ONE, low=0.1) for name in ("sqrt", "log", "log1p")),
+    Case("steps", lambda x: [ir.floor(x), ir.ceil(x), ir.rint(x), ir.sign(x), -x], ONE),
+    Case("add-subtract-multiply", lambda a, b: [a + b, a - b, a * b], TWO),
+    Case("divide-power", lambda a, b: [a / b, ir.power(a, b)], TWO, low=0.3),
+    Case("maximum-minimum", lambda a, b: [ir.maximum(a, b), ir.minimum(a, b)], TWO),
+    Case("logic", logic, [[(3, 37), (37,), integers((3, 37), 0, 2, bool)], [(0,), (0,), np.zeros(0, bool)]]),
+    Case("casts", casts, ONE, backward=False),
+    Case("cast-half", lambda x: [ir.cast(x, FLOAT16), ir.cast(ir.cast(x, FLOAT16), FLOAT32)], ONE, backward=False),
+    *(
+        Case(
+            f"arithmetic-{dtype}",
+            integer_arithmetic,
+            [[integers((3, 37), low, 99, dtype), np.arange(low, low + 37, dtype=dtype)]],
+            backward=False,
+        )
+        for dtype, low in (("int32", -20), ("int64", -20), ("uint8", 0))
+    ),
+    Case(
+        "random",
+        lambda x, key: ir.random_uniform(x.shape, key, FLOAT32),
+        [[size[0], np.array(5, INT32)] for size in ONE],
+        backward=False,
+    ),
+    Case("positions", lambda x: x * ir.cast(ir.positions(x.shape[0], 0, 2) + ir.iota(x.shape), x.dtype), ROWS),
+    # Views
+    Case("reshape", lambda x: ir.exp(ir.reshape(ir.permute(x, (1, 0, 2)), (x.size,))), [[(3, 5, 7)], [(2, 0, 3)]]),
+    Case("permute", lambda x: ir.permute(x, (2, 0, 1)), [[(3, 19, 7)], [(2, 0, 3)]]),
+    Case("broadcast", lambda x: ir.broadcast(x, (3, x.shape[0], 5, 19)), [[(7, 1, 19)], [(0, 1, 1)]]),
+    Case(
+        "slice",
+        lambda x: ir.take_ranges(x, [range(n)[s] for n, s in zip(x.shape, np.s_[1:, ::-2, 2::3], strict=True)]),
+        [[(3, 7, 61)], [(1, 4, 5)]],
+    ),
+    Case("split", lambda x: [ir.exp(part) for part in ir.split(x, 1, [2, 0, x.shape[1] - 2])], ROWS),
+    Case("pad", lambda x: ir.pad(x, [(1, 0), (2, 3)]), ROWS),
+    Case(
+        "concat",
+        lambda a, b: ir.concat([a, b, a], 1),
+        [[(3, 5, 19), (3, 2, 19)], [(2, 0, 3), (2, 4, 3)], [(0, 1, 3), (0, 2, 3)]],
+    ),
+    # Reductions: along rows, along columns, over both, and long enough to be cut into parts
+    reduction(ir.reduce_sum, (1,), [*ROWS, [(4, 0)], [(2, 70001)]]),
+    reduction(ir.reduce_sum, (0,), [*ROWS, [(4, 0)], [(1500, 19)], [(3, 700)]]),
+    reduction(ir.reduce_sum, (0, 2), [[(5, 3, 19)], [(0, 3, 2)], [(700, 3, 101)]]),
+    reduction(ir.reduce_sum, (1, 3), [[(2, 5, 3, 4, 19)]]),
+    reduction(ir.reduce_max, (1,), [*ROWS, [(4, 0)]]),
+    reduction(ir.reduce_min, (0,), [*ROWS, [(1500, 19)]]),
+    *(
+        Case(
+            f"reductions-{dtype}",
+            lambda x: [f(x, [axis]) for axis in (0, 1) for f in (ir.reduce_sum, ir.reduce_max, ir.reduce_min)],
+            [[integers((7, 37), -99, 99, dtype)], [np.zeros((0, 3), dtype)]],
+            backward=False,
+        )
+        for dtype in (INT32, INT64)
+    ),
+    reduction(ir.softmax, (1,), ROWS, low=-9, high=9),
+    reduction(ir.log_softmax, (1,), [[(5, 37)], [(0, 7)], [(2, 7, 19)]], low=-9, high=9),
+    Case("normalize-rows", lambda x: ir.normalize(x, [1], 1e-5), ROWS, tolerance=1e-4),
+    Case(
+        "normalize-channels",
+        lambda x: ir.normalize(channels_last(x), [0, 2], 1e-5),
+        [[(5, 7, 19)], [(0, 2, 3)]],
+        tolerance=1e-4,
+    ),
+    # Indexing
+    Case(
+        "gather-rows",
+        lambda x, i: ir.exp(ir.gather(x, i, 0)),
+        [[(7, 37), integers((3, 5), -7, 7)], [(7, 3), integers((0, 2), 0, 7)], [(7, 0), integers((2, 2), 0, 7)]],
+    ),
+    Case(
+        "gather-last",
+        lambda x, i: ir.gather(x, i, 2),
+        [[(2, 3, 7), integers((19,), 0, 7, INT32)], [(2, 3, 7), np.array(-1, INT32)]],
+    ),
+    Case(
+        "scatter-add",
+        lambda x, i: ir.scatter_add(x, i, 1, 5),
+        [[(3, 11, 19), integers((11,), -5, 5)], [(3, 0, 2), integers((0,), 0, 5)]],
+    ),
+    # Matrix products: edge tiles, several blocks of depth, each operand's layouts, and packed weights
+    Case(
+        "matmul",
+        ir.matmul,
+        [[(13, 37), (37, 61)], [(1, 5), (5, 61)], [(0, 5), (5, 61)], [(4, 0), (0, 61)], [(301, 1100), (1100, 61)]],
+    ),
+    Case("matmul-one-column", ir.matmul, [[(13, 37), (37,)], [(3, 5), (5, 0)]]),
+    Case(
+        "matmul-transposed",
+        lambda a, b: ir.matmul(ir.transposed(a), ir.transposed(b)),
+        [[(37, 13), (29, 37)], [(600, 7), (29, 600)]],
+    ),
+    Case("matmul-strided", lambda a, b: ir.matmul(a, ir.select(b, 2, 1)), [[(3, 7, 19), (19, 21, 2)]]),
+    Case("matmul-batched", ir.matmul, [[(2, 3, 7, 19), (3, 19, 35)], [(0, 3, 7, 19), (3, 19, 35)]]),
+    Case(
+        "matmul-into-transposed",
+        lambda a, b: ir.reshape(ir.transposed(ir.matmul(a, b)), (3, 35 * 7)),
+        [[(3, 7, 19), (3, 19, 35)]],
+        backward=False,
+    ),
+    Case(
+        "matmul-packed", lambda a, b: ir.relu(ir.matmul(a, b)), [[(13, 1100), (1100, 135)]], steady=(1,), backward=False
+    ),
+    # Convolutions
+    conv(
+        "3x3",
+        [[(2, 9, 7, 5), (19, 5, 3, 3)], [(0, 4, 4, 5), (19, 5, 3, 3)], [(3, 20, 23, 5), (19, 5, 3, 3)]],
+        pads=PADS,
+    ),
+    conv("deep", [[(2, 4, 3, 70), (67, 70, 3, 3)]], pads=PADS),
+    conv("first-layer", [[(2, 3, 11, 9), (7, 3, 5, 4)]], first_layer=True, strides=(2, 2), pads=((2, 1), (0, 3))),
+    conv("pointwise-strided", [[(2, 7, 6, 5), (9, 5, 1, 1)]], strides=(2, 3)),
+    conv(
+        "dilated-grouped",
+        [[(2, 11, 13, 6), (9, 2, 3, 2)]],
+        groups=3,
+        strides=(2, 3),
+        dilations=(2, 2),
+        pads=((3, 0), (1, 2)),
+    ),
+    conv("1d", [[(3, 17, 4), (5, 4, 5)]], strides=(3,), pads=((4, 6),)),
+    conv("3d", [[(2, 4, 5, 3, 2), (3, 2, 2, 3, 2)]], pads=((1, 0), (1, 1), (0, 1))),
+    conv("packed", [[(2, 9, 7, 6), (42, 3, 3, 3)]], groups=2, steady=(1,), pads=PADS),
+    conv("depthwise", [[(2, 9, 7, 19), (19, 1, 3, 3)], [(0, 4, 4, 3), (3, 1, 3, 3)]], groups=None, pads=PADS),
+    conv(
+        "depthwise-strided",
+        [[(2, 19, 12, 9), (19, 1, 3, 2)]],
+        groups=None,
+        first_layer=True,
+        strides=(2, 3),
+        dilations=(2, 1),
+        pads=((2, 1), (0, 1)),
+    ),
+    conv(
+        "depthwise-3d",
+        [[(2, 4, 5, 3, 5), (5, 1, 2, 3, 2)]],
+        groups=None,
+        strides=(2, 1, 1),
+        pads=((1, 0), (1, 1), (0, 1)),
+    ),
+    Case("conv-transposed", transposed_conv, [[(2, 6, 3, 5), (6, 5, 4, 3)], [(0, 6, 3, 5), (6, 5, 4, 3)]]),
+    # Pooling
+    Case(
+        "max-pool",
+        lambda x: ir.max_pool(channels_last(x), window((3, 3), (2, 2), pads=PADS)),
+        [[(2, 9, 8, 19)], [(0, 4, 4, 3)]],
+    ),
+    Case("max-pool-1d", lambda x: ir.max_pool(x, window((3,), (1,), (2,), ((1, 2),))), [[(2, 3, 11)]]),
+    Case(
+        "sum-pool",
+        lambda x: ir.sum_pool(channels_last(x), window((2, 3), (2, 2), pads=PADS)),
+        [[(2, 9, 8, 19)], [(2, 5, 4, 1)]],
+    ),
+]

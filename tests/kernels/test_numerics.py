@@ -1,0 +1,77 @@
+"""Accuracy of the inline functions, and NaN and infinity, against numpy and scipy directly."""
+
+import numpy as np
+import pytest
+from scipy import signal, special
+
+from claret.runtime import ir
+from tests.kernels.cases import window
+from tests.support import graphs
+from tests.support.models import normal
+
+everywhere = pytest.mark.parametrize("family", [None, *graphs.FAMILIES])
+FUNCTIONS = {ir.exp: np.exp, ir.expm1: np.expm1, ir.tanh: np.tanh, ir.erf: special.erf, ir.sigmoid: special.expit}
+
+
+@everywhere
+def test_transcendentals_are_within_a_few_units_in_the_last_place(family):
+    sizes = np.concatenate([np.geomspace(1e-20, 85, 20000), np.linspace(0, 6, 20000), [200, 1e30, np.inf, np.nan]])
+    x = np.concatenate([sizes, -sizes]).astype(np.float32)
+    results = graphs.run_once(family, lambda x: [function(x) for function in FUNCTIONS], [x])
+    for got, oracle in zip(results, FUNCTIONS.values(), strict=True):
+        with np.errstate(over="ignore"):
+            np.testing.assert_allclose(got, oracle(x.astype(np.float64)).astype(np.float32), rtol=5e-7, atol=1e-37)
+
+
+@everywhere
+def test_nan_is_never_dropped(family):
+    x = normal(1, 19, 4, 4)
+    x[0, 17, 1, 2] = np.nan
+
+    def build(x):
+        ops = [ir.relu(x), ir.maximum(x, 0), ir.maximum(0, x), ir.minimum(0, x), ir.clip(x, 0, 6), ir.absolute(x)]
+        return [*ops, ir.reduce_max(x, [2, 3]), ir.reduce_min(x, [1]), ir.max_pool(x, window((2, 2), (2, 2)))]
+
+    assert [np.isnan(result).sum() for result in graphs.run_once(family, build, [x])] == [1] * 9
+
+
+@everywhere
+def test_a_long_sum_does_not_drift(family):
+    x = np.full((500_000, 3), 0.1, np.float32)
+    columns, everything = graphs.run_once(family, lambda x: [ir.reduce_sum(x, [0]), ir.total(x)], [x])
+    np.testing.assert_allclose(columns, [[50_000] * 3], rtol=2e-5)
+    np.testing.assert_allclose(everything, 150_000, rtol=2e-5)
+
+
+@everywhere
+def test_normalization_survives_a_large_mean(family):
+    x = normal(3, 64) + 1000
+    (got,) = graphs.run_once(family, lambda x: ir.normalize(x, [1], 1e-5), [x])
+    wide = x.astype(np.float64)
+    np.testing.assert_allclose(got, (wide - wide.mean(1, keepdims=True)) / wide.std(1, keepdims=True), atol=1e-3)
+
+
+@everywhere
+def test_max_pool_gives_a_tie_to_the_first_pixel(family):
+    x = np.zeros((1, 2, 2, 2), np.float32)
+    result, gradient = graphs.run_once(family, lambda x: ir.max_pool(x, window((2, 2))), [x], backward=True)
+    x[:, :, :1, :1] = graphs.weights_for(result)
+    np.testing.assert_array_equal(gradient, x)
+
+
+def test_the_reference_convolution_is_scipys_correlation():
+    x, w = normal(1, 3, 8, 7).astype(np.float64), normal(2, 3, 3, 2).astype(np.float64)
+    (got,) = graphs.run_once(None, lambda x, w: ir.conv(x, w, window((3, 2)), 1), [x, w])
+    np.testing.assert_allclose(got[0], [signal.correlate(x[0], one, "valid")[0] for one in w], atol=1e-12)
+
+
+def test_random_numbers_are_uniform_and_differ_by_key():
+    first, second = (
+        graphs.run_once(
+            None, lambda key: ir.random_uniform((200_000,), key, np.dtype("float64")), [np.array(key, np.int32)]
+        )[0]
+        for key in (1, 2)
+    )
+    assert np.abs(np.histogram(first, 20, (0, 1))[0] - 10_000).max() < 450  # 4.6 standard deviations
+    for a, b in (first, second), (first[1:], first[:-1]), (first[1:], second[:-1]):
+        assert abs(np.corrcoef(a, b)[0, 1]) < 0.01

@@ -1,0 +1,84 @@
+"""Drives the table of cases: numpy in float64 is the reference, and finite differences check its derivatives."""
+
+import numpy as np
+import pytest
+
+from claret.geometry import FLOAT32, FLOAT64
+from claret.runtime import ir
+from claret.runtime.ir.node import PRIMITIVES, Kind, in_order
+from claret.runtime.passes import autodiff
+from tests.kernels.cases import CASES
+from tests.support import graphs
+
+every_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+
+
+def compare(case, family, **target):
+    engine = graphs.open_engine(family, **target)
+    for arrays in case.inputs():
+        want = graphs.run_once(None, case.build, graphs.widened(arrays), case.backward)
+        graphs.assert_same(graphs.run(engine, case.build, arrays, case.backward, case.steady), want, case.tolerance)
+    engine.close()
+
+
+@every_case
+@pytest.mark.parametrize("family", [None, *graphs.FAMILIES], ids=["numpy", "cpu-family", "gpu-family"])
+def test_matches_float64(case, family):
+    compare(case, family)
+
+
+@pytest.mark.parametrize("name", ["logic", "softmax-1", "matmul-transposed", "matmul-packed", "conv-depthwise"])
+@pytest.mark.parametrize(
+    ("family", "target"),
+    [
+        *(("cpu", {"vector_width": width}) for width in (4, 8, 16)),
+        ("gpu", {"group_size": 1}),
+        ("gpu", {"group_size": 32}),
+    ],
+    ids=str,
+)
+def test_matches_on_other_hardware(name, family, target):
+    compare(next(case for case in CASES if case.name == name), family, **target)
+
+
+@pytest.mark.parametrize("case", [case for case in CASES if case.backward], ids=lambda case: case.name)
+def test_derivative_by_finite_differences(case):
+    random, step, engine = np.random.default_rng(2), 1e-7, graphs.open_engine(None)
+    for arrays in map(graphs.widened, case.inputs()):
+        floats = [at for at, array in enumerate(arrays) if array.dtype.kind == "f"]
+        gradients = graphs.run(engine, case.build, arrays, backward=True)[-len(floats) :]
+        for at, gradient in zip(floats * 2, gradients * 2, strict=True):
+            direction = random.normal(size=gradient.shape)
+            ahead, behind = (
+                graphs.run(engine, case.build, [*arrays[:at], np.asarray(moved), *arrays[at + 1 :]])
+                for moved in (arrays[at] + step * direction, arrays[at] - step * direction)
+            )
+            changes = [
+                np.subtract(a, b, out=np.zeros(a.shape), where=a != b)
+                for a, b in zip(ahead, behind, strict=True)
+                if a.dtype.kind == "f"
+            ]
+            slope = graphs.projection(changes) / (2 * step)
+            assert slope == pytest.approx((gradient * direction).sum(), abs=1e-6 * (np.linalg.norm(gradient) + 1))
+
+
+def test_cast_passes_its_gradient_between_float_types():
+    x = np.linspace(-1, 1, 5, dtype=FLOAT32)
+    result, gradient = graphs.run_once(None, lambda x: ir.exp(ir.cast(x, FLOAT64)), [x], backward=True)
+    assert gradient.dtype == FLOAT32
+    np.testing.assert_allclose(gradient, np.exp(x) * graphs.weights_for(result), rtol=1e-6)
+
+
+def test_the_table_covers_every_primitive_and_derivative():
+    used, differentiated = set(), {"cast"}  # a cast between floats has the test above
+    for case in CASES:
+        leaves = [ir.placeholder("", array.shape, array.dtype) for array in next(case.inputs())]
+        results = graphs.as_list(case.build(*leaves))
+        if case.backward:
+            differentiated |= {node.op.name for node in in_order(results)}
+            floats = [leaf for leaf in leaves if leaf.dtype.kind == "f"]
+            results += [g for y in results if y.dtype.kind == "f" for g in autodiff.gradients(y, floats) if g]
+        used |= {node.op.name for node in in_order(results)}
+    not_kernels = {name for name, op in PRIMITIVES.items() if op.kind in (Kind.HOST, Kind.TRANSFER)} | {"state", "copy"}
+    assert PRIMITIVES.keys() - used == not_kernels
+    assert {name for name, op in PRIMITIVES.items() if op.derivative} <= differentiated

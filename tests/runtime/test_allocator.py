@@ -1,0 +1,89 @@
+import dataclasses
+
+import numpy as np
+import pytest
+
+import claret
+from claret.cl_kernels.codegen.view import Storage
+from claret.geometry import FLOAT32
+from claret.runtime.opencl import devices
+from claret.runtime.opencl.runtime import Runtime, target_for
+from claret.runtime.plan import engine
+from claret.runtime.plan.memory import assign_slots
+from tests.support.models import mlp, model, normal
+
+
+def allocator_with(**limits):
+    device = dataclasses.replace(devices.choose("opencl"), **limits)
+    return Runtime(device, target_for(device, None)).allocator
+
+
+def test_a_freed_buffer_is_reused_and_counted():
+    allocator = allocator_with()
+    first, second = allocator.allocate(4096), allocator.allocate(1024)
+    assert allocator.use == claret.MemoryUse(live=5120, peak=5120, pooled=0)
+    allocator.free(first)
+    assert allocator.use == claret.MemoryUse(live=1024, peak=5120, pooled=4096)
+    assert allocator.allocate(4000) is first
+    assert allocator.allocate(1024) is not second
+    allocator.close()
+    assert allocator.use == claret.MemoryUse(live=0, peak=6144, pooled=0)
+
+
+def test_what_is_mapped_for_writing_can_be_read_back():
+    allocator, values = allocator_with(), normal(100)
+    buffer = allocator.allocate(values.nbytes)
+    with allocator.mapped(buffer, FLOAT32, 100, write=True) as mapping:
+        mapping[:] = values
+    with allocator.mapped(buffer, FLOAT32, 100) as mapping:
+        np.testing.assert_array_equal(mapping, values)
+
+
+def test_the_pool_gives_way_before_memory_runs_out():
+    allocator = allocator_with(memory=10_000, largest_buffer=8192)
+    allocator.free(allocator.allocate(6144))
+    allocator.allocate(8192)
+    assert allocator.use.pooled == 0
+    with pytest.raises(claret.DeviceError, match="out of memory"):
+        allocator.allocate(4096)
+    with pytest.raises(claret.DeviceError, match="9,000 bytes"):
+        allocator.allocate(9000)
+
+
+def test_tensors_that_live_at_once_never_share_a_slot():
+    random = np.random.default_rng(0)
+    storages = [Storage(FLOAT32, int(size)) for size in random.integers(0, 5000, 200)]
+    uses = [[storages[at], *(storages[max(0, at - back)] for back in random.integers(1, 9, 2))] for at in range(200)]
+    slots, sizes = assign_slots(uses)
+    lives = {s: [at for at, use in enumerate(uses) if s in use] for s in storages}
+    for step in range(200):
+        alive = [slots[s] for s in storages if lives[s][0] <= step <= lives[s][-1]]
+        assert len(alive) == len(set(alive))
+    assert all(storage.nbytes <= sizes[slots[storage]] for storage in storages)
+    assert len(sizes) < 30
+
+
+def test_steps_allocate_nothing_and_close_releases_everything():
+    session = claret.TrainSession(mlp(), device="opencl")
+    session.step(normal(4, 5), [0, 1, 2, 0])
+    settled = session.memory()
+    for _ in range(5):
+        session.step(normal(4, 5), [0, 1, 2, 0])
+    assert session.memory() == settled
+    assert settled.live > 0
+    session.close()
+    session.close()
+    assert session.memory() == claret.MemoryUse(live=0, peak=settled.peak, pooled=0)
+    with pytest.raises(claret.ClaretError, match="closed"):
+        session.run(normal(4, 5))
+
+
+def test_plans_share_packed_weights_and_old_plans_are_dropped(monkeypatch):
+    monkeypatch.setattr(engine, "MOST_PLANS", 3)
+    proto = model("(float[N, 512] x) => (float[N, 512] y) { y = MatMul(x, w) }", w=(512, 512))
+    with claret.Session(proto, device="opencl") as session:
+        weight = session.weights()["w"]
+        for batch in [*range(2, 12), 2]:
+            x = normal(batch, 512)
+            np.testing.assert_allclose(session.run(x)["y"], x @ weight, atol=1e-4)
+        assert session.memory().peak < 2.2 * weight.nbytes

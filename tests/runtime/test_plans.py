@@ -1,0 +1,123 @@
+"""What a plan costs, counted in launches, transfers and compiles rather than timed."""
+
+import collections
+
+import numpy as np
+import pytest
+
+import claret
+from claret.runtime.opencl.programs import programs_for
+from claret.runtime.opencl.runtime import Runtime
+from tests.support.models import cnn, mlp, model, normal, on_numpy_and_opencl, serve
+
+families = pytest.mark.parametrize("kernels", ["cpu", "gpu"])
+
+
+@pytest.fixture
+def traffic(monkeypatch):
+    """Launches, and bytes written to and read from the device."""
+    counts = collections.Counter()
+    measures = {"enqueue": len, "write": lambda _, x: x.nbytes, "read": lambda _, dtype, count: count * dtype.itemsize}
+    for name, measure in measures.items():
+
+        def counted(self, *arguments, name=name, measure=measure, method=getattr(Runtime, name)):  # noqa: B008
+            counts[name] += measure(*arguments)
+            return method(self, *arguments)
+
+        monkeypatch.setattr(Runtime, name, counted)
+    return counts
+
+
+def attention():
+    text = """(float[N, T, 8] x) => (float[N, T, 8] y) {
+        n = LayerNormalization(x, scale, bias)
+        q = MatMul(n, w)
+        k = Transpose<perm = [0, 2, 1]>(n)
+        s = MatMul(q, k)
+        p = Softmax(s)
+        y = MatMul(p, x)
+    }"""
+    return model(text, scale=(8,), bias=(8,), w=(8, 8))
+
+
+def second_run(session, x, traffic):
+    session.run(x)
+    traffic.clear()
+    return session.run(x)["y"]
+
+
+@families
+def test_work_after_a_convolution_joins_its_kernel(kernels, traffic):
+    text = """(float[N, 4, 6, 5] x) => (float[N, 4, 6, 5] y) {
+        c = Conv(x, w, b)
+        n = BatchNormalization(c, scale, bias, mean, var)
+        s = Add(n, x)
+        y = Relu(s)
+    }"""
+    proto = model(text, w=(4, 4, 1, 1), b=(4,), scale=(4,), bias=(4,), mean=(4,), var=np.full(4, 2, np.float32))
+    x = normal(2, 4, 6, 5)
+    got = second_run(claret.Session(proto, "opencl", kernels), x, traffic)
+    np.testing.assert_allclose(got, serve(proto, {"x": x})[0], atol=1e-5)
+    assert traffic["enqueue"] == 1
+
+
+@families
+def test_softmax_and_layer_norm_are_one_kernel_each_and_views_are_free(kernels, traffic):
+    second_run(claret.Session(attention(), "opencl", kernels), normal(2, 5, 8), traffic)
+    assert traffic["enqueue"] == 5
+
+
+def test_a_step_copies_in_the_batch_and_reads_back_the_loss(traffic):
+    session, x, labels = claret.TrainSession(cnn(), device="opencl"), normal(4, 2, 6, 5), np.int32([0, 1, 2, 0])
+    session.step(x, labels)
+    traffic.clear()
+    session.step(x, labels)
+    assert traffic["write"] == x.nbytes + labels.nbytes + 4  # and the status word
+    assert traffic["read"] == 3 * 4  # the loss, its weight in a mean, and the status word
+
+
+@families
+def test_new_lengths_compile_nothing(kernels):
+    session = claret.Session(attention(), "opencl", kernels)
+    session.run(normal(2, 5, 8))
+    builds = programs_for(session.device).builds
+    for batch, length in (3, 7), (2, 40), (9, 131):
+        x = normal(batch, length, 8)
+        np.testing.assert_allclose(session.run(x)["y"], serve(attention(), {"x": x})[0], atol=1e-4)
+    assert programs_for(session.device).builds == builds
+
+
+def test_new_batch_sizes_and_learning_rates_compile_nothing():
+    session = claret.TrainSession(cnn(), device="opencl")
+    session.step(normal(4, 2, 6, 5), [0, 1, 2, 0])
+    builds = programs_for(session.device).builds
+    for batch in 2, 33, 700:
+        session.optimizer.lr /= 2
+        session.step(normal(batch, 2, 6, 5), np.arange(batch) % 3)
+    assert programs_for(session.device).builds == builds
+
+
+@on_numpy_and_opencl
+def test_a_shape_that_depends_on_an_input_is_traced_again(device):
+    proto = model("(float[12] x, int64[2] shape) => (float[A, B] y) { r = Reshape(x, shape)\ny = Softmax(r) }")
+    session = claret.Session(proto, device)
+    for shape in [3, 4], [2, 6], [3, 4]:
+        inputs = {"x": normal(12), "shape": np.array(shape)}
+        np.testing.assert_allclose(session.run(inputs)["y"], serve(proto, inputs)[0], atol=1e-6, strict=True)
+
+
+def test_a_deep_graph_needs_no_recursion():
+    chain = "\n".join(f"t{at + 1} = Add(t{at}, w)" for at in range(2000))
+    proto = model(f"(float[N, 3] t0) => (float[N, 3] t2000) {{ {chain} }}", w=np.full(3, 0.5, np.float32))
+    session = claret.TrainSession(proto, claret.losses.L1(reduction="sum"), device="opencl")
+    assert session.gradients(np.zeros((2, 3)), np.zeros((2, 3)))["w"].tolist() == [4000] * 3
+
+
+@families
+def test_the_same_seed_gives_the_same_bits(kernels):
+    x, labels, results = normal(64, 5), np.arange(64) % 3, []
+    for _ in range(2):
+        session = claret.TrainSession(mlp(), device="opencl", kernels=kernels, seed=3)
+        session.fit(x, labels, epochs=2)
+        results.append(session.export())
+    assert results[0] == results[1]

@@ -1,0 +1,49 @@
+from pathlib import Path
+
+import pytest
+
+import claret
+from tests.support.models import mlp
+from tests.support.processes import NO_DRIVER, python
+
+TRAIN = """
+import sys, claret
+from tests.support.models import mlp, normal
+for _ in range(2):
+    session = claret.TrainSession(mlp(), device=sys.argv[1])
+    losses = [session.step(normal(3, 5), [0, 1, 2]) for _ in range(5)]
+    assert losses[-1] < losses[0]
+    assert {record.device for record in session.placement()} == {"cpu"}
+"""
+ROOT = Path(__file__).parents[2]
+
+
+def test_without_a_driver_auto_trains_on_numpy_and_says_so_once():
+    result = python("-c", TRAIN + "assert claret.devices() == []", "auto", cwd=ROOT, **NO_DRIVER)
+    assert result.returncode == 0, result.stderr
+    assert result.stderr.count("running on numpy, because no OpenCL driver was found") == 1
+
+
+def test_numpy_by_choice_is_silent_and_imports_no_driver_or_peer():
+    result = python("-c", TRAIN + "assert not {'pyopencl', 'torch'} & sys.modules.keys()", "cpu", cwd=ROOT)
+    assert result.returncode == 0, result.stderr
+    assert "numpy" not in result.stderr
+
+
+def test_importing_claret_loads_nothing_heavy():
+    result = python("-c", "import sys, claret.session.cli.app; print({'onnx', 'numpy', 'pyopencl'} & set(sys.modules))")
+    assert result.stdout == "set()\n"
+
+
+def test_every_public_name_loads():
+    assert all(getattr(claret, name) for name in claret.__all__)
+
+
+def test_the_environment_gives_defaults_and_arguments_override_them(monkeypatch):
+    monkeypatch.setenv("CLARET_DEVICE", "cpu")
+    assert claret.Session(mlp()).device is None
+    usable = next(device for device in claret.devices() if not device.problem)
+    assert claret.Session(mlp(), device=usable.id).device == usable
+    monkeypatch.setenv("CLARET_KERNELS", "tpu")
+    with pytest.raises(claret.InputError, match="'tpu'"):
+        claret.Session(mlp())

@@ -1,0 +1,81 @@
+"""Runs IR graphs on numpy and on each kernel family."""
+
+import dataclasses
+
+import numpy as np
+
+from claret.runtime import ir
+from claret.runtime.opencl import devices
+from claret.runtime.opencl.runtime import Runtime, target_for
+from claret.runtime.passes import autodiff
+from claret.runtime.plan.engine import Engine
+
+FAMILIES = ["cpu", "gpu"]
+
+
+def open_engine(family, fallback=False, **target):
+    """`family` None is numpy. Keywords override the device's limits."""
+    if family is None:
+        return Engine(None)
+    device = devices.choose("opencl")
+    return Engine(Runtime(device, dataclasses.replace(target_for(device, family), **target)), fallback)
+
+
+def run(engine, build, arrays, backward=False, steady=()):
+    """The results of `build` and, with `backward`, the gradients of `projection` by each float input.
+
+    The inputs whose positions are in `steady` are held as state, as weights are.
+    """
+    named = {f"x{at}": array for at, array in enumerate(arrays)}
+    held = {f"x{at}": arrays[at] for at in steady}
+    engine.store.assign(held)
+
+    def trace(_):
+        leaves = [(ir.state if name in held else ir.placeholder)(name, x.shape, x.dtype) for name, x in named.items()]
+        results = as_list(build(*leaves))
+        if backward:
+            floats = [leaf for leaf in leaves if leaf.dtype.kind == "f"]
+            terms = [ir.total(y * ir.constant(weights_for(y), y.dtype)) for y in results if y.dtype.kind == "f"]
+            found = autodiff.gradients(sum(ir.cast(term, terms[0].dtype) for term in terms), floats)
+            results += [g or ir.full(x.shape, 0, x.dtype) for g, x in zip(found, floats, strict=True)]
+        return ir.Graph({str(at): result for at, result in enumerate(results)})
+
+    inputs = {name: array for name, array in named.items() if name not in held}
+    return list(engine.run((build, backward, steady), trace, inputs).values())
+
+
+def run_once(family, build, arrays, backward=False, steady=(), **target):
+    engine = open_engine(family, **target)
+    try:
+        return run(engine, build, arrays, backward, steady)
+    finally:
+        engine.close()
+
+
+def as_list(results):
+    return list(results) if isinstance(results, list | tuple) else [results]
+
+
+def weights_for(result):
+    """Fixed weights that turn a result into one number, so that every element has a gradient of its own."""
+    return np.random.default_rng(7).uniform(0.5, 1.5, result.shape).astype(np.float32)
+
+
+def projection(results):
+    return sum((result * weights_for(result)).sum() for result in results if result.dtype.kind == "f")
+
+
+def widened(arrays):
+    return [array.astype(np.float64) if array.dtype == np.float32 else array for array in arrays]
+
+
+def assert_same(got, want, tolerance=1e-5, floor=1e-7):
+    """Floats agree to a share of the largest finite value, and everything else exactly."""
+    assert len(got) == len(want)
+    for number, (mine, theirs) in enumerate(zip(got, want, strict=True)):
+        assert mine.shape == theirs.shape, f"result {number}"
+        if theirs.dtype.kind == "f":
+            scale = np.abs(theirs[np.isfinite(theirs)]).max(initial=0)
+            np.testing.assert_allclose(mine, theirs, 0, tolerance * scale + floor, err_msg=f"result {number}")
+        else:
+            np.testing.assert_array_equal(mine, theirs, strict=True, err_msg=f"result {number}")

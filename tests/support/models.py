@@ -1,0 +1,71 @@
+"""Small ONNX models written in ONNX's text syntax, and onnxruntime as their oracle."""
+
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+from onnx import numpy_helper, parser
+
+SHARED = Path(__file__).parents[3] / "shared"
+needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="the shared folder is absent")
+
+TARGETS = {
+    "numpy": {"device": "cpu"},
+    "cpu-family": {"device": "opencl", "kernels": "cpu", "fallback": False},
+    "gpu-family": {"device": "opencl", "kernels": "gpu", "fallback": False},
+}
+on_every_target = pytest.mark.parametrize("target", TARGETS.values(), ids=TARGETS)
+on_numpy_and_opencl = pytest.mark.parametrize("device", ["cpu", "opencl"])
+
+
+def normal(*shape, seed=0):
+    return np.asarray(np.random.default_rng([seed, *shape]).normal(size=shape), np.float32)
+
+
+def model(text, opset=17, **weights):
+    """A weight is an array, or a shape for random values. In its name, two underscores stand for a dot."""
+    proto = parser.parse_model(f'<ir_version: 9, opset_import: ["": {opset}]> graph {text}')
+    for seed, (name, value) in enumerate(weights.items()):
+        array = normal(*value, seed=seed) * 0.4 if isinstance(value, tuple) else np.asarray(value)
+        proto.graph.initializer.append(numpy_helper.from_array(array, name.replace("__", ".")))
+    for node in proto.graph.node:
+        node.input[:] = [name.replace("__", ".") for name in node.input]
+    return proto
+
+
+def mlp():
+    text = """(float[N, 5] x) => (float[N, 3] y) {
+        h = Gemm<transB = 1>(x, fc1__weight, fc1__bias)
+        a = Tanh(h)
+        y = Gemm<transB = 1>(a, fc2__weight, fc2__bias)
+    }"""
+    return model(text, fc1__weight=(7, 5), fc1__bias=(7,), fc2__weight=(3, 7), fc2__bias=(3,))
+
+
+def cnn(batch="N"):
+    text = f"""(float[{batch}, 2, 6, 5] x) => (float[{batch}, 3] y) {{
+        c = Conv<pads = [1, 1, 1, 1]>(x, conv__weight)
+        n = BatchNormalization<momentum = 0.8>(c, bn__scale, bn__bias, bn__mean, bn__var)
+        r = Relu(n)
+        p = GlobalAveragePool(r)
+        f = Flatten(p)
+        y = MatMul(f, fc__weight)
+    }}"""
+    statistics = {"bn__mean": (4,), "bn__var": np.float32([1, 2, 0.5, 1.5])}
+    return model(text, conv__weight=(4, 2, 3, 3), bn__scale=(4,), bn__bias=(4,), **statistics, fc__weight=(4, 3))
+
+
+def serve(source, inputs):
+    """onnxruntime's outputs, as a list."""
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level, options.intra_op_num_threads = 3, 1
+    contents = source.SerializeToString() if isinstance(source, onnx.ModelProto) else source
+    return onnxruntime.InferenceSession(contents, options).run(None, inputs)
+
+
+def assert_weights_equal(first, second):
+    assert list(first) == list(second)
+    for name in first:
+        np.testing.assert_array_equal(first[name], second[name], strict=True, err_msg=name)

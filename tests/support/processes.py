@@ -1,0 +1,10 @@
+import os
+import subprocess
+import sys
+
+NO_DRIVER = {"OCL_ICD_VENDORS": "/nonexistent"}
+
+
+def python(*arguments, cwd=None, **environment):
+    command = [sys.executable, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, cwd=cwd, env=os.environ | environment, timeout=300)
