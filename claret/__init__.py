@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from claret import callbacks, losses, metrics, optim
+    from claret import callbacks, losses, metrics, onnx_backend, optim
     from claret.errors import ClaretError, DeviceError, InputError, ModelError, NonFiniteError
     from claret.runtime.model.model import Model, load
     from claret.runtime.model.tensors import TensorSpec
@@ -20,11 +20,11 @@ __version__ = "0.1.0"
 __all__ = [
     "ClaretError", "Device", "DeviceError", "History", "InputError", "MemoryUse", "Model", "ModelError",
     "NonFiniteError", "Placement", "Session", "TensorSpec", "TrainSession", "callbacks", "devices", "load", "losses",
-    "metrics", "optim",
+    "metrics", "onnx_backend", "optim",
 ]  # fmt: skip
 
 # Names load on first use, because importing onnx alone takes a good part of a second.
-_SUBMODULES = ("callbacks", "losses", "metrics", "optim")
+_SUBMODULES = ("callbacks", "losses", "metrics", "onnx_backend", "optim")
 _HOMES = {
     "errors": ("ClaretError", "DeviceError", "InputError", "ModelError", "NonFiniteError"),
     "runtime.model.model": ("Model", "load"),

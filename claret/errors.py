@@ -1,6 +1,8 @@
 """The errors that claret raises on purpose."""
 
 import difflib
+import sys
+import warnings
 from collections.abc import Iterable
 
 
@@ -31,3 +33,11 @@ def suggest(name: str, known: Iterable[str]) -> str:
         return f"did you mean {nearest[0]!r}?"
     listed = ", ".join(map(repr, names[:8])) + (", ..." if len(names) > 8 else "")
     return f"the choices are {listed}" if names else "there are none"
+
+
+def warn(message: str) -> None:
+    """A warning that points at the caller's own line, however deep in claret it arises."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] == "claret":
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)

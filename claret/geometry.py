@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +12,7 @@ DType = np.dtype[Any]
 Shape = tuple[int, ...]
 Axes = tuple[int, ...]
 Padding = tuple[tuple[int, int], ...]  # (before, after) for each axis
+Combine = Literal["sum", "product", "max", "min"]
 
 BOOL: DType = np.dtype(np.bool_)
 INT32: DType = np.dtype(np.int32)
@@ -19,10 +20,19 @@ INT64: DType = np.dtype(np.int64)
 FLOAT16: DType = np.dtype(np.float16)
 FLOAT32: DType = np.dtype(np.float32)
 FLOAT64: DType = np.dtype(np.float64)
+OBJECT: DType = np.dtype(object)
 
 
 def ceil_div(dividend: int, divisor: int) -> int:
     return -(-dividend // divisor)
+
+
+def identity_of(combine: Combine, dtype: DType) -> float:
+    """What combining no values gives."""
+    if combine in ("sum", "product"):
+        return int(combine == "product")
+    lowest, highest = (-np.inf, np.inf) if dtype.kind == "f" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return lowest if combine == "max" else highest
 
 
 def inverse(permutation: Sequence[int]) -> Axes:

@@ -35,6 +35,10 @@ def cast(x: Array, dtype: DType) -> Array:
     return x.astype(dtype)
 
 
+def bitcast(x: Array, dtype: DType) -> Array:
+    return x.view(dtype)
+
+
 def mix(counter: Array, key: Array) -> Array:
     """31 random bits for each pair of int32 values; `mix_bits` in math.cl gives the same ones."""
     secret = key.astype(np.uint32)

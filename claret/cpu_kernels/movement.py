@@ -1,10 +1,12 @@
-"""Kernels that move values and compute nothing new."""
+"""Kernels that move values, or say where they go."""
 
 import math
 
 import numpy as np
 
-from claret.geometry import Array, Padding, Shape, as_slice
+from claret.geometry import Array, Combine, Padding, Shape, as_slice, identity_of
+
+_UFUNCS: dict[Combine, np.ufunc] = {"sum": np.add, "product": np.multiply, "max": np.maximum, "min": np.minimum}
 
 
 def iota(shape: Shape) -> Array:
@@ -31,13 +33,18 @@ def gather(x: Array, indices: Array, axis: int) -> Array:
     return np.take(x, _clamped(indices, x.shape[axis]), axis)
 
 
-def scatter_add(updates: Array, indices: Array, axis: int, size: int) -> Array:
-    total = np.zeros((*updates.shape[:axis], size, *updates.shape[axis + indices.ndim :]), updates.dtype)
-    index_axes = range(axis, axis + indices.ndim)
-    np.add.at(
-        np.moveaxis(total, axis, 0), _clamped(indices, size), np.moveaxis(updates, index_axes, range(indices.ndim))
-    )
+def scatter(updates: Array, indices: Array, axis: int, size: int, combine: Combine) -> Array:
+    shape = (*updates.shape[:axis], size, *updates.shape[axis + indices.ndim :])
+    total = np.full(shape, identity_of(combine, updates.dtype), updates.dtype)
+    entries = np.moveaxis(updates, range(axis, axis + indices.ndim), range(indices.ndim))
+    _UFUNCS[combine].at(np.moveaxis(total, axis, 0), _clamped(indices, size), entries)
     return total
+
+
+def argsort(x: Array, descending: bool) -> Array:
+    if descending:  # reversed twice, so that equal values keep their order
+        return np.asarray(x.shape[-1] - 1 - argsort(x[..., ::-1], False)[..., ::-1])
+    return np.argsort(x, stable=True).astype(np.int32)
 
 
 def _clamped(indices: Array, size: int) -> Array:

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from claret.geometry import FLOAT64, Array, Axes
+from claret.geometry import FLOAT64, Array, Axes, identity_of
 
 
 def reduce_sum(x: Array, axes: Axes) -> Array:
@@ -14,13 +14,11 @@ def reduce_sum(x: Array, axes: Axes) -> Array:
 
 
 def reduce_max(x: Array, axes: Axes) -> Array:
-    lowest = -np.inf if x.dtype.kind == "f" else np.iinfo(x.dtype).min
-    return np.asarray(np.max(x, axes, keepdims=True, initial=lowest))
+    return np.asarray(np.max(x, axes, keepdims=True, initial=identity_of("max", x.dtype)))
 
 
 def reduce_min(x: Array, axes: Axes) -> Array:
-    highest = np.inf if x.dtype.kind == "f" else np.iinfo(x.dtype).max
-    return np.asarray(np.min(x, axes, keepdims=True, initial=highest))
+    return np.asarray(np.min(x, axes, keepdims=True, initial=identity_of("min", x.dtype)))
 
 
 def matmul(a: Array, b: Array) -> Array:

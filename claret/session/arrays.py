@@ -1,16 +1,23 @@
 """Checks and converts the arrays that callers hand over."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from claret.errors import InputError, suggest
-from claret.geometry import Array, DType, Shape
+from claret.geometry import BOOL, OBJECT, Array, DType, Shape
+from claret.runtime import ir
+from claret.runtime.lowering.values import TypedMap, flatten, unflatten
+from claret.runtime.model.model import Model
 from claret.runtime.model.tensors import TensorSpec, working_dtype
 
-Inputs = Mapping[str, ArrayLike] | ArrayLike  # a bare array serves for a model with one input
+# A sequence is a list of arrays, a map a dict, and an empty optional None.
+Inputs = Mapping[str, Any] | ArrayLike  # a bare array serves for a model with one input
+Outputs = dict[str, Any]
+
+_MARKER = np.zeros(0, BOOL)
 
 
 def as_array(value: Any, what: str) -> Array:
@@ -18,9 +25,21 @@ def as_array(value: Any, what: str) -> Array:
         array = np.asarray(value)
     except (TypeError, ValueError, RuntimeError) as error:
         raise InputError(f"{what} must be an array of numbers: {error}") from error
-    if working_dtype(array.dtype).kind not in "biuf":
+    if array.dtype.kind not in "biuf" and array.dtype.type.__module__ != "ml_dtypes":
         found = f"has the type {array.dtype}" if array.ndim else f"is {type(value).__name__}"
         raise InputError(f"{what} must be an array of numbers, but {found}")
+    return array
+
+
+def _as_strings(value: Any, what: str) -> Array:
+    array = np.array(value, OBJECT)
+    for at, text in np.ndenumerate(array):
+        if not isinstance(text, str | bytes):
+            raise InputError(f"{what} must be an array of strings, but holds {type(text).__name__}")
+        try:
+            array[at] = str(text) if isinstance(text, str) else text.decode()
+        except UnicodeDecodeError as error:
+            raise InputError(f"{what} holds bytes that are not UTF-8: {error}") from error
     return array
 
 
@@ -36,31 +55,72 @@ def convert(array: Array, dtype: DType, what: str) -> Array:
     return converted
 
 
-def by_name(specs: Sequence[TensorSpec], inputs: Inputs) -> dict[str, Array]:
-    """One array for each input of the model, in the model's order, still of the caller's type."""
-    names = [spec.name for spec in specs]
+def by_name(model: Model, inputs: Inputs) -> dict[TensorSpec, Any]:
+    """What the caller gave for each input, in the model's order; None for an optional that was left out."""
+    names = [spec.name for spec in model.inputs]
     if not isinstance(inputs, Mapping):
         if len(names) != 1:
             raise InputError(f"the model has the inputs {names}; pass them in a dict, by name")
         inputs = {names[0]: inputs}
-    for name in inputs:
-        if name not in names:
-            raise InputError(f"the model has no input {name!r}; {suggest(str(name), names)}")
+    specs = model.inputs + [spec for spec in model.overridable if spec.name in inputs]
+    if len(inputs) > sum(spec.name in inputs for spec in specs):
+        name = next(name for name in inputs if all(name != spec.name for spec in specs))
+        raise InputError(f"the model has no input {name!r}; {suggest(str(name), names)}")
     for spec in specs:
-        if spec.name not in inputs:
-            raise InputError(f"the input {spec.name!r}, {spec.dtype}{spec.shape_text}, is missing")
-    return {name: as_array(inputs[name], f"the input {name!r}") for name in names}
+        if spec.name not in inputs and not spec.optional:
+            raise InputError(f"the input {spec.name!r}, {spec.type_text}, is missing")
+    return {spec: inputs.get(spec.name) for spec in specs}
 
 
-def prepare_inputs(specs: Sequence[TensorSpec], inputs: Inputs) -> dict[str, Array]:
-    arrays = by_name(specs, inputs)
-    for spec in specs:
-        array = arrays[spec.name]
-        if not _fits(spec, array.shape):
-            problem = f"the input {spec.name!r} must have the shape {spec.shape_text}, but has {list(array.shape)}"
-            raise InputError(problem + _hint(spec, array.shape))
-        arrays[spec.name] = convert(array, working_dtype(spec.dtype), f"the input {spec.name!r}")
-    return arrays
+def as_tensor(spec: TensorSpec, value: Any) -> Array:
+    """Still of the caller's type."""
+    return (_as_strings if spec.dtype == OBJECT else as_array)(value, f"the input {spec.name!r}")
+
+
+def prepare_inputs(model: Model, inputs: Inputs) -> dict[str, Array]:
+    """The tensors that a plan takes."""
+    return flatten({spec.name: _prepared(spec, value) for spec, value in by_name(model, inputs).items()}, _MARKER)
+
+
+def present_outputs(model: Model, results: Mapping[str, Array]) -> Outputs:
+    """From the tensors that a plan gives to the types that the model declares."""
+
+    def narrowed(spec: TensorSpec, array: Array) -> Array:
+        if array.dtype == spec.dtype or array.dtype != working_dtype(spec.dtype):
+            return array
+        with np.errstate(over="ignore"):
+            return array.astype(spec.dtype)
+
+    values, outputs = unflatten((spec.name for spec in model.outputs), results), dict[str, Any]()
+    for spec in model.outputs:
+        value = values[spec.name]
+        if isinstance(value, tuple):
+            outputs[spec.name] = [narrowed(spec, item) for item in value]
+        elif value is not None and spec.kind in ("map", "sequence of maps"):
+            outputs[spec.name] = value.tolist()
+        else:
+            outputs[spec.name] = None if value is None else narrowed(spec, value)
+    return outputs
+
+
+def _prepared(spec: TensorSpec, value: Any) -> Array | tuple[Array, ...] | None:
+    what = f"the input {spec.name!r}"
+    if value is None and spec.optional:
+        return None
+    if spec.kind == "map":
+        if not isinstance(value, Mapping):
+            raise InputError(f"{what} must be a dict, but is {type(value).__name__}")
+        entries = convert(as_tensor(spec, list(value.values())), spec.dtype, what)
+        return ir.boxed(TypedMap(dict(zip(value, entries.tolist(), strict=True)), spec.dtype))
+    if spec.kind != "tensor":
+        if not isinstance(value, list | tuple):
+            raise InputError(f"{what} must be a list of arrays, but is {type(value).__name__}")
+        return tuple(convert(as_tensor(spec, item), working_dtype(spec.dtype), what) for item in value)
+    array = as_tensor(spec, value)
+    if not _fits(spec, array.shape):
+        problem = f"{what} must have the shape {spec.shape_text}, but has {list(array.shape)}"
+        raise InputError(problem + _hint(spec, array.shape))
+    return convert(array, working_dtype(spec.dtype), what)
 
 
 def _fits(spec: TensorSpec, shape: Shape) -> bool:

@@ -1,8 +1,9 @@
 """Session: runs a model on a device, and holds its weights."""
 
+import functools
 import os
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Self, overload
 
@@ -11,22 +12,24 @@ from numpy.typing import ArrayLike
 
 from claret.cl_kernels.codegen.launch import Family
 from claret.errors import ClaretError, DeviceError, InputError, suggest
-from claret.geometry import Array
+from claret.geometry import BOOL, INT32, Array
 from claret.runtime import ir
-from claret.runtime.ir.evaluate import LeafReader
-from claret.runtime.lowering import tracer
-from claret.runtime.lowering.context import Context, Training
+from claret.runtime.ir.evaluate import Probe
+from claret.runtime.lowering.batch import BatchTracer
+from claret.runtime.lowering.context import RUN_COUNT, Context, Training
+from claret.runtime.lowering.support import check_supported
+from claret.runtime.lowering.values import Value, flatten, unflatten
 from claret.runtime.model import files
 from claret.runtime.model.files import FilePath
 from claret.runtime.model.model import Model, ModelSource, load
-from claret.runtime.model.tensors import dtype_of, to_array, working_dtype
+from claret.runtime.model.tensors import to_array, working_dtype
 from claret.runtime.model.weights import Role
 from claret.runtime.opencl import devices
 from claret.runtime.opencl.allocator import MemoryUse
 from claret.runtime.opencl.runtime import Runtime, target_for
 from claret.runtime.passes.placement import Placement
-from claret.runtime.plan.engine import Engine
-from claret.session.arrays import Inputs, as_array, convert, prepare_inputs
+from claret.runtime.plan.engine import Engine, Tracer
+from claret.session.arrays import Inputs, Outputs, as_array, convert, prepare_inputs, present_outputs
 
 
 class Session:
@@ -47,7 +50,8 @@ class Session:
         if precision != "float32":
             raise InputError(f"precision must be 'float32', but is {precision!r}")
         self.model: Model = load(model)
-        tracer.check_supported(self.model)
+        check_supported(self.model)
+        self._tracer, self._runs = BatchTracer(self.model), 0
         self._engine = _open_engine(device, kernels, fallback)
         self._lock = threading.RLock()
         self._closed = False
@@ -60,21 +64,16 @@ class Session:
         """The OpenCL device, or None on numpy."""
         return self._engine.runtime.device if self._engine.runtime else None
 
-    def run(self, inputs: Inputs) -> dict[str, Array]:
-        """Fresh arrays, by name, in the model's order of outputs."""
-        arrays = prepare_inputs(self.model.inputs, inputs)
+    def run(self, inputs: Inputs) -> Outputs:
+        """Fresh arrays, by name, in the model's order of outputs. A sequence is a list, and an empty optional None."""
+        arrays = prepare_inputs(self.model, inputs)
+        return present_outputs(self.model, self._replay("run", functools.partial(self._trace_run, arrays), arrays))
 
-        def trace(read: LeafReader) -> ir.Graph:
-            context, _, outputs = self._trace(read, arrays)
-            return ir.Graph(outputs, tuple(context.checks), guards=tuple(context.guards.values()))
-
+    def preview(self, inputs: Inputs) -> list[Placement]:
+        """What `placement` would say after a run on these inputs. No kernel is compiled."""
+        arrays = prepare_inputs(self.model, inputs)
         with self._using() as engine:
-            results = engine.run("run", trace, arrays)
-        for spec in self.model.outputs:
-            if working_dtype(spec.dtype) == results[spec.name].dtype:
-                with np.errstate(over="ignore"):
-                    results[spec.name] = results[spec.name].astype(spec.dtype, copy=False)
-        return results
+            return engine.preview(functools.partial(self._trace_run, arrays), arrays | {RUN_COUNT: np.zeros((), INT32)})
 
     def placement(self) -> list[Placement]:
         """Where each node of the last run or step ran, and why. Nodes that were folded away have no record."""
@@ -138,16 +137,27 @@ class Session:
 
     def _weight_leaf(self, name: str) -> ir.Node:
         weight = self._weights[name]
-        return ir.state(name, weight.shape, working_dtype(dtype_of(weight.tensor.data_type)))
+        return ir.state(name, weight.shape, working_dtype(weight.dtype))
+
+    def _replay(self, purpose: Hashable, trace: Tracer, arrays: Mapping[str, Array]) -> dict[str, Array]:
+        with self._using() as engine:
+            self._runs = (self._runs + 1) % 2**31
+            return engine.run(purpose, trace, {**arrays, RUN_COUNT: np.array(self._runs, INT32)})
+
+    def _trace_run(self, arrays: Mapping[str, Array], probe: Probe) -> ir.Graph:
+        context, _, outputs = self._trace(probe, arrays)
+        return ir.Graph(flatten(outputs, ir.constant([], BOOL)), tuple(context.checks))
 
     def _trace(
-        self, read: LeafReader, arrays: Mapping[str, Array], training: Training | None = None
-    ) -> tuple[Context, dict[str, ir.Node], dict[str, ir.Node]]:
+        self, probe: Probe, arrays: Mapping[str, Array], training: Training | None = None
+    ) -> tuple[Context, dict[str, ir.Node], dict[str, Value]]:
         """The trace's context, the weights' leaves and the model's outputs."""
-        inputs = {s.name: ir.placeholder(s.name, arrays[s.name].shape, arrays[s.name].dtype) for s in self.model.inputs}
+        leaves = {name: ir.placeholder(name, array.shape, array.dtype) for name, array in arrays.items()}
+        specs = self.model.inputs + [spec for spec in self.model.overridable if spec.name in leaves]
+        inputs = unflatten((spec.name for spec in specs), leaves)
         weights = {name: self._weight_leaf(name) for name in self._weights}
-        context = Context(self.model.opsets.get("", tracer.OLDEST_OPSET), read, training)
-        return context, weights, tracer.trace(self.model, context, inputs, weights)
+        context, outputs = self._tracer.trace(probe, training, inputs, weights)
+        return context, weights, outputs
 
     @contextmanager
     def _using(self) -> Iterator[Engine]:

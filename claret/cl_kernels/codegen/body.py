@@ -2,14 +2,11 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Literal
 
 import numpy as np
 
 from claret.cl_kernels.codegen.view import View
-from claret.geometry import DType
-
-Combine = Literal["sum", "max", "min"]
+from claret.geometry import Combine, DType
 
 
 @dataclass(frozen=True, eq=False)

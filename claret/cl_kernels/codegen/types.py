@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from claret.geometry import BOOL, FLOAT16, FLOAT32, INT32, DType
+from claret.geometry import BOOL, FLOAT16, FLOAT32, INT32, Combine, DType, identity_of
 
 STORED_AS: dict[DType, str] = {
     np.dtype(name): stored
@@ -26,6 +26,8 @@ VECTOR_TYPES = frozenset({FLOAT32, INT32, BOOL})
 
 _COMPUTED_AS = {**STORED_AS, BOOL: "int", FLOAT16: "float"}
 
+COMBINE_MACROS: dict[Combine, str] = {"sum": "PLUS", "product": "TIMES", "max": "LARGER", "min": "SMALLER"}
+
 
 def c_type(dtype: DType, width: int = 1) -> str:
     """The type of a value in registers."""
@@ -37,3 +39,10 @@ def c_literal(value: int, dtype: DType) -> str:
     if dtype.kind == "u":
         return f"{value}UL" if dtype.itemsize == 8 else f"{value}U"
     return f"({value + 1}{'L' if dtype.itemsize == 8 else ''} - 1)"
+
+
+def c_identity(combine: Combine, dtype: DType) -> str:
+    value = identity_of(combine, dtype)
+    if value in (0, 1):
+        return str(value)
+    return {np.inf: "INFINITY", -np.inf: "-INFINITY"}.get(value) or c_literal(int(value), dtype)

@@ -8,23 +8,20 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-import numpy as np
-
-from claret.cl_kernels.codegen.body import Body, Combine, Expr, Reduce, Sink, Store, load
+from claret.cl_kernels.codegen.body import Body, Expr, Reduce, Sink, Store, load
 from claret.cl_kernels.codegen.builder import Indices, KernelBuilder, count
 from claret.cl_kernels.codegen.launch import Recorder
 from claret.cl_kernels.codegen.statements import Statements, width_for
-from claret.cl_kernels.codegen.types import c_literal, c_type
+from claret.cl_kernels.codegen.types import COMBINE_MACROS, c_identity, c_type
 from claret.cl_kernels.codegen.view import Run, View, merge_axes
 from claret.cl_kernels.launchers.maps import CPU_GRAIN
-from claret.geometry import Axes, DType, ceil_div
+from claret.geometry import Axes, ceil_div
 
 _LONGEST_WHOLE_ROW = 65536
 _LONGEST_COLUMN_PART = 512
 _CPU_COLUMN_VECTORS = 32
 _GPU_COLUMNS = 32
 _GPU_ROW_WORKERS = 64
-_COMBINE = {"sum": "PLUS", "max": "LARGER", "min": "SMALLER"}
 
 
 @dataclass(frozen=True)
@@ -158,7 +155,7 @@ def _define_pass(
     listed = []
     for total in stage.totals:
         name, wide = f"total{len(known)}", c_type(total.dtype, kernel.width)
-        identity, combine = _identity(total.combine, total.dtype), _COMBINE[total.combine]
+        identity, combine = c_identity(total.combine, total.dtype), COMBINE_MACROS[total.combine]
         listed.append(f"X({wide}, {name}, {identity}, {combine})")
         term = f"(ACTIVE ? {sweep.value(total.operands[0])} : ({wide})({identity}))"
         sweep.add(f"TOTAL({name}) = {combine}(TOTAL({name}), {term});")
@@ -168,11 +165,3 @@ def _define_pass(
     swept = {run.axis for run in reduced}
     kept = {axis: index for axis, index in indices.items() if axis not in swept}
     kernel.define_macro(f"FINISH{suffix}", Statements(kernel, kept, known).finishing(stage.finish))
-
-
-def _identity(combine: Combine, dtype: DType) -> str:
-    if combine == "sum":
-        return "0"
-    if dtype.kind == "f":
-        return "-INFINITY" if combine == "max" else "INFINITY"
-    return c_literal(np.iinfo(dtype).min if combine == "max" else np.iinfo(dtype).max, dtype)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from claret.cl_kernels.launchers import contraction, convolution, maps, scatter, windows
+from claret.cl_kernels.launchers import contraction, convolution, maps, scatter, sort, windows
 
 # Called with the recorder, the body to run on each result, the operands' views and the node's attributes.
 # They compute in float32.
@@ -19,5 +19,6 @@ ANCHORS: dict[str, Callable[..., None]] = {
 ASSEMBLIES: dict[str, Callable[..., None]] = {
     "pad": maps.pad,
     "concat": maps.concat,
-    "scatter_add": scatter.scatter_add,
+    "scatter": scatter.scatter,
+    "argsort": sort.argsort,
 }

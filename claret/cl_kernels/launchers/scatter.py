@@ -1,16 +1,18 @@
-"""The gradient of a gather."""
+"""Scatter: the gradient of a gather, and the ops that write by index."""
 
 from dataclasses import replace
 
 from claret.cl_kernels.codegen.builder import KernelBuilder, count
 from claret.cl_kernels.codegen.launch import Recorder
-from claret.cl_kernels.codegen.types import VECTOR_TYPES, c_type
+from claret.cl_kernels.codegen.types import COMBINE_MACROS, VECTOR_TYPES, c_identity, c_type
 from claret.cl_kernels.codegen.view import Run, View, merge_axes
 from claret.cl_kernels.launchers.maps import blocks
-from claret.geometry import ceil_div
+from claret.geometry import Combine, ceil_div
 
 
-def scatter_add(recorder: Recorder, result: View, updates: View, indices: View, axis: int, size: int) -> None:
+def scatter(
+    recorder: Recorder, result: View, updates: View, indices: View, axis: int, size: int, combine: Combine
+) -> None:
     if not result.size:
         return
     target = recorder.target
@@ -28,6 +30,8 @@ def scatter_add(recorder: Recorder, result: View, updates: View, indices: View, 
     destination = kernel.address(result, loops)
     kernel.define(
         VALUE=c_type(result.dtype, kernel.width),
+        IDENTITY=c_identity(combine, result.dtype),
+        COMBINE=COMBINE_MACROS[combine],
         INDEX=kernel.load_one(indices, kernel.address(indices, loops).position),
         UPDATE=kernel.load(updates, kernel.address(updates, loops)),
         TOTAL=kernel.load(result, destination),

@@ -35,8 +35,11 @@
 #define LARGER(a, b) ((((a) > (b)) | ((a) != (a))) ? (a) : (b))
 #define SMALLER(a, b) ((((a) < (b)) | ((a) != (a))) ? (a) : (b))
 #define PLUS(a, b) ((a) + (b))
+#define TIMES(a, b) ((a) * (b))
 #define DIVIDE_FLOAT(T, a, b) ((a) / (b))
 #define DIVIDE_INTEGER(T, a, b) ((a) / ((b) == 0 ? (T)1 : (b)))
+#define REMAINDER_FLOAT(T, a, b) fmod(a, b)
+#define REMAINDER_INTEGER(T, a, b) ((a) % ((((b) <= 0) & ((b) + 1 >= 0)) ? (T)1 : (b)))  // 0 and -1 can trap
 
 #ifdef __clang__
 #define CONVERT(T, x) __builtin_convertvector(x, T)  // convert_T is a real call on PoCL

@@ -1,4 +1,4 @@
-// Adds each update to the row that its index names.
+// Combines each update with the row that its index names.
 // A work-item owns a block of the result's rows and columns, and reads every index in order. That needs no atomics
 // and gives the same bits on every run.
 
@@ -15,7 +15,7 @@ KERNEL {
     for (idx row = row_first; row < row_end; row++) {
         for (idx col = col_first; col < col_end; col += W) {
             const int lanes = LEAST(col_end - col, W);
-            STORE((VALUE)0)
+            STORE((VALUE)(IDENTITY))
         }
     }
     for (idx entry = 0; entry < entry_count; entry++) {
@@ -24,8 +24,8 @@ KERNEL {
         if (row < row_first || row >= row_end) continue;
         for (idx col = col_first; col < col_end; col += W) {
             const int lanes = LEAST(col_end - col, W);
-            const VALUE sum = TOTAL + UPDATE;
-            STORE(sum)
+            const VALUE total = TOTAL, update = UPDATE, combined = COMBINE(total, update);
+            STORE(combined)
         }
     }
     END

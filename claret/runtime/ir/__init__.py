@@ -2,10 +2,21 @@
 
 from claret.runtime.ir.elementwise import (
     absolute,
+    acos,
+    acosh,
+    asin,
+    asinh,
+    atan,
+    atanh,
+    bit_and,
+    bit_or,
+    bit_xor,
+    bitcast,
     cast,
     ceil,
     clip,
     cos,
+    cosh,
     equal,
     erf,
     exp,
@@ -16,20 +27,27 @@ from claret.runtime.ir.elementwise import (
     maximum,
     minimum,
     mix,
+    modulo,
     non_finite,
     power,
     relu,
+    remainder,
     rint,
+    shift_left,
+    shift_right,
     sigmoid,
     sign,
     sin,
+    sinh,
     sqrt,
+    straight_through,
+    tan,
     tanh,
     where,
 )
-from claret.runtime.ir.graph import Check, Graph, Guard, reject
-from claret.runtime.ir.host import host_call
-from claret.runtime.ir.indexing import gather, random_uniform, scatter_add
+from claret.runtime.ir.graph import Check, Graph, reject
+from claret.runtime.ir.host import boxed, host_call, host_results
+from claret.runtime.ir.indexing import argsort, gather, random_uniform, scatter
 from claret.runtime.ir.leaves import constant, iota, placeholder, state
 from claret.runtime.ir.node import Kind, Node, Origin, ShapeError, originating
 from claret.runtime.ir.products import matmul, transposed
@@ -41,7 +59,9 @@ from claret.runtime.ir.views import (
     broadcast,
     common_shape,
     concat,
+    flip,
     full,
+    merge_axes,
     move_axis,
     pad,
     pad_axis,
@@ -51,19 +71,23 @@ from claret.runtime.ir.views import (
     reshape,
     select,
     split,
+    squeeze,
     stack,
     take_range,
     take_ranges,
+    unsqueeze,
 )
 from claret.runtime.ir.windows import conv, conv_input_gradient, max_pool, sum_pool
 
 __all__ = [
-    "Check", "Graph", "Guard", "Kind", "Node", "Origin", "ShapeError", "absolute", "along", "axis_of", "broadcast",
-    "cast", "ceil", "clip", "common_shape", "concat", "constant", "conv", "conv_input_gradient", "cos",
-    "equal", "erf", "exp", "expm1", "floor", "full", "gather", "host_call", "iota", "log", "log1p", "log_softmax",
-    "matmul", "max_pool", "maximum", "minimum", "mix", "moments", "move_axis", "non_finite", "normalize",
-    "originating", "pad", "pad_axis", "permute", "placeholder", "positions", "power", "random_uniform", "reduce_max",
-    "reduce_mean", "reduce_min", "reduce_sum", "reject", "relu", "replaced", "reshape", "rint", "scatter_add", "select",
-    "sigmoid", "sign", "sin", "softmax", "split", "sqrt", "stack", "state", "sum_pool", "take_range", "take_ranges",
-    "tanh", "total", "transposed", "where",
+    "Check", "Graph", "Kind", "Node", "Origin", "ShapeError", "absolute", "acos", "acosh", "along", "argsort", "asin",
+    "asinh", "atan", "atanh", "axis_of", "bit_and", "bit_or", "bit_xor", "bitcast", "boxed", "broadcast", "cast",
+    "ceil", "clip", "common_shape", "concat", "constant", "conv", "conv_input_gradient", "cos", "cosh", "equal", "erf",
+    "exp", "expm1", "flip", "floor", "full", "gather", "host_call", "host_results", "iota", "log", "log1p",
+    "log_softmax", "matmul", "max_pool", "maximum", "merge_axes", "minimum", "mix", "modulo", "moments", "move_axis",
+    "non_finite", "normalize", "originating", "pad", "pad_axis", "permute", "placeholder", "positions", "power",
+    "random_uniform", "reduce_max", "reduce_mean", "reduce_min", "reduce_sum", "reject", "relu", "remainder",
+    "replaced", "reshape", "rint", "scatter", "select", "shift_left", "shift_right", "sigmoid", "sign", "sin", "sinh",
+    "softmax", "split", "sqrt", "squeeze", "stack", "state", "straight_through", "sum_pool", "take_range",
+    "take_ranges", "tan", "tanh", "total", "transposed", "unsqueeze", "where",
 ]  # fmt: skip

@@ -66,6 +66,9 @@ add = _row("add", np.add, "{0} + {1}", lambda g, y, a, b: [g, g])
 subtract = _row("subtract", np.subtract, "{0} - {1}", lambda g, y, a, b: [g, -g])
 multiply = _row("multiply", np.multiply, "{0} * {1}", lambda g, y, a, b: [g * b, g * a])
 divide = _row("divide", kernels.divide, "DIVIDE_{KIND}({T}, {0}, {1})", lambda g, y, a, b: [g / b, -(g / b) * y], 4)
+remainder = _row(  # with the sign of the dividend, as in C
+    "remainder", np.fmod, "REMAINDER_{KIND}({T}, {0}, {1})", lambda g, y, a, b: [g, -g * rint((a - y) / b)], 100
+)
 power = _row("power", np.power, "pow({0}, {1})", _power_derivative, 100)
 maximum = _row("maximum", np.maximum, "LARGER({0}, {1})", _winner_takes)
 minimum = _row("minimum", np.minimum, "SMALLER({0}, {1})", _winner_takes)
@@ -74,7 +77,7 @@ absolute = _row("absolute", np.abs, "{0} <= 0 ? 0 - {0} : {0}", lambda g, y, x: 
 sign: Builder = _row("sign", np.sign, "{0} > 0 ? ({T})1 : {0} < 0 ? ({T})-1 : {0}")
 floor = _row("floor", np.floor, "floor({0})")
 ceil = _row("ceil", np.ceil, "ceil({0})")
-rint = _row("rint", np.rint, "rint({0})")
+rint: Builder = _row("rint", np.rint, "rint({0})")
 relu = _row("relu", kernels.relu, "{0} < 0 ? ({T})0 : {0}", lambda g, y, x: [where(y > 0, g, 0)])
 sqrt = _row("sqrt", np.sqrt, "WIDE(sqrt_)({0})", lambda g, y, x: [g * 0.5 / y], 6)
 exp = _row("exp", np.exp, "WIDE(exp_)({0})", lambda g, y, x: [g * y], 16)
@@ -83,12 +86,28 @@ log = _row("log", np.log, "log({0})", lambda g, y, x: [g / x], 100)
 log1p = _row("log1p", np.log1p, "log1p({0})", lambda g, y, x: [g / (x + 1)], 100)
 sin = _row("sin", np.sin, "sin({0})", lambda g, y, x: [g * cos(x)], 100)
 cos: Builder = _row("cos", np.cos, "cos({0})", lambda g, y, x: [-g * sin(x)], 100)
+tan = _row("tan", np.tan, "tan({0})", lambda g, y, x: [g * (1 + y * y)], 100)
+asin = _row("asin", np.arcsin, "asin({0})", lambda g, y, x: [g / sqrt(1 - x * x)], 100)
+acos = _row("acos", np.arccos, "acos({0})", lambda g, y, x: [-g / sqrt(1 - x * x)], 100)
+atan = _row("atan", np.arctan, "atan({0})", lambda g, y, x: [g / (1 + x * x)], 100)
+sinh = _row("sinh", np.sinh, "sinh({0})", lambda g, y, x: [g * cosh(x)], 100)
+cosh: Builder = _row("cosh", np.cosh, "cosh({0})", lambda g, y, x: [g * sinh(x)], 100)
+asinh = _row("asinh", np.arcsinh, "asinh({0})", lambda g, y, x: [g / sqrt(x * x + 1)], 100)
+acosh = _row("acosh", np.arccosh, "acosh({0})", lambda g, y, x: [g / sqrt(x * x - 1)], 100)
+atanh = _row("atanh", np.arctanh, "atanh({0})", lambda g, y, x: [g / (1 - x * x)], 100)
 tanh = _row("tanh", np.tanh, "WIDE(tanh_)({0})", lambda g, y, x: [g * (1 - y * y)], 30)
 sigmoid = _row("sigmoid", kernels.sigmoid, "1 / (1 + WIDE(exp_)(-{0}))", lambda g, y, x: [g * y * (1 - y)], 20)
 erf = _row("erf", kernels.erf, "WIDE(erf_)({0})", lambda g, y, x: [g * _ERF_SLOPE * exp(-(x * x))], 30)
 where: Builder = _row(
     "where", np.where, "{0} ? {1} : {2}", lambda g, y, c, a, b: [None, where(c, g, 0), where(c, 0, g)]
 )
+# The value of its second operand, such as a rounded copy, with the gradient of its first.
+straight_through = _row("straight_through", lambda x, shown: shown, "{1}", lambda g, y, x, shown: [g, None], 0)
+bit_and = _row("bit_and", np.bitwise_and, "{0} & {1}")
+bit_or = _row("bit_or", np.bitwise_or, "{0} | {1}")
+bit_xor = _row("bit_xor", np.bitwise_xor, "{0} ^ {1}")
+shift_left = _row("shift_left", np.left_shift, "{0} << {1}")  # by less than the type's width
+shift_right = _row("shift_right", np.right_shift, "{0} >> {1}")
 mix = _row("mix", kernels.mix, "WIDE(mix_bits_)({0}, {1})", cost=20)
 
 less = _predicate("less", np.less, "{0} < {1}")
@@ -101,6 +120,7 @@ non_finite = _predicate("non_finite", kernels.non_finite, "(AS_INT({0}) & 0x7f80
 
 COPY = Primitive("copy", Kind.ELEMENTWISE, np.asarray, c="{0}", cost=0)  # the layout pass inserts it
 CAST = Primitive("cast", Kind.ELEMENTWISE, kernels.cast, lambda g, y, x, dtype: [cast(g, x.dtype)], "CAST({T}, {0})")
+BITCAST = Primitive("bitcast", Kind.ELEMENTWISE, kernels.bitcast, c="as_{T}({0})", cost=0)
 
 
 def cast(x: Node, dtype: DType) -> Node:
@@ -111,6 +131,19 @@ def cast(x: Node, dtype: DType) -> Node:
     if x.dtype == BOOL:
         return where(x, full((), 1, dtype), 0)
     return Node(CAST, (x,), x.shape, dtype, {"dtype": dtype})
+
+
+def bitcast(x: Node, dtype: DType) -> Node:
+    if x.dtype.itemsize != dtype.itemsize:
+        raise ShapeError(f"the bits of {x.dtype} do not make a {dtype}")
+    return x if x.dtype == dtype else Node(BITCAST, (x,), x.shape, dtype, {"dtype": dtype})
+
+
+def modulo(dividend: Node, divisor: Operand) -> Node:
+    """The remainder with the sign of the divisor, as in Python."""
+    rest = remainder(dividend, divisor)
+    divisors = rest.inputs[1]
+    return where(((rest < 0) & (divisors > 0)) | ((rest > 0) & (divisors < 0)), rest + divisors, rest)
 
 
 def clip(x: Node, low: Operand | None, high: Operand | None) -> Node:

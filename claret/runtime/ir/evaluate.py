@@ -1,6 +1,7 @@
-"""Compute nodes with the numpy kernels, outside any plan: for constant folding, guards and shape arithmetic."""
+"""Compute nodes with the numpy kernels, outside any plan: for constant folding and shape arithmetic."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -10,10 +11,18 @@ from claret.runtime.ir.node import Node, Values
 LeafReader = Callable[[Node], Array]  # gives the current value of an input or of state
 
 
+@dataclass(frozen=True)
+class Probe:
+    """How a trace learns values of the run that it is made for."""
+
+    read: LeafReader  # the plan must be right whatever this gives
+    measure: Callable[[Node], Array]  # the plan is used only for runs in which this gives the same
+
+
 def compute(node: Node, inputs: list[Array]) -> Array:
     """One primitive on numpy. Callers silence floating-point warnings, since NaN and infinity are ordinary values."""
     assert node.op.numpy is not None, f"{node.op} has no numpy kernel"
-    return np.asarray(node.op.numpy(*inputs, **node.attrs))
+    return np.asarray(node.op.numpy(*inputs, **node.attrs), node.dtype)
 
 
 def evaluate(result: Node, read: LeafReader, known: Values | None = None) -> Array:

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 from claret.errors import ClaretError, InputError
-from claret.geometry import Array
 from claret.runtime.ir.evaluate import LeafReader, evaluate
 from claret.runtime.ir.node import Node, Values, in_order
 
@@ -30,20 +29,11 @@ def reject(failed: Node, values: Node, problem: str) -> Check:
 
 
 @dataclass(frozen=True)
-class Guard:
-    """A value that the trace relied on. When it differs, the graph must be traced again."""
-
-    node: Node
-    value: Array
-
-
-@dataclass(frozen=True)
 class Graph:
     outputs: dict[str, Node]
     checks: tuple[Check, ...] = ()
     # New values by state name. Those in one dict have one shape and are written by one kernel.
     updates: tuple[dict[str, Node], ...] = ()
-    guards: tuple[Guard, ...] = ()
     # State that changes between most runs. Whatever depends only on other state is computed ahead and kept.
     volatile: frozenset[str] = frozenset()
 

@@ -2,14 +2,41 @@
 
 from collections.abc import Callable, Sequence
 
-from claret.geometry import Array, DType, Shape
+import numpy as np
+
+from claret.geometry import OBJECT, Array, DType, Shape
 from claret.runtime.ir.node import Kind, Node, Primitive
 
-HOST_CALL = Primitive("host_call", Kind.HOST, lambda *arrays, function: function(*arrays))
+HOST_CALL = Primitive("host_call", Kind.HOST, lambda *arrays, function, reason: function(*arrays))
 UPLOAD = Primitive("upload", Kind.TRANSFER)
 DOWNLOAD = Primitive("download", Kind.TRANSFER)
 
 
-def host_call(function: Callable[..., Array], inputs: Sequence[Node], shape: Shape, dtype: DType) -> Node:
-    """A pure function of numpy arrays. It has no derivative."""
-    return Node(HOST_CALL, tuple(inputs), shape, dtype, {"function": function})
+def host_call(
+    function: Callable[..., Array],
+    inputs: Sequence[Node],
+    shape: Shape,
+    dtype: DType,
+    reason: str = "it is a Python function",
+) -> Node:
+    """A pure function of numpy arrays. It has no derivative. `reason` is what its placement says."""
+    return Node(HOST_CALL, tuple(inputs), shape, dtype, {"function": function, "reason": reason})
+
+
+def host_results(
+    function: Callable[..., Sequence[Array]], inputs: Sequence[Node], value: Callable[[Node], Array], reason: str
+) -> list[Node]:
+    """The results of a host function whose shapes depend on its data. `value` reads a node during the trace."""
+    call = host_call(lambda *arrays: boxed(function(*arrays)), inputs, (), OBJECT, reason)
+    described = host_call(lambda box: boxed(tuple((x.shape, x.dtype) for x in box.item())), [call], (), OBJECT, reason)
+    return [
+        host_call(lambda box, at=at: box.item()[at], [call], shape, dtype, reason)
+        for at, (shape, dtype) in enumerate(value(described).item())
+    ]
+
+
+def boxed(item: object) -> Array:
+    """Any Python object as a tensor of rank 0."""
+    box = np.empty((), OBJECT)
+    box[()] = item
+    return box

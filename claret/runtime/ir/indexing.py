@@ -1,10 +1,10 @@
-"""Gather and scatter, and counter-based random numbers."""
+"""Gather, scatter and sort, and counter-based random numbers."""
 
 import numpy as np
 
 from claret.cpu_kernels import movement
-from claret.geometry import DType, Shape
-from claret.runtime.ir.elementwise import cast, mix
+from claret.geometry import INT32, Combine, DType, Shape
+from claret.runtime.ir.elementwise import cast, equal, maximum, mix, where
 from claret.runtime.ir.leaves import iota
 from claret.runtime.ir.node import Kind, Node, Primitive, ShapeError
 
@@ -19,10 +19,15 @@ def gather(x: Node, indices: Node, axis: int) -> Node:
     return Node(GATHER, (x, indices), shape, x.dtype, {"axis": axis})
 
 
-def scatter_add(updates: Node, indices: Node, axis: int, size: int) -> Node:
-    """The transpose of `gather`: zeros with `size` positions along the axis, plus each update at its index."""
+def scatter(updates: Node, indices: Node, axis: int, size: int, combine: Combine = "sum") -> Node:
+    """The transpose of `gather`: at each of `size` positions along the axis, the updates with that index, combined."""
     shape = (*updates.shape[:axis], size, *updates.shape[axis + indices.ndim :])
-    return Node(SCATTER_ADD, (updates, indices), shape, updates.dtype, {"axis": axis, "size": size})
+    return Node(SCATTER, (updates, indices), shape, updates.dtype, {"axis": axis, "size": size, "combine": combine})
+
+
+def argsort(x: Node, descending: bool = False) -> Node:
+    """The int32 positions that order the last axis. Equal values keep their order, and NaN is the largest."""
+    return Node(ARGSORT, (x,), x.shape, INT32, {"descending": descending})
 
 
 def random_uniform(shape: Shape, key: Node, dtype: DType) -> Node:
@@ -30,15 +35,28 @@ def random_uniform(shape: Shape, key: Node, dtype: DType) -> Node:
     return cast(mix(iota(shape), key), dtype) * (1 / np.iinfo(np.int32).max)
 
 
+def _scatter_derivative(
+    g: Node, y: Node, updates: Node, indices: Node, axis: int, size: int, combine: Combine
+) -> list[Node | None]:
+    def among_peers(values: Node, how: Combine = "sum") -> Node:
+        return gather(scatter(values, indices, axis, size, how), indices, axis)
+
+    arriving = gather(g, indices, axis)
+    if combine == "sum":
+        return [arriving, None]
+    if combine == "product":  # the product of the other updates, without dividing by zero
+        is_zero = equal(updates, 0)
+        zeros, factors = cast(is_zero, updates.dtype), where(is_zero, 1, updates)
+        return [where(among_peers(zeros) > zeros, 0, arriving * among_peers(factors, "product") / factors), None]
+    wins = cast(equal(updates, gather(y, indices, axis)), updates.dtype)
+    return [arriving * wins / maximum(among_peers(wins), 1), None]
+
+
 GATHER = Primitive(
     "gather",
     Kind.ANCHOR,
     movement.gather,
-    lambda g, y, x, indices, axis: [scatter_add(g, indices, axis, x.shape[axis]), None],
+    lambda g, y, x, indices, axis: [scatter(g, indices, axis, x.shape[axis]), None],
 )
-SCATTER_ADD = Primitive(
-    "scatter_add",
-    Kind.ASSEMBLY,
-    movement.scatter_add,
-    lambda g, y, updates, indices, axis, size: [gather(g, indices, axis), None],
-)
+SCATTER = Primitive("scatter", Kind.ASSEMBLY, movement.scatter, _scatter_derivative)
+ARGSORT = Primitive("argsort", Kind.ASSEMBLY, movement.argsort)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -167,13 +167,16 @@ def _apply(name: str, *operands: Operand) -> Node:
     return apply(PRIMITIVES[name], *operands)
 
 
-def in_order(results: Iterable[Node]) -> list[Node]:
-    """Every node that the results depend on, oldest first, which puts inputs before their readers."""
-    seen = set(results)
+def in_order(results: Iterable[Node], skip: Container[Node] = ()) -> list[Node]:
+    """Every node that the results depend on, oldest first, which puts inputs before their readers.
+
+    The nodes in `skip` are left out, with whatever only they read.
+    """
+    seen = {result for result in results if result not in skip}
     pending = list(seen)
     while pending:
         for source in pending.pop().inputs:
-            if source not in seen:
+            if source not in seen and source not in skip:
                 seen.add(source)
                 pending.append(source)
     return sorted(seen, key=lambda node: node.serial)

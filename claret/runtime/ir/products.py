@@ -1,10 +1,8 @@
 """The matrix product."""
 
-import math
-
 from claret.cpu_kernels import reductions as kernels
 from claret.runtime.ir.node import Kind, Node, Primitive, ShapeError
-from claret.runtime.ir.views import broadcast, common_shape, move_axis, reshape
+from claret.runtime.ir.views import broadcast, common_shape, merge_axes, move_axis, reshape
 
 
 def matmul(a: Node, b: Node) -> Node:
@@ -25,14 +23,10 @@ def transposed(x: Node) -> Node:
     return move_axis(x, -1, -2)
 
 
-def _as_matrix(x: Node) -> Node:
-    return reshape(x, (math.prod(x.shape[:-1]), x.shape[-1]))
-
-
 def _matmul_derivative(gradient: Node, _: Node, a: Node, b: Node) -> list[Node]:
     by_a = matmul(gradient, transposed(b))
     if b.ndim == 2:
-        a, gradient = _as_matrix(a), _as_matrix(gradient)
+        a, gradient = merge_axes(a, 0, -1), merge_axes(gradient, 0, -1)
     return [by_a, matmul(transposed(a), gradient)]
 
 

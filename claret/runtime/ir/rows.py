@@ -7,7 +7,7 @@ chain rule through their parts. Fusion then puts the parts back into one kernel 
 from collections.abc import Iterable
 
 from claret.geometry import Axes
-from claret.runtime.ir.elementwise import exp, log, sqrt
+from claret.runtime.ir.elementwise import cast, equal, exp, log1p, sqrt, where
 from claret.runtime.ir.node import Kind, Node, Primitive
 from claret.runtime.ir.reductions import reduce_max, reduce_mean, reduce_sum
 
@@ -42,8 +42,11 @@ def _softmax_derivative(g: Node, y: Node, _: Node, axes: Axes) -> list[Node]:
 
 
 def _log_softmax(x: Node, axes: Axes) -> Node:
+    """The largest term, 1, stays out of the sum, where it would swallow the small loss of a confident answer."""
     shifted = x - reduce_max(x, axes)
-    return shifted - log(reduce_sum(exp(shifted), axes))
+    is_peak = equal(shifted, 0)
+    other_peaks = reduce_sum(cast(is_peak, x.dtype), axes) - 1
+    return shifted - log1p(reduce_sum(where(is_peak, 0, exp(shifted)), axes) + other_peaks)
 
 
 def _log_softmax_derivative(g: Node, y: Node, _: Node, axes: Axes) -> list[Node]:

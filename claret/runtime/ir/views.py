@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 import numpy as np
 
@@ -47,6 +47,20 @@ def move_axis(x: Node, source: int, target: int) -> Node:
     order = [axis for axis in range(x.ndim) if axis != source % x.ndim]
     order.insert(target % x.ndim, source % x.ndim)
     return permute(x, order)
+
+
+def unsqueeze(x: Node, axis: int) -> Node:
+    at = axis % (x.ndim + 1)
+    return reshape(x, (*x.shape[:at], 1, *x.shape[at:]))
+
+
+def squeeze(x: Node, axes: Container[int]) -> Node:
+    return reshape(x, [extent for axis, extent in enumerate(x.shape) if axis not in axes])
+
+
+def merge_axes(x: Node, start: int, stop: int | None = None) -> Node:
+    """The axes from `start` up to `stop`, as one."""
+    return reshape(x, (*x.shape[:start], math.prod(x.shape[start:stop]), *(() if stop is None else x.shape[stop:])))
 
 
 def along(vector: Node, axis: int, rank: int) -> Node:
@@ -106,9 +120,13 @@ def take_range(x: Node, axis: int, kept: range) -> Node:
     return take_ranges(x, [kept if at == axis else range(extent) for at, extent in enumerate(x.shape)])
 
 
+def flip(x: Node, axis: int) -> Node:
+    return take_range(x, axis, range(x.shape[axis])[::-1])
+
+
 def select(x: Node, axis: int, position: int) -> Node:
     """One position along an axis, without that axis."""
-    return reshape(take_range(x, axis, range(position, position + 1)), x.shape[:axis] + x.shape[axis + 1 :])
+    return squeeze(take_range(x, axis, range(position, position + 1)), [axis])
 
 
 def split(x: Node, axis: int, sizes: Sequence[int]) -> list[Node]:
@@ -148,7 +166,7 @@ def concat(parts: Sequence[Node], axis: int) -> Node:
 
 
 def stack(parts: Sequence[Node], axis: int) -> Node:
-    return concat([reshape(part, (*part.shape[:axis], 1, *part.shape[axis:])) for part in parts], axis)
+    return concat([unsqueeze(part, axis) for part in parts], axis)
 
 
 def _broadcast_derivative(gradient: Node, _: Node, x: Node, shape: Shape) -> list[Node]:
@@ -167,7 +185,7 @@ def _slice_derivative(gradient: Node, _: Node, x: Node, ranges: tuple[range, ...
     pads = []
     for axis, kept in enumerate(ranges):
         if kept.step < 0:
-            gradient, kept = take_range(gradient, axis, range(len(kept))[::-1]), kept[::-1]
+            gradient, kept = flip(gradient, axis), kept[::-1]
         if kept.step > 1 and len(kept) > 1:
             gradient = _spread(gradient, axis, kept.step)
         pads.append((kept[0], x.shape[axis] - 1 - kept[-1]))
@@ -177,7 +195,7 @@ def _slice_derivative(gradient: Node, _: Node, x: Node, ranges: tuple[range, ...
 def _spread(x: Node, axis: int, step: int) -> Node:
     """`step - 1` zeros between neighbours along an axis."""
     count = x.shape[axis]
-    runs = pad_axis(reshape(x, (*x.shape[: axis + 1], 1, *x.shape[axis + 1 :])), axis + 1, 0, step - 1)
+    runs = pad_axis(unsqueeze(x, axis + 1), axis + 1, 0, step - 1)
     return take_range(reshape(runs, replaced(x.shape, axis, count * step)), axis, range((count - 1) * step + 1))
 
 

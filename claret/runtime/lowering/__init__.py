@@ -1,25 +1,15 @@
 """Lowers ONNX ops onto the IR's primitives. Importing a family's module registers its ops."""
 
-from claret.runtime.lowering import (
-    activations,
-    arithmetic,
-    convolution,
-    indexing,
-    normalization,
-    recurrent,
-    reductions,
-    resize,
-    shapes,
-)
+import importlib
 
-__all__ = [
-    "activations",
-    "arithmetic",
-    "convolution",
-    "indexing",
-    "normalization",
-    "recurrent",
-    "reductions",
-    "resize",
-    "shapes",
-]
+from claret.runtime.lowering.functions import register_function_ops
+
+_FAMILIES = (
+    "activations", "arithmetic", "attention", "casts", "control", "convolution", "fused", "indexing", "maps",
+    "normalization", "pooling", "products", "quantization", "random", "recurrent", "reductions", "reference", "resize",
+    "sampling", "scatter", "selection", "sequences", "shapes", "signal",
+)  # fmt: skip
+
+for _family in _FAMILIES:
+    importlib.import_module(f"{__name__}.{_family}")
+register_function_ops()

@@ -1,13 +1,13 @@
-"""Activation functions, softmax and Dropout."""
+"""Activation functions and softmax."""
 
 import math
 from collections.abc import Callable, Iterable
 
-from claret.geometry import BOOL
 from claret.runtime import ir
 from claret.runtime.ir import Node
 from claret.runtime.lowering.context import Context
-from claret.runtime.lowering.registry import UnsupportedError, lower_directly, lowers
+from claret.runtime.lowering.reductions import first_extremum
+from claret.runtime.lowering.registry import lower_directly, lowers
 
 
 def leaky_relu(x: Node, alpha: Node | float = 0.01) -> Node:
@@ -29,6 +29,10 @@ def celu(x: Node, alpha: float = 1.0) -> Node:
 
 def thresholded_relu(x: Node, alpha: float = 1.0) -> Node:
     return ir.where(x > alpha, x, 0)
+
+
+def shrink(x: Node, bias: float = 0.0, lambd: float = 0.5) -> Node:
+    return ir.where(x < -lambd, x + bias, ir.where(x > lambd, x - bias, 0))
 
 
 def swish(x: Node, alpha: float = 1.0) -> Node:
@@ -69,7 +73,7 @@ ACTIVATIONS: dict[str, Callable[..., Node]] = {
     "Mish": lambda x: x * ir.tanh(softplus(x)),
     "Gelu": gelu,
 }
-lower_directly(**ACTIVATIONS)
+lower_directly(**ACTIVATIONS, Shrink=shrink)
 
 
 def _softmax_axes(context: Context, x: Node, axis: int | None) -> Iterable[int]:
@@ -88,17 +92,9 @@ def log_softmax(context: Context, x: Node, *, axis: int | None = None) -> Node:
     return ir.log_softmax(x, _softmax_axes(context, x, axis))
 
 
-@lowers("Dropout")
-def dropout(
-    context: Context, x: Node, ratio: Node | float | None = None, training_mode: Node | None = None, *, seed: int = 0
-) -> list[Node]:
-    """A training step always drops. Elsewhere the file decides, and its mask is the same on every run."""
-    if context.training is None and (training_mode is None or not context.value(training_mode).any()):
-        return [x, ir.full(x.shape, 1, BOOL)]
-    share = context.value(ratio).item() if isinstance(ratio, Node) else 0.5 if ratio is None else ratio
-    if not 0 <= share < 1:
-        raise UnsupportedError(f"the ratio {share}, which must be at least 0 and below 1")
-    if share == 0:
-        return [x, ir.full(x.shape, 1, BOOL)]
-    kept = ir.random_uniform(x.shape, context.random_key(seed), x.dtype) >= share
-    return [ir.where(kept, x * (1 / (1 - share)), 0), kept]
+@lowers("Hardmax", gradient=False)
+def hardmax(context: Context, x: Node, *, axis: int | None = None) -> Node:
+    first, *others = _softmax_axes(context, x, axis)
+    rows = ir.merge_axes(x, first, first + len(others) + 1)
+    winners = ir.equal(ir.positions(rows.shape[first], first, rows.ndim), first_extremum(ir.reduce_max, rows, first))
+    return ir.reshape(ir.cast(winners, x.dtype), x.shape)

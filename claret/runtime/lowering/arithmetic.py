@@ -1,15 +1,17 @@
-"""Arithmetic, comparisons, casts and matrix products."""
+"""Arithmetic, comparisons and bit operations."""
 
 import functools
+import math
 import operator
 from collections.abc import Callable
 
-from claret.geometry import FLOAT16, FLOAT32, FLOAT64
+import numpy as np
+
+from claret.geometry import FLOAT32, FLOAT64
 from claret.runtime import ir
 from claret.runtime.ir import Node
 from claret.runtime.lowering.context import Context
-from claret.runtime.lowering.registry import UnsupportedError, lower_directly, lowers
-from claret.runtime.model.tensors import dtype_of
+from claret.runtime.lowering.registry import lower_directly, lower_without_gradient, lowers
 
 
 def _folding(combine: Callable[[Node, Node], Node]) -> Callable[..., Node]:
@@ -28,20 +30,35 @@ lower_directly(
     Neg=operator.neg,
     Reciprocal=lambda x: 1 / x,
     Abs=ir.absolute,
-    Sign=ir.sign,
-    Floor=_in_floats(ir.floor),
-    Ceil=_in_floats(ir.ceil),
-    Round=_in_floats(ir.rint),
+    Mod=lambda a, b, fmod=0: ir.remainder(a, b) if fmod else ir.modulo(a, b),
     Sqrt=_in_floats(ir.sqrt),
     Exp=_in_floats(ir.exp),
     Log=_in_floats(ir.log),
     Sin=_in_floats(ir.sin),
     Cos=_in_floats(ir.cos),
+    Tan=_in_floats(ir.tan),
+    Asin=_in_floats(ir.asin),
+    Acos=_in_floats(ir.acos),
+    Atan=_in_floats(ir.atan),
+    Sinh=_in_floats(ir.sinh),
+    Cosh=_in_floats(ir.cosh),
+    Asinh=_in_floats(ir.asinh),
+    Acosh=_in_floats(ir.acosh),
+    Atanh=_in_floats(ir.atanh),
+    Log1p=_in_floats(ir.log1p),
+    Expm1=_in_floats(ir.expm1),
     Erf=_in_floats(ir.erf),
     Sum=_folding(operator.add),
     Mean=lambda *operands: functools.reduce(operator.add, operands) / len(operands),
     Max=_folding(ir.maximum),
     Min=_folding(ir.minimum),
+    Where=ir.where,
+)
+lower_without_gradient(
+    Sign=ir.sign,
+    Floor=_in_floats(ir.floor),
+    Ceil=_in_floats(ir.ceil),
+    Round=_in_floats(ir.rint),
     Less=operator.lt,
     LessOrEqual=operator.le,
     Greater=operator.gt,
@@ -52,8 +69,10 @@ lower_directly(
     Xor=lambda a, b: ~ir.equal(a, b),
     Not=operator.invert,
     IsNaN=lambda x: ~ir.equal(x, x),
-    Where=ir.where,
-    MatMul=ir.matmul,
+    BitwiseAnd=ir.bit_and,
+    BitwiseOr=ir.bit_or,
+    BitwiseXor=ir.bit_xor,
+    BitwiseNot=lambda x: ir.bit_xor(x, ir.constant(~np.zeros((), x.dtype))),
 )
 
 
@@ -63,37 +82,20 @@ def power(_: Context, base: Node, exponent: Node) -> Node:
     return ir.cast(ir.power(ir.cast(base, dtype), ir.cast(exponent, dtype)), base.dtype)
 
 
-@lowers("Cast")
-def cast(_: Context, x: Node, *, to: int, saturate: int = 1, round_mode: str = "up") -> Node:
-    dtype = dtype_of(to)
-    if not dtype.isbuiltin == x.dtype.isbuiltin == 1 or not {dtype.kind, x.dtype.kind} <= set("biuf"):
-        raise UnsupportedError(f"a cast from {x.dtype} to {dtype}")
-    return ir.cast(ir.cast(x, dtype), FLOAT32) if dtype == FLOAT16 else ir.cast(x, dtype)
+@lowers("IsInf", gradient=False)
+def is_inf(_: Context, x: Node, *, detect_negative: int = 1, detect_positive: int = 1) -> Node:
+    above, below = (math.inf if wanted else math.nan for wanted in (detect_positive, detect_negative))
+    return ir.equal(x, above) | ir.equal(x, -below)
 
 
-@lowers("CastLike")
-def cast_like(_: Context, x: Node, like: Node, *, saturate: int = 1, round_mode: str = "up") -> Node:
-    return ir.cast(x, like.dtype)
+@lowers("BitShift", gradient=False)
+def bit_shift(_: Context, x: Node, amount: Node, *, direction: str) -> Node:
+    last = 8 * x.dtype.itemsize - 1
+    beyond = (amount < 0) | (amount > last)
+    shifted = {"LEFT": ir.shift_left, "RIGHT": ir.shift_right}[direction](x, ir.where(beyond, last, amount))
+    return shifted if direction == "RIGHT" and x.dtype.kind == "i" else ir.where(beyond, 0, shifted)
 
 
 @lowers("Clip")
 def clip(_: Context, x: Node, min: Node | float | None = None, max: Node | float | None = None) -> Node:
     return ir.clip(x, min, max)
-
-
-@lowers("Gemm")
-def gemm(
-    _: Context,
-    a: Node,
-    b: Node,
-    c: Node | None = None,
-    *,
-    alpha: float = 1.0,
-    beta: float = 1.0,
-    transA: int = 0,
-    transB: int = 0,
-) -> Node:
-    if a.ndim != 2 or b.ndim != 2:
-        raise ir.ShapeError(f"it needs two matrices, but got {list(a.shape)} and {list(b.shape)}")
-    product = ir.matmul(ir.transposed(a) if transA else a, ir.transposed(b) if transB else b) * alpha
-    return product if c is None else product + ir.broadcast(c * beta, product.shape)

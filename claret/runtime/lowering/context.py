@@ -3,14 +3,15 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-import numpy as np
-
-from claret.geometry import INT32, Array
+from claret.geometry import INT32, INT64, Array
 from claret.runtime import ir
-from claret.runtime.ir import Check, Guard, Node, Origin
-from claret.runtime.ir.evaluate import LeafReader, evaluate
-from claret.runtime.ir.leaves import STATE
+from claret.runtime.ir import Check, Node, Origin
+from claret.runtime.ir.evaluate import Probe, evaluate
+from claret.runtime.ir.leaves import INPUT, STATE
 from claret.runtime.ir.node import Values, in_order
+from claret.runtime.model.structure import Op
+
+RUN_COUNT = "\0runs"  # the name of an int32 input that differs from run to run
 
 Ints = Node | Sequence[int]  # an input, or the attribute that it was in older opsets
 
@@ -23,25 +24,39 @@ class Training:
 
 @dataclass
 class Context:
-    opset: int
-    read_leaf: LeafReader
+    probe: Probe
     training: Training | None = None
     # The node being lowered.
+    op: Op | None = None
     origin: Origin | None = None
-    output_count: int = 1
     # What the trace has gathered.
     checks: list[Check] = field(default_factory=list)
-    guards: dict[Node, Guard] = field(default_factory=dict)
     updates: list[dict[str, Node]] = field(default_factory=list)
     _values: Values = field(default_factory=dict)
+    _fixed: dict[Node, bool] = field(default_factory=dict)
     _random_streams: int = 0
 
+    @property
+    def node(self) -> Op:
+        assert self.op is not None
+        return self.op
+
+    @property
+    def opset(self) -> int:
+        return self.node.opset
+
+    def is_fixed(self, node: Node) -> bool:
+        """Whether a node follows from constants and shapes alone."""
+        for source in in_order([node], skip=self._fixed):
+            self._fixed[source] = source.op not in (INPUT, STATE) and all(self._fixed[x] for x in source.inputs)
+        return self._fixed[node]
+
     def value(self, node: Node) -> Array:
-        """A node's value now. If it can change, the plan is good only for as long as it does not."""
-        value = evaluate(node, self.read_leaf, self._values)
-        if any(source.op.kind is ir.Kind.LEAF and source.op.numpy is None for source in in_order([node])):
-            self.guards[node] = Guard(node, np.array(value))
-        return value
+        """A node's value now. If it can change, the rest of the trace serves only the runs in which it has not."""
+        return evaluate(node, self.probe.read, self._values) if self.is_fixed(node) else self.probe.measure(node)
+
+    def number(self, node: Node) -> int:
+        return int(self.value(node).item())
 
     def ints(self, values: Ints) -> list[int]:
         return [int(value) for value in (self.value(values).ravel() if isinstance(values, Node) else values)]
@@ -52,6 +67,15 @@ class Context:
     def refuse_where(self, failed: Node, values: Node, problem: str) -> None:
         """Make each run raise an InputError if any element of `failed` is true."""
         self.checks.append(ir.reject(failed, values, f"{self.origin}: {problem}"))
+
+    def checked_indices(self, indices: Node, size: int) -> Node:
+        """Indices into an axis of this size, as int32 that count from its start. One out of range fails the run."""
+        if indices.dtype.kind not in "iu":
+            raise ir.ShapeError(f"indices must be integers, but are {indices.dtype}")
+        wide = ir.cast(indices, INT64)
+        self.refuse_where((wide < -size) | (wide >= size), indices, f"indices must be from {-size} to {size - 1}")
+        narrow = ir.cast(indices, INT32)
+        return ir.where(narrow < 0, narrow + size, narrow)
 
     def trains(self, *nodes: Node) -> bool:
         """Whether this is a training step in which a weight behind these nodes learns."""
@@ -72,8 +96,9 @@ class Context:
         if fresh:
             self.updates.append(fresh)
 
-    def random_key(self, seed: int) -> Node:
-        """A key that no other node has. In training it changes with the step; otherwise `seed` fixes it."""
+    def random_key(self, seed: float | None) -> Node:
+        """A key that no other node has. It changes with the training step, or else with the run."""
         self._random_streams += 1
-        key = self.training.key if self.training else ir.constant(seed % 2**31, INT32)
-        return ir.mix(self._random_streams, key)
+        if self.training:
+            return ir.mix(self._random_streams, self.training.key)
+        return ir.mix(self._random_streams, ir.mix(ir.placeholder(RUN_COUNT, (), INT32), hash(seed or 0) % 2**31))

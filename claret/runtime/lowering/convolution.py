@@ -1,25 +1,17 @@
-"""Convolution and pooling."""
+"""Convolution."""
 
-import functools
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
-from claret.geometry import FLOAT32, Shape, Window, ceil_div
+from claret.geometry import Window, ceil_div
 from claret.runtime import ir
 from claret.runtime.ir import Node
 from claret.runtime.lowering.context import Context
-from claret.runtime.lowering.registry import lower_directly, lowers
-
-lower_directly(
-    GlobalAveragePool=lambda x: ir.reduce_mean(x, range(2, x.ndim)),
-    GlobalMaxPool=lambda x: ir.reduce_max(x, range(2, x.ndim)),
-)
+from claret.runtime.lowering.registry import lowers
 
 
-def _window(
+def window_for(
     x: Node,
     kernel_shape: Sequence[int],
     strides: Sequence[int] = (),
@@ -46,14 +38,14 @@ def _halves(total: int, auto_pad: str) -> tuple[int, int]:
     return (small, total - small) if auto_pad == "SAME_UPPER" else (total - small, small)
 
 
-def _with_bias(y: Node, bias: Node | None) -> Node:
+def with_bias(y: Node, bias: Node | None) -> Node:
     return y if bias is None else y + ir.along(bias, 1, y.ndim)
 
 
 @lowers("Conv")
 def conv(_: Context, x: Node, weight: Node, bias: Node | None = None, *, group: int = 1, **sliding: Any) -> Node:
-    window = _window(x, **{"kernel_shape": weight.shape[2:], **sliding})
-    return _with_bias(ir.conv(x, weight, window, group), bias)
+    window = window_for(x, **{"kernel_shape": weight.shape[2:], **sliding})
+    return with_bias(ir.conv(x, weight, window, group), bias)
 
 
 @lowers("ConvTranspose")
@@ -69,7 +61,7 @@ def conv_transpose(
     auto_pad: str = "NOTSET",
     **sliding: Any,
 ) -> Node:
-    window = _window(x, **{"kernel_shape": weight.shape[2:], **sliding})
+    window = window_for(x, **{"kernel_shape": weight.shape[2:], **sliding})
     rank = len(window.kernel)
     covered = [
         (n - 1) * stride + span for n, stride, span in zip(x.shape[2:], window.strides, window.spans, strict=True)
@@ -84,33 +76,4 @@ def conv_transpose(
     pads = tuple((before, max(0, -overhang)) for (before, _), overhang in zip(crops, overhangs, strict=True))
     shape = (x.shape[0], weight.shape[1] * group, *(n - sum(pad) for n, pad in zip(covered, pads, strict=True)))
     y = ir.conv_input_gradient(x, weight, replace(window, pads=pads), group, shape)
-    return _with_bias(ir.pad(y, [(0, 0), (0, 0), *((0, max(0, overhang)) for overhang in overhangs)]), bias)
-
-
-def _rounded_up(window: Window, extents: Shape) -> Window:
-    """With padding for one more window where part of it overhangs, unless it would start in the padding."""
-    pads = []
-    for extent, (before, after), span, stride in zip(extents, window.pads, window.spans, window.strides, strict=True):
-        last = ceil_div(extent + before + after - span, stride) * stride
-        pads.append((before, after if last >= extent + before else last + span - extent - before))
-    return replace(window, pads=tuple(pads))
-
-
-@lowers("MaxPool")
-def max_pool(_: Context, x: Node, *, ceil_mode: int = 0, storage_order: int = 0, **sliding: Any) -> Node:
-    window = _window(x, **sliding)
-    floats = x if x.dtype.kind == "f" else ir.cast(x, FLOAT32)  # exact: the op takes only 8-bit integers
-    return ir.cast(ir.max_pool(floats, _rounded_up(window, x.shape[2:]) if ceil_mode else window), x.dtype)
-
-
-@lowers("AveragePool")
-def average_pool(_: Context, x: Node, *, ceil_mode: int = 0, count_include_pad: int = 0, **sliding: Any) -> Node:
-    window = _window(x, **sliding)
-    sums = ir.sum_pool(x, _rounded_up(window, x.shape[2:]) if ceil_mode else window)
-    counts = []
-    for axis, (before, after) in enumerate(window.pads):
-        starts, extent = np.arange(sums.shape[2 + axis]) * window.strides[axis] - before, x.shape[2 + axis]
-        visited = np.add.outer(starts, np.arange(window.kernel[axis]) * window.dilations[axis])
-        counts.append((visited < extent + after if count_include_pad else (visited >= 0) & (visited < extent)).sum(1))
-    divisors = np.maximum(functools.reduce(np.multiply.outer, counts), 1)
-    return sums * ir.constant(1 / (divisors if np.ptp(divisors) else divisors.max()), x.dtype)
+    return with_bias(ir.pad(y, [(0, 0), (0, 0), *((0, max(0, overhang)) for overhang in overhangs)]), bias)

@@ -1,12 +1,16 @@
 """The normalization layers."""
 
+import functools
 import math
+import operator
+from collections.abc import Sequence
 
 from claret.errors import InputError
 from claret.runtime import ir
 from claret.runtime.ir import Node
 from claret.runtime.lowering.context import Context
-from claret.runtime.lowering.registry import UnsupportedError, lowers
+from claret.runtime.lowering.reductions import norm, root
+from claret.runtime.lowering.registry import lowers
 
 
 def _affine(x: Node, scale: Node, bias: Node) -> Node:
@@ -29,10 +33,13 @@ def batch_norm(
     training_mode: int = 0,
     spatial: int = 1,
 ) -> list[Node]:
-    if not spatial and scale.ndim > 1:
-        raise UnsupportedError("statistics for each position (spatial=0)")
+    if not spatial and scale.ndim > 1:  # statistics for each position
+        flat = (ir.merge_axes(tensor, 0) for tensor in (scale, bias, mean, variance))
+        return [
+            ir.reshape(batch_norm(context, ir.merge_axes(x, 1), *flat, epsilon=epsilon, momentum=momentum)[0], x.shape)
+        ]
     learns = context.trains(scale, bias)
-    if not learns and not training_mode:
+    if not learns and not training_mode and not any(context.node.outputs[1:]):
         return [_affine(x - ir.along(mean, 1, x.ndim), scale / ir.sqrt(variance + epsilon), bias)]
 
     axes = (0, *range(2, x.ndim))
@@ -51,7 +58,7 @@ def batch_norm(
         unbiased = batch_variance * (count / (count - 1))
         context.update({mean: lambda old: blend(old, batch_mean), variance: lambda old: blend(old, unbiased)})
     y = _affine(ir.normalize(x, axes, epsilon), scale, bias)
-    return [y, blend(mean, batch_mean), blend(variance, batch_variance)]
+    return [y, blend(mean, batch_mean), blend(variance, batch_variance), batch_mean, batch_variance]
 
 
 @lowers("InstanceNormalization")
@@ -87,6 +94,30 @@ def layer_norm(
     return [y if bias is None else y + bias, mean, 1 / ir.sqrt(variance + epsilon)]
 
 
-@lowers("RMSNormalization")
-def rms_norm(_: Context, x: Node, scale: Node, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1) -> Node:
-    return x * (1 / ir.sqrt(ir.reduce_mean(x * x, range(ir.axis_of(axis, x.ndim), x.ndim)) + epsilon)) * scale
+@lowers("RMSNormalization", "SimplifiedLayerNormalization")
+def rms_norm(
+    _: Context, x: Node, scale: Node, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+) -> list[Node]:
+    inverse = 1 / ir.sqrt(ir.reduce_mean(x * x, range(ir.axis_of(axis, x.ndim), x.ndim)) + epsilon)
+    return [x * inverse * scale, inverse]
+
+
+@lowers("MeanVarianceNormalization")
+def mean_variance_norm(context: Context, x: Node, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9) -> Node:
+    mean, variance = ir.moments(x, tuple(context.axes(axes, x.ndim)))
+    return (x - mean) / (root(variance, 2) + epsilon)
+
+
+@lowers("LpNormalization")
+def lp_norm(_: Context, x: Node, *, axis: int = -1, p: int = 2) -> Node:
+    length = norm(x, [ir.axis_of(axis, x.ndim)], p)
+    return x / ir.where(ir.equal(length, 0), 1, length)
+
+
+@lowers("LRN")
+def local_response_norm(
+    _: Context, x: Node, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
+) -> Node:
+    squares = ir.pad_axis(x * x, 1, (size - 1) // 2, size // 2)
+    neighbours = (ir.take_range(squares, 1, range(first, first + x.shape[1])) for first in range(size))
+    return x * ir.exp(ir.log(functools.reduce(operator.add, neighbours) * (alpha / size) + bias) * -beta)

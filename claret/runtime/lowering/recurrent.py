@@ -12,7 +12,13 @@ from claret.runtime.lowering.context import Context
 from claret.runtime.lowering.registry import UnsupportedError, lowers
 
 Activation = Callable[[Node], Node]
-_PARAMETERS = {"LeakyRelu": 1, "Elu": 1, "ThresholdedRelu": 1, "HardSigmoid": 2}  # alpha, or alpha and beta
+_FUNCTIONS: dict[str, Callable[..., Node]] = {
+    **ACTIVATIONS,
+    "Affine": lambda x, alpha=1.0, beta=0.0: x * alpha + beta,
+    "ScaledTanh": lambda x, alpha=1.0, beta=1.0: ir.tanh(x * beta) * alpha,
+}
+# How many parameters each takes: alpha, or alpha and beta.
+_PARAMETERS = {"LeakyRelu": 1, "Elu": 1, "ThresholdedRelu": 1, "HardSigmoid": 2, "Affine": 2, "ScaledTanh": 2}
 
 
 @dataclass(frozen=True)
@@ -141,14 +147,14 @@ def _activations(
     names: Sequence[str], alphas: Sequence[float], betas: Sequence[float], clip: float | None
 ) -> list[Activation]:
     """Each function that has parameters takes the next of the listed values."""
-    by_name = {name.lower(): name for name in ACTIVATIONS}
+    by_name = {name.lower(): name for name in _FUNCTIONS}
     supplies = {"alpha": list(alphas), "beta": list(betas)}
     functions: list[Activation] = []
     for given in names:
         if (name := by_name.get(given.lower())) is None:
             raise UnsupportedError(f"the activation {given}")
         keywords = {key: left.pop(0) for key, left in list(supplies.items())[: _PARAMETERS.get(name, 0)] if left}
-        functions.append(functools.partial(_activate, functools.partial(ACTIVATIONS[name], **keywords), clip))
+        functions.append(functools.partial(_activate, functools.partial(_FUNCTIONS[name], **keywords), clip))
     return functions
 
 

@@ -1,6 +1,7 @@
-"""The Reduce family, ArgMax and ArgMin."""
+"""The Reduce family, ArgMax and ArgMin, and running sums and products."""
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 
 from claret.geometry import BOOL, FLOAT64, INT32, INT64
@@ -18,11 +19,38 @@ def _log_sum_exp(x: Node, axes: Sequence[int]) -> Node:
     return ir.log(ir.reduce_sum(ir.exp(x - shift), axes)) + shift
 
 
-def _norm(x: Node, axes: Sequence[int]) -> Node:
-    """The gradient at zero is zero, as in PyTorch, where the root's own would be NaN."""
-    squares = ir.reduce_sum(x * x, axes)
-    is_zero = ir.equal(squares, 0)
-    return ir.where(is_zero, 0, ir.sqrt(ir.where(is_zero, 1, squares)))
+def root(powers: Node, p: int) -> Node:
+    """The last step of a p-norm. The gradient at zero is zero, as in PyTorch, where the root's own would be NaN."""
+    if p == 1:
+        return powers
+    is_zero = ir.equal(powers, 0)
+    safe = ir.where(is_zero, 1, powers)
+    return ir.where(is_zero, 0, ir.sqrt(safe) if p == 2 else ir.power(safe, 1 / p))
+
+
+def norm(x: Node, axes: Sequence[int], p: int = 2) -> Node:
+    return root(ir.reduce_sum(x * x if p == 2 else ir.power(ir.absolute(x), p), axes), p)
+
+
+def _product(x: Node, axes: Sequence[int]) -> Node:
+    """By halves, so that the product rule gives the gradient, zeros and all."""
+    for axis in axes:
+        if not x.shape[axis]:
+            x = ir.full(ir.replaced(x.shape, axis, 1), 1, x.dtype)
+        while (extent := x.shape[axis]) > 1:
+            first, second, odd = ir.split(x, axis, [extent // 2, extent // 2, extent % 2])
+            x = ir.concat([first * second, odd], axis) if extent % 2 else first * second
+    return x
+
+
+def running(combine: Callable[[Node, Node], Node], x: Node, axis: int) -> Node:
+    """Each element combined with all before it, in log2(n) parallel rounds."""
+    extent, reach = x.shape[axis], 1
+    while reach < extent:
+        done, later = ir.split(x, axis, [reach, extent - reach])
+        x = ir.concat([done, combine(ir.take_range(x, axis, range(extent - reach)), later)], axis)
+        reach *= 2
+    return x
 
 
 def _in_floats(reducer: Reducer) -> Reducer:
@@ -42,7 +70,8 @@ _REDUCERS: dict[str, Reducer] = {
     "ReduceMin": _with_bools(ir.reduce_min),
     "ReduceSumSquare": lambda x, axes: ir.reduce_sum(x * x, axes),
     "ReduceL1": lambda x, axes: ir.reduce_sum(ir.absolute(x), axes),
-    "ReduceL2": _in_floats(_norm),
+    "ReduceL2": _in_floats(norm),
+    "ReduceProd": _product,
     "ReduceLogSum": _in_floats(lambda x, axes: ir.log(ir.reduce_sum(x, axes))),
     "ReduceLogSumExp": _in_floats(_log_sum_exp),
 }
@@ -63,23 +92,38 @@ def _reduce(
     return _squeezed(reducer(x, chosen), chosen, keepdims)
 
 
+def first_extremum(reducer: Reducer, x: Node, axis: int, last: bool = False) -> Node:
+    """Its int32 position, with the axis kept. NaN wins."""
+    wins, positions = ir.equal(x, reducer(x, [axis])) | ~ir.equal(x, x), ir.positions(x.shape[axis], axis, x.ndim)
+    if last:
+        return ir.reduce_max(ir.where(wins, positions, 0), [axis])
+    return ir.reduce_min(ir.where(wins, positions, x.shape[axis]), [axis])
+
+
 def _arg_extremum(
     reducer: Reducer, _: Context, x: Node, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
 ) -> Node:
     axis = ir.axis_of(axis, x.ndim)
-    wins, positions = ir.equal(x, reducer(x, [axis])) | ~ir.equal(x, x), ir.positions(x.shape[axis], axis, x.ndim)
-    if select_last_index:
-        index = ir.reduce_max(ir.where(wins, positions, 0), [axis])
-    else:
-        index = ir.reduce_min(ir.where(wins, positions, x.shape[axis]), [axis])
-    return _squeezed(ir.cast(index, INT64), [axis], keepdims)
+    return _squeezed(ir.cast(first_extremum(reducer, x, axis, bool(select_last_index)), INT64), [axis], keepdims)
+
+
+@lowers("CumSum", "CumProd")
+def cumulative(context: Context, x: Node, axis: Node, *, exclusive: int = 0, reverse: int = 0) -> Node:
+    (along,) = context.axes(axis, x.ndim)
+    combine, identity = (operator.add, 0) if context.node.op_type == "CumSum" else (operator.mul, 1)
+    x = ir.flip(x, along) if reverse else x
+    if exclusive and x.size:
+        start = ir.full(ir.replaced(x.shape, along, 1), identity, x.dtype)
+        x = ir.concat([start, ir.take_range(x, along, range(x.shape[along] - 1))], along)
+    totals = running(combine, x, along)
+    return ir.flip(totals, along) if reverse else totals
 
 
 def _squeezed(x: Node, axes: Sequence[int], keepdims: int) -> Node:
-    return x if keepdims else ir.reshape(x, [extent for axis, extent in enumerate(x.shape) if axis not in axes])
+    return x if keepdims else ir.squeeze(x, axes)
 
 
 for _op_type, _reducer in _REDUCERS.items():
     lowers(_op_type)(functools.partial(_reduce, _reducer))
-lowers("ArgMax")(functools.partial(_arg_extremum, ir.reduce_max))
-lowers("ArgMin")(functools.partial(_arg_extremum, ir.reduce_min))
+lowers("ArgMax", gradient=False)(functools.partial(_arg_extremum, ir.reduce_max))
+lowers("ArgMin", gradient=False)(functools.partial(_arg_extremum, ir.reduce_min))

@@ -1,35 +1,38 @@
 """Constants, and the ops that read or change a tensor's shape."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from claret.geometry import BOOL, FLOAT32, INT32, INT64, Array, ceil_div
+from claret.geometry import BOOL, FLOAT32, INT32, INT64, OBJECT, Array, ceil_div
 from claret.runtime import ir
 from claret.runtime.ir import Node
 from claret.runtime.lowering.context import Context, Ints
-from claret.runtime.lowering.registry import UnsupportedError, lower_directly, lowers
+from claret.runtime.lowering.registry import UnsupportedError, lower_directly, lower_without_gradient, lowers
+from claret.runtime.model.tensors import densify
 
 lower_directly(
     Identity=lambda x: x,
-    Size=lambda x: ir.constant(x.size, INT64),
-    Shape=lambda x, start=0, end=None: ir.constant(x.shape[start:end], INT64),
     Transpose=lambda x, perm=None: ir.permute(x, range(x.ndim)[::-1] if perm is None else perm),
     Concat=lambda *parts, axis: ir.concat(parts, ir.axis_of(axis, parts[0].ndim)),
+)
+lower_without_gradient(
+    Size=lambda x: ir.constant(x.size, INT64),
+    Shape=lambda x, start=0, end=None: ir.constant(x.shape[start:end], INT64),
 )
 
 
 @lowers("Constant")
 def constant(_: Context, **attribute: Any) -> Node:
+    """The usual form, a tensor, is one of the model's stored tensors and does not come here."""
     ((form, value),) = attribute.items()
-    if form not in ("value", "value_float", "value_floats", "value_int", "value_ints"):
-        raise UnsupportedError(f"the attribute {form}")
-    return ir.constant(value, None if form == "value" else FLOAT32 if "float" in form else INT64)
+    if form == "sparse_value":
+        return ir.constant(densify(value))
+    return ir.constant(value, {"value_float": FLOAT32, "value_int": INT64, "value_string": OBJECT}[form.rstrip("s")])
 
 
-@lowers("ConstantOfShape")
+@lowers("ConstantOfShape", gradient=False)
 def constant_of_shape(context: Context, shape: Node, *, value: Array | None = None) -> Node:
     fill = np.zeros((), FLOAT32) if value is None else value.reshape(())
     return ir.broadcast(ir.constant(fill), context.ints(shape))
@@ -37,8 +40,10 @@ def constant_of_shape(context: Context, shape: Node, *, value: Array | None = No
 
 @lowers("Range")
 def arange(context: Context, start: Node, limit: Node, delta: Node, *, stash_type: int = 1) -> Node:
-    first, end, step = (context.value(bound).item() for bound in (start, limit, delta))
-    return ir.constant(first + np.arange(max(0, math.ceil((end - first) / step))) * step, start.dtype)
+    """Only the count shapes the plan, so positions that start further on at each call are not traced again."""
+    span, step = context.value(limit - start).item(), context.value(delta).item()
+    count = max(0, ceil_div(span, step) if start.dtype.kind == "i" else math.ceil(start.dtype.type(span / step)))
+    return ir.reshape(start, ()) + ir.constant(np.arange(count), start.dtype) * ir.reshape(delta, ())
 
 
 @lowers("Reshape")
@@ -57,7 +62,7 @@ def flatten(_: Context, x: Node, *, axis: int = 1) -> Node:
 @lowers("Squeeze")
 def squeeze(context: Context, x: Node, axes: Ints | None = None) -> Node:
     dropped = [axis for axis, n in enumerate(x.shape) if n == 1] if axes is None else context.axes(axes, x.ndim)
-    return ir.reshape(x, [extent for axis, extent in enumerate(x.shape) if axis not in dropped])
+    return ir.squeeze(x, dropped)
 
 
 @lowers("Unsqueeze")
@@ -80,11 +85,29 @@ def tile(context: Context, x: Node, repeats: Node) -> Node:
     return ir.reshape(ir.broadcast(spaced, [size for pair in pairs for size in pair]), [a * b for a, b in pairs])
 
 
+@lowers("DepthToSpace")
+def depth_to_space(_: Context, x: Node, *, blocksize: int, mode: str = "DCR") -> Node:
+    batch, depth, height, width = x.shape
+    channels, block = depth // blocksize**2, (blocksize, blocksize)
+    parts, order = {"DCR": ((*block, channels), (0, 3, 4, 1, 5, 2)), "CRD": ((channels, *block), (0, 1, 4, 2, 5, 3))}[
+        mode
+    ]
+    spread = ir.permute(ir.reshape(x, (batch, *parts, height, width)), order)
+    return ir.reshape(spread, (batch, channels, height * blocksize, width * blocksize))
+
+
+@lowers("SpaceToDepth")
+def space_to_depth(_: Context, x: Node, *, blocksize: int, mode: str = "DCR") -> Node:
+    batch, channels, height, width = x.shape
+    blocks = ir.reshape(x, (batch, channels, height // blocksize, blocksize, width // blocksize, blocksize))
+    return ir.merge_axes(ir.permute(blocks, {"DCR": (0, 3, 5, 1, 2, 4), "CRD": (0, 1, 3, 5, 2, 4)}[mode]), 1, 4)
+
+
 @lowers("Split")
 def split(
     context: Context, x: Node, split: Ints | None = None, *, axis: int = 0, num_outputs: int | None = None
-) -> Sequence[Node]:
-    axis, parts = ir.axis_of(axis, x.ndim), num_outputs or context.output_count
+) -> list[Node]:
+    axis, parts = ir.axis_of(axis, x.ndim), num_outputs or len(context.node.outputs)
     if split is not None:
         return ir.split(x, axis, context.ints(split))
     size = ceil_div(x.shape[axis], parts)
@@ -125,10 +148,10 @@ def pad(
         x, first = ir.take_range(x, axis, kept), min(max(0, before), added)
         sides[axis] = (first, added - first)
     if mode == "constant":
-        fill = context.value(value).ravel().tolist() if isinstance(value, Node) else [value]
-        if not any(fill):
+        fill = (ir.reshape(value, ()) if value.size else 0) if isinstance(value, Node) else value or 0
+        if not (context.value(fill) if isinstance(fill, Node) and context.is_fixed(fill) else fill):
             return ir.pad(x, sides)
-        return ir.where(ir.pad(ir.full(x.shape, 1, BOOL), sides), ir.pad(x, sides), fill[0])
+        return ir.where(ir.pad(ir.full(x.shape, 1, BOOL), sides), ir.pad(x, sides), fill)
     if mode not in ("reflect", "edge", "wrap"):
         raise UnsupportedError(f"the mode {mode!r}")
     for axis, side in enumerate(sides):

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 
 import onnx
 
@@ -9,8 +10,9 @@ from claret.errors import InputError, ModelError
 from claret.geometry import Array
 from claret.runtime.model import files
 from claret.runtime.model.files import FilePath
+from claret.runtime.model.structure import Structure, opsets_of
 from claret.runtime.model.tensors import TensorSpec, overwrite, spec_of
-from claret.runtime.model.weights import find_weights, stored_tensors
+from claret.runtime.model.weights import find_weights
 
 
 class Model:
@@ -23,13 +25,16 @@ class Model:
             raise ModelError(f"{name} is not a whole ONNX model: it has no graph with outputs")
         if not proto.opset_import:
             raise ModelError(f"{name} is not a whole ONNX model: it names no opset, so it may be cut short")
-        if outside := [label for label, tensor, _ in stored_tensors(graph) if tensor.external_data]:
-            raise ModelError(f"{name} keeps {outside[0]!r} in an external file; load it by its path")
         self.proto = proto
-        self.opsets = {"" if entry.domain == "ai.onnx" else entry.domain: entry.version for entry in proto.opset_import}
-        self.weights = find_weights(graph)
-        initializers = {tensor.name for tensor in graph.initializer}
-        self.inputs: list[TensorSpec] = [spec_of(value) for value in graph.input if value.name not in initializers]
+        self.opsets = opsets_of(proto.opset_import)
+        self.structure = Structure(graph, self.opsets, proto.functions)
+        if outside := [label for label, stored in self.structure.stored.items() if stored.tensor.external_data]:
+            raise ModelError(f"{name} keeps {outside[0]!r} in an external file; load it by its path")
+        self.weights = find_weights(self.structure)
+        needed = set(self.structure.main.inputs)
+        self.inputs: list[TensorSpec] = [spec_of(value) for value in graph.input if value.name in needed]
+        # Initializers that are listed as inputs too. A run may pass other values for them.
+        self.overridable = [replace(spec_of(value), optional=True) for value in graph.input if value.name not in needed]
         self.outputs: list[TensorSpec] = [spec_of(value) for value in graph.output]
 
     def __repr__(self) -> str:

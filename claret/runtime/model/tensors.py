@@ -1,30 +1,42 @@
 """ONNX's tensors and types as numpy's."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Literal
 
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
 from claret.errors import ModelError
-from claret.geometry import FLOAT32, Array, DType
+from claret.geometry import FLOAT32, OBJECT, Array, DType
 
 _WIDENED = {"float16", "bfloat16"}
 
 
 @dataclass(frozen=True)
 class TensorSpec:
-    """An input or output. A dimension is a number, the name of a dynamic axis, or None; so is an unknown shape."""
+    """An input or output. A dimension is a number, the name of a dynamic axis, or None; so is an unknown shape.
+
+    For a sequence, `shape` and `dtype` are those of its items; for a map, of its values. Strings are `object`.
+    """
 
     name: str
     shape: tuple[int | str | None, ...] | None
     dtype: DType
+    kind: Literal["tensor", "sequence", "map", "sequence of maps"] = "tensor"
+    optional: bool = False
 
     @property
     def shape_text(self) -> str:
         if self.shape is None:
             return "[any shape]"
         return f"[{', '.join('?' if extent is None else str(extent) for extent in self.shape)}]"
+
+    @property
+    def type_text(self) -> str:
+        tensor = f"{'string' if self.dtype == OBJECT else self.dtype}{self.shape_text}"
+        text = {"tensor": tensor, "sequence": f"sequence of {tensor}"}.get(self.kind, self.kind)
+        return f"optional {text}" if self.optional else text
 
 
 def dtype_of(element_type: int) -> DType:
@@ -66,9 +78,27 @@ def overwrite(tensor: onnx.TensorProto, values: Array) -> None:
 
 
 def spec_of(value: onnx.ValueInfoProto) -> TensorSpec:
-    tensor = value.type.tensor_type
+    return spec_of_type(value.name, value.type)
+
+
+def spec_of_type(name: str, declared: onnx.TypeProto) -> TensorSpec:
+    if declared.HasField("optional_type"):
+        return replace(spec_of_type(name, declared.optional_type.elem_type), optional=True)
+    if declared.HasField("map_type"):
+        return TensorSpec(name, None, spec_of_type(name, declared.map_type.value_type).dtype, "map")
+    if declared.HasField("sequence_type"):
+        item = spec_of_type(name, declared.sequence_type.elem_type)
+        return replace(item, kind="sequence of maps" if item.kind == "map" else "sequence")
+    tensor = declared.tensor_type
     shape = tuple(map(_dimension, tensor.shape.dim)) if tensor.HasField("shape") else None
-    return TensorSpec(value.name, shape, dtype_of(tensor.elem_type) if tensor.elem_type else np.dtype(object))
+    return TensorSpec(name, shape, dtype_of(tensor.elem_type) if tensor.elem_type else OBJECT)
+
+
+def densify(sparse: onnx.SparseTensorProto) -> Array:
+    values, indices = to_array(sparse.values), to_array(sparse.indices)
+    dense = np.zeros(tuple(sparse.dims), values.dtype)
+    dense[np.unravel_index(indices, dense.shape) if indices.ndim == 1 else tuple(indices.T)] = values
+    return dense
 
 
 def _dimension(dimension: onnx.TensorShapeProto.Dimension) -> int | str | None:

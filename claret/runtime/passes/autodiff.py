@@ -6,16 +6,20 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from claret.errors import ModelError
+from claret.geometry import FLOAT16, FLOAT32, FLOAT64
 from claret.runtime import ir
 from claret.runtime.ir.node import Kind, Node, in_order
 from claret.runtime.ir.views import PAD
+
+_FLOATS = (FLOAT16, FLOAT32, FLOAT64)
 
 
 def gradients(result: Node, sources: Sequence[Node]) -> list[Node | None]:
     """The gradient of the sum of `result` by each source, or None where the result does not depend on it."""
     nodes, varying = in_order([result]), set(sources)
     for node in nodes:
-        if node.dtype.kind == "f" and not varying.isdisjoint(node.inputs):
+        # A host function's results pass through an object, and must not drop their gradient unnoticed.
+        if (node.dtype in _FLOATS or node.dtype.hasobject) and not varying.isdisjoint(node.inputs):
             varying.add(node)
 
     terms: dict[Node, list[Node]] = defaultdict(list, {result: [ir.full(result.shape, 1, result.dtype)]})

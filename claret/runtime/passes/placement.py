@@ -61,10 +61,10 @@ def place(graph: Graph, policy: Policy) -> tuple[Graph, list[Placement]]:
 def _obstacle(node: Node, policy: Policy) -> str:
     """Why the device cannot run a node; empty if it can."""
     if node.op.kind is Kind.HOST:
-        return "it is a Python function"
+        return str(node.attrs["reason"])
     for tensor in (node, *node.inputs):
         if tensor.dtype not in STORED_AS:
-            return f"the OpenCL kernels have no {tensor.dtype}"
+            return f"the OpenCL kernels have no {'strings' if tensor.dtype.hasobject else tensor.dtype}"
         stored = tensor.inputs[0] if tensor.op is BROADCAST else tensor
         if tensor.size > MAX_ELEMENTS or stored.size * tensor.dtype.itemsize > policy.largest_buffer:
             return f"a tensor of shape {list(tensor.shape)} is larger than one device buffer can be"

@@ -65,7 +65,7 @@ def _folded(node: Node) -> Node:
     if node.op is BROADCAST:
         return node.with_inputs([_folded(node.inputs[0])]) if node.inputs[0].op is RESHAPE else node
     if node.op.kind is Kind.VIEW and (fill := uniform_value(node.inputs[0])) is not None:
-        return ir.broadcast(ir.constant(np.full((1,) * node.ndim, fill)), node.shape)
+        return ir.broadcast(ir.constant(np.full((1,) * node.ndim, fill, node.dtype)), node.shape)
     values = [value for source in node.inputs if (value := _stored(source)) is not None]
     return ir.constant(compute(node, values)) if node.inputs and len(values) == len(node.inputs) else node
 

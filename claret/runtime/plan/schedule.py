@@ -8,7 +8,7 @@ from claret.cl_kernels.codegen.launch import Launch, Recorder, Target
 from claret.cl_kernels.codegen.view import View
 from claret.cl_kernels.launchers import maps, reductions
 from claret.cl_kernels.launchers.registry import ANCHORS, ASSEMBLIES
-from claret.geometry import INT32, Shape
+from claret.geometry import INT32, Combine, Shape
 from claret.runtime.ir.graph import Graph
 from claret.runtime.ir.indexing import GATHER
 from claret.runtime.ir.node import Kind, Node
@@ -16,7 +16,7 @@ from claret.runtime.ir.views import BROADCAST, uniform_value
 from claret.runtime.passes.fusion import Fusion, Group
 from claret.runtime.passes.layout import Layout
 
-_COMBINES: dict[str, expr.Combine] = {"sum": "sum", "max": "max", "min": "min"}
+_COMBINES: dict[str, Combine] = {"sum": "sum", "max": "max", "min": "min"}
 
 
 @dataclass

@@ -1,10 +1,11 @@
 """Which weights train."""
 
 import fnmatch
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
-from claret.errors import InputError, ModelError, suggest
+from claret.errors import InputError, ModelError, suggest, warn
 from claret.runtime.model.model import Model
+from claret.runtime.model.training_form import merged_weights
 from claret.runtime.model.weights import Role
 
 Patterns = Sequence[str] | str | None
@@ -33,6 +34,15 @@ def select_trainable(model: Model, trainable: Patterns, frozen: Patterns) -> lis
     if not chosen:
         raise InputError("no weight is left to train: check `trainable` and `frozen`")
     return [name for name in roles if name in chosen]
+
+
+def warn_of_merged(model: Model, trainable: Container[str]) -> None:
+    if groups := [" = ".join([name, *others]) for name, others in merged_weights(model).items() if name in trainable]:
+        warn(
+            f"the exporter stored these weights once because they were equal, so they will train as one: "
+            f"{'; '.join(groups)}. Pass separate_merged=True (--separate-merged) to train each by itself, or False if "
+            "they are meant to be tied"
+        )
 
 
 def _matches(argument: str, patterns: Sequence[str] | str, names: list[str]) -> dict[str, list[str]]:

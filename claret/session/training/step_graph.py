@@ -9,7 +9,7 @@ from claret.errors import ModelError, NonFiniteError
 from claret.geometry import FLOAT32, INT32, Array, DType
 from claret.runtime import ir
 from claret.runtime.ir import Check, Node, Origin
-from claret.runtime.ir.indexing import SCATTER_ADD
+from claret.runtime.ir.indexing import SCATTER
 from claret.runtime.ir.views import PERMUTE, RESHAPE
 from claret.runtime.plan.state import StateStore
 from claret.session.training.losses import Loss
@@ -54,7 +54,7 @@ def finite_checks(loss: Node, gradients: Mapping[str, Node], statistics: list[di
 
 def _finite(value: Node, message: str) -> Check:
     # Looking past rearrangements lets the check share the kernel that makes the values.
-    while value.op in (RESHAPE, PERMUTE, SCATTER_ADD):
+    while value.op in (RESHAPE, PERMUTE, SCATTER):
         value = value.inputs[0]
     with ir.originating(value.origin):
         return Check(ir.non_finite(value), lambda _: NonFiniteError(message))

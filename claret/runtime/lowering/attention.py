@@ -1,0 +1,188 @@
+"""Attention in the forms that ONNX gives no function body: FlexAttention, and onnxruntime's fused ops.
+
+Heads have the axes (batch, head, position, feature).
+"""
+
+import math
+from collections.abc import Sequence
+
+from claret.geometry import INT32
+from claret.runtime import ir
+from claret.runtime.ir import Node
+from claret.runtime.lowering.context import Context
+from claret.runtime.lowering.registry import UnsupportedError, lowers
+from claret.runtime.lowering.scatter import tensor_scatter
+from claret.runtime.lowering.tracer import Subgraph
+from claret.runtime.lowering.values import tensor
+
+
+def _heads(x: Node, count: int) -> Node:
+    batch, length, width = x.shape
+    return ir.move_axis(ir.reshape(x, (batch, length, count, width // count)), 2, 1)
+
+
+def _joined(heads: Node) -> Node:
+    return ir.merge_axes(ir.move_axis(heads, 1, 2), 2)
+
+
+def _by_group(a: Node, b: Node) -> Node:
+    """A product in which consecutive heads of `a` may share one head of `b`."""
+    batch, heads, rows, depth = a.shape
+    if heads == b.shape[1]:
+        return ir.matmul(a, b)
+    product = ir.matmul(ir.reshape(a, (batch, b.shape[1], heads // b.shape[1] * rows, depth)), b)
+    return ir.reshape(product, (batch, heads, rows, b.shape[-1]))
+
+
+def _scores(query: Node, key: Node, scale: float | None) -> Node:
+    return _by_group(query, ir.transposed(key)) * (scale or 1 / math.sqrt(query.shape[-1]))
+
+
+@lowers("ai.onnx.preview.FlexAttention")
+def flex_attention(
+    _: Context,
+    query: Node,
+    key: Node,
+    value: Node,
+    *,
+    scale: float | None = None,
+    score_mod: Subgraph | None = None,
+    prob_mod: Subgraph | None = None,
+    softmax_precision: int | None = None,
+) -> Node:
+    scores = _scores(query, key, scale)
+    shares = ir.softmax(tensor(*score_mod(scores)) if score_mod else scores, [3])
+    return _by_group(ir.cast(tensor(*prob_mod(shares)) if prob_mod else shares, value.dtype), value)
+
+
+def _attend(
+    query: Node, key: Node, value: Node, mask: Node | None, bias: Node | None, *, scale: float | None = None,
+    unidirectional: int = 0, mask_filter_value: float = -10000.0,
+) -> Node:  # fmt: skip
+    scores = _scores(query, key, scale)
+    (batch, _, length, total), keys = scores.shape, ir.positions(scores.shape[3], 3, 4)
+    if bias is not None:
+        scores = scores + bias
+    if mask is not None:
+        scores = scores + ir.where(_attended(mask, batch, keys), 0, ir.constant(mask_filter_value, scores.dtype))
+    if unidirectional:
+        scores = ir.where(keys <= ir.positions(length, 2, 4) + (total - length), scores, -math.inf)
+    return _joined(_by_group(ir.softmax(scores, [3]), value))
+
+
+def _attended(mask: Node, batch: int, keys: Node) -> Node:
+    """From each sample's length, its end and start, or a flag for each key or each pair of query and key."""
+    if mask.ndim in (2, 3):
+        return ir.unsqueeze(mask if mask.ndim == 3 else ir.unsqueeze(mask, 1), 1) > 0
+    if mask.shape not in ((batch,), (2 * batch,)):
+        raise UnsupportedError(f"a mask of shape {list(mask.shape)}")
+    end, *start = (ir.along(part, 0, 4) for part in ir.split(ir.cast(mask, INT32), 0, [batch] * (mask.size // batch)))
+    return (keys < end) & (keys >= start[0]) if start else keys < end
+
+
+@lowers("com.microsoft.Attention")
+def projected_attention(
+    _: Context, x: Node, weight: Node, bias: Node | None = None, mask: Node | None = None, past: Node | None = None,
+    attention_bias: Node | None = None, past_length: Node | None = None, *, num_heads: int,
+    qkv_hidden_sizes: Sequence[int] = (), do_rotary: int = 0, rotary_embedding_dim: int = 0,
+    past_present_share_buffer: int = 0, **options: float,
+) -> list[Node]:  # fmt: skip
+    if do_rotary or past_present_share_buffer:
+        raise UnsupportedError("do_rotary or past_present_share_buffer")
+    projected = ir.matmul(x, weight) if bias is None else ir.matmul(x, weight) + bias
+    parts = ir.split(projected, 2, qkv_hidden_sizes or [weight.shape[1] // 3] * 3)
+    query, key, value = (_heads(part, num_heads) for part in parts)
+    if past is not None:
+        key, value = ir.concat([ir.select(past, 0, 0), key], 2), ir.concat([ir.select(past, 0, 1), value], 2)
+    y = _attend(query, key, value, mask, attention_bias, **options)  # type: ignore[arg-type]
+    return [y, ir.stack([key, value], 0)] if key.shape == value.shape else [y]
+
+
+@lowers("com.microsoft.MultiHeadAttention")
+def multi_head_attention(
+    _: Context, query: Node, key: Node | None = None, value: Node | None = None, bias: Node | None = None,
+    mask: Node | None = None, attention_bias: Node | None = None, past_key: Node | None = None,
+    past_value: Node | None = None, *shared_buffer: Node | None, num_heads: int, **options: float,
+) -> list[Node]:  # fmt: skip
+    if shared_buffer:
+        raise UnsupportedError("a past that shares its buffer with the present")
+    # A tensor of rank 5 packs several operands: (batch, position, head, operand, feature).
+    given = [x for x in (query, key, value) if x]
+    parts = [
+        part
+        for x in given
+        for part in ([ir.merge_axes(ir.select(x, 3, at), 2) for at in range(x.shape[3])] if x.ndim == 5 else [x])
+    ]
+    if bias is not None:  # keys and values that come as heads have theirs already
+        biases = ir.split(bias, 0, [parts[0].shape[2]] * 2 + [bias.size - 2 * parts[0].shape[2]])
+        parts = [part + shift if part.ndim == 3 else part for part, shift in zip(parts, biases, strict=True)]
+    query, key, value = (_heads(part, num_heads) if part.ndim == 3 else part for part in parts)
+    if past_key and past_value:
+        key, value = ir.concat([past_key, key], 2), ir.concat([past_value, value], 2)
+    return [_attend(query, key, value, mask, attention_bias, **options), key, value]  # type: ignore[arg-type]
+
+
+@lowers("com.microsoft.GroupQueryAttention")
+def group_query_attention(
+    context: Context, query: Node, key: Node | None, value: Node | None, past_key: Node | None, past_value: Node | None,
+    last_positions: Node, total_length: Node, cos: Node | None = None, sin: Node | None = None,
+    position_ids: Node | None = None, attention_bias: Node | None = None, *newer_inputs: Node | None, num_heads: int,
+    kv_num_heads: int, scale: float | None = None, softcap: float = 0.0, local_window_size: int = -1,
+    do_rotary: int = 0, rotary_interleaved: int = 0, smooth_softmax: int = 0, qk_output: int = 0,
+) -> list[Node]:  # fmt: skip
+    if newer_inputs or smooth_softmax > 0:
+        raise UnsupportedError("attention sinks, a smoothed softmax or a quantized cache")
+    if key and value:
+        query, key, value = _heads(query, num_heads), _heads(key, kv_num_heads), _heads(value, kv_num_heads)
+    else:
+        query, key, value = ir.split(_heads(query, num_heads + 2 * kv_num_heads), 1, [num_heads, *[kv_num_heads] * 2])
+    length, total = query.shape[2], context.number(total_length)
+    ends = ir.merge_axes(ir.cast(last_positions, INT32), 0) + 1
+    starts = ends * 0 if length == total else ends - length  # a first prompt is padded on the right
+    positions = ir.unsqueeze(starts, 1) + ir.positions(length, 1, 2)
+    if do_rotary:
+        tables = (tensor(cos), tensor(sin))
+        query, key = (
+            _rotated(context, x, position_ids or positions, *tables, rotary_interleaved) for x in (query, key)
+        )
+
+    def cached(past: Node | None, new: Node) -> Node:
+        past = past or ir.take_range(new, 2, range(0))
+        return tensor_scatter(context, ir.pad_axis(past, 2, 0, max(0, total - past.shape[2])), new, starts, axis=2)
+
+    key, value = cached(past_key, key), cached(past_value, value)
+    scores = _scores(query, ir.take_range(key, 2, range(total)), scale)
+    scores = ir.tanh(scores / softcap) * softcap if softcap else scores
+    scores = scores + attention_bias if attention_bias else scores
+    ago = ir.unsqueeze(ir.unsqueeze(positions, 1), 3) - ir.positions(total, 3, 4)
+    seen = (ago >= 0) & (ago < local_window_size) if local_window_size > 0 else ago >= 0
+    shares = ir.softmax(ir.where(seen, scores, -math.inf), [3])
+    return [_joined(_by_group(shares, ir.take_range(value, 2, range(total)))), key, value]
+
+
+@lowers("com.microsoft.RotaryEmbedding")
+def rotary_embedding(
+    context: Context, x: Node, positions: Node, cos: Node, sin: Node, *, interleaved: int = 0, num_heads: int = 0,
+    rotary_embedding_dim: int = 0, scale: float = 1.0, is_packed_batching: int = 0,
+) -> Node:  # fmt: skip
+    heads = x if x.ndim == 4 else _heads(x, num_heads or x.shape[2] // (2 * cos.shape[1]))
+    if positions.ndim < 2:  # only the first is given
+        positions = ir.cast(positions, INT32) + ir.positions(heads.shape[2], 1, 2)
+    if rotary_embedding_dim:
+        cos, sin = (ir.take_range(table, 1, range(rotary_embedding_dim // 2)) for table in (cos, sin))
+    turned = _rotated(context, heads, positions, cos, sin, interleaved)
+    return turned if x.ndim == 4 else _joined(turned)
+
+
+def _rotated(context: Context, heads: Node, positions: Node, cos: Node, sin: Node, interleaved: int) -> Node:
+    rows, pairs = context.checked_indices(positions, cos.shape[0]), cos.shape[1]
+    cos, sin = (ir.unsqueeze(ir.gather(table, rows, 0), 1) for table in (cos, sin))
+    halves = (
+        (range(0, 2 * pairs, 2), range(1, 2 * pairs, 2)) if interleaved else (range(pairs), range(pairs, 2 * pairs))
+    )
+    first, second = (ir.take_range(heads, 3, half) for half in halves)
+    turned = ir.merge_axes(
+        ir.stack([first * cos - second * sin, second * cos + first * sin], 4 if interleaved else 3), 3
+    )
+    rest = ir.take_range(heads, 3, range(2 * pairs, heads.shape[3]))
+    return ir.concat([turned, rest], 3) if rest.shape[3] else turned

@@ -1,0 +1,185 @@
+"""Lets a model that was exported for one batch size take any other.
+
+The model is traced at the size that it was made for. Where a later trace meets a Reshape, Resize, Concat or initial
+state that has that size baked in, the first trace shows which axis to stretch. That is a guess, so it is used only
+once a batch has given, on numpy, what its rows give one by one. Otherwise the rows are traced one after another.
+"""
+
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from claret.errors import ClaretError, InputError, warn
+from claret.geometry import Array
+from claret.runtime import ir
+from claret.runtime.ir import Node
+from claret.runtime.ir.evaluate import LeafReader, Probe, evaluate
+from claret.runtime.ir.leaves import STATE
+from claret.runtime.ir.node import Values, in_order
+from claret.runtime.lowering import tracer
+from claret.runtime.lowering.context import Context, Training
+from claret.runtime.lowering.stretching import Batch, Calls, Recorder, Stretcher
+from claret.runtime.lowering.values import Value
+from claret.runtime.model.model import Model
+
+_MOST_VERDICTS = 32
+
+
+class BatchTracer:
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self._verdicts: dict[Hashable, Calls | None] = {}
+
+    def trace(
+        self, probe: Probe, training: Training | None, inputs: Mapping[str, Value], weights: Mapping[str, Node]
+    ) -> tuple[Context, dict[str, Value]]:
+        """The trace's context, and the model's outputs by name."""
+        context = Context(probe, training)
+        if (batch := self._other_than_declared(inputs)) is None:
+            try:
+                return context, tracer.trace(self._model, context, inputs, weights)
+            except InputError:  # exporters also call an axis dynamic while a 1 is baked in behind it
+                if (batch := self._dynamic(inputs)) is None or not self._stretchable(batch, probe, inputs, weights):
+                    raise
+            context = Context(probe, training)
+        if (calls := self._stretchable(batch, probe, inputs, weights)) is None:
+            return context, self._row_by_row(batch, context, inputs, weights)
+        return context, tracer.trace(self._model, context, inputs, weights, Stretcher(calls, batch))
+
+    def _first_axes(self, inputs: Mapping[str, Value]) -> dict[str, tuple[int | str | None, int]]:
+        """Declared and given."""
+        tensors = ((spec, x) for spec in self._model.inputs if isinstance(x := inputs[spec.name], Node))
+        return {spec.name: (spec.shape[0], x.shape[0]) for spec, x in tensors if spec.shape}
+
+    def _other_than_declared(self, inputs: Mapping[str, Value]) -> Batch | None:
+        axes = self._first_axes(inputs)
+        changes = {(native, size) for native, size in axes.values() if isinstance(native, int) and native != size}
+        if not changes:
+            return None
+        native, size = changes.pop()
+        if changes or not native:
+            raise tracer.blame("they do not make a batch of one size", self._model, inputs)
+        return Batch(frozenset(name for name, (declared, n) in axes.items() if n == size != declared), native, size)
+
+    def _dynamic(self, inputs: Mapping[str, Value]) -> Batch | None:
+        sizes = {name: n for name, (declared, n) in self._first_axes(inputs).items() if not isinstance(declared, int)}
+        size = next(iter(sizes.values()), 1)
+        return None if size == 1 else Batch(frozenset(name for name in sizes if sizes[name] == size), 1, size)
+
+    def _stretchable(
+        self, batch: Batch, probe: Probe, inputs: Mapping[str, Value], weights: Mapping[str, Node]
+    ) -> Calls | None:
+        key = tuple(x.shape[name in batch.names :] if isinstance(x, Node) else None for name, x in inputs.items())
+        if (batch.names, key) in self._verdicts:
+            return self._verdicts[batch.names, key]
+        trial = _Trial(self._model, batch, probe.read, inputs, weights)
+        calls = trial.confirmed_calls()
+        if not trial.decisions and len(self._verdicts) < _MOST_VERDICTS:
+            self._verdicts[batch.names, key] = calls
+        return calls
+
+    def _row_by_row(
+        self, batch: Batch, context: Context, inputs: Mapping[str, Value], weights: Mapping[str, Node]
+    ) -> dict[str, Value]:
+        def refusal(reason: str) -> Exception:
+            problem = f"it was exported for a batch of {batch.native}, and {reason}"
+            return tracer.blame(f"{problem}; export it with a dynamic batch axis", self._model, inputs)
+
+        if batch.native != 1 or not batch.size:
+            raise refusal("another batch would not give what its parts give")
+        rows = []
+        for at in range(batch.size):
+            row = _with_batch(inputs, batch, lambda _, x, at=at: ir.take_range(x, 0, range(at, at + 1)))  # type: ignore[misc]
+            rows.append(tracer.trace(self._model, context, row, weights))
+        if context.updates:
+            raise refusal("BatchNorm cannot learn from samples that pass it one by one")
+        outputs: dict[str, Value] = {}
+        for name in rows[0]:
+            parts = [x for row in rows if isinstance(x := row[name], Node) and x.shape[:1] == (1,)]
+            if len(parts) != batch.size or len({part.shape for part in parts}) != 1:
+                raise refusal(f"its output {name!r} has no batch axis")
+            outputs[name] = ir.concat(parts, 0)
+        warn(
+            "the model was exported for a batch of 1, and cannot take several samples together, so they run one by "
+            "one; export it with a dynamic batch axis for more speed",
+        )
+        return outputs
+
+
+def _with_batch(inputs: Mapping[str, Value], batch: Batch, change: Callable[[str, Node], Node]) -> dict[str, Value]:
+    return {name: change(name, x) if name in batch.names and isinstance(x, Node) else x for name, x in inputs.items()}
+
+
+@dataclass
+class _Trial:
+    """Runs two native batches on numpy, apart and together."""
+
+    model: Model
+    batch: Batch
+    read: LeafReader
+    inputs: Mapping[str, Value]
+    weights: Mapping[str, Node]
+    decisions: list[bool] = field(default_factory=list)  # for each value that a trace needed: did the samples make it?
+    _random: np.random.Generator = field(default_factory=lambda: np.random.default_rng(0))
+    _known: Values = field(default_factory=dict)
+
+    def confirmed_calls(self) -> Calls | None:
+        native, recorder = self.batch.native, Recorder()
+        samples = {name: self._samples(self.inputs[name]) for name in sorted(self.batch.names)}
+        first = self._run(samples, slice(native), recorder)  # an error here is not about the batch
+        try:
+            second = self._run(samples, slice(native, None), None)
+            together = self._run(
+                samples, slice(None), Stretcher(recorder.calls, Batch(self.batch.names, native, 2 * native))
+            )
+        except ClaretError:
+            return None
+        agrees = len(together) == len(first) == len(second) and all(map(_is_both, together, first, second))
+        return recorder.calls if agrees and not any(self.decisions) else None
+
+    def _samples(self, x: Value) -> Array:
+        """The caller's own, since only they are sure to be valid; with noise, since zeros would confirm anything."""
+        assert isinstance(x, Node)
+        rows = np.resize(self.read(x), (2 * self.batch.native, *x.shape[1:]))
+        if x.dtype.kind != "f":
+            return rows
+        rows = np.nan_to_num(rows, posinf=0, neginf=0)
+        return np.asarray(rows + self._random.random(rows.shape) * (np.abs(rows).max(initial=0) or 1) / 4, x.dtype)
+
+    def _leaf(self, leaf: Node) -> Array:
+        """A head that starts as zeros would hide a mistake too."""
+        value = self.read(leaf)
+        is_blank = leaf.op is STATE and leaf.ndim > 1 and not value.any()
+        return self._random.random(leaf.shape).astype(leaf.dtype) if is_blank else value
+
+    def _run(self, samples: Mapping[str, Array], rows: slice, adapt: tracer.Adapter | None) -> list[Array]:
+        leaves = {name: ir.placeholder(name, x[rows].shape, x.dtype) for name, x in samples.items()}
+        self._known = {node: x for node, x in self._known.items() if node.op is STATE}
+        self._known |= {leaves[name]: x[rows] for name, x in samples.items()}
+
+        def measure(node: Node) -> Array:
+            self.decisions.append(not set(leaves.values()).isdisjoint(in_order([node])))
+            return evaluate(node, self._leaf, self._known)
+
+        inputs = _with_batch(self.inputs, self.batch, lambda name, _: leaves[name])
+        outputs = tracer.trace(self.model, Context(Probe(self._leaf, measure)), inputs, self.weights, adapt).values()
+        tensors = (x for value in outputs for x in (value if isinstance(value, tuple) else [value]) if x)
+        return [evaluate(x, self._leaf, self._known) for x in tensors]
+
+
+def _is_both(together: Array, first: Array, second: Array) -> bool:
+    if first.shape != second.shape:
+        return False
+    if together.shape == first.shape:  # it does not depend on the samples
+        return _close(together, first) and _close(together, second)
+    if together.ndim != first.ndim:
+        return _close(together, np.stack([first, second]))
+    axis = next(axis for axis in range(first.ndim) if together.shape[axis] != first.shape[axis])
+    return _close(together, np.concatenate([first, second], axis))
+
+
+def _close(got: Array, want: Array) -> bool:
+    if got.shape != want.shape or want.dtype.kind != "f":
+        return got.shape == want.shape and (want.dtype.hasobject or np.array_equal(got, want))
+    return np.allclose(got, want, 1e-3, 1e-5 * np.abs(want[np.isfinite(want)]).max(initial=0), equal_nan=True)

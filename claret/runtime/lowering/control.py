@@ -1,0 +1,108 @@
+"""If, Loop and Scan. The branch that is taken and each trip are traced in line, so gradients need nothing more."""
+
+import itertools
+from collections.abc import Sequence
+
+from claret.errors import ModelError
+from claret.geometry import BOOL, FLOAT32, INT64, OBJECT
+from claret.runtime import ir
+from claret.runtime.ir import Node
+from claret.runtime.lowering.context import Context
+from claret.runtime.lowering.registry import UnsupportedError, lowers
+from claret.runtime.lowering.tracer import Subgraph
+from claret.runtime.lowering.values import Value, tensor
+from claret.runtime.model.tensors import spec_of_type, working_dtype
+
+MOST_TRIPS = 10_000
+
+
+@lowers("If")
+def if_(context: Context, condition: Node, *, then_branch: Subgraph, else_branch: Subgraph) -> list[Value]:
+    return then_branch() if context.number(condition) else else_branch()
+
+
+@lowers("Loop")
+def loop(
+    context: Context, most: Node | None = None, going: Node | None = None, *initial: Value, body: Subgraph
+) -> list[Value]:
+    carried, trips = list(initial), list[Sequence[Value]]()
+    still_going = ir.full(going.shape if going else (), 1, BOOL)
+    for trip in itertools.count() if most is None else range(context.number(most)):
+        if going is not None and not context.number(going):
+            break
+        if trip == MOST_TRIPS:
+            raise ModelError(f"{context.origin} has not ended after {MOST_TRIPS} trips")
+        condition, *results = body(ir.constant(trip, INT64), still_going, *carried)
+        going, carried = tensor(condition), results[: len(carried)]
+        trips.append(results[len(carried) :])
+    return [*carried, *_stacked(trips, body, 1 + len(carried))]
+
+
+@lowers("Scan")
+def scan(
+    context: Context,
+    *inputs: Node | None,
+    body: Subgraph,
+    num_scan_inputs: int,
+    directions: Sequence[int] = (),
+    scan_input_axes: Sequence[int] = (),
+    scan_input_directions: Sequence[int] = (),
+    scan_output_axes: Sequence[int] = (),
+    scan_output_directions: Sequence[int] = (),
+) -> list[Node]:
+    if context.opset < 9:
+        return _scan_each_sample(context, inputs[0], list(map(tensor, inputs[1:])), body, num_scan_inputs, directions)
+    tensors, states = list(map(tensor, inputs)), len(inputs) - num_scan_inputs
+    for at, axis in enumerate(scan_input_axes, states):
+        tensors[at] = ir.move_axis(tensors[at], ir.axis_of(axis, tensors[at].ndim), 0)
+    results = _scan(tensors, body, states, scan_input_directions)
+    for at, backwards in enumerate(scan_output_directions, states):
+        results[at] = ir.flip(results[at], 0) if backwards else results[at]
+    for at, axis in enumerate(scan_output_axes, states):
+        results[at] = ir.move_axis(results[at], 0, ir.axis_of(axis, results[at].ndim))
+    return results
+
+
+def _scan(inputs: list[Node], body: Subgraph, states: int, directions: Sequence[int]) -> list[Node]:
+    carried = inputs[:states]
+    scanned = [ir.flip(x, 0) if back else x for x, back in itertools.zip_longest(inputs[states:], directions)]
+    if len(lengths := {x.shape[0] for x in scanned}) != 1:
+        raise ir.ShapeError(f"the scanned inputs must have one length, but have {sorted(lengths)}")
+    trips: list[Sequence[Value]] = []
+    for trip in range(lengths.pop()):
+        results = body(*carried, *(ir.select(x, 0, trip) for x in scanned))
+        carried = list(map(tensor, results[:states]))
+        trips.append(results[states:])
+    return carried + _stacked(trips, body, states)
+
+
+def _scan_each_sample(
+    context: Context, lengths: Node | None, inputs: list[Node], body: Subgraph, scanned: int, directions: Sequence[int]
+) -> list[Node]:
+    """Opset 8, where every tensor has a batch axis, and each sample a length of its own."""
+    states, (batch, longest, *_) = len(inputs) - scanned, inputs[-1].shape
+    if not batch:
+        raise UnsupportedError("an empty batch in opset 8")
+    samples = []
+    for sample, length in enumerate(context.ints(lengths) if lengths else [longest] * batch):
+        rows = [ir.select(x, 0, sample) for x in inputs]
+        results = _scan(
+            rows[:states] + [ir.take_range(x, 0, range(length)) for x in rows[states:]], body, states, directions
+        )
+        samples.append(results[:states] + [ir.pad_axis(y, 0, 0, longest - length) for y in results[states:]])
+    return [ir.stack(parts, 0) for parts in zip(*samples, strict=True)]
+
+
+def _stacked(trips: list[Sequence[Value]], body: Subgraph, first: int) -> list[Node]:
+    """The body's outputs from `first` on, over all trips. With no trips, only their declared types are known."""
+    if trips:
+        return [ir.stack(list(map(tensor, parts)), 0) for parts in zip(*trips, strict=True)]
+    specs = (spec_of_type("", declared) for declared in body.body.output_types[first:])
+    return [
+        ir.full(
+            (0, *(extent if isinstance(extent, int) else 0 for extent in spec.shape or ())),
+            0,
+            FLOAT32 if spec.dtype == OBJECT else working_dtype(spec.dtype),
+        )
+        for spec in specs
+    ]

@@ -1,0 +1,179 @@
+"""Quantized tensors, and products of them."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from claret.geometry import FLOAT32, FLOAT64, INT32, DType
+from claret.runtime import ir
+from claret.runtime.ir import Node
+from claret.runtime.lowering.casts import converted
+from claret.runtime.lowering.context import Context
+from claret.runtime.lowering.convolution import window_for, with_bias
+from claret.runtime.lowering.registry import UnsupportedError, lowers
+from claret.runtime.model.tensors import dtype_of
+
+_UINT8 = np.dtype(np.uint8)
+_DEEPEST_FLOAT32_SUM = 2**24 // 255**2  # float32 adds this many products of bytes exactly
+
+
+def _spread(values: Node, x: Node, axis: int, block_size: int = 0) -> Node:
+    """A scale or zero point, shaped to broadcast over `x`: one in all, one along an axis, or one for each block."""
+    if values.size == 1:
+        return ir.reshape(values, ())
+    axis = ir.axis_of(axis, x.ndim)
+    if block_size:
+        return ir.gather(values, ir.constant(np.arange(x.shape[axis]) // block_size, INT32), axis)
+    return ir.along(values, axis, x.ndim) if values.ndim == 1 else values
+
+
+def _centred(x: Node, zero: Node | None, axis: int, block_size: int = 0, dtype: DType = FLOAT32) -> Node:
+    return (
+        converted(x, dtype)
+        if zero is None
+        else converted(x, dtype) - _spread(converted(zero, dtype), x, axis, block_size)
+    )
+
+
+@lowers("QuantizeLinear", "com.microsoft.QuantizeLinear", gradient=False)
+def quantize(
+    _: Context,
+    x: Node,
+    scale: Node,
+    zero: Node | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+    saturate: int = 1,
+    precision: int = 0,
+) -> Node:
+    dtype = zero.dtype if zero else dtype_of(output_dtype) if output_dtype else _UINT8
+    steps = converted(x, FLOAT32) / _spread(converted(scale, FLOAT32), x, axis, block_size)
+    steps = converted(steps, dtype_of(precision)) if precision else steps
+    shift = 0 if zero is None else _spread(converted(zero, steps.dtype), x, axis, block_size)
+    if "int" not in dtype.name:
+        return converted(steps + shift, dtype, saturate)
+    limits = ml_dtypes.iinfo(dtype)  # type: ignore[no-untyped-call]
+    return converted(ir.clip(ir.rint(steps) + shift, limits.min, limits.max), dtype)
+
+
+@lowers("DequantizeLinear", "com.microsoft.DequantizeLinear")
+def dequantize(
+    _: Context,
+    x: Node,
+    scale: Node,
+    zero: Node | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+) -> Node:
+    factors = scale if scale.dtype == FLOAT64 else converted(scale, FLOAT32)
+    y = _centred(x, zero, axis, block_size, factors.dtype) * _spread(factors, x, axis, block_size)
+    return converted(y, dtype_of(output_dtype)) if output_dtype else y
+
+
+@lowers("DynamicQuantizeLinear", gradient=False)
+def quantize_dynamically(context: Context, x: Node) -> list[Node]:
+    low = ir.minimum(ir.reshape(ir.reduce_min(x, range(x.ndim)), ()), 0)
+    high = ir.maximum(ir.reshape(ir.reduce_max(x, range(x.ndim)), ()), 0)
+    scale = ir.where(ir.equal(low, high), 1, (high - low) / 255)
+    zero = ir.cast(ir.rint(ir.clip(-low / scale, 0, 255)), _UINT8)
+    return [quantize(context, x, scale, zero), scale, zero]
+
+
+def _exactly(product: Callable[[Node, Node], Node], a: Node, b: Node, depth: int) -> Node:
+    """A product of whole numbers, in the narrowest float that cannot round its sums."""
+    dtype = FLOAT32 if depth <= _DEEPEST_FLOAT32_SUM else FLOAT64
+    return product(ir.cast(a, dtype), ir.cast(b, dtype))
+
+
+def _matmul(a: Node, b: Node, a_zero: Node | None, b_zero: Node | None) -> Node:
+    return _exactly(ir.matmul, _centred(a, a_zero, -2), _centred(b, b_zero, -1), a.shape[-1])
+
+
+def _conv(x: Node, weight: Node, x_zero: Node | None, weight_zero: Node | None, group: int = 1, **sliding: Any) -> Node:
+    window = window_for(x, **{"kernel_shape": weight.shape[2:], **sliding})
+    operands = _centred(x, x_zero, 1), _centred(weight, weight_zero, 0)
+    return _exactly(lambda a, b: ir.conv(a, b, window, group), *operands, math.prod(weight.shape[1:]))
+
+
+@lowers("MatMulInteger", gradient=False)
+def matmul_integer(_: Context, a: Node, b: Node, a_zero: Node | None = None, b_zero: Node | None = None) -> Node:
+    return ir.cast(_matmul(a, b, a_zero, b_zero), INT32)
+
+
+@lowers("ConvInteger", gradient=False)
+def conv_integer(
+    _: Context, x: Node, weight: Node, x_zero: Node | None = None, weight_zero: Node | None = None, **attributes: Any
+) -> Node:
+    return ir.cast(_conv(x, weight, x_zero, weight_zero, **attributes), INT32)
+
+
+@lowers("QLinearMatMul", gradient=False)
+def matmul_quantized(
+    context: Context,
+    a: Node,
+    a_scale: Node,
+    a_zero: Node,
+    b: Node,
+    b_scale: Node,
+    b_zero: Node,
+    scale: Node,
+    zero: Node,
+) -> Node:
+    sums = ir.cast(_matmul(a, b, a_zero, b_zero), FLOAT32)
+    return quantize(context, sums * (_spread(a_scale, a, -2) * _spread(b_scale, b, -1)), scale, zero)
+
+
+@lowers("QLinearConv", gradient=False)
+def conv_quantized(
+    context: Context, x: Node, x_scale: Node, x_zero: Node, weight: Node, weight_scale: Node, weight_zero: Node,
+    scale: Node, zero: Node, bias: Node | None = None, **attributes: Any,
+) -> Node:  # fmt: skip
+    sums = ir.cast(with_bias(ir.cast(_conv(x, weight, x_zero, weight_zero, **attributes), INT32), bias), FLOAT32)
+    return quantize(context, sums * (x_scale * _spread(weight_scale, sums, 1)), scale, zero)
+
+
+@lowers("com.microsoft.MatMulIntegerToFloat", gradient=False)
+def matmul_to_float(
+    _: Context, a: Node, b: Node, a_scale: Node, b_scale: Node, a_zero: Node | None = None, b_zero: Node | None = None,
+    bias: Node | None = None,
+) -> Node:  # fmt: skip
+    y = ir.matmul(_centred(a, a_zero, -2), _centred(b, b_zero, -1)) * (
+        _spread(a_scale, a, -2) * _spread(b_scale, b, -1)
+    )
+    return y if bias is None else y + bias
+
+
+@lowers("com.microsoft.DynamicQuantizeMatMul", gradient=False)
+def matmul_dynamically(
+    context: Context, x: Node, b: Node, b_scale: Node, b_zero: Node | None = None, bias: Node | None = None
+) -> Node:
+    a, a_scale, a_zero = quantize_dynamically(context, x)
+    return matmul_to_float(context, a, b, a_scale, b_scale, a_zero, b_zero, bias)
+
+
+@lowers("com.microsoft.MatMulNBits")
+def matmul_packed(
+    _: Context, x: Node, packed: Node, scales: Node, zeros: Node | None = None, groups: Node | None = None,
+    bias: Node | None = None, *, K: int, N: int, block_size: int, bits: int = 4, accuracy_level: int = 0,
+) -> Node:  # fmt: skip
+    if groups is not None or 8 % bits:
+        raise UnsupportedError("reordered groups, or a number of bits that does not divide 8")
+    blocks = scales.size // N
+
+    def unpacked(tensor: Node, count: int) -> Node:
+        fields = ir.shift_right(ir.reshape(tensor, (N, tensor.size // N, 1)), ir.constant(range(0, 8, bits), _UINT8))
+        return ir.cast(ir.take_range(ir.merge_axes(ir.bit_and(fields, 2**bits - 1), 1), 1, range(count)), x.dtype)
+
+    if zeros is not None:
+        zeros = ir.reshape(unpacked(zeros, blocks) if zeros.dtype == _UINT8 else zeros, (N, blocks, 1))
+    levels = ir.reshape(unpacked(packed, blocks * block_size), (N, blocks, block_size)) - (zeros or 2 ** (bits - 1))
+    weight = ir.take_range(ir.merge_axes(levels * ir.reshape(scales, (N, blocks, 1)), 1), 1, range(K))
+    y = ir.matmul(x, ir.transposed(weight))
+    return y if bias is None else y + bias

@@ -1,0 +1,72 @@
+"""The long tail that is not tensor arithmetic, served on the host by onnx's reference implementation."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from onnx import helper
+
+from claret.errors import ClaretError, ModelError
+from claret.geometry import FLOAT32, OBJECT, Array
+from claret.runtime import ir
+from claret.runtime.ir import Node
+from claret.runtime.lowering.context import Context
+from claret.runtime.lowering.registry import lowers
+from claret.runtime.model.structure import Op
+from claret.runtime.model.tensors import working_dtype
+
+REASON = "onnx's reference implementation serves it"
+
+_DEFAULT = (
+    "DequantizePacked", "ImageDecoder", "MelWeightMatrix", "RegexFullMatch", "StringConcat", "StringNormalizer",
+    "StringSplit", "TfIdfVectorizer",
+)  # fmt: skip
+_OPTIMIZERS = ("Adagrad", "Adam", "Momentum")
+_ML = ("ArrayFeatureExtractor", "LabelEncoder", "Binarizer", "Imputer", "TreeEnsemble")
+# These give float32 by their schemas, where the reference follows its input.
+_ML_IN_FLOAT32 = (
+    "FeatureVectorizer", "LinearClassifier", "LinearRegressor", "Normalizer", "OneHotEncoder", "Scaler",
+    "SVMClassifier", "SVMRegressor", "TreeEnsembleClassifier", "TreeEnsembleRegressor",
+)  # fmt: skip
+
+
+@lowers(
+    *_DEFAULT,
+    *(f"ai.onnx.preview.training.{name}" for name in _OPTIMIZERS),
+    *(f"ai.onnx.ml.{name}" for name in _ML + _ML_IN_FLOAT32),
+    route="reference",
+    gradient=False,
+)
+def by_reference(context: Context, *inputs: Node | None, **_: Any) -> list[Node]:
+    op = context.node
+    return ir.host_results(functools.partial(_run, op), [x for x in inputs if x], context.value, REASON)
+
+
+def _run(op: Op, *arrays: Array) -> list[Array]:
+    try:
+        results = [np.asarray(result) for result in _evaluator(op)(arrays)]
+    except ImportError as error:
+        raise ModelError(f"{op} needs a package that is not installed: {error}") from error
+    except Exception as error:  # the reference raises whatever numpy or its own checks do
+        shapes = ", ".join(f"{array.dtype}{list(array.shape)}" for array in arrays)
+        raise ClaretError(f"{op} failed on {shapes}: {error.__cause__ or error}") from error
+    narrow = op.proto.op_type in _ML_IN_FLOAT32
+    return [
+        y.astype(
+            OBJECT if y.dtype.kind == "U" else FLOAT32 if narrow and y.dtype.kind == "f" else working_dtype(y.dtype)
+        )
+        for y in results
+    ]
+
+
+@functools.lru_cache(64)  # building one takes long for a forest
+def _evaluator(op: Op) -> Callable[[Sequence[Array]], Sequence[Any]]:
+    from onnx.reference import ReferenceEvaluator  # slow to import
+
+    node = op.standalone()
+    node.output[:] = [f"out{at}" for at in range(len(node.output))]
+    names = [name for name in node.input if name]
+    inputs, outputs = (list(map(helper.make_empty_tensor_value_info, group)) for group in (names, node.output))
+    evaluator = ReferenceEvaluator(helper.make_graph([node], op.name, inputs, outputs), opsets={node.domain: op.opset})
+    return lambda arrays: list(evaluator.run(None, dict(zip(names, arrays, strict=True))))

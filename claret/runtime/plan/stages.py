@@ -1,0 +1,166 @@
+"""Cuts a run into stages wherever its trace needs a value that can change.
+
+An If's condition or a NonZero's count decides what the rest of the graph is. The work that leads to such a decision is
+a plan of its own, and its result picks the next plan, so a session's plans form a tree. A stage hands on the tensors
+that later ones read, and nothing is computed twice. Most models decide nothing, and have one stage.
+"""
+
+from collections import ChainMap, defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from claret.cl_kernels.launchers.registry import ANCHORS
+from claret.geometry import Array
+from claret.runtime import ir
+from claret.runtime.ir.graph import Graph
+from claret.runtime.ir.leaves import INPUT
+from claret.runtime.ir.node import Kind, Node, in_order
+from claret.runtime.opencl.allocator import Buffer
+from claret.runtime.passes.placement import Placement
+from claret.runtime.plan.replay import HostReplay
+
+_LARGEST_SHAPE_TENSOR = 64
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    replay: HostReplay
+    placements: list[Placement]
+    held: list[Buffer]
+
+
+@dataclass(eq=False)
+class Stage:
+    plan: Plan
+    decision: str = ""  # the result that picks the next stage; the last stage has none
+    handed_on: frozenset[int] = frozenset()  # positions among the stage's nodes, which every trace numbers alike
+    next: dict[Hashable, "Stage"] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Compiler:
+    for_device: Callable[[Graph], Plan]
+    for_host: Callable[[Graph], Plan]  # for shape arithmetic
+    release: Callable[[Plan], None]
+
+
+class Path:
+    """One run's way down the tree."""
+
+    def __init__(self, roots: dict[Hashable, Stage], signature: Hashable, inputs: Mapping[str, Array]) -> None:
+        self.feeds = dict(inputs)  # and what the stages so far have handed on
+        self.stages: list[Stage] = []
+        self._slots = [(roots, signature)]  # where each stage hangs, and then where the next one does
+
+    @property
+    def ahead(self) -> Stage | None:
+        branches, choice = self._slots[-1]
+        return branches.get(choice)
+
+    def enter(self, stage: Stage) -> None:
+        """Add a stage to the path and the tree, and run it unless it is the last."""
+        branches, choice = self._slots[-1]
+        branches[choice] = stage
+        self.stages.append(stage)
+        if stage.decision:
+            self.feeds |= stage.plan.replay.run(self.feeds)
+            value = self.feeds[stage.decision]
+            self._slots.append((stage.next, tuple(value.flat) if value.dtype.hasobject else value.tobytes()))
+
+    def prune(self) -> Iterator[Plan]:
+        """Take the stages that lead nowhere out of the tree, from the end of the path back."""
+        for stage, (branches, choice) in reversed(list(zip(self.stages, self._slots, strict=False))):
+            if not stage.next and branches.get(choice) is stage:
+                yield branches.pop(choice).plan
+
+
+class Cutter:
+    """Answers one trace's requests for values. The stages that the path already has are not run again."""
+
+    def __init__(self, path: Path, compiler: Compiler) -> None:
+        self._path, self._compiler = path, compiler
+        self._members: list[list[Node]] = []  # of each stage; its decision is the last
+        self._owners: dict[Node, tuple[int, int]] = {}  # the stage and position that compute a node
+        self._decided: dict[Node, int] = {}
+        self._from_inputs: set[Node] = set()
+
+    def measure(self, node: Node) -> Array:
+        if node not in self._decided:
+            depth = len(self._members)
+            members = in_order([node], skip=ChainMap[Node, Any](self._owners, self._decided)) or [node]
+            self._members.append(members)
+            for member in members:
+                if member.op is INPUT or not self._from_inputs.isdisjoint(member.inputs):
+                    self._from_inputs.add(member)
+            if depth == len(self._path.stages):
+                last = len(members) - 1
+                self._path.enter(Stage(self._compile(depth, [last]), _name(depth, last), frozenset([last])))
+            # Views cost nothing to make again, and work on weights alone is done ahead by whichever plan needs it.
+            for position, member in enumerate(members):
+                if member in self._from_inputs and _computes(member):
+                    self._owners.setdefault(member, (depth, position))
+            self._decided[node] = depth
+        return self._path.feeds[self._path.stages[self._decided[node]].decision]
+
+    def finish(self, graph: Graph) -> None:
+        """Add the last stage, which does what the others have left."""
+        rest = self._without_earlier(graph, len(self._members)) if self._members else graph
+        self._path.enter(Stage(self._compiler.for_device(rest)))
+
+    def _compile(self, depth: int, handed_on: Iterable[int]) -> Plan:
+        members = self._members[depth]
+        graph = self._without_earlier(Graph({_name(depth, at): members[at] for at in sorted(handed_on)}), depth)
+        is_light = all(map(self._is_shape_arithmetic, filter(_computes, members)))
+        return self._compiler.for_host(graph) if is_light else self._compiler.for_device(graph)
+
+    def _is_shape_arithmetic(self, node: Node) -> bool:
+        tensors = (node, *node.inputs)
+        return (
+            node.op.kind is not Kind.HOST
+            and node.op.name not in ANCHORS
+            and all(x.size <= _LARGEST_SHAPE_TENSOR for x in tensors)
+            and not any(x.dtype.kind == "f" and x in self._from_inputs for x in tensors)
+        )
+
+    def _without_earlier(self, graph: Graph, depth: int) -> Graph:
+        """The graph with constants for the decisions before this depth, and inputs for the other work before it."""
+        new: dict[Node, Node] = {}
+        wanted: dict[int, set[int]] = defaultdict(set)
+        members, pending = set[Node](), list(graph.results())
+        while pending:
+            node = pending.pop()
+            stage, position = self._owners.get(node, (depth, 0))
+            if node in new or node in members:
+                continue
+            if self._decided.get(node, depth) < depth:
+                new[node] = ir.constant(self.measure(node).copy())
+            elif stage < depth:
+                new[node] = ir.placeholder(_name(stage, position), node.shape, node.dtype)
+                wanted[stage].add(position)
+            else:
+                members.add(node)
+                pending += node.inputs
+        for node in sorted(members, key=lambda node: node.serial):
+            new[node] = node.with_inputs(new[source] for source in node.inputs)
+        for stage, positions in wanted.items():
+            self._hand_on(stage, positions)
+        return graph.with_results(new.__getitem__)
+
+    def _hand_on(self, depth: int, positions: set[int]) -> None:
+        """Which tensors later stages read shows only as they are traced, so a stage may have to be compiled again."""
+        stage, feeds = self._path.stages[depth], self._path.feeds
+        if not positions <= stage.handed_on:
+            old, stage.plan = stage.plan, self._compile(depth, stage.handed_on | positions)
+            stage.handed_on |= positions
+            self._compiler.release(old)
+            for name, value in stage.plan.replay.run(feeds).items():
+                feeds.setdefault(name, value)
+
+
+def _computes(node: Node) -> bool:
+    return node.op.kind not in (Kind.LEAF, Kind.VIEW)
+
+
+def _name(depth: int, position: int) -> str:
+    return f"\0stage{depth}/{position}"
