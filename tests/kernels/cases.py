@@ -67,6 +67,11 @@ def integer_arithmetic(a, b):
     return [a + b, a - b, a * b, a / b, ir.maximum(a, b), ir.minimum(a, b), ir.absolute(a), ir.sign(a), a < b]
 
 
+def bits(a, b):
+    unsigned = ir.bitcast(a, np.dtype(np.uint32))
+    return [f(a, b) for f in (ir.bit_and, ir.bit_or, ir.bit_xor, ir.shift_left, ir.shift_right, ir.modulo)] + [unsigned]
+
+
 def logic(a, b, flag):
     return [a <= b, ir.equal(a, b) | (flag & (a < b)), ~flag, ir.non_finite(a / ir.floor(b)), ir.where(flag, a, b)]
 
@@ -84,6 +89,11 @@ CASES = [
         Case(name, getattr(ir, name), ONE)
         for name in ("absolute", "relu", "exp", "expm1", "sin", "cos", "tanh", "sigmoid", "erf")
     ),
+    Case("trigonometry", lambda x: [ir.tan(x), ir.asin(x), ir.acos(x), ir.atan(x)], ONE, low=-0.9, high=0.9),
+    Case("hyperbolic", lambda x: [ir.sinh(x), ir.cosh(x), ir.asinh(x), ir.acosh(x + 2), ir.atanh(x)], ONE, -0.9, 0.9),
+    Case("remainder", lambda a, b: [ir.remainder(a - 1.5, b), ir.modulo(a - 1.5, b)], TWO, low=0.3),
+    Case("straight-through", lambda x: ir.straight_through(x * x, x * x), ONE),
+    Case("bits", bits, [[integers((3, 37), -999, 999, INT32), integers((37,), 0, 9, INT32)]], backward=False),
     *(Case(name, getattr(ir, name), ONE, low=0.1) for name in ("sqrt", "log", "log1p")),
     Case("steps", lambda x: [ir.floor(x), ir.ceil(x), ir.rint(x), ir.sign(x), -x], ONE),
     Case("add-subtract-multiply", lambda a, b: [a + b, a - b, a * b], TWO),
@@ -160,10 +170,19 @@ CASES = [
         lambda x, i: ir.gather(x, i, 2),
         [[(2, 3, 7), integers((19,), 0, 7, INT32)], [(2, 3, 7), np.array(-1, INT32)]],
     ),
+    *(
+        Case(
+            f"scatter-{combine}",
+            lambda x, i, combine=combine: ir.scatter(x, i, 1, 5, combine),
+            [[(3, 11, 19), integers((11,), -5, 5)], [(3, 0, 2), integers((0,), 0, 5)], [(1, 40), integers(40, 0, 5)]],
+        )
+        for combine in ("sum", "product", "max", "min")
+    ),
     Case(
-        "scatter-add",
-        lambda x, i: ir.scatter_add(x, i, 1, 5),
-        [[(3, 11, 19), integers((11,), -5, 5)], [(3, 0, 2), integers((0,), 0, 5)]],
+        "argsort",
+        lambda x: [ir.argsort(ir.floor(x * 3)), ir.argsort(x, descending=True)],
+        [[(3, 37)], [(0, 5)], [(2, 1)], [(1, 9001)], [np.float32([[1, np.nan, -np.inf, 1, np.nan]])]],
+        backward=False,
     ),
     # Matrix products: edge tiles, several blocks of depth, each operand's layouts, and packed weights
     Case(

@@ -6,6 +6,7 @@ import pytest
 from claret.geometry import FLOAT32, FLOAT64
 from claret.runtime import ir
 from claret.runtime.ir.node import PRIMITIVES, Kind, in_order
+from claret.runtime.opencl import devices
 from claret.runtime.passes import autodiff
 from tests.kernels.cases import CASES
 from tests.support import graphs
@@ -38,6 +39,8 @@ def test_matches_float64(case, family):
     ids=str,
 )
 def test_matches_on_other_hardware(name, family, target):
+    if target.get("vector_width", 0) > devices.choose("opencl").verdict.widest_vector:
+        pytest.skip("this driver's compiler has no vectors that wide")
     compare(next(case for case in CASES if case.name == name), family, **target)
 
 

@@ -6,7 +6,7 @@ import pytest
 
 import claret
 from claret.session.cli import app
-from tests.support.models import mlp, normal, serve
+from tests.support.models import mlp, model, normal, serve
 from tests.support.processes import NO_DRIVER, python
 
 X = normal(150, 5)
@@ -115,3 +115,24 @@ def test_without_a_driver_train_uses_numpy_and_demanding_opencl_fails(folder):
     refused = python(*line, "--device", "opencl", **NO_DRIVER)
     assert refused.returncode == 1
     assert re.fullmatch(r"error: device 'opencl' was requested, but no OpenCL driver was found; .*\n", refused.stderr)
+
+
+def test_inspect_names_each_weights_node_and_each_ops_device(command):
+    code, printed = command("inspect model.onnx --shape N=4")
+    assert code == 0
+    assert re.search(r"x +float32\[N, 5\]", printed)
+    assert re.search(r"fc1.weight +float32\[7, 5\] +trainable +Gemm h\n", printed)
+    assert "66 values in 4 tensors" in printed
+    assert re.search(r"a +Tanh +opencl +the device has a kernel", printed)
+    assert "no input or dynamic axis 'M'" in command("inspect model.onnx --shape M=4")[0]
+
+
+def test_run_writes_sequences_and_strings_without_pickle(command, folder):
+    text = (
+        "(float[N, 5] x) => (seq(float[N, 5]) s, string[N, 5] t) { s = SequenceConstruct(x, x)  t = Cast<to = 8>(x) }"
+    )
+    onnx.save(model(text), folder / "odd.onnx")
+    assert command("run odd.onnx --input data.npz --output out.npz --device cpu")[0] == 0
+    with np.load(folder / "out.npz") as written:
+        np.testing.assert_array_equal(written["s.1"], X)
+        np.testing.assert_array_equal(written["t"].astype(np.float32), X)

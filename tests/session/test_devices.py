@@ -47,3 +47,11 @@ def test_the_environment_gives_defaults_and_arguments_override_them(monkeypatch)
     monkeypatch.setenv("CLARET_KERNELS", "tpu")
     with pytest.raises(claret.InputError, match="'tpu'"):
         claret.Session(mlp())
+
+
+def test_a_missing_linker_gives_numpy_and_the_cure_instead_of_an_abort(tmp_path):
+    if not claret.Session(mlp()).device.driver.startswith("3."):
+        pytest.skip("only PoCL 3 calls the linker")
+    result = python("-c", TRAIN, "auto", cwd=ROOT, PATH=str(tmp_path), POCL_CACHE_DIR=str(tmp_path))
+    assert result.returncode == 0, result.stderr
+    assert "install binutils" in result.stderr

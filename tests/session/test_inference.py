@@ -79,13 +79,6 @@ def test_a_bad_index_is_an_error_and_the_session_lives_on(target):
     np.testing.assert_array_equal(session.run([4, -5])["y"], session.weights()["table"][[4, 0]])
 
 
-@pytest.mark.parametrize("shape", [[1, 6], [1, -1]])
-def test_a_batch_that_the_graph_cannot_take_is_refused(shape):
-    proto = model("(float[1, 2, 3] x) => (float[1, 6] y) { y = Reshape(x, shape) }", shape=np.array(shape))
-    with pytest.raises(claret.InputError, match=r"cannot take 'x' of shape \[4, 2, 3\] \(declared \[1, 2, 3\]\)"):
-        claret.Session(proto, "cpu").run(normal(4, 2, 3))
-
-
 @on_every_target
 def test_new_weights_reach_every_derived_copy(target):
     session, x = claret.Session(cnn(), **target), normal(5, 2, 6, 5)

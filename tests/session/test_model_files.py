@@ -66,7 +66,7 @@ def test_unsupported_ops_are_listed_together():
     [
         ("y = MatMul(x, w)", r"MatMul node 'y': cannot multiply .*\[2\] and .*\[3, 3\]"),
         ("y = Add(x, nowhere)", "reads 'nowhere'"),
-        ("a = Relu(y)\ny = Add(x, a)", "reads 'y'"),
+        ("a = Relu(y)\ny = Add(x, a)", "cycle through Relu node"),
         ("y = Relu<colour = 1>(x)", "Relu node 'y'.*colour"),
     ],
 )

@@ -51,11 +51,11 @@ def test_batch_norm_learns_from_the_batch_and_serves_from_its_statistics(form, t
 
 @pytest.mark.parametrize("scale", ["alias", "var"])
 def test_a_statistic_that_an_exporter_merged_with_a_parameter_is_separated(scale):
-    session = claret.TrainSession(batch_norm(scale=scale), losses.MSE(), optim.SGD(lr=0), device="cpu")
+    with pytest.warns(UserWarning, match="no gradient reaches.*'scale'"):
+        session = claret.TrainSession(batch_norm(scale=scale), losses.MSE(), optim.SGD(lr=0), device="cpu")
     assert scale in session.trainable
     x = normal(5, 3, 4)
-    with pytest.warns(UserWarning, match="'scale'"):
-        session.step(x, 0 * x)
+    session.step(x, 0 * x)
     assert session.weights()[scale].tolist() == [1, 2, 3]
     onnx.checker.check_model(session.export())
     np.testing.assert_allclose(session.run(x)["y"], serve(session.export(), {"x": x})[0], atol=1e-5)

@@ -38,7 +38,9 @@ def _softmax(x: Node, axes: Axes) -> Node:
 
 
 def _softmax_derivative(g: Node, y: Node, _: Node, axes: Axes) -> list[Node]:
-    return [y * (g - reduce_sum(g * y, axes))]
+    # A fully masked row is NaN, and attention then replaces it by zeros. Its gradient must not be 0 * NaN.
+    shares = where(equal(y, y), y, 0)
+    return [shares * (g - reduce_sum(g * shares, axes))]
 
 
 def _log_softmax(x: Node, axes: Axes) -> Node:

@@ -77,7 +77,7 @@ def dequantize(
     return converted(y, dtype_of(output_dtype)) if output_dtype else y
 
 
-@lowers("DynamicQuantizeLinear", gradient=False)
+@lowers("DynamicQuantizeLinear")
 def quantize_dynamically(context: Context, x: Node) -> list[Node]:
     low = ir.minimum(ir.reshape(ir.reduce_min(x, range(x.ndim)), ()), 0)
     high = ir.maximum(ir.reshape(ir.reduce_max(x, range(x.ndim)), ()), 0)

@@ -8,7 +8,7 @@ import numpy as np
 from onnx import helper
 
 from claret.errors import ClaretError, ModelError
-from claret.geometry import FLOAT32, OBJECT, Array
+from claret.geometry import FLOAT32, OBJECT, Array, Shape
 from claret.runtime import ir
 from claret.runtime.ir import Node
 from claret.runtime.lowering.context import Context
@@ -23,6 +23,7 @@ _DEFAULT = (
     "StringSplit", "TfIdfVectorizer",
 )  # fmt: skip
 _OPTIMIZERS = ("Adagrad", "Adam", "Momentum")
+_LINEAR = ("LinearClassifier", "LinearRegressor")
 _ML = ("ArrayFeatureExtractor", "LabelEncoder", "Binarizer", "Imputer", "TreeEnsemble")
 # These give float32 by their schemas, where the reference follows its input.
 _ML_IN_FLOAT32 = (
@@ -45,7 +46,10 @@ def by_reference(context: Context, *inputs: Node | None, **_: Any) -> list[Node]
 
 def _run(op: Op, *arrays: Array) -> list[Array]:
     try:
-        results = [np.asarray(result) for result in _evaluator(op)(arrays)]
+        results = [
+            np.asarray(result)
+            for result in _evaluator(op, arrays[0].shape[-1:] if op.proto.op_type in _LINEAR else ())(arrays)
+        ]
     except ImportError as error:
         raise ModelError(f"{op} needs a package that is not installed: {error}") from error
     except Exception as error:  # the reference raises whatever numpy or its own checks do
@@ -61,10 +65,13 @@ def _run(op: Op, *arrays: Array) -> list[Array]:
 
 
 @functools.lru_cache(64)  # building one takes long for a forest
-def _evaluator(op: Op) -> Callable[[Sequence[Array]], Sequence[Any]]:
+def _evaluator(op: Op, features: Shape) -> Callable[[Sequence[Array]], Sequence[Any]]:
     from onnx.reference import ReferenceEvaluator  # slow to import
 
     node = op.standalone()
+    for attribute in node.attribute if features else ():
+        if attribute.name == "coefficients" and "intercepts" in op.attributes:  # onnxruntime ignores any surplus
+            del attribute.floats[len(op.attributes["intercepts"]) * features[0] :]
     node.output[:] = [f"out{at}" for at in range(len(node.output))]
     names = [name for name in node.input if name]
     inputs, outputs = (list(map(helper.make_empty_tensor_value_info, group)) for group in (names, node.output))

@@ -1,5 +1,6 @@
 """The table of lowerings, by ONNX op type. Outside the default domain, the type has the domain in front."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, TypeVar
@@ -44,7 +45,7 @@ def lower_without_gradient(**functions: Callable[..., Value]) -> None:
 
 
 def _without_context(function: Callable[..., Value]) -> Lowering:
-    return lambda _, *inputs, **attributes: function(*inputs, **attributes)
+    return functools.wraps(function)(lambda _, *inputs, **attributes: function(*inputs, **attributes))
 
 
 class UnsupportedError(Exception):

@@ -17,7 +17,7 @@ from claret.runtime.lowering.registry import UnsupportedError, lowers
 def upsample(context: Context, x: Node, scales: Node | Sequence[float], *, mode: str = "nearest") -> Node:
     factors = scales if isinstance(scales, Node) else ir.constant(scales)
     return resize(
-        context, x, None, factors, mode=mode, coordinate_transformation_mode="asymmetric", nearest_mode="floor"
+        context, x, None, factors, mode=mode, coordinate_transformation_mode="asymmetric", nearest_mode="simple"
     )
 
 
@@ -54,7 +54,8 @@ def resize(
             continue
         sources = _sources(coordinate_transformation_mode, extent, count, factor, bound)
         if mode == "nearest":
-            x = _take(x, axis, _nearest(sources, nearest_mode))
+            before_opset_11 = "ceil" if factor < 1 else "floor"  # as onnxruntime has it; the specification is silent
+            x = _take(x, axis, _nearest(sources, before_opset_11 if nearest_mode == "simple" else nearest_mode))
         else:
             taps, weights = _taps(sources, mode, cubic_coeff_a, min(factor, 1) if antialias else 1)
             if exclude_outside:
@@ -90,7 +91,7 @@ def _sources(transformation: str, extent: int, count: int, factor: float, bound:
     """Where each result lies on the input's axis."""
     at, exact = np.arange(count, dtype=np.float64), extent * factor
     centred = (at + 0.5) / factor - 0.5
-    along = at * (extent - 1) / (exact - 1) if exact != 1 else at * 0
+    along = at * (extent - 1) / (count - 1) if count != 1 else at * 0
     start, end = bound
     formulas = {
         "half_pixel": centred,
@@ -99,7 +100,7 @@ def _sources(transformation: str, extent: int, count: int, factor: float, bound:
         "tf_half_pixel_for_nn": centred + 0.5,
         "asymmetric": at / factor,
         "align_corners": along,
-        "tf_crop_and_resize": start * (extent - 1) + (end - start) * (along if exact != 1 else at + (extent - 1) / 2),
+        "tf_crop_and_resize": start * (extent - 1) + (end - start) * (along if count != 1 else at + (extent - 1) / 2),
     }
     if transformation not in formulas:
         raise UnsupportedError(f"the coordinate transformation {transformation!r}")

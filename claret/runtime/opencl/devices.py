@@ -4,13 +4,11 @@ import functools
 import logging
 import os
 import re
-import shutil
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from claret.errors import DeviceError, InputError
-
-_INSTALL = "install your GPU's OpenCL driver, or PoCL for the CPU (Debian: pocl-opencl-icd; conda-forge: pocl)"
+from claret.runtime.opencl.probe import INSTALL, Verdict, verdict_on
 
 
 @dataclass(frozen=True)
@@ -23,12 +21,20 @@ class Device:
     compute_units: int
     memory: int  # bytes
     largest_buffer: int  # bytes
-    problem: str  # why it cannot run kernels, with the cure; empty if it can
     handle: Any = field(repr=False, compare=False)
 
     @property
     def id(self) -> str:
         return f"opencl:{self.index}"
+
+    @functools.cached_property
+    def verdict(self) -> Verdict:
+        return verdict_on(self.handle, self.index)
+
+    @property
+    def problem(self) -> str:
+        """Why it cannot run kernels, with the cure; empty if it can."""
+        return self.verdict.problem
 
     def __str__(self) -> str:
         return f"{self.id} ({self.name})"
@@ -65,8 +71,8 @@ def choose(request: str) -> Device | None:
         if found[index].problem:
             raise DeviceError(f"{found[index]} cannot be used: {found[index].problem}")
         return found[index]
-    if usable := [device for device in found if not device.problem]:
-        return max(usable, key=_merit)
+    if best := next((device for device in sorted(found, key=_merit, reverse=True) if not device.problem), None):
+        return best
     if request == "opencl":
         raise DeviceError(f"device 'opencl' was requested, but {why_no_device()}")
     _announce_numpy()
@@ -92,7 +98,7 @@ def _discover() -> tuple[tuple[Device, ...], str]:
     try:
         platforms = cl.get_platforms()
     except cl.Error:
-        return (), f"no OpenCL driver was found; {_INSTALL}"
+        return (), f"no OpenCL driver was found; {INSTALL}"
     found: list[Device] = []
     for platform in platforms:
         try:
@@ -110,17 +116,7 @@ def _discover() -> tuple[tuple[Device, ...], str]:
                 compute_units=handle.max_compute_units,
                 memory=handle.global_mem_size,
                 largest_buffer=handle.max_mem_alloc_size,
-                problem=_pocl_problem(handle) if is_cpu and "PoCL" in platform.version else "",
                 handle=handle,
             )
             found.append(device)
     return tuple(found), "the OpenCL drivers offer no device (PoCL needs a writable home or POCL_CACHE_DIR)"
-
-
-def _pocl_problem(handle: Any) -> str:
-    """Two faults that must be seen beforehand, since the second aborts the process at the first launch."""
-    if not handle.driver_version.startswith("3."):
-        return ""
-    if handle.name.strip().endswith("-generic"):
-        return f"this PoCL is too old to compile for the processor; {_INSTALL}"
-    return "" if shutil.which("ld") else "PoCL needs the linker `ld` on the PATH; install binutils"

@@ -22,7 +22,7 @@ _LARGEST_GROUP = 256
 
 def target_for(device: Device, family: str | None) -> Target:
     if (family or device.type) == "cpu":
-        native = device.handle.native_vector_width_float
+        native = min(device.handle.native_vector_width_float, device.verdict.widest_vector)
         return Target("cpu", 16 if native >= 16 else 8 if native >= 8 else 4, device.compute_units, 1)
     largest = min(_LARGEST_GROUP, device.handle.max_work_group_size, device.handle.max_work_item_sizes[0])
     return Target("gpu", 1, device.compute_units, 1 << largest.bit_length() - 1)

@@ -39,6 +39,10 @@ ModelPath = Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX file."
 DeviceName = Annotated[
     str | None, typer.Option(help="auto, opencl, opencl:N, or cpu for numpy. Default: CLARET_DEVICE, else auto.")
 ]
+SampleFile = Annotated[Path | None, typer.Option(help="An .npz or .npy of inputs. Default: made-up ones.")]
+SampleShapes = Annotated[
+    list[str] | None, typer.Option(help="For made-up inputs: image=1,3,224,224, or batch=8 for a named axis.")
+]
 
 
 @app.command()
@@ -47,6 +51,18 @@ def devices() -> None:
     from claret.session.cli import reports
 
     reports.print_devices()
+
+
+@app.command()
+def inspect(model: ModelPath, input: SampleFile = None, shape: SampleShapes = None, device: DeviceName = None) -> None:
+    """Show a model's inputs, outputs and weights, and where each op would run."""
+    from claret.session.cli import data, inspection
+
+    loaded = claret.load(model)
+    inputs = data.read_or_make_inputs(input, shape, loaded)
+    inspection.print_model(loaded)
+    with claret.Session(loaded, device=device) as session:
+        inspection.print_placement(session, inputs, made_up=input is None and not shape)
 
 
 @app.command()
@@ -83,6 +99,9 @@ def train(
     batch_size: Annotated[int, typer.Option(min=1)] = 32,
     validation_data: Annotated[Path | None, typer.Option(help="An .npz to evaluate after each epoch.")] = None,
     seed: Annotated[int, typer.Option(min=0, help="Fixes shuffling and Dropout.")] = 0,
+    separate_merged: Annotated[
+        bool | None, typer.Option(help="Whether weights that the exporter merged, being equal, train separately.")
+    ] = None,
     device: DeviceName = None,
 ) -> None:
     """Fine-tune a model on labelled data, and write it as a plain ONNX file."""
@@ -99,7 +118,9 @@ def train(
     thresholds = {"CrossEntropy": None, "NLL": None, "BinaryCrossEntropy": 0.5, "BCEWithLogits": 0.0}
     metrics = [claret.metrics.Accuracy(thresholds[loss.name])] if loss.name in thresholds else []
 
-    with claret.TrainSession(model, getattr(claret.losses, loss.name)(), stepper, seed=seed, device=device) as session:
+    with claret.TrainSession(
+        model, getattr(claret.losses, loss.name)(), stepper, seed=seed, separate_merged=separate_merged, device=device
+    ) as session:
         inputs, labels = files.read_labelled(data, session.model)
         held_out = files.read_labelled(validation_data, session.model) if validation_data else None
         print(f"training {len(session.trainable)} weight tensors on {reports.device_name(session)}", flush=True)

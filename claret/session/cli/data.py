@@ -1,17 +1,20 @@
 """The array files that the commands read and write."""
 
 import os
+import re
 import zipfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from claret.errors import InputError
-from claret.geometry import Array
+from claret.geometry import Array, Shape
 from claret.runtime.model.files import replacing
 from claret.runtime.model.model import Model
+from claret.session.samples import sample_inputs
 
 LABELS = "labels"
 
@@ -27,12 +30,38 @@ def read_labelled(path: Path, model: Model) -> tuple[dict[str, Array], Array]:
     return _inputs_among(arrays, path, model), arrays[LABELS]
 
 
-def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
+def read_or_make_inputs(path: Path | None, shapes: Sequence[str] | None, model: Model) -> dict[str, Any]:
+    """From --input, or else made up to fit the --shape options."""
+    if path is not None and shapes:
+        raise InputError("give --input or --shape, not both")
+    return read_inputs(path, model) if path else sample_inputs(model, dict(map(_parse_shape, shapes or ())))
+
+
+def _parse_shape(option: str) -> tuple[str, Shape]:
+    if not (found := re.fullmatch(r"(.+)=(\d+(?:[,x]\d+)*)", option)):
+        raise InputError(f"--shape must be like image=1,3,224,224 or, for a named axis, batch=8, but is {option!r}")
+    return found[1], tuple(map(int, re.split("[,x]", found[2])))
+
+
+def write_arrays(path: Path, outputs: Mapping[str, Any]) -> None:
     """An .npz, entry by entry: `np.savez` would take an output called "file" for its own argument."""
     with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
-        for name, array in arrays.items():
+        for name, array in (entry for item in outputs.items() for entry in _plain_arrays(*item)):
             with archive.open(f"{name}.npy", "w", force_zip64=True) as entry:
                 np.lib.format.write_array(entry, array, allow_pickle=False)
+
+
+def _plain_arrays(name: str, value: Any) -> Iterator[tuple[str, Array]]:
+    """What an .npz can hold without pickle. Maps become their keys and values, and a sequence its items."""
+    if isinstance(value, np.ndarray):
+        exotic = value.dtype.type.__module__ == "ml_dtypes"
+        yield name, value.astype(str if value.dtype.hasobject else np.float32 if exotic else value.dtype, copy=False)
+    elif value and isinstance(value[0], dict):
+        yield f"{name}.keys", np.array(list(value[0]))
+        yield name, np.array([list(row.values()) for row in value])
+    else:
+        for at, item in enumerate(value or ()):
+            yield from _plain_arrays(f"{name}.{at}", item)
 
 
 def check_writable(path: Path) -> None:

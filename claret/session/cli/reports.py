@@ -1,16 +1,17 @@
 """What the commands print."""
 
 from collections import Counter
-from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from claret.geometry import Array
 from claret.runtime.opencl import devices
 
 if TYPE_CHECKING:
     from claret.session.inference import Session
+
+_WIDEST_COLUMN = 60
 
 
 def device_name(session: "Session") -> str:
@@ -31,11 +32,28 @@ def print_devices() -> None:
         print(f"There is no OpenCL device: {devices.why_no_device()}")
 
 
-def print_outputs(outputs: Mapping[str, Array], with_values: bool) -> None:
-    for name, array in outputs.items():
-        print(f"{name!r}: {array.dtype}{list(array.shape)}")
-        if with_values:
-            print(np.array2string(array, precision=5, threshold=200))
+def printable(text: str) -> str:
+    """Names come from files, and must not be able to steer the terminal."""
+    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
+
+
+def print_table(title: str, rows: Sequence[Sequence[str]]) -> None:
+    cells = [list(map(printable, row)) for row in rows]
+    widths = [min(max(map(len, column)), _WIDEST_COLUMN) for column in zip(*cells, strict=True)]
+    print(f"\n{printable(title)}")
+    for row in cells or [["none"]]:
+        print("  " + "  ".join(cell.ljust(width) for cell, width in zip(row, widths or [0], strict=True)).rstrip())
+
+
+def print_outputs(outputs: Mapping[str, Any], with_values: bool) -> None:
+    for name, value in outputs.items():
+        if isinstance(value, np.ndarray):
+            print(f"{name!r}: {'string' if value.dtype.hasobject else value.dtype}{list(value.shape)}")
+        else:
+            print(f"{name!r}: {'empty' if value is None else f'{len(value)} items'}")
+        if with_values and value is not None:
+            with np.printoptions(precision=5, threshold=200):
+                print(value)
 
 
 def print_fallbacks(session: "Session") -> None:

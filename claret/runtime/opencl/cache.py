@@ -1,0 +1,48 @@
+"""Files on disk that only save time. Any of them may be missing, damaged or being written by another process."""
+
+import contextlib
+import hashlib
+import os
+import uuid
+from pathlib import Path
+
+import platformdirs
+
+_DIGEST_BYTES = 16
+
+
+def folder() -> Path:
+    return Path(os.environ.get("CLARET_CACHE_DIR") or platformdirs.user_cache_dir("claret", appauthor=False))
+
+
+def key_of(*parts: object) -> str:
+    return hashlib.blake2b(repr(parts).encode(), digest_size=_DIGEST_BYTES).hexdigest()
+
+
+def read(name: str) -> bytes | None:
+    """None unless the entry is whole."""
+    try:
+        stored = (folder() / name).read_bytes()
+    except OSError:
+        return None
+    contents = stored[_DIGEST_BYTES:]
+    return contents if stored[:_DIGEST_BYTES] == _digest(contents) else None
+
+
+def write(name: str, contents: bytes) -> bool:
+    """Whether the entry could be stored. Readers see all of it or none."""
+    target = folder() / name
+    draft = target.with_name(f".{uuid.uuid4().hex}.part")
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        draft.write_bytes(_digest(contents) + contents)
+        draft.replace(target)
+    except OSError:
+        with contextlib.suppress(OSError):
+            draft.unlink()
+        return False
+    return True
+
+
+def _digest(contents: bytes) -> bytes:
+    return hashlib.blake2b(contents, digest_size=_DIGEST_BYTES).digest()

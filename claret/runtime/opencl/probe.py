@@ -1,0 +1,79 @@
+"""Tries a new driver in a process of its own, since a broken one aborts rather than fails."""
+
+import os
+import shutil
+import subprocess
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+from claret.runtime.opencl import cache
+
+INSTALL = "install your GPU's OpenCL driver, or PoCL for the CPU (Debian: pocl-opencl-icd; conda-forge: pocl)"
+_PATIENCE = 120  # seconds
+
+# A driver may report 16 lanes for a CPU that its compiler takes for an older one, and then abort on wide built-ins.
+_KERNEL = """
+__kernel void widest_vector(__global int *lanes) {
+#if defined(__x86_64__) && !defined(__AVX512F__)
+    *lanes = 8;
+#else
+    *lanes = 16;
+#endif
+}
+"""
+
+
+@dataclass(frozen=True)
+class Verdict:
+    problem: str = ""  # why the device cannot run kernels, with the cure
+    widest_vector: int = 8  # floats, as far as the compiler is concerned
+
+
+def verdict_on(handle: Any, index: int) -> Verdict:
+    """Only success is remembered, so that a cure takes effect at once."""
+    identity = (handle.platform.version, handle.name, handle.version, handle.driver_version, shutil.which("ld"))
+    entry = f"drivers/{cache.key_of(identity, _KERNEL)}"
+    if (answer := cache.read(entry)) is None:
+        if not sys.executable or getattr(sys, "frozen", False):  # there is no Python to start
+            return Verdict()
+        command = [sys.executable, "-P", "-m", __name__, str(index)]
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+        try:
+            result = subprocess.run(command, capture_output=True, env=environment, timeout=_PATIENCE, check=False)
+        except subprocess.TimeoutExpired:
+            return Verdict(f"its driver did not run a small kernel within {_PATIENCE} seconds; {INSTALL}")
+        except OSError:
+            return Verdict()
+        answer = result.stdout.rpartition(b"=")[2].strip()
+        if result.returncode or not answer.isdigit():
+            return Verdict(_diagnosis(handle, result.stderr.decode(errors="replace")))
+        cache.write(entry, answer)
+    return Verdict(widest_vector=int(answer))
+
+
+def _diagnosis(handle: Any, log: str) -> str:
+    if "PoCL" in handle.platform.version:
+        if handle.name.strip().endswith("-generic") or handle.version.endswith("-generic"):
+            return f"this PoCL is too old to compile for the processor; {INSTALL}"
+        if not shutil.which("ld"):
+            return "PoCL needs the linker `ld` on the PATH; install binutils"
+    last_words = " ".join(log.strip().splitlines()[-1:]) or "it crashed"
+    return f"its driver could not run a small kernel ({last_words}); {INSTALL}"
+
+
+def _try_device(index: int) -> int:
+    import numpy as np
+    import pyopencl as cl
+
+    from claret.runtime.opencl.devices import devices
+
+    queue = cl.CommandQueue(cl.Context([devices()[index].handle]))
+    lanes, buffer = np.zeros(1, np.int32), cl.Buffer(queue.context, cl.mem_flags.WRITE_ONLY, 4)
+    cl.Kernel(cl.Program(queue.context, _KERNEL).build(), "widest_vector")(queue, (1,), (1,), buffer)
+    cl.enqueue_copy(queue, lanes, buffer)
+    return int(lanes[0])
+
+
+if __name__ == "__main__":
+    print(f"lanes={_try_device(int(sys.argv[1]))}")

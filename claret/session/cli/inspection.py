@@ -1,0 +1,66 @@
+"""`claret inspect`: what a model takes, gives and holds, and where its ops would run."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+from claret.errors import ClaretError
+from claret.runtime.lowering.support import may_have_gradient
+from claret.runtime.model.model import Model
+from claret.runtime.model.training_form import merged_weights
+from claret.runtime.model.weights import Role, Weight, final_uses, uses_by_name
+from claret.session.cli.reports import device_name, print_table, printable
+from claret.session.inference import Session
+
+_STATUS = {
+    Role.PARAMETER: "trainable",
+    Role.STATISTIC: "statistic",
+    Role.SETTING: "setting",
+    Role.CONSTANT: "constant",
+}
+_MOST_USERS = 3
+
+
+def print_model(model: Model) -> None:
+    opsets = ", ".join(f"{domain or 'ai.onnx'} {version}" for domain, version in model.opsets.items())
+    producer = f"{model.proto.producer_name} {model.proto.producer_version}".strip() or "an unnamed producer"
+    print(printable(f"{len(model.structure.ops):,} nodes, from {producer}; opsets: {opsets}"))
+    print_table("Inputs", [(spec.name, spec.type_text) for spec in model.inputs])
+    print_table("Outputs", [(spec.name, spec.type_text) for spec in model.outputs])
+    _print_weights(model)
+
+
+def _print_weights(model: Model) -> None:
+    uses, merged = uses_by_name(model.structure), merged_weights(model)
+    reached = set[str]().union(*(may_have_gradient(model, spec.name) for spec in model.outputs))
+
+    def status(weight: Weight) -> str:
+        return "no gradient" if weight.role is Role.PARAMETER and weight.name not in reached else _STATUS[weight.role]
+
+    def users(name: str) -> str:
+        ops = list(dict.fromkeys(f"{op.op_type} {op.name}" for op, _ in final_uses(name, uses) or uses[name]))
+        text = ", ".join(ops[:_MOST_USERS]) + (f" and {len(ops) - _MOST_USERS} more" * (len(ops) > _MOST_USERS))
+        return (text or "unused") + (f"; merged with {', '.join(merged[name])}" if name in merged else "")
+
+    shown = [weight for weight in model.weights.values() if weight.role is not Role.CONSTANT or weight.shape]
+    print_table("Weights", [(w.name, f"{w.dtype}{list(w.shape)}", status(w), users(w.name)) for w in shown])
+    sizes = [math.prod(weight.shape) for weight in shown if status(weight) == "trainable"]
+    print(f"  {sum(sizes):,} values in {len(sizes):,} tensors train by default")
+
+
+def print_placement(session: Session, inputs: Mapping[str, Any], made_up: bool) -> None:
+    try:
+        records = session.preview(inputs)
+    except ClaretError as error:
+        if not made_up:
+            raise
+        print(
+            f"\nPlacement needs --shape or --input, since the model failed on made-up inputs: {printable(str(error))}"
+        )
+        return
+    print_table(f"Placement on {device_name(session)}", [(r.node, r.op, r.device, r.reason) for r in records])
+    counts = Counter(record.device for record in records)
+    print(
+        f"  {counts['opencl']:,} on OpenCL and {counts['cpu']:,} on numpy; other nodes are folded away or not reached"
+    )
