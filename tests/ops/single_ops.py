@@ -148,6 +148,7 @@ case("y = ms.DynamicQuantizeMatMul(x, w, s)", x=TOKENS, w=octets(8, 5), s=np.flo
 case("y = ms.MatMulIntegerToFloat(a, b, s, t)", a=octets(3, 8), b=octets(8, 5), s=np.float32([0.1]), t=(5,))
 case("y = ms.MatMulNBits<K = 32, N = 3, block_size = 16, bits = 4>(x, w, s)", x=(2, 32), w=octets(3, 2, 8), s=(6,))
 case("y = ms.BiasSplitGelu(x, b)", x=TOKENS, b=(8,))
+case("y = ms.GridSample(x, g)", x=IMAGE, g=(2, 3, 3, 2))
 case("y = ms.BiasAdd(x, b, k)", x=TOKENS, b=(8,), k=TOKENS)
 
 # ai.onnx.ml

@@ -2,7 +2,8 @@
 
 The model is traced at the size that it was made for. Where a later trace meets a Reshape, Resize, Concat or initial
 state that has that size baked in, the first trace shows which axis to stretch. That is a guess, so it is used only
-once a batch has given, on numpy, what its rows give one by one. Otherwise the rows are traced one after another.
+once a batch has given, on numpy, what its rows give one by one. Otherwise it is cut into parts of the size that
+the model was made for.
 """
 
 from collections.abc import Callable, Hashable, Mapping
@@ -11,7 +12,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from claret.errors import ClaretError, InputError, warn
-from claret.geometry import Array
+from claret.geometry import INT32, Array
 from claret.runtime import ir
 from claret.runtime.ir import Node
 from claret.runtime.ir.evaluate import LeafReader, Probe, evaluate
@@ -44,7 +45,7 @@ class BatchTracer:
                     raise
             context = Context(probe, training)
         if (calls := self._stretchable(batch, probe, inputs, weights)) is None:
-            return context, self._row_by_row(batch, context, inputs, weights)
+            return context, self._in_parts(batch, context, inputs, weights)
         return context, tracer.trace(self._model, context, inputs, weights, Stretcher(calls, batch))
 
     def _first_axes(self, inputs: Mapping[str, Value]) -> dict[str, tuple[int | str | None, int]]:
@@ -79,30 +80,32 @@ class BatchTracer:
             self._verdicts[batch.names, key] = calls
         return calls
 
-    def _row_by_row(
+    def _in_parts(
         self, batch: Batch, context: Context, inputs: Mapping[str, Value], weights: Mapping[str, Node]
     ) -> dict[str, Value]:
         def refusal(reason: str) -> Exception:
             problem = f"it was exported for a batch of {batch.native}, and {reason}"
             return tracer.blame(f"{problem}; export it with a dynamic batch axis", self._model, inputs)
 
-        if batch.native != 1 or not batch.size:
-            raise refusal("another batch would not give what its parts give")
-        rows = []
-        for at in range(batch.size):
-            row = _with_batch(inputs, batch, lambda _, x, at=at: ir.take_range(x, 0, range(at, at + 1)))  # type: ignore[misc]
-            rows.append(tracer.trace(self._model, context, row, weights))
+        def part(start: int) -> dict[str, Value]:
+            rows = np.arange(start, start + batch.native) % batch.size  # the last part is filled up with repeats
+            return _with_batch(inputs, batch, lambda _, x: ir.gather(x, ir.constant(rows, INT32), 0))
+
+        trial = _Trial(self._model, batch, context.probe.read, inputs, weights)
+        if not batch.size or not (batch.native == 1 or trial.keeps_samples_apart()):
+            raise refusal("its samples affect each other")
+        traces = [tracer.trace(self._model, context, part(at), weights) for at in range(0, batch.size, batch.native)]
         if context.updates:
-            raise refusal("BatchNorm cannot learn from samples that pass it one by one")
+            raise refusal("BatchNorm cannot learn from a batch that passes it in parts")
         outputs: dict[str, Value] = {}
-        for name in rows[0]:
-            parts = [x for row in rows if isinstance(x := row[name], Node) and x.shape[:1] == (1,)]
-            if len(parts) != batch.size or len({part.shape for part in parts}) != 1:
+        for name in traces[0]:
+            parts = [x for trace in traces if isinstance(x := trace[name], Node) and x.shape[:1] == (batch.native,)]
+            if len(parts) != len(traces) or len({part.shape for part in parts}) != 1:
                 raise refusal(f"its output {name!r} has no batch axis")
-            outputs[name] = ir.concat(parts, 0)
+            outputs[name] = ir.take_range(ir.concat(parts, 0), 0, range(batch.size))
         warn(
-            "the model was exported for a batch of 1, and cannot take several samples together, so they run one by "
-            "one; export it with a dynamic batch axis for more speed",
+            f"the model takes only batches of {batch.native}, so this one runs in parts of that size; export it with a "
+            "dynamic batch axis for more speed"
         )
         return outputs
 
@@ -137,6 +140,13 @@ class _Trial:
             return None
         agrees = len(together) == len(first) == len(second) and all(map(_is_both, together, first, second))
         return recorder.calls if agrees and not any(self.decisions) else None
+
+    def keeps_samples_apart(self) -> bool:
+        """Whether a sample's results stay the same at another position and among other samples."""
+        native = self.batch.native
+        samples = {name: self._samples(self.inputs[name]) for name in sorted(self.batch.names)}
+        first, shifted = (self._run(samples, slice(at, at + native), None) for at in (0, 1))
+        return all(x.ndim and y.ndim and _close(x[1:], y[:-1]) for x, y in zip(first, shifted, strict=True))
 
     def _samples(self, x: Value) -> Array:
         """The caller's own, since only they are sure to be valid; with noise, since zeros would confirm anything."""
