@@ -1,14 +1,21 @@
-import numpy as np
+import dataclasses
+import os
+
 import pytest
 
 import claret
 from claret.runtime.opencl import devices
 from claret.runtime.opencl.allocator import Allocator
+from tests.support.graphs import poisoned_allocate
 
 
 def pytest_sessionstart(session):
-    if not any(not device.problem for device in claret.devices()):
-        raise pytest.UsageError(f"the tests need an OpenCL device: {devices.why_no_device()}")
+    try:
+        device = devices.choose("opencl")
+    except claret.DeviceError as error:
+        raise pytest.UsageError(f"the tests need an OpenCL device: {error}") from error
+    if device.type == "cpu":  # PoCL takes ten times as long to optimize kernels with barriers as to compile them
+        os.environ.setdefault("CLARET_GPU_BUILD_OPTIONS", "-cl-opt-disable")
 
 
 @pytest.fixture(autouse=True)
@@ -20,12 +27,15 @@ def _clean_environment(monkeypatch):
 @pytest.fixture(autouse=True)
 def _poisoned_buffers(monkeypatch):
     """Every fresh buffer reads as NaN, so that a kernel cannot get away with reading what nobody wrote."""
-    allocate = Allocator.allocate
+    monkeypatch.setattr(Allocator, "allocate", poisoned_allocate)
 
-    def poisoned(self, nbytes):
-        buffer = allocate(self, nbytes)
-        with self.mapped(buffer, np.dtype(np.uint8), buffer.nbytes, write=True) as mapping:
-            mapping.fill(0xFF)
-        return buffer
 
-    monkeypatch.setattr(Allocator, "allocate", poisoned)
+@pytest.fixture
+def simulate(monkeypatch):
+    """Makes sessions see the OpenCL device with other limits."""
+
+    def change(**limits):
+        device, choose = dataclasses.replace(devices.choose("opencl"), **limits), devices.choose
+        monkeypatch.setattr(devices, "choose", lambda request: choose(request) and device)
+
+    return change

@@ -1,9 +1,8 @@
 """Session: runs a model on a device, and holds its weights."""
 
 import functools
-import os
 import threading
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Self, overload
 
@@ -11,12 +10,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from claret.cl_kernels.codegen.launch import Family
-from claret.errors import ClaretError, DeviceError, InputError, suggest
+from claret.errors import ClaretError, InputError, suggest
 from claret.geometry import BOOL, INT32, Array
 from claret.runtime import ir
 from claret.runtime.ir.evaluate import Probe
 from claret.runtime.lowering.batch import BatchTracer
-from claret.runtime.lowering.context import RUN_COUNT, Context, Training
+from claret.runtime.lowering.context import RUN_COUNT, Context, Training, Watcher
 from claret.runtime.lowering.support import check_supported
 from claret.runtime.lowering.values import Value, flatten, unflatten
 from claret.runtime.model import files
@@ -26,10 +25,10 @@ from claret.runtime.model.tensors import to_array, working_dtype
 from claret.runtime.model.weights import Role
 from claret.runtime.opencl import devices
 from claret.runtime.opencl.allocator import MemoryUse
-from claret.runtime.opencl.runtime import Runtime, target_for
-from claret.runtime.passes.placement import Placement
+from claret.runtime.passes.placement import Pins, Placement
 from claret.runtime.plan.engine import Engine, Tracer
 from claret.session.arrays import Inputs, Outputs, as_array, convert, prepare_inputs, present_outputs
+from claret.session.engines import checked_pins, open_engine
 
 
 class Session:
@@ -37,6 +36,7 @@ class Session:
 
     `device` is "auto", "opencl", "opencl:N" or "cpu" (numpy); by default `CLARET_DEVICE`, else "auto". `kernels`
     forces the "cpu" or "gpu" kernel family. With `fallback=False`, an op that would run on numpy is a `DeviceError`.
+    `pin` maps node names or op types to "opencl" or "cpu".
     """
 
     def __init__(
@@ -46,13 +46,15 @@ class Session:
         kernels: Family | None = None,
         fallback: bool = True,
         precision: str = "float32",
+        *,
+        pin: Pins | None = None,
     ) -> None:
         if precision != "float32":
             raise InputError(f"precision must be 'float32', but is {precision!r}")
         self.model: Model = load(model)
         check_supported(self.model)
         self._tracer, self._runs = BatchTracer(self.model), 0
-        self._engine = _open_engine(device, kernels, fallback)
+        self._engine = open_engine(device, kernels, fallback, checked_pins(pin, self.model))
         self._lock = threading.RLock()
         self._closed = False
         self._weights = {name: weight for name, weight in self.model.weights.items() if self._is_weight(name)}
@@ -149,14 +151,18 @@ class Session:
         return ir.Graph(flatten(outputs, ir.constant([], BOOL)), tuple(context.checks))
 
     def _trace(
-        self, probe: Probe, arrays: Mapping[str, Array], training: Training | None = None
+        self,
+        probe: Probe,
+        arrays: Mapping[str, Array],
+        training: Training | None = None,
+        watchers: Callable[[], list[Watcher]] = list,
     ) -> tuple[Context, dict[str, ir.Node], dict[str, Value]]:
         """The trace's context, the weights' leaves and the model's outputs."""
         leaves = {name: ir.placeholder(name, array.shape, array.dtype) for name, array in arrays.items()}
         specs = self.model.inputs + [spec for spec in self.model.overridable if spec.name in leaves]
         inputs = unflatten((spec.name for spec in specs), leaves)
         weights = {name: self._weight_leaf(name) for name in self._weights}
-        context, outputs = self._tracer.trace(probe, training, inputs, weights)
+        context, outputs = self._tracer.trace(lambda: Context(probe, training, watchers()), inputs, weights)
         return context, weights, outputs
 
     @contextmanager
@@ -165,17 +171,3 @@ class Session:
             if self._closed:
                 raise ClaretError("the session is closed")
             yield self._engine
-
-
-def _open_engine(request: str | None, kernels: str | None, fallback: bool) -> Engine:
-    family = kernels or os.environ.get("CLARET_KERNELS") or None
-    if family not in (None, "cpu", "gpu"):
-        raise InputError(f"kernels must be 'cpu' or 'gpu', but is {family!r}")
-    request = devices.resolve(request)
-    if device := devices.choose(request):
-        return Engine(Runtime(device, target_for(device, family)), fallback)
-    if request == "cpu":  # numpy by choice is no fallback
-        return Engine(None, no_device="device='cpu' was requested")
-    if not fallback:
-        raise DeviceError(f"fallback=False, but every op would run on numpy: {devices.why_no_device()}")
-    return Engine(None, no_device=devices.why_no_device())

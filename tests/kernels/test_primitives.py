@@ -3,12 +3,14 @@
 import numpy as np
 import pytest
 
+from claret.cl_kernels.launchers import tiles
 from claret.geometry import FLOAT32, FLOAT64
 from claret.runtime import ir
 from claret.runtime.ir.node import PRIMITIVES, Kind, in_order
 from claret.runtime.opencl import devices
+from claret.runtime.opencl.runtime import target_for
 from claret.runtime.passes import autodiff
-from tests.kernels.cases import CASES
+from tests.kernels.cases import CASES, Case
 from tests.support import graphs
 
 every_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
@@ -34,7 +36,7 @@ def test_matches_float64(case, family):
     [
         *(("cpu", {"vector_width": width}) for width in (4, 8, 16)),
         ("gpu", {"group_size": 1}),
-        ("gpu", {"group_size": 32}),
+        ("gpu", {"group_size": 64, "local_memory": 16384, "vendor": "NVIDIA"}),
     ],
     ids=str,
 )
@@ -42,6 +44,13 @@ def test_matches_on_other_hardware(name, family, target):
     if target.get("vector_width", 0) > devices.choose("opencl").verdict.widest_vector:
         pytest.skip("this driver's compiler has no vectors that wide")
     compare(next(case for case in CASES if case.name == name), family, **target)
+
+
+@pytest.mark.parametrize("family", graphs.FAMILIES)
+def test_every_tile_that_the_tuner_may_choose(family):
+    case = Case("tiles", ir.matmul, [[(140, 44), (44, 132)], [(13, 37), (37, 61)]], backward=False)
+    for tile in tiles.choices(target_for(devices.choose("opencl"), family)):
+        compare(case, family, tuned=lambda _, tile=tile: tile)
 
 
 @pytest.mark.parametrize("case", [case for case in CASES if case.backward], ids=lambda case: case.name)

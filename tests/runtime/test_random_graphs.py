@@ -63,5 +63,5 @@ def test_matches_numpy(seed):
 
     want = graphs.run_once(None, build, graphs.widened(arrays), backward=True)
     steady = [(), (1,), (0, 1)][seed % 3]
-    got = graphs.run_once(graphs.FAMILIES[seed % 4 == 3], build, arrays, backward=True, steady=steady)
+    got = graphs.run_once(graphs.FAMILIES[seed % 2], build, arrays, backward=True, steady=steady)
     graphs.assert_same(got, want, tolerance=2e-4, floor=1e-4)

@@ -1,13 +1,10 @@
-import dataclasses
-
 import numpy as np
 import pytest
 
 import claret
 from claret.runtime import ir
-from claret.runtime.opencl import devices
 from tests.support import graphs
-from tests.support.models import TARGETS, assert_weights_equal, cnn, model, normal, serve
+from tests.support.models import TARGETS, assert_weights_equal, cnn, mlp, model, normal, serve
 
 
 def partly_double():
@@ -65,9 +62,8 @@ def test_light_work_between_numpy_ops_stays_with_them(size, expected):
     assert ("copying" in record.reason) == (expected == "cpu")
 
 
-def test_a_tensor_too_large_for_the_device_goes_to_numpy(monkeypatch):
-    small = dataclasses.replace(devices.choose("opencl"), largest_buffer=4096)
-    monkeypatch.setattr(devices, "choose", lambda _: small)
+def test_a_tensor_too_large_for_the_device_goes_to_numpy(simulate):
+    simulate(largest_buffer=4096)
     proto = model("(float[N, 5] x) => (float[N, 500] y) { a = Relu(x)\ny = MatMul(a, w) }", w=(5, 500))
     session, x = claret.Session(proto), normal(3, 5)
     np.testing.assert_allclose(session.run(x)["y"], serve(proto, {"x": x})[0], atol=1e-5)
@@ -89,3 +85,18 @@ def test_loss_and_optimizer_are_placed_too():
     session.step(normal(4, 2, 6, 5), [0, 1, 2, 0])
     assert {record.device for record in session.placement()} == {"opencl"}
     assert {"Conv", "BatchNormalization", "CrossEntropy", "Adam"} <= {record.op for record in session.placement()}
+
+
+def test_nodes_and_op_types_can_be_pinned():
+    x = normal(3, 5)
+    session = claret.Session(mlp(), "opencl", fallback=False, pin={"Gemm": "cpu", "y": "opencl"})
+    np.testing.assert_allclose(session.run(x)["y"], serve(mlp(), {"x": x})[0], atol=1e-5)
+    assert places(session) == {"h": "cpu", "a": "opencl", "y": "opencl"}
+    assert claret.Placement("h", "Gemm", "cpu", "it is pinned there") in session.placement()
+
+
+def test_a_pin_that_cannot_hold_is_refused():
+    with pytest.raises(claret.InputError, match="did you mean 'Gemm'"):
+        claret.Session(mlp(), pin={"Gem": "cpu"})
+    with pytest.raises(claret.DeviceError, match=r"pinned to OpenCL.*'b'.*float64"):
+        claret.Session(partly_double(), "opencl", pin={"b": "opencl"}).run(normal(3, 5))

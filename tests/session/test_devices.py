@@ -1,10 +1,8 @@
-from pathlib import Path
-
 import pytest
 
 import claret
 from tests.support.models import mlp
-from tests.support.processes import NO_DRIVER, python
+from tests.support.processes import NO_DRIVER, ROOT, python
 
 TRAIN = """
 import sys, claret
@@ -15,7 +13,6 @@ for _ in range(2):
     assert losses[-1] < losses[0]
     assert {record.device for record in session.placement()} == {"cpu"}
 """
-ROOT = Path(__file__).parents[2]
 
 
 def test_without_a_driver_auto_trains_on_numpy_and_says_so_once():

@@ -6,6 +6,7 @@ import numpy as np
 
 from claret.runtime import ir
 from claret.runtime.opencl import devices
+from claret.runtime.opencl.allocator import Allocator
 from claret.runtime.opencl.runtime import Runtime, target_for
 from claret.runtime.passes import autodiff
 from claret.runtime.plan.engine import Engine
@@ -79,3 +80,10 @@ def assert_same(got, want, tolerance=1e-5, floor=1e-7):
             np.testing.assert_allclose(mine, theirs, 0, tolerance * scale + floor, err_msg=f"result {number}")
         else:
             np.testing.assert_array_equal(mine, theirs, strict=True, err_msg=f"result {number}")
+
+
+def poisoned_allocate(allocator, nbytes, allocate=Allocator.allocate):
+    buffer = allocate(allocator, nbytes)
+    with allocator.mapped(buffer, np.dtype(np.uint8), buffer.nbytes, write=True) as mapping:
+        mapping.fill(0xFF)
+    return buffer

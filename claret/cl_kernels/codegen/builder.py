@@ -110,6 +110,11 @@ class KernelBuilder:
         pointer = self.pointer(view.storage)
         return f"vload_half({position}, {pointer})" if view.dtype == FLOAT16 else f"{pointer}[{position}]"
 
+    def load_four(self, view: View, position: str) -> str:
+        """A float4 from a position that is a multiple of 4."""
+        start = f"{self.pointer(view.storage)} + ({position})"
+        return f"vloada_half4(0, {start})" if view.dtype == FLOAT16 else f"(*(__global const float4 *)({start}))"
+
     def load(self, view: View, address: Address) -> str:
         """C for the `lanes` elements at an address. Lanes past those hold anything."""
         position, stride = address.position, address.lane_stride
@@ -147,7 +152,7 @@ class KernelBuilder:
         group_size = min(self._recorder.target.group_size, 64)
         self.launch(ceil_div(items, group_size), group_size)
 
-    def launch(self, groups: int, group_size: int = 1) -> None:
+    def launch(self, groups: int, group_size: int = 1, shape_key: str = "") -> None:
         if not groups:
             return
         self._pointers[Storage.holding(np.array(self._table, np.int32))] = "table"
@@ -157,7 +162,9 @@ class KernelBuilder:
         size = f"__attribute__((reqd_work_group_size({group_size}, 1, 1)))"
         self.define(KERNEL=f"__kernel {size} void {name}({self._parameters()})", GROUP_SIZE=group_size)
         text = source.instantiate(self._template, self._defines)
-        launch = Launch(name, text, tuple(self._pointers), tuple(self._written), groups, group_size)
+        launch = Launch(
+            name, text, tuple(self._pointers), tuple(self._written), groups, group_size, shape_key=shape_key
+        )
         self._recorder.launches.append(launch)
 
     def _slot(self, value: int) -> str:

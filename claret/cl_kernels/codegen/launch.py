@@ -1,8 +1,10 @@
 """What the launchers produce, and what they know about the device."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Literal
+
+import numpy as np
 
 from claret.cl_kernels.codegen.view import Storage, View
 
@@ -12,22 +14,37 @@ STATUS_CLEAR = 2**31 - 1  # the status word while no check has failed
 MAX_ELEMENTS = 2**31 - 1  # extents, strides and offsets are passed as int32
 
 
+Tile = tuple[int, ...]  # see launchers/tiles.py
+
+
 @dataclass(frozen=True)
 class Target:
     family: Family
     vector_width: int  # floats in a vector: 4, 8 or 16 for the CPU family, 1 for the GPU family
     compute_units: int
     group_size: int  # the largest work-group to use: a power of two, and 1 for the CPU family
+    local_memory: int = 32768  # bytes
+    vendor: str = ""
+    tuned: Callable[[str], Tile | None] = lambda shape_key: None
+    build_options: str = ""  # the user's, beside claret's own
 
 
 @dataclass(frozen=True)
 class Launch:
     name: str  # holds a digest of the source, so equal names are equal kernels
     source: str
-    arguments: tuple[Storage, ...]
+    arguments: tuple[Storage | np.generic, ...]
     writes: tuple[Storage, ...]
     groups: int
     group_size: int
+    standalone: bool = False  # the source is a user's whole program
+    flops: int = 0
+    shape_key: str = ""  # of a product: what its tile is tuned for
+    origins: tuple[tuple[str, str], ...] = ()  # the names and types of the model's nodes that it works for
+
+    @property
+    def storages(self) -> tuple[Storage, ...]:
+        return tuple(argument for argument in self.arguments if isinstance(argument, Storage))
 
 
 @dataclass

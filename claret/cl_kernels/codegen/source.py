@@ -20,10 +20,13 @@ def instantiate(path: str, defines: dict[str, str]) -> str:
     return text + "".join(f"#undef {name}\n" for name in defined)
 
 
+@functools.cache
+def preamble(family: str, vector_width: int) -> str:
+    parts = [f"typedef {'long' if family == 'cpu' else 'int'} idx;\n", read("common.cl")]
+    if vector_width > 1:
+        parts.append(instantiate("vectors.cl", {"W": str(vector_width)}))
+    return "".join(parts + [instantiate("math.cl", {"W": str(width)}) for width in sorted({1, vector_width})])
+
+
 def program(target: Target, kernels: Iterable[str]) -> str:
-    """One program builds far faster than one for each kernel."""
-    parts = [f"typedef {'long' if target.family == 'cpu' else 'int'} idx;\n", read("common.cl")]
-    if target.vector_width > 1:
-        parts.append(instantiate("vectors.cl", {"W": str(target.vector_width)}))
-    parts += [instantiate("math.cl", {"W": str(width)}) for width in sorted({1, target.vector_width})]
-    return "".join([*parts, *kernels])
+    return preamble(target.family, target.vector_width) + "".join(kernels)

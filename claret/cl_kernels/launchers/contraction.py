@@ -1,24 +1,19 @@
 """The one tiled loop behind matmul, convolution and their gradients."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 from claret.cl_kernels.codegen.body import Body, storing_anchor
 from claret.cl_kernels.codegen.builder import KernelBuilder
 from claret.cl_kernels.codegen.launch import Recorder, Target
 from claret.cl_kernels.codegen.statements import epilogue
 from claret.cl_kernels.codegen.view import View, merge_axes
-from claret.cl_kernels.launchers import maps
+from claret.cl_kernels.launchers import maps, tiles
 from claret.cl_kernels.launchers.reductions import finish, first_part
 from claret.geometry import ceil_div
 
-# By the vectors across a tile: its rows, and its relative time for each vector of the result.
-# Sixteen lanes imply 32 registers, and fewer imply 16.
-_WIDE_TILES = {4: (6, 1.0), 3: (8, 1.02), 2: (8, 1.15), 1: (8, 1.9)}
-_NARROW_TILES = {2: (6, 1.0), 1: (8, 1.4)}
 _CPU_MAX_ROWS = 288
-_GPU_TILE_DEPTH = 16
-_GPU_ITEM_SIDE = 4
 _SHORTEST_PART = 256
 
 
@@ -66,6 +61,11 @@ class Contraction:
     def cols(self) -> int:
         return self.b.shape[-1]
 
+    def shape_key(self, target: Target) -> str:
+        layout = ("T" if self.a.innermost in self.row_axes else "N") + ("N" if self.b.strides[-1] == 1 else "T")
+        kind = f"{target.family} {layout}{' weight' * self.b.storage.steady}"
+        return f"{kind} {self.batches}x{self.rows}x{self.depth}x{self.cols}"
+
 
 def matmul(recorder: Recorder, body: Body, a: View, b: View) -> None:
     if a.ndim == b.ndim and b.shape[-1] > 1 and any(view.innermost == a.ndim - 2 for view in body.views()[:1]):
@@ -81,17 +81,23 @@ def contract(recorder: Recorder, body: Body, work: Contraction) -> None:
     if not work.batches * work.rows * work.cols:
         return
     target = recorder.target
-    tile_rows, tile_cols = _cpu_item(target, work) if target.family == "cpu" else _gpu_tile(target, work)
-    tiles = work.batches * ceil_div(work.rows, tile_rows) * ceil_div(work.cols, tile_cols)
+    if target.family == "cpu":
+        launch, deep = _launch_cpu, work.deep
+        tile_rows, tile_cols = _CPU_MAX_ROWS, _cpu_tile(target, work).vectors * target.vector_width
+    else:
+        launch, deep, tile = _launch_gpu, work.deep or (work.rows == 1 and work.fixed_cols), _gpu_tile(target, work)
+        tile_rows, tile_cols = tile.rows, tile.cols
+    count = work.batches * ceil_div(work.rows, tile_rows) * ceil_div(work.cols, tile_cols)
     wanted = 4 * target.compute_units
-    launch = _launch_cpu if target.family == "cpu" else _launch_gpu
-    if not work.deep or tiles >= wanted:
+    if not deep or count >= wanted:
         launch(recorder, body, work, 1)
         return
-    parts = max(1, min(wanted // math.gcd(wanted, tiles), work.depth // _SHORTEST_PART))
+    even = wanted // math.gcd(wanted, count) if target.family == "cpu" else ceil_div(wanted, count)
+    parts = max(1, min(even, work.depth // _SHORTEST_PART))
     partials = View.fresh((parts, *work.a.shape[: work.row_axes.stop], work.cols), work.a.dtype)
     launch(recorder, storing_anchor(first_part(partials), partials.strides[0]), work, parts)
     finish(recorder, body, dict.fromkeys(body.anchors(), partials))
+    recorder.launches[-1] = replace(recorder.launches[-1], shape_key=work.shape_key(target))
 
 
 def _start(recorder: Recorder, body: Body, work: Contraction, parts: int) -> KernelBuilder:
@@ -103,8 +109,8 @@ def _start(recorder: Recorder, body: Body, work: Contraction, parts: int) -> Ker
         row=merge_axes(work.row_axes, views),
         col=merge_axes([work.row_axes.stop], views),
     )
-    kernel.define(EPILOGUE=epilogue(kernel, body, indices), A=kernel.pointer(work.a.storage))
-    kernel.sizes(depth=work.depth, parts=parts, part_depth=ceil_div(work.depth, parts))
+    kernel.define(EPILOGUE=epilogue(kernel, body, indices))
+    kernel.sizes(depth=work.depth, parts=parts, part_depth=4 * ceil_div(work.depth, 4 * parts))
     _define_offset(kernel, "A_BATCH", work.a, work.batch_axes, work.a.offset)
     _define_offset(kernel, "A_ROW", work.a, work.row_axes)
     _define_offset(kernel, "A_DEPTH", work.a, work.a_depth_axes)
@@ -133,18 +139,8 @@ def _define_strided_b(kernel: KernelBuilder, work: Contraction) -> None:
     _define_offset(kernel, "B_DEPTH", b, work.b_depth_axes)
 
 
-def _cpu_tile(target: Target, work: Contraction) -> tuple[int, int]:
-    """Rows and vectors of the register tile."""
-    tiles, needed = (
-        _WIDE_TILES if target.vector_width == 16 else _NARROW_TILES,
-        ceil_div(work.cols, target.vector_width),
-    )
-    vectors = min(tiles, key=lambda count: ceil_div(needed, count) * count * tiles[count][1]) if work.fixed_cols else 2
-    return tiles[vectors][0], vectors
-
-
-def _cpu_item(target: Target, work: Contraction) -> tuple[int, int]:
-    return _CPU_MAX_ROWS, _cpu_tile(target, work)[1] * target.vector_width
+def _cpu_tile(target: Target, work: Contraction) -> tiles.CpuTile:
+    return tiles.cpu_tile(target, work.shape_key(target), work.cols if work.fixed_cols else None)
 
 
 def _launch_cpu(recorder: Recorder, body: Body, work: Contraction, parts: int) -> None:
@@ -156,6 +152,7 @@ def _launch_cpu(recorder: Recorder, body: Body, work: Contraction, parts: int) -
 
     kernel = _start(recorder, body, work, parts)
     kernel.define(TILE_ROWS=tile_rows, TILE_VECTORS=vectors, MAX_ROWS=_CPU_MAX_ROWS, B_PACKED=packed)
+    kernel.define(A=kernel.pointer(work.a.storage))
     if panels is not None:
         kernel.define(B=kernel.pointer(panels.storage))
     else:
@@ -166,15 +163,15 @@ def _launch_cpu(recorder: Recorder, body: Body, work: Contraction, parts: int) -
     part_depth = max(1, ceil_div(work.depth, parts))
     depth_block = ceil_div(part_depth, ceil_div(part_depth, max_depth) * target.vector_width) * target.vector_width
     kernel.sizes(row_block=row_block, depth_block=depth_block)
-    kernel.launch(others * ceil_div(work.rows, row_block))
+    kernel.launch(others * ceil_div(work.rows, row_block), shape_key=work.shape_key(target))
 
 
 def _row_block(rows: int, tile_rows: int, others: int, cores: int) -> int:
     """The block of rows that lets the busiest core finish first. Each block also pays for one pass over its panel."""
-    tiles = ceil_div(rows, tile_rows)
-    fewest = ceil_div(tiles, _CPU_MAX_ROWS // tile_rows)
-    choices = [ceil_div(tiles, blocks) for blocks in range(fewest, fewest + cores)]
-    return tile_rows * min(choices, key=lambda size: ceil_div(others * ceil_div(tiles, size), cores) * (size + 1))
+    count = ceil_div(rows, tile_rows)
+    fewest = ceil_div(count, _CPU_MAX_ROWS // tile_rows)
+    choices = [ceil_div(count, blocks) for blocks in range(fewest, fewest + cores)]
+    return tile_rows * min(choices, key=lambda size: ceil_div(others * ceil_div(count, size), cores) * (size + 1))
 
 
 def _panels(recorder: Recorder, work: Contraction, panel: int) -> View:
@@ -197,21 +194,32 @@ def _panels(recorder: Recorder, work: Contraction, panel: int) -> View:
     return recorder.copies[key]
 
 
-def _gpu_side(target: Target) -> int:
-    return 1 << (min(target.group_size, 256).bit_length() - 1) // 2
-
-
-def _gpu_tile(target: Target, work: Contraction) -> tuple[int, int]:
-    side = _gpu_side(target)
-    item_cols = min(_GPU_ITEM_SIDE, ceil_div(work.cols, side)) if work.fixed_cols else _GPU_ITEM_SIDE
-    return side * _GPU_ITEM_SIDE, side * item_cols
+def _gpu_tile(target: Target, work: Contraction) -> tiles.GpuTile:
+    return tiles.gpu_tile(target, work.shape_key(target), work.rows, work.cols if work.fixed_cols else None)
 
 
 def _launch_gpu(recorder: Recorder, body: Body, work: Contraction, parts: int) -> None:
-    side, (tile_rows, tile_cols) = _gpu_side(recorder.target), _gpu_tile(recorder.target, work)
-    kernel = _start(recorder, body, work, parts)
-    _define_strided_b(kernel, work)
-    kernel.define(SIDE=side, ITEM_ROWS=tile_rows // side, ITEM_COLS=tile_cols // side, TILE_DEPTH=_GPU_TILE_DEPTH)
-    kernel.define(A_TRANSPOSED=work.a.innermost in work.row_axes)
-    tiles = ceil_div(work.rows, tile_rows) * ceil_div(work.cols, tile_cols)
-    kernel.launch(work.batches * parts * tiles, side * side)
+    tile, kernel, b = _gpu_tile(recorder.target, work), _start(recorder, body, work, parts), work.b
+    kernel.define(DOWN=tile.down, ACROSS=tile.across, ITEM_ROWS=tile.item_rows, ITEM_COLS=tile.item_cols)
+    kernel.define(TILE_DEPTH=tile.depth)
+    _define_offset(kernel, "B_BATCH", b, work.batch_axes, b.offset)
+    _define_offset(kernel, "B_ROW", b, range(b.ndim - 1, b.ndim))
+    _define_offset(kernel, "B_DEPTH", b, work.b_depth_axes)
+    operands = {"A": (work.a, work.row_axes, work.a_depth_axes), "B": (b, [b.ndim - 1], work.b_depth_axes)}
+    for name, (view, side, depth) in operands.items():
+        along_depth = view.innermost not in side
+        kernel.define(**{f"{name}_ALONG_DEPTH": along_depth})
+        kernel.define_macro(f"{name}_ONE(at)", kernel.load_one(view, "at"))
+        kernel.define_macro(f"{name}_FOUR(at)", kernel.load_four(view, "at"))
+        kernel.sizes(**{f"{name}_in_quads": _lies_in_quads(view, depth if along_depth else side)})
+    groups = work.batches * parts * ceil_div(work.rows, tile.rows) * ceil_div(work.cols, tile.cols)
+    kernel.launch(groups, tile.down * tile.across, shape_key=work.shape_key(recorder.target))
+
+
+def _lies_in_quads(view: View, axes: Sequence[int]) -> bool:
+    """Whether every four positions along these axes are one aligned vector in memory."""
+    runs = merge_axes(axes, [view])
+    if not runs or view.strides[(inner := runs.pop()).axis] != 1:
+        return False
+    others = [run.axis for run in runs] + [at for at in range(view.ndim) if at not in axes and view.shape[at] > 1]
+    return all(number % 4 == 0 for number in (inner.extent, view.offset, *(view.strides[at] for at in others)))

@@ -12,12 +12,13 @@ from claret.geometry import Padding, Shape, ceil_div
 
 # Elements for one CPU work-item: enough to hide the cost of starting it, few enough to keep every core busy.
 CPU_GRAIN = 8192
+_GPU_ROWS = 4  # share one work-item's index arithmetic; its neighbours take the neighbouring columns
 
 
 def blocks(target: Target, cols: int) -> tuple[int, int]:
     """How many rows and columns one work-item takes."""
     if target.family == "gpu":
-        return 1, 1
+        return _GPU_ROWS, 1
     return max(1, CPU_GRAIN // max(cols, 1)), CPU_GRAIN
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from claret.cl_kernels.launchers import contraction, convolution, maps, scatter, sort, windows
+from claret.cl_kernels.launchers import contraction, convolution, custom, maps, scatter, sort, windows
 
 # Called with the recorder, the body to run on each result, the operands' views and the node's attributes.
 # They compute in float32.
@@ -21,4 +21,5 @@ ASSEMBLIES: dict[str, Callable[..., None]] = {
     "concat": maps.concat,
     "scatter": scatter.scatter,
     "argsort": sort.argsort,
+    "custom": custom.custom,
 }

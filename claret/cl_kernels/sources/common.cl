@@ -36,6 +36,8 @@
 #define SMALLER(a, b) ((((a) < (b)) | ((a) != (a))) ? (a) : (b))
 #define PLUS(a, b) ((a) + (b))
 #define TIMES(a, b) ((a) * (b))
+#define ABSOLUTE_FLOAT(T, a) AS_FLOAT(AS_INT(a) & 0x7fffffff)
+#define ABSOLUTE_INTEGER(T, a) CAST(T, abs(a))
 #define DIVIDE_FLOAT(T, a, b) ((a) / (b))
 #define DIVIDE_INTEGER(T, a, b) ((a) / ((b) == 0 ? (T)1 : (b)))
 #define REMAINDER_FLOAT(T, a, b) fmod(a, b)
@@ -51,6 +53,13 @@
 #define PREFETCH(pointer) __builtin_prefetch((const void *)(size_t)(pointer), 0, 2)
 #else
 #define PREFETCH(pointer)
+#endif
+
+// Pins a value's computation to this place. Without it LLVM hoists a tile's loads together, and runs out of registers.
+#if defined(__clang__) && defined(__x86_64__) && defined(__AVX__)
+#define KEEP_IN_ORDER(vector) __asm__ volatile("" : "+v"(vector))
+#else
+#define KEEP_IN_ORDER(vector)
 #endif
 
 typedef float floats1;

@@ -1,5 +1,5 @@
 // Runs BODY at every position of (outer, row, col).
-// A work-item owns row_block x col_block positions: thousands in the CPU family, one in the GPU family.
+// A work-item owns row_block x col_block positions: thousands in the CPU family, a few in the GPU family.
 
 KERNEL {
     BEGIN

@@ -19,7 +19,7 @@ from claret.runtime.ir.evaluate import LeafReader, Probe, evaluate
 from claret.runtime.ir.leaves import STATE
 from claret.runtime.ir.node import Values, in_order
 from claret.runtime.lowering import tracer
-from claret.runtime.lowering.context import Context, Training
+from claret.runtime.lowering.context import Context
 from claret.runtime.lowering.stretching import Batch, Calls, Recorder, Stretcher
 from claret.runtime.lowering.values import Value
 from claret.runtime.model.model import Model
@@ -33,17 +33,18 @@ class BatchTracer:
         self._verdicts: dict[Hashable, Calls | None] = {}
 
     def trace(
-        self, probe: Probe, training: Training | None, inputs: Mapping[str, Value], weights: Mapping[str, Node]
+        self, new_context: Callable[[], Context], inputs: Mapping[str, Value], weights: Mapping[str, Node]
     ) -> tuple[Context, dict[str, Value]]:
         """The trace's context, and the model's outputs by name."""
-        context = Context(probe, training)
+        context = new_context()
+        probe = context.probe
         if (batch := self._other_than_declared(inputs)) is None:
             try:
                 return context, tracer.trace(self._model, context, inputs, weights)
             except InputError:  # exporters also call an axis dynamic while a 1 is baked in behind it
                 if (batch := self._dynamic(inputs)) is None or not self._stretchable(batch, probe, inputs, weights):
                     raise
-            context = Context(probe, training)
+            context = new_context()
         if (calls := self._stretchable(batch, probe, inputs, weights)) is None:
             return context, self._in_parts(batch, context, inputs, weights)
         return context, tracer.trace(self._model, context, inputs, weights, Stretcher(calls, batch))

@@ -9,6 +9,7 @@ from claret.runtime.ir import Check, Node, Origin
 from claret.runtime.ir.evaluate import Probe, evaluate
 from claret.runtime.ir.leaves import INPUT, STATE
 from claret.runtime.ir.node import Values, in_order
+from claret.runtime.lowering.values import Value
 from claret.runtime.model.structure import Op
 
 RUN_COUNT = "\0runs"  # the name of an int32 input that differs from run to run
@@ -22,10 +23,21 @@ class Training:
     key: Node  # an int32 scalar that differs with the seed and the step
 
 
+class Watcher:
+    """Sees the tensors of each of the model's nodes, and may put others in their place."""
+
+    def before(self, context: "Context", inputs: list[Value]) -> list[Value]:
+        return inputs
+
+    def after(self, context: "Context", inputs: list[Value], outputs: list[Value]) -> list[Value]:
+        return outputs
+
+
 @dataclass
 class Context:
     probe: Probe
     training: Training | None = None
+    watchers: Sequence[Watcher] = ()
     # The node being lowered.
     op: Op | None = None
     origin: Origin | None = None

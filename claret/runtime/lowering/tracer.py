@@ -62,6 +62,9 @@ class Tracer:
         while names and not names[-1]:
             names.pop()
         inputs = [self._read(name, f"{origin} reads") if name else None for name in names]
+        watchers = () if self._origin else context.watchers
+        for watcher in watchers:
+            inputs = watcher.before(context, inputs)
         try:
             lowering = LOWERINGS[op.op_type].lower
             if self._adapt:
@@ -75,9 +78,11 @@ class Tracer:
             raise
         except (TypeError, ValueError, LookupError, AttributeError, ArithmeticError) as error:
             raise ModelError(f"{origin} has inputs or attributes that do not fit its op: {error}") from error
-        results = result if isinstance(result, list) else [result]
+        results: list[Value] = list(result) if isinstance(result, list) else [result]
         if any(op.outputs[len(results) :]):
             raise ModelError(f"{origin}: claret does not support its output {op.outputs[len(results)]!r}")
+        for watcher in watchers:
+            results = watcher.after(context, inputs, results)
         return results
 
 

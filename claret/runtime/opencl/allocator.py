@@ -10,6 +10,7 @@ import numpy as np
 
 from claret.errors import DeviceError
 from claret.geometry import Array, DType
+from claret.runtime.opencl import driver
 from claret.runtime.opencl.devices import Device
 
 _SMALLEST_BUFFER = 256  # OpenCL has no empty buffers
@@ -84,6 +85,7 @@ class Allocator:
     @contextmanager
     def mapped(self, buffer: Buffer, dtype: DType, count: int, write: bool = False) -> Iterator[Array]:
         """The buffer's first elements as an array, valid inside the block. With `write`, overwrite all of it."""
+        driver.check_not_forked()
         if not count:
             yield np.empty(0, dtype)
             return

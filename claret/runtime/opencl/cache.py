@@ -16,7 +16,16 @@ def folder() -> Path:
 
 
 def key_of(*parts: object) -> str:
-    return hashlib.blake2b(repr(parts).encode(), digest_size=_DIGEST_BYTES).hexdigest()
+    return _digest("\0".join(map(str, parts)).encode()).hex()
+
+
+def entries(subfolder: str) -> list[str]:
+    """Oldest first."""
+    try:
+        paths = sorted((folder() / subfolder).glob("[!.]*"), key=lambda path: path.stat().st_mtime_ns)
+    except OSError:
+        return []
+    return [f"{subfolder}/{path.name}" for path in paths]
 
 
 def read(name: str) -> bytes | None:

@@ -1,14 +1,19 @@
 """Finds OpenCL devices, and picks one from a `device` argument."""
 
+import contextlib
 import functools
 import logging
 import os
 import re
-from dataclasses import dataclass, field
+import threading
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from claret.errors import DeviceError, InputError
+from claret.runtime.opencl import cache, driver
 from claret.runtime.opencl.probe import INSTALL, Verdict, verdict_on
+
+_discovering = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -21,15 +26,29 @@ class Device:
     compute_units: int
     memory: int  # bytes
     largest_buffer: int  # bytes
+    vendor: str
+    largest_group: int  # work-items
+    local_memory: int  # bytes
+    discrete: bool  # whether it has memory of its own
     handle: Any = field(repr=False, compare=False)
 
     @property
     def id(self) -> str:
         return f"opencl:{self.index}"
 
+    @property
+    def is_simulator(self) -> bool:
+        """It is far slower than numpy, so it is used only when named by its number."""
+        return self.platform == "Oclgrind"
+
+    @functools.cached_property
+    def identity(self) -> str:
+        """Equal where binaries and tuning carry over. PoCL's version names the CPU that it compiles for."""
+        return cache.key_of(self.handle.platform.version, self.name, self.handle.version, self.driver, _cpu_flags(self))
+
     @functools.cached_property
     def verdict(self) -> Verdict:
-        return verdict_on(self.handle, self.index)
+        return verdict_on(self.handle, self.identity, self.index)
 
     @property
     def problem(self) -> str:
@@ -47,7 +66,7 @@ def devices() -> list[Device]:
 
 def why_no_device() -> str:
     found, reason = _discover()
-    return "; ".join(f"{device}: {device.problem}" for device in found) or reason
+    return "; ".join(f"{device}: {device.problem}" for device in found if not device.is_simulator) or reason
 
 
 def resolve(request: str | None) -> str:
@@ -62,6 +81,7 @@ def choose(request: str) -> Device | None:
     """The device that a resolved request names, or None for numpy."""
     if request == "cpu":
         return None
+    driver.check_not_forked()
     found = devices()
     if ":" in request:
         index = int(request.partition(":")[2])
@@ -71,7 +91,8 @@ def choose(request: str) -> Device | None:
         if found[index].problem:
             raise DeviceError(f"{found[index]} cannot be used: {found[index].problem}")
         return found[index]
-    if best := next((device for device in sorted(found, key=_merit, reverse=True) if not device.problem), None):
+    real = (device for device in sorted(found, key=_merit, reverse=True) if not device.is_simulator)
+    if best := next((device for device in real if not device.problem), None):
         return best
     if request == "opencl":
         raise DeviceError(f"device 'opencl' was requested, but {why_no_device()}")
@@ -86,11 +107,24 @@ def _announce_numpy() -> None:
 
 def _merit(device: Device) -> tuple[bool, bool, int]:
     """A GPU before a CPU, and a discrete GPU before one that shares the host's memory."""
-    return device.type != "cpu", not device.handle.host_unified_memory, device.compute_units
+    return device.type != "cpu", device.discrete, device.compute_units
+
+
+def _cpu_flags(device: Device) -> str:
+    """Machines that share a home folder may have processors with one name and different instructions."""
+    with contextlib.suppress(OSError), open("/proc/cpuinfo", encoding="utf-8") as lines:
+        return next((line for line in lines if line.startswith(("flags", "Features"))), "") * (device.type == "cpu")
+    return ""
+
+
+def _discover() -> tuple[tuple[Device, ...], str]:
+    with _discovering:
+        return _discover_once()
 
 
 @functools.cache
-def _discover() -> tuple[tuple[Device, ...], str]:
+@driver.loading()
+def _discover_once() -> tuple[tuple[Device, ...], str]:
     try:
         import pyopencl as cl
     except (ImportError, OSError) as error:
@@ -116,7 +150,13 @@ def _discover() -> tuple[tuple[Device, ...], str]:
                 compute_units=handle.max_compute_units,
                 memory=handle.global_mem_size,
                 largest_buffer=handle.max_mem_alloc_size,
+                vendor=handle.vendor.strip(),
+                largest_group=min(handle.max_work_group_size, handle.max_work_item_sizes[0]),
+                local_memory=handle.local_mem_size,
+                discrete=not is_cpu and not handle.host_unified_memory,
                 handle=handle,
             )
             found.append(device)
-    return tuple(found), "the OpenCL drivers offer no device (PoCL needs a writable home or POCL_CACHE_DIR)"
+    found.sort(key=lambda device: device.is_simulator)  # installing a simulator must not renumber the rest
+    numbered = tuple(replace(device, index=index) for index, device in enumerate(found))
+    return numbered, "the OpenCL drivers offer no device (PoCL needs a writable folder in POCL_CACHE_DIR)"

@@ -1,13 +1,12 @@
 """Tries a new driver in a process of its own, since a broken one aborts rather than fails."""
 
-import os
 import shutil
 import subprocess
 import sys
 from dataclasses import dataclass
 from typing import Any
 
-from claret.runtime.opencl import cache
+from claret.runtime.opencl import cache, driver
 
 INSTALL = "install your GPU's OpenCL driver, or PoCL for the CPU (Debian: pocl-opencl-icd; conda-forge: pocl)"
 _PATIENCE = 120  # seconds
@@ -30,24 +29,22 @@ class Verdict:
     widest_vector: int = 8  # floats, as far as the compiler is concerned
 
 
-def verdict_on(handle: Any, index: int) -> Verdict:
+def verdict_on(handle: Any, identity: str, index: int) -> Verdict:
     """Only success is remembered, so that a cure takes effect at once."""
-    identity = (handle.platform.version, handle.name, handle.version, handle.driver_version, shutil.which("ld"))
-    entry = f"drivers/{cache.key_of(identity, _KERNEL)}"
+    entry = f"drivers/{cache.key_of(identity, shutil.which('ld'), _KERNEL)}"
     if (answer := cache.read(entry)) is None:
-        if not sys.executable or getattr(sys, "frozen", False):  # there is no Python to start
+        if not (helper := driver.start_helper(__name__, index, stdout=subprocess.PIPE, stderr=subprocess.PIPE)):
             return Verdict()
-        command = [sys.executable, "-P", "-m", __name__, str(index)]
-        environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
-        try:
-            result = subprocess.run(command, capture_output=True, env=environment, timeout=_PATIENCE, check=False)
-        except subprocess.TimeoutExpired:
-            return Verdict(f"its driver did not run a small kernel within {_PATIENCE} seconds; {INSTALL}")
-        except OSError:
-            return Verdict()
-        answer = result.stdout.rpartition(b"=")[2].strip()
-        if result.returncode or not answer.isdigit():
-            return Verdict(_diagnosis(handle, result.stderr.decode(errors="replace")))
+        with helper:
+            try:
+                printed, log = helper.communicate(timeout=_PATIENCE)
+            except subprocess.TimeoutExpired:
+                return Verdict(f"its driver did not run a small kernel within {_PATIENCE} seconds; {INSTALL}")
+            finally:
+                helper.kill()
+        answer = printed.rpartition(b"=")[2].strip()
+        if helper.returncode or not answer.isdigit():
+            return Verdict(_diagnosis(handle, log.decode(errors="replace")))
         cache.write(entry, answer)
     return Verdict(widest_vector=int(answer))
 
@@ -63,12 +60,13 @@ def _diagnosis(handle: Any, log: str) -> str:
 
 
 def _try_device(index: int) -> int:
+    from claret.runtime.opencl.devices import devices
+
+    handle = devices()[index].handle  # which imports pyopencl with the right settings
     import numpy as np
     import pyopencl as cl
 
-    from claret.runtime.opencl.devices import devices
-
-    queue = cl.CommandQueue(cl.Context([devices()[index].handle]))
+    queue = cl.CommandQueue(cl.Context([handle]))
     lanes, buffer = np.zeros(1, np.int32), cl.Buffer(queue.context, cl.mem_flags.WRITE_ONLY, 4)
     cl.Kernel(cl.Program(queue.context, _KERNEL).build(), "widest_vector")(queue, (1,), (1,), buffer)
     cl.enqueue_copy(queue, lanes, buffer)

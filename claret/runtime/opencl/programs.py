@@ -1,52 +1,135 @@
-"""One context and one cache of built programs for each device, shared by all sessions of the process."""
+"""One context and one cache of built programs for each device, shared by all sessions of the process.
+
+Binaries are also kept on disk, with an index from each kernel to a program that holds it. Networks share most of
+their kernels, so a new one compiles only the rest.
+"""
 
 import functools
 import threading
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from claret.cl_kernels.codegen import source
 from claret.cl_kernels.codegen.launch import Launch, Target
 from claret.errors import DeviceError
+from claret.geometry import ceil_div
+from claret.runtime.opencl import cache, driver
+from claret.runtime.opencl.compiler import BUILD_OPTIONS, MOST_HELPERS, Compiler
 from claret.runtime.opencl.devices import Device
 
-# Arithmetic on denormals is many times slower on CPUs, and most GPUs flush them anyway.
-_BUILD_OPTIONS = ["-cl-std=CL1.2", "-cl-denorms-are-zero", "-w"]
+_KERNELS_WORTH_A_HELPER = 4
 
 
 class ProgramCache:
     def __init__(self, device: Device) -> None:
         import pyopencl as cl
 
-        self._cl, self._device = cl, device
+        self._cl, self._device, self._compiler = cl, device, Compiler(device)
         self.context = cl.Context([device.handle])
-        self.builds = 0
-        self._programs: dict[tuple[str, str], Any] = {}  # by family and kernel name
+        self.builds = 0  # how often kernels were compiled, as opposed to loaded
+        self._programs: dict[str, Any] = {}  # by kernel key
+        self._loaded: dict[str, Any] = {}  # by the digest of the binary
         self._lock = threading.Lock()
+        driver.never_release_in_a_fork(self)
 
     def build(self, target: Target, launches: Iterable[Launch]) -> None:
-        """Compile the kernels that are new, as one program."""
+        """Load or compile the kernels that are new. They share programs, since each program has a fixed cost."""
         with self._lock:
-            new = {
-                launch.name: launch.source for launch in launches if (target.family, launch.name) not in self._programs
-            }
-            if not new:
-                return
-            # Sorted, so that the driver's disk cache recognises the program in the next process.
-            text = source.program(target, (new[name] for name in sorted(new)))
-            try:
-                program = self._cl.Program(self.context, text).build(_BUILD_OPTIONS)
-            except self._cl.Error as error:
-                raise DeviceError(f"{self._device} could not compile claret's kernels: {error}") from error
-            self._programs.update({(target.family, name): program for name in new})
-            self.builds += 1
+            wanted = {_key(target, launch): launch for launch in launches}
+            new = {key: launch for key, launch in wanted.items() if key not in self._programs and not self._load(key)}
+            for key in [key for key, launch in new.items() if launch.standalone]:
+                self._compile({(key,): new.pop(key).source})
+            if new:
+                count = min(MOST_HELPERS, ceil_div(len(new), _KERNELS_WORTH_A_HELPER))
+                keys = sorted(new, key=lambda key: new[key].name)  # so that each helper gets some of each template
+                shares = [tuple(keys[at::count]) for at in range(count)]
+                self._compile(
+                    {share: source.program(target, (new[key].source for key in share)) for share in shares},
+                    f"{BUILD_OPTIONS} {target.build_options}",
+                )
 
-    def kernel(self, target: Target, name: str) -> Any:
+    def standalone(self, text: str) -> Any:
+        """A user's program."""
+        key = cache.key_of(BUILD_OPTIONS, text)
+        with self._lock:
+            if key not in self._programs and not self._load(key):
+                self._compile({(key,): text})
+            return self._programs[key]
+
+    def kernel(self, target: Target, launch: Launch) -> Any:
         """A new kernel object: it holds its arguments, so launches and threads cannot share one."""
+        return self._cl.Kernel(self._programs[_key(target, launch)], launch.name)
+
+    def binaries(self, keys: Iterable[str]) -> dict[tuple[str, ...], bytes]:
+        """The programs that hold these kernels, for `adopt` in another process."""
+        holders = defaultdict(list)
+        for key in keys:
+            holders[cache.read(self._entry(key)) or b""].append(key)
+        found = {tuple(keys): cache.read(self._entry(name.decode())) for name, keys in holders.items() if name}
+        return {keys: binary for keys, binary in found.items() if binary}
+
+    def adopt(self, binaries: Mapping[tuple[str, ...], bytes]) -> None:
         with self._lock:
-            return self._cl.Kernel(self._programs[target.family, name], name)
+            for keys, binary in binaries.items():
+                if not self._programs.keys() >= set(keys) and (program := self._from_binary(binary)):
+                    self._programs |= dict.fromkeys(keys, program)
+
+    def _load(self, key: str) -> bool:
+        name = (cache.read(self._entry(key)) or b"").decode()
+        if name and name not in self._loaded and (program := self._from_binary(cache.read(self._entry(name)))):
+            self._loaded[name] = program
+        if name in self._loaded:
+            self._programs[key] = self._loaded[name]
+        return name in self._loaded
+
+    def _compile(self, texts: Mapping[tuple[str, ...], str], options: str = BUILD_OPTIONS) -> None:
+        self.builds += 1
+        for (keys, text), binary in zip(
+            texts.items(), self._compiler.compile(list(texts.values()), options), strict=True
+        ):
+            name = cache.key_of("binary", options, text)
+            if program := self._from_binary(binary):
+                self._loaded[name] = program
+                for key in keys if cache.write(self._entry(name), binary) else ():
+                    cache.write(self._entry(key), name.encode())
+            self._programs |= dict.fromkeys(keys, program or self._from_source(text, options))
+
+    def _from_binary(self, binary: bytes | None) -> Any:
+        try:
+            return binary and self._cl.Program(self.context, [self._device.handle], [binary]).build(BUILD_OPTIONS)
+        except self._cl.Error:
+            return None
+
+    def _from_source(self, text: str, options: str) -> Any:
+        try:
+            return self._cl.Program(self.context, text).build(options)
+        except self._cl.Error as error:
+            raise DeviceError(f"{self._device} could not compile a kernel: {error}") from error
+
+    def _entry(self, name: str) -> str:
+        return f"programs/{self._device.identity}/{name}"
 
 
-@functools.cache
+def kernel_keys(target: Target, launches: Iterable[Launch]) -> set[str]:
+    return {_key(target, launch) for launch in launches}
+
+
+def _key(target: Target, launch: Launch) -> str:
+    return _digest(target.family, target.vector_width, target.build_options, launch.source)
+
+
+@functools.lru_cache(4096)
+def _digest(family: str, vector_width: int, options: str, text: str) -> str:
+    return cache.key_of(BUILD_OPTIONS, options, source.preamble(family, vector_width), text)
+
+
+_caches: dict[int, ProgramCache] = {}
+_opening = threading.Lock()
+
+
 def programs_for(device: Device) -> ProgramCache:
-    return ProgramCache(device)
+    with _opening:
+        if device.index not in _caches:
+            _caches[device.index] = ProgramCache(device)
+        return _caches[device.index]

@@ -1,31 +1,65 @@
 """One session's in-order queue and allocator on a device."""
 
 import collections
+import functools
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+import os
+import time
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from claret.cl_kernels.codegen.launch import Launch, Target
-from claret.errors import DeviceError
+from claret.errors import DeviceError, InputError
 from claret.geometry import Array, DType
+from claret.runtime.opencl import driver, tuning
 from claret.runtime.opencl.allocator import Allocator, Buffer
 from claret.runtime.opencl.devices import Device
 from claret.runtime.opencl.programs import programs_for
-
-BoundLaunch = tuple[Any, Any, tuple[int], tuple[int]]  # the arguments of enqueue_nd_range_kernel
+from claret.runtime.opencl.uploads import Uploader
+from claret.runtime.timeline import Span, Timeline
 
 _LARGEST_GROUP = 256
+_LOCAL_BYTES_PER_ITEM = 8  # of a reduction
+_LONGEST_NAP = 0.02  # seconds
+
+
+class GroupTooLargeError(DeviceError):
+    """A kernel needs so many registers that the device cannot run as large a work-group of it as of others."""
+
+    def __init__(self, device: Device, launch: Launch, allowed: int) -> None:
+        super().__init__(f"{device} runs {launch.name} in groups of at most {allowed}, not {launch.group_size}")
+        self.allowed = allowed
+
+
+@dataclass(frozen=True)
+class Launches:
+    """Launches whose arguments are set."""
+
+    described: Sequence[Launch]
+    calls: list[tuple[Any, tuple[int], tuple[int]]]  # a kernel, with its global and local size
 
 
 def target_for(device: Device, family: str | None) -> Target:
-    if (family or device.type) == "cpu":
+    family = "cpu" if (family or device.type) == "cpu" else "gpu"
+    tuned, options = tuning.stored_tiles(device).get, os.environ.get(f"CLARET_{family.upper()}_BUILD_OPTIONS", "")
+    if family == "cpu":
         native = min(device.handle.native_vector_width_float, device.verdict.widest_vector)
-        return Target("cpu", 16 if native >= 16 else 8 if native >= 8 else 4, device.compute_units, 1)
-    largest = min(_LARGEST_GROUP, device.handle.max_work_group_size, device.handle.max_work_item_sizes[0])
-    return Target("gpu", 1, device.compute_units, 1 << largest.bit_length() - 1)
+        width = 16 if native >= 16 else 8 if native >= 8 else 4
+        return Target("cpu", width, device.compute_units, 1, tuned=tuned, build_options=options)
+    largest = max(1, min(_LARGEST_GROUP, device.largest_group, device.local_memory // _LOCAL_BYTES_PER_ITEM))
+    group_size, vendor = 1 << largest.bit_length() - 1, f"{device.vendor} {device.name}"
+    return Target("gpu", 1, device.compute_units, group_size, device.local_memory, vendor, tuned, options)
+
+
+def wait_interruptibly(event: Any) -> None:
+    """A driver's own wait puts off Ctrl-C until the work ends. Naps grow with the wait, so they add 1% to it."""
+    began = time.perf_counter()
+    while event.command_execution_status > 0:
+        time.sleep(min(_LONGEST_NAP, (time.perf_counter() - began) / 100))
 
 
 class Runtime:
@@ -33,56 +67,133 @@ class Runtime:
         import pyopencl as cl
 
         self.device, self.target, self._cl = device, target, cl
+        self.timeline: Timeline | None = None
         try:
             self.programs = programs_for(device)
             self._queue = cl.CommandQueue(self.programs.context)
         except cl.Error as error:
             raise DeviceError(f"{device} could not be opened: {error}") from error
         self.allocator = Allocator(device, self._queue)
+        self.uploader = Uploader(self.programs.context, self.allocator) if device.discrete else None
+        self._launch = functools.partial(cl.enqueue_nd_range_kernel, self._queue)
         self._copies: list[Any] = []  # events of transfers in flight, which keep their host arrays alive
+        self._timed: list[tuple[Any, Span]] = []
+        self._slow = self._abandoned = False
+        driver.never_release_in_a_fork(self)
 
-    def build(self, launches: Iterable[Launch]) -> None:
-        self.programs.build(self.target, launches)
-
-    def bind(self, launch: Launch, buffers: Sequence[Buffer]) -> BoundLaunch:
+    def bind(self, launches: Sequence[Launch], buffers: Sequence[Sequence[Buffer | np.generic]]) -> Launches:
         """The caller keeps the buffers allocated for as long as it may enqueue the result."""
-        kernel = self.programs.kernel(self.target, launch.name)
-        for position, buffer in enumerate(buffers):
-            kernel.set_arg(position, buffer.handle)
-        return self._queue, kernel, (launch.groups * launch.group_size,), (launch.group_size,)
+        calls = []
+        for launch, arguments in zip(launches, buffers, strict=True):
+            kernel = self.programs.kernel(self.target, launch)
+            if launch.group_size > 1 and (allowed := self._largest_group_of(kernel)) < launch.group_size:
+                raise GroupTooLargeError(self.device, launch, allowed)
+            if launch.standalone and kernel.num_args != len(arguments):
+                raise InputError(
+                    f"the kernel {launch.name} has {kernel.num_args} parameters, but gets {len(arguments)}"
+                )
+            for position, argument in enumerate(arguments):
+                kernel.set_arg(position, argument.handle if isinstance(argument, Buffer) else argument)
+            calls.append((kernel, (launch.groups * launch.group_size,), (launch.group_size,)))
+        return Launches(launches, calls)
 
-    def enqueue(self, launches: Sequence[BoundLaunch]) -> None:
+    def enqueue(self, launches: Launches) -> None:
         # No bytecode runs between the launches. That is fast, and Ctrl-C cannot cut a weight update in two.
-        collections.deque(itertools.starmap(self._cl.enqueue_nd_range_kernel, launches), maxlen=0)
+        if self.timeline is None:
+            collections.deque(itertools.starmap(self._launch, launches.calls), maxlen=0)
+            return
+        now, events = time.perf_counter_ns(), list(itertools.starmap(self._timed_launch, launches.calls))
+        for event, launch in zip(events, launches.described, strict=True):
+            span = Span("kernel", launch.name, now, 0, launch.origins, launch.flops, launch.shape_key)
+            self._timed.append((event, span))
 
     def write(self, buffer: Buffer, array: Array) -> None:
         """The array must stay unchanged until `finish`."""
-        if array.size:
-            self._copies.append(self._cl.enqueue_copy(self._queue, buffer.handle, array, is_blocking=False))
+        if array.size and self.uploader:
+            self._track(self.uploader.write(self._current_queue, buffer, array), "upload")
+        elif array.size:
+            self._track(self._cl.enqueue_copy(self._current_queue, buffer.handle, array, is_blocking=False), "upload")
 
     def read(self, buffer: Buffer, dtype: DType, count: int) -> Array:
         """The array is filled by the time that `finish` returns."""
         array = np.empty(count, dtype)
         if count:
-            self._copies.append(self._cl.enqueue_copy(self._queue, array, buffer.handle, is_blocking=False))
+            self.pause_if_slow()  # nothing can interrupt the wait for a copy in flight, not even the process's exit
+            self._track(self._cl.enqueue_copy(self._current_queue, array, buffer.handle, is_blocking=False), "download")
         return array
 
+    def pause_if_slow(self) -> None:
+        if self._slow:
+            marker = self._cl.enqueue_marker(self._current_queue)
+            self._current_queue.flush()
+            wait_interruptibly(marker)
+
+    def flush(self) -> None:
+        self._current_queue.flush()
+
     def finish(self) -> None:
-        self._queue.finish()
+        self.pause_if_slow()
+        self._current_queue.finish()
         self._copies.clear()
+        self._abandoned = False
+        if self.uploader:
+            self.uploader.recycle()
+        if self._timed and self.timeline:
+            first, span = self._timed[0]
+            to_host = span.start - first.profile.queued
+            for event, span in self._timed:
+                start, end = event.profile.start, event.profile.end
+                self.timeline.spans.append(replace(span, start=start + to_host, duration=end - start))
+        self._timed.clear()
 
     @contextmanager
-    def running(self) -> Iterator[None]:
-        """Leaves no work in flight after a failure, and reports the driver's errors as claret's."""
+    def running(self, slow: bool = True) -> Iterator[None]:
+        """Reports the driver's errors as claret's, and leaves no work in flight, except after Ctrl-C.
+
+        `slow` work may last long enough that the wait for it must be open to Ctrl-C.
+        """
+        driver.check_not_forked()
         try:
-            try:
-                yield
-            except BaseException:
+            if self._abandoned or self.timeline:
+                self._slow = True
                 self.finish()
-                raise
-        except self._cl.Error as error:
-            raise DeviceError(f"{self.device} failed: {error}") from error
+                self._queue.finish()
+            self._slow = slow
+            yield
+        except BaseException as error:
+            self._abandoned = True
+            if isinstance(error, self._cl.Error):
+                raise DeviceError(f"{self.device} failed: {error}") from error
+            if not isinstance(error, KeyboardInterrupt):
+                self.finish()
+            raise
 
     def close(self) -> None:
-        self.finish()
+        if driver.is_forked():
+            return
+        if not self._abandoned:  # otherwise the driver frees each buffer when the kernels that use it have ended
+            self.finish()
+        if self.uploader:
+            self.uploader.close()
         self.allocator.close()
+
+    @property
+    def _current_queue(self) -> Any:
+        return self._queue if self.timeline is None else self._timed_queue
+
+    @functools.cached_property
+    def _timed_queue(self) -> Any:
+        """A second queue, since timing costs every launch a little."""
+        return self._cl.CommandQueue(self.programs.context, None, self._cl.command_queue_properties.PROFILING_ENABLE)
+
+    @functools.cached_property
+    def _timed_launch(self) -> Any:
+        return functools.partial(self._cl.enqueue_nd_range_kernel, self._timed_queue)
+
+    def _track(self, event: Any, direction: str) -> None:
+        self._copies.append(event)
+        if self.timeline:
+            self._timed.append((event, Span("transfer", direction, time.perf_counter_ns(), 0)))
+
+    def _largest_group_of(self, kernel: Any) -> int:
+        return int(kernel.get_work_group_info(self._cl.kernel_work_group_info.WORK_GROUP_SIZE, self.device.handle))

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 
 from claret.cl_kernels.codegen.view import Storage, View
 from claret.geometry import Axes, channels_last, filters_last
+from claret.runtime.ir.custom import CUSTOM
 from claret.runtime.ir.elementwise import COPY
 from claret.runtime.ir.graph import Graph
 from claret.runtime.ir.host import DOWNLOAD, UPLOAD
@@ -93,6 +94,8 @@ def _folded(node: Node, source: View) -> View:
 def _order(node: Node, sources: list[View], wish: Axes | None) -> Axes | None:
     if node.op is CONV_WEIGHT_GRADIENT:
         return filters_last(node.ndim)
+    if node.op is CUSTOM:
+        return None
     if "window" in node.attrs:
         return channels_last(node.ndim)
     if node.op is MATMUL:  # it can write any order whose innermost axis is one of the matrix's own

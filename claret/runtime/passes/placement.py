@@ -1,7 +1,9 @@
 """The scheduler: puts each op on OpenCL or numpy, says why, and inserts the transfers."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+import math
+import operator
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from claret.cl_kernels.codegen.launch import MAX_ELEMENTS
@@ -10,6 +12,7 @@ from claret.cl_kernels.launchers.registry import ANCHORS
 from claret.cl_kernels.launchers.windows import MAX_SPATIAL_RANK
 from claret.errors import DeviceError
 from claret.geometry import FLOAT32
+from claret.runtime.ir.custom import CUSTOM
 from claret.runtime.ir.graph import Graph, readers
 from claret.runtime.ir.host import DOWNLOAD, UPLOAD
 from claret.runtime.ir.leaves import INPUT
@@ -19,6 +22,9 @@ from claret.runtime.ir.views import BROADCAST
 # Rough costs in seconds. They only have to tell a cheap stretch of ops from a dear one.
 _TRANSFER_LATENCY, _TRANSFER_PER_BYTE = 50e-6, 0.25e-9
 _NUMPY_LATENCY, _NUMPY_PER_ELEMENT = 2e-6, 0.5e-9
+_LEAST_LOCAL_MEMORY = 512  # bytes, for the smallest tile
+
+Pins = Mapping[str, str]  # from a node's name or an op type to "opencl" or "cpu"
 
 
 @dataclass(frozen=True)
@@ -35,7 +41,13 @@ class Placement:
 class Policy:
     no_device: str = ""  # why there is no OpenCL device, if there is none
     largest_buffer: int = 0
+    local_memory: int = 0
     fallback: bool = True
+    pins: Pins = field(default_factory=dict)
+
+    def pin(self, node: Node) -> str | None:
+        """A node's name counts before its type."""
+        return self.pins.get(node.origin.node, self.pins.get(node.origin.op)) if node.origin else None
 
 
 def place(graph: Graph, policy: Policy) -> tuple[Graph, list[Placement]]:
@@ -44,15 +56,19 @@ def place(graph: Graph, policy: Policy) -> tuple[Graph, list[Placement]]:
     ops = [node for node in nodes if node.op.kind is not Kind.LEAF]
     on_host = {node: reason for node in ops if (reason := policy.no_device or _obstacle(node, policy))}
     if on_host and not policy.fallback:
-        raise DeviceError(_refusal(on_host))
-    for region in _regions(ops, on_host, users) if on_host else ():
-        if reason := _not_worth_moving(region, on_host, users):
+        raise DeviceError(_refusal("fallback=False, but these would run on numpy", on_host))
+    pins = {node: pin for node in ops if (pin := policy.pin(node))} if policy.pins else {}
+    if stuck := {node: reason for node, reason in on_host.items() if pins.get(node) == "opencl"}:
+        raise DeviceError(_refusal("these are pinned to OpenCL, but cannot run there", stuck))
+    on_host |= {node: "it is pinned there" for node, pin in pins.items() if pin == "cpu"}
+    for region in _regions(ops, on_host, users) if on_host and policy.fallback else ():
+        if pins.keys().isdisjoint(region) and (reason := _not_worth_moving(region, on_host, users)):
             on_host.update(dict.fromkeys(region, reason))
 
     records: dict[tuple[str, str, bool], Placement] = {}
     for node in ops:
         if origin := node.origin:
-            reason = on_host.get(node, "the device has a kernel for it")
+            reason = on_host.get(node, "it is pinned there" if node in pins else "the device has a kernel for it")
             record = Placement(origin.node, origin.op, "cpu" if node in on_host else "opencl", reason)
             records.setdefault((origin.node, origin.op, node in on_host), record)
     return _with_transfers(graph, nodes, set(ops).difference(on_host), users), list(records.values())
@@ -62,6 +78,8 @@ def _obstacle(node: Node, policy: Policy) -> str:
     """Why the device cannot run a node; empty if it can."""
     if node.op.kind is Kind.HOST:
         return str(node.attrs["reason"])
+    if node.op is CUSTOM and not node.attrs["source"]:
+        return "it was registered without an OpenCL kernel"
     for tensor in (node, *node.inputs):
         if tensor.dtype not in STORED_AS:
             return f"the OpenCL kernels have no {'strings' if tensor.dtype.hasobject else tensor.dtype}"
@@ -70,15 +88,25 @@ def _obstacle(node: Node, policy: Policy) -> str:
             return f"a tensor of shape {list(tensor.shape)} is larger than one device buffer can be"
     if node.op.name in ANCHORS and node.dtype != FLOAT32:
         return f"the OpenCL {node.op.name} kernel takes float32, not {node.dtype}"
+    if node.op.kind in (Kind.ANCHOR, Kind.REDUCTION) and policy.local_memory < _LEAST_LOCAL_MEMORY:
+        return f"its kernel needs {_LEAST_LOCAL_MEMORY} bytes of local memory, but the device has {policy.local_memory}"
+    if "window" in node.attrs and _padded_size(node) * node.dtype.itemsize > policy.largest_buffer:
+        return "its padded input is larger than one device buffer can be"
     if "window" in node.attrs and node.ndim - 2 > MAX_SPATIAL_RANK:
         return f"the OpenCL kernels slide over at most {MAX_SPATIAL_RANK} axes"
     return ""
 
 
-def _refusal(on_host: dict[Node, str]) -> str:
+def _padded_size(node: Node) -> int:
+    window, x = node.attrs["window"], node.inputs[0]
+    margins = (2 * span - 2 for span in window.spans) if "shape" in node.attrs else map(sum, window.pads)
+    return math.prod(x.shape[:2]) * math.prod(map(operator.add, x.shape[2:], margins))
+
+
+def _refusal(problem: str, on_host: dict[Node, str]) -> str:
     causes = list(dict.fromkeys(f"{node.origin or node.op} ({reason})" for node, reason in on_host.items()))
     more = f"; and {len(causes) - 5} more" if len(causes) > 5 else ""
-    return f"fallback=False, but these would run on numpy: {'; '.join(causes[:5])}{more}"
+    return f"{problem}: {'; '.join(causes[:5])}{more}"
 
 
 def _regions(ops: list[Node], on_host: dict[Node, str], users: dict[Node, list[Node]]) -> Iterator[list[Node]]:

@@ -9,7 +9,7 @@ from claret.cl_kernels.codegen.launch import Launch
 from claret.cl_kernels.codegen.view import Storage, View
 from claret.runtime.ir.node import Kind, Node
 from claret.runtime.opencl.allocator import Buffer
-from claret.runtime.opencl.runtime import BoundLaunch, Runtime
+from claret.runtime.opencl.runtime import Launches, Runtime
 from claret.runtime.passes.layout import Layout
 from claret.runtime.plan.memory import assign_slots
 from claret.runtime.plan.schedule import Schedule
@@ -24,14 +24,14 @@ class Transfer:
     view: View
 
 
-Step = list[BoundLaunch] | Transfer | Node
+Step = Launches | Transfer | Node
 
 
 @dataclass(frozen=True)
 class Binding:
-    prepare: list[tuple[BoundLaunch, frozenset[str]]]  # each with the state that its result depends on
+    prepare: list[tuple[Launches, frozenset[str]]]  # each with the state that its result depends on
     steps: list[Step]
-    commit: list[BoundLaunch]
+    commit: Launches
     status: Buffer
 
 
@@ -40,11 +40,11 @@ def bind(
 ) -> Binding:
     """Every shared buffer that the plan takes is added to `held`, also when this fails midway."""
     launches = [*schedule.prepare, *(step for step in schedule.steps if isinstance(step, Launch)), *schedule.commit]
-    runtime.build(launches)
+    runtime.programs.build(runtime.target, launches)
 
     def touched(step: Launch | Node) -> tuple[Storage, ...]:
         if isinstance(step, Launch):
-            return step.arguments
+            return step.storages
         return (_device_side(step, layout).storage,) if step.op.kind is Kind.TRANSFER else ()
 
     buffers = {view.storage: store.on_device(name, view) for name, view in layout.states.items()}
@@ -59,19 +59,20 @@ def bind(
     workspace = shared.workspace(sizes, held)
     buffers.update({storage: workspace[slot] for storage, slot in slots.items()})
 
-    def bound(launch: Launch) -> BoundLaunch:
-        return runtime.bind(launch, [buffers[storage] for storage in launch.arguments])
+    def bound(*launches: Launch) -> Launches:
+        arguments = [[buffers[x] if isinstance(x, Storage) else x for x in launch.arguments] for launch in launches]
+        return runtime.bind(launches, arguments)
 
     def steps() -> Iterator[Step]:
         for is_launch, run in itertools.groupby(schedule.steps, lambda step: isinstance(step, Launch)):
             if is_launch:
-                yield [bound(step) for step in run if isinstance(step, Launch)]
+                yield bound(*(step for step in run if isinstance(step, Launch)))
             for node in (step for step in run if isinstance(step, Node)):
                 view = _device_side(node, layout) if node.op.kind is Kind.TRANSFER else None
                 yield node if view is None else Transfer(node, buffers[view.storage], view)
 
     prepare = [(bound(launch), sources[launch.writes[0]]) for launch in schedule.prepare]
-    return Binding(prepare, list(steps()), list(map(bound, schedule.commit)), status)
+    return Binding(prepare, list(steps()), bound(*schedule.commit), status)
 
 
 def _device_side(transfer: Node, layout: Layout) -> View:
@@ -88,8 +89,9 @@ def _content_keys(
         if storage not in keys:
             keys[storage] = _digest(b"%d" % storage.nbytes, b"" if storage.value is None else storage.value.tobytes())
     for launch in prepare:
-        recipe = _digest(launch.name.encode(), *(keys[storage] for storage in launch.arguments))
-        names = frozenset[str]().union(*(sources.get(storage, ()) for storage in launch.arguments))
+        arguments = (keys[x] if isinstance(x, Storage) else x.tobytes() for x in launch.arguments)
+        recipe = _digest(launch.source.encode(), *arguments)
+        names = frozenset[str]().union(*(sources.get(storage, ()) for storage in launch.storages))
         for number, storage in enumerate(launch.writes):
             keys[storage], sources[storage] = _digest(recipe, b"%d" % number), names
     return keys, sources

@@ -2,23 +2,25 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable, Mapping
+from contextlib import nullcontext
 from dataclasses import replace
 
 from claret.geometry import Array
 from claret.runtime.ir.evaluate import Probe
 from claret.runtime.ir.graph import Graph
 from claret.runtime.opencl.allocator import Buffer
-from claret.runtime.opencl.runtime import Runtime
+from claret.runtime.opencl.runtime import GroupTooLargeError, Runtime
 from claret.runtime.passes.fusion import fuse
 from claret.runtime.passes.layout import lay_out
-from claret.runtime.passes.placement import Placement, Policy, place
+from claret.runtime.passes.placement import Pins, Placement, Policy, place
 from claret.runtime.passes.simplify import simplify
 from claret.runtime.plan.binding import bind
-from claret.runtime.plan.replay import DeviceReplay, HostReplay, read_leaf
+from claret.runtime.plan.replay import DeviceReplay, HostReplay, RunOptions, read_leaf
 from claret.runtime.plan.schedule import build_schedule
 from claret.runtime.plan.shared import SharedBuffers
 from claret.runtime.plan.stages import Compiler, Cutter, Path, Plan, Stage
 from claret.runtime.plan.state import StateStore
+from claret.runtime.timeline import Timeline
 
 MOST_PLANS = 32
 
@@ -26,33 +28,53 @@ Tracer = Callable[[Probe], Graph]
 
 
 class Engine:
-    def __init__(self, runtime: Runtime | None, fallback: bool = True, no_device: str = "there is no device") -> None:
+    def __init__(
+        self,
+        runtime: Runtime | None,
+        fallback: bool = True,
+        no_device: str = "there is no device",
+        pins: Pins | None = None,
+    ) -> None:
         self.runtime = runtime
         self.store = StateStore(runtime.allocator if runtime else None)
         self._shared = SharedBuffers(runtime.allocator) if runtime else None
-        self._policy = (
-            Policy("", runtime.device.largest_buffer, fallback) if runtime else Policy(no_device, 0, fallback)
-        )
+        self._policy = Policy(no_device, fallback=fallback, pins=pins or {})
+        if runtime:
+            local_memory = runtime.target.local_memory
+            self._policy = Policy("", runtime.device.largest_buffer, local_memory, fallback, pins or {})
         self._roots: dict[Hashable, Stage] = {}
         self._paths: OrderedDict[Stage, Path] = OrderedDict()  # by last stage; the most recently used comes last
         self._last_run: list[Stage] = []
+        self._timeline: Timeline | None = None
+
+    def record_into(self, timeline: Timeline | None) -> None:
+        self._timeline = timeline
+        if self.runtime:
+            self.runtime.timeline = timeline
 
     @property
     def placements(self) -> list[Placement]:
         """Those of the last run."""
         return _placements(self._last_run)
 
-    def run(self, purpose: Hashable, trace: Tracer, inputs: Mapping[str, Array]) -> dict[str, Array]:
+    def run(
+        self,
+        purpose: Hashable,
+        trace: Tracer,
+        inputs: Mapping[str, Array],
+        next_inputs: Callable[[], list[Array]] | None = None,
+    ) -> dict[str, Array]:
         """`purpose` tells apart the graphs that a session traces for the same inputs."""
         signature = (purpose, *((name, array.shape, array.dtype) for name, array in inputs.items()))
-        path = Path(self._roots, signature, inputs)
+        path = Path(self._roots, signature, inputs, RunOptions(self._timeline))
         try:
             while (stage := path.ahead) and stage.decision:
                 path.enter(stage)
             if stage:
                 path.enter(stage)
             else:
-                self._trace(trace, path, Compiler(self._compile, self._compile_for_host, self._release))
+                with self._timeline.timing("compile", "plan and compile") if self._timeline else nullcontext():
+                    self._trace(trace, path, Compiler(self._compile, self._compile_for_host, self._release))
         except BaseException:
             self._drop(path)
             raise
@@ -61,7 +83,7 @@ class Engine:
         self._paths.move_to_end(last)
         if len(self._paths) > MOST_PLANS:
             self._drop(self._paths.popitem(last=False)[1])
-        return last.plan.replay.run(feeds)
+        return last.plan.replay.run(feeds, RunOptions(self._timeline, next_inputs))
 
     def preview(self, trace: Tracer, inputs: Mapping[str, Array]) -> list[Placement]:
         """Where a run would place each node. No kernel is compiled; decisions are computed on numpy."""
@@ -98,9 +120,13 @@ class Engine:
         try:
             with self.runtime.running():
                 binding = bind(schedule, layout, self.runtime, self.store, self._shared, held)
-        except BaseException:
+        except BaseException as error:
             self._shared.release(held)
-            raise
+            target = self.runtime.target
+            if not isinstance(error, GroupTooLargeError) or target.group_size <= error.allowed:
+                raise
+            self.runtime.target = replace(target, group_size=1 << error.allowed.bit_length() - 1)
+            return self._compile(traced)
         return Plan(DeviceReplay(graph, binding, self.store, self.runtime), placements, held)
 
     def _drop(self, path: Path) -> None:

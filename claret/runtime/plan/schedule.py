@@ -1,6 +1,7 @@
 """Turns fused groups into an ordered list of launches, transfers and numpy ops."""
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 
 from claret.cl_kernels.codegen import body as expr
 from claret.cl_kernels.codegen.body import Body, Expr, Flag, Sink, Store
@@ -13,6 +14,7 @@ from claret.runtime.ir.graph import Graph
 from claret.runtime.ir.indexing import GATHER
 from claret.runtime.ir.node import Kind, Node
 from claret.runtime.ir.views import BROADCAST, uniform_value
+from claret.runtime.ir.work import flops
 from claret.runtime.passes.fusion import Fusion, Group
 from claret.runtime.passes.layout import Layout
 
@@ -31,8 +33,8 @@ def build_schedule(graph: Graph, layout: Layout, fusion: Fusion, target: Target)
     schedule, recorder = Schedule(), Recorder(target)
     writer = _KernelWriter(graph, layout, fusion, recorder, schedule.status)
 
-    def drain(steady: bool = False) -> None:
-        for launch in recorder.launches:
+    def drain(nodes: Sequence[Node] = (), steady: bool = False) -> None:
+        for launch in _credited(recorder.launches, nodes):
             for storage in launch.writes if steady else ():
                 storage.steady = True
             if all(storage.steady for storage in launch.writes):
@@ -47,13 +49,22 @@ def build_schedule(graph: Graph, layout: Layout, fusion: Fusion, target: Target)
             schedule.steps.append(first)
         else:
             writer.write(group)
-            drain(group.steady)
+            drain(group.members + writer.inlined_into(group), group.steady)
     updates = [writer.update_body(update) for update in graph.updates]
     drain()
-    for body in filter(lambda body: body.sinks, updates):
-        maps.elementwise(recorder, body, body.views()[0].shape, schedule.status)
-    schedule.commit = recorder.launches
+    for update, body in zip(graph.updates, updates, strict=True):
+        if body.sinks:
+            maps.elementwise(recorder, body, body.views()[0].shape, schedule.status)
+            schedule.commit += _credited(recorder.launches, list(update.values()))
+            recorder.launches.clear()
     return schedule
+
+
+def _credited(launches: list[Launch], nodes: Sequence[Node]) -> list[Launch]:
+    """For profiles. Of several launches, the last one gets the arithmetic."""
+    origins = tuple(dict.fromkeys((node.origin.node, node.origin.op) for node in nodes if node.origin))
+    work = sum(map(flops, nodes))
+    return [replace(launch, origins=origins, flops=work * (launch is launches[-1])) for launch in launches]
 
 
 class _KernelWriter:
@@ -77,6 +88,11 @@ class _KernelWriter:
             reductions.reduce(recorder, body, self._views[group.reduction.inputs[0]], group.reduction.attrs["axes"])
         else:
             maps.elementwise(recorder, body, group.shape)
+
+    def inlined_into(self, group: Group) -> list[Node]:
+        inlined = self._fusion.inlined
+        ops = {op for node in group.members for x in node.inputs if x in inlined for op in inlined[x].ops}
+        return sorted(ops, key=lambda node: node.serial)
 
     def update_body(self, update: dict[str, Node]) -> Body:
         """State is written in place. That is safe only for a kernel's own position, so other reads get a copy."""

@@ -18,7 +18,7 @@ from claret.runtime.ir.leaves import INPUT
 from claret.runtime.ir.node import Kind, Node, in_order
 from claret.runtime.opencl.allocator import Buffer
 from claret.runtime.passes.placement import Placement
-from claret.runtime.plan.replay import HostReplay
+from claret.runtime.plan.replay import PLAIN_RUN, HostReplay, RunOptions
 
 _LARGEST_SHAPE_TENSOR = 64
 
@@ -48,7 +48,14 @@ class Compiler:
 class Path:
     """One run's way down the tree."""
 
-    def __init__(self, roots: dict[Hashable, Stage], signature: Hashable, inputs: Mapping[str, Array]) -> None:
+    def __init__(
+        self,
+        roots: dict[Hashable, Stage],
+        signature: Hashable,
+        inputs: Mapping[str, Array],
+        options: RunOptions = PLAIN_RUN,
+    ) -> None:
+        self._options = options
         self.feeds = dict(inputs)  # and what the stages so far have handed on
         self.stages: list[Stage] = []
         self._slots = [(roots, signature)]  # where each stage hangs, and then where the next one does
@@ -64,7 +71,7 @@ class Path:
         branches[choice] = stage
         self.stages.append(stage)
         if stage.decision:
-            self.feeds |= stage.plan.replay.run(self.feeds)
+            self.feeds |= stage.plan.replay.run(self.feeds, self._options)
             value = self.feeds[stage.decision]
             self._slots.append((stage.next, tuple(value.flat) if value.dtype.hasobject else value.tobytes()))
 

@@ -10,6 +10,8 @@ import typer
 
 import claret
 from claret.errors import ClaretError, InputError
+from claret.session.cli import options, tools
+from claret.session.cli.options import DeviceName, ModelPath, PinOptions
 
 app = typer.Typer(
     help="Run, fine-tune and export ONNX models on any OpenCL device.",
@@ -35,16 +37,6 @@ class OptimizerName(StrEnum):
     AdamW = "adamw"
 
 
-ModelPath = Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX file.")]
-DeviceName = Annotated[
-    str | None, typer.Option(help="auto, opencl, opencl:N, or cpu for numpy. Default: CLARET_DEVICE, else auto.")
-]
-SampleFile = Annotated[Path | None, typer.Option(help="An .npz or .npy of inputs. Default: made-up ones.")]
-SampleShapes = Annotated[
-    list[str] | None, typer.Option(help="For made-up inputs: image=1,3,224,224, or batch=8 for a named axis.")
-]
-
-
 @app.command()
 def devices() -> None:
     """List the OpenCL devices, and show which one `auto` picks."""
@@ -54,30 +46,19 @@ def devices() -> None:
 
 
 @app.command()
-def inspect(model: ModelPath, input: SampleFile = None, shape: SampleShapes = None, device: DeviceName = None) -> None:
-    """Show a model's inputs, outputs and weights, and where each op would run."""
-    from claret.session.cli import data, inspection
-
-    loaded = claret.load(model)
-    inputs = data.read_or_make_inputs(input, shape, loaded)
-    inspection.print_model(loaded)
-    with claret.Session(loaded, device=device) as session:
-        inspection.print_placement(session, inputs, made_up=input is None and not shape)
-
-
-@app.command()
 def run(
     model: ModelPath,
     input: Annotated[Path, typer.Option(help="An .npz with an array for each model input, or an .npy.")],
     output: Annotated[Path | None, typer.Option(help="The .npz to write the outputs to.")] = None,
     device: DeviceName = None,
+    pin: PinOptions = None,
 ) -> None:
     """Run a model on arrays from a file."""
     from claret.session.cli import data, reports
 
     if output is not None:
         data.check_writable(output)
-    with claret.Session(model, device=device) as session:
+    with claret.Session(model, device=device, pin=options.pins(pin)) as session:
         outputs = session.run(data.read_inputs(input, session.model))
         reports.print_outputs(outputs, with_values=output is None)
     if output is not None:
@@ -140,6 +121,10 @@ def demo(
     from claret.session.cli.demo import run_demo
 
     run_demo(output, epochs, device)
+
+
+for _tool in tools.inspect, tools.compare, tools.tune:
+    app.command()(_tool)
 
 
 def main() -> None:

@@ -20,7 +20,7 @@ def device_name(session: "Session") -> str:
 
 def print_devices() -> None:
     found = devices.devices()
-    default = devices.choose("auto") if any(not device.problem for device in found) else None
+    default = devices.choose("auto") if any(not (device.is_simulator or device.problem) for device in found) else None
     for device in found:
         print(f"{device.id:9} {device.name}{'  (default)' if device == default else ''}")
         size = f"{device.compute_units} compute units, {device.memory / 2**30:.1f} GiB"

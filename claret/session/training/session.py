@@ -19,6 +19,7 @@ from claret.runtime.model.model import ModelSource, load
 from claret.runtime.model.training_form import for_training
 from claret.runtime.model.weights import Role
 from claret.runtime.passes import autodiff
+from claret.runtime.passes.placement import Pins
 from claret.session.arrays import Inputs, as_array, as_tensor, by_name, convert, prepare_inputs
 from claret.session.inference import Session
 from claret.session.training import step_graph
@@ -57,6 +58,7 @@ class TrainSession(Session):
         kernels: Family | None = None,
         fallback: bool = True,
         precision: str = "float32",
+        pin: Pins | None = None,
     ) -> None:
         self._loss = CrossEntropy() if loss is None else loss
         self._optimizer = Adam() if optimizer is None else optimizer
@@ -75,7 +77,7 @@ class TrainSession(Session):
         self._dropout_key = int(self._random.integers(2**31))
         self._settings: dict[str, float] = {}
         self._unreached: set[str] = set()
-        super().__init__(prepared, device, kernels, fallback, precision)
+        super().__init__(prepared, device, kernels, fallback, precision, pin=pin)
         self._engine.store.assign({STEP: np.zeros((), INT32)})
         if separate_merged is None:
             warn_of_merged(self.model, self._trainable)

@@ -20,7 +20,7 @@ KERNEL {
     SPLIT_BATCH
     const idx col_first = panel * PANEL, cols = LEAST(col_count - col_first, PANEL);
     const idx row_first = row_at * row_block, row_end = LEAST(row_first + row_block, row_count);
-    const idx k_first = part * part_depth, k_end = LEAST(k_first + part_depth, depth);
+    const idx k_first = LEAST(part * part_depth, depth), k_end = LEAST(k_first + part_depth, depth);
     __global const float *a = A + A_BATCH(batch);
     FLOATS carried[MAX_ROWS][TILE_VECTORS];  // the sums over earlier blocks of k
 
@@ -72,9 +72,12 @@ KERNEL {
                 PREFETCH(ahead + k);
 #endif
                 const idx at = A_DEPTH(k0 + k);
+                FLOATS line[TILE_VECTORS];
+                EACH_VECTOR line[v] = block[k * TILE_VECTORS + v];
                 EACH_ROW {
                     const float factor = rows[r][at];
-                    EACH_VECTOR sums[r][v] += factor * block[k * TILE_VECTORS + v];
+                    EACH_VECTOR sums[r][v] += factor * line[v];
+                    EACH_VECTOR KEEP_IN_ORDER(sums[r][v]);
                 }
             }
 

@@ -1,0 +1,18 @@
+"""How much arithmetic a node does."""
+
+import math
+
+from claret.runtime.ir.node import Node
+from claret.runtime.ir.products import MATMUL
+from claret.runtime.ir.windows import CONV, CONV_INPUT_GRADIENT, CONV_WEIGHT_GRADIENT
+
+
+def flops(node: Node) -> int:
+    """The multiplications and additions of a product or convolution by its definition; 0 for any other node."""
+    if node.op is MATMUL:
+        return 2 * node.size * node.inputs[0].shape[-1]
+    if node.op not in (CONV, CONV_INPUT_GRADIENT, CONV_WEIGHT_GRADIENT):
+        return 0
+    first, second = node.inputs
+    result, weight = {CONV: (node, second), CONV_INPUT_GRADIENT: (first, second)}.get(node.op, (second, node))
+    return 2 * result.size * math.prod(weight.shape[1:])

@@ -1,0 +1,111 @@
+"""Loads pyopencl and the drivers, and guards against what they do not survive: a damaged cache, and fork."""
+
+import atexit
+import contextlib
+import ctypes
+import functools
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+import weakref
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from claret.errors import DeviceError
+from claret.runtime.opencl import cache
+
+_STALE_AFTER = 30 * 86400  # seconds; a process that was killed leaves its scratch folder behind
+_SCRATCH_VARIABLE = "CLARET_PARENT_SCRATCH"
+
+_loaded_in: int | None = None  # the process
+_holders: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+@contextlib.contextmanager
+def loading() -> Iterator[None]:
+    """The environment in which to import pyopencl and list the devices, which is when both read their settings.
+
+    PoCL aborts on a damaged file in its cache, so it gets an empty one. claret keeps checksummed binaries instead.
+    """
+    global _loaded_in
+    _loaded_in, settings = os.getpid(), {"PYOPENCL_NO_CACHE": "1"}
+    if folder := _scratch():
+        settings["POCL_CACHE_DIR"] = folder
+    # Read at each launch. Otherwise PoCL compiles every kernel of a binary again, for its group size.
+    os.environ.setdefault("POCL_WORK_GROUP_SPECIALIZATION", "0")
+    before = {name: os.environ.get(name) for name in settings}
+    os.environ.update(settings)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = value
+
+
+def is_forked() -> bool:
+    return _loaded_in not in (None, os.getpid())
+
+
+def check_not_forked() -> None:
+    if is_forked():
+        raise DeviceError(
+            "OpenCL was loaded before this process was forked, and does not survive that; use multiprocessing's "
+            "'spawn' start method, or device='cpu'"
+        )
+
+
+def never_release_in_a_fork(holder: object) -> None:
+    """Releasing a driver's object in a forked child can wait for threads that the child does not have."""
+    _holders.add(holder)
+
+
+def start_helper(module: str, *arguments: object, **streams: Any) -> subprocess.Popen[bytes] | None:
+    """Run one of claret's modules in a new Python, which sees the same devices. None if there is none to start."""
+    if not sys.executable or getattr(sys, "frozen", False):
+        return None
+    command = [sys.executable, "-P", "-m", module, *map(str, arguments)]
+    environment = {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)), "OPENBLAS_NUM_THREADS": "1"}
+    environment[_SCRATCH_VARIABLE] = _scratch()
+    try:  # in a session of its own, so that Ctrl-C reaches only this process
+        return subprocess.Popen(command, env=os.environ | environment, start_new_session=True, **streams)
+    except OSError:
+        return None
+
+
+@functools.cache
+def _scratch() -> str:
+    """A folder that lasts as long as this process; empty if none can be made."""
+    homes = [os.environ.get(_SCRATCH_VARIABLE), os.environ.get("POCL_CACHE_DIR"), cache.folder() / "scratch"]
+    for home in [*filter(None, homes), None]:
+        with contextlib.suppress(OSError):
+            if home:
+                Path(home).mkdir(parents=True, exist_ok=True)
+            folder, owner = tempfile.mkdtemp(prefix="claret-", dir=home), os.getpid()
+            atexit.register(_remove_scratch, folder, owner)
+            return folder
+    return ""
+
+
+def _remove_scratch(folder: str, owner: int) -> None:
+    if os.getpid() == owner:
+        shutil.rmtree(folder, ignore_errors=True)
+        with contextlib.suppress(OSError):
+            for other in (cache.folder() / "scratch").iterdir():
+                if other.stat().st_mtime < time.time() - _STALE_AFTER:
+                    shutil.rmtree(other, ignore_errors=True)
+
+
+def _leak_holders() -> None:
+    for holder in _holders:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(holder))
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_leak_holders)

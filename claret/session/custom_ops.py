@@ -1,0 +1,86 @@
+"""Users' own ops: an OpenCL kernel, a numpy version and, if they are to train, a gradient."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from claret.errors import InputError
+from claret.geometry import Array, Shape
+from claret.runtime.ir import Node
+from claret.runtime.ir.custom import CUSTOM
+from claret.runtime.lowering.registry import LOWERINGS, lower_directly
+
+_registered: set[str] = set()
+
+
+@dataclass(frozen=True, eq=False)
+class CustomKernel:
+    """One function of tensors. Each callable here also gets the node's attributes, as keywords.
+
+    The kernel `name` in `source` takes a pointer to each row-major input, one to the result, the result's size as an
+    `int`, and then the `scalars`. There is a work-item for each element of the result, and some to spare.
+
+    `result` and `scalars` get the inputs, which have a `shape` and a `dtype`; by default the result is like the first.
+    `gradient` gets the result's gradient, the result and the inputs, and returns a gradient or None for each input. It
+    computes with arithmetic operators, and by calling kernels like this one.
+    """
+
+    numpy: Callable[..., Array]
+    source: str = ""
+    name: str = ""
+    result: Callable[..., tuple[Sequence[int], DTypeLike]] | None = None
+    scalars: Callable[..., Sequence[np.generic]] | None = None
+    gradient: Callable[..., Sequence[Node | None]] | None = None
+
+    def __post_init__(self) -> None:
+        if not callable(self.numpy) or bool(self.source) != bool(self.name):
+            raise InputError("a CustomKernel needs a numpy function and, for OpenCL, both a source and a kernel's name")
+
+    def __call__(self, *inputs: Node, **attributes: Any) -> Node:
+        shape, dtype = self.result(*inputs, **attributes) if self.result else (inputs[0].shape, inputs[0].dtype)
+        scalars = tuple(self.scalars(*inputs, **attributes)) if self.scalars else ()
+        if strays := [value for value in scalars if not isinstance(value, np.generic)]:
+            raise InputError(
+                f"a kernel's scalars need a size, as np.float32 or np.int32 give, but one is {strays[0]!r}"
+            )
+        attrs = {
+            "function": functools.partial(self._on_numpy, tuple(shape), attributes),
+            "gradient": self.gradient and functools.partial(self._gradients, attributes),
+            "source": self.source,
+            "name": self.name,
+            "scalars": scalars,
+        }
+        return Node(CUSTOM, inputs, tuple(shape), np.dtype(dtype), attrs)
+
+    def _on_numpy(self, shape: Shape, attributes: dict[str, Any], *arrays: Array) -> Array:
+        result = np.asarray(self.numpy(*arrays, **attributes))
+        if result.shape != shape:
+            raise InputError(
+                f"a custom op's numpy function must give the shape {list(shape)}, not {list(result.shape)}"
+            )
+        return result
+
+    def _gradients(self, attributes: dict[str, Any], g: Node, y: Node, *inputs: Node) -> Sequence[Node | None]:
+        assert self.gradient is not None
+        found = self.gradient(g, y, *inputs, **attributes)
+        found = [found] if isinstance(found, Node) else found
+        if len(found) != len(inputs) or any(by and by.shape != x.shape for by, x in zip(found, inputs, strict=True)):
+            shapes = [list(x.shape) for x in inputs]
+            raise InputError(f"the gradient of {y.origin} must give None or a tensor for each of the shapes {shapes}")
+        return found
+
+
+def register_op(op_type: str, kernel: CustomKernel, domain: str = "") -> None:
+    """Let every later session run the nodes of this type and domain."""
+    name = f"{domain}.{op_type}" if domain not in ("", "ai.onnx") else op_type
+    if not isinstance(kernel, CustomKernel):
+        raise InputError(f"kernel must be a claret.CustomKernel, but is {type(kernel).__name__}")
+    if name in LOWERINGS and name not in _registered:
+        raise InputError(f"claret already has the op {name}; give yours a domain of its own")
+    _registered.add(name)
+    # Even without a gradient: a step then fails with the node's name, rather than leaving weights behind.
+    lower_directly(**{name: kernel.__call__})

@@ -1,0 +1,1 @@
+"""Tools that examine a model on a device."""

@@ -1,0 +1,131 @@
+"""Times each tile on a model's own products, and stores the winners for later sessions."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from claret.cl_kernels.codegen.launch import Family, Tile
+from claret.cl_kernels.launchers import tiles
+from claret.errors import DeviceError, InputError
+from claret.geometry import Array
+from claret.runtime.model.model import Model, ModelSource, load
+from claret.runtime.opencl import cache
+from claret.runtime.opencl.tuning import store_tiles
+from claret.runtime.timeline import Timeline
+from claret.session.arrays import Inputs
+from claret.session.inference import Session
+from claret.session.samples import sample_inputs
+from claret.session.training.losses import MSE
+from claret.session.training.session import TrainSession
+
+_LEAST_GAIN = 0.03  # anything less may be noise
+_TOLERANCE = 1e-2  # of the norm of all results; a wrong tile is far off, and a ReLU that tips is not
+
+
+@dataclass(frozen=True)
+class TunedShape:
+    shape: str
+    tile: Tile | None  # None where the default stays
+    default_seconds: float
+    seconds: float
+
+
+@dataclass
+class Tuning:
+    shapes: list[TunedShape] = field(default_factory=list)
+    rejected: dict[Tile, str] = field(default_factory=dict)  # with the reason
+
+
+@dataclass(frozen=True)
+class _Timing:
+    seconds: float
+    kernels: set[str]
+
+
+def tune(
+    model: ModelSource,
+    inputs: Inputs | None = None,
+    device: str = "opencl",
+    kernels: Family | None = None,
+    training: bool = False,
+    repeats: int = 9,
+) -> Tuning:
+    """Tiles are tuned for the shapes of `inputs`, which are otherwise made up. `training` tunes the gradients too."""
+    loaded = load(model)
+    work = _Work(loaded, sample_inputs(loaded) if inputs is None else inputs, device, kernels, training, repeats)
+    report, trials = Tuning(), dict[Tile, dict[str, _Timing]]({(): work.time(lambda _: None)})
+    for tile in work.choices:
+        try:
+            trials[tile] = work.time(dict.fromkeys(trials[()], tile).get)
+        except DeviceError as error:
+            report.rejected[tile] = str(error)
+    best: dict[str, Tile] = {}
+    for key, again in work.time(lambda _: None).items():  # once more, since a device speeds up as it warms
+        default = min(again.seconds, trials[()][key].seconds)
+        others = {tile: trial[key].seconds for tile, trial in trials.items() if trial[key].kernels != again.kernels}
+        seconds, best[key] = min([(default * (1 - _LEAST_GAIN), ()), *((time, tile) for tile, time in others.items())])
+        report.shapes.append(TunedShape(key, best[key] or None, default, seconds if best[key] else default))
+    if best and not store_tiles(work.device, best):
+        raise InputError(f"cannot write the tuning to {cache.folder()}; set CLARET_CACHE_DIR to a writable folder")
+    return report
+
+
+class _Work:
+    def __init__(
+        self, model: Model, inputs: Inputs, device: str, kernels: Family | None, training: bool, repeats: int
+    ) -> None:
+        self._model, self._inputs, self._training, self._repeats = model, inputs, training, repeats
+        self._request, self._kernels = device, kernels
+        with Session(model, device, kernels) as session:
+            if session._engine.runtime is None:
+                raise InputError(f"there is nothing to tune: device {device!r} is numpy")
+            self.device, self.choices = session._engine.runtime.device, tiles.choices(session._engine.runtime.target)
+        with Session(model, "cpu") as host:
+            self._labels = np.zeros(np.shape(next(iter(host.run(inputs).values()))))
+        with closing(self._open("cpu")) as host:
+            self._expected = self._results(host)
+
+    def time(self, tuned: Callable[[str], Tile | None]) -> dict[str, _Timing]:
+        """By shape, with these tiles. The kernels that finish a product's partial sums count with it."""
+        with closing(self._open(self._request)) as session:
+            runtime = session._engine.runtime
+            assert runtime is not None
+            runtime.target = replace(runtime.target, tuned=tuned)
+            error = np.linalg.norm(self._results(session) - self._expected) / (np.linalg.norm(self._expected) or 1)
+            if not error <= _TOLERANCE:
+                raise DeviceError(f"its results differ from numpy's by {error:.2g}; run `claret compare`")
+            samples = defaultdict(list)
+            for _ in range(self._repeats):
+                session._engine.record_into(timeline := Timeline())
+                self._results(session)
+                for key, timing in _by_shape(timeline).items():
+                    samples[key].append(timing)
+        return {key: min(timings, key=lambda timing: timing.seconds) for key, timings in samples.items()}
+
+    def _open(self, device: str) -> Session:
+        if self._training:
+            return TrainSession(self._model, MSE(), device=device, kernels=self._kernels, separate_merged=False)
+        return Session(self._model, device, self._kernels)
+
+    def _results(self, session: Session) -> Array:
+        results = session.run(self._inputs)
+        if isinstance(session, TrainSession):
+            results |= session.gradients(self._inputs, self._labels)
+        return np.concatenate([np.zeros(1), *_finite_floats(results)])
+
+
+def _finite_floats(results: Mapping[str, object]) -> Iterator[Array]:
+    for x in results.values():
+        if isinstance(x, np.ndarray) and x.dtype.kind == "f":
+            yield np.nan_to_num(x.ravel(), nan=1, posinf=2, neginf=-2)
+
+
+def _by_shape(timeline: Timeline) -> dict[str, _Timing]:
+    spans = defaultdict(list)
+    for span in timeline.spans:
+        if span.shape_key:
+            spans[span.shape_key].append(span)
+    return {key: _Timing(sum(x.duration for x in own) / 1e9, {x.name for x in own}) for key, own in spans.items()}

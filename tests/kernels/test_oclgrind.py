@@ -1,0 +1,45 @@
+"""Oclgrind finds the races, overruns, divergent barriers and misalignment that a CPU driver forgives."""
+
+import platform
+import sys
+
+import pytest
+
+from tests.support.processes import ROOT, python
+
+pytestmark = pytest.mark.skipif(
+    (sys.platform, platform.machine()) != ("linux", "x86_64"), reason="Oclgrind has a wheel only for Linux x86-64"
+)
+SETTINGS = {
+    "DATA_RACES": "1",
+    "UNIFORM_WRITES": "1",
+    "MAX_WGSIZE": "256",
+    "LOCAL_MEM_SIZE": "32768",
+    "NUM_THREADS": "1",
+}
+
+
+def check(*work):
+    environment = {f"OCLGRIND_{name}": value for name, value in SETTINGS.items()} | {"CLARET_GPU_BUILD_OPTIONS": ""}
+    environment["OCL_ICD_VENDORS"] = str(next(ROOT.joinpath(sys.prefix).glob("lib/*/site-packages/pyopencl/.libs")))
+    result = python("-m", "tests.kernels.under_oclgrind", *work, cwd=ROOT, **environment)
+    assert (result.returncode, result.stderr) == (0, ""), f"{result.stdout[-60:]}\n{result.stderr[:3000]}"
+
+
+@pytest.mark.parametrize("share", range(4))
+def test_the_case_table_is_clean(share):
+    check("table", share, 4)
+
+
+def test_a_training_step_is_clean():
+    check("step")
+
+
+def test_a_planted_race_fails():
+    with pytest.raises(AssertionError, match="data race"):
+        check("planted", "gpu/rows.cl", "barrier(CLK_LOCAL_MEM_FENCE);", "")
+
+
+def test_a_planted_overrun_fails():
+    with pytest.raises(AssertionError, match=r"Invalid (read|write)"):
+        check("planted", "map.cl", "if (outer >= items) return;", "")

@@ -1,0 +1,59 @@
+"""Runs the GPU family in Oclgrind, which reports to standard error: python -m tests.kernels.under_oclgrind WORK
+
+Every tensor gets a buffer of its own, of its exact size and filled with NaN, since Oclgrind sees only buffers.
+"""
+
+import math
+import sys
+
+import claret
+from claret.cl_kernels.codegen import source
+from claret.runtime import ir
+from claret.runtime.opencl import allocator, devices
+from claret.runtime.plan import binding
+from tests.kernels.cases import CASES
+from tests.support import graphs
+from tests.support.models import cnn, normal
+
+LARGEST_INPUT = 4000  # the simulator is about a thousand times slower than a CPU
+
+
+def own_slots(uses):
+    storages = list(dict.fromkeys(storage for use in uses for storage in use))
+    return {storage: at for at, storage in enumerate(storages)}, [storage.nbytes for storage in storages]
+
+
+def run_table(share, shares):
+    for case in CASES[int(share) :: int(shares)]:
+        runs = sorted(case.inputs(), key=lambda arrays: sum(x.size for x in arrays))
+        for arrays in [arrays for arrays in runs if sum(x.size for x in arrays) <= LARGEST_INPUT] or runs[:1]:
+            print(case.name, flush=True)
+            if sum(x.size for x in arrays) > 4 * LARGEST_INPUT:  # a smaller case has the same kernels
+                continue
+            want = graphs.run_once(None, case.build, graphs.widened(arrays), case.backward)
+            graphs.assert_same(
+                graphs.run_once("gpu", case.build, arrays, case.backward, case.steady), want, case.tolerance
+            )
+
+
+def run_step():
+    device, host = claret.TrainSession(cnn(), device="opencl", fallback=False), claret.TrainSession(cnn(), device="cpu")
+    for _ in range(2):
+        batch = normal(3, 2, 6, 5), [0, 1, 2]
+        assert math.isclose(device.step(*batch), host.step(*batch), rel_tol=1e-4)
+
+
+def run_planted(path, right, wrong):
+    read = source.read
+    assert right in read(path)
+    source.read = lambda name: read(name).replace(right, wrong) if name == path else read(name)
+    graphs.run_once("gpu", lambda x: [ir.reduce_sum(x, [1]), -x], [normal(3, 70)])
+
+
+if __name__ == "__main__":
+    simulator = next(device for device in claret.devices() if device.is_simulator)
+    devices.choose = lambda request: None if request == "cpu" else simulator
+    allocator._size_class = lambda nbytes: max(nbytes, 1)
+    allocator.Allocator.allocate = graphs.poisoned_allocate
+    binding.assign_slots = own_slots
+    {"table": run_table, "step": run_step, "planted": run_planted}[sys.argv[1]](*sys.argv[2:])

@@ -1,0 +1,95 @@
+"""What drivers do not survive by themselves. Each case has a process of its own."""
+
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+
+import claret
+from claret.runtime.opencl import probe
+from tests.support.models import mlp
+from tests.support.processes import ROOT, python
+
+RUN = """
+import claret, numpy as np
+from tests.support.models import mlp, normal, serve
+session, x = claret.Session(mlp(), "opencl"), normal(3, 5)
+np.testing.assert_allclose(session.run(x)["y"], serve(mlp(), {"x": x})[0], atol=1e-5)
+print(session._engine.runtime.programs.builds)
+"""
+
+
+def builds(**environment):
+    result = python("-c", RUN, cwd=ROOT, **{name: str(value) for name, value in environment.items()})
+    assert result.returncode == 0, result.stderr
+    return int(result.stdout)
+
+
+def test_a_second_process_compiles_nothing_and_a_damaged_cache_is_rebuilt(tmp_path):
+    caches = {"CLARET_CACHE_DIR": tmp_path, "POCL_CACHE_DIR": tmp_path / "pocl"}
+    assert (builds(**caches), builds(**caches)) == (1, 0)
+    for path in filter(lambda path: path.is_file(), tmp_path.rglob("*")):
+        path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
+    assert builds(**caches) == 1
+
+
+def test_no_cache_need_be_writable(tmp_path):
+    (blocked := tmp_path / "file").touch()
+    assert builds(HOME=blocked, XDG_CACHE_HOME=blocked, CLARET_CACHE_DIR=blocked, POCL_CACHE_DIR=blocked) == 1
+
+
+def test_a_driver_that_fails_its_trial_is_reported_with_the_cure(monkeypatch, tmp_path):
+    monkeypatch.setenv("CLARET_CACHE_DIR", str(tmp_path))
+    crash = [
+        sys.executable,
+        "-c",
+        "import os, sys; print('unknown target CPU', file=sys.stderr, flush=True); os.abort()",
+    ]
+    monkeypatch.setattr(probe.driver, "start_helper", lambda *_, **streams: subprocess.Popen(crash, **streams))
+    device = claret.devices()[0]
+    assert "install your GPU's OpenCL driver" in probe.verdict_on(device.handle, device.identity, 0).problem
+
+
+def test_use_after_fork_is_an_error():
+    script = """
+import os, sys
+if not (child := os.fork()):
+    for use in lambda: session.run(x), session.weights, lambda: claret.Session(mlp()), claret.OpenCLRuntime:
+        try:
+            use()
+        except claret.DeviceError as error:
+            print("spawn" in str(error))
+    session.close()
+    claret.Session(mlp(), "cpu").run(x)
+    sys.exit()
+print(os.waitpid(child, 0)[1], len(session.run(x)))
+"""
+    result = python("-u", "-W", "ignore", "-c", RUN + script, cwd=ROOT)
+    assert result.stdout.split()[1:] == ["True"] * 4 + ["0", "1"], result.stderr
+
+
+LONG_RUN = """
+import claret, numpy as np
+from tests.support.models import model
+chain = " ".join(f"t{at + 1} = MatMul(t{at}, t{at})" for at in range(300))
+with claret.Session(model(f"(float[N, N] t0) => (float[N, N] t300) {{ {chain} }}"), "opencl") as session:
+    session.run(np.eye(40))
+    print("ready", flush=True)
+    session.run(np.eye(3000))
+"""
+
+
+def test_ctrl_c_does_not_wait_for_the_device():
+    if claret.Session(mlp()).device.type != "cpu":
+        pytest.skip("the run would end by itself")
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", LONG_RUN], cwd=ROOT, text=True, **pipes) as process:
+        try:
+            assert process.stdout.readline() == "ready\n"
+            time.sleep(1.5)
+            process.send_signal(signal.SIGINT)
+            assert "KeyboardInterrupt" in process.communicate(timeout=20)[1]  # the run needs minutes
+        finally:
+            process.kill()
