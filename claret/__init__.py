@@ -4,46 +4,72 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from claret import callbacks, losses, metrics, onnx_backend, optim
+    from claret import callbacks, limits, losses, metrics, nn, onnx_backend, optim
     from claret.errors import ClaretError, DeviceError, InputError, ModelError, NonFiniteError
     from claret.runtime.model.model import Model, load
     from claret.runtime.model.tensors import TensorSpec
     from claret.runtime.opencl.allocator import MemoryUse
     from claret.runtime.opencl.devices import Device, devices
+    from claret.runtime.opencl.resident import DeviceArray
     from claret.runtime.opencl.wrapper import DeviceBuffer, DeviceImage, DeviceKernel, DeviceLimits, OpenCLRuntime
     from claret.runtime.passes.placement import Placement
+    from claret.runtime.timeline import Span, Timeline
     from claret.session.custom_ops import CustomKernel, register_op
+    from claret.session.dumps import Dump
+    from claret.session.group import Group
     from claret.session.inference import Session
+    from claret.session.observing import Handle, NodeEvent
+    from claret.session.quantization.profile import Profile, calibrate
+    from claret.session.quantization.quantizer import quantize
+    from claret.session.runner import Runner
     from claret.session.tools.comparison import Comparison, compare
+    from claret.session.tools.optimization import optimize
     from claret.session.tools.tuning import Tuning, tune
-    from claret.session.training.fit import History
+    from claret.session.training.data import Samples
+    from claret.session.training.history import History
+    from claret.session.training.lora import LoRA
     from claret.session.training.session import TrainSession
+    from claret.session.training.team import RankFailedError
 
 __version__ = "0.1.0"
 
 __all__ = [
-    "ClaretError", "Comparison", "CustomKernel", "Device", "DeviceBuffer", "DeviceError", "DeviceImage", "DeviceKernel",
-    "DeviceLimits", "History", "InputError", "MemoryUse", "Model", "ModelError", "NonFiniteError", "OpenCLRuntime",
-    "Placement", "Session", "TensorSpec", "TrainSession", "Tuning", "callbacks", "compare", "devices", "load", "losses",
-    "metrics", "onnx_backend", "optim", "register_op", "tune",
+    "ClaretError", "Comparison", "CustomKernel", "Device", "DeviceArray", "DeviceBuffer", "DeviceError", "DeviceImage",
+    "DeviceKernel", "DeviceLimits", "Dump", "Group", "Handle", "History", "InputError", "LoRA", "MemoryUse", "Model",
+    "ModelError", "NodeEvent", "NonFiniteError", "OpenCLRuntime", "Placement", "Profile", "RankFailedError", "Runner",
+    "Samples", "Session", "Span", "TensorSpec", "Timeline", "TrainSession", "Tuning", "calibrate", "callbacks",
+    "compare", "devices", "limits", "load", "losses", "metrics", "nn", "onnx_backend", "optim", "optimize", "quantize",
+    "register_op", "tune",
 ]  # fmt: skip
 
 # Names load on first use, because importing onnx alone takes a good part of a second.
-_SUBMODULES = ("callbacks", "losses", "metrics", "onnx_backend", "optim")
+_SUBMODULES = ("callbacks", "limits", "losses", "metrics", "nn", "onnx_backend", "optim")
 _HOMES = {
     "errors": ("ClaretError", "DeviceError", "InputError", "ModelError", "NonFiniteError"),
     "runtime.model.model": ("Model", "load"),
     "runtime.model.tensors": ("TensorSpec",),
     "runtime.opencl.allocator": ("MemoryUse",),
     "runtime.opencl.devices": ("Device", "devices"),
+    "runtime.opencl.resident": ("DeviceArray",),
     "runtime.opencl.wrapper": ("DeviceBuffer", "DeviceImage", "DeviceKernel", "DeviceLimits", "OpenCLRuntime"),
     "runtime.passes.placement": ("Placement",),
+    "runtime.timeline": ("Span", "Timeline"),
     "session.custom_ops": ("CustomKernel", "register_op"),
+    "session.dumps": ("Dump",),
+    "session.group": ("Group",),
     "session.inference": ("Session",),
+    "session.observing": ("Handle", "NodeEvent"),
+    "session.quantization.profile": ("Profile", "calibrate"),
+    "session.quantization.quantizer": ("quantize",),
+    "session.runner": ("Runner",),
     "session.tools.comparison": ("Comparison", "compare"),
+    "session.tools.optimization": ("optimize",),
     "session.tools.tuning": ("Tuning", "tune"),
-    "session.training.fit": ("History",),
+    "session.training.data": ("Samples",),
+    "session.training.history": ("History",),
+    "session.training.lora": ("LoRA",),
     "session.training.session": ("TrainSession",),
+    "session.training.team": ("RankFailedError",),
 }
 
 if not TYPE_CHECKING:  # hidden, so that a type checker still reports a misspelt name

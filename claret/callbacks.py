@@ -1,5 +1,21 @@
 """Callbacks for `fit`."""
 
 from claret.session.training.callbacks import Callback, Progress, ProgressBar
+from claret.session.training.monitors import AccuracyMonitor, Checkpoint, EarlyStopping, LossMonitor, TimeMonitor
+from claret.session.training.schedules import CosineLR, LambdaLR, MultiplicativeLR, Schedule, StepLR
 
-__all__ = ["Callback", "Progress", "ProgressBar"]
+__all__ = [
+    "AccuracyMonitor",
+    "Callback",
+    "Checkpoint",
+    "CosineLR",
+    "EarlyStopping",
+    "LambdaLR",
+    "LossMonitor",
+    "MultiplicativeLR",
+    "Progress",
+    "ProgressBar",
+    "Schedule",
+    "StepLR",
+    "TimeMonitor",
+]

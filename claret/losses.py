@@ -1,5 +1,18 @@
 """Loss functions, with PyTorch's keywords, defaults and arithmetic."""
 
+from claret.session.training.composed_losses import Custom, ModelOutput, WeightedSum
 from claret.session.training.losses import L1, MSE, NLL, BCEWithLogits, BinaryCrossEntropy, CrossEntropy, Loss, SmoothL1
 
-__all__ = ["L1", "MSE", "NLL", "BCEWithLogits", "BinaryCrossEntropy", "CrossEntropy", "Loss", "SmoothL1"]
+__all__ = [
+    "L1",
+    "MSE",
+    "NLL",
+    "BCEWithLogits",
+    "BinaryCrossEntropy",
+    "CrossEntropy",
+    "Custom",
+    "Loss",
+    "ModelOutput",
+    "SmoothL1",
+    "WeightedSum",
+]

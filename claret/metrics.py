@@ -1,5 +1,5 @@
 """Metrics for `fit` and `evaluate`."""
 
-from claret.session.training.metrics import Accuracy, Metric
+from claret.session.training.metrics import Accuracy, Custom, Metric, TopKAccuracy
 
-__all__ = ["Accuracy", "Metric"]
+__all__ = ["Accuracy", "Custom", "Metric", "TopKAccuracy"]

@@ -8,6 +8,8 @@ from claret.runtime.opencl import devices
 from claret.runtime.opencl.allocator import Allocator
 from tests.support.graphs import poisoned_allocate
 
+pytest_plugins = ["tests.support.commands"]
+
 
 def pytest_sessionstart(session):
     try:

@@ -51,3 +51,9 @@ def _clamped(indices: Array, size: int) -> Array:
     """Negative indices count from the end. A separate check reports those out of range; here they only do no harm."""
     wide = indices.astype(np.int64, copy=False)
     return np.asarray(np.clip(np.where(wide < 0, wide + size, wide), 0, size - 1))
+
+
+def append(cache: Array, new: Array, start: Array, axis: int) -> Array:
+    firsts = (int(start) * (at == axis) for at in range(new.ndim))
+    cache[tuple(slice(first, first + extent) for first, extent in zip(firsts, new.shape, strict=True))] = new
+    return cache

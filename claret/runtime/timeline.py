@@ -1,10 +1,13 @@
 """A record of what ran, and when."""
 
+import json
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, get_args
+
+from claret.runtime.model.files import FilePath, replacing
 
 Activity = Literal["kernel", "transfer", "numpy", "compile"]
 
@@ -31,3 +34,20 @@ class Timeline:
         start = time.perf_counter_ns()
         yield
         self.spans.append(Span(activity, name, start, time.perf_counter_ns() - start, origins, flops))
+
+    def save(self, path: FilePath) -> None:
+        """As a Chrome trace, which Perfetto opens."""
+        first, tracks = min((span.start for span in self.spans), default=0), get_args(Activity)
+        events: list[dict[str, object]] = [
+            {"ph": "M", "pid": 1, "tid": number, "name": "thread_name", "args": {"name": track}}
+            for number, track in enumerate(tracks, 1)
+        ]
+        for span in self.spans:
+            details = {"work": span.name, "nodes": [f"{op} {node}" for node, op in span.origins], "flops": span.flops}
+            place = {"pid": 1, "tid": tracks.index(span.activity) + 1, "ts": (span.start - first) / 1e3}
+            name = span.origins[0][0] if span.origins else span.name
+            events.append(
+                {"ph": "X", "name": name, "cat": span.activity, **place, "dur": span.duration / 1e3, "args": details}
+            )
+        with replacing(path) as file:
+            file.write(json.dumps({"traceEvents": events, "displayTimeUnit": "ms"}).encode())

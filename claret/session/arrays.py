@@ -1,7 +1,7 @@
 """Checks and converts the arrays that callers hand over."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -10,8 +10,8 @@ from claret.errors import InputError, suggest
 from claret.geometry import BOOL, OBJECT, Array, DType, Shape
 from claret.runtime import ir
 from claret.runtime.lowering.values import TypedMap, flatten, unflatten
-from claret.runtime.model.model import Model
 from claret.runtime.model.tensors import TensorSpec, working_dtype
+from claret.runtime.opencl.resident import DeviceArray
 
 # A sequence is a list of arrays, a map a dict, and an empty optional None.
 Inputs = Mapping[str, Any] | ArrayLike  # a bare array serves for a model with one input
@@ -20,8 +20,25 @@ Outputs = dict[str, Any]
 _MARKER = np.zeros(0, BOOL)
 
 
+class Interface(Protocol):
+    """A Model, or a session's view of one."""
+
+    @property
+    def inputs(self) -> list[TensorSpec]: ...
+
+    @property
+    def overridable(self) -> list[TensorSpec]: ...
+
+    @property
+    def outputs(self) -> list[TensorSpec]: ...
+
+
 def as_array(value: Any, what: str) -> Array:
     try:
+        if hasattr(value, "detach"):  # a PyTorch tensor, which numpy refuses if it needs a gradient or is bfloat16
+            value = value.detach().float() if "bfloat16" in str(value.dtype) else value.detach()
+        if np.ma.is_masked(value):
+            raise ValueError("some of its values are masked")
         array = np.asarray(value)
     except (TypeError, ValueError, RuntimeError) as error:
         raise InputError(f"{what} must be an array of numbers: {error}") from error
@@ -55,7 +72,7 @@ def convert(array: Array, dtype: DType, what: str) -> Array:
     return converted
 
 
-def by_name(model: Model, inputs: Inputs) -> dict[TensorSpec, Any]:
+def by_name(model: Interface, inputs: Inputs) -> dict[TensorSpec, Any]:
     """What the caller gave for each input, in the model's order; None for an optional that was left out."""
     names = [spec.name for spec in model.inputs]
     if not isinstance(inputs, Mapping):
@@ -77,16 +94,16 @@ def as_tensor(spec: TensorSpec, value: Any) -> Array:
     return (_as_strings if spec.dtype == OBJECT else as_array)(value, f"the input {spec.name!r}")
 
 
-def prepare_inputs(model: Model, inputs: Inputs) -> dict[str, Array]:
+def prepare_inputs(model: Interface, inputs: Inputs) -> dict[str, Array]:
     """The tensors that a plan takes."""
     return flatten({spec.name: _prepared(spec, value) for spec, value in by_name(model, inputs).items()}, _MARKER)
 
 
-def present_outputs(model: Model, results: Mapping[str, Array]) -> Outputs:
+def present_outputs(model: Interface, results: Mapping[str, Array]) -> Outputs:
     """From the tensors that a plan gives to the types that the model declares."""
 
     def narrowed(spec: TensorSpec, array: Array) -> Array:
-        if array.dtype == spec.dtype or array.dtype != working_dtype(spec.dtype):
+        if isinstance(array, DeviceArray) or array.dtype == spec.dtype or array.dtype != working_dtype(spec.dtype):
             return array
         with np.errstate(over="ignore"):
             return array.astype(spec.dtype)
@@ -116,7 +133,8 @@ def _prepared(spec: TensorSpec, value: Any) -> Array | tuple[Array, ...] | None:
         if not isinstance(value, list | tuple):
             raise InputError(f"{what} must be a list of arrays, but is {type(value).__name__}")
         return tuple(convert(as_tensor(spec, item), working_dtype(spec.dtype), what) for item in value)
-    array = as_tensor(spec, value)
+    resident = isinstance(value, DeviceArray) and value.dtype == working_dtype(spec.dtype)
+    array: Array = value if resident else as_tensor(spec, value)
     if not _fits(spec, array.shape):
         problem = f"{what} must have the shape {spec.shape_text}, but has {list(array.shape)}"
         raise InputError(problem + _hint(spec, array.shape))

@@ -21,14 +21,14 @@ class PreparedModel(base.BackendRep):
     def run(self, inputs: Any, **_: Any) -> tuple[Any, ...]:
         """Inputs by name or in order. The result is a tuple that also takes output names as indices."""
         if isinstance(inputs, list | tuple):
-            model = self.session.model
-            every = [value.name for value in model.proto.graph.input]
+            model = self.session._model
+            every = [value.name for value in model.skeleton.graph.input]
             names = every if len(inputs) == len(every) else [spec.name for spec in model.inputs]
             if len(inputs) > len(names):
                 raise InputError(f"the model has the inputs {names}, but {len(inputs)} values came")
             inputs = dict(zip(names, inputs, strict=False))
         outputs = self.session.run(inputs)
-        names = [spec.name for spec in self.session.model.outputs]
+        names = [spec.name for spec in self.session.outputs]
         return base.namedtupledict("Outputs", names)(*(outputs[name] for name in names))
 
 

@@ -6,23 +6,29 @@ from collections.abc import Mapping
 from claret.errors import DeviceError, InputError, suggest
 from claret.runtime.model.model import Model
 from claret.runtime.opencl import devices
+from claret.runtime.opencl.devices import Device
 from claret.runtime.opencl.runtime import Runtime, target_for
 from claret.runtime.passes.placement import Pins
-from claret.runtime.plan.engine import Engine
+from claret.runtime.plan.engine import Engine, Workspace
+
+_BY_CHOICE = "device='cpu' was requested"  # which is no fallback
 
 
-def open_engine(request: str | None, kernels: str | None, fallback: bool, pins: Pins) -> Engine:
+def open_workspace(request: str | Device | None, kernels: str | None) -> Workspace:
     family = kernels or os.environ.get("CLARET_KERNELS") or None
     if family not in (None, "cpu", "gpu"):
         raise InputError(f"kernels must be 'cpu' or 'gpu', but is {family!r}")
-    request = devices.resolve(request)
-    if device := devices.choose(request):
-        return Engine(Runtime(device, target_for(device, family)), fallback, pins=pins)
-    if request == "cpu":  # numpy by choice is no fallback
-        return Engine(None, no_device="device='cpu' was requested", pins=pins)
-    if not fallback:
-        raise DeviceError(f"fallback=False, but every op would run on numpy: {devices.why_no_device()}")
-    return Engine(None, no_device=devices.why_no_device(), pins=pins)
+    if not isinstance(request, Device):
+        request = devices.resolve(request)
+    if device := request if isinstance(request, Device) else devices.choose(request):
+        return Workspace(Runtime(device, target_for(device, family)))
+    return Workspace(None, _BY_CHOICE if request == "cpu" else devices.why_no_device())
+
+
+def open_engine(workspace: Workspace, fallback: bool, pins: Pins) -> Engine:
+    if not fallback and not workspace.runtime and workspace.no_device != _BY_CHOICE:
+        raise DeviceError(f"fallback=False, but every op would run on numpy: {workspace.no_device}")
+    return Engine(workspace, fallback or not workspace.runtime, pins)
 
 
 def checked_pins(pins: Pins | None, model: Model) -> Pins:

@@ -92,7 +92,7 @@ CASES = [
     Case("trigonometry", lambda x: [ir.tan(x), ir.asin(x), ir.acos(x), ir.atan(x)], ONE, low=-0.9, high=0.9),
     Case("hyperbolic", lambda x: [ir.sinh(x), ir.cosh(x), ir.asinh(x), ir.acosh(x + 2), ir.atanh(x)], ONE, -0.9, 0.9),
     Case("remainder", lambda a, b: [ir.remainder(a - 1.5, b), ir.modulo(a - 1.5, b)], TWO, low=0.3),
-    Case("straight-through", lambda x: ir.straight_through(x * x, x * x), ONE),
+    Case("straight-through", lambda x: [ir.straight_through(x * x, x * x), ir.in_place_of(-x, -x)], ONE),
     Case("bits", bits, [[integers((3, 37), -999, 999, INT32), integers((37,), 0, 9, INT32)]], backward=False),
     *(Case(name, getattr(ir, name), ONE, low=0.1) for name in ("sqrt", "log", "log1p")),
     Case("steps", lambda x: [ir.floor(x), ir.ceil(x), ir.rint(x), ir.sign(x), -x], ONE),
@@ -191,6 +191,15 @@ CASES = [
         [[(13, 37), (37, 61)], [(1, 5), (5, 61)], [(0, 5), (5, 61)], [(4, 0), (0, 61)], [(301, 1100), (1100, 61)]],
     ),
     Case("matmul-aligned", ir.matmul, [[(12, 40), (40, 68)], [(1, 1024), (1024, 8)]]),
+    Case(
+        "matmul-integer-sums",
+        lambda a, b: [
+            y := ir.with_integer_sums(ir.matmul(ir.cast(a, FLOAT32), ir.cast(b, FLOAT32))),
+            ir.cast(y, FLOAT32),
+        ],
+        [[integers((3, 700), 200, 256, np.uint8), integers((700, 9), 200, 256, np.uint8)]],
+        backward=False,
+    ),
     Case("matmul-one-column", ir.matmul, [[(13, 37), (37,)], [(3, 5), (5, 0)]]),
     Case(
         "matmul-transposed",

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import time
 
+import onnx
 import pytest
 
 import claret
@@ -52,22 +53,26 @@ def test_a_driver_that_fails_its_trial_is_reported_with_the_cure(monkeypatch, tm
     assert "install your GPU's OpenCL driver" in probe.verdict_on(device.handle, device.identity, 0).problem
 
 
-def test_use_after_fork_is_an_error():
+def test_use_after_fork_is_an_error(tmp_path):
+    # Without the tests' helpers, which import onnxruntime: that hangs at the exit of a forked child.
     script = """
-import os, sys
+import claret, os, sys
+session, x = claret.Session("model.onnx", "opencl"), [[1, 2, 3, 4, 5]]
+session.run(x)
 if not (child := os.fork()):
-    for use in lambda: session.run(x), session.weights, lambda: claret.Session(mlp()), claret.OpenCLRuntime:
+    for use in lambda: session.run(x), session.weights, lambda: claret.Session("model.onnx"), claret.OpenCLRuntime:
         try:
             use()
         except claret.DeviceError as error:
             print("spawn" in str(error))
     session.close()
-    claret.Session(mlp(), "cpu").run(x)
+    claret.Session("model.onnx", "cpu").run(x)
     sys.exit()
 print(os.waitpid(child, 0)[1], len(session.run(x)))
 """
-    result = python("-u", "-W", "ignore", "-c", RUN + script, cwd=ROOT)
-    assert result.stdout.split()[1:] == ["True"] * 4 + ["0", "1"], result.stderr
+    onnx.save(mlp(), tmp_path / "model.onnx")
+    result = python("-u", "-W", "ignore", "-c", script, cwd=tmp_path)
+    assert result.stdout.split() == ["True"] * 4 + ["0", "1"], result.stderr
 
 
 LONG_RUN = """

@@ -17,7 +17,11 @@ families = pytest.mark.parametrize("kernels", ["cpu", "gpu"])
 def traffic(monkeypatch):
     """Launches, and bytes written to and read from the device."""
     counts = collections.Counter()
-    measures = {"enqueue": len, "write": lambda _, x: x.nbytes, "read": lambda _, dtype, count: count * dtype.itemsize}
+    measures = {
+        "enqueue": lambda launches: len(launches.calls),
+        "write": lambda _, x: x.nbytes,
+        "read": lambda _, dtype, count: count * dtype.itemsize,
+    }
     for name, measure in measures.items():
 
         def counted(self, *arguments, name=name, measure=measure, method=getattr(Runtime, name)):  # noqa: B008

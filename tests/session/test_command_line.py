@@ -5,7 +5,6 @@ import onnx
 import pytest
 
 import claret
-from claret.session.cli import app
 from tests.support.models import mlp, model, normal, serve
 from tests.support.processes import NO_DRIVER, python
 
@@ -13,26 +12,12 @@ X = normal(150, 5)
 LABELS = X[:, :3].argmax(1)
 
 
-@pytest.fixture
+@pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     onnx.save(mlp(), tmp_path / "model.onnx")
     np.savez(tmp_path / "data.npz", x=X, labels=LABELS)
     monkeypatch.chdir(tmp_path)
     return tmp_path
-
-
-@pytest.fixture
-def command(monkeypatch, capsys, folder):
-    """Runs a command line in this process, and gives its exit code or message, and what it printed."""
-
-    def run(line):
-        monkeypatch.setattr("sys.argv", ["claret", *line.split()])
-        monkeypatch.setattr("warnings.formatwarning", None)
-        with pytest.raises(SystemExit) as ending:
-            app.main()
-        return ending.value.code, capsys.readouterr().out
-
-    return run
 
 
 def test_train_writes_a_model_that_onnxruntime_serves(command, folder):

@@ -16,7 +16,7 @@ def test_loads_paths_bytes_and_protos(tmp_path):
         loaded = claret.load(source)
         assert loaded.inputs == [claret.TensorSpec("x", ("N", 5), np.dtype(np.float32))]
         assert [spec.name for spec in loaded.outputs] == ["y"]
-        assert loaded.proto == proto
+        assert loaded.to_proto() == proto
 
 
 def test_external_data_is_read_from_beside_the_file(tmp_path):

@@ -9,7 +9,7 @@ from claret.runtime.opencl import devices
 from claret.runtime.opencl.allocator import Allocator
 from claret.runtime.opencl.runtime import Runtime, target_for
 from claret.runtime.passes import autodiff
-from claret.runtime.plan.engine import Engine
+from claret.runtime.plan.engine import Engine, Workspace
 
 FAMILIES = ["cpu", "gpu"]
 
@@ -17,9 +17,9 @@ FAMILIES = ["cpu", "gpu"]
 def open_engine(family, fallback=False, **target):
     """`family` None is numpy. Keywords override the device's limits."""
     if family is None:
-        return Engine(None)
+        return Engine(Workspace(None))
     device = devices.choose("opencl")
-    return Engine(Runtime(device, dataclasses.replace(target_for(device, family), **target)), fallback)
+    return Engine(Workspace(Runtime(device, dataclasses.replace(target_for(device, family), **target))), fallback)
 
 
 def run(engine, build, arrays, backward=False, steady=()):

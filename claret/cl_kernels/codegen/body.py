@@ -61,6 +61,7 @@ class Sink:
 class Store(Sink):
     view: View
     part_stride: int = 0  # where a sum is cut into parts: the distance from one part's result to the next
+    shift: tuple[View, int] | None = None  # a scalar that is read at run time, and the distance for each unit of it
 
 
 @dataclass(frozen=True)

@@ -108,12 +108,12 @@ class KernelBuilder:
         if view.storage.counts:
             return f"(int)({position})"
         pointer = self.pointer(view.storage)
-        return f"vload_half({position}, {pointer})" if view.dtype == FLOAT16 else f"{pointer}[{position}]"
+        return f"load_half_1({pointer} + ({position}))" if _is_half(view) else f"{pointer}[{position}]"
 
     def load_four(self, view: View, position: str) -> str:
         """A float4 from a position that is a multiple of 4."""
         start = f"{self.pointer(view.storage)} + ({position})"
-        return f"vloada_half4(0, {start})" if view.dtype == FLOAT16 else f"(*(__global const float4 *)({start}))"
+        return f"vloada_half4(0, {start})" if _is_half(view) else f"(*(__global const float4 *)({start}))"
 
     def load(self, view: View, address: Address) -> str:
         """C for the `lanes` elements at an address. Lanes past those hold anything."""
@@ -125,16 +125,25 @@ class KernelBuilder:
             return f"({c_type(view.dtype, self.width)})({'-(int)' if view.dtype == BOOL else ''}{first})"
         if view.storage.counts:
             return f"{first} + LANE_IDS * (int){stride}"
-        return f"WIDE(load_{STORED_AS[view.dtype]}_)({self.pointer(view.storage)} + ({position}), {stride}, lanes)"
+        kind = STORED_AS[view.storage.stored_dtype]
+        return f"WIDE(load_{kind}_)({self.pointer(view.storage)} + ({position}), {stride}, lanes)"
+
+    def load_as_float(self, view: View, address: Address) -> str:
+        if self.width == 1 or address.lane_stride == "0":
+            return f"(FLOATS)(float){self.load_one(view, address.position)}"
+        kind = "half" if view.dtype == FLOAT16 else f"{STORED_AS[view.dtype]}_as_float"
+        return f"WIDE(load_{kind}_)({self.pointer(view.storage)} + ({address.position}), {address.lane_stride}, lanes)"
 
     def store(self, view: View, address: Address, value: str) -> str:
         pointer, position, stride = self.pointer(view.storage, write=True), address.position, address.lane_stride
-        if view.dtype == FLOAT16:
-            return f"vstore_half({value}, {position}, {pointer});"
         if self.width == 1 or stride == "0":
             first = f"({value}).s0" if self.width > 1 else value
+            if _is_half(view):
+                return f"vstore_half({first}, {position}, {pointer});"
             return f"{pointer}[{position}] = {first}{' & 1' if view.dtype == BOOL else ''};"
-        return f"WIDE(store_{STORED_AS[view.dtype]}_)({pointer} + ({position}), {stride}, lanes, {value});"
+        return (
+            f"WIDE(store_{STORED_AS[view.storage.stored_dtype]}_)({pointer} + ({position}), {stride}, lanes, {value});"
+        )
 
     def flag(self, status: View, code: int, failed: str) -> str:
         """Failures collect in a register, and reach memory once, when the work-item ends."""
@@ -173,10 +182,14 @@ class KernelBuilder:
 
     def _parameters(self) -> str:
         return ", ".join(
-            f"__global {'' if storage in self._written else 'const '}{STORED_AS[storage.dtype]} *restrict {name}"
+            f"__global {'' if storage in self._written else 'const '}{STORED_AS[storage.stored_dtype]} *restrict {name}"
             for storage, name in self._pointers.items()
         )
 
 
 def count(runs: Iterable[Run]) -> int:
     return math.prod(run.extent for run in runs)
+
+
+def _is_half(view: View) -> bool:
+    return view.storage.stored_dtype == FLOAT16

@@ -46,6 +46,10 @@ class Statements:
                 address = self._kernel.address(sink.view, self._indices)
                 if sink.part_stride:
                     address = address.plus(f"part * {self._kernel.size(sink.part_stride)}")
+                if sink.shift:
+                    start, distance = sink.shift
+                    units = self._kernel.load_one(start, self._kernel.size(start.offset))
+                    address = address.plus(f"{units} * {self._kernel.size(distance)}")
                 self.add(self._kernel.store(sink.view, address, value))
         return "{ " + " \\\n  ".join(self._lines) + " }"
 
@@ -66,7 +70,11 @@ class Statements:
         if isinstance(expr, Take):
             index = kernel.load_one(expr.indices, kernel.address(expr.indices, self._indices).position)
             address = address.plus(f"clamp_index({index}, {kernel.size(expr.size)}) * {kernel.size(expr.stride)}")
-        return kernel.load(expr.view, address)
+        return (
+            kernel.load(expr.view, address)
+            if expr.dtype == expr.view.dtype
+            else kernel.load_as_float(expr.view, address)
+        )
 
     def _scalar(self, expr: Scalar) -> str:
         if expr.dtype.kind == "f":

@@ -24,6 +24,8 @@ STORED_AS: dict[DType, str] = {
 # Vector `?:` needs its condition and values to have one lane size, so only these are computed as vectors.
 VECTOR_TYPES = frozenset({FLOAT32, INT32, BOOL})
 
+LOADED_AS_FLOAT = frozenset({FLOAT16, np.dtype(np.int8), np.dtype(np.uint8)})  # narrow weights
+
 _COMPUTED_AS = {**STORED_AS, BOOL: "int", FLOAT16: "float"}
 
 COMBINE_MACROS: dict[Combine, str] = {"sum": "PLUS", "product": "TIMES", "max": "LARGER", "min": "SMALLER"}

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from claret.geometry import Array, Axes, DType, Shape, inverse
+from claret.geometry import FLOAT16, Array, Axes, DType, Shape, inverse
 
 
 @dataclass(eq=False)
@@ -19,10 +19,15 @@ class Storage:
     steady: bool = False  # keeps its contents from run to run, so that work on it can be done ahead
     value: Array | None = None  # the contents of a constant
     counts: bool = False  # has no memory: each element reads as its own position
+    halved: bool = False  # its float32 values lie in memory as float16
+
+    @property
+    def stored_dtype(self) -> DType:
+        return FLOAT16 if self.halved else self.dtype
 
     @property
     def nbytes(self) -> int:
-        return self.size * self.dtype.itemsize
+        return self.size * self.stored_dtype.itemsize
 
     @staticmethod
     def holding(value: Array) -> "Storage":

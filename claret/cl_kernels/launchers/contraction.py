@@ -8,6 +8,7 @@ from claret.cl_kernels.codegen.body import Body, storing_anchor
 from claret.cl_kernels.codegen.builder import KernelBuilder
 from claret.cl_kernels.codegen.launch import Recorder, Target
 from claret.cl_kernels.codegen.statements import epilogue
+from claret.cl_kernels.codegen.types import STORED_AS, c_type
 from claret.cl_kernels.codegen.view import View, merge_axes
 from claret.cl_kernels.launchers import maps, tiles
 from claret.cl_kernels.launchers.reductions import finish, first_part
@@ -15,6 +16,7 @@ from claret.geometry import ceil_div
 
 _CPU_MAX_ROWS = 288
 _SHORTEST_PART = 256
+_EXACT_DEPTH = 256  # float32 adds this many products of bytes without rounding
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,7 @@ class Contraction:
     deep: bool = False
     # Whether a weight fixes the number of columns. If not, the tile ignores it, so that a new length compiles nothing.
     fixed_cols: bool = True
+    whole: bool = False  # whether the operands are bytes, whose sums must be exact
 
     @property
     def batch_axes(self) -> range:
@@ -67,14 +70,14 @@ class Contraction:
         return f"{kind} {self.batches}x{self.rows}x{self.depth}x{self.cols}"
 
 
-def matmul(recorder: Recorder, body: Body, a: View, b: View) -> None:
+def matmul(recorder: Recorder, body: Body, a: View, b: View, whole: bool = False) -> None:
     if a.ndim == b.ndim and b.shape[-1] > 1 and any(view.innermost == a.ndim - 2 for view in body.views()[:1]):
         # The result lies transposed, so compute its transpose: stores are fast only along the columns.
         swap = (*range(a.ndim - 2), a.ndim - 1, a.ndim - 2)
         a, b, body = b.permute(swap), a.permute(swap), body.rearranged(lambda view: view.permute(swap))
     single = b.ndim == 2
     deep = single and a.ndim == 2 and not b.storage.steady and a.strides[1] > a.strides[0]
-    contract(recorder, body, Contraction(a, b, b.ndim - 2, deep, fixed_cols=single))
+    contract(recorder, body, Contraction(a, b, b.ndim - 2, deep, fixed_cols=single, whole=whole))
 
 
 def contract(recorder: Recorder, body: Body, work: Contraction) -> None:
@@ -89,7 +92,7 @@ def contract(recorder: Recorder, body: Body, work: Contraction) -> None:
         tile_rows, tile_cols = tile.rows, tile.cols
     count = work.batches * ceil_div(work.rows, tile_rows) * ceil_div(work.cols, tile_cols)
     wanted = 4 * target.compute_units
-    if not deep or count >= wanted:
+    if not deep or work.whole or count >= wanted:
         launch(recorder, body, work, 1)
         return
     even = wanted // math.gcd(wanted, count) if target.family == "cpu" else ceil_div(wanted, count)
@@ -109,7 +112,8 @@ def _start(recorder: Recorder, body: Body, work: Contraction, parts: int) -> Ker
         row=merge_axes(work.row_axes, views),
         col=merge_axes([work.row_axes.stop], views),
     )
-    kernel.define(EPILOGUE=epilogue(kernel, body, indices))
+    kernel.define(EPILOGUE=epilogue(kernel, body, indices), WHOLE=work.whole)
+    kernel.define(ANCHOR=c_type(next((x.dtype for x in body.anchors()), work.a.dtype), kernel.width))
     kernel.sizes(depth=work.depth, parts=parts, part_depth=4 * ceil_div(work.depth, 4 * parts))
     _define_offset(kernel, "A_BATCH", work.a, work.batch_axes, work.a.offset)
     _define_offset(kernel, "A_ROW", work.a, work.row_axes)
@@ -146,13 +150,14 @@ def _cpu_tile(target: Target, work: Contraction) -> tiles.CpuTile:
 def _launch_cpu(recorder: Recorder, body: Body, work: Contraction, parts: int) -> None:
     target = recorder.target
     tile_rows, vectors = _cpu_tile(target, work)
-    panel, max_depth = vectors * target.vector_width, 32 * target.vector_width
+    panel, max_depth = vectors * target.vector_width, _EXACT_DEPTH if work.whole else 32 * target.vector_width
     packed = work.b.storage.steady and work.depth > 0
     panels = _panels(recorder, work, panel) if packed else None
 
     kernel = _start(recorder, body, work, parts)
     kernel.define(TILE_ROWS=tile_rows, TILE_VECTORS=vectors, MAX_ROWS=_CPU_MAX_ROWS, B_PACKED=packed)
-    kernel.define(A=kernel.pointer(work.a.storage))
+    kernel.define(A=kernel.pointer(work.a.storage), A_TYPE=STORED_AS[work.a.storage.stored_dtype])
+    kernel.define(B_TYPE=STORED_AS[work.b.storage.stored_dtype])
     if panels is not None:
         kernel.define(B=kernel.pointer(panels.storage))
     else:

@@ -13,11 +13,15 @@ from claret.cl_kernels.launchers.contraction import Contraction, contract
 from claret.geometry import Shape, Window
 
 
-def conv(recorder: Recorder, body: Body, x: View, weight: View, window: Window, groups: int) -> None:
-    if _is_depthwise(x.shape[1], weight.shape[0], groups):
+def conv(
+    recorder: Recorder, body: Body, x: View, weight: View, window: Window, groups: int, whole: bool = False
+) -> None:
+    if _is_depthwise(x.shape[1], weight.shape[0], groups) and not whole:
         windows.depthwise(recorder, body, x, weight, window)
         return
-    work = Contraction(_input_windows(recorder, x, window, groups), _by_filter(weight, groups), batch_rank=1)
+    work = Contraction(
+        _input_windows(recorder, x, window, groups), _by_filter(weight, groups), batch_rank=1, whole=whole
+    )
     contract(recorder, body.rearranged(lambda view: _by_pixel(view, groups)), work)
 
 

@@ -63,6 +63,12 @@ def concat(recorder: Recorder, result: View, *parts: View, axis: int) -> None:
         start += part.shape[axis]
 
 
+def append(recorder: Recorder, result: View, _: View, new: View, start: View, axis: int) -> None:
+    """The result is the state's own memory."""
+    target = result.take(list(map(range, new.shape)))
+    elementwise(recorder, Body((Store(load(new), target, shift=(start, result.strides[axis])),)), new.shape)
+
+
 def gathered(x: View, indices: View, axis: int) -> Take:
     """A gather as an expression, so that it shares a kernel with the work on its result."""
     shape = _spliced(x.shape, axis, indices.shape)

@@ -18,6 +18,7 @@ ANCHORS: dict[str, Callable[..., None]] = {
 # Called with the recorder, the result's view, the operands' views and the node's attributes.
 ASSEMBLIES: dict[str, Callable[..., None]] = {
     "pad": maps.pad,
+    "append": maps.append,
     "concat": maps.concat,
     "scatter": scatter.scatter,
     "argsort": sort.argsort,

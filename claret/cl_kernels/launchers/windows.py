@@ -13,6 +13,7 @@ from claret.geometry import FLOAT32, Padding, Shape, Window, ceil_div, channels_
 
 MAX_SPATIAL_RANK = 3
 _MOST_UNROLLED_TAPS = 49
+_LARGEST_WHOLE_HALF = 2048
 _LONGEST_PART = 2048  # pixels in one partial sum of a weight gradient
 
 
@@ -54,6 +55,7 @@ def max_pool(recorder: Recorder, body: Body, x: View, window: Window) -> None:
 def max_pool_gradient(recorder: Recorder, body: Body, x: View, gradient: View, window: Window) -> None:
     """First note which tap wins each window; then each pixel collects from the windows that it won."""
     winners = View.fresh(gradient.shape, FLOAT32, channels_last(x.ndim))
+    winners.storage.halved = x.storage.halved and math.prod(window.kernel) <= _LARGEST_WHOLE_HALF
     kernel = _start(recorder, "window.cl", window, x.shape, gradient.shape[2:])
     tap = (
         f"const FLOATS pixel = {_pixel(kernel, x, 's')}; "
@@ -75,13 +77,13 @@ def padded(recorder: Recorder, x: View, pads: Padding) -> View:
         ones = (1,) * len(pads)
         window = Window(ones, ones, ones, pads)
         shape = (*x.shape[:2], *window.positions(x.shape[2:]))
+        result = View.fresh(shape, x.dtype, channels_last(x.ndim) if x.innermost == 1 else x.order)
+        result.storage.halved = x.storage.halved
         if x.innermost == 1:
-            result = View.fresh(shape, x.dtype, channels_last(x.ndim))
             kernel = _start(recorder, "window.cl", window, x.shape, shape[2:])
             tap = f"anchor = {_pixel(kernel, x, 's')};"
             _slide(recorder, kernel, storing_anchor(result), shape, "FLOATS anchor = 0;", tap)
         else:
-            result = View.fresh(shape, x.dtype, x.order)
             maps.pad(recorder, result, x, ((0, 0), (0, 0), *pads))
         recorder.copies[key] = result
     return recorder.copies[key]

@@ -99,6 +99,15 @@ INLINE idx clamp_index(long index, idx size) {
     return index < 0 ? 0 : index < size ? (idx)index : size - 1;
 }
 
+#define load_float_1(from) (*(from))
+#if defined(__clang__) && defined(__F16C__)  // vload_half is a call on PoCL
+#define FROM_HALF_8(bits) as_float8(__builtin_ia32_vcvtph2ps256(bits))
+#define TO_HALF_8(values) as_short8(__builtin_ia32_vcvtps2ph256(values, 0))
+INLINE float load_half_1(__global const half *from) { return FROM_HALF_8((short8)(*(__global const short *)from)).s0; }
+#else
+INLINE float load_half_1(__global const half *from) { return vload_half(0, from); }
+#endif
+
 INLINE float round_to_half(float x) {
     ushort bits;
     vstore_half(x, 0, (__private half *)&bits);

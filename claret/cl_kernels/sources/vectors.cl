@@ -48,6 +48,52 @@ INLINE void WIDE(store_int_)(__global int *to, idx stride, int lanes, INTS value
     WIDE(store_float_)((__global float *)to, stride, lanes, AS_FLOAT(value));
 }
 
+typedef WIDE(short) WIDE(unaligned_shorts) __attribute__((aligned(2)));
+typedef union { WIDE(short) all; short lane[W]; } WIDE(short_lanes);
+
+INLINE FLOATS WIDE(load_half_)(__global const half *from, idx stride, int lanes) {
+    WIDE(short_lanes) bits;
+    if (stride == 1 && lanes == W) {
+        bits.all = *(__global const WIDE(unaligned_shorts) *)from;
+    } else {
+        UNROLL for (int i = 0; i < W; i++) bits.lane[i] = ((__global const short *)from)[(i < lanes ? i : 0) * stride];
+    }
+#if defined(FROM_HALF_8) && W == 8
+    return FROM_HALF_8(bits.all);
+#elif defined(FROM_HALF_8) && W == 16
+    return (float16)(FROM_HALF_8(bits.all.lo), FROM_HALF_8(bits.all.hi));
+#else
+    return WIDE(vload_half)(0, (const __private half *)&bits);
+#endif
+}
+
+INLINE void WIDE(store_half_)(__global half *to, idx stride, int lanes, FLOATS value) {
+    WIDE(short_lanes) bits;
+#if defined(TO_HALF_8) && W == 8
+    bits.all = TO_HALF_8(value);
+#elif defined(TO_HALF_8) && W == 16
+    bits.all = (short16)(TO_HALF_8(value.lo), TO_HALF_8(value.hi));
+#else
+    WIDE(vstore_half)(value, 0, (__private half *)&bits);
+#endif
+    if (stride == 1 && lanes == W) {
+        *(__global WIDE(unaligned_shorts) *)to = bits.all;
+    } else {
+        NO_UNROLL for (int i = 0; i < lanes; i++) ((__global short *)to)[i * stride] = bits.lane[i];
+    }
+}
+
+#define LOAD_BYTES_AS_FLOAT(T) \
+    INLINE FLOATS WIDE(load_##T##_as_float_)(__global const T *from, idx stride, int lanes) { \
+        typedef WIDE(T) unaligned __attribute__((aligned(1))); \
+        if (stride == 1 && lanes == W) return CONVERT(WIDE(float), *(__global const unaligned *)from); \
+        WIDE(float_lanes) result; \
+        UNROLL for (int i = 0; i < W; i++) result.lane[i] = from[(i < lanes ? i : 0) * stride]; \
+        return result.all; \
+    }
+LOAD_BYTES_AS_FLOAT(char)
+LOAD_BYTES_AS_FLOAT(uchar)
+
 // A bool is a byte in memory, and 0 or -1 in a lane.
 INLINE INTS WIDE(load_uchar_)(__global const uchar *from, idx stride, int lanes) {
     WIDE(int_lanes) result;

@@ -13,6 +13,7 @@ from claret.runtime.ir.elementwise import (
     bit_xor,
     bitcast,
     cast,
+    cast_whole,
     ceil,
     clip,
     cos,
@@ -22,6 +23,7 @@ from claret.runtime.ir.elementwise import (
     exp,
     expm1,
     floor,
+    in_place_of,
     log,
     log1p,
     maximum,
@@ -50,7 +52,7 @@ from claret.runtime.ir.host import boxed, host_call, host_results
 from claret.runtime.ir.indexing import argsort, gather, random_uniform, scatter
 from claret.runtime.ir.leaves import constant, iota, placeholder, state
 from claret.runtime.ir.node import Kind, Node, Origin, ShapeError, originating
-from claret.runtime.ir.products import matmul, transposed
+from claret.runtime.ir.products import matmul, transposed, with_integer_sums
 from claret.runtime.ir.reductions import reduce_max, reduce_mean, reduce_min, reduce_sum, total
 from claret.runtime.ir.rows import log_softmax, moments, normalize, softmax
 from claret.runtime.ir.views import (
@@ -82,12 +84,12 @@ from claret.runtime.ir.windows import conv, conv_input_gradient, max_pool, sum_p
 __all__ = [
     "Check", "Graph", "Kind", "Node", "Origin", "ShapeError", "absolute", "acos", "acosh", "along", "argsort", "asin",
     "asinh", "atan", "atanh", "axis_of", "bit_and", "bit_or", "bit_xor", "bitcast", "boxed", "broadcast", "cast",
-    "ceil", "clip", "common_shape", "concat", "constant", "conv", "conv_input_gradient", "cos", "cosh", "equal", "erf",
-    "exp", "expm1", "flip", "floor", "full", "gather", "host_call", "host_results", "iota", "log", "log1p",
-    "log_softmax", "matmul", "max_pool", "maximum", "merge_axes", "minimum", "mix", "modulo", "moments", "move_axis",
-    "non_finite", "normalize", "originating", "pad", "pad_axis", "permute", "placeholder", "positions", "power",
-    "random_uniform", "reduce_max", "reduce_mean", "reduce_min", "reduce_sum", "reject", "relu", "remainder",
-    "replaced", "reshape", "rint", "scatter", "select", "shift_left", "shift_right", "sigmoid", "sign", "sin", "sinh",
-    "softmax", "split", "sqrt", "squeeze", "stack", "state", "straight_through", "sum_pool", "take_range",
-    "take_ranges", "tan", "tanh", "total", "transposed", "unsqueeze", "where",
+    "cast_whole", "ceil", "clip", "common_shape", "concat", "constant", "conv", "conv_input_gradient", "cos", "cosh",
+    "equal", "erf", "exp", "expm1", "flip", "floor", "full", "gather", "host_call", "host_results", "in_place_of",
+    "iota", "log", "log1p", "log_softmax", "matmul", "max_pool", "maximum", "merge_axes", "minimum", "mix", "modulo",
+    "moments", "move_axis", "non_finite", "normalize", "originating", "pad", "pad_axis", "permute", "placeholder",
+    "positions", "power", "random_uniform", "reduce_max", "reduce_mean", "reduce_min", "reduce_sum", "reject", "relu",
+    "remainder", "replaced", "reshape", "rint", "scatter", "select", "shift_left", "shift_right", "sigmoid", "sign",
+    "sin", "sinh", "softmax", "split", "sqrt", "squeeze", "stack", "state", "straight_through", "sum_pool",
+    "take_range", "take_ranges", "tan", "tanh", "total", "transposed", "unsqueeze", "where", "with_integer_sums",
 ]  # fmt: skip

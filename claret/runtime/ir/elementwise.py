@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from claret.cpu_kernels import elementwise as kernels
-from claret.geometry import BOOL, DType
+from claret.geometry import BOOL, FLOAT32, DType
 from claret.runtime.ir.node import Kind, Node, Operand, Primitive, ShapeError
 from claret.runtime.ir.views import broadcast, common_shape, full
 
@@ -103,6 +103,8 @@ where: Builder = _row(
 )
 # The value of its second operand, such as a rounded copy, with the gradient of its first.
 straight_through = _row("straight_through", lambda x, shown: shown, "{1}", lambda g, y, x, shown: [g, None], 0)
+# The same, but it is never simplified away, so its result lies in memory as its first operand does.
+in_place_of = _row("in_place_of", lambda x, shown: shown, "{1}", lambda g, y, x, shown: [g, None], 0)
 bit_and = _row("bit_and", np.bitwise_and, "{0} & {1}")
 bit_or = _row("bit_or", np.bitwise_or, "{0} | {1}")
 bit_xor = _row("bit_xor", np.bitwise_xor, "{0} ^ {1}")
@@ -118,19 +120,42 @@ logical_or = _predicate("or", np.logical_or, "{0} | {1}")
 logical_not = _predicate("not", np.logical_not, "{0} == 0")
 non_finite = _predicate("non_finite", kernels.non_finite, "(AS_INT({0}) & 0x7f800000) == 0x7f800000")
 
+# Its operand, with a gradient that passes through `hook`, a function of nodes. Simplification removes it.
+TAP = Primitive("tap", Kind.ELEMENTWISE, lambda x, hook: x, lambda g, y, x, hook: [hook(g)], cost=0)
 COPY = Primitive("copy", Kind.ELEMENTWISE, np.asarray, c="{0}", cost=0)  # the layout pass inserts it
-CAST = Primitive("cast", Kind.ELEMENTWISE, kernels.cast, lambda g, y, x, dtype: [cast(g, x.dtype)], "CAST({T}, {0})")
+CAST = Primitive(
+    "cast",
+    Kind.ELEMENTWISE,
+    lambda x, dtype, **_: kernels.cast(x, dtype),
+    lambda g, y, x, **_: [cast(g, x.dtype)],
+    "CAST({T}, {0})",
+)
 BITCAST = Primitive("bitcast", Kind.ELEMENTWISE, kernels.bitcast, c="as_{T}({0})", cost=0)
 
 
 def cast(x: Node, dtype: DType) -> Node:
     if x.dtype == dtype:
         return x
+    if dtype == FLOAT32 and (floats := _before_whole(x)):
+        return floats
     if dtype == BOOL:
         return ~equal(x, 0)
     if x.dtype == BOOL:
         return where(x, full((), 1, dtype), 0)
     return Node(CAST, (x,), x.shape, dtype, {"dtype": dtype})
+
+
+def cast_whole(x: Node, dtype: DType) -> Node:
+    """For float32 values that the integer type holds exactly. Casting back gives them again, with their gradient."""
+    return Node(CAST, (x,), x.shape, dtype, {"dtype": dtype, "whole": True})
+
+
+def _before_whole(x: Node) -> Node | None:
+    if x.op.kind is Kind.VIEW and x.dtype.kind in "iu":
+        return (source := _before_whole(x.inputs[0])) and Node(x.op, (source,), x.shape, FLOAT32, x.attrs)
+    if "whole" not in x.attrs or x.dtype == FLOAT32:
+        return None
+    return x.inputs[0] if x.op is CAST else Node(x.op, x.inputs, x.shape, FLOAT32, x.attrs)
 
 
 def bitcast(x: Node, dtype: DType) -> Node:

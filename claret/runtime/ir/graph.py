@@ -8,13 +8,18 @@ from claret.errors import ClaretError, InputError
 from claret.runtime.ir.evaluate import LeafReader, evaluate
 from claret.runtime.ir.node import Node, Values, in_order
 
+SKIPPED = "\0skipped"
+
 
 @dataclass(frozen=True)
 class Check:
-    """If any element of `failed` is true, the run raises and no state changes. Earlier checks take precedence."""
+    """If any element of `failed` is true, the run raises and no state changes. Earlier checks take precedence.
+
+    Where `error` gives None, the run does not raise, and has the extra output SKIPPED.
+    """
 
     failed: Node
-    error: Callable[[LeafReader], ClaretError]
+    error: Callable[[LeafReader], ClaretError | None]
 
 
 def reject(failed: Node, values: Node, problem: str) -> Check:
@@ -36,6 +41,8 @@ class Graph:
     updates: tuple[dict[str, Node], ...] = ()
     # State that changes between most runs. Whatever depends only on other state is computed ahead and kept.
     volatile: frozenset[str] = frozenset()
+    resident: frozenset[str] = frozenset()  # outputs to leave on the device
+    half: bool = False  # whether activations and their gradients are stored as float16
 
     def results(self) -> Iterator[Node]:
         yield from self.outputs.values()

@@ -7,7 +7,7 @@ import numpy as np
 from claret.geometry import OBJECT, Array, DType, Shape
 from claret.runtime.ir.node import Kind, Node, Primitive
 
-HOST_CALL = Primitive("host_call", Kind.HOST, lambda *arrays, function, reason: function(*arrays))
+HOST_CALL = Primitive("host_call", Kind.HOST, lambda *arrays, function, **_: function(*arrays))
 UPLOAD = Primitive("upload", Kind.TRANSFER)
 DOWNLOAD = Primitive("download", Kind.TRANSFER)
 
@@ -21,6 +21,12 @@ def host_call(
 ) -> Node:
     """A pure function of numpy arrays. It has no derivative. `reason` is what its placement says."""
     return Node(HOST_CALL, tuple(inputs), shape, dtype, {"function": function, "reason": reason})
+
+
+def user_call(function: Callable[..., Array], inputs: Sequence[Node], shape: Shape, dtype: DType) -> Node:
+    """A hook or a callback. It is no fallback, and no work moves ahead of it. One input must differ from run to run."""
+    attrs = {"function": function, "reason": "it is the user's own function", "requested": True}
+    return Node(HOST_CALL, tuple(inputs), shape, dtype, attrs, origin=None)
 
 
 def host_results(

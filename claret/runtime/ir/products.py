@@ -1,6 +1,10 @@
 """The matrix product."""
 
+from collections.abc import Callable
+from typing import Any
+
 from claret.cpu_kernels import reductions as kernels
+from claret.geometry import FLOAT64, INT32, Array
 from claret.runtime.ir.node import Kind, Node, Primitive, ShapeError
 from claret.runtime.ir.views import broadcast, common_shape, merge_axes, move_axis, reshape
 
@@ -19,15 +23,29 @@ def matmul(a: Node, b: Node) -> Node:
     return Node(MATMUL, (a, b), (*a.shape[:-1], b.shape[-1]), a.dtype)
 
 
+def with_integer_sums(product: Node) -> Node:
+    """A product or convolution of whole numbers within 255 of zero, summed exactly, as int32."""
+    if product.op.kind is Kind.VIEW:
+        return Node(product.op, (with_integer_sums(product.inputs[0]),), product.shape, INT32, product.attrs)
+    return Node(product.op, product.inputs, product.shape, INT32, product.attrs | {"whole": True})
+
+
+def exactly_if_whole(kernel: Callable[..., Array]) -> Callable[..., Array]:
+    def run(*arrays: Array, whole: bool = False, **attrs: Any) -> Array:
+        return kernel(*(x.astype(FLOAT64) if whole else x for x in arrays), **attrs)
+
+    return run
+
+
 def transposed(x: Node) -> Node:
     return move_axis(x, -1, -2)
 
 
-def _matmul_derivative(gradient: Node, _: Node, a: Node, b: Node) -> list[Node]:
+def _matmul_derivative(gradient: Node, _: Node, a: Node, b: Node, whole: bool = False) -> list[Node]:
     by_a = matmul(gradient, transposed(b))
     if b.ndim == 2:
         a, gradient = merge_axes(a, 0, -1), merge_axes(gradient, 0, -1)
     return [by_a, matmul(transposed(a), gradient)]
 
 
-MATMUL = Primitive("matmul", Kind.ANCHOR, kernels.matmul, _matmul_derivative)
+MATMUL = Primitive("matmul", Kind.ANCHOR, exactly_if_whole(kernels.matmul), _matmul_derivative)

@@ -3,6 +3,7 @@
 from claret.cpu_kernels import convolution, windows
 from claret.geometry import Shape, Window
 from claret.runtime.ir.node import Kind, Node, Primitive, ShapeError
+from claret.runtime.ir.products import exactly_if_whole
 from claret.runtime.ir.views import full
 
 
@@ -56,7 +57,9 @@ def _check_weight(shape: Shape, operand: Node, weight: Node, window: Window, gro
         raise ShapeError(f"the weight is {weight.dtype}, but the input is {operand.dtype}")
 
 
-def _conv_derivative(g: Node, _: Node, x: Node, weight: Node, window: Window, groups: int) -> list[Node]:
+def _conv_derivative(
+    g: Node, _: Node, x: Node, weight: Node, window: Window, groups: int, whole: bool = False
+) -> list[Node]:
     by_weight = conv_weight_gradient(x, g, window, groups)
     return [conv_input_gradient(g, weight, window, groups, x.shape), by_weight]
 
@@ -67,7 +70,7 @@ def _input_gradient_derivative(
     return [conv(g, weight, window, groups), conv_weight_gradient(g, gradient, window, groups)]
 
 
-CONV = Primitive("conv", Kind.ANCHOR, convolution.conv, _conv_derivative)
+CONV = Primitive("conv", Kind.ANCHOR, exactly_if_whole(convolution.conv), _conv_derivative)
 CONV_INPUT_GRADIENT = Primitive(
     "conv_input_gradient", Kind.ANCHOR, convolution.conv_input_gradient, _input_gradient_derivative
 )

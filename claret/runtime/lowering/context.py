@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from claret.geometry import INT32, INT64, Array
 from claret.runtime import ir
@@ -21,6 +22,10 @@ Ints = Node | Sequence[int]  # an input, or the attribute that it was in older o
 class Training:
     trainable: frozenset[str]
     key: Node  # an int32 scalar that differs with the seed and the step
+
+
+def run_count() -> Node:
+    return ir.placeholder(RUN_COUNT, (), INT32)
 
 
 class Watcher:
@@ -44,6 +49,8 @@ class Context:
     # What the trace has gathered.
     checks: list[Check] = field(default_factory=list)
     updates: list[dict[str, Node]] = field(default_factory=list)
+    effects: list[Node] = field(default_factory=list)  # must be computed, though nothing reads them
+    lowered: int = 0  # nodes
     _values: Values = field(default_factory=dict)
     _fixed: dict[Node, bool] = field(default_factory=dict)
     _random_streams: int = 0
@@ -108,9 +115,13 @@ class Context:
         if fresh:
             self.updates.append(fresh)
 
+    def graph(self, outputs: dict[str, Node], checks: Sequence[Check] = (), **more: Any) -> ir.Graph:
+        effects = {f"\0effect{at}": node for at, node in enumerate(self.effects)}
+        return ir.Graph(outputs | effects, (*self.checks, *checks), **more)
+
     def random_key(self, seed: float | None) -> Node:
         """A key that no other node has. It changes with the training step, or else with the run."""
         self._random_streams += 1
         if self.training:
             return ir.mix(self._random_streams, self.training.key)
-        return ir.mix(self._random_streams, ir.mix(ir.placeholder(RUN_COUNT, (), INT32), hash(seed or 0) % 2**31))
+        return ir.mix(self._random_streams, ir.mix(run_count(), hash(seed or 0) % 2**31))

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Sequence
 
+from claret import limits
 from claret.errors import ModelError
 from claret.geometry import BOOL, FLOAT32, INT64, OBJECT
 from claret.runtime import ir
@@ -12,8 +13,6 @@ from claret.runtime.lowering.registry import UnsupportedError, lowers
 from claret.runtime.lowering.tracer import Subgraph
 from claret.runtime.lowering.values import Value, tensor
 from claret.runtime.model.tensors import spec_of_type, working_dtype
-
-MOST_TRIPS = 10_000
 
 
 @lowers("If")
@@ -30,8 +29,7 @@ def loop(
     for trip in itertools.count() if most is None else range(context.number(most)):
         if going is not None and not context.number(going):
             break
-        if trip == MOST_TRIPS:
-            raise ModelError(f"{context.origin} has not ended after {MOST_TRIPS} trips")
+        _check_trips(context, trip + 1)
         condition, *results = body(ir.constant(trip, INT64), still_going, *carried)
         going, carried = tensor(condition), results[: len(carried)]
         trips.append(results[len(carried) :])
@@ -55,12 +53,18 @@ def scan(
     tensors, states = list(map(tensor, inputs)), len(inputs) - num_scan_inputs
     for at, axis in enumerate(scan_input_axes, states):
         tensors[at] = ir.move_axis(tensors[at], ir.axis_of(axis, tensors[at].ndim), 0)
+    _check_trips(context, tensors[-1].shape[0])
     results = _scan(tensors, body, states, scan_input_directions)
     for at, backwards in enumerate(scan_output_directions, states):
         results[at] = ir.flip(results[at], 0) if backwards else results[at]
     for at, axis in enumerate(scan_output_axes, states):
         results[at] = ir.move_axis(results[at], 0, ir.axis_of(axis, results[at].ndim))
     return results
+
+
+def _check_trips(context: Context, count: int) -> None:
+    if count > limits.max_loop_trips:
+        raise ModelError(limits.exceeded("max_loop_trips", f"{context.origin} makes at least {count:,} trips"))
 
 
 def _scan(inputs: list[Node], body: Subgraph, states: int, directions: Sequence[int]) -> list[Node]:

@@ -1,4 +1,4 @@
-"""Quantized tensors, and products of them."""
+"""Quantized tensors, and products of them. Gradients pass straight through the rounding, but not the clipping."""
 
 import math
 from collections.abc import Callable
@@ -38,7 +38,7 @@ def _centred(x: Node, zero: Node | None, axis: int, block_size: int = 0, dtype: 
     )
 
 
-@lowers("QuantizeLinear", "com.microsoft.QuantizeLinear", gradient=False)
+@lowers("QuantizeLinear", "com.microsoft.QuantizeLinear")
 def quantize(
     _: Context,
     x: Node,
@@ -58,7 +58,9 @@ def quantize(
     if "int" not in dtype.name:
         return converted(steps + shift, dtype, saturate)
     limits = ml_dtypes.iinfo(dtype)  # type: ignore[no-untyped-call]
-    return converted(ir.clip(ir.rint(steps) + shift, limits.min, limits.max), dtype)
+    rounded = ir.clip(ir.straight_through(steps, ir.rint(steps)) + shift, limits.min, limits.max)
+    is_narrow = dtype.isbuiltin == 1 and dtype.itemsize <= 2 and rounded.dtype == FLOAT32
+    return ir.cast_whole(rounded, dtype) if is_narrow else converted(rounded, dtype)
 
 
 @lowers("DequantizeLinear", "com.microsoft.DequantizeLinear")
@@ -87,12 +89,15 @@ def quantize_dynamically(context: Context, x: Node) -> list[Node]:
 
 
 def _exactly(product: Callable[[Node, Node], Node], a: Node, b: Node, depth: int) -> Node:
-    """A product of whole numbers, in the narrowest float that cannot round its sums."""
-    dtype = FLOAT32 if depth <= _DEEPEST_FLOAT32_SUM else FLOAT64
-    return product(ir.cast(a, dtype), ir.cast(b, dtype))
+    """A product of centred bytes, as int32."""
+    if depth <= _DEEPEST_FLOAT32_SUM:
+        return ir.cast_whole(product(a, b), INT32)
+    return ir.with_integer_sums(product(a, b))
 
 
 def _matmul(a: Node, b: Node, a_zero: Node | None, b_zero: Node | None) -> Node:
+    if "float" in a.dtype.name:  # QLinearMatMul also takes 8-bit floats
+        return ir.matmul(_centred(a, a_zero, -2), _centred(b, b_zero, -1))
     return _exactly(ir.matmul, _centred(a, a_zero, -2), _centred(b, b_zero, -1), a.shape[-1])
 
 
@@ -102,19 +107,19 @@ def _conv(x: Node, weight: Node, x_zero: Node | None, weight_zero: Node | None, 
     return _exactly(lambda a, b: ir.conv(a, b, window, group), *operands, math.prod(weight.shape[1:]))
 
 
-@lowers("MatMulInteger", gradient=False)
+@lowers("MatMulInteger")
 def matmul_integer(_: Context, a: Node, b: Node, a_zero: Node | None = None, b_zero: Node | None = None) -> Node:
     return ir.cast(_matmul(a, b, a_zero, b_zero), INT32)
 
 
-@lowers("ConvInteger", gradient=False)
+@lowers("ConvInteger")
 def conv_integer(
     _: Context, x: Node, weight: Node, x_zero: Node | None = None, weight_zero: Node | None = None, **attributes: Any
 ) -> Node:
     return ir.cast(_conv(x, weight, x_zero, weight_zero, **attributes), INT32)
 
 
-@lowers("QLinearMatMul", gradient=False)
+@lowers("QLinearMatMul")
 def matmul_quantized(
     context: Context,
     a: Node,
@@ -130,27 +135,27 @@ def matmul_quantized(
     return quantize(context, sums * (_spread(a_scale, a, -2) * _spread(b_scale, b, -1)), scale, zero)
 
 
-@lowers("QLinearConv", gradient=False)
+@lowers("QLinearConv")
 def conv_quantized(
     context: Context, x: Node, x_scale: Node, x_zero: Node, weight: Node, weight_scale: Node, weight_zero: Node,
     scale: Node, zero: Node, bias: Node | None = None, **attributes: Any,
 ) -> Node:  # fmt: skip
-    sums = ir.cast(with_bias(ir.cast(_conv(x, weight, x_zero, weight_zero, **attributes), INT32), bias), FLOAT32)
+    sums = with_bias(
+        ir.cast(_conv(x, weight, x_zero, weight_zero, **attributes), FLOAT32), bias and ir.cast(bias, FLOAT32)
+    )
     return quantize(context, sums * (x_scale * _spread(weight_scale, sums, 1)), scale, zero)
 
 
-@lowers("com.microsoft.MatMulIntegerToFloat", gradient=False)
+@lowers("com.microsoft.MatMulIntegerToFloat")
 def matmul_to_float(
     _: Context, a: Node, b: Node, a_scale: Node, b_scale: Node, a_zero: Node | None = None, b_zero: Node | None = None,
     bias: Node | None = None,
 ) -> Node:  # fmt: skip
-    y = ir.matmul(_centred(a, a_zero, -2), _centred(b, b_zero, -1)) * (
-        _spread(a_scale, a, -2) * _spread(b_scale, b, -1)
-    )
+    y = ir.cast(_matmul(a, b, a_zero, b_zero), FLOAT32) * (_spread(a_scale, a, -2) * _spread(b_scale, b, -1))
     return y if bias is None else y + bias
 
 
-@lowers("com.microsoft.DynamicQuantizeMatMul", gradient=False)
+@lowers("com.microsoft.DynamicQuantizeMatMul")
 def matmul_dynamically(
     context: Context, x: Node, b: Node, b_scale: Node, b_zero: Node | None = None, bias: Node | None = None
 ) -> Node:

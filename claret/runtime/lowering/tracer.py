@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 
+from claret import limits
 from claret.errors import InputError, ModelError
 from claret.runtime import ir
 from claret.runtime.ir import Node, Origin
@@ -11,6 +12,8 @@ from claret.runtime.lowering.registry import LOWERINGS, Lowering, UnsupportedErr
 from claret.runtime.lowering.values import Value
 from claret.runtime.model.model import Model
 from claret.runtime.model.structure import Body, Op, Structure
+
+_HIGHEST_RANK = 32
 
 Adapter = Callable[[Op, Lowering], Lowering]  # may put another lowering in the place of an op's own
 
@@ -76,14 +79,32 @@ class Tracer:
             raise ModelError(f"{origin}: claret does not support {error}") from error
         except ir.ShapeError:
             raise
-        except (TypeError, ValueError, LookupError, AttributeError, ArithmeticError) as error:
+        except MemoryError as error:
+            raise ModelError(f"{origin} needs more memory than there is: {error}") from error
+        except (TypeError, ValueError, LookupError, AttributeError, ArithmeticError, StopIteration) as error:
             raise ModelError(f"{origin} has inputs or attributes that do not fit its op: {error}") from error
         results: list[Value] = list(result) if isinstance(result, list) else [result]
         if any(op.outputs[len(results) :]):
             raise ModelError(f"{origin}: claret does not support its output {op.outputs[len(results)]!r}")
+        _check_limits(context, origin, results)
         for watcher in watchers:
             results = watcher.after(context, inputs, results)
         return results
+
+
+def _check_limits(context: Context, origin: Origin, results: list[Value]) -> None:
+    context.lowered += 1
+    if context.lowered > limits.max_nodes:
+        raise ModelError(
+            limits.exceeded("max_nodes", f"with its loops unrolled, the model has {context.lowered:,} nodes")
+        )
+    for y in results:
+        if isinstance(y, Node) and (nbytes := y.size * y.dtype.itemsize) > limits.max_tensor_bytes:
+            raise ir.ShapeError(
+                limits.exceeded("max_tensor_bytes", f"its result {list(y.shape)} needs {nbytes:,} bytes")
+            )
+        if isinstance(y, Node) and (y.ndim > _HIGHEST_RANK or min(y.shape, default=0) < 0):
+            raise ir.ShapeError(f"its result would have the impossible shape {list(y.shape)}")
 
 
 def trace(

@@ -1,5 +1,6 @@
-"""Reading and writing model files."""
+"""Telling model files apart, and writing any file so that a failure leaves the old one whole."""
 
+import mmap
 import os
 import uuid
 from collections.abc import Iterator
@@ -7,65 +8,88 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
-import onnx
-from google.protobuf.message import DecodeError, EncodeError
-from onnx import external_data_helper
-
 from claret.errors import InputError, ModelError
 
 FilePath = str | os.PathLike[str]
+Contents = bytes | mmap.mmap
 
-_OTHER_FORMATS = {
+FORMATS = ("onnx", "claret")
+
+_BY_START = {
     b"version https://git-lfs": "a Git LFS pointer; run `git lfs pull` to fetch the model",
     b"PK\x03\x04": "a zip archive, such as a PyTorch or Keras file; export it to ONNX first",
+    b"\x80\x02": "a pickle, such as an older PyTorch file; export it to ONNX first",
+    b"\x89HDF": "an HDF5 file, such as a Keras model; export it to ONNX first",
+    b"GGUF": "a GGUF file",
+    b"\x1f\x8b": "compressed with gzip; unpack it first",
+    b"<!DOCTYPE": "a web page; the download went wrong",
+    b"<!doctype": "a web page; the download went wrong",
 }
+_BY_FLATBUFFER_IDENTIFIER = {
+    b"TFL3": "a TFLite file; convert it to ONNX first",
+    b"ORTM": "in onnxruntime's own format; use the .onnx file that it was made from",
+    b"MSL1": "in the format of MindSpore Lite 1.1 and older (MSL1); convert its source again with a newer one",
+}
+_MINDSPORE_ENCRYPTED = (0x7F3A5ED8, 0x7F3A5ED9, 0x7F3A5EDA)  # AES-GCM, AES-CBC and SM4
 
 
-def read_model(path: FilePath) -> onnx.ModelProto:
+def mapped(path: FilePath) -> Contents:
     try:
-        contents = Path(path).read_bytes()
+        with open(path, "rb") as file:
+            try:
+                return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+            except (ValueError, OSError):  # it is empty, or a pipe
+                return file.read()
     except OSError as error:
         raise ModelError(f"cannot read the model {os.fspath(path)}: {error.strerror}") from error
-    proto = parse_model(contents, os.fspath(path))
-    try:
-        external_data_helper.load_external_data_for_model(proto, str(Path(path).parent))
-    except (OSError, ValueError, onnx.checker.ValidationError) as error:
-        raise ModelError(f"cannot read the external data of {os.fspath(path)}: {error}") from error
-    return proto
 
 
-def parse_model(contents: bytes, name: str) -> onnx.ModelProto:
-    if not contents:
+def refuse_other_formats(contents: Contents, name: str) -> None:
+    head = bytes(contents[:32])
+    if not head:
         raise ModelError(f"{name} is empty")
-    for signature, description in _OTHER_FORMATS.items():
-        if contents.startswith(signature):
-            raise ModelError(f"{name} is not an ONNX model: it is {description}")
-    try:
-        return onnx.load_model_from_string(contents)
-    except DecodeError as error:
-        raise ModelError(f"{name} is not an ONNX model, or is cut short: {error}") from error
+    found = next((text for start, text in _BY_START.items() if head.startswith(start)), None)
+    found = found or _BY_FLATBUFFER_IDENTIFIER.get(head[4:8])
+    if int.from_bytes(head[:4], "little") in _MINDSPORE_ENCRYPTED:
+        found = "an encrypted MindSpore file; decrypt it with MindSpore first"
+    if head[8:10] == b'{"':
+        found = "a safetensors file, which has weights but no graph; pass it to `update_weights`"
+    if found:
+        raise ModelError(f"{name} is not a model that claret reads: it is {found}")
 
 
-def serialize(proto: onnx.ModelProto) -> bytes:
-    try:
-        return bytes(proto.SerializeToString())
-    except (EncodeError, ValueError) as error:
-        raise ModelError(f"the model cannot be written as one ONNX file, which ends at 2 GiB: {error}") from error
+def format_for(path: FilePath | None, format: str | None, choices: tuple[str, ...] = FORMATS) -> str:
+    if format is None:
+        format = "onnx" if path is None else Path(path).suffix.lower().removeprefix(".")
+        if format not in choices:
+            endings = " or ".join(f".{choice}" for choice in choices)
+            raise InputError(f"cannot tell a format from the name {path}: end it in {endings}")
+    if format not in choices:
+        raise InputError(f"format must be {' or '.join(map(repr, choices))}, but is {format!r}")
+    return format
 
 
-def check_format(path: FilePath | None, format: str | None) -> None:
-    if format is None and path is not None and Path(path).suffix.lower() != ".onnx":
-        raise InputError(f"cannot tell a format from the name {os.fspath(path)}: end it in .onnx")
-    if format not in (None, "onnx"):
-        raise InputError(f"format must be 'onnx', but is {format!r}")
+def check_writable(path: FilePath) -> None:
+    """Fail before the work, not after it."""
+    target = Path(path)
+    if target.is_dir():
+        raise InputError(f"cannot write {target}: it is a folder")
+    if not target.parent.is_dir():
+        raise InputError(f"cannot write {target}: the folder {target.parent} does not exist")
+    if not os.access(target.parent, os.W_OK):
+        raise InputError(f"cannot write {target}: the folder {target.parent} is read-only")
 
 
 @contextmanager
 def replacing(path: FilePath) -> Iterator[BinaryIO]:
-    """A file that takes the path's place once it is complete, so that a failure leaves the old one whole."""
+    """A file that takes the path's place once it is complete. Whoever has the old one open or mapped keeps it."""
     target = Path(os.path.realpath(path))
     draft = target.with_name(f".claret-{uuid.uuid4().hex}.part")
     try:
+        if target.exists() and not (target.is_file() or target.is_dir()):  # such as /dev/null, which must stay
+            with target.open("wb") as file:
+                yield file
+            return
         try:
             with draft.open("xb") as file:
                 yield file
@@ -77,4 +101,4 @@ def replacing(path: FilePath) -> Iterator[BinaryIO]:
         finally:
             draft.unlink(missing_ok=True)
     except OSError as error:
-        raise InputError(f"cannot write {os.fspath(path)}: {error.strerror}") from error
+        raise InputError(f"cannot write {os.fspath(path)}: {error.strerror or error}") from error

@@ -10,11 +10,11 @@ from typing import Any
 import onnx
 from onnx import AttributeProto, helper
 
+from claret import limits
 from claret.errors import ModelError
 from claret.geometry import Array
+from claret.runtime.model.payloads import Payloads, values_of
 from claret.runtime.model.tensors import to_array
-
-_DEEPEST_NESTING = 64  # of subgraphs and function calls
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,10 +79,11 @@ class Stored:
 
     tensor: onnx.TensorProto
     is_initializer: bool
+    payloads: Payloads
 
     @functools.cached_property
     def array(self) -> Array:
-        return to_array(self.tensor)
+        return values_of(self.tensor, self.payloads)
 
 
 @dataclass(frozen=True)
@@ -95,9 +96,9 @@ class _Scope:
     depth: int = 0
 
     def inner(self, **changes: Any) -> "_Scope":
-        if self.depth >= _DEEPEST_NESTING:
+        if self.depth >= limits.max_nesting:
             raise ModelError(
-                f"subgraphs or functions nest more than {_DEEPEST_NESTING} deep, or a function calls itself"
+                limits.exceeded("max_nesting", "subgraphs or functions nest too deeply, or one calls itself")
             )
         return replace(self, **{"names": self.names.new_child(), "depth": self.depth + 1, **changes})
 
@@ -109,12 +110,18 @@ class Structure:
     """The main graph keeps its names. Elsewhere a name that is taken gets "#2", "#3" and so on."""
 
     def __init__(
-        self, graph: onnx.GraphProto, opsets: Mapping[str, int], functions: Iterable[onnx.FunctionProto] = ()
+        self,
+        graph: onnx.GraphProto,
+        opsets: Mapping[str, int],
+        functions: Iterable[onnx.FunctionProto] = (),
+        payloads: Payloads | None = None,
     ) -> None:
+        self._payloads = {} if payloads is None else payloads
         self.stored: dict[str, Stored] = {}
         self.ops: list[Op] = []  # of all graphs, needed or not
         self._functions = {(_domain(item.domain), item.name, item.overload): item for item in functions}
         self._taken: dict[str, int] = {}
+        self._count: int = 0
         self._stored_names: dict[int, str] = {}  # by the identity of a tensor, which `stored` keeps alive
         self.main = self._body(graph, _Scope(ChainMap(), opsets))
 
@@ -136,7 +143,9 @@ class Structure:
         return Body(inputs, outputs, needed, captures, tuple(value.type for value in graph.output))
 
     def _ops(self, nodes: Sequence[onnx.NodeProto], scope: _Scope) -> list[Op]:
-        pending = []
+        pending, self._count = [], self._count + len(nodes)
+        if self._count > limits.max_nodes:
+            raise ModelError(limits.exceeded("max_nodes", f"the model has at least {self._count:,} nodes"))
         for node in nodes:  # names first, since a file may list a node before the ones that it reads
             attributes = _attributes(node, scope)
             if twice := [name for name in node.output if name and name in scope.names.maps[0]]:
@@ -183,7 +192,7 @@ class Structure:
         if id(tensor) not in self._stored_names:
             unique = scope.names.maps[0].get(name) or self._unique(scope.function + name)
             self._stored_names.pop(id(self.stored[unique].tensor) if unique in self.stored else 0, None)
-            self._stored_names[id(tensor)], self.stored[unique] = unique, Stored(tensor, is_initializer)
+            self._stored_names[id(tensor)], self.stored[unique] = unique, Stored(tensor, is_initializer, self._payloads)
         scope.names[name] = self._stored_names[id(tensor)]
 
     def _declare(self, name: str, scope: _Scope) -> str:

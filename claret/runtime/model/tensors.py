@@ -55,26 +55,20 @@ def is_float(tensor: onnx.TensorProto) -> bool:
     return working_dtype(dtype_of(tensor.data_type)).name in ("float32", "float64")
 
 
-def to_array(tensor: onnx.TensorProto) -> Array:
-    """The tensor's values, in their working type."""
+def stored_array(tensor: onnx.TensorProto) -> Array:
+    """The values that the tensor itself holds."""
+    if tensor.data_location == onnx.TensorProto.EXTERNAL:
+        raise ModelError(f"the tensor {tensor.name!r} is in an external file; load the model by its path")
     try:
-        array = numpy_helper.to_array(tensor)
-    except (ValueError, TypeError, OSError, onnx.checker.ValidationError) as error:
+        return numpy_helper.to_array(tensor)
+    except (ValueError, TypeError, KeyError, OverflowError) as error:
         raise ModelError(f"the tensor {tensor.name!r} of shape {list(tensor.dims)} is damaged: {error}") from error
+
+
+def to_array(tensor: onnx.TensorProto) -> Array:
+    """The same, in their working type."""
+    array = stored_array(tensor)
     return array.astype(working_dtype(array.dtype), copy=False)
-
-
-def overwrite(tensor: onnx.TensorProto, values: Array) -> None:
-    """Give a tensor new values, keeping its name, type and documentation."""
-    with np.errstate(over="ignore"):
-        stored = values.astype(dtype_of(tensor.data_type), copy=False)
-    if stored is not values and (np.isfinite(values) != np.isfinite(stored.astype(values.dtype))).any():
-        raise ModelError(
-            f"the weight {tensor.name!r} has outgrown {stored.dtype}, the type that the model stores it in"
-        )
-    for field in ("float_data", "double_data", "int32_data"):
-        tensor.ClearField(field)
-    tensor.raw_data = numpy_helper.from_array(stored).raw_data
 
 
 def spec_of(value: onnx.ValueInfoProto) -> TensorSpec:

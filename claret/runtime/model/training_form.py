@@ -4,9 +4,8 @@ import functools
 import itertools
 from collections import defaultdict
 
-import numpy as np
 import onnx
-from onnx import helper, numpy_helper
+from onnx import helper
 
 from claret.runtime.model.model import Model
 from claret.runtime.model.structure import Op
@@ -18,10 +17,10 @@ def for_training(model: Model, separate_merged: bool = False) -> Model:
     kinds = {op.op_type for op in model.structure.ops}
     if not separate_merged and kinds.isdisjoint(("BatchNormalization", "Dropout")):
         return model
-    draft = Model(model.copy_proto())
+    draft = model.draft()
     for edit in _leave_training_mode, functools.partial(_unmerge, everything=separate_merged), _unshare_statistics:
         if edit(draft):
-            model = draft = Model(draft.proto)
+            model = draft = Model(draft.skeleton, draft.payloads)
     return model
 
 
@@ -47,7 +46,7 @@ def _aliasing_ops(model: Model) -> list[Op]:
 
 
 def _initializers(model: Model) -> dict[str, onnx.TensorProto]:
-    return {tensor.name: tensor for tensor in model.proto.graph.initializer}
+    return {tensor.name: tensor for tensor in model.skeleton.graph.initializer}
 
 
 def _leave_training_mode(draft: Model) -> bool:
@@ -67,7 +66,7 @@ def _leave_training_mode(draft: Model) -> bool:
         elif op.op_type == "Dropout" and any(structure.stored[x].array for x in op.inputs[2:] if x in structure.stored):
             del node.input[2 if node.input[1] else 1 :]
             changed = True
-    described = draft.proto.graph.value_info
+    described = draft.skeleton.graph.value_info
     for position in reversed(range(len(described))):
         if described[position].name in dropped:
             del described[position]
@@ -76,14 +75,14 @@ def _leave_training_mode(draft: Model) -> bool:
 
 def _unmerge(draft: Model, everything: bool) -> bool:
     """A statistic is always separated: a new layer's variance equals its scale, but they cannot train as one."""
-    uses, initializers, nodes = uses_by_name(draft.structure), _initializers(draft), draft.proto.graph.node
+    uses, initializers, nodes = uses_by_name(draft.structure), _initializers(draft), draft.skeleton.graph.node
     sources = {
         op.outputs[0]: op.inputs[0]
         for op in _aliasing_ops(draft)
         if everything or any(map(is_statistic, final_uses(op.inputs[0], uses)))
     }
     for alias, source in sources.items():
-        _add_copy(draft.proto, initializers[source], alias)
+        _add_copy(draft.skeleton, initializers[source], alias)
     for position in reversed(range(len(nodes))):
         if not sources.keys().isdisjoint(nodes[position].output):
             del nodes[position]
@@ -107,11 +106,12 @@ def _unshare_statistics(draft: Model) -> bool:
         shared = node.input[position]
         node.input[position] = next(name for n in itertools.count(1) if (name := f"{shared}.{n}") not in taken)
         taken.add(node.input[position])
-        _add_copy(draft.proto, initializers[shared], node.input[position])
+        _add_copy(draft.skeleton, initializers[shared], node.input[position])
     return bool(renames)
 
 
 def _add_copy(proto: onnx.ModelProto, tensor: onnx.TensorProto, name: str) -> None:
-    proto.graph.initializer.append(numpy_helper.from_array(np.array(numpy_helper.to_array(tensor)), name))
+    proto.graph.initializer.append(tensor)
+    proto.graph.initializer[-1].name = name
     if proto.ir_version < 4:  # until then, every initializer had to be an input too
         proto.graph.input.append(helper.make_tensor_value_info(name, tensor.data_type, list(tensor.dims)))

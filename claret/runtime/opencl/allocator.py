@@ -16,10 +16,11 @@ from claret.runtime.opencl.devices import Device
 _SMALLEST_BUFFER = 256  # OpenCL has no empty buffers
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Buffer:
     handle: Any
     nbytes: int
+    stamp: int | None = None  # of one that holds work done ahead: the version of the state that it was made from
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class MemoryUse:
     live: int = 0  # in use now
     peak: int = 0  # the most that has been in use at once
     pooled: int = 0  # freed, and kept for reuse
+    shared: int = 0  # the part of `live` that other sessions hold too
 
 
 class Allocator:
@@ -57,14 +59,30 @@ class Allocator:
             self._pooled_bytes -= size
         else:
             buffer = Buffer(self._create(size), size)
-        self._live.add(buffer)
-        self._live_bytes += size
-        self._peak_bytes = max(self._peak_bytes, self._live_bytes)
+        buffer.stamp = None
+        self.adopt(buffer)
         return buffer
 
-    def free(self, buffer: Buffer) -> None:
+    def unpooled(self, nbytes: int) -> Any:
+        """A driver's buffer, which is freed with its last reference."""
+        return self._create(max(nbytes, _SMALLEST_BUFFER))
+
+    def adopt(self, buffer: Buffer) -> None:
+        """Count a buffer that another allocator of this device made. The last of them to use it frees it."""
+        self._live.add(buffer)
+        self._live_bytes += buffer.nbytes
+        self._peak_bytes = max(self._peak_bytes, self._live_bytes)
+
+    def disown(self, buffer: Buffer) -> None:
         self._live.remove(buffer)
         self._live_bytes -= buffer.nbytes
+
+    def finish(self) -> None:
+        """Wait until other queues can see what was written through `mapped`."""
+        self._queue.finish()
+
+    def free(self, buffer: Buffer) -> None:
+        self.disown(buffer)
         self._pool[buffer.nbytes].append(buffer)
         self._pooled_bytes += buffer.nbytes
         if self._pooled_bytes > self._peak_bytes:  # sizes that never recur must not pile up

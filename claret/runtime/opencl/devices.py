@@ -100,6 +100,41 @@ def choose(request: str) -> Device | None:
     return None
 
 
+def by_memory_node(request: str, most: int) -> list[Device | str]:
+    """A CPU device as one part for each NUMA node, so that each gets its own copy of the weights; else the request."""
+    device = choose(request)
+    parts = _numa_parts(device) if device and device.type == "cpu" else ()
+    return list(parts) if 1 < len(parts) <= most else [request]
+
+
+def for_local_rank(request: str, rank: int) -> str:
+    """The processes on one machine take the devices that are like the best one in turn."""
+    if ":" in request or not (best := choose(request)):
+        return request
+    alike = [
+        device for device in devices() if _merit(device)[:2] == _merit(best)[:2] and device.platform == best.platform
+    ]
+    usable = [device for device in alike if not device.problem]
+    return usable[rank % len(usable)].id
+
+
+@functools.cache
+def _numa_parts(device: Device) -> tuple[Device, ...]:
+    import pyopencl as cl
+
+    try:
+        handles = device.handle.create_sub_devices(_numa_partition())
+    except cl.Error:  # one node, or a driver that cannot tell
+        return ()
+    return tuple(replace(device, handle=handle, compute_units=handle.max_compute_units) for handle in handles)
+
+
+def _numa_partition() -> list[int]:
+    import pyopencl as cl
+
+    return [cl.device_partition_property.BY_AFFINITY_DOMAIN, cl.device_affinity_domain.NUMA]
+
+
 @functools.cache
 def _announce_numpy() -> None:
     logging.getLogger("claret").warning("claret is running on numpy, because %s", why_no_device())

@@ -130,6 +130,6 @@ _opening = threading.Lock()
 
 def programs_for(device: Device) -> ProgramCache:
     with _opening:
-        if device.index not in _caches:
-            _caches[device.index] = ProgramCache(device)
-        return _caches[device.index]
+        if (key := device.handle.int_ptr) not in _caches:
+            _caches[key] = ProgramCache(device)
+        return _caches[key]

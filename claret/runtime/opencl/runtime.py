@@ -3,6 +3,7 @@
 import collections
 import functools
 import itertools
+import math
 import os
 import time
 from collections.abc import Iterator, Sequence
@@ -14,11 +15,12 @@ import numpy as np
 
 from claret.cl_kernels.codegen.launch import Launch, Target
 from claret.errors import DeviceError, InputError
-from claret.geometry import Array, DType
+from claret.geometry import Array, DType, Shape
 from claret.runtime.opencl import driver, tuning
 from claret.runtime.opencl.allocator import Allocator, Buffer
 from claret.runtime.opencl.devices import Device
 from claret.runtime.opencl.programs import programs_for
+from claret.runtime.opencl.resident import DeviceArray
 from claret.runtime.opencl.uploads import Uploader
 from claret.runtime.timeline import Span, Timeline
 
@@ -107,12 +109,25 @@ class Runtime:
             span = Span("kernel", launch.name, now, 0, launch.origins, launch.flops, launch.shape_key)
             self._timed.append((event, span))
 
-    def write(self, buffer: Buffer, array: Array) -> None:
-        """The array must stay unchanged until `finish`."""
-        if array.size and self.uploader:
-            self._track(self.uploader.write(self._current_queue, buffer, array), "upload")
-        elif array.size:
+    def write(self, buffer: Buffer, value: Array | DeviceArray) -> None:
+        """The value must stay unchanged until `finish`."""
+        if not value.nbytes:
+            return
+        if isinstance(value, DeviceArray) and value.handle.context == self.programs.context:
+            self._copy_on_device(buffer.handle, value.handle, value.nbytes)
+        elif self.uploader:
+            self._track(self.uploader.write(self._current_queue, buffer, np.ascontiguousarray(value)), "upload")
+        else:
+            array = np.ascontiguousarray(value)
             self._track(self._cl.enqueue_copy(self._current_queue, buffer.handle, array, is_blocking=False), "upload")
+
+    def keep(self, buffer: Buffer, dtype: DType, shape: Shape) -> DeviceArray:
+        """A copy that stays on the device, and is ready by the time that `finish` returns."""
+        nbytes = math.prod(shape) * dtype.itemsize
+        kept = DeviceArray(shape, dtype, self.allocator.unpooled(nbytes))
+        if nbytes:
+            self._copy_on_device(kept.handle, buffer.handle, nbytes)
+        return kept
 
     def read(self, buffer: Buffer, dtype: DType, count: int) -> Array:
         """The array is filled by the time that `finish` returns."""
@@ -127,6 +142,11 @@ class Runtime:
             marker = self._cl.enqueue_marker(self._current_queue)
             self._current_queue.flush()
             wait_interruptibly(marker)
+
+    def stop_pausing(self) -> None:
+        """The rest of this run is short, and must not be left in flight."""
+        self.pause_if_slow()
+        self._slow = False
 
     def flush(self) -> None:
         self._current_queue.flush()
@@ -189,6 +209,9 @@ class Runtime:
     @functools.cached_property
     def _timed_launch(self) -> Any:
         return functools.partial(self._cl.enqueue_nd_range_kernel, self._timed_queue)
+
+    def _copy_on_device(self, target: Any, source: Any, nbytes: int) -> None:
+        self._track(self._cl.enqueue_copy(self._current_queue, target, source, byte_count=nbytes), "copy on the device")
 
     def _track(self, event: Any, direction: str) -> None:
         self._copies.append(event)

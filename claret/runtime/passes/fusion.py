@@ -147,7 +147,7 @@ def _is_cheap(expression: Expression, layout: Layout) -> bool:
 class _Grouper:
     def __init__(self, layout: Layout) -> None:
         self.groups: list[Group] = []
-        self._layout = layout
+        self._layout, self._first_open = layout, 0
         self._owners: dict[Node, Group] = {}
         self._reducers: dict[tuple[Node, Axes], Group] = {}  # the last kernel to reduce over these axes of a read
 
@@ -155,6 +155,8 @@ class _Grouper:
         return self._owners.get(base(read))
 
     def add_alone(self, node: Node) -> None:
+        if "requested" in node.attrs:
+            self._first_open = len(self.groups)
         joinable = node.on_device and node.op.kind is Kind.ANCHOR and node.dtype in VECTOR_TYPES
         self._enter(self._new_group(node, node.shape, joinable), node, frozenset(node.inputs))
 
@@ -194,7 +196,9 @@ class _Grouper:
         )
 
     def _fits(self, group: Group, node: Node, expression: Expression) -> bool:
-        if not group.open or len(group.reads | expression.reads) + len(group.members) >= _MOST_OPERANDS:
+        if not group.open or group.position < self._first_open:
+            return False
+        if len(group.reads | expression.reads) + len(group.members) >= _MOST_OPERANDS:
             return False
         first = group.reduction
         if node.op.kind is Kind.REDUCTION:

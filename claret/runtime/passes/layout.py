@@ -13,12 +13,13 @@ from claret.runtime.ir.custom import CUSTOM
 from claret.runtime.ir.elementwise import COPY
 from claret.runtime.ir.graph import Graph
 from claret.runtime.ir.host import DOWNLOAD, UPLOAD
-from claret.runtime.ir.indexing import GATHER
+from claret.runtime.ir.indexing import APPEND, GATHER
 from claret.runtime.ir.leaves import CONSTANT, IOTA, STATE
 from claret.runtime.ir.node import Kind, Node
 from claret.runtime.ir.products import MATMUL
 from claret.runtime.ir.views import BROADCAST, PERMUTE, RESHAPE
 from claret.runtime.ir.windows import CONV, CONV_INPUT_GRADIENT, CONV_WEIGHT_GRADIENT
+from claret.runtime.passes.narrow_weights import widens_weight
 
 
 @dataclass
@@ -43,11 +44,12 @@ def lay_out(graph: Graph, resident: Mapping[str, Axes]) -> tuple[Graph, Layout]:
         layout.states[name] = View.fresh(node.shape, node.dtype, orders[name], name not in graph.volatile)
 
     failures = {check.failed for check in graph.checks}
+    kept = {graph.outputs[name] for name in graph.resident}
     new: dict[Node, Node] = {}
     flags: dict[Node, Node] = {}
     for old in nodes:
         inputs = [new[source] for source in old.inputs]
-        if _needs_copy(old, inputs, layout):
+        if _needs_copy(old, inputs, layout, old in kept):
             inputs = [layout.copied(inputs[0], None, layout.views[inputs[0]].storage.steady)]
         new[old] = node = old.with_inputs(inputs)
         if node.on_device:
@@ -58,10 +60,10 @@ def lay_out(graph: Graph, resident: Mapping[str, Axes]) -> tuple[Graph, Layout]:
     return replace(graph.with_results(new.__getitem__), checks=checks), layout
 
 
-def _needs_copy(node: Node, inputs: list[Node], layout: Layout) -> bool:
+def _needs_copy(node: Node, inputs: list[Node], layout: Layout, row_major: bool) -> bool:
     if node.op is DOWNLOAD:
         view = layout.views[inputs[0]]
-        return not view.is_whole or view.storage.counts
+        return not view.is_whole or view.storage.counts or (row_major and view.order != tuple(range(view.ndim)))
     return node.op is RESHAPE and node.on_device and layout.views[inputs[0]].reshape(node.shape) is None
 
 
@@ -77,7 +79,9 @@ def _view(node: Node, layout: Layout, wish: Axes | None) -> View:
     sources = [layout.views[source] for source in node.inputs]
     if node.op.kind is Kind.VIEW:
         return _folded(node, sources[0])
-    steady = all(source.storage.steady for source in sources)
+    if node.op is APPEND:
+        return sources[0]
+    steady = all(source.storage.steady for source in sources) and not widens_weight(node)
     return View.fresh(node.shape, node.dtype, _order(node, sources, wish), steady)
 
 
@@ -134,7 +138,10 @@ def _state_orders(graph: Graph, nodes: list[Node], resident: Mapping[str, Axes])
     leaves = {node.attrs["name"]: node for node in nodes if node.op is STATE}
     chosen = {name: wishes[node] for name, node in leaves.items() if node in wishes} | dict(resident)
     for update in graph.updates:
-        shared = next((chosen[name] for name in update if name in chosen), None)
+        # State that serves a weight is called "\0kind/weight".
+        known = (owner for name in update for owner in (name, name.partition("/")[2] * (name[0] == "\0")))
+        rank = next(iter(update.values())).ndim
+        shared = next((chosen[name] for name in known if len(chosen.get(name, ())) == rank > 0), None)
         for name, value in update.items():
             chosen.setdefault(name, shared or tuple(range(value.ndim)))
     return {name: tuple(range(node.ndim)) for name, node in leaves.items()} | chosen

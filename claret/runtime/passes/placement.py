@@ -15,6 +15,7 @@ from claret.geometry import FLOAT32
 from claret.runtime.ir.custom import CUSTOM
 from claret.runtime.ir.graph import Graph, readers
 from claret.runtime.ir.host import DOWNLOAD, UPLOAD
+from claret.runtime.ir.indexing import APPEND
 from claret.runtime.ir.leaves import INPUT
 from claret.runtime.ir.node import Kind, Node
 from claret.runtime.ir.views import BROADCAST
@@ -54,14 +55,17 @@ def place(graph: Graph, policy: Policy) -> tuple[Graph, list[Placement]]:
     nodes = graph.nodes()
     users = readers(nodes)
     ops = [node for node in nodes if node.op.kind is not Kind.LEAF]
-    on_host = {node: reason for node in ops if (reason := policy.no_device or _obstacle(node, policy))}
+    requested = {node: "" for node in ops if "requested" in node.attrs}
+    on_host = {x: reason for x in ops if x not in requested and (reason := policy.no_device or _obstacle(x, policy))}
     if on_host and not policy.fallback:
         raise DeviceError(_refusal("fallback=False, but these would run on numpy", on_host))
     pins = {node: pin for node in ops if (pin := policy.pin(node))} if policy.pins else {}
     if stuck := {node: reason for node, reason in on_host.items() if pins.get(node) == "opencl"}:
         raise DeviceError(_refusal("these are pinned to OpenCL, but cannot run there", stuck))
     on_host |= {node: "it is pinned there" for node, pin in pins.items() if pin == "cpu"}
-    for region in _regions(ops, on_host, users) if on_host and policy.fallback else ():
+    may_move = bool(on_host) and policy.fallback
+    on_host |= requested
+    for region in _regions(ops, on_host, users) if may_move else ():
         if pins.keys().isdisjoint(region) and (reason := _not_worth_moving(region, on_host, users)):
             on_host.update(dict.fromkeys(region, reason))
 
@@ -86,7 +90,7 @@ def _obstacle(node: Node, policy: Policy) -> str:
         stored = tensor.inputs[0] if tensor.op is BROADCAST else tensor
         if tensor.size > MAX_ELEMENTS or stored.size * tensor.dtype.itemsize > policy.largest_buffer:
             return f"a tensor of shape {list(tensor.shape)} is larger than one device buffer can be"
-    if node.op.name in ANCHORS and node.dtype != FLOAT32:
+    if node.op.name in ANCHORS and node.inputs[0].dtype != FLOAT32:
         return f"the OpenCL {node.op.name} kernel takes float32, not {node.dtype}"
     if node.op.kind in (Kind.ANCHOR, Kind.REDUCTION) and policy.local_memory < _LEAST_LOCAL_MEMORY:
         return f"its kernel needs {_LEAST_LOCAL_MEMORY} bytes of local memory, but the device has {policy.local_memory}"
@@ -130,7 +134,7 @@ def _not_worth_moving(region: list[Node], on_host: dict[Node, str], users: dict[
     work = [node for node in region if node.op.kind is not Kind.VIEW]
     if not work and (uploads or downloads):
         return "it only rearranges a tensor of an op that runs on numpy"
-    if not uploads or not downloads or any(node.op.name in ANCHORS for node in work):
+    if not uploads or not downloads or any(node.op.name in ANCHORS or node.op is APPEND for node in work):
         return ""
     copying = sum(_TRANSFER_LATENCY + x.size * x.dtype.itemsize * _TRANSFER_PER_BYTE for x in uploads | downloads)
     working = sum(_NUMPY_LATENCY + max(x.size for x in (node, *node.inputs)) * _NUMPY_PER_ELEMENT for node in work)

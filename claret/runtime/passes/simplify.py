@@ -12,6 +12,7 @@ from claret.runtime.ir.graph import Graph, readers
 from claret.runtime.ir.leaves import CONSTANT
 from claret.runtime.ir.node import Kind, Node
 from claret.runtime.ir.views import BROADCAST, PERMUTE, RESHAPE, uniform_value
+from claret.runtime.passes.narrow_weights import widen_late, widens_weight
 
 _LARGEST_COMPARED_CONSTANT = 4096
 
@@ -24,7 +25,7 @@ def simplify(graph: Graph) -> Graph:
     seen: dict[Hashable, Node] = {}
     graph = _rewrite(graph, lambda node, _: seen.setdefault(_identity(node), node))
     possible = (check for check in graph.checks if (known := _stored(check.failed)) is None or known.any())
-    return replace(graph, checks=tuple(possible))
+    return widen_late(replace(graph, checks=tuple(possible)))
 
 
 def _rewrite(graph: Graph, rule: Callable[[Node, Node], Node]) -> Graph:
@@ -62,6 +63,8 @@ def _stored(node: Node) -> Array | None:
 
 
 def _folded(node: Node) -> Node:
+    if widens_weight(node):
+        return node
     if node.op is BROADCAST:
         return node.with_inputs([_folded(node.inputs[0])]) if node.inputs[0].op is RESHAPE else node
     if node.op.kind is Kind.VIEW and (fill := uniform_value(node.inputs[0])) is not None:
@@ -73,6 +76,8 @@ def _folded(node: Node) -> Node:
 def _without_neutral(node: Node) -> Node | None:
     """x * 1, x + 0, a constant condition, and powers that are cheaper spelled out."""
     name, values = node.op.name, [uniform_value(source) for source in node.inputs]
+    if name in ("straight_through", "tap"):  # the gradient has been taken by now
+        return node.inputs[-1]
     if name == "where" and values[0] is not None:
         return node.inputs[1 if values[0] else 2]
     neutral = {"add": 0, "subtract": 0, "multiply": 1, "divide": 1, "power": 1}.get(name)

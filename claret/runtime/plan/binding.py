@@ -1,13 +1,18 @@
 """Gives a schedule's storages their buffers, and its launches their kernels and arguments."""
 
-import hashlib
+import functools
 import itertools
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
+
+import xxhash
 
 from claret.cl_kernels.codegen.launch import Launch
 from claret.cl_kernels.codegen.view import Storage, View
 from claret.runtime.ir.node import Kind, Node
+from claret.runtime.model.payloads import content_key
 from claret.runtime.opencl.allocator import Buffer
 from claret.runtime.opencl.runtime import Launches, Runtime
 from claret.runtime.passes.layout import Layout
@@ -20,82 +25,139 @@ from claret.runtime.plan.state import StateStore
 @dataclass(frozen=True)
 class Transfer:
     node: Node
-    buffer: Buffer
     view: View
 
 
 Step = Launches | Transfer | Node
 
 
-@dataclass(frozen=True)
 class Binding:
-    prepare: list[tuple[Launches, frozenset[str]]]  # each with the state that its result depends on
-    steps: list[Step]
-    commit: Launches
-    status: Buffer
+    def __init__(
+        self, schedule: Schedule, layout: Layout, runtime: Runtime, store: StateStore, shared: SharedBuffers
+    ) -> None:
+        self._states, self._runtime, self._store, self._shared = layout.states, runtime, store, shared
+        self.launches = [*schedule.prepare, *(x for x in schedule.steps if isinstance(x, Launch)), *schedule.commit]
+        runtime.programs.build(runtime.target, self.launches)
+        self.buffers: dict[Storage, Buffer] = {}
+        self._held: dict[Storage | None, list[Buffer]] = defaultdict(list)
+        self._keys: dict[Storage, str] = {}
+        self._readers: dict[Storage, list[tuple[Any, int]]] = defaultdict(list)  # kernels, and positions in them
+        self._ahead, self._prepared_at = schedule.prepare, -1
 
+        uses = [_touched(step, layout) for step in (*schedule.steps, *schedule.commit)]
+        used = dict.fromkeys(itertools.chain(*uses, *(launch.storages for launch in schedule.prepare)))
+        states = {view.storage for view in layout.states.values()}
+        self._written = {storage for launch in self.launches for storage in launch.writes} & states
+        self._steady = {x: _initial_key(x) for x in used if x.steady and x not in states}
+        self._sources = self._find_sources()
+        try:
+            self._place_kept()
+            own = f"status of {id(shared)}"
+            with shared.filling():
+                self.status = self.buffers[schedule.status.storage] = shared.keyed(own, 4, self._held[None])
+            slots, sizes = assign_slots([[storage for storage in use if storage not in self.buffers] for use in uses])
+            workspace = shared.workspace(sizes, self._held[None])
+            self.buffers |= {storage: workspace[slot] for storage, slot in slots.items()}
+            self._prepare = [self._bound(launch) for launch in schedule.prepare]
+            self.steps = list(self._bound_steps(schedule, layout))
+            self.commit = self._bound(*schedule.commit)
+        except BaseException:
+            self.release()
+            raise
 
-def bind(
-    schedule: Schedule, layout: Layout, runtime: Runtime, store: StateStore, shared: SharedBuffers, held: list[Buffer]
-) -> Binding:
-    """Every shared buffer that the plan takes is added to `held`, also when this fails midway."""
-    launches = [*schedule.prepare, *(step for step in schedule.steps if isinstance(step, Launch)), *schedule.commit]
-    runtime.programs.build(runtime.target, launches)
+    def bring_up_to_date(self) -> None:
+        """Follow state that has moved, and redo the work ahead whose state has changed."""
+        clock = self._store.clock
+        if self._placed_at != clock.moves:
+            self._place_kept()
+        elif self._prepared_at == clock.changes:
+            return
+        versions = {
+            self.buffers[x]: self._store.version(names) for x, names in self._sources.items() if x in self._steady
+        }
+        if any(buffer.stamp != version for buffer, version in versions.items()):
+            with self._shared.filling():
+                stale = {buffer for buffer, version in versions.items() if buffer.stamp != version}
+                for launch, bound in zip(self._ahead, self._prepare, strict=True):
+                    if any(self.buffers[storage] in stale for storage in launch.writes):
+                        self._runtime.enqueue(bound)
+                self._runtime.finish()
+                for buffer in stale:
+                    buffer.stamp = versions[buffer]
+        self._prepared_at = clock.changes
 
-    def touched(step: Launch | Node) -> tuple[Storage, ...]:
-        if isinstance(step, Launch):
-            return step.storages
-        return (_device_side(step, layout).storage,) if step.op.kind is Kind.TRANSFER else ()
+    def release(self) -> None:
+        for held in self._held.values():
+            self._shared.release(held)
 
-    buffers = {view.storage: store.on_device(name, view) for name, view in layout.states.items()}
-    buffers[schedule.status.storage] = status = shared.keyed("status", schedule.status.storage.nbytes, held)
-    uses = [touched(step) for step in (*schedule.steps, *schedule.commit)]
-    used = dict.fromkeys(itertools.chain(*uses, *map(touched, schedule.prepare)))
-    keys, sources = _content_keys(schedule.prepare, layout, used)
-    for storage in used:
-        if storage.steady and storage not in buffers:
-            buffers[storage] = shared.keyed(keys[storage], storage.nbytes, held, storage.value)
-    slots, sizes = assign_slots([[storage for storage in use if storage not in buffers] for use in uses])
-    workspace = shared.workspace(sizes, held)
-    buffers.update({storage: workspace[slot] for storage, slot in slots.items()})
+    def _place_kept(self) -> None:
+        """Buffers for the state, and for constants and work done ahead, whose keys say how they are made."""
+        with self._shared.filling():
+            keys = dict(self._steady)
+            for name, view in self._states.items():
+                buffer = self._store.on_device(name, view, view.storage in self._written)
+                keys[view.storage] = self._store.key(name)
+                if self.buffers.get(view.storage) is not buffer:
+                    self._switch(view.storage, self._shared.hold(buffer, held := list[Buffer]()), held)
+            for launch in self._ahead:
+                arguments = [keys[x] if isinstance(x, Storage) else x.tobytes().hex() for x in launch.arguments]
+                recipe = "/".join([launch.source if launch.standalone else launch.name, *arguments]).encode()
+                keys |= {x: f"{xxhash.xxh3_128_hexdigest(recipe)} {at}" for at, x in enumerate(launch.writes)}
+            for storage in self._steady:
+                if self._keys.get(storage) != keys[storage]:
+                    fill = None if storage.value is None else functools.partial(self._fill, storage)
+                    self._switch(
+                        storage, self._shared.keyed(keys[storage], storage.nbytes, held := list[Buffer](), fill), held
+                    )
+                    self._keys[storage] = keys[storage]
+        self._placed_at = self._store.clock.moves
 
-    def bound(*launches: Launch) -> Launches:
-        arguments = [[buffers[x] if isinstance(x, Storage) else x for x in launch.arguments] for launch in launches]
-        return runtime.bind(launches, arguments)
+    def _switch(self, storage: Storage, buffer: Buffer, held: list[Buffer]) -> None:
+        for kernel, position in self._readers[storage]:
+            kernel.set_arg(position, buffer.handle)
+        self._shared.release(self._held[storage])
+        self.buffers[storage], self._held[storage] = buffer, held
 
-    def steps() -> Iterator[Step]:
+    def _fill(self, storage: Storage, buffer: Buffer) -> None:
+        with self._shared.allocator.mapped(buffer, storage.dtype, storage.size, write=True) as mapping:
+            mapping[:] = storage.value
+
+    def _find_sources(self) -> dict[Storage, frozenset[str]]:
+        """For state and the results of work done ahead: the names of the state that they come from."""
+        sources = {view.storage: frozenset([name]) for name, view in self._states.items()}
+        for launch in self._ahead:
+            names = frozenset[str]().union(*(sources.get(storage, ()) for storage in launch.storages))
+            sources |= dict.fromkeys(launch.writes, names)
+        return sources
+
+    def _bound(self, *launches: Launch) -> Launches:
+        arguments = [
+            [self.buffers[x] if isinstance(x, Storage) else x for x in launch.arguments] for launch in launches
+        ]
+        bound = self._runtime.bind(launches, arguments)
+        for launch, (kernel, _, _) in zip(launches, bound.calls, strict=True):
+            for position, argument in enumerate(launch.arguments):
+                if isinstance(argument, Storage) and argument in self._sources:
+                    self._readers[argument].append((kernel, position))
+        return bound
+
+    def _bound_steps(self, schedule: Schedule, layout: Layout) -> Iterator[Step]:
         for is_launch, run in itertools.groupby(schedule.steps, lambda step: isinstance(step, Launch)):
             if is_launch:
-                yield bound(*(step for step in run if isinstance(step, Launch)))
+                yield self._bound(*(step for step in run if isinstance(step, Launch)))
             for node in (step for step in run if isinstance(step, Node)):
-                view = _device_side(node, layout) if node.op.kind is Kind.TRANSFER else None
-                yield node if view is None else Transfer(node, buffers[view.storage], view)
+                yield Transfer(node, _device_side(node, layout)) if node.op.kind is Kind.TRANSFER else node
 
-    prepare = [(bound(launch), sources[launch.writes[0]]) for launch in schedule.prepare]
-    return Binding(prepare, list(steps()), bound(*schedule.commit), status)
+
+def _touched(step: Launch | Node, layout: Layout) -> tuple[Storage, ...]:
+    if isinstance(step, Launch):
+        return step.storages
+    return (_device_side(step, layout).storage,) if step.op.kind is Kind.TRANSFER else ()
 
 
 def _device_side(transfer: Node, layout: Layout) -> View:
     return layout.views[transfer if transfer.on_device else transfer.inputs[0]]
 
 
-def _content_keys(
-    prepare: list[Launch], layout: Layout, used: dict[Storage, None]
-) -> tuple[dict[Storage, bytes], dict[Storage, frozenset[str]]]:
-    """For each steady storage: a digest of how its contents are made, and the names of the state they come from."""
-    keys = {view.storage: _digest(b"state", name.encode()) for name, view in layout.states.items()}
-    sources = {view.storage: frozenset([name]) for name, view in layout.states.items()}
-    for storage in used:
-        if storage not in keys:
-            keys[storage] = _digest(b"%d" % storage.nbytes, b"" if storage.value is None else storage.value.tobytes())
-    for launch in prepare:
-        arguments = (keys[x] if isinstance(x, Storage) else x.tobytes() for x in launch.arguments)
-        recipe = _digest(launch.source.encode(), *arguments)
-        names = frozenset[str]().union(*(sources.get(storage, ()) for storage in launch.storages))
-        for number, storage in enumerate(launch.writes):
-            keys[storage], sources[storage] = _digest(recipe, b"%d" % number), names
-    return keys, sources
-
-
-def _digest(*parts: bytes) -> bytes:
-    return hashlib.blake2b(b"/".join(parts), digest_size=16).digest()
+def _initial_key(storage: Storage) -> str:
+    return f"{storage.nbytes} {'' if storage.value is None else content_key(storage.value)}"

@@ -1,25 +1,33 @@
-"""One session's device, state and plans: traces a graph once for each input signature, then replays it."""
+"""One session's state and plans: traces a graph once for each input signature, then replays it."""
 
+import threading
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import nullcontext
 from dataclasses import replace
+from typing import Any
 
-from claret.geometry import Array
+import numpy as np
+
+from claret.cl_kernels.codegen.launch import Launch
+from claret.geometry import INT32, Array
 from claret.runtime.ir.evaluate import Probe
 from claret.runtime.ir.graph import Graph
-from claret.runtime.opencl.allocator import Buffer
+from claret.runtime.lowering.context import RUN_COUNT
+from claret.runtime.opencl import driver
+from claret.runtime.opencl.allocator import MemoryUse
 from claret.runtime.opencl.runtime import GroupTooLargeError, Runtime
+from claret.runtime.passes import half_storage
 from claret.runtime.passes.fusion import fuse
 from claret.runtime.passes.layout import lay_out
 from claret.runtime.passes.placement import Pins, Placement, Policy, place
 from claret.runtime.passes.simplify import simplify
-from claret.runtime.plan.binding import bind
-from claret.runtime.plan.replay import DeviceReplay, HostReplay, RunOptions, read_leaf
+from claret.runtime.plan.binding import Binding
+from claret.runtime.plan.replay import DeviceReplay, Feeds, HostReplay, RunOptions, read_leaf
 from claret.runtime.plan.schedule import build_schedule
 from claret.runtime.plan.shared import SharedBuffers
 from claret.runtime.plan.stages import Compiler, Cutter, Path, Plan, Stage
-from claret.runtime.plan.state import StateStore
+from claret.runtime.plan.state import Clock, StateStore
 from claret.runtime.timeline import Timeline
 
 MOST_PLANS = 32
@@ -27,80 +35,96 @@ MOST_PLANS = 32
 Tracer = Callable[[Probe], Graph]
 
 
+class Workspace:
+    """A queue with its memory, or numpy. The engines on one take turns, and the last to close closes it."""
+
+    def __init__(self, runtime: Runtime | None, no_device: str = "there is no device") -> None:
+        self.runtime, self.no_device = runtime, no_device
+        self.shared = SharedBuffers(runtime.allocator, runtime.programs) if runtime else None
+        self.clock, self.lock, self.users = Clock(), threading.RLock(), 0
+        self.closed = False
+
+    def leave(self) -> None:
+        self.users -= 1
+        self.closed = not self.users
+        if self.closed and self.runtime and self.shared:
+            self.shared.close()
+            self.runtime.close()
+
+
 class Engine:
-    def __init__(
-        self,
-        runtime: Runtime | None,
-        fallback: bool = True,
-        no_device: str = "there is no device",
-        pins: Pins | None = None,
-    ) -> None:
-        self.runtime = runtime
-        self.store = StateStore(runtime.allocator if runtime else None)
-        self._shared = SharedBuffers(runtime.allocator) if runtime else None
-        self._policy = Policy(no_device, fallback=fallback, pins=pins or {})
-        if runtime:
-            local_memory = runtime.target.local_memory
-            self._policy = Policy("", runtime.device.largest_buffer, local_memory, fallback, pins or {})
+    def __init__(self, workspace: Workspace, fallback: bool = True, pins: Pins | None = None) -> None:
+        workspace.users += 1
+        self.workspace, self.runtime = workspace, workspace.runtime
+        self.store = StateStore(workspace.shared, workspace.clock)
+        self.timeline: Timeline | None = None
+        self._policy = Policy(workspace.no_device, fallback=fallback, pins=pins or {})
+        if runtime := self.runtime:
+            self._policy = Policy("", runtime.device.largest_buffer, runtime.target.local_memory, fallback, pins or {})
         self._roots: dict[Hashable, Stage] = {}
         self._paths: OrderedDict[Stage, Path] = OrderedDict()  # by last stage; the most recently used comes last
         self._last_run: list[Stage] = []
-        self._timeline: Timeline | None = None
-
-    def record_into(self, timeline: Timeline | None) -> None:
-        self._timeline = timeline
-        if self.runtime:
-            self.runtime.timeline = timeline
 
     @property
     def placements(self) -> list[Placement]:
         """Those of the last run."""
         return _placements(self._last_run)
 
+    @property
+    def memory(self) -> MemoryUse:
+        return self.workspace.shared.use if self.workspace.shared else MemoryUse()
+
+    def launches(self) -> Iterator[Launch]:
+        """Those of every plan."""
+        for stage in {stage for path in self._paths.values() for stage in path.stages}:
+            yield from replay.binding.launches if isinstance(replay := stage.plan.replay, DeviceReplay) else ()
+
     def run(
-        self,
-        purpose: Hashable,
-        trace: Tracer,
-        inputs: Mapping[str, Array],
-        next_inputs: Callable[[], list[Array]] | None = None,
-    ) -> dict[str, Array]:
+        self, purpose: Hashable, trace: Tracer, inputs: Feeds, next_inputs: Callable[[], list[Array]] | None = None
+    ) -> dict[str, Any]:
         """`purpose` tells apart the graphs that a session traces for the same inputs."""
+        if self.runtime:
+            self.runtime.timeline = self.timeline
         signature = (purpose, *((name, array.shape, array.dtype) for name, array in inputs.items()))
-        path = Path(self._roots, signature, inputs, RunOptions(self._timeline))
+        path = Path(self._roots, signature, inputs, RunOptions(self.timeline))
         try:
             while (stage := path.ahead) and stage.decision:
                 path.enter(stage)
             if stage:
                 path.enter(stage)
             else:
-                with self._timeline.timing("compile", "plan and compile") if self._timeline else nullcontext():
-                    self._trace(trace, path, Compiler(self._compile, self._compile_for_host, self._release))
+                with self.timeline.timing("compile", "plan and compile") if self.timeline else nullcontext():
+                    self._trace(trace, path, Compiler(self._compile, self._compile_for_host))
         except BaseException:
-            self._drop(path)
+            _drop(path)
             raise
         last, feeds, path.feeds = path.stages[-1], path.feeds, {}
         self._paths[last], self._last_run = path, path.stages
         self._paths.move_to_end(last)
         if len(self._paths) > MOST_PLANS:
-            self._drop(self._paths.popitem(last=False)[1])
-        return last.plan.replay.run(feeds, RunOptions(self._timeline, next_inputs))
+            _drop(self._paths.popitem(last=False)[1])
+        return last.plan.replay.run(feeds, RunOptions(self.timeline, next_inputs))
 
-    def preview(self, trace: Tracer, inputs: Mapping[str, Array]) -> list[Placement]:
+    def preview(self, trace: Tracer, inputs: Feeds) -> list[Placement]:
         """Where a run would place each node. No kernel is compiled; decisions are computed on numpy."""
 
         def placed(graph: Graph) -> Plan:
             return replace(self._compile_for_host(graph), placements=place(simplify(graph), self._policy)[1])
 
-        path = Path({}, None, inputs)
-        self._trace(trace, path, Compiler(placed, self._compile_for_host, self._release))
+        path = Path({}, None, {RUN_COUNT: np.zeros((), INT32), **inputs})
+        self._trace(trace, path, Compiler(placed, self._compile_for_host))
         return _placements(path.stages)
 
+    def forget_plans(self) -> None:
+        while self._paths:
+            _drop(self._paths.popitem()[1])
+
     def close(self) -> None:
-        self._roots.clear()
-        self._paths.clear()
-        self.store.clear()
-        if self.runtime:
-            self.runtime.close()
+        if not (self.runtime and driver.is_forked()):
+            self.forget_plans()
+            self._last_run = [Stage(Plan(HostReplay(Graph({}), [], self.store), self.placements))]
+            self.store.remove(self.store.slots)
+            self.workspace.leave()
 
     def _trace(self, trace: Tracer, path: Path, compiler: Compiler) -> None:
         cutter = Cutter(path, compiler)
@@ -108,34 +132,32 @@ class Engine:
 
     def _compile_for_host(self, traced: Graph) -> Plan:
         graph = simplify(traced)
-        return Plan(HostReplay(graph, graph.nodes(), self.store), [], [])
+        return Plan(HostReplay(graph, graph.nodes(), self.store), [])
 
     def _compile(self, traced: Graph) -> Plan:
         graph, placements = place(simplify(traced), self._policy)
-        if self.runtime is None or self._shared is None:
-            return Plan(HostReplay(graph, graph.nodes(), self.store), placements, [])
+        runtime, shared = self.runtime, self.workspace.shared
+        if runtime is None or shared is None:
+            graph = half_storage.rounded(graph) if graph.half else graph
+            return Plan(HostReplay(graph, graph.nodes(), self.store), placements)
         graph, layout = lay_out(graph, self.store.orders())
-        schedule = build_schedule(graph, layout, fuse(graph, layout), self.runtime.target)
-        held: list[Buffer] = []
+        if graph.half:
+            half_storage.halve(graph, layout)
+        schedule = build_schedule(graph, layout, fuse(graph, layout), runtime.target)
         try:
-            with self.runtime.running():
-                binding = bind(schedule, layout, self.runtime, self.store, self._shared, held)
-        except BaseException as error:
-            self._shared.release(held)
-            target = self.runtime.target
-            if not isinstance(error, GroupTooLargeError) or target.group_size <= error.allowed:
+            with runtime.running():
+                binding = Binding(schedule, layout, runtime, self.store, shared)
+        except GroupTooLargeError as error:
+            if runtime.target.group_size <= error.allowed:
                 raise
-            self.runtime.target = replace(target, group_size=1 << error.allowed.bit_length() - 1)
+            runtime.target = replace(runtime.target, group_size=1 << error.allowed.bit_length() - 1)
             return self._compile(traced)
-        return Plan(DeviceReplay(graph, binding, self.store, self.runtime), placements, held)
+        return Plan(DeviceReplay(graph, binding, self.store, runtime), placements)
 
-    def _drop(self, path: Path) -> None:
-        for plan in path.prune():
-            self._release(plan)
 
-    def _release(self, plan: Plan) -> None:
-        if self._shared:
-            self._shared.release(plan.held)
+def _drop(path: Path) -> None:
+    for plan in path.prune():
+        plan.replay.release()
 
 
 def _placements(stages: Iterable[Stage]) -> list[Placement]:

@@ -6,10 +6,12 @@ from dataclasses import dataclass, field, replace
 from claret.cl_kernels.codegen import body as expr
 from claret.cl_kernels.codegen.body import Body, Expr, Flag, Sink, Store
 from claret.cl_kernels.codegen.launch import Launch, Recorder, Target
+from claret.cl_kernels.codegen.types import LOADED_AS_FLOAT
 from claret.cl_kernels.codegen.view import View
 from claret.cl_kernels.launchers import maps, reductions
 from claret.cl_kernels.launchers.registry import ANCHORS, ASSEMBLIES
-from claret.geometry import INT32, Combine, Shape
+from claret.geometry import FLOAT32, INT32, Combine, Shape
+from claret.runtime.ir.elementwise import CAST
 from claret.runtime.ir.graph import Graph
 from claret.runtime.ir.indexing import GATHER
 from claret.runtime.ir.node import Kind, Node
@@ -132,6 +134,10 @@ class _KernelWriter:
             return maps.gathered(x, indices, node.attrs["axis"])
         if node.op.kind is Kind.ANCHOR:
             return expr.Anchor(node.dtype)
+        if node.op is CAST and node.dtype == FLOAT32 and node.inputs[0].dtype in LOADED_AS_FLOAT:
+            source = node.inputs[0]
+            if source not in known and source not in self._fusion.inlined and uniform_value(source) is None:
+                return expr.Load(FLOAT32, self._views[source].broadcast(shape))  # which vectors can do
         operands = tuple(self._value(source, shape, known) for source in node.inputs)
         if node.op.kind is Kind.REDUCTION:
             return expr.Reduce(node.dtype, _COMBINES[node.op.name], operands=operands)

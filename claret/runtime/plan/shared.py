@@ -1,33 +1,70 @@
-"""Device buffers that the plans of one session share, so that a new input shape costs little memory."""
+"""Device buffers that have several users.
+
+The plans of a session share their temporaries, so that a new input shape costs little memory. Weights, and whatever
+is made from them, have keys that stand for their contents, and all sessions on a device share those.
+"""
 
 import bisect
+import threading
+import weakref
 from collections import Counter
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 
-from claret.geometry import Array
-from claret.runtime.opencl.allocator import Allocator, Buffer
+from claret.runtime.opencl.allocator import Allocator, Buffer, MemoryUse
+
+
+class _Keyed:
+    """One device's keyed buffers. References are weak, so a session that is dropped unclosed gives its share up."""
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.buffers: weakref.WeakValueDictionary[Hashable, Buffer] = weakref.WeakValueDictionary()
+        self.holders: weakref.WeakKeyDictionary[Buffer, weakref.WeakSet[SharedBuffers]] = weakref.WeakKeyDictionary()
+
+
+_by_context: dict[Hashable, _Keyed] = {}
 
 
 class SharedBuffers:
     """Counts each buffer's users, and returns it to the pool with the last."""
 
-    def __init__(self, allocator: Allocator) -> None:
-        self._allocator = allocator
+    def __init__(self, allocator: Allocator, context: Hashable) -> None:
+        self.allocator = allocator
+        self._keyed = _by_context.setdefault(context, _Keyed())
         self._users: Counter[Buffer] = Counter()
-        self._by_key: dict[Hashable, Buffer] = {}
         self._keys: dict[Buffer, Hashable] = {}
 
-    def keyed(self, key: Hashable, nbytes: int, held: list[Buffer], contents: Array | None = None) -> Buffer:
-        """One buffer for everyone whose contents have this key: constants, and packed or derived weights."""
-        fresh = key not in self._by_key
-        if fresh:
-            self._by_key[key] = self._allocator.allocate(nbytes)
-            self._keys[self._by_key[key]] = key
-        buffer = self._hold(self._by_key[key], held)
-        if fresh and contents is not None:
-            with self._allocator.mapped(buffer, contents.dtype, contents.size, write=True) as mapping:
-                mapping[:] = contents
-        return buffer
+    @property
+    def use(self) -> MemoryUse:
+        with self._keyed.lock:
+            shared = sum(buffer.nbytes for buffer in self._keys if len(self._keyed.holders[buffer]) > 1)
+        return replace(self.allocator.use, shared=shared)
+
+    @contextmanager
+    def filling(self) -> Iterator[None]:
+        """Other sessions see a keyed buffer only once it has its contents."""
+        with self._keyed.lock:
+            try:
+                yield
+            finally:
+                self.allocator.finish()
+
+    def keyed(
+        self, key: Hashable, nbytes: int, held: list[Buffer], fill: Callable[[Buffer], None] | None = None
+    ) -> Buffer:
+        """Call it inside `filling`."""
+        if (buffer := self._keyed.buffers.get(key)) is None:
+            buffer = self.allocator.allocate(nbytes)
+            if fill:
+                fill(buffer)
+            self._keyed.buffers[key], self._keyed.holders[buffer] = buffer, weakref.WeakSet()
+        elif buffer not in self._keys:
+            self.allocator.adopt(buffer)
+        self._keyed.holders[buffer].add(self)
+        self._keys[buffer] = key
+        return self.hold(buffer, held)
 
     def workspace(self, sizes: list[int], held: list[Buffer]) -> list[Buffer]:
         """Distinct buffers for temporaries. Plans run one at a time, so they can all use the same ones."""
@@ -35,19 +72,32 @@ class SharedBuffers:
         chosen: dict[int, Buffer] = {}
         for slot in sorted(range(len(sizes)), key=lambda slot: -sizes[slot]):
             at = bisect.bisect_left(spare, sizes[slot], key=lambda buffer: buffer.nbytes)
-            chosen[slot] = self._hold(spare.pop(at) if at < len(spare) else self._allocator.allocate(sizes[slot]), held)
+            chosen[slot] = self.hold(spare.pop(at) if at < len(spare) else self.allocator.allocate(sizes[slot]), held)
         return [chosen[slot] for slot in range(len(sizes))]
 
-    def release(self, held: Iterable[Buffer]) -> None:
-        for buffer in held:
-            self._users[buffer] -= 1
-            if not self._users[buffer]:
-                del self._users[buffer]
-                if buffer in self._keys:
-                    del self._by_key[self._keys.pop(buffer)]
-                self._allocator.free(buffer)
-
-    def _hold(self, buffer: Buffer, held: list[Buffer]) -> Buffer:
+    def hold(self, buffer: Buffer, held: list[Buffer]) -> Buffer:
         self._users[buffer] += 1
         held.append(buffer)
         return buffer
+
+    def release(self, held: list[Buffer]) -> None:
+        """Empties the list."""
+        with self._keyed.lock:
+            while held:
+                self._users[buffer := held.pop()] -= 1
+                if not self._users[buffer]:
+                    del self._users[buffer]
+                    self._give_up(buffer)
+
+    def close(self) -> None:
+        self.release(list(self._users.elements()))
+
+    def _give_up(self, buffer: Buffer) -> None:
+        if buffer in self._keys:
+            key, holders = self._keys.pop(buffer), self._keyed.holders[buffer]
+            holders.discard(self)
+            if holders:
+                self.allocator.disown(buffer)
+                return
+            del self._keyed.buffers[key], self._keyed.holders[buffer]
+        self.allocator.free(buffer)

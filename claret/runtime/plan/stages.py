@@ -6,9 +6,11 @@ that later ones read, and nothing is computed twice. Most models decide nothing,
 """
 
 from collections import ChainMap, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
+
+import numpy as np
 
 from claret.cl_kernels.launchers.registry import ANCHORS
 from claret.geometry import Array
@@ -16,9 +18,8 @@ from claret.runtime import ir
 from claret.runtime.ir.graph import Graph
 from claret.runtime.ir.leaves import INPUT
 from claret.runtime.ir.node import Kind, Node, in_order
-from claret.runtime.opencl.allocator import Buffer
 from claret.runtime.passes.placement import Placement
-from claret.runtime.plan.replay import PLAIN_RUN, HostReplay, RunOptions
+from claret.runtime.plan.replay import PLAIN_RUN, Feeds, HostReplay, RunOptions
 
 _LARGEST_SHAPE_TENSOR = 64
 
@@ -27,7 +28,6 @@ _LARGEST_SHAPE_TENSOR = 64
 class Plan:
     replay: HostReplay
     placements: list[Placement]
-    held: list[Buffer]
 
 
 @dataclass(eq=False)
@@ -42,7 +42,6 @@ class Stage:
 class Compiler:
     for_device: Callable[[Graph], Plan]
     for_host: Callable[[Graph], Plan]  # for shape arithmetic
-    release: Callable[[Plan], None]
 
 
 class Path:
@@ -52,7 +51,7 @@ class Path:
         self,
         roots: dict[Hashable, Stage],
         signature: Hashable,
-        inputs: Mapping[str, Array],
+        inputs: Feeds,
         options: RunOptions = PLAIN_RUN,
     ) -> None:
         self._options = options
@@ -72,7 +71,7 @@ class Path:
         self.stages.append(stage)
         if stage.decision:
             self.feeds |= stage.plan.replay.run(self.feeds, self._options)
-            value = self.feeds[stage.decision]
+            value = np.asarray(self.feeds[stage.decision])
             self._slots.append((stage.next, tuple(value.flat) if value.dtype.hasobject else value.tobytes()))
 
     def prune(self) -> Iterator[Plan]:
@@ -108,7 +107,7 @@ class Cutter:
                 if member in self._from_inputs and _computes(member):
                     self._owners.setdefault(member, (depth, position))
             self._decided[node] = depth
-        return self._path.feeds[self._path.stages[self._decided[node]].decision]
+        return np.asarray(self._path.feeds[self._path.stages[self._decided[node]].decision])
 
     def finish(self, graph: Graph) -> None:
         """Add the last stage, which does what the others have left."""
@@ -160,7 +159,7 @@ class Cutter:
         if not positions <= stage.handed_on:
             old, stage.plan = stage.plan, self._compile(depth, stage.handed_on | positions)
             stage.handed_on |= positions
-            self._compiler.release(old)
+            old.replay.release()
             for name, value in stage.plan.replay.run(feeds).items():
                 feeds.setdefault(name, value)
 

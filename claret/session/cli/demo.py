@@ -11,8 +11,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from claret.errors import ClaretError
 from claret.geometry import Array
-from claret.runtime.model.files import check_format
-from claret.session.cli.data import check_writable
+from claret.runtime.model.files import check_writable, format_for
 from claret.session.cli.reports import device_name
 from claret.session.inference import Session
 from claret.session.training.callbacks import ProgressBar
@@ -26,7 +25,7 @@ _TRAINING_DIGITS = 1440  # of 1,797
 
 def run_demo(output: Path | None, epochs: int, device: str | None) -> None:
     if output is not None:
-        check_format(output, None)
+        format_for(output, None)
         check_writable(output)
     random = np.random.default_rng(0)
     images, labels = _digits(random)

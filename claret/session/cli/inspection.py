@@ -24,7 +24,7 @@ _MOST_USERS = 3
 
 def print_model(model: Model) -> None:
     opsets = ", ".join(f"{domain or 'ai.onnx'} {version}" for domain, version in model.opsets.items())
-    producer = f"{model.proto.producer_name} {model.proto.producer_version}".strip() or "an unnamed producer"
+    producer = f"{model.skeleton.producer_name} {model.skeleton.producer_version}".strip() or "an unnamed producer"
     print(printable(f"{len(model.structure.ops):,} nodes, from {producer}; opsets: {opsets}"))
     print_table("Inputs", [(spec.name, spec.type_text) for spec in model.inputs])
     print_table("Outputs", [(spec.name, spec.type_text) for spec in model.outputs])

@@ -14,17 +14,30 @@ class FamilyName(StrEnum):
     gpu = "gpu"
 
 
-ModelPath = Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX file.")]
+ModelPath = Annotated[Path, typer.Argument(metavar="MODEL", help="An .onnx, .claret or .ms file.")]
 DeviceName = Annotated[
     str | None, typer.Option(help="auto, opencl, opencl:N, or cpu for numpy. Default: CLARET_DEVICE, else auto.")
 ]
 OpenCLName = Annotated[str, typer.Option(envvar="CLARET_DEVICE", help="opencl, or opencl:N.")]
 Kernels = Annotated[FamilyName | None, typer.Option(help="The kernel family. Default: by the device's type.")]
-SampleFile = Annotated[Path | None, typer.Option(help="An .npz or .npy of inputs. Default: made-up ones.")]
+SampleFile = Annotated[Path | None, typer.Option(help="A file of inputs, as for `run`. Default: made-up ones.")]
 SampleShapes = Annotated[
     list[str] | None, typer.Option(help="For made-up inputs: image=1,3,224,224, or batch=8 for a named axis.")
 ]
 PinOptions = Annotated[list[str] | None, typer.Option(help="Pin a node or an op type to a device: Conv=cpu.")]
+Label = Annotated[str | None, typer.Option(help="The column of a CSV file, or the array of an .npz, with the labels.")]
+ImageSize = Annotated[int | None, typer.Option(min=1, help="For a model that takes images of any size. Default: 224.")]
+Mean = Annotated[
+    str | None, typer.Option(help="Taken off pixels of 0 to 1, as 0.5 or 0.4,0.5,0.6. Default: ImageNet's for colour.")
+]
+Std = Annotated[str | None, typer.Option(help="What they are then divided by.")]
+
+
+def numbers(option: str | None) -> list[float] | None:
+    try:
+        return None if option is None else [float(part) for part in option.split(",")]
+    except ValueError:
+        raise InputError(f"--mean and --std take numbers with commas between them, not {option!r}") from None
 
 
 def family(kernels: FamilyName | None) -> Literal["cpu", "gpu"] | None:

@@ -56,6 +56,32 @@ def print_outputs(outputs: Mapping[str, Any], with_values: bool) -> None:
                 print(value)
 
 
+def print_classes(outputs: Mapping[str, Any], classes: Sequence[str] | None, samples: Sequence[str]) -> bool:
+    """Each sample's likeliest class, if the first output is a score for each class."""
+    from scipy import special
+
+    scores = next(iter(outputs.values()))
+    if not isinstance(scores, np.ndarray) or scores.ndim < 2 or scores.dtype.kind != "f" or not scores.size:
+        return False
+    scores = scores.reshape(len(scores), -1).astype(float)
+    are_shares = scores.min() >= 0 and scores.max() <= 1
+    if scores.shape[1] == 1 and len(classes or ()) == 2:
+        yes = scores if are_shares else special.expit(scores)
+        scores, are_shares = np.hstack([1 - yes, yes]), True
+    if scores.shape[1] != (len(classes) if classes else max(next(iter(outputs.values())).shape[1:])):
+        return False
+    shares = scores if are_shares and np.allclose(scores.sum(1), 1, atol=1e-2) else special.softmax(scores, 1)
+    for at, best in enumerate(shares.argmax(1)):
+        name = classes[best] if classes else f"class {best}"
+        print(printable(f"{samples[at] if samples else f'row {at + 1}'}: {name} ({shares[at, best]:.1%})"))
+    return True
+
+
+def print_skipped(count: int) -> None:
+    if count:
+        print(f"skipped {count} file(s) that are not images of a class")
+
+
 def print_fallbacks(session: "Session") -> None:
     """On an OpenCL device, say what ran on numpy all the same."""
     reasons = Counter(record.reason for record in session.placement() if record.device == "cpu")

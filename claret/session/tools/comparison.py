@@ -92,7 +92,7 @@ class _Recorder(Watcher):
                 self.seen[key] = _Seen(op, name, y)
                 if self._mode.apart:
                     known = key in self._reference and self._reference[key].shape == y.shape
-                    outputs[at] = ir.straight_through(y, ir.placeholder(key, y.shape, y.dtype) if known else y)
+                    outputs[at] = ir.in_place_of(y, ir.placeholder(key, y.shape, y.dtype) if known else y)
                     self.handed_on[key] = outputs[at]  # type: ignore[assignment]
         for name, x in zip(op.inputs, inputs, strict=False):
             if isinstance(x, Node) and _varies(context, x) and _is_float(x):
@@ -121,7 +121,7 @@ class _Examined(Session):
     def _trace_mode(
         self, mode: _Mode, arrays: Mapping[str, Array], reference: Mapping[str, Array], probe: Probe
     ) -> ir.Graph:
-        parameters = frozenset(name for name, weight in self._weights.items() if weight.role is Role.PARAMETER)
+        parameters = frozenset(name for name, weight in self._model.weights.items() if weight.role is Role.PARAMETER)
         training = Training(parameters, ir.constant(0, INT32)) if mode.training else None
         context, weights, outputs = self._trace(probe, arrays, training, lambda: [_Recorder(mode, reference)])
         recorder = context.watchers[0]
@@ -138,7 +138,7 @@ class _Examined(Session):
             sources = sources if mode.apart else {name: weights[name] for name in sorted(parameters)}
             found = autodiff.gradients(total, list(sources.values()))
             results |= {f"{key}'": gradient for key, gradient in zip(sources, found, strict=True) if gradient}
-        return ir.Graph(results, tuple(context.checks), volatile=parameters if mode.training else frozenset())
+        return context.graph(results, volatile=parameters if mode.training else frozenset())
 
 
 def compare(

@@ -99,7 +99,7 @@ class _Work:
                 raise DeviceError(f"its results differ from numpy's by {error:.2g}; run `claret compare`")
             samples = defaultdict(list)
             for _ in range(self._repeats):
-                session._engine.record_into(timeline := Timeline())
+                session._engine.timeline = timeline = Timeline()
                 self._results(session)
                 for key, timing in _by_shape(timeline).items():
                     samples[key].append(timing)

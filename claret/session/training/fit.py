@@ -1,116 +1,177 @@
-"""The loops over a data set: batching, running means, and the epochs of `fit`."""
+"""The epochs of `fit`, with their running means, in a form that can be saved and taken up again."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from claret.errors import InputError
 from claret.geometry import Array
 from claret.session.training.callbacks import Callback, Progress
+from claret.session.training.data import Batch, Source
+from claret.session.training.history import History
 from claret.session.training.metrics import Metric
-
-
-class History(dict[str, list[float]]):
-    """One value for each epoch, under "loss", each metric's name, and those names with "val_" in front."""
-
-
-@dataclass(frozen=True)
-class Dataset:
-    inputs: dict[str, Array]
-    labels: Array
-
-    def __post_init__(self) -> None:
-        if not self.labels.ndim or not len(self.labels):
-            raise InputError(f"labels must hold at least one sample, but have the shape {list(self.labels.shape)}")
-        for name, array in self.inputs.items():
-            if array.ndim and len(array) != len(self.labels):
-                raise InputError(
-                    f"the input {name!r} has {len(array)} samples, but there are {len(self.labels)} labels"
-                )
-
-    def __len__(self) -> int:
-        return len(self.labels)
-
-    def take(self, rows: Array) -> "Dataset":
-        """A scalar input is not a sample, and goes whole into every batch."""
-        return Dataset({name: x[rows] if x.ndim else x for name, x in self.inputs.items()}, self.labels[rows])
+from claret.session.training.team import Team
 
 
 @dataclass(frozen=True)
 class BatchResult:
     loss: float
     weight: float  # of this loss in the mean over batches
-    output: Array | None
-
-
-RunBatch = Callable[[Dataset], BatchResult]
-
-
-def batch_rows(order: Array, batch_size: int, lone_sample_ok: bool = True) -> list[Array]:
-    starts = range(batch_size, len(order) - (not lone_sample_ok and batch_size > 1), batch_size)
-    return np.split(order, starts)
+    outputs: Mapping[str, Array]
 
 
 class Means:
-    """The loss and the metrics over the batches so far."""
+    """The loss and the metrics over the batches so far. `outputs` names the output that each metric looks at."""
 
-    def __init__(self, metrics: Sequence[Metric]) -> None:
-        names = ["loss"]
-        for metric in metrics:
-            if not isinstance(metric, Metric) or metric.name in names:
-                raise InputError(f"metrics must be claret.metrics objects with distinct names, but one is {metric!r}")
-            names.append(metric.name)
-        self._metrics = metrics
-        self._sums = {name: np.zeros(2) for name in names}
+    def __init__(self, metrics: Sequence[Metric], outputs: Sequence[str]) -> None:
+        self._metrics = list(zip(metrics, outputs, strict=True))
+        self.sums = np.zeros((1 + len(metrics), 2))
 
-    def add(self, result: BatchResult, labels: Array) -> None:
+    def measure(self, result: BatchResult, batch: Batch) -> Array:
+        sums = np.zeros_like(self.sums)
         if result.weight:
-            self._sums["loss"] += (result.loss * result.weight, result.weight)
-        for metric in self._metrics:
-            assert result.output is not None
-            self._sums[metric.name] += metric.measure(result.output, labels)
+            sums[0] = result.loss * result.weight, result.weight
+        for at, (metric, output) in enumerate(self._metrics, 1):
+            sums[at] = metric.measure(result.outputs[output], batch.labels.get(output, np.zeros(0)))
+        return sums
 
     def values(self) -> dict[str, float]:
-        return {name: float(total / count) if count else math.nan for name, (total, count) in self._sums.items()}
+        names = ["loss", *(metric.name for metric, _ in self._metrics)]
+        return {
+            name: float(total / count) if count else math.nan
+            for name, (total, count) in zip(names, self.sums, strict=True)
+        }
 
 
-def run_epochs(
-    step: RunBatch,
-    data: Dataset,
-    epochs: Iterator[list[Array]],
-    progress: Progress,
-    metrics: Sequence[Metric],
-    callbacks: Sequence[Callback],
-    validate: Callable[[], dict[str, float]],
-) -> History:
-    """`epochs` gives the rows of each batch of each epoch."""
+class Lookahead(Iterator[Batch | None]):
+    """Lets a step read the next batch while it waits for the device. A failure to do so waits for that batch's turn."""
 
-    def tell(event: str) -> bool:
-        for callback in callbacks:
-            getattr(callback, event)(progress)
-        return not progress.stop
+    def __init__(self, batches: Iterator[Batch | None]) -> None:
+        self._batches, self._ahead = batches, list[Batch | Exception | None]()
 
-    history = History()
-    try:
-        tell("on_train_begin")
-        while progress.epoch < progress.epochs and not progress.stop:
-            progress.epoch, progress.step, progress.logs, means = progress.epoch + 1, 0, {}, Means(metrics)
-            tell("on_epoch_begin")
-            for progress.step, rows in enumerate(next(epochs), 1):
-                if progress.stop or not tell("on_step_begin"):
-                    break
-                batch = data.take(rows)
-                means.add(step(batch), batch.labels)
-                progress.logs = means.values()
-                if not tell("on_step_end"):
-                    break
-            if progress.logs:
-                progress.logs |= {f"val_{name}": value for name, value in validate().items()}
-                for name, value in progress.logs.items():
-                    history.setdefault(name, []).append(value)
-                tell("on_epoch_end")
-    finally:
-        tell("on_train_end")
-    return history
+    def peek(self) -> Batch | None:
+        if not self._ahead:
+            try:
+                self._ahead.append(next(self._batches))
+            except Exception as error:
+                self._ahead.append(error)
+        return ahead if isinstance(ahead := self._ahead[0], Batch) else None
+
+    def __next__(self) -> Batch | None:
+        if isinstance(item := self._ahead.pop() if self._ahead else next(self._batches), Exception):
+            raise item
+        return item
+
+
+class Fit:
+    def __init__(
+        self,
+        source: Source,
+        progress: Progress,
+        means: Means,
+        callbacks: Sequence[Callback],
+        random: np.random.Generator | None,
+        team: Team | None,
+    ) -> None:
+        self.history, self.finished, self._stopped_in_a_step = History(), False, False
+        self._source, self._progress, self._means, self._random, self._team = source, progress, means, random, team
+        self._callbacks = sorted(callbacks, key=lambda callback: callback.runs_last)
+        self._epochs_done = self._steps_done = 0
+        self._note_random_state()
+        self._saved_callbacks: list[Any] = []
+        self._partial: dict[str, float] = {}  # the figures of an epoch that was stopped
+
+    def position(self) -> dict[str, Any]:
+        return {
+            "steps": self._source.steps,
+            "epochs_done": self._epochs_done,
+            "steps_done": self._steps_done,
+            "total_steps": self._progress.total_steps,
+            "random": self._random_state,
+            "sums": self._means.sums.tolist(),
+            "history": {name: list(values) for name, values in self.history.items()},
+            "callbacks": [[type(x).__name__, state] for x in self._callbacks if (state := x.state())],
+        }
+
+    def restore(self, position: Mapping[str, Any]) -> None:
+        if position["steps"] != self._source.steps:
+            raise InputError(
+                f"the saved run has {position['steps']} batches in an epoch, but this one has {self._source.steps}; "
+                "use the same data and batch size, or pass resume=False"
+            )
+        self._epochs_done, self._steps_done = position["epochs_done"], position["steps_done"]
+        self._progress.total_steps, self._saved_callbacks = position["total_steps"], list(position["callbacks"])
+        self.history.update({name: list(values) for name, values in position["history"].items()})
+        if np.shape(position["sums"]) == self._means.sums.shape:
+            self._means.sums[:] = position["sums"]
+        if self._random and position["random"]:
+            self._random.bit_generator.state = self._random_state = position["random"]
+
+    def run(
+        self, step: Callable[[Batch | None, Lookahead], BatchResult], validate: Callable[[], dict[str, float]]
+    ) -> History:
+        progress = self._progress
+        try:
+            self._tell("on_train_begin")
+            for callback in self._callbacks:
+                if saved := next((x for x in self._saved_callbacks if x[0] == type(callback).__name__), None):
+                    self._saved_callbacks.remove(saved)
+                    callback.restore(saved[1])
+            while self._epochs_done < progress.epochs and not progress.stop:
+                progress.epoch, progress.step = self._epochs_done + 1, self._steps_done
+                progress.logs = self._means.values() if self._steps_done else {}
+                whole = self._tell("on_epoch_begin") and self._run_steps(step)
+                if whole and not progress.logs:
+                    raise InputError(f"the data gave no batches in epoch {progress.epoch}")
+                if progress.logs:
+                    progress.logs |= {f"val_{name}": value for name, value in validate().items()}
+                    self._end_epoch(whole)
+            self.finished = not self._steps_done and not (
+                self._stopped_in_a_step and self._epochs_done < progress.epochs
+            )
+        finally:
+            for callback in self._callbacks:
+                callback.on_train_end(progress)
+        return History(self.history | {name: [*self.history.get(name, ()), x] for name, x in self._partial.items()})
+
+    def _run_steps(self, step: Callable[[Batch | None, Lookahead], BatchResult]) -> bool:
+        """Whether the epoch came to its end."""
+        progress, batches = self._progress, Lookahead(self._source.epoch(self._random, self._steps_done))
+        for batch in batches:
+            progress.step = self._steps_done + 1
+            if not self._tell("on_step_begin"):
+                self._stopped_in_a_step = True
+                return False
+            result = step(batch, batches)
+            self._steps_done, progress.total_steps, progress.loss = progress.step, progress.total_steps + 1, result.loss
+            sums = np.zeros_like(self._means.sums) if batch is None else self._means.measure(result, batch)
+            self._means.sums += self._team.total(sums) if self._team else sums
+            progress.logs = self._means.values()
+            if not self._tell("on_step_end"):
+                self._stopped_in_a_step = True
+                return progress.step == progress.steps
+        return True
+
+    def _end_epoch(self, whole: bool) -> None:
+        """A part of an epoch is reported, but stays open for a run that resumes."""
+        self._partial = {} if whole else dict(self._progress.logs)
+        if whole:
+            for name, value in self._progress.logs.items():
+                self.history.setdefault(name, []).append(value)
+            self._epochs_done, self._steps_done, self._means.sums[:] = self._progress.epoch, 0, 0
+            self._note_random_state()
+        self._tell("on_epoch_end")
+
+    def _note_random_state(self) -> None:
+        self._random_state = self._random.bit_generator.state if self._random else None
+
+    def _tell(self, event: str) -> bool:
+        """Whether to go on."""
+        for callback in self._callbacks:
+            getattr(callback, event)(self._progress)
+        if self._team:
+            self._progress.stop = bool(self._team.total([self._progress.stop])[0])
+        return not self._progress.stop

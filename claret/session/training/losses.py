@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Literal
+from typing import ClassVar, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -12,12 +12,15 @@ from claret.errors import InputError
 from claret.geometry import INT32
 from claret.runtime import ir
 from claret.runtime.ir import Check, Node
+from claret.runtime.ir.elementwise import TAP
 from claret.runtime.ir.rows import SOFTMAX
 from claret.runtime.ir.views import RESHAPE
 from claret.runtime.lowering.activations import softplus
 from claret.session.arrays import as_array
+from claret.session.options import check_real
 from claret.session.training.labels import class_axis, same_but_for_ones
-from claret.session.training.options import check_real
+
+_SMALLEST_PROBABILITY = 1e-30
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,7 @@ class Loss(ABC):
     """`output` names the model output to compare with the labels; by default the first."""
 
     _: KW_ONLY
+    needs_labels: ClassVar[bool] = True
     reduction: Literal["mean", "sum"] = "mean"
     output: str | None = None
 
@@ -46,6 +50,10 @@ class Loss(ABC):
     @abstractmethod
     def terms(self, output: Node, labels: Node) -> Terms:
         """Labels are int32, or of the output's type."""
+
+    def parts(self) -> list[tuple["Loss", float]]:
+        """The losses on single outputs that make up this one, with their factors."""
+        return [(self, 1.0)]
 
 
 @dataclass(frozen=True, eq=False)
@@ -179,8 +187,12 @@ class CrossEntropy(NLL):
 
     def terms(self, output: Node, labels: Node) -> Terms:
         axis = class_axis(output.shape, labels.shape, self.axis)
-        last = output.inputs[0] if output.op is RESHAPE else output
-        if last.op is SOFTMAX:
+        last, hooked = output, False
+        while last.op in (RESHAPE, TAP):
+            last, hooked = last.inputs[0], hooked or last.op is TAP
+        if last.op is SOFTMAX and hooked:  # the gradient has to pass the probabilities
+            log_probabilities = ir.log(ir.maximum(output, _SMALLEST_PROBABILITY))
+        elif last.op is SOFTMAX:
             log_probabilities = ir.reshape(ir.log_softmax(last.inputs[0], last.attrs["axes"]), output.shape)
         else:
             log_probabilities = ir.log_softmax(output, [axis])

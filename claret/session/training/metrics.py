@@ -1,10 +1,15 @@
 """Metrics, computed on the host from each batch's output."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike
 
 from claret.errors import InputError
 from claret.geometry import Array
+from claret.session.options import check_whole
 from claret.session.training.labels import class_axis, same_but_for_ones
 
 
@@ -12,6 +17,7 @@ class Metric(ABC):
     """A mean over samples. Subclass it, with a `name`, for a metric of your own."""
 
     name: str
+    output: str | None = None  # of a model with several; by default the one that the loss is on
 
     @abstractmethod
     def measure(self, output: Array, labels: Array) -> tuple[float, int]:
@@ -28,6 +34,8 @@ class Accuracy(Metric):
     threshold: float | None = None
     axis: int | None = None
     name: str = "accuracy"
+    output: str | None = None
+    ignore_index: int = -100
 
     def measure(self, output: Array, labels: Array) -> tuple[float, int]:
         if self.threshold is not None or output.size == len(output):
@@ -37,4 +45,40 @@ class Accuracy(Metric):
             return float((answers == (labels.ravel() > 0.5)).sum()), labels.size
         axis = class_axis(output.shape, labels.shape, self.axis)
         truth = (labels.argmax(axis) if labels.shape == output.shape else labels).ravel()
-        return float((output.argmax(axis).ravel() == truth).sum()), int((truth >= 0).sum())
+        counted = (truth >= 0) & (truth != self.ignore_index)
+        return float(((output.argmax(axis).ravel() == truth) & counted).sum()), int(counted.sum())
+
+
+@dataclass
+class TopKAccuracy(Metric):
+    """The share of samples whose label is among the `k` highest scores. A tie goes to the lower index, as in argmax."""
+
+    k: int = 5
+    axis: int | None = None
+    name: str = ""
+    output: str | None = None
+
+    def __post_init__(self) -> None:
+        self.name = self.name or f"top{check_whole('k', self.k, 1)}_accuracy"
+
+    def measure(self, output: Array, labels: Array) -> tuple[float, int]:
+        axis = class_axis(output.shape, labels.shape, self.axis)
+        truth = (labels.argmax(axis) if labels.shape == output.shape else labels).reshape(-1, 1)
+        best = np.argsort(-np.moveaxis(output, axis, -1).reshape(len(truth), -1), kind="stable")[:, : self.k]
+        return float((best == truth).sum()), int((truth >= 0).sum())
+
+
+@dataclass
+class Custom(Metric):
+    """`function(output, labels)` gives a value for each sample, or one mean for the batch."""
+
+    function: Callable[[Array, Array], ArrayLike]
+    name: str = ""
+    output: str | None = None
+
+    def __post_init__(self) -> None:
+        self.name = self.name or getattr(self.function, "__name__", "metric").strip("<>")
+
+    def measure(self, output: Array, labels: Array) -> tuple[float, int]:
+        values = np.asarray(self.function(output, labels), float)
+        return (float(values.sum()), values.size) if values.ndim else (float(values) * len(output), len(output))

@@ -8,7 +8,7 @@ from dataclasses import KW_ONLY, dataclass
 from claret.errors import InputError
 from claret.runtime import ir
 from claret.runtime.ir import Node
-from claret.session.training.options import check_real
+from claret.session.options import check_real
 
 
 class Optimizer(ABC):
@@ -84,6 +84,7 @@ class Adam(Optimizer):
     _: KW_ONLY
     maximize: bool = False
     decoupled_weight_decay: bool = False
+    eps_before_correction: bool = False  # add eps to the root of the raw second moment, as MindSpore and Keras do
 
     def settings(self) -> dict[str, float]:
         numbers = {name: check_real(name, getattr(self, name)) for name in ("lr", "eps", "weight_decay")}
@@ -95,7 +96,8 @@ class Adam(Optimizer):
         return numbers | {"kept": 1 - self.lr * self.weight_decay}
 
     def structure(self) -> Hashable:
-        return type(self), *map(bool, (self.weight_decay, self.amsgrad, self.maximize, self.decoupled_weight_decay))
+        flags = self.weight_decay, self.amsgrad, self.maximize, self.decoupled_weight_decay, self.eps_before_correction
+        return type(self), *map(bool, flags)
 
     def moment_names(self) -> list[str]:
         return ["mean", "square", "peak"] if self.amsgrad else ["mean", "square"]
@@ -114,7 +116,9 @@ class Adam(Optimizer):
             new["peak"] = ir.maximum(moments["peak"], new["square"])
         # 1 - beta ** step, without the cancellation that float32 would suffer for a beta near 1.
         warmth = {name: -ir.expm1(step * settings[f"{name}_log_beta"]) for name in samples}
-        spread = ir.sqrt(new.get("peak", new["square"])) * (1 / ir.sqrt(warmth["square"])) + settings["eps"]
+        correction = 1 / ir.sqrt(warmth["square"])
+        eps = settings["eps"] * correction if self.eps_before_correction else settings["eps"]
+        spread = ir.sqrt(new.get("peak", new["square"])) * correction + eps
         return weight - new["mean"] / spread * (settings["lr"] / warmth["mean"]), new
 
 

@@ -11,16 +11,17 @@ from claret.runtime.model.weights import Role
 Patterns = Sequence[str] | str | None
 
 
-def select_trainable(model: Model, trainable: Patterns, frozen: Patterns) -> list[str]:
+def select_trainable(model: Model, trainable: Patterns, frozen: Patterns, adapters: Sequence[str] = ()) -> list[str]:
     """A wildcard picks among the parameters, so that "bn1.*" leaves that layer's statistics alone.
 
-    Settings and Constant nodes train only under a pattern that matches no parameter.
+    Settings and Constant nodes train only under a pattern that matches no parameter. Where there are LoRA adapters,
+    they train, and other weights only if named.
     """
     roles = {name: weight.role for name, weight in model.weights.items()}
     chosen = {name for name, role in roles.items() if role is Role.PARAMETER}
+    chosen = set(adapters) if adapters or trainable is not None else chosen
     if trainable is not None:
-        chosen = set()
-        for pattern, names in _matches("trainable", trainable, list(roles)).items():
+        for pattern, names in matches("trainable", trainable, list(roles)).items():
             others = [name for name in names if roles[name] is not Role.STATISTIC]
             if not others:
                 raise InputError(
@@ -30,7 +31,7 @@ def select_trainable(model: Model, trainable: Patterns, frozen: Patterns) -> lis
     elif not chosen:
         raise ModelError("the model has no floating-point weights to train")
     if frozen is not None:
-        chosen = chosen.difference(*_matches("frozen", frozen, list(roles)).values())
+        chosen = chosen.difference(*matches("frozen", frozen, list(roles)).values())
     if not chosen:
         raise InputError("no weight is left to train: check `trainable` and `frozen`")
     return [name for name in roles if name in chosen]
@@ -45,7 +46,9 @@ def warn_of_merged(model: Model, trainable: Container[str]) -> None:
         )
 
 
-def _matches(argument: str, patterns: Sequence[str] | str, names: list[str]) -> dict[str, list[str]]:
+def matches(
+    argument: str, patterns: Sequence[str] | str, names: list[str], kind: str = "weight"
+) -> dict[str, list[str]]:
     found = {}
     for pattern in [patterns] if isinstance(patterns, str) else patterns:
         if not isinstance(pattern, str):
@@ -53,5 +56,5 @@ def _matches(argument: str, patterns: Sequence[str] | str, names: list[str]) -> 
         # An exact name counts too, since names may hold brackets.
         found[pattern] = [name for name in names if name == pattern or fnmatch.fnmatchcase(name, pattern)]
         if not found[pattern]:
-            raise InputError(f"{argument} pattern {pattern!r} matches no weight; {suggest(pattern, names)}")
+            raise InputError(f"{argument} pattern {pattern!r} matches no {kind}; {suggest(pattern, names)}")
     return found

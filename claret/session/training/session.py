@@ -1,48 +1,61 @@
 """TrainSession: a Session that also learns."""
 
+import contextlib
 import functools
-import itertools
-from collections.abc import Container, Sequence
-from typing import Literal
+from collections.abc import Mapping, Sequence
+from typing import Any, Self, overload
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from claret.cl_kernels.codegen.launch import Family
-from claret.errors import InputError, ModelError, suggest, warn
-from claret.geometry import FLOAT32, FLOAT64, INT32, Array
-from claret.runtime import ir
-from claret.runtime.ir.evaluate import Probe
-from claret.runtime.lowering.context import Training
+from claret.errors import InputError, suggest
+from claret.geometry import Array
 from claret.runtime.lowering.support import may_have_gradient
-from claret.runtime.model.model import ModelSource, load
+from claret.runtime.model import files
+from claret.runtime.model.files import FilePath
+from claret.runtime.model.formats import safetensors_file
+from claret.runtime.model.model import Model, ModelSource, load
 from claret.runtime.model.training_form import for_training
 from claret.runtime.model.weights import Role
-from claret.runtime.passes import autodiff
-from claret.runtime.passes.placement import Pins
-from claret.session.arrays import Inputs, as_array, as_tensor, by_name, convert, prepare_inputs
+from claret.runtime.opencl import devices
+from claret.session.arrays import Inputs
+from claret.session.exporting import deliver
 from claret.session.inference import Session
-from claret.session.training import step_graph
-from claret.session.training.callbacks import Callback, Progress
-from claret.session.training.fit import BatchResult, Dataset, History, Means, batch_rows, run_epochs
+from claret.session.observing import Handle
+from claret.session.options import check_real, check_whole
+from claret.session.training import checkpoints
+from claret.session.training import lora as adapters
+from claret.session.training.callbacks import Callback, Progress, ProgressBar
+from claret.session.training.data import Batch, Reader, Source
+from claret.session.training.fit import Fit, Means
+from claret.session.training.history import History
+from claret.session.training.hooks import Hook
+from claret.session.training.learner import Learner
+from claret.session.training.lora import LoRA
 from claret.session.training.losses import CrossEntropy, Loss
 from claret.session.training.metrics import Metric
 from claret.session.training.optimizers import Adam, Optimizer
-from claret.session.training.options import check_whole
+from claret.session.training.scaling import LossScale
 from claret.session.training.selection import Patterns, select_trainable, warn_of_merged
-from claret.session.training.step_graph import LABELS, STEP
+from claret.session.training.team import Team
 
-Purpose = Literal["step", "gradients", "evaluate"]
+Labels = ArrayLike | Mapping[str, ArrayLike] | None  # a dict by output for a WeightedSum; None for a ModelOutput
 
 
 class TrainSession(Session):
     """Fine-tunes a model. `run`, `evaluate` and `export` see the network in evaluation mode.
 
     The defaults are `CrossEntropy()` and `Adam()`. `trainable` and `frozen` are glob patterns over weight names.
-    `seed` fixes Dropout's masks and the shuffling in `fit`. Weights that the exporter merged because they were equal
-    train as one, with a warning; `separate_merged=True` gives each its own copy, and False only ends the warning.
-    The other arguments are those of `Session`.
+    `accumulate=n` updates on every nth step, with the mean of the n gradients. `seed` fixes Dropout's masks and the
+    shuffling in `fit`. `comm` is an mpi4py communicator for data-parallel training.
+
+    `clip_norm` bounds the global norm of each update's gradients. With `lora`, adapters train instead of the weights.
+    `precision="mixed"` stores activations as float16, under a `loss_scale` that is "dynamic" or a number. Weights that
+    the exporter merged because they were equal train as one, with a warning; `separate_merged=True` gives each its own
+    copy, and False only ends the warning. Other keywords are those of `Session`.
     """
+
+    _PRECISIONS = ("float32", "mixed")
 
     def __init__(
         self,
@@ -51,39 +64,71 @@ class TrainSession(Session):
         optimizer: Optimizer | None = None,
         trainable: Patterns = None,
         frozen: Patterns = None,
-        *,
+        accumulate: int = 1,
         seed: int = 0,
+        comm: Any = None,
+        *,
+        clip_norm: float | None = None,
+        lora: LoRA | None = None,
+        loss_scale: float | str = "dynamic",
         separate_merged: bool | None = None,
-        device: str | None = None,
-        kernels: Family | None = None,
-        fallback: bool = True,
-        precision: str = "float32",
-        pin: Pins | None = None,
+        **options: Any,
     ) -> None:
-        self._loss = CrossEntropy() if loss is None else loss
-        self._optimizer = Adam() if optimizer is None else optimizer
-        if not isinstance(self._loss, Loss):
-            raise InputError(f"loss must be an object from claret.losses, such as CrossEntropy(), but is {loss!r}")
-        if not isinstance(self._optimizer, Optimizer):
-            raise InputError(f"optimizer must be an object from claret.optim, such as Adam(), but is {optimizer!r}")
-        prepared = for_training(load(model), bool(separate_merged))
-        outputs = {spec.name: spec for spec in prepared.outputs}
-        self._output = self._loss.output or next(iter(outputs))
-        if self._output not in outputs:
-            raise InputError(f"the model has no output {self._output!r}; {suggest(self._output, outputs)}")
-        self._label_dtype = FLOAT64 if outputs[self._output].dtype == FLOAT64 else FLOAT32
-        self._trainable = dict.fromkeys(select_trainable(prepared, trainable, frozen))
-        self._random = np.random.default_rng(check_whole("seed", seed, 0))
-        self._dropout_key = int(self._random.integers(2**31))
-        self._settings: dict[str, float] = {}
-        self._unreached: set[str] = set()
-        super().__init__(prepared, device, kernels, fallback, precision, pin=pin)
-        self._engine.store.assign({STEP: np.zeros((), INT32)})
-        if separate_merged is None:
-            warn_of_merged(self.model, self._trainable)
-        reached = may_have_gradient(self.model, self._output)
-        if not reached.isdisjoint(self._trainable):  # else the first step is an error
-            self._warn_of_unreached(reached)
+        self._team = None if comm is None else Team(comm)
+        with self._together():
+            self._loss, optimizer = CrossEntropy() if loss is None else loss, Adam() if optimizer is None else optimizer
+            if not isinstance(self._loss, Loss):
+                raise InputError(f"loss must be an object from claret.losses, such as CrossEntropy(), but is {loss!r}")
+            if not isinstance(optimizer, Optimizer):
+                raise InputError(f"optimizer must be an object from claret.optim, such as Adam(), but is {optimizer!r}")
+            seed = check_whole("seed", seed, 0)
+            self._random = np.random.default_rng(self._team.broadcast(seed) if self._team else seed)
+            dropout_key = int(self._random.integers(2**31))
+            prepared = for_training(load(model), bool(separate_merged))
+            prepared = prepared if lora is None else adapters.adapt(prepared, lora, self._random)
+            parts, self._adapters = _parts_by_output(self._loss, prepared), adapters.adapter_names(prepared)
+            self._constants_as_weights = chosen = dict.fromkeys(
+                select_trainable(prepared, trainable, frozen, self._adapters)
+            )
+            scale, accumulate = LossScale.of(loss_scale), check_whole("accumulate", accumulate, 1)
+            if self._team and not options.get("group"):
+                options["device"] = devices.for_local_rank(
+                    devices.resolve(options.get("device")), self._team.local_rank
+                )
+            super().__init__(prepared, **options)
+
+            with self._using():
+                self._learner = Learner(
+                    self,
+                    parts,
+                    optimizer,
+                    list(chosen),
+                    accumulate,
+                    scale if self.precision == "mixed" else None,
+                    self._team,
+                )
+            self._learner.dropout_key, self.clip_norm = dropout_key, clip_norm
+            self._reader = Reader(self._model, [name for name, (part, _) in parts.items() if part.needs_labels])
+            self._first_output = next(iter(parts))
+            self._fit: Fit | None = None
+            self._saved_position: dict[str, Any] | None = None
+            if self._team:
+                self._team.broadcast_arrays(weights := self.weights())
+                self.update_weights(weights)
+            if separate_merged is None and self._writes_files:
+                warn_of_merged(self._model, chosen)
+            reached = set[str]().union(*(may_have_gradient(self._model, name) for name in parts))
+            if not reached.isdisjoint(chosen):  # else the first step is an error
+                self._learner.warn_of_unreached(reached)
+
+    @classmethod
+    def load(cls, source: ModelSource, device: str | None = None, **options: Any) -> Self:
+        """Go on from a file that `save` wrote, or from a MindSpore Lite training file.
+
+        Keywords override what the file says. For the latter kind, `loss_names` are the parts of names that mark its
+        loss nodes.
+        """
+        return checkpoints.restore(cls, source, options | {"device": device})
 
     @property
     def loss(self) -> Loss:
@@ -92,126 +137,228 @@ class TrainSession(Session):
     @property
     def optimizer(self) -> Optimizer:
         """Its settings, such as `lr`, may be changed between steps."""
-        return self._optimizer
+        return self._learner.optimizer
 
     @property
     def trainable(self) -> list[str]:
         """The names of the weights that train."""
-        return list(self._trainable)
+        return list(self._constants_as_weights)
 
-    def step(self, inputs: Inputs, labels: ArrayLike) -> float:
+    @property
+    def clip_norm(self) -> float | None:
+        return self._learner.clip_norm
+
+    @clip_norm.setter
+    def clip_norm(self, value: float | None) -> None:
+        self._learner.clip_norm = None if value is None else check_real("clip_norm", value)
+
+    @property
+    def loss_scale(self) -> float:
+        return self._learner.scale.value if self._learner.scale else 1.0
+
+    @property
+    def skipped_steps(self) -> int:
+        """How many steps in mixed precision have overflowed, and so changed nothing."""
+        return self._learner.scale.skipped if self._learner.scale else 0
+
+    def step(self, inputs: Inputs, labels: Labels = None) -> float:
         """Forward, backward and update. Returns the loss before the update. After an error, nothing has changed."""
-        return float(self._run_labelled("step", inputs, labels)["loss"])
+        with self._together():
+            return self._learner.step(self._batch(inputs, labels)).loss
 
-    def gradients(self, inputs: Inputs, labels: ArrayLike) -> dict[str, Array]:
-        """The gradients that `step` would apply, by weight name. Changes no state."""
-        return self._run_labelled("gradients", inputs, labels)
+    def gradients(self, inputs: Inputs, labels: Labels = None) -> dict[str, Array]:
+        """The gradients that `step` would find, by weight name, before any clipping. Changes no state."""
+        return self._learner.gradients(self._batch(inputs, labels))
+
+    def input_gradients(self, inputs: Inputs, labels: Labels = None) -> dict[str, Array]:
+        """The same for the model's floating-point inputs."""
+        floats = [
+            spec
+            for spec in self._model.inputs
+            if "float" in spec.dtype.name and spec.kind == "tensor" and not spec.optional
+        ]
+        if not floats:
+            raise InputError("the model has no floating-point input; register a hook on the tensor that you are after")
+        return self._learner.gradients(self._batch(inputs, labels), tuple(spec.name for spec in floats))
+
+    def apply_gradients(self, gradients: Mapping[str, ArrayLike]) -> None:
+        """One update of the weights that are named. Over MPI, each rank passes its own, and their mean is applied."""
+        with self._together(), self._using() as engine:
+            values = self._weights.checked(gradients)
+            for name, x in values.items():
+                if name not in self._constants_as_weights:
+                    raise InputError(f"there is a gradient for {name!r}, which is not trainable")
+                if x.shape != (shape := engine.store.slots[name].shape):
+                    raise InputError(
+                        f"the gradient of {name!r} must have the shape {list(shape)}, but has {list(x.shape)}"
+                    )
+            values = {name: values[name] for name in self.trainable if name in values}
+            if values:
+                self._learner.apply(
+                    "update", self._team.weighted_sums(values, 1 / self._team.size) if self._team else values, {}
+                )
+
+    def register_hook(self, name: str, fn: Hook) -> Handle:
+        """Call `fn` with the gradient of a weight, an input or any named tensor. It returns a replacement, or None."""
+        roles = self._model.weights
+        known = [name for name in self._weights.names if roles[name].role is not Role.STATISTIC]
+        known += [spec.name for spec in self._model.inputs if "float" in spec.dtype.name]
+        known += [name for op in self._model.structure.main.walk() for name in op.outputs if name]
+        if name not in known:
+            raise InputError(f"the model has no tensor {name!r} with a gradient; {suggest(str(name), known)}")
+        if not callable(fn):
+            raise InputError(f"a hook must be a function, but is {fn!r}")
+        return self._learner.hooks.add(name, fn)
 
     def evaluate(
-        self, inputs: Inputs, labels: ArrayLike, metrics: Sequence[Metric] = (), batch_size: int = 32
+        self, inputs: Any, labels: Labels = None, metrics: Sequence[Metric] = (), batch_size: int = 32
     ) -> dict[str, float]:
-        """The loss and each metric over a data set."""
-        data, means = self._dataset(inputs, labels), Means(metrics)
-        for rows in batch_rows(np.arange(len(data)), check_whole("batch_size", batch_size, 1)):
-            batch = data.take(rows)
-            means.add(self._run_batch("evaluate", bool(metrics), batch), batch.labels)
-        return means.values()
+        """The loss and each metric over a data set, which is given as for `fit`."""
+        return self._evaluate(
+            Source(self._reader, inputs, labels, check_whole("batch_size", batch_size, 1)), metrics, None
+        )
 
     def fit(
         self,
-        inputs: Inputs,
-        labels: ArrayLike,
+        inputs: Any,
+        labels: Labels = None,
         epochs: int = 3,
         batch_size: int = 32,
-        validation: tuple[Inputs, ArrayLike] | None = None,
+        validation: Any = None,
         metrics: Sequence[Metric] = (),
         callbacks: Sequence[Callback] = (),
         shuffle: bool = True,
+        *,
+        progress: bool = False,
+        resume: bool = True,
+        shard: bool = True,
     ) -> History:
-        """Train on every sample `epochs` times. `validation`, a pair of inputs and labels, is evaluated after each."""
-        data, batch_size = self._dataset(inputs, labels), check_whole("batch_size", batch_size, 1)
-        if strangers := [callback for callback in callbacks if not isinstance(callback, Callback)]:
-            raise InputError(f"callbacks must derive from claret.callbacks.Callback, but one is {strangers[0]!r}")
-        if validation is not None:
-            if not isinstance(validation, tuple | list) or len(validation) != 2:
-                raise InputError(f"validation must be a pair (inputs, labels), but is {type(validation).__name__}")
-            held_out = self._dataset(*validation).take(np.arange(1))  # so that a mistake shows now, not in an hour
-            prepare_inputs(self.model, held_out.inputs)
+        """Train on every sample `epochs` times.
 
-        # BatchNorm cannot train on one sample, so a lone last one joins the batch before it.
-        lone_sample_ok = all(weight.role is not Role.STATISTIC for weight in self._weights.values())
-        cut = functools.partial(batch_rows, batch_size=batch_size, lone_sample_ok=lone_sample_ok)
-        arrange = self._random.permutation if shuffle else np.arange
-        return run_epochs(
-            functools.partial(self._run_batch, "step", bool(metrics)),
-            data,
-            (cut(arrange(len(data))) for _ in itertools.count()),
-            Progress(check_whole("epochs", epochs, 0), len(cut(np.arange(len(data))))),
-            metrics,
-            callbacks,
-            lambda: {} if validation is None else self.evaluate(*validation, metrics, batch_size),
+        The data is arrays with `labels`, a `Samples`, or an iterable of batches. `validation`, a pair of inputs and
+        labels or one of the other two, is evaluated after each epoch. `progress` shows a bar. A session from `load`
+        goes on with the run that it was saved in, unless `resume` is False. Over MPI each batch is divided among the
+        ranks, unless `shard` is False.
+        """
+        with self._together():
+            batch_size, team = check_whole("batch_size", batch_size, 1), self._team
+            share = (team.rank, team.size) if team and shard else (0, 1)
+            # BatchNorm cannot train on one sample.
+            has_statistics = any(weight.role is Role.STATISTIC for weight in self._model.weights.values())
+            source = Source(self._reader, inputs, labels, batch_size, share, 2 * share[1] if has_statistics else 1)
+            held_out = None if validation is None else Source(self._reader, *_pair(validation), batch_size, share)
+            if check_whole("epochs", epochs, 0) > 1 and not (source.lasts and (held_out is None or held_out.lasts)):
+                raise InputError(
+                    "an iterator can be read for only one epoch; pass a list, or an object that can be iterated again"
+                )
+            if strangers := [callback for callback in callbacks if not isinstance(callback, Callback)]:
+                raise InputError(f"callbacks must derive from claret.callbacks.Callback, but one is {strangers[0]!r}")
+            if held_out and (first := held_out.first()) is not None:  # so that a mistake shows now, not in an hour
+                self._learner._arrays(first)
+
+            watched = self._outputs_for(metrics)
+            state = Progress(self, epochs, source.steps, is_chief=self._writes_files)
+            listeners = [*callbacks, ProgressBar()] if progress else callbacks
+            run = Fit(source, state, Means(metrics, watched), listeners, self._random if shuffle else None, team)
+            if resume and self._saved_position:
+                run.restore(self._saved_position)
+            self._fit, self._saved_position = run, None
+            return run.run(
+                lambda batch, batches: self._learner.step(batch, watched, batches),
+                functools.partial(self._evaluate, held_out, metrics, team) if held_out else dict,
+            )
+
+    @overload
+    def save(self, path: None = None) -> bytes: ...
+
+    @overload
+    def save(self, path: FilePath) -> None: ...
+
+    def save(self, path: FilePath | None = None) -> bytes | None:
+        """The model with all that training needs to go on, as a .claret file or, with no path, its bytes."""
+        if path is not None and files.format_for(path, None, ("claret",)) and not self._writes_files:
+            return None
+        model = checkpoints.capture(self)
+        if path is None:
+            return model.to_bytes("claret")
+        model.save(path)
+        return None
+
+    def adapter(self, merged: bool = False) -> dict[str, Array]:
+        """The LoRA weights. With `merged`: the base weights that they change, for a session on the base model."""
+        if not self._adapters:
+            raise InputError("the session has no adapters; open it with `lora=`")
+        model, values = self._snapshot()
+        own = {name: values[name] for name in self.trainable}
+        return (
+            {name: x for name, x in own.items() if name not in self._adapters} | adapters.merge(model, values)[1]
+            if merged
+            else own
         )
 
-    def _is_weight(self, name: str) -> bool:
-        return name in self._trainable or super()._is_weight(name)
+    def save_adapter(self, path: FilePath) -> None:
+        """The weights that train beside a frozen base, as safetensors, which `update_weights` takes back."""
+        if self._writes_files:
+            deliver(safetensors_file.to_bytes(self.adapter()), path)
 
-    def _dataset(self, inputs: Inputs, labels: ArrayLike) -> Dataset:
-        return Dataset(
-            {spec.name: as_tensor(spec, x) for spec, x in by_name(self.model, inputs).items() if x is not None},
-            as_array(labels, "labels"),
-        )
+    def close(self) -> None:
+        super().close()
+        if self._team:
+            self._team.leave()
 
-    def _run_batch(self, purpose: Purpose, with_output: bool, batch: Dataset) -> BatchResult:
-        results = self._run_labelled(purpose, batch.inputs, batch.labels, with_output)
-        return BatchResult(float(results["loss"]), float(results["weight"]), results.get("output"))
+    @property
+    def _writes_files(self) -> bool:
+        return not (self._team and self._team.rank)
 
-    def _run_labelled(
-        self, purpose: Purpose, inputs: Inputs, labels: ArrayLike, with_output: bool = False
-    ) -> dict[str, Array]:
-        arrays, targets = prepare_inputs(self.model, inputs), as_array(labels, "labels")
-        if not targets.size:
-            raise InputError(f"a batch must hold at least one label, but labels have the shape {list(targets.shape)}")
-        arrays[LABELS] = convert(targets, INT32 if targets.dtype.kind in "biu" else self._label_dtype, "labels")
-        with self._using() as engine:
-            if (settings := self._optimizer.settings()) != self._settings:
-                values = np.array(list(settings.values()))
-                engine.store.assign({step_graph.settings_name(t): values.astype(t) for t in (FLOAT32, FLOAT64)})
-                self._settings = settings
-            trace = functools.partial(self._trace_labelled, purpose, with_output, arrays)
-            return self._replay((purpose, with_output, self._optimizer.structure()), trace, arrays)
+    def _together(self) -> contextlib.AbstractContextManager[None]:
+        return self._team.together() if self._team else contextlib.nullcontext()
 
-    def _trace_labelled(self, purpose: Purpose, with_output: bool, arrays: dict[str, Array], probe: Probe) -> ir.Graph:
-        key = ir.mix(step_graph.step_counter(), self._dropout_key)
-        training = None if purpose == "evaluate" else Training(frozenset(self._trainable), key)
-        context, weights, outputs = self._trace(probe, arrays, training)
-        if not isinstance(output := outputs[self._output], ir.Node):
-            raise ModelError(f"the output {self._output!r} is not a tensor; name another with the loss's `output=`")
-        objective = step_graph.objective(self._loss, self._output, output, arrays[LABELS])
-        checks = (*context.checks, *objective.checks)
-        results = {"loss": objective.value, "weight": objective.weight}
-        if with_output:
-            results["output"] = output
-        if purpose == "evaluate":
-            return ir.Graph(results, checks)
+    def _batch(self, inputs: Inputs, labels: Labels) -> Batch:
+        return Batch(inputs, self._reader.labels(labels))
 
-        gradients = self._differentiate(objective.value, weights)
-        if purpose == "gradients":
-            return ir.Graph(gradients, checks, volatile=frozenset([STEP, *self._trainable]))
-        checks += tuple(step_graph.finite_checks(objective.value, gradients, context.updates))
-        learning = step_graph.optimizer_updates(self._optimizer, weights, gradients, self._engine.store)
-        updates = (*context.updates, *learning)
-        return ir.Graph(results, checks, updates, frozenset(itertools.chain(*updates)))
+    def _for_export(self) -> tuple[Model, dict[str, Array]]:
+        model, values = self._snapshot()
+        if not self._adapters:
+            return model, values
+        model, merged = adapters.merge(model, values)
+        return model, values | merged
 
-    def _differentiate(self, loss: ir.Node, weights: dict[str, ir.Node]) -> dict[str, ir.Node]:
-        found = autodiff.gradients(loss, [weights[name] for name in self._trainable])
-        gradients = {name: gradient for name, gradient in zip(self._trainable, found, strict=True) if gradient}
-        if not gradients:
-            raise ModelError(f"no trainable weight affects the output {self._output!r} in a way that has a gradient")
-        self._warn_of_unreached(gradients)
-        return gradients
+    def _reshape(self, model: Model, values: Mapping[str, Array], reshaped: list[str]) -> None:
+        super()._reshape(model, values, reshaped)
+        self._learner.forget_moments(reshaped)
 
-    def _warn_of_unreached(self, reached: Container[str]) -> None:
-        """The graph shows most of these. A trace adds those in an untaken branch or behind a flat function."""
-        if unreached := [name for name in self._trainable if name not in reached and name not in self._unreached]:
-            self._unreached.update(unreached)
-            warn(f"no gradient reaches these weights, so they will not change: {unreached}")
+    def _outputs_for(self, metrics: Sequence[Metric]) -> tuple[str, ...]:
+        names, outputs = ["loss"], [spec.name for spec in self._model.outputs]
+        for metric in metrics:
+            if not isinstance(metric, Metric) or metric.name in names:
+                raise InputError(f"metrics must be claret.metrics objects with distinct names, but one is {metric!r}")
+            if metric.output not in (None, *outputs):
+                raise InputError(f"the model has no output {metric.output!r}; {suggest(str(metric.output), outputs)}")
+            names.append(metric.name)
+        return tuple(metric.output or self._first_output for metric in metrics)
+
+    def _evaluate(self, source: Source, metrics: Sequence[Metric], team: Team | None) -> dict[str, float]:
+        means = Means(metrics, watched := self._outputs_for(metrics))
+        for batch in source.epoch():
+            if batch is not None:
+                means.sums += means.measure(self._learner.evaluate(batch, watched), batch)
+        means.sums = team.total(means.sums) if team else means.sums
+        return means.values()
+
+
+def _parts_by_output(loss: Loss, model: Model) -> dict[str, tuple[Loss, float]]:
+    outputs = [spec.name for spec in model.outputs]
+    parts = {part.output or outputs[0]: (part, factor) for part, factor in loss.parts()}
+    if strays := [name for name in parts if name not in outputs]:
+        raise InputError(f"the model has no output {strays[0]!r}; {suggest(strays[0], outputs)}")
+    return parts
+
+
+def _pair(validation: Any) -> tuple[Any, Any]:
+    """A list may be a pair or two batches. Only in the first is the second item labels."""
+    is_pair = isinstance(validation, tuple | list) and len(validation) == 2 and not isinstance(validation[0], tuple)
+    if is_pair and not (isinstance(validation[0], Mapping) and "labels" in validation[0]):
+        return validation[0], validation[1]
+    if hasattr(validation, "__array__"):
+        raise InputError("validation must be a pair (inputs, labels) or an iterable of batches, but is one array")
+    return validation, None

@@ -8,6 +8,7 @@
 // With B_PACKED, b already lies in panels. Otherwise the work-item packs each block itself.
 
 #define PANEL (TILE_VECTORS * W)
+#define LOAD_B WIDE(JOIN(JOIN(load_, B_TYPE), _))
 #define EACH_VECTOR UNROLL for (int v = 0; v < TILE_VECTORS; v++)
 #define EACH_ROW UNROLL for (int r = 0; r < TILE_ROWS; r++)
 
@@ -21,7 +22,7 @@ KERNEL {
     const idx col_first = panel * PANEL, cols = LEAST(col_count - col_first, PANEL);
     const idx row_first = row_at * row_block, row_end = LEAST(row_first + row_block, row_count);
     const idx k_first = LEAST(part * part_depth, depth), k_end = LEAST(k_first + part_depth, depth);
-    __global const float *a = A + A_BATCH(batch);
+    __global const A_TYPE *a = A + A_BATCH(batch);
     FLOATS carried[MAX_ROWS][TILE_VECTORS];  // the sums over earlier blocks of k
 
     idx k0 = k_first;
@@ -32,16 +33,16 @@ KERNEL {
             (__global const FLOATS *)B + ((batch * BLOCKS(col_count, PANEL) + panel) * depth + k0) * TILE_VECTORS;
 #else
         FLOATS block[MAX_DEPTH * TILE_VECTORS];
-        __global const float *b = B + B_BATCH(batch) + col_first * B_COL_STRIDE;
+        __global const B_TYPE *b = B + B_BATCH(batch) + col_first * B_COL_STRIDE;
 #if B_TRANSPOSED
         // b is contiguous along k, in runs of b_run: turn W x W squares in registers.
         NO_UNROLL for (int v = 0; v < TILE_VECTORS; v++) {
             for (idx k = 0, count; k < steps; k += count) {
                 count = LEAST(LEAST(steps - k, W), b_run - (k0 + k - QUOTIENT(k0 + k, b_run) * b_run));
-                __global const float *corner = b + B_DEPTH(k0 + k);
+                __global const B_TYPE *corner = b + B_DEPTH(k0 + k);
                 FLOATS square[W];
                 UNROLL for (int i = 0; i < W; i++)
-                    square[i] = WIDE(load_float_)(corner + LEAST(v * W + i, cols - 1) * B_COL_STRIDE, 1, count);
+                    square[i] = LOAD_B(corner + LEAST(v * W + i, cols - 1) * B_COL_STRIDE, 1, count);
                 WIDE(transpose_)(square);
                 // Rows past `count` are overwritten by the next square, or lie in the block's slack.
                 UNROLL for (int i = 0; i < W; i++) block[(k + i) * TILE_VECTORS + v] = square[i];
@@ -49,15 +50,15 @@ KERNEL {
         }
 #else
         NO_UNROLL for (idx k = 0; k < steps; k++) {
-            __global const float *line = b + B_DEPTH(k0 + k);
+            __global const B_TYPE *line = b + B_DEPTH(k0 + k);
             EACH_VECTOR block[k * TILE_VECTORS + v] = v * W < cols
-                ? WIDE(load_float_)(line + v * W * B_COL_STRIDE, B_COL_STRIDE, LEAST(cols - v * W, W))
+                ? LOAD_B(line + v * W * B_COL_STRIDE, B_COL_STRIDE, LEAST(cols - v * W, W))
                 : (FLOATS)0;
         }
 #endif
 #endif
         NO_UNROLL for (idx top = row_first; top < row_end; top += TILE_ROWS) {
-            __global const float *rows[TILE_ROWS];
+            __global const A_TYPE *rows[TILE_ROWS];
             FLOATS sums[TILE_ROWS][TILE_VECTORS];
             EACH_ROW {
                 rows[r] = a + A_ROW(LEAST(top + r, row_end - 1));  // a short tile repeats its last row
@@ -75,14 +76,19 @@ KERNEL {
                 FLOATS line[TILE_VECTORS];
                 EACH_VECTOR line[v] = block[k * TILE_VECTORS + v];
                 EACH_ROW {
-                    const float factor = rows[r][at];
+                    const float factor = JOIN(JOIN(load_, A_TYPE), _1)(rows[r] + at);
                     EACH_VECTOR sums[r][v] += factor * line[v];
                     EACH_VECTOR KEEP_IN_ORDER(sums[r][v]);
                 }
             }
 
             const idx kept = depth > depth_block ? top - row_first : 0;
+#if WHOLE  // a block's sums are exact in float32, and are carried as the bits of integers
+            EACH_ROW EACH_VECTOR
+                sums[r][v] = AS_FLOAT(CAST(WIDE(int), sums[r][v]) + (k0 > k_first ? AS_INT(carried[kept + r][v]) : (INTS)0));
+#else
             if (k0 > k_first) EACH_ROW EACH_VECTOR sums[r][v] += carried[kept + r][v];
+#endif
             EACH_ROW EACH_VECTOR carried[kept + r][v] = sums[r][v];
             if (k0 + steps < k_end) continue;
 
@@ -92,7 +98,11 @@ KERNEL {
                 NO_UNROLL for (idx v = 0; v * W < cols; v++) {
                     const idx col = col_first + v * W;
                     const int lanes = LEAST(cols - v * W, W);
+#if WHOLE
+                    const ANCHOR anchor = CAST(ANCHOR, AS_INT(carried[kept + row - top][v]));
+#else
                     const FLOATS anchor = carried[kept + row - top][v];
+#endif
                     EPILOGUE
                 }
             }

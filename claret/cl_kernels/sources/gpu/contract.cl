@@ -66,6 +66,10 @@ KERNEL {
 
     float4 sums[SUMS], A_held[SHARE(A)], B_held[SHARE(B)];
     UNROLL for (int s = 0; s < SUMS; s++) sums[s] = 0;
+#if WHOLE  // a round's sums are exact in float32, and then join these
+    int4 totals[SUMS];
+    UNROLL for (int s = 0; s < SUMS; s++) totals[s] = 0;
+#endif
     // Each round fetches the steps from k0 on, multiplies those before, and then stages what it fetched.
     for (idx k0 = k_first; k0 < k_end + TILE_DEPTH; k0 += TILE_DEPTH) {
         FETCH(A)
@@ -84,11 +88,18 @@ KERNEL {
                 }
             }
         }
+#if WHOLE
+        UNROLL for (int s = 0; s < SUMS; s++) totals[s] += convert_int4(sums[s]), sums[s] = 0;
+#endif
         barrier(CLK_LOCAL_MEM_FENCE);
         STAGE(A)
         STAGE(B)
         barrier(CLK_LOCAL_MEM_FENCE);
     }
+
+#if WHOLE
+    UNROLL for (int s = 0; s < SUMS; s++) sums[s] = as_float4(totals[s]);
+#endif
 
     // The sums pass through one register, so that the epilogue is compiled once and no array is indexed at run time.
     NO_UNROLL for (int s = 0; s < SUMS; s++) {
@@ -100,7 +111,7 @@ KERNEL {
         if (row >= row_count) continue;
         SPLIT_ROW
         NO_UNROLL for (idx col = col_first; col < LEAST(col_first + 4, col_count); col++) {
-            const float anchor = values.x;
+            const ANCHOR anchor = WHOLE ? (ANCHOR)as_int(values.x) : (ANCHOR)values.x;
             values = values.yzwx;
             EPILOGUE
         }

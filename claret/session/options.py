@@ -1,7 +1,8 @@
-"""Checks on the numbers that configure training."""
+"""Checks on the values of options."""
 
 import math
 import numbers
+from collections.abc import Collection
 
 from claret.errors import InputError
 
@@ -18,3 +19,9 @@ def check_whole(name: str, value: object, least: int) -> int:
     if isinstance(value, numbers.Integral) and int(value) >= least:
         return int(value)
     raise InputError(f"{name} must be a whole number of at least {least}, but is {value!r}")
+
+
+def check_choice(name: str, value: str, choices: Collection[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise InputError(f"{name} must be {' or '.join(map(repr, choices))}, but is {value!r}")
+    return value

@@ -1,0 +1,40 @@
+"""Bounds that make a runaway model a quick refusal. Assign to one, or set CLARET_ and its name in capitals."""
+
+import contextlib
+import os
+import sys
+from pathlib import Path
+
+from claret.errors import InputError
+
+
+def _memory() -> int:
+    """What the machine, the container and the process's own limit allow."""
+    sizes = [2**40]
+    with contextlib.suppress(AttributeError, ValueError, OSError):
+        sizes.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+    with contextlib.suppress(ValueError, OSError):
+        sizes.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    if sys.platform != "win32":
+        import resource
+
+        sizes.append(resource.getrlimit(resource.RLIMIT_AS)[0])
+    return min(size for size in sizes if size > 0)
+
+
+def _setting(name: str, default: int) -> int:
+    text = os.environ.get(f"CLARET_{name.upper()}", str(default))
+    if not text.isdecimal():
+        raise InputError(f"CLARET_{name.upper()} must be a whole number, but is {text!r}")
+    return int(text)
+
+
+max_tensor_bytes = _setting("max_tensor_bytes", _memory())
+max_nodes = _setting("max_nodes", 500_000)  # with functions inlined and loops unrolled
+max_nesting = _setting("max_nesting", 32)  # of subgraphs and function calls
+max_loop_trips = _setting("max_loop_trips", 10_000)
+
+
+def exceeded(name: str, what: str) -> str:
+    """The message for a refusal."""
+    return f"{what}, past the limit of {globals()[name]:,}; raise claret.limits.{name} or CLARET_{name.upper()}"

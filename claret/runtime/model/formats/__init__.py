@@ -1,0 +1,1 @@
+"""Each file format, read into and written from a skeleton with its payloads."""

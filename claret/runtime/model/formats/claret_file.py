@@ -1,0 +1,161 @@
+"""The .claret file: a header, a FlatBuffer of metadata, and aligned blobs that are used where they are mapped.
+
+FlatBuffers has no verifier in Python, so a checksum vouches for the metadata before any of it is read. Each blob has
+one too, which is checked at its first use so that opening a file does not read its weights.
+"""
+
+import functools
+import json
+import struct
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, BinaryIO
+
+import flatbuffers
+import numpy as np
+import onnx
+import xxhash
+from google.protobuf.message import DecodeError
+from onnx import helper
+
+from claret.errors import ModelError
+from claret.geometry import Array, ceil_div
+from claret.runtime.model import payloads as stores
+from claret.runtime.model.files import Contents
+from claret.runtime.model.formats.claret_graph import Decoder, Encoder, each, schema, table_of
+from claret.runtime.model.payloads import Payloads
+
+MAGIC = b"\x89CLARET\n"
+VERSION = 1
+
+_HEADER = struct.Struct("<8sQQQ")  # the magic, the version, the size of the metadata and that of the file
+_CHECKSUM_BYTES = 16
+_METADATA_AT = _HEADER.size + _CHECKSUM_BYTES
+_ALIGNMENT = 64
+_SECTIONS = ("loss", "optimizer", "options", "progress")
+# What a file with a right checksum and wrong contents can raise.
+_MALFORMED = (struct.error, DecodeError, LookupError, ValueError, TypeError, AttributeError, RecursionError)
+
+
+@dataclass(frozen=True)
+class TrainingState:
+    """See the table Training in claret.fbs."""
+
+    loss: dict[str, Any]
+    optimizer: dict[str, Any]
+    options: dict[str, Any]
+    progress: dict[str, Any]
+    tensors: Mapping[str, Array]
+
+
+@dataclass(frozen=True)
+class Extras:
+    training: TrainingState | None = None
+    programs: Mapping[str, Mapping[tuple[str, ...], Any]] = field(default_factory=dict)  # by device and kernel keys
+
+
+class _Lazy(Mapping[Any, Array]):
+    """Arrays that are made, and so checked, at their first use."""
+
+    def __init__(self, makers: Mapping[Any, Any]) -> None:
+        self._makers, self._made = makers, dict[Any, Array]()
+
+    def __getitem__(self, key: Any) -> Array:
+        if key not in self._made:
+            self._made[key] = self._makers[key]()
+        return self._made[key]
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._makers
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._makers)
+
+    def __len__(self) -> int:
+        return len(self._makers)
+
+
+def write(file: BinaryIO, skeleton: onnx.ModelProto, payloads: Payloads, extras: Extras) -> None:
+    encoder, blobs = Encoder(), stores.used_by(skeleton, payloads)
+    root = encoder.model(skeleton)
+    if state := extras.training:
+        root.training = table_of(
+            "Training", tensors=[], **{name: json.dumps(getattr(state, name)) for name in _SECTIONS}
+        )
+        for name, array in state.tensors.items():
+            tensor = onnx.TensorProto(name=name, data_type=helper.np_dtype_to_tensor_dtype(array.dtype))
+            stores.overwrite(tensor, array, blobs)
+            root.training.tensors.append(encoder.tensor(tensor))
+    root.programs = []
+    for device, binaries in extras.programs.items():
+        for kernels, binary in binaries.items():
+            raw = np.frombuffer(binary, np.uint8)
+            blobs[key := stores.content_key(raw)] = raw
+            root.programs.append(table_of("Program", device=device, kernels=list(kernels), blob=encoder.blob(key)))
+    root.blobs, end = [], 0
+    for key in encoder.blobs:
+        root.blobs.append(table_of("Blob", checksum=key, offset=end, size=blobs[key].size))
+        end += _aligned(blobs[key].size)
+
+    builder = flatbuffers.Builder()
+    builder.Finish(root.Pack(builder), file_identifier=b"CLRT")
+    metadata = bytes(builder.Output())
+    header = _HEADER.pack(MAGIC, VERSION, len(metadata), _aligned(_METADATA_AT + len(metadata)) + end)
+    head = memoryview(header + xxhash.xxh3_128_digest(header + metadata) + metadata)
+    for part in head, *(blobs[key].data for key in encoder.blobs):
+        file.write(part)
+        file.write(bytes(-len(part) % _ALIGNMENT))
+
+
+def read(contents: Contents, name: str) -> tuple[onnx.ModelProto, Payloads, Extras]:
+    metadata = _checked_metadata(contents, name)
+    start = _aligned(_METADATA_AT + len(metadata))
+
+    def blob(key: str, offset: int, size: int) -> Array:
+        raw = np.frombuffer(contents, np.uint8)[start + offset :][:size]
+        if stores.content_key(raw) != key:
+            raise ModelError(f"{name} is damaged: the {size:,} bytes at {start + offset:,} do not match their checksum")
+        return raw
+
+    try:
+        root = schema.Model.GetRootAs(metadata)
+        places = [(item.Checksum().decode(), item.Offset(), item.Size()) for item in each(root, "Blobs")]
+        payloads = _Lazy({place[0]: functools.partial(blob, *place) for place in places})
+        decoder, programs = Decoder([key for key, *_ in places]), dict[str, dict[tuple[str, ...], Any]]()
+        for program in each(root, "Programs"):
+            kernels = tuple(key.decode() for key in each(program, "Kernels"))
+            programs.setdefault(program.Device().decode(), {})[kernels] = functools.partial(
+                blob, *places[program.Blob()]
+            )
+        training = (table := root.Training()) and _training_state(table, decoder, payloads)
+        return decoder.model(root), payloads, Extras(training, {key: _Lazy(own) for key, own in programs.items()})
+    except _MALFORMED as error:
+        raise ModelError(f"{name} is not a valid .claret file: {error}") from error
+
+
+def _training_state(table: Any, decoder: Decoder, payloads: Payloads) -> TrainingState:
+    tensors = [decoder.tensor(onnx.TensorProto(), item) for item in each(table, "Tensors")]
+    sections = {name: json.loads(getattr(table, name.title())()) for name in _SECTIONS}
+    return TrainingState(
+        **sections, tensors=_Lazy({x.name: lambda x=x: stores.values_of(x, payloads) for x in tensors})
+    )
+
+
+def _checked_metadata(contents: Contents, name: str) -> bytes:
+    if len(contents) < _METADATA_AT:
+        raise ModelError(f"{name} is cut short: it has {len(contents)} bytes")
+    header = contents[: _HEADER.size]
+    _, version, metadata_size, file_size = _HEADER.unpack(header)
+    if version > VERSION:
+        raise ModelError(f"{name} has format version {version}, newer than this claret's {VERSION}; upgrade claret")
+    if len(contents) != file_size:
+        problem = "cut short" if len(contents) < file_size else "damaged"
+        raise ModelError(f"{name} is {problem}: it has {len(contents):,} bytes, not {file_size:,}")
+    metadata = contents[_METADATA_AT : _METADATA_AT + min(metadata_size, file_size)]
+    if xxhash.xxh3_128_digest(header + metadata) != contents[_HEADER.size : _METADATA_AT]:
+        raise ModelError(f"{name} is damaged: its graph does not match its checksum")
+    return metadata
+
+
+def _aligned(size: int) -> int:
+    return ceil_div(size, _ALIGNMENT) * _ALIGNMENT

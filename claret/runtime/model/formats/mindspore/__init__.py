@@ -1,0 +1,1 @@
+"""Reads MindSpore Lite's .ms files, of the format MSL2."""

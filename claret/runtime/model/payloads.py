@@ -1,0 +1,138 @@
+"""Keeps the bytes of large tensors outside the protobuf, which copies on every read and ends at 2 GiB.
+
+What is left is the model's skeleton. A payload's key is a hash of its bytes, so equal weights are recognised wherever
+they come from.
+"""
+
+import math
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+import onnx
+import xxhash
+from onnx import TensorProto, numpy_helper
+
+from claret.errors import ModelError
+from claret.geometry import Array
+from claret.runtime.model.tensors import dtype_of, stored_array, working_dtype
+
+Payloads = Mapping[str, Array]  # read-only bytes, laid out as ONNX's raw_data
+
+_SMALLEST = 256  # elements; shape inference must be able to read shapes and axes
+_MARK = "claret-payload"
+_VALUE_FIELDS = ("raw_data", "float_data", "double_data", "int32_data", "int64_data", "uint64_data")
+
+
+def content_key(array: Array) -> str:
+    return xxhash.xxh3_128_hexdigest(bytes_of(array).data)
+
+
+def bytes_of(array: Array) -> Array:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
+def key_of(tensor: TensorProto) -> str | None:
+    entries = tensor.external_data
+    return entries[0].value if entries and entries[0].key == _MARK else None
+
+
+def graphs_in(holder: onnx.GraphProto | onnx.FunctionProto) -> Iterator[onnx.GraphProto | onnx.FunctionProto]:
+    """The graph itself, and its subgraphs at any depth."""
+    yield holder
+    for node in holder.node:
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                yield from graphs_in(attribute.g)
+
+
+def tensors_in(proto: onnx.ModelProto) -> Iterator[TensorProto]:
+    """The initializers and the values of Constant nodes."""
+    for graph in (graph for top in (proto.graph, *proto.functions) for graph in graphs_in(top)):
+        yield from getattr(graph, "initializer", ())
+        for node in graph.node:
+            if node.op_type == "Constant":
+                yield from (item.t for item in node.attribute if item.name == "value" and item.HasField("t"))
+
+
+def values_of(tensor: TensorProto, payloads: Payloads) -> Array:
+    """In their working type. The array may be the payload itself, so nobody may change it."""
+    if (key := key_of(tensor)) is None:
+        array = stored_array(tensor)
+    elif _is_packed(tensor):
+        array = stored_array(
+            TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=payloads[key].tobytes())
+        )
+    else:
+        check_size(tensor, payloads[key].size)
+        array = payloads[key].view(dtype_of(tensor.data_type)).reshape(tuple(tensor.dims))
+    return array.astype(working_dtype(array.dtype), copy=False)
+
+
+def check_size(tensor: TensorProto, nbytes: int) -> None:
+    needed = math.prod(tensor.dims) * dtype_of(tensor.data_type).itemsize
+    if min(tensor.dims, default=0) < 0 or (nbytes != needed and not _is_packed(tensor)):
+        raise ModelError(f"the tensor {tensor.name!r} of shape {list(tensor.dims)} is damaged: it has {nbytes:,} bytes")
+
+
+def overwrite(tensor: TensorProto, values: Array, payloads: dict[str, Array]) -> None:
+    """Give a tensor new values, keeping its name, type and documentation."""
+    with np.errstate(over="ignore"):
+        stored = values.astype(dtype_of(tensor.data_type), copy=False)
+    if stored is not values and (np.isfinite(values) != np.isfinite(stored.astype(values.dtype))).any():
+        raise ModelError(
+            f"the weight {tensor.name!r} has outgrown {stored.dtype}, the type that the model stores it in"
+        )
+    tensor.dims[:] = values.shape
+    set_bytes(tensor, bytes_of(stored), payloads)
+
+
+def set_bytes(tensor: TensorProto, raw: Array, payloads: dict[str, Array]) -> None:
+    for field in (*_VALUE_FIELDS, "external_data", "data_location"):
+        tensor.ClearField(field)
+    if math.prod(tensor.dims) < _SMALLEST:
+        tensor.raw_data = raw.tobytes()
+        return
+    check_size(tensor, raw.size)
+    raw = raw.view()
+    raw.flags.writeable = False
+    payloads.setdefault(key := content_key(raw), raw)
+    mark(tensor, key)
+
+
+def mark(tensor: TensorProto, key: str) -> None:
+    tensor.data_location = TensorProto.EXTERNAL
+    tensor.external_data.add(key=_MARK, value=key)
+
+
+def split(proto: onnx.ModelProto, payloads: dict[str, Array]) -> onnx.ModelProto:
+    """Move a proto's large tensors into `payloads`. The result is a copy, since a proto never gives memory back."""
+    for tensor in tensors_in(proto):
+        if math.prod(tensor.dims) >= _SMALLEST and tensor.data_type != TensorProto.STRING and not tensor.external_data:
+            raw = tensor.raw_data or numpy_helper.from_array(stored_array(tensor)).raw_data
+            set_bytes(tensor, np.frombuffer(raw, np.uint8), payloads)
+    return copied(proto)
+
+
+def joined(skeleton: onnx.ModelProto, payloads: Payloads) -> onnx.ModelProto:
+    proto = copied(skeleton)
+    for tensor in tensors_in(proto):
+        if key := key_of(tensor):
+            tensor.ClearField("external_data")
+            tensor.ClearField("data_location")
+            tensor.raw_data = payloads[key].tobytes()
+    return proto
+
+
+def used_by(skeleton: onnx.ModelProto, payloads: Payloads) -> dict[str, Array]:
+    return {key: payloads[key] for tensor in tensors_in(skeleton) if (key := key_of(tensor))}
+
+
+def copied(proto: onnx.ModelProto) -> onnx.ModelProto:
+    copy = onnx.ModelProto()
+    copy.CopyFrom(proto)
+    return copy
+
+
+def _is_packed(tensor: TensorProto) -> bool:
+    """Whether its elements are narrower than a byte."""
+    return dtype_of(tensor.data_type).name.removeprefix("u").startswith(("int4", "int2", "float4", "float6"))

@@ -1,0 +1,127 @@
+"""Stores a model's weights in another type. The graph widens them again, so any runtime can run the result."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import onnx
+from onnx import helper
+
+from claret.errors import InputError, ModelError
+from claret.geometry import FLOAT16, FLOAT32, Array
+from claret.runtime.model import payloads
+from claret.runtime.model.cutting import keep_only
+from claret.runtime.model.editing import Editor
+from claret.runtime.model.model import Model
+from claret.runtime.model.structure import Op
+from claret.runtime.model.weights import Role, final_uses, uses_by_name
+
+STORAGE_TYPES = ("float32", "float16", "int8")
+FIRST_OPSET_WITH_CHANNEL_SCALES = 13
+
+_SMALLEST_INT8 = 1024  # elements; less is not worth the error
+
+
+def stored_as(model: Model, storage: str, exact: Mapping[str, Array] | None = None) -> Model:
+    """`exact` has the values of weights that the model's own type has rounded."""
+    if storage not in STORAGE_TYPES:
+        raise InputError(f"weights must be one of {', '.join(map(repr, STORAGE_TYPES))}, but is {storage!r}")
+    editor = Editor(model)
+    draft, uses, reachable = editor.model, uses_by_name(editor.model.structure), set(editor.ops)
+    order, returned = {op: at for at, op in enumerate(editor.ops)}, {spec.name for spec in draft.outputs}
+    for name, weight in draft.weights.items():
+        if weight.role is not Role.PARAMETER or weight.dtype.name == storage or name in returned:
+            continue
+        values = exact[name] if exact and name in exact else draft.values(name)
+        readers = sorted((use for use in uses[name] if use[0] in reachable), key=lambda use: order[use[0]])
+        if (
+            len(readers) != len(uses[name])
+            or not readers
+            or (storage == "int8" and (values.ndim < 2 or values.size < _SMALLEST_INT8))
+        ):
+            continue
+        if storage == "int8" and all(op.op_type == "QuantizeLinear" for op, _ in readers):
+            _settle(editor, weight.tensor, values, [op for op, _ in readers])
+            continue
+        original, widened = weight.tensor.data_type, dict[bool, str]()
+        if storage == "int8":
+            axis = channel_axis(*(final_uses(name, uses) or readers)[0], values.ndim)
+            levels, scales = symmetric_levels(name, values, axis)
+            scale = editor.weight(f"{name}.scale", scales.ravel() if _has_dequantize(editor, original) else scales)
+        else:
+            levels = _narrowed(name, values, storage)
+        _retype(weight.tensor, levels)
+        keep_only(draft.skeleton.graph.input, lambda value, name=name: value.name != name)  # type: ignore[misc]
+        keep_only(draft.skeleton.graph.value_info, lambda value, name=name: value.name != name)  # type: ignore[misc]
+        draft.skeleton.ir_version = max(draft.skeleton.ir_version, 4)
+        for op, position in readers:
+            in_main, source = op in draft.structure.main.ops, op.proto.input[position]
+            if not (in_main and widened):  # a subgraph gets nodes of its own
+                if storage != "int8":
+                    made = editor.node("Cast", [source], f"{source}.widened", to=original)
+                elif _has_dequantize(editor, original):
+                    made = editor.node("DequantizeLinear", [source, scale], f"{source}.widened", axis=axis)
+                else:
+                    made = editor.node("Cast", [source], f"{source}.levels", to=onnx.TensorProto.FLOAT)
+                    made = editor.node("Mul", [made, scale], f"{source}.widened")
+                    made = (
+                        made if original == onnx.TensorProto.FLOAT else editor.node("Cast", [made], made, to=original)
+                    )
+                editor.put_before(op)
+                widened |= {True: made} if in_main else {}
+            op.proto.input[position] = widened[True] if in_main else made
+    return editor.finish()
+
+
+def channel_axis(op: Op, position: int, rank: int) -> int:
+    """The axis of a weight along which each slice makes one channel of the result, or one row of a table."""
+    if op.op_type == "Gemm" and position == 1:
+        return 0 if op.attributes.get("transB") else 1
+    if op.op_type == "MatMul" and position == 1:
+        return rank - 1
+    return 1 if op.op_type == "ConvTranspose" else 0
+
+
+def symmetric_levels(name: str, values: Array, axis: int | None, largest: int = 127) -> tuple[Array, Array]:
+    """int8 values, and scales that broadcast over them."""
+    if not np.isfinite(values).all():
+        raise ModelError(f"the weight {name!r} holds NaN or infinity, which int8 cannot")
+    peaks = np.abs(values).max(tuple(at for at in range(values.ndim) if at != axis), keepdims=True, initial=0)
+    scales = np.where(peaks > 1e-30, peaks / largest, 1).astype(FLOAT32)
+    return np.rint(values / scales).astype(np.int8), scales
+
+
+def _settle(editor: Editor, tensor: onnx.TensorProto, values: Array, quantizers: list[Op]) -> None:
+    """A weight that was trained behind QuantizeLinear becomes that node's result."""
+    first, stored = quantizers[0], editor.model.structure.stored
+    if (
+        len(quantizers) > 1
+        or len(first.inputs) < 3
+        or not stored.keys() >= set(first.inputs)
+        or first.attributes.get("block_size")
+    ):
+        return
+    scale, zero = (stored[name].array for name in first.inputs[1:])
+    if zero.dtype.kind in "iu":
+        along = [-1 if at == first.attributes.get("axis", 1) % values.ndim else 1 for at in range(values.ndim)]
+        levels, bounds = np.rint(values / scale.reshape(along)) + zero.reshape(along), np.iinfo(zero.dtype)
+        _retype(tensor, np.clip(levels, bounds.min, bounds.max).astype(zero.dtype))
+        for op, position in uses_by_name(editor.model.structure)[first.outputs[0]]:
+            op.proto.input[position] = first.proto.input[0]
+
+
+def _has_dequantize(editor: Editor, element_type: int) -> bool:
+    return editor.opset >= FIRST_OPSET_WITH_CHANNEL_SCALES and element_type == onnx.TensorProto.FLOAT
+
+
+def _narrowed(name: str, values: Array, storage: str) -> Array:
+    with np.errstate(over="ignore"):
+        stored = values.astype(FLOAT16 if storage == "float16" else FLOAT32)
+    if (np.isfinite(values) != np.isfinite(stored)).any():
+        raise ModelError(f"the weight {name!r} has values too large for {storage}")
+    return stored
+
+
+def _retype(tensor: onnx.TensorProto, values: Array) -> None:
+    element_type = helper.np_dtype_to_tensor_dtype(values.dtype)
+    raw = payloads.bytes_of(values).tobytes()
+    tensor.CopyFrom(onnx.TensorProto(name=tensor.name, dims=values.shape, data_type=element_type, raw_data=raw))

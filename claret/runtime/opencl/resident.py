@@ -1,0 +1,42 @@
+"""Tensors that stay on the device between runs."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from claret.geometry import Array, DType, Shape
+from claret.runtime.opencl import driver
+
+
+@dataclass(frozen=True, eq=False)
+class DeviceArray:
+    """A row-major output that was left on its device, to be another run's input. It outlives its session.
+
+    `numpy()` and `np.asarray` copy it to the host.
+    """
+
+    shape: Shape
+    dtype: DType
+    handle: Any = field(repr=False)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def numpy(self) -> Array:
+        import pyopencl as cl
+
+        driver.check_not_forked()
+        array = np.empty(self.shape, self.dtype)
+        if array.size:
+            cl.enqueue_copy(cl.CommandQueue(self.handle.context), array, self.handle)
+        return array
+
+    def __array__(self, dtype: DType | None = None, copy: bool | None = None) -> Array:
+        return np.asarray(self.numpy(), dtype)

@@ -1,0 +1,61 @@
+"""Keeps int8 and float16 weights narrow in memory: each reader gets a float32 copy that lasts only while it works."""
+
+from claret.runtime import ir
+from claret.runtime.ir.elementwise import CAST
+from claret.runtime.ir.graph import Graph
+from claret.runtime.ir.indexing import GATHER
+from claret.runtime.ir.leaves import CONSTANT, INPUT, STATE
+from claret.runtime.ir.node import Kind, Node, in_order
+from claret.runtime.ir.views import BROADCAST, uniform_value
+
+SMALLEST_NARROW_WEIGHT = 4096  # elements
+
+
+def widens_weight(node: Node) -> bool:
+    if node.op is not CAST or node.dtype.kind != "f" or not 0 < (source := node.inputs[0]).dtype.itemsize < 4:
+        return False
+    while source.op.kind is Kind.VIEW and source.op is not BROADCAST:
+        source = source.inputs[0]
+    return source.op in (CONSTANT, STATE) and source.size >= SMALLEST_NARROW_WEIGHT
+
+
+def widen_late(graph: Graph) -> Graph:
+    nodes, varying, wide = graph.nodes(), set[Node](), set[Node]()
+    for node in nodes:
+        if node.op is INPUT or node.attrs.get("name") in graph.volatile or not varying.isdisjoint(node.inputs):
+            varying.add(node)
+        elif widens_weight(node) or (
+            node.op.kind in (Kind.VIEW, Kind.ELEMENTWISE) and not wide.isdisjoint(node.inputs)
+        ):
+            wide.add(node)
+    if not wide:
+        return graph
+    new: dict[Node, Node] = {}
+
+    class Narrow:
+        def __contains__(self, node: object) -> bool:
+            return node not in wide
+
+    def afresh(result: Node) -> Node:
+        copies: dict[Node, Node] = {}
+        for node in in_order([result], skip=Narrow()):
+            copies[node] = node.with_inputs(copies.get(source) or new[source] for source in node.inputs)
+        return copies.get(result) or new[result]
+
+    def gathered(table: Node, gather: Node) -> Node:
+        """Rows are picked first and widened after."""
+        if (value := uniform_value(table)) is not None:
+            return ir.full(gather.shape, value.item(), table.dtype)
+        if table in wide and table.op.kind is Kind.ELEMENTWISE:
+            return Node(
+                table.op, tuple(gathered(x, gather) for x in table.inputs), gather.shape, table.dtype, table.attrs
+            )
+        return ir.gather(afresh(table), new[gather.inputs[1]], gather.attrs["axis"])
+
+    for node in nodes:
+        if node.op is GATHER and node.inputs[0] in wide:
+            with ir.originating(node.origin):
+                new[node] = gathered(node.inputs[0], node)
+        else:
+            new[node] = node.with_inputs([new[x] if node in wide else afresh(x) for x in node.inputs])
+    return graph.with_results(new.__getitem__)

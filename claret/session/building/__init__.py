@@ -1,0 +1,1 @@
+"""A small builder of models: `claret.nn`."""

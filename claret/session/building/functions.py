@@ -1,0 +1,135 @@
+"""Functions of symbolic tensors. They have no weights."""
+
+import functools
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from claret.errors import InputError
+from claret.geometry import BOOL
+from claret.session.building.graph import Operand, Tensor, Writer, as_tensor, common_dtype, common_shape, elementwise
+
+relu, sigmoid, tanh, exp, log, sqrt, softplus, maximum, minimum = (
+    functools.partial(elementwise, op)
+    for op in ("Relu", "Sigmoid", "Tanh", "Exp", "Log", "Sqrt", "Softplus", "Max", "Min")
+)
+
+
+def leaky_relu(x: Tensor, slope: float = 0.01) -> Tensor:
+    return elementwise("LeakyRelu", x, alpha=float(slope))
+
+
+def silu(x: Tensor) -> Tensor:
+    return x * sigmoid(x)
+
+
+def gelu(x: Tensor) -> Tensor:
+    return x * (elementwise("Erf", x / math.sqrt(2)) + 1) * 0.5
+
+
+def softmax(x: Tensor, axis: int = -1) -> Tensor:
+    return _along("Softmax", x, axis)
+
+
+def log_softmax(x: Tensor, axis: int = -1) -> Tensor:
+    return _along("LogSoftmax", x, axis)
+
+
+def where(condition: Tensor, yes: Operand, no: Operand) -> Tensor:
+    dtype = common_dtype(yes, no)
+    sources = condition.astype(BOOL), as_tensor(yes, dtype), as_tensor(no, dtype)
+    return Tensor(common_shape(*(x.shape for x in sources)), dtype, sources, lambda w, *names: w.node("Where", *names))
+
+
+def one_hot(indices: Tensor, classes: int) -> Tensor:
+    """float32, with the classes on a new last axis."""
+    return elementwise("Equal", unsqueeze(indices, -1), np.arange(classes), result=BOOL).astype(np.float32)
+
+
+def sum(x: Tensor, axis: int | Sequence[int] | None = None, keepdims: bool = False) -> Tensor:
+    return _reduced("ReduceSum", 13, x, axis, keepdims)
+
+
+def mean(x: Tensor, axis: int | Sequence[int] | None = None, keepdims: bool = False) -> Tensor:
+    return _reduced("ReduceMean", 18, x, axis, keepdims)
+
+
+def max(x: Tensor, axis: int | Sequence[int] | None = None, keepdims: bool = False) -> Tensor:
+    return _reduced("ReduceMax", 18, x, axis, keepdims)
+
+
+def reshape(x: Tensor, shape: Sequence[int]) -> Tensor:
+    """0 keeps an axis as it is, and -1 stands for the rest."""
+    dims = [x.shape[at] if extent == 0 else extent for at, extent in enumerate(shape)]
+    dynamic = [
+        extent for at, extent in enumerate(x.shape) if not isinstance(extent, int) and list(shape[at : at + 1]) != [0]
+    ]
+    known = math.prod(extent for extent in dims if isinstance(extent, int) and extent != -1)
+    if not dynamic and (x.size % known if -1 in dims else x.size != known):
+        raise InputError(f"cannot reshape {list(x.shape)} to {list(shape)}")
+    rest = x.size // known if not dynamic else dynamic[0] if len(dynamic) == 1 and x.size == known else None
+    return x.then(
+        lambda w, name: w.node("Reshape", name, w.constant(shape)), tuple(rest if n == -1 else n for n in dims)
+    )
+
+
+def flatten(x: Tensor) -> Tensor:
+    """Every axis after the batch, as one."""
+    return reshape(x, [0, -1])
+
+
+def unsqueeze(x: Tensor, axis: int) -> Tensor:
+    at = axis_of(axis, x.ndim + 1)
+    return x.then(lambda w, name: w.with_axes("Unsqueeze", name, [at], 13), (*x.shape[:at], 1, *x.shape[at:]))
+
+
+def transpose(x: Tensor, axes: Sequence[int]) -> Tensor:
+    if sorted(order := [axis_of(axis, x.ndim) for axis in axes]) != list(range(x.ndim)):
+        raise InputError(f"{list(axes)} is not a permutation of the axes of {list(x.shape)}")
+    return x.then(lambda w, name: w.node("Transpose", name, perm=order), tuple(x.shape[at] for at in order))
+
+
+def select(x: Tensor, axis: int, index: int) -> Tensor:
+    """One position along an axis, such as a sentence's first token."""
+    at = axis_of(axis, x.ndim)
+    return x.then(
+        lambda w, name: w.node("Gather", name, w.constant(index), axis=at), (*x.shape[:at], *x.shape[at + 1 :])
+    )
+
+
+def concat(parts: Sequence[Tensor], axis: int = 1) -> Tensor:
+    at, dtype = axis_of(axis, parts[0].ndim), common_dtype(*parts)
+    others = common_shape(*((*x.shape[:at], *x.shape[at + 1 :]) for x in parts))
+    extents = [extent for x in parts if isinstance(extent := x.shape[at], int)]
+    shape = (*others[:at], int(np.sum(extents)) if len(extents) == len(parts) else None, *others[at:])
+    return Tensor(
+        shape, dtype, tuple(x.astype(dtype) for x in parts), lambda w, *names: w.node("Concat", *names, axis=at)
+    )
+
+
+def axis_of(axis: int, rank: int) -> int:
+    if not -rank <= axis < rank:
+        raise InputError(f"axis {axis} is out of range for a tensor of rank {rank}")
+    return axis % rank
+
+
+def _along(op_type: str, x: Tensor, axis: int) -> Tensor:
+    """Over the last axis, which every opset reads alike."""
+    order, at = list(range(x.ndim)), axis_of(axis, x.ndim)
+    order[at], order[-1] = order[-1], order[at]
+    if at == x.ndim - 1:
+        return elementwise(op_type, x, axis=at)
+    return transpose(elementwise(op_type, transpose(x, order), axis=x.ndim - 1), order)
+
+
+def _reduced(op_type: str, since: int, x: Tensor, axis: int | Sequence[int] | None, keepdims: bool) -> Tensor:
+    axes = [
+        axis_of(at, x.ndim) for at in (range(x.ndim) if axis is None else [axis] if isinstance(axis, int) else axis)
+    ]
+    shape = tuple(1 if at in axes else extent for at, extent in enumerate(x.shape) if keepdims or at not in axes)
+
+    def emit(writer: Writer, name: str) -> str:
+        return writer.with_axes(op_type, name, axes, since, keepdims=int(keepdims))
+
+    return x.then(emit, shape) if axes else x

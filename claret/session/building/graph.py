@@ -1,0 +1,241 @@
+"""Symbolic tensors, and the ONNX graph that is written from them."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import onnx
+from numpy.typing import ArrayLike, DTypeLike
+from onnx import helper, numpy_helper
+
+from claret.errors import InputError
+from claret.geometry import BOOL, FLOAT32, Array, DType
+from claret.runtime.model.model import Model, load
+
+OPSET = 17
+Dims = tuple[int | str | None, ...]  # a dynamic axis is a name, or None
+
+
+class Writer:
+    """Collects the nodes of one graph, for one opset."""
+
+    def __init__(self, opset: int, seed: int, taken: Sequence[str] = ()) -> None:
+        self.opset, self.random = opset, np.random.default_rng(seed)
+        self.nodes: list[onnx.NodeProto] = []
+        self.initializers: list[onnx.TensorProto] = []
+        self.names: dict[Tensor, str] = {}
+        self._taken, self._layers, self._counts = set(taken), dict[object, list[str]](), Counter[str]()
+
+    def node(self, op_type: str, *inputs: str, **attributes: Any) -> str:
+        output = self.fresh(op_type.lower())
+        self.nodes.append(helper.make_node(op_type, inputs, [output], output, **attributes))
+        return output
+
+    def constant(self, value: ArrayLike, dtype: DTypeLike = np.int64) -> str:
+        return self.node("Constant", value=numpy_helper.from_array(np.asarray(value, dtype)))
+
+    def with_axes(self, op_type: str, x: str, axes: Sequence[int], since: int, **attributes: Any) -> str:
+        """`since` is the opset in which the axes became an input."""
+        if self.opset < since:
+            return self.node(op_type, x, axes=list(axes), **attributes)
+        return self.node(op_type, x, self.constant(axes), **attributes)
+
+    def weights(self, layer: object, name: str | None, dtype: DType, **makers: Callable[[], Array]) -> list[str]:
+        """A layer's weights, which are made when it is first applied."""
+        if layer not in self._layers:
+            stem = name or self.fresh(type(layer).__name__.lower(), next(iter(makers)))
+            self._layers[layer] = [self.reserve(f"{stem}.{part}") for part in makers]
+            for full, make in zip(self._layers[layer], makers.values(), strict=True):
+                self.initializers.append(numpy_helper.from_array(make().astype(dtype), full))
+        return self._layers[layer]
+
+    def fresh(self, stem: str, part: str = "") -> str:
+        while True:
+            self._counts[stem] += 1
+            if self._taken.isdisjoint([name := f"{stem}{self._counts[stem]}", f"{name}.{part}"]):
+                return self.reserve(name)
+
+    def reserve(self, name: str) -> str:
+        if name in self._taken:
+            raise InputError(f"the name {name!r} is used twice")
+        self._taken.add(name)
+        return name
+
+    def write(self, results: Mapping[str, Tensor]) -> list[onnx.ValueInfoProto]:
+        seen, pending = set(results.values()), list(results.values())
+        while pending:
+            fresh = [x for x in pending.pop().sources if x not in seen]
+            seen.update(fresh)
+            pending += fresh
+        for tensor in sorted(seen - self.names.keys(), key=lambda tensor: tensor.serial):
+            if tensor.emit is None:
+                raise InputError(f"the outputs need the input {tensor.name!r}, which is not among the inputs")
+            self.names[tensor] = tensor.emit(self, *(self.names[x] for x in tensor.sources))
+        for name, tensor in results.items():
+            self.nodes.append(helper.make_node("Identity", [self.names[tensor]], [name], self.fresh("output")))
+        return [tensor.described(name) for name, tensor in results.items()]
+
+
+_serials = itertools.count()
+
+
+@dataclass(frozen=True, eq=False)
+class Tensor:
+    """Stands for a tensor while a model is built. It has numpy's arithmetic and comparison operators."""
+
+    shape: Dims
+    dtype: DType
+    sources: tuple[Tensor, ...] = field(default=(), repr=False)
+    emit: Callable[..., str] | None = field(default=None, repr=False)  # from a Writer and the sources' names to its own
+    name: str = ""
+    serial: int = field(default_factory=lambda: next(_serials), repr=False)
+
+    __array_ufunc__ = None  # so that `array * tensor` comes to __rmul__
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        """Over the axes that are not dynamic."""
+        return math.prod(extent for extent in self.shape if isinstance(extent, int))
+
+    def described(self, name: str) -> onnx.ValueInfoProto:
+        return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(self.dtype), self.shape)
+
+    def then(self, emit: Callable[..., str], shape: Dims | None = None, dtype: DType | None = None) -> Tensor:
+        return Tensor(self.shape if shape is None else shape, dtype or self.dtype, (self,), emit)
+
+    def astype(self, dtype: DTypeLike) -> Tensor:
+        to = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+        return self if self.dtype == dtype else self.then(lambda w, x: w.node("Cast", x, to=to), dtype=np.dtype(dtype))
+
+    def __add__(self, other: Operand) -> Tensor:
+        return elementwise("Add", self, other)
+
+    def __radd__(self, other: Operand) -> Tensor:
+        return elementwise("Add", other, self)
+
+    def __sub__(self, other: Operand) -> Tensor:
+        return elementwise("Sub", self, other)
+
+    def __rsub__(self, other: Operand) -> Tensor:
+        return elementwise("Sub", other, self)
+
+    def __mul__(self, other: Operand) -> Tensor:
+        return elementwise("Mul", self, other)
+
+    def __rmul__(self, other: Operand) -> Tensor:
+        return elementwise("Mul", other, self)
+
+    def __truediv__(self, other: Operand) -> Tensor:
+        return elementwise("Div", self, other)
+
+    def __rtruediv__(self, other: Operand) -> Tensor:
+        return elementwise("Div", other, self)
+
+    def __pow__(self, other: Operand) -> Tensor:
+        return elementwise("Pow", self, other)
+
+    def __neg__(self) -> Tensor:
+        return elementwise("Neg", self)
+
+    def __abs__(self) -> Tensor:
+        return elementwise("Abs", self)
+
+    def __lt__(self, other: Operand) -> Tensor:
+        return elementwise("Less", self, other, result=BOOL)
+
+    def __gt__(self, other: Operand) -> Tensor:
+        return elementwise("Greater", self, other, result=BOOL)
+
+    def __le__(self, other: Operand) -> Tensor:
+        return elementwise("Not", self > other)
+
+    def __ge__(self, other: Operand) -> Tensor:
+        return elementwise("Not", self < other)
+
+    def __bool__(self) -> bool:
+        raise InputError("a tensor has no value while a model is built; use nn.where instead of `if`")
+
+    def __matmul__(self, other: Operand) -> Tensor:
+        right = as_tensor(other, self.dtype)
+        if min(self.ndim, right.ndim) < 2 or common_shape(self.shape[-1:], right.shape[-2:-1]) != self.shape[-1:]:
+            raise InputError(f"cannot multiply matrices of the shapes {list(self.shape)} and {list(right.shape)}")
+        shape = (*common_shape(self.shape[:-2], right.shape[:-2]), self.shape[-2], right.shape[-1])
+        return Tensor(shape, self.dtype, (self, right), lambda w, a, b: w.node("MatMul", a, b))
+
+
+Operand = Tensor | ArrayLike
+
+
+def Input(name: str, shape: Sequence[int | str | None], dtype: DTypeLike = np.float32) -> Tensor:
+    """The shape includes the batch axis. None in first place is the dynamic axis "batch"."""
+    if not all(
+        isinstance(extent, str | None) or (isinstance(extent, int | np.integer) and extent >= 0) for extent in shape
+    ):
+        raise InputError(f"a shape holds numbers, names and None, but the input {name!r} has {list(shape)}")
+    dims = (
+        "batch" if x is None and not at else int(x) if isinstance(x, np.integer) else x for at, x in enumerate(shape)
+    )
+    return Tensor(tuple(dims), np.dtype(dtype), name=name)
+
+
+def as_tensor(value: Operand, dtype: DType) -> Tensor:
+    if isinstance(value, Tensor):
+        return value.astype(dtype)
+    array = np.asarray(value, dtype)
+    return Tensor(array.shape, dtype, (), lambda w: w.constant(array, dtype))
+
+
+def common_dtype(*operands: Operand) -> DType:
+    dtypes = [x.dtype for x in operands if isinstance(x, Tensor)]
+    has_fraction = any(np.asarray(x).dtype.kind == "f" for x in operands if not isinstance(x, Tensor))
+    return next((dtype for dtype in dtypes if dtype.kind == "f"), FLOAT32 if has_fraction or not dtypes else dtypes[0])
+
+
+def common_shape(*shapes: Dims) -> Dims:
+    result = []
+    for extents in itertools.zip_longest(*map(reversed, shapes), fillvalue=1):
+        if len(fixed := {extent for extent in extents if isinstance(extent, int)} - {1}) > 1:
+            raise InputError(f"the shapes {' and '.join(str(list(shape)) for shape in shapes)} do not broadcast")
+        result.append(fixed.pop() if fixed else next((extent for extent in extents if extent != 1), 1))
+    return tuple(reversed(result))
+
+
+def elementwise(op_type: str, *operands: Operand, result: DType | None = None, **attributes: Any) -> Tensor:
+    dtype = common_dtype(*operands)
+    sources = tuple(as_tensor(x, dtype) for x in operands)
+    shape = common_shape(*(x.shape for x in sources))
+    return Tensor(shape, result or dtype, sources, lambda w, *names: w.node(op_type, *names, **attributes))
+
+
+def named_outputs(outputs: Tensor | Mapping[str, Tensor], default: str = "output") -> dict[str, Tensor]:
+    results = dict(outputs) if isinstance(outputs, Mapping) else {default: outputs}
+    if not results or not all(isinstance(x, Tensor) for x in results.values()):
+        raise InputError(f"outputs must be a tensor, or a dict of tensors by name, but is {outputs!r}")
+    return results
+
+
+def build(inputs: Tensor | Sequence[Tensor], outputs: Tensor | Mapping[str, Tensor], seed: int = 0) -> Model:
+    """A lone output is called "output". `seed` fixes the first weights."""
+    given, writer = [inputs] if isinstance(inputs, Tensor) else list(inputs), Writer(OPSET, seed)
+    if not all(isinstance(x, Tensor) and x.emit is None for x in given):
+        raise InputError("inputs must be tensors that nn.Input has made")
+    writer.names = {x: writer.reserve(x.name) for x in given}
+    default = "result" if "output" in writer.names.values() else "output"
+    results = {writer.reserve(name): x for name, x in named_outputs(outputs, default).items()}
+    described = writer.write(results)
+    graph = helper.make_graph(
+        writer.nodes, "model", [x.described(x.name) for x in given], described, writer.initializers
+    )
+    return load(
+        helper.make_model(graph, opset_imports=[helper.make_opsetid("", OPSET)], ir_version=8, producer_name="claret")
+    )

@@ -1,0 +1,114 @@
+"""Where carried state lies between runs."""
+
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from claret.geometry import INT32, Array, DType, Shape
+from claret.runtime import ir
+from claret.runtime.ir.indexing import append
+from claret.runtime.plan.engine import Engine, Tracer, Workspace
+from claret.runtime.plan.replay import Feeds
+from claret.runtime.plan.state import StateStore
+
+Replay = Callable[[Hashable, Tracer, Feeds], dict[str, Any]]
+
+
+def blank(shape: Shape, dtype: DType) -> Array:
+    """Zeros that take no memory."""
+    return np.broadcast_to(np.zeros((), dtype), shape)
+
+
+@dataclass
+class Cache:
+    """A storage with room to grow along an axis."""
+
+    name: str  # in the stores
+    leaf: ir.Node
+    axis: int
+    shape: Shape | None = None  # of the part that is live, if the state is here
+    spoiled: bool = False  # whether a failed run has left values past that part
+
+
+class Carried:
+    """The state of a session, or of a group, by input name. Each is a loose tensor, in a cache, or absent."""
+
+    def __init__(self, workspace: Workspace) -> None:
+        self._store = StateStore(workspace.shared, workspace.clock)
+        self._loose: dict[str, Any] = {}
+        self._caches: dict[str, Cache] = {}
+
+    def shape(self, name: str) -> Shape | None:
+        if name in self._loose:
+            return tuple(self._loose[name].shape)
+        return self._caches[name].shape if name in self._caches else None
+
+    def blank(self, name: str) -> Array:
+        return blank(
+            self.shape(name) or (), self._loose[name].dtype if name in self._loose else self._caches[name].leaf.dtype
+        )
+
+    def clear(self, name: str) -> None:
+        self._loose.pop(name, None)
+        if name in self._caches:
+            self._caches[name].shape = None
+
+    def close(self) -> None:
+        self._loose.clear()
+        self._store.remove(self._store.slots)
+
+    def keep(self, name: str, value: Any) -> None:
+        self.clear(name)
+        self._loose[name] = value
+
+    def loose(self, name: str, engine: Engine, replay: Replay) -> Any:
+        """The state as a tensor of its own, or None."""
+        if not (cache := self._caches.get(name)) or (shape := cache.shape) is None:
+            return self._loose.get(name)
+        self._link(cache, engine)
+        live = ir.take_ranges(cache.leaf, list(map(range, shape)))
+        graph = ir.Graph({"live": live}, volatile=frozenset([cache.name]), resident=frozenset(["live"]))
+        return replay(("read", cache.name, shape), lambda _: graph, {})["live"]
+
+    def cached(self, name: str, axis: int, room: int, batch: int | None, engine: Engine, replay: Replay) -> Cache:
+        """The state in a storage for at least `room` positions."""
+        cache = self._caches.get(name)
+        if cache and cache.shape is not None and cache.leaf.shape[axis] >= room and not cache.spoiled:
+            self._link(cache, engine)
+            return cache
+        self.keep(name, value := self.loose(name, engine, replay))
+        size = ir.replaced(value.shape, 0, batch) if batch and axis else value.shape
+        size = ir.replaced(size, axis, max(room, cache.leaf.shape[axis] if cache else 0))
+        label = f"\0cache/{name}/{size}"
+        if cache and cache.name != label:
+            self._store.remove([cache.name])
+            engine.store.remove([cache.name] if cache.name in engine.store else [])
+            engine.forget_plans()
+        self._store.assign({label: np.zeros(size, value.dtype)})
+        self._caches[name] = cache = Cache(label, ir.state(label, size, value.dtype), axis)
+        self._link(cache, engine)
+
+        filled = append(cache.leaf, ir.placeholder("value", value.shape, value.dtype), ir.constant(0, INT32), axis)
+        corner = ir.take_ranges(filled, [range(min(extent, 1)) for extent in size])
+        replay(("fill", label), lambda _: ir.Graph({"": corner}, volatile=frozenset([label])), {"value": value})
+        cache.shape = self._loose.pop(name).shape
+        return cache
+
+    @contextmanager
+    def appending(self, caches: list[Cache], added: int, engine: Engine) -> Iterator[None]:
+        for cache in caches:
+            cache.spoiled = True
+        yield
+        engine.store.note_device_writes(cache.name for cache in caches)
+        for cache in caches:
+            assert cache.shape is not None
+            cache.shape, cache.spoiled = ir.replaced(cache.shape, cache.axis, cache.shape[cache.axis] + added), False
+
+    def _link(self, cache: Cache, engine: Engine) -> None:
+        slot = self._store.slots[cache.name]
+        if engine.store.slots.get(cache.name) is not slot:
+            engine.store.remove([cache.name] if cache.name in engine.store else [])
+            engine.store.link(cache.name, slot)

@@ -1,0 +1,143 @@
+"""`claret convert` and `claret quantize`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import claret
+from claret.errors import InputError
+from claret.session.cli import options
+from claret.session.cli.options import (
+    DeviceName,
+    ImageSize,
+    Label,
+    Mean,
+    ModelPath,
+    OpenCLName,
+    SampleFile,
+    SampleShapes,
+    Std,
+)
+
+_BATCH = 32
+
+
+def convert(
+    source: Annotated[Path, typer.Argument(metavar="IN", help="An .onnx, .claret or .ms file.")],
+    target: Annotated[Path, typer.Argument(metavar="OUT", help="The .onnx, .claret or .safetensors file to write.")],
+    optimize: Annotated[bool, typer.Option(help="Tidy the graph, keeping its inputs, outputs and weights.")] = True,
+    fold_batch_norm: Annotated[
+        bool, typer.Option("--fold-batch-norm", help="This ends those layers' training.")
+    ] = False,
+    fuse_activations: Annotated[
+        bool, typer.Option("--fuse-activations", help="Write onnxruntime's FusedGemm.")
+    ] = False,
+    outputs: Annotated[list[str] | None, typer.Option("--keep", help="Keep only what this tensor needs.")] = None,
+    weights: Annotated[str | None, typer.Option(help="Store them as float32, float16 or int8.")] = None,
+    compile: Annotated[
+        bool, typer.Option("--compile", help="Store this device's kernels in the .claret file.")
+    ] = False,
+    input: SampleFile = None,
+    shape: SampleShapes = None,
+    device: OpenCLName = "opencl",
+) -> None:
+    """Convert a model to another format, and print what changed."""
+    from claret.runtime.model import files
+    from claret.runtime.model.weight_storage import stored_as
+    from claret.session import exporting
+    from claret.session.cli import data
+
+    format = files.format_for(target, None, exporting.FORMATS)
+    files.check_writable(target)
+    if compile and format != "claret":
+        raise InputError(f"--compile needs a .claret file to write, not {target}")
+    if (fold_batch_norm or fuse_activations) and not optimize:
+        raise InputError("--fold-batch-norm and --fuse-activations are optimizations, so leave out --no-optimize")
+    original, size = claret.load(source), source.stat().st_size
+    if original.extras.training and target.exists() and target.samefile(source):
+        raise InputError(f"{source} is a checkpoint, and converting it in place would lose its training state")
+    model = original.cut(outputs) if outputs else original.rebuilt()
+    model, changes = claret.optimize(model, fold_batch_norm, fuse_activations) if optimize else (model, {})
+    if format == "safetensors":
+        exporting.export(
+            model,
+            {name: model.values(name) for name in model.weights if model.weights[name].role.name != "CONSTANT"},
+            target,
+            format,
+            None,
+            weights,
+        )
+    else:
+        model = stored_as(model, weights) if weights else model
+        if compile:
+            from claret.session.tools.precompiling import with_binaries
+
+            model = with_binaries(model, data.read_or_make_inputs(input, shape, model), device)
+        model.save(target)
+    for change, count in changes.items():
+        print(f"{count:6,} {change}")
+    if original.extras.training:
+        print("the training state was left out")
+    nodes = f"{len(original.structure.ops):,} -> {len(model.structure.ops):,} nodes"
+    print(f"wrote {target}: {nodes}, {size:,} -> {target.stat().st_size:,} bytes{', with kernels' * compile}")
+
+
+def quantize(
+    model: ModelPath,
+    output: Annotated[Path, typer.Option(help="The file to write.")] = Path("quantized.onnx"),
+    data: Annotated[Path | None, typer.Option(help="Sample data, as for `train`. Labels are optional.")] = None,
+    profile: Annotated[Path | None, typer.Option(help="A profile to read or, with --data, to write.")] = None,
+    schema: Annotated[str, typer.Option(help="symmetric, asymmetric or power-of-two.")] = "symmetric",
+    ranges: Annotated[str, typer.Option(help="min-max, percentile or kl.")] = "min-max",
+    percentile: float = 99.99,
+    keep_float: Annotated[list[str] | None, typer.Option(help="A pattern over node names and op types.")] = None,
+    weight_bits: Annotated[int, typer.Option(help="7, or 8 where the runtime's kernels cannot overflow.")] = 7,
+    weights_only: Annotated[bool, typer.Option("--weights-only", help="Leave activations as floats.")] = False,
+    samples: Annotated[int, typer.Option(min=1, help="How many to calibrate on.")] = 1024,
+    device: DeviceName = None,
+    label: Label = None,
+    image_size: ImageSize = None,
+    mean: Mean = None,
+    std: Std = None,
+) -> None:
+    """Quantize a model to int8, and print what that saves and costs."""
+    import numpy as np
+
+    from claret.runtime.model import files
+    from claret.runtime.model.weight_storage import stored_as
+    from claret.session.cli import reports
+    from claret.session.datasets import loading
+    from claret.session.quantization import report
+
+    files.format_for(output, None)
+    files.check_writable(output)
+    original, size = claret.load(model), model.stat().st_size
+    reading = loading.Reading(label, None, image_size, options.numbers(mean), options.numbers(std))
+    dataset = None if data is None else loading.read_dataset(data, original, reading, labelled=label is not None)
+    if weights_only:
+        result = stored_as(original, "int8")
+    else:
+        found: claret.Profile | Path | None = profile
+        if dataset is not None:
+            rows = np.random.default_rng(0).permutation(len(dataset))[:samples]
+            found = claret.calibrate(
+                original, (dataset.take(rows[at : at + _BATCH])[0] for at in range(0, len(rows), _BATCH)), device
+            )
+            if profile:
+                found.save(profile)
+        result = claret.quantize(original, found, schema, ranges, percentile, keep_float or (), weight_bits)
+    result.save(output)
+    print(f"wrote {output}: {size:,} -> {output.stat().st_size:,} bytes ({output.stat().st_size / size:.1%})")
+    if not dataset:
+        return
+    dataset = dataset.numbered(loading.stored(original, loading.CLASSES) or dataset.class_names())
+    batches = np.split(np.arange(len(dataset)), range(_BATCH, len(dataset), _BATCH))
+    error, accuracies = report.compare_outputs(original, result, map(dataset.take, batches), device)
+    if accuracies:
+        print(f"accuracy: {accuracies[0]:.2%} -> {accuracies[1]:.2%}")
+    print(f"output error: {error:.2%} of the output's norm")
+    errors = sorted(
+        report.layer_errors(original, result, dataset.take(batches[0])[0]).items(), key=lambda item: -item[1]
+    )
+    reports.print_table("The layers that lose most (see --keep-float)", [(f"{x:.2%}", node) for node, x in errors[:5]])

@@ -1,0 +1,105 @@
+"""`claret train`: its options. training_job.py does the work."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from claret.session.cli import options
+from claret.session.cli.options import DeviceName, ImageSize, Label, Mean, ModelPath, Std
+
+
+class LossName(StrEnum):
+    CrossEntropy = "cross-entropy"
+    NLL = "nll"
+    BinaryCrossEntropy = "binary-cross-entropy"
+    BCEWithLogits = "bce-with-logits"
+    MSE = "mse"
+    L1 = "l1"
+    SmoothL1 = "smooth-l1"
+
+
+class OptimizerName(StrEnum):
+    SGD = "sgd"
+    Adam = "adam"
+    AdamW = "adamw"
+
+
+def train(
+    model: ModelPath,
+    data: Annotated[
+        Path,
+        typer.Option(
+            help="An .npz with each input and `labels`, a CSV file, or a folder with one of images for each class."
+        ),
+    ],
+    output: Annotated[Path, typer.Option(help="The .onnx or .claret file to write.")] = Path("tuned.onnx"),
+    loss: LossName = LossName.CrossEntropy,
+    optimizer: OptimizerName = OptimizerName.Adam,
+    lr: Annotated[float, typer.Option(help="The learning rate.")] = 1e-3,
+    momentum: Annotated[float | None, typer.Option(help="For sgd.")] = None,
+    weight_decay: Annotated[float | None, typer.Option(help="Default: 0.01 for adamw, else 0.")] = None,
+    epochs: Annotated[int, typer.Option(min=1)] = 3,
+    batch_size: Annotated[int, typer.Option(min=1)] = 32,
+    accumulate: Annotated[int, typer.Option(min=1, help="Batches for each update.")] = 1,
+    clip_norm: Annotated[float | None, typer.Option(help="The largest global norm of the gradients.")] = None,
+    precision: Annotated[str, typer.Option(help="float32 or mixed.")] = "float32",
+    freeze: Annotated[list[str] | None, typer.Option(help="A pattern over the names of weights that stay.")] = None,
+    trainable: Annotated[list[str] | None, typer.Option(help="A pattern over those that train. Default: all.")] = None,
+    lora: Annotated[
+        list[str] | None, typer.Option(help="A pattern over the weights or nodes that get adapters.")
+    ] = None,
+    lora_rank: Annotated[int, typer.Option(min=1)] = 8,
+    lora_alpha: Annotated[float | None, typer.Option(help="Default: the rank.")] = None,
+    adapter: Annotated[Path | None, typer.Option(help="Also write the adapters alone, as safetensors.")] = None,
+    replace_head: Annotated[
+        bool | None, typer.Option(help="If the data has another number of classes. Default: ask.")
+    ] = None,
+    separate_merged: Annotated[
+        bool | None, typer.Option(help="Whether weights that the exporter merged, being equal, train separately.")
+    ] = None,
+    validation_share: Annotated[
+        float, typer.Option(min=0, max=0.9, help="Held out, and evaluated after each epoch.")
+    ] = 0.1,
+    validation_data: Annotated[Path | None, typer.Option(help="Evaluate this instead, and hold nothing out.")] = None,
+    history: Annotated[Path | None, typer.Option(help="Write each epoch's figures to this CSV file.")] = None,
+    plot: Annotated[Path | None, typer.Option(help="Draw them in this image file.")] = None,
+    checkpoint: Annotated[Path | None, typer.Option(help="Save this .claret file after each epoch.")] = None,
+    resume: Annotated[
+        Path | None, typer.Option(help="Go on from this checkpoint, with its loss and optimizer.")
+    ] = None,
+    seed: Annotated[int, typer.Option(min=0, help="Fixes shuffling, Dropout and the held-out share.")] = 0,
+    device: DeviceName = None,
+    label: Label = None,
+    labels: Annotated[Path | None, typer.Option(help="An .npy of labels, for --data in an .npy.")] = None,
+    image_size: ImageSize = None,
+    mean: Mean = None,
+    std: Std = None,
+) -> None:
+    """Fine-tune a model on labelled data, and write it as a plain ONNX file. Ctrl-C saves a checkpoint."""
+    import claret
+    from claret.errors import InputError
+    from claret.session.cli.training_job import Files, Job
+    from claret.session.datasets.loading import Reading
+
+    if momentum is not None and optimizer is not OptimizerName.SGD:
+        raise InputError(f"--momentum is for --optimizer sgd, not {optimizer}")
+    if adapter and not (lora or resume):
+        raise InputError("--adapter needs --lora")
+    given = {"lr": lr, "momentum": momentum, "weight_decay": weight_decay}
+    session = {
+        "loss": getattr(claret.losses, loss.name)(),
+        "optimizer": getattr(claret.optim, optimizer.name)(**{key: x for key, x in given.items() if x is not None}),
+        "lora": claret.LoRA(lora, lora_rank, lora_alpha) if lora else None,
+        "trainable": trainable or None,
+        "frozen": freeze or None,
+        "accumulate": accumulate,
+        "clip_norm": clip_norm,
+        "precision": precision,
+        "separate_merged": separate_merged,
+        "seed": seed,
+    }
+    files = Files(model, data, validation_data, resume, output, adapter, history, plot, checkpoint)
+    reading = Reading(label, labels, image_size, options.numbers(mean), options.numbers(std))
+    Job(files, reading, session, device, replace_head).run(epochs, batch_size, validation_share)

@@ -1,0 +1,1 @@
+"""The data files that users have: arrays, CSV tables and folders of images."""

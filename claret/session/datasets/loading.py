@@ -1,0 +1,177 @@
+"""From a user's file or folder to a model's inputs and labels."""
+
+import json
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from claret.errors import InputError, ModelError, suggest
+from claret.geometry import Array
+from claret.runtime.model.model import Model
+from claret.runtime.model.tensors import TensorSpec
+from claret.session.datasets import images
+from claret.session.datasets.arrays import read_arrays
+from claret.session.datasets.csv_table import Table, folded, read_table
+from claret.session.datasets.images import Preparation
+from claret.session.training.data import Samples
+
+LABELS = "labels"
+CLASSES, COLUMNS, IMAGE = "claret.classes", "claret.columns", "claret.image"  # keys of a model's metadata
+
+_TABLE_SUFFIXES = (".csv", ".tsv", ".txt")
+
+
+@dataclass(frozen=True)
+class Reading:
+    """The options for reading data."""
+
+    label: str | None = None  # a table's column, or an array's name
+    labels_file: Path | None = None
+    image_size: int | None = None
+    mean: Sequence[float] | None = None
+    std: Sequence[float] | None = None
+
+
+@dataclass(frozen=True)
+class Dataset(Samples):
+    inputs_at: Callable[[Any], dict[str, Array]]  # from rows, or from a slice of everything
+    rows: Array
+    labels: Array | None = None  # numbers or class names, for all rows
+    names: Sequence[str] = ()  # of the samples, where they are files
+    metadata: Mapping[str, str] = field(default_factory=dict)  # how it was prepared
+    skipped: int = 0
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def take(self, rows: Array) -> tuple[dict[str, Array], Array | None]:
+        return self.inputs_at(self.rows[rows]), None if self.labels is None else self.labels[self.rows[rows]]
+
+    def class_names(self) -> list[str]:
+        """Empty where the labels are numbers. Spellings that differ only in case are one class."""
+        texts = [] if self.labels is None or self.labels.dtype.kind != "U" else self.labels.tolist()
+        return [text for _, text in sorted({folded(text): text for text in reversed(texts)}.items())]
+
+    def numbered(self, classes: Sequence[str]) -> "Dataset":
+        if self.labels is None or self.labels.dtype.kind != "U":
+            return self
+        numbers = {folded(name): at for at, name in enumerate(classes)}
+        if strays := [name for name in self.class_names() if folded(name) not in numbers]:
+            raise InputError(f"the class {strays[0]!r} is unknown; {suggest(strays[0], classes)}")
+        return replace(self, labels=np.array([numbers[folded(text)] for text in self.labels.tolist()]))
+
+    def split(self, share: float, seed: int) -> tuple["Dataset", "Dataset | None"]:
+        """The rest, and a random share that is held out."""
+        order, count = np.random.default_rng(seed).permutation(self.rows), int(len(self) * share)
+        return (
+            (replace(self, rows=np.sort(order[count:])), replace(self, rows=np.sort(order[:count])))
+            if count
+            else (self, None)
+        )
+
+
+def stored(model: Model, key: str) -> Any:
+    try:
+        value = json.loads(model.metadata.get(key, "null"))
+        if value is not None and key != IMAGE and not all(isinstance(name, str) for name in value):
+            raise TypeError("it must be a list of names")
+        return Preparation(**value) if value and key == IMAGE else value
+    except (ValueError, TypeError) as error:
+        raise ModelError(f"the model's metadata {key!r} is damaged: {error}") from error
+
+
+def read_dataset(path: Path, model: Model, reading: Reading, labelled: bool) -> Dataset:
+    """`labelled` demands labels. Otherwise they are read if they are there."""
+    if path.is_dir() or path.suffix.lower() in images.SUFFIXES:
+        data = _from_images(path, model, reading, labelled)
+    elif path.suffix.lower() in _TABLE_SUFFIXES:
+        data = _from_table(read_table(path), model, reading, labelled)
+    else:
+        data = _from_arrays(path, model, reading)
+    if labelled and data.labels is None:
+        raise InputError(
+            f"{path} has no array called {reading.label or LABELS!r}; add one, or pass --labels with an .npy of them"
+        )
+    if labelled and data.labels is not None and data.labels.shape[:1] != (len(data),):
+        raise InputError(f"{path} has {len(data)} samples, but the labels have the shape {list(data.labels.shape)}")
+    return data
+
+
+def _from_arrays(path: Path, model: Model, reading: Reading) -> Dataset:
+    """By name; but where the model has one input and the file one candidate, the name does not matter."""
+    arrays, label, names = read_arrays(path), reading.label or LABELS, [spec.name for spec in model.inputs]
+    labels = next(iter(read_arrays(reading.labels_file).values()), None) if reading.labels_file else arrays.get(label)
+    if len(names) == len(candidates := [name for name in arrays if name != label]) == 1:
+        arrays = {names[0]: arrays[candidates[0]]}
+    if missing := [spec.name for spec in model.inputs if spec.name not in arrays and not spec.optional]:
+        raise InputError(f"{path} has no array for the model's input {missing[0]!r}; it holds {list(arrays)}")
+    return _in_memory({name: arrays[name] for name in names if name in arrays}, labels)
+
+
+def _in_memory(inputs: dict[str, Array], labels: Array | None, **more: Any) -> Dataset:
+    def at(rows: Any) -> dict[str, Array]:
+        if not isinstance(rows, slice) and (odd := [name for name, x in inputs.items() if x.ndim and len(x) != count]):
+            raise InputError(f"the input {odd[0]!r} has {len(inputs[odd[0]])} samples, but another has {count}")
+        return {name: x[rows] if x.ndim else x for name, x in inputs.items()}
+
+    count = next((len(x) for x in inputs.values() if x.ndim), 0)
+    return Dataset(at, np.arange(count), labels, **more)
+
+
+def _from_table(table: Table, model: Model, reading: Reading, labelled: bool) -> Dataset:
+    if labelled and reading.label is None and not table.has(LABELS) and not table.has("label"):
+        raise InputError(f"name the column of labels in {table.path} with --label; {suggest('', table.header)}")
+    label = reading.label or next(filter(table.has, (LABELS, "label")), None)
+    target, known = None if label is None else table.column(label), stored(model, COLUMNS)
+    labels = None
+    if target is not None:
+        labels = table.numbers([target])[:, 0] if table.is_numeric(target) else np.array(table.texts(target))
+    if len(model.inputs) > 1 or all(table.has(spec.name) and _width(spec) == 1 for spec in model.inputs):
+        return _in_memory({spec.name: _shaped(table, spec, [table.column(spec.name)]) for spec in model.inputs}, labels)
+    by_name = known and table.header and (not labelled or all(map(table.has, known)))
+    columns = list(map(table.column, known)) if by_name else [at for at in range(table.width) if at != target]
+    metadata = {COLUMNS: json.dumps([table.header[at] for at in columns])} if table.header else {}
+    return _in_memory({model.inputs[0].name: _shaped(table, model.inputs[0], columns)}, labels, metadata=metadata)
+
+
+def _width(spec: TensorSpec) -> int | None:
+    rest = [] if spec.shape is None else [extent for extent in spec.shape[1:] if isinstance(extent, int)]
+    return math.prod(rest) if spec.shape is not None and len(rest) == len(spec.shape[1:]) else None
+
+
+def _shaped(table: Table, spec: TensorSpec, columns: list[int]) -> Array:
+    if _width(spec) not in (None, len(columns)):
+        titles = f": {', '.join(repr(table.header[at]) for at in columns[:12])}" if table.header else ""
+        raise InputError(
+            f"the input {spec.name!r}, {spec.type_text}, takes {_width(spec)} columns, "
+            f"but {table.path} has {len(columns)}{titles}"
+        )
+    values = np.array(list(map(table.texts, columns))).T if spec.dtype.hasobject else table.numbers(columns)
+    return values.reshape(-1, *map(int, (spec.shape or ())[1:])) if _width(spec) else values  # type: ignore[arg-type]
+
+
+def _from_images(path: Path, model: Model, reading: Reading, labelled: bool) -> Dataset:
+    if len(model.inputs) != 1:
+        raise InputError(f"images need a model with one input, but this one has {[spec.name for spec in model.inputs]}")
+    (spec,), (files, skipped) = model.inputs, images.find_images(path) if path.is_dir() else ([path], 0)
+    preparation = images.preparation_for(spec, stored(model, IMAGE), reading.image_size, reading.mean, reading.std)
+    in_classes = [file for file in files if path.is_dir() and file.parent != path]
+    if labelled:
+        files, skipped = in_classes, skipped + len(files) - len(in_classes)
+    if not files:
+        raise InputError(f"{path} holds no images" + " in sub-folders, one for each class" * labelled)
+    for file in files:
+        images.check_image(file)
+
+    def at(rows: Any) -> dict[str, Array]:
+        pixels = np.stack([preparation.apply(files[row]) for row in np.arange(len(files))[rows]])
+        return {spec.name: pixels if "float" in spec.dtype.name else np.rint(pixels)}
+
+    labels = np.array([file.relative_to(path).parts[0] for file in files]) if files == in_classes else None
+    return Dataset(
+        at, np.arange(len(files)), labels, list(map(str, files)), {IMAGE: json.dumps(asdict(preparation))}, skipped
+    )

@@ -1,0 +1,45 @@
+"""Writes a session's model with its current weights."""
+
+from collections.abc import Mapping, Sequence
+
+from claret.errors import InputError
+from claret.geometry import Array
+from claret.runtime.model import files
+from claret.runtime.model.files import FilePath
+from claret.runtime.model.formats import safetensors_file
+from claret.runtime.model.model import Model
+from claret.runtime.model.weight_storage import stored_as
+
+FORMATS = (*files.FORMATS, "safetensors")
+
+
+def export(
+    model: Model,
+    values: Mapping[str, Array],
+    path: FilePath | None,
+    format: str,
+    outputs: Sequence[str] | str | None,
+    storage: str | None,
+) -> bytes | None:
+    """`values` are the model's weights before its types round them."""
+    if outputs is not None:
+        model = model.cut(outputs)
+    if format == "safetensors":
+        if storage not in (None, "float32", "float16"):
+            raise InputError(f"safetensors holds weights as 'float32' or 'float16', not {storage!r}")
+        kept = {name: x.astype(storage or x.dtype, copy=False) for name, x in values.items() if name in model.weights}
+        return deliver(safetensors_file.to_bytes(kept), path)
+    if storage is not None:
+        model = stored_as(model, storage, values)
+    if path is None:
+        return model.to_bytes(format)
+    model.save(path, format)
+    return None
+
+
+def deliver(contents: bytes, path: FilePath | None) -> bytes | None:
+    if path is None:
+        return contents
+    with files.replacing(path) as file:
+        file.write(contents)
+    return None

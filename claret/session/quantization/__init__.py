@@ -1,0 +1,1 @@
+"""Profile-guided int8 quantization."""

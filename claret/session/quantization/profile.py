@@ -1,0 +1,139 @@
+"""Runs a model on sample data, and keeps what its tensors held."""
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+import xxhash
+import yaml
+
+from claret.errors import InputError
+from claret.runtime.model import payloads
+from claret.runtime.model.files import FilePath, replacing
+from claret.runtime.model.model import Model, ModelSource, load
+from claret.runtime.opencl import cache
+from claret.session.arrays import Inputs, prepare_inputs
+from claret.session.inference import Session
+from claret.session.observing import NodeEvent, Observer
+from claret.session.quantization.ranges import BINS, Histogram
+
+VERSION = 1
+
+
+@dataclass
+class Profile:
+    """The range and histogram of each floating-point tensor of one model."""
+
+    graph_hash: str
+    weights_hash: str
+    tensors: dict[str, Histogram]
+    source: str = field(default="the profile", compare=False)
+
+    def save(self, path: FilePath | None = None) -> None:
+        """As YAML. Without a path it goes to claret's cache, where `quantize` looks for it."""
+        if path is None:
+            with contextlib.suppress(OSError):  # `replacing` reports it
+                (path := _cached(self.graph_hash, self.weights_hash)).parent.mkdir(parents=True, exist_ok=True)
+        tensors = {
+            name: {"min": x.low, "max": x.high, "reach": x.reach, "histogram": " ".join(map(str, x.counts.tolist()))}
+            for name, x in self.tensors.items()
+        }
+        document = {
+            "version": VERSION,
+            "graph_hash": self.graph_hash,
+            "weights_hash": self.weights_hash,
+            "tensors": tensors,
+        }
+        with replacing(path or "") as file:
+            yaml.dump(
+                document,
+                file,
+                getattr(yaml, "CSafeDumper", yaml.SafeDumper),
+                sort_keys=False,
+                encoding="utf-8",
+                width=120,
+            )
+
+    @staticmethod
+    def load(path: FilePath) -> "Profile":
+        try:
+            document = yaml.load(Path(path).read_bytes(), getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+            if document["version"] > VERSION:
+                raise InputError(f"the profile {path} has version {document['version']}, newer than this claret reads")
+            tensors = {
+                str(name): Histogram(
+                    float(x["min"]),
+                    float(x["max"]),
+                    float(x["reach"]),
+                    np.array(x["histogram"].split(), np.int64).reshape(BINS),
+                )
+                for name, x in document["tensors"].items()
+            }
+            return Profile(document["graph_hash"], document["weights_hash"], tensors, f"the profile {path}")
+        except OSError as error:
+            raise InputError(f"cannot read the profile {path}: {error.strerror}") from error
+        except (yaml.YAMLError, LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
+            raise InputError(f"{path} is not a whole profile: {error!r}") from error
+
+
+def calibrate(model: ModelSource, batches: Iterable[Inputs], device: str | None = None) -> Profile:
+    """The profile is also kept in claret's cache, if that can be written."""
+    loaded, tensors, count = load(model), defaultdict[str, Histogram](Histogram), 0
+
+    def note(arrays: Iterable[tuple[str, object]]) -> None:
+        for name, array in arrays:
+            if name and isinstance(array, np.ndarray) and array.dtype.kind == "f":
+                tensors[name].add(array)
+
+    def after(event: NodeEvent) -> None:
+        note(zip(event.output_names, event.outputs, strict=False))
+
+    with Session(loaded, device) as session:
+        session._observe(Observer(None, after, with_inputs=False))
+        for batch in [batches] if isinstance(batches, Mapping) else batches:
+            note(prepare_inputs(loaded, batch).items())
+            session.run(batch)
+            count += 1
+    if not count:
+        raise InputError("calibrate needs at least one batch")
+    profile = Profile(*hashes_of(loaded), dict(tensors))
+    with contextlib.suppress(InputError):
+        profile.save()
+    return profile
+
+
+def profile_for(model: Model, given: Profile | FilePath | None) -> Profile:
+    graph_hash, weights_hash = hashes_of(model)
+    if given is None and not _cached(graph_hash, weights_hash).exists():
+        raise InputError(
+            f"there is no profile of this model at {_cached(graph_hash, weights_hash)}; run `calibrate` on it first"
+        )
+    profile = given if isinstance(given, Profile) else Profile.load(given or _cached(graph_hash, weights_hash))
+    if profile.graph_hash != graph_hash:
+        raise InputError(
+            f"{profile.source} is of another graph ({profile.graph_hash}, not {graph_hash}); calibrate this model"
+        )
+    if profile.weights_hash != weights_hash:
+        raise InputError(f"{profile.source} is of this graph with other weights; calibrate again")
+    return profile
+
+
+def hashes_of(model: Model) -> tuple[str, str]:
+    """They do not depend on the file's format or metadata."""
+    graph, weights = xxhash.xxh3_64(), xxhash.xxh3_64()
+    for op in model.structure.main.walk():
+        graph.update(repr((op.op_type, op.inputs, op.outputs)).encode() + op.standalone().SerializeToString())
+    for name, stored in sorted(model.structure.stored.items()):
+        graph.update(repr((name, list(stored.tensor.dims))).encode())
+        if name in model.weights or payloads.key_of(stored.tensor):
+            weights.update((payloads.key_of(stored.tensor) or payloads.content_key(stored.array)).encode())
+        else:
+            graph.update(repr(stored.array.tolist()).encode())
+    return graph.hexdigest(), weights.hexdigest()
+
+
+def _cached(graph_hash: str, weights_hash: str) -> Path:
+    return cache.folder() / "profiles" / f"{graph_hash}{weights_hash}.yaml"

@@ -1,0 +1,182 @@
+"""Writes a model in ONNX's QDQ form: int8 weights, int32 biases, and int8 activations into each layer."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import onnx
+from onnx import version_converter
+
+from claret.errors import InputError, ModelError
+from claret.geometry import FLOAT32, Array
+from claret.runtime.model.editing import Editor
+from claret.runtime.model.files import FilePath
+from claret.runtime.model.model import Model, ModelSource, load
+from claret.runtime.model.structure import Op
+from claret.runtime.model.weight_storage import FIRST_OPSET_WITH_CHANNEL_SCALES, channel_axis, symmetric_levels
+from claret.runtime.model.weights import Role
+from claret.session.options import check_choice, check_real
+from claret.session.quantization.profile import Profile, profile_for
+from claret.session.quantization.ranges import METHODS
+from claret.session.training.selection import matches
+
+SCHEMAS = ("symmetric", "asymmetric", "power-of-two")
+LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
+
+_REARRANGING = ("Identity", "Transpose", "Reshape")
+_SMALLEST_TABLE = 1024
+_LARGEST_BIAS = 2**30
+
+
+@dataclass(frozen=True)
+class _Settings:
+    profile: Profile
+    schema: str
+    ranges: str
+    percentile: float
+    largest_level: int
+    for_training: bool
+
+
+def quantize(
+    model: ModelSource,
+    profile: Profile | FilePath | None = None,
+    schema: str = "symmetric",
+    ranges: str = "min-max",
+    percentile: float = 99.99,
+    keep_float: Sequence[str] | str = (),
+    weight_bits: int = 7,
+    for_training: bool = False,
+) -> Model:
+    """By default the profile is the one that `calibrate` left in the cache.
+
+    `schema` is "symmetric", "asymmetric" or "power-of-two"; `ranges` is "min-max", "percentile" or "kl". `keep_float`
+    has patterns over node names and op types. Weights use 7 bits unless told to use 8, which overflow onnxruntime's
+    AVX2 kernels. With `for_training`, they stay floats that are rounded in the graph, for quantization-aware training.
+    """
+    loaded = load(model)
+    if weight_bits not in (7, 8):
+        raise InputError(f"weight_bits must be 7 or 8, but is {weight_bits!r}")
+    if not check_real("percentile", percentile, at_most=100) > 50:
+        raise InputError(f"percentile must be above 50, such as 99.99, but is {percentile!r}")
+    choices = (
+        check_choice("schema", schema.replace("_", "-") if isinstance(schema, str) else schema, SCHEMAS),
+        check_choice("ranges", ranges, METHODS),
+    )
+    settings = _Settings(profile_for(loaded, profile), *choices, percentile, 2 ** (weight_bits - 1) - 1, for_training)
+    names = list(dict.fromkeys(name for op in loaded.structure.ops for name in (op.name, op.op_type)))
+    kept = set[str]().union(*matches("keep_float", keep_float, names, "node or op type").values())
+    quantizer = _Quantizer(Editor(_with_channel_scales(loaded)), settings)
+    done = [quantizer.add(op) for op in quantizer.editor.ops if kept.isdisjoint((op.name, op.op_type))]
+    if not any(done):
+        raise ModelError("the model has no Conv, Gemm or MatMul with float32 weights to quantize")
+    return quantizer.editor.finish()
+
+
+def _with_channel_scales(model: Model) -> Model:
+    if model.opsets.get("", 0) >= FIRST_OPSET_WITH_CHANNEL_SCALES:
+        return model
+    try:
+        proto = version_converter.convert_version(model.to_proto(), FIRST_OPSET_WITH_CHANNEL_SCALES)
+    except (RuntimeError, version_converter.ConvertError, onnx.checker.ValidationError) as error:
+        raise ModelError(
+            f"a scale for each channel needs opset 13, and the model cannot be converted to it: {error}"
+        ) from error
+    proto.ir_version = max(proto.ir_version, 7)
+    return load(proto)
+
+
+class _Quantizer:
+    def __init__(self, editor: Editor, settings: _Settings) -> None:
+        self.editor, self._settings, self._model = editor, settings, editor.model
+        self._makers = {name: op for op in editor.ops for name in op.outputs}
+        self._main = set(self._model.structure.main.ops)
+        self._activations: dict[str, tuple[str, float]] = {}
+        self._weights: dict[tuple[str, int, bytes], str] = {}
+
+    def add(self, op: Op) -> bool:
+        position = 0 if op.op_type == "Gather" else 1
+        if (
+            op.op_type not in (*LAYERS, "Gather")
+            or (values := self._values(op.inputs[position])) is None
+            or values.ndim < 2
+        ):
+            return False
+        axis, name = channel_axis(op, position, values.ndim), op.inputs[position]
+        if op.op_type == "Gather":
+            if values.size < _SMALLEST_TABLE:
+                return False
+            op.proto.input[0] = self._weight(op, name, values, axis, symmetric_levels(name, values, axis)[1])
+            self.editor.put_before(op)
+            return True
+        if op.inputs[0] not in self._settings.profile.tensors:  # in a branch that the sample data did not take
+            return False
+        op.proto.input[0], input_scale = self._activation(op)
+        # onnxruntime has no scale for each channel of a stack of matrices.
+        scales = symmetric_levels(
+            name, values, None if op.op_type == "MatMul" and values.ndim > 2 else axis, self._settings.largest_level
+        )[1]
+        bias = self._values(op.inputs[2]) if op.inputs[2:] and not self._settings.for_training else None
+        bias = bias if bias is not None and bias.shape == (scales.size,) else None
+        if bias is not None:  # a channel with tiny weights must leave its bias room
+            scales = np.maximum(scales, (np.abs(bias) / (input_scale * _LARGEST_BIAS)).reshape(scales.shape))
+        scales = self._fitted(scales)
+        op.proto.input[1] = self._weight(op, name, values, axis, scales)
+        if bias is not None:
+            steps = (scales.ravel() * FLOAT32.type(input_scale)).astype(FLOAT32)
+            stored = [
+                self.editor.weight(f"{op.inputs[2]}.{part}", x)
+                for part, x in [("int32", np.rint(bias / steps.astype(float)).astype(np.int32)), ("scale", steps)]
+            ]
+            op.proto.input[2] = self.editor.node("DequantizeLinear", stored, f"{op.inputs[2]}.float", axis=0)
+        self.editor.put_before(op)
+        return True
+
+    def _values(self, name: str) -> Array | None:
+        """Of a float32 parameter, seen through the nodes that only rearrange it."""
+        if weight := self._model.weights.get(name):
+            return self._model.values(name) if weight.dtype == FLOAT32 and weight.role is not Role.STATISTIC else None
+        op, stored = self._makers.get(name), self._model.structure.stored
+        if not op or op.op_type not in _REARRANGING or (values := self._values(op.inputs[0])) is None:
+            return None
+        if op.op_type == "Reshape":
+            return (
+                values.reshape(stored[op.inputs[1]].array)
+                if op.inputs[1] in stored and stored[op.inputs[1]].array.all()
+                else None
+            )
+        return values.transpose(op.attributes.get("perm")) if op.op_type == "Transpose" else values
+
+    def _weight(self, op: Op, name: str, values: Array, axis: int, scales: Array) -> str:
+        key, editor = (name, axis, scales.tobytes()), self.editor
+        if op in self._main and key in self._weights:
+            return self._weights[key]
+        flat = scales.ravel() if scales.size > 1 else scales.reshape(())
+        grid = [editor.weight(f"{name}.scale", flat), editor.weight(f"{name}.zero", np.zeros(flat.shape, np.int8))]
+        if self._settings.for_training:
+            levels = editor.node(
+                "QuantizeLinear", [op.proto.input[op.inputs.index(name)], *grid], f"{name}.int8", axis=axis
+            )
+        else:
+            levels = editor.weight(f"{name}.int8", np.rint(values / scales).astype(np.int8))
+        result = editor.node("DequantizeLinear", [levels, *grid], f"{name}.float", axis=axis)
+        self._weights |= {key: result} if op in self._main else {}
+        return result
+
+    def _activation(self, op: Op) -> tuple[str, float]:
+        name, editor, settings = op.inputs[0], self.editor, self._settings
+        if op in self._main and name in self._activations:
+            return self._activations[name]
+        low, high = settings.profile.tensors[name].range(settings.ranges, settings.percentile)
+        width = (high - low) / 255 if settings.schema == "asymmetric" else max(-low, high) / 127
+        scale = self._fitted(np.array(width if 1e-30 < width < math.inf else 1, FLOAT32))
+        zero = np.clip(np.rint(-128 - low / scale), -128, 127) if settings.schema == "asymmetric" else 0
+        grid = [editor.weight(f"{name}.scale", scale), editor.weight(f"{name}.zero", np.int8(zero))]
+        levels = editor.node("QuantizeLinear", [op.proto.input[0], *grid], f"{name}.int8")
+        result = editor.node("DequantizeLinear", [levels, *grid], f"{name}.float"), float(scale)
+        self._activations |= {name: result} if op in self._main else {}
+        return result
+
+    def _fitted(self, scales: Array) -> Array:
+        return np.asarray(2 ** np.ceil(np.log2(scales)) if self._settings.schema == "power-of-two" else scales, FLOAT32)

@@ -1,0 +1,117 @@
+"""Runner: serves requests from any number of threads on a pool of sessions."""
+
+import contextlib
+import os
+import queue
+import threading
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, Self
+
+import numpy as np
+
+from claret.errors import ClaretError, DeviceError, InputError
+from claret.geometry import Array
+from claret.runtime.model.model import ModelSource, load
+from claret.runtime.opencl import devices
+from claret.runtime.opencl.allocator import MemoryUse
+from claret.session.arrays import Inputs, Outputs
+from claret.session.inference import Session
+from claret.session.options import check_whole
+from claret.session.weights import NewWeights
+
+
+class Runner:
+    """The workers on one device share one copy of the weights.
+
+    `device` may be a list, over which the workers are dealt. `queue_size` requests can wait beyond those being served;
+    by default two for each worker. Other keywords go to `Session`.
+    """
+
+    def __init__(
+        self,
+        model: ModelSource,
+        workers: int = 2,
+        device: str | Sequence[str] | None = None,
+        *,
+        queue_size: int | None = None,
+        **options: Any,
+    ) -> None:
+        workers = check_whole("workers", workers, 1)
+        waiting = 2 * workers if queue_size is None else check_whole("queue_size", queue_size, 0)
+        if refused := sorted({"state", "group"} & {name for name, value in options.items() if value}):
+            raise InputError(f"a Runner's requests are independent, so it takes no `{refused[0]}`")
+        requests = [device] if device is None or isinstance(device, str) else list(device)
+        if not requests:
+            raise InputError("device must name at least one device")
+        places = [place for request in requests for place in devices.by_memory_node(devices.resolve(request), workers)]
+        loaded = load(model)
+        with contextlib.ExitStack() as opened:
+            self._sessions = [
+                opened.enter_context(Session(loaded, places[at % len(places)], **options)) for at in range(workers)
+            ]
+            opened.pop_all()
+        self._idle: queue.SimpleQueue[Session] = queue.SimpleQueue()
+        for session in self._sessions:
+            self._idle.put(session)
+        self._room = threading.Semaphore(workers + waiting)
+        self._pool, self._process = ThreadPoolExecutor(workers, "claret"), os.getpid()
+
+    def submit(self, inputs: Inputs) -> "Future[Outputs]":
+        """Blocks while the queue is full. Arrays are copied, so the caller may reuse them at once."""
+        return self._enqueue(
+            {name: _copied(x) for name, x in inputs.items()} if isinstance(inputs, Mapping) else _copied(inputs)
+        )
+
+    def run(self, inputs: Inputs) -> Outputs:
+        return self._enqueue(inputs).result()
+
+    def update_weights(self, weights: NewWeights) -> None:
+        """Every request sees the weights wholly before or wholly after this."""
+        with contextlib.ExitStack() as paused:
+            for session in self._sessions:
+                paused.enter_context(session._using())
+            for commit in [session._prepare_update(weights) for session in self._sessions]:
+                commit()
+
+    def weights(self) -> dict[str, Array]:
+        return self._sessions[0].weights()
+
+    def memory(self) -> list[MemoryUse]:
+        """Each worker's."""
+        return [session.memory() for session in self._sessions]
+
+    def close(self, cancel: bool = False) -> None:
+        """Serve the requests that are waiting, or cancel them, and then release everything."""
+        self._pool.shutdown(cancel_futures=cancel)
+        for session in self._sessions:
+            session.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self.close(cancel=kind is KeyboardInterrupt)
+
+    def _enqueue(self, inputs: Inputs) -> "Future[Outputs]":
+        if os.getpid() != self._process:
+            raise DeviceError("a Runner's threads do not survive fork; use multiprocessing's 'spawn' start method")
+        self._room.acquire()
+        try:
+            future = self._pool.submit(self._serve, inputs)
+        except RuntimeError:
+            self._room.release()
+            raise ClaretError("the runner is closed") from None
+        future.add_done_callback(lambda _: self._room.release())
+        return future
+
+    def _serve(self, inputs: Inputs) -> Outputs:
+        session = self._idle.get()
+        try:
+            return session.run(inputs)
+        finally:
+            self._idle.put(session)
+
+
+def _copied(value: Any) -> Any:
+    return value.copy() if isinstance(value, np.ndarray) else value

@@ -1,0 +1,180 @@
+"""Tidies a graph for export. Inputs, outputs, trainable weights and results stay as they are."""
+
+import contextlib
+import itertools
+import logging
+from collections import Counter
+from collections.abc import Callable, Container, Iterator
+from typing import Any
+
+import onnx_ir
+from onnx_ir.passes import common as passes
+from onnxscript import optimizer
+from onnxscript.rewriter import RewriteRuleSet
+from onnxscript.rewriter.rules import common as rules
+
+from claret.errors import ModelError
+from claret.runtime.model.model import Model, ModelSource, load
+from claret.runtime.model.weights import Role
+from claret.session.tools import rewrites
+
+_QUANTIZING = ("QuantizeLinear", "DequantizeLinear")
+_HIDDEN = "claret.quantized"
+_MOST_ROUNDS = 4
+
+
+def optimize(
+    model: ModelSource, fold_batch_norm: bool = False, fuse_activations: bool = False
+) -> tuple[Model, dict[str, int]]:
+    """The new model, and how often each change was made.
+
+    `fold_batch_norm` ends the training of those layers. `fuse_activations` writes onnxruntime's FusedGemm, which other
+    runtimes may lack.
+    """
+    loaded, changes = load(model), Counter[str]()
+    learning = {name for name, weight in loaded.weights.items() if weight.role in (Role.PARAMETER, Role.STATISTIC)}
+    batch_norm = [
+        rules.fuse_batchnorm_into_conv_rule,
+        rules.fuse_batchnorm_into_conv_transpose_rule,
+        rules.fuse_batchnorm_into_gemm_rule,
+    ]
+    steps: dict[str, Callable[[Any], int]] = {
+        "Dropout nodes removed": _rewriting(rewrites.DROPOUT),
+        "identity nodes removed": _counting_nodes(passes.IdentityEliminationPass()),
+        "dead nodes removed": _counting_nodes(passes.RemoveUnusedNodesPass()),
+        "nodes folded into constants": lambda graph: _fold(graph, learning),
+        "constants shared": lambda graph: _share_constants(graph, learning),
+        "Squeeze + Unsqueeze pairs removed": _rewriting(rewrites.SQUEEZE_UNSQUEEZE),
+        "Unsqueeze + Reshape made one Reshape": _rewriting(rewrites.UNSQUEEZE_RESHAPE),
+        "Reshape-Gather-Reshape made one Gather": _rewriting(rewrites.RESHAPE_GATHER_RESHAPE),
+        "MatMul + bias made one Gemm": _rewriting(
+            [rules.transpose_b_matmul_add_to_gemm_rule, rules.matmul_add_to_gemm_rule], _has_no_bias
+        ),
+        "BatchNorm nodes folded into a Conv or Gemm": _rewriting(batch_norm * fold_batch_norm),
+        "MatMul + activation made one FusedGemm": _rewriting(rewrites.MATMUL_ACTIVATION * fuse_activations),
+    }
+    try:
+        with _quiet():
+            graph = onnx_ir.from_proto(loaded.to_proto())
+            passes.TopologicalSortPass()(graph)
+            passes.ShapeInferencePass(check_type=False, strict_mode=False)(graph)
+            with _hiding(graph, _is_quantized):
+                for _ in range(_MOST_ROUNDS):
+                    changes += (made := Counter({name: step(graph) for name, step in steps.items()}))
+                    if not made.total():
+                        break
+            changes["nodes named"] = _name_nodes(graph, sum(not op.proto.name for op in loaded.structure.ops))
+            proto = onnx_ir.to_proto(graph)
+    except Exception as error:  # the libraries raise all kinds
+        raise ModelError(
+            f"the graph could not be optimized ({error}); convert it as it is, with --no-optimize"
+        ) from error
+    for kept in "input", "output":  # as they were declared, not as they were inferred
+        declared = {value.name: value for value in getattr(loaded.skeleton.graph, kept)}
+        for value in getattr(proto.graph, kept):
+            value.CopyFrom(declared.get(value.name, value))
+    del proto.graph.value_info[:]
+    proto.ir_version = max(proto.ir_version, 4) if changes.total() > changes["nodes named"] else proto.ir_version
+    return load(proto), dict(+changes)
+
+
+def _nodes(graph: Any) -> list[Any]:
+    return list(graph.graph.all_nodes())
+
+
+def _counting_nodes(
+    step: Callable[[Any], object], counted: Callable[[Any], bool] = lambda _: True
+) -> Callable[[Any], int]:
+    def run(graph: Any) -> int:
+        before = [node for node in _nodes(graph) if counted(node)]
+        step(graph)
+        return len(set(before) - set(_nodes(graph)))
+
+    return run
+
+
+def _rewriting(chosen: list[Any], spared: Callable[[Any], bool] = lambda _: False) -> Callable[[Any], int]:
+    def run(graph: Any) -> int:
+        with _hiding(graph, spared):
+            return int(RewriteRuleSet(chosen).apply_to_model(graph)) if chosen else 0
+
+    return run
+
+
+def _fold(graph: Any, learning: Container[str]) -> int:
+    def may_fold(node: Any) -> bool | None:
+        return False if any(x is not None and x.name in learning for x in node.inputs) else None
+
+    return _counting_nodes(
+        lambda _: optimizer.fold_constants(graph, should_fold=may_fold), lambda node: node.op_type != "Constant"
+    )(graph)
+
+
+def _share_constants(graph: Any, learning: Container[str]) -> int:
+    """Weights that are equal now must stay apart, to train apart."""
+    first, count = dict[object, Any](), 0
+    constants = (node.outputs[0] for node in graph.graph if node.op_type == "Constant" and "value" in node.attributes)
+    for value in [*graph.graph.initializers.values(), *constants]:
+        tensor = onnx_ir.convenience.get_const_tensor(value)
+        is_own = value.name in learning or value.is_graph_input() or value.is_graph_output()
+        if tensor is not None and tensor.dtype != onnx_ir.DataType.STRING and value.uses() and not is_own:
+            kept = first.setdefault((tensor.dtype, tuple(tensor.shape), tensor.tobytes()), value)
+            if kept is not value:
+                onnx_ir.convenience.replace_all_uses_with(value, kept)
+                count += 1
+    passes.RemoveUnusedNodesPass()(graph)
+    return count
+
+
+def _is_quantized(node: Any) -> bool:
+    before = (x.producer() for x in node.inputs if x is not None)
+    return any(x is not None and x.op_type in _QUANTIZING for x in (node, *before, *node.successors()))
+
+
+def _has_no_bias(node: Any) -> bool:
+    """Gemm broadcasts only a small addend, and only floats have a Gemm in every runtime."""
+    addend = node.inputs[1] if node.op_type == "Add" else None
+    is_vector = addend is not None and addend.shape is not None and len(addend.shape) == 1
+    return node.op_type == "Add" and not (
+        is_vector
+        and node.outputs[0].dtype
+        and node.outputs[0].dtype.is_floating_point()
+        and node.inputs[0].shape == node.outputs[0].shape
+    )
+
+
+@contextlib.contextmanager
+def _hiding(graph: Any, chosen: Callable[[Any], bool]) -> Iterator[None]:
+    """No rule or pass knows an op of another domain."""
+    hidden = [node for node in _nodes(graph) if not node.domain and chosen(node)]
+    had_import = _HIDDEN in graph.opset_imports
+    graph.opset_imports[_HIDDEN] = 1
+    for node in hidden:
+        node.domain = _HIDDEN
+    yield
+    for node in hidden:
+        node.domain = ""
+    if not had_import:
+        graph.opset_imports.pop(_HIDDEN, None)
+
+
+def _name_nodes(graph: Any, unnamed: int) -> int:
+    taken, numbers = {node.name for node in _nodes(graph)}, itertools.count()
+    for node in _nodes(graph):
+        if not node.name or node.name.startswith(f"node_{node.op_type}_"):  # onnx_ir's own names are longer
+            node.name = next(name for number in numbers if (name := f"n{number}") not in taken)
+    passes.NameFixPass()(graph)
+    return unnamed
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    loggers = [logging.getLogger(name) for name in ("onnx_ir", "onnxscript")]
+    levels = [logger.level for logger in loggers]
+    for logger in loggers:
+        logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        for logger, level in zip(loggers, levels, strict=True):
+            logger.setLevel(level)

@@ -1,0 +1,129 @@
+"""Saves a TrainSession so that it goes on to the same bits, and opens one from a file."""
+
+import base64
+import dataclasses
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import numpy as np
+
+from claret.errors import InputError, ModelError
+from claret.runtime.model.formats.claret_file import Extras, TrainingState
+from claret.runtime.model.model import Model, ModelSource, contents_of, load
+from claret.session.training import composed_losses, losses, optimizers
+from claret.session.training.scaling import LossScale
+
+if TYPE_CHECKING:
+    from claret.session.training.session import TrainSession
+
+_Session = TypeVar("_Session", bound="TrainSession")
+
+_KINDS: dict[str, Any] = {
+    name: kind
+    for module in (losses, composed_losses, optimizers)
+    for name, kind in vars(module).items()
+    if isinstance(kind, type) and issubclass(kind, losses.Loss | optimizers.Optimizer) and not name.startswith("_")
+}
+_NOT_SAVED = ("\0settings/", "\0cache/")
+_EXACT = "exact/"
+
+
+def capture(session: "TrainSession") -> Model:
+    with session._using() as engine:
+        learner, (model, values) = session._learner, session._snapshot()
+        own = (name for name in engine.store.slots if name[0] == "\0" and not name.startswith(_NOT_SAVED))
+        tensors = {name[1:]: engine.store.copy_of(name) for name in own}
+        tensors |= {_EXACT + name: x for name, x in values.items() if x.dtype != model.weights[name].dtype}
+        options = {"trainable": session.trainable, "accumulate": learner.accumulate, "clip_norm": session.clip_norm}
+        progress = {
+            "draws": learner.draws,
+            "pending": learner.pending,
+            "dropout_key": learner.dropout_key,
+            "random": session._random.bit_generator.state,
+            "loss_scale": learner.scale and dataclasses.asdict(learner.scale),
+            "fit": session._fit.position() if session._fit and not session._fit.finished else session._saved_position,
+        }
+    described = _described(session.loss), _described(session.optimizer)
+    state = TrainingState(*described, options | {"precision": session.precision}, progress, tensors)
+    return Model(model.skeleton, model.payloads, extras=Extras(state))
+
+
+def restore(kind: type[_Session], source: ModelSource, given: dict[str, Any]) -> _Session:
+    model, state = _read(source, given.pop("loss_names", None))
+    try:
+        made = {name: _made(getattr(state, name), name) for name in ("loss", "optimizer") if name not in given}
+        options: dict[str, Any] = state.options | made | {"separate_merged": False} | given
+        if "trainable" not in given:  # names, which could be taken for patterns
+            options["trainable"] = [
+                "".join(f"[{x}]" if x in "*?[" else x for x in name) for name in options["trainable"]
+            ]
+        session = kind(model, **options)
+        learner, progress = session._learner, state.progress
+        learner.draws, learner.dropout_key = progress.get("draws", 0), progress.get("dropout_key", learner.dropout_key)
+        learner.pending, session._saved_position = progress.get("pending", 0), progress.get("fit")
+        session._random.bit_generator.state = progress.get("random", session._random.bit_generator.state)
+        if learner.scale and progress.get("loss_scale") and "loss_scale" not in given:
+            learner.scale = LossScale(**progress["loss_scale"])
+    except (KeyError, TypeError, ValueError) as error:
+        if given.keys() - {"device"} and isinstance(error, TypeError):
+            raise
+        raise ModelError(f"the file's training state is not valid: {error!r}") from error
+    is_fresh = type(session.optimizer).__name__ != state.optimizer["kind"]  # another kind has no use for the moments
+    with session._using() as engine:
+        for name, value in state.tensors.items():
+            role, _, weight = name.partition("/")
+            if weight and (weight not in engine.store or engine.store.slots[weight].shape != value.shape):
+                raise ModelError(f"the file's training state has {name!r}, which fits no weight")
+            if name.startswith(_EXACT):
+                session.update_weights({weight: value})
+            elif role == "accumulated" or not is_fresh:
+                engine.store.assign({f"\0{name}": np.array(value)})
+    return session
+
+
+def _read(source: ModelSource, loss_names: Any) -> tuple[Model, TrainingState]:
+    if not isinstance(source, Model) and not hasattr(source, "graph"):
+        contents, name, _ = contents_of(source)
+        if contents[4:8] == b"MSL2":
+            from claret.runtime.model.formats.mindspore.training import read_training
+
+            network, state = read_training(contents[:], name, loss_names)
+            return load(network), state
+    if loss_names is not None:
+        raise InputError("loss_names is for MindSpore Lite files")
+    if not (state_found := (model := load(source)).extras.training):
+        raise ModelError(
+            "the file holds a model but no training state; open it with TrainSession(model, loss, optimizer)"
+        )
+    return model, state_found
+
+
+def _described(item: Any) -> Any:
+    """As JSON can hold it. What it cannot, such as a function, has to be passed to `load` again."""
+    if isinstance(item, losses.Loss | optimizers.Optimizer):
+        if _KINDS.get(name := type(item).__name__) is not type(item):
+            return {"kind": name, "unsaved": True}
+        assert dataclasses.is_dataclass(item)
+        return {"kind": name, "settings": {x.name: _described(getattr(item, x.name)) for x in dataclasses.fields(item)}}
+    if isinstance(item, Model):
+        return {"onnx": base64.b64encode(item.to_bytes()).decode()}
+    if isinstance(item, Mapping):
+        return {"entries": {key: _described(value) for key, value in item.items()}}
+    if callable(item):
+        return {"kind": "function", "unsaved": True}
+    return item if item is None or isinstance(item, str) else np.asarray(item).tolist()
+
+
+def _made(described: Any, argument: str) -> Any:
+    if not isinstance(described, dict):
+        return described
+    if "onnx" in described:
+        return load(base64.b64decode(described["onnx"]))
+    if "entries" in described:
+        return {key: _made(value, argument) for key, value in described["entries"].items()}
+    if described.get("unsaved"):
+        raise InputError(
+            f"the saved {argument} has a {described['kind']} of your own, which a file cannot hold; pass `{argument}=`"
+        )
+    settings = {key: _made(value, argument) for key, value in described["settings"].items()}
+    return _KINDS[described["kind"]](**settings | ({"betas": tuple(settings["betas"])} if "betas" in settings else {}))

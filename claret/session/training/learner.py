@@ -1,0 +1,271 @@
+"""The steps of a TrainSession: their graphs, and what they change."""
+
+import contextlib
+import functools
+import itertools
+import math
+from collections.abc import Callable, Container, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from claret.errors import ClaretError, InputError, ModelError, warn
+from claret.geometry import FLOAT32, FLOAT64, INT32, Array
+from claret.runtime import ir
+from claret.runtime.ir import Node
+from claret.runtime.ir.evaluate import Probe
+from claret.runtime.ir.graph import SKIPPED
+from claret.runtime.lowering.context import Context, Training
+from claret.runtime.model.weights import Role
+from claret.runtime.passes import autodiff
+from claret.session.arrays import convert, prepare_inputs
+from claret.session.inference import Session
+from claret.session.options import check_real
+from claret.session.training import step_graph
+from claret.session.training.data import Batch
+from claret.session.training.fit import BatchResult, Lookahead
+from claret.session.training.hooks import Hooks, Tapper
+from claret.session.training.losses import Loss
+from claret.session.training.optimizers import Optimizer
+from claret.session.training.scaling import MOST_SKIPS, LossScale
+from claret.session.training.step_graph import ACCUMULATED, DRAWS, LABELS, SCALE, STEP, Phase, Updater
+from claret.session.training.team import Team
+
+_GRADIENT, _STATISTIC, _OUTPUT = "\0gradient/", "\0statistic/", "\0output/"
+
+
+@dataclass(frozen=True)
+class Purpose:
+    """What a plan is for. A "local" step gives its gradients and statistics to be combined over the ranks."""
+
+    kind: Literal["evaluate", "gradients", "local"] | Phase
+    outputs: tuple[str, ...] = ()  # of the model, for metrics
+    wanted: tuple[str, ...] = ()  # inputs to differentiate by, instead of the weights
+
+
+class Learner:
+    def __init__(
+        self,
+        session: Session,
+        parts: Mapping[str, tuple[Loss, float]],
+        optimizer: Optimizer,
+        trainable: Sequence[str],
+        accumulate: int,
+        scale: LossScale | None,
+        team: Team | None,
+    ) -> None:
+        self.optimizer, self.scale, self.accumulate, self.hooks = optimizer, scale, accumulate, Hooks()
+        self.clip_norm: float | None = None
+        self.dropout_key = self.draws = self.pending = 0  # steps so far, and those not yet applied
+        self._session, self._parts, self._trainable, self._team = session, parts, dict.fromkeys(trainable), team
+        self._store, self._settings, self._unreached = session._engine.store, dict[str, float](), set[str]()
+        self._prepared: tuple[Batch, dict[str, Array]] | None = None
+        self._store.assign({STEP: np.zeros((), INT32)})
+
+    def evaluate(self, batch: Batch, outputs: tuple[str, ...]) -> BatchResult:
+        return _result(self._run(Purpose("evaluate", outputs), batch))
+
+    def gradients(self, batch: Batch, wanted: tuple[str, ...] = ()) -> dict[str, Array]:
+        for halvings in range(MOST_SKIPS):  # where a step would be skipped, a smaller scale still gives an answer
+            gradients = _named(_GRADIENT, self._run(Purpose("gradients", wanted=wanted), batch, shrink=2.0**-halvings))
+            if self.scale is None or all(np.isfinite(x).all() for x in gradients.values()):
+                break
+        return gradients
+
+    def step(self, batch: Batch | None, outputs: tuple[str, ...] = (), batches: Lookahead | None = None) -> BatchResult:
+        with self._session._using():
+            final: Phase = "update" if self.accumulate == 1 else "accumulate and update"
+            phase: Phase = final if self.pending + 1 >= self.accumulate else "accumulate"
+            if self._team:
+                results = self._step_together(self._team, phase, batch, outputs)
+            else:
+                assert batch is not None
+                results = self._run(
+                    Purpose(phase, outputs), batch, functools.partial(self._upcoming, batches) if batches else None
+                )
+            if SKIPPED not in results:
+                self.draws, self.pending = (self.draws + 1) % 2**31, self.pending + 1 if phase == "accumulate" else 0
+            if self.scale:
+                self.scale.note(SKIPPED in results)
+            return _result(results)
+
+    def apply(self, phase: Phase, gradients: Mapping[str, Array], statistics: Mapping[str, Array]) -> None:
+        feeds = {_GRADIENT + name: x for name, x in gradients.items()} | {
+            _STATISTIC + name: x for name, x in statistics.items()
+        }
+
+        def trace(_: Probe) -> ir.Graph:
+            leaves = {name: ir.placeholder(name, x.shape, x.dtype) for name, x in feeds.items()}
+            weights = {name: self._session._weights.leaf(name) for name in self._trainable}
+            given, moved = _named(_GRADIENT, leaves), [{name: x} for name, x in _named(_STATISTIC, leaves).items()]
+            updates = (*moved, *self._updater().updates(phase, weights, given))
+            return ir.Graph(
+                {}, tuple(step_graph.finite_checks(None, given, moved, False)), updates, self._volatile(updates)
+            )
+
+        with self._session._using():
+            self._session._replay(("apply", phase, self._structure()), trace, feeds)
+
+    def forget_moments(self, weights: Container[str]) -> None:
+        self._store.remove(
+            name for name in list(self._store.slots) if name[0] == "\0" and name.partition("/")[2] in weights
+        )
+
+    def warn_of_unreached(self, reached: Container[str]) -> None:
+        """The graph shows most of these. A trace adds those in an untaken branch or behind a flat function."""
+        if unreached := [name for name in self._trainable if name not in reached and name not in self._unreached]:
+            self._unreached.update(unreached)
+            if not self._team or not self._team.rank:
+                warn(f"no gradient reaches these weights, so they will not change: {unreached}")
+
+    def _step_together(self, team: Team, phase: Phase, batch: Batch | None, outputs: tuple[str, ...]) -> dict[str, Any]:
+        """Each rank counts by its share of the labels, so that the result is that of one process on the whole batch."""
+        with team.together():
+            results: dict[str, Any] = (
+                {"loss": 0.0, "weight": 0.0} if batch is None else self._run(Purpose("local", outputs), batch)
+            )
+            weights = self._session._model.weights
+            keys = [_GRADIENT + name for name in self._trainable]
+            keys += [_STATISTIC + name for name, weight in weights.items() if weight.role is Role.STATISTIC]
+            share, is_sum = float(results["weight"]), next(iter(self._parts.values()))[0].reduction == "sum"
+            loss, total, skipped, *present = team.total(
+                [float(results["loss"]) * share, share, SKIPPED in results, *(key in results for key in keys)]
+            )
+            results |= {"loss": loss / (1 if is_sum else total or 1)} | ({SKIPPED: True} if skipped else {})
+            if not skipped:
+                slots = {
+                    key: self._store.slots[key.partition("/")[2]]
+                    for key, count in zip(keys, present, strict=True)
+                    if count
+                }
+                mine = {key: results[key] if key in results else np.zeros(x.shape, x.dtype) for key, x in slots.items()}
+                gradients = team.weighted_sums(_named(_GRADIENT, mine), 1 if is_sum else share / (total or 1))
+                statistics = team.weighted_sums(_named(_STATISTIC, mine), share / total if total else 1 / team.size)
+                self.apply(phase, gradients, statistics)
+        return results
+
+    def _upcoming(self, batches: Lookahead) -> list[Array]:
+        with contextlib.suppress(ClaretError):  # it comes again at that batch's step
+            if (batch := batches.peek()) is not None:
+                self._prepared = batch, self._arrays(batch)
+                return list(self._prepared[1].values())
+        return []
+
+    def _arrays(self, batch: Batch) -> dict[str, Array]:
+        prepared, self._prepared = self._prepared, None
+        if prepared and prepared[0] is batch:
+            return prepared[1]
+        arrays, specs = (
+            prepare_inputs(self._session._model, batch.inputs),
+            {x.name: x for x in self._session._model.outputs},
+        )
+        for name, labels in batch.labels.items():
+            if not labels.size:
+                raise InputError(
+                    f"a batch must hold at least one label, but labels have the shape {list(labels.shape)}"
+                )
+            dtype = INT32 if labels.dtype.kind in "biu" else FLOAT64 if specs[name].dtype == FLOAT64 else FLOAT32
+            arrays[LABELS + name] = convert(labels, dtype, "labels")
+        return arrays
+
+    def _run(
+        self, purpose: Purpose, batch: Batch, upcoming: Callable[[], list[Array]] | None = None, shrink: float = 1
+    ) -> dict[str, Any]:
+        arrays = self._arrays(batch)
+        with self._session._using():
+            key = purpose, self._structure(), self.hooks.names
+            seed = self.dropout_key + (self._team.rank if self._team else 0)
+            feeds = arrays | {DRAWS: np.array([self.draws, seed % 2**31], INT32)}
+            feeds |= {SCALE: np.array(self.scale.value * shrink, FLOAT32)} if self.scale else {}
+            return self._session._replay(key, functools.partial(self._trace, purpose, arrays), feeds, upcoming)
+
+    def _structure(self) -> object:
+        """Stores the settings, and returns whatever decides the form of an update."""
+        settings = self.optimizer.settings()
+        settings |= {} if self.clip_norm is None else {"clip_norm": check_real("clip_norm", self.clip_norm)}
+        if settings != self._settings:
+            if len(settings) != len(self._settings):
+                self._session._engine.forget_plans()
+            values = np.array(list(settings.values()))
+            self._store.assign({step_graph.settings_name(dtype): values.astype(dtype) for dtype in (FLOAT32, FLOAT64)})
+            self._settings = settings
+        held = (
+            sum(ACCUMULATED + name in self._store for name in self._trainable)
+            if self.pending + 1 >= self.accumulate > 1
+            else 0
+        )
+        return self.optimizer.structure(), held
+
+    def _updater(self) -> Updater:
+        return Updater(self.optimizer, list(self._settings), self._store, self.accumulate)
+
+    def _volatile(self, updates: Sequence[Mapping[str, Node]]) -> frozenset[str]:
+        return frozenset(itertools.chain([STEP], self._trainable, *updates))
+
+    def _trace(self, purpose: Purpose, arrays: dict[str, Array], probe: Probe) -> ir.Graph:
+        draws, mixed = ir.placeholder(DRAWS, (2,), INT32), self.scale is not None
+        scale = ir.placeholder(SCALE, (), FLOAT32) if mixed else None
+        if purpose.kind == "evaluate":
+            context, leaves, outputs = self._session._trace(probe, arrays)
+        else:
+            training = Training(frozenset(self._trainable), ir.mix(ir.select(draws, 0, 0), ir.select(draws, 0, 1)))
+            context, leaves, outputs = self._session._trace(
+                probe, arrays, training, lambda: [Tapper(self.hooks, scale)]
+            )
+        objective = step_graph.objective(self._parts, outputs, leaves, may_be_empty=purpose.kind == "local")
+        results = {"loss": objective.value, "weight": objective.weight}
+        results |= {_OUTPUT + name: x for name in purpose.outputs if isinstance(x := outputs[name], Node)}
+        if purpose.kind == "evaluate":
+            return context.graph(results, objective.checks)
+
+        gradients = self._differentiate(context, objective.value, leaves, purpose.wanted, scale)
+        handed_out = {_GRADIENT + name: x for name, x in gradients.items()}
+        if purpose.kind == "gradients":
+            return context.graph(handed_out, objective.checks, volatile=self._volatile([]), half=mixed)
+        checks = objective.checks + step_graph.finite_checks(objective.value, gradients, context.updates, skip=mixed)
+        volatile = self._volatile(context.updates)
+        if purpose.kind == "local":
+            results |= handed_out | {_STATISTIC + name: x for update in context.updates for name, x in update.items()}
+            return context.graph(results, checks, volatile=volatile, half=mixed)
+        weights = {name: leaves[name] for name in self._trainable}
+        updates = (*context.updates, *self._updater().updates(purpose.kind, weights, gradients))
+        return context.graph(results, checks, updates=updates, volatile=self._volatile(updates), half=mixed)
+
+    def _differentiate(
+        self, context: Context, loss: Node, leaves: Mapping[str, Node], wanted: tuple[str, ...], scale: Node | None
+    ) -> dict[str, Node]:
+        tapper, returned = context.watchers[0], wanted or tuple(self._trainable)
+        assert isinstance(tapper, Tapper)
+        names = list(dict.fromkeys([*returned, *sorted(self.hooks.names.intersection(leaves))]))
+        with ir.originating(loss.origin):
+            scaled = loss * ir.cast(scale, loss.dtype) if scale else loss
+        found = autodiff.gradients(scaled, [*(leaves[name] for name in names), *tapper.tapped])
+        gradients = {}
+        for name, gradient in zip(names, found, strict=False):
+            if gradient:
+                with ir.originating(loss.origin):
+                    gradients[name] = self.hooks.applied(
+                        name, gradient * ir.cast(1 / scale, gradient.dtype) if scale else gradient
+                    )
+        context.effects += [x for name, x in gradients.items() if name not in returned] + [
+            x for x in found[len(names) :] if x
+        ]
+        if wanted:
+            return {name: gradients.get(name) or ir.full(leaves[name].shape, 0, leaves[name].dtype) for name in wanted}
+        if not (gradients := {name: gradients[name] for name in returned if name in gradients}):
+            raise ModelError(
+                f"no trainable weight affects the output {next(iter(self._parts))!r} in a way that has a gradient"
+            )
+        self.warn_of_unreached(gradients)
+        return gradients
+
+
+def _named(prefix: str, values: Mapping[str, Any]) -> dict[str, Any]:
+    return {name.removeprefix(prefix): value for name, value in values.items() if name.startswith(prefix)}
+
+
+def _result(results: Mapping[str, Any]) -> BatchResult:
+    loss = float(results["loss"])
+    counts = math.isfinite(loss) or SKIPPED not in results
+    return BatchResult(loss, float(results["weight"]) * counts, _named(_OUTPUT, results))

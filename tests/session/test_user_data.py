@@ -1,0 +1,184 @@
+"""CSV files, image folders, odd arrays and limits."""
+
+import json
+import os
+import random
+import signal
+
+import numpy as np
+import onnx
+import pytest
+from PIL import Image
+
+import claret
+from claret import nn
+from claret.session.datasets.csv_table import read_table
+from claret.session.datasets.images import Preparation
+from tests.support.models import mlp, model, normal, serve
+from tests.support.processes import ROOT, python
+
+TRIALS = int(os.environ.get("CLARET_TEST_TRIALS", "150"))
+
+
+def table_of(tmp_path, contents):
+    (tmp_path / "data.csv").write_bytes(contents)
+    return read_table(tmp_path / "data.csv")
+
+
+def test_a_table_reads_the_same_however_it_is_saved(tmp_path):
+    for seed in range(TRIALS):
+        choose, values = random.Random(seed), np.round(normal(6, 3, seed=seed).astype(float) * 50, 2)
+        delimiter, mark = choose.choice([(",", "."), (";", ","), (";", "."), ("\t", ","), ("\t", ".")])
+        rows = [[*(f"{x:.2f}".replace(".", mark) for x in row), "café"] for row in values]
+        rows.insert(0, list(map(choose.choice([str.upper, str.lower]), ["a", "b", "c", "kind"])))
+        rows.insert(choose.randrange(1, 8), [""] * choose.choice([1, 4]))
+        rows[:0] = choose.choice([[], [["My data"]], [["My data", "", "", ""], [""] * 4]])
+        text = choose.choice(["\n", "\r\n", "\r"]).join(delimiter.join(row) for row in rows)
+        table = table_of(tmp_path, text.encode(choose.choice(["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "cp1252"])))
+        assert (table.numbers([0, 1, 2]).tolist(), table.texts(table.column("Kind"))) == (
+            values.tolist(),
+            ["café"] * 6,
+        ), seed
+
+
+def test_a_damaged_table_is_an_input_error_or_a_table(tmp_path):
+    outcomes = set()
+    for seed in range(TRIALS * 5):
+        choose, contents = random.Random(seed), bytearray(b"a,b,c\n1.5,2,3\n4,5e3,6\n7,8,9\n")
+        for _ in range(choose.randint(1, 6)):
+            contents[(at := choose.randrange(len(contents))) : at + choose.randrange(3)] = bytes(
+                [choose.choice(b',;"\n\0.e-\xff1\t ')]
+            )
+        try:
+            outcomes.add((table := table_of(tmp_path, contents)).numbers(list(range(table.width))).ndim)
+        except claret.InputError:
+            outcomes.add("refused")
+    assert outcomes == {2, "refused"}
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("a,b\n\n1,2\n3,\n", r"row 4, column 2 \('b'\) is empty"),
+        ('a,b\n1,"1,234"\n', "row 2, column 2.*decimal comma or a thousands"),
+        ("a;b\n1,5;2.5\n", "row 2, column 2.*does not fit the decimal comma"),
+        ("a,b\n1,n/a\n", "row 2, column 2.*not a number"),
+    ],
+)
+def test_a_doubtful_cell_is_named(tmp_path, text, message):
+    with pytest.raises(claret.InputError, match=message):
+        table_of(tmp_path, text.encode()).numbers([0, 1])
+
+
+def test_a_table_with_text_labels_trains_and_names_its_classes(command, tmp_path):
+    onnx.save(mlp(), tmp_path / "model.onnx")
+    rows = [",".join([*map(str, x), "yes" if x[0] > 0 else "no"]) for x in normal(90, 5)]
+    (tmp_path / "data.csv").write_text("\n".join(["a,b,c,d,e,answer", *rows]))
+    line = "train model.onnx --data data.csv --label Answer --device cpu --lr 0.05 --epochs 15"
+    assert "2 classes, but the model has 3; pass --replace-head" in command(line)[0]
+    code, printed = command(f"{line} --replace-head --plot curves.png --freeze fc1.bias")
+    assert (code, "81 samples, 9 held out" in printed, (tmp_path / "curves.png").exists()) == (0, True, True)
+    (tmp_path / "new.csv").write_text("e;d;c;b;A\n0;0;0;0;2,5\n0;0;0;0;-2,5")
+    assert [text.split()[2] for text in command("run tuned.onnx --input new.csv --device cpu")[1].splitlines()] == [
+        "yes",
+        "no",
+    ]
+
+
+@pytest.mark.parametrize("mode", ["L", "P", "RGB", "RGBA", "I;16", "turned"])
+def test_every_kind_of_image_gives_the_same_pixels(tmp_path, mode):
+    grey = np.uint8([[0, 51, 102], [153, 204, 255]])
+    image, exif = (
+        Image.fromarray(grey.astype(np.uint16) * 257) if mode == "I;16" else Image.fromarray(grey),
+        Image.Exif(),
+    )
+    if mode == "turned":
+        image, exif[0x0112] = image.transpose(Image.Transpose.ROTATE_90), 6
+    (image.convert(mode) if mode in ("P", "RGB", "RGBA") else image).save(tmp_path / "image.png", exif=exif)
+    np.testing.assert_allclose(
+        Preparation(2, 3, 3, "NCHW", [0.5], [2]).apply(tmp_path / "image.png"), [(grey / 255 - 0.5) / 2] * 3, atol=1e-6
+    )
+
+
+def test_a_folder_of_images_trains_and_a_photo_gets_its_class(command, tmp_path):
+    x = nn.Input("x", (None, 3, 8, 8))
+    nn.build(x, nn.Sequential(nn.Conv2d(4, 3), nn.global_avg_pool, nn.Dense(10), nn.softmax)(x)).save(
+        tmp_path / "model.onnx"
+    )
+    for colour in "red", "blue":
+        (tmp_path / "data" / colour).mkdir(parents=True)
+        (tmp_path / "data" / colour / ".DS_Store").touch()
+        for size in range(9, 15):
+            Image.new("RGB", (size, 20), colour).save(tmp_path / "data" / colour / f"{size}.JPG")
+    code, printed = command(
+        "train model.onnx --data data --replace-head --device cpu --lr 0.05 --epochs 9 --lora conv*"
+    )
+    assert (code, "skipped 2 file" in printed) == (0, True)
+    assert json.loads(claret.load(tmp_path / "tuned.onnx").metadata["claret.classes"]) == ["blue", "red"]
+    assert command("run tuned.onnx --input data/red/9.JPG --device cpu")[1].startswith("data/red/9.JPG: red (")
+    (tmp_path / "data" / "red" / "bad.png").write_bytes(b"nothing")
+    assert "bad.png" in command("train tuned.onnx --data data")[0]
+
+
+def test_ctrl_c_saves_a_checkpoint_that_resumes_to_the_same_file(command, tmp_path, monkeypatch):
+    onnx.save(mlp(), tmp_path / "model.onnx")
+    np.savez(tmp_path / "data.npz", x=normal(50, 5), labels=np.arange(50) % 3)
+    line = "train model.onnx --data data.npz --device cpu --batch-size 8"
+    command(f"{line} --output whole.onnx")
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            claret.callbacks.ProgressBar,
+            "on_step_begin",
+            lambda _, at: at.total_steps == 8 and signal.raise_signal(signal.SIGINT),
+        )
+        assert command(line)[0] == 130
+    assert command(f"{line} --resume tuned.checkpoint.claret")[0] == 0
+    assert (tmp_path / "tuned.onnx").read_bytes() == (tmp_path / "whole.onnx").read_bytes()
+
+
+@pytest.mark.parametrize(
+    "form",
+    [np.float64, np.ndarray.tolist, np.asfortranarray, lambda x: x.astype(">f4"), lambda x: np.repeat(x, 2, 1)[:, ::2]],
+)
+def test_arrays_as_people_hand_them_over(form):
+    x = normal(3, 5)
+    np.testing.assert_allclose(claret.Session(mlp(), "opencl").run(form(x))["y"], serve(mlp(), {"x": x})[0], atol=1e-5)
+
+
+def test_external_data_cannot_come_from_outside_the_folder(tmp_path):
+    (tmp_path / "inner").mkdir()
+    (tmp_path / "secret").write_bytes(bytes(140))
+    tensor = (proto := mlp()).graph.initializer[0]
+    onnx.external_data_helper.set_external_data(tensor, "../secret")
+    tensor.ClearField("raw_data")
+    (tmp_path / "inner" / "model.onnx").write_bytes(proto.SerializeToString())
+    with pytest.raises(claret.ModelError, match=r"external data.*secret"):
+        claret.load(tmp_path / "inner" / "model.onnx")
+
+
+def test_limits_are_refusals_that_say_how_to_raise_them(monkeypatch):
+    body = "<body = b (int64 i, bool c, float[1] v) => (bool d, float[1] w) { d = Identity(c)  w = Neg(v) }>"
+    endless = model(f"(float[1] x) => (float[1] y) {{ y = Loop(most, , x) {body} }}", most=np.array(10**12))
+    for name, value in ("max_loop_trips", 50), ("max_nodes", 20), ("max_nesting", 0):
+        monkeypatch.setattr(claret.limits, name, value)
+        with pytest.raises(claret.ModelError, match=rf"raise claret\.limits\.{name}"):
+            claret.Session(endless, "cpu").run([1])
+
+
+def test_past_a_cap_on_memory_the_answer_is_a_refusal():
+    script = """
+import resource
+resource.setrlimit(resource.RLIMIT_AS, (3 << 30, 3 << 30))
+import claret, numpy as np
+from tests.support.models import model
+proto = model("(float[1] x, int64[1] size) => (float[N] y) { y = Expand(x, size) }")
+for device in "cpu", "opencl":
+    session = claret.Session(proto, device)
+    for size in 10**13, 800_000_000, 2:
+        try:
+            print(len(session.run({"x": [1], "size": [size]})["y"]))
+        except claret.ClaretError as error:
+            print("max_tensor_bytes" in str(error) or "memory" in str(error))
+"""
+    result = python("-c", script, cwd=ROOT, MALLOC_ARENA_MAX="1", POCL_MAX_PTHREAD_COUNT="2")
+    assert result.stdout.split() == ["True", "True", "2"] * 2, result.stderr
