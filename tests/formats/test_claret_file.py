@@ -12,6 +12,7 @@ import pytest
 import claret
 from claret import callbacks, losses, nn, optim
 from claret.runtime.model.formats import onnx_file
+from tests.support import TRIALS
 from tests.support.models import (
     SHARED,
     assert_weights_equal,
@@ -65,7 +66,7 @@ def test_the_file_of_version_1_opens_and_trains_on():
 def test_damage_is_a_model_error_or_harmless(format):
     whole, choose = network().to_bytes(format), random.Random(0)
     want = claret.Session(whole, "cpu").run(X)["output"]
-    for trial in range(400):
+    for trial in range(4 * TRIALS):
         damaged = bytearray(whole[: choose.randrange(len(whole))] if trial % 8 == 0 else whole)
         if trial % 8:
             damaged[choose.randrange(choose.choice([1200, len(whole)]))] ^= 1 << choose.randrange(8)

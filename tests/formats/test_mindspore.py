@@ -7,6 +7,7 @@ import pytest
 
 import claret
 from claret.session.samples import sample_inputs
+from tests.support import TRIALS
 from tests.support.models import SHARED, needs_shared, serve
 
 FOLDER = SHARED / "ms"
@@ -51,14 +52,14 @@ def test_the_published_results_hold():
 
 @needs_shared
 def test_damage_is_a_model_error_or_a_load():
-    whole, choose, refused = (FOLDER / "conv_train_model.ms").read_bytes(), random.Random(0), 600
-    for trial in range(600):
+    whole, choose, refused = (FOLDER / "conv_train_model.ms").read_bytes(), random.Random(0), 4 * TRIALS
+    for trial in range(4 * TRIALS):
         damaged = bytearray(whole[: choose.randrange(len(whole))] if trial % 8 == 0 else whole)
         damaged[choose.randrange(len(damaged))] ^= 1 << choose.randrange(8)
         with contextlib.suppress(claret.ModelError):
             claret.load(damaged)
             refused -= 1
-    assert 50 < refused < 600
+    assert 50 < refused < 4 * TRIALS
 
 
 @pytest.mark.parametrize(

@@ -23,7 +23,9 @@ def check(*work):
     environment = {f"OCLGRIND_{name}": value for name, value in SETTINGS.items()} | {"CLARET_GPU_BUILD_OPTIONS": ""}
     environment["OCL_ICD_VENDORS"] = str(next(ROOT.joinpath(sys.prefix).glob("lib/*/site-packages/pyopencl/.libs")))
     result = python("-m", "tests.kernels.under_oclgrind", *work, cwd=ROOT, **environment)
-    assert (result.returncode, result.stderr) == (0, ""), f"{result.stdout[-60:]}\n{result.stderr[:3000]}"
+    assert (result.returncode, result.stderr) == (0, ""), (
+        f"{result.stdout[-60:]}\n{result.stderr[:2000]}\n{result.stderr[-2000:]}"
+    )
 
 
 @pytest.mark.parametrize("share", range(4))
@@ -42,4 +44,4 @@ def test_a_planted_race_fails():
 
 def test_a_planted_overrun_fails():
     with pytest.raises(AssertionError, match=r"Invalid (read|write)"):
-        check("planted", "map.cl", "if (outer >= items) return;", "")
+        check("planted", "gpu/rows.cl", "col = col_first + at", "col = 1 + col_first + at")

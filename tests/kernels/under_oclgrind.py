@@ -28,7 +28,7 @@ def run_table(share, shares):
         runs = sorted(case.inputs(), key=lambda arrays: sum(x.size for x in arrays))
         for arrays in [arrays for arrays in runs if sum(x.size for x in arrays) <= LARGEST_INPUT] or runs[:1]:
             print(case.name, flush=True)
-            if sum(x.size for x in arrays) > 4 * LARGEST_INPUT:  # a smaller case has the same kernels
+            if sum(x.size for x in arrays) > 8 * LARGEST_INPUT:  # a smaller case has the same kernels
                 continue
             want = graphs.run_once(None, case.build, graphs.widened(arrays), case.backward)
             graphs.assert_same(

@@ -22,7 +22,11 @@ def test_every_layer_builds_trains_and_is_served():
     shared = nn.Dense(6)
     read = nn.mean(shared(nn.gelu(shared(nn.LayerNorm()(nn.Embedding(9, 6)(tokens))))), 1)
     network = nn.build([image, tokens], {"logits": nn.Dense(3)(nn.Dropout(0.1)(nn.concat([seen, 2 * read - 1])))})
-    assert (network.outputs[0].shape, network.weights["first.weight"].shape, len(claret.Session(network, "cpu").weights())) == (
+    assert (
+        network.outputs[0].shape,
+        network.weights["first.weight"].shape,
+        len(claret.Session(network, "cpu").weights()),
+    ) == (
         ("batch", 3),
         (4, 2, 3, 3),
         13,

@@ -36,7 +36,7 @@ def test_train_with_other_losses(command, loss):
     code, printed = command(
         f"train model.onnx --data signs.npz --loss {loss} --optimizer sgd --momentum 0.9 --lr 0.05 --device cpu"
     )
-    first, _, last = map(float, re.findall(r"loss ([\d.]+)", printed))
+    first, _, last = map(float, re.findall(r" loss ([\d.]+)", printed))
     assert (code, last < first) == (0, True)
 
 
@@ -76,7 +76,7 @@ def test_demo(command):
         ("run model.onnx --input cut.npz", "cut.npz is damaged"),
         ("run model.onnx --input two.npz", "no array for the model's input 'x'"),
         ("run model.onnx --input data.npz --device opencl:99", "there is no device opencl:99"),
-        ("train model.onnx --data two.npz", "an array called 'labels'"),
+        ("train model.onnx --data two.npz", "no array for the model's input"),
         ("train model.onnx --data absent.npz", "cannot read absent.npz"),
         ("train model.onnx --data data.npz --output nowhere/tuned.onnx", "the folder nowhere does not exist"),
         ("train model.onnx --data data.npz --output tuned.bin", "end it in .onnx"),

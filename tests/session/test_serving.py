@@ -103,7 +103,8 @@ def decoder(summary="y = MatMul(p, cache)"):
     """Attention over a cache, with a mask that grows with it and a position from its length."""
     text = f"""(float[B, T, 4] x, float[B, P, 4] past, float[B, L] mask, float[B, 4] carry)
             => (float[B, T, 4] out, float[B, L, 4] cache, float[B, 4] next) {{
-        before = Shape<start = 1, end = 2>(past)
+        shape = Shape(past)
+        before = Gather(shape, one)
         place = Gather(places, before)
         moved = Add(x, place)
         cache = Concat<axis = 1>(past, moved)

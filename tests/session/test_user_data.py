@@ -1,7 +1,6 @@
 """CSV files, image folders, odd arrays and limits."""
 
 import json
-import os
 import random
 import signal
 
@@ -14,10 +13,9 @@ import claret
 from claret import nn
 from claret.session.datasets.csv_table import read_table
 from claret.session.datasets.images import Preparation
+from tests.support import TRIALS
 from tests.support.models import mlp, model, normal, serve
 from tests.support.processes import ROOT, python
-
-TRIALS = int(os.environ.get("CLARET_TEST_TRIALS", "150"))
 
 
 def table_of(tmp_path, contents):

@@ -37,6 +37,7 @@ Indices = Mapping[int, str]  # the C variable that walks each axis of a view
 class KernelBuilder:
     def __init__(self, recorder: Recorder, template: str, width: int) -> None:
         self.width = width
+        self.fixed_strides = frozenset[str]()  # the loop variables whose strides are compiled in
         self._recorder, self._template = recorder, template
         self._defines: dict[str, str] = {"W": str(width)}
         self._table: list[int] = []
@@ -99,7 +100,9 @@ class KernelBuilder:
         terms, lane_stride = [self.size(view.offset)], "0"
         for axis, index in indices.items():
             if stride := view.strides[axis]:
-                factor = "1" if index == COLUMN and stride == 1 else self.size(stride)
+                factor = (
+                    str(stride) if (index, stride) == (COLUMN, 1) or index in self.fixed_strides else self.size(stride)
+                )
                 terms.append(f"{index} * {factor}")
                 lane_stride = factor if index == COLUMN else lane_stride
         return Address(" + ".join(terms), lane_stride)

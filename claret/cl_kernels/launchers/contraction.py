@@ -127,7 +127,8 @@ def _define_offset(kernel: KernelBuilder, name: str, view: View, axes: range, st
     if len(runs) > 1 and view.size:
         code = kernel.lookup(view.offsets(axes), "at")
     else:
-        code = f"(at) * {kernel.size(view.strides[runs[0].axis] if runs else 0)}"
+        stride = view.strides[runs[0].axis] if runs else 0
+        code = "(at)" if stride == 1 else f"(at) * {kernel.size(stride)}"
     kernel.define_macro(f"{name}(at)", f"({code})" if start is None else f"({code} + {kernel.size(start)})")
 
 
@@ -144,7 +145,7 @@ def _define_strided_b(kernel: KernelBuilder, work: Contraction) -> None:
 
 
 def _cpu_tile(target: Target, work: Contraction) -> tiles.CpuTile:
-    return tiles.cpu_tile(target, work.shape_key(target), work.cols if work.fixed_cols else None)
+    return tiles.cpu_tile(target, work.shape_key(target), work.rows, work.cols if work.fixed_cols else None)
 
 
 def _launch_cpu(recorder: Recorder, body: Body, work: Contraction, parts: int) -> None:
@@ -157,6 +158,7 @@ def _launch_cpu(recorder: Recorder, body: Body, work: Contraction, parts: int) -
     kernel = _start(recorder, body, work, parts)
     kernel.define(TILE_ROWS=tile_rows, TILE_VECTORS=vectors, MAX_ROWS=_CPU_MAX_ROWS, B_PACKED=packed)
     kernel.define(A=kernel.pointer(work.a.storage), A_TYPE=STORED_AS[work.a.storage.stored_dtype])
+    kernel.define(WHOLE_VECTORS=work.fixed_cols and work.cols % target.vector_width == 0)
     kernel.define(B_TYPE=STORED_AS[work.b.storage.stored_dtype])
     if panels is not None:
         kernel.define(B=kernel.pointer(panels.storage))

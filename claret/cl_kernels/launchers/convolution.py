@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from claret.cl_kernels.codegen.body import Body
 from claret.cl_kernels.codegen.launch import Recorder
 from claret.cl_kernels.codegen.view import View
-from claret.cl_kernels.launchers import windows
+from claret.cl_kernels.launchers import windows, winograd
 from claret.cl_kernels.launchers.contraction import Contraction, contract
 from claret.geometry import Shape, Window
 
@@ -18,6 +18,9 @@ def conv(
 ) -> None:
     if _is_depthwise(x.shape[1], weight.shape[0], groups) and not whole:
         windows.depthwise(recorder, body, x, weight, window)
+        return
+    if not whole and (side := winograd.tile_side(x, weight, window, groups)):
+        winograd.conv(recorder, body, x, weight, window, side)
         return
     work = Contraction(
         _input_windows(recorder, x, window, groups), _by_filter(weight, groups), batch_rank=1, whole=whole

@@ -8,7 +8,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from claret.cl_kernels.codegen.body import Body, Expr, Reduce, Sink, Store, load
+from claret.cl_kernels.codegen.body import Apply, Body, Expr, Reduce, Sink, Store, load, ordered
 from claret.cl_kernels.codegen.builder import Indices, KernelBuilder, count
 from claret.cl_kernels.codegen.launch import Recorder
 from claret.cl_kernels.codegen.statements import Statements, width_for
@@ -127,8 +127,12 @@ def _rows(
     kernel.sizes(parts=parts, col_parts=col_parts, outer_block=outer_block, col_block=col_block, row_block=row_block)
     passes = _passes(body)
     known: dict[Expr, str] = {}
+    # A CPU keeps a row's exponentials from one sweep to the next, rather than computing them again.
+    twice = _exponentials_used_twice(passes) if target.family == "cpu" and not outer else []
+    kept = {expr: f"kept[{at}][(uint)(col - col_first) / W]" for at, expr in enumerate(twice)}
+    kernel.define(KEPT=len(kept), LONGEST_ROW=_LONGEST_WHOLE_ROW)
     for number, stage in enumerate(passes):
-        _define_pass(kernel, f"_{number}", stage, indices, reduced, known)
+        _define_pass(kernel, f"_{number}", stage, indices, reduced, known, kept)
     kernel.define(PASSES=" ".join(f"PASS({number})" for number in range(len(passes))))
     kernel.launch(ceil_div(count(rows), row_block) * parts, min(target.group_size, _GPU_ROW_WORKERS))
 
@@ -143,15 +147,23 @@ def _columns(recorder: Recorder, body: Body, others: list[Run], rows: list[Run],
     kernel.sizes(parts=parts, row_block=row_block)
     kernel.define(COL_BLOCK=col_block)
     (only,) = _passes(body)
-    _define_pass(kernel, "", only, indices, rows, {})
+    _define_pass(kernel, "", only, indices, rows, {}, {})
     kernel.launch(count(outer) * parts * ceil_div(count(cols), col_block), target.group_size)
 
 
 def _define_pass(
-    kernel: KernelBuilder, suffix: str, stage: _Pass, indices: Indices, reduced: list[Run], known: dict[Expr, str]
+    kernel: KernelBuilder,
+    suffix: str,
+    stage: _Pass,
+    indices: Indices,
+    reduced: list[Run],
+    known: dict[Expr, str],
+    kept: dict[Expr, str],
 ) -> None:
     """Define TOTALS, SWEEP and FINISH, and add the pass's totals to `known`."""
-    sweep = Statements(kernel, indices, known)
+    sweep, filled = Statements(kernel, indices, known), _swept(stage).intersection(kept).difference(known)
+    for expr in (expr for expr in kept if expr in filled):
+        sweep.add(f"{kept[expr]} = {sweep.value(expr)};")
     listed = []
     for total in stage.totals:
         name, wide = f"total{len(known)}", c_type(total.dtype, kernel.width)
@@ -163,5 +175,20 @@ def _define_pass(
     kernel.define_macro(f"TOTALS{suffix}(X)", " ".join(listed))
     kernel.define_macro(f"SWEEP{suffix}", sweep.finishing(stage.sweep))
     swept = {run.axis for run in reduced}
-    kept = {axis: index for axis, index in indices.items() if axis not in swept}
-    kernel.define_macro(f"FINISH{suffix}", Statements(kernel, kept, known).finishing(stage.finish))
+    others = {axis: index for axis, index in indices.items() if axis not in swept}
+    kernel.define_macro(f"FINISH{suffix}", Statements(kernel, others, known).finishing(stage.finish))
+    known |= {expr: kept[expr] for expr in kept if expr in filled}
+
+
+def _swept(stage: _Pass) -> set[Expr]:
+    """What a sweep computes at each position."""
+    results = [*(total.operands[0] for total in stage.totals), *(sink.value for sink in stage.sweep)]
+    return set(ordered(results, stop=lambda expr: isinstance(expr, Reduce)))
+
+
+def _exponentials_used_twice(passes: list[_Pass]) -> list[Expr]:
+    sweeps, finishing = list(map(_swept, passes)), (sink.value for stage in passes for sink in stage.finish)
+    per_row = set(ordered(finishing, stop=lambda expr: isinstance(expr, Reduce)))
+    every = ordered(sink.value for stage in passes for sink in (*stage.sweep, *stage.finish))
+    costly = (expr for expr in every if isinstance(expr, Apply) and "exp_" in expr.code and expr not in per_row)
+    return [expr for expr in costly if sum(expr in sweep for sweep in sweeps) > 1][:1]

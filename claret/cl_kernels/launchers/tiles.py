@@ -59,15 +59,17 @@ def choices(target: Target) -> list[Tile]:
     return list(dict.fromkeys(_fitted(tile, target) for tile in _GPU_CHOICES))
 
 
-def cpu_tile(target: Target, shape_key: str, cols: int | None) -> CpuTile:
+def cpu_tile(target: Target, shape_key: str, rows: int, cols: int | None) -> CpuTile:
     """`cols` is None where no weight fixes it, so that a new length compiles nothing."""
     tiles = _cpu_tiles(target)
     if (tuned := target.tuned(shape_key)) in tiles:
         return CpuTile(*tuned)
     if cols is None:
-        return next(tile for tile in tiles if tile.vectors == 2)
-    needed = ceil_div(cols, target.vector_width)
-    return min(tiles, key=lambda tile: ceil_div(needed, tile.vectors) * tile.vectors * tiles[tile])
+        tile = next(tile for tile in tiles if tile.vectors == 2)
+    else:
+        needed = ceil_div(cols, target.vector_width)
+        tile = min(tiles, key=lambda tile: ceil_div(needed, tile.vectors) * tile.vectors * tiles[tile])
+    return tile._replace(rows=1) if rows == 1 else tile  # the same panels, so that one packed copy serves both
 
 
 def gpu_tile(target: Target, shape_key: str, rows: int, cols: int | None) -> GpuTile:

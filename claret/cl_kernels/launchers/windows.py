@@ -93,6 +93,8 @@ def _weighted_sum(
     recorder: Recorder, body: Body, source: View, weight: View, window: Window, positions: Shape, transposed: bool
 ) -> None:
     kernel = _start(recorder, "window.cl", window, source.shape, positions)
+    if kernel.width > 1 and weight.storage.steady:  # a CPU has too few registers for an address for each tap
+        kernel.fixed_strides = frozenset({"sx", "kx", "ky", "kz"} if source.innermost == 1 else {"kx", "ky", "kz"})
     factor = kernel.load(weight, kernel.address(weight, {0: COLUMN} | _spatial(weight.ndim, len(positions), "k")))
     tap = f"anchor += {_pixel(kernel, source, 's')} * ({factor});"
     _slide(recorder, kernel, body, (*source.shape[:2], *positions), "FLOATS anchor = 0;", tap, transposed)
@@ -108,6 +110,7 @@ def _start(recorder: Recorder, template: str, window: Window, source: Shape, pos
         kernel.sizes(**{f"pad_{axis}": _in_3d(befores, 0)[at], f"source_{axis}": _in_3d(source[2:], 1)[at]})
         kernel.sizes(**{f"{axis.lower()}_count": _in_3d(positions, 1)[at]})
     kernel.sizes(col_count=source[1])
+    kernel.define(WHOLE_VECTORS=source[1] % kernel.width == 0)
     kernel.define(UNROLL_TAPS="UNROLL" if math.prod(window.kernel[-2:]) <= _MOST_UNROLLED_TAPS else "NO_UNROLL")
     return kernel
 

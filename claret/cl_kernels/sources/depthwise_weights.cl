@@ -11,7 +11,7 @@ KERNEL {
     PEEL(col_at, part, BLOCKS(col_count, W));
     PEEL(kz, part, TAPS_Z);
     const idx col = col_at * W, line_end = LEAST((part + 1) * line_block, image_count * z_count * y_count);
-    const int lanes = LEAST(col_count - col, W);
+    const int lanes = WHOLE_VECTORS ? W : LEAST(col_count - col, W);
 
     FLOATS sums[TAPS_Y * TAPS_X];
     UNROLL_TAPS for (int tap = 0; tap < TAPS_Y * TAPS_X; tap++) sums[tap] = 0;

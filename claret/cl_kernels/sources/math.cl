@@ -1,5 +1,5 @@
 // Elementwise functions for vectors of W lanes. Scalars use the built-in ones. Vectors use inline polynomials, since
-// a built-in is a real call on PoCL. The coefficients are minimax fits, each within 5e-9 of its function.
+// a built-in is a real call on PoCL. The coefficients are minimax fits, each good to float32.
 
 INLINE UINTS WIDE(scramble_)(UINTS bits) {
     bits = (bits ^ (bits >> 16)) * 0x85ebca6bu;
@@ -32,6 +32,7 @@ INLINE float erf_1(float x) { return erf(x); }
 
 #else
 
+#define ROUNDER 12582912.0f  // 1.5 * 2^23: adding it leaves the nearest integer in the low bits
 #define MAGNITUDE(x) AS_FLOAT(AS_INT(x) & 0x7fffffff)
 #define WITH_SIGN_OF(x, magnitude) AS_FLOAT(AS_UINT(magnitude) | (AS_UINT(x) & 0x80000000u))
 
@@ -43,12 +44,11 @@ INLINE FLOATS WIDE(small_expm1_)(FLOATS r) {
 
 INLINE FLOATS WIDE(exp_)(FLOATS x) {
     x = x < -104.0f ? (FLOATS)(-104.0f) : x > 89.0f ? (FLOATS)89.0f : x;
-    const float rounder = 12582912.0f;  // 1.5 * 2^23: adding it leaves the nearest integer in the low bits
-    const FLOATS shifted = x * 1.442695041f + rounder;
-    const FLOATS whole = shifted - rounder;
+    const FLOATS shifted = x * 1.442695041f + ROUNDER;
+    const FLOATS whole = shifted - ROUNDER;
     const FLOATS r = (x - whole * 0.693359375f) + whole * 2.12194440e-4f;  // ln 2 in two parts
     // Two factors, since 2^n alone leaves float's range at both ends.
-    const INTS n = AS_INT(shifted) - as_int(rounder), part = n >> 1;
+    const INTS n = AS_INT(shifted) - as_int(ROUNDER), part = n >> 1;
     return (WIDE(small_expm1_)(r) + 1) * AS_FLOAT((part + 127) << 23) * AS_FLOAT((n - part + 127) << 23);
 }
 
@@ -67,9 +67,13 @@ INLINE FLOATS WIDE(erf_)(FLOATS x) {
     const FLOATS size = MAGNITUDE(x), s = x * x, t = size > 4 ? (FLOATS)4 : size;
     FLOATS small = ((7.889119633e-5f * s - 8.020841313e-4f) * s + 5.189535343e-3f) * s - 2.685444459e-2f;
     small = (((small * s + 1.128360018e-1f) * s - 3.761262714e-1f) * s + 1.128379166f) * size;
-    FLOATS log_erfc = ((1.855748946e-4f * t - 2.939615749e-3f) * t + 2.180535121e-2f) * t - 1.030374356e-1f;
-    log_erfc = ((log_erfc * t - 6.382256023e-1f) * t - 1.127040080f) * t - 3.537089120e-4f;
-    return WITH_SIGN_OF(x, size < 1 ? small : 1 - WIDE(exp_)(log_erfc));
+    FLOATS log2_erfc = ((2.677279802e-4f * t - 4.240969063e-3f) * t + 3.145847206e-2f) * t - 1.486515974e-1f;
+    log2_erfc = ((log2_erfc * t - 9.207649114e-1f) * t - 1.625975134f) * t - 5.102940933e-4f;
+    // Here erfc is below 0.16 and needs no range checks, so a short 2^x serves.
+    const FLOATS shifted = log2_erfc + ROUNDER, r = log2_erfc - (shifted - ROUNDER);
+    const FLOATS tail = ((1.326472708e-3f * r + 9.671512862e-3f) * r + 5.550733746e-2f) * r + 2.402224208e-1f;
+    const FLOATS erfc = ((tail * r + 6.931469776e-1f) * r + 1) * AS_FLOAT((AS_INT(shifted) + 127) << 23);
+    return WITH_SIGN_OF(x, size < 1 ? small : 1 - erfc);
 }
 
 #endif

@@ -14,6 +14,28 @@
 #define EXISTS(at, k, AXIS) ((uint)SOURCE(at, k, AXIS) < (uint)source_##AXIS)
 #endif
 
+#define ALL_EXIST(at, AXIS) (EXISTS(at, 0, AXIS) && EXISTS(at, TAPS_##AXIS - 1, AXIS))
+#define ALWAYS(at, k, AXIS) 1
+
+#define EACH_VECTOR(TEST) \
+    NO_UNROLL for (idx col = col_at * col_block; col < col_end; col += W) { \
+        const int lanes = WHOLE_VECTORS ? W : LEAST(col_end - col, W); \
+        START \
+        for (int kz = 0; kz < TAPS_Z; kz++) { \
+            if (!TEST(z, kz, Z)) continue; \
+            UNROLL_TAPS for (int ky = 0; ky < TAPS_Y; ky++) { \
+                if (!TEST(y, ky, Y)) continue; \
+                UNROLL_TAPS for (int kx = 0; kx < TAPS_X; kx++) { \
+                    if (!TEST(x, kx, X)) continue; \
+                    const idx sz = SOURCE(z, kz, Z), sy = SOURCE(y, ky, Y), sx = SOURCE(x, kx, X); \
+                    const float tap = (kz * TAPS_Y + ky) * TAPS_X + kx; \
+                    TAP \
+                } \
+            } \
+        } \
+        FINISH \
+    }
+
 KERNEL {
     BEGIN
     idx image = get_global_id(0);
@@ -25,23 +47,13 @@ KERNEL {
     const idx x_end = LEAST((x_at + 1) * x_block, x_count), col_end = LEAST((col_at + 1) * col_block, col_count);
 
     NO_UNROLL for (idx x = x_at * x_block; x < x_end; x++) {
-        NO_UNROLL for (idx col = col_at * col_block; col < col_end; col += W) {
-            const int lanes = LEAST(col_end - col, W);
-            START
-            for (int kz = 0; kz < TAPS_Z; kz++) {
-                if (!EXISTS(z, kz, Z)) continue;
-                UNROLL_TAPS for (int ky = 0; ky < TAPS_Y; ky++) {
-                    if (!EXISTS(y, ky, Y)) continue;
-                    UNROLL_TAPS for (int kx = 0; kx < TAPS_X; kx++) {
-                        if (!EXISTS(x, kx, X)) continue;
-                        const idx sz = SOURCE(z, kz, Z), sy = SOURCE(y, ky, Y), sx = SOURCE(x, kx, X);
-                        const float tap = (kz * TAPS_Y + ky) * TAPS_X + kx;
-                        TAP
-                    }
-                }
-            }
-            FINISH
+#if W > 1 && !TRANSPOSED
+        if (ALL_EXIST(z, Z) && ALL_EXIST(y, Y) && ALL_EXIST(x, X)) {
+            EACH_VECTOR(ALWAYS)
+            continue;
         }
+#endif
+        EACH_VECTOR(EXISTS)
     }
     END
 }

@@ -146,7 +146,7 @@ class _Walk:
         return node in self._joins
 
     def _constant(self, node: Node, values: list[Array]) -> Node:
-        """Each element may move with the length, all by the same step, as a position or the start of a range does."""
+        """Elements may move with the length, as in a shape. Where the constant also grows, they all move alike."""
         short, following, longest = values
         if short is longest or not longest.size:
             return node.with_inputs(())
@@ -155,7 +155,7 @@ class _Walk:
             return node.with_inputs(())
         if longest.dtype.kind not in "if" or not short.size:
             raise IrregularError
-        step = following.flat[0] - short.flat[0]
+        step = following.flat[0] - short.flat[0] if self.growing[node] else following - short
         expected = (short + step * self._span, longest[corner]), (following + step * (self._span - 1), longest[wider])
         if not all(np.array_equal(*pair) for pair in expected):
             raise IrregularError

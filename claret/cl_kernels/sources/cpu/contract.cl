@@ -68,7 +68,7 @@ KERNEL {
             // The first tiles each fetch a share of the next block, so that weights stream in while we multiply.
             __global const FLOATS *ahead = block + steps * (TILE_VECTORS + LEAST((top - row_first) / TILE_ROWS, TILE_VECTORS - 1));
 #endif
-            NO_UNROLL for (idx k = 0; k < steps; k++) {
+            _Pragma("unroll 4") for (idx k = 0; k < steps; k++) {
 #if B_PACKED
                 PREFETCH(ahead + k);
 #endif
@@ -82,7 +82,7 @@ KERNEL {
                 }
             }
 
-            const idx kept = depth > depth_block ? top - row_first : 0;
+            const idx kept = top - row_first;
 #if WHOLE  // a block's sums are exact in float32, and are carried as the bits of integers
             EACH_ROW EACH_VECTOR
                 sums[r][v] = AS_FLOAT(CAST(WIDE(int), sums[r][v]) + (k0 > k_first ? AS_INT(carried[kept + r][v]) : (INTS)0));
@@ -90,24 +90,23 @@ KERNEL {
             if (k0 > k_first) EACH_ROW EACH_VECTOR sums[r][v] += carried[kept + r][v];
 #endif
             EACH_ROW EACH_VECTOR carried[kept + r][v] = sums[r][v];
-            if (k0 + steps < k_end) continue;
-
-            // From memory rather than from registers, so that the epilogue is compiled once, not for each vector.
-            NO_UNROLL for (idx row = top; row < LEAST(top + TILE_ROWS, row_end); row++) {
-                SPLIT_ROW
-                NO_UNROLL for (idx v = 0; v * W < cols; v++) {
-                    const idx col = col_first + v * W;
-                    const int lanes = LEAST(cols - v * W, W);
-#if WHOLE
-                    const ANCHOR anchor = CAST(ANCHOR, AS_INT(carried[kept + row - top][v]));
-#else
-                    const FLOATS anchor = carried[kept + row - top][v];
-#endif
-                    EPILOGUE
-                }
-            }
         }
         k0 += steps;
     } while (k0 < k_end);
+
+    // From memory rather than from registers, so that the epilogue is compiled once, not for each vector.
+    NO_UNROLL for (idx v = 0; v * W < cols; v++) {
+        const idx col = col_first + v * W;
+        const int lanes = WHOLE_VECTORS ? W : LEAST(cols - v * W, W);
+        NO_UNROLL for (idx row = row_first; row < row_end; row++) {
+            SPLIT_ROW
+#if WHOLE
+            const ANCHOR anchor = CAST(ANCHOR, AS_INT(carried[row - row_first][v]));
+#else
+            const FLOATS anchor = carried[row - row_first][v];
+#endif
+            EPILOGUE
+        }
+    }
     END
 }

@@ -38,6 +38,9 @@ KERNEL {
     const idx outer_first = outer_at * outer_block, outer_end = LEAST(outer_first + outer_block, outer_count);
     const idx col_first = col_at * col_block, col_end = LEAST(col_first + col_block, col_count);
     const idx row_end = LEAST((row_at + 1) * row_block, row_count);
+#if KEPT
+    FLOATS kept[KEPT][LONGEST_ROW / W];
+#endif
     NO_UNROLL for (idx row = row_at * row_block; row < row_end; row++) {
         SPLIT_ROW
         PASSES
