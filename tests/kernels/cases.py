@@ -215,7 +215,11 @@ CASES = [
         backward=False,
     ),
     Case(
-        "matmul-packed", lambda a, b: ir.relu(ir.matmul(a, b)), [[(13, 1100), (1100, 135)]], steady=(1,), backward=False
+        "matmul-packed",
+        lambda a, b: ir.relu(ir.matmul(a, b)),
+        [[(13, 1100), (1100, 135)], [(1, 300), (300, 21)], [(1, 600), (600, 235)]],
+        steady=(1,),
+        backward=False,
     ),
     # Convolutions
     conv(

@@ -16,6 +16,7 @@ from claret.geometry import ceil_div
 
 _CPU_MAX_ROWS = 288
 _SHORTEST_PART = 256
+_ONE_ROW_SUMS = 12  # vectors
 _EXACT_DEPTH = 256  # float32 adds this many products of bytes without rounding
 
 
@@ -103,9 +104,11 @@ def contract(recorder: Recorder, body: Body, work: Contraction) -> None:
     recorder.launches[-1] = replace(recorder.launches[-1], shape_key=work.shape_key(target))
 
 
-def _start(recorder: Recorder, body: Body, work: Contraction, parts: int) -> KernelBuilder:
+def _start(
+    recorder: Recorder, body: Body, work: Contraction, parts: int, template: str = "contract.cl"
+) -> KernelBuilder:
     """What both families define alike."""
-    kernel = KernelBuilder(recorder, f"{recorder.target.family}/contract.cl", recorder.target.vector_width)
+    kernel = KernelBuilder(recorder, f"{recorder.target.family}/{template}", recorder.target.vector_width)
     views = body.views() or [View.fresh((*work.a.shape[: work.row_axes.stop], work.cols), work.a.dtype)]
     indices = kernel.loops(
         batch=merge_axes(work.batch_axes, views),
@@ -155,7 +158,8 @@ def _launch_cpu(recorder: Recorder, body: Body, work: Contraction, parts: int) -
     packed = work.b.storage.steady and work.depth > 0
     panels = _panels(recorder, work, panel) if packed else None
 
-    kernel = _start(recorder, body, work, parts)
+    streams = _ONE_ROW_SUMS // vectors if packed and work.rows == parts == 1 and not work.whole else 0
+    kernel = _start(recorder, body, work, parts, "one_row.cl" if streams else "contract.cl")
     kernel.define(TILE_ROWS=tile_rows, TILE_VECTORS=vectors, MAX_ROWS=_CPU_MAX_ROWS, B_PACKED=packed)
     kernel.define(A=kernel.pointer(work.a.storage), A_TYPE=STORED_AS[work.a.storage.stored_dtype])
     kernel.define(WHOLE_VECTORS=work.fixed_cols and work.cols % target.vector_width == 0)
@@ -165,6 +169,10 @@ def _launch_cpu(recorder: Recorder, body: Body, work: Contraction, parts: int) -
     else:
         kernel.define(MAX_DEPTH=f"({max_depth} + W)")
         _define_strided_b(kernel, work)
+    if streams:
+        kernel.define(STREAMS=streams)
+        kernel.launch(work.batches * ceil_div(work.cols, panel * streams), shape_key=work.shape_key(target))
+        return
     others = work.batches * parts * ceil_div(work.cols, panel)
     row_block = _row_block(work.rows, tile_rows, others, target.compute_units)
     part_depth = max(1, ceil_div(work.depth, parts))

@@ -190,5 +190,5 @@ def _exponentials_used_twice(passes: list[_Pass]) -> list[Expr]:
     sweeps, finishing = list(map(_swept, passes)), (sink.value for stage in passes for sink in stage.finish)
     per_row = set(ordered(finishing, stop=lambda expr: isinstance(expr, Reduce)))
     every = ordered(sink.value for stage in passes for sink in (*stage.sweep, *stage.finish))
-    costly = (expr for expr in every if isinstance(expr, Apply) and "exp_" in expr.code and expr not in per_row)
+    costly: list[Expr] = [x for x in every if isinstance(x, Apply) and "exp_" in x.code and x not in per_row]
     return [expr for expr in costly if sum(expr in sweep for sweep in sweeps) > 1][:1]

@@ -12,13 +12,24 @@ from claret.cl_kernels.launchers.reductions import finish
 from claret.geometry import FLOAT32, Padding, Shape, Window, ceil_div, channels_last, filters_last
 
 MAX_SPATIAL_RANK = 3
-_MOST_UNROLLED_TAPS = 49
+_MOST_UNROLLED_TAPS, _WIDEST_UNROLLED_SPAN = 49, 7
 _LARGEST_WHOLE_HALF = 2048
 _LONGEST_PART = 2048  # pixels in one partial sum of a weight gradient
 
 
 def depthwise(recorder: Recorder, body: Body, x: View, weight: View, window: Window) -> None:
-    _weighted_sum(recorder, body, x, weight, window, window.positions(x.shape[2:]), transposed=False)
+    positions = window.positions(x.shape[2:])
+    is_small = len(positions) == 2 and max(*window.spans, *window.strides) <= _WIDEST_UNROLLED_SPAN
+    if recorder.target.family != "cpu" or not is_small or x.innermost != 1:
+        _weighted_sum(recorder, body, x, weight, window, positions, transposed=False)
+        return
+    kernel = _start(recorder, "cpu/depthwise.cl", window, x.shape, positions)
+    if weight.storage.steady:  # worth a kernel for each number of channels, since it frees the address registers
+        kernel.fixed_strides = frozenset({"sx", "kx", "ky"})
+    kernel.define(
+        PIXEL=_pixel(kernel, x, "s"), FACTOR=_factor(kernel, weight), FINISH=epilogue(kernel, body, _indices(4, ""))
+    )
+    kernel.launch(x.shape[0] * positions[0])
 
 
 def depthwise_input_gradient(
@@ -93,10 +104,7 @@ def _weighted_sum(
     recorder: Recorder, body: Body, source: View, weight: View, window: Window, positions: Shape, transposed: bool
 ) -> None:
     kernel = _start(recorder, "window.cl", window, source.shape, positions)
-    if kernel.width > 1 and weight.storage.steady:  # a CPU has too few registers for an address for each tap
-        kernel.fixed_strides = frozenset({"sx", "kx", "ky", "kz"} if source.innermost == 1 else {"kx", "ky", "kz"})
-    factor = kernel.load(weight, kernel.address(weight, {0: COLUMN} | _spatial(weight.ndim, len(positions), "k")))
-    tap = f"anchor += {_pixel(kernel, source, 's')} * ({factor});"
+    tap = f"anchor += {_pixel(kernel, source, 's')} * {_factor(kernel, weight)};"
     _slide(recorder, kernel, body, (*source.shape[:2], *positions), "FLOATS anchor = 0;", tap, transposed)
 
 
@@ -125,6 +133,10 @@ def _slide(
     kernel.sizes(x_block=x_block, col_block=col_block)
     lines = shape[0] * math.prod(shape[2:-1])
     kernel.launch_items(lines * ceil_div(shape[-1], x_block) * ceil_div(shape[1], col_block))
+
+
+def _factor(kernel: KernelBuilder, weight: View) -> str:
+    return f"({kernel.load(weight, kernel.address(weight, {0: COLUMN} | _spatial(weight.ndim, weight.ndim - 2, 'k')))})"
 
 
 def _pixel(kernel: KernelBuilder, view: View, prefix: str) -> str:

@@ -1,5 +1,7 @@
 """Owns device memory: a pool that reuses freed buffers, with byte counts, and mapping for the host."""
 
+import ctypes
+import mmap
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,6 +16,7 @@ from claret.runtime.opencl import driver
 from claret.runtime.opencl.devices import Device
 
 _SMALLEST_BUFFER = 256  # OpenCL has no empty buffers
+_HUGE_PAGE = 2 << 20
 
 
 @dataclass(eq=False)
@@ -121,12 +124,26 @@ class Allocator:
         if self._live_bytes + size > self._device.memory:
             raise DeviceError(f"{shortage}; try a smaller batch")
         try:
-            return self._cl.Buffer(self._queue.context, self._flags, size)
+            handle = self._cl.Buffer(self._queue.context, self._flags, size)
+            if self._device.type == "cpu" and size >= _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
+                with self.mapped(Buffer(handle, size), np.dtype(np.uint8), size, write=True) as memory:
+                    _ask_for_huge_pages(memory)
+            return handle
         except self._cl.Error as error:
             if not self._pooled_bytes:
                 raise DeviceError(f"{shortage}; try a smaller batch") from error
         self.trim()
         return self._create(size)
+
+
+def _ask_for_huge_pages(memory: Array) -> None:
+    """Streaming weights through small pages misses the TLB every 4 KB. This is only advice, as numpy gives too."""
+    skipped = -memory.ctypes.data % mmap.PAGESIZE
+    start, length = (
+        ctypes.c_void_p(memory.ctypes.data + skipped),
+        ctypes.c_size_t(memory.size - skipped - mmap.PAGESIZE),
+    )
+    ctypes.CDLL(None).madvise(start, length, mmap.MADV_HUGEPAGE)
 
 
 def _size_class(nbytes: int) -> int:
