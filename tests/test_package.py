@@ -4,7 +4,9 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import pytest
 
+from claret.session import custom_ops
 from tests.support.models import cnn, normal
 from tests.support.processes import python
 
@@ -24,10 +26,25 @@ def test_the_wheel_is_pure_python_and_whole(tmp_path):
     assert "License-Expression: Apache-2.0" in metadata
 
 
-def test_the_readme_example_runs(tmp_path):
-    onnx.save(cnn(), tmp_path / "model.onnx")
-    np.savez(tmp_path / "data.npz", x=normal(40, 2, 6, 5), labels=np.arange(40) % 3)
-    example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
-    result = python("-c", example, cwd=tmp_path, CLARET_DEVICE="cpu")
-    assert result.returncode == 0, result.stderr
-    onnx.checker.check_model(tmp_path / "tuned.onnx")
+def snippets(path):
+    return re.findall(r"```python\n(.*?)```", path.read_text(), re.DOTALL)
+
+
+PAGES = [
+    path
+    for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
+    if snippets(path) and path.stem != "architecture"
+]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_manuals_python_runs(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("CLARET_DEVICE", "cpu")
+    monkeypatch.setattr(custom_ops, "lower_directly", lambda **_: None)  # other tests count the ops
+    data = {"x": normal(40, 2, 6, 5), "labels": np.arange(40) % 3}
+    onnx.save(cnn(), "model.onnx")
+    np.savez("data.npz", **data)
+    exec("\n".join(snippets(page)), data)
+    for written in tmp_path.glob("*.onnx"):
+        onnx.checker.check_model(written)
