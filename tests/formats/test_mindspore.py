@@ -31,7 +31,7 @@ def test_a_training_file_lowers_its_loss(name):
     session = claret.TrainSession.load(FOLDER / f"{name}.ms", "cpu")
     inputs = sample_inputs(session.model)
     shape = next(iter(session.run(inputs).values())).shape
-    labels = np.arange(shape[0]) % 10 if "tod" in name else np.eye(*shape).clip(0.3)
+    labels = np.arange(shape[0]) % 10 if "tod" in name else np.eye(*shape).clip(0 if "conv" in name else 0.3)
     history = [session.step(inputs, labels) for _ in range(12)]
     assert history[-1] < history[0]
     assert claret.TrainSession.load(session.save(), "cpu").step(inputs, labels) == session.step(inputs, labels)

@@ -118,13 +118,13 @@ def _start(
     kernel.define(EPILOGUE=epilogue(kernel, body, indices), WHOLE=work.whole)
     kernel.define(ANCHOR=c_type(next((x.dtype for x in body.anchors()), work.a.dtype), kernel.width))
     kernel.sizes(depth=work.depth, parts=parts, part_depth=4 * ceil_div(work.depth, 4 * parts))
-    _define_offset(kernel, "A_BATCH", work.a, work.batch_axes, work.a.offset)
-    _define_offset(kernel, "A_ROW", work.a, work.row_axes)
-    _define_offset(kernel, "A_DEPTH", work.a, work.a_depth_axes)
+    define_offset(kernel, "A_BATCH", work.a, work.batch_axes, work.a.offset)
+    define_offset(kernel, "A_ROW", work.a, work.row_axes)
+    define_offset(kernel, "A_DEPTH", work.a, work.a_depth_axes)
     return kernel
 
 
-def _define_offset(kernel: KernelBuilder, name: str, view: View, axes: range, start: int | None = None) -> None:
+def define_offset(kernel: KernelBuilder, name: str, view: View, axes: range, start: int | None = None) -> None:
     """A stride where one serves, else a table: a lookup is much cheaper than dividing a position into its axes."""
     runs = merge_axes(axes, [view])
     if len(runs) > 1 and view.size:
@@ -143,8 +143,8 @@ def _define_strided_b(kernel: KernelBuilder, work: Contraction) -> None:
     kernel.define(B=kernel.pointer(b.storage), B_TRANSPOSED=transposed)
     kernel.define(B_COL_STRIDE="1" if contiguous else kernel.size(b.strides[-1]))
     kernel.sizes(b_run=inner[0].extent if inner else 1)
-    _define_offset(kernel, "B_BATCH", b, work.batch_axes, b.offset)
-    _define_offset(kernel, "B_DEPTH", b, work.b_depth_axes)
+    define_offset(kernel, "B_BATCH", b, work.batch_axes, b.offset)
+    define_offset(kernel, "B_DEPTH", b, work.b_depth_axes)
 
 
 def _cpu_tile(target: Target, work: Contraction) -> tiles.CpuTile:
@@ -156,7 +156,7 @@ def _launch_cpu(recorder: Recorder, body: Body, work: Contraction, parts: int) -
     tile_rows, vectors = _cpu_tile(target, work)
     panel, max_depth = vectors * target.vector_width, _EXACT_DEPTH if work.whole else 32 * target.vector_width
     packed = work.b.storage.steady and work.depth > 0
-    panels = _panels(recorder, work, panel) if packed else None
+    panels = packed_panels(recorder, work, panel) if packed else None
 
     streams = _ONE_ROW_SUMS // vectors if packed and work.rows == parts == 1 and not work.whole else 0
     kernel = _start(recorder, body, work, parts, "one_row.cl" if streams else "contract.cl")
@@ -189,7 +189,7 @@ def _row_block(rows: int, tile_rows: int, others: int, cores: int) -> int:
     return tile_rows * min(choices, key=lambda size: ceil_div(others * ceil_div(count, size), cores) * (size + 1))
 
 
-def _panels(recorder: Recorder, work: Contraction, panel: int) -> View:
+def packed_panels(recorder: Recorder, work: Contraction, panel: int) -> View:
     """`b` as (*batch, panels, *depth, panel), with zeros past the last column. Being steady, it is packed once."""
     b, key = work.b, ("panels", work.b, work.batch_rank, panel)
     if key not in recorder.copies:
@@ -217,9 +217,9 @@ def _launch_gpu(recorder: Recorder, body: Body, work: Contraction, parts: int) -
     tile, kernel, b = _gpu_tile(recorder.target, work), _start(recorder, body, work, parts), work.b
     kernel.define(DOWN=tile.down, ACROSS=tile.across, ITEM_ROWS=tile.item_rows, ITEM_COLS=tile.item_cols)
     kernel.define(TILE_DEPTH=tile.depth)
-    _define_offset(kernel, "B_BATCH", b, work.batch_axes, b.offset)
-    _define_offset(kernel, "B_ROW", b, range(b.ndim - 1, b.ndim))
-    _define_offset(kernel, "B_DEPTH", b, work.b_depth_axes)
+    define_offset(kernel, "B_BATCH", b, work.batch_axes, b.offset)
+    define_offset(kernel, "B_ROW", b, range(b.ndim - 1, b.ndim))
+    define_offset(kernel, "B_DEPTH", b, work.b_depth_axes)
     operands = {"A": (work.a, work.row_axes, work.a_depth_axes), "B": (b, [b.ndim - 1], work.b_depth_axes)}
     for name, (view, side, depth) in operands.items():
         along_depth = view.innermost not in side

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from claret.cl_kernels.codegen.body import Body
 from claret.cl_kernels.codegen.launch import Recorder
@@ -22,10 +22,12 @@ def conv(
     if not whole and (side := winograd.tile_side(x, weight, window, groups)):
         winograd.conv(recorder, body, x, weight, window, side)
         return
-    work = Contraction(
-        _input_windows(recorder, x, window, groups), _by_filter(weight, groups), batch_rank=1, whole=whole
-    )
+    work = replace(as_contraction(recorder, x, weight, window, groups), whole=whole)
     contract(recorder, body.rearranged(lambda view: _by_pixel(view, groups)), work)
+
+
+def as_contraction(recorder: Recorder, x: View, weight: View, window: Window, groups: int) -> Contraction:
+    return Contraction(_input_windows(recorder, x, window, groups), _by_filter(weight, groups), batch_rank=1)
 
 
 def conv_weight_gradient(recorder: Recorder, body: Body, x: View, gradient: View, window: Window, groups: int) -> None:

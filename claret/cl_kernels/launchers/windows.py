@@ -12,22 +12,26 @@ from claret.cl_kernels.launchers.reductions import finish
 from claret.geometry import FLOAT32, Padding, Shape, Window, ceil_div, channels_last, filters_last
 
 MAX_SPATIAL_RANK = 3
+PLANE = {0: "image", 2: "y", 3: "x", 1: COLUMN}  # the templates' names for the axes of a result
 _MOST_UNROLLED_TAPS, _WIDEST_UNROLLED_SPAN = 49, 7
 _LARGEST_WHOLE_HALF = 2048
 _LONGEST_PART = 2048  # pixels in one partial sum of a weight gradient
 
 
+def is_small(window: Window) -> bool:
+    return len(window.kernel) == 2 and max(*window.spans, *window.strides) <= _WIDEST_UNROLLED_SPAN
+
+
 def depthwise(recorder: Recorder, body: Body, x: View, weight: View, window: Window) -> None:
     positions = window.positions(x.shape[2:])
-    is_small = len(positions) == 2 and max(*window.spans, *window.strides) <= _WIDEST_UNROLLED_SPAN
-    if recorder.target.family != "cpu" or not is_small or x.innermost != 1:
+    if recorder.target.family != "cpu" or not is_small(window) or x.innermost != 1:
         _weighted_sum(recorder, body, x, weight, window, positions, transposed=False)
         return
-    kernel = _start(recorder, "cpu/depthwise.cl", window, x.shape, positions)
+    kernel = start_kernel(recorder, "cpu/depthwise.cl", window, x.shape, positions)
     if weight.storage.steady:  # worth a kernel for each number of channels, since it frees the address registers
         kernel.fixed_strides = frozenset({"sx", "kx", "ky"})
     kernel.define(
-        PIXEL=_pixel(kernel, x, "s"), FACTOR=_factor(kernel, weight), FINISH=epilogue(kernel, body, _indices(4, ""))
+        PIXEL=_pixel(kernel, x, "s"), FACTOR=factor(kernel, weight), FINISH=epilogue(kernel, body, PLANE)
     )
     kernel.launch(x.shape[0] * positions[0])
 
@@ -47,7 +51,7 @@ def depthwise_weight_gradient(recorder: Recorder, body: Body, x: View, gradient:
     order = (0, *(axis + 1 for axis in filters_last(x.ndim)))
     partials = View.fresh((max(1, ceil_div(lines, line_block)), channels, 1, *window.kernel), x.dtype, order)
 
-    kernel = _start(recorder, "depthwise_weights.cl", window, x.shape, gradient.shape[2:])
+    kernel = start_kernel(recorder, "depthwise_weights.cl", window, x.shape, gradient.shape[2:])
     kernel.sizes(image_count=x.shape[0], line_block=line_block)
     kernel.define(PIXEL=_pixel(kernel, x, "s"), GRADIENT=_pixel(kernel, gradient, ""))
     address = kernel.address(partials, {0: "part", 1: COLUMN} | _spatial(partials.ndim, x.ndim - 2, "k"))
@@ -58,7 +62,7 @@ def depthwise_weight_gradient(recorder: Recorder, body: Body, x: View, gradient:
 
 def max_pool(recorder: Recorder, body: Body, x: View, window: Window) -> None:
     positions = window.positions(x.shape[2:])
-    kernel = _start(recorder, "window.cl", window, x.shape, positions)
+    kernel = start_kernel(recorder, "window.cl", window, x.shape, positions)
     tap = f"const FLOATS pixel = {_pixel(kernel, x, 's')}; anchor = LARGER(pixel, anchor);"
     _slide(recorder, kernel, body, (*x.shape[:2], *positions), "FLOATS anchor = -INFINITY;", tap)
 
@@ -67,14 +71,14 @@ def max_pool_gradient(recorder: Recorder, body: Body, x: View, gradient: View, w
     """First note which tap wins each window; then each pixel collects from the windows that it won."""
     winners = View.fresh(gradient.shape, FLOAT32, channels_last(x.ndim))
     winners.storage.halved = x.storage.halved and math.prod(window.kernel) <= _LARGEST_WHOLE_HALF
-    kernel = _start(recorder, "window.cl", window, x.shape, gradient.shape[2:])
+    kernel = start_kernel(recorder, "window.cl", window, x.shape, gradient.shape[2:])
     tap = (
         f"const FLOATS pixel = {_pixel(kernel, x, 's')}; "
         "anchor = pixel > best ? (FLOATS)tap : anchor; best = LARGER(pixel, best);"
     )
     _slide(recorder, kernel, storing_anchor(winners), winners.shape, "FLOATS anchor = 0, best = -INFINITY;", tap)
 
-    kernel = _start(recorder, "window.cl", window, gradient.shape, x.shape[2:])
+    kernel = start_kernel(recorder, "window.cl", window, gradient.shape, x.shape[2:])
     tap = f"anchor += {_pixel(kernel, winners, 's')} == tap ? {_pixel(kernel, gradient, 's')} : (FLOATS)0;"
     _slide(recorder, kernel, body, x.shape, "FLOATS anchor = 0;", tap, transposed=True)
 
@@ -91,7 +95,7 @@ def padded(recorder: Recorder, x: View, pads: Padding) -> View:
         result = View.fresh(shape, x.dtype, channels_last(x.ndim) if x.innermost == 1 else x.order)
         result.storage.halved = x.storage.halved
         if x.innermost == 1:
-            kernel = _start(recorder, "window.cl", window, x.shape, shape[2:])
+            kernel = start_kernel(recorder, "window.cl", window, x.shape, shape[2:])
             tap = f"anchor = {_pixel(kernel, x, 's')};"
             _slide(recorder, kernel, storing_anchor(result), shape, "FLOATS anchor = 0;", tap)
         else:
@@ -103,12 +107,12 @@ def padded(recorder: Recorder, x: View, pads: Padding) -> View:
 def _weighted_sum(
     recorder: Recorder, body: Body, source: View, weight: View, window: Window, positions: Shape, transposed: bool
 ) -> None:
-    kernel = _start(recorder, "window.cl", window, source.shape, positions)
-    tap = f"anchor += {_pixel(kernel, source, 's')} * {_factor(kernel, weight)};"
+    kernel = start_kernel(recorder, "window.cl", window, source.shape, positions)
+    tap = f"anchor += {_pixel(kernel, source, 's')} * {factor(kernel, weight)};"
     _slide(recorder, kernel, body, (*source.shape[:2], *positions), "FLOATS anchor = 0;", tap, transposed)
 
 
-def _start(recorder: Recorder, template: str, window: Window, source: Shape, positions: Shape) -> KernelBuilder:
+def start_kernel(recorder: Recorder, template: str, window: Window, source: Shape, positions: Shape) -> KernelBuilder:
     """The geometry of a window, as three spatial axes whatever its rank."""
     kernel = KernelBuilder(recorder, template, recorder.target.vector_width)
     befores = tuple(before for before, _ in window.pads)
@@ -135,7 +139,7 @@ def _slide(
     kernel.launch_items(lines * ceil_div(shape[-1], x_block) * ceil_div(shape[1], col_block))
 
 
-def _factor(kernel: KernelBuilder, weight: View) -> str:
+def factor(kernel: KernelBuilder, weight: View) -> str:
     return f"({kernel.load(weight, kernel.address(weight, {0: COLUMN} | _spatial(weight.ndim, weight.ndim - 2, 'k')))})"
 
 

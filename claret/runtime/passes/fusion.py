@@ -5,6 +5,7 @@ inside each kernel that needs it. Then each root joins the last kernel that it d
 it. Nothing later can be waiting for that kernel's sake, so no cycle can form, and the pass takes linear time.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from claret.cl_kernels.codegen.types import VECTOR_TYPES
@@ -74,6 +75,22 @@ def fuse(graph: Graph, layout: Layout) -> Fusion:
     for value in (value for update in graph.updates for value in update.values()):
         stored.update(map(base, inlined[value].reads if value in inlined else [value]))
     return Fusion(grouper.groups, stored, inlined)
+
+
+def convolution_pairs(graph: Graph, fusion: Fusion) -> Iterator[tuple[Group, Group]]:
+    """Two convolutions, where the first kernel's only result is the second's input and has no other use."""
+    users, flags = readers(graph.nodes()), {check.failed for check in graph.checks}
+    updated = {base(value) for update in graph.updates for value in update.values()}
+    makers: dict[Node, Group] = {}
+    for group in fusion.groups:
+        conv = group.members[0]
+        if conv.op.name != "conv" or not conv.on_device or group.steady:
+            continue
+        if (first := makers.get(x := conv.inputs[0])) and users[x] == [conv] and x is not conv.inputs[1]:
+            yield first, group
+        results = [node for node in group.members if node in fusion.stored or node in flags]
+        if len(results) == 1 and results[0] not in updated:
+            makers[results[0]] = group
 
 
 def _choose_roots(

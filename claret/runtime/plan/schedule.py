@@ -8,7 +8,7 @@ from claret.cl_kernels.codegen.body import Body, Expr, Flag, Sink, Store
 from claret.cl_kernels.codegen.launch import Launch, Recorder, Target
 from claret.cl_kernels.codegen.types import LOADED_AS_FLOAT
 from claret.cl_kernels.codegen.view import View
-from claret.cl_kernels.launchers import maps, reductions
+from claret.cl_kernels.launchers import maps, reductions, separable
 from claret.cl_kernels.launchers.registry import ANCHORS, ASSEMBLIES
 from claret.geometry import FLOAT32, INT32, Combine, Shape
 from claret.runtime.ir.elementwise import CAST
@@ -17,7 +17,7 @@ from claret.runtime.ir.indexing import GATHER
 from claret.runtime.ir.node import Kind, Node
 from claret.runtime.ir.views import BROADCAST, uniform_value
 from claret.runtime.ir.work import flops
-from claret.runtime.passes.fusion import Fusion, Group
+from claret.runtime.passes.fusion import Fusion, Group, convolution_pairs
 from claret.runtime.passes.layout import Layout
 
 _COMBINES: dict[str, Combine] = {"sum": "sum", "max": "max", "min": "min"}
@@ -45,11 +45,16 @@ def build_schedule(graph: Graph, layout: Layout, fusion: Fusion, target: Target)
                 schedule.steps.append(launch)
         recorder.launches.clear()
 
+    feeders = {second: first for first, second in convolution_pairs(graph, fusion) if writer.can_join(first, second)}
+    joined = set(feeders.values())
     for group in sorted(fusion.groups, key=lambda group: not group.steady):
         first = group.members[0]
         if not first.on_device or first.op.kind is Kind.TRANSFER:
             schedule.steps.append(first)
-        else:
+        elif feeder := feeders.get(group):
+            writer.write_joined(feeder, group)
+            drain([node for part in (feeder, group) for node in part.members + writer.inlined_into(part)])
+        elif group not in joined:
             writer.write(group)
             drain(group.members + writer.inlined_into(group), group.steady)
     updates = [writer.update_body(update) for update in graph.updates]
@@ -91,6 +96,12 @@ class _KernelWriter:
         else:
             maps.elementwise(recorder, body, group.shape)
 
+    def can_join(self, first: Group, second: Group) -> bool:
+        return separable.can_join(self._recorder.target, self._layer(first), self._layer(second))
+
+    def write_joined(self, first: Group, second: Group) -> None:
+        separable.launch(self._recorder, self._body(first), self._layer(first), self._body(second), self._layer(second))
+
     def inlined_into(self, group: Group) -> list[Node]:
         inlined = self._fusion.inlined
         ops = {op for node in group.members for x in node.inputs if x in inlined for op in inlined[x].ops}
@@ -115,6 +126,10 @@ class _KernelWriter:
 
     def _operands(self, node: Node) -> list[View]:
         return [self._views[source] for source in node.inputs]
+
+    def _layer(self, group: Group) -> separable.Layer:
+        x, weight = self._operands(conv := group.members[0])
+        return separable.Layer(x, weight, **conv.attrs)
 
     def _body(self, group: Group) -> Body:
         known: dict[Node, Expr] = {}
