@@ -27,13 +27,14 @@ class Target:
     vendor: str = ""
     tuned: Callable[[str], Tile | None] = lambda shape_key: None
     build_options: str = ""  # the user's, beside claret's own
+    chains: bool = False  # whether work-groups see each other's stores within a launch: see launchers/chains.py
 
 
 @dataclass(frozen=True)
 class Launch:
     name: str  # holds a digest of the source, so equal names are equal kernels
     source: str
-    arguments: tuple[Storage | np.generic, ...]
+    arguments: tuple[Storage | np.generic | None, ...]
     writes: tuple[Storage, ...]
     groups: int
     group_size: int
@@ -41,6 +42,7 @@ class Launch:
     flops: int = 0
     shape_key: str = ""  # of a product: what its tile is tuned for
     origins: tuple[tuple[str, str], ...] = ()  # the names and types of the model's nodes that it works for
+    steps: tuple["Launch", ...] = ()  # of a chain: the launches that it stands for
 
     @property
     def storages(self) -> tuple[Storage, ...]:

@@ -30,9 +30,7 @@ def depthwise(recorder: Recorder, body: Body, x: View, weight: View, window: Win
     kernel = start_kernel(recorder, "cpu/depthwise.cl", window, x.shape, positions)
     if weight.storage.steady:  # worth a kernel for each number of channels, since it frees the address registers
         kernel.fixed_strides = frozenset({"sx", "kx", "ky"})
-    kernel.define(
-        PIXEL=_pixel(kernel, x, "s"), FACTOR=factor(kernel, weight), FINISH=epilogue(kernel, body, PLANE)
-    )
+    kernel.define(PIXEL=_pixel(kernel, x, "s"), FACTOR=factor(kernel, weight), FINISH=epilogue(kernel, body, PLANE))
     kernel.launch(x.shape[0] * positions[0])
 
 

@@ -2,6 +2,7 @@
 //
 // Every template receives these from Python:
 //   KERNEL      the kernel's signature
+//   ITEM        the work-item's number
 //   BEGIN, END  its first and last statements; BEGIN declares the run-time sizes
 //   SPLIT_X     for each loop variable x: its index along each axis that it stands for
 // Generated loads and stores handle `lanes` elements, from the column `col` on.

@@ -6,7 +6,7 @@
 
 KERNEL {
     BEGIN
-    idx part = get_global_id(0);
+    idx part = ITEM;
     if (part >= items) return;
     PEEL(col_at, part, BLOCKS(col_count, W));
     PEEL(kz, part, TAPS_Z);

@@ -7,7 +7,7 @@
 
 KERNEL {
     BEGIN
-    idx row = get_global_id(0);
+    idx row = ITEM;
     if (row >= items) return;
     PEEL(col_at, row, BLOCKS(length, col_block));
     SPLIT_ROW

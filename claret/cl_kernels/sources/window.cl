@@ -38,7 +38,7 @@
 
 KERNEL {
     BEGIN
-    idx image = get_global_id(0);
+    idx image = ITEM;
     if (image >= items) return;
     PEEL(col_at, image, BLOCKS(col_count, col_block));
     PEEL(x_at, image, BLOCKS(x_count, x_block));

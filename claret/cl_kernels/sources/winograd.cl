@@ -10,7 +10,7 @@
 
 KERNEL {
     BEGIN
-    idx image = get_global_id(0);
+    idx image = ITEM;
     if (image >= items) return;
     PEEL(col_at, image, BLOCKS(col_count, col_block));
     PEEL(tile_x, image, tiles_x);

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from claret.cl_kernels.codegen.launch import Launch, Target
+from claret.cl_kernels.launchers.chains import EVERY_STEP
 from claret.errors import DeviceError, InputError
 from claret.geometry import Array, DType, Shape
 from claret.runtime.opencl import driver, tuning
@@ -24,9 +25,12 @@ from claret.runtime.opencl.resident import DeviceArray
 from claret.runtime.opencl.uploads import Uploader
 from claret.runtime.timeline import Span, Timeline
 
+_POCL = "Portable Computing Language"
 _LARGEST_GROUP = 256
 _LOCAL_BYTES_PER_ITEM = 8  # of a reduction
 _LONGEST_NAP = 0.02  # seconds
+
+Call = tuple[Any, tuple[int], tuple[int]]  # a kernel, with its global and local size
 
 
 class GroupTooLargeError(DeviceError):
@@ -42,7 +46,24 @@ class Launches:
     """Launches whose arguments are set."""
 
     described: Sequence[Launch]
-    calls: list[tuple[Any, tuple[int], tuple[int]]]  # a kernel, with its global and local size
+    calls: list[Call]
+
+    @property
+    def steps(self) -> list[Launch]:
+        return [step for launch in self.described for step in launch.steps or [launch]]
+
+    def singly(self) -> Iterator[Call]:
+        """A call for each of the `steps`, to be made before the next is asked for."""
+        for launch, call in zip(self.described, self.calls, strict=True):
+            if not launch.steps:
+                yield call
+                continue
+            try:
+                for step in range(len(launch.steps)):
+                    call[0].set_arg(0, np.int32(step))
+                    yield call
+            finally:
+                call[0].set_arg(0, EVERY_STEP)
 
 
 def target_for(device: Device, family: str | None) -> Target:
@@ -51,7 +72,8 @@ def target_for(device: Device, family: str | None) -> Target:
     if family == "cpu":
         native = min(device.handle.native_vector_width_float, device.verdict.widest_vector)
         width = 16 if native >= 16 else 8 if native >= 8 else 4
-        return Target("cpu", width, device.compute_units, 1, tuned=tuned, build_options=options)
+        chains = device.type == "cpu" and device.platform == _POCL and os.environ.get("CLARET_CHAINS") != "0"
+        return Target("cpu", width, device.compute_units, 1, tuned=tuned, build_options=options, chains=chains)
     largest = max(1, min(_LARGEST_GROUP, device.largest_group, device.local_memory // _LOCAL_BYTES_PER_ITEM))
     group_size, vendor = 1 << largest.bit_length() - 1, f"{device.vendor} {device.name}"
     return Target("gpu", 1, device.compute_units, group_size, device.local_memory, vendor, tuned, options)
@@ -83,7 +105,7 @@ class Runtime:
         self._slow = self._abandoned = False
         driver.never_release_in_a_fork(self)
 
-    def bind(self, launches: Sequence[Launch], buffers: Sequence[Sequence[Buffer | np.generic]]) -> Launches:
+    def bind(self, launches: Sequence[Launch], buffers: Sequence[Sequence[Buffer | np.generic | None]]) -> Launches:
         """The caller keeps the buffers allocated for as long as it may enqueue the result."""
         calls = []
         for launch, arguments in zip(launches, buffers, strict=True):
@@ -104,8 +126,8 @@ class Runtime:
         if self.timeline is None:
             collections.deque(itertools.starmap(self._launch, launches.calls), maxlen=0)
             return
-        now, events = time.perf_counter_ns(), list(itertools.starmap(self._timed_launch, launches.calls))
-        for event, launch in zip(events, launches.described, strict=True):
+        now, events = time.perf_counter_ns(), list(itertools.starmap(self._timed_launch, launches.singly()))
+        for event, launch in zip(events, launches.steps, strict=True):
             span = Span("kernel", launch.name, now, 0, launch.origins, launch.flops, launch.shape_key)
             self._timed.append((event, span))
 

@@ -7,10 +7,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import xxhash
 
 from claret.cl_kernels.codegen.launch import Launch
 from claret.cl_kernels.codegen.view import Storage, View
+from claret.cl_kernels.launchers.chains import Chains
 from claret.runtime.ir.node import Kind, Node
 from claret.runtime.model.payloads import content_key
 from claret.runtime.opencl.allocator import Buffer
@@ -33,10 +35,17 @@ Step = Launches | Transfer | Node
 
 class Binding:
     def __init__(
-        self, schedule: Schedule, layout: Layout, runtime: Runtime, store: StateStore, shared: SharedBuffers
+        self,
+        schedule: Schedule,
+        layout: Layout,
+        runtime: Runtime,
+        store: StateStore,
+        shared: SharedBuffers,
+        chains: Chains,
     ) -> None:
         self._states, self._runtime, self._store, self._shared = layout.states, runtime, store, shared
-        self.launches = [*schedule.prepare, *(x for x in schedule.steps if isinstance(x, Launch)), *schedule.commit]
+        steps, commit = list(_chained(schedule.steps, chains)), list(chains.join(schedule.commit))
+        self.launches = [*schedule.prepare, *(x for x in steps if isinstance(x, Launch)), *commit]
         runtime.programs.build(runtime.target, self.launches)
         self.buffers: dict[Storage, Buffer] = {}
         self._held: dict[Storage | None, list[Buffer]] = defaultdict(list)
@@ -45,7 +54,8 @@ class Binding:
         self._ahead, self._prepared_at = schedule.prepare, -1
 
         uses = [_touched(step, layout) for step in (*schedule.steps, *schedule.commit)]
-        used = dict.fromkeys(itertools.chain(*uses, *(launch.storages for launch in schedule.prepare)))
+        transferred = (_touched(step, layout) for step in steps if isinstance(step, Node))
+        used = dict.fromkeys(itertools.chain(*transferred, *(launch.storages for launch in self.launches)))
         states = {view.storage for view in layout.states.values()}
         self._written = {storage for launch in self.launches for storage in launch.writes} & states
         self._steady = {x: _initial_key(x) for x in used if x.steady and x not in states}
@@ -55,12 +65,15 @@ class Binding:
             own = f"status of {id(shared)}"
             with shared.filling():
                 self.status = self.buffers[schedule.status.storage] = shared.keyed(own, 4, self._held[None])
-            slots, sizes = assign_slots([[storage for storage in use if storage not in self.buffers] for use in uses])
+                if chains.progress in used:
+                    own, clear = f"progress of {id(shared)}", functools.partial(self._fill, chains.progress)
+                    self.buffers[chains.progress] = shared.keyed(own, chains.progress.nbytes, self._held[None], clear)
+            slots, sizes = assign_slots([[x for x in use if x in used and x not in self.buffers] for use in uses])
             workspace = shared.workspace(sizes, self._held[None])
             self.buffers |= {storage: workspace[slot] for storage, slot in slots.items()}
             self._prepare = [self._bound(launch) for launch in schedule.prepare]
-            self.steps = list(self._bound_steps(schedule, layout))
-            self.commit = self._bound(*schedule.commit)
+            self.steps = list(self._bound_steps(steps, layout))
+            self.commit = self._bound(*commit)
         except BaseException:
             self.release()
             raise
@@ -100,7 +113,9 @@ class Binding:
                 if self.buffers.get(view.storage) is not buffer:
                     self._switch(view.storage, self._shared.hold(buffer, held := list[Buffer]()), held)
             for launch in self._ahead:
-                arguments = [keys[x] if isinstance(x, Storage) else x.tobytes().hex() for x in launch.arguments]
+                arguments = [
+                    keys[x] if isinstance(x, Storage) else np.array(x).tobytes().hex() for x in launch.arguments
+                ]
                 recipe = "/".join([launch.source if launch.standalone else launch.name, *arguments]).encode()
                 keys |= {x: f"{xxhash.xxh3_128_hexdigest(recipe)} {at}" for at, x in enumerate(launch.writes)}
             for storage in self._steady:
@@ -120,7 +135,7 @@ class Binding:
 
     def _fill(self, storage: Storage, buffer: Buffer) -> None:
         with self._shared.allocator.mapped(buffer, storage.dtype, storage.size, write=True) as mapping:
-            mapping[:] = storage.value
+            mapping[:] = 0 if storage.value is None else storage.value
 
     def _find_sources(self) -> dict[Storage, frozenset[str]]:
         """For state and the results of work done ahead: the names of the state that they come from."""
@@ -141,12 +156,18 @@ class Binding:
                     self._readers[argument].append((kernel, position))
         return bound
 
-    def _bound_steps(self, schedule: Schedule, layout: Layout) -> Iterator[Step]:
-        for is_launch, run in itertools.groupby(schedule.steps, lambda step: isinstance(step, Launch)):
+    def _bound_steps(self, steps: list[Launch | Node], layout: Layout) -> Iterator[Step]:
+        for is_launch, run in itertools.groupby(steps, lambda step: isinstance(step, Launch)):
             if is_launch:
                 yield self._bound(*(step for step in run if isinstance(step, Launch)))
             for node in (step for step in run if isinstance(step, Node)):
                 yield Transfer(node, _device_side(node, layout)) if node.op.kind is Kind.TRANSFER else node
+
+
+def _chained(steps: list[Launch | Node], chains: Chains) -> Iterator[Launch | Node]:
+    for _, (*run,) in itertools.groupby(steps, lambda step: isinstance(step, Launch)):
+        yield from chains.join([step for step in run if isinstance(step, Launch)])
+        yield from (step for step in run if isinstance(step, Node))
 
 
 def _touched(step: Launch | Node, layout: Layout) -> tuple[Storage, ...]:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from claret.cl_kernels.codegen.launch import Launch
+from claret.cl_kernels.launchers.chains import Chains
 from claret.geometry import INT32, Array
 from claret.runtime.ir.evaluate import Probe
 from claret.runtime.ir.graph import Graph
@@ -61,6 +62,7 @@ class Engine:
         self._policy = Policy(workspace.no_device, fallback=fallback, pins=pins or {})
         if runtime := self.runtime:
             self._policy = Policy("", runtime.device.largest_buffer, runtime.target.local_memory, fallback, pins or {})
+        self._chains: Chains | None = None
         self._roots: dict[Hashable, Stage] = {}
         self._paths: OrderedDict[Stage, Path] = OrderedDict()  # by last stage; the most recently used comes last
         self._last_run: list[Stage] = []
@@ -144,9 +146,11 @@ class Engine:
         if graph.half:
             half_storage.halve(graph, layout)
         schedule = build_schedule(graph, layout, fuse(graph, layout), runtime.target)
+        self._chains = self._chains or Chains(runtime.target)
+        self._chains.consider([*(step for step in schedule.steps if isinstance(step, Launch)), *schedule.commit])
         try:
             with runtime.running():
-                binding = Binding(schedule, layout, runtime, self.store, shared)
+                binding = Binding(schedule, layout, runtime, self.store, shared, self._chains)
         except GroupTooLargeError as error:
             if runtime.target.group_size <= error.allowed:
                 raise

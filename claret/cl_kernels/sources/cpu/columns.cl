@@ -13,7 +13,7 @@
 
 KERNEL {
     BEGIN
-    idx outer = get_global_id(0);
+    idx outer = ITEM;
     PEEL(col_at, outer, BLOCKS(col_count, COL_BLOCK));
     PEEL(part, outer, parts);
     SPLIT_OUTER

@@ -14,7 +14,7 @@
 
 KERNEL {
     BEGIN
-    idx batch = get_global_id(0);
+    idx batch = ITEM;
     PEEL(panel, batch, BLOCKS(col_count, PANEL));
     PEEL(row_at, batch, BLOCKS(row_count, row_block));
     PEEL(part, batch, parts);

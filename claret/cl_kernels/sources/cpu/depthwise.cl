@@ -32,7 +32,7 @@
 
 KERNEL {
     BEGIN
-    idx image = get_global_id(0);
+    idx image = ITEM;
     PEEL(y, image, y_count);
     NO_UNROLL for (idx first = 0; first < x_count; first += RUN) {
         const idx left = first * STRIDE_X - pad_X;

@@ -7,7 +7,7 @@
 KERNEL {
     BEGIN
     const idx panels = BLOCKS(col_count, PANEL), row = 0, part = 0;
-    idx batch = get_global_id(0);
+    idx batch = ITEM;
     PEEL(group, batch, BLOCKS(panels, STREAMS));
     SPLIT_BATCH
     __global const A_TYPE *a = A + A_BATCH(batch);

@@ -31,7 +31,7 @@
 
 KERNEL {
     BEGIN
-    idx row_at = get_global_id(0);
+    idx row_at = ITEM;
     PEEL(part, row_at, parts);
     idx outer_at = part;
     PEEL(col_at, outer_at, col_parts);

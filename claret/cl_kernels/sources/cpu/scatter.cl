@@ -4,7 +4,7 @@
 
 KERNEL {
     BEGIN
-    idx outer = get_global_id(0);
+    idx outer = ITEM;
     if (outer >= items) return;
     PEEL(col_at, outer, BLOCKS(col_count, col_block));
     PEEL(row_at, outer, BLOCKS(row_count, row_block));

@@ -10,7 +10,7 @@
 
 KERNEL {
     BEGIN
-    idx image = get_global_id(0);
+    idx image = ITEM;
     PEEL(panel, image, BLOCKS(col_count, PANEL));
     PEEL(y_at, image, BLOCKS(y_count, y_block));
     const int lanes = W;
