@@ -54,6 +54,14 @@ def conv(name, sizes, groups=1, steady=(), first_layer=False, **geometry):
     return Case(f"conv-{name}", build, sizes, steady=steady, backward=not steady)
 
 
+def separable(second):
+    def build(x, w, bias, depthwise):
+        wide = ir.relu(ir.conv(channels_last(x), w, window(w.shape[2:]), 1) + ir.along(bias, 1, 4))
+        return ir.clip(ir.conv(wide, depthwise, second, w.shape[0]), -3, 6)
+
+    return build
+
+
 def transposed_conv(g, w):
     shape = (g.shape[0], 2 * w.shape[1], 2 * g.shape[2], 2 * g.shape[3] + 1)
     return ir.conv_input_gradient(g, w, window((4, 3), (2, 2), pads=((1, 1), (0, 0))), 2, shape)
@@ -99,6 +107,7 @@ CASES = [
     Case("add-subtract-multiply", lambda a, b: [a + b, a - b, a * b], TWO),
     Case("divide-power", lambda a, b: [a / b, ir.power(a, b)], TWO, low=0.3),
     Case("maximum-minimum", lambda a, b: [ir.maximum(a, b), ir.minimum(a, b)], TWO),
+    Case("clip-multiply-add", lambda a, b: [ir.clip(a, b - 1, b + 0.5), ir.multiply_add(a, b, a)], TWO),
     Case("logic", logic, [[(3, 37), (37,), integers((3, 37), 0, 2, bool)], [(0,), (0,), np.zeros(0, bool)]]),
     Case("casts", casts, ONE, backward=False),
     Case("cast-half", lambda x: [ir.cast(x, FLOAT16), ir.cast(ir.cast(x, FLOAT16), FLOAT32)], ONE, backward=False),
@@ -263,6 +272,20 @@ CASES = [
         groups=None,
         strides=(2, 1, 1),
         pads=((1, 0), (1, 1), (0, 1)),
+    ),
+    Case(
+        "conv-separable",
+        separable(window((3, 3), pads=PADS)),
+        [[(2, 9, 10, 5), (32, 5, 1, 1), (32,), (32, 1, 3, 3)], [(1, 1, 2, 5), (16, 5, 1, 1), (16,), (16, 1, 3, 3)]],
+        backward=False,
+        steady=(1, 2, 3),
+    ),
+    Case(
+        "conv-separable-strips",
+        separable(window((3, 2), (2, 3), (1, 2), ((4, 1), (0, 3)))),
+        [[(1, 23, 150, 1), (16, 1, 2, 1), (16,), (16, 1, 3, 2)]],
+        backward=False,
+        steady=(1,),
     ),
     Case("conv-transposed", transposed_conv, [[(2, 6, 3, 5), (6, 5, 4, 3)], [(0, 6, 3, 5), (6, 5, 4, 3)]]),
     # Pooling

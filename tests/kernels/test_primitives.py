@@ -30,7 +30,9 @@ def test_matches_float64(case, family):
     compare(case, family)
 
 
-@pytest.mark.parametrize("name", ["logic", "softmax-1", "matmul-transposed", "matmul-packed", "conv-depthwise"])
+@pytest.mark.parametrize(
+    "name", ["logic", "softmax-1", "matmul-transposed", "matmul-packed", "conv-depthwise", "conv-separable"]
+)
 @pytest.mark.parametrize(
     ("family", "target"),
     [

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from claret.cl_kernels.codegen.body import Body
+from claret.cl_kernels.codegen.builder import COLUMN
 from claret.cl_kernels.codegen.launch import Recorder, Target
 from claret.cl_kernels.codegen.statements import Statements, epilogue
 from claret.cl_kernels.codegen.types import STORED_AS
@@ -25,7 +26,7 @@ class Layer:
     whole: bool = False
 
 
-def can_join(target: Target, first: Layer, second: Layer) -> bool:
+def can_join(target: Target, first_body: Body, first: Layer, second: Layer) -> bool:
     if target.family != "cpu" or second.x.ndim != 4 or not second.x.size or not first.weight.size:
         return False
     channels, window = second.x.shape[1], second.window
@@ -35,6 +36,7 @@ def can_join(target: Target, first: Layer, second: Layer) -> bool:
         and first.weight.storage.steady
         and first.weight.size // channels <= _LONGEST_DEPTH
         and channels % target.vector_width == 0
+        and all(_is_by_channel(view) for view in first_body.views()[1:])
         and windows.is_small(window)
         and _lines_that_fit(second) >= min(_positions(second)[0], max(1, _repeated(window) / _MOST_REPEATED))
     )
@@ -54,16 +56,22 @@ def launch(recorder: Recorder, first_body: Body, first: Layer, second_body: Body
     kernel.define(A=kernel.pointer(work.a.storage), A_TYPE=STORED_AS[work.a.storage.stored_dtype])
     contraction.define_offset(kernel, "A_ROW", work.a, work.row_axes)
     contraction.define_offset(kernel, "A_DEPTH", work.a, work.a_depth_axes)
-    middle = Statements(kernel, windows.PLANE, dict.fromkeys(first_body.anchors(), "anchor"))
-    middle.add(f"middle = {middle.value(first_body.sinks[0].value)};")
-    kernel.define(MIDDLE=middle.finishing(()), FINISH=epilogue(kernel, second_body, windows.PLANE))
+    middle = Statements(kernel, {1: COLUMN}, dict.fromkeys(first_body.anchors(), "anchor"))
+    middle.add(f"slot = {middle.value(first_body.sinks[0].value)};")
+    kernel.define_macro("MIDDLE(slot)", middle.finishing(()))
+    kernel.define(FINISH=epilogue(kernel, second_body, windows.PLANE))
     kernel.define(FACTOR=windows.factor(kernel, second.weight))
 
     others = images * channels // panel
     strips = max(ceil_div(positions[0], _lines_that_fit(second)), ceil_div(target.compute_units, others))
     y_block = ceil_div(positions[0], strips)
     kernel.sizes(depth=work.depth, a_start=work.a.offset, pitch=_pitch(second), y_block=y_block)
+    kernel.sizes(line_reciprocal=ceil_div(2**24, second.x.shape[3]))  # exact for the pixels of a strip
     kernel.launch(others * ceil_div(positions[0], y_block))
+
+
+def _is_by_channel(view: View) -> bool:
+    return all(axis == 1 or extent == 1 or not view.strides[axis] for axis, extent in enumerate(view.shape))
 
 
 def _vectors(target: Target, channels: int) -> int:

@@ -63,6 +63,13 @@
 #define KEEP_IN_ORDER(vector)
 #endif
 
+// Hides how a pointer was computed, so that LLVM adds small constants to it rather than keeping a variable for each.
+#if defined(__clang__) && (defined(__x86_64__) || defined(__aarch64__))
+#define OPAQUE(pointer) __asm__ volatile("" : "+r"(pointer))
+#else
+#define OPAQUE(pointer)
+#endif
+
 typedef float floats1;
 typedef int ints1;
 typedef uint uints1;

@@ -101,6 +101,22 @@ erf = _row("erf", kernels.erf, "WIDE(erf_)({0})", lambda g, y, x: [g * _ERF_SLOP
 where: Builder = _row(
     "where", np.where, "{0} ? {1} : {2}", lambda g, y, c, a, b: [None, where(c, g, 0), where(c, 0, g)]
 )
+# Each of these three is one instruction on most processors, which its parts would not compile to.
+multiply_add = _row(
+    "multiply_add", lambda a, b, c: a * b + c, "{0} * {1} + {2}", lambda g, y, a, b, c: [g * b, g * a, g]
+)
+_at_least = _row(
+    "at_least",
+    lambda x, low: np.where(x < low, low, x),
+    "{0} < {1} ? {1} : {0}",
+    lambda g, y, x, low: [where(x < low, 0, g), where(x < low, g, 0)],
+)
+_at_most = _row(
+    "at_most",
+    lambda x, high: np.where(x > high, high, x),
+    "{0} > {1} ? {1} : {0}",
+    lambda g, y, x, high: [where(x > high, 0, g), where(x > high, g, 0)],
+)
 # The value of its second operand, such as a rounded copy, with the gradient of its first.
 straight_through = _row("straight_through", lambda x, shown: shown, "{1}", lambda g, y, x, shown: [g, None], 0)
 # The same, but it is never simplified away, so its result lies in memory as its first operand does.
@@ -174,5 +190,5 @@ def modulo(dividend: Node, divisor: Operand) -> Node:
 def clip(x: Node, low: Operand | None, high: Operand | None) -> Node:
     """NaN passes through, and so does the gradient of a value that lies on a bound."""
     if low is not None:
-        x = where(x < low, low, x)
-    return x if high is None else where(x > high, high, x)
+        x = _at_least(x, low)
+    return x if high is None else _at_most(x, high)

@@ -16,7 +16,7 @@ from claret.runtime.lowering.registry import lowers
 def _affine(x: Node, scale: Node, bias: Node) -> Node:
     if x.ndim < 2 or {scale.shape, bias.shape} != {(x.shape[1],)}:
         raise ir.ShapeError(f"the scale {list(scale.shape)} and bias {list(bias.shape)} do not fit {list(x.shape)}")
-    return x * ir.along(scale, 1, x.ndim) + ir.along(bias, 1, x.ndim)
+    return ir.multiply_add(x, ir.along(scale, 1, x.ndim), ir.along(bias, 1, x.ndim))
 
 
 @lowers("BatchNormalization")
@@ -40,7 +40,11 @@ def batch_norm(
         ]
     learns = context.trains(scale, bias)
     if not learns and not training_mode and not any(context.node.outputs[1:]):
-        return [_affine(x - ir.along(mean, 1, x.ndim), scale / ir.sqrt(variance + epsilon), bias)]
+        factor = scale / ir.sqrt(variance + epsilon)
+        # A sum of products has already been rounded at the size of its mean, so folding the mean in loses nothing.
+        if any(node.op.name in ("conv", "matmul") for node in (x, *x.inputs)):
+            return [_affine(x, factor, bias - mean * factor)]
+        return [_affine(x - ir.along(mean, 1, x.ndim), factor, bias)]
 
     axes = (0, *range(2, x.ndim))
     batch_mean, batch_variance = (ir.reshape(moment, mean.shape) for moment in ir.moments(x, axes))

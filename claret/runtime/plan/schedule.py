@@ -97,7 +97,7 @@ class _KernelWriter:
             maps.elementwise(recorder, body, group.shape)
 
     def can_join(self, first: Group, second: Group) -> bool:
-        return separable.can_join(self._recorder.target, self._layer(first), self._layer(second))
+        return separable.can_join(self._recorder.target, self._body(first), self._layer(first), self._layer(second))
 
     def write_joined(self, first: Group, second: Group) -> None:
         separable.launch(self._recorder, self._body(first), self._layer(first), self._body(second), self._layer(second))
