@@ -10,7 +10,44 @@
 #define PANEL (TILE_VECTORS * W)
 #define LOAD_B WIDE(JOIN(JOIN(load_, B_TYPE), _))
 #define EACH_VECTOR UNROLL for (int v = 0; v < TILE_VECTORS; v++)
-#define EACH_ROW UNROLL for (int r = 0; r < TILE_ROWS; r++)
+#define EACH_ROW(ROWS) UNROLL for (int r = 0; r < ROWS; r++)
+#define SHORT_ROWS ((2 * TILE_ROWS + 2) / 3)
+
+#if B_PACKED
+#define FETCH_AHEAD PREFETCH(ahead + k)
+#else
+#define FETCH_AHEAD
+#endif
+
+#if WHOLE  // a block's sums are exact in float32, and are carried as the bits of integers
+#define CARRY(sum, earlier) AS_FLOAT(CAST(WIDE(int), sum) + (k0 > k_first ? AS_INT(earlier) : (INTS)0))
+#else
+#define CARRY(sum, earlier) (sum + earlier)
+#endif
+
+#define TILE(ROWS) { \
+    __global const A_TYPE *rows[ROWS]; \
+    FLOATS sums[ROWS][TILE_VECTORS], (*kept)[TILE_VECTORS] = carried + (top - row_first); \
+    EACH_ROW(ROWS) { \
+        rows[r] = a + A_ROW(LEAST(top + r, row_end - 1));  /* past the end, the last row is repeated */ \
+        OPAQUE(rows[r]); \
+        EACH_VECTOR sums[r][v] = 0; \
+    } \
+    for (idx k = 0; k < steps; k++) { \
+        FETCH_AHEAD; \
+        const idx at = A_DEPTH(k0 + k); \
+        FLOATS line[TILE_VECTORS]; \
+        EACH_VECTOR line[v] = block[k * TILE_VECTORS + v]; \
+        EACH_ROW(ROWS) { \
+            const float factor = JOIN(JOIN(load_, A_TYPE), _1)(rows[r] + at); \
+            EACH_VECTOR sums[r][v] += factor * line[v]; \
+            EACH_VECTOR KEEP_IN_ORDER(sums[r][v]); \
+        } \
+    } \
+    if (WHOLE || k0 > k_first) EACH_ROW(ROWS) EACH_VECTOR sums[r][v] = CARRY(sums[r][v], kept[r][v]); \
+    EACH_ROW(ROWS) EACH_VECTOR kept[r][v] = sums[r][v]; \
+    top += ROWS; \
+}
 
 KERNEL {
     BEGIN
@@ -23,7 +60,7 @@ KERNEL {
     const idx row_first = row_at * row_block, row_end = LEAST(row_first + row_block, row_count);
     const idx k_first = LEAST(part * part_depth, depth), k_end = LEAST(k_first + part_depth, depth);
     __global const A_TYPE *a = A + A_BATCH(batch);
-    FLOATS carried[MAX_ROWS][TILE_VECTORS];  // the sums over earlier blocks of k
+    FLOATS carried[MAX_ROWS + TILE_ROWS][TILE_VECTORS];  // the sums over earlier blocks of k
 
     idx k0 = k_first;
     do {
@@ -57,39 +94,14 @@ KERNEL {
         }
 #endif
 #endif
-        NO_UNROLL for (idx top = row_first; top < row_end; top += TILE_ROWS) {
-            __global const A_TYPE *rows[TILE_ROWS];
-            FLOATS sums[TILE_ROWS][TILE_VECTORS];
-            EACH_ROW {
-                rows[r] = a + A_ROW(LEAST(top + r, row_end - 1));  // a short tile repeats its last row
-                EACH_VECTOR sums[r][v] = 0;
-            }
+        NO_UNROLL for (idx top = row_first, left, tile = 0; (left = row_end - top) > 0; tile++) {
 #if B_PACKED
             // The first tiles each fetch a share of the next block, so that weights stream in while we multiply.
-            __global const FLOATS *ahead = block + steps * (TILE_VECTORS + LEAST((top - row_first) / TILE_ROWS, TILE_VECTORS - 1));
+            __global const FLOATS *ahead = block + steps * (TILE_VECTORS + LEAST(tile, TILE_VECTORS - 1));
 #endif
-            _Pragma("unroll 4") for (idx k = 0; k < steps; k++) {
-#if B_PACKED
-                PREFETCH(ahead + k);
-#endif
-                const idx at = A_DEPTH(k0 + k);
-                FLOATS line[TILE_VECTORS];
-                EACH_VECTOR line[v] = block[k * TILE_VECTORS + v];
-                EACH_ROW {
-                    const float factor = JOIN(JOIN(load_, A_TYPE), _1)(rows[r] + at);
-                    EACH_VECTOR sums[r][v] += factor * line[v];
-                    EACH_VECTOR KEEP_IN_ORDER(sums[r][v]);
-                }
-            }
-
-            const idx kept = top - row_first;
-#if WHOLE  // a block's sums are exact in float32, and are carried as the bits of integers
-            EACH_ROW EACH_VECTOR
-                sums[r][v] = AS_FLOAT(CAST(WIDE(int), sums[r][v]) + (k0 > k_first ? AS_INT(carried[kept + r][v]) : (INTS)0));
-#else
-            if (k0 > k_first) EACH_ROW EACH_VECTOR sums[r][v] += carried[kept + r][v];
-#endif
-            EACH_ROW EACH_VECTOR carried[kept + r][v] = sums[r][v];
+            // Where the rows run out, one or two shorter tiles waste less.
+            if (SHORT_ROWS < TILE_ROWS && (left <= SHORT_ROWS || (left > TILE_ROWS && left <= 2 * SHORT_ROWS))) TILE(SHORT_ROWS)
+            else TILE(TILE_ROWS)
         }
         k0 += steps;
     } while (k0 < k_end);
