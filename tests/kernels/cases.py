@@ -255,6 +255,7 @@ CASES = [
         steady=(1,),
         pads=((1, 1), (2, 0)),
     ),
+    conv("winograd-training", [[(3, 20, 19, 21), (29, 21, 3, 3)]], pads=((0, 3), (1, 1))),
     conv("packed", [[(2, 9, 7, 6), (42, 3, 3, 3)]], groups=2, steady=(1,), pads=PADS),
     conv("depthwise", [[(2, 9, 7, 19), (19, 1, 3, 3)], [(0, 4, 4, 3), (3, 1, 3, 3)]], groups=None, pads=PADS),
     conv(

@@ -19,7 +19,7 @@ def conv(
     if _is_depthwise(x.shape[1], weight.shape[0], groups) and not whole:
         windows.depthwise(recorder, body, x, weight, window)
         return
-    if not whole and (side := winograd.tile_side(x, weight, window, groups)):
+    if not whole and (side := winograd.tile_side(x, weight.shape[0], window, groups, weight.storage.steady)):
         winograd.conv(recorder, body, x, weight, window, side)
         return
     work = replace(as_contraction(recorder, x, weight, window, groups), whole=whole)
@@ -34,6 +34,9 @@ def conv_weight_gradient(recorder: Recorder, body: Body, x: View, gradient: View
     if _is_depthwise(x.shape[1], gradient.shape[1], groups):
         windows.depthwise_weight_gradient(recorder, body, x, gradient, window)
         return
+    if side := winograd.tile_side(x, gradient.shape[1], window, groups, steady=False):
+        winograd.weight_gradient(recorder, body, x, gradient, window, side)
+        return
     pixels = _input_windows(recorder, x, window, groups)
     by_tap = pixels.permute((0, *range(x.ndim, pixels.ndim), *range(1, x.ndim)))
     work = Contraction(by_tap, _by_pixel(gradient, groups), batch_rank=1, deep=True)
@@ -46,6 +49,12 @@ def conv_input_gradient(
     """Pixels a stride apart meet the same taps, so each such phase is a dense convolution of the gradient."""
     if _is_depthwise(shape[1], weight.shape[0], groups):
         windows.depthwise_input_gradient(recorder, body, gradient, weight, window, shape)
+        return
+    margins = zip(window.spans, window.pads, strict=True)
+    backwards = replace(window, pads=tuple((span - 1 - before, span - 1 - after) for span, (before, after) in margins))
+    if side := winograd.tile_side(gradient, shape[1], backwards, groups, weight.storage.steady):
+        flipped = weight.take([*map(range, weight.shape[:2]), *(range(size)[::-1] for size in window.kernel)])
+        winograd.conv(recorder, body, gradient, flipped.permute((1, 0, 2, 3)), backwards, side)
         return
     by_axis = [_phases(window, axis, extent) for axis, extent in enumerate(shape[2:])]
     pads = tuple(_margins(phases, extent) for phases, extent in zip(by_axis, gradient.shape[2:], strict=True))

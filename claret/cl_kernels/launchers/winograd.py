@@ -1,6 +1,7 @@
 """3x3 convolution by Winograd's method: tiles of 4x4 results for 36 products instead of 144, or 2x2 for 16."""
 
 import functools
+import math
 
 import numpy as np
 
@@ -13,49 +14,82 @@ from claret.cl_kernels.launchers.contraction import Contraction, contract
 from claret.geometry import FLOAT32, Array, Shape, Window, ceil_div
 
 _POINTS = {2: (0, 1, -1), 4: (0, 1, -1, 0.5, -2)}  # and infinity; these keep the rounding errors small
-# Transformed weights are up to four times as large, so each must serve this many tiles of an image to pay.
-_FEWEST_TILES = 40
-_FEWEST_CHANNELS, _CHANNEL_MULTIPLE = 32, 16
+# Measured costs, in multiply-adds of a product, for each transformed element: of a tile, and of a weight that is
+# only read or that changes on every run.
+_TILE_COST, _STEADY_WEIGHT_COST, _CHANGING_WEIGHT_COST = 20, 14, 48
+_LEAST_GAIN = 1.15
 _PIXELS = {0: "image", 1: COLUMN, 2: "y", 3: "x"}
 _TILES = {0: "i", 1: "j", 2: "image", 3: "tile_y", 4: "tile_x", 5: COLUMN}
 
 
-def tile_side(x: View, weight: View, window: Window, groups: int) -> int:
-    """0 where the direct method is the better one. A weight that changes would be transformed on every run."""
+def tile_side(x: View, filters: int, window: Window, groups: int, steady: bool) -> int:
+    """The side that costs least, or 0 where the direct method is the better one. `steady` is about the weight."""
     is_plain = (window.kernel, window.strides, window.dilations, groups) == ((3, 3), (1, 1), (1, 1), 1)
-    is_wide = all(count >= _FEWEST_CHANNELS and count % _CHANNEL_MULTIPLE == 0 for count in weight.shape[:2])
-    if not (is_plain and is_wide and weight.storage.steady and x.innermost == 1 and x.size) or x.storage.halved:
+    if not (is_plain and x.innermost == 1 and x.size and filters) or x.storage.halved:
         return 0
-    height, width = window.positions(x.shape[2:])
-    return next((side for side in (4, 2) if ceil_div(height, side) * ceil_div(width, side) >= _FEWEST_TILES), 0)
+    (images, channels), extents = x.shape[:2], window.positions(x.shape[2:])
+    weight_cost = _STEADY_WEIGHT_COST if steady else _CHANGING_WEIGHT_COST
+    costs = {0: 9 * (images * math.prod(extents) + _STEADY_WEIGHT_COST) / _LEAST_GAIN}  # for each pair of channels
+    for side in _POINTS:
+        tiles = math.prod(_tiles(images, extents, side))
+        costs[side] = (side + 2) ** 2 * (tiles * (1.1 + _TILE_COST / channels + _TILE_COST / filters) + weight_cost)
+    return min(costs, key=costs.__getitem__)
 
 
 def conv(recorder: Recorder, body: Body, x: View, weight: View, window: Window, side: int) -> None:
-    (filters, channels), extents, span = weight.shape[:2], window.positions(x.shape[2:]), side + 2
-    tiles = (x.shape[0], *(ceil_div(extent, side) for extent in extents))
     for_result, for_weight, for_input = _matrices(side)
-    factors = View.fresh((span, span, channels, 1, 1, filters), FLOAT32, steady=True)
-    patches, products = (View.fresh((span, span, *tiles, count), FLOAT32) for count in (channels, filters))
-    _spread(recorder, for_weight, side, weight.permute((1, 0, 2, 3)), (0, 0), factors)
-    _spread(recorder, for_input, side, x, tuple(before for before, _ in window.pads), patches)
-    matrices = factors.reshape((span, span, channels, filters))
-    assert matrices is not None
-    contract(recorder, storing_anchor(products), Contraction(patches, matrices, batch_rank=2))
+    filters, tiles = weight.shape[0], _tiles(x.shape[0], window.positions(x.shape[2:]), side)
+    if weight.innermost == 1:  # lanes follow the memory
+        factors = _as_matrices(_spread(recorder, for_weight, side, weight, (0, 0), (filters, 1, 1)))
+        factors = factors.permute((0, 1, 3, 2))
+    else:
+        by_channel = weight.permute((1, 0, 2, 3))
+        factors = _as_matrices(_spread(recorder, for_weight, side, by_channel, (0, 0), (x.shape[1], 1, 1)))
+    patches = _spread(recorder, for_input, side, x, tuple(before for before, _ in window.pads), tiles)
+    products = View.fresh((*patches.shape[:-1], filters), FLOAT32)
+    contract(recorder, storing_anchor(products), Contraction(patches, factors, batch_rank=2))
+    _collect(recorder, body, for_result, products, window.positions(x.shape[2:]))
 
-    kernel = _start(recorder, for_result, side, (0, 0))
+
+def weight_gradient(recorder: Recorder, body: Body, x: View, gradient: View, window: Window, side: int) -> None:
+    """The same steps, with those for the result and the weight run backwards."""
+    for_result, for_weight, for_input = _matrices(side)
+    tiles = _tiles(x.shape[0], gradient.shape[2:], side)
+    patches = _as_matrices(_spread(recorder, for_input, side, x, tuple(before for before, _ in window.pads), tiles))
+    slopes = _as_matrices(_spread(recorder, for_result.T, side, gradient, (0, 0), tiles))
+    sums = View.fresh((*patches.shape[:2], x.shape[1], 1, 1, gradient.shape[1]), FLOAT32)
+    work = Contraction(patches.permute((0, 1, 3, 2)), slopes, batch_rank=2, deep=True)
+    contract(recorder, storing_anchor(_as_matrices(sums)), work)
+    _collect(recorder, body.rearranged(lambda view: view.permute((1, 0, 2, 3))), for_weight.T, sums, window.kernel)
+
+
+def _tiles(images: int, extents: Shape, side: int) -> Shape:
+    return (images, *(ceil_div(extent, side) for extent in extents))
+
+
+def _as_matrices(transformed: View) -> View:
+    matrices = transformed.reshape((*transformed.shape[:2], math.prod(transformed.shape[2:-1]), transformed.shape[-1]))
+    assert matrices is not None
+    return matrices
+
+
+def _collect(recorder: Recorder, body: Body, matrix: Array, products: View, extents: Shape) -> None:
+    kernel = _start(recorder, matrix, len(matrix), (0, 0))
     kernel.sizes(height=extents[0], width=extents[1])
     kernel.define(LOAD=kernel.load(products, kernel.address(products, _TILES)))
     kernel.define(EMIT=f"if (y < height && x < width) {epilogue(kernel, body, _PIXELS)}")
     _launch(recorder, kernel, products.shape)
 
 
-def _spread(recorder: Recorder, matrix: Array, side: int, source: View, pads: Shape, target: View) -> None:
+def _spread(recorder: Recorder, matrix: Array, side: int, source: View, pads: Shape, tiles: Shape) -> View:
+    target = View.fresh((side + 2, side + 2, *tiles, source.shape[1]), FLOAT32, steady=source.storage.steady)
     kernel = _start(recorder, matrix, side, pads)
     kernel.sizes(height=source.shape[2], width=source.shape[3])
     pixel = kernel.load(source, kernel.address(source, _PIXELS))
     kernel.define(LOAD=f"((uint)y < (uint)height && (uint)x < (uint)width ? {pixel} : (FLOATS)0)")
     kernel.define(EMIT=kernel.store(target, kernel.address(target, _TILES), "anchor"))
     _launch(recorder, kernel, target.shape)
+    return target
 
 
 def _start(recorder: Recorder, matrix: Array, side: int, pads: Shape) -> KernelBuilder:
@@ -71,6 +105,7 @@ def _launch(recorder: Recorder, kernel: KernelBuilder, shape: Shape) -> None:
     images, tiles_y, tiles_x, channels = shape[2:]
     col_block = channels if recorder.target.family == "cpu" else 1
     kernel.sizes(tiles_y=tiles_y, tiles_x=tiles_x, col_count=channels, col_block=col_block)
+    kernel.define(WHOLE_VECTORS=channels % kernel.width == 0)
     kernel.launch_items(images * tiles_y * tiles_x * channels // col_block)
 
 

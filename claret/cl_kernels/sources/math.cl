@@ -27,6 +27,7 @@ INLINE FLOATS WIDE(sqrt_)(FLOATS x) {
 
 INLINE float exp_1(float x) { return exp(x); }
 INLINE float expm1_1(float x) { return expm1(x); }
+INLINE float sigmoid_1(float x) { return 1 / (1 + exp(-x)); }
 INLINE float tanh_1(float x) { return tanh(x); }
 INLINE float erf_1(float x) { return erf(x); }
 
@@ -42,15 +43,32 @@ INLINE FLOATS WIDE(small_expm1_)(FLOATS r) {
     return (tail + 0.5f) * r * r + r;
 }
 
-INLINE FLOATS WIDE(exp_)(FLOATS x) {
-    x = x < -104.0f ? (FLOATS)(-104.0f) : x > 89.0f ? (FLOATS)89.0f : x;
+// e^x is the result times 2^n. In this form each bound is one instruction.
+INLINE FLOATS WIDE(split_exp_)(FLOATS x, float least, float most, INTS *n) {
+    x = x < least ? (FLOATS)least : x;
+    x = x > most ? (FLOATS)most : x;
     const FLOATS shifted = x * 1.442695041f + ROUNDER;
     const FLOATS whole = shifted - ROUNDER;
     const FLOATS r = (x - whole * 0.693359375f) + whole * 2.12194440e-4f;  // ln 2 in two parts
-    // Two factors, since 2^n alone leaves float's range at both ends.
-    const INTS n = AS_INT(shifted) - as_int(ROUNDER), part = n >> 1;
-    return (WIDE(small_expm1_)(r) + 1) * AS_FLOAT((part + 127) << 23) * AS_FLOAT((n - part + 127) << 23);
+    *n = AS_INT(shifted) - as_int(ROUNDER);
+    return WIDE(small_expm1_)(r) + 1;
 }
+
+INLINE FLOATS WIDE(exp_)(FLOATS x) {
+    INTS n;
+    const FLOATS fraction = WIDE(split_exp_)(x, -104.0f, 89.0f, &n);
+    // Two factors, since 2^n alone leaves float's range at both ends.
+    return fraction * AS_FLOAT(((n >> 1) + 127) << 23) * AS_FLOAT((n - (n >> 1) + 127) << 23);
+}
+
+// 1 + e^x, where one factor serves: a tiny e^x does not show, and 2^128 comes out as infinity.
+INLINE FLOATS WIDE(exp_plus_one_)(FLOATS x) {
+    INTS n;
+    const FLOATS fraction = WIDE(split_exp_)(x, -20.0f, 89.0f, &n);
+    return fraction * AS_FLOAT((n + 127) << 23) + 1;
+}
+
+INLINE FLOATS WIDE(sigmoid_)(FLOATS x) { return 1 / WIDE(exp_plus_one_)(-x); }
 
 INLINE FLOATS WIDE(expm1_)(FLOATS x) {
     return MAGNITUDE(x) < 0.3465f ? WIDE(small_expm1_)(x) : WIDE(exp_)(x) - 1;
@@ -60,7 +78,7 @@ INLINE FLOATS WIDE(tanh_)(FLOATS x) {
     const FLOATS size = MAGNITUDE(x), s = x * x;
     const FLOATS tail = ((-5.721629882e-3f * s + 2.065521840e-2f) * s - 5.374514459e-2f) * s + 1.333151517e-1f;
     const FLOATS small = (tail * s - 3.333328508e-1f) * s * size + size;
-    return WITH_SIGN_OF(x, size < 0.625f ? small : 1 - 2 / (WIDE(exp_)(size + size) + 1));
+    return WITH_SIGN_OF(x, size < 0.625f ? small : 1 - 2 / WIDE(exp_plus_one_)(size + size));
 }
 
 INLINE FLOATS WIDE(erf_)(FLOATS x) {

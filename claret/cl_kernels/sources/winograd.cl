@@ -17,7 +17,7 @@ KERNEL {
     PEEL(tile_y, image, tiles_y);
     const float matrix[SIDE_OUT][SIDE_IN] = MATRIX;
     NO_UNROLL for (idx col = col_at * col_block; col < LEAST((col_at + 1) * col_block, col_count); col += W) {
-        const int lanes = W;
+        const int lanes = WHOLE_VECTORS ? W : LEAST(col_count - col, W);
         FLOATS halfway[SIDE_OUT][SIDE_IN], result[SIDE_OUT][SIDE_OUT];
         EACH(j, SIDE_IN) {
             FLOATS line[SIDE_IN];

@@ -96,7 +96,7 @@ asinh = _row("asinh", np.arcsinh, "asinh({0})", lambda g, y, x: [g / sqrt(x * x 
 acosh = _row("acosh", np.arccosh, "acosh({0})", lambda g, y, x: [g / sqrt(x * x - 1)], 100)
 atanh = _row("atanh", np.arctanh, "atanh({0})", lambda g, y, x: [g / (1 - x * x)], 100)
 tanh = _row("tanh", np.tanh, "WIDE(tanh_)({0})", lambda g, y, x: [g * (1 - y * y)], 30)
-sigmoid = _row("sigmoid", kernels.sigmoid, "1 / (1 + WIDE(exp_)(-{0}))", lambda g, y, x: [g * y * (1 - y)], 20)
+sigmoid = _row("sigmoid", kernels.sigmoid, "WIDE(sigmoid_)({0})", lambda g, y, x: [g * y * (1 - y)], 20)
 erf = _row("erf", kernels.erf, "WIDE(erf_)({0})", lambda g, y, x: [g * _ERF_SLOPE * exp(-(x * x))], 30)
 where: Builder = _row(
     "where", np.where, "{0} ? {1} : {2}", lambda g, y, c, a, b: [None, where(c, g, 0), where(c, 0, g)]

@@ -110,6 +110,8 @@ def _choose_roots(
             continue
         expression = _expression(node, inlined)
         heir = any(source in heirs and len(users[source]) == 1 for source in node.inputs)
+        # SiLU and GELU read that result twice, but leave it with no other use.
+        heir = heir or any(read in heirs and _ends_in(node, read, expression, users) for read in expression.reads)
         shared = len(users[node]) + (node in updates) > 1 and node not in private
         if (
             node.op.kind is Kind.REDUCTION
@@ -122,9 +124,15 @@ def _choose_roots(
             roots[node] = expression
         else:
             inlined[node] = expression
-            if heir:
-                heirs.add(node)
+        if heir:
+            heirs.add(node)
     return inlined, roots
+
+
+def _ends_in(node: Node, read: Node, expression: Expression, users: dict[Node, list[Node]]) -> bool:
+    """Whether the node's expression holds every use of `read`, and of what it computes on the way."""
+    inside = (x for x in (read, *expression.ops) if x is not node and x.op.kind is not Kind.VIEW and x.inputs)
+    return all(expression.ops.issuperset(users[x]) for x in inside)
 
 
 def _private_to_updates(
