@@ -54,6 +54,21 @@ def conv(name, sizes, groups=1, steady=(), first_layer=False, **geometry):
     return Case(f"conv-{name}", build, sizes, steady=steady, backward=not steady)
 
 
+def nested_concats(x, w):
+    """Parts that kernels can write in place, and ones that they cannot: read twice, reshaped, or from outside."""
+    first = ir.relu(ir.conv(channels_last(x), w, window((1, 1)), 1))
+    inner = ir.concat([first, ir.exp(first), first], 1)
+    outer = ir.concat([ir.max_pool(inner, window((2, 2), pads=((1, 0), (0, 1)))), inner, channels_last(x)], 1)
+    rows = [ir.tanh(ir.merge_axes(x, 0, -1) * n) for n in (1.0, 2.0)]
+    return [outer * 2, ir.stack(rows, 0) + 1, ir.reshape(rows[0], (x.size,)) * 3]
+
+
+def recurrence(state, w):
+    for _ in range(5):
+        state = ir.tanh(ir.matmul(state, w))
+    return state
+
+
 def separable(second):
     def build(x, w, bias, depthwise):
         wide = ir.relu(ir.conv(channels_last(x), w, window(w.shape[2:]), 1) + ir.along(bias, 1, 4))
@@ -288,6 +303,8 @@ CASES = [
         backward=False,
         steady=(1,),
     ),
+    Case("concat-in-place", nested_concats, [[(2, 4, 3, 5), (7, 5, 1, 1)], [(1, 1, 2, 5), (7, 5, 1, 1)]], -1, 1),
+    Case("matmul-recurrent", recurrence, [[(3, 21), (21, 21)], [(1, 21), (21, 21)]], -0.5, 0.5),
     Case("conv-transposed", transposed_conv, [[(2, 6, 3, 5), (6, 5, 4, 3)], [(0, 6, 3, 5), (6, 5, 4, 3)]]),
     # Pooling
     Case(

@@ -125,3 +125,31 @@ def test_the_same_seed_gives_the_same_bits(kernels):
         session.fit(x, labels, epochs=2)
         results.append(session.export())
     assert results[0] == results[1]
+
+
+@families
+def test_parts_are_written_straight_into_their_concat(kernels, traffic):
+    text = """(float[N, 4, 6, 5] x) => (float[N, 8, 6, 5] y) {
+        a = Conv(x, wa)
+        b = Conv(x, wb)
+        both = Concat<axis = 1>(a, b)
+        y = Conv(both, w)
+    }"""
+    proto, x = model(text, wa=(3, 4, 1, 1), wb=(5, 4, 1, 1), w=(8, 8, 1, 1)), normal(2, 4, 6, 5)
+    with claret.Session(proto, "opencl", kernels) as session:
+        np.testing.assert_allclose(second_run(session, x, traffic), serve(proto, {"x": x})[0], 1e-4, 1e-5)
+    assert traffic["enqueue"] == 3
+
+
+@pytest.mark.parametrize(("outputs", "launches"), [("", 1), (", float[N, 16, 6, 5] wide", 2)])
+def test_a_depthwise_convolution_joins_the_one_before_it_unless_that_has_another_reader(outputs, launches, traffic):
+    text = f"""(float[N, 4, 6, 5] x) => (float[N, 16, 6, 5] y {outputs}) {{
+        c = Conv(x, w, b)
+        s = Sigmoid(c)
+        wide = Mul(c, s)
+        y = Conv<group = 16, pads = [1, 1, 1, 1]>(wide, depthwise)
+    }}"""
+    proto, x = model(text, w=(16, 4, 1, 1), b=(16,), depthwise=(16, 1, 3, 3)), normal(2, 4, 6, 5)
+    with claret.Session(proto, "opencl", "cpu") as session:
+        np.testing.assert_allclose(second_run(session, x, traffic), serve(proto, {"x": x})[0], 1e-4, 1e-5)
+    assert traffic["enqueue"] == launches

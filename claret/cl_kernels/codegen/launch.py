@@ -1,5 +1,6 @@
 """What the launchers produce, and what they know about the device."""
 
+from collections import Counter
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Literal
@@ -56,3 +57,4 @@ class Recorder:
     target: Target
     launches: list[Launch] = field(default_factory=list)
     copies: dict[Hashable, View] = field(default_factory=dict)  # padded and packed operands, for their next reader
+    uses: Counter[View] = field(default_factory=Counter)  # of each product's right operand, so far

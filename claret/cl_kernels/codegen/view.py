@@ -89,6 +89,13 @@ class View:
         """Whether the view is its whole storage, in some order of the axes."""
         return self.size == self.storage.size and not self.offset and not self.repeats
 
+    def is_same(self, other: "View") -> bool:
+        """Whether two views of one shape reach the same element from every position."""
+        moves = zip(self.shape, self.strides, other.strides, strict=True)
+        return (self.storage, self.offset) == (other.storage, other.offset) and all(
+            n < 2 or a == b for n, a, b in moves
+        )
+
     def permute(self, axes: Sequence[int]) -> "View":
         return View(self.storage, tuple(self.shape[a] for a in axes), tuple(self.strides[a] for a in axes), self.offset)
 

@@ -1,7 +1,7 @@
 """Joins consecutive launches into one, for a CPU, whose driver takes tens of microseconds to wake its threads."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -16,11 +16,11 @@ _MOST_BUFFERS = 124  # OpenCL promises room for 128 pointers
 _MOST_STEPS = 64
 _COUNTER_SPACING = 32  # LINE in chain.cl
 _ENOUGH_FLOPS = 500_000_000  # for each core; beside these, one more launch costs nothing
-_FEWEST_LAUNCHES, _FEWEST_WEIGHT_BYTES = 16, 2**21
+_FEWEST_LAUNCHES, _FEWEST_WEIGHT_BYTES = 16, 2**17
 
 
 class Chains:
-    """One session's chained kernel. It holds the kernels of the first plan worth it; any others are launched singly.
+    """One chained kernel. It holds the kernels of the first plan that is worth it; any others are launched singly.
 
     The kernel is compiled whole, and shared with no other network. So small models, which are many, go without.
     """
@@ -32,9 +32,10 @@ class Chains:
         self._name = self._source = ""
         self.progress = Storage(INT32, (1 + _MOST_STEPS * (self._workers + 1)) * _COUNTER_SPACING)  # starts as zeros
 
-    def consider(self, launches: Sequence[Launch]) -> None:
+    def consider(self, launches: Sequence[Launch], state: Iterable[Storage]) -> None:
         own = [launch for launch in launches if not launch.standalone]
-        weights = {storage for launch in own for storage in launch.storages if storage.steady}
+        constants = (storage for launch in own for storage in launch.storages if storage.steady)
+        weights = {*state, *(storage for storage in constants if storage.dtype != INT32)}  # tables grow with the batch
         is_large = len(own) >= _FEWEST_LAUNCHES and sum(storage.nbytes for storage in weights) >= _FEWEST_WEIGHT_BYTES
         if self._possible and is_large and not self._kinds:
             kernels = sorted({launch.name: launch for launch in own}.items())

@@ -155,7 +155,9 @@ def _launch_cpu(recorder: Recorder, body: Body, work: Contraction, parts: int) -
     target = recorder.target
     tile_rows, vectors = _cpu_tile(target, work)
     panel, max_depth = vectors * target.vector_width, _EXACT_DEPTH if work.whole else 32 * target.vector_width
-    packed = work.b.storage.steady and work.depth > 0
+    recorder.uses[work.b] += 1
+    # A recurrence multiplies by the same matrix at every step, so it pays to pack even one that is trained.
+    packed = work.depth > 0 and (work.b.storage.steady or (work.b.ndim == 2 and recorder.uses[work.b] > 2))
     panels = packed_panels(recorder, work, panel) if packed else None
 
     streams = _ONE_ROW_SUMS // vectors if packed and work.rows == parts == 1 and not work.whole else 0
@@ -190,13 +192,13 @@ def _row_block(rows: int, tile_rows: int, others: int, cores: int) -> int:
 
 
 def packed_panels(recorder: Recorder, work: Contraction, panel: int) -> View:
-    """`b` as (*batch, panels, *depth, panel), with zeros past the last column. Being steady, it is packed once."""
+    """`b` as (*batch, panels, *depth, panel), with zeros past the last column. Its readers share the copy."""
     b, key = work.b, ("panels", work.b, work.batch_rank, panel)
     if key not in recorder.copies:
         whole, rest = divmod(work.cols, panel)
         shape = (*b.shape[:-1], ceil_div(work.cols, panel), panel)
         last, depth = b.ndim - 1, work.b_depth_axes
-        packed = View.fresh(shape, b.dtype, (*work.batch_axes, last, *depth, last + 1), steady=True)
+        packed = View.fresh(shape, b.dtype, (*work.batch_axes, last, *depth, last + 1), b.storage.steady)
         if whole:
             source = b.take_along(last, range(whole * panel)).split_axis(last, whole)
             maps.copy(recorder, source, packed.take_along(last, range(whole)))

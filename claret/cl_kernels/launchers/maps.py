@@ -59,7 +59,9 @@ def pad(recorder: Recorder, result: View, x: View, pads: Padding) -> None:
 def concat(recorder: Recorder, result: View, *parts: View, axis: int) -> None:
     start = 0
     for part in parts:
-        copy(recorder, part, result.take_along(axis, range(start, start + part.shape[axis])))
+        place = result.take_along(axis, range(start, start + part.shape[axis]))
+        if not part.is_same(place):  # the kernel that made it may have written it there
+            copy(recorder, part, place)
         start += part.shape[axis]
 
 

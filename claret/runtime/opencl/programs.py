@@ -19,6 +19,7 @@ from claret.runtime.opencl.compiler import BUILD_OPTIONS, MOST_HELPERS, Compiler
 from claret.runtime.opencl.devices import Device
 
 _KERNELS_WORTH_A_HELPER = 4
+_making_kernel = threading.Lock()  # pyopencl generates code for each kernel, which is not safe on two threads at once
 
 
 class ProgramCache:
@@ -41,11 +42,8 @@ class ProgramCache:
             for key in [key for key, launch in new.items() if launch.standalone]:
                 self._compile({(key,): new.pop(key).source})
             if new:
-                count = min(MOST_HELPERS, ceil_div(len(new), _KERNELS_WORTH_A_HELPER))
-                keys = sorted(new, key=lambda key: new[key].name)  # so that each helper gets some of each template
-                shares = [tuple(keys[at::count]) for at in range(count)]
                 self._compile(
-                    {share: source.program(target, (new[key].source for key in share)) for share in shares},
+                    {share: source.program(target, (new[key].source for key in share)) for share in _shares(new)},
                     f"{BUILD_OPTIONS} {target.build_options}",
                 )
 
@@ -59,7 +57,8 @@ class ProgramCache:
 
     def kernel(self, target: Target, launch: Launch) -> Any:
         """A new kernel object: it holds its arguments, so launches and threads cannot share one."""
-        return self._cl.Kernel(self._programs[_key(target, launch)], launch.name)
+        with _making_kernel:
+            return self._cl.Kernel(self._programs[_key(target, launch)], launch.name)
 
     def binaries(self, keys: Iterable[str]) -> dict[tuple[str, ...], bytes]:
         """The programs that hold these kernels, for `adopt` in another process."""
@@ -109,6 +108,15 @@ class ProgramCache:
 
     def _entry(self, name: str) -> str:
         return f"programs/{self._device.identity}/{name}"
+
+
+def _shares(launches: Mapping[str, Launch]) -> list[tuple[str, ...]]:
+    """The keys for each helper, so that all have about as much source to compile."""
+    kernels = sum(len(launch.steps) or 1 for launch in launches.values())
+    shares: list[list[str]] = [[] for _ in range(min(MOST_HELPERS, ceil_div(kernels, _KERNELS_WORTH_A_HELPER)))]
+    for key in sorted(launches, key=lambda key: (-len(launches[key].source), key)):
+        min(shares, key=lambda share: sum(len(launches[other].source) for other in share)).append(key)
+    return [tuple(share) for share in shares if share]
 
 
 def kernel_keys(target: Target, launches: Iterable[Launch]) -> set[str]:

@@ -18,7 +18,7 @@ from claret.runtime.lowering.context import RUN_COUNT
 from claret.runtime.opencl import driver
 from claret.runtime.opencl.allocator import MemoryUse
 from claret.runtime.opencl.runtime import GroupTooLargeError, Runtime
-from claret.runtime.passes import half_storage
+from claret.runtime.passes import concat_in_place, half_storage
 from claret.runtime.passes.fusion import fuse
 from claret.runtime.passes.layout import lay_out
 from claret.runtime.passes.placement import Pins, Placement, Policy, place
@@ -62,7 +62,7 @@ class Engine:
         self._policy = Policy(workspace.no_device, fallback=fallback, pins=pins or {})
         if runtime := self.runtime:
             self._policy = Policy("", runtime.device.largest_buffer, runtime.target.local_memory, fallback, pins or {})
-        self._chains: Chains | None = None
+        self._chains: dict[bool, Chains] = {}  # for plans that update state, such as steps, and for the others
         self._roots: dict[Hashable, Stage] = {}
         self._paths: OrderedDict[Stage, Path] = OrderedDict()  # by last stage; the most recently used comes last
         self._last_run: list[Stage] = []
@@ -145,12 +145,13 @@ class Engine:
         graph, layout = lay_out(graph, self.store.orders())
         if graph.half:
             half_storage.halve(graph, layout)
+        concat_in_place.move_parts(graph, layout)
         schedule = build_schedule(graph, layout, fuse(graph, layout), runtime.target)
-        self._chains = self._chains or Chains(runtime.target)
-        self._chains.consider([*(step for step in schedule.steps if isinstance(step, Launch)), *schedule.commit])
+        chains = self._chains.setdefault(bool(graph.updates), Chains(runtime.target))
+        chains.consider(schedule.each_run, (view.storage for view in layout.states.values()))
         try:
             with runtime.running():
-                binding = Binding(schedule, layout, runtime, self.store, shared, self._chains)
+                binding = Binding(schedule, layout, runtime, self.store, shared, chains)
         except GroupTooLargeError as error:
             if runtime.target.group_size <= error.allowed:
                 raise

@@ -30,6 +30,10 @@ class Schedule:
     commit: list[Launch] = field(default_factory=list)  # writes state, unless a check has failed
     status: View = field(default_factory=lambda: View.fresh((), INT32))  # the number of the first failed check
 
+    @property
+    def each_run(self) -> list[Launch]:
+        return [*(step for step in self.steps if isinstance(step, Launch)), *self.commit]
+
 
 def build_schedule(graph: Graph, layout: Layout, fusion: Fusion, target: Target) -> Schedule:
     schedule, recorder = Schedule(), Recorder(target)

@@ -93,7 +93,7 @@ class _Work:
         with closing(self._open(self._request)) as session:
             runtime = session._engine.runtime
             assert runtime is not None
-            runtime.target = replace(runtime.target, tuned=tuned)
+            runtime.target = replace(runtime.target, tuned=tuned, chains=False)
             error = np.linalg.norm(self._results(session) - self._expected) / (np.linalg.norm(self._expected) or 1)
             if not error <= _TOLERANCE:
                 raise DeviceError(f"its results differ from numpy's by {error:.2g}; run `claret compare`")

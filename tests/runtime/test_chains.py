@@ -1,0 +1,90 @@
+"""Launches that are joined into one give the same bits as they do singly, whatever the driver does with the workers."""
+
+import dataclasses
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import claret
+from claret import nn
+from claret.cl_kernels.launchers import chains
+from claret.runtime.opencl import devices
+from claret.runtime.opencl.runtime import target_for
+from tests.support.models import assert_weights_equal, normal, serve
+
+
+@pytest.fixture(autouse=True)
+def _needs_chains():
+    if not target_for(devices.choose("opencl"), None).chains:
+        pytest.skip("only PoCL's CPU device chains launches")
+
+
+@pytest.fixture(scope="module")
+def deep():
+    x = nn.Input("x", (None, 48))
+    return nn.build(x, nn.Sequential(*(layer for _ in range(40) for layer in (nn.Dense(48), nn.tanh)))(x))
+
+
+def launches(session):
+    return [launch for launch in session._engine.launches() if launch.steps]
+
+
+def result(session, x):
+    return next(iter(session.run(x).values()))
+
+
+@pytest.mark.parametrize("workers", [1, 2, 37])
+def test_any_number_of_workers_gives_onnxruntimes_result(deep, workers):
+    x = normal(700, 48)
+    with claret.Session(deep, "opencl") as session:
+        runtime = session._engine.runtime
+        runtime.target = dataclasses.replace(runtime.target, compute_units=workers)
+        results = [result(session, x) for _ in range(3)]
+        assert [launch.groups for launch in launches(session)] == [workers]
+        np.testing.assert_allclose(results[0], serve(session.export(), {"x": x})[0], 1e-3, 1e-6)
+    np.testing.assert_array_equal(results[0], results[2])
+
+
+def test_a_chain_follows_new_weights_and_sizes_and_shows_its_steps_in_a_trace(deep):
+    with claret.Session(deep, "opencl") as session:
+        session.run(normal(5, 48))
+        builds, weights = session._engine.runtime.programs.builds, session.weights()
+        session.update_weights({name: weight + 0.01 for name, weight in weights.items()})
+        x = normal(9, 48)
+        want, first = serve(session.export(), {"x": x})[0], result(session, x)
+        with session.trace() as timeline:
+            traced = result(session, x)
+        assert sum(span.activity == "kernel" for span in timeline.spans) == 40
+        assert session._engine.runtime.programs.builds == builds
+        for got in first, traced, result(session, x), result(session, x[:1]):  # one row has a kernel of its own
+            np.testing.assert_allclose(got, want[: len(got)], 1e-3, 1e-5)
+
+
+def test_sessions_that_compete_for_the_cores_stay_right(deep):
+    def results(seed):
+        with claret.Session(deep, "opencl") as session:
+            return [result(session, normal(90, 48, seed=seed)) for _ in range(30)]
+
+    with ThreadPoolExecutor(4) as pool:
+        for seed, found in enumerate(pool.map(results, range(4))):
+            want = result(claret.Session(deep, "cpu"), normal(90, 48, seed=seed))
+            np.testing.assert_allclose(found[0], want, 1e-3, 1e-6)
+            assert all(np.array_equal(found[0], other) for other in found)
+
+
+def test_chained_steps_have_the_bits_of_single_launches_and_commit_nothing_after_an_error(deep, monkeypatch):
+    def trained():
+        with claret.TrainSession(deep, claret.losses.CrossEntropy(), claret.optim.SGD(0.1), device="opencl") as session:
+            for step in range(3):
+                session.step(normal(7, 48, seed=step), np.arange(7))
+            with pytest.raises(claret.ClaretError, match="finite"):
+                session.step(normal(7, 48) * np.nan, np.arange(7))
+            return session.weights(), launches(session)
+
+    weights, chained = trained()
+    monkeypatch.setenv("CLARET_CHAINS", "0")
+    single_weights, none = trained()
+    assert max(len(launch.steps) for launch in chained) > chains._FEWEST_LAUNCHES
+    assert not none
+    assert_weights_equal(weights, single_weights)
