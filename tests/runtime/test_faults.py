@@ -9,7 +9,7 @@ import onnx
 import pytest
 
 import claret
-from claret.runtime.opencl import probe
+from claret.runtime.opencl import devices, probe
 from tests.support.models import mlp
 from tests.support.processes import ROOT, python
 
@@ -51,6 +51,20 @@ def test_a_driver_that_fails_its_trial_is_reported_with_the_cure(monkeypatch, tm
     monkeypatch.setattr(probe.driver, "start_helper", lambda *_, **streams: subprocess.Popen(crash, **streams))
     device = claret.devices()[0]
     assert "install your GPU's OpenCL driver" in probe.verdict_on(device.handle, device.identity, 0).problem
+
+
+def test_the_trial_holds_its_context_to_the_end(monkeypatch):
+    import pyopencl as cl
+
+    class Context(cl.Context):
+        def __del__(self):
+            events.append("released")
+
+    events, copy = [], cl.enqueue_copy
+    monkeypatch.setattr(cl, "Context", Context)
+    monkeypatch.setattr(cl, "enqueue_copy", lambda *arguments: (events.append("read"), copy(*arguments)))
+    assert probe._try_device(claret.devices().index(devices.choose("opencl"))) in (8, 16)
+    assert events == ["read", "released"]
 
 
 def test_use_after_fork_is_an_error(tmp_path):

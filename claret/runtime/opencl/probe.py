@@ -66,9 +66,13 @@ def _try_device(index: int) -> int:
     import numpy as np
     import pyopencl as cl
 
-    queue = cl.CommandQueue(cl.Context([handle]))
-    lanes, buffer = np.zeros(1, np.int32), cl.Buffer(queue.context, cl.mem_flags.WRITE_ONLY, 4)
-    cl.Kernel(cl.Program(queue.context, _KERNEL).build(), "widest_vector")(queue, (1,), (1,), buffer)
+    context = cl.Context([handle])  # held here: on Intel's driver, a queue does not keep its context usable
+    queue, lanes, buffer = (
+        cl.CommandQueue(context),
+        np.zeros(1, np.int32),
+        cl.Buffer(context, cl.mem_flags.WRITE_ONLY, 4),
+    )
+    cl.Kernel(cl.Program(context, _KERNEL).build(), "widest_vector")(queue, (1,), (1,), buffer)
     cl.enqueue_copy(queue, lanes, buffer)
     return int(lanes[0])
 
