@@ -21,6 +21,7 @@ class Span:
     origins: tuple[tuple[str, str], ...] = ()  # the names and types of the model's nodes, the main one first
     flops: int = 0
     shape_key: str = ""
+    buffer_bytes: int = 0  # of all that a kernel is given; one that picks rows from a table reads less
 
 
 @dataclass

@@ -128,7 +128,8 @@ class Runtime:
             return
         now, events = time.perf_counter_ns(), list(itertools.starmap(self._timed_launch, launches.singly()))
         for event, launch in zip(events, launches.steps, strict=True):
-            span = Span("kernel", launch.name, now, 0, launch.origins, launch.flops, launch.shape_key)
+            nbytes = sum(storage.nbytes for storage in launch.storages)
+            span = Span("kernel", launch.name, now, 0, launch.origins, launch.flops, launch.shape_key, nbytes)
             self._timed.append((event, span))
 
     def write(self, buffer: Buffer, value: Array | DeviceArray) -> None:
