@@ -61,6 +61,8 @@ def test_a_damaged_table_is_an_input_error_or_a_table(tmp_path):
         ('a,b\n1,"1,234"\n', "row 2, column 2.*decimal comma or a thousands"),
         ("a;b\n1,5;2.5\n", "row 2, column 2.*does not fit the decimal comma"),
         ("a,b\n1,n/a\n", "row 2, column 2.*not a number"),
+        (",a,,b\n,1,,2\n,3,,x\n", r"row 3, column 4 \('b'\) holds 'x'"),
+        ("a,b\n1.5,2.5\n3.5,4\0\n", "line 3 holds a zero byte"),
     ],
 )
 def test_a_doubtful_cell_is_named(tmp_path, text, message):
@@ -73,7 +75,7 @@ def test_a_table_with_text_labels_trains_and_names_its_classes(command, tmp_path
     rows = [",".join([*map(str, x), "yes" if x[0] > 0 else "no"]) for x in normal(90, 5)]
     (tmp_path / "data.csv").write_text("\n".join(["a,b,c,d,e,answer", *rows]))
     line = "train model.onnx --data data.csv --label Answer --device cpu --lr 0.05 --epochs 15"
-    assert "2 classes, but the model has 3; pass --replace-head" in command(line)[0]
+    assert "2 classes ('no', 'yes'), but the model has 3; pass --replace-head" in command(line)[0]
     code, printed = command(f"{line} --replace-head --plot curves.png --freeze fc1.bias")
     assert (code, "81 samples, 9 held out" in printed, (tmp_path / "curves.png").exists()) == (0, True, True)
     (tmp_path / "new.csv").write_text("e;d;c;b;A\n0;0;0;0;2,5\n0;0;0;0;-2,5")
@@ -81,6 +83,21 @@ def test_a_table_with_text_labels_trains_and_names_its_classes(command, tmp_path
         "yes",
         "no",
     ]
+
+
+def test_a_column_can_be_left_out(command, tmp_path):
+    onnx.save(mlp(), tmp_path / "model.onnx")
+    x = normal(6, 5)
+    rows = [",".join([f"id{at}", *map(str, values), str(at % 3)]) for at, values in enumerate(x)]
+    (tmp_path / "data.csv").write_text("\n".join(["name,a,b,c,d,e,label", *rows]))
+    line = "train model.onnx --data data.csv --device cpu"
+    assert "leave some out with --ignore-column" in command(line)[0]
+    assert command(f"{line} --ignore-column Name")[0] == 0
+    for name, option in ("model", "--ignore-column name"), ("tuned", ""):  # the tuned one knows its columns
+        assert command(f"run {name}.onnx --input data.csv --output out.npz --device cpu {option}")[0] == 0
+        with np.load(tmp_path / "out.npz") as outputs:
+            expected = serve(onnx.load(tmp_path / f"{name}.onnx"), {"x": x})[0]
+            np.testing.assert_allclose(outputs["y"], expected, atol=1e-5)
 
 
 @pytest.mark.parametrize("mode", ["L", "P", "RGB", "RGBA", "I;16", "turned"])

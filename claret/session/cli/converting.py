@@ -10,6 +10,7 @@ from claret.errors import InputError
 from claret.session.cli import options
 from claret.session.cli.options import (
     DeviceName,
+    IgnoredColumns,
     ImageSize,
     Label,
     Mean,
@@ -100,6 +101,7 @@ def quantize(
     image_size: ImageSize = None,
     mean: Mean = None,
     std: Std = None,
+    ignore_column: IgnoredColumns = None,
 ) -> None:
     """Quantize a model to int8, and print what that saves and costs."""
     import numpy as np
@@ -113,7 +115,7 @@ def quantize(
     files.format_for(output, None)
     files.check_writable(output)
     original, size = claret.load(model), model.stat().st_size
-    reading = loading.Reading(label, None, image_size, options.numbers(mean), options.numbers(std))
+    reading = loading.Reading(label, None, image_size, options.numbers(mean), options.numbers(std), ignore_column or ())
     dataset = None if data is None else loading.read_dataset(data, original, reading, labelled=label is not None)
     if weights_only:
         result = stored_as(original, "int8")

@@ -26,6 +26,9 @@ SampleShapes = Annotated[
 ]
 PinOptions = Annotated[list[str] | None, typer.Option(help="Pin a node or an op type to a device: Conv=cpu.")]
 Label = Annotated[str | None, typer.Option(help="The column of a CSV file, or the array of an .npz, with the labels.")]
+IgnoredColumns = Annotated[
+    list[str] | None, typer.Option(help="A column of a CSV file that is no input, such as an ID.")
+]
 ImageSize = Annotated[int | None, typer.Option(min=1, help="For a model that takes images of any size. Default: 224.")]
 Mean = Annotated[
     str | None, typer.Option(help="Taken off pixels of 0 to 1, as 0.5 or 0.4,0.5,0.6. Default: ImageNet's for colour.")

@@ -12,6 +12,7 @@ from claret.errors import ClaretError, InputError
 from claret.session.cli import options
 from claret.session.cli.options import (
     DeviceName,
+    IgnoredColumns,
     ImageSize,
     Kernels,
     Label,
@@ -49,6 +50,7 @@ def run(
     image_size: ImageSize = None,
     mean: Mean = None,
     std: Std = None,
+    ignore_column: IgnoredColumns = None,
 ) -> None:
     """Run a model on data from a file."""
     import contextlib
@@ -62,7 +64,7 @@ def run(
     for path in filter(None, (output, trace)):
         check_writable(path)
     loaded = claret.load(model)
-    reading = loading.Reading(label, None, image_size, options.numbers(mean), options.numbers(std))
+    reading = loading.Reading(label, None, image_size, options.numbers(mean), options.numbers(std), ignore_column or ())
     data, classes = (
         loading.read_dataset(input, loaded, reading, labelled=False),
         loading.stored(loaded, loading.CLASSES),

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from claret.session.cli import options
-from claret.session.cli.options import DeviceName, ImageSize, Label, Mean, ModelPath, Std
+from claret.session.cli.options import DeviceName, IgnoredColumns, ImageSize, Label, Mean, ModelPath, Std
 
 
 class LossName(StrEnum):
@@ -76,6 +76,7 @@ def train(
     image_size: ImageSize = None,
     mean: Mean = None,
     std: Std = None,
+    ignore_column: IgnoredColumns = None,
 ) -> None:
     """Fine-tune a model on labelled data, and write it as a plain ONNX file. Ctrl-C saves a checkpoint."""
     import claret
@@ -101,5 +102,5 @@ def train(
         "seed": seed,
     }
     files = Files(model, data, validation_data, resume, output, adapter, history, plot, checkpoint)
-    reading = Reading(label, labels, image_size, options.numbers(mean), options.numbers(std))
+    reading = Reading(label, labels, image_size, options.numbers(mean), options.numbers(std), ignore_column or ())
     Job(files, reading, session, device, replace_head).run(epochs, batch_size, validation_share)

@@ -29,6 +29,7 @@ from claret.session.training.session import TrainSession
 from claret.session.training.team import Team
 
 _INTERRUPTED = 130
+_MOST_CLASSES_LISTED = 12
 _MPI_SIZES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE")
 
 
@@ -170,7 +171,7 @@ class Job:
                     if classes
                     else "the model has one output; use --loss bce-with-logits or --loss mse"
                 )
-            if needs != has and self._wants_new_head(has, needs):
+            if needs != has and self._wants_new_head(has, needs, data.class_names()):
                 model, fresh = with_classes(model, has, needs, self._options["seed"])
                 self._say(reports.printable(f"replaced the head: {', '.join(fresh)}"))
                 classes = classes if data.class_names() else []
@@ -186,8 +187,9 @@ class Job:
             {**data.metadata, **({loading.CLASSES: json.dumps(classes)} if classes or known else {})}
         ), classes
 
-    def _wants_new_head(self, has: int, needs: int) -> bool:
-        problem, answer = f"the data has {needs} classes, but the model has {has}", self._replace_head
+    def _wants_new_head(self, has: int, needs: int, names: list[str]) -> bool:
+        listed = f" ({', '.join(map(repr, names))})" * (0 < len(names) <= _MOST_CLASSES_LISTED)  # one may be a typo
+        problem, answer = f"the data has {needs} classes{listed}, but the model has {has}", self._replace_head
         if answer is None and sys.stdin is not None and sys.stdin.isatty() and not self._team:
             answer = typer.confirm(f"{problem}. Replace its last layer with a new one?", default=True)
         if answer is None or (not answer and needs > has):

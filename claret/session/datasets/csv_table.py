@@ -16,6 +16,7 @@ from claret.geometry import Array
 
 _DELIMITERS = "\t;,|"
 _ROWS_TO_SNIFF = 200
+_ZEROS_OF_UTF16 = 0.1  # the least share of the bytes: every digit and delimiter has one
 _SPACES = re.compile("[ \u00a0\u202f']")
 _NUMBER = re.compile(r"[+-]?(\d[\d.,]*|[.,]\d+)(e[+-]?\d+)?%?", re.ASCII)
 _LIKE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}%?")
@@ -35,6 +36,7 @@ class Table:
     header: list[str]  # empty if the file has none
     rows: list[Row]
     delimiter: str
+    column_numbers: list[int]  # in the spreadsheet, where there may be margins too
 
     @property
     def width(self) -> int:
@@ -46,7 +48,8 @@ class Table:
     def column(self, name: str) -> int:
         found = [at for at, title in enumerate(self.header) if folded(title) == folded(name)]
         if len(found) > 1:
-            raise InputError(f"{self.path}: the columns {found[0] + 1} and {found[1] + 1} are both called {name!r}")
+            first, second = (self.column_numbers[at] for at in found[:2])
+            raise InputError(f"{self.path}: the columns {first} and {second} are both called {name!r}")
         if not found:
             raise InputError(f"{self.path} has no column {name!r}; {suggest(name, self.header)}")
         return found[0]
@@ -72,7 +75,7 @@ class Table:
 
     def problem(self, row: int, column: int, text: str) -> InputError:
         title = f" ({self.header[column]!r})" if self.header else ""
-        return InputError(f"{self.path}: row {row}, column {column + 1}{title} {text}")
+        return InputError(f"{self.path}: row {row}, column {self.column_numbers[column]}{title} {text}")
 
     def _decimal_mark(self) -> str:
         """What the first number that leaves no doubt uses. Empty where only the likes of 1,234 are there to go by."""
@@ -115,7 +118,8 @@ def read_table(path: Path) -> Table:
     kept = [at for at in range(width) if any(cells[at : at + 1] != [""] and cells[at:] for _, cells in rows)]
     kept = [at for at in kept if at or not has_header or first[0]]
     header, *body = [(number, [cells[at] if at < len(cells) else "" for at in kept]) for number, cells in rows]
-    return Table(path, header[1], body, delimiter) if has_header else Table(path, [], [header, *body], delimiter)
+    titles, body = (header[1], body) if has_header else ([], [header, *body])
+    return Table(path, titles, body, delimiter, [at + 1 for at in kept])
 
 
 def _decoded(contents: bytes) -> str:
@@ -127,8 +131,10 @@ def _decoded(contents: bytes) -> str:
     ):
         if contents.startswith(marks):
             return contents.decode(encoding)
-    if b"\0" in contents:
+    if contents.count(0) > len(contents) * _ZEROS_OF_UTF16:
         return contents.decode("utf-16-le" if contents[1::2].count(0) > contents[::2].count(0) else "utf-16-be")
+    if 0 in contents:
+        raise csv.Error(f"line {len(contents[: contents.index(0) + 1].splitlines())} holds a zero byte")
     try:
         return contents.decode("utf-8-sig")
     except UnicodeDecodeError:

@@ -34,6 +34,7 @@ class Reading:
     image_size: int | None = None
     mean: Sequence[float] | None = None
     std: Sequence[float] | None = None
+    ignored_columns: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -132,8 +133,10 @@ def _from_table(table: Table, model: Model, reading: Reading, labelled: bool) ->
         labels = table.numbers([target])[:, 0] if table.is_numeric(target) else np.array(table.texts(target))
     if len(model.inputs) > 1 or all(table.has(spec.name) and _width(spec) == 1 for spec in model.inputs):
         return _in_memory({spec.name: _shaped(table, spec, [table.column(spec.name)]) for spec in model.inputs}, labels)
-    by_name = known and table.header and (not labelled or all(map(table.has, known)))
-    columns = list(map(table.column, known)) if by_name else [at for at in range(table.width) if at != target]
+    unused = {target, *map(table.column, reading.ignored_columns)}
+    all_there = all(table.has(name) and table.column(name) not in unused for name in known or ())
+    by_name = known and table.header and (all_there or not labelled)
+    columns = list(map(table.column, known)) if by_name else [at for at in range(table.width) if at not in unused]
     metadata = {COLUMNS: json.dumps([table.header[at] for at in columns])} if table.header else {}
     return _in_memory({model.inputs[0].name: _shaped(table, model.inputs[0], columns)}, labels, metadata=metadata)
 
@@ -149,6 +152,8 @@ def _shaped(table: Table, spec: TensorSpec, columns: list[int]) -> Array:
         raise InputError(
             f"the input {spec.name!r}, {spec.type_text}, takes {_width(spec)} columns, "
             f"but {table.path} has {len(columns)}{titles}"
+            + "; leave some out with --ignore-column"
+            * (bool(titles) and len(columns) > (_width(spec) or 0))
         )
     values = np.array(list(map(table.texts, columns))).T if spec.dtype.hasobject else table.numbers(columns)
     return values.reshape(-1, *map(int, (spec.shape or ())[1:])) if _width(spec) else values  # type: ignore[arg-type]
