@@ -10,6 +10,7 @@ import pytest
 
 import claret
 from claret.runtime.opencl import devices, probe
+from claret.runtime.opencl.programs import ProgramCache
 from tests.support.models import mlp
 from tests.support.processes import ROOT, python
 
@@ -65,6 +66,22 @@ def test_the_trial_holds_its_context_to_the_end(monkeypatch):
     monkeypatch.setattr(cl, "enqueue_copy", lambda *arguments: (events.append("read"), copy(*arguments)))
     assert probe._try_device(claret.devices().index(devices.choose("opencl"))) in (8, 16)
     assert events == ["read", "released"]
+
+
+@pytest.mark.parametrize("with_helpers", [True, False])
+def test_a_driver_that_logs_its_successes_causes_no_warning(monkeypatch, recwarn, with_helpers):
+    import pyopencl as cl
+
+    def build_and_log(program, *arguments):
+        logs.append(cl.compiler_output("Device build done"))
+        return build(program, *arguments)
+
+    logs, build, cache = [], cl.Program.build, ProgramCache(devices.choose("opencl"))
+    monkeypatch.setattr(cl.Program, "build", build_and_log)
+    if not with_helpers:
+        monkeypatch.setattr(probe.driver, "start_helper", lambda *_, **streams: None)
+    cache.standalone(f"__kernel void set(__global int *x) {{ *x = {with_helpers:d}; }}")
+    assert (len(logs), len(recwarn)) == (1, 0)
 
 
 def test_use_after_fork_is_an_error(tmp_path):

@@ -128,7 +128,7 @@ def _serve(identity: str) -> None:
     while request := _receive(sys.stdin.buffer):
         options, _, text = request.decode().partition("\0")
         try:
-            program: Any = context and cl.Program(context, text).build(options)
+            program: Any = context and driver.build(cl.Program(context, text), options)
             _send(replies, _BINARY + (bytes(program.binaries[0]) if program else b""))
         except cl.Error as error:
             _send(replies, _FAILURE + str(error).encode())

@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import warnings
 import weakref
 from collections.abc import Iterator
 from pathlib import Path
@@ -47,6 +48,14 @@ def loading() -> Iterator[None]:
                 del os.environ[name]
             else:
                 os.environ[name] = value
+
+
+def build(program: Any, options: str = "") -> Any:
+    """Without pyopencl's warning about the log, in which some drivers report every success."""
+    import pyopencl as cl
+
+    with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
+        return program.build(options)
 
 
 def is_forked() -> bool:

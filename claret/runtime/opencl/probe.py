@@ -72,7 +72,7 @@ def _try_device(index: int) -> int:
         np.zeros(1, np.int32),
         cl.Buffer(context, cl.mem_flags.WRITE_ONLY, 4),
     )
-    cl.Kernel(cl.Program(context, _KERNEL).build(), "widest_vector")(queue, (1,), (1,), buffer)
+    cl.Kernel(driver.build(cl.Program(context, _KERNEL)), "widest_vector")(queue, (1,), (1,), buffer)
     cl.enqueue_copy(queue, lanes, buffer)
     return int(lanes[0])
 

@@ -96,13 +96,15 @@ class ProgramCache:
 
     def _from_binary(self, binary: bytes | None) -> Any:
         try:
-            return binary and self._cl.Program(self.context, [self._device.handle], [binary]).build(BUILD_OPTIONS)
+            return binary and driver.build(
+                self._cl.Program(self.context, [self._device.handle], [binary]), BUILD_OPTIONS
+            )
         except self._cl.Error:
             return None
 
     def _from_source(self, text: str, options: str) -> Any:
         try:
-            return self._cl.Program(self.context, text).build(options)
+            return driver.build(self._cl.Program(self.context, text), options)
         except self._cl.Error as error:
             raise DeviceError(f"{self._device} could not compile a kernel: {error}") from error
 
