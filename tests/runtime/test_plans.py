@@ -1,6 +1,8 @@
 """What a plan costs, counted in launches, transfers and compiles rather than timed."""
 
 import collections
+import gc
+import linecache
 
 import numpy as np
 import pytest
@@ -108,6 +110,16 @@ def test_a_shape_that_depends_on_an_input_is_traced_again(device):
     for shape in [3, 4], [2, 6], [3, 4]:
         inputs = {"x": normal(12), "shape": np.array(shape)}
         np.testing.assert_allclose(session.run(inputs)["y"], serve(proto, inputs)[0], atol=1e-6, strict=True)
+
+
+def test_binding_known_kernels_again_leaves_no_generated_code_behind():
+    def generated_modules():
+        with claret.Session(mlp(), "opencl") as session:
+            session.run(normal(3, 5))
+        return sum(name.startswith("<generated") for name in linecache.cache)
+
+    assert generated_modules() == generated_modules()
+    assert gc.isenabled()
 
 
 def test_a_deep_graph_needs_no_recursion():

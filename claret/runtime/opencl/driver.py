@@ -9,6 +9,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 import warnings
 import weakref
@@ -21,8 +22,10 @@ from claret.runtime.opencl import cache
 
 _STALE_AFTER = 30 * 86400  # seconds; a process that was killed leaves its scratch folder behind
 _SCRATCH_VARIABLE = "CLARET_PARENT_SCRATCH"
+_GENERATOR = "_generate_enqueue_and_set_args_module"
 
 _loaded_in: int | None = None  # the process
+_making_kernel = threading.Lock()  # pyopencl's generator is not safe on two threads at once
 _holders: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
@@ -58,6 +61,11 @@ def build(program: Any, options: str = "") -> Any:
         return program.build(options)
 
 
+def new_kernel(program: Any, name: str) -> Any:
+    with _making_kernel:
+        return _kernel_class()(program, name)
+
+
 def is_forked() -> bool:
     return _loaded_in not in (None, os.getpid())
 
@@ -86,6 +94,20 @@ def start_helper(module: str, *arguments: object, **streams: Any) -> subprocess.
         return subprocess.Popen(command, env=os.environ | environment, start_new_session=True, **streams)
     except OSError:
         return None
+
+
+@functools.cache
+def _kernel_class() -> Any:
+    """pyopencl generates Python for every kernel object, and keeps it for good under a name that it finds by counting.
+
+    That leaks, and takes quadratic time. Equal kernels can share the code.
+    """
+    import pyopencl as cl
+    from pyopencl import invoker
+
+    if generate := getattr(invoker, _GENERATOR, None):
+        setattr(invoker, _GENERATOR, functools.cache(generate))
+    return cl.Kernel
 
 
 @functools.cache

@@ -19,7 +19,6 @@ from claret.runtime.opencl.compiler import BUILD_OPTIONS, MOST_HELPERS, Compiler
 from claret.runtime.opencl.devices import Device
 
 _KERNELS_WORTH_A_HELPER = 4
-_making_kernel = threading.Lock()  # pyopencl generates code for each kernel, which is not safe on two threads at once
 
 
 class ProgramCache:
@@ -57,8 +56,7 @@ class ProgramCache:
 
     def kernel(self, target: Target, launch: Launch) -> Any:
         """A new kernel object: it holds its arguments, so launches and threads cannot share one."""
-        with _making_kernel:
-            return self._cl.Kernel(self._programs[_key(target, launch)], launch.name)
+        return driver.new_kernel(self._programs[_key(target, launch)], launch.name)
 
     def binaries(self, keys: Iterable[str]) -> dict[tuple[str, ...], bytes]:
         """The programs that hold these kernels, for `adopt` in another process."""

@@ -108,7 +108,7 @@ class OpenCLRuntime:
             built = self._programs.standalone(f"{header}#line 1\n{self._sources[program]}")
             if kernel not in (names := built.kernel_names.split(";")):
                 raise InputError(f"the program {program!r} has no kernel {kernel!r}; {suggest(kernel, names)}")
-            return DeviceKernel(kernel, self._cl.Kernel(built, kernel))
+            return DeviceKernel(kernel, driver.new_kernel(built, kernel))
 
     def set_kernel_arg(
         self, kernel: DeviceKernel, index: int, value: DeviceBuffer | DeviceImage | np.generic | None = None, *,

@@ -1,9 +1,10 @@
 """One session's state and plans: traces a graph once for each input signature, then replays it."""
 
+import gc
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -130,7 +131,8 @@ class Engine:
 
     def _trace(self, trace: Tracer, path: Path, compiler: Compiler) -> None:
         cutter = Cutter(path, compiler)
-        cutter.finish(trace(Probe(lambda leaf: read_leaf(leaf, path.feeds, self.store), cutter.measure)))
+        with _without_cycle_collection():
+            cutter.finish(trace(Probe(lambda leaf: read_leaf(leaf, path.feeds, self.store), cutter.measure)))
 
     def _compile_for_host(self, traced: Graph) -> Plan:
         graph = simplify(traced)
@@ -158,6 +160,18 @@ class Engine:
             runtime.target = replace(runtime.target, group_size=1 << error.allowed.bit_length() - 1)
             return self._compile(traced)
         return Plan(DeviceReplay(graph, binding, self.store, runtime), placements)
+
+
+@contextmanager
+def _without_cycle_collection() -> Iterator[None]:
+    """Planning makes many objects and little garbage, so the collector would only walk them again and again."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 def _drop(path: Path) -> None:
