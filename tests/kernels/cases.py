@@ -274,6 +274,9 @@ CASES = [
     conv("packed", [[(2, 9, 7, 6), (42, 3, 3, 3)]], groups=2, steady=(1,), pads=PADS),
     conv("depthwise", [[(2, 9, 7, 19), (19, 1, 3, 3)], [(0, 4, 4, 3), (3, 1, 3, 3)]], groups=None, pads=PADS),
     conv(
+        "depthwise-overhanging", [[(2, 6, 11, 9), (9, 1, 2, 3)]], groups=None, dilations=(2, 1), pads=((4, 0), (1, 5))
+    ),
+    conv(
         "depthwise-strided",
         [[(2, 19, 12, 9), (19, 1, 3, 2)]],
         groups=None,

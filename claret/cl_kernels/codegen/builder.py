@@ -137,6 +137,9 @@ class KernelBuilder:
         kind = "half" if view.dtype == FLOAT16 else f"{STORED_AS[view.dtype]}_as_float"
         return f"WIDE(load_{kind}_)({self.pointer(view.storage)} + ({address.position}), {address.lane_stride}, lanes)"
 
+    def prefetch(self, view: View, indices: Indices) -> str:
+        return f"PREFETCH({self.pointer(view.storage)} + ({self.address(view, indices).position}));"
+
     def store(self, view: View, address: Address, value: str) -> str:
         pointer, position, stride = self.pointer(view.storage, write=True), address.position, address.lane_stride
         if self.width == 1 or stride == "0":

@@ -116,6 +116,9 @@ def _start(
         col=merge_axes([work.row_axes.stop], views),
     )
     kernel.define(EPILOGUE=epilogue(kernel, body, indices), WHOLE=work.whole)
+    if recorder.target.family == "cpu":
+        streamed = (view for view in dict.fromkeys(body.views()) if not view.repeats and not view.storage.counts)
+        kernel.define(FETCH_FOR_EPILOGUE=" ".join(kernel.prefetch(view, indices) for view in streamed))
     kernel.define(ANCHOR=c_type(next((x.dtype for x in body.anchors()), work.a.dtype), kernel.width))
     kernel.sizes(depth=work.depth, parts=parts, part_depth=4 * ceil_div(work.depth, 4 * parts))
     define_offset(kernel, "A_BATCH", work.a, work.batch_axes, work.a.offset)

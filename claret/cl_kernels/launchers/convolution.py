@@ -47,13 +47,16 @@ def conv_input_gradient(
     recorder: Recorder, body: Body, gradient: View, weight: View, window: Window, groups: int, shape: Shape
 ) -> None:
     """Pixels a stride apart meet the same taps, so each such phase is a dense convolution of the gradient."""
-    if _is_depthwise(shape[1], weight.shape[0], groups):
-        windows.depthwise_input_gradient(recorder, body, gradient, weight, window, shape)
-        return
     margins = zip(window.spans, window.pads, strict=True)
     backwards = replace(window, pads=tuple((span - 1 - before, span - 1 - after) for span, (before, after) in margins))
+    flipped = weight.take([*map(range, weight.shape[:2]), *(range(size)[::-1] for size in window.kernel)])
+    if _is_depthwise(shape[1], weight.shape[0], groups):
+        if set(window.strides) == {1}:
+            windows.depthwise(recorder, body, gradient, flipped, backwards)
+        else:
+            windows.depthwise_input_gradient(recorder, body, gradient, weight, window, shape)
+        return
     if side := winograd.tile_side(gradient, shape[1], backwards, groups, weight.storage.steady):
-        flipped = weight.take([*map(range, weight.shape[:2]), *(range(size)[::-1] for size in window.kernel)])
         winograd.conv(recorder, body, gradient, flipped.permute((1, 0, 2, 3)), backwards, side)
         return
     by_axis = [_phases(window, axis, extent) for axis, extent in enumerate(shape[2:])]

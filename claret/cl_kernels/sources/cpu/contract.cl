@@ -8,6 +8,7 @@
 // With B_PACKED, b already lies in panels. Otherwise the work-item packs each block itself.
 
 #define PANEL (TILE_VECTORS * W)
+#define LINE_FLOATS 16
 #define LOAD_B WIDE(JOIN(JOIN(load_, B_TYPE), _))
 #define EACH_VECTOR UNROLL for (int v = 0; v < TILE_VECTORS; v++)
 #define EACH_ROW(ROWS) UNROLL for (int r = 0; r < ROWS; r++)
@@ -99,6 +100,14 @@ KERNEL {
             // The first tiles each fetch a share of the next block, so that weights stream in while we multiply.
             __global const FLOATS *ahead = block + steps * (TILE_VECTORS + LEAST(tile, TILE_VECTORS - 1));
 #endif
+            // The epilogue's lines lie a row apart, which the hardware does not foresee.
+            if (k0 + steps == k_end) NO_UNROLL for (idx row = top; row < LEAST(top + TILE_ROWS, row_end); row++) {
+                SPLIT_ROW
+                UNROLL for (int line = 0; line < BLOCKS(PANEL, LINE_FLOATS); line++) {
+                    const idx col = col_first + line * LINE_FLOATS;
+                    FETCH_FOR_EPILOGUE
+                }
+            }
             // Where the rows run out, one or two shorter tiles waste less.
             if (SHORT_ROWS < TILE_ROWS && (left <= SHORT_ROWS || (left > TILE_ROWS && left <= 2 * SHORT_ROWS))) TILE(SHORT_ROWS)
             else TILE(TILE_ROWS)
