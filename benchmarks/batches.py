@@ -1,10 +1,11 @@
 """How many times longer each workload takes with ten times its batch: python benchmarks/batches.py [NAME_PART ...]
 
-The two sizes take turns, and each counts at its best. Needs claret and torch.
+The two sizes take turns, and the figure is the median over the turns. Needs claret and torch.
 """
 
 import dataclasses
 import functools
+import statistics
 import sys
 import tempfile
 import timeit
@@ -16,7 +17,7 @@ import numpy as np
 from race import open_session, prepare
 from workloads import WORKLOADS
 
-ROUNDS = 6
+ROUNDS = 9
 
 
 def growth(workload: Any, folder: Path) -> float:
@@ -29,11 +30,10 @@ def growth(workload: Any, folder: Path) -> float:
         with np.load(place / "data.npz") as data:
             calls.append(functools.partial(step, data["x"][0], data["labels"][0]))
     # Ten small calls are timed together, so that both sizes are open to the same share of disturbances.
-    rounds = [(timeit.timeit(calls[0], number=10) / 10, timeit.timeit(calls[1], number=1)) for _ in range(1 + ROUNDS)]
+    ratios = [10 / timeit.timeit(calls[0], number=10) * timeit.timeit(calls[1], number=1) for _ in range(1 + ROUNDS)]
     for session in sessions:
         session.close()
-    small, large = np.min(rounds[1:], axis=0)
-    return large / small
+    return statistics.median(ratios[1:])
 
 
 if __name__ == "__main__":
