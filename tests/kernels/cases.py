@@ -230,6 +230,7 @@ CASES = [
         lambda a, b: ir.matmul(ir.transposed(a), ir.transposed(b)),
         [[(37, 13), (29, 37)], [(600, 7), (29, 600)]],
     ),
+    Case("matmul-wide-gradient", ir.matmul, [[(5, 16), (16, 385)], [(530, 48), (48, 384)]]),
     Case("matmul-strided", lambda a, b: ir.matmul(a, ir.select(b, 2, 1)), [[(3, 7, 19), (19, 21, 2)]]),
     Case("matmul-batched", ir.matmul, [[(2, 3, 7, 19), (3, 19, 35)], [(0, 3, 7, 19), (3, 19, 35)]]),
     Case(

@@ -16,6 +16,8 @@ from claret.geometry import ceil_div
 
 _CPU_MAX_ROWS = 288
 _SHORTEST_PART = 256
+_LINE = 16  # floats in a cache line
+_COLS_TO_REPAY_A_COPY = 384
 _ONE_ROW_SUMS = 12  # vectors
 _EXACT_DEPTH = 256  # float32 adds this many products of bytes without rounding
 
@@ -121,10 +123,13 @@ def _start(
         kernel.define(FETCH_FOR_EPILOGUE=" ".join(kernel.prefetch(view, indices) for view in streamed))
     kernel.define(ANCHOR=c_type(next((x.dtype for x in body.anchors()), work.a.dtype), kernel.width))
     kernel.sizes(depth=work.depth, parts=parts, part_depth=4 * ceil_div(work.depth, 4 * parts))
+    return kernel
+
+
+def _define_a(kernel: KernelBuilder, work: Contraction) -> None:
     define_offset(kernel, "A_BATCH", work.a, work.batch_axes, work.a.offset)
     define_offset(kernel, "A_ROW", work.a, work.row_axes)
     define_offset(kernel, "A_DEPTH", work.a, work.a_depth_axes)
-    return kernel
 
 
 def define_offset(kernel: KernelBuilder, name: str, view: View, axes: range, start: int | None = None) -> None:
@@ -162,11 +167,13 @@ def _launch_cpu(recorder: Recorder, body: Body, work: Contraction, parts: int) -
     # A recurrence multiplies by the same matrix at every step, so it pays to pack even one that is trained.
     packed = work.depth > 0 and (work.b.storage.steady or (work.b.ndim == 2 and recorder.uses[work.b] > 2))
     panels = packed_panels(recorder, work, panel) if packed else None
+    left = replace(work, a=_in_strips(recorder, work))
 
     streams = _ONE_ROW_SUMS // vectors if packed and work.rows == parts == 1 and not work.whole else 0
     kernel = _start(recorder, body, work, parts, "one_row.cl" if streams else "contract.cl")
     kernel.define(TILE_ROWS=tile_rows, TILE_VECTORS=vectors, MAX_ROWS=_CPU_MAX_ROWS, B_PACKED=packed)
-    kernel.define(A=kernel.pointer(work.a.storage), A_TYPE=STORED_AS[work.a.storage.stored_dtype])
+    kernel.define(A=kernel.pointer(left.a.storage), A_TYPE=STORED_AS[left.a.storage.stored_dtype])
+    _define_a(kernel, left)
     kernel.define(WHOLE_VECTORS=work.fixed_cols and work.cols % target.vector_width == 0)
     kernel.define(B_TYPE=STORED_AS[work.b.storage.stored_dtype])
     if panels is not None:
@@ -184,6 +191,23 @@ def _launch_cpu(recorder: Recorder, body: Body, work: Contraction, parts: int) -
     depth_block = ceil_div(part_depth, ceil_div(part_depth, max_depth) * target.vector_width) * target.vector_width
     kernel.sizes(row_block=row_block, depth_block=depth_block)
     kernel.launch(others * ceil_div(work.rows, row_block), shape_key=work.shape_key(target))
+
+
+def _in_strips(recorder: Recorder, work: Contraction) -> View:
+    """A weight gradient's `a`, with each cache line of rows running on along the depth, where that pays for a copy.
+
+    In place, each step of the depth is a jump, and the lines that a tile visits crowd into a few sets of the cache.
+    """
+    a, axis = work.a, work.row_axes.stop - 1
+    crowded = work.deep and a.innermost == axis and a.shape[axis] % _LINE == 0
+    if not crowded or work.cols < _COLS_TO_REPAY_A_COPY or a.size > a.storage.size:  # windows are never unfolded
+        return a
+    source = a.split_axis(axis, a.shape[axis] // _LINE)
+    if (key := ("strips", source, axis)) not in recorder.copies:
+        order = (*range(axis + 1), *range(axis + 2, source.ndim), axis + 1)
+        recorder.copies[key] = View.fresh(source.shape, a.dtype, order)
+        maps.copy(recorder, source, recorder.copies[key])
+    return recorder.copies[key]
 
 
 def _row_block(rows: int, tile_rows: int, others: int, cores: int) -> int:
@@ -222,6 +246,7 @@ def _launch_gpu(recorder: Recorder, body: Body, work: Contraction, parts: int) -
     tile, kernel, b = _gpu_tile(recorder.target, work), _start(recorder, body, work, parts), work.b
     kernel.define(DOWN=tile.down, ACROSS=tile.across, ITEM_ROWS=tile.item_rows, ITEM_COLS=tile.item_cols)
     kernel.define(TILE_DEPTH=tile.depth)
+    _define_a(kernel, work)
     define_offset(kernel, "B_BATCH", b, work.batch_axes, b.offset)
     define_offset(kernel, "B_ROW", b, range(b.ndim - 1, b.ndim))
     define_offset(kernel, "B_DEPTH", b, work.b_depth_axes)

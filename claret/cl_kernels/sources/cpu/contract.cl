@@ -28,7 +28,7 @@
 
 #define TILE(ROWS) { \
     __global const A_TYPE *rows[ROWS]; \
-    FLOATS sums[ROWS][TILE_VECTORS], (*kept)[TILE_VECTORS] = carried + (top - row_first); \
+    FLOATS sums[ROWS][TILE_VECTORS]; \
     EACH_ROW(ROWS) { \
         rows[r] = a + A_ROW(LEAST(top + r, row_end - 1));  /* past the end, the last row is repeated */ \
         OPAQUE(rows[r]); \
@@ -47,7 +47,6 @@
     } \
     if (WHOLE || k0 > k_first) EACH_ROW(ROWS) EACH_VECTOR sums[r][v] = CARRY(sums[r][v], kept[r][v]); \
     EACH_ROW(ROWS) EACH_VECTOR kept[r][v] = sums[r][v]; \
-    top += ROWS; \
 }
 
 KERNEL {
@@ -95,39 +94,46 @@ KERNEL {
         }
 #endif
 #endif
-        NO_UNROLL for (idx top = row_first, left, tile = 0; (left = row_end - top) > 0; tile++) {
+        const bool last = k0 + steps == k_end;
+        NO_UNROLL for (idx top = row_first, bottom, tile = 0; top < row_end; top = bottom, tile++) {
+            // Where the rows run out, one or two shorter tiles waste less.
+            const idx left = row_end - top;
+            const bool shorter = SHORT_ROWS < TILE_ROWS && (left <= SHORT_ROWS || (left > TILE_ROWS && left <= 2 * SHORT_ROWS));
+            bottom = LEAST(top + (shorter ? SHORT_ROWS : TILE_ROWS), row_end);
+            // With nothing to carry, all tiles share one place, which stays in cache.
+            FLOATS (*kept)[TILE_VECTORS] = carried + (last && k0 == k_first ? 0 : top - row_first);
 #if B_PACKED
             // The first tiles each fetch a share of the next block, so that weights stream in while we multiply.
             __global const FLOATS *ahead = block + steps * (TILE_VECTORS + LEAST(tile, TILE_VECTORS - 1));
 #endif
             // The epilogue's lines lie a row apart, which the hardware does not foresee.
-            if (k0 + steps == k_end) NO_UNROLL for (idx row = top; row < LEAST(top + TILE_ROWS, row_end); row++) {
+            if (last) NO_UNROLL for (idx row = top; row < bottom; row++) {
                 SPLIT_ROW
                 UNROLL for (int line = 0; line < BLOCKS(PANEL, LINE_FLOATS); line++) {
                     const idx col = col_first + line * LINE_FLOATS;
                     FETCH_FOR_EPILOGUE
                 }
             }
-            // Where the rows run out, one or two shorter tiles waste less.
-            if (SHORT_ROWS < TILE_ROWS && (left <= SHORT_ROWS || (left > TILE_ROWS && left <= 2 * SHORT_ROWS))) TILE(SHORT_ROWS)
+            if (shorter) TILE(SHORT_ROWS)
             else TILE(TILE_ROWS)
+
+            // Tile by tile, so that the stores drain while the next one is multiplied. From memory rather than from
+            // registers, so that the epilogue is compiled once, not for each vector.
+            if (last) NO_UNROLL for (idx v = 0; v * W < cols; v++) {
+                const idx col = col_first + v * W;
+                const int lanes = WHOLE_VECTORS ? W : LEAST(cols - v * W, W);
+                NO_UNROLL for (idx row = top; row < bottom; row++) {
+                    SPLIT_ROW
+#if WHOLE
+                    const ANCHOR anchor = CAST(ANCHOR, AS_INT(kept[row - top][v]));
+#else
+                    const FLOATS anchor = kept[row - top][v];
+#endif
+                    EPILOGUE
+                }
+            }
         }
         k0 += steps;
     } while (k0 < k_end);
-
-    // From memory rather than from registers, so that the epilogue is compiled once, not for each vector.
-    NO_UNROLL for (idx v = 0; v * W < cols; v++) {
-        const idx col = col_first + v * W;
-        const int lanes = WHOLE_VECTORS ? W : LEAST(cols - v * W, W);
-        NO_UNROLL for (idx row = row_first; row < row_end; row++) {
-            SPLIT_ROW
-#if WHOLE
-            const ANCHOR anchor = CAST(ANCHOR, AS_INT(carried[row - row_first][v]));
-#else
-            const FLOATS anchor = carried[row - row_first][v];
-#endif
-            EPILOGUE
-        }
-    }
     END
 }
