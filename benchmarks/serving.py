@@ -58,7 +58,8 @@ def minilm(name="model"):
 
 def workers(count=None):
     if count is None:
-        one, four = (float(in_new_process("workers", count)) for count in (1, 4))
+        # The first process fills the kernel cache, so that no compiler's memory is counted.
+        _, one, four = (float(in_new_process("workers", count)) for count in (1, 1, 4))
         return f"MiniLM: {one:.0f} MB with one worker and {four:.0f} MB with four ({four / one:.2f}x)"
     with claret.Runner(minilm(), int(count)) as runner:
         inputs = {spec.name: np.ones((1, 128), np.int64) for spec in runner._sessions[0].inputs}
