@@ -185,6 +185,8 @@ def _launch_cpu(recorder: Recorder, body: Body, work: Contraction, parts: int) -
         kernel.define(STREAMS=streams)
         kernel.launch(work.batches * ceil_div(work.cols, panel * streams), shape_key=work.shape_key(target))
         return
+    spare = -ceil_div(work.cols, target.vector_width) % vectors if work.fixed_cols else 0
+    kernel.define(LAST_VECTORS=vectors - spare)
     others = work.batches * parts * ceil_div(work.cols, panel)
     row_block = _row_block(work.rows, tile_rows, others, target.compute_units)
     part_depth = max(1, ceil_div(work.depth, parts))

@@ -68,7 +68,9 @@ def cpu_tile(target: Target, shape_key: str, rows: int, cols: int | None) -> Cpu
         tile = next(tile for tile in tiles if tile.vectors == 2)
     else:
         needed = ceil_div(cols, target.vector_width)
-        tile = min(tiles, key=lambda tile: ceil_div(needed, tile.vectors) * tile.vectors * tiles[tile])
+        cost = {0: 0.0} | {tile.vectors: tile.vectors * time for tile, time in tiles.items()}
+        fitting = [tile for tile in tiles if tile.vectors <= max(needed, 1)]
+        tile = min(fitting, key=lambda tile: needed // tile.vectors * cost[tile.vectors] + cost[needed % tile.vectors])
     return tile._replace(rows=1) if rows == 1 else tile  # the same panels, so that one packed copy serves both
 
 

@@ -10,7 +10,7 @@
 #define PANEL (TILE_VECTORS * W)
 #define LINE_FLOATS 16
 #define LOAD_B WIDE(JOIN(JOIN(load_, B_TYPE), _))
-#define EACH_VECTOR UNROLL for (int v = 0; v < TILE_VECTORS; v++)
+#define EACH_VECTOR(VECTORS) UNROLL for (int v = 0; v < VECTORS; v++)
 #define EACH_ROW(ROWS) UNROLL for (int r = 0; r < ROWS; r++)
 #define SHORT_ROWS ((2 * TILE_ROWS + 2) / 3)
 
@@ -26,27 +26,27 @@
 #define CARRY(sum, earlier) (sum + earlier)
 #endif
 
-#define TILE(ROWS) { \
+#define TILE(ROWS, VECTORS) { \
     __global const A_TYPE *rows[ROWS]; \
-    FLOATS sums[ROWS][TILE_VECTORS]; \
+    FLOATS sums[ROWS][VECTORS]; \
     EACH_ROW(ROWS) { \
         rows[r] = a + A_ROW(LEAST(top + r, row_end - 1));  /* past the end, the last row is repeated */ \
         OPAQUE(rows[r]); \
-        EACH_VECTOR sums[r][v] = 0; \
+        EACH_VECTOR(VECTORS) sums[r][v] = 0; \
     } \
     for (idx k = 0; k < steps; k++) { \
         FETCH_AHEAD; \
         const idx at = A_DEPTH(k0 + k); \
-        FLOATS line[TILE_VECTORS]; \
-        EACH_VECTOR line[v] = block[k * TILE_VECTORS + v]; \
+        FLOATS line[VECTORS]; \
+        EACH_VECTOR(VECTORS) line[v] = block[k * TILE_VECTORS + v]; \
         EACH_ROW(ROWS) { \
             const float factor = JOIN(JOIN(load_, A_TYPE), _1)(rows[r] + at); \
-            EACH_VECTOR sums[r][v] += factor * line[v]; \
-            EACH_VECTOR KEEP_IN_ORDER(sums[r][v]); \
+            EACH_VECTOR(VECTORS) sums[r][v] += factor * line[v]; \
+            EACH_VECTOR(VECTORS) KEEP_IN_ORDER(sums[r][v]); \
         } \
     } \
-    if (WHOLE || k0 > k_first) EACH_ROW(ROWS) EACH_VECTOR sums[r][v] = CARRY(sums[r][v], kept[r][v]); \
-    EACH_ROW(ROWS) EACH_VECTOR kept[r][v] = sums[r][v]; \
+    if (WHOLE || k0 > k_first) EACH_ROW(ROWS) EACH_VECTOR(VECTORS) sums[r][v] = CARRY(sums[r][v], kept[r][v]); \
+    EACH_ROW(ROWS) EACH_VECTOR(VECTORS) kept[r][v] = sums[r][v]; \
 }
 
 KERNEL {
@@ -59,6 +59,7 @@ KERNEL {
     const idx col_first = panel * PANEL, cols = LEAST(col_count - col_first, PANEL);
     const idx row_first = row_at * row_block, row_end = LEAST(row_first + row_block, row_count);
     const idx k_first = LEAST(part * part_depth, depth), k_end = LEAST(k_first + part_depth, depth);
+    const bool narrower = LAST_VECTORS < TILE_VECTORS && cols <= LAST_VECTORS * W;  // the last panel may need fewer
     __global const A_TYPE *a = A + A_BATCH(batch);
     FLOATS carried[MAX_ROWS + TILE_ROWS][TILE_VECTORS];  // the sums over earlier blocks of k
 
@@ -88,7 +89,7 @@ KERNEL {
 #else
         NO_UNROLL for (idx k = 0; k < steps; k++) {
             __global const B_TYPE *line = b + B_DEPTH(k0 + k);
-            EACH_VECTOR block[k * TILE_VECTORS + v] = v * W < cols
+            EACH_VECTOR(TILE_VECTORS) block[k * TILE_VECTORS + v] = v * W < cols
                 ? LOAD_B(line + v * W * B_COL_STRIDE, B_COL_STRIDE, LEAST(cols - v * W, W))
                 : (FLOATS)0;
         }
@@ -98,7 +99,8 @@ KERNEL {
         NO_UNROLL for (idx top = row_first, bottom, tile = 0; top < row_end; top = bottom, tile++) {
             // Where the rows run out, one or two shorter tiles waste less.
             const idx left = row_end - top;
-            const bool shorter = SHORT_ROWS < TILE_ROWS && (left <= SHORT_ROWS || (left > TILE_ROWS && left <= 2 * SHORT_ROWS));
+            const bool shorter = SHORT_ROWS < TILE_ROWS && !narrower
+                && (left <= SHORT_ROWS || (left > TILE_ROWS && left <= 2 * SHORT_ROWS));
             bottom = LEAST(top + (shorter ? SHORT_ROWS : TILE_ROWS), row_end);
             // With nothing to carry, all tiles share one place, which stays in cache.
             FLOATS (*kept)[TILE_VECTORS] = carried + (last && k0 == k_first ? 0 : top - row_first);
@@ -114,8 +116,9 @@ KERNEL {
                     FETCH_FOR_EPILOGUE
                 }
             }
-            if (shorter) TILE(SHORT_ROWS)
-            else TILE(TILE_ROWS)
+            if (narrower) TILE(TILE_ROWS, LAST_VECTORS)
+            else if (shorter) TILE(SHORT_ROWS, TILE_VECTORS)
+            else TILE(TILE_ROWS, TILE_VECTORS)
 
             // Tile by tile, so that the stores drain while the next one is multiplied. From memory rather than from
             // registers, so that the epilogue is compiled once, not for each vector.
