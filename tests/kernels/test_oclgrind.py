@@ -33,6 +33,11 @@ def test_the_case_table_is_clean(share):
     check("table", share, 4)
 
 
+@pytest.mark.parametrize("side", [2, 4])
+def test_winograd_and_its_gradients_are_clean(side):
+    check("winograd", side)
+
+
 def test_a_training_step_is_clean():
     check("step")
 

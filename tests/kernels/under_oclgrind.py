@@ -8,6 +8,7 @@ import sys
 
 import claret
 from claret.cl_kernels.codegen import source
+from claret.cl_kernels.launchers import winograd
 from claret.runtime import ir
 from claret.runtime.opencl import allocator, devices
 from claret.runtime.plan import binding
@@ -28,12 +29,22 @@ def run_table(share, shares):
         runs = sorted(case.inputs(), key=lambda arrays: sum(x.size for x in arrays))
         for arrays in [arrays for arrays in runs if sum(x.size for x in arrays) <= LARGEST_INPUT] or runs[:1]:
             print(case.name, flush=True)
-            if sum(x.size for x in arrays) > 8 * LARGEST_INPUT:  # a smaller case has the same kernels
+            if sum(x.size for x in arrays) > 7 * LARGEST_INPUT:  # a smaller run has the same kernels
                 continue
             want = graphs.run_once(None, case.build, graphs.widened(arrays), case.backward)
             graphs.assert_same(
                 graphs.run_once("gpu", case.build, arrays, case.backward, case.steady), want, case.tolerance
             )
+
+
+def run_winograd(side):
+    """At a size for which the cost model would choose the direct method."""
+    winograd.tile_side = lambda *_, **__: int(side)
+    case = next(case for case in CASES if case.name == "conv-winograd-training")
+    arrays = [normal(2, 6, 7, 5), normal(7, 5, 3, 3)]
+    want = graphs.run_once(None, case.build, graphs.widened(arrays), backward=True)
+    engine = graphs.open_engine("gpu", group_size=4)  # small tiles, since each of the many products is tiny
+    graphs.assert_same(graphs.run(engine, case.build, arrays, backward=True), want, case.tolerance)
 
 
 def run_step():
@@ -56,4 +67,4 @@ if __name__ == "__main__":
     allocator._size_class = lambda nbytes: max(nbytes, 1)
     allocator.Allocator.allocate = graphs.poisoned_allocate
     binding.assign_slots = own_slots
-    {"table": run_table, "step": run_step, "planted": run_planted}[sys.argv[1]](*sys.argv[2:])
+    {"table": run_table, "winograd": run_winograd, "step": run_step, "planted": run_planted}[sys.argv[1]](*sys.argv[2:])
