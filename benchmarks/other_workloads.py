@@ -81,7 +81,11 @@ def squeezenet() -> nn.Module:
             wide = Joined(relu_conv(narrow, 4 * narrow, 1), relu_conv(narrow, 4 * narrow, 3))
             layers += [relu_conv(cin, narrow, 1), wide]
             cin = 8 * narrow
-    return nn.Sequential(*layers, *classifier(cin))
+    net = nn.Sequential(*layers, *classifier(cin))
+    for layer in net.modules():  # by default its gradients vanish, and its updates are lost in rounding
+        if isinstance(layer, nn.Conv2d):
+            nn.init.kaiming_uniform_(layer.weight, nonlinearity="relu")
+    return net
 
 
 def densenet() -> nn.Module:
