@@ -60,4 +60,18 @@ def test_the_command_trains_on_two_ranks_and_prints_once(two_ranks, command, tmp
 def test_a_failed_rank_ends_the_job(two_ranks, fault):
     result = two_ranks("-c", SCRIPT + f'if rank: {fault}\nsession.fit(data["x"], data["labels"])')
     assert result.returncode != 0
-    assert any(text in result.stderr for text in ("ZeroDivisionError", "rank 1 has ended", "class indices"))
+    assert any(text in result.stderr for text in ("ZeroDivisionError", "rank 1 has ended", "class indices")), (
+        result.stderr
+    )
+
+
+def test_the_error_is_printed_even_when_mpiexec_is_slow_to_read_it(two_ranks):
+    stall = """
+import os, signal, subprocess
+if rank:
+    subprocess.Popen(["sh", "-c", f"sleep 0.2; kill -CONT {os.getppid()}"])
+    os.kill(os.getppid(), signal.SIGSTOP)
+    1 / 0
+session.fit(data["x"], data["labels"])
+"""
+    assert "ZeroDivisionError" in two_ranks("-c", SCRIPT + stall).stderr

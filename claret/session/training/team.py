@@ -8,6 +8,7 @@ import atexit
 import functools
 import json
 import sys
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from types import TracebackType
@@ -20,6 +21,7 @@ from claret.geometry import Array
 
 BUCKET_BYTES = 4 << 20
 
+_SECONDS_TO_REPORT = 1  # on an abort, mpiexec drops the output that it has not yet passed on
 _FINE, _FAILED, _LEAVING = range(3)
 _teams: list["Team"] = []
 
@@ -140,6 +142,7 @@ def _guard_the_process() -> None:
         report(kind, error, traceback)
         sys.stderr.flush()
         if MPI.COMM_WORLD.size > 1 and not isinstance(error, RankFailedError):
+            time.sleep(_SECONDS_TO_REPORT)
             MPI.COMM_WORLD.Abort(1)
 
     def leave() -> None:
