@@ -10,6 +10,7 @@ import pytest
 
 import claret
 from claret.runtime.opencl import devices, probe
+from claret.runtime.opencl.helpers import MOST_HELPERS, helpers_for
 from claret.runtime.opencl.programs import ProgramCache
 from tests.support.models import mlp
 from tests.support.processes import ROOT, python
@@ -54,6 +55,28 @@ def test_a_driver_that_fails_its_trial_is_reported_with_the_cure(monkeypatch, tm
     assert "install your GPU's OpenCL driver" in probe.verdict_on(device.handle, device.identity, 0).problem
 
 
+def test_a_driver_that_hangs_in_its_trial_is_given_up(monkeypatch, tmp_path):
+    monkeypatch.setenv("CLARET_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(probe, "_PATIENCE", 0.1)
+    hang = [sys.executable, "-c", "import time; time.sleep(600)"]
+    monkeypatch.setattr(probe.driver, "start_helper", lambda *_, **streams: subprocess.Popen(hang, **streams))
+    device = claret.devices()[0]
+    assert "did not run a small kernel within 0.1" in probe.verdict_on(device.handle, device.identity, 0).problem
+
+
+def test_the_helpers_of_the_trial_go_on_to_compile(monkeypatch, tmp_path):
+    def start_and_count(*arguments, **streams):
+        started.append(start(*arguments, **streams))
+        return started[-1]
+
+    device, started, start = devices.choose("opencl"), [], probe.driver.start_helper
+    monkeypatch.setenv("CLARET_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(probe.driver, "start_helper", start_and_count)
+    assert probe.verdict_on(device.handle, device.identity, device.index) == device.verdict
+    (cache := ProgramCache(device)).standalone("__kernel void set(__global int *x) { *x = 2; }")
+    assert (cache.builds, len(started)) == (1, MOST_HELPERS)
+
+
 def test_the_trial_holds_its_context_to_the_end(monkeypatch):
     import pyopencl as cl
 
@@ -64,7 +87,7 @@ def test_the_trial_holds_its_context_to_the_end(monkeypatch):
     events, copy = [], cl.enqueue_copy
     monkeypatch.setattr(cl, "Context", Context)
     monkeypatch.setattr(cl, "enqueue_copy", lambda *arguments: (events.append("read"), copy(*arguments)))
-    assert probe._try_device(claret.devices().index(devices.choose("opencl"))) in (8, 16)
+    assert probe._try_device(claret.devices().index(devices.choose("opencl"))) in (b"8", b"16")
     assert events == ["read", "released"]
 
 
@@ -79,6 +102,7 @@ def test_a_driver_that_logs_its_successes_causes_no_warning(monkeypatch, recwarn
     logs, build, cache = [], cl.Program.build, ProgramCache(devices.choose("opencl"))
     monkeypatch.setattr(cl.Program, "build", build_and_log)
     if not with_helpers:
+        helpers_for(devices.choose("opencl").identity).dismiss()
         monkeypatch.setattr(probe.driver, "start_helper", lambda *_, **streams: None)
     cache.standalone(f"__kernel void set(__global int *x) {{ *x = {with_helpers:d}; }}")
     assert (len(logs), len(recwarn)) == (1, 0)

@@ -83,11 +83,11 @@ def never_release_in_a_fork(holder: object) -> None:
     _holders.add(holder)
 
 
-def start_helper(module: str, *arguments: object, **streams: Any) -> subprocess.Popen[bytes] | None:
+def start_helper(module: str, **streams: Any) -> subprocess.Popen[bytes] | None:
     """Run one of claret's modules in a new Python, which sees the same devices. None if there is none to start."""
     if not sys.executable or getattr(sys, "frozen", False):
         return None
-    command = [sys.executable, "-P", "-m", module, *map(str, arguments)]
+    command = [sys.executable, "-P", "-m", module]
     environment = {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)), "OPENBLAS_NUM_THREADS": "1"}
     environment[_SCRATCH_VARIABLE] = _scratch()
     try:  # in a session of its own, so that Ctrl-C reaches only this process

@@ -1,12 +1,11 @@
 """Tries a new driver in a process of its own, since a broken one aborts rather than fails."""
 
 import shutil
-import subprocess
-import sys
 from dataclasses import dataclass
 from typing import Any
 
 from claret.runtime.opencl import cache, driver
+from claret.runtime.opencl.helpers import MOST_HELPERS, JobError, helpers_for
 
 INSTALL = "install your GPU's OpenCL driver, or PoCL for the CPU (Debian: pocl-opencl-icd; conda-forge: pocl)"
 _PATIENCE = 120  # seconds
@@ -33,18 +32,17 @@ def verdict_on(handle: Any, identity: str, index: int) -> Verdict:
     """Only success is remembered, so that a cure takes effect at once."""
     entry = f"drivers/{cache.key_of(identity, shutil.which('ld'), _KERNEL)}"
     if (answer := cache.read(entry)) is None:
-        if not (helper := driver.start_helper(__name__, index, stdout=subprocess.PIPE, stderr=subprocess.PIPE)):
+        (helpers := helpers_for(identity)).dismiss()  # they have the environment of an earlier time
+        try:
+            # Every helper makes the trial, since that also gets the slow first compile out of its way.
+            answers = helpers.run(_try_device, [(index,)] * MOST_HELPERS, _PATIENCE)
+        except TimeoutError:
+            return Verdict(f"its driver did not run a small kernel within {_PATIENCE} seconds; {INSTALL}")
+        except JobError as error:
+            return Verdict(_diagnosis(handle, str(error)))
+        if not answers:
             return Verdict()
-        with helper:
-            try:
-                printed, log = helper.communicate(timeout=_PATIENCE)
-            except subprocess.TimeoutExpired:
-                return Verdict(f"its driver did not run a small kernel within {_PATIENCE} seconds; {INSTALL}")
-            finally:
-                helper.kill()
-        answer = printed.rpartition(b"=")[2].strip()
-        if helper.returncode or not answer.isdigit():
-            return Verdict(_diagnosis(handle, log.decode(errors="replace")))
+        answer = answers[0]
         cache.write(entry, answer)
     return Verdict(widest_vector=int(answer))
 
@@ -59,7 +57,7 @@ def _diagnosis(handle: Any, log: str) -> str:
     return f"its driver could not run a small kernel ({last_words}); {INSTALL}"
 
 
-def _try_device(index: int) -> int:
+def _try_device(index: int) -> bytes:
     from claret.runtime.opencl.devices import devices
 
     handle = devices()[index].handle  # which imports pyopencl with the right settings
@@ -74,8 +72,4 @@ def _try_device(index: int) -> int:
     )
     cl.Kernel(driver.build(cl.Program(context, _KERNEL)), "widest_vector")(queue, (1,), (1,), buffer)
     cl.enqueue_copy(queue, lanes, buffer)
-    return int(lanes[0])
-
-
-if __name__ == "__main__":
-    print(f"lanes={_try_device(int(sys.argv[1]))}")
+    return str(lanes[0]).encode()

@@ -15,8 +15,9 @@ from claret.cl_kernels.codegen.launch import Launch, Target
 from claret.errors import DeviceError
 from claret.geometry import ceil_div
 from claret.runtime.opencl import cache, driver
-from claret.runtime.opencl.compiler import BUILD_OPTIONS, MOST_HELPERS, Compiler
+from claret.runtime.opencl.compiler import BUILD_OPTIONS, compile_binaries
 from claret.runtime.opencl.devices import Device
+from claret.runtime.opencl.helpers import MOST_HELPERS
 
 _KERNELS_WORTH_A_HELPER = 4
 
@@ -25,7 +26,7 @@ class ProgramCache:
     def __init__(self, device: Device) -> None:
         import pyopencl as cl
 
-        self._cl, self._device, self._compiler = cl, device, Compiler(device)
+        self._cl, self._device = cl, device
         self.context = cl.Context([device.handle])
         self.builds = 0  # how often kernels were compiled, as opposed to loaded
         self._programs: dict[str, Any] = {}  # by kernel key
@@ -82,9 +83,8 @@ class ProgramCache:
 
     def _compile(self, texts: Mapping[tuple[str, ...], str], options: str = BUILD_OPTIONS) -> None:
         self.builds += 1
-        for (keys, text), binary in zip(
-            texts.items(), self._compiler.compile(list(texts.values()), options), strict=True
-        ):
+        binaries = compile_binaries(self._device, list(texts.values()), options)
+        for (keys, text), binary in zip(texts.items(), binaries, strict=True):
             name = cache.key_of("binary", options, text)
             if program := self._from_binary(binary):
                 self._loaded[name] = program

@@ -1,0 +1,178 @@
+"""Processes that do a driver's risky work: trying it, and compiling.
+
+A driver compiles on one core, cannot be interrupted, and aborts on some faults. Helpers work side by side, end at
+Ctrl-C, and take only themselves down. They also keep the compiler's memory out of the user's process.
+"""
+
+import atexit
+import contextlib
+import functools
+import importlib
+import json
+import os
+import struct
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import IO, Any
+
+from claret.runtime.opencl import driver
+
+MOST_HELPERS = min(4, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1)
+
+_IDLE_SECONDS = 20
+_LENGTH = struct.Struct("<Q")
+_RESULT, _FAILURE = b"R", b"F"
+
+Job = Callable[..., bytes]  # a module's function, whose arguments JSON can carry
+
+
+class JobError(Exception):
+    """With the driver's words."""
+
+
+class CrashError(JobError):
+    """With the end of what the helper printed."""
+
+
+class _Helper:
+    def __init__(self, process: subprocess.Popen[bytes], log: IO[bytes]) -> None:
+        self._process, self._log = process, log
+
+    def send(self, job: Job, arguments: Sequence[object]) -> None:
+        assert self._process.stdin is not None
+        with contextlib.suppress(OSError):  # `receive` reports it
+            _send(self._process.stdin, json.dumps([job.__module__, job.__name__, *arguments]).encode())
+
+    def receive(self) -> bytes:
+        assert self._process.stdout is not None
+        if not (reply := _receive(self._process.stdout)):
+            self._process.wait()
+            self._log.seek(0)
+            raise CrashError(self._log.read().strip()[-500:].decode(errors="replace"))
+        if reply[:1] == _FAILURE:
+            raise JobError(reply[1:].decode(errors="replace"))
+        return reply[1:]
+
+    def kill(self) -> None:
+        self._process.kill()
+
+    def stop(self) -> None:
+        self.kill()
+        with contextlib.suppress(OSError), self._log, self._process:
+            pass
+
+
+class Helpers:
+    """They stay for a while after a job, since a driver's first compile in a process is much the slowest."""
+
+    def __init__(self) -> None:
+        self._helpers: list[_Helper] = []
+        self._lock = threading.Lock()
+        self._timer: threading.Timer | None = None
+        atexit.register(self.dismiss)
+
+    def run(self, job: Job, calls: Sequence[Sequence[object]], patience: float | None = None) -> list[bytes] | None:
+        """Each call in a helper of its own; None if they cannot be started. `patience` is in seconds."""
+        with self._lock:
+            if self._timer:
+                self._timer.cancel()
+            try:
+                while len(self._helpers) < len(calls):
+                    if not (helper := _start()):
+                        return None
+                    self._helpers.append(helper)
+                with _killing_after(patience, busy := self._helpers[: len(calls)]):
+                    for helper, arguments in zip(busy, calls, strict=True):
+                        helper.send(job, arguments)
+                    return [helper.receive() for helper in busy]
+            except BaseException:
+                self._stop()
+                raise
+            finally:
+                self._timer = _after(_IDLE_SECONDS, self.dismiss)
+
+    def dismiss(self) -> None:
+        """Unless they are at work."""
+        if not driver.is_forked() and self._lock.acquire(blocking=False):
+            self._stop()
+            self._lock.release()
+
+    def _stop(self) -> None:
+        while self._helpers:
+            self._helpers.pop().stop()
+
+
+@functools.cache
+def helpers_for(identity: str) -> Helpers:
+    """Each kind of device has its own, so that one driver's crash is not laid on another."""
+    return Helpers()
+
+
+def _start() -> _Helper | None:
+    try:
+        log = tempfile.TemporaryFile()  # noqa: SIM115
+    except OSError:
+        return None
+    if process := driver.start_helper(__name__, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log):
+        return _Helper(process, log)
+    log.close()
+    return None
+
+
+def _after(seconds: float, action: Callable[[], None]) -> threading.Timer:
+    timer = threading.Timer(seconds, action)
+    timer.daemon = True
+    timer.start()
+    return timer
+
+
+@contextlib.contextmanager
+def _killing_after(patience: float | None, helpers: list[_Helper]) -> Iterator[None]:
+    expired = threading.Event()
+
+    def give_up() -> None:
+        expired.set()
+        for helper in helpers:
+            helper.kill()
+
+    timer = None if patience is None else _after(patience, give_up)
+    try:
+        yield
+    except CrashError:
+        if expired.is_set():
+            raise TimeoutError from None
+        raise
+    finally:
+        if timer:
+            timer.cancel()
+
+
+def _send(pipe: IO[bytes], message: bytes) -> None:
+    pipe.write(_LENGTH.pack(len(message)) + message)
+    pipe.flush()
+
+
+def _receive(pipe: IO[bytes]) -> bytes:
+    """Empty once the other side has gone."""
+    header = pipe.read(_LENGTH.size)
+    length = _LENGTH.unpack(header)[0] if len(header) == _LENGTH.size else 0
+    return message if len(message := pipe.read(length)) == length else b""
+
+
+def _serve() -> None:
+    replies = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # drivers print
+    while request := _receive(sys.stdin.buffer):
+        module, name, *arguments = json.loads(request)
+        job: Any = getattr(importlib.import_module(module), name)
+        try:
+            _send(replies, _RESULT + job(*arguments))
+        except Exception as error:
+            _send(replies, _FAILURE + str(error).encode())
+
+
+if __name__ == "__main__":
+    _serve()
