@@ -107,7 +107,7 @@ def main():
                 registers, scratch = map(max, zip(*uses, strict=True))
                 print(f"  {template:18} {len(uses):3} kernels, up to {registers:3} registers, {scratch} B of scratch")
                 failed |= scratch > 0
-            failed |= len(kernels) != texts[vendor].count("#define KERNEL")
+            failed |= len(kernels) != texts[vendor].count("#define NAME ")
     return int(failed)
 
 

@@ -11,7 +11,7 @@ from claret import nn
 from claret.cl_kernels.launchers import chains
 from claret.runtime.opencl import devices
 from claret.runtime.opencl.runtime import target_for
-from tests.support.models import assert_weights_equal, normal, serve
+from tests.support.models import assert_weights_equal, model, normal, serve
 
 
 @pytest.fixture(autouse=True)
@@ -59,6 +59,37 @@ def test_a_chain_follows_new_weights_and_sizes_and_shows_its_steps_in_a_trace(de
         assert session._engine.runtime.programs.builds == builds
         for got in first, traced, result(session, x), result(session, x[:1]):  # one row has a kernel of its own
             np.testing.assert_allclose(got, want[: len(got)], 1e-3, 1e-5)
+
+
+def test_a_later_plan_with_other_kernels_is_chained_too(deep):
+    with claret.Session(deep, "opencl") as session:
+        for rows in 5, 1, 9:
+            result(session, normal(rows, 48))
+        assert [len(launch.steps) for launch in launches(session)] == [40] * 3
+        assert len({launch.name for launch in launches(session)}) == 2
+
+
+def test_a_small_input_that_is_read_late_does_not_break_the_chain():
+    layers = " ".join(f"t{at + 1} = MatMul(t{at}, w)" for at in range(20))
+    text = f"(float[N, 200] t0, float[200, 3] late) => (float[N, 3] y) {{ {layers} y = MatMul(t20, late) }}"
+    proto, inputs = model(text, w=normal(200, 200) / 14), {"t0": normal(4, 200), "late": normal(200, 3)}
+    with claret.Session(proto, "opencl") as session:
+        np.testing.assert_allclose(result(session, inputs), serve(proto, inputs)[0], 1e-3, 1e-3)
+        assert [len(launch.steps) for launch in launches(session)] == [21]
+
+
+@pytest.mark.parametrize(("repeats", "programs"), [(1, 2), (2, 1)])
+def test_halves_with_kernels_of_their_own_are_compiled_apart(repeats, programs):
+    ops = ["Relu", "Tanh", "Sigmoid", "Abs", "Neg", "Softsign", "Elu", "Selu", "LeakyRelu", "HardSigmoid", "Softplus"]
+    ops += ["Erf", "Sin", "Cos", "HardSwish", "Mish"]
+    layers = " ".join(f"m{at} = MatMul(t{at}, w) t{at + 1} = {op}(m{at})" for at, op in enumerate(ops * repeats))
+    proto = model(
+        f"(float[N, 200] t0) => (float[N, 200] t{len(ops) * repeats}) {{ {layers} }}", 18, w=normal(200, 200) / 14
+    )
+    with claret.Session(proto, "opencl") as session:
+        np.testing.assert_allclose(result(session, x := normal(4, 200)), serve(proto, {"t0": x})[0], 1e-3, 1e-4)
+        assert len({launch.name for launch in launches(session)}) == programs
+        assert sum(len(launch.steps) for launch in launches(session)) >= len(ops) * repeats
 
 
 def test_sessions_that_compete_for_the_cores_stay_right(deep):

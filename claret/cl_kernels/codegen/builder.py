@@ -174,7 +174,8 @@ class KernelBuilder:
         self.define(BEGIN=" ".join(self._begin), END=" ".join(self._end))
         digest = hashlib.blake2b(repr((self._template, self._defines, self._parameters())).encode(), digest_size=8)
         name = f"{self._template.removesuffix('.cl').replace('/', '_')}_{group_size}_{digest.hexdigest()}"
-        self.define(KERNEL=f"ENTRY({group_size}) void {name}({self._parameters()} AND_ITEM)", GROUP_SIZE=group_size)
+        self.define(NAME=name, GROUP_SIZE=group_size)
+        self.define(PARAMETERS=self._parameters(), ARGUMENTS=", ".join(self._pointers.values()))
         text = source.instantiate(self._template, self._defines)
         launch = Launch(
             name, text, tuple(self._pointers), tuple(self._written), groups, group_size, shape_key=shape_key

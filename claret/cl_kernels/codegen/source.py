@@ -22,7 +22,8 @@ def instantiate(path: str, defines: dict[str, str]) -> str:
 
 @functools.cache
 def preamble(family: str, vector_width: int) -> str:
-    parts = [f"typedef {'long' if family == 'cpu' else 'int'} idx;\n", read("common.cl"), read("entry.cl")]
+    opening = "#define CPU_FAMILY\ntypedef long idx;\n" if family == "cpu" else "typedef int idx;\n"
+    parts = [opening, read("common.cl"), read("entry.cl")]
     if vector_width > 1:
         parts.append(instantiate("vectors.cl", {"W": str(vector_width)}))
     return "".join(parts + [instantiate("math.cl", {"W": str(width)}) for width in sorted({1, vector_width})])

@@ -1,5 +1,6 @@
 """Joins consecutive launches into one, for a CPU, whose driver takes tens of microseconds to wake its threads."""
 
+import bisect
 import hashlib
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -17,63 +18,94 @@ _MOST_STEPS = 64
 _COUNTER_SPACING = 32  # LINE in chain.cl
 _ENOUGH_FLOPS = 500_000_000  # for each core; beside these, one more launch costs nothing
 _FEWEST_LAUNCHES, _FEWEST_WEIGHT_BYTES = 16, 2**17
+_KERNELS_WORTH_A_PROGRAM = 4
+
+
+class _Program:
+    """A chained kernel, which can stand for any of these."""
+
+    def __init__(self, kernels: Iterable[Launch]) -> None:
+        by_name = dict(sorted({launch.name: launch for launch in kernels}.items()))
+        self.kinds = {name: kind for kind, name in enumerate(by_name)}
+        self.name = f"cpu_chain_1_{hashlib.blake2b(repr(self.kinds).encode(), digest_size=8).hexdigest()}"
+        self.source = _source(self.name, list(by_name.values()))
+
+    def reach(self, launches: Sequence[Launch], start: int) -> int:
+        """Where the run of launches that it can stand for ends."""
+        return next((at for at in range(start, len(launches)) if launches[at].name not in self.kinds), len(launches))
 
 
 class Chains:
-    """One chained kernel. It holds the kernels of the first plan that is worth it; any others are launched singly.
+    """A session's chained kernels. A plan adds its own if it would leave many launches single, as decoding does.
 
-    The kernel is compiled whole, and shared with no other network. So small models, which are many, go without.
+    Each is compiled whole, and shared with no other network. So small models, which are many, go without.
     """
 
     def __init__(self, target: Target) -> None:
         self._workers = target.compute_units
         self._possible = target.chains
-        self._kinds: dict[str, int] = {}  # by the kernel's name
-        self._name = self._source = ""
+        self._programs: list[_Program] = []
         self.progress = Storage(INT32, (1 + _MOST_STEPS * (self._workers + 1)) * _COUNTER_SPACING)  # starts as zeros
 
     def consider(self, launches: Sequence[Launch], state: Iterable[Storage]) -> None:
         own = [launch for launch in launches if not launch.standalone]
         constants = (storage for launch in own for storage in launch.storages if storage.steady)
         weights = {*state, *(storage for storage in constants if storage.dtype != INT32)}  # tables grow with the batch
-        is_large = len(own) >= _FEWEST_LAUNCHES and sum(storage.nbytes for storage in weights) >= _FEWEST_WEIGHT_BYTES
-        if self._possible and is_large and not self._kinds:
-            kernels = sorted({launch.name: launch for launch in own}.items())
-            self._kinds = {name: kind for kind, (name, _) in enumerate(kernels)}
-            self._name = f"cpu_chain_1_{hashlib.blake2b(repr(self._kinds).encode(), digest_size=8).hexdigest()}"
-            self._source = _source(self._name, [launch for _, launch in kernels])
+        single = sum(all(launch.name not in program.kinds for program in self._programs) for launch in own)
+        if self._possible and single >= _FEWEST_LAUNCHES and sum(x.nbytes for x in weights) >= _FEWEST_WEIGHT_BYTES:
+            self._programs += map(_Program, _halves(own))
 
     def join(self, launches: Sequence[Launch]) -> Iterator[Launch]:
+        start = 0
+        while start < len(launches):
+            ends = {program: program.reach(launches, start) for program in self._programs}
+            if (end := max(ends.values(), default=start)) == start:
+                yield launches[start]
+            else:
+                program = max(ends, key=ends.__getitem__)
+                yield from (self._chain(program, steps) for steps in self._within_limits(launches[start:end]))
+            start = max(end, start + 1)
+
+    def _within_limits(self, launches: Sequence[Launch]) -> Iterator[list[Launch]]:
         steps: list[Launch] = []
         buffers: set[Storage] = set()
         for launch in launches:
-            is_full = (
+            if steps and (
                 len(steps) == _MOST_STEPS
                 or len(buffers.union(_operands(launch))) > _MOST_BUFFERS
                 or sum(step.flops for step in steps) > _ENOUGH_FLOPS * self._workers
-            )
-            if steps and (is_full or launch.name not in self._kinds):
-                yield self._chain(steps)
+            ):
+                yield steps
                 steps, buffers = [], set()
-            if launch.name in self._kinds:
-                steps.append(launch)
-                buffers.update(_operands(launch))
-            else:
-                yield launch
-        if steps:
-            yield self._chain(steps)
+            steps.append(launch)
+            buffers.update(_operands(launch))
+        yield steps
 
-    def _chain(self, steps: list[Launch]) -> Launch:
+    def _chain(self, program: _Program, steps: list[Launch]) -> Launch:
         buffers = list(dict.fromkeys(storage for step in steps for storage in _operands(step)))
         plan = [len(steps), *[0] * len(steps)]
         for at, step in enumerate(steps):
             plan[1 + at], table = len(plan), step.storages[-1].value
             assert table is not None
-            plan += [self._kinds[step.name], step.groups, *map(buffers.index, _operands(step)), *table.tolist()]
+            plan += [program.kinds[step.name], step.groups, *map(buffers.index, _operands(step)), *table.tolist()]
         unused = [None] * (_MOST_BUFFERS - len(buffers))
         arguments = (EVERY_STEP, Storage.holding(np.array(plan, INT32)), self.progress, *buffers, *unused)
         writes = tuple(dict.fromkeys(storage for step in steps for storage in step.writes))
-        return Launch(self._name, self._source, arguments, writes, self._workers, 1, steps=tuple(steps))
+        return Launch(program.name, program.source, arguments, writes, self._workers, 1, steps=tuple(steps))
+
+
+def _halves(launches: Sequence[Launch]) -> list[Sequence[Launch]]:
+    """Two stretches to compile side by side, unless they have so many kernels in common that it saves little.
+
+    Two on any machine, so that binaries carry over to one with more cores.
+    """
+
+    def kernels(stretch: Sequence[Launch]) -> int:
+        return len({launch.name for launch in stretch})
+
+    cut = bisect.bisect_left(range(len(launches)), 0, key=lambda at: kernels(launches[:at]) - kernels(launches[at:]))
+    halves = [launches[:cut], launches[cut:]]
+    return halves if kernels(launches) - max(map(kernels, halves)) > _KERNELS_WORTH_A_PROGRAM else [launches]
 
 
 def _operands(launch: Launch) -> tuple[Storage, ...]:
@@ -89,7 +121,7 @@ def _source(name: str, kernels: Sequence[Launch]) -> str:
         parameters = "".join(f"__global void *restrict b{at}, " for at in range(count))
         # Not inlined, since registers are allocated better in a function of its own.
         parts.append(
-            f"{kernel.source.replace(kernel.name, f'{function}_item')}static __attribute__((noinline)) "
+            f"{kernel.source.replace(kernel.name, function)}static __attribute__((noinline)) "
             f"void {function}({parameters}__global const int *restrict table, idx first, idx end) "
             f"{{ NO_UNROLL for (idx item = first; item < end; item++) {function}_item({names}table, item); }}\n"
         )

@@ -1,14 +1,20 @@
-// How a template's body is entered: as a kernel, or with CHAINED as a function that cpu/chain.cl calls for each item.
+// How a template's body is entered, given its NAME, GROUP_SIZE, PARAMETERS and their names, ARGUMENTS.
 
-#undef ENTRY
+#undef KERNEL
 #undef ITEM
-#undef AND_ITEM
-#ifdef CHAINED
-#define ENTRY(group_size) INLINE
+#define SIGNATURE __kernel __attribute__((reqd_work_group_size(GROUP_SIZE, 1, 1))) void NAME(PARAMETERS)
+#define FOR_ONE_ITEM void JOIN(NAME, _item)(PARAMETERS, const idx item)
+
+#if defined(CHAINED)  // cpu/chain.cl calls it
+#define KERNEL INLINE FOR_ONE_ITEM
 #define ITEM item
-#define AND_ITEM , const idx item
+#elif defined(CPU_FAMILY)  // PoCL compiles three copies of a kernel, but only one of a function that it calls
+#define KERNEL \
+    static __attribute__((noinline)) FOR_ONE_ITEM; \
+    SIGNATURE { JOIN(NAME, _item)(ARGUMENTS, get_global_id(0)); } \
+    static FOR_ONE_ITEM
+#define ITEM item
 #else
-#define ENTRY(group_size) __kernel __attribute__((reqd_work_group_size(group_size, 1, 1)))
+#define KERNEL SIGNATURE
 #define ITEM get_global_id(0)
-#define AND_ITEM
 #endif

@@ -14,6 +14,7 @@ from claret.geometry import FLOAT32, INT32, Combine, Shape
 from claret.runtime.ir.elementwise import CAST
 from claret.runtime.ir.graph import Graph
 from claret.runtime.ir.indexing import GATHER
+from claret.runtime.ir.leaves import INPUT
 from claret.runtime.ir.node import Kind, Node
 from claret.runtime.ir.views import BROADCAST, uniform_value
 from claret.runtime.ir.work import flops
@@ -21,6 +22,7 @@ from claret.runtime.passes.fusion import Fusion, Group, convolution_pairs
 from claret.runtime.passes.layout import Layout
 
 _COMBINES: dict[str, Combine] = {"sum": "sum", "max": "max", "min": "min"}
+_SMALL_INPUT = 2**14  # elements; a larger one shares its memory with others until it is needed
 
 
 @dataclass
@@ -51,7 +53,7 @@ def build_schedule(graph: Graph, layout: Layout, fusion: Fusion, target: Target)
 
     feeders = {second: first for first, second in convolution_pairs(graph, fusion) if writer.can_join(first, second)}
     joined = set(feeders.values())
-    for group in sorted(fusion.groups, key=lambda group: not group.steady):
+    for group in sorted(fusion.groups, key=lambda group: (not group.steady, not _is_small_input(group.members[0]))):
         first = group.members[0]
         if not first.on_device or first.op.kind is Kind.TRANSFER:
             schedule.steps.append(first)
@@ -69,6 +71,12 @@ def build_schedule(graph: Graph, layout: Layout, fusion: Fusion, target: Target)
             schedule.commit += _credited(recorder.launches, list(update.values()))
             recorder.launches.clear()
     return schedule
+
+
+def _is_small_input(node: Node) -> bool:
+    """These go first, since an upload between two launches would break their chain."""
+    source = node.inputs[0] if node.op.kind is Kind.TRANSFER else node
+    return source.op is INPUT and source.size <= _SMALL_INPUT
 
 
 def _credited(launches: list[Launch], nodes: Sequence[Node]) -> list[Launch]:
