@@ -230,6 +230,16 @@ CASES = [
         lambda a, b: ir.matmul(ir.transposed(a), ir.transposed(b)),
         [[(37, 13), (29, 37)], [(600, 7), (29, 600)]],
     ),
+    Case(
+        "matmul-one-row",
+        lambda a, b, c: [ir.tanh(ir.matmul(a, b) / 99), ir.matmul(a, ir.transposed(c))],
+        [
+            [(3, 1, 37), (3, 37, 149), (3, 149, 37)],
+            [(2, 1, 600), (2, 600, 5), (2, 5, 600)],
+            [(2, 1, 64), (2, 64, 64), (2, 128, 64)],
+            [(2, 1, 0), (2, 0, 5), (2, 5, 0)],
+        ],
+    ),
     Case("matmul-wide-gradient", ir.matmul, [[(5, 16), (16, 385)], [(530, 48), (48, 384)]]),
     Case("matmul-strided", lambda a, b: ir.matmul(a, ir.select(b, 2, 1)), [[(3, 7, 19), (19, 21, 2)]]),
     Case("matmul-batched", ir.matmul, [[(2, 3, 7, 19), (3, 19, 35)], [(0, 3, 7, 19), (3, 19, 35)]]),

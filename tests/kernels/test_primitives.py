@@ -31,7 +31,8 @@ def test_matches_float64(case, family):
 
 
 @pytest.mark.parametrize(
-    "name", ["logic", "softmax-1", "matmul-transposed", "matmul-packed", "conv-depthwise", "conv-separable"]
+    "name",
+    ["logic", "softmax-1", "matmul-transposed", "matmul-packed", "matmul-one-row", "conv-depthwise", "conv-separable"],
 )
 @pytest.mark.parametrize(
     ("family", "target"),

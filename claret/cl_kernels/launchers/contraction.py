@@ -19,6 +19,7 @@ _SHORTEST_PART = 256
 _LINE = 16  # floats in a cache line
 _COLS_TO_REPAY_A_COPY = 384
 _ONE_ROW_SUMS = 12  # vectors
+_HEAD_SIZE = 64  # the usual width of a cache of values
 _EXACT_DEPTH = 256  # float32 adds this many products of bytes without rounding
 
 
@@ -160,31 +161,63 @@ def _cpu_tile(target: Target, work: Contraction) -> tiles.CpuTile:
 
 
 def _launch_cpu(recorder: Recorder, body: Body, work: Contraction, parts: int) -> None:
-    target = recorder.target
-    tile_rows, vectors = _cpu_tile(target, work)
-    panel, max_depth = vectors * target.vector_width, _EXACT_DEPTH if work.whole else 32 * target.vector_width
     recorder.uses[work.b] += 1
     # A recurrence multiplies by the same matrix at every step, so it pays to pack even one that is trained.
     packed = work.depth > 0 and (work.b.storage.steady or (work.b.ndim == 2 and recorder.uses[work.b] > 2))
+    one_row = work.rows == parts == 1 and not work.whole
+    if one_row and packed:
+        _launch_one_row(recorder, body, work)
+    elif one_row and _can_read_in_place(work):
+        _launch_one_row_unpacked(recorder, body, work)
+    else:
+        _launch_tiles(recorder, body, work, parts, packed)
+
+
+def _define_cpu_operands(kernel: KernelBuilder, work: Contraction, panels: View | None) -> None:
+    kernel.define(A=kernel.pointer(work.a.storage), B_PACKED=panels is not None)
+    kernel.define(A_TYPE=STORED_AS[work.a.storage.stored_dtype], B_TYPE=STORED_AS[work.b.storage.stored_dtype])
+    _define_a(kernel, work)
+    if panels is None:
+        _define_strided_b(kernel, work)
+    else:
+        kernel.define(B=kernel.pointer(panels.storage))
+
+
+def _launch_one_row(recorder: Recorder, body: Body, work: Contraction) -> None:
+    target = recorder.target
+    vectors = _cpu_tile(target, work).vectors
+    panels = packed_panels(recorder, work, vectors * target.vector_width)
+    streams = _ONE_ROW_SUMS // vectors
+    kernel = _start(recorder, body, work, 1, "one_row.cl")
+    _define_cpu_operands(kernel, work, panels)
+    kernel.define(TILE_VECTORS=vectors, STREAMS=streams)
+    kernel.launch(work.batches * ceil_div(panels.shape[-2], streams), shape_key=work.shape_key(target))
+
+
+def _can_read_in_place(work: Contraction) -> bool:
+    depths = (work.a, work.a_depth_axes), (work.b, work.b_depth_axes)
+    strides = [[view.strides[run.axis] for run in merge_axes(axes, [view])] for view, axes in depths]
+    return work.b.strides[-1] == 1 or strides == [[1], [1]]
+
+
+def _launch_one_row_unpacked(recorder: Recorder, body: Body, work: Contraction) -> None:
+    kernel = _start(recorder, body, work, 1, "one_row_unpacked.cl")
+    _define_cpu_operands(kernel, work, None)
+    kernel.define(TILE_VECTORS=(vectors := min(8, _HEAD_SIZE // kernel.width)))
+    kernel.launch(work.batches * ceil_div(work.cols, vectors * kernel.width))
+
+
+def _launch_tiles(recorder: Recorder, body: Body, work: Contraction, parts: int, packed: bool) -> None:
+    target = recorder.target
+    tile_rows, vectors = _cpu_tile(target, work)
+    panel, max_depth = vectors * target.vector_width, _EXACT_DEPTH if work.whole else 32 * target.vector_width
     panels = packed_panels(recorder, work, panel) if packed else None
     left = replace(work, a=_in_strips(recorder, work))
 
-    streams = _ONE_ROW_SUMS // vectors if packed and work.rows == parts == 1 and not work.whole else 0
-    kernel = _start(recorder, body, work, parts, "one_row.cl" if streams else "contract.cl")
-    kernel.define(TILE_ROWS=tile_rows, TILE_VECTORS=vectors, MAX_ROWS=_CPU_MAX_ROWS, B_PACKED=packed)
-    kernel.define(A=kernel.pointer(left.a.storage), A_TYPE=STORED_AS[left.a.storage.stored_dtype])
-    _define_a(kernel, left)
-    kernel.define(WHOLE_VECTORS=work.fixed_cols and work.cols % target.vector_width == 0)
-    kernel.define(B_TYPE=STORED_AS[work.b.storage.stored_dtype])
-    if panels is not None:
-        kernel.define(B=kernel.pointer(panels.storage))
-    else:
-        kernel.define(MAX_DEPTH=f"({max_depth} + W)")
-        _define_strided_b(kernel, work)
-    if streams:
-        kernel.define(STREAMS=streams)
-        kernel.launch(work.batches * ceil_div(work.cols, panel * streams), shape_key=work.shape_key(target))
-        return
+    kernel = _start(recorder, body, work, parts)
+    _define_cpu_operands(kernel, left, panels)
+    kernel.define(TILE_ROWS=tile_rows, TILE_VECTORS=vectors, MAX_ROWS=_CPU_MAX_ROWS, MAX_DEPTH=f"({max_depth} + W)")
+    kernel.define(WHOLE_VECTORS=work.fixed_cols and work.cols % target.vector_width == 0, LINE_FLOATS=_LINE)
     spare = -ceil_div(work.cols, target.vector_width) % vectors if work.fixed_cols else 0
     kernel.define(LAST_VECTORS=vectors - spare)
     others = work.batches * parts * ceil_div(work.cols, panel)

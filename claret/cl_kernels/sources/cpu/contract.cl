@@ -8,7 +8,6 @@
 // With B_PACKED, b already lies in panels. Otherwise the work-item packs each block itself.
 
 #define PANEL (TILE_VECTORS * W)
-#define LINE_FLOATS 16
 #define LOAD_B WIDE(JOIN(JOIN(load_, B_TYPE), _))
 #define EACH_VECTOR(VECTORS) UNROLL for (int v = 0; v < VECTORS; v++)
 #define EACH_ROW(ROWS) UNROLL for (int r = 0; r < ROWS; r++)
