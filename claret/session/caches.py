@@ -1,5 +1,6 @@
 """Where carried state lies between runs."""
 
+import functools
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ from claret.runtime.plan.state import StateStore
 Replay = Callable[[Hashable, Tracer, Feeds], dict[str, Any]]
 
 
+@functools.lru_cache(16)
 def blank(shape: Shape, dtype: DType) -> Array:
     """Zeros that take no memory."""
     return np.broadcast_to(np.zeros((), dtype), shape)

@@ -56,7 +56,8 @@ class CarriedState:
         self._inputs = {name: output for name, output in pairs.items() if name in self._specs}
         self._axes: dict[str, int] | None = None  # of the caches; unknown until they hold something
         self._initial: dict[Hashable, dict[str, Shape]] = {}
-        self._recipes: dict[Hashable, _Recipe | int] = {}  # or the length up to which none will be found
+        self._recipes: dict[Hashable, list[_Recipe]] = {}
+        self._irregular: dict[Hashable, range] = {}  # lengths for which no recipe will be found
 
     def reset(self) -> None:
         for name in self.pairs:
@@ -64,6 +65,7 @@ class CarriedState:
 
     def forget_plans(self) -> None:
         self._recipes.clear()
+        self._irregular.clear()
         self._initial.clear()
 
     def read(self, replay: Replay) -> dict[str, Array]:
@@ -142,9 +144,9 @@ class CarriedState:
             return _traced(trace, {name: blank(shape, feeds[name].dtype) for name, shape in shapes(more).items()})
 
         key = (purpose, frozenset(along), *shapes(-length).items())
-        known = self._recipes.get(key, -1)
-        if isinstance(known, _Recipe) and known.shortest <= length <= known.longest:
-            return known
+        for known in self._recipes.get(key, ()):
+            if known.shortest <= length <= known.longest:
+                return known
         assert self._axes
         first, joins = at(0), {self._inputs[name]: axis for name, axis in self._axes.items()}
         added = {first.outputs[name].shape[axis] - length for name, axis in joins.items()}
@@ -153,20 +155,19 @@ class CarriedState:
         exact = _Recipe(first, length, length, added.pop())
         total = max(_SHORTEST_BUCKET, 1 << (length + exact.added + 1).bit_length())
         span = min(total, self._max_length or total) - exact.added - length
-        if isinstance(known, int) and length <= known:
+        if length in self._irregular.get(key, ()):
             return exact
-        if len(self._recipes) > _MOST_RECIPES:
-            self._recipes.clear()
-        self._recipes[key] = length + span
+        if sum(map(len, self._recipes.values())) + len(self._irregular) > _MOST_RECIPES:
+            self.forget_plans()
         following = functools.cache(lambda: at(1))
         # The model may end short of the bucket, as a table of positions does, or be a special case at its very end.
         for tried in (span for span in dict.fromkeys([span, span - 1, span // 2, span // 4, span // 8]) if span > 1):
             with contextlib.suppress(IrregularError, ClaretError):
                 graph, growing = growth.generalize([first, following(), at(tried)], tried, joins)
-                self._recipes[key] = recipe = replace(
-                    exact, graph=graph, longest=length + tried, growing_outputs=growing
-                )
+                recipe = replace(exact, graph=graph, longest=length + tried, growing_outputs=growing)
+                self._recipes.setdefault(key, []).insert(0, recipe)
                 return recipe
+        self._irregular[key] = range(length, length + span + 1)
         return exact
 
     def _zeros(self, feeds: Feeds, trace: Trace) -> dict[str, Array]:

@@ -7,6 +7,7 @@ import pytest
 
 import claret
 from claret.runtime.opencl import devices
+from claret.session import carried
 from tests.support.models import assert_weights_equal, mlp, model, normal, on_every_target, on_numpy_and_opencl, serve
 
 X = normal(3, 5)
@@ -31,6 +32,17 @@ def test_sessions_share_weights_until_one_changes_them():
     second.close()
     np.testing.assert_array_equal(first.run(x)["y"], want)
     assert (first.memory().shared, second.memory().live) == (0, 0)
+
+
+def test_packed_weights_follow_a_group_from_shared_to_trained_in_place():
+    group, x = claret.Group("opencl"), normal(2, 300)
+    server = claret.Session(wide(), group=group)
+    with claret.TrainSession(wide(), optimizer=claret.optim.SGD(0.01), group=group) as trainer:
+        for change in [lambda: None, lambda: trainer.step(x, [0, 1])] * 2 + [
+            lambda: server.update_weights({"a": normal(300, 300) / 20})
+        ] * 2:
+            change()
+            np.testing.assert_allclose(server.run(x)["y"], serve(trainer.export(), {"x": x})[0], 1e-4, 1e-3)
 
 
 @on_numpy_and_opencl
@@ -143,6 +155,15 @@ def test_a_cache_grows_in_place_without_a_trace_for_each_token(target):
     assert sum(span.activity == "compile" for span in timeline.spans) < 14
     session.reset_state()
     decode([session], decoder(), [1, 1, 2, 1])
+
+
+@pytest.mark.parametrize("limits", [{}, {"max_length": 300}], ids=str)
+def test_a_later_text_is_not_traced_again(monkeypatch, limits):
+    session, lengths = claret.Session(decoder(), "opencl", state=STATE, **limits), [100, 1, 1, 40, 1, 1]
+    decode([session], decoder(), lengths)
+    session.reset_state()
+    monkeypatch.setattr(carried, "_traced", lambda *_: pytest.fail("the model was traced again"))
+    decode([session], decoder(), lengths)
 
 
 @on_numpy_and_opencl

@@ -1,5 +1,6 @@
 """Device memory before it is allocated, and strided views of it."""
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -68,7 +69,7 @@ class View:
     def size(self) -> int:
         return math.prod(self.shape)
 
-    @property
+    @functools.cached_property
     def order(self) -> Axes:
         """The axes from outermost to innermost in memory. Axes that do not move through memory stay in place."""
         moving = [axis for axis in range(self.ndim) if self.shape[axis] != 1 and self.strides[axis]]

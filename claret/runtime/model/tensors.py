@@ -1,5 +1,6 @@
 """ONNX's tensors and types as numpy's."""
 
+import functools
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -46,6 +47,7 @@ def dtype_of(element_type: int) -> DType:
         raise ModelError(f"the element type {element_type} is unknown") from None
 
 
+@functools.cache  # numpy works out a name anew each time
 def working_dtype(dtype: DType) -> DType:
     """16-bit floats are computed, and trained, as float32."""
     return FLOAT32 if dtype.name in _WIDENED else dtype

@@ -52,6 +52,7 @@ class Binding:
         self._keys: dict[Storage, str] = {}
         self._readers: dict[Storage, list[tuple[Any, int]]] = defaultdict(list)  # kernels, and positions in them
         self._ahead, self._prepared_at = schedule.prepare, -1
+        self._watched: list[Storage] = []  # the results of work done ahead that may be out of date
 
         uses = [_touched(step, layout) for step in (*schedule.steps, *schedule.commit)]
         transferred = (_touched(step, layout) for step in steps if isinstance(step, Node))
@@ -85,9 +86,7 @@ class Binding:
             self._place_kept()
         elif self._prepared_at == clock.changes:
             return
-        versions = {
-            self.buffers[x]: self._store.version(names) for x, names in self._sources.items() if x in self._steady
-        }
+        versions = {self.buffers[x]: self._store.version(self._sources[x]) for x in self._watched}
         if any(buffer.stamp != version for buffer, version in versions.items()):
             with self._shared.filling():
                 stale = {buffer for buffer, version in versions.items() if buffer.stamp != version}
@@ -98,6 +97,7 @@ class Binding:
                 for buffer in stale:
                     buffer.stamp = versions[buffer]
         self._prepared_at = clock.changes
+        self._watched = [x for x in self._watched if self._store.may_change(self._sources[x])]
 
     def release(self) -> None:
         for held in self._held.values():
@@ -126,6 +126,7 @@ class Binding:
                     )
                     self._keys[storage] = keys[storage]
         self._placed_at = self._store.clock.moves
+        self._watched = [x for x in self._sources if x in self._steady]
 
     def _switch(self, storage: Storage, buffer: Buffer, held: list[Buffer]) -> None:
         for kernel, position in self._readers[storage]:

@@ -49,6 +49,10 @@ class StateStore:
         """Changes whenever one of these is written in place."""
         return max((slot.changed_at for name in names if (slot := self.slots[name]).private), default=0)
 
+    def may_change(self, names: Iterable[str]) -> bool:
+        """Whether their version can change without a move."""
+        return any(self.slots[name].private for name in names)
+
     def copy_of(self, name: str) -> Array:
         """A fresh row-major array."""
         slot = self.slots[name]
