@@ -97,7 +97,7 @@ def decoding(count=100):
 
     def timed(tokens):
         moments, found = zip(*((time.perf_counter(), token) for token in tokens), strict=True)
-        return np.median(np.diff(moments)) * 1e3, found
+        return np.diff(moments).mean() * 1e3, found  # a median would hide pauses
 
     def by_onnxruntime(tokens):
         peer = onnxruntime.InferenceSession("distilgpt2.onnx")
@@ -107,13 +107,16 @@ def decoding(count=100):
             yield (tokens := [int(logits.argmax())])[0]
 
     with example["open_session"]() as session:
-        rounds = [(timed(example["generate"](session, prompt, count)), timed(by_onnxruntime(prompt))) for _ in range(3)]
+        rounds = [(timed(example["generate"](session, prompt, count)), timed(by_onnxruntime(prompt))) for _ in range(8)]
         with session.trace() as timeline:
             session.run([[11]])
-    (ours, mine), (theirs, expected) = (min(side) for side in zip(*rounds, strict=True))
+    (first, _), _ = rounds.pop(0)  # it includes planning
+    ours, theirs = np.median([[pace for pace, _ in both] for both in rounds], axis=0)
+    same = all(mine == expected for (_, mine), (_, expected) in rounds)
     transfers = sum(span.activity == "transfer" for span in timeline.spans)
     return (
-        f"distilgpt2: {ours:.1f} ms a token, ORT {theirs:.1f}; same tokens: {mine == expected}; {transfers} transfers"
+        f"distilgpt2: {ours:.1f} ms a token, ORT {theirs:.1f} ({ours / theirs:.2f}x), {first:.1f} in the first text; "
+        f"same tokens: {same}; {transfers} transfers"
     )
 
 
