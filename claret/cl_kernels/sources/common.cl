@@ -63,6 +63,14 @@
 #define KEEP_IN_ORDER(vector)
 #endif
 
+// Empties the vector registers ahead of a tile. LLVM would keep an epilogue's constants there, and spill a sum instead.
+#if defined(__clang__) && defined(__x86_64__) && defined(__AVX__)
+#define FREE_REGISTERS __asm__ volatile("" ::: "xmm0", "xmm1", "xmm2", "xmm3", "xmm4", "xmm5", "xmm6", "xmm7", \
+    "xmm8", "xmm9", "xmm10", "xmm11", "xmm12", "xmm13", "xmm14", "xmm15")
+#else
+#define FREE_REGISTERS
+#endif
+
 // Hides how a pointer was computed, so that LLVM adds small constants to it rather than keeping a variable for each.
 #if defined(__clang__) && (defined(__x86_64__) || defined(__aarch64__))
 #define OPAQUE(pointer) __asm__ volatile("" : "+r"(pointer))

@@ -28,6 +28,7 @@
 #define TILE(ROWS, VECTORS) { \
     __global const A_TYPE *rows[ROWS]; \
     FLOATS sums[ROWS][VECTORS]; \
+    FREE_REGISTERS; \
     EACH_ROW(ROWS) { \
         rows[r] = a + A_ROW(LEAST(top + r, row_end - 1));  /* past the end, the last row is repeated */ \
         OPAQUE(rows[r]); \
