@@ -1,7 +1,7 @@
 """Where carried state lies between runs."""
 
 import functools
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -66,38 +66,42 @@ class Carried:
         self.clear(name)
         self._loose[name] = value
 
-    def loose(self, name: str, engine: Engine, replay: Replay) -> Any:
-        """The state as a tensor of its own, or None."""
-        if not (cache := self._caches.get(name)) or (shape := cache.shape) is None:
-            return self._loose.get(name)
-        self._link(cache, engine)
-        live = ir.take_ranges(cache.leaf, list(map(range, shape)))
-        graph = ir.Graph({"live": live}, volatile=frozenset([cache.name]), resident=frozenset(["live"]))
-        return replay(("read", cache.name, shape), lambda _: graph, {})["live"]
+    def loose(self, names: Collection[str], engine: Engine, replay: Replay) -> dict[str, Any]:
+        """Those of the states that are here, as tensors of their own."""
+        live, labels = dict[str, ir.Node](), set[str]()
+        for name in names:
+            if (cache := self._caches.get(name)) and cache.shape is not None:
+                self._link(cache, engine)
+                live[name] = ir.take_ranges(cache.leaf, list(map(range, cache.shape)))
+                labels.add(cache.name)
+        values = self._loose
+        if live:
+            graph = ir.Graph(live, volatile=frozenset(labels), resident=frozenset(live))
+            shapes = frozenset((name, x.shape) for name, x in live.items())
+            values = values | replay(("read", graph.volatile, shapes), lambda _: graph, {})
+        return {name: values[name] for name in names if name in values}
 
-    def cached(self, name: str, axis: int, room: int, batch: int | None, engine: Engine, replay: Replay) -> Cache:
-        """The state in a storage for at least `room` positions."""
-        cache = self._caches.get(name)
-        if cache and cache.shape is not None and cache.leaf.shape[axis] >= room and not cache.spoiled:
-            self._link(cache, engine)
-            return cache
-        self.keep(name, value := self.loose(name, engine, replay))
-        size = ir.replaced(value.shape, 0, batch) if batch and axis else value.shape
-        size = ir.replaced(size, axis, max(room, cache.leaf.shape[axis] if cache else 0))
-        label = f"\0cache/{name}/{size}"
-        if cache and cache.name != label:
-            self._store.remove([cache.name])
-            engine.store.remove([cache.name] if cache.name in engine.store else [])
-            engine.forget_plans()
-        self._store.assign({label: np.zeros(size, value.dtype)})
-        self._caches[name] = cache = Cache(label, ir.state(label, size, value.dtype), axis)
-        self._link(cache, engine)
+    def cached(
+        self, axes: Mapping[str, int], room: int, batch: int | None, engine: Engine, replay: Replay
+    ) -> dict[str, Cache]:
+        """The states in storages for at least `room` positions.
 
-        filled = append(cache.leaf, ir.placeholder("value", value.shape, value.dtype), ir.constant(0, INT32), axis)
-        corner = ir.take_ranges(filled, [range(min(extent, 1)) for extent in size])
-        replay(("fill", label), lambda _: ir.Graph({"": corner}, volatile=frozenset([label])), {"value": value})
-        cache.shape = self._loose.pop(name).shape
-        return cache
+        One plan moves them all: a plan for each layer's cache would crowd out the session's others.
+        """
+        if outside := [name for name, axis in axes.items() if not self._is_ready(name, axis, room)]:
+            values, corners = self.loose(outside, engine, replay), dict[str, ir.Node]()
+            for name, value in values.items():
+                self.keep(name, value)
+                leaf = self._emptied(name, axes[name], room, batch, engine).leaf
+                filled = append(leaf, ir.placeholder(name, value.shape, value.dtype), ir.constant(0, INT32), axes[name])
+                corners[name] = ir.take_ranges(filled, [range(min(extent, 1)) for extent in leaf.shape])
+            labels = frozenset(self._caches[name].name for name in outside)
+            replay(("fill", labels), lambda _: ir.Graph(corners, volatile=labels), values)
+            for name in outside:
+                self._caches[name].shape = self._loose.pop(name).shape
+        for name in axes:
+            self._link(self._caches[name], engine)
+        return {name: self._caches[name] for name in axes}
 
     @contextmanager
     def appending(self, caches: list[Cache], added: int, engine: Engine) -> Iterator[None]:
@@ -108,6 +112,25 @@ class Carried:
         for cache in caches:
             assert cache.shape is not None
             cache.shape, cache.spoiled = ir.replaced(cache.shape, cache.axis, cache.shape[cache.axis] + added), False
+
+    def _is_ready(self, name: str, axis: int, room: int) -> bool:
+        cache = self._caches.get(name)
+        return bool(cache and cache.shape is not None and cache.leaf.shape[axis] >= room and not cache.spoiled)
+
+    def _emptied(self, name: str, axis: int, room: int, batch: int | None, engine: Engine) -> Cache:
+        """A storage of zeros that fits the loose state."""
+        cache, value = self._caches.get(name), self._loose[name]
+        size = ir.replaced(value.shape, 0, batch) if batch and axis else value.shape
+        size = ir.replaced(size, axis, max(room, cache.leaf.shape[axis] if cache else 0))
+        label = f"\0cache/{name}/{size}"
+        if cache and cache.name != label:
+            self._store.remove([cache.name])
+            engine.store.remove([cache.name] if cache.name in engine.store else [])
+            engine.forget_plans()
+        self._store.assign({label: np.zeros(size, value.dtype)})
+        self._caches[name] = cache = Cache(label, ir.state(label, size, value.dtype), axis)
+        self._link(cache, engine)
+        return cache
 
     def _link(self, cache: Cache, engine: Engine) -> None:
         slot = self._store.slots[cache.name]

@@ -6,7 +6,7 @@ axis lies in a larger storage instead, where new positions are written in place.
 
 import contextlib
 import functools
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -17,17 +17,15 @@ from claret.geometry import INT32, Array, Shape
 from claret.runtime import ir
 from claret.runtime.ir.evaluate import Probe
 from claret.runtime.model.model import Model
-from claret.runtime.model.tensors import TensorSpec, working_dtype
 from claret.runtime.passes import growth
 from claret.runtime.passes.growth import LIVE_LENGTH, SLACK, IrregularError
 from claret.runtime.plan.engine import Engine
 from claret.runtime.plan.replay import Feeds
-from claret.session.caches import Cache, Carried, Replay, blank
+from claret.session.caches import Carried, Replay, blank
+from claret.session.first_state import FirstState, Trace
 
 _SHORTEST_BUCKET = 128
 _MOST_RECIPES = 64
-
-Trace = Callable[[Feeds, Probe], ir.Graph]
 
 
 @dataclass(frozen=True)
@@ -55,7 +53,7 @@ class CarriedState:
         self._specs = {spec.name: spec for spec in model.inputs}
         self._inputs = {name: output for name, output in pairs.items() if name in self._specs}
         self._axes: dict[str, int] | None = None  # of the caches; unknown until they hold something
-        self._initial: dict[Hashable, dict[str, Shape]] = {}
+        self._first = FirstState(self._specs, self._inputs, engine)
         self._recipes: dict[Hashable, list[_Recipe]] = {}
         self._irregular: dict[Hashable, range] = {}  # lengths for which no recipe will be found
 
@@ -66,11 +64,10 @@ class CarriedState:
     def forget_plans(self) -> None:
         self._recipes.clear()
         self._irregular.clear()
-        self._initial.clear()
+        self._first.forget()
 
     def read(self, replay: Replay) -> dict[str, Array]:
-        values = (self._values.loose(name, self._engine, replay) for name in self.pairs)
-        return {name: np.array(x) for name, x in zip(self.pairs, values, strict=True) if x is not None}
+        return {name: np.array(x) for name, x in self._values.loose(self.pairs, self._engine, replay).items()}
 
     def run(self, given: Feeds, trace: Trace, replay: Replay, purpose: Hashable) -> dict[str, Any]:
         """The state changes only if the run succeeds."""
@@ -80,8 +77,9 @@ class CarriedState:
             with contextlib.suppress(IrregularError):
                 results, cached = self._run_in_place(given, trace, replay, purpose), self._axes or {}
         if results is None:
-            feeds = {name: self._values.loose(name, self._engine, replay) for name in self._inputs} | dict(given)
-            feeds |= self._zeros({name: x for name, x in feeds.items() if x is not None}, trace)
+            held = self._values.loose([name for name in self._inputs if name not in given], self._engine, replay)
+            feeds = held | dict(given)
+            feeds = dict.fromkeys(self._inputs) | feeds | self._first.zeros(feeds, trace)  # one order, for one plan
             results = replay(purpose, functools.partial(trace, feeds), feeds)
             for name, output in self._inputs.items():
                 changed = (
@@ -109,14 +107,13 @@ class CarriedState:
             if axis and not isinstance(declared, int) and x.shape[axis] > length
         }
         recipe = self._recipe({**given, **blanks}, along | set(self._axes.items()), length, trace, purpose)
-        caches: dict[str, Cache] = {}
-        for name, axis in self._axes.items():
+        for name in self._axes:
             self._check_limits(name, blanks[name].shape, length + recipe.added)
-            room = self._max_length or max(2 * _SHORTEST_BUCKET, 1 << (recipe.longest + recipe.added - 1).bit_length())
-            caches[name] = self._values.cached(name, axis, room, self._max_batch, self._engine, replay)
+        room = self._max_length or max(2 * _SHORTEST_BUCKET, 1 << (recipe.longest + recipe.added - 1).bit_length())
+        caches = self._values.cached(self._axes, room, self._max_batch, self._engine, replay)
 
         slack = recipe.longest - length
-        feeds = {name: self._values.loose(name, self._engine, replay) for name in self._inputs if name not in caches}
+        feeds = self._values.loose([name for name in self._inputs if name not in caches], self._engine, replay)
         for name, x in given.items():
             pads = [(0, slack * ((name, axis) in along)) for axis in range(x.ndim)]
             feeds[name] = np.pad(x, pads) if any(map(any, pads)) else x
@@ -169,61 +166,6 @@ class CarriedState:
                 return recipe
         self._irregular[key] = range(length, length + span + 1)
         return exact
-
-    def _zeros(self, feeds: Feeds, trace: Trace) -> dict[str, Array]:
-        """For the state that has no value yet. Only a trace can tell an axis that grows from a batch axis."""
-        missing = [self._specs[name] for name in self._inputs if name not in feeds]
-        key = tuple((name, x.shape) for name, x in feeds.items())
-        if missing and key not in self._initial:
-            if len(self._initial) > _MOST_RECIPES:
-                self._initial.clear()
-            self._initial[key] = self._initial_shapes(missing, feeds, trace)
-        return {spec.name: np.zeros(self._initial[key][spec.name], working_dtype(spec.dtype)) for spec in missing}
-
-    def _initial_shapes(self, missing: list[TensorSpec], feeds: Feeds, trace: Trace) -> dict[str, Shape]:
-        tensors = [(self._specs[name].shape or (), x.shape) for name, x in feeds.items() if name in self._specs]
-        named = {
-            axis: n for axes, shape in tensors for axis, n in zip(axes, shape, strict=True) if isinstance(axis, str)
-        }
-        batch = next((shape[0] for _, shape in tensors if shape), 1)
-        if unknown := [spec.name for spec in missing if spec.shape is None]:
-            raise InputError(f"the model gives no shape for the state {unknown[0]!r}; pass its first value")
-
-        def guess(spec: TensorSpec, attempt: int) -> Shape:
-            axes = list(enumerate(spec.shape or ()))
-            free = sorted(
-                (at for at, axis in axes if not isinstance(axis, int)), key=lambda at: (axes[at][1] in named, -at)
-            )
-            choices = [[at] for at in free]
-            choices.insert(
-                sum(axes[at][1] not in named for at in free), []
-            )  # an axis that no other input has comes first
-            empty = choices[min(attempt, len(choices) - 1)]
-            return tuple(0 if at in empty else n if isinstance(n, int) else named.get(n or "", batch) for at, n in axes)
-
-        def fits(old: Shape, new: Shape) -> bool:
-            return len(old) == len(new) and all(b == a if a else b > 0 for a, b in zip(old, new, strict=True))
-
-        failure: Exception | None = None
-        for attempt in range(1 + max(len(spec.shape or ()) for spec in missing)):
-            shapes = {spec.name: guess(spec, attempt) for spec in missing}
-            zeros = {spec.name: blank(shapes[spec.name], working_dtype(spec.dtype)) for spec in missing}
-            traced: dict[str, ir.Node] = {}
-
-            def noting(probe: Probe, zeros: Feeds = zeros, traced: dict[str, ir.Node] = traced) -> ir.Graph:
-                traced |= (graph := trace({**feeds, **zeros}, probe)).outputs
-                return graph
-
-            try:
-                self._engine.preview(noting, {**feeds, **zeros})
-            except ClaretError as error:
-                failure = failure or error
-                continue
-            if all(fits(shape, traced[self._inputs[name]].shape) for name, shape in shapes.items()):
-                return shapes
-        raise failure or InputError(
-            f"cannot tell the first shape of the state {missing[0].name!r}; pass a value for it"
-        )
 
     def _check_limits(self, name: str, shape: Shape, length: int) -> None:
         if self._max_length and length > self._max_length:

@@ -7,6 +7,7 @@ import pytest
 
 import claret
 from claret.runtime.opencl import devices
+from claret.runtime.plan.engine import MOST_PLANS
 from claret.session import carried
 from tests.support.models import assert_weights_equal, mlp, model, normal, on_every_target, on_numpy_and_opencl, serve
 
@@ -164,6 +165,27 @@ def test_a_later_text_is_not_traced_again(monkeypatch, limits):
     session.reset_state()
     monkeypatch.setattr(carried, "_traced", lambda *_: pytest.fail("the model was traced again"))
     decode([session], decoder(), lengths)
+
+
+@on_numpy_and_opencl
+def test_a_deep_model_keeps_its_plans_and_adds_two_for_a_new_prompt(device):
+    layers = range(MOST_PLANS + 1)
+    pasts, presents = (", ".join(f"float[B, {axis}, 4] {axis}{at}" for at in layers) for axis in "PL")
+    body = " ".join(f"L{at} = Concat<axis = 1>(P{at}, x{at}) x{at + 1} = Add(x{at}, step)" for at in layers)
+    proto = model(f"(float[B, T, 4] x0, {pasts}) => (float[B, T, 4] x1, {presents}) {{ {body} }}", step=np.float32(1))
+    session = claret.Session(proto, device, state={f"P{at}": f"L{at}" for at in layers})
+
+    def plans_for(prompt):
+        session.reset_state()
+        x = normal(2, prompt + 2, 4, seed=prompt)
+        with session.trace() as timeline:
+            for chunk in np.split(x, [prompt, prompt + 1], 1):
+                session.run({"x0": chunk})
+        plans = sum(span.name == "plan and compile" for span in timeline.spans)
+        np.testing.assert_allclose(list(session.state().values()), [x + at for at in layers], atol=1e-5)
+        return plans
+
+    assert [plans_for(prompt) for prompt in (3, 3, 5, 3)] == [3, 0, 2, 0]
 
 
 @on_numpy_and_opencl

@@ -12,7 +12,7 @@ import numpy as np
 
 from claret.cl_kernels.codegen.launch import Launch
 from claret.cl_kernels.launchers.chains import Chains
-from claret.geometry import INT32, Array
+from claret.geometry import INT32, Array, Shape
 from claret.runtime.ir.evaluate import Probe
 from claret.runtime.ir.graph import Graph
 from claret.runtime.lowering.context import RUN_COUNT
@@ -118,6 +118,13 @@ class Engine:
         self._trace(trace, path, Compiler(placed, self._compile_for_host))
         return _placements(path.stages)
 
+    def output_shapes(self, trace: Tracer, inputs: Feeds) -> dict[str, Shape]:
+        """Nothing is planned but the decisions, which are computed on numpy."""
+        path = Path({}, None, {RUN_COUNT: np.zeros((), INT32), **inputs})
+        cutter = Cutter(path, Compiler(self._compile_for_host, self._compile_for_host))
+        with _without_cycle_collection():
+            return {name: x.shape for name, x in trace(self._probe(path, cutter)).outputs.items()}
+
     def forget_plans(self) -> None:
         while self._paths:
             _drop(self._paths.popitem()[1])
@@ -132,7 +139,10 @@ class Engine:
     def _trace(self, trace: Tracer, path: Path, compiler: Compiler) -> None:
         cutter = Cutter(path, compiler)
         with _without_cycle_collection():
-            cutter.finish(trace(Probe(lambda leaf: read_leaf(leaf, path.feeds, self.store), cutter.measure)))
+            cutter.finish(trace(self._probe(path, cutter)))
+
+    def _probe(self, path: Path, cutter: Cutter) -> Probe:
+        return Probe(lambda leaf: read_leaf(leaf, path.feeds, self.store), cutter.measure)
 
     def _compile_for_host(self, traced: Graph) -> Plan:
         graph = simplify(traced)
