@@ -9,6 +9,7 @@ import contextlib
 import gc
 import importlib
 import io
+import itertools
 import os
 import re
 import runpy
@@ -110,13 +111,15 @@ def decoding(count=100):
         rounds = [(timed(example["generate"](session, prompt, count)), timed(by_onnxruntime(prompt))) for _ in range(8)]
         with session.trace() as timeline:
             session.run([[11]])
+        longer = (prompt + [11] * more for more in itertools.count(1))
+        planning = milliseconds(lambda: next(example["generate"](session, next(longer), 1)), runs=5)
     (first, _), _ = rounds.pop(0)  # it includes planning
     ours, theirs = np.median([[pace for pace, _ in both] for both in rounds], axis=0)
     same = all(mine == expected for (_, mine), (_, expected) in rounds)
     transfers = sum(span.activity == "transfer" for span in timeline.spans)
     return (
         f"distilgpt2: {ours:.1f} ms a token, ORT {theirs:.1f} ({ours / theirs:.2f}x), {first:.1f} in the first text; "
-        f"same tokens: {same}; {transfers} transfers"
+        f"same tokens: {same}; {transfers} transfers; {planning:.0f} ms for a prompt of a new length"
     )
 
 
