@@ -7,6 +7,8 @@ from importlib import resources
 
 from claret.cl_kernels.codegen.launch import Target
 
+KERNELS_WORTH_A_PROGRAM = 4  # fewer do not repay a program's fixed cost
+
 
 @functools.cache
 def read(path: str) -> str:

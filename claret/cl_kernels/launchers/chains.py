@@ -18,7 +18,6 @@ _MOST_STEPS = 64
 _COUNTER_SPACING = 32  # LINE in chain.cl
 _ENOUGH_FLOPS = 500_000_000  # for each core; beside these, one more launch costs nothing
 _FEWEST_LAUNCHES, _FEWEST_WEIGHT_BYTES = 16, 2**17
-_KERNELS_WORTH_A_PROGRAM = 4
 
 
 class _Program:
@@ -105,7 +104,7 @@ def _halves(launches: Sequence[Launch]) -> list[Sequence[Launch]]:
 
     cut = bisect.bisect_left(range(len(launches)), 0, key=lambda at: kernels(launches[:at]) - kernels(launches[at:]))
     halves = [launches[:cut], launches[cut:]]
-    return halves if kernels(launches) - max(map(kernels, halves)) > _KERNELS_WORTH_A_PROGRAM else [launches]
+    return halves if kernels(launches) - max(map(kernels, halves)) > source.KERNELS_WORTH_A_PROGRAM else [launches]
 
 
 def _operands(launch: Launch) -> tuple[Storage, ...]:

@@ -19,8 +19,6 @@ from claret.runtime.opencl.compiler import BUILD_OPTIONS, compile_binaries
 from claret.runtime.opencl.devices import Device
 from claret.runtime.opencl.helpers import MOST_HELPERS
 
-_KERNELS_WORTH_A_HELPER = 4
-
 
 class ProgramCache:
     def __init__(self, device: Device) -> None:
@@ -113,7 +111,8 @@ class ProgramCache:
 def _shares(launches: Mapping[str, Launch]) -> list[tuple[str, ...]]:
     """The keys for each helper, so that all have about as much source to compile."""
     kernels = sum(len(launch.steps) or 1 for launch in launches.values())
-    shares: list[list[str]] = [[] for _ in range(min(MOST_HELPERS, ceil_div(kernels, _KERNELS_WORTH_A_HELPER)))]
+    count = min(MOST_HELPERS, ceil_div(kernels, source.KERNELS_WORTH_A_PROGRAM))
+    shares: list[list[str]] = [[] for _ in range(count)]
     for key in sorted(launches, key=lambda key: (-len(launches[key].source), key)):
         min(shares, key=lambda share: sum(len(launches[other].source) for other in share)).append(key)
     return [tuple(share) for share in shares if share]

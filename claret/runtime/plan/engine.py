@@ -114,13 +114,13 @@ class Engine:
         def placed(graph: Graph) -> Plan:
             return replace(self._compile_for_host(graph), placements=place(simplify(graph), self._policy)[1])
 
-        path = Path({}, None, {RUN_COUNT: np.zeros((), INT32), **inputs})
+        path = _trial_path(inputs)
         self._trace(trace, path, Compiler(placed, self._compile_for_host))
         return _placements(path.stages)
 
     def output_shapes(self, trace: Tracer, inputs: Feeds) -> dict[str, Shape]:
         """Nothing is planned but the decisions, which are computed on numpy."""
-        path = Path({}, None, {RUN_COUNT: np.zeros((), INT32), **inputs})
+        path = _trial_path(inputs)
         cutter = Cutter(path, Compiler(self._compile_for_host, self._compile_for_host))
         with _without_cycle_collection():
             return {name: x.shape for name, x in trace(self._probe(path, cutter)).outputs.items()}
@@ -182,6 +182,11 @@ def _without_cycle_collection() -> Iterator[None]:
     finally:
         if was_on:
             gc.enable()
+
+
+def _trial_path(inputs: Feeds) -> Path:
+    """One that joins none of the session's plans."""
+    return Path({}, None, {RUN_COUNT: np.zeros((), INT32), **inputs})
 
 
 def _drop(path: Path) -> None:
