@@ -6,11 +6,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from claret.geometry import INT32, Array
+from claret.geometry import FLOAT32, INT32, Array, DType
 from claret.runtime import ir
 from claret.runtime.ir import Node
 from claret.runtime.lowering.context import Context
 from claret.runtime.lowering.registry import UnsupportedError, lowers
+
+_TIE = 1e-6  # a position this close to the middle of two pixels counts as the middle, as in onnxruntime
 
 
 @lowers("Upsample")
@@ -47,12 +49,16 @@ def resize(
     factors, counts = _targets(context, [x.shape[axis] for axis in chosen], scales, sizes, keep_aspect_ratio_policy)
     crops = coordinate_transformation_mode == "tf_crop_and_resize"
     bounds = context.value(roi).reshape(2, -1).T.tolist() if crops and roi is not None else [[0, 1]] * len(chosen)
+    if not crops and counts == [x.shape[axis] for axis in chosen]:  # whatever the scales, as in onnxruntime
+        return x
+    # The scale 0.2 is stored a little too large, so only in float32 does 1 / 0.2 reach pixel 5.
+    precision = FLOAT32 if mode == "nearest" else x.dtype
 
     for axis, factor, count, bound in zip(chosen, factors, counts, bounds, strict=True):
         extent = x.shape[axis]
         if factor == 1 and count == extent and bound == [0, 1]:
             continue
-        sources = _sources(coordinate_transformation_mode, extent, count, factor, bound)
+        sources = _sources(coordinate_transformation_mode, extent, count, factor, bound, precision)
         if mode == "nearest":
             before_opset_11 = "ceil" if factor < 1 else "floor"  # as onnxruntime has it; the specification is silent
             x = _take(x, axis, _nearest(sources, before_opset_11 if nearest_mode == "simple" else nearest_mode))
@@ -87,31 +93,45 @@ def _targets(
     return [common] * len(extents), [int(common * extent + 0.5) for extent in extents]
 
 
-def _sources(transformation: str, extent: int, count: int, factor: float, bound: Sequence[float]) -> Array:
-    """Where each result lies on the input's axis."""
-    at, exact = np.arange(count, dtype=np.float64), extent * factor
-    centred = (at + 0.5) / factor - 0.5
-    along = at * (extent - 1) / (count - 1) if count != 1 else at * 0
-    start, end = bound
-    formulas = {
-        "half_pixel": centred,
-        "half_pixel_symmetric": centred + extent / 2 * (1 - count / exact),
-        "pytorch_half_pixel": centred if count > 1 else at,
-        "tf_half_pixel_for_nn": centred + 0.5,
-        "asymmetric": at / factor,
-        "align_corners": along,
-        "tf_crop_and_resize": start * (extent - 1) + (end - start) * (along if count != 1 else at + (extent - 1) / 2),
-    }
-    if transformation not in formulas:
-        raise UnsupportedError(f"the coordinate transformation {transformation!r}")
-    return np.asarray(formulas[transformation])
+def _sources(
+    transformation: str, extent: int, count: int, factor: float, bound: Sequence[float], dtype: DType
+) -> Array:
+    """Where each result lies on the input's axis. The order of the operations is onnxruntime's, to round alike."""
+    at, scale = np.arange(count, dtype=dtype), dtype.type(factor)
+    match transformation:
+        case "asymmetric":
+            return at / scale
+        case "pytorch_half_pixel" | "align_corners" if count == 1:
+            return at
+        case "half_pixel" | "pytorch_half_pixel":
+            return (at + 0.5) / scale - 0.5
+        case "tf_half_pixel_for_nn":
+            return (at + 0.5) / scale
+        case "half_pixel_symmetric":
+            offset = extent / 2 * (1 - count / (extent * scale))
+            return (offset + (np.arange(count) + 0.5) / scale - 0.5).astype(dtype)
+        case "align_corners":
+            return at * (extent - 1) / (count - 1)
+        case "tf_crop_and_resize":
+            start, end = np.array(bound, dtype)
+            if count == 1:
+                return at + (start + end) / 2 * (extent - 1)
+            return np.asarray(start * (extent - 1) + at * (end - start) * (extent - 1) / (count - 1))
+    raise UnsupportedError(f"the coordinate transformation {transformation!r}")
 
 
 def _nearest(sources: Array, rounding: str) -> Array:
-    sources = np.round(sources, 9)  # so that a position that is whole on paper does not fall to its neighbour
-    if rounding in ("floor", "round_prefer_ceil"):
-        return np.asarray(np.floor(sources + 0.5 * (rounding != "floor")))
-    return np.asarray(np.ceil(sources - 0.5 * (rounding != "ceil")))
+    below, above = np.floor(sources), np.ceil(sources)
+    past_middle = sources - below - 0.5
+    choices = {
+        "floor": below,
+        "ceil": above,
+        "round_prefer_floor": np.where(past_middle > _TIE, above, below),
+        "round_prefer_ceil": np.where(past_middle < -_TIE, below, above),
+    }
+    if rounding not in choices:
+        raise UnsupportedError(f"the nearest mode {rounding!r}")
+    return np.asarray(choices[rounding])
 
 
 def _taps(sources: Array, mode: str, cubic: float, shrink: float) -> tuple[Array, Array]:
