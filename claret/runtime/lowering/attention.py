@@ -56,17 +56,18 @@ def flex_attention(
 
 
 def _attend(
-    query: Node, key: Node, value: Node, mask: Node | None, bias: Node | None, *, scale: float | None = None,
-    unidirectional: int = 0, mask_filter_value: float = -10000.0,
+    query: Node, key: Node, value: Node, mask: Node | None, bias: Node | None, past_length: int, *,
+    scale: float | None = None, unidirectional: int = 0, mask_filter_value: float = -10000.0,
 ) -> Node:  # fmt: skip
     scores = _scores(query, key, scale)
-    (batch, _, length, total), keys = scores.shape, ir.positions(scores.shape[3], 3, 4)
+    (batch, _, length, _), keys = scores.shape, ir.positions(scores.shape[3], 3, 4)
     if bias is not None:
         scores = scores + bias
     if mask is not None:
         scores = scores + ir.where(_attended(mask, batch, keys), 0, ir.constant(mask_filter_value, scores.dtype))
-    if unidirectional:
-        scores = ir.where(keys <= ir.positions(length, 2, 4) + (total - length), scores, -math.inf)
+    if unidirectional:  # as in onnxruntime, the last query sees every key, even if there are more keys than queries
+        queries = ir.positions(length, 2, 4)
+        scores = ir.where((keys <= queries + past_length) | ir.equal(queries, length - 1), scores, -math.inf)
     return _joined(_by_group(ir.softmax(scores, [3]), value))
 
 
@@ -94,7 +95,8 @@ def projected_attention(
     query, key, value = (_heads(part, num_heads) for part in parts)
     if past is not None:
         key, value = ir.concat([ir.select(past, 0, 0), key], 2), ir.concat([ir.select(past, 0, 1), value], 2)
-    y = _attend(query, key, value, mask, attention_bias, **options)  # type: ignore[arg-type]
+    earlier = past.shape[3] if past else 0
+    y = _attend(query, key, value, mask, attention_bias, earlier, **options)  # type: ignore[arg-type]
     return [y, ir.stack([key, value], 0)] if key.shape == value.shape else [y]
 
 
@@ -119,7 +121,9 @@ def multi_head_attention(
     query, key, value = (_heads(part, num_heads) if part.ndim == 3 else part for part in parts)
     if past_key and past_value:
         key, value = ir.concat([past_key, key], 2), ir.concat([past_value, value], 2)
-    return [_attend(query, key, value, mask, attention_bias, **options), key, value]  # type: ignore[arg-type]
+    past_length = past_key.shape[2] if past_key else 0
+    y = _attend(query, key, value, mask, attention_bias, past_length, **options)  # type: ignore[arg-type]
+    return [y, key, value]
 
 
 @lowers("com.microsoft.GroupQueryAttention")
