@@ -11,7 +11,9 @@ from claret.errors import ClaretError, ModelError
 from claret.geometry import FLOAT32, OBJECT, Array, Shape
 from claret.runtime import ir
 from claret.runtime.ir import Node
+from claret.runtime.lowering.classifiers import CORRECTIONS
 from claret.runtime.lowering.context import Context
+from claret.runtime.lowering.maps import category_mapper
 from claret.runtime.lowering.registry import lowers
 from claret.runtime.model.structure import Op
 from claret.runtime.model.tensors import working_dtype
@@ -24,7 +26,7 @@ _DEFAULT = (
 )  # fmt: skip
 _OPTIMIZERS = ("Adagrad", "Adam", "Momentum")
 _LINEAR = ("LinearClassifier", "LinearRegressor")
-_ML = ("ArrayFeatureExtractor", "LabelEncoder", "Binarizer", "Imputer", "TreeEnsemble")
+_ML = ("ArrayFeatureExtractor", "Binarizer", "Imputer", "TreeEnsemble")
 # These give float32 by their schemas, where the reference follows its input.
 _ML_IN_FLOAT32 = (
     "FeatureVectorizer", "LinearClassifier", "LinearRegressor", "Normalizer", "OneHotEncoder", "Scaler",
@@ -42,6 +44,14 @@ _ML_IN_FLOAT32 = (
 def by_reference(context: Context, *inputs: Node | None, **_: Any) -> list[Node]:
     op = context.node
     return ir.host_results(functools.partial(_run, op), [x for x in inputs if x], context.value, REASON)
+
+
+@lowers("ai.onnx.ml.LabelEncoder", route="reference", gradient=False)
+def label_encoder(context: Context, x: Node, *, classes_strings: Sequence[str] = (), **others: Any) -> list[Node]:
+    if not classes_strings:  # which only the first version has, and the reference lacks
+        return by_reference(context, x)
+    positions = range(len(classes_strings))
+    return [category_mapper(context, x, cats_int64s=positions, cats_strings=classes_strings, **others)]
 
 
 def _run(op: Op, *arrays: Array) -> list[Array]:
@@ -72,8 +82,9 @@ def _evaluator(op: Op, features: Shape) -> Callable[[Sequence[Array]], Sequence[
     for attribute in node.attribute if features else ():
         if attribute.name == "coefficients" and "intercepts" in op.attributes:  # onnxruntime ignores any surplus
             del attribute.floats[len(op.attributes["intercepts"]) * features[0] :]
+    correct = CORRECTIONS[node.op_type](node, op.attributes) if node.op_type in CORRECTIONS else lambda *ys: list(ys)
     node.output[:] = [f"out{at}" for at in range(len(node.output))]
     names = [name for name in node.input if name]
     inputs, outputs = (list(map(helper.make_empty_tensor_value_info, group)) for group in (names, node.output))
     evaluator = ReferenceEvaluator(helper.make_graph([node], op.name, inputs, outputs), opsets={node.domain: op.opset})
-    return lambda arrays: list(evaluator.run(None, dict(zip(names, arrays, strict=True))))
+    return lambda arrays: correct(*evaluator.run(None, dict(zip(names, arrays, strict=True))))
