@@ -159,10 +159,13 @@ class _Trial:
         return np.asarray(rows + self._random.random(rows.shape) * (np.abs(rows).max(initial=0) or 1) / 4, x.dtype)
 
     def _leaf(self, leaf: Node) -> Array:
-        """A head that starts as zeros would hide a mistake too."""
+        """A head that starts as zeros would hide a mistake too. A zero state must stay the same for every sample."""
         value = self.read(leaf)
         is_blank = leaf.op is STATE and leaf.ndim > 1 and not value.any()
-        return self._random.random(leaf.shape).astype(leaf.dtype) if is_blank else value
+        if not is_blank:
+            return value
+        noise = self._random.random([1 if extent == self.batch.native else extent for extent in leaf.shape])
+        return np.broadcast_to(noise, leaf.shape).astype(leaf.dtype)
 
     def _run(self, samples: Mapping[str, Array], rows: slice, adapt: tracer.Adapter | None) -> list[Array]:
         leaves = {name: ir.placeholder(name, x[rows].shape, x.dtype) for name, x in samples.items()}

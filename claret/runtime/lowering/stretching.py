@@ -27,14 +27,14 @@ class _Call:
 
     shapes: list[Shape | None]  # of its inputs
     result: Shape
-    target: list[int] | None  # what a Reshape asked for
+    target: list[int] | None  # what a Reshape or Expand asked for
 
 
 Calls = dict[tuple[Op, int], _Call]  # by op and by how often it came before
 
 
 def _target(op: Op, context: Context, inputs: Sequence[Any]) -> list[int] | None:
-    return context.ints(inputs[1]) if op.op_type == "Reshape" else None
+    return context.ints(inputs[1]) if op.op_type in ("Reshape", "Expand") else None
 
 
 @dataclass
@@ -66,6 +66,8 @@ class Stretcher:
             return lowering
 
         def stretched(context: Context, *inputs: Any, **attributes: Any) -> Any:
+            if op.op_type == "Expand":
+                return lowering(context, _fitted_to(inputs[0], context.ints(inputs[1]), call, self.batch), inputs[1])
             axes = list(map(_grown_axis, inputs, call.shapes))
             axis = next((axis for axis in axes if axis is not None), None)
             if axis is None or call.target != _target(op, context, inputs):  # or the graph works the shape out itself
@@ -113,19 +115,36 @@ def _shared_parts(context: Context, inputs: _Operands, axes: list[int | None], a
     grown = inputs[axes.index(axis)]
     if axis == context.node.attributes["axis"] % grown.ndim:
         return inputs
-    return [ir.broadcast(x, ir.replaced(x.shape, axis, grown.shape[axis])) for x in inputs]
+    return [_for_every_sample(x, axis, grown.shape[axis]) for x in inputs]
+
+
+def _fitted_to(x: Node, shape: list[int], call: _Call, batch: Batch) -> Node:
+    """What Expand is given, where the shape follows the batch and the tensor does not, as a zero state may not."""
+    native_shape = call.target or []
+    for axis in range(-min(x.ndim, len(shape), len(native_shape)), 0):
+        if x.shape[axis] == native_shape[axis] == batch.native > 1 and shape[axis] == batch.size:
+            x = _for_every_sample(x, x.ndim + axis, batch.size)
+    return x
 
 
 def _initial_states(_: Context, inputs: _Operands, __: list[int | None], axis: int) -> _Operands:
     size = inputs[0].shape[axis]
-    lengths = [x and ir.broadcast(x, (size,)) for x in inputs[4:5]]
-    states = [x and ir.broadcast(x, ir.replaced(x.shape, axis, size)) for x in inputs[5:7]]
+    lengths = [x and _for_every_sample(x, 0, size) for x in inputs[4:5]]
+    states = [x and _for_every_sample(x, axis, size) for x in inputs[5:7]]
     return [*inputs[:4], *lengths, *states, *inputs[7:]]
+
+
+def _for_every_sample(x: Node, axis: int, size: int) -> Node:
+    """The file may hold a copy for each sample of its own batch. Their mean keeps them equal if they are trained."""
+    if x.shape[axis] == size:
+        return x
+    return ir.broadcast(ir.reduce_mean(x, [axis]), ir.replaced(x.shape, axis, size))
 
 
 _BAKED: dict[str, Any] = {
     "Reshape": None,
     "Flatten": None,
+    "Expand": None,
     "Resize": _resize_sizes,
     "Concat": _shared_parts,
     **dict.fromkeys(("RNN", "GRU", "LSTM"), _initial_states),
