@@ -122,6 +122,7 @@ CASES = [
     Case("add-subtract-multiply", lambda a, b: [a + b, a - b, a * b], TWO),
     Case("divide-power", lambda a, b: [a / b, ir.power(a, b)], TWO, low=0.3),
     Case("maximum-minimum", lambda a, b: [ir.maximum(a, b), ir.minimum(a, b)], TWO),
+    Case("hard-tanh", lambda a, b: ir.hard_tanh(a, b - 1, b + 0.5), TWO),
     Case("clip-multiply-add", lambda a, b: [ir.clip(a, b - 1, b + 0.5), ir.multiply_add(a, b, a)], TWO),
     Case("logic", logic, [[(3, 37), (37,), integers((3, 37), 0, 2, bool)], [(0,), (0,), np.zeros(0, bool)]]),
     Case("casts", casts, ONE, backward=False),

@@ -28,7 +28,8 @@ INLINE FLOATS WIDE(sqrt_)(FLOATS x) {
 INLINE float exp_1(float x) { return exp(x); }
 INLINE float expm1_1(float x) { return expm1(x); }
 INLINE float sigmoid_1(float x) { return 1 / (1 + exp(-x)); }
-INLINE float tanh_1(float x) { return tanh(x); }
+// Some drivers never quite reach 1, and GELU's gradient multiplies what is missing by x^3.
+INLINE float tanh_1(float x) { return x > 9.01f ? 1 : x < -9.01f ? -1 : tanh(x); }
 INLINE float erf_1(float x) { return erf(x); }
 
 #else

@@ -57,7 +57,31 @@ def _winner_takes(g: Node, y: Node, a: Node, b: Node) -> list[Node]:
 
 def _power_derivative(g: Node, y: Node, base: Node, exponent: Node) -> list[Node]:
     by_base = where(equal(exponent, 0), 0, g * exponent * power(base, exponent - 1))
+    by_base = where((exponent > 0) & (exponent < 1), where(_flat_at_zero(g, base), 0, by_base), by_base)
     return [by_base, where(equal(base, 0), 0, g * y * log(base))]
+
+
+def _flat_at_zero(g: Node, radicand: Node) -> Node:
+    """Where a root passes on no gradient, although its own derivative is infinite.
+
+    Exporters spell a norm or a standard deviation as a root, and PyTorch gives those a gradient of 0 at 0. Any other
+    root stays infinite there, unless a guard such as Max has cut off its gradient.
+    """
+    return equal(radicand, 0) if _is_sum_of_powers(radicand) else equal(radicand, 0) & equal(g, 0)
+
+
+def _is_sum_of_powers(x: Node, depth: int = 10) -> bool:
+    """Whether `x` adds up squares, powers or absolute values, perhaps scaled."""
+    name = x.op.name
+    if name in ("power", "absolute") or (name == "multiply" and x.inputs[0] is x.inputs[1]):
+        return True
+    operands = (_is_sum_of_powers(operand, depth - 1) for operand in x.inputs if depth)
+    if name == "multiply":
+        return any(operands)
+    if name == "add":
+        return depth > 0 and all(operands)
+    keeps_zero = x.op.kind is Kind.VIEW or name in ("sum", "conv", "divide", "cast", "straight_through", "tap")
+    return keeps_zero and next(operands, False)
 
 
 _ERF_SLOPE = 2 / math.sqrt(math.pi)
@@ -79,7 +103,7 @@ floor = _row("floor", np.floor, "floor({0})")
 ceil = _row("ceil", np.ceil, "ceil({0})")
 rint: Builder = _row("rint", np.rint, "rint({0})")
 relu = _row("relu", kernels.relu, "{0} < 0 ? ({T})0 : {0}", lambda g, y, x: [where(y > 0, g, 0)])
-sqrt = _row("sqrt", np.sqrt, "WIDE(sqrt_)({0})", lambda g, y, x: [g * 0.5 / y], 6)
+sqrt = _row("sqrt", np.sqrt, "WIDE(sqrt_)({0})", lambda g, y, x: [where(_flat_at_zero(g, x), 0, g * 0.5 / y)], 6)
 exp = _row("exp", np.exp, "WIDE(exp_)({0})", lambda g, y, x: [g * y], 16)
 expm1 = _row("expm1", np.expm1, "WIDE(expm1_)({0})", lambda g, y, x: [g * (y + 1)], 24)
 log = _row("log", np.log, "log({0})", lambda g, y, x: [g / x], 100)
@@ -116,6 +140,19 @@ _at_most = _row(
     lambda x, high: np.where(x > high, high, x),
     "{0} > {1} ? {1} : {0}",
     lambda g, y, x, high: [where(x > high, 0, g), where(x > high, g, 0)],
+)
+# The same two, for activations: a value that lies on the bound gets no gradient.
+_above = _row(
+    "above",
+    lambda x, low: np.where(x < low, low, x),
+    "{0} < {1} ? {1} : {0}",
+    lambda g, y, x, low: [where(x <= low, 0, g), where(x <= low, g, 0)],
+)
+_below = _row(
+    "below",
+    lambda x, high: np.where(x > high, high, x),
+    "{0} > {1} ? {1} : {0}",
+    lambda g, y, x, high: [where(x >= high, 0, g), where(x >= high, g, 0)],
 )
 # The value of its second operand, such as a rounded copy, with the gradient of its first.
 straight_through = _row("straight_through", lambda x, shown: shown, "{1}", lambda g, y, x, shown: [g, None], 0)
@@ -192,3 +229,13 @@ def clip(x: Node, low: Operand | None, high: Operand | None) -> Node:
     if low is not None:
         x = _at_least(x, low)
     return x if high is None else _at_most(x, high)
+
+
+def hard_tanh(x: Node, low: Operand, high: Operand) -> Node:
+    """`clip`, with no gradient on a bound, as in PyTorch's ReLU6 and hard sigmoid."""
+    return _below(_above(x, low), high)
+
+
+def softplus(x: Node) -> Node:
+    positive = x > 0
+    return where(positive, x, 0) + log1p(exp(where(positive, -x, x)))

@@ -40,12 +40,7 @@ def swish(x: Node, alpha: float = 1.0) -> Node:
 
 
 def hard_sigmoid(x: Node, alpha: float = 0.2, beta: float = 0.5) -> Node:
-    return ir.clip(x * alpha + beta, 0, 1)
-
-
-def softplus(x: Node) -> Node:
-    positive = x > 0
-    return ir.where(positive, x, 0) + ir.log1p(ir.exp(ir.where(positive, -x, x)))
+    return ir.hard_tanh(x * alpha + beta, 0, 1)
 
 
 def gelu(x: Node, approximate: str = "none") -> Node:
@@ -68,9 +63,9 @@ ACTIVATIONS: dict[str, Callable[..., Node]] = {
     "HardSigmoid": hard_sigmoid,
     "HardSwish": lambda x: x * hard_sigmoid(x, 1 / 6),
     "Swish": swish,
-    "Softplus": softplus,
+    "Softplus": ir.softplus,
     "Softsign": lambda x: x / (1 + ir.absolute(x)),
-    "Mish": lambda x: x * ir.tanh(softplus(x)),
+    "Mish": lambda x: x * ir.tanh(ir.softplus(x)),
     "Gelu": gelu,
 }
 lower_directly(**ACTIVATIONS, Shrink=shrink)

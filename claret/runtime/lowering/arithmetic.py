@@ -10,7 +10,12 @@ import numpy as np
 from claret.geometry import FLOAT32, FLOAT64
 from claret.runtime import ir
 from claret.runtime.ir import Node
+from claret.runtime.ir.evaluate import evaluate
+from claret.runtime.ir.leaves import INPUT
+from claret.runtime.ir.node import in_order
+from claret.runtime.ir.probabilities import log_of_sigmoid, log_of_softmax
 from claret.runtime.lowering.context import Context
+from claret.runtime.lowering.reductions import log_sum_exp
 from claret.runtime.lowering.registry import lower_directly, lower_without_gradient, lowers
 
 
@@ -20,6 +25,23 @@ def _folding(combine: Callable[[Node, Node], Node]) -> Callable[..., Node]:
 
 def _in_floats(function: Callable[[Node], Node]) -> Callable[[Node], Node]:
     return lambda x: function(x) if x.dtype.kind == "f" else ir.cast(function(ir.cast(x, FLOAT32)), x.dtype)
+
+
+def _log(x: Node) -> Node:
+    """Exporters spell logsigmoid and logaddexp in steps that underflow or overflow."""
+    if x.op.name == "add" and all(term.op.name == "exp" for term in x.inputs):
+        return ir.squeeze(log_sum_exp(ir.stack([term.inputs[0] for term in x.inputs], 0), [0]), [0])
+    return log_of_sigmoid(x) or log_of_softmax(x) or ir.log(x)
+
+
+def _atan(x: Node) -> Node:
+    """Exporters spell atan2 with a quotient. Where that is large or infinite, the gradient comes from its inverse."""
+    if x.op.name != "divide":
+        return ir.atan(x)
+    a, b = x.inputs
+    steep = ir.absolute(a) > ir.absolute(b)
+    smaller, larger = ir.where(steep, -b, a), ir.where(steep, a, b)
+    return ir.straight_through(ir.atan(smaller / ir.where(ir.equal(larger, 0), math.inf, larger)), ir.atan(x))
 
 
 lower_directly(
@@ -33,13 +55,13 @@ lower_directly(
     Mod=lambda a, b, fmod=0: ir.remainder(a, b) if fmod else ir.modulo(a, b),
     Sqrt=_in_floats(ir.sqrt),
     Exp=_in_floats(ir.exp),
-    Log=_in_floats(ir.log),
+    Log=_in_floats(_log),
     Sin=_in_floats(ir.sin),
     Cos=_in_floats(ir.cos),
     Tan=_in_floats(ir.tan),
     Asin=_in_floats(ir.asin),
     Acos=_in_floats(ir.acos),
-    Atan=_in_floats(ir.atan),
+    Atan=_in_floats(_atan),
     Sinh=_in_floats(ir.sinh),
     Cosh=_in_floats(ir.cosh),
     Asinh=_in_floats(ir.asinh),
@@ -97,5 +119,15 @@ def bit_shift(_: Context, x: Node, amount: Node, *, direction: str) -> Node:
 
 
 @lowers("Clip")
-def clip(_: Context, x: Node, min: Node | float | None = None, max: Node | float | None = None) -> Node:
+def clip(context: Context, x: Node, min: Node | float | None = None, max: Node | float | None = None) -> Node:
+    if context.training and min is not None and max is not None and _are_relu6_bounds(context, min, max):
+        return ir.hard_tanh(x, min, max)
     return ir.clip(x, min, max)
+
+
+def _are_relu6_bounds(context: Context, *bounds: Node | float) -> bool:
+    """This chooses only the gradient on a bound, so it may rest on the values that stored bounds have now."""
+    if any(source.op is INPUT for source in in_order(x for x in bounds if isinstance(x, Node))):
+        return False
+    low, high = (evaluate(x, context.probe.read) if isinstance(x, Node) else x for x in bounds)
+    return bool(np.all(low == 0) and np.all(high == 6))

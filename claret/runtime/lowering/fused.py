@@ -108,7 +108,8 @@ def fused_conv(
 
 
 def _activated(x: Node, activation: str, parameters: Sequence[float]) -> Node:
-    functions: dict[str, Callable[..., Node]] = {**ACTIVATIONS, "Clip": ir.clip, "": _plus}
+    clip = ir.hard_tanh if list(parameters) == [0, 6] else ir.clip
+    functions: dict[str, Callable[..., Node]] = {**ACTIVATIONS, "Clip": clip, "": _plus}
     if activation not in functions:
         raise UnsupportedError(f"the activation {activation}")
     return functions[activation](x, *parameters)

@@ -13,19 +13,15 @@ from claret.runtime.lowering.registry import lowers
 Reducer = Callable[[Node, Sequence[int]], Node]
 
 
-def _log_sum_exp(x: Node, axes: Sequence[int]) -> Node:
+def log_sum_exp(x: Node, axes: Sequence[int]) -> Node:
     peak = ir.reduce_max(x, axes)
     shift = ir.where(ir.non_finite(peak), 0, peak)
     return ir.log(ir.reduce_sum(ir.exp(x - shift), axes)) + shift
 
 
 def root(powers: Node, p: int) -> Node:
-    """The last step of a p-norm. The gradient at zero is zero, as in PyTorch, where the root's own would be NaN."""
-    if p == 1:
-        return powers
-    is_zero = ir.equal(powers, 0)
-    safe = ir.where(is_zero, 1, powers)
-    return ir.where(is_zero, 0, ir.sqrt(safe) if p == 2 else ir.power(safe, 1 / p))
+    """The last step of a p-norm."""
+    return ir.sqrt(powers) if p == 2 else ir.power(powers, 1 / p)
 
 
 def norm(x: Node, axes: Sequence[int], p: int = 2) -> Node:
@@ -73,7 +69,7 @@ _REDUCERS: dict[str, Reducer] = {
     "ReduceL2": _in_floats(norm),
     "ReduceProd": _product,
     "ReduceLogSum": _in_floats(lambda x, axes: ir.log(ir.reduce_sum(x, axes))),
-    "ReduceLogSumExp": _in_floats(_log_sum_exp),
+    "ReduceLogSumExp": _in_floats(log_sum_exp),
 }
 
 

@@ -12,15 +12,10 @@ from claret.errors import InputError
 from claret.geometry import INT32
 from claret.runtime import ir
 from claret.runtime.ir import Check, Node
-from claret.runtime.ir.elementwise import TAP
-from claret.runtime.ir.rows import SOFTMAX
-from claret.runtime.ir.views import RESHAPE
-from claret.runtime.lowering.activations import softplus
+from claret.runtime.ir.probabilities import log_of_softmax, logits_of_sigmoid
 from claret.session.arrays import as_array
 from claret.session.options import check_real
 from claret.session.training.labels import class_axis, same_but_for_ones
-
-_SMALLEST_PROBABILITY = 1e-30
 
 
 @dataclass(frozen=True)
@@ -126,14 +121,14 @@ class BinaryCrossEntropy(_Pointwise):
 
 @dataclass(frozen=True, eq=False)
 class BCEWithLogits(_Pointwise):
-    """Binary cross-entropy for an output of logits."""
+    """Binary cross-entropy for an output of logits. If the model ends in Sigmoid, the logits behind it are used."""
 
     weight: ArrayLike | None = None
     pos_weight: ArrayLike | None = field(default=None, kw_only=True)
 
     def _each(self, output: Node, targets: Node) -> Node:
-        positive = _weighted(targets, self.pos_weight, "pos_weight")
-        return _weighted(positive * softplus(-output) + (1 - targets) * softplus(output), self.weight, "weight")
+        logits, positive = logits_of_sigmoid(output) or output, _weighted(targets, self.pos_weight, "pos_weight")
+        return _weighted(positive * ir.softplus(-logits) + (1 - targets) * ir.softplus(logits), self.weight, "weight")
 
 
 @dataclass(frozen=True, eq=False)
@@ -187,15 +182,7 @@ class CrossEntropy(NLL):
 
     def terms(self, output: Node, labels: Node) -> Terms:
         axis = class_axis(output.shape, labels.shape, self.axis)
-        last, hooked = output, False
-        while last.op in (RESHAPE, TAP):
-            last, hooked = last.inputs[0], hooked or last.op is TAP
-        if last.op is SOFTMAX and hooked:  # the gradient has to pass the probabilities
-            log_probabilities = ir.log(ir.maximum(output, _SMALLEST_PROBABILITY))
-        elif last.op is SOFTMAX:
-            log_probabilities = ir.reshape(ir.log_softmax(last.inputs[0], last.attrs["axes"]), output.shape)
-        else:
-            log_probabilities = ir.log_softmax(output, [axis])
+        log_probabilities = log_of_softmax(output) or ir.log_softmax(output, [axis])
         return self._terms(log_probabilities, labels, axis, self.label_smoothing)
 
 
