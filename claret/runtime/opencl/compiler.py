@@ -9,9 +9,6 @@ from claret.runtime.opencl import driver
 from claret.runtime.opencl.devices import Device, devices
 from claret.runtime.opencl.helpers import CrashError, JobError, helpers_for
 
-# Arithmetic on denormals is many times slower on CPUs, and most GPUs flush them anyway.
-BUILD_OPTIONS = "-cl-std=CL1.2 -cl-denorms-are-zero -w"
-
 
 def compile_binaries(device: Device, texts: Sequence[str], options: str) -> list[bytes]:
     """A binary for each program; an empty one where no helper could be started or the driver gives none."""

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import logging
+import operator
 import os
 import re
 import threading
@@ -13,6 +14,11 @@ from claret.errors import DeviceError, InputError
 from claret.runtime.opencl import cache, driver
 from claret.runtime.opencl.probe import INSTALL, Verdict, verdict_on
 
+NUMPY_COST = "numpy takes 4 to 6 times as long as OpenCL on the same CPU"
+
+_EMULATORS = re.compile("emulat|llvmpipe|swiftshader|basic render", re.IGNORECASE)
+_LANES = {"nvidia": 128, "apple": 128, "amd": 64, "advanced micro": 64}  # of a GPU's compute unit
+_OTHER_LANES = 8  # as Intel counts
 _discovering = threading.Lock()
 
 
@@ -41,6 +47,17 @@ class Device:
         """It is far slower than numpy, so it is used only when named by its number."""
         return self.platform == "Oclgrind"
 
+    @property
+    def is_last_resort(self) -> bool:
+        """An emulator or an FPGA, on which the GPU kernels crawl. "auto" takes numpy instead."""
+        return self.type == "accelerator" or (self.type == "gpu" and bool(_EMULATORS.search(self.name)))
+
+    @property
+    def pocl_version(self) -> tuple[int, ...]:
+        """Empty for any other driver."""
+        is_pocl = self.platform == "Portable Computing Language"
+        return tuple(map(int, re.findall(r"\d+", self.driver)[:2])) if is_pocl else ()
+
     @functools.cached_property
     def identity(self) -> str:
         """Equal where binaries and tuning carry over. PoCL's version names the CPU that it compiles for."""
@@ -66,7 +83,13 @@ def devices() -> list[Device]:
 
 def why_no_device() -> str:
     found, reason = _discover()
-    return "; ".join(f"{device}: {device.problem}" for device in found if not device.is_simulator) or reason
+    problems = (f"{x}: {x.problem or f'it is no real GPU or CPU; {INSTALL}'}" for x in found if not x.is_simulator)
+    return "; ".join(problems) or reason
+
+
+def best(last_resort: bool = False) -> Device | None:
+    """The first that works. A driver is tried only if all better ones have failed."""
+    return next((device for device in _ranked(last_resort) if not device.problem), None)
 
 
 def resolve(request: str | None) -> str:
@@ -91,12 +114,13 @@ def choose(request: str) -> Device | None:
         if found[index].problem:
             raise DeviceError(f"{found[index]} cannot be used: {found[index].problem}")
         return found[index]
-    real = (device for device in sorted(found, key=_merit, reverse=True) if not device.is_simulator)
-    if best := next((device for device in real if not device.problem), None):
-        return best
+    if chosen := best(last_resort=request == "opencl"):
+        if chosen.type != "gpu" and (first := _ranked(True)[0]).type == "gpu" and first.problem:
+            _announce(f"claret is running on {chosen}, because {first} cannot be used: {first.problem}")
+        return chosen
     if request == "opencl":
         raise DeviceError(f"device 'opencl' was requested, but {why_no_device()}")
-    _announce_numpy()
+    _announce(f"claret is running on numpy, because {why_no_device()}. Without a driver, {NUMPY_COST}")
     return None
 
 
@@ -109,12 +133,10 @@ def by_memory_node(request: str, most: int) -> list[Device | str]:
 
 def for_local_rank(request: str, rank: int) -> str:
     """The processes on one machine take the devices that are like the best one in turn."""
-    if ":" in request or not (best := choose(request)):
+    if ":" in request or not (first := choose(request)):
         return request
-    alike = [
-        device for device in devices() if _merit(device)[:2] == _merit(best)[:2] and device.platform == best.platform
-    ]
-    usable = [device for device in alike if not device.problem]
+    kind = operator.attrgetter("type", "discrete", "platform", "driver")
+    usable = [device for device in devices() if kind(device) == kind(first) and not device.problem]
     return usable[rank % len(usable)].id
 
 
@@ -136,13 +158,23 @@ def _numa_partition() -> list[int]:
 
 
 @functools.cache
-def _announce_numpy() -> None:
-    logging.getLogger("claret").warning("claret is running on numpy, because %s", why_no_device())
+def _announce(message: str) -> None:
+    logging.getLogger("claret").warning("%s", message)
 
 
-def _merit(device: Device) -> tuple[bool, bool, int]:
-    """A GPU before a CPU, and a discrete GPU before one that shares the host's memory."""
-    return device.type != "cpu", device.discrete, device.compute_units
+def _ranked(last_resort: bool) -> list[Device]:
+    real = (device for device in devices() if not device.is_simulator and (last_resort or not device.is_last_resort))
+    return sorted(real, key=_merit, reverse=True)
+
+
+def _merit(device: Device) -> tuple[int, ...]:
+    """Discrete GPUs, other GPUs, then the CPU. Its kernels are tuned for PoCL, whose newer versions know more CPUs."""
+    if device.is_last_resort:
+        return (0,)
+    if device.type == "cpu":
+        return 1, *device.pocl_version
+    lanes = next((count for word, count in _LANES.items() if word in device.vendor.lower()), _OTHER_LANES)
+    return 2, device.discrete, device.compute_units * lanes
 
 
 def _cpu_flags(device: Device) -> str:
@@ -169,7 +201,7 @@ def _discover_once() -> tuple[tuple[Device, ...], str]:
     except cl.Error:
         return (), f"no OpenCL driver was found; {INSTALL}"
     found: list[Device] = []
-    for platform in platforms:
+    for platform in {x.int_ptr: x for x in platforms}.values():  # a library that is named twice is listed twice
         try:
             handles = platform.get_devices()
         except cl.Error:  # a driver whose hardware is absent
@@ -194,4 +226,4 @@ def _discover_once() -> tuple[tuple[Device, ...], str]:
             found.append(device)
     found.sort(key=lambda device: device.is_simulator)  # installing a simulator must not renumber the rest
     numbered = tuple(replace(device, index=index) for index, device in enumerate(found))
-    return numbered, "the OpenCL drivers offer no device (PoCL needs a writable folder in POCL_CACHE_DIR)"
+    return numbered, f"the OpenCL drivers offer no device (PoCL needs a writable folder in POCL_CACHE_DIR); {INSTALL}"

@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from claret.errors import DeviceError
-from claret.runtime.opencl import cache
+from claret.runtime.opencl import cache, icd
 
 _STALE_AFTER = 30 * 86400  # seconds; a process that was killed leaves its scratch folder behind
 _SCRATCH_VARIABLE = "CLARET_PARENT_SCRATCH"
@@ -36,7 +36,7 @@ def loading() -> Iterator[None]:
     PoCL aborts on a damaged file in its cache, so it gets an empty one. claret keeps checksummed binaries instead.
     """
     global _loaded_in
-    _loaded_in, settings = os.getpid(), {"PYOPENCL_NO_CACHE": "1"}
+    _loaded_in, settings = os.getpid(), {"PYOPENCL_NO_CACHE": "1"} | icd.loader_settings()
     if folder := _scratch():
         settings["POCL_CACHE_DIR"] = folder
     # Read at each launch. Otherwise PoCL compiles every kernel of a binary again, for its group size.
@@ -51,6 +51,17 @@ def loading() -> Iterator[None]:
                 del os.environ[name]
             else:
                 os.environ[name] = value
+
+
+def build_options(handle: Any, standalone: bool = False) -> str:
+    """claret's own kernels are held to OpenCL C 1.2. A user's are not, since PoCL 7.1 then hides image functions."""
+    import pyopencl as cl
+
+    # Arithmetic on denormals is many times slower on CPUs, and most GPUs flush them anyway.
+    options = ["-cl-denorms-are-zero", "-w"] if standalone else ["-cl-std=CL1.2", "-cl-denorms-are-zero", "-w"]
+    if handle.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
+        options.append("-cl-fp32-correctly-rounded-divide-sqrt")  # else a GPU may quantize to another integer
+    return " ".join(options)
 
 
 def build(program: Any, options: str = "") -> Any:
@@ -118,15 +129,15 @@ def _scratch() -> str:
         with contextlib.suppress(OSError):
             if home:
                 Path(home).mkdir(parents=True, exist_ok=True)
-            folder, owner = tempfile.mkdtemp(prefix="claret-", dir=home), os.getpid()
-            atexit.register(_remove_scratch, folder, owner)
+            folder = tempfile.mkdtemp(prefix="claret-", dir=home)
+            atexit.register(remove_scratch)
             return folder
     return ""
 
 
-def _remove_scratch(folder: str, owner: int) -> None:
-    if os.getpid() == owner:
-        shutil.rmtree(folder, ignore_errors=True)
+def remove_scratch() -> None:
+    if not is_forked():
+        shutil.rmtree(_scratch(), ignore_errors=True)
         with contextlib.suppress(OSError):
             for other in (cache.folder() / "scratch").iterdir():
                 if other.stat().st_mtime < time.time() - _STALE_AFTER:

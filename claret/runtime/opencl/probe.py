@@ -7,7 +7,7 @@ from typing import Any
 from claret.runtime.opencl import cache, driver
 from claret.runtime.opencl.helpers import MOST_HELPERS, JobError, helpers_for
 
-INSTALL = "install your GPU's OpenCL driver, or PoCL for the CPU (Debian: pocl-opencl-icd; conda-forge: pocl)"
+INSTALL = "install your GPU's OpenCL driver, or run `claret driver install` for one for the CPU"
 _PATIENCE = 120  # seconds
 
 # A driver may report 16 lanes for a CPU that its compiler takes for an older one, and then abort on wide built-ins.
@@ -30,7 +30,7 @@ class Verdict:
 
 def verdict_on(handle: Any, identity: str, index: int) -> Verdict:
     """Only success is remembered, so that a cure takes effect at once."""
-    entry = f"drivers/{cache.key_of(identity, shutil.which('ld'), _KERNEL)}"
+    entry = f"drivers/{cache.key_of(identity, shutil.which('ld'), driver.build_options(handle), _KERNEL)}"
     if (answer := cache.read(entry)) is None:
         (helpers := helpers_for(identity)).dismiss()  # they have the environment of an earlier time
         try:
@@ -52,7 +52,7 @@ def _diagnosis(handle: Any, log: str) -> str:
         if handle.name.strip().endswith("-generic") or handle.version.endswith("-generic"):
             return f"this PoCL is too old to compile for the processor; {INSTALL}"
         if not shutil.which("ld"):
-            return "PoCL needs the linker `ld` on the PATH; install binutils"
+            return "PoCL needs the linker `ld` on the PATH; install binutils, or run `claret driver install`"
     last_words = " ".join(log.strip().splitlines()[-1:]) or "it crashed"
     return f"its driver could not run a small kernel ({last_words}); {INSTALL}"
 
@@ -70,6 +70,9 @@ def _try_device(index: int) -> bytes:
         np.zeros(1, np.int32),
         cl.Buffer(context, cl.mem_flags.WRITE_ONLY, 4),
     )
-    cl.Kernel(driver.build(cl.Program(context, _KERNEL)), "widest_vector")(queue, (1,), (1,), buffer)
+    program = driver.build(cl.Program(context, _KERNEL), driver.build_options(handle))
+    launch = cl.Kernel(program, "widest_vector")(queue, (1,), (1,), buffer)
     cl.enqueue_copy(queue, lanes, buffer)
+    if launch.command_execution_status < 0 or lanes[0] not in (8, 16):
+        raise RuntimeError("it was built, but did not run")
     return str(lanes[0]).encode()

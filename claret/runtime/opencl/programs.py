@@ -15,7 +15,7 @@ from claret.cl_kernels.codegen.launch import Launch, Target
 from claret.errors import DeviceError
 from claret.geometry import ceil_div
 from claret.runtime.opencl import cache, driver
-from claret.runtime.opencl.compiler import BUILD_OPTIONS, compile_binaries
+from claret.runtime.opencl.compiler import compile_binaries
 from claret.runtime.opencl.devices import Device
 from claret.runtime.opencl.helpers import MOST_HELPERS
 
@@ -26,6 +26,8 @@ class ProgramCache:
 
         self._cl, self._device = cl, device
         self.context = cl.Context([device.handle])
+        self._options = driver.build_options(device.handle)
+        self._users_options = driver.build_options(device.handle, standalone=True)
         self.builds = 0  # how often kernels were compiled, as opposed to loaded
         self._programs: dict[str, Any] = {}  # by kernel key
         self._loaded: dict[str, Any] = {}  # by the digest of the binary
@@ -35,27 +37,30 @@ class ProgramCache:
     def build(self, target: Target, launches: Iterable[Launch]) -> None:
         """Load or compile the kernels that are new. They share programs, since each program has a fixed cost."""
         with self._lock:
-            wanted = {_key(target, launch): launch for launch in launches}
+            wanted = {self.key(target, launch): launch for launch in launches}
             new = {key: launch for key, launch in wanted.items() if key not in self._programs and not self._load(key)}
             for key in [key for key, launch in new.items() if launch.standalone]:
-                self._compile({(key,): new.pop(key).source})
+                self._compile({(key,): new.pop(key).source}, self._users_options)
             if new:
                 self._compile(
                     {share: source.program(target, (new[key].source for key in share)) for share in _shares(new)},
-                    f"{BUILD_OPTIONS} {target.build_options}",
+                    f"{self._options} {target.build_options}",
                 )
 
     def standalone(self, text: str) -> Any:
         """A user's program."""
-        key = cache.key_of(BUILD_OPTIONS, text)
+        key = cache.key_of(self._users_options, text)
         with self._lock:
             if key not in self._programs and not self._load(key):
-                self._compile({(key,): text})
+                self._compile({(key,): text}, self._users_options)
             return self._programs[key]
 
     def kernel(self, target: Target, launch: Launch) -> Any:
         """A new kernel object: it holds its arguments, so launches and threads cannot share one."""
-        return driver.new_kernel(self._programs[_key(target, launch)], launch.name)
+        return driver.new_kernel(self._programs[self.key(target, launch)], launch.name)
+
+    def key(self, target: Target, launch: Launch) -> str:
+        return _digest(target.family, target.vector_width, f"{self._options} {target.build_options}", launch.source)
 
     def binaries(self, keys: Iterable[str]) -> dict[tuple[str, ...], bytes]:
         """The programs that hold these kernels, for `adopt` in another process."""
@@ -79,7 +84,7 @@ class ProgramCache:
             self._programs[key] = self._loaded[name]
         return name in self._loaded
 
-    def _compile(self, texts: Mapping[tuple[str, ...], str], options: str = BUILD_OPTIONS) -> None:
+    def _compile(self, texts: Mapping[tuple[str, ...], str], options: str) -> None:
         self.builds += 1
         binaries = compile_binaries(self._device, list(texts.values()), options)
         for (keys, text), binary in zip(texts.items(), binaries, strict=True):
@@ -93,7 +98,7 @@ class ProgramCache:
     def _from_binary(self, binary: bytes | None) -> Any:
         try:
             return binary and driver.build(
-                self._cl.Program(self.context, [self._device.handle], [binary]), BUILD_OPTIONS
+                self._cl.Program(self.context, [self._device.handle], [binary]), self._options
             )
         except self._cl.Error:
             return None
@@ -118,17 +123,9 @@ def _shares(launches: Mapping[str, Launch]) -> list[tuple[str, ...]]:
     return [tuple(share) for share in shares if share]
 
 
-def kernel_keys(target: Target, launches: Iterable[Launch]) -> set[str]:
-    return {_key(target, launch) for launch in launches}
-
-
-def _key(target: Target, launch: Launch) -> str:
-    return _digest(target.family, target.vector_width, target.build_options, launch.source)
-
-
 @functools.lru_cache(4096)
 def _digest(family: str, vector_width: int, options: str, text: str) -> str:
-    return cache.key_of(BUILD_OPTIONS, options, source.preamble(family, vector_width), text)
+    return cache.key_of(options, source.preamble(family, vector_width), text)
 
 
 _caches: dict[int, ProgramCache] = {}

@@ -25,7 +25,6 @@ from claret.runtime.opencl.resident import DeviceArray
 from claret.runtime.opencl.uploads import Uploader
 from claret.runtime.timeline import Span, Timeline
 
-_POCL = "Portable Computing Language"
 _LARGEST_GROUP = 256
 _LOCAL_BYTES_PER_ITEM = 8  # of a reduction
 _LONGEST_NAP = 0.02  # seconds
@@ -72,7 +71,7 @@ def target_for(device: Device, family: str | None) -> Target:
     if family == "cpu":
         native = min(device.handle.native_vector_width_float, device.verdict.widest_vector)
         width = 16 if native >= 16 else 8 if native >= 8 else 4
-        chains = device.type == "cpu" and device.platform == _POCL and os.environ.get("CLARET_CHAINS") != "0"
+        chains = device.type == "cpu" and bool(device.pocl_version) and os.environ.get("CLARET_CHAINS") != "0"
         return Target("cpu", width, device.compute_units, 1, tuned=tuned, build_options=options, chains=chains)
     largest = max(1, min(_LARGEST_GROUP, device.largest_group, device.local_memory // _LOCAL_BYTES_PER_ITEM))
     group_size, vendor = 1 << largest.bit_length() - 1, f"{device.vendor} {device.name}"

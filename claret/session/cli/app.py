@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from claret.errors import ClaretError
-from claret.session.cli import converting, running, tools, training
+from claret.session.cli import converting, drivers, running, tools, training
 from claret.session.cli.options import DeviceName
 
 app = typer.Typer(
@@ -25,6 +25,7 @@ def devices() -> None:
     from claret.session.cli import reports
 
     reports.print_devices()
+    drivers.offer_install("auto")
 
 
 def demo(
@@ -43,6 +44,7 @@ for _command in (
     running.bench, tools.tune,
 ):  # fmt: skip
     app.command()(_command)
+app.add_typer(drivers.app, name="driver")
 
 
 def main() -> None:

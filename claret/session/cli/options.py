@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 import typer
 
 from claret.errors import InputError
+from claret.session.cli.drivers import offer_install
 
 
 class FamilyName(StrEnum):
@@ -16,7 +17,10 @@ class FamilyName(StrEnum):
 
 ModelPath = Annotated[Path, typer.Argument(metavar="MODEL", help="An .onnx, .claret or .ms file.")]
 DeviceName = Annotated[
-    str | None, typer.Option(help="auto, opencl, opencl:N, or cpu for numpy. Default: CLARET_DEVICE, else auto.")
+    str | None,
+    typer.Option(
+        help="auto, opencl, opencl:N, or cpu for numpy. Default: CLARET_DEVICE, else auto.", callback=offer_install
+    ),
 ]
 OpenCLName = Annotated[str, typer.Option(envvar="CLARET_DEVICE", help="opencl, or opencl:N.")]
 Kernels = Annotated[FamilyName | None, typer.Option(help="The kernel family. Default: by the device's type.")]

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from claret.runtime.opencl import devices
+from claret.runtime.opencl import devices, hardware
 
 if TYPE_CHECKING:
     from claret.session.inference import Session
@@ -19,8 +19,7 @@ def device_name(session: "Session") -> str:
 
 
 def print_devices() -> None:
-    found = devices.devices()
-    default = devices.choose("auto") if any(not (device.is_simulator or device.problem) for device in found) else None
+    found, default = devices.devices(), devices.best()
     for device in found:
         print(f"{device.id:9} {device.name}{'  (default)' if device == default else ''}")
         size = f"{device.compute_units} compute units, {device.memory / 2**30:.1f} GiB"
@@ -28,8 +27,14 @@ def print_devices() -> None:
         if device.problem:
             print(f"{'':9} cannot be used: {device.problem}")
     print(f"{'cpu':9} numpy {np.__version__}{'' if default else '  (default)'}")
-    if not found:
+    if all(device.is_simulator for device in found):
         print(f"There is no OpenCL device: {devices.why_no_device()}")
+    print_gpus_without_a_driver()
+
+
+def print_gpus_without_a_driver() -> None:
+    for note in hardware.gpus_without_a_driver(devices.devices()):
+        print(note)
 
 
 def printable(text: str) -> str:

@@ -1,0 +1,80 @@
+"""Installs conda-forge's PoCL for one user. The bundled PoCL is too old for the newest processors."""
+
+import asyncio
+import os
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+
+import filelock
+import rattler
+
+from claret.errors import DeviceError
+from claret.runtime.model.files import replacing
+from claret.runtime.opencl import devices, icd
+from claret.runtime.opencl.helpers import Helpers, JobError
+
+_PACKAGE = "pocl-cpu >=7.1"
+_INSTEAD = (
+    "install PoCL with your system's package manager instead (Debian, Ubuntu: pocl-opencl-icd; Fedora: pocl; "
+    "Homebrew: pocl), or pass --channel with a mirror of conda-forge"
+)
+
+Report = Callable[[str], None]
+
+
+def install(channel: str, report: Report) -> str:
+    """Returns the name of the device that a new process then picks. After a failure, it can simply be run again."""
+    folder = icd.install_folder()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with filelock.FileLock(folder / "lock"):
+            prefix, staging, downloads = folder / "pocl", folder / "staging", folder / "downloads"
+            shutil.rmtree(staging, ignore_errors=True)  # an interrupted run's; its whole downloads serve again
+            _download(channel, prefix, staging, downloads, report)
+            icd.installed_icd().unlink(missing_ok=True)
+            shutil.rmtree(prefix, ignore_errors=True)
+            staging.rename(prefix)
+            with replacing(icd.installed_icd()) as file:
+                file.write((prefix / "etc" / "OpenCL" / "vendors" / "pocl.icd").read_bytes())
+            shutil.rmtree(downloads, ignore_errors=True)
+    except OSError as error:
+        raise DeviceError(f"cannot install a driver in {folder}: {error}") from error
+    report("trying the driver")
+    return _device_in_a_new_process()
+
+
+def _download(channel: str, prefix: Path, staging: Path, downloads: Path, report: Report) -> None:
+    async def solve_and_link() -> None:
+        report(f"looking up PoCL in {channel}")
+        records = await rattler.solve(
+            [channel],
+            [_PACKAGE],
+            gateway=rattler.Gateway(downloads / "index", show_progress=True),
+            virtual_packages=rattler.VirtualPackage.detect(),
+        )
+        size = sum(record.size or 0 for record in records)
+        report(f"downloading {len(records)} package(s), {size / 1e6:.0f} MB, into {prefix}")
+        await rattler.install(records, staging, downloads / "packages", alternative_target_prefix=prefix)
+
+    try:
+        asyncio.run(solve_and_link())
+    except Exception as error:  # rattler's errors have no common base
+        cause = " ".join(str(error).split())
+        raise DeviceError(f"could not get PoCL from {channel} ({cause}). Try again, or {_INSTEAD}") from error
+
+
+def _device_in_a_new_process() -> str:
+    """The loader lists its drivers only once in a process."""
+    helpers = Helpers()
+    try:
+        answers = helpers.run(_default_device, [()])
+    except JobError as error:
+        raise DeviceError(f"PoCL was installed, but does not work here ({error}); {_INSTEAD}") from None
+    finally:
+        helpers.dismiss()
+    return os.fsdecode(answers[0]) if answers else "a device that could not be tried"
+
+
+def _default_device() -> bytes:
+    return os.fsencode(str(devices.choose("opencl")))
