@@ -1,6 +1,7 @@
 import dataclasses
 import os
 
+import platformdirs
 import pytest
 
 import claret
@@ -12,6 +13,8 @@ pytest_plugins = ["tests.support.commands"]
 
 
 def pytest_sessionstart(session):
+    # Tests that change HOME must still find a driver from `claret driver install`.
+    os.environ.setdefault("XDG_DATA_HOME", platformdirs.user_data_dir())
     try:
         device = devices.choose("opencl")
     except claret.DeviceError as error:

@@ -52,7 +52,7 @@ def test_a_driver_that_fails_its_trial_is_reported_with_the_cure(monkeypatch, tm
     ]
     monkeypatch.setattr(probe.driver, "start_helper", lambda *_, **streams: subprocess.Popen(crash, **streams))
     device = claret.devices()[0]
-    assert "install your GPU's OpenCL driver" in probe.verdict_on(device.handle, device.identity, 0).problem
+    assert "claret driver install" in probe.verdict_on(device.handle, device.identity, 0).problem
 
 
 def test_a_driver_that_hangs_in_its_trial_is_given_up(monkeypatch, tmp_path):

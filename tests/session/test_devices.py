@@ -19,6 +19,8 @@ def test_without_a_driver_auto_trains_on_numpy_and_says_so_once():
     result = python("-c", TRAIN + "assert claret.devices() == []", "auto", cwd=ROOT, **NO_DRIVER)
     assert result.returncode == 0, result.stderr
     assert result.stderr.count("running on numpy, because no OpenCL driver was found") == 1
+    assert "`claret driver install`" in result.stderr
+    assert "times as long" in result.stderr
 
 
 def test_numpy_by_choice_is_silent_and_imports_no_driver_or_peer():
@@ -49,6 +51,7 @@ def test_the_environment_gives_defaults_and_arguments_override_them(monkeypatch)
 def test_a_missing_linker_gives_numpy_and_the_cure_instead_of_an_abort(tmp_path):
     if not claret.Session(mlp()).device.driver.startswith("3."):
         pytest.skip("only PoCL 3 calls the linker")
-    result = python("-c", TRAIN, "auto", cwd=ROOT, PATH=str(tmp_path), POCL_CACHE_DIR=str(tmp_path))
+    folders = dict.fromkeys(["PATH", "POCL_CACHE_DIR", "XDG_DATA_HOME"], str(tmp_path))
+    result = python("-c", TRAIN, "auto", cwd=ROOT, **folders)
     assert result.returncode == 0, result.stderr
     assert "install binutils" in result.stderr

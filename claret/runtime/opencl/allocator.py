@@ -12,7 +12,7 @@ import numpy as np
 
 from claret.errors import DeviceError
 from claret.geometry import Array, DType
-from claret.runtime.opencl import driver
+from claret.runtime.opencl import driver, events
 from claret.runtime.opencl.devices import Device
 
 _SMALLEST_BUFFER = 256  # OpenCL has no empty buffers
@@ -80,10 +80,6 @@ class Allocator:
         self._live.remove(buffer)
         self._live_bytes -= buffer.nbytes
 
-    def finish(self) -> None:
-        """Wait until other queues can see what was written through `mapped`."""
-        self._queue.finish()
-
     def free(self, buffer: Buffer) -> None:
         self.disown(buffer)
         self._pool[buffer.nbytes].append(buffer)
@@ -105,17 +101,23 @@ class Allocator:
 
     @contextmanager
     def mapped(self, buffer: Buffer, dtype: DType, count: int, write: bool = False) -> Iterator[Array]:
-        """The buffer's first elements as an array, valid inside the block. With `write`, overwrite all of it."""
+        """The buffer's first elements as an array, valid inside the block. With `write`, overwrite all of it.
+
+        After the block, every queue sees what was written.
+        """
         driver.check_not_forked()
         if not count:
             yield np.empty(0, dtype)
             return
         flags = self._cl.map_flags.WRITE_INVALIDATE_REGION if write else self._cl.map_flags.READ
-        mapping: Any = self._cl.enqueue_map_buffer(self._queue, buffer.handle, flags, 0, (count,), dtype)[0]
-        try:
-            yield mapping
-        finally:
-            mapping.base.release(self._queue)
+        with events.reporting(self._device):
+            mapping, event = self._cl.enqueue_map_buffer(self._queue, buffer.handle, flags, 0, (count,), dtype)
+            try:
+                events.complete(self._device, "a transfer (mapping a buffer)", event)
+                yield mapping
+            finally:
+                unmapped = mapping.base.release(self._queue)  # type: ignore[union-attr]
+            events.complete(self._device, "a transfer (unmapping a buffer)", unmapped)
 
     def _create(self, size: int) -> Any:
         shortage = f"{self._device} is out of memory: {size:,} more bytes are needed, with {self._live_bytes:,} in use"
@@ -129,7 +131,7 @@ class Allocator:
                 with self.mapped(Buffer(handle, size), np.dtype(np.uint8), size, write=True) as memory:
                     _ask_for_huge_pages(memory)
             return handle
-        except self._cl.Error as error:
+        except (self._cl.Error, DeviceError) as error:
             if not self._pooled_bytes:
                 raise DeviceError(f"{shortage}; try a smaller batch") from error
         self.trim()

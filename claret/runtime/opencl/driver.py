@@ -37,7 +37,7 @@ def loading() -> Iterator[None]:
     """
     global _loaded_in
     _loaded_in, settings = os.getpid(), {"PYOPENCL_NO_CACHE": "1"} | icd.loader_settings()
-    if folder := _scratch():
+    if folder := scratch():
         settings["POCL_CACHE_DIR"] = folder
     # Read at each launch. Otherwise PoCL compiles every kernel of a binary again, for its group size.
     os.environ.setdefault("POCL_WORK_GROUP_SPECIALIZATION", "0")
@@ -72,6 +72,18 @@ def build(program: Any, options: str = "") -> Any:
         return program.build(options)
 
 
+def check_room(nbytes: int) -> None:
+    """PoCL unpacks each program into files, and version 3 aborts at the first launch if one could not be written."""
+    try:
+        with tempfile.TemporaryFile(dir=scratch() or None) as file:
+            file.write(bytes(nbytes))
+    except OSError as error:
+        raise DeviceError(
+            f"PoCL cannot unpack its kernels in {scratch()}: {error.strerror}. Free some space there, or point "
+            "CLARET_CACHE_DIR at another disk"
+        ) from error
+
+
 def new_kernel(program: Any, name: str) -> Any:
     with _making_kernel:
         return _kernel_class()(program, name)
@@ -100,7 +112,7 @@ def start_helper(module: str, **streams: Any) -> subprocess.Popen[bytes] | None:
         return None
     command = [sys.executable, "-P", "-m", module]
     environment = {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)), "OPENBLAS_NUM_THREADS": "1"}
-    environment[_SCRATCH_VARIABLE] = _scratch()
+    environment[_SCRATCH_VARIABLE] = scratch()
     try:  # in a session of its own, so that Ctrl-C reaches only this process
         return subprocess.Popen(command, env=os.environ | environment, start_new_session=True, **streams)
     except OSError:
@@ -122,7 +134,7 @@ def _kernel_class() -> Any:
 
 
 @functools.cache
-def _scratch() -> str:
+def scratch() -> str:
     """A folder that lasts as long as this process; empty if none can be made."""
     homes = [os.environ.get(_SCRATCH_VARIABLE), os.environ.get("POCL_CACHE_DIR"), cache.folder() / "scratch"]
     for home in [*filter(None, homes), None]:
@@ -137,7 +149,7 @@ def _scratch() -> str:
 
 def remove_scratch() -> None:
     if not is_forked():
-        shutil.rmtree(_scratch(), ignore_errors=True)
+        shutil.rmtree(scratch(), ignore_errors=True)
         with contextlib.suppress(OSError):
             for other in (cache.folder() / "scratch").iterdir():
                 if other.stat().st_mtime < time.time() - _STALE_AFTER:

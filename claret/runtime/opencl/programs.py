@@ -19,6 +19,8 @@ from claret.runtime.opencl.compiler import compile_binaries
 from claret.runtime.opencl.devices import Device
 from claret.runtime.opencl.helpers import MOST_HELPERS
 
+_ROOM_TO_COMPILE = 8 << 20  # bytes
+
 
 class ProgramCache:
     def __init__(self, device: Device) -> None:
@@ -96,6 +98,8 @@ class ProgramCache:
             self._programs |= dict.fromkeys(keys, program or self._from_source(text, options))
 
     def _from_binary(self, binary: bytes | None) -> Any:
+        if binary and self._device.pocl_version:
+            driver.check_room(2 * len(binary))  # many small files take more than their sum
         try:
             return binary and driver.build(
                 self._cl.Program(self.context, [self._device.handle], [binary]), self._options
@@ -104,6 +108,8 @@ class ProgramCache:
             return None
 
     def _from_source(self, text: str, options: str) -> Any:
+        if self._device.pocl_version:
+            driver.check_room(_ROOM_TO_COMPILE)
         try:
             return driver.build(self._cl.Program(self.context, text), options)
         except self._cl.Error as error:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from claret.geometry import Array, DType, Shape
-from claret.runtime.opencl import driver
+from claret.runtime.opencl import driver, events
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,7 +35,10 @@ class DeviceArray:
         driver.check_not_forked()
         array = np.empty(self.shape, self.dtype)
         if array.size:
-            cl.enqueue_copy(cl.CommandQueue(self.handle.context), array, self.handle)
+            device = self.handle.context.devices[0].name
+            with events.reporting(device):
+                copy = cl.enqueue_copy(cl.CommandQueue(self.handle.context), array, self.handle)
+                events.complete(device, "a transfer (download)", copy)
         return array
 
     def __array__(self, dtype: DType | None = None, copy: bool | None = None) -> Array:

@@ -1,13 +1,12 @@
 """One session's in-order queue and allocator on a device."""
 
-import collections
+import contextlib
 import functools
 import itertools
 import math
 import os
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,7 +16,7 @@ from claret.cl_kernels.codegen.launch import Launch, Target
 from claret.cl_kernels.launchers.chains import EVERY_STEP
 from claret.errors import DeviceError, InputError
 from claret.geometry import Array, DType, Shape
-from claret.runtime.opencl import driver, tuning
+from claret.runtime.opencl import driver, events, tuning
 from claret.runtime.opencl.allocator import Allocator, Buffer
 from claret.runtime.opencl.devices import Device
 from claret.runtime.opencl.programs import programs_for
@@ -27,7 +26,6 @@ from claret.runtime.timeline import Span, Timeline
 
 _LARGEST_GROUP = 256
 _LOCAL_BYTES_PER_ITEM = 8  # of a reduction
-_LONGEST_NAP = 0.02  # seconds
 
 Call = tuple[Any, tuple[int], tuple[int]]  # a kernel, with its global and local size
 
@@ -38,6 +36,10 @@ class GroupTooLargeError(DeviceError):
     def __init__(self, device: Device, launch: Launch, allowed: int) -> None:
         super().__init__(f"{device} runs {launch.name} in groups of at most {allowed}, not {launch.group_size}")
         self.allowed = allowed
+
+
+class PartialCommitError(DeviceError):
+    """Some of the launches that write state have run, and the others will not."""
 
 
 @dataclass(frozen=True)
@@ -78,13 +80,6 @@ def target_for(device: Device, family: str | None) -> Target:
     return Target("gpu", 1, device.compute_units, group_size, device.local_memory, vendor, tuned, options)
 
 
-def wait_interruptibly(event: Any) -> None:
-    """A driver's own wait puts off Ctrl-C until the work ends. Naps grow with the wait, so they add 1% to it."""
-    began = time.perf_counter()
-    while event.command_execution_status > 0:
-        time.sleep(min(_LONGEST_NAP, (time.perf_counter() - began) / 100))
-
-
 class Runtime:
     def __init__(self, device: Device, target: Target) -> None:
         import pyopencl as cl
@@ -97,9 +92,10 @@ class Runtime:
         except cl.Error as error:
             raise DeviceError(f"{device} could not be opened: {error}") from error
         self.allocator = Allocator(device, self._queue)
-        self.uploader = Uploader(self.programs.context, self.allocator) if device.discrete else None
+        self.uploader = Uploader(device, self.programs.context, self.allocator) if device.discrete else None
         self._launch = functools.partial(cl.enqueue_nd_range_kernel, self._queue)
-        self._copies: list[Any] = []  # events of transfers in flight, which keep their host arrays alive
+        # The events that `finish` has yet to check, with what they stand for. A transfer's keeps its array alive.
+        self._in_flight: list[tuple[list[Any], Sequence[Launch | str]]] = []
         self._timed: list[tuple[Any, Span]] = []
         self._slow = self._abandoned = False
         driver.never_release_in_a_fork(self)
@@ -123,13 +119,41 @@ class Runtime:
     def enqueue(self, launches: Launches) -> None:
         # No bytecode runs between the launches. That is fast, and Ctrl-C cannot cut a weight update in two.
         if self.timeline is None:
-            collections.deque(itertools.starmap(self._launch, launches.calls), maxlen=0)
+            self._in_flight.append((list(itertools.starmap(self._launch, launches.calls)), launches.described))
             return
-        now, events = time.perf_counter_ns(), list(itertools.starmap(self._timed_launch, launches.singly()))
-        for event, launch in zip(events, launches.steps, strict=True):
+        now, started = time.perf_counter_ns(), list(itertools.starmap(self._timed_launch, launches.singly()))
+        self._in_flight.append((started, launches.steps))
+        for event, launch in zip(started, launches.steps, strict=True):
             nbytes = sum(storage.nbytes for storage in launch.storages)
             span = Span("kernel", launch.name, now, 0, launch.origins, launch.flops, launch.shape_key, nbytes)
             self._timed.append((event, span))
+
+    def commit(self, launches: Launches) -> None:
+        """Run launches that write state in place, each independent of the others. Those that fail get a second try."""
+        self._slow = False  # they are short, and must not be left in flight
+        left = launches if self.timeline else self._failures_of(launches)
+        if not left.calls:
+            return
+        try:
+            if self.timeline or len(left.calls) < len(launches.calls):
+                self.enqueue(left)
+                self.finish()
+                return
+        except (DeviceError, self._cl.Error) as error:
+            raise PartialCommitError(f"{self.device} failed in the middle of an update ({error})") from error
+        raise DeviceError(f"{_title(left.described[0])} could not be run on {self.device}")
+
+    def _failures_of(self, launches: Launches) -> Launches:
+        started: list[Any] = []
+        with contextlib.suppress(self._cl.Error):
+            started.extend(itertools.starmap(self._launch, launches.calls))
+        try:
+            self._queue.finish()
+        except self._cl.Error as error:
+            raise PartialCommitError(f"{self.device} failed in the middle of an update ({error})") from error
+        failed = [at for at, status in enumerate(map(events.status_of, started)) if status < 0]
+        failed += range(len(started), len(launches.calls))
+        return Launches([launches.described[at] for at in failed], [launches.calls[at] for at in failed])
 
     def write(self, buffer: Buffer, value: Array | DeviceArray) -> None:
         """The value must stay unchanged until `finish`."""
@@ -163,32 +187,32 @@ class Runtime:
         if self._slow:
             marker = self._cl.enqueue_marker(self._current_queue)
             self._current_queue.flush()
-            wait_interruptibly(marker)
-
-    def stop_pausing(self) -> None:
-        """The rest of this run is short, and must not be left in flight."""
-        self.pause_if_slow()
-        self._slow = False
+            events.wait_interruptibly(marker)
 
     def flush(self) -> None:
         self._current_queue.flush()
 
     def finish(self) -> None:
+        """Wait for all work. If any of it has failed, that is a DeviceError."""
         self.pause_if_slow()
-        self._current_queue.finish()
-        self._copies.clear()
-        self._abandoned = False
+        try:
+            self._current_queue.finish()
+        finally:
+            in_flight, timed = self._in_flight, self._timed
+            self._in_flight, self._timed, self._abandoned = [], [], False
         if self.uploader:
             self.uploader.recycle()
-        if self._timed and self.timeline:
-            first, span = self._timed[0]
+        for ended, described in in_flight:
+            if (at := events.first_failed(ended)) is not None:
+                raise events.failure(self.device, _title(described[at]), ended[at])
+        if timed and self.timeline:
+            first, span = timed[0]
             to_host = span.start - first.profile.queued
-            for event, span in self._timed:
+            for event, span in timed:
                 start, end = event.profile.start, event.profile.end
                 self.timeline.spans.append(replace(span, start=start + to_host, duration=end - start))
-        self._timed.clear()
 
-    @contextmanager
+    @contextlib.contextmanager
     def running(self, slow: bool = True) -> Iterator[None]:
         """Reports the driver's errors as claret's, and leaves no work in flight, except after Ctrl-C.
 
@@ -198,23 +222,23 @@ class Runtime:
         try:
             if self._abandoned or self.timeline:
                 self._slow = True
-                self.finish()
+                self._drain()
                 self._queue.finish()
             self._slow = slow
             yield
         except BaseException as error:
             self._abandoned = True
-            if isinstance(error, self._cl.Error):
-                raise DeviceError(f"{self.device} failed: {error}") from error
             if not isinstance(error, KeyboardInterrupt):
-                self.finish()
+                self._drain()
+            if isinstance(error, self._cl.Error):
+                raise events.driver_error(self.device, error) from error
             raise
 
     def close(self) -> None:
         if driver.is_forked():
             return
         if not self._abandoned:  # otherwise the driver frees each buffer when the kernels that use it have ended
-            self.finish()
+            self._drain()
         if self.uploader:
             self.uploader.close()
         self.allocator.close()
@@ -232,13 +256,25 @@ class Runtime:
     def _timed_launch(self) -> Any:
         return functools.partial(self._cl.enqueue_nd_range_kernel, self._timed_queue)
 
+    def _drain(self) -> None:
+        """Wait for work whose results nobody wants."""
+        with contextlib.suppress(DeviceError, self._cl.Error):
+            self.finish()
+
     def _copy_on_device(self, target: Any, source: Any, nbytes: int) -> None:
         self._track(self._cl.enqueue_copy(self._current_queue, target, source, byte_count=nbytes), "copy on the device")
 
     def _track(self, event: Any, direction: str) -> None:
-        self._copies.append(event)
+        self._in_flight.append(([event], [direction]))
         if self.timeline:
             self._timed.append((event, Span("transfer", direction, time.perf_counter_ns(), 0)))
 
     def _largest_group_of(self, kernel: Any) -> int:
         return int(kernel.get_work_group_info(self._cl.kernel_work_group_info.WORK_GROUP_SIZE, self.device.handle))
+
+
+def _title(command: Launch | str) -> str:
+    if isinstance(command, str):
+        return f"a transfer ({command})"
+    origins = (command.steps[0] if command.steps else command).origins
+    return f"the kernel {command.name}" + "".join(f" of {op} node {node!r}" for node, op in origins[:1])

@@ -1,12 +1,15 @@
 """Copies inputs to a device with memory of its own: through pinned memory, and ahead of time where they are known."""
 
+import contextlib
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from claret.geometry import Array
+from claret.runtime.opencl import events
 from claret.runtime.opencl.allocator import Allocator, Buffer
+from claret.runtime.opencl.devices import Device
 
 _SMALLEST_PINNED = 4096  # bytes; a driver copies less than this into the command itself
 
@@ -28,10 +31,10 @@ class _Early:
 
 
 class Uploader:
-    def __init__(self, context: Any, allocator: Allocator) -> None:
+    def __init__(self, device: Device, context: Any, allocator: Allocator) -> None:
         import pyopencl as cl
 
-        self._cl, self._allocator = cl, allocator
+        self._cl, self._device, self._allocator = cl, device, allocator
         self._queue = cl.CommandQueue(context)  # its copies run beside the other queue's kernels
         self._free: list[_Slot] = []
         self._busy: list[_Slot] = []
@@ -52,8 +55,8 @@ class Uploader:
         if early := self._early.pop(id(array), None):
             self._busy.append(early.slot)
             self._landed.append(early.landing)
-            source, waits = early.landing.handle, [early.arrived]
-            return self._cl.enqueue_copy(queue, buffer.handle, source, byte_count=array.nbytes, wait_for=waits)
+            events.complete(self._device, "a transfer (upload)", early.arrived)
+            return self._cl.enqueue_copy(queue, buffer.handle, early.landing.handle, byte_count=array.nbytes)
         if array.nbytes < _SMALLEST_PINNED:
             return self._copy(queue, buffer, array)
         self._busy.append(self._pinned_copy(array))
@@ -74,7 +77,8 @@ class Uploader:
     def _forget_early(self) -> None:
         while self._early:
             _, early = self._early.popitem()
-            early.arrived.wait()
+            with contextlib.suppress(self._cl.Error):  # nothing will read it
+                early.arrived.wait()
             self._free.append(early.slot)
             self._allocator.free(early.landing)
 
@@ -87,6 +91,8 @@ class Uploader:
             self._free.remove(slot)
         else:
             pinned = cl.Buffer(self._queue.context, cl.mem_flags.ALLOC_HOST_PTR, size)
-            slot = _Slot(pinned, cl.enqueue_map_buffer(self._queue, pinned, cl.map_flags.WRITE, 0, size, np.uint8)[0])
+            mapping, event = cl.enqueue_map_buffer(self._queue, pinned, cl.map_flags.WRITE, 0, size, np.uint8)
+            events.complete(self._device, "a transfer (mapping a buffer)", event)
+            slot = _Slot(pinned, mapping)
         slot.mapping[: array.nbytes] = array.reshape(-1).view(np.uint8)
         return slot

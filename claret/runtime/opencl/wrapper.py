@@ -11,10 +11,9 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from claret.errors import ClaretError, DeviceError, InputError, suggest
 from claret.geometry import FLOAT16, FLOAT32, Array, DType
-from claret.runtime.opencl import devices, driver
+from claret.runtime.opencl import devices, driver, events
 from claret.runtime.opencl.allocator import Allocator, Buffer, MemoryUse
 from claret.runtime.opencl.programs import programs_for
-from claret.runtime.opencl.runtime import wait_interruptibly
 
 _CHANNELS = 4
 
@@ -73,6 +72,7 @@ class OpenCLRuntime:
         self._allocator = Allocator(chosen, self._queue)
         self._sources: dict[str, str] = {}
         self._live: set[DeviceBuffer | DeviceImage] = set()
+        self._in_flight: list[tuple[str, Any]] = []  # the kernels that `sync` has yet to check, with their events
         self._closed = False
         driver.never_release_in_a_fork(self)
 
@@ -146,14 +146,19 @@ class OpenCLRuntime:
         with self._calling():
             if all(global_size):
                 local = tuple(local_size) if local_size else None
-                self._cl.enqueue_nd_range_kernel(self._queue, kernel.handle, tuple(global_size), local)
+                event = self._cl.enqueue_nd_range_kernel(self._queue, kernel.handle, tuple(global_size), local)
+                self._in_flight.append((kernel.name, event))
 
     def sync(self) -> None:
+        """Wait for the kernels so far. If one has failed, that is a DeviceError."""
         with self._calling():
             marker = self._cl.enqueue_marker(self._queue)
             self._queue.flush()
-            wait_interruptibly(marker)
+            events.wait_interruptibly(marker)
             self._queue.finish()
+            ended, self._in_flight = self._in_flight, []
+            for name, event in ended:
+                events.complete(self.device, f"the kernel {name}", event)
 
     def malloc(self, nbytes: int) -> DeviceBuffer:
         """Its contents are undefined."""
@@ -196,31 +201,31 @@ class OpenCLRuntime:
         self.sync()
         flags, count = self._cl.map_flags.READ | self._cl.map_flags.WRITE, buffer.nbytes // np.dtype(dtype).itemsize
         with self._calling():
-            buffer.mapping = self._cl.enqueue_map_buffer(self._queue, buffer.pooled.handle, flags, 0, count, dtype)[0]
+            mapping, event = self._cl.enqueue_map_buffer(self._queue, buffer.pooled.handle, flags, 0, count, dtype)
+            events.complete(self.device, "mapping a buffer", event)
+        buffer.mapping = mapping
         return np.asarray(buffer.mapping)
 
     def unmap_buffer(self, buffer: DeviceBuffer) -> None:
         if buffer.mapping is None:
             raise InputError("the buffer is not mapped")
         with self._calling():
-            buffer.mapping.base.release(self._queue)
-        buffer.mapping = None
+            event, buffer.mapping = buffer.mapping.base.release(self._queue), None
+            events.complete(self.device, "unmapping a buffer", event)
 
     def write_image(self, image: DeviceImage, pixels: ArrayLike) -> None:
         self._check_live(image)
         array, shape = np.ascontiguousarray(pixels, image.dtype), [image.height, image.width, _CHANNELS]
         if list(array.shape) != shape:
             raise InputError(f"the pixels must have the shape {shape}, but have {list(array.shape)}")
-        with self._calling():
-            self._cl.enqueue_copy(self._queue, image.handle, array, origin=(0, 0), region=(image.width, image.height))
+        self._copy_image(image, image.handle, array)
 
     def read_image(self, image: DeviceImage) -> Array:
         """Its pixels, as (height, width, 4)."""
         self._check_live(image)
         self.sync()
         array = np.empty((image.height, image.width, _CHANNELS), image.dtype)
-        with self._calling():
-            self._cl.enqueue_copy(self._queue, array, image.handle, origin=(0, 0), region=(image.width, image.height))
+        self._copy_image(image, array, image.handle)
         return array
 
     def close(self) -> None:
@@ -240,6 +245,11 @@ class OpenCLRuntime:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _copy_image(self, image: DeviceImage, target: Any, source: Any) -> None:
+        with self._calling():
+            copy = self._cl.enqueue_copy(self._queue, target, source, origin=(0, 0), region=(image.width, image.height))
+            events.complete(self.device, "copying an image", copy)
+
     def _check_live(self, memory: DeviceBuffer | DeviceImage) -> None:
         if memory not in self._live:
             raise InputError(f"{memory} has been freed, or belongs to another runtime")
@@ -249,7 +259,5 @@ class OpenCLRuntime:
         driver.check_not_forked()
         if self._closed:
             raise ClaretError("the runtime is closed")
-        try:
+        with events.reporting(self.device):
             yield
-        except self._cl.Error as error:
-            raise DeviceError(f"{self.device} failed: {error}") from error

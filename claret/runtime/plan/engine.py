@@ -86,6 +86,7 @@ class Engine:
         self, purpose: Hashable, trace: Tracer, inputs: Feeds, next_inputs: Callable[[], list[Array]] | None = None
     ) -> dict[str, Any]:
         """`purpose` tells apart the graphs that a session traces for the same inputs."""
+        self.store.check_consistent()
         if self.runtime:
             self.runtime.timeline = self.timeline
         signature = (purpose, *((name, array.shape, array.dtype) for name, array in inputs.items()))

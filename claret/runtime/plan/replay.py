@@ -16,7 +16,7 @@ from claret.runtime.ir.leaves import INPUT, STATE
 from claret.runtime.ir.node import Kind, Node
 from claret.runtime.ir.work import flops
 from claret.runtime.opencl.resident import DeviceArray
-from claret.runtime.opencl.runtime import Launches, Runtime
+from claret.runtime.opencl.runtime import Launches, PartialCommitError, Runtime
 from claret.runtime.plan.binding import Binding, Step, Transfer
 from claret.runtime.plan.state import StateStore
 from claret.runtime.timeline import Timeline
@@ -24,7 +24,7 @@ from claret.runtime.timeline import Timeline
 Feeds = Mapping[str, Any]  # arrays and DeviceArrays
 _Values = dict[Node, Any]
 
-_CLEAR = np.array([STATUS_CLEAR], INT32)
+_CLEAR, _SET = np.array([STATUS_CLEAR], INT32), np.zeros(1, INT32)
 _SLOW_SECONDS = 0.25
 
 
@@ -98,7 +98,7 @@ class HostReplay:
 
 
 class DeviceReplay(HostReplay):
-    """Adds launches and transfers. The host waits only where a numpy op needs a result, and at the end."""
+    """Adds launches and transfers. The host waits where a numpy op needs a result, and around the commit."""
 
     def __init__(self, graph: Graph, binding: Binding, store: StateStore, runtime: Runtime) -> None:
         super().__init__(graph, binding.steps, store)
@@ -108,11 +108,14 @@ class DeviceReplay(HostReplay):
         self._last_launches = next((step for step in reversed(binding.steps) if isinstance(step, Launches)), None)
         self._arriving: set[Node] = set()
         self._slow = True  # until a run shows otherwise
+        self._tried_at = -1  # the state's moves, when the commit was last tried
 
     def run(self, inputs: Feeds, options: RunOptions = PLAIN_RUN) -> dict[str, Any]:
         began, slow, self._slow = time.perf_counter(), self._slow, True
         with self._runtime.running(slow):
             self.binding.bring_up_to_date()
+            if self.binding.commit.calls and self._tried_at != self._store.clock.moves:
+                self._try_commit()
             if self._has_status:
                 self._runtime.write(self.binding.status, _CLEAR)
             outputs = super().run(inputs, options)
@@ -145,14 +148,33 @@ class DeviceReplay(HostReplay):
             self._arriving.add(node)
 
     def _conclude(self, values: _Values) -> int:
-        failed = super()._conclude(values)
-        if failed == STATUS_CLEAR and self._committed:
-            self._runtime.stop_pausing()  # Ctrl-C up to here leaves the state as it was
-            self._store.note_device_writes(self._committed)
-            self._runtime.enqueue(self.binding.commit)
         status = self._runtime.read(self.binding.status, INT32, 1) if self._has_status else _CLEAR
-        self._wait()
-        return min(failed, int(status[0]))
+        self._wait()  # a failed launch or Ctrl-C, up to here, leaves the state as it was
+        failed = min(super()._conclude(values), int(status[0]))
+        if failed == STATUS_CLEAR and self._committed:
+            self._store.note_device_writes(self._committed)
+            try:
+                self._runtime.commit(self.binding.commit)
+            except PartialCommitError as error:
+                self._store.clock.failure = str(error)
+                self._store.check_consistent()
+        return failed
+
+    def _try_commit(self) -> None:
+        """A driver loads a kernel and backs its buffers at the first launch. That must not fail inside an update.
+
+        With the status word set, the commit's kernels return at once.
+        """
+        runtime = self._runtime
+        timeline, runtime.timeline = runtime.timeline, None
+        try:
+            runtime.write(self.binding.status, _SET)
+            runtime.finish()
+            runtime.enqueue(self.binding.commit)
+            runtime.finish()
+        finally:
+            runtime.timeline = timeline
+        self._tried_at = self._store.clock.moves
 
     def _wait(self) -> None:
         self._runtime.finish()

@@ -8,8 +8,8 @@ import bisect
 import threading
 import weakref
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager
 from dataclasses import replace
 
 from claret.runtime.opencl.allocator import Allocator, Buffer, MemoryUse
@@ -42,14 +42,9 @@ class SharedBuffers:
             shared = sum(buffer.nbytes for buffer in self._keys if len(self._keyed.holders[buffer]) > 1)
         return replace(self.allocator.use, shared=shared)
 
-    @contextmanager
-    def filling(self) -> Iterator[None]:
+    def filling(self) -> AbstractContextManager[object]:
         """Other sessions see a keyed buffer only once it has its contents."""
-        with self._keyed.lock:
-            try:
-                yield
-            finally:
-                self.allocator.finish()
+        return self._keyed.lock
 
     def keyed(
         self, key: Hashable, nbytes: int, held: list[Buffer], fill: Callable[[Buffer], None] | None = None
@@ -57,8 +52,12 @@ class SharedBuffers:
         """Call it inside `filling`."""
         if (buffer := self._keyed.buffers.get(key)) is None:
             buffer = self.allocator.allocate(nbytes)
-            if fill:
-                fill(buffer)
+            try:
+                if fill:
+                    fill(buffer)
+            except BaseException:
+                self.allocator.free(buffer)
+                raise
             self._keyed.buffers[key], self._keyed.holders[buffer] = buffer, weakref.WeakSet()
         elif buffer not in self._keys:
             self.allocator.adopt(buffer)

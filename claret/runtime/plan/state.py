@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from claret.cl_kernels.codegen.view import View
+from claret.errors import DeviceError
 from claret.geometry import Array, Axes, DType, Shape
 from claret.runtime.opencl.allocator import Buffer
 from claret.runtime.plan.shared import SharedBuffers
@@ -18,6 +19,7 @@ class Clock:
 
     changes: int = 0
     moves: int = 0  # how often some state has left its buffer
+    failure: str = ""  # why the state is neither that before an update nor that after it
 
 
 @dataclass(eq=False)
@@ -42,6 +44,10 @@ class StateStore:
     def __contains__(self, name: str) -> bool:
         return name in self.slots
 
+    def check_consistent(self) -> None:
+        if self.clock.failure:
+            raise DeviceError(f"{self.clock.failure}, so the weights are lost; load a checkpoint in a new session")
+
     def orders(self) -> dict[str, Axes]:
         return {name: slot.view.order for name, slot in self.slots.items() if slot.view}
 
@@ -55,6 +61,7 @@ class StateStore:
 
     def copy_of(self, name: str) -> Array:
         """A fresh row-major array."""
+        self.check_consistent()
         slot = self.slots[name]
         if slot.host is not None:
             return np.array(slot.host, order="C")
@@ -97,8 +104,11 @@ class StateStore:
             if (slot := self.slots[name]).private and slot.shape == value.shape:
                 slot.host = value
                 if slot.held:
-                    self._upload(slot, slot.held[0])
-                    slot.host = None
+                    try:
+                        self._upload(slot, slot.held[0])
+                        slot.host = None
+                    except DeviceError:  # the next run tries again, in another buffer
+                        self._replace(slot, value, None)
             else:
                 self._replace(slot, value, token or None)
             slot.changed_at = self.clock.changes
