@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from claret.errors import DeviceError
-from claret.runtime.opencl import cache
+from claret.runtime.opencl import cache, icd
 
 _STALE_AFTER = 30 * 86400  # seconds; a process that was killed leaves its scratch folder behind
 _SCRATCH_VARIABLE = "CLARET_PARENT_SCRATCH"
@@ -36,8 +36,8 @@ def loading() -> Iterator[None]:
     PoCL aborts on a damaged file in its cache, so it gets an empty one. claret keeps checksummed binaries instead.
     """
     global _loaded_in
-    _loaded_in, settings = os.getpid(), {"PYOPENCL_NO_CACHE": "1"}
-    if folder := _scratch():
+    _loaded_in, settings = os.getpid(), {"PYOPENCL_NO_CACHE": "1"} | icd.loader_settings()
+    if folder := scratch():
         settings["POCL_CACHE_DIR"] = folder
     # Read at each launch. Otherwise PoCL compiles every kernel of a binary again, for its group size.
     os.environ.setdefault("POCL_WORK_GROUP_SPECIALIZATION", "0")
@@ -53,12 +53,35 @@ def loading() -> Iterator[None]:
                 os.environ[name] = value
 
 
+def build_options(handle: Any, standalone: bool = False) -> str:
+    """claret's own kernels are held to OpenCL C 1.2. A user's are not, since PoCL 7.1 then hides image functions."""
+    import pyopencl as cl
+
+    # Arithmetic on denormals is many times slower on CPUs, and most GPUs flush them anyway.
+    options = ["-cl-denorms-are-zero", "-w"] if standalone else ["-cl-std=CL1.2", "-cl-denorms-are-zero", "-w"]
+    if handle.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
+        options.append("-cl-fp32-correctly-rounded-divide-sqrt")  # else a GPU may quantize to another integer
+    return " ".join(options)
+
+
 def build(program: Any, options: str = "") -> Any:
     """Without pyopencl's warning about the log, in which some drivers report every success."""
     import pyopencl as cl
 
     with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
         return program.build(options)
+
+
+def check_room(nbytes: int) -> None:
+    """PoCL unpacks each program into files, and version 3 aborts at the first launch if one could not be written."""
+    try:
+        with tempfile.TemporaryFile(dir=scratch() or None) as file:
+            file.write(bytes(nbytes))
+    except OSError as error:
+        raise DeviceError(
+            f"PoCL cannot unpack its kernels in {scratch()}: {error.strerror}. Free some space there, or point "
+            "CLARET_CACHE_DIR at another disk"
+        ) from error
 
 
 def new_kernel(program: Any, name: str) -> Any:
@@ -89,7 +112,7 @@ def start_helper(module: str, **streams: Any) -> subprocess.Popen[bytes] | None:
         return None
     command = [sys.executable, "-P", "-m", module]
     environment = {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)), "OPENBLAS_NUM_THREADS": "1"}
-    environment[_SCRATCH_VARIABLE] = _scratch()
+    environment[_SCRATCH_VARIABLE] = scratch()
     try:  # in a session of its own, so that Ctrl-C reaches only this process
         return subprocess.Popen(command, env=os.environ | environment, start_new_session=True, **streams)
     except OSError:
@@ -111,22 +134,22 @@ def _kernel_class() -> Any:
 
 
 @functools.cache
-def _scratch() -> str:
+def scratch() -> str:
     """A folder that lasts as long as this process; empty if none can be made."""
     homes = [os.environ.get(_SCRATCH_VARIABLE), os.environ.get("POCL_CACHE_DIR"), cache.folder() / "scratch"]
     for home in [*filter(None, homes), None]:
         with contextlib.suppress(OSError):
             if home:
                 Path(home).mkdir(parents=True, exist_ok=True)
-            folder, owner = tempfile.mkdtemp(prefix="claret-", dir=home), os.getpid()
-            atexit.register(_remove_scratch, folder, owner)
+            folder = tempfile.mkdtemp(prefix="claret-", dir=home)
+            atexit.register(remove_scratch)
             return folder
     return ""
 
 
-def _remove_scratch(folder: str, owner: int) -> None:
-    if os.getpid() == owner:
-        shutil.rmtree(folder, ignore_errors=True)
+def remove_scratch() -> None:
+    if not is_forked():
+        shutil.rmtree(scratch(), ignore_errors=True)
         with contextlib.suppress(OSError):
             for other in (cache.folder() / "scratch").iterdir():
                 if other.stat().st_mtime < time.time() - _STALE_AFTER:
