@@ -27,8 +27,14 @@ class Target:
     local_memory: int = 32768  # bytes
     vendor: str = ""
     tuned: Callable[[str], Tile | None] = lambda shape_key: None
-    build_options: str = ""  # the user's, beside claret's own
+    build_options: str = ""  # the user's and this family's, beside those of every program
     chains: bool = False  # whether work-groups see each other's stores within a launch: see launchers/chains.py
+    largest_buffer: int = 2**63  # bytes
+
+    @property
+    def most_floats(self) -> int:
+        """In one buffer. A launcher whose scratch would be larger takes another method."""
+        return min(MAX_ELEMENTS, self.largest_buffer // 4)
 
 
 @dataclass(frozen=True)

@@ -100,7 +100,8 @@ def contract(recorder: Recorder, body: Body, work: Contraction) -> None:
         launch(recorder, body, work, 1)
         return
     even = wanted // math.gcd(wanted, count) if target.family == "cpu" else ceil_div(wanted, count)
-    parts = max(1, min(even, work.depth // _SHORTEST_PART))
+    most_parts = target.most_floats // (work.batches * work.rows * work.cols)
+    parts = max(1, min(even, work.depth // _SHORTEST_PART, most_parts))
     partials = View.fresh((parts, *work.a.shape[: work.row_axes.stop], work.cols), work.a.dtype)
     launch(recorder, storing_anchor(first_part(partials), partials.strides[0]), work, parts)
     finish(recorder, body, dict.fromkeys(body.anchors(), partials))
@@ -164,6 +165,8 @@ def _launch_cpu(recorder: Recorder, body: Body, work: Contraction, parts: int) -
     recorder.uses[work.b] += 1
     # A recurrence multiplies by the same matrix at every step, so it pays to pack even one that is trained.
     packed = work.depth > 0 and (work.b.storage.steady or (work.b.ndim == 2 and recorder.uses[work.b] > 2))
+    panel = _cpu_tile(recorder.target, work).vectors * recorder.target.vector_width
+    packed = packed and work.batches * work.depth * ceil_div(work.cols, panel) * panel <= recorder.target.most_floats
     one_row = work.rows == parts == 1 and not work.whole
     if one_row and packed:
         _launch_one_row(recorder, body, work)

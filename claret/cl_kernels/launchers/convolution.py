@@ -19,7 +19,8 @@ def conv(
     if _is_depthwise(x.shape[1], weight.shape[0], groups) and not whole:
         windows.depthwise(recorder, body, x, weight, window)
         return
-    if not whole and (side := winograd.tile_side(x, weight.shape[0], window, groups, weight.storage.steady)):
+    side = winograd.tile_side(recorder.target, x, weight.shape[0], window, groups, weight.storage.steady)
+    if side and not whole:
         winograd.conv(recorder, body, x, weight, window, side)
         return
     work = replace(as_contraction(recorder, x, weight, window, groups), whole=whole)
@@ -34,7 +35,7 @@ def conv_weight_gradient(recorder: Recorder, body: Body, x: View, gradient: View
     if _is_depthwise(x.shape[1], gradient.shape[1], groups):
         windows.depthwise_weight_gradient(recorder, body, x, gradient, window)
         return
-    if side := winograd.tile_side(x, gradient.shape[1], window, groups, steady=False):
+    if side := winograd.tile_side(recorder.target, x, gradient.shape[1], window, groups, steady=False):
         winograd.weight_gradient(recorder, body, x, gradient, window, side)
         return
     pixels = _input_windows(recorder, x, window, groups)
@@ -56,7 +57,7 @@ def conv_input_gradient(
         else:
             windows.depthwise_input_gradient(recorder, body, gradient, weight, window, shape)
         return
-    if side := winograd.tile_side(gradient, shape[1], backwards, groups, weight.storage.steady):
+    if side := winograd.tile_side(recorder.target, gradient, shape[1], backwards, groups, weight.storage.steady):
         winograd.conv(recorder, body, gradient, flipped.permute((1, 0, 2, 3)), backwards, side)
         return
     by_axis = [_phases(window, axis, extent) for axis, extent in enumerate(shape[2:])]

@@ -58,6 +58,8 @@ def reduce(recorder: Recorder, body: Body, operand: View, axes: Axes) -> None:
     else:
         wanted = min(4 * recorder.target.compute_units, operand.size // CPU_GRAIN, count(reduced) // 8)
         block = max(1, min(_LONGEST_COLUMN_PART, ceil_div(count(reduced), max(1, wanted))))
+        most_parts = max(1, recorder.target.largest_buffer // (result.size * operand.dtype.itemsize))
+        block = max(block, ceil_div(count(reduced), most_parts))
         parts = max(1, ceil_div(count(reduced), block))
 
     (only,) = _passes(body)

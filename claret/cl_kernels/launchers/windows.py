@@ -45,7 +45,8 @@ def depthwise_weight_gradient(recorder: Recorder, body: Body, x: View, gradient:
     lines, width = x.shape[0] * math.prod(gradient.shape[2:-1]), gradient.shape[-1]
     others = ceil_div(channels, target.vector_width) * _in_3d(window.kernel, 1)[0]
     wanted = ceil_div(4 * target.compute_units * target.group_size, others)
-    line_block = max(1, min(_LONGEST_PART // width, ceil_div(lines, wanted)))
+    most_parts = target.most_floats // (channels * math.prod(window.kernel))
+    line_block = max(1, min(_LONGEST_PART // width, ceil_div(lines, wanted)), ceil_div(lines, most_parts))
     order = (0, *(axis + 1 for axis in filters_last(x.ndim)))
     partials = View.fresh((max(1, ceil_div(lines, line_block)), channels, 1, *window.kernel), x.dtype, order)
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from claret.cl_kernels.codegen.body import Body, storing_anchor
 from claret.cl_kernels.codegen.builder import COLUMN, KernelBuilder
-from claret.cl_kernels.codegen.launch import Recorder
+from claret.cl_kernels.codegen.launch import Recorder, Target
 from claret.cl_kernels.codegen.statements import epilogue
 from claret.cl_kernels.codegen.view import View
 from claret.cl_kernels.launchers.contraction import Contraction, contract
@@ -22,7 +22,7 @@ _PIXELS = {0: "image", 1: COLUMN, 2: "y", 3: "x"}
 _TILES = {0: "i", 1: "j", 2: "image", 3: "tile_y", 4: "tile_x", 5: COLUMN}
 
 
-def tile_side(x: View, filters: int, window: Window, groups: int, steady: bool) -> int:
+def tile_side(target: Target, x: View, filters: int, window: Window, groups: int, steady: bool) -> int:
     """The side that costs least, or 0 where the direct method is the better one. `steady` is about the weight."""
     is_plain = (window.kernel, window.strides, window.dilations, groups) == ((3, 3), (1, 1), (1, 1), 1)
     if not (is_plain and x.innermost == 1 and x.size and filters) or x.storage.halved:
@@ -32,6 +32,8 @@ def tile_side(x: View, filters: int, window: Window, groups: int, steady: bool) 
     costs = {0: 9 * (images * math.prod(extents) + _STEADY_WEIGHT_COST) / _LEAST_GAIN}  # for each pair of channels
     for side in _POINTS:
         tiles = math.prod(_tiles(images, extents, side))
+        if (side + 2) ** 2 * max(tiles * channels, tiles * filters, channels * filters) > target.most_floats:
+            continue
         costs[side] = (side + 2) ** 2 * (tiles * (1.1 + _TILE_COST / channels + _TILE_COST / filters) + weight_cost)
     return min(costs, key=costs.__getitem__)
 

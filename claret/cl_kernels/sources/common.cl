@@ -39,10 +39,26 @@
 #define TIMES(a, b) ((a) * (b))
 #define ABSOLUTE_FLOAT(T, a) AS_FLOAT(AS_INT(a) & 0x7fffffff)
 #define ABSOLUTE_INTEGER(T, a) CAST(T, abs(a))
-#define DIVIDE_FLOAT(T, a, b) ((a) / (b))
 #define DIVIDE_INTEGER(T, a, b) ((a) / ((b) == 0 ? (T)1 : (b)))
 #define REMAINDER_FLOAT(T, a, b) fmod(a, b)
 #define REMAINDER_INTEGER(T, a, b) ((a) % ((((b) <= 0) & ((b) + 1 >= 0)) ? (T)1 : (b)))  // 0 and -1 can trap
+
+// For devices that cannot round these correctly. One Newton step keeps 21 / 7 from being floored to 2.
+#ifdef INEXACT_DIVISION
+INLINE float refined_quotient(float a, float b) {
+    const float inverse = 1 / b, guess = a * inverse, refined = fma(fma(-guess, b, a), inverse, guess);
+    return isnormal(refined) ? refined : a / b;
+}
+INLINE float refined_root(float x) {
+    const float inverse = rsqrt(x), guess = x * inverse, refined = fma(fma(-guess, guess, x), 0.5f * inverse, guess);
+    return isnormal(refined) ? refined : sqrt(x);
+}
+#define DIVIDE_FLOAT(T, a, b) refined_quotient(a, b)
+#define ROOT refined_root
+#else
+#define DIVIDE_FLOAT(T, a, b) ((a) / (b))
+#define ROOT sqrt
+#endif
 
 #ifdef __clang__
 #define CONVERT(T, x) __builtin_convertvector(x, T)  // convert_T is a real call on PoCL

@@ -19,7 +19,7 @@ INLINE FLOATS WIDE(sqrt_)(FLOATS x) {
 #elif W == 8 && defined(__AVX__)
     return __builtin_ia32_sqrtps256(x);
 #else
-    return sqrt(x);
+    return ROOT(x);
 #endif
 }
 

@@ -1,4 +1,4 @@
-"""Corrections for the classifiers on which onnx's reference disagrees with onnxruntime and the library that fit them."""
+"""Corrections for the classifiers on which onnx's reference disagrees with onnxruntime and scikit-learn."""
 
 from collections.abc import Callable, Mapping
 from typing import Any

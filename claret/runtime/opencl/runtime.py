@@ -68,16 +68,21 @@ class Launches:
 
 
 def target_for(device: Device, family: str | None) -> Target:
+    import pyopencl as cl
+
     family = "cpu" if (family or device.type) == "cpu" else "gpu"
-    tuned, options = tuning.stored_tiles(device).get, os.environ.get(f"CLARET_{family.upper()}_BUILD_OPTIONS", "")
+    options = os.environ.get(f"CLARET_{family.upper()}_BUILD_OPTIONS", "")
+    target = functools.partial(Target, tuned=tuning.stored_tiles(device).get, largest_buffer=device.largest_buffer)
     if family == "cpu":
         native = min(device.handle.native_vector_width_float, device.verdict.widest_vector)
         width = 16 if native >= 16 else 8 if native >= 8 else 4
         chains = device.type == "cpu" and bool(device.pocl_version) and os.environ.get("CLARET_CHAINS") != "0"
-        return Target("cpu", width, device.compute_units, 1, tuned=tuned, build_options=options, chains=chains)
+        return target("cpu", width, device.compute_units, 1, build_options=options, chains=chains)
     largest = max(1, min(_LARGEST_GROUP, device.largest_group, device.local_memory // _LOCAL_BYTES_PER_ITEM))
     group_size, vendor = 1 << largest.bit_length() - 1, f"{device.vendor} {device.name}"
-    return Target("gpu", 1, device.compute_units, group_size, device.local_memory, vendor, tuned, options)
+    if not device.handle.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
+        options += " -DINEXACT_DIVISION"
+    return target("gpu", 1, device.compute_units, group_size, device.local_memory, vendor, build_options=options)
 
 
 class Runtime:

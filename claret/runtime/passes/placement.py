@@ -15,7 +15,7 @@ from claret.geometry import FLOAT32
 from claret.runtime.ir.custom import CUSTOM
 from claret.runtime.ir.graph import Graph, readers
 from claret.runtime.ir.host import DOWNLOAD, UPLOAD
-from claret.runtime.ir.indexing import APPEND
+from claret.runtime.ir.indexing import APPEND, SCATTER
 from claret.runtime.ir.leaves import INPUT
 from claret.runtime.ir.node import Kind, Node
 from claret.runtime.ir.views import BROADCAST
@@ -87,7 +87,8 @@ def _obstacle(node: Node, policy: Policy) -> str:
     for tensor in (node, *node.inputs):
         if tensor.dtype not in STORED_AS:
             return f"the OpenCL kernels have no {'strings' if tensor.dtype.hasobject else tensor.dtype}"
-        stored = tensor.inputs[0] if tensor.op is BROADCAST else tensor
+        writes_out = node.op is CUSTOM or (node.op is SCATTER and tensor is node.inputs[1])  # see their launchers
+        stored = tensor.inputs[0] if tensor.op is BROADCAST and not writes_out else tensor
         if tensor.size > MAX_ELEMENTS or stored.size * tensor.dtype.itemsize > policy.largest_buffer:
             return f"a tensor of shape {list(tensor.shape)} is larger than one device buffer can be"
     if node.op.name in ANCHORS and node.inputs[0].dtype != FLOAT32:

@@ -16,10 +16,10 @@
 // Runs the statements for this work-item's quads of a tile; each starts at step k and position `at` along the side.
 #define EACH_QUAD(X, STATEMENTS) \
     UNROLL for (int n = 0; n < SHARE(X); n++) { \
-        const uint quad = worker + n * GROUP_SIZE; \
-        const int k = X##_ALONG_DEPTH ? quad % (TILE_DEPTH / 4) * 4 : quad / (X##_SIDE / 4); \
-        const int at = X##_ALONG_DEPTH ? quad / (TILE_DEPTH / 4) : quad % (X##_SIDE / 4) * 4; \
-        if (QUADS(X) % GROUP_SIZE == 0 || quad < QUADS(X)) { STATEMENTS } \
+        const uint slot = worker + n * GROUP_SIZE; \
+        const int k = X##_ALONG_DEPTH ? slot % (TILE_DEPTH / 4) * 4 : slot / (X##_SIDE / 4); \
+        const int at = X##_ALONG_DEPTH ? slot / (TILE_DEPTH / 4) : slot % (X##_SIDE / 4) * 4; \
+        if (QUADS(X) % GROUP_SIZE == 0 || slot < QUADS(X)) { STATEMENTS } \
     }
 #define INSIDE(X, k, at) (k0 + (k) < k_end && X##_first + (at) < X##_count)
 #define OFFSET(X, k, at) (X##_base + X##_ROW(X##_first + (at)) + X##_DEPTH(k0 + (k)))

@@ -1,0 +1,116 @@
+"""What OpenCL lets other devices do: reject reserved words, refuse large buffers, and round division loosely."""
+
+import dataclasses
+import re
+from importlib import resources
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from claret.runtime import ir
+from claret.runtime.opencl import devices, tuning
+from claret.runtime.opencl.programs import ProgramCache
+from claret.runtime.opencl.runtime import target_for
+from tests.kernels.cases import CASES, PADS, channels_last, window
+from tests.support import graphs
+from tests.support.models import normal
+
+# The kernels spell address spaces with two underscores, so the short forms could only be names.
+RESERVED = re.compile(
+    r"\b(?:(?:quad|ulonglong)\d*|bool\d+|(?:float|double)\d+x\d+|complex|imaginary|long\s+long"
+    r"|global|local|constant|private|generic|kernel|read_only|write_only|read_write|uniform|pipe|vec_step"
+    r"|image[123]d\w*_t|(?:sampler|event|queue|ndrange|clk_event|reserve_id)_t|asm|typeof|auto|register|extern)\b"
+)
+TYPE = r"(?:bool|(?:half|u?char|u?short|u?int|u?long|float|double)(?:2|3|4|8|16)?)"
+TYPE_AS_NAME = re.compile(rf"\b(?:{TYPE}|idx|FLOATS|U?INTS)[ *]+{TYPE}\b|\b{TYPE}\s*[=\[]")
+
+
+def reserved_words(source):
+    code = re.sub(r"//.*", "", source)
+    return RESERVED.findall(code) + TYPE_AS_NAME.findall(code)
+
+
+def test_no_template_uses_a_reserved_word():
+    assert reserved_words("const uint quad = 1; const int half = n / 2; // a local") == ["quad", "int half"]
+    files = list((resources.files("claret.cl_kernels") / "sources").rglob("*.cl"))
+    assert files
+    assert {file.name: words for file in files if (words := reserved_words(file.read_text()))} == {}
+
+
+class PlannedError(Exception):
+    pass
+
+
+def planned(monkeypatch, family, build, arrays, backward=False, steady=(), **target):
+    """The launches of a graph. None is compiled."""
+
+    def stop(_, __, launches):
+        raise PlannedError(list(launches))
+
+    with monkeypatch.context() as patch:
+        patch.setattr(ProgramCache, "build", stop)
+        with pytest.raises(PlannedError) as stopped:
+            graphs.run_once(family, build, arrays, backward, steady, **target)
+    return stopped.value.args[0]
+
+
+@pytest.mark.parametrize("family", graphs.FAMILIES)
+def test_no_generated_kernel_uses_a_reserved_word(family, monkeypatch):
+    for case in CASES:
+        launches = planned(monkeypatch, family, case.build, next(iter(case.inputs())), case.backward, case.steady)
+        assert [word for source in {x.source for x in launches} for word in reserved_words(source)] == [], case.name
+
+
+def dense_conv(x, w):
+    return ir.conv(channels_last(x), w, window((3, 3), pads=PADS), 1)
+
+
+def depthwise_conv(x, w):
+    return ir.conv(channels_last(x), w, window((3, 3)), 16)
+
+
+# Each is a graph, its inputs' shapes, those that are weights, and a limit in floats that its tensors keep to.
+SCRATCH = {
+    "winograd": (dense_conv, [(2, 16, 16, 64), (64, 64, 3, 3)], (), 2 * 64 * 20 * 20),
+    "winograd-weight": (dense_conv, [(1, 16, 16, 96), (96, 96, 3, 3)], (1,), 96 * 96 * 9),
+    "packed-panels": (ir.matmul, [(3, 500), (500, 1)], (1,), 1500),
+    "depthwise-partial-sums": (depthwise_conv, [(4, 8, 4, 16), (16, 1, 3, 3)], (), 4 * 8 * 4 * 16),
+}
+
+
+@pytest.mark.parametrize("family", graphs.FAMILIES)
+@pytest.mark.parametrize("name", SCRATCH)
+def test_scratch_fits_the_largest_buffer(name, family, monkeypatch):
+    build, shapes, steady, floats = SCRATCH[name]
+    arrays = [normal(*shape) for shape in shapes]
+
+    def largest(**target):
+        launches = planned(monkeypatch, family, build, arrays, True, steady, compute_units=64, **target)
+        return max(storage.nbytes for launch in launches for storage in launch.storages if storage.dtype.kind == "f")
+
+    assert largest() > 4 * floats or (name, family) == ("packed-panels", "gpu")
+    assert largest(largest_buffer=4 * floats) <= 4 * floats
+    got = graphs.run_once(family, build, arrays, True, steady, compute_units=64, largest_buffer=4 * floats)
+    graphs.assert_same(got, graphs.run_once(None, build, graphs.widened(arrays), True))
+
+
+@pytest.mark.parametrize("family", graphs.FAMILIES)
+def test_the_target_knows_the_largest_buffer(family):
+    assert target_for(dataclasses.replace(devices.choose("opencl"), largest_buffer=4096), family).most_floats == 1024
+
+
+def test_division_and_roots_are_refined_where_the_device_rounds_loosely(monkeypatch):
+    monkeypatch.setattr(tuning, "stored_tiles", lambda _: {})
+    loose = dataclasses.replace(devices.choose("opencl"), handle=SimpleNamespace(single_fp_config=0))
+    options = target_for(loose, "gpu").build_options
+    assert "INEXACT_DIVISION" in options
+
+    counts, divisors = (grid.ravel() for grid in np.mgrid[-130:130, 1:100].astype(np.float32))
+    edges = np.float32([0, 1, -1, 3e38, np.inf, -np.inf, np.nan])
+    a = np.concatenate([counts * divisors, (counts + 0.5) * divisors, normal(5000), np.tile(edges, 7)])
+    b = np.concatenate([divisors, divisors, normal(5000, seed=1), np.repeat(edges, 7)])
+    quotients, roots = graphs.run_once("gpu", lambda a, b: [a / b, ir.sqrt(a)], [a, b], build_options=options)
+    with np.errstate(all="ignore"):
+        np.testing.assert_allclose(quotients, a / b, rtol=0, atol=np.finfo(np.float32).tiny)
+        np.testing.assert_array_equal(roots, np.sqrt(a))
