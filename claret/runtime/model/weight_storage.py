@@ -7,7 +7,7 @@ import onnx
 from onnx import helper
 
 from claret.errors import InputError, ModelError
-from claret.geometry import FLOAT16, FLOAT32, Array
+from claret.geometry import FLOAT32, Array
 from claret.runtime.model import payloads
 from claret.runtime.model.cutting import keep_only
 from claret.runtime.model.editing import Editor
@@ -19,10 +19,14 @@ STORAGE_TYPES = ("float32", "float16", "int8")
 FIRST_OPSET_WITH_CHANNEL_SCALES = 13
 
 _SMALLEST_INT8 = 1024  # elements; less is not worth the error
+_LEAST_MASK_FILL = 1e4  # in magnitude; others in use are 1e9, float32's largest and infinity
 
 
 def stored_as(model: Model, storage: str, exact: Mapping[str, Array] | None = None) -> Model:
-    """`exact` has the values of weights that the model's own type has rounded."""
+    """`exact` has the values of weights that the model's own type has rounded.
+
+    A tensor that the type cannot hold, such as a mask, stays as it is.
+    """
     if storage not in STORAGE_TYPES:
         raise InputError(f"weights must be one of {', '.join(map(repr, STORAGE_TYPES))}, but is {storage!r}")
     editor = Editor(model)
@@ -36,6 +40,7 @@ def stored_as(model: Model, storage: str, exact: Mapping[str, Array] | None = No
         if (
             len(readers) != len(uses[name])
             or not readers
+            or not can_hold(storage, values)
             or (storage == "int8" and (values.ndim < 2 or values.size < _SMALLEST_INT8))
         ):
             continue
@@ -48,7 +53,7 @@ def stored_as(model: Model, storage: str, exact: Mapping[str, Array] | None = No
             levels, scales = symmetric_levels(name, values, axis)
             scale = editor.weight(f"{name}.scale", scales.ravel() if _has_dequantize(editor, original) else scales)
         else:
-            levels = _narrowed(name, values, storage)
+            levels = values.astype(storage)
         _retype(weight.tensor, levels)
         keep_only(draft.skeleton.graph.input, lambda value, name=name: value.name != name)  # type: ignore[misc]
         keep_only(draft.skeleton.graph.value_info, lambda value, name=name: value.name != name)  # type: ignore[misc]
@@ -70,6 +75,15 @@ def stored_as(model: Model, storage: str, exact: Mapping[str, Array] | None = No
                 widened |= {True: made} if in_main else {}
             op.proto.input[position] = widened[True] if in_main else made
     return editor.finish()
+
+
+def can_hold(storage: str, values: Array) -> bool:
+    """A float type must not overflow. int8 cannot hold a mask: a huge fill, beside which the rest rounds to zero."""
+    if storage == "int8":
+        peak = max(-float(values.min(initial=0)), float(values.max(initial=0)))
+        return not peak >= _LEAST_MASK_FILL or bool(((abs(values) > peak / 127) & (abs(values) < peak / 2)).any())
+    with np.errstate(over="ignore"):
+        return np.array_equal(np.isfinite(values), np.isfinite(values.astype(storage)))
 
 
 def channel_axis(op: Op, position: int, rank: int) -> int:
@@ -111,14 +125,6 @@ def _settle(editor: Editor, tensor: onnx.TensorProto, values: Array, quantizers:
 
 def _has_dequantize(editor: Editor, element_type: int) -> bool:
     return editor.opset >= FIRST_OPSET_WITH_CHANNEL_SCALES and element_type == onnx.TensorProto.FLOAT
-
-
-def _narrowed(name: str, values: Array, storage: str) -> Array:
-    with np.errstate(over="ignore"):
-        stored = values.astype(FLOAT16 if storage == "float16" else FLOAT32)
-    if (np.isfinite(values) != np.isfinite(stored)).any():
-        raise ModelError(f"the weight {name!r} has values too large for {storage}")
-    return stored
 
 
 def _retype(tensor: onnx.TensorProto, values: Array) -> None:

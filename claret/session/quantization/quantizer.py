@@ -14,7 +14,12 @@ from claret.runtime.model.editing import Editor
 from claret.runtime.model.files import FilePath
 from claret.runtime.model.model import Model, ModelSource, load
 from claret.runtime.model.structure import Op
-from claret.runtime.model.weight_storage import FIRST_OPSET_WITH_CHANNEL_SCALES, channel_axis, symmetric_levels
+from claret.runtime.model.weight_storage import (
+    FIRST_OPSET_WITH_CHANNEL_SCALES,
+    can_hold,
+    channel_axis,
+    symmetric_levels,
+)
 from claret.runtime.model.weights import Role
 from claret.session.options import check_choice, check_real
 from claret.session.quantization.profile import Profile, profile_for
@@ -134,9 +139,12 @@ class _Quantizer:
         return True
 
     def _values(self, name: str) -> Array | None:
-        """Of a float32 parameter, seen through the nodes that only rearrange it."""
+        """Of a float32 parameter that is no mask, seen through the nodes that only rearrange it."""
         if weight := self._model.weights.get(name):
-            return self._model.values(name) if weight.dtype == FLOAT32 and weight.role is not Role.STATISTIC else None
+            if weight.dtype != FLOAT32 or weight.role is Role.STATISTIC:
+                return None
+            whole = self._model.values(name)
+            return whole if can_hold("int8", whole) else None
         op, stored = self._makers.get(name), self._model.structure.stored
         if not op or op.op_type not in _REARRANGING or (values := self._values(op.inputs[0])) is None:
             return None
