@@ -25,6 +25,7 @@ from claret.runtime.model.model import Model, ModelSource, load
 from claret.runtime.model.tensors import TensorSpec
 from claret.runtime.opencl.allocator import MemoryUse
 from claret.runtime.opencl.devices import Device
+from claret.runtime.passes.half_storage import HalfOverflowError
 from claret.runtime.passes.placement import Pins, Placement
 from claret.runtime.plan.engine import Engine, Tracer
 from claret.runtime.plan.replay import Feeds
@@ -48,7 +49,7 @@ class Session:
 
     `device` is "auto", "opencl", "opencl:N" or "cpu" (numpy); by default `CLARET_DEVICE`, else "auto". `kernels`
     forces the "cpu" or "gpu" kernel family. With `fallback=False`, an op that would run on numpy is a `DeviceError`.
-    `precision="float16"` stores weights and activations in half the memory.
+    `precision="float16"` stores weights and activations in half the memory; what overflows is kept in float32.
 
     `state` maps inputs to the outputs that become their next values; `max_length` and `max_batch` size a cache among
     them. `pin` maps node names or op types to "opencl" or "cpu". `dump` is a `Dump` or a JSON file of its settings.
@@ -90,6 +91,7 @@ class Session:
         self._dumper = Dumper(dump, loaded) if dump else None
         self._observers = (self._dumper.observer,) if self._dumper else tuple[Observer, ...]()
         self._runs, self._closed, self._last_shapes = 0, False, dict[str, tuple[int, ...]]()
+        self._overflowed = frozenset[ir.Origin | None]()  # the nodes whose results float16 could not hold
 
         workspace = group.join() if group else open_workspace(device, kernels)
         with workspace.lock:
@@ -306,10 +308,20 @@ class Session:
             if self._dumper:
                 self._dumper.start_run()
             feeds = {**arrays, RUN_COUNT: np.array(self._runs, INT32)}
-            try:
-                return engine.run((purpose, self._observers), trace, feeds, next_inputs)
-            except MemoryError as error:
-                raise DeviceError(f"the host is out of memory ({error}); try a smaller batch") from error
+
+            def traced(probe: Probe) -> ir.Graph:
+                return replace(trace(probe), overflowed=self._overflowed)
+
+            while True:
+                try:
+                    return engine.run((purpose, self._observers), traced, feeds, next_inputs)
+                except MemoryError as error:
+                    raise DeviceError(f"the host is out of memory ({error}); try a smaller batch") from error
+                except HalfOverflowError as error:
+                    if error.origin in self._overflowed:
+                        raise
+                    self._overflowed |= {error.origin}
+                    engine.forget_plans()
 
     def _trace_run(self, resident: frozenset[str], arrays: Feeds, probe: Probe) -> ir.Graph:
         context, _, outputs = self._trace(probe, arrays)

@@ -66,7 +66,7 @@ class Store(Sink):
 
 @dataclass(frozen=True)
 class Flag(Sink):
-    """Where `value` is true, lower the run's status word to `code`."""
+    """Where `value` is true, or is a float that would overflow as float16, lower the run's status word to `code`."""
 
     status: View
     code: int

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from claret.cl_kernels.codegen.body import Apply, Body, Expr, Flag, Load, Scalar, Sink, Store, Take, ordered
 from claret.cl_kernels.codegen.builder import Indices, KernelBuilder
 from claret.cl_kernels.codegen.launch import Target
-from claret.cl_kernels.codegen.types import VECTOR_TYPES, c_literal, c_type
+from claret.cl_kernels.codegen.types import HALF_OVERFLOW, VECTOR_TYPES, c_literal, c_type
 from claret.geometry import BOOL, FLOAT16
 
 
@@ -16,6 +16,11 @@ def width_for(target: Target, body: Body) -> int:
 def epilogue(kernel: KernelBuilder, body: Body, indices: Indices) -> str:
     """The whole body, for a template that leaves its result in a variable called `anchor`."""
     return Statements(kernel, indices, dict.fromkeys(body.anchors(), "anchor")).finishing(body.sinks)
+
+
+def _overflows_half(value: str) -> str:
+    size = f"ABSOLUTE_FLOAT(FLOATS, {value})"
+    return f"(({size} >= {HALF_OVERFLOW}f) & ({size} < INFINITY))"
 
 
 class Statements:
@@ -41,7 +46,8 @@ class Statements:
         """The block, ended by these sinks. Every load precedes every store, so state can be updated in place."""
         for sink, value in [(sink, self.value(sink.value)) for sink in sinks]:
             if isinstance(sink, Flag):
-                self.add(self._kernel.flag(sink.status, sink.code, value))
+                failed = value if sink.value.dtype == BOOL else _overflows_half(value)
+                self.add(self._kernel.flag(sink.status, sink.code, failed))
             elif isinstance(sink, Store):
                 address = self._kernel.address(sink.view, self._indices)
                 if sink.part_stride:

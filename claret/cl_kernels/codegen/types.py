@@ -26,6 +26,8 @@ VECTOR_TYPES = frozenset({FLOAT32, INT32, BOOL})
 
 LOADED_AS_FLOAT = frozenset({FLOAT16, np.dtype(np.int8), np.dtype(np.uint8)})  # narrow weights
 
+HALF_OVERFLOW = 65520.0  # the least value that float16 rounds to infinity
+
 _COMPUTED_AS = {**STORED_AS, BOOL: "int", FLOAT16: "float"}
 
 COMBINE_MACROS: dict[Combine, str] = {"sum": "PLUS", "product": "TIMES", "max": "LARGER", "min": "SMALLER"}

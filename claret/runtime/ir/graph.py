@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from claret.errors import ClaretError, InputError
 from claret.runtime.ir.evaluate import LeafReader, evaluate
-from claret.runtime.ir.node import Node, Values, in_order
+from claret.runtime.ir.node import Node, Origin, Values, in_order
 
 SKIPPED = "\0skipped"
 
@@ -15,7 +15,8 @@ SKIPPED = "\0skipped"
 class Check:
     """If any element of `failed` is true, the run raises and no state changes. Earlier checks take precedence.
 
-    Where `error` gives None, the run does not raise, and has the extra output SKIPPED.
+    Where `error` gives None, the run does not raise, and has the extra output SKIPPED. After fusion, `failed` may
+    also be a tensor that is stored as float16, which fails where it overflows.
     """
 
     failed: Node
@@ -43,6 +44,7 @@ class Graph:
     volatile: frozenset[str] = frozenset()
     resident: frozenset[str] = frozenset()  # outputs to leave on the device
     half: bool = False  # whether activations and their gradients are stored as float16
+    overflowed: frozenset[Origin | None] = frozenset()  # with `half`, the nodes whose results stay float32
 
     def results(self) -> Iterator[Node]:
         yield from self.outputs.values()

@@ -159,7 +159,10 @@ class Engine:
         if graph.half:
             half_storage.halve(graph, layout)
         concat_in_place.move_parts(graph, layout)
-        schedule = build_schedule(graph, layout, fuse(graph, layout), runtime.target)
+        fusion = fuse(graph, layout)
+        if graph.half:
+            graph = half_storage.with_overflow_checks(graph, layout, fusion)
+        schedule = build_schedule(graph, layout, fusion, runtime.target)
         chains = self._chains.setdefault(bool(graph.updates), Chains(runtime.target))
         chains.consider(schedule.each_run, (view.storage for view in layout.states.values()))
         try:
