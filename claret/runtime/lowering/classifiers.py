@@ -28,6 +28,8 @@ def correct_svm(node: onnx.NodeProto, attributes: Mapping[str, Any]) -> Correcti
     node.attribute.append(helper.make_attribute("classlabels_ints", range(len(classes))))
 
     def correct(positions: Array, scores: Array) -> list[Array]:
+        if not any(attributes.get("vectors_per_class", ())):  # a score for each class, which it takes for pairs' votes
+            positions = scores.argmax(1)
         if couples:
             first_wins = np.exp(-np.logaddexp(0, scores * attributes["prob_a"] + attributes["prob_b"]))
             scores = _class_probabilities(first_wins, len(classes))
