@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from claret import callbacks, limits, losses, metrics, nn, onnx_backend, optim
+    from claret import callbacks, data, limits, losses, metrics, nn, onnx_backend, optim
     from claret.errors import ClaretError, DeviceError, InputError, ModelError, NonFiniteError
     from claret.runtime.model.model import Model, load
     from claret.runtime.model.tensors import TensorSpec
@@ -38,12 +38,12 @@ __all__ = [
     "DeviceKernel", "DeviceLimits", "Dump", "Group", "Handle", "History", "InputError", "LoRA", "MemoryUse", "Model",
     "ModelError", "NodeEvent", "NonFiniteError", "OpenCLRuntime", "Placement", "Profile", "RankFailedError", "Runner",
     "Samples", "Session", "Span", "TensorSpec", "Timeline", "TrainSession", "Tuning", "calibrate", "callbacks",
-    "compare", "devices", "limits", "load", "losses", "metrics", "nn", "onnx_backend", "optim", "optimize", "quantize",
-    "register_op", "tune",
+    "compare", "data", "devices", "limits", "load", "losses", "metrics", "nn", "onnx_backend", "optim", "optimize",
+    "quantize", "register_op", "tune",
 ]  # fmt: skip
 
 # Names load on first use, because importing onnx alone takes a good part of a second.
-_SUBMODULES = ("callbacks", "limits", "losses", "metrics", "nn", "onnx_backend", "optim")
+_SUBMODULES = ("callbacks", "data", "limits", "losses", "metrics", "nn", "onnx_backend", "optim")
 _HOMES = {
     "errors": ("ClaretError", "DeviceError", "InputError", "ModelError", "NonFiniteError"),
     "runtime.model.model": ("Model", "load"),

@@ -282,7 +282,7 @@ class Session:
             with Session(model, "cpu") as trial:
                 return trial.run(sample_inputs(model, self._last_shapes))
 
-        return functools.partial(self._reshape, with_new_shapes(self.model, values, run), values, reshaped)
+        return functools.partial(self._reshape, with_new_shapes(self._snapshot()[0], values, run), values, reshaped)
 
     def _reshape(self, model: Model, values: Mapping[str, Array], reshaped: list[str]) -> None:
         self._engine.forget_plans()

@@ -9,7 +9,7 @@ import onnx
 import pytest
 
 import claret
-from tests.support.models import mlp, normal
+from tests.support.models import folded_cnn, mlp, normal
 
 X = normal(41, 5)
 SCRIPT = """
@@ -75,3 +75,37 @@ if rank:
 session.fit(data["x"], data["labels"])
 """
     assert "ZeroDivisionError" in two_ranks("-c", SCRIPT + stall).stderr
+
+
+def test_restored_layers_are_alike_on_all_ranks_and_start_from_all_their_samples(two_ranks, tmp_path):
+    onnx.save(folded_cnn(), tmp_path / "folded.onnx")
+    np.save(tmp_path / "x.npy", x := normal(32, 3, 6, 6) + np.arange(32, dtype=np.float32)[:, None, None, None] / 8)
+    script = """
+import claret, numpy as np
+from mpi4py import MPI
+x, labels = np.load("x.npy"), np.arange(32) % 3
+session = claret.TrainSession("folded.onnx", restore_batch_norm=True, comm=MPI.COMM_WORLD, device="cpu")
+session.fit(x, labels, 0, 8)
+session.save("start.claret")
+session.fit(x, labels, 2, 8)
+session.model.save(f"rank{MPI.COMM_WORLD.rank}.onnx")
+"""
+    result = two_ranks("-c", script)
+    assert result.returncode == 0, result.stderr
+    assert (tmp_path / "rank0.onnx").read_bytes() == (tmp_path / "rank1.onnx").read_bytes()
+    alone = claret.TrainSession(folded_cnn(), restore_batch_norm=True, device="cpu")
+    alone.fit(x, np.arange(32) % 3, 0, 32)
+    assert_same_weights(alone.save(), tmp_path / "start.claret")
+
+
+@pytest.mark.parametrize("wrap", ["list", "iter"])
+def test_unequal_shards_are_an_error_on_every_rank(two_ranks, wrap):
+    script = f"""
+batches = [(data["x"][:4], data["labels"][:4])] * (3 + rank)
+try:
+    session.fit({wrap}(batches), epochs=1, shard=False)
+except claret.InputError as error:
+    print(error)
+"""
+    result = two_ranks("-c", SCRIPT + script)
+    assert (result.returncode, result.stdout.count("every rank needs the same number of batches")) == (0, 2)

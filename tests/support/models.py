@@ -57,6 +57,24 @@ def cnn(batch="N"):
     return model(text, conv__weight=(4, 2, 3, 3), bn__scale=(4,), bn__bias=(4,), **statistics, fc__weight=(4, 3))
 
 
+def folded_cnn(depth=2, side=6):
+    """As exporters write a network whose convolutions had a BatchNorm each."""
+    convolutions = "".join(
+        f"c{at} = Conv<pads = [1, 1, 1, 1]>(r{at}, conv{at}__weight, conv{at}__bias) r{at + 1} = Relu(c{at}) "
+        for at in range(depth)
+    )
+    text = f"""(float[N, 3, {side}, {side}] r0) => (float[N, 3] y) {{
+        {convolutions}
+        p = GlobalAveragePool(r{depth})
+        f = Flatten(p)
+        y = Gemm<transB = 1>(f, fc__weight, fc__bias)
+    }}"""
+    weights = {}
+    for at in range(depth):
+        weights |= {f"conv{at}__weight": normal(4, 4 if at else 3, 3, 3, seed=at) / 4, f"conv{at}__bias": (4,)}
+    return model(text, **weights, fc__weight=(3, 4), fc__bias=(3,))
+
+
 def serve(source, inputs):
     """onnxruntime's outputs, as a list."""
     options = onnxruntime.SessionOptions()

@@ -38,8 +38,9 @@ class Editor:
         self._taken.add(name := next(name for name in candidates if name not in self._taken))
         return name
 
-    def weight(self, wanted: str, values: Array | np.generic) -> str:
-        skeleton, tensor = self.model.skeleton, numpy_helper.from_array(np.asarray(values), self.name(wanted))
+    def weight(self, wanted: str, values: Array | np.generic, exact: bool = False) -> str:
+        skeleton = self.model.skeleton
+        tensor = numpy_helper.from_array(np.asarray(values), wanted if exact else self.name(wanted))
         skeleton.graph.initializer.append(tensor)
         skeleton.ir_version = max(skeleton.ir_version, 4)  # before that, every initializer had to be an input too
         return tensor.name
@@ -58,8 +59,8 @@ class Editor:
     def put_after(self, op: Op) -> None:
         self._put(op, after=True)
 
-    def finish(self) -> Model:
-        """Without whatever nothing reads any more."""
+    def finish(self, prune: bool = True) -> Model:
+        """With `prune`, without whatever nothing reads."""
         for graph in reversed(self._graphs):  # inner ones first, since moving a node copies its subgraphs
             nodes = [
                 node
@@ -70,7 +71,8 @@ class Editor:
                 copies = onnx.GraphProto(node=nodes)
                 del graph.node[:]
                 graph.node.extend(copies.node)
-        cutting.prune(self.model.skeleton)
+        if prune:
+            cutting.prune(self.model.skeleton)
         return self.model.rebuilt()
 
     def _put(self, op: Op, after: bool) -> None:

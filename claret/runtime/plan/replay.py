@@ -73,6 +73,7 @@ class HostReplay:
         if failed != STATUS_CLEAR:
             outputs[SKIPPED] = True
         elif self._updates:
+            self._store.clock.commits += 1
             self._store.assign({name: _owned(values[node]) for name, node in self._updates.items()})
         return outputs
 
@@ -152,6 +153,7 @@ class DeviceReplay(HostReplay):
         self._wait()  # a failed launch or Ctrl-C, up to here, leaves the state as it was
         failed = min(super()._conclude(values), int(status[0]))
         if failed == STATUS_CLEAR and self._committed:
+            self._store.clock.commits += 1
             self._store.note_device_writes(self._committed)
             try:
                 self._runtime.commit(self.binding.commit)

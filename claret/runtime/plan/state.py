@@ -19,6 +19,7 @@ class Clock:
 
     changes: int = 0
     moves: int = 0  # how often some state has left its buffer
+    commits: int = 0  # how often a run has begun to write state
     failure: str = ""  # why the state is neither that before an update nor that after it
 
 

@@ -1,5 +1,6 @@
 """The command line. Heavy imports wait until a command runs, so that --help is quick."""
 
+import signal
 import sys
 import warnings
 from pathlib import Path
@@ -10,6 +11,7 @@ import typer
 from claret.errors import ClaretError
 from claret.session.cli import converting, drivers, running, tools, training
 from claret.session.cli.options import DeviceName
+from claret.session.training.interrupts import handling
 
 app = typer.Typer(
     help="Run, fine-tune and export ONNX models on any OpenCL device.",
@@ -50,7 +52,9 @@ app.add_typer(drivers.app, name="driver")
 def main() -> None:
     warnings.formatwarning = lambda message, *_, **__: f"warning: {_printable(message)}\n"
     try:
-        app(prog_name="claret")
+        # An exception, unlike the default action, lets a half-written file be removed.
+        with handling(signal.SIGTERM, lambda number, _: sys.exit(128 + number)):
+            app(prog_name="claret")
     except ClaretError as error:
         sys.exit(f"error: {_printable(error)}")
     except MemoryError:

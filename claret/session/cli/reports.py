@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from claret.session.inference import Session
 
 _WIDEST_COLUMN = 60
+_NO_CLASS = "no class, since its scores are NaN or infinite; check its input"
 
 
 def device_name(session: "Session") -> str:
@@ -69,7 +70,9 @@ def print_classes(outputs: Mapping[str, Any], classes: Sequence[str] | None, sam
     if not isinstance(scores, np.ndarray) or scores.ndim < 2 or scores.dtype.kind != "f" or not scores.size:
         return False
     scores = scores.reshape(len(scores), -1).astype(float)
-    are_shares = scores.min() >= 0 and scores.max() <= 1
+    answered = ~(np.isnan(scores) | np.isposinf(scores)).any(1) & np.isfinite(scores).any(1)
+    are_shares = bool(((scores >= 0) & (scores <= 1))[answered].all())
+    scores[~answered] = 1 / scores.shape[1]
     if scores.shape[1] == 1 and len(classes or ()) == 2:
         yes = scores if are_shares else special.expit(scores)
         scores, are_shares = np.hstack([1 - yes, yes]), True
@@ -78,7 +81,8 @@ def print_classes(outputs: Mapping[str, Any], classes: Sequence[str] | None, sam
     shares = scores if are_shares and np.allclose(scores.sum(1), 1, atol=1e-2) else special.softmax(scores, 1)
     for at, best in enumerate(shares.argmax(1)):
         name = classes[best] if classes else f"class {best}"
-        print(printable(f"{samples[at] if samples else f'row {at + 1}'}: {name} ({shares[at, best]:.1%})"))
+        answer = f"{name} ({shares[at, best]:.1%})" if answered[at] else _NO_CLASS
+        print(printable(f"{samples[at] if samples else f'row {at + 1}'}: {answer}"))
     return True
 
 

@@ -12,6 +12,7 @@ from claret.errors import ClaretError, InputError
 from claret.session.cli import options
 from claret.session.cli.options import (
     DeviceName,
+    Encoding,
     IgnoredColumns,
     ImageSize,
     Kernels,
@@ -24,7 +25,6 @@ from claret.session.cli.options import (
     Std,
 )
 
-_IMAGES_AT_ONCE = 32
 _TABLE_ROWS = 15
 
 Precision = Annotated[str, typer.Option(help="float32, float16, or for training mixed.")]
@@ -51,37 +51,41 @@ def run(
     mean: Mean = None,
     std: Std = None,
     ignore_column: IgnoredColumns = None,
+    encoding: Encoding = None,
+    batch_size: Annotated[int | None, typer.Option(min=1, help="Samples for each run. Default: 32 to 1,024.")] = None,
 ) -> None:
     """Run a model on data from a file."""
     import contextlib
 
-    import numpy as np
-
     from claret.runtime.model.files import check_writable
+    from claret.session import batching
     from claret.session.cli import reports
     from claret.session.datasets import arrays, loading
+    from claret.session.training.prefetch import prefetched
 
     for path in filter(None, (output, trace)):
         check_writable(path)
     loaded = claret.load(model)
-    reading = loading.Reading(label, None, image_size, options.numbers(mean), options.numbers(std), ignore_column or ())
+    statistics = options.numbers(mean), options.numbers(std)
+    reading = loading.Reading(label, None, image_size, *statistics, ignore_column or (), encoding)
     data, classes = (
         loading.read_dataset(input, loaded, reading, labelled=False),
         loading.stored(loaded, loading.CLASSES),
     )
-    settings = dump and (dump if dump.suffix == ".json" else claret.Dump(dump))
+    settings = dump and (dump if dump.suffix.lower() == ".json" else claret.Dump(dump))
     more: dict[str, Any] = {"pin": options.pins(pin), "dump": settings, "use_binaries": use_binaries}
     with (
         claret.Session(loaded, device, precision=precision, **more) as session,
         session.trace(trace) if trace else contextlib.nullcontext(),
     ):
-        starts = range(0, len(data), _IMAGES_AT_ONCE) if data.names else [None]
-        parts = [session.run(data.inputs_at(slice(at, None if at is None else at + _IMAGES_AT_ONCE))) for at in starts]
-    outputs = (
-        {name: np.concatenate([np.atleast_1d(part[name]) for part in parts]) for name in parts[0]}
-        if parts[1:]
-        else parts[0]
-    )
+        if data.names:
+            size = batch_size or batching.SMALLEST_BATCH
+            batches = prefetched(data.inputs_at, (slice(at, at + size) for at in range(0, len(data), size)))
+            outputs = batching.joined(map(session.run, batches))
+        elif dump:  # which should hold one run, and no trial
+            outputs = session.run(data.inputs_at(slice(None)))
+        else:
+            outputs = batching.run_in_batches(session, data.inputs_at(slice(None)), batch_size)
     reports.print_skipped(data.skipped)
     named = (
         (classes or data.names)

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from claret.session.cli import options
-from claret.session.cli.options import DeviceName, IgnoredColumns, ImageSize, Label, Mean, ModelPath, Std
+from claret.session.cli.options import DeviceName, Encoding, IgnoredColumns, ImageSize, Label, Mean, ModelPath, Std
 
 
 class LossName(StrEnum):
@@ -26,6 +26,12 @@ class OptimizerName(StrEnum):
     AdamW = "adamw"
 
 
+class ScheduleName(StrEnum):
+    constant = "constant"
+    cosine = "cosine"
+    linear = "linear"
+
+
 def train(
     model: ModelPath,
     data: Annotated[
@@ -37,7 +43,22 @@ def train(
     output: Annotated[Path, typer.Option(help="The .onnx or .claret file to write.")] = Path("tuned.onnx"),
     loss: LossName = LossName.CrossEntropy,
     optimizer: OptimizerName = OptimizerName.Adam,
-    lr: Annotated[float, typer.Option(help="The learning rate.")] = 1e-3,
+    lr: Annotated[
+        float | None, typer.Option(help="The learning rate. Default: 0.001, or less for networks that need it.")
+    ] = None,
+    schedule: Annotated[ScheduleName, typer.Option(help="How the rate falls to zero.")] = ScheduleName.constant,
+    warmup_steps: Annotated[int, typer.Option(min=0, help="Batches over which the rate rises at first.")] = 0,
+    patience: Annotated[
+        int | None, typer.Option(min=1, help="Stop after so many epochs with no lower loss, and keep the best one.")
+    ] = None,
+    restore_batch_norm: Annotated[
+        bool | None,
+        typer.Option(help="Train with the BatchNorm layers that export folded away. Default: in deep networks."),
+    ] = None,
+    augment: Annotated[
+        bool, typer.Option("--augment", help="Crop images at random, and vary their brightness and contrast.")
+    ] = False,
+    flip: Annotated[bool, typer.Option("--flip", help="Mirror half of the images, at random.")] = False,
     momentum: Annotated[float | None, typer.Option(help="For sgd.")] = None,
     weight_decay: Annotated[float | None, typer.Option(help="Default: 0.01 for adamw, else 0.")] = None,
     epochs: Annotated[int, typer.Option(min=1)] = 3,
@@ -69,7 +90,9 @@ def train(
     resume: Annotated[
         Path | None, typer.Option(help="Go on from this checkpoint, with its loss and optimizer.")
     ] = None,
-    seed: Annotated[int, typer.Option(min=0, help="Fixes shuffling, Dropout and the held-out share.")] = 0,
+    seed: Annotated[
+        int | None, typer.Option(min=0, help="Fixes shuffling, Dropout and the held-out share. Default: 0.")
+    ] = None,
     device: DeviceName = None,
     label: Label = None,
     labels: Annotated[Path | None, typer.Option(help="An .npy of labels, for --data in an .npy.")] = None,
@@ -77,11 +100,12 @@ def train(
     mean: Mean = None,
     std: Std = None,
     ignore_column: IgnoredColumns = None,
+    encoding: Encoding = None,
 ) -> None:
-    """Fine-tune a model on labelled data, and write it as a plain ONNX file. Ctrl-C saves a checkpoint."""
+    """Fine-tune a model on labelled data, and write it as a plain ONNX file. Ctrl-C or SIGTERM saves a checkpoint."""
     import claret
     from claret.errors import InputError
-    from claret.session.cli.training_job import Files, Job
+    from claret.session.cli.training_job import Files, Job, Settings
     from claret.session.datasets.loading import Reading
 
     if momentum is not None and optimizer is not OptimizerName.SGD:
@@ -99,8 +123,22 @@ def train(
         "clip_norm": clip_norm,
         "precision": precision,
         "separate_merged": separate_merged,
-        "seed": seed,
     }
     files = Files(model, data, validation_data, resume, output, adapter, history, plot, checkpoint)
-    reading = Reading(label, labels, image_size, options.numbers(mean), options.numbers(std), ignore_column or ())
-    Job(files, reading, session, device, replace_head).run(epochs, batch_size, validation_share)
+    statistics = options.numbers(mean), options.numbers(std)
+    reading = Reading(label, labels, image_size, *statistics, ignore_column or (), encoding)
+    settings = Settings(
+        epochs=epochs,
+        batch_size=batch_size,
+        validation_share=validation_share,
+        schedule=schedule,
+        warmup_steps=warmup_steps,
+        patience=patience,
+        augment=augment,
+        flip=flip,
+        seed=seed,
+        lr=lr,
+        restore_batch_norm=restore_batch_norm,
+        replace_head=replace_head,
+    )
+    Job(files, reading, settings, session, device).run()

@@ -1,36 +1,46 @@
 """The work of `claret train`: fits the model to the data's classes, trains, and writes the results."""
 
 import json
+import math
 import os
-import signal
 import sys
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import typer
 
-from claret import callbacks, losses, metrics
-from claret.errors import ClaretError, InputError
+from claret import callbacks, losses, metrics, optim
+from claret.errors import ClaretError, InputError, warn
+from claret.geometry import Array, ceil_div
 from claret.runtime.model.files import check_writable, format_for
 from claret.runtime.model.model import Model, load
+from claret.runtime.model.training_form import for_training
 from claret.session.building.heads import with_classes
-from claret.session.cli import reports
+from claret.session.cli import advice, reports
+from claret.session.cli.stopping import SaveOnSignal
 from claret.session.datasets import loading
-from claret.session.datasets.csv_table import folded
-from claret.session.datasets.loading import Dataset, Reading
+from claret.session.datasets.augmentation import Augmentation
+from claret.session.datasets.dataset import Dataset
+from claret.session.datasets.loading import Reading
 from claret.session.inference import Session
-from claret.session.training.history import new_figure
+from claret.session.training import checkpoints
+from claret.session.training.history import History, new_figure
+from claret.session.training.lora import adapter_names
+from claret.session.training.selection import select_trainable
 from claret.session.training.session import TrainSession
 from claret.session.training.team import Team
 
-_INTERRUPTED = 130
 _MOST_CLASSES_LISTED = 12
 _MPI_SIZES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE")
+_SCHEDULES: dict[str, Callable[[float], float]] = {  # from the share of the run that is done
+    "constant": lambda _: 1,
+    "cosine": lambda done: (1 + math.cos(math.pi * done)) / 2,
+    "linear": lambda done: 1 - done,
+}
 
 
 @dataclass(frozen=True)
@@ -55,94 +65,143 @@ class Files:
             new_figure(self.plot)
 
 
-class _StoppedError(Exception):
-    """The user has pressed Ctrl-C."""
+@dataclass(frozen=True)
+class Settings:
+    """None leaves a choice to claret."""
+
+    epochs: int
+    batch_size: int
+    validation_share: float
+    schedule: str
+    warmup_steps: int
+    patience: int | None
+    augment: bool
+    flip: bool
+    seed: int | None
+    lr: float | None
+    restore_batch_norm: bool | None
+    replace_head: bool | None
 
 
-class _StopOnCtrlC(callbacks.Callback):
-    """The step in hand ends first, so that the checkpoint is exact. A second Ctrl-C does not wait."""
+class _Schedule(callbacks.Schedule):
+    def __init__(self, settings: Settings) -> None:
+        super().__init__("step")
+        self._warmup, self._shape = settings.warmup_steps, _SCHEDULES[settings.schedule]
 
-    runs_last, pressed = True, False
-
-    def __init__(self, team: Team | None) -> None:
-        self._team = team
-
-    def on_step_end(self, progress: callbacks.Progress) -> None:
-        if self._team.total([self.pressed])[0] if self._team else self.pressed:
-            raise _StoppedError
-
-    @contextmanager
-    def listening(self) -> Iterator[None]:
-        def press(*_: object) -> None:
-            self.pressed = True
-            signal.signal(signal.SIGINT, before)
-            os.write(2, b"\nstopping after this step; press Ctrl-C again to quit without a checkpoint\n")
-
-        if threading.current_thread() is not threading.main_thread():
-            yield
-            return
-        before = signal.signal(signal.SIGINT, press)
-        try:
-            yield
-        finally:
-            signal.signal(signal.SIGINT, before)
+    def factor(self, done: int, progress: callbacks.Progress) -> float:
+        if done < self._warmup:
+            return (done + 1) / self._warmup
+        return self._shape((done - self._warmup) / (progress.epochs * (progress.steps or 0) - self._warmup))
 
 
 class Job:
     def __init__(
-        self, files: Files, reading: Reading, session: dict[str, Any], device: str | None, replace_head: bool | None
+        self, files: Files, reading: Reading, settings: Settings, session: dict[str, Any], device: str | None
     ) -> None:
-        self._files, self._reading, self._options, self._device = files, reading, session, device
-        self._replace_head, self._comm = replace_head, _communicator()
+        self._files, self._reading, self._settings, self._options = files, reading, settings, session
+        self._device, self._comm, self._seed = device, _communicator(), settings.seed or 0
         self._team = self._comm and Team(self._comm)
         self._is_chief = not (self._team and self._team.rank)
 
-    def run(self, epochs: int, batch_size: int, validation_share: float) -> None:
+    def run(self) -> None:
         files = self._files
         with self._team.together() if self._team else nullcontext():
             if self._is_chief:
                 files.check()
             model = load(files.resume or files.model)
-            data = loading.read_dataset(files.data, model, self._reading, labelled=True)
-            model, classes = (
-                self._fitted(model, data) if not files.resume else (model, loading.stored(model, loading.CLASSES) or [])
-            )
-            data, held_out = data.numbered(classes).split(
-                0 if files.validation else validation_share, self._options["seed"]
-            )
-            if files.validation:
-                held_out = loading.read_dataset(files.validation, model, self._reading, labelled=True).numbered(classes)
-        shared: dict[str, Any] = {"device": self._device, "comm": self._comm}
+            if files.resume:
+                self._take_seed_from(model)
+            model, data, held_out = self._read(model)
+            choice = advice.Choice() if files.resume else self._choose(model)
+        shared: dict[str, Any] = {"device": self._device, "comm": self._comm, "seed": self._seed}
         with (
             TrainSession.load(model, **shared)
             if files.resume
-            else TrainSession(model, **self._options, **shared) as session
+            else TrainSession(model, **self._options, **shared, restore_batch_norm=choice.restore_batch_norm) as session
         ):
             del model
             if self._is_chief:
                 reports.print_skipped(data.skipped)
             counts = f"{len(data):,} samples, {len(held_out or ()):,} held out"
             self._say(f"training {len(session.trainable)} weight tensors on {reports.device_name(session)}: {counts}")
-            self._train(session, data, held_out, epochs, batch_size)
+            history, epoch = self._train(session, data, held_out)
+            if self._is_chief:
+                self._write(session, history)
+                self._judge(session, {name: x[epoch - 1] for name, x in history.items()}, data, held_out, choice)
 
-    def _train(
-        self, session: TrainSession, data: Dataset, held_out: Dataset | None, epochs: int, batch_size: int
-    ) -> None:
-        files, stopper = self._files, _StopOnCtrlC(self._team)
-        listeners = [
-            callbacks.ProgressBar(),
-            *([callbacks.Checkpoint(files.checkpoint)] if files.checkpoint else []),
-            stopper,
-        ]
-        try:
-            with stopper.listening():
-                history = session.fit(data, None, epochs, batch_size, held_out, _metrics_for(session.loss), listeners)
-        except _StoppedError:
-            session.save(path := files.checkpoint or files.resume or files.output.with_suffix(".checkpoint.claret"))
-            self._say(f"saved {path}; to go on, run the same command with --resume {path}")
-            raise typer.Exit(_INTERRUPTED) from None
-        if not self._is_chief:
-            return
+    def _take_seed_from(self, checkpoint: Model) -> None:
+        """With another seed, rows that have been trained on would be held out."""
+        seed = checkpoints.seed_of(checkpoint, self._seed)
+        if seed is None:
+            warn(f"{self._files.resume} was begun with another seed; pass that --seed to hold out the same samples")
+        elif seed != self._seed:
+            self._say(f"going on with the checkpoint's seed, {seed}")
+            self._seed = seed
+
+    def _read(self, model: Model) -> tuple[Model, Dataset, Dataset | None]:
+        """The model, fitted to the data; the data to train on; and what is held out."""
+        files, settings = self._files, self._settings
+        augmentation = Augmentation(settings.augment, settings.flip, self._seed)
+        reading = replace(self._reading, augmentation=augmentation if settings.augment or settings.flip else None)
+        data = loading.read_dataset(files.data, model, reading, labelled=True)
+        if files.resume:
+            classes = loading.stored(model, loading.CLASSES) or []
+        else:
+            model, classes = self._fitted(model, data)
+        if not files.validation:
+            return model, *data.numbered(classes).split(settings.validation_share, self._seed)
+        held_out = loading.read_dataset(files.validation, model, self._reading, labelled=True)
+        return model, data.numbered(classes), held_out.numbered(classes)
+
+    def _choose(self, model: Model) -> advice.Choice:
+        """Also sets the optimizer's rate, and says what no option has decided."""
+        options, settings = self._options, self._settings
+        if options["lora"] or adapter_names(model):
+            return advice.Choice(restore_batch_norm=bool(settings.restore_batch_norm))
+        model = for_training(model, bool(options["separate_merged"]))
+        trainable = select_trainable(model, options["trainable"], options["frozen"])
+        batch_size = settings.batch_size // (self._team.size if self._team else 1)
+        choice, chosen = advice.choose(model, trainable, batch_size, settings.restore_batch_norm), []
+        if not isinstance(options["optimizer"], optim.Adam):
+            choice = replace(choice, lr=advice.USUAL_RATE)
+        if settings.restore_batch_norm is None and choice.restore_batch_norm:
+            chosen.append("--restore-batch-norm")
+        if settings.lr is None and choice.lr != advice.USUAL_RATE:
+            options["optimizer"].lr = choice.lr
+            chosen.append(f"--lr {choice.lr:g}")
+        if chosen:
+            self._say(f"chose {' '.join(chosen)}, for {choice.kind}")
+        return choice
+
+    def _train(self, session: TrainSession, data: Dataset, held_out: Dataset | None) -> tuple[History, int]:
+        """With the number of the epoch whose weights the session has."""
+        files, settings = self._files, self._settings
+        path = files.checkpoint or files.resume or files.output.with_suffix(".checkpoint.claret")
+        stopper, early = SaveOnSignal(path, self._team), None
+        listeners: list[callbacks.Callback] = [callbacks.ProgressBar()]
+        if settings.schedule != "constant" or settings.warmup_steps:
+            listeners.append(_Schedule(settings))
+        if settings.patience:
+            listeners.append(early := callbacks.EarlyStopping(patience=settings.patience, restore_best=True))
+        if files.checkpoint:
+            listeners.append(callbacks.Checkpoint(files.checkpoint))
+        with stopper.listening():
+            history = session.fit(
+                data, None, settings.epochs, settings.batch_size, held_out, _metrics_for(session.loss),
+                [*listeners, stopper],
+            )  # fmt: skip
+        last = len(history.get("loss", ()))
+        if early and last < settings.epochs:
+            self._say(f"stopped early, after {settings.patience} epoch(s) with no lower loss")
+        if early and early.restored:
+            self._say(f"kept the weights of epoch {early.best_epoch}, the best")
+            return history, early.best_epoch
+        if early and 0 < early.best_epoch < last:
+            self._say(f"kept the last weights, since the checkpoint lacks those of the best epoch, {early.best_epoch}")
+        return history, last
+
+    def _write(self, session: TrainSession, history: History) -> None:
+        files = self._files
         reports.print_fallbacks(session)
         writers: list[tuple[Path | None, Callable[[Path], object]]] = [
             (files.output, session.export),
@@ -153,13 +212,37 @@ class Job:
         for target, write in writers:
             if target:
                 write(target)
-                print(f"wrote {target}")
+                print(f"wrote {target}", flush=True)
+
+    def _judge(
+        self,
+        session: TrainSession,
+        figures: dict[str, float],
+        data: Dataset,
+        held_out: Dataset | None,
+        choice: advice.Choice,
+    ) -> None:
+        def classes(samples: Dataset) -> Array:
+            assert samples.labels is not None
+            labels = samples.labels[samples.rows]
+            if not isinstance(session.loss, losses.NLL):
+                return np.asarray(labels > 0.5)
+            is_one_hot = labels.ndim > 1 and labels.shape[1] > 1 and np.allclose(labels.sum(1), 1, atol=1e-2)
+            return np.asarray(labels.argmax(1)) if is_one_hot else labels
+
+        if "accuracy" in figures:
+            settings = self._settings
+            updates = settings.epochs * ceil_div(len(data), settings.batch_size * self._options["accumulate"])
+            outcome = advice.Outcome(
+                figures, classes(data), None if held_out is None else classes(held_out), updates, session.optimizer.lr
+            )
+            if complaint := outcome.complaint(choice):
+                print(f"warning: {complaint}", file=sys.stderr)
 
     def _fitted(self, model: Model, data: Dataset) -> tuple[Model, list[str]]:
         """The model with a head for the data's classes, and with their names and the preparation in its metadata."""
-        classes, known, loss = data.class_names(), loading.stored(model, loading.CLASSES) or [], self._options["loss"]
-        if set(map(folded, classes)) <= set(map(folded, known)):
-            classes = known
+        known, loss = loading.stored(model, loading.CLASSES) or [], self._options["loss"]
+        classes = data.classes_given(known)
         assert data.labels is not None
         if isinstance(loss, losses.NLL) and data.labels.ndim == 1 and len(data):
             with Session(model, "cpu") as trial:
@@ -172,7 +255,7 @@ class Job:
                     else "the model has one output; use --loss bce-with-logits or --loss mse"
                 )
             if needs != has and self._wants_new_head(has, needs, data.class_names()):
-                model, fresh = with_classes(model, has, needs, self._options["seed"])
+                model, fresh = with_classes(model, has, needs, self._seed)
                 self._say(reports.printable(f"replaced the head: {', '.join(fresh)}"))
                 classes = classes if data.class_names() else []
                 if self._options["trainable"] or self._options["lora"]:
@@ -189,7 +272,7 @@ class Job:
 
     def _wants_new_head(self, has: int, needs: int, names: list[str]) -> bool:
         listed = f" ({', '.join(map(repr, names))})" * (0 < len(names) <= _MOST_CLASSES_LISTED)  # one may be a typo
-        problem, answer = f"the data has {needs} classes{listed}, but the model has {has}", self._replace_head
+        problem, answer = f"the data has {needs} classes{listed}, but the model has {has}", self._settings.replace_head
         if answer is None and sys.stdin is not None and sys.stdin.isatty() and not self._team:
             answer = typer.confirm(f"{problem}. Replace its last layer with a new one?", default=True)
         if answer is None or (not answer and needs > has):

@@ -1,23 +1,27 @@
-"""Image files, prepared for a model's input."""
+"""Images, prepared for a model's input."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from PIL import Image, ImageOps
 
 from claret.errors import InputError
 from claret.geometry import FLOAT32, Array
-from claret.runtime.model.tensors import TensorSpec
-
-SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".webp", ".tif", ".tiff")
+from claret.runtime.model.model import Model
+from claret.runtime.model.weights import uses_by_name
+from claret.session.datasets.augmentation import Change
+from claret.session.datasets.image_files import open_image
 
 _IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 _USUAL_SIZE = 224
 _CHANNELS = (1, 3)
+_UNCHANGED = Change()
+_WEIGHT_POSITIONS = {"Conv": 1, "ConvInteger": 1, "QLinearConv": 3}
+_ARITHMETIC = ("Add", "Sub", "Mul", "Div")
+_KEEP_SHAPE = ("Cast", "Identity", "DequantizeLinear", "QuantizeLinear", "DynamicQuantizeLinear")
+_KEEP_CHANNELS = (*_ARITHMETIC, *_KEEP_SHAPE, "BatchNormalization", "Clip", "Pad", "Resize")
 
 
 @dataclass(frozen=True)
@@ -31,36 +35,26 @@ class Preparation:
     mean: Sequence[float]
     std: Sequence[float]
 
-    def apply(self, path: Path) -> Array:
-        pixels: Array = (_pixels(path, self) - np.array(self.mean, FLOAT32)) / np.array(self.std, FLOAT32)
+    def apply(self, path: Path, change: Change = _UNCHANGED) -> Array:
+        pixels: Array = change.recolored(_pixels(path, self, change))[:, :: -1 if change.mirrored else 1]
+        pixels = (pixels - np.array(self.mean, FLOAT32)) / np.array(self.std, FLOAT32)
         return (
             pixels if self.layout == "NHWC" else pixels[..., 0] if self.layout == "NHW" else pixels.transpose(2, 0, 1)
         )
 
 
 def preparation_for(
-    spec: TensorSpec,
+    model: Model,
     stored: Preparation | None,
     size: int | None,
     mean: Sequence[float] | None,
     std: Sequence[float] | None,
 ) -> Preparation:
     """Options count before what the model's metadata says. Colour images default to ImageNet's statistics."""
-    shape = spec.shape or ()
+    spec = model.inputs[0]
     if stored is None:
-        layout = (
-            "NHW"
-            if len(shape) == 3
-            else ""
-            if len(shape) != 4
-            else "NCHW"
-            if shape[1] in _CHANNELS
-            else "NHWC" * (shape[3] in _CHANNELS)
-        )
-        if not layout:
-            raise InputError(f"the input {spec.name!r}, {spec.type_text}, does not look like images of 1 or 3 channels")
-        extents = {axis: extent for axis, extent in zip(layout, shape, strict=True) if isinstance(extent, int)}
-        channels = extents.get("C", 1)
+        layout, channels = _layout(model)
+        extents = {axis: n for axis, n in zip(layout, spec.shape or (), strict=False) if isinstance(n, int)}
         usual = ((0,), (1 / 255,)) if spec.dtype.kind in "iu" else _IMAGENET if channels == 3 else ((0,), (1,))
         stored = Preparation(extents.get("H", _USUAL_SIZE), extents.get("W", _USUAL_SIZE), channels, layout, *usual)
     result = replace(
@@ -75,50 +69,50 @@ def preparation_for(
     return result
 
 
-def find_images(folder: Path) -> tuple[list[Path], int]:
-    """At any depth, in a fixed order; and how many other files there are."""
-    images, strays = [], 0
-    for parent, folders, names in os.walk(folder, onerror=_unreadable):
-        folders[:] = [name for name in folders if not is_hidden(name)]
-        for name in names:
-            if name.lower().endswith(SUFFIXES) and not is_hidden(name):
-                images.append(Path(parent, name))
-            else:
-                strays += 1
-    return sorted(images), strays
+def _layout(model: Model) -> tuple[str, int]:
+    """Of the input, with its number of channels."""
+    spec = model.inputs[0]
+    if spec.shape is not None and len(spec.shape) == 3:
+        return "NHW", 1
+    if spec.shape is None or len(spec.shape) == 4:
+        _, second, _, last = spec.shape or [None] * 4
+        for layout, channels in ("NCHW", second), ("NHWC", last), _first_convolution(model, spec.name) or ("", 0):
+            if isinstance(channels, int) and channels in _CHANNELS:
+                return layout, channels
+    raise InputError(f"the input {spec.name!r}, {spec.type_text}, does not look like images of 1 or 3 channels")
 
 
-def is_hidden(name: str) -> bool:
-    return name.startswith(".") or name == "__MACOSX"
+def _first_convolution(model: Model, name: str) -> tuple[str, int] | None:
+    """The input's layout and number of channels, as the first convolution that it reaches shows them."""
+    uses, makers = uses_by_name(model.structure), {x: op for op in model.structure.ops for x in op.outputs}
+    paths = [(name, "NCHW")]
+    for tensor, layout in paths:
+        for op in (op for op, position in uses[tensor] if position == 0 or op.op_type in _ARITHMETIC):
+            if op.op_type in _WEIGHT_POSITIONS:
+                weight = op.inputs[_WEIGHT_POSITIONS[op.op_type]]
+                while weight in makers and makers[weight].op_type in _KEEP_SHAPE:
+                    weight = makers[weight].inputs[0]
+                if (stored := model.structure.stored.get(weight)) and len(stored.tensor.dims) == 4:
+                    return layout, stored.tensor.dims[1] * op.attributes.get("group", 1)
+            elif op.op_type == "Transpose" and op.attributes.get("perm") == [0, 3, 1, 2]:
+                paths.append((op.outputs[0], "NHWC"))
+            elif op.op_type in _KEEP_CHANNELS and (op.outputs[0], layout) not in paths:
+                paths.append((op.outputs[0], layout))
+    return None
 
 
-def check_image(path: Path) -> None:
-    """Reads only its header."""
-    _opened(path).close()
-
-
-def _unreadable(error: OSError) -> None:
-    raise InputError(f"cannot read {error.filename}: {error.strerror}")
-
-
-def _opened(path: Path) -> Any:
-    try:
-        return Image.open(path, formats=["PNG", "JPEG", "BMP", "GIF", "WEBP", "TIFF"])
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise InputError(f"cannot read the image {path}: {getattr(error, 'strerror', None) or error}") from error
-
-
-def _pixels(path: Path, want: Preparation) -> Array:
+def _pixels(path: Path, want: Preparation, change: Change) -> Array:
     """(height, width, channels), from 0 to 1."""
-    with _opened(path) as file:
+    with open_image(path) as file:
         try:
-            image, size = ImageOps.exif_transpose(file), (want.width, want.height)
+            image = ImageOps.exif_transpose(file)
+            resizing = (want.width, want.height), Image.Resampling.BILINEAR, change.box(*image.size)
             if image.mode.startswith("I") or image.mode == "F":  # Pillow would clip these to 8 bits
                 grey = Image.fromarray(np.asarray(image, FLOAT32) / (1 if image.mode == "F" else 65535))
-                return np.repeat(np.asarray(grey.resize(size, Image.Resampling.BILINEAR))[..., None], want.channels, 2)
+                return np.repeat(np.asarray(grey.resize(*resizing))[..., None], want.channels, 2)
             if image.has_transparency_data:
                 image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-            image = image.convert("RGB" if want.channels == 3 else "L").resize(size, Image.Resampling.BILINEAR)
+            image = image.convert("RGB" if want.channels == 3 else "L").resize(*resizing)
         except (OSError, ValueError, SyntaxError) as error:
             raise InputError(f"the image {path} is damaged: {error}") from error
     return np.asarray(np.asarray(image, FLOAT32).reshape(want.height, want.width, -1) / 255)

@@ -1,26 +1,29 @@
 """From a user's file or folder to a model's inputs and labels."""
 
+import functools
 import json
 import math
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from claret.errors import InputError, ModelError, suggest
+from claret.errors import InputError, ModelError, suggest, warn
 from claret.geometry import Array
 from claret.runtime.model.model import Model
 from claret.runtime.model.tensors import TensorSpec
-from claret.session.datasets import images
+from claret.session.datasets import image_files, images
 from claret.session.datasets.arrays import read_arrays
-from claret.session.datasets.csv_table import Table, folded, read_table
+from claret.session.datasets.augmentation import Augmentation, Change
+from claret.session.datasets.csv_table import Table, read_table
+from claret.session.datasets.dataset import Dataset
 from claret.session.datasets.images import Preparation
-from claret.session.training.data import Samples
+from claret.session.training.data import CLASSES as CLASSES
+from claret.session.training.data import COLUMNS, IMAGE
 
 LABELS = "labels"
-CLASSES, COLUMNS, IMAGE = "claret.classes", "claret.columns", "claret.image"  # keys of a model's metadata
 
 _TABLE_SUFFIXES = (".csv", ".tsv", ".txt")
 
@@ -35,44 +38,8 @@ class Reading:
     mean: Sequence[float] | None = None
     std: Sequence[float] | None = None
     ignored_columns: Sequence[str] = ()
-
-
-@dataclass(frozen=True)
-class Dataset(Samples):
-    inputs_at: Callable[[Any], dict[str, Array]]  # from rows, or from a slice of everything
-    rows: Array
-    labels: Array | None = None  # numbers or class names, for all rows
-    names: Sequence[str] = ()  # of the samples, where they are files
-    metadata: Mapping[str, str] = field(default_factory=dict)  # how it was prepared
-    skipped: int = 0
-
-    def __len__(self) -> int:
-        return len(self.rows)
-
-    def take(self, rows: Array) -> tuple[dict[str, Array], Array | None]:
-        return self.inputs_at(self.rows[rows]), None if self.labels is None else self.labels[self.rows[rows]]
-
-    def class_names(self) -> list[str]:
-        """Empty where the labels are numbers. Spellings that differ only in case are one class."""
-        texts = [] if self.labels is None or self.labels.dtype.kind != "U" else self.labels.tolist()
-        return [text for _, text in sorted({folded(text): text for text in reversed(texts)}.items())]
-
-    def numbered(self, classes: Sequence[str]) -> "Dataset":
-        if self.labels is None or self.labels.dtype.kind != "U":
-            return self
-        numbers = {folded(name): at for at, name in enumerate(classes)}
-        if strays := [name for name in self.class_names() if folded(name) not in numbers]:
-            raise InputError(f"the class {strays[0]!r} is unknown; {suggest(strays[0], classes)}")
-        return replace(self, labels=np.array([numbers[folded(text)] for text in self.labels.tolist()]))
-
-    def split(self, share: float, seed: int) -> tuple["Dataset", "Dataset | None"]:
-        """The rest, and a random share that is held out."""
-        order, count = np.random.default_rng(seed).permutation(self.rows), int(len(self) * share)
-        return (
-            (replace(self, rows=np.sort(order[count:])), replace(self, rows=np.sort(order[:count])))
-            if count
-            else (self, None)
-        )
+    encoding: str | None = None
+    augmentation: Augmentation | None = None
 
 
 def stored(model: Model, key: str) -> Any:
@@ -87,10 +54,12 @@ def stored(model: Model, key: str) -> Any:
 
 def read_dataset(path: Path, model: Model, reading: Reading, labelled: bool) -> Dataset:
     """`labelled` demands labels. Otherwise they are read if they are there."""
-    if path.is_dir() or path.suffix.lower() in images.SUFFIXES:
-        data = _from_images(path, model, reading, labelled)
+    if path.is_dir() or image_files.has_image_suffix(path):
+        data = read_images(path, model, reading, labelled)
+    elif reading.augmentation:
+        raise InputError(f"--augment and --flip are for a folder of images, but the data is {path}")
     elif path.suffix.lower() in _TABLE_SUFFIXES:
-        data = _from_table(read_table(path), model, reading, labelled)
+        data = read_csv(path, model, reading, labelled)
     else:
         data = _from_arrays(path, model, reading)
     if labelled and data.labels is None:
@@ -123,7 +92,8 @@ def _in_memory(inputs: dict[str, Array], labels: Array | None, **more: Any) -> D
     return Dataset(at, np.arange(count), labels, **more)
 
 
-def _from_table(table: Table, model: Model, reading: Reading, labelled: bool) -> Dataset:
+def read_csv(path: Path, model: Model, reading: Reading, labelled: bool) -> Dataset:
+    table = read_table(path)
     if labelled and reading.label is None and not table.has(LABELS) and not table.has("label"):
         raise InputError(f"name the column of labels in {table.path} with --label; {suggest('', table.header)}")
     label = reading.label or next(filter(table.has, (LABELS, "label")), None)
@@ -137,7 +107,10 @@ def _from_table(table: Table, model: Model, reading: Reading, labelled: bool) ->
     all_there = all(table.has(name) and table.column(name) not in unused for name in known or ())
     by_name = known and table.header and (all_there or not labelled)
     columns = list(map(table.column, known)) if by_name else [at for at in range(table.width) if at not in unused]
-    metadata = {COLUMNS: json.dumps([table.header[at] for at in columns])} if table.header else {}
+    if known and table.header and not by_name:
+        missing = next(name for name in known if not table.has(name) or table.column(name) in unused)
+        warn(f"the model was trained with a column {missing!r}, which {path} lacks, so columns are taken in order")
+    metadata = {COLUMNS: json.dumps(known if by_name else [table.header[at] for at in columns])} if table.header else {}
     return _in_memory({model.inputs[0].name: _shaped(table, model.inputs[0], columns)}, labels, metadata=metadata)
 
 
@@ -159,24 +132,35 @@ def _shaped(table: Table, spec: TensorSpec, columns: list[int]) -> Array:
     return values.reshape(-1, *map(int, (spec.shape or ())[1:])) if _width(spec) else values  # type: ignore[arg-type]
 
 
-def _from_images(path: Path, model: Model, reading: Reading, labelled: bool) -> Dataset:
+def read_images(path: Path, model: Model, reading: Reading, labelled: bool) -> Dataset:
     if len(model.inputs) != 1:
         raise InputError(f"images need a model with one input, but this one has {[spec.name for spec in model.inputs]}")
-    (spec,), (files, skipped) = model.inputs, images.find_images(path) if path.is_dir() else ([path], 0)
-    preparation = images.preparation_for(spec, stored(model, IMAGE), reading.image_size, reading.mean, reading.std)
-    in_classes = [file for file in files if path.is_dir() and file.parent != path]
+    (spec,), (files, skipped) = model.inputs, image_files.find_images(path) if path.is_dir() else ([path], 0)
+    preparation = images.preparation_for(model, stored(model, IMAGE), reading.image_size, reading.mean, reading.std)
+    in_classes = [file for file in files if file != path and file.parent != path]
     if labelled:
         files, skipped = in_classes, skipped + len(files) - len(in_classes)
     if not files:
         raise InputError(f"{path} holds no images" + " in sub-folders, one for each class" * labelled)
     for file in files:
-        images.check_image(file)
+        image_files.open_image(file).close()
+    labels = np.array([file.relative_to(path).parts[0] for file in files]) if files == in_classes else None
+    if labelled and labels is not None:
+        _warn_of_empty_classes(path, set(labels.tolist()))
 
-    def at(rows: Any) -> dict[str, Array]:
-        pixels = np.stack([preparation.apply(files[row]) for row in np.arange(len(files))[rows]])
+    def at(draw: Callable[[int], Change], rows: Any) -> dict[str, Array]:
+        pixels = np.stack([preparation.apply(files[row], draw(row)) for row in np.arange(len(files))[rows]])
         return {spec.name: pixels if "float" in spec.dtype.name else np.rint(pixels)}
 
-    labels = np.array([file.relative_to(path).parts[0] for file in files]) if files == in_classes else None
-    return Dataset(
-        at, np.arange(len(files)), labels, list(map(str, files)), {IMAGE: json.dumps(asdict(preparation))}, skipped
-    )
+    plain, metadata = functools.partial(at, lambda _: Change()), {IMAGE: json.dumps(asdict(preparation))}
+    data = Dataset(plain, np.arange(len(files)), labels, list(map(str, files)), metadata, skipped)
+    if augmentation := reading.augmentation:
+        data.augmented = lambda epoch: functools.partial(at, functools.partial(augmentation.draw, epoch))
+    return data
+
+
+def _warn_of_empty_classes(folder: Path, classes: set[str]) -> None:
+    """A link whose target is gone may have been a class too."""
+    folders = (x.name for x in folder.iterdir() if x.is_dir() or not x.exists())
+    if empty := sorted(name for name in folders if name not in classes and not image_files.is_hidden(name)):
+        warn(f"these folders in {folder} hold no image that Pillow can read, so they are no classes: {empty}")

@@ -26,6 +26,7 @@ class Progress:
     logs: dict[str, float] = field(default_factory=dict)  # the loss and metrics of this epoch so far
     stop: bool = False  # set it to end the run
     is_chief: bool = True  # False on every MPI rank but 0
+    interrupted: bool = False  # by Ctrl-C, so that the run may be saved and go on
 
     def print(self, text: str) -> None:
         if self.is_chief:

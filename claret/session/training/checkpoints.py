@@ -10,8 +10,10 @@ import numpy as np
 from claret.errors import InputError, ModelError
 from claret.runtime.model.formats.claret_file import Extras, TrainingState
 from claret.runtime.model.model import Model, ModelSource, contents_of, load
+from claret.session.inference import Session
 from claret.session.training import composed_losses, losses, optimizers
 from claret.session.training.scaling import LossScale
+from claret.session.training.updates import MISSED, TOTAL
 
 if TYPE_CHECKING:
     from claret.session.training.session import TrainSession
@@ -44,7 +46,9 @@ def capture(session: "TrainSession") -> Model:
             "fit": session._fit.position() if session._fit and not session._fit.finished else session._saved_position,
         }
     described = _described(session.loss), _described(session.optimizer)
-    state = TrainingState(*described, options | {"precision": session.precision}, progress, tensors)
+    state = TrainingState(
+        *described, options | {"precision": session.precision, "seed": session.seed}, progress, tensors
+    )
     return Model(model.skeleton, model.payloads, extras=Extras(state))
 
 
@@ -62,6 +66,8 @@ def restore(kind: type[_Session], source: ModelSource, given: dict[str, Any]) ->
         learner.draws, learner.dropout_key = progress.get("draws", 0), progress.get("dropout_key", learner.dropout_key)
         learner.pending, session._saved_position = progress.get("pending", 0), progress.get("fit")
         session._random.bit_generator.state = progress.get("random", session._random.bit_generator.state)
+        if "optimizer" not in given:
+            _undo_schedule(session.optimizer, progress.get("fit") or {})
         if learner.scale and progress.get("loss_scale") and "loss_scale" not in given:
             learner.scale = LossScale(**progress["loss_scale"])
     except (KeyError, TypeError, ValueError) as error:
@@ -72,13 +78,36 @@ def restore(kind: type[_Session], source: ModelSource, given: dict[str, Any]) ->
     with session._using() as engine:
         for name, value in state.tensors.items():
             role, _, weight = name.partition("/")
-            if weight and (weight not in engine.store or engine.store.slots[weight].shape != value.shape):
+            slot = engine.store.slots.get(weight)
+            if weight and (slot is None or value.shape != (() if f"\0{role}/" == MISSED else slot.shape)):
                 raise ModelError(f"the file's training state has {name!r}, which fits no weight")
             if name.startswith(_EXACT):
-                session.update_weights({weight: value})
-            elif role == "accumulated" or not is_fresh:
+                Session.update_weights(session, {weight: value})
+            elif role.startswith("accumulated") or not is_fresh:
                 engine.store.assign({f"\0{name}": np.array(value)})
+        if learner.pending and TOTAL not in engine.store:  # version 0.1 counted all batches alike
+            engine.store.assign({TOTAL: np.array(learner.pending, np.float32)})
     return session
+
+
+def first_draw(random: np.random.Generator) -> int:
+    """The key of a run's Dropout masks."""
+    return int(random.integers(2**31))
+
+
+def seed_of(checkpoint: Model, guess: int) -> int | None:
+    """The seed that its run began with. Version 0.1 did not save it, but its first draw can confirm a guess."""
+    if not (state := checkpoint.extras.training) or "dropout_key" not in state.progress:
+        return guess
+    seeds = (seed for seed in (state.options.get("seed"), guess) if isinstance(seed, int) and seed >= 0)
+    return next((x for x in seeds if first_draw(np.random.default_rng(x)) == state.progress["dropout_key"]), None)
+
+
+def _undo_schedule(optimizer: optimizers.Optimizer, position: Mapping[str, Any]) -> None:
+    """A checkpoint from inside a run holds the scheduled rate, which may be next to nothing."""
+    for _, state in position.get("callbacks", ()):
+        if state.keys() == {"base"}:
+            optimizer.lr = state["base"]
 
 
 def _read(source: ModelSource, loss_names: Any) -> tuple[Model, TrainingState]:

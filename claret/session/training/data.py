@@ -1,6 +1,7 @@
 """Where batches come from: arrays, samples that are read on demand, or any iterable."""
 
 import contextlib
+import functools
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sized
@@ -10,8 +11,11 @@ from typing import Any
 import numpy as np
 
 from claret.errors import InputError, suggest
-from claret.geometry import Array
+from claret.geometry import Array, ceil_div
 from claret.session.arrays import Interface, as_array, as_tensor, by_name
+from claret.session.training.prefetch import prefetched
+
+CLASSES, COLUMNS, IMAGE = "claret.classes", "claret.columns", "claret.image"  # keys of a model's metadata
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,18 @@ class Samples(ABC):
     @abstractmethod
     def take(self, rows: Array) -> tuple[Any, Any]:
         """The inputs and the labels of these samples."""
+
+    def is_thread_safe(self) -> bool:
+        """Whether several threads may call `take` at once. Batches are then read ahead, beside the step."""
+        return False
+
+    def for_epoch(self, epoch: int) -> "Samples":
+        """What `fit` trains on in this epoch, counted from 1. Override it for augmentation that a run can resume."""
+        return self
+
+    def model_metadata(self) -> Mapping[str, str]:
+        """What a model that is trained on these samples should record of them, such as the names of the classes."""
+        return {}
 
 
 @dataclass(frozen=True)
@@ -128,15 +144,25 @@ class Source:
         return not isinstance(self._data, Iterator)
 
     def first(self) -> Batch | None:
-        return self._take(np.arange(1)) if self._indexed else None
+        return self._take(self._data, np.arange(1)) if self._indexed else None
 
-    def epoch(self, random: np.random.Generator | None = None, done: int = 0) -> Iterator[Batch | None]:
-        """This rank's part of each batch after the first `done`; None where there are too few samples to go round."""
+    def sample(self, count: int) -> Iterator[Batch | None]:
+        """This rank's part of the first batches of a fixed shuffle, with about `count` samples on all ranks."""
+        yield from itertools.islice(self.epoch(np.random.default_rng(0)), ceil_div(count, self._batch_size))
+
+    def epoch(
+        self, random: np.random.Generator | None = None, done: int = 0, number: int | None = None
+    ) -> Iterator[Batch | None]:
+        """This rank's part of each batch after the first `done`; None where there are too few samples to go round.
+
+        Only an epoch of training has a `number`.
+        """
         if not self._indexed:
             return map(self._part_of, itertools.islice(self._data, done, None))
-        order = random.permutation(len(self._data)) if random else np.arange(len(self._data))
-        parts = (self._mine(rows) for rows in self._cut(order)[done:])
-        return (self._take(rows) if len(rows) else None for rows in parts)
+        data = self._data.for_epoch(number) if number and isinstance(self._data, Samples) else self._data
+        order = random.permutation(len(data)) if random else np.arange(len(data))
+        read = prefetched if isinstance(data, Samples) and data.is_thread_safe() else map
+        return read(functools.partial(self._take, data), map(self._mine, self._cut(order)[done:]))
 
     def _cut(self, order: Array) -> list[Array]:
         margin = self._smallest - 1 if self._batch_size >= self._smallest else 0
@@ -146,8 +172,10 @@ class Source:
         rank, size = self._share
         return np.array_split(rows, size)[rank]
 
-    def _take(self, rows: Array) -> Batch:
-        return self._data.take(rows) if isinstance(self._data, Batch) else self._reader.batch(*self._data.take(rows))
+    def _take(self, data: Batch | Samples, rows: Array) -> Batch | None:
+        if not len(rows):
+            return None
+        return data.take(rows) if isinstance(data, Batch) else self._reader.batch(*data.take(rows))
 
     def _part_of(self, item: Any) -> Batch | None:
         batch = self._reader.item(item)

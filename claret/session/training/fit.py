@@ -1,17 +1,18 @@
 """The epochs of `fit`, with their running means, in a form that can be saved and taken up again."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from claret.errors import InputError
+from claret.errors import InputError, warn
 from claret.geometry import Array
 from claret.session.training.callbacks import Callback, Progress
 from claret.session.training.data import Batch, Source
 from claret.session.training.history import History
+from claret.session.training.interrupts import finishing
 from claret.session.training.metrics import Metric
 from claret.session.training.team import Team
 
@@ -66,6 +67,16 @@ class Lookahead(Iterator[Batch | None]):
         return item
 
 
+@dataclass(frozen=True)
+class Actions:
+    """What a run asks of its session."""
+
+    step: Callable[[Batch | None, Lookahead], BatchResult]
+    flush: Callable[[], None]  # applies the accumulated gradients
+    validate: Callable[[], dict[str, float]]
+    version: Callable[[], Hashable]  # changes when a step has taken effect
+
+
 class Fit:
     def __init__(
         self,
@@ -110,10 +121,10 @@ class Fit:
         if self._random and position["random"]:
             self._random.bit_generator.state = self._random_state = position["random"]
 
-    def run(
-        self, step: Callable[[Batch | None, Lookahead], BatchResult], validate: Callable[[], dict[str, float]]
-    ) -> History:
+    def run(self, actions: Actions) -> History:
         progress = self._progress
+        self._agree(progress.epochs, "epochs")
+        self._agree(-1 if progress.steps is None else progress.steps, "batches in an epoch")
         try:
             self._tell("on_train_begin")
             for callback in self._callbacks:
@@ -123,37 +134,54 @@ class Fit:
             while self._epochs_done < progress.epochs and not progress.stop:
                 progress.epoch, progress.step = self._epochs_done + 1, self._steps_done
                 progress.logs = self._means.values() if self._steps_done else {}
-                whole = self._tell("on_epoch_begin") and self._run_steps(step)
+                whole = self._tell("on_epoch_begin") and self._run_steps(actions)
                 if whole and not progress.logs:
                     raise InputError(f"the data gave no batches in epoch {progress.epoch}")
                 if progress.logs:
-                    progress.logs |= {f"val_{name}": value for name, value in validate().items()}
-                    self._end_epoch(whole)
+                    progress.logs |= {f"val_{name}": value for name, value in actions.validate().items()}
+                    self._warn_of_nan()
+                    with finishing():
+                        self._end_epoch(whole)
+                    self._tell("on_epoch_end")
             self.finished = not self._steps_done and not (
                 self._stopped_in_a_step and self._epochs_done < progress.epochs
             )
+        except KeyboardInterrupt:
+            progress.interrupted = True
+            raise
         finally:
             for callback in self._callbacks:
                 callback.on_train_end(progress)
         return History(self.history | {name: [*self.history.get(name, ()), x] for name, x in self._partial.items()})
 
-    def _run_steps(self, step: Callable[[Batch | None, Lookahead], BatchResult]) -> bool:
+    def _run_steps(self, actions: Actions) -> bool:
         """Whether the epoch came to its end."""
-        progress, batches = self._progress, Lookahead(self._source.epoch(self._random, self._steps_done))
+        progress = self._progress
+        batches = Lookahead(self._source.epoch(self._random, self._steps_done, progress.epoch))
         for batch in batches:
             progress.step = self._steps_done + 1
+            self._agree(progress.step, "batches (so far)")
             if not self._tell("on_step_begin"):
                 self._stopped_in_a_step = True
                 return False
-            result = step(batch, batches)
-            self._steps_done, progress.total_steps, progress.loss = progress.step, progress.total_steps + 1, result.loss
-            sums = np.zeros_like(self._means.sums) if batch is None else self._means.measure(result, batch)
-            self._means.sums += self._team.total(sums) if self._team else sums
-            progress.logs = self._means.values()
+            with finishing(actions.version):
+                self._record(actions.step(batch, batches), batch)
+                if progress.step == progress.steps:
+                    actions.flush()
             if not self._tell("on_step_end"):
                 self._stopped_in_a_step = True
                 return progress.step == progress.steps
+        self._agree(self._steps_done, "batches (so far)")
+        with finishing(actions.version):
+            actions.flush()  # where the data has not said how many batches it has
         return True
+
+    def _record(self, result: BatchResult, batch: Batch | None) -> None:
+        progress = self._progress
+        self._steps_done, progress.total_steps, progress.loss = progress.step, progress.total_steps + 1, result.loss
+        sums = np.zeros_like(self._means.sums) if batch is None else self._means.measure(result, batch)
+        self._means.sums += self._team.total(sums) if self._team else sums
+        progress.logs = self._means.values()
 
     def _end_epoch(self, whole: bool) -> None:
         """A part of an epoch is reported, but stays open for a run that resumes."""
@@ -163,7 +191,19 @@ class Fit:
                 self.history.setdefault(name, []).append(value)
             self._epochs_done, self._steps_done, self._means.sums[:] = self._progress.epoch, 0, 0
             self._note_random_state()
-        self._tell("on_epoch_end")
+
+    def _warn_of_nan(self) -> None:
+        logs = self._progress.logs
+        if self._progress.is_chief and (names := [name for name, value in logs.items() if math.isnan(value)]):
+            warn(f"{names[0]} is NaN, so it cannot tell the best epoch; check the data for NaN, and that it has labels")
+
+    def _agree(self, count: int, what: str) -> None:
+        """Ranks that took different numbers of steps would wait for each other."""
+        if self._team and len(set(counts := self._team.gather(count))) > 1:
+            raise InputError(
+                f"every rank needs the same number of {what}, but they have {counts}; give them shards of one size, or "
+                "all the data with shard=True"
+            )
 
     def _note_random_state(self) -> None:
         self._random_state = self._random.bit_generator.state if self._random else None

@@ -29,10 +29,11 @@ from claret.session.training.hooks import Hooks, Tapper
 from claret.session.training.losses import Loss
 from claret.session.training.optimizers import Optimizer
 from claret.session.training.scaling import MOST_SKIPS, LossScale
-from claret.session.training.step_graph import ACCUMULATED, DRAWS, LABELS, SCALE, STEP, Phase, Updater
+from claret.session.training.step_graph import DRAWS, LABELS, SCALE, Updates
 from claret.session.training.team import Team
+from claret.session.training.updates import ACCUMULATED, MISSED, STEP, Phase, Updater, settings_name
 
-_GRADIENT, _STATISTIC, _OUTPUT = "\0gradient/", "\0statistic/", "\0output/"
+_GRADIENT, _STATISTIC, _OUTPUT, _BATCH_WEIGHT = "\0gradient/", "\0statistic/", "\0output/", "\0batch_weight"
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,13 @@ class Learner:
         self._session, self._parts, self._trainable, self._team = session, parts, dict.fromkeys(trainable), team
         self._store, self._settings, self._unreached = session._engine.store, dict[str, float](), set[str]()
         self._prepared: tuple[Batch, dict[str, Array]] | None = None
+        self._is_sum, self._attempts = next(iter(parts.values()))[0].reduction == "sum", 0
+        self._late = (0, 0)  # how many slots the store had when last counted, and how many of them were MISSED
         self._store.assign({STEP: np.zeros((), INT32)})
+
+    def version(self) -> tuple[int, int]:
+        """Changes as soon as a step can no longer be taken back."""
+        return self._store.clock.commits, self._attempts
 
     def evaluate(self, batch: Batch, outputs: tuple[str, ...]) -> BatchResult:
         return _result(self._run(Purpose("evaluate", outputs), batch))
@@ -84,28 +91,38 @@ class Learner:
                 results = self._run(
                     Purpose(phase, outputs), batch, functools.partial(self._upcoming, batches) if batches else None
                 )
+            self._attempts += 1
             if SKIPPED not in results:
                 self.draws, self.pending = (self.draws + 1) % 2**31, self.pending + 1 if phase == "accumulate" else 0
             if self.scale:
                 self.scale.note(SKIPPED in results)
             return _result(results)
 
-    def apply(self, phase: Phase, gradients: Mapping[str, Array], statistics: Mapping[str, Array]) -> None:
+    def flush(self) -> None:
+        """Update with the gradients that have been accumulated, if there are any."""
+        if self.pending:
+            self.apply("accumulate and update", {}, {})
+            self.pending = 0
+
+    def apply(
+        self, phase: Phase, gradients: Mapping[str, Array], statistics: Mapping[str, Array], batch_weight: float = 0
+    ) -> None:
         feeds = {_GRADIENT + name: x for name, x in gradients.items()} | {
             _STATISTIC + name: x for name, x in statistics.items()
         }
+        feeds[_BATCH_WEIGHT] = np.array(batch_weight, FLOAT32)
 
         def trace(_: Probe) -> ir.Graph:
             leaves = {name: ir.placeholder(name, x.shape, x.dtype) for name, x in feeds.items()}
             weights = {name: self._session._weights.leaf(name) for name in self._trainable}
             given, moved = _named(_GRADIENT, leaves), [{name: x} for name, x in _named(_STATISTIC, leaves).items()]
-            updates = (*moved, *self._updater().updates(phase, weights, given))
+            updates = (*moved, *self._updates(phase, weights, given, leaves[_BATCH_WEIGHT]))
             return ir.Graph(
                 {}, tuple(step_graph.finite_checks(None, given, moved, False)), updates, self._volatile(updates)
             )
 
         with self._session._using():
-            self._session._replay(("apply", phase, self._structure()), trace, feeds)
+            self._session._replay(("apply", phase, self._structure(phase)), trace, feeds)
 
     def forget_moments(self, weights: Container[str]) -> None:
         self._store.remove(
@@ -128,7 +145,7 @@ class Learner:
             weights = self._session._model.weights
             keys = [_GRADIENT + name for name in self._trainable]
             keys += [_STATISTIC + name for name, weight in weights.items() if weight.role is Role.STATISTIC]
-            share, is_sum = float(results["weight"]), next(iter(self._parts.values()))[0].reduction == "sum"
+            share, is_sum = float(results["weight"]), self._is_sum
             loss, total, skipped, *present = team.total(
                 [float(results["loss"]) * share, share, SKIPPED in results, *(key in results for key in keys)]
             )
@@ -142,7 +159,7 @@ class Learner:
                 mine = {key: results[key] if key in results else np.zeros(x.shape, x.dtype) for key, x in slots.items()}
                 gradients = team.weighted_sums(_named(_GRADIENT, mine), 1 if is_sum else share / (total or 1))
                 statistics = team.weighted_sums(_named(_STATISTIC, mine), share / total if total else 1 / team.size)
-                self.apply(phase, gradients, statistics)
+                self.apply(phase, gradients, statistics, total)
         return results
 
     def _upcoming(self, batches: Lookahead) -> list[Array]:
@@ -174,13 +191,13 @@ class Learner:
     ) -> dict[str, Any]:
         arrays = self._arrays(batch)
         with self._session._using():
-            key = purpose, self._structure(), self.hooks.names
+            key = purpose, self._structure(purpose.kind), self.hooks.names
             seed = self.dropout_key + (self._team.rank if self._team else 0)
             feeds = arrays | {DRAWS: np.array([self.draws, seed % 2**31], INT32)}
             feeds |= {SCALE: np.array(self.scale.value * shrink, FLOAT32)} if self.scale else {}
             return self._session._replay(key, functools.partial(self._trace, purpose, arrays), feeds, upcoming)
 
-    def _structure(self) -> object:
+    def _structure(self, kind: str) -> object:
         """Stores the settings, and returns whatever decides the form of an update."""
         settings = self.optimizer.settings()
         settings |= {} if self.clip_norm is None else {"clip_norm": check_real("clip_norm", self.clip_norm)}
@@ -188,17 +205,20 @@ class Learner:
             if len(settings) != len(self._settings):
                 self._session._engine.forget_plans()
             values = np.array(list(settings.values()))
-            self._store.assign({step_graph.settings_name(dtype): values.astype(dtype) for dtype in (FLOAT32, FLOAT64)})
+            self._store.assign({settings_name(dtype): values.astype(dtype) for dtype in (FLOAT32, FLOAT64)})
             self._settings = settings
-        held = (
-            sum(ACCUMULATED + name in self._store for name in self._trainable)
-            if self.pending + 1 >= self.accumulate > 1
-            else 0
-        )
-        return self.optimizer.structure(), held
+        if not kind.endswith("update"):
+            return self.optimizer.structure()
+        if self._late[0] != len(slots := self._store.slots):
+            self._late = len(slots), sum(name.startswith(MISSED) for name in slots)
+        held = 0 if kind == "update" else sum(ACCUMULATED + name in self._store for name in self._trainable)
+        return self.optimizer.structure(), held, self._late[1]
 
-    def _updater(self) -> Updater:
-        return Updater(self.optimizer, list(self._settings), self._store, self.accumulate)
+    def _updates(
+        self, phase: Phase, weights: Mapping[str, Node], gradients: Mapping[str, Node], batch_weight: Node
+    ) -> Updates:
+        updater = Updater(self.optimizer, list(self._settings), self._store)
+        return updater.updates(phase, weights, gradients, None if self._is_sum else batch_weight)
 
     def _volatile(self, updates: Sequence[Mapping[str, Node]]) -> frozenset[str]:
         return frozenset(itertools.chain([STEP], self._trainable, *updates))
@@ -213,7 +233,7 @@ class Learner:
             context, leaves, outputs = self._session._trace(
                 probe, arrays, training, lambda: [Tapper(self.hooks, scale)]
             )
-        objective = step_graph.objective(self._parts, outputs, leaves, may_be_empty=purpose.kind == "local")
+        objective = step_graph.objective(self._parts, outputs, leaves)
         results = {"loss": objective.value, "weight": objective.weight}
         results |= {_OUTPUT + name: x for name in purpose.outputs if isinstance(x := outputs[name], Node)}
         if purpose.kind == "evaluate":
@@ -229,7 +249,7 @@ class Learner:
             results |= handed_out | {_STATISTIC + name: x for update in context.updates for name, x in update.items()}
             return context.graph(results, checks, volatile=volatile, half=mixed)
         weights = {name: leaves[name] for name in self._trainable}
-        updates = (*context.updates, *self._updater().updates(purpose.kind, weights, gradients))
+        updates = (*context.updates, *self._updates(purpose.kind, weights, gradients, objective.weight))
         return context.graph(results, checks, updates=updates, volatile=self._volatile(updates), half=mixed)
 
     def _differentiate(

@@ -28,7 +28,8 @@ class Metric(ABC):
 class Accuracy(Metric):
     """The share of right answers. Labels are class indices, of which negative ones do not count, or one-hot.
 
-    With a `threshold`, each element is a yes or no of its own; an output with one column implies 0.5.
+    With a `threshold`, each element is a yes or no of its own; an output with one column implies 0.5. A NaN among a
+    sample's scores is a wrong answer.
     """
 
     threshold: float | None = None
@@ -42,11 +43,12 @@ class Accuracy(Metric):
             if not same_but_for_ones(output.shape, labels.shape):
                 raise InputError(f"{self.name} needs labels of shape {list(output.shape)}, not {list(labels.shape)}")
             answers = output.ravel() > (0.5 if self.threshold is None else self.threshold)
-            return float((answers == (labels.ravel() > 0.5)).sum()), labels.size
+            return float(((answers == (labels.ravel() > 0.5)) & ~np.isnan(output.ravel())).sum()), labels.size
         axis = class_axis(output.shape, labels.shape, self.axis)
         truth = (labels.argmax(axis) if labels.shape == output.shape else labels).ravel()
         counted = (truth >= 0) & (truth != self.ignore_index)
-        return float(((output.argmax(axis).ravel() == truth) & counted).sum()), int(counted.sum())
+        right = (output.argmax(axis).ravel() == truth) & ~np.isnan(output).any(axis).ravel()
+        return float((right & counted).sum()), int(counted.sum())
 
 
 @dataclass
@@ -64,8 +66,9 @@ class TopKAccuracy(Metric):
     def measure(self, output: Array, labels: Array) -> tuple[float, int]:
         axis = class_axis(output.shape, labels.shape, self.axis)
         truth = (labels.argmax(axis) if labels.shape == output.shape else labels).reshape(-1, 1)
-        best = np.argsort(-np.moveaxis(output, axis, -1).reshape(len(truth), -1), kind="stable")[:, : self.k]
-        return float((best == truth).sum()), int((truth >= 0).sum())
+        scores = np.moveaxis(output, axis, -1).reshape(len(truth), -1)
+        right = np.argsort(-scores, kind="stable")[:, : self.k] == truth
+        return float(right[~np.isnan(scores).any(1)].sum()), int((truth >= 0).sum())
 
 
 @dataclass

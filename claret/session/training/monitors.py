@@ -70,11 +70,16 @@ class _Record:
     def __post_init__(self) -> None:
         check_choice("mode", self.mode, ("auto", "min", "max"))
 
-    def is_beaten_by(self, logs: dict[str, float]) -> bool:
+    def figure(self, logs: dict[str, float]) -> float:
         name = self.monitor or ("val_loss" if "val_loss" in logs else "loss")
         if name not in logs:
             raise InputError(f"there is no figure {name!r} to monitor; {suggest(name, logs)}")
-        value = -logs[name] if self.mode == "max" or (self.mode == "auto" and "accuracy" in name) else logs[name]
+        return -logs[name] if self.mode == "max" or (self.mode == "auto" and "accuracy" in name) else logs[name]
+
+    def is_beaten_by(self, logs: dict[str, float]) -> bool:
+        """While every figure has been NaN, the latest epoch counts as the best."""
+        if math.isnan(value := self.figure(logs)):
+            return self.best == math.inf
         if beaten := value < self.best - self.min_delta:
             self.best = value
         return beaten
@@ -94,7 +99,7 @@ class EarlyStopping(Callback):
         self._record = _Record(monitor, mode, check_real("min_delta", min_delta))
         self._patience, self._restore_best = check_whole("patience", patience, 0), restore_best
         self._waited, self._weights = 0, dict[str, Array]()
-        self.best_epoch = 0
+        self.best_epoch, self.restored = 0, False
 
     def state(self) -> dict[str, Any]:
         return {"best": self._record.best, "waited": self._waited, "best_epoch": self.best_epoch}
@@ -106,6 +111,8 @@ class EarlyStopping(Callback):
         self._record.best, self._waited, self._weights = math.inf, 0, {}
 
     def on_epoch_end(self, progress: Progress) -> None:
+        if math.isnan(self._record.figure(progress.logs)):
+            return
         if self._record.is_beaten_by(progress.logs):
             self._waited, self.best_epoch = 0, progress.epoch
             self._weights = progress.session.weights() if self._restore_best else {}
@@ -114,7 +121,8 @@ class EarlyStopping(Callback):
             progress.stop |= self._waited >= self._patience
 
     def on_train_end(self, progress: Progress) -> None:
-        if self._weights and self._waited:
+        self.restored = bool(self._weights and self._waited and not progress.interrupted)
+        if self.restored:
             progress.session.update_weights(self._weights)
 
 

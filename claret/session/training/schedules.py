@@ -1,4 +1,4 @@
-"""Learning-rate schedules. Each scales the rate that the optimizer had when the run began."""
+"""Learning-rate schedules. Each scales the rate that the optimizer had when the run began, and puts it back."""
 
 import math
 from abc import ABC, abstractmethod
@@ -32,6 +32,10 @@ class Schedule(Callback, ABC):
     def on_step_begin(self, progress: Progress) -> None:
         done = progress.total_steps if self._unit == "step" else progress.epoch - 1
         progress.session.optimizer.lr = self._base * self.factor(done, progress)
+
+    def on_train_end(self, progress: Progress) -> None:
+        if not math.isnan(self._base):
+            progress.session.optimizer.lr = self._base
 
 
 class StepLR(Schedule):

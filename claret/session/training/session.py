@@ -8,7 +8,7 @@ from typing import Any, Self, overload
 import numpy as np
 from numpy.typing import ArrayLike
 
-from claret.errors import InputError, suggest
+from claret.errors import InputError, suggest, warn
 from claret.geometry import Array
 from claret.runtime.lowering.support import may_have_gradient
 from claret.runtime.model import files
@@ -23,11 +23,11 @@ from claret.session.exporting import deliver
 from claret.session.inference import Session
 from claret.session.observing import Handle
 from claret.session.options import check_real, check_whole
-from claret.session.training import checkpoints
+from claret.session.training import batch_norm, checkpoints
 from claret.session.training import lora as adapters
 from claret.session.training.callbacks import Callback, Progress, ProgressBar
-from claret.session.training.data import Batch, Reader, Source
-from claret.session.training.fit import Fit, Means
+from claret.session.training.data import CLASSES, COLUMNS, Batch, Reader, Samples, Source
+from claret.session.training.fit import Actions, BatchResult, Fit, Lookahead, Means
 from claret.session.training.history import History
 from claret.session.training.hooks import Hook
 from claret.session.training.learner import Learner
@@ -35,9 +35,11 @@ from claret.session.training.lora import LoRA
 from claret.session.training.losses import CrossEntropy, Loss
 from claret.session.training.metrics import Metric
 from claret.session.training.optimizers import Adam, Optimizer
+from claret.session.training.restored_layers import CALIBRATION_SAMPLES, RestoredLayers
 from claret.session.training.scaling import LossScale
 from claret.session.training.selection import Patterns, select_trainable, warn_of_merged
 from claret.session.training.team import Team
+from claret.session.weights import NewWeights
 
 Labels = ArrayLike | Mapping[str, ArrayLike] | None  # a dict by output for a WeightedSum; None for a ModelOutput
 
@@ -46,13 +48,14 @@ class TrainSession(Session):
     """Fine-tunes a model. `run`, `evaluate` and `export` see the network in evaluation mode.
 
     The defaults are `CrossEntropy()` and `Adam()`. `trainable` and `frozen` are glob patterns over weight names.
-    `accumulate=n` updates on every nth step, with the mean of the n gradients. `seed` fixes Dropout's masks and the
+    `accumulate=n` updates on every nth step, as one step on the n batches would. `seed` fixes Dropout's masks and the
     shuffling in `fit`. `comm` is an mpi4py communicator for data-parallel training.
 
     `clip_norm` bounds the global norm of each update's gradients. With `lora`, adapters train instead of the weights.
     `precision="mixed"` stores activations as float16, under a `loss_scale` that is "dynamic" or a number. Weights that
     the exporter merged because they were equal train as one, with a warning; `separate_merged=True` gives each its own
-    copy, and False only ends the warning. Other keywords are those of `Session`.
+    copy, and False only ends the warning. `restore_batch_norm=True` trains with a BatchNorm after each convolution
+    that has none, and folds those away in `weights`, `model` and `export`. Other keywords are those of `Session`.
     """
 
     _PRECISIONS = ("float32", "mixed")
@@ -72,6 +75,7 @@ class TrainSession(Session):
         lora: LoRA | None = None,
         loss_scale: float | str = "dynamic",
         separate_merged: bool | None = None,
+        restore_batch_norm: bool = False,
         **options: Any,
     ) -> None:
         self._team = None if comm is None else Team(comm)
@@ -82,14 +86,18 @@ class TrainSession(Session):
             if not isinstance(optimizer, Optimizer):
                 raise InputError(f"optimizer must be an object from claret.optim, such as Adam(), but is {optimizer!r}")
             seed = check_whole("seed", seed, 0)
-            self._random = np.random.default_rng(self._team.broadcast(seed) if self._team else seed)
-            dropout_key = int(self._random.integers(2**31))
+            self.seed: int = self._team.broadcast(seed) if self._team else seed
+            self._random = np.random.default_rng(self.seed)
+            dropout_key = checkpoints.first_draw(self._random)
             prepared = for_training(load(model), bool(separate_merged))
             prepared = prepared if lora is None else adapters.adapt(prepared, lora, self._random)
             parts, self._adapters = _parts_by_output(self._loss, prepared), adapters.adapter_names(prepared)
-            self._constants_as_weights = chosen = dict.fromkeys(
-                select_trainable(prepared, trainable, frozen, self._adapters)
-            )
+            selected = select_trainable(prepared, trainable, frozen, self._adapters)
+            prepared = self._with_batch_norm(prepared, selected) if restore_batch_norm else prepared
+            restored = batch_norm.layers_of(prepared)
+            if restored and self._adapters:
+                raise InputError("restored BatchNorm layers change the base weights, so they cannot train beside LoRA")
+            self._constants_as_weights = chosen = dict.fromkeys(batch_norm.with_parameters(selected, restored))
             scale, accumulate = LossScale.of(loss_scale), check_whole("accumulate", accumulate, 1)
             if self._team and not options.get("group"):
                 options["device"] = devices.for_local_rank(
@@ -112,9 +120,10 @@ class TrainSession(Session):
             self._first_output = next(iter(parts))
             self._fit: Fit | None = None
             self._saved_position: dict[str, Any] | None = None
+            self._restored, self._metadata = RestoredLayers(self, restored, chosen, self._team), dict[str, str]()
             if self._team:
-                self._team.broadcast_arrays(weights := self.weights())
-                self.update_weights(weights)
+                self._team.broadcast_arrays(weights := super().weights())
+                super().update_weights(weights)
             if separate_merged is None and self._writes_files:
                 warn_of_merged(self._model, chosen)
             reached = set[str]().union(*(may_have_gradient(self._model, name) for name in parts))
@@ -129,6 +138,11 @@ class TrainSession(Session):
         loss nodes.
         """
         return checkpoints.restore(cls, source, options | {"device": device})
+
+    @property
+    def model(self) -> Model:
+        """A new Model, with a copy of the current weights."""
+        return self._folded()[0]
 
     @property
     def loss(self) -> Loss:
@@ -161,14 +175,24 @@ class TrainSession(Session):
         """How many steps in mixed precision have overflowed, and so changed nothing."""
         return self._learner.scale.skipped if self._learner.scale else 0
 
+    def weights(self) -> dict[str, Array]:
+        """Copies of the weights, under the file's names and in its layouts."""
+        return batch_norm.fold_weights(self._restored.layers, super().weights())
+
+    def update_weights(self, weights: NewWeights) -> None:
+        """As in `Session`. A restored BatchNorm starts afresh when its convolution gets new weights."""
+        with self._using():
+            restored = self._restored
+            super().update_weights(restored.unfolded(self._weights.checked(weights)) if restored.layers else weights)
+
     def step(self, inputs: Inputs, labels: Labels = None) -> float:
         """Forward, backward and update. Returns the loss before the update. After an error, nothing has changed."""
         with self._together():
-            return self._learner.step(self._batch(inputs, labels)).loss
+            return self._step(self._batch(inputs, labels)).loss
 
     def gradients(self, inputs: Inputs, labels: Labels = None) -> dict[str, Array]:
         """The gradients that `step` would find, by weight name, before any clipping. Changes no state."""
-        return self._learner.gradients(self._batch(inputs, labels))
+        return self._gradients(self._batch(inputs, labels))
 
     def input_gradients(self, inputs: Inputs, labels: Labels = None) -> dict[str, Array]:
         """The same for the model's floating-point inputs."""
@@ -179,7 +203,7 @@ class TrainSession(Session):
         ]
         if not floats:
             raise InputError("the model has no floating-point input; register a hook on the tensor that you are after")
-        return self._learner.gradients(self._batch(inputs, labels), tuple(spec.name for spec in floats))
+        return self._gradients(self._batch(inputs, labels), tuple(spec.name for spec in floats))
 
     def apply_gradients(self, gradients: Mapping[str, ArrayLike]) -> None:
         """One update of the weights that are named. Over MPI, each rank passes its own, and their mean is applied."""
@@ -255,6 +279,7 @@ class TrainSession(Session):
                 raise InputError(f"callbacks must derive from claret.callbacks.Callback, but one is {strangers[0]!r}")
             if held_out and (first := held_out.first()) is not None:  # so that a mistake shows now, not in an hour
                 self._learner._arrays(first)
+            self._metadata |= _metadata_of(inputs, validation)
 
             watched = self._outputs_for(metrics)
             state = Progress(self, epochs, source.steps, is_chief=self._writes_files)
@@ -263,10 +288,15 @@ class TrainSession(Session):
             if resume and self._saved_position:
                 run.restore(self._saved_position)
             self._fit, self._saved_position = run, None
-            return run.run(
-                lambda batch, batches: self._learner.step(batch, watched, batches),
+            if source.lasts:
+                self._restored.calibrate(source.sample(CALIBRATION_SAMPLES))
+            actions = Actions(
+                lambda batch, batches: self._step(batch, watched, batches),
+                self._learner.flush,
                 functools.partial(self._evaluate, held_out, metrics, team) if held_out else dict,
+                self._learner.version,
             )
+            return run.run(actions)
 
     @overload
     def save(self, path: None = None) -> bytes: ...
@@ -316,8 +346,33 @@ class TrainSession(Session):
     def _batch(self, inputs: Inputs, labels: Labels) -> Batch:
         return Batch(inputs, self._reader.labels(labels))
 
+    def _step(self, batch: Batch | None, outputs: tuple[str, ...] = (), ahead: Lookahead | None = None) -> BatchResult:
+        self._restored.calibrate([batch])
+        return self._learner.step(batch, outputs, ahead)
+
+    def _gradients(self, batch: Batch, wanted: tuple[str, ...] = ()) -> dict[str, Array]:
+        with self._together() if self._restored.may_be_uncalibrated else contextlib.nullcontext():
+            self._restored.calibrate([batch])
+        return self._learner.gradients(batch, wanted)
+
+    def _with_batch_norm(self, model: Model, trainable: list[str]) -> Model:
+        restored = batch_norm.restore(model, set(trainable))
+        if not batch_norm.layers_of(restored) and self._writes_files:
+            warn(
+                "restore_batch_norm has no effect: no hidden convolution without a normalization has a weight and a "
+                "bias of its own that train"
+            )
+        return restored
+
+    def _snapshot(self) -> tuple[Model, dict[str, Array]]:
+        model, values = super()._snapshot()
+        return model.with_metadata(self._metadata) if self._metadata else model, values
+
+    def _folded(self) -> tuple[Model, dict[str, Array]]:
+        return batch_norm.fold(*self._snapshot()) if self._restored.layers else self._snapshot()
+
     def _for_export(self) -> tuple[Model, dict[str, Array]]:
-        model, values = self._snapshot()
+        model, values = self._folded()
         if not self._adapters:
             return model, values
         model, merged = adapters.merge(model, values)
@@ -352,6 +407,15 @@ def _parts_by_output(loss: Loss, model: Model) -> dict[str, tuple[Loss, float]]:
     if strays := [name for name in parts if name not in outputs]:
         raise InputError(f"the model has no output {strays[0]!r}; {suggest(strays[0], outputs)}")
     return parts
+
+
+def _metadata_of(data: Any, validation: Any) -> Mapping[str, str]:
+    mine, theirs = (x.model_metadata() if isinstance(x, Samples) else {} for x in (data, validation))
+    for key in CLASSES, COLUMNS:
+        if key in mine and key in theirs and mine[key] != theirs[key]:
+            what = key.removeprefix("claret.")
+            raise InputError(f"the validation data has the {what} {theirs[key]}, but the training data has {mine[key]}")
+    return mine
 
 
 def _pair(validation: Any) -> tuple[Any, Any]:

@@ -83,6 +83,10 @@ class Team:
         self._comm.Allreduce(self._mpi.IN_PLACE, sums := np.array(values, np.float64))
         return sums
 
+    def gather(self, count: int) -> list[int]:
+        """Each rank's."""
+        return [int(x) for x in self.total(count * (np.arange(self.size) == self.rank))]
+
     def weighted_sums(self, arrays: Mapping[str, Array], factor: float) -> dict[str, Array]:
         """Small tensors travel together, and each bucket is on its way while the next is filled."""
         self._check()

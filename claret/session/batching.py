@@ -1,0 +1,70 @@
+"""Runs many samples through a model in batches, where that gives what one run on them all would."""
+
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from claret.errors import ClaretError
+from claret.geometry import Array
+from claret.session.arrays import Outputs
+from claret.session.inference import Session
+
+SMALLEST_BATCH = 32
+
+_LARGEST_BATCH = 1024
+_BATCH_ELEMENTS = 2**15  # of the inputs
+_FEWEST_BATCHES = 4  # fewer would not repay the trial
+
+
+def run_in_batches(session: Session, inputs: Mapping[str, Array], batch_size: int | None = None) -> Outputs:
+    """The first axis may be time, or the model may compare its rows. A trial on a few rows finds that out."""
+    counts = {len(x) for x in inputs.values() if x.ndim}
+    if len(counts) != 1:
+        return session.run(inputs)
+    count, row = counts.pop(), sum(math.prod(x.shape[1:]) for x in inputs.values())
+    size = batch_size or min(max(SMALLEST_BATCH, _BATCH_ELEMENTS // max(row, 1)), _LARGEST_BATCH)
+    if count <= size * (1 if batch_size else _FEWEST_BATCHES) or not _rows_are_independent(
+        session, inputs, count, size
+    ):
+        return session.run(inputs)
+    return joined(session.run(_rows(inputs, slice(at, at + size))) for at in range(0, count, size))
+
+
+def joined(parts: Iterable[Outputs]) -> Outputs:
+    first, *others = parts
+    return {name: _concatenated([part[name] for part in (first, *others)]) for name in first} if others else first
+
+
+def _concatenated(values: list[Any]) -> Any:
+    if isinstance(values[0], list):  # such as a map for each sample
+        return [item for value in values for item in value]
+    return np.concatenate([np.atleast_1d(value) for value in values])
+
+
+def _rows(inputs: Mapping[str, Array], rows: slice | Array) -> dict[str, Array]:
+    return {name: x[rows] if x.ndim else x for name, x in inputs.items()}
+
+
+def _rows_are_independent(session: Session, inputs: Mapping[str, Array], count: int, size: int) -> bool:
+    """Whether some rows, from all over the data, give together what they give in two parts."""
+    rows = np.linspace(0, count - 1, max(size, 4)).astype(int)
+    try:
+        whole, *parts = (session.run(_rows(inputs, x)) for x in (rows, *np.split(rows, [len(rows) // 2])))
+        if any(value is None or np.ndim(value) == 0 or len(value) != len(rows) for value in whole.values()):
+            return False
+        return all(_agree(whole[name], value) for name, value in joined(parts).items())
+    except (ClaretError, ValueError):
+        return False
+
+
+def _agree(first: Any, second: Any) -> bool:
+    if isinstance(first, list):
+        return len(first) == len(second) and all(map(_agree, first, second))
+    if isinstance(first, dict):
+        return first.keys() == second.keys() and _agree(np.array([*first.values()]), np.array([*second.values()]))
+    if first.shape != second.shape or "float" not in first.dtype.name:
+        return np.array_equal(first, second)
+    first, second, rounding = first.astype(float), second.astype(float), 1e-5 if first.itemsize > 2 else 2e-3
+    return np.allclose(first, second, 0, rounding * np.abs(first[np.isfinite(first)]).max(initial=0), equal_nan=True)

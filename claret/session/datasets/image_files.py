@@ -1,0 +1,72 @@
+"""Finds and opens image files."""
+
+import functools
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+
+from claret.errors import InputError
+
+# Pillow only identifies these, or hands them to another program.
+_NOT_DECODED = {"BUFR", "EPS", "GRIB", "HDF5", "MPEG", "WMF"}
+# Their first bytes identify them beyond doubt, so they are found under any name.
+_COMMON = ["PNG", "JPEG", "BMP", "GIF", "WEBP", "TIFF"]
+_OPEN_ERRORS = (OSError, ValueError, SyntaxError, Image.DecompressionBombError)
+
+
+def has_image_suffix(path: Path) -> bool:
+    return path.suffix.lower() in _formats_by_suffix()
+
+
+def find_images(folder: Path) -> tuple[list[Path], int]:
+    """At any depth and through links, in a fixed order; and how many other files there are."""
+    images, others = [], 0
+    for parent, folders, names in os.walk(folder, onerror=_unreadable, followlinks=True):
+        here = Path(parent)
+        above = {x.resolve() for x in (here, *here.parents)}  # a link to one of these would never end
+        folders[:] = [name for name in folders if not is_hidden(name) and (here / name).resolve() not in above]
+        found = [here / name for name in names if not is_hidden(name) and _is_image(here / name)]
+        images += found
+        others += len(names) - len(found)
+    return sorted(images), others
+
+
+def is_hidden(name: str) -> bool:
+    return name.startswith(".") or name == "__MACOSX"
+
+
+def open_image(path: Path) -> Any:
+    """Reads only its header. Its format need not be the one that its name says."""
+    named = _formats_by_suffix().get(path.suffix.lower())
+    formats: Sequence[str] = [*_COMMON, *filter(None, [named]), *{"AVIF"}.intersection(Image.OPEN)]
+    try:
+        return Image.open(path, formats=list(formats))
+    except _OPEN_ERRORS as error:
+        raise InputError(f"cannot read the image {path}: {getattr(error, 'strerror', None) or error}") from error
+
+
+@functools.cache
+def _formats_by_suffix() -> dict[str, str]:
+    """With those of any plugin that the user has registered, such as for HEIC."""
+    known = Image.registered_extensions().items()
+    formats = {suffix: "JPEG" if name == "MPO" else name for suffix, name in known}
+    return {suffix: name for suffix, name in formats.items() if name in Image.OPEN and name not in _NOT_DECODED}
+
+
+def _is_image(path: Path) -> bool:
+    if has_image_suffix(path):
+        return True
+    if not path.is_file():
+        return False
+    try:
+        Image.open(path, formats=_COMMON).close()
+    except _OPEN_ERRORS:
+        return False
+    return True
+
+
+def _unreadable(error: OSError) -> None:
+    raise InputError(f"cannot read {error.filename}: {error.strerror}")

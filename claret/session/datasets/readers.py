@@ -1,0 +1,87 @@
+"""The command line's readers, for Python."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from claret.errors import InputError
+from claret.runtime.model.files import FilePath
+from claret.runtime.model.model import Model, ModelSource, load
+from claret.session.datasets import loading
+from claret.session.datasets.augmentation import Augmentation
+from claret.session.datasets.dataset import Dataset
+from claret.session.datasets.loading import Reading
+from claret.session.inference import Session
+from claret.session.options import check_whole
+
+
+class ImageFolder(Dataset):
+    """A folder with a sub-folder of images for each class, prepared for a model's input and read batch by batch.
+
+    `image_size`, `mean` and `std` overrule the preparation that the model's metadata records. `classes` gives the
+    classes' order; by default it is the model's, else the alphabet's. In `fit`, `augment` crops each image and varies
+    its brightness and contrast, and `flip` mirrors half of them, as `seed` decides.
+    """
+
+    def __init__(
+        self,
+        root: FilePath,
+        model: ModelSource | Session,
+        *,
+        image_size: int | None = None,
+        mean: float | Sequence[float] | None = None,
+        std: float | Sequence[float] | None = None,
+        classes: Sequence[str] | None = None,
+        augment: bool = False,
+        flip: bool = False,
+        seed: int = 0,
+    ) -> None:
+        if not Path(root).is_dir():
+            raise InputError(f"{root} is not a folder")
+        reading = Reading(
+            image_size=None if image_size is None else check_whole("image_size", image_size, 1),
+            mean=_numbers("mean", mean),
+            std=_numbers("std", std),
+            augmentation=Augmentation(augment, flip, check_whole("seed", seed, 0)) if augment or flip else None,
+        )
+        loaded = _model_of(model)
+        super().__init__(**vars(_numbered(loading.read_images(Path(root), loaded, reading, True), loaded, classes)))
+
+
+class Table(Dataset):
+    """A CSV file, whose columns are a model's inputs and its labels.
+
+    `label` names the column of labels; by default "label" or "labels". Columns are matched by name to those that the
+    model's metadata records. `classes` gives the order of labels that are text; by default it is the model's, else the
+    alphabet's.
+    """
+
+    def __init__(
+        self,
+        path: FilePath,
+        model: ModelSource | Session,
+        label: str | None = None,
+        *,
+        ignore_columns: Sequence[str] = (),
+        classes: Sequence[str] | None = None,
+        encoding: str | None = None,
+    ) -> None:
+        ignored = [ignore_columns] if isinstance(ignore_columns, str) else ignore_columns
+        reading, loaded = Reading(label, ignored_columns=ignored, encoding=encoding), _model_of(model)
+        super().__init__(**vars(_numbered(loading.read_csv(Path(path), loaded, reading, True), loaded, classes)))
+
+
+def _model_of(source: ModelSource | Session) -> Model:
+    return source.model if isinstance(source, Session) else load(source)
+
+
+def _numbers(name: str, given: float | Sequence[float] | None) -> list[float] | None:
+    try:
+        return None if given is None else [float(x) for x in np.ravel(given)]
+    except (TypeError, ValueError):
+        raise InputError(f"{name} must be a number, or one for each channel, but is {given!r}") from None
+
+
+def _numbered(data: Dataset, model: Model, classes: Sequence[str] | None) -> Dataset:
+    return data.numbered(classes or data.classes_given(loading.stored(model, loading.CLASSES) or []))
