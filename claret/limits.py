@@ -1,4 +1,4 @@
-"""Bounds that make a runaway model a quick refusal. Assign to one, or set CLARET_ and its name in capitals."""
+"""Bounds on models and on the kernel cache. Assign to one, or set CLARET_ and its name in capitals."""
 
 import contextlib
 import os
@@ -33,6 +33,7 @@ max_tensor_bytes = _setting("max_tensor_bytes", _memory())
 max_nodes = _setting("max_nodes", 500_000)  # with functions inlined and loops unrolled
 max_nesting = _setting("max_nesting", 32)  # of subgraphs and function calls
 max_loop_trips = _setting("max_loop_trips", 10_000)
+max_cache_bytes = _setting("max_cache_bytes", 1 << 30)  # of compiled kernels on disk
 
 
 def exceeded(name: str, what: str) -> str:

@@ -9,7 +9,7 @@ import onnx
 import pytest
 
 import claret
-from claret.runtime.opencl import devices, probe
+from claret.runtime.opencl import cache, devices, probe
 from claret.runtime.opencl.helpers import MOST_HELPERS, helpers_for
 from claret.runtime.opencl.programs import ProgramCache
 from tests.support.models import mlp
@@ -36,6 +36,25 @@ def test_a_second_process_compiles_nothing_and_a_damaged_cache_is_rebuilt(tmp_pa
     for path in filter(lambda path: path.is_file(), tmp_path.rglob("*")):
         path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
     assert builds(**caches) == 1
+
+
+def test_a_full_cache_drops_the_programs_that_were_used_longest_ago(tmp_path, monkeypatch):
+    def compiles(*numbers):
+        programs = ProgramCache(devices.choose("opencl"))
+        for number in numbers:
+            programs.standalone(f"__kernel void set(__global int *x) {{ *x = {number}; }}")
+        return programs.builds
+
+    def size():
+        return sum(max(path.stat().st_size, 4096) for path in (tmp_path / "programs").glob("*/*"))
+
+    monkeypatch.setenv("CLARET_CACHE_DIR", str(tmp_path))
+    cache.write("tuning/device/tiles", b"{}")
+    assert compiles(1, 2) == 2
+    monkeypatch.setattr(claret.limits, "max_cache_bytes", size() * 5 // 4)
+    assert compiles(1, 3) == 1
+    assert size() <= claret.limits.max_cache_bytes
+    assert (compiles(1, 3), compiles(2), cache.read("tuning/device/tiles")) == (0, 1, b"{}")
 
 
 def test_no_cache_need_be_writable(tmp_path):
@@ -73,8 +92,8 @@ def test_the_helpers_of_the_trial_go_on_to_compile(monkeypatch, tmp_path):
     monkeypatch.setenv("CLARET_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(probe.driver, "start_helper", start_and_count)
     assert probe.verdict_on(device.handle, device.identity, device.index) == device.verdict
-    (cache := ProgramCache(device)).standalone("__kernel void set(__global int *x) { *x = 2; }")
-    assert (cache.builds, len(started)) == (1, MOST_HELPERS)
+    (programs := ProgramCache(device)).standalone("__kernel void set(__global int *x) { *x = 2; }")
+    assert (programs.builds, len(started)) == (1, MOST_HELPERS)
 
 
 def test_the_trial_holds_its_context_to_the_end(monkeypatch):
@@ -99,12 +118,12 @@ def test_a_driver_that_logs_its_successes_causes_no_warning(monkeypatch, recwarn
         logs.append(cl.compiler_output("Device build done"))
         return build(program, *arguments)
 
-    logs, build, cache = [], cl.Program.build, ProgramCache(devices.choose("opencl"))
+    logs, build, programs = [], cl.Program.build, ProgramCache(devices.choose("opencl"))
     monkeypatch.setattr(cl.Program, "build", build_and_log)
     if not with_helpers:
         helpers_for(devices.choose("opencl").identity).dismiss()
         monkeypatch.setattr(probe.driver, "start_helper", lambda *_, **streams: None)
-    cache.standalone(f"__kernel void set(__global int *x) {{ *x = {with_helpers:d}; }}")
+    programs.standalone(f"__kernel void set(__global int *x) {{ *x = {with_helpers:d}; }}")
     assert (len(logs), len(recwarn)) == (1, 0)
 
 

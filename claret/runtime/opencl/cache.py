@@ -9,6 +9,7 @@ from pathlib import Path
 import platformdirs
 
 _DIGEST_BYTES = 16
+_BLOCK_BYTES = 4096  # what even the smallest file takes on disk
 
 
 def folder() -> Path:
@@ -51,6 +52,25 @@ def write(name: str, contents: bytes) -> bool:
             draft.unlink()
         return False
     return True
+
+
+def mark_used(name: str) -> None:
+    with contextlib.suppress(OSError):
+        os.utime(folder() / name)
+
+
+def trim(subfolder: str, most_bytes: int) -> None:
+    """Deletes the entries that were used longest ago, until the others fit."""
+    found = []
+    for parent, _, names in os.walk(folder() / subfolder):
+        for path in (os.path.join(parent, name) for name in names):
+            with contextlib.suppress(OSError):
+                status = os.stat(path)
+                found.append((status.st_mtime_ns, max(status.st_size, _BLOCK_BYTES), path))
+    for _, size, path in sorted(found, reverse=True):
+        if (most_bytes := most_bytes - size) < 0:
+            with contextlib.suppress(OSError):
+                os.unlink(path)
 
 
 def _digest(contents: bytes) -> bytes:

@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from claret import limits
 from claret.cl_kernels.codegen import source
 from claret.cl_kernels.codegen.launch import Launch, Target
 from claret.errors import DeviceError
@@ -20,6 +21,7 @@ from claret.runtime.opencl.devices import Device
 from claret.runtime.opencl.helpers import MOST_HELPERS
 
 _ROOM_TO_COMPILE = 8 << 20  # bytes
+_TRIMS_TO_FILL_THE_CACHE = 32  # a trim lists every file, which is too slow to do for each program
 
 
 class ProgramCache:
@@ -33,6 +35,7 @@ class ProgramCache:
         self.builds = 0  # how often kernels were compiled, as opposed to loaded
         self._programs: dict[str, Any] = {}  # by kernel key
         self._loaded: dict[str, Any] = {}  # by the digest of the binary
+        self._bytes_until_trim = 0
         self._lock = threading.Lock()
         driver.never_release_in_a_fork(self)
 
@@ -84,6 +87,8 @@ class ProgramCache:
             self._loaded[name] = program
         if name in self._loaded:
             self._programs[key] = self._loaded[name]
+            cache.mark_used(self._entry(name))
+            cache.mark_used(self._entry(key))
         return name in self._loaded
 
     def _compile(self, texts: Mapping[tuple[str, ...], str], options: str) -> None:
@@ -96,6 +101,10 @@ class ProgramCache:
                 for key in keys if cache.write(self._entry(name), binary) else ():
                     cache.write(self._entry(key), name.encode())
             self._programs |= dict.fromkeys(keys, program or self._from_source(text, options))
+        self._bytes_until_trim -= sum(len(binary) for binary in binaries if binary)
+        if self._bytes_until_trim < 0:
+            cache.trim("programs", limits.max_cache_bytes)
+            self._bytes_until_trim = limits.max_cache_bytes // _TRIMS_TO_FILL_THE_CACHE
 
     def _from_binary(self, binary: bytes | None) -> Any:
         if binary and self._device.pocl_version:
