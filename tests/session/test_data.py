@@ -30,8 +30,8 @@ def test_an_image_folder_trains_and_its_preparation_stays_with_the_model(tmp_pat
     data = claret.data.ImageFolder(tmp_path, folded_cnn(), mean=0.5, std=0.25, classes=["red", "lime", "blue"])
     pixels, labels = everything(data)
     np.testing.assert_array_equal(pixels[:, :, 0, 0], np.eye(3)[labels] * 4 - 2)
-    session = claret.TrainSession(folded_cnn(), optimizer=claret.optim.Adam(0.05), device="cpu")
-    session.fit(data, epochs=20)
+    session = claret.TrainSession(folded_cnn(), optimizer=claret.optim.Adam(0.02), device="cpu")
+    session.fit(data, epochs=60)
     again = claret.data.ImageFolder(tmp_path, session.export())
     np.testing.assert_array_equal(everything(again)[0], pixels)
     assert again.classes == ["red", "lime", "blue"]

@@ -116,7 +116,7 @@ class Allocator:
                 events.complete(self._device, "a transfer (mapping a buffer)", event)
                 yield mapping
             finally:
-                unmapped = mapping.base.release(self._queue)  # type: ignore[union-attr]
+                unmapped = mapping.base.release(self._queue)
             events.complete(self._device, "a transfer (unmapping a buffer)", unmapped)
 
     def _create(self, size: int) -> Any:

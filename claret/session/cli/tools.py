@@ -6,6 +6,7 @@ import typer
 
 import claret
 from claret.session.cli import options
+from claret.session.cli.drivers import offer_install
 from claret.session.cli.options import DeviceName, Kernels, ModelPath, OpenCLName, PinOptions, SampleFile, SampleShapes
 
 
@@ -39,6 +40,7 @@ def compare(
     """Run numpy and a device node by node, and name the first node that differs."""
     from claret.session.cli import data, reports
 
+    offer_install(device)
     loaded = claret.load(model)
     inputs = data.read_or_make_inputs(input, shape, loaded)
     result = claret.compare(loaded, inputs, device, options.family(kernels), gradients, tolerance, options.pins(pin))
@@ -65,6 +67,7 @@ def tune(
     """Time a few tiles on a model's products and convolutions, and store the winners for later runs."""
     from claret.session.cli import data, reports
 
+    offer_install(device)
     loaded = claret.load(model)
     result = claret.tune(
         loaded, data.read_or_make_inputs(input, shape, loaded), device, options.family(kernels), training

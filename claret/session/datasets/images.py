@@ -38,9 +38,9 @@ class Preparation:
     def apply(self, path: Path, change: Change = _UNCHANGED) -> Array:
         pixels: Array = change.recolored(_pixels(path, self, change))[:, :: -1 if change.mirrored else 1]
         pixels = (pixels - np.array(self.mean, FLOAT32)) / np.array(self.std, FLOAT32)
-        return (
-            pixels if self.layout == "NHWC" else pixels[..., 0] if self.layout == "NHW" else pixels.transpose(2, 0, 1)
-        )
+        if self.layout == "NHW":
+            return pixels[..., 0]
+        return pixels if self.layout == "NHWC" else np.moveaxis(pixels, 2, 0)
 
 
 def preparation_for(
