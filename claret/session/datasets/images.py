@@ -36,8 +36,8 @@ class Preparation:
     std: Sequence[float]
 
     def apply(self, path: Path, change: Change = _UNCHANGED) -> Array:
-        pixels: Array = change.recolored(_pixels(path, self, change))[:, :: -1 if change.mirrored else 1]
-        pixels = (pixels - np.array(self.mean, FLOAT32)) / np.array(self.std, FLOAT32)
+        changed = change.recolored(_pixels(path, self, change))[:, :: -1 if change.mirrored else 1]
+        pixels: Array = (changed - np.array(self.mean, FLOAT32)) / np.array(self.std, FLOAT32)
         if self.layout == "NHW":
             return pixels[..., 0]
         return pixels if self.layout == "NHWC" else np.moveaxis(pixels, 2, 0)
