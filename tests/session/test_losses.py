@@ -6,7 +6,7 @@ from scipy import special
 
 import claret
 from claret import losses
-from tests.support.models import model, normal, on_numpy_and_opencl
+from tests.support.models import model, normal, on_numpy_and_opencl, serve
 
 Y, TARGETS = normal(5, 4), normal(5, 4, seed=1)
 PROBABILITIES, SHARES = special.expit(Y), special.softmax(TARGETS, 1)
@@ -114,3 +114,59 @@ def test_bad_labels_are_named(loss, labels, message):
 def test_bad_options_are_named(options):
     with pytest.raises(claret.InputError, match=next(iter(options))):
         losses.CrossEntropy(**options)
+
+
+CHANNELS_LAST = "t = Transpose<perm = [0, 2, 3, 1]>(s)"
+CHANNELS_FIRST = "Transpose<perm = [0, 3, 1, 2]>"
+# Each is the end of a model, from the logits s to the output y, and the axis of y that holds the classes.
+ENDINGS = {
+    "opset-11": (f"{CHANNELS_LAST} p = Softmax(t) y = {CHANNELS_FIRST}(p)", 1),
+    "as-many-rows-as-classes": (f"{CHANNELS_LAST} y = Softmax(t)", 3),
+    "flattened": (f"{CHANNELS_LAST} f = Flatten<axis = 3>(t) p = Softmax(f) n = Shape(t) y = Reshape(p, n)", 3),
+    "exp-of-log": (f"{CHANNELS_LAST} l = LogSoftmax(t) b = {CHANNELS_FIRST}(l) y = Exp(b)", 1),
+    "spelled-out": ("e = Exp(s) total = ReduceSum(e, ones) y = Div(e, total)", 1),
+    "cast": ("p = Softmax<axis = 1>(s) d = Cast<to = 11>(p) y = Cast<to = 1>(d)", 1),
+    "one-row": ("p = Softmax<axis = 1>(s) y = Gather<axis = 2>(p, one)", 1),
+    "nearest": ("p = Softmax<axis = 1>(s) y = Resize(p, , scales)", 1),
+    "bilinear": ('p = Softmax<axis = 1>(s) y = Resize<mode = "linear">(p, , scales)', 1),
+    "mean": ("p = Softmax<axis = 1>(s) y = ReduceMean<axes = [2, 3], keepdims = 0>(p)", 1),
+    "pooled": ("p = Softmax<axis = 1>(s) y = AveragePool<kernel_shape = [2, 2]>(p)", 1),
+    "clipped": ("p = Softmax<axis = 1>(s) y = Clip(p, tiny)", 1),
+    "ensemble": ("p = Softmax<axis = 1>(s) n = Neg(s) q = Softmax<axis = 1>(n) b = Add(p, q) y = Div(b, two)", 1),
+}
+
+
+def ending_in(text):
+    stored = {"ones": [1], "one": 1, "scales": np.float32([1, 1, 2, 2]), "tiny": np.float32(1e-7), "two": np.float32(2)}
+    used = {name: value for name, value in stored.items() if f" {name})" in text}
+    return model(f"(float[2, 4, 4, 3] x) => (float[] y) {{ s = Add(x, w) {text} }}", w=(4, 1, 1), **used)
+
+
+@on_numpy_and_opencl
+@pytest.mark.parametrize(("text", "axis"), ENDINGS.values(), ids=ENDINGS)
+def test_a_softmax_is_not_applied_twice(text, axis, device):
+    proto, x = ending_in(text), 2 * normal(2, 4, 4, 3)
+    probabilities = np.moveaxis(serve(proto, {"x": x})[0], axis, 1)
+    labels = probabilities.argmin(1)
+    loss = claret.TrainSession(proto, losses.CrossEntropy(), device=device, trainable=["w"]).step(x, labels)
+    assert loss == pytest.approx(picked(np.log(probabilities), labels).mean(), rel=1e-4)
+
+
+def test_a_transposed_softmax_keeps_what_underflows():
+    proto, x = ending_in(ENDINGS["opset-11"][0]), 300 * normal(2, 4, 4, 3)
+    session = claret.TrainSession(proto, losses.CrossEntropy(), device="cpu", trainable=["w"])
+    want = picked(special.log_softmax(x + session.weights()["w"], 1), x.argmin(1)).mean()
+    assert session.step(x, x.argmin(1)) == pytest.approx(want, rel=1e-5)
+
+
+@pytest.mark.parametrize("text", ["y = Softmax<axis = 2>(s)", "p = Softmax<axis = 1>(s) y = Mul(p, x)"])
+def test_other_uses_of_a_softmax_give_logits(text):
+    proto, x = ending_in(text), normal(2, 4, 4, 3)
+    want = picked(special.log_softmax(serve(proto, {"x": x})[0], 1), x.argmin(1)).mean()
+    session = claret.TrainSession(proto, losses.CrossEntropy(), device="cpu", trainable=["w"])
+    assert session.step(x, x.argmin(1)) == pytest.approx(want, rel=1e-5)
+
+
+def test_a_sigmoid_is_not_applied_twice():
+    session = session_for(losses.BCEWithLogits(), Y, ending="Sigmoid")
+    assert session.step(0, SHARES) == pytest.approx(binary(PROBABILITIES, SHARES).mean(), rel=1e-5)

@@ -99,6 +99,12 @@ def full(shape: Shape, value: float, dtype: DType) -> Node:
     return broadcast(constant(np.full((1,) * len(shape), value, dtype)), shape)
 
 
+def before_views(x: Node) -> Node:
+    while x.op.kind is Kind.VIEW:
+        x = x.inputs[0]
+    return x
+
+
 def uniform_value(x: Node) -> np.generic | None:
     """The one value that a constant holds in every element, if it is stored as one."""
     source = x.inputs[0] if x.op is BROADCAST else x

@@ -17,7 +17,7 @@ from claret.runtime.ir.indexing import SCATTER
 from claret.runtime.ir.leaves import INPUT
 from claret.runtime.ir.node import Kind, Node, Origin
 from claret.runtime.ir.reductions import MAX
-from claret.runtime.ir.views import uniform_value
+from claret.runtime.ir.views import before_views, uniform_value
 from claret.runtime.ir.windows import CONV_WEIGHT_GRADIENT
 from claret.runtime.passes.fusion import Fusion
 from claret.runtime.passes.layout import Layout
@@ -110,9 +110,8 @@ def _activations(graph: Graph) -> set[Node]:
 
 
 def _is_half(node: Node, chosen: set[Node]) -> bool:
-    while node.op.kind is Kind.VIEW:
-        node = node.inputs[0]
-    return node in chosen or uniform_value(node) == 0
+    source = before_views(node)
+    return source in chosen or uniform_value(source) == 0
 
 
 def _in_model(node: Node) -> bool:

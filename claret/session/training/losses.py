@@ -12,7 +12,7 @@ from claret.errors import InputError
 from claret.geometry import INT32
 from claret.runtime import ir
 from claret.runtime.ir import Check, Node
-from claret.runtime.ir.probabilities import log_of_softmax, logits_of_sigmoid
+from claret.runtime.ir.probabilities import log_probabilities, logits_of_sigmoid, softmax_axes
 from claret.session.arrays import as_array
 from claret.session.options import check_real
 from claret.session.training.labels import class_axis, same_but_for_ones
@@ -143,8 +143,8 @@ class NLL(Loss):
     def terms(self, output: Node, labels: Node) -> Terms:
         return self._terms(output, labels, class_axis(output.shape, labels.shape, self.axis), 0)
 
-    def _terms(self, log_probabilities: Node, labels: Node, axis: int, smoothing: float) -> Terms:
-        shape, dtype = log_probabilities.shape, log_probabilities.dtype
+    def _terms(self, logarithms: Node, labels: Node, axis: int, smoothing: float) -> Terms:
+        shape, dtype = logarithms.shape, logarithms.dtype
         classes = shape[axis]
         given = np.ones(classes) if self.weight is None else as_array(self.weight, "weight")
         if given.shape != (classes,):
@@ -166,13 +166,13 @@ class NLL(Loss):
             valid = (labels >= 0) & (labels < classes) & ir.equal(ir.cast(indices, labels.dtype), labels)
             checks = [ir.reject(counted & ~valid, labels, f"labels must be class indices from 0 to {classes - 1}")]
         # A class that is masked with -inf, and not asked for, must add 0 rather than NaN.
-        surprise = ir.where(ir.equal(shares, 0), 0, log_probabilities * shares * weights)
+        surprise = ir.where(ir.equal(shares, 0), 0, logarithms * shares * weights)
         return Terms(-ir.total(surprise), count, checks)
 
 
 @dataclass(frozen=True, eq=False)
 class CrossEntropy(NLL):
-    """For an output of logits. If the model ends in Softmax, the logits behind it are used."""
+    """For an output of logits. If the model ends in a Softmax over the classes, it is not applied again."""
 
     label_smoothing: float = field(default=0.0, kw_only=True)
 
@@ -181,9 +181,14 @@ class CrossEntropy(NLL):
         check_real("label_smoothing", self.label_smoothing, at_most=1)
 
     def terms(self, output: Node, labels: Node) -> Terms:
-        axis = class_axis(output.shape, labels.shape, self.axis)
-        log_probabilities = log_of_softmax(output) or ir.log_softmax(output, [axis])
-        return self._terms(log_probabilities, labels, axis, self.label_smoothing)
+        axis, normalized = class_axis(output.shape, labels.shape, self.axis), softmax_axes(output)
+        soft = labels.shape == output.shape
+        last_fits = self.axis is None and (soft or same_but_for_ones(output.shape[:-1], labels.shape))
+        if last_fits and normalized == {output.ndim - 1}:  # the Softmax tells which of two axes holds the classes
+            axis = output.ndim - 1
+        is_softmax = axis in normalized or (soft and normalized)  # a heat map's Softmax runs over its pixels
+        logarithms = log_probabilities(output, axis) if is_softmax else ir.log_softmax(output, [axis])
+        return self._terms(logarithms, labels, axis, self.label_smoothing)
 
 
 def _probabilities(values: Node, problem: str) -> Check:
