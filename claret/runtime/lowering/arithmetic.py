@@ -14,6 +14,7 @@ from claret.runtime.ir.evaluate import evaluate
 from claret.runtime.ir.leaves import INPUT
 from claret.runtime.ir.node import in_order
 from claret.runtime.ir.probabilities import log_of_sigmoid, log_of_softmax
+from claret.runtime.ir.views import before_views
 from claret.runtime.lowering.context import Context
 from claret.runtime.lowering.reductions import log_sum_exp
 from claret.runtime.lowering.registry import lower_directly, lower_without_gradient, lowers
@@ -74,7 +75,6 @@ lower_directly(
     Mean=lambda *operands: functools.reduce(operator.add, operands) / len(operands),
     Max=_folding(ir.maximum),
     Min=_folding(ir.minimum),
-    Where=ir.where,
 )
 lower_without_gradient(
     Sign=ir.sign,
@@ -116,6 +116,20 @@ def bit_shift(_: Context, x: Node, amount: Node, *, direction: str) -> Node:
     beyond = (amount < 0) | (amount > last)
     shifted = {"LEFT": ir.shift_left, "RIGHT": ir.shift_right}[direction](x, ir.where(beyond, last, amount))
     return shifted if direction == "RIGHT" and x.dtype.kind == "i" else ir.where(beyond, 0, shifted)
+
+
+@lowers("Where")
+def where(context: Context, condition: Node, x: Node, y: Node) -> Node:
+    if context.training:
+        x, y = _guarded(x, condition), _guarded(y, ~condition)
+    return ir.where(condition, x, y)
+
+
+def _guarded(branch: Node, taken: Node) -> Node:
+    """Exporters spell sinc and divide_no_nan with a quotient that is not taken at 0. Its gradient would be 0 / 0."""
+    if branch.op.name != "divide" or before_views(branch.inputs[1]).size == 1:
+        return branch
+    return branch.inputs[0] / ir.where(taken, branch.inputs[1], 1)
 
 
 @lowers("Clip")
