@@ -36,10 +36,10 @@ def test_a_graph_that_would_mix_the_samples_runs_them_one_by_one():
 
 @pytest.mark.parametrize("size", [1, 5])
 def test_a_batch_that_is_baked_into_a_constant_runs_in_parts(size):
-    proto = model("(float[2, 3] x) => (float[2, 3] y) { y = Add(x, rows) }", rows=np.float32([[1, 2, 3]] * 2))
+    proto = model("(float[2, 3] x) => (float[2, 3] y) { y = Div(x, rows) }", rows=np.float32([[1, 2, 3]] * 2))
     with pytest.warns(UserWarning, match="in parts"):
         y = claret.Session(proto, "cpu").run(normal(size, 3))["y"]
-    np.testing.assert_allclose(y, normal(size, 3) + np.float32([1, 2, 3]), strict=True)
+    np.testing.assert_allclose(y, normal(size, 3) / np.float32([1, 2, 3]), strict=True)
 
 
 def test_a_batch_that_cannot_be_confirmed_is_refused():

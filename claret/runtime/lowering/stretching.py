@@ -118,6 +118,13 @@ def _shared_parts(context: Context, inputs: _Operands, axes: list[int | None], a
     return [_for_every_sample(x, axis, grown.shape[axis]) for x in inputs]
 
 
+def _shared_operands(_: Context, inputs: _Operands, axes: list[int | None], axis: int) -> _Operands:
+    """Such as the zero state of a recurrence that the exporter unrolled."""
+    grown = inputs[axes.index(axis)]
+    back, size = axis - grown.ndim, grown.shape[axis]
+    return [_for_every_sample(x, x.ndim + back, size) if x.ndim >= -back and x.shape[back] > 1 else x for x in inputs]
+
+
 def _fitted_to(x: Node, shape: list[int], call: _Call, batch: Batch) -> Node:
     """What Expand is given, where the shape follows the batch and the tensor does not, as a zero state may not."""
     native_shape = call.target or []
@@ -135,10 +142,13 @@ def _initial_states(_: Context, inputs: _Operands, __: list[int | None], axis: i
 
 
 def _for_every_sample(x: Node, axis: int, size: int) -> Node:
-    """The file may hold a copy for each sample of its own batch. Their mean keeps them equal if they are trained."""
+    """The file may hold a copy for each sample of its own batch. They share the gradient, so that they stay equal."""
     if x.shape[axis] == size:
         return x
-    return ir.broadcast(ir.reduce_mean(x, [axis]), ir.replaced(x.shape, axis, size))
+    first = ir.take_range(x, axis, range(1))
+    if x.dtype.kind == "f":
+        first = ir.straight_through(ir.reduce_mean(x, [axis]), first)
+    return ir.broadcast(first, ir.replaced(x.shape, axis, size))
 
 
 _BAKED: dict[str, Any] = {
@@ -147,5 +157,6 @@ _BAKED: dict[str, Any] = {
     "Expand": None,
     "Resize": _resize_sizes,
     "Concat": _shared_parts,
+    **dict.fromkeys(("Add", "Sub", "Mul"), _shared_operands),
     **dict.fromkeys(("RNN", "GRU", "LSTM"), _initial_states),
 }
