@@ -15,6 +15,7 @@ from claret.runtime.model.files import FilePath
 from claret.runtime.model.formats import safetensors_file
 from claret.runtime.model.model import Model
 from claret.runtime.model.tensors import working_dtype
+from claret.runtime.model.weight_storage import can_hold
 from claret.runtime.model.weights import Role
 from claret.runtime.passes.narrow_weights import SMALLEST_NARROW_WEIGHT
 from claret.runtime.plan.state import StateStore
@@ -87,7 +88,8 @@ class Weights:
         self._store.assign(stored, tokens or {name: payloads.content_key(x) for name, x in values.items()})
 
     def _is_halved(self, value: Array) -> bool:
-        return self._half and value.dtype == FLOAT32 and value.size >= SMALLEST_NARROW_WEIGHT and _fits_half(value)
+        is_large = value.dtype == FLOAT32 and value.size >= SMALLEST_NARROW_WEIGHT
+        return self._half and is_large and can_hold("float16", value)
 
     def _link(self, group: Group, values: Mapping[str, Array], tokens: Mapping[str, str]) -> list[str]:
         known = {name: group.weights[name] for name in values if name in group.weights and group.weights[name][0].users}
@@ -106,4 +108,4 @@ class Weights:
 
 
 def _fits_half(value: Array) -> bool:
-    return bool(np.abs(value).max(initial=0) <= _LARGEST_HALF)
+    return bool(np.abs(value).max(initial=0, where=np.isfinite(value)) <= _LARGEST_HALF)

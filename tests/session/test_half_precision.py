@@ -129,3 +129,10 @@ def test_a_mask_does_not_spoil_quantization(fill):
 def test_large_weights_are_not_taken_for_a_mask():
     proto = model("(float[4, 64] x) => (float[4, 32] y) { y = MatMul(x, w) }", w=1e5 * normal(64, 32))
     assert len(claret.Session(proto, "cpu").export(weights="int8")) < 0.4 * proto.ByteSize()
+
+
+def test_a_weight_that_would_underflow_stays_float32():
+    proto = model("(float[4, 64] x) => (float[4, 64] y) { y = MatMul(x, w) }", w=1e-9 * normal(64, 64))
+    x, session = {"x": normal(4, 64)}, claret.Session(proto, "cpu", precision="float16")
+    assert_close(session.run(x)["y"], serve(proto, x)[0])
+    assert_close(serve(session.export(weights="float16"), x)[0], serve(proto, x)[0])

@@ -78,10 +78,15 @@ def stored_as(model: Model, storage: str, exact: Mapping[str, Array] | None = No
 
 
 def can_hold(storage: str, values: Array) -> bool:
-    """A float type must not overflow. int8 cannot hold a mask: a huge fill, beside which the rest rounds to zero."""
+    """A float type must not overflow, nor underflow on the whole tensor.
+
+    int8 cannot hold a mask: a huge fill, beside which the rest rounds to zero.
+    """
+    peak = max(-float(values.min(initial=0)), float(values.max(initial=0)))
     if storage == "int8":
-        peak = max(-float(values.min(initial=0)), float(values.max(initial=0)))
         return not peak >= _LEAST_MASK_FILL or bool(((abs(values) > peak / 127) & (abs(values) < peak / 2)).any())
+    if peak <= float(np.finfo(storage).max):
+        return not 0 < peak < float(np.finfo(storage).smallest_normal)
     with np.errstate(over="ignore"):
         return np.array_equal(np.isfinite(values), np.isfinite(values.astype(storage)))
 
