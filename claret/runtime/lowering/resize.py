@@ -100,24 +100,27 @@ def _sources(
     at, scale = np.arange(count, dtype=dtype), dtype.type(factor)
     match transformation:
         case "asymmetric":
-            return at / scale
+            sources = at / scale
         case "pytorch_half_pixel" | "align_corners" if count == 1:
-            return at
+            sources = at
         case "half_pixel" | "pytorch_half_pixel":
-            return (at + 0.5) / scale - 0.5
+            sources = (at + 0.5) / scale - 0.5
         case "tf_half_pixel_for_nn":
-            return (at + 0.5) / scale
+            sources = (at + 0.5) / scale
         case "half_pixel_symmetric":
             offset = extent / 2 * (1 - count / (extent * scale))
-            return (offset + (np.arange(count) + 0.5) / scale - 0.5).astype(dtype)
+            sources = offset + (np.arange(count) + 0.5) / scale - 0.5
         case "align_corners":
-            return at * (extent - 1) / (count - 1)
+            sources = at * (extent - 1) / (count - 1)
         case "tf_crop_and_resize":
             start, end = np.array(bound, dtype)
             if count == 1:
-                return at + (start + end) / 2 * (extent - 1)
-            return np.asarray(start * (extent - 1) + at * (end - start) * (extent - 1) / (count - 1))
-    raise UnsupportedError(f"the coordinate transformation {transformation!r}")
+                sources = at + (start + end) / 2 * (extent - 1)
+            else:
+                sources = start * (extent - 1) + at * (end - start) * (extent - 1) / (count - 1)
+        case _:
+            raise UnsupportedError(f"the coordinate transformation {transformation!r}")
+    return np.asarray(sources, dtype)
 
 
 def _nearest(sources: Array, rounding: str) -> Array:
