@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from claret import callbacks, data, limits, losses, metrics, nn, onnx_backend, optim
     from claret.errors import ClaretError, DeviceError, InputError, ModelError, NonFiniteError
+    from claret.runtime.compiler.passes.placement import Placement
     from claret.runtime.model.model import Model, load
     from claret.runtime.model.tensors import TensorSpec
     from claret.runtime.opencl.allocator import MemoryUse
     from claret.runtime.opencl.devices import Device, devices
     from claret.runtime.opencl.resident import DeviceArray
     from claret.runtime.opencl.wrapper import DeviceBuffer, DeviceImage, DeviceKernel, DeviceLimits, OpenCLRuntime
-    from claret.runtime.passes.placement import Placement
     from claret.runtime.timeline import Span, Timeline
     from claret.session.custom_ops import CustomKernel, register_op
     from claret.session.dumps import Dump
@@ -52,7 +52,7 @@ _HOMES = {
     "runtime.opencl.devices": ("Device", "devices"),
     "runtime.opencl.resident": ("DeviceArray",),
     "runtime.opencl.wrapper": ("DeviceBuffer", "DeviceImage", "DeviceKernel", "DeviceLimits", "OpenCLRuntime"),
-    "runtime.passes.placement": ("Placement",),
+    "runtime.compiler.passes.placement": ("Placement",),
     "runtime.timeline": ("Span", "Timeline"),
     "session.custom_ops": ("CustomKernel", "register_op"),
     "session.dumps": ("Dump",),

@@ -10,10 +10,10 @@ import numpy as np
 
 from claret.geometry import INT32, Array, DType, Shape
 from claret.runtime import ir
+from claret.runtime.execution.engine import Engine, Tracer, Workspace
+from claret.runtime.execution.replay import Feeds
+from claret.runtime.execution.state import StateStore
 from claret.runtime.ir.indexing import append
-from claret.runtime.plan.engine import Engine, Tracer, Workspace
-from claret.runtime.plan.replay import Feeds
-from claret.runtime.plan.state import StateStore
 
 Replay = Callable[[Hashable, Tracer, Feeds], dict[str, Any]]
 

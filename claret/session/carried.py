@@ -15,12 +15,12 @@ import numpy as np
 from claret.errors import ClaretError, InputError, suggest
 from claret.geometry import INT32, Array, Shape
 from claret.runtime import ir
+from claret.runtime.compiler.passes import growth
+from claret.runtime.compiler.passes.growth import LIVE_LENGTH, SLACK, IrregularError
+from claret.runtime.execution.engine import Engine
+from claret.runtime.execution.replay import Feeds
 from claret.runtime.ir.evaluate import Probe
 from claret.runtime.model.model import Model
-from claret.runtime.passes import growth
-from claret.runtime.passes.growth import LIVE_LENGTH, SLACK, IrregularError
-from claret.runtime.plan.engine import Engine
-from claret.runtime.plan.replay import Feeds
 from claret.session.caches import Carried, Replay, blank
 from claret.session.first_state import FirstState, Trace
 

@@ -1,27 +1,25 @@
 """From a session's device options to its engine."""
 
-import os
 from collections.abc import Mapping
 
+from claret.cl_kernels import backends
 from claret.errors import DeviceError, InputError, suggest
+from claret.runtime.compiler.passes.placement import Pins
+from claret.runtime.execution.engine import Engine, Workspace
 from claret.runtime.model.model import Model
 from claret.runtime.opencl import devices
 from claret.runtime.opencl.devices import Device
-from claret.runtime.opencl.runtime import Runtime, target_for
-from claret.runtime.passes.placement import Pins
-from claret.runtime.plan.engine import Engine, Workspace
+from claret.runtime.opencl.runtime import Runtime, backend_for
 
 _BY_CHOICE = "device='cpu' was requested"  # which is no fallback
 
 
 def open_workspace(request: str | Device | None, kernels: str | None) -> Workspace:
-    family = kernels or os.environ.get("CLARET_KERNELS") or None
-    if family not in (None, "cpu", "gpu"):
-        raise InputError(f"kernels must be 'cpu' or 'gpu', but is {family!r}")
+    name = backends.requested(kernels)
     if not isinstance(request, Device):
         request = devices.resolve(request)
     if device := request if isinstance(request, Device) else devices.choose(request):
-        return Workspace(Runtime(device, target_for(device, family)))
+        return Workspace(Runtime(device, backend_for(device, name)))
     return Workspace(None, _BY_CHOICE if request == "cpu" else devices.why_no_device())
 
 

@@ -8,10 +8,10 @@ import numpy as np
 from claret.errors import ClaretError, InputError
 from claret.geometry import Array, Shape
 from claret.runtime import ir
+from claret.runtime.execution.engine import Engine
+from claret.runtime.execution.replay import Feeds
 from claret.runtime.ir.evaluate import Probe
 from claret.runtime.model.tensors import TensorSpec, working_dtype
-from claret.runtime.plan.engine import Engine
-from claret.runtime.plan.replay import Feeds
 from claret.session.caches import blank
 
 _MOST_REMEMBERED = 64

@@ -3,9 +3,8 @@
 import fnmatch
 from collections.abc import Sequence
 
-from claret.cl_kernels.codegen.launch import Family
-from claret.runtime.plan.engine import Workspace
-from claret.runtime.plan.state import Slot
+from claret.runtime.execution.engine import Workspace
+from claret.runtime.execution.state import Slot
 from claret.session.caches import Carried
 from claret.session.engines import open_workspace
 
@@ -17,9 +16,7 @@ class Group:
     trainer has just learnt. State is shared by input name. The memory goes with the last member.
     """
 
-    def __init__(
-        self, device: str | None = None, kernels: Family | None = None, share: Sequence[str] | str = "*"
-    ) -> None:
+    def __init__(self, device: str | None = None, kernels: str | None = None, share: Sequence[str] | str = "*") -> None:
         self._options, self._patterns = (device, kernels), [share] if isinstance(share, str) else list(share)
         self._open()
 

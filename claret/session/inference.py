@@ -10,10 +10,13 @@ from typing import Any, Self, overload
 
 import numpy as np
 
-from claret.cl_kernels.codegen.launch import Family
 from claret.errors import ClaretError, DeviceError, InputError
 from claret.geometry import BOOL, INT32, Array
 from claret.runtime import ir
+from claret.runtime.compiler.passes.half_storage import HalfOverflowError
+from claret.runtime.compiler.passes.placement import Pins, Placement
+from claret.runtime.execution.engine import Engine, Tracer
+from claret.runtime.execution.replay import Feeds
 from claret.runtime.ir.evaluate import Probe
 from claret.runtime.lowering.batch import BatchTracer
 from claret.runtime.lowering.context import RUN_COUNT, Context, Training, Watcher
@@ -25,10 +28,6 @@ from claret.runtime.model.model import Model, ModelSource, load
 from claret.runtime.model.tensors import TensorSpec
 from claret.runtime.opencl.allocator import MemoryUse
 from claret.runtime.opencl.devices import Device
-from claret.runtime.passes.half_storage import HalfOverflowError
-from claret.runtime.passes.placement import Pins, Placement
-from claret.runtime.plan.engine import Engine, Tracer
-from claret.runtime.plan.replay import Feeds
 from claret.runtime.timeline import Timeline
 from claret.session import exporting
 from claret.session.arrays import Inputs, Interface, Outputs, prepare_inputs, present_outputs
@@ -63,7 +62,7 @@ class Session:
         self,
         model: ModelSource,
         device: str | Device | None = None,
-        kernels: Family | None = None,
+        kernels: str | None = None,
         fallback: bool = True,
         precision: str = "float32",
         state: Mapping[str, str] | None = None,

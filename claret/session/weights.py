@@ -10,6 +10,8 @@ from numpy.typing import ArrayLike
 from claret.errors import InputError, ModelError, suggest
 from claret.geometry import FLOAT16, FLOAT32, Array
 from claret.runtime import ir
+from claret.runtime.compiler.passes.narrow_weights import SMALLEST_NARROW_WEIGHT
+from claret.runtime.execution.state import StateStore
 from claret.runtime.model import payloads
 from claret.runtime.model.files import FilePath
 from claret.runtime.model.formats import safetensors_file
@@ -17,8 +19,6 @@ from claret.runtime.model.model import Model
 from claret.runtime.model.tensors import working_dtype
 from claret.runtime.model.weight_storage import can_hold
 from claret.runtime.model.weights import Role
-from claret.runtime.passes.narrow_weights import SMALLEST_NARROW_WEIGHT
-from claret.runtime.plan.state import StateStore
 from claret.session.arrays import as_array, convert
 from claret.session.group import Group
 

@@ -17,7 +17,7 @@ class Case:
     low: float = -2.0
     high: float = 2.0
     backward: bool = True
-    steady: tuple = ()  # inputs held as weights, which kernels may pack ahead of time
+    invariant: tuple = ()  # inputs held as weights, which kernels may pack ahead of time
     tolerance: float = 1e-5
 
     def inputs(self):
@@ -47,11 +47,11 @@ def channels_last(x):
     return ir.move_axis(x, -1, 1)
 
 
-def conv(name, sizes, groups=1, steady=(), first_layer=False, **geometry):
+def conv(name, sizes, groups=1, invariant=(), first_layer=False, **geometry):
     def build(x, w):
         return ir.conv(x if first_layer else channels_last(x), w, window(w.shape[2:], **geometry), groups or w.shape[0])
 
-    return Case(f"conv-{name}", build, sizes, steady=steady, backward=not steady)
+    return Case(f"conv-{name}", build, sizes, invariant=invariant, backward=not invariant)
 
 
 def nested_concats(x, w):
@@ -254,7 +254,7 @@ CASES = [
         "matmul-packed",
         lambda a, b: ir.relu(ir.matmul(a, b)),
         [[(13, 1100), (1100, 135)], [(1, 300), (300, 21)], [(1, 600), (600, 235)]],
-        steady=(1,),
+        invariant=(1,),
         backward=False,
     ),
     # Convolutions
@@ -279,11 +279,11 @@ CASES = [
     conv(
         "winograd",
         [[(1, 13, 12, 32), (32, 32, 3, 3)], [(2, 26, 23, 32), (48, 32, 3, 3)]],
-        steady=(1,),
+        invariant=(1,),
         pads=((1, 1), (2, 0)),
     ),
     conv("winograd-training", [[(3, 20, 19, 21), (29, 21, 3, 3)]], pads=((0, 3), (1, 1))),
-    conv("packed", [[(2, 9, 7, 6), (42, 3, 3, 3)]], groups=2, steady=(1,), pads=PADS),
+    conv("packed", [[(2, 9, 7, 6), (42, 3, 3, 3)]], groups=2, invariant=(1,), pads=PADS),
     conv("depthwise", [[(2, 9, 7, 19), (19, 1, 3, 3)], [(0, 4, 4, 3), (3, 1, 3, 3)]], groups=None, pads=PADS),
     conv(
         "depthwise-overhanging", [[(2, 6, 11, 9), (9, 1, 2, 3)]], groups=None, dilations=(2, 1), pads=((4, 0), (1, 5))
@@ -309,14 +309,14 @@ CASES = [
         separable(window((3, 3), pads=PADS)),
         [[(2, 9, 10, 5), (32, 5, 1, 1), (32,), (32, 1, 3, 3)], [(1, 1, 2, 5), (16, 5, 1, 1), (16,), (16, 1, 3, 3)]],
         backward=False,
-        steady=(1, 2, 3),
+        invariant=(1, 2, 3),
     ),
     Case(
         "conv-separable-strips",
         separable(window((3, 2), (2, 3), (1, 2), ((4, 1), (0, 3)))),
         [[(1, 23, 150, 1), (16, 1, 2, 1), (16,), (16, 1, 3, 2)]],
         backward=False,
-        steady=(1,),
+        invariant=(1,),
     ),
     Case("concat-in-place", nested_concats, [[(2, 4, 3, 5), (7, 5, 1, 1)], [(1, 1, 2, 5), (7, 5, 1, 1)]], -1, 1),
     Case("matmul-recurrent", recurrence, [[(3, 21), (21, 21)], [(1, 21), (21, 21)]], -0.5, 0.5),

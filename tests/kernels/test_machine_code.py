@@ -47,7 +47,7 @@ def test_a_product_keeps_its_sums_in_registers(name, monkeypatch):
     names, kernel = [], ProgramCache.kernel
     monkeypatch.setattr(ProgramCache, "kernel", lambda *given: names.append(given[-1].name) or kernel(*given))
     arrays = [np.ones(shape, np.float32) for shape in [(128, 384), (384, 1536), (1536,)]]
-    graphs.run_once("cpu", lambda x, w, bias: EPILOGUES[name](ir.matmul(x, w) + bias), arrays, steady=(1, 2))
+    graphs.run_once("cpu", lambda x, w, bias: EPILOGUES[name](ir.matmul(x, w) + bias), arrays, invariant=(1, 2))
 
     product = next(name for name in names if "contract" in name)
     library = re.findall(rf"/.*/{product}\.so", Path("/proc/self/maps").read_text())[0]

@@ -9,7 +9,7 @@ from tests.kernels.cases import window
 from tests.support import graphs
 from tests.support.models import normal
 
-everywhere = pytest.mark.parametrize("family", [None, *graphs.FAMILIES])
+everywhere = pytest.mark.parametrize("family", [None, *graphs.BACKENDS])
 FUNCTIONS = {ir.exp: np.exp, ir.expm1: np.expm1, ir.tanh: np.tanh, ir.erf: special.erf, ir.sigmoid: special.expit}
 
 

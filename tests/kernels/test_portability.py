@@ -42,7 +42,7 @@ class PlannedError(Exception):
     pass
 
 
-def planned(monkeypatch, family, build, arrays, backward=False, steady=(), **target):
+def planned(monkeypatch, family, build, arrays, backward=False, invariant=(), **target):
     """The launches of a graph. None is compiled."""
 
     def stop(_, __, launches):
@@ -51,14 +51,14 @@ def planned(monkeypatch, family, build, arrays, backward=False, steady=(), **tar
     with monkeypatch.context() as patch:
         patch.setattr(ProgramCache, "build", stop)
         with pytest.raises(PlannedError) as stopped:
-            graphs.run_once(family, build, arrays, backward, steady, **target)
+            graphs.run_once(family, build, arrays, backward, invariant, **target)
     return stopped.value.args[0]
 
 
-@pytest.mark.parametrize("family", graphs.FAMILIES)
+@pytest.mark.parametrize("family", graphs.BACKENDS)
 def test_no_generated_kernel_uses_a_reserved_word(family, monkeypatch):
     for case in CASES:
-        launches = planned(monkeypatch, family, case.build, next(iter(case.inputs())), case.backward, case.steady)
+        launches = planned(monkeypatch, family, case.build, next(iter(case.inputs())), case.backward, case.invariant)
         assert [word for source in {x.source for x in launches} for word in reserved_words(source)] == [], case.name
 
 
@@ -79,23 +79,23 @@ SCRATCH = {
 }
 
 
-@pytest.mark.parametrize("family", graphs.FAMILIES)
+@pytest.mark.parametrize("family", graphs.BACKENDS)
 @pytest.mark.parametrize("name", SCRATCH)
 def test_scratch_fits_the_largest_buffer(name, family, monkeypatch):
-    build, shapes, steady, floats = SCRATCH[name]
+    build, shapes, invariant, floats = SCRATCH[name]
     arrays = [normal(*shape) for shape in shapes]
 
     def largest(**target):
-        launches = planned(monkeypatch, family, build, arrays, True, steady, compute_units=64, **target)
+        launches = planned(monkeypatch, family, build, arrays, True, invariant, compute_units=64, **target)
         return max(storage.nbytes for launch in launches for storage in launch.storages if storage.dtype.kind == "f")
 
     assert largest() > 4 * floats or (name, family) == ("packed-panels", "gpu")
     assert largest(largest_buffer=4 * floats) <= 4 * floats
-    got = graphs.run_once(family, build, arrays, True, steady, compute_units=64, largest_buffer=4 * floats)
+    got = graphs.run_once(family, build, arrays, True, invariant, compute_units=64, largest_buffer=4 * floats)
     graphs.assert_same(got, graphs.run_once(None, build, graphs.widened(arrays), True))
 
 
-@pytest.mark.parametrize("family", graphs.FAMILIES)
+@pytest.mark.parametrize("family", graphs.BACKENDS)
 def test_the_target_knows_the_largest_buffer(family):
     assert target_for(dataclasses.replace(devices.choose("opencl"), largest_buffer=4096), family).most_floats == 1024
 

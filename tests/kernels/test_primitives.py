@@ -3,13 +3,13 @@
 import numpy as np
 import pytest
 
-from claret.cl_kernels.launchers import tiles
+from claret.cl_kernels.common import tiles
 from claret.geometry import FLOAT32, FLOAT64
 from claret.runtime import ir
 from claret.runtime.ir.node import PRIMITIVES, Kind, in_order
 from claret.runtime.opencl import devices
 from claret.runtime.opencl.runtime import target_for
-from claret.runtime.passes import autodiff
+from claret.runtime.compiler.passes import autodiff
 from tests.kernels.cases import CASES, Case
 from tests.support import graphs
 
@@ -20,12 +20,12 @@ def compare(case, family, **target):
     engine = graphs.open_engine(family, **target)
     for arrays in case.inputs():
         want = graphs.run_once(None, case.build, graphs.widened(arrays), case.backward)
-        graphs.assert_same(graphs.run(engine, case.build, arrays, case.backward, case.steady), want, case.tolerance)
+        graphs.assert_same(graphs.run(engine, case.build, arrays, case.backward, case.invariant), want, case.tolerance)
     engine.close()
 
 
 @every_case
-@pytest.mark.parametrize("family", [None, *graphs.FAMILIES], ids=["numpy", "cpu-family", "gpu-family"])
+@pytest.mark.parametrize("family", [None, *graphs.BACKENDS], ids=["numpy", "cpu-family", "gpu-family"])
 def test_matches_float64(case, family):
     compare(case, family)
 
@@ -49,7 +49,7 @@ def test_matches_on_other_hardware(name, family, target):
     compare(next(case for case in CASES if case.name == name), family, **target)
 
 
-@pytest.mark.parametrize("family", graphs.FAMILIES)
+@pytest.mark.parametrize("family", graphs.BACKENDS)
 def test_every_tile_that_the_tuner_may_choose(family):
     case = Case("tiles", ir.matmul, [[(140, 44), (44, 132)], [(13, 37), (37, 61)]], backward=False)
     for tile in tiles.choices(target_for(devices.choose("opencl"), family)):

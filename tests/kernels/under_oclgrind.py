@@ -8,10 +8,10 @@ import sys
 
 import claret
 from claret.cl_kernels.codegen import source
-from claret.cl_kernels.launchers import winograd
+from claret.cl_kernels.common import winograd
 from claret.runtime import ir
 from claret.runtime.opencl import allocator, devices
-from claret.runtime.plan import binding
+from claret.runtime.execution import binding
 from tests.kernels.cases import CASES
 from tests.support import graphs
 from tests.support.models import cnn, normal
@@ -33,7 +33,7 @@ def run_table(share, shares):
                 continue
             want = graphs.run_once(None, case.build, graphs.widened(arrays), case.backward)
             graphs.assert_same(
-                graphs.run_once("gpu", case.build, arrays, case.backward, case.steady), want, case.tolerance
+                graphs.run_once("gpu", case.build, arrays, case.backward, case.invariant), want, case.tolerance
             )
 
 

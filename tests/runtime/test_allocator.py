@@ -8,8 +8,8 @@ from claret.cl_kernels.codegen.view import Storage
 from claret.geometry import FLOAT32
 from claret.runtime.opencl import devices
 from claret.runtime.opencl.runtime import Runtime, target_for
-from claret.runtime.plan import engine
-from claret.runtime.plan.memory import assign_slots
+from claret.runtime.execution import engine
+from claret.runtime.compiler.memory import assign_slots
 from tests.support.models import mlp, model, normal
 
 

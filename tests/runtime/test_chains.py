@@ -8,7 +8,7 @@ import pytest
 
 import claret
 from claret import nn
-from claret.cl_kernels.launchers import chains
+from claret.cl_kernels.common import chains
 from claret.runtime.opencl import devices
 from claret.runtime.opencl.runtime import target_for
 from tests.support.models import assert_weights_equal, model, normal, serve

@@ -62,6 +62,6 @@ def test_matches_numpy(seed):
         return random_graph(seed, x, weight)
 
     want = graphs.run_once(None, build, graphs.widened(arrays), backward=True)
-    steady = [(), (1,), (0, 1)][seed % 3]
-    got = graphs.run_once(graphs.FAMILIES[seed % 2], build, arrays, backward=True, steady=steady)
+    invariant = [(), (1,), (0, 1)][seed % 3]
+    got = graphs.run_once(graphs.BACKENDS[seed % 2], build, arrays, backward=True, invariant=invariant)
     graphs.assert_same(got, want, tolerance=2e-4, floor=1e-4)

@@ -7,7 +7,7 @@ import pytest
 
 import claret
 from claret.runtime.opencl import devices
-from claret.runtime.plan.engine import MOST_PLANS
+from claret.runtime.execution.engine import MOST_PLANS
 from claret.session import carried
 from tests.support.models import assert_weights_equal, mlp, model, normal, on_every_target, on_numpy_and_opencl, serve
 

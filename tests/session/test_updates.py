@@ -10,7 +10,7 @@ import pytest
 import claret
 from claret import callbacks, losses, metrics, optim
 from claret.runtime.model.formats.claret_file import Extras
-from claret.runtime.plan.state import StateStore
+from claret.runtime.execution.state import StateStore
 from claret.session.training.fit import Means
 from tests.support.models import assert_weights_equal, mlp, normal, on_numpy_and_opencl
 

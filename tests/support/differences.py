@@ -10,7 +10,7 @@ from claret.runtime.ir.node import Node, in_order
 from claret.runtime.lowering import tracer
 from claret.runtime.lowering.context import RUN_COUNT, Context
 from claret.runtime.lowering.values import flatten, unflatten
-from claret.runtime.passes import autodiff
+from claret.runtime.compiler.passes import autodiff
 from claret.session.arrays import prepare_inputs
 
 STEP = 1e-7

@@ -8,10 +8,10 @@ from claret.runtime import ir
 from claret.runtime.opencl import devices
 from claret.runtime.opencl.allocator import Allocator
 from claret.runtime.opencl.runtime import Runtime, target_for
-from claret.runtime.passes import autodiff
-from claret.runtime.plan.engine import Engine, Workspace
+from claret.runtime.compiler.passes import autodiff
+from claret.runtime.execution.engine import Engine, Workspace
 
-FAMILIES = ["cpu", "gpu"]
+BACKENDS = ["cpu", "gpu"]
 
 
 def open_engine(family, fallback=False, **target):
@@ -22,13 +22,13 @@ def open_engine(family, fallback=False, **target):
     return Engine(Workspace(Runtime(device, dataclasses.replace(target_for(device, family), **target))), fallback)
 
 
-def run(engine, build, arrays, backward=False, steady=()):
+def run(engine, build, arrays, backward=False, invariant=()):
     """The results of `build` and, with `backward`, the gradients of `projection` by each float input.
 
-    The inputs whose positions are in `steady` are held as state, as weights are.
+    The inputs whose positions are in `invariant` are held as state, as weights are.
     """
     named = {f"x{at}": array for at, array in enumerate(arrays)}
-    held = {f"x{at}": arrays[at] for at in steady}
+    held = {f"x{at}": arrays[at] for at in invariant}
     engine.store.assign(held)
 
     def trace(_):
@@ -42,13 +42,13 @@ def run(engine, build, arrays, backward=False, steady=()):
         return ir.Graph({str(at): result for at, result in enumerate(results)})
 
     inputs = {name: array for name, array in named.items() if name not in held}
-    return list(engine.run((build, backward, steady), trace, inputs).values())
+    return list(engine.run((build, backward, invariant), trace, inputs).values())
 
 
-def run_once(family, build, arrays, backward=False, steady=(), **target):
+def run_once(family, build, arrays, backward=False, invariant=(), **target):
     engine = open_engine(family, **target)
     try:
-        return run(engine, build, arrays, backward, steady)
+        return run(engine, build, arrays, backward, invariant)
     finally:
         engine.close()
 

@@ -1,12 +1,12 @@
 """The elementwise work that is fused into a kernel, as a small expression graph."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from claret.cl_kernels.codegen.view import View
-from claret.geometry import Combine, DType
+from claret.geometry import Combine, DType, Shape
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,8 +47,8 @@ class Reduce(Expr):
 
 
 @dataclass(frozen=True, eq=False)
-class Anchor(Expr):
-    """What the template's own loops compute, such as one element of a matrix product."""
+class Root(Expr):
+    """The fusion root's result, which the template's own loops compute."""
 
 
 @dataclass(frozen=True)
@@ -89,8 +89,8 @@ class Body:
                 views += [expr.view, expr.indices] if isinstance(expr, Take) else [expr.view]
         return views
 
-    def anchors(self) -> list[Expr]:
-        return [expr for expr in self.expressions() if isinstance(expr, Anchor)]
+    def roots(self) -> list[Expr]:
+        return [expr for expr in self.expressions() if isinstance(expr, Root)]
 
     def rearranged(self, change: Callable[[View], View], substitutes: Mapping[Expr, Expr] | None = None) -> "Body":
         """The same work over other loops. Substitutes go in as they are."""
@@ -108,12 +108,24 @@ class Body:
         return Body(tuple(replace(sink, value=new[sink.value]) for sink in sinks))
 
 
-def storing_anchor(view: View, part_stride: int = 0) -> Body:
-    return Body((Store(Anchor(view.dtype), view, part_stride),))
+def storing_root(view: View, part_stride: int = 0) -> Body:
+    return Body((Store(Root(view.dtype), view, part_stride),))
 
 
 def load(view: View) -> Load:
     return Load(view.dtype, view)
+
+
+def gathered(x: View, indices: View, axis: int) -> Take:
+    """A gather as an expression, so that it shares a kernel with the work on its result."""
+    shape = _spliced(x.shape, axis, indices.shape)
+    source = replace(x, shape=shape, strides=_spliced(x.strides, axis, (0,) * indices.ndim))
+    chooser = replace(indices, shape=shape, strides=_spliced((0,) * x.ndim, axis, indices.strides))
+    return Take(x.dtype, source, chooser, x.shape[axis], x.strides[axis])
+
+
+def _spliced(values: Shape, axis: int, middle: Sequence[int]) -> Shape:
+    return (*values[:axis], *middle, *values[axis + 1 :])
 
 
 def ordered(results: Iterable[Expr], stop: Callable[[Expr], bool] = lambda _: False) -> list[Expr]:

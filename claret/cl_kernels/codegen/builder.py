@@ -8,11 +8,12 @@ import hashlib
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import PurePath
 
 import numpy as np
 
 from claret.cl_kernels.codegen import source
-from claret.cl_kernels.codegen.launch import STATUS_CLEAR, Launch, Recorder
+from claret.cl_kernels.codegen.launch import STATUS_CLEAR, Launch
 from claret.cl_kernels.codegen.types import STORED_AS, c_type
 from claret.cl_kernels.codegen.view import Run, Storage, View
 from claret.geometry import BOOL, FLOAT16, Array, ceil_div
@@ -35,10 +36,11 @@ Indices = Mapping[int, str]  # the C variable that walks each axis of a view
 
 
 class KernelBuilder:
-    def __init__(self, recorder: Recorder, template: str, width: int) -> None:
+    def __init__(self, launches: list[Launch], template: str, width: int, largest_group: int) -> None:
+        """The finished launch is appended to `launches`."""
         self.width = width
         self.fixed_strides = frozenset[str]()  # the loop variables whose strides are compiled in
-        self._recorder, self._template = recorder, template
+        self._launches, self._template, self._largest_group = launches, template, largest_group
         self._defines: dict[str, str] = {"W": str(width)}
         self._table: list[int] = []
         self._begin: list[str] = []
@@ -108,7 +110,7 @@ class KernelBuilder:
         return Address(" + ".join(terms), lane_stride)
 
     def load_one(self, view: View, position: str) -> str:
-        if view.storage.counts:
+        if view.storage.iota:
             return f"(int)({position})"
         pointer = self.pointer(view.storage)
         return f"load_half_1({pointer} + ({position}))" if _is_half(view) else f"{pointer}[{position}]"
@@ -126,7 +128,7 @@ class KernelBuilder:
             return first
         if stride == "0":
             return f"({c_type(view.dtype, self.width)})({'-(int)' if view.dtype == BOOL else ''}{first})"
-        if view.storage.counts:
+        if view.storage.iota:
             return f"{first} + LANE_IDS * (int){stride}"
         kind = STORED_AS[view.storage.stored_dtype]
         return f"WIDE(load_{kind}_)({self.pointer(view.storage)} + ({position}), {stride}, lanes)"
@@ -164,7 +166,7 @@ class KernelBuilder:
     def launch_items(self, items: int) -> None:
         """Launch a template whose work-items are independent, and return at once when past `items`."""
         self.sizes(items=items)
-        group_size = min(self._recorder.target.group_size, 64)
+        group_size = min(self._largest_group, 64)
         self.launch(ceil_div(items, group_size), group_size)
 
     def launch(self, groups: int, group_size: int = 1, shape_key: str = "") -> None:
@@ -173,14 +175,15 @@ class KernelBuilder:
         self._pointers[Storage.holding(np.array(self._table, np.int32))] = "table"
         self.define(BEGIN=" ".join(self._begin), END=" ".join(self._end))
         digest = hashlib.blake2b(repr((self._template, self._defines, self._parameters())).encode(), digest_size=8)
-        name = f"{self._template.removesuffix('.cl').replace('/', '_')}_{group_size}_{digest.hexdigest()}"
+        path = PurePath(self._template)
+        name = f"{path.parent.name}_{path.stem}_{group_size}_{digest.hexdigest()}"
         self.define(NAME=name, GROUP_SIZE=group_size)
         self.define(PARAMETERS=self._parameters(), ARGUMENTS=", ".join(self._pointers.values()))
         text = source.instantiate(self._template, self._defines)
         launch = Launch(
             name, text, tuple(self._pointers), tuple(self._written), groups, group_size, shape_key=shape_key
         )
-        self._recorder.launches.append(launch)
+        self._launches.append(launch)
 
     def _slot(self, value: int) -> str:
         self._table.append(value)

@@ -1,18 +1,15 @@
-"""Reads the .cl files, and joins filled-in templates into one program."""
+"""Reads the .cl files, and fills in their macros."""
 
 import functools
 import re
-from collections.abc import Iterable
 from importlib import resources
-
-from claret.cl_kernels.codegen.launch import Target
 
 KERNELS_WORTH_A_PROGRAM = 4  # fewer do not repay a program's fixed cost
 
 
 @functools.cache
 def read(path: str) -> str:
-    return (resources.files("claret.cl_kernels") / "sources" / path).read_text(encoding="utf-8")
+    return (resources.files("claret.cl_kernels") / path).read_text(encoding="utf-8")
 
 
 def instantiate(path: str, defines: dict[str, str]) -> str:
@@ -23,13 +20,9 @@ def instantiate(path: str, defines: dict[str, str]) -> str:
 
 
 @functools.cache
-def preamble(family: str, vector_width: int) -> str:
-    opening = "#define CPU_FAMILY\ntypedef long idx;\n" if family == "cpu" else "typedef int idx;\n"
-    parts = [opening, read("common.cl"), read("entry.cl")]
+def preamble(opening: str, vector_width: int) -> str:
+    """`opening` defines `idx`, the type of positions, and any switches of the files that follow."""
+    parts = [opening, read("codegen/prelude.cl"), read("codegen/entry.cl")]
     if vector_width > 1:
-        parts.append(instantiate("vectors.cl", {"W": str(vector_width)}))
-    return "".join(parts + [instantiate("math.cl", {"W": str(width)}) for width in sorted({1, vector_width})])
-
-
-def program(target: Target, kernels: Iterable[str]) -> str:
-    return preamble(target.family, target.vector_width) + "".join(kernels)
+        parts.append(instantiate("codegen/vectors.cl", {"W": str(vector_width)}))
+    return "".join(parts + [instantiate("codegen/math.cl", {"W": str(width)}) for width in sorted({1, vector_width})])

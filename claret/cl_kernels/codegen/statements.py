@@ -4,18 +4,17 @@ from collections.abc import Mapping, Sequence
 
 from claret.cl_kernels.codegen.body import Apply, Body, Expr, Flag, Load, Scalar, Sink, Store, Take, ordered
 from claret.cl_kernels.codegen.builder import Indices, KernelBuilder
-from claret.cl_kernels.codegen.launch import Target
 from claret.cl_kernels.codegen.types import HALF_OVERFLOW, VECTOR_TYPES, c_literal, c_type
 from claret.geometry import BOOL, FLOAT16
 
 
-def width_for(target: Target, body: Body) -> int:
-    return target.vector_width if all(expr.dtype in VECTOR_TYPES for expr in body.expressions()) else 1
+def width_for(vector_width: int, body: Body) -> int:
+    return vector_width if all(expr.dtype in VECTOR_TYPES for expr in body.expressions()) else 1
 
 
 def epilogue(kernel: KernelBuilder, body: Body, indices: Indices) -> str:
-    """The whole body, for a template that leaves its result in a variable called `anchor`."""
-    return Statements(kernel, indices, dict.fromkeys(body.anchors(), "anchor")).finishing(body.sinks)
+    """The whole body, for a template that leaves its result in a variable called `root`."""
+    return Statements(kernel, indices, dict.fromkeys(body.roots(), "root")).finishing(body.sinks)
 
 
 def _overflows_half(value: str) -> str:

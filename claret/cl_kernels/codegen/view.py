@@ -17,14 +17,14 @@ class Storage:
 
     dtype: DType
     size: int
-    steady: bool = False  # keeps its contents from run to run, so that work on it can be done ahead
+    invariant: bool = False  # keeps its contents from run to run, so that work on it can be prepacked
     value: Array | None = None  # the contents of a constant
-    counts: bool = False  # has no memory: each element reads as its own position
-    halved: bool = False  # its float32 values lie in memory as float16
+    iota: bool = False  # has no memory: each element reads as its own position
+    as_float16: bool = False  # its float32 values are stored as float16
 
     @property
     def stored_dtype(self) -> DType:
-        return FLOAT16 if self.halved else self.dtype
+        return FLOAT16 if self.as_float16 else self.dtype
 
     @property
     def nbytes(self) -> int:
@@ -32,7 +32,7 @@ class Storage:
 
     @staticmethod
     def holding(value: Array) -> "Storage":
-        return Storage(value.dtype, value.size, steady=True, value=np.ravel(value))
+        return Storage(value.dtype, value.size, invariant=True, value=np.ravel(value))
 
 
 @dataclass(frozen=True)
@@ -54,8 +54,8 @@ class View:
         return View(storage, shape, tuple(strides))
 
     @staticmethod
-    def fresh(shape: Shape, dtype: DType, order: Axes | None = None, steady: bool = False) -> "View":
-        return View.over(Storage(dtype, math.prod(shape), steady), shape, order)
+    def fresh(shape: Shape, dtype: DType, order: Axes | None = None, invariant: bool = False) -> "View":
+        return View.over(Storage(dtype, math.prod(shape), invariant), shape, order)
 
     @property
     def dtype(self) -> DType:

@@ -13,7 +13,7 @@ from claret.runtime.ir.elementwise import (
     bit_xor,
     bitcast,
     cast,
-    cast_whole,
+    cast_exact,
     ceil,
     clip,
     cos,
@@ -87,7 +87,7 @@ from claret.runtime.ir.windows import conv, conv_input_gradient, max_pool, sum_p
 __all__ = [
     "Check", "Graph", "Kind", "Node", "Origin", "ShapeError", "absolute", "acos", "acosh", "along", "argsort", "asin",
     "asinh", "atan", "atanh", "axis_of", "bit_and", "bit_or", "bit_xor", "bitcast", "boxed", "broadcast", "cast",
-    "cast_whole", "ceil", "clip", "common_shape", "concat", "constant", "conv", "conv_input_gradient", "cos", "cosh",
+    "cast_exact", "ceil", "clip", "common_shape", "concat", "constant", "conv", "conv_input_gradient", "cos", "cosh",
     "equal", "erf", "exp", "expm1", "flip", "floor", "full", "gather", "hard_tanh", "host_call", "host_results",
     "in_place_of", "iota", "log", "log1p", "log_softmax", "matmul", "max_pool", "maximum", "merge_axes", "minimum",
     "mix", "modulo", "moments", "move_axis", "multiply_add", "non_finite", "normalize", "originating", "pad",

@@ -21,4 +21,4 @@ def _derivative(
 
 
 # Its attributes are `function` and `gradient`, as above, and `source`, `name` and `scalars` for the launcher.
-CUSTOM = Primitive("custom", Kind.ASSEMBLY, _on_numpy, _derivative)
+CUSTOM = Primitive("custom", Kind.OPAQUE, _on_numpy, _derivative)

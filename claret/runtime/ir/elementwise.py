@@ -189,7 +189,7 @@ BITCAST = Primitive("bitcast", Kind.ELEMENTWISE, kernels.bitcast, c="as_{T}({0})
 def cast(x: Node, dtype: DType) -> Node:
     if x.dtype == dtype:
         return x
-    if dtype == FLOAT32 and (floats := _before_whole(x)):
+    if dtype == FLOAT32 and (floats := _before_integer_cast(x)):
         return floats
     if dtype == BOOL:
         return ~equal(x, 0)
@@ -198,15 +198,15 @@ def cast(x: Node, dtype: DType) -> Node:
     return Node(CAST, (x,), x.shape, dtype, {"dtype": dtype})
 
 
-def cast_whole(x: Node, dtype: DType) -> Node:
+def cast_exact(x: Node, dtype: DType) -> Node:
     """For float32 values that the integer type holds exactly. Casting back gives them again, with their gradient."""
-    return Node(CAST, (x,), x.shape, dtype, {"dtype": dtype, "whole": True})
+    return Node(CAST, (x,), x.shape, dtype, {"dtype": dtype, "integer": True})
 
 
-def _before_whole(x: Node) -> Node | None:
+def _before_integer_cast(x: Node) -> Node | None:
     if x.op.kind is Kind.VIEW and x.dtype.kind in "iu":
-        return (source := _before_whole(x.inputs[0])) and Node(x.op, (source,), x.shape, FLOAT32, x.attrs)
-    if "whole" not in x.attrs or x.dtype == FLOAT32:
+        return (source := _before_integer_cast(x.inputs[0])) and Node(x.op, (source,), x.shape, FLOAT32, x.attrs)
+    if "integer" not in x.attrs or x.dtype == FLOAT32:
         return None
     return x.inputs[0] if x.op is CAST else Node(x.op, x.inputs, x.shape, FLOAT32, x.attrs)
 

@@ -59,10 +59,10 @@ def _scatter_derivative(
 
 GATHER = Primitive(
     "gather",
-    Kind.ANCHOR,
+    Kind.FUSION_ROOT,
     movement.gather,
     lambda g, y, x, indices, axis: [scatter(g, indices, axis, x.shape[axis]), None],
 )
-SCATTER = Primitive("scatter", Kind.ASSEMBLY, movement.scatter, _scatter_derivative)
-ARGSORT = Primitive("argsort", Kind.ASSEMBLY, movement.argsort)
-APPEND = Primitive("append", Kind.ASSEMBLY, movement.append)
+SCATTER = Primitive("scatter", Kind.OPAQUE, movement.scatter, _scatter_derivative)
+ARGSORT = Primitive("argsort", Kind.OPAQUE, movement.argsort)
+APPEND = Primitive("append", Kind.OPAQUE, movement.append)

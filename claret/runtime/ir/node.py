@@ -21,8 +21,8 @@ class Kind(Enum):
     VIEW = auto()  # changes only how a buffer is indexed
     ELEMENTWISE = auto()
     REDUCTION = auto()
-    ANCHOR = auto()  # owns a kernel's loops; elementwise work on its result joins that kernel
-    ASSEMBLY = auto()  # has kernels of its own, which nothing joins
+    FUSION_ROOT = auto()  # owns a kernel's loops; elementwise work on its result joins that kernel
+    OPAQUE = auto()  # has kernels of its own, which nothing joins
     COMPOSITE = auto()  # has a derivative of its own, and is then expanded into other primitives
     HOST = auto()  # runs in Python
     TRANSFER = auto()

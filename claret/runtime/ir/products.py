@@ -24,15 +24,15 @@ def matmul(a: Node, b: Node) -> Node:
 
 
 def with_integer_sums(product: Node) -> Node:
-    """A product or convolution of whole numbers within 255 of zero, summed exactly, as int32."""
+    """A product or convolution of integers within 255 of zero, summed exactly, as int32."""
     if product.op.kind is Kind.VIEW:
         return Node(product.op, (with_integer_sums(product.inputs[0]),), product.shape, INT32, product.attrs)
-    return Node(product.op, product.inputs, product.shape, INT32, product.attrs | {"whole": True})
+    return Node(product.op, product.inputs, product.shape, INT32, product.attrs | {"integer": True})
 
 
-def exactly_if_whole(kernel: Callable[..., Array]) -> Callable[..., Array]:
-    def run(*arrays: Array, whole: bool = False, **attrs: Any) -> Array:
-        return kernel(*(x.astype(FLOAT64) if whole else x for x in arrays), **attrs)
+def exact_for_integers(kernel: Callable[..., Array]) -> Callable[..., Array]:
+    def run(*arrays: Array, integer: bool = False, **attrs: Any) -> Array:
+        return kernel(*(x.astype(FLOAT64) if integer else x for x in arrays), **attrs)
 
     return run
 
@@ -41,11 +41,11 @@ def transposed(x: Node) -> Node:
     return move_axis(x, -1, -2)
 
 
-def _matmul_derivative(gradient: Node, _: Node, a: Node, b: Node, whole: bool = False) -> list[Node]:
+def _matmul_derivative(gradient: Node, _: Node, a: Node, b: Node, integer: bool = False) -> list[Node]:
     by_a = matmul(gradient, transposed(b))
     if b.ndim == 2:
         a, gradient = merge_axes(a, 0, -1), merge_axes(gradient, 0, -1)
     return [by_a, matmul(transposed(a), gradient)]
 
 
-MATMUL = Primitive("matmul", Kind.ANCHOR, exactly_if_whole(kernels.matmul), _matmul_derivative)
+MATMUL = Primitive("matmul", Kind.FUSION_ROOT, exact_for_integers(kernels.matmul), _matmul_derivative)

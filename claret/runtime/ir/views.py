@@ -218,5 +218,5 @@ RESHAPE = Primitive("reshape", Kind.VIEW, movement.reshape, lambda g, _, x, shap
 PERMUTE = Primitive("permute", Kind.VIEW, np.transpose, _permute_derivative)
 BROADCAST = Primitive("broadcast", Kind.VIEW, np.broadcast_to, _broadcast_derivative)
 SLICE = Primitive("slice", Kind.VIEW, movement.take_ranges, _slice_derivative)
-PAD = Primitive("pad", Kind.ASSEMBLY, movement.pad, _pad_derivative)
-CONCAT = Primitive("concat", Kind.ASSEMBLY, movement.concat, _concat_derivative)
+PAD = Primitive("pad", Kind.OPAQUE, movement.pad, _pad_derivative)
+CONCAT = Primitive("concat", Kind.OPAQUE, movement.concat, _concat_derivative)

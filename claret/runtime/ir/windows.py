@@ -3,7 +3,7 @@
 from claret.cpu_kernels import convolution, windows
 from claret.geometry import Shape, Window
 from claret.runtime.ir.node import Kind, Node, Primitive, ShapeError
-from claret.runtime.ir.products import exactly_if_whole
+from claret.runtime.ir.products import exact_for_integers
 from claret.runtime.ir.views import full
 
 
@@ -58,7 +58,7 @@ def _check_weight(shape: Shape, operand: Node, weight: Node, window: Window, gro
 
 
 def _conv_derivative(
-    g: Node, _: Node, x: Node, weight: Node, window: Window, groups: int, whole: bool = False
+    g: Node, _: Node, x: Node, weight: Node, window: Window, groups: int, integer: bool = False
 ) -> list[Node]:
     by_weight = conv_weight_gradient(x, g, window, groups)
     return [conv_input_gradient(g, weight, window, groups, x.shape), by_weight]
@@ -70,12 +70,12 @@ def _input_gradient_derivative(
     return [conv(g, weight, window, groups), conv_weight_gradient(g, gradient, window, groups)]
 
 
-CONV = Primitive("conv", Kind.ANCHOR, exactly_if_whole(convolution.conv), _conv_derivative)
+CONV = Primitive("conv", Kind.FUSION_ROOT, exact_for_integers(convolution.conv), _conv_derivative)
 CONV_INPUT_GRADIENT = Primitive(
-    "conv_input_gradient", Kind.ANCHOR, convolution.conv_input_gradient, _input_gradient_derivative
+    "conv_input_gradient", Kind.FUSION_ROOT, convolution.conv_input_gradient, _input_gradient_derivative
 )
-CONV_WEIGHT_GRADIENT = Primitive("conv_weight_gradient", Kind.ANCHOR, convolution.conv_weight_gradient)
+CONV_WEIGHT_GRADIENT = Primitive("conv_weight_gradient", Kind.FUSION_ROOT, convolution.conv_weight_gradient)
 MAX_POOL = Primitive(
-    "max_pool", Kind.ANCHOR, windows.max_pool, lambda g, y, x, window: [max_pool_gradient(x, g, window)]
+    "max_pool", Kind.FUSION_ROOT, windows.max_pool, lambda g, y, x, window: [max_pool_gradient(x, g, window)]
 )
-MAX_POOL_GRADIENT = Primitive("max_pool_gradient", Kind.ANCHOR, windows.max_pool_gradient)
+MAX_POOL_GRADIENT = Primitive("max_pool_gradient", Kind.FUSION_ROOT, windows.max_pool_gradient)

@@ -2,13 +2,19 @@
 
 import math
 
-from claret.runtime.ir.node import Node
+from claret.runtime.ir.indexing import GATHER
+from claret.runtime.ir.node import Kind, Node
 from claret.runtime.ir.products import MATMUL
 from claret.runtime.ir.windows import CONV, CONV_INPUT_GRADIENT, CONV_WEIGHT_GRADIENT
 
 
+def has_inner_loop(node: Node) -> bool:
+    """Whether it is a matmul, a convolution or a pooling."""
+    return node.op.kind is Kind.FUSION_ROOT and node.op is not GATHER
+
+
 def flops(node: Node) -> int:
-    """The multiplications and additions of a product or convolution by its definition; 0 for any other node."""
+    """The multiplications and additions of a matmul or convolution by its definition; 0 for any other node."""
     if node.op is MATMUL:
         return 2 * node.size * node.inputs[0].shape[-1]
     if node.op not in (CONV, CONV_INPUT_GRADIENT, CONV_WEIGHT_GRADIENT):

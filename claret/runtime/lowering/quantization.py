@@ -60,7 +60,7 @@ def quantize(
     limits = ml_dtypes.iinfo(dtype)  # type: ignore[no-untyped-call]
     rounded = ir.clip(ir.straight_through(steps, ir.rint(steps)) + shift, limits.min, limits.max)
     is_narrow = dtype.isbuiltin == 1 and dtype.itemsize <= 2 and rounded.dtype == FLOAT32
-    return ir.cast_whole(rounded, dtype) if is_narrow else converted(rounded, dtype)
+    return ir.cast_exact(rounded, dtype) if is_narrow else converted(rounded, dtype)
 
 
 @lowers("DequantizeLinear", "com.microsoft.DequantizeLinear")
@@ -91,7 +91,7 @@ def quantize_dynamically(context: Context, x: Node) -> list[Node]:
 def _exactly(product: Callable[[Node, Node], Node], a: Node, b: Node, depth: int) -> Node:
     """A product of centred bytes, as int32."""
     if depth <= _DEEPEST_FLOAT32_SUM:
-        return ir.cast_whole(product(a, b), INT32)
+        return ir.cast_exact(product(a, b), INT32)
     return ir.with_integer_sums(product(a, b))
 
 

@@ -11,8 +11,9 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from claret import limits
+from claret.cl_kernels.backend import Backend
 from claret.cl_kernels.codegen import source
-from claret.cl_kernels.codegen.launch import Launch, Target
+from claret.cl_kernels.codegen.launch import Launch
 from claret.errors import DeviceError
 from claret.geometry import ceil_div
 from claret.runtime.opencl import cache, driver
@@ -39,17 +40,17 @@ class ProgramCache:
         self._lock = threading.Lock()
         driver.never_release_in_a_fork(self)
 
-    def build(self, target: Target, launches: Iterable[Launch]) -> None:
+    def build(self, backend: Backend, launches: Iterable[Launch]) -> None:
         """Load or compile the kernels that are new. They share programs, since each program has a fixed cost."""
         with self._lock:
-            wanted = {self.key(target, launch): launch for launch in launches}
+            wanted = {self.key(backend, launch): launch for launch in launches}
             new = {key: launch for key, launch in wanted.items() if key not in self._programs and not self._load(key)}
             for key in [key for key, launch in new.items() if launch.standalone]:
                 self._compile({(key,): new.pop(key).source}, self._users_options)
             if new:
                 self._compile(
-                    {share: source.program(target, (new[key].source for key in share)) for share in _shares(new)},
-                    f"{self._options} {target.build_options}",
+                    {share: backend.preamble + "".join(new[key].source for key in share) for share in _shares(new)},
+                    f"{self._options} {backend.build_options}",
                 )
 
     def standalone(self, text: str) -> Any:
@@ -60,12 +61,12 @@ class ProgramCache:
                 self._compile({(key,): text}, self._users_options)
             return self._programs[key]
 
-    def kernel(self, target: Target, launch: Launch) -> Any:
+    def kernel(self, backend: Backend, launch: Launch) -> Any:
         """A new kernel object: it holds its arguments, so launches and threads cannot share one."""
-        return driver.new_kernel(self._programs[self.key(target, launch)], launch.name)
+        return driver.new_kernel(self._programs[self.key(backend, launch)], launch.name)
 
-    def key(self, target: Target, launch: Launch) -> str:
-        return _digest(target.family, target.vector_width, f"{self._options} {target.build_options}", launch.source)
+    def key(self, backend: Backend, launch: Launch) -> str:
+        return _digest(backend.preamble, f"{self._options} {backend.build_options}", launch.source)
 
     def binaries(self, keys: Iterable[str]) -> dict[tuple[str, ...], bytes]:
         """The programs that hold these kernels, for `adopt` in another process."""
@@ -139,8 +140,8 @@ def _shares(launches: Mapping[str, Launch]) -> list[tuple[str, ...]]:
 
 
 @functools.lru_cache(4096)
-def _digest(family: str, vector_width: int, options: str, text: str) -> str:
-    return cache.key_of(options, source.preamble(family, vector_width), text)
+def _digest(preamble: str, options: str, text: str) -> str:
+    return cache.key_of(options, preamble, text)
 
 
 _caches: dict[int, ProgramCache] = {}

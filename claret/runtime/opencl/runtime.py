@@ -4,7 +4,6 @@ import contextlib
 import functools
 import itertools
 import math
-import os
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -12,8 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from claret.cl_kernels.codegen.launch import Launch, Target
-from claret.cl_kernels.launchers.chains import EVERY_STEP
+from claret.cl_kernels import backends
+from claret.cl_kernels.backend import Backend
+from claret.cl_kernels.codegen.launch import EVERY_STEP, Launch
+from claret.cl_kernels.target import Target
 from claret.errors import DeviceError, InputError
 from claret.geometry import Array, DType, Shape
 from claret.runtime.opencl import driver, events, tuning
@@ -23,9 +24,6 @@ from claret.runtime.opencl.programs import programs_for
 from claret.runtime.opencl.resident import DeviceArray
 from claret.runtime.opencl.uploads import Uploader
 from claret.runtime.timeline import Span, Timeline
-
-_LARGEST_GROUP = 256
-_LOCAL_BYTES_PER_ITEM = 8  # of a reduction
 
 Call = tuple[Any, tuple[int], tuple[int]]  # a kernel, with its global and local size
 
@@ -67,29 +65,31 @@ class Launches:
                 call[0].set_arg(0, EVERY_STEP)
 
 
-def target_for(device: Device, family: str | None) -> Target:
+def target_of(device: Device) -> Target:
     import pyopencl as cl
 
-    family = "cpu" if (family or device.type) == "cpu" else "gpu"
-    options = os.environ.get(f"CLARET_{family.upper()}_BUILD_OPTIONS", "")
-    target = functools.partial(Target, tuned=tuning.stored_tiles(device).get, largest_buffer=device.largest_buffer)
-    if family == "cpu":
-        native = min(device.handle.native_vector_width_float, device.verdict.widest_vector)
-        width = 16 if native >= 16 else 8 if native >= 8 else 4
-        chains = device.type == "cpu" and bool(device.pocl_version) and os.environ.get("CLARET_CHAINS") != "0"
-        return target("cpu", width, device.compute_units, 1, build_options=options, chains=chains)
-    largest = max(1, min(_LARGEST_GROUP, device.largest_group, device.local_memory // _LOCAL_BYTES_PER_ITEM))
-    group_size, vendor = 1 << largest.bit_length() - 1, f"{device.vendor} {device.name}"
-    if not device.handle.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
-        options += " -DINEXACT_DIVISION"
-    return target("gpu", 1, device.compute_units, group_size, device.local_memory, vendor, build_options=options)
+    return Target(
+        type=device.type,
+        vendor=f"{device.vendor} {device.name}",
+        compute_units=device.compute_units,
+        vector_width=min(device.handle.native_vector_width_float, device.verdict.widest_vector),
+        largest_group=device.largest_group,
+        local_memory=device.local_memory,
+        largest_buffer=device.largest_buffer,
+        exact_division=bool(device.handle.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT),
+        coherent_groups=device.type == "cpu" and bool(device.pocl_version),  # OpenCL itself does not promise it
+    )
+
+
+def backend_for(device: Device, name: str | None) -> Backend:
+    return backends.create(target_of(device), name, tuning.stored_tiles(device).get)
 
 
 class Runtime:
-    def __init__(self, device: Device, target: Target) -> None:
+    def __init__(self, device: Device, backend: Backend) -> None:
         import pyopencl as cl
 
-        self.device, self.target, self._cl = device, target, cl
+        self.device, self.backend, self._cl = device, backend, cl
         self.timeline: Timeline | None = None
         try:
             self.programs = programs_for(device)
@@ -109,7 +109,7 @@ class Runtime:
         """The caller keeps the buffers allocated for as long as it may enqueue the result."""
         calls = []
         for launch, arguments in zip(launches, buffers, strict=True):
-            kernel = self.programs.kernel(self.target, launch)
+            kernel = self.programs.kernel(self.backend, launch)
             if launch.group_size > 1 and (allowed := self._largest_group_of(kernel)) < launch.group_size:
                 raise GroupTooLargeError(self.device, launch, allowed)
             if launch.standalone and kernel.num_args != len(arguments):

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping
 
-from claret.cl_kernels.codegen.launch import Tile
+from claret.cl_kernels.backend import Tile
 from claret.runtime.opencl import cache
 from claret.runtime.opencl.devices import Device
 

@@ -2,7 +2,7 @@
 
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 import typer
 
@@ -10,7 +10,7 @@ from claret.errors import InputError
 from claret.session.cli.drivers import offer_install
 
 
-class FamilyName(StrEnum):
+class BackendName(StrEnum):
     cpu = "cpu"
     gpu = "gpu"
 
@@ -23,7 +23,7 @@ DeviceName = Annotated[
     ),
 ]
 OpenCLName = Annotated[str, typer.Option(envvar="CLARET_DEVICE", help="opencl, or opencl:N.")]
-Kernels = Annotated[FamilyName | None, typer.Option(help="The kernel family. Default: by the device's type.")]
+Kernels = Annotated[BackendName | None, typer.Option(help="The back end. Default: by the device's type.")]
 SampleFile = Annotated[Path | None, typer.Option(help="A file of inputs, as for `run`. Default: made-up ones.")]
 SampleShapes = Annotated[
     list[str] | None, typer.Option(help="For made-up inputs: image=1,3,224,224, or batch=8 for a named axis.")
@@ -46,10 +46,6 @@ def numbers(option: str | None) -> list[float] | None:
         return None if option is None else [float(part) for part in option.split(",")]
     except ValueError:
         raise InputError(f"--mean and --std take numbers with commas between them, not {option!r}") from None
-
-
-def family(kernels: FamilyName | None) -> Literal["cpu", "gpu"] | None:
-    return None if kernels is None else "cpu" if kernels is FamilyName.cpu else "gpu"
 
 
 def pins(options: list[str] | None) -> dict[str, str]:

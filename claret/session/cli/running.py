@@ -134,7 +134,7 @@ def bench(
     inputs = data.read_or_make_inputs(input, shape, loaded)
     settings: dict[str, Any] = {
         "device": device,
-        "kernels": options.family(kernels),
+        "kernels": kernels,
         "precision": precision,
         "use_binaries": use_binaries,
     }

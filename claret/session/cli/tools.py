@@ -43,7 +43,7 @@ def compare(
     offer_install(device)
     loaded = claret.load(model)
     inputs = data.read_or_make_inputs(input, shape, loaded)
-    result = claret.compare(loaded, inputs, device, options.family(kernels), gradients, tolerance, options.pins(pin))
+    result = claret.compare(loaded, inputs, device, kernels, gradients, tolerance, options.pins(pin))
     ranked = sorted(result.differences, key=lambda item: -item.error)[:5]
     rows = [(f"{item.error:.1e}", item.op, item.node, f"{item.stage} {item.tensor}") for item in ranked]
     reports.print_table(f"The largest differences between numpy and {result.device}", rows)
@@ -69,9 +69,7 @@ def tune(
 
     offer_install(device)
     loaded = claret.load(model)
-    result = claret.tune(
-        loaded, data.read_or_make_inputs(input, shape, loaded), device, options.family(kernels), training
-    )
+    result = claret.tune(loaded, data.read_or_make_inputs(input, shape, loaded), device, kernels, training)
     rows = [
         (
             item.shape,

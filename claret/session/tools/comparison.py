@@ -12,10 +12,11 @@ from typing import Literal
 
 import numpy as np
 
-from claret.cl_kernels.codegen.launch import Family
 from claret.errors import ClaretError, InputError
 from claret.geometry import FLOAT32, FLOAT64, INT32, Array
 from claret.runtime import ir
+from claret.runtime.compiler import pipeline
+from claret.runtime.compiler.passes.placement import Pins
 from claret.runtime.ir import Node
 from claret.runtime.ir.evaluate import Probe
 from claret.runtime.lowering.context import Context, Training, Watcher
@@ -23,8 +24,6 @@ from claret.runtime.lowering.values import Value, flatten
 from claret.runtime.model.model import ModelSource, load
 from claret.runtime.model.structure import Op
 from claret.runtime.model.weights import Role
-from claret.runtime.passes import autodiff
-from claret.runtime.passes.placement import Pins
 from claret.session.arrays import Inputs, prepare_inputs
 from claret.session.inference import Session
 from claret.session.samples import sample_inputs
@@ -136,7 +135,7 @@ class _Examined(Session):
             total = sum((ir.cast(ir.total(term), FLOAT32) for term in terms), ir.constant(0, FLOAT32))
             sources = {key: item.node for key, item in self.seen.items()} | recorder.handed_on
             sources = sources if mode.apart else {name: weights[name] for name in sorted(parameters)}
-            found = autodiff.gradients(total, list(sources.values()))
+            found = pipeline.differentiate(total, list(sources.values()))
             results |= {f"{key}'": gradient for key, gradient in zip(sources, found, strict=True) if gradient}
         return context.graph(results, volatile=parameters if mode.training else frozenset())
 
@@ -145,7 +144,7 @@ def compare(
     model: ModelSource,
     inputs: Inputs | None = None,
     device: str = "opencl",
-    kernels: Family | None = None,
+    kernels: str | None = None,
     gradients: bool = True,
     tolerance: float = 1e-3,
     pin: Pins | None = None,

@@ -1,4 +1,4 @@
-"""Times each tile on a model's own products, and stores the winners for later sessions."""
+"""Times each tile on a model's own GEMMs, and stores the winners for later sessions."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
@@ -7,8 +7,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from claret.cl_kernels.codegen.launch import Family, Tile
-from claret.cl_kernels.launchers import tiles
+from claret.cl_kernels.backend import Tile
 from claret.errors import DeviceError, InputError
 from claret.geometry import Array
 from claret.runtime.model.model import Model, ModelSource, load
@@ -49,7 +48,7 @@ def tune(
     model: ModelSource,
     inputs: Inputs | None = None,
     device: str = "opencl",
-    kernels: Family | None = None,
+    kernels: str | None = None,
     training: bool = False,
     repeats: int = 9,
 ) -> Tuning:
@@ -75,25 +74,25 @@ def tune(
 
 class _Work:
     def __init__(
-        self, model: Model, inputs: Inputs, device: str, kernels: Family | None, training: bool, repeats: int
+        self, model: Model, inputs: Inputs, device: str, kernels: str | None, training: bool, repeats: int
     ) -> None:
         self._model, self._inputs, self._training, self._repeats = model, inputs, training, repeats
         self._request, self._kernels = device, kernels
         with Session(model, device, kernels) as session:
             if session._engine.runtime is None:
                 raise InputError(f"there is nothing to tune: device {device!r} is numpy")
-            self.device, self.choices = session._engine.runtime.device, tiles.choices(session._engine.runtime.target)
+            self.device, self.choices = session._engine.runtime.device, session._engine.runtime.backend.tile_choices()
         with Session(model, "cpu") as host:
             self._labels = np.zeros(np.shape(next(iter(host.run(inputs).values()))))
         with closing(self._open("cpu")) as host:
             self._expected = self._results(host)
 
     def time(self, tuned: Callable[[str], Tile | None]) -> dict[str, _Timing]:
-        """By shape, with these tiles. The kernels that finish a product's partial sums count with it."""
+        """By shape, with these tiles. The kernels that finish a GEMM's partial sums count with it."""
         with closing(self._open(self._request)) as session:
             runtime = session._engine.runtime
             assert runtime is not None
-            runtime.target = replace(runtime.target, tuned=tuned, chains=False)
+            runtime.backend = replace(runtime.backend, tuned=tuned, batches_launches=False)
             error = np.linalg.norm(self._results(session) - self._expected) / (np.linalg.norm(self._expected) or 1)
             if not error <= _TOLERANCE:
                 raise DeviceError(f"its results differ from numpy's by {error:.2g}; run `claret compare`")

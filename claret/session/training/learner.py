@@ -13,12 +13,12 @@ import numpy as np
 from claret.errors import ClaretError, InputError, ModelError, warn
 from claret.geometry import FLOAT32, FLOAT64, INT32, Array
 from claret.runtime import ir
+from claret.runtime.compiler import pipeline
 from claret.runtime.ir import Node
 from claret.runtime.ir.evaluate import Probe
 from claret.runtime.ir.graph import SKIPPED
 from claret.runtime.lowering.context import Context, Training
 from claret.runtime.model.weights import Role
-from claret.runtime.passes import autodiff
 from claret.session.arrays import convert, prepare_inputs
 from claret.session.inference import Session
 from claret.session.options import check_real
@@ -260,7 +260,7 @@ class Learner:
         names = list(dict.fromkeys([*returned, *sorted(self.hooks.names.intersection(leaves))]))
         with ir.originating(loss.origin):
             scaled = loss * ir.cast(scale, loss.dtype) if scale else loss
-        found = autodiff.gradients(scaled, [*(leaves[name] for name in names), *tapper.tapped])
+        found = pipeline.differentiate(scaled, [*(leaves[name] for name in names), *tapper.tapped])
         gradients = {}
         for name, gradient in zip(names, found, strict=False):
             if gradient:

@@ -8,8 +8,8 @@ import numpy as np
 
 from claret.geometry import FLOAT32, INT32, DType, Shape
 from claret.runtime import ir
+from claret.runtime.execution.state import StateStore
 from claret.runtime.ir import Node, Origin
-from claret.runtime.plan.state import StateStore
 from claret.session.training.optimizers import Optimizer
 from claret.session.training.step_graph import Updates
 

@@ -1,0 +1,187 @@
+"""What the compiler may ask of a back end. Nothing outside this package knows which one it has."""
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Protocol
+
+from claret.cl_kernels.codegen.body import Body
+from claret.cl_kernels.codegen.builder import KernelBuilder
+from claret.cl_kernels.codegen.gemm import Gemm
+from claret.cl_kernels.codegen.launch import Launch
+from claret.cl_kernels.codegen.view import Storage, View
+from claret.cl_kernels.target import Target
+from claret.geometry import Axes, DType, Shape, Window
+
+Tile = tuple[int, ...]  # of a GEMM; its meaning is the back end's own
+
+
+class Tensor(Protocol):
+    @property
+    def shape(self) -> Shape: ...
+
+    @property
+    def dtype(self) -> DType: ...
+
+
+@dataclass(frozen=True)
+class FusedOp:
+    """A fusion root, with the elementwise work on its result."""
+
+    name: str  # of the primitive
+    operands: Sequence[View]
+    attrs: Mapping[str, Any]
+    body: Body
+
+
+@dataclass
+class Recorder:
+    """Collects the launches of one plan, in order."""
+
+    backend: "Backend"
+    launches: list[Launch] = field(default_factory=list)
+    copies: dict[Hashable, View] = field(default_factory=dict)  # padded and packed operands, for their next reader
+    uses: Counter[View] = field(default_factory=Counter)  # of each GEMM's right operand, so far
+
+    @property
+    def target(self) -> Target:
+        return self.backend.target
+
+    def kernel(self, template: str, width: int | None = None) -> KernelBuilder:
+        """`template` is a path, absolute or within this package. `width` is the back end's unless given."""
+        return KernelBuilder(self.launches, template, width or self.backend.vector_width, self.backend.group_size)
+
+
+class Batcher:
+    """Joins a session's consecutive launches into fewer. This one joins none."""
+
+    counters: Storage | None = None  # what joined launches keep from run to run; it starts as zeros
+
+    def consider(self, launches: Sequence[Launch], state: Iterable[Storage]) -> None:
+        """Hears of all launches that a new plan makes on each run, before `join` does."""
+
+    def join(self, launches: Sequence[Launch]) -> Iterator[Launch]:
+        return iter(launches)
+
+
+@dataclass(frozen=True)
+class Backend(ABC):
+    """A set of kernels for one device. `common.backend.CommonBackend` implements all that suits any device."""
+
+    name: ClassVar[str]  # for `kernels=`
+    fusible_pairs: ClassVar[frozenset[tuple[str, str]]] = frozenset()  # the ops that `can_fuse` may accept
+
+    target: Target
+    tuned: Callable[[str], Tile | None] = lambda shape_key: None
+    user_options: str = ""  # for the OpenCL compiler
+    batches_launches: bool = True
+
+    # How its kernels are compiled.
+
+    @property
+    @abstractmethod
+    def vector_width(self) -> int:
+        """The floats that a work-item handles at once."""
+
+    @property
+    @abstractmethod
+    def group_size(self) -> int:
+        """The largest work-group to use: a power of two."""
+
+    @property
+    @abstractmethod
+    def preamble(self) -> str:
+        """The source that precedes the kernels of each program."""
+
+    @property
+    def build_options(self) -> str:
+        return self.user_options
+
+    # The compiler's questions.
+
+    @abstractmethod
+    def obstacle(self, op: str, result: Tensor, operands: Sequence[Tensor], attrs: Mapping[str, Any]) -> str:
+        """Why it has no kernel for a primitive; empty if it has one."""
+
+    @abstractmethod
+    def image_order(self, rank: int) -> Axes:
+        """The layout that it prefers for the results of convolutions and pooling."""
+
+    @abstractmethod
+    def filter_order(self, rank: int) -> Axes:
+        """The layout that it prefers for a convolution's weight."""
+
+    @abstractmethod
+    def can_sweep_again(self, operand: View, axes: Axes) -> bool:
+        """Whether a reduction's kernel can pass over its operand again, once it has the totals."""
+
+    def can_fuse(self, producer: FusedOp, consumer: FusedOp) -> bool:
+        """Whether one kernel does both. The producer's only result is the consumer's first operand."""
+        return False
+
+    def batcher(self) -> Batcher:
+        return Batcher()
+
+    @abstractmethod
+    def tile_choices(self) -> list[Tile]:
+        """Those that the tuner tries."""
+
+    # The compiler's requests for launches.
+
+    @abstractmethod
+    def launch_fused(self, recorder: Recorder, *ops: FusedOp) -> None:
+        """One op, or a pair that `can_fuse` has accepted."""
+
+    @abstractmethod
+    def launch_opaque(
+        self, recorder: Recorder, op: str, result: View, operands: Sequence[View], attrs: Mapping[str, Any]
+    ) -> None: ...
+
+    @abstractmethod
+    def launch_elementwise(self, recorder: Recorder, body: Body, shape: Shape, status: View | None = None) -> None:
+        """Given a status word, the kernel does nothing once a check has failed."""
+
+    @abstractmethod
+    def launch_reduction(self, recorder: Recorder, body: Body, operand: View, axes: Axes) -> None:
+        """`operand` gives the loops their shape and order."""
+
+    # What the launchers in `common` leave to each back end.
+
+    @abstractmethod
+    def blocks(self, cols: int) -> tuple[int, int]:
+        """How many rows and columns of elementwise work one work-item takes."""
+
+    @abstractmethod
+    def launch_gemm(self, recorder: Recorder, body: Body, work: Gemm) -> None:
+        """The result is not empty."""
+
+    @abstractmethod
+    def launch_depthwise(self, recorder: Recorder, body: Body, x: View, weight: View, window: Window) -> None: ...
+
+    @abstractmethod
+    def reduction_style(self) -> "ReductionStyle": ...
+
+    def winograd_costs(self) -> "WinogradCosts | None":
+        """None keeps every convolution to the direct method."""
+        return None
+
+
+@dataclass(frozen=True)
+class WinogradCosts:
+    """For each transformed element, in multiply-adds of a GEMM."""
+
+    tile: float
+    invariant_weight: float
+    changing_weight: float
+
+
+@dataclass(frozen=True)
+class ReductionStyle:
+    """The two templates for reductions, and how they share out the work."""
+
+    rows_template: str  # along the innermost axis
+    columns_template: str  # along other axes
+    row_elements: int  # short rows share a work-group, up to so many elements
+    column_vectors: int  # for each work-group
+    keeps_exponentials: bool  # from one sweep of a row to the next, rather than computing them again

@@ -1,0 +1,25 @@
+"""The back ends by name, and the choice of one for a device."""
+
+import os
+from collections.abc import Callable
+
+from claret.cl_kernels.backend import Backend, Tile
+from claret.cl_kernels.cpu.backend import CpuBackend
+from claret.cl_kernels.gpu.backend import GpuBackend
+from claret.cl_kernels.target import Target
+from claret.errors import InputError
+
+BACKENDS: dict[str, type[Backend]] = {backend.name: backend for backend in (CpuBackend, GpuBackend)}
+
+
+def requested(name: str | None) -> str | None:
+    """The `kernels` option, or its default from the environment. None leaves the choice to the device."""
+    name = name or os.environ.get("CLARET_KERNELS") or None
+    if name not in (None, *BACKENDS):
+        raise InputError(f"kernels must be {' or '.join(map(repr, BACKENDS))}, but is {name!r}")
+    return name
+
+
+def create(target: Target, name: str | None, tuned: Callable[[str], Tile | None]) -> Backend:
+    kind = BACKENDS[name] if name else CpuBackend if target.type == "cpu" else GpuBackend
+    return kind(target, tuned, os.environ.get(f"CLARET_{kind.name.upper()}_BUILD_OPTIONS", ""))

@@ -1,0 +1,20 @@
+// How a template's body is entered, given its NAME, GROUP_SIZE, PARAMETERS and their names, ARGUMENTS.
+
+#undef KERNEL
+#undef ITEM
+#define SIGNATURE __kernel __attribute__((reqd_work_group_size(GROUP_SIZE, 1, 1))) void NAME(PARAMETERS)
+#define FOR_ONE_ITEM void JOIN(NAME, _item)(PARAMETERS, const idx item)
+
+#if defined(PERSISTENT)  // cpu/persistent.cl calls it
+#define KERNEL INLINE FOR_ONE_ITEM
+#define ITEM item
+#elif defined(CALLS_BODY)  // PoCL compiles three copies of a kernel, but only one of a function that it calls
+#define KERNEL \
+    static __attribute__((noinline)) FOR_ONE_ITEM; \
+    SIGNATURE { JOIN(NAME, _item)(ARGUMENTS, get_global_id(0)); } \
+    static FOR_ONE_ITEM
+#define ITEM item
+#else
+#define KERNEL SIGNATURE
+#define ITEM get_global_id(0)
+#endif

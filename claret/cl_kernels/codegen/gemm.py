@@ -1,0 +1,60 @@
+"""A GEMM over strided views, which is also how a convolution and its gradients are described."""
+
+import math
+from dataclasses import dataclass
+
+from claret.cl_kernels.codegen.view import View
+
+
+@dataclass(frozen=True)
+class Gemm:
+    """`a` has the axes (*batch, *rows, *k) and `b` (*batch, *k, col); the result has (*batch, *rows, col)."""
+
+    a: View
+    b: View
+    batch_rank: int = 0
+    long_k: bool = False  # a weight gradient has few results and a K that grows with the batch, which suits split-K
+    # Whether a weight fixes the number of columns. If not, the tile ignores it, so that a new length compiles nothing.
+    fixed_cols: bool = True
+    integer: bool = False  # whether the operands are bytes, whose sums must be exact
+
+    @property
+    def batch_axes(self) -> range:
+        return range(self.batch_rank)
+
+    @property
+    def b_k_axes(self) -> range:
+        return range(self.batch_rank, self.b.ndim - 1)
+
+    @property
+    def row_axes(self) -> range:
+        return range(self.batch_rank, self.a.ndim - len(self.b_k_axes))
+
+    @property
+    def a_k_axes(self) -> range:
+        return range(self.row_axes.stop, self.a.ndim)
+
+    @property
+    def batches(self) -> int:
+        return math.prod(self.a.shape[: self.batch_rank])
+
+    @property
+    def rows(self) -> int:
+        return math.prod(self.a.shape[axis] for axis in self.row_axes)
+
+    @property
+    def k(self) -> int:
+        return math.prod(self.b.shape[self.batch_rank : -1])
+
+    @property
+    def cols(self) -> int:
+        return self.b.shape[-1]
+
+    @property
+    def result_shape(self) -> tuple[int, ...]:
+        return (*self.a.shape[: self.row_axes.stop], self.cols)
+
+    def shape_key(self, backend_name: str) -> str:
+        layout = ("T" if self.a.innermost in self.row_axes else "N") + ("N" if self.b.strides[-1] == 1 else "T")
+        kind = f"{backend_name} {layout}{' weight' * self.b.storage.invariant}"
+        return f"{kind} {self.batches}x{self.rows}x{self.k}x{self.cols}"

@@ -1,0 +1,98 @@
+// Elementwise functions for vectors of W lanes. Scalars use the built-in ones. Vectors use inline polynomials, since
+// a built-in is a real call on PoCL. The coefficients are minimax fits, each good to float32.
+
+INLINE UINTS WIDE(scramble_)(UINTS bits) {
+    bits = (bits ^ (bits >> 16)) * 0x85ebca6bu;
+    bits = (bits ^ (bits >> 13)) * 0xc2b2ae35u;
+    return bits ^ (bits >> 16);
+}
+
+// The same bits as `mix` in cpu_kernels.
+INLINE INTS WIDE(mix_bits_)(INTS counter, INTS key) {
+    const UINTS first = WIDE(scramble_)(AS_UINT(counter) * 0x9e3779b9u + AS_UINT(key));
+    return AS_INT(WIDE(scramble_)(first ^ AS_UINT(key)) >> 1);
+}
+
+INLINE FLOATS WIDE(sqrt_)(FLOATS x) {
+#if W == 16 && defined(__AVX512F__)
+    return __builtin_ia32_sqrtps512(x, 4);
+#elif W == 8 && defined(__AVX__)
+    return __builtin_ia32_sqrtps256(x);
+#else
+    return SQRT(x);
+#endif
+}
+
+#if W == 1
+
+INLINE float exp_1(float x) { return exp(x); }
+INLINE float expm1_1(float x) { return expm1(x); }
+INLINE float sigmoid_1(float x) { return 1 / (1 + exp(-x)); }
+// Some drivers never quite reach 1, and GELU's gradient multiplies what is missing by x^3.
+INLINE float tanh_1(float x) { return x > 9.01f ? 1 : x < -9.01f ? -1 : tanh(x); }
+INLINE float erf_1(float x) { return erf(x); }
+
+#else
+
+#define ROUNDER 12582912.0f  // 1.5 * 2^23: adding it leaves the nearest integer in the low bits
+#define MAGNITUDE(x) AS_FLOAT(AS_INT(x) & 0x7fffffff)
+#define WITH_SIGN_OF(x, magnitude) AS_FLOAT(AS_UINT(magnitude) | (AS_UINT(x) & 0x80000000u))
+
+// e^r - 1, for |r| <= ln(2) / 2.
+INLINE FLOATS WIDE(small_expm1_)(FLOATS r) {
+    const FLOATS tail = (((1.395032270e-3f * r + 8.368815007e-3f) * r + 4.166620909e-2f) * r + 1.666651962e-1f) * r;
+    return (tail + 0.5f) * r * r + r;
+}
+
+// e^x is the result times 2^n. In this form each bound is one instruction.
+INLINE FLOATS WIDE(split_exp_)(FLOATS x, float least, float most, INTS *n) {
+    x = x < least ? (FLOATS)least : x;
+    x = x > most ? (FLOATS)most : x;
+    const FLOATS shifted = x * 1.442695041f + ROUNDER;
+    const FLOATS whole = shifted - ROUNDER;
+    const FLOATS r = (x - whole * 0.693359375f) + whole * 2.12194440e-4f;  // ln 2 in two parts
+    *n = AS_INT(shifted) - as_int(ROUNDER);
+    return WIDE(small_expm1_)(r) + 1;
+}
+
+INLINE FLOATS WIDE(exp_)(FLOATS x) {
+    INTS n;
+    const FLOATS fraction = WIDE(split_exp_)(x, -104.0f, 89.0f, &n);
+    // Two factors, since 2^n alone leaves float's range at both ends.
+    return fraction * AS_FLOAT(((n >> 1) + 127) << 23) * AS_FLOAT((n - (n >> 1) + 127) << 23);
+}
+
+// 1 + e^x, where one factor serves: a tiny e^x does not show, and 2^128 comes out as infinity.
+INLINE FLOATS WIDE(exp_plus_one_)(FLOATS x) {
+    INTS n;
+    const FLOATS fraction = WIDE(split_exp_)(x, -20.0f, 89.0f, &n);
+    return fraction * AS_FLOAT((n + 127) << 23) + 1;
+}
+
+INLINE FLOATS WIDE(sigmoid_)(FLOATS x) { return 1 / WIDE(exp_plus_one_)(-x); }
+
+INLINE FLOATS WIDE(expm1_)(FLOATS x) {
+    return MAGNITUDE(x) < 0.3465f ? WIDE(small_expm1_)(x) : WIDE(exp_)(x) - 1;
+}
+
+INLINE FLOATS WIDE(tanh_)(FLOATS x) {
+    const FLOATS size = MAGNITUDE(x), s = x * x;
+    const FLOATS tail = ((-5.721629882e-3f * s + 2.065521840e-2f) * s - 5.374514459e-2f) * s + 1.333151517e-1f;
+    const FLOATS small = (tail * s - 3.333328508e-1f) * s * size + size;
+    return WITH_SIGN_OF(x, size < 0.625f ? small : 1 - 2 / WIDE(exp_plus_one_)(size + size));
+}
+
+INLINE FLOATS WIDE(erf_)(FLOATS x) {
+    const FLOATS size = MAGNITUDE(x), s = x * x, t = size > 4 ? (FLOATS)4 : size;
+    FLOATS small = ((7.889119633e-5f * s - 8.020841313e-4f) * s + 5.189535343e-3f) * s - 2.685444459e-2f;
+    small = (((small * s + 1.128360018e-1f) * s - 3.761262714e-1f) * s + 1.128379166f) * size;
+    FLOATS log2_erfc = ((2.677279802e-4f * t - 4.240969063e-3f) * t + 3.145847206e-2f) * t - 1.486515974e-1f;
+    log2_erfc = ((log2_erfc * t - 9.207649114e-1f) * t - 1.625975134f) * t - 5.102940933e-4f;
+    // Here erfc is below 0.16 and needs no range checks, so a short 2^x serves.
+    const FLOATS shifted = log2_erfc + ROUNDER, r = log2_erfc - (shifted - ROUNDER);
+    const FLOATS tail = ((1.326472708e-3f * r + 9.671512862e-3f) * r + 5.550733746e-2f) * r + 2.402224208e-1f;
+    const FLOATS erfc = ((tail * r + 6.931469776e-1f) * r + 1) * AS_FLOAT((AS_INT(shifted) + 127) << 23);
+    return WITH_SIGN_OF(x, size < 1 ? small : 1 - erfc);
+}
+
+#endif

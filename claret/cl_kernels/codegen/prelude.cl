@@ -1,0 +1,147 @@
+// Macros for every kernel. W, the vector width, is defined for each kernel separately and may be 1.
+//
+// Every template receives these from Python:
+//   KERNEL      the kernel's signature
+//   ITEM        the work-item's number
+//   BEGIN, END  its first and last statements; BEGIN declares the run-time sizes
+//   SPLIT_X     for each loop variable x: its index along each axis that it stands for
+// Generated loads and stores handle `lanes` elements, from the column `col` on.
+
+#define JOIN_NOW(a, b) a##b
+#define JOIN(a, b) JOIN_NOW(a, b)
+#define WIDE(name) JOIN(name, W)
+#define FLOATS WIDE(floats)
+#define INTS WIDE(ints)
+#define UINTS WIDE(uints)
+#define AS_FLOAT(x) WIDE(AS_FLOAT_)(x)
+#define AS_INT(x) WIDE(AS_INT_)(x)
+#define AS_UINT(x) WIDE(AS_UINT_)(x)
+#define CAST(T, x) WIDE(CAST_)(T, x)
+#define LANE_IDS WIDE(LANE_IDS_)
+#define ACTIVE (LANE_IDS < lanes)
+#define ANY(x) WIDE(ANY_)(x)
+
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLL _Pragma("unroll")
+#define NO_UNROLL _Pragma("unroll 1")
+
+#define LEAST(a, b) ((a) < (b) ? (a) : (b))
+#define QUOTIENT(a, b) ((idx)((uint)(a) / (uint)(b)))  // 64-bit division is several times slower
+#define BLOCKS(count, block) QUOTIENT((count) + (block) - 1, block)
+
+// Takes the fastest-varying coordinate off a flat position.
+#define PEEL(name, flat, extent) const idx name = flat - QUOTIENT(flat, extent) * (extent); flat = QUOTIENT(flat, extent)
+
+// NaN wins from either side, as in numpy.
+#define LARGER(a, b) ((((a) > (b)) | ((a) != (a))) ? (a) : (b))
+#define SMALLER(a, b) ((((a) < (b)) | ((a) != (a))) ? (a) : (b))
+#define PLUS(a, b) ((a) + (b))
+#define TIMES(a, b) ((a) * (b))
+#define ABSOLUTE_FLOAT(T, a) AS_FLOAT(AS_INT(a) & 0x7fffffff)
+#define ABSOLUTE_INTEGER(T, a) CAST(T, abs(a))
+#define DIVIDE_INTEGER(T, a, b) ((a) / ((b) == 0 ? (T)1 : (b)))
+#define REMAINDER_FLOAT(T, a, b) fmod(a, b)
+#define REMAINDER_INTEGER(T, a, b) ((a) % ((((b) <= 0) & ((b) + 1 >= 0)) ? (T)1 : (b)))  // 0 and -1 can trap
+
+// For devices that cannot round these correctly. One Newton step keeps 21 / 7 from being floored to 2.
+#ifdef INEXACT_DIVISION
+INLINE float refined_quotient(float a, float b) {
+    const float inverse = 1 / b, guess = a * inverse, refined = fma(fma(-guess, b, a), inverse, guess);
+    return isnormal(refined) ? refined : a / b;
+}
+INLINE float refined_root(float x) {
+    const float inverse = rsqrt(x), guess = x * inverse, refined = fma(fma(-guess, guess, x), 0.5f * inverse, guess);
+    return isnormal(refined) ? refined : sqrt(x);
+}
+#define DIVIDE_FLOAT(T, a, b) refined_quotient(a, b)
+#define SQRT refined_root
+#else
+#define DIVIDE_FLOAT(T, a, b) ((a) / (b))
+#define SQRT sqrt
+#endif
+
+#ifdef __clang__
+#define CONVERT(T, x) __builtin_convertvector(x, T)  // convert_T is a real call on PoCL
+#else
+#define CONVERT(T, x) JOIN(convert_, T)(x)
+#endif
+
+#if defined(__clang__) && (defined(__x86_64__) || defined(__aarch64__))
+#define PREFETCH(pointer) __builtin_prefetch((const void *)(size_t)(pointer), 0, 2)
+#else
+#define PREFETCH(pointer)
+#endif
+
+// Pins a value's computation to this place. Without it LLVM hoists a tile's loads together, and runs out of registers.
+#if defined(__clang__) && defined(__x86_64__) && defined(__AVX__)
+#define KEEP_IN_ORDER(vector) __asm__ volatile("" : "+v"(vector))
+#else
+#define KEEP_IN_ORDER(vector)
+#endif
+
+// Empties the vector registers ahead of a tile. LLVM would keep an epilogue's constants there, and spill a sum instead.
+#if defined(__clang__) && defined(__x86_64__) && defined(__AVX__)
+#define FREE_REGISTERS __asm__ volatile("" ::: "xmm0", "xmm1", "xmm2", "xmm3", "xmm4", "xmm5", "xmm6", "xmm7", \
+    "xmm8", "xmm9", "xmm10", "xmm11", "xmm12", "xmm13", "xmm14", "xmm15")
+#else
+#define FREE_REGISTERS
+#endif
+
+// Hides how a pointer was computed, so that LLVM adds small constants to it rather than keeping a variable for each.
+#if defined(__clang__) && (defined(__x86_64__) || defined(__aarch64__))
+#define OPAQUE(pointer) __asm__ volatile("" : "+r"(pointer))
+#else
+#define OPAQUE(pointer)
+#endif
+
+typedef float floats1;
+typedef int ints1;
+typedef uint uints1;
+#define AS_FLOAT_1 as_float
+#define AS_INT_1 as_int
+#define AS_UINT_1 as_uint
+#define CAST_1(T, x) ((T)(x))
+#define LANE_IDS_1 0
+#define ANY_1(x) (x)
+
+#define AS_FLOAT_4 as_float4
+#define AS_INT_4 as_int4
+#define AS_UINT_4 as_uint4
+#define CAST_4 CONVERT
+#define LANE_IDS_4 ((int4)(0, 1, 2, 3))
+#define ANY_4 any
+
+#define AS_FLOAT_8 as_float8
+#define AS_INT_8 as_int8
+#define AS_UINT_8 as_uint8
+#define CAST_8 CONVERT
+#define LANE_IDS_8 ((int8)(LANE_IDS_4, LANE_IDS_4 + 4))
+#define ANY_8 any
+
+#define AS_FLOAT_16 as_float16
+#define AS_INT_16 as_int16
+#define AS_UINT_16 as_uint16
+#define CAST_16 CONVERT
+#define LANE_IDS_16 ((int16)(LANE_IDS_8, LANE_IDS_8 + 8))
+#define ANY_16 any
+
+// A separate check reports an index that is out of range; here it only must not leave the buffer.
+INLINE idx clamp_index(long index, idx size) {
+    if (index < 0) index += size;
+    return index < 0 ? 0 : index < size ? (idx)index : size - 1;
+}
+
+#define load_float_1(from) (*(from))
+#if defined(__clang__) && defined(__F16C__)  // vload_half is a call on PoCL
+#define FROM_HALF_8(bits) as_float8(__builtin_ia32_vcvtph2ps256(bits))
+#define TO_HALF_8(values) as_short8(__builtin_ia32_vcvtps2ph256(values, 0))
+INLINE float load_half_1(__global const half *from) { return FROM_HALF_8((short8)(*(__global const short *)from)).s0; }
+#else
+INLINE float load_half_1(__global const half *from) { return vload_half(0, from); }
+#endif
+
+INLINE float round_to_half(float x) {
+    ushort bits;
+    vstore_half(x, 0, (__private half *)&bits);
+    return vload_half(0, (const __private half *)&bits);
+}

@@ -1,0 +1,1 @@
+"""Launchers and templates that serve every back end."""

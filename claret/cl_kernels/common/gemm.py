@@ -1,0 +1,88 @@
+"""What the GEMM kernels of all back ends share: their loops, their operands' offsets, and split-K."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from claret.cl_kernels.backend import Recorder
+from claret.cl_kernels.codegen.body import Body, storing_root
+from claret.cl_kernels.codegen.builder import Indices, KernelBuilder
+from claret.cl_kernels.codegen.gemm import Gemm
+from claret.cl_kernels.codegen.statements import epilogue
+from claret.cl_kernels.codegen.types import c_type
+from claret.cl_kernels.codegen.view import View, merge_axes
+from claret.cl_kernels.common.reductions import finish, first_part
+from claret.geometry import ceil_div
+
+_SHORTEST_PART = 256  # of K
+_GROUPS_TO_FILL_A_UNIT = 4
+
+
+def matmul(recorder: Recorder, body: Body, a: View, b: View, integer: bool = False) -> None:
+    if a.ndim == b.ndim and b.shape[-1] > 1 and any(view.innermost == a.ndim - 2 for view in body.views()[:1]):
+        # The result is stored transposed, so compute its transpose: stores are fast only along the columns.
+        swap = (*range(a.ndim - 2), a.ndim - 1, a.ndim - 2)
+        a, b, body = b.permute(swap), a.permute(swap), body.rearranged(lambda view: view.permute(swap))
+    single = b.ndim == 2
+    long_k = single and a.ndim == 2 and not b.storage.invariant and a.strides[1] > a.strides[0]
+    gemm(recorder, body, Gemm(a, b, b.ndim - 2, long_k, fixed_cols=single, integer=integer))
+
+
+def gemm(recorder: Recorder, body: Body, work: Gemm) -> None:
+    if work.batches * work.rows * work.cols:
+        recorder.backend.launch_gemm(recorder, body, work)
+
+
+def with_split_k(
+    recorder: Recorder,
+    body: Body,
+    work: Gemm,
+    tile: tuple[int, int],
+    choose: Callable[[int, int], int],
+    launch: Callable[[Recorder, Body, Gemm, int], None],
+) -> None:
+    """Splits a long K where the tiles would not fill the device. `choose` gets the groups wanted, and the tiles."""
+    tiles = work.batches * ceil_div(work.rows, tile[0]) * ceil_div(work.cols, tile[1])
+    wanted = _GROUPS_TO_FILL_A_UNIT * recorder.target.compute_units
+    if not work.long_k or work.integer or tiles >= wanted:
+        launch(recorder, body, work, 1)
+        return
+    most = recorder.target.most_floats // (work.batches * work.rows * work.cols)
+    split_k = max(1, min(choose(wanted, tiles), work.k // _SHORTEST_PART, most))
+    partials = View.fresh((split_k, *work.result_shape), work.a.dtype)
+    launch(recorder, storing_root(first_part(partials), partials.strides[0]), work, split_k)
+    finish(recorder, body, dict.fromkeys(body.roots(), partials))
+    recorder.launches[-1] = replace(recorder.launches[-1], shape_key=work.shape_key(recorder.backend.name))
+
+
+def define_loops(kernel: KernelBuilder, body: Body, work: Gemm) -> Indices:
+    """Also defines the epilogue."""
+    views = body.views() or [View.fresh(work.result_shape, work.a.dtype)]
+    indices = kernel.loops(
+        batch=merge_axes(work.batch_axes, views),
+        row=merge_axes(work.row_axes, views),
+        col=merge_axes([work.row_axes.stop], views),
+    )
+    kernel.define(EPILOGUE=epilogue(kernel, body, indices), INTEGER=work.integer)
+    return indices
+
+
+def define_sums(kernel: KernelBuilder, body: Body, work: Gemm, split_k: int) -> None:
+    kernel.define(ROOT_TYPE=c_type(next((x.dtype for x in body.roots()), work.a.dtype), kernel.width))
+    kernel.sizes(k_count=work.k, split_k=split_k, part_k=4 * ceil_div(work.k, 4 * split_k))
+
+
+def define_a(kernel: KernelBuilder, work: Gemm) -> None:
+    define_offset(kernel, "A_BATCH", work.a, work.batch_axes, work.a.offset)
+    define_offset(kernel, "A_ROW", work.a, work.row_axes)
+    define_offset(kernel, "A_K", work.a, work.a_k_axes)
+
+
+def define_offset(kernel: KernelBuilder, name: str, view: View, axes: range, start: int | None = None) -> None:
+    """A stride where one serves, else a table: a lookup is much cheaper than dividing a position into its axes."""
+    runs = merge_axes(axes, [view])
+    if len(runs) > 1 and view.size:
+        code = kernel.lookup(view.offsets(axes), "at")
+    else:
+        stride = view.strides[runs[0].axis] if runs else 0
+        code = "(at)" if stride == 1 else f"(at) * {kernel.size(stride)}"
+    kernel.define_macro(f"{name}(at)", f"({code})" if start is None else f"({code} + {kernel.size(start)})")

@@ -1,0 +1,57 @@
+"""Elementwise kernels, and the copies that are built from them: pad, concat and append."""
+
+from claret.cl_kernels.backend import Recorder
+from claret.cl_kernels.codegen.body import Body, Scalar, Store, Take, load
+from claret.cl_kernels.codegen.builder import count
+from claret.cl_kernels.codegen.statements import epilogue, width_for
+from claret.cl_kernels.codegen.view import View, merge_axes
+from claret.geometry import Padding, Shape, ceil_div
+
+
+def elementwise(recorder: Recorder, body: Body, shape: Shape, status: View | None = None) -> None:
+    """Loops follow the first view that does not repeat. Given a status word, nothing runs once a check has failed."""
+    if 0 in shape:
+        return
+    views = body.views() or [View.fresh(shape, body.sinks[0].value.dtype)]
+    leader = next((view for view in views if not view.repeats), views[0])
+    runs = merge_axes(leader.order, views)
+    outer, rows, cols = runs[:-2], runs[-2:-1], runs[-1:]
+    choosers = [expr.indices for expr in body.expressions() if isinstance(expr, Take)]
+    scattered = any(chooser.strides[run.axis] for chooser in choosers for run in cols)
+
+    kernel = recorder.kernel("common/map.cl", 1 if scattered else width_for(recorder.backend.vector_width, body))
+    if status is not None:
+        kernel.skip_unless_clear(status)
+    kernel.define(BODY=epilogue(kernel, body, kernel.loops(outer=outer, row=rows, col=cols)))
+    row_block, col_block = recorder.backend.blocks(count(cols))
+    kernel.sizes(row_block=row_block, col_block=col_block)
+    kernel.launch_items(count(outer) * ceil_div(count(rows), row_block) * ceil_div(count(cols), col_block))
+
+
+def copy(recorder: Recorder, source: View, target: View) -> None:
+    elementwise(recorder, Body((Store(load(source), target),)), target.shape)
+
+
+def clear(recorder: Recorder, target: View) -> None:
+    elementwise(recorder, Body((Store(Scalar(target.dtype, target.dtype.type(0)), target),)), target.shape)
+
+
+def pad(recorder: Recorder, result: View, x: View, pads: Padding) -> None:
+    clear(recorder, result)
+    inside = [range(before, before + extent) for extent, (before, _) in zip(x.shape, pads, strict=True)]
+    copy(recorder, x, result.take(inside))
+
+
+def concat(recorder: Recorder, result: View, *parts: View, axis: int) -> None:
+    start = 0
+    for part in parts:
+        place = result.take_along(axis, range(start, start + part.shape[axis]))
+        if not part.is_same(place):  # the kernel that made it may have written it there
+            copy(recorder, part, place)
+        start += part.shape[axis]
+
+
+def append(recorder: Recorder, result: View, _: View, new: View, start: View, axis: int) -> None:
+    """The result is the state's own memory."""
+    target = result.take(list(map(range, new.shape)))
+    elementwise(recorder, Body((Store(load(new), target, shift=(start, result.strides[axis])),)), new.shape)

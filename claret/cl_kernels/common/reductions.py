@@ -1,0 +1,193 @@
+"""Reductions, with the elementwise work before and after them.
+
+A long reduction is cut into parts, whose totals a second kernel combines in a fixed order. That spreads it over the
+device without float atomics, and keeps each float32 sum short.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+from claret.cl_kernels.backend import Recorder
+from claret.cl_kernels.codegen.body import Apply, Body, Expr, Reduce, Sink, Store, load, ordered
+from claret.cl_kernels.codegen.builder import Indices, KernelBuilder, count
+from claret.cl_kernels.codegen.statements import Statements, width_for
+from claret.cl_kernels.codegen.types import COMBINE_MACROS, c_identity, c_type
+from claret.cl_kernels.codegen.view import Run, View, merge_axes
+from claret.geometry import Axes, ceil_div
+
+_LONGEST_WHOLE_ROW = 65536
+_LONGEST_COLUMN_PART = 512
+_PART_ELEMENTS = 8192
+_ROW_WORKERS = 64
+
+
+@dataclass(frozen=True)
+class _Pass:
+    """One sweep over the reduced axes, and what follows it for each result."""
+
+    totals: list[Reduce] = field(default_factory=list)
+    sweep: list[Sink] = field(default_factory=list)
+    finish: list[Sink] = field(default_factory=list)
+
+
+def keeps_whole_rows(operand: View, axes: Axes) -> bool:
+    """Whether one work-item or group sees all of a row, so that its kernel may sweep the row again."""
+    return operand.innermost in axes and math.prod(operand.shape[axis] for axis in axes) <= _LONGEST_WHOLE_ROW
+
+
+def reduce(recorder: Recorder, body: Body, operand: View, axes: Axes) -> None:
+    """`operand` gives the loops their shape and order."""
+    kept = [range(1 if axis in axes else extent) for axis, extent in enumerate(operand.shape)]
+    result = operand.take(kept)
+    if not result.size:
+        return
+    views = [operand, *body.views()]
+    reduced = merge_axes([axis for axis in operand.order if axis in axes], views)
+    others = merge_axes([axis for axis in operand.order if axis not in axes], views)
+    if keeps_whole_rows(operand, axes):
+        _rows(recorder, body, others, reduced, max(1, count(reduced[:-1])), max(1, reduced[-1].extent))
+        return
+
+    by_rows = operand.innermost in axes
+    if by_rows:
+        block = max(1, _PART_ELEMENTS // reduced[-1].extent)
+        parts = ceil_div(count(reduced[:-1]), block) * ceil_div(reduced[-1].extent, _PART_ELEMENTS)
+    else:
+        wanted = min(4 * recorder.target.compute_units, operand.size // _PART_ELEMENTS, count(reduced) // 8)
+        block = max(1, min(_LONGEST_COLUMN_PART, ceil_div(count(reduced), max(1, wanted))))
+        most_parts = max(1, recorder.target.largest_buffer // (result.size * operand.dtype.itemsize))
+        block = max(block, ceil_div(count(reduced), most_parts))
+        parts = max(1, ceil_div(count(reduced), block))
+
+    (only,) = _passes(body)
+    order = (0, *(axis + 1 for axis in operand.order))
+    partials: dict[Expr, View] = {
+        total: View.fresh((parts, *result.shape), total.dtype, order) for total in only.totals
+    }
+    stores = [
+        Store(total, first_part(view).broadcast(operand.shape), view.strides[0], per_result=True)
+        for total, view in partials.items()
+    ]
+    first_stage = Body((*only.sweep, *stores))
+    if by_rows:
+        _rows(recorder, first_stage, others, reduced, block, _PART_ELEMENTS)
+    else:
+        _columns(recorder, first_stage, others, reduced, block)
+    finish(recorder, Body(tuple(only.finish)), partials, kept)
+
+
+def first_part(partials: View) -> View:
+    return replace(partials, shape=partials.shape[1:], strides=partials.strides[1:])
+
+
+def finish(recorder: Recorder, body: Body, partials: Mapping[Expr, View], kept: list[range] | None = None) -> None:
+    """Combine partial results along their first axis, and run the body with each total in place of its expression.
+
+    `kept` cuts the body's views down to the shape of one part.
+    """
+    if not body.sinks:
+        return
+    leader = next(iter(partials.values()))
+    totals = {
+        expr: Reduce(expr.dtype, expr.combine if isinstance(expr, Reduce) else "sum", operands=(load(view),))
+        for expr, view in partials.items()
+    }
+    body = body.rearranged(lambda view: (view.take(kept) if kept else view).broadcast(leader.shape), totals)
+    body = Body(tuple(replace(sink, per_result=True) for sink in body.sinks))
+    others = merge_axes([axis for axis in leader.order if axis], [leader, *body.views()])
+    _columns(recorder, body, others, [Run(leader.shape[0], 0)], leader.shape[0])
+
+
+def _passes(body: Body) -> list[_Pass]:
+    """Each piece of work goes into the first sweep in which the totals that it needs are known."""
+    waits: dict[Expr, int] = {}
+    for expr in body.expressions():
+        waits[expr] = max((waits[operand] for operand in expr.operands), default=0) + isinstance(expr, Reduce)
+    turns = [max(0, waits[sink.value] - sink.per_result) for sink in body.sinks]
+    passes = [_Pass() for _ in range(max(turns) + 1)]
+    for expr, wait in waits.items():
+        if isinstance(expr, Reduce):
+            passes[wait - 1].totals.append(expr)
+    for sink, turn in zip(body.sinks, turns, strict=True):
+        (passes[turn].finish if sink.per_result else passes[turn].sweep).append(sink)
+    return passes
+
+
+def _rows(
+    recorder: Recorder, body: Body, rows: list[Run], reduced: list[Run], outer_block: int, col_block: int
+) -> None:
+    backend, style, (*outer, col) = recorder.backend, recorder.backend.reduction_style(), reduced
+    col_parts = max(1, ceil_div(col.extent, col_block))
+    parts = col_parts * max(1, ceil_div(count(outer), outer_block))
+    row_block = max(1, style.row_elements // max(1, count(reduced)))
+
+    kernel = recorder.kernel(style.rows_template, width_for(backend.vector_width, body))
+    indices = kernel.loops(row=rows, outer=outer, col=[col])
+    kernel.sizes(parts=parts, col_parts=col_parts, outer_block=outer_block, col_block=col_block, row_block=row_block)
+    passes = _passes(body)
+    known: dict[Expr, str] = {}
+    twice = _exponentials_used_twice(passes) if style.keeps_exponentials and not outer else []
+    kept = {expr: f"kept[{at}][(uint)(col - col_first) / W]" for at, expr in enumerate(twice)}
+    kernel.define(KEPT=len(kept), LONGEST_ROW=_LONGEST_WHOLE_ROW)
+    for number, stage in enumerate(passes):
+        _define_pass(kernel, f"_{number}", stage, indices, reduced, known, kept)
+    kernel.define(PASSES=" ".join(f"PASS({number})" for number in range(len(passes))))
+    kernel.launch(ceil_div(count(rows), row_block) * parts, min(backend.group_size, _ROW_WORKERS))
+
+
+def _columns(recorder: Recorder, body: Body, others: list[Run], rows: list[Run], row_block: int) -> None:
+    backend, style, outer, cols = recorder.backend, recorder.backend.reduction_style(), others[:-1], others[-1:]
+    parts = max(1, ceil_div(count(rows), row_block))
+
+    kernel = recorder.kernel(style.columns_template, width_for(backend.vector_width, body))
+    col_block = style.column_vectors * kernel.width
+    indices = kernel.loops(outer=outer, row=rows, col=cols)
+    kernel.sizes(parts=parts, row_block=row_block)
+    kernel.define(COL_BLOCK=col_block)
+    (only,) = _passes(body)
+    _define_pass(kernel, "", only, indices, rows, {}, {})
+    kernel.launch(count(outer) * parts * ceil_div(count(cols), col_block), backend.group_size)
+
+
+def _define_pass(
+    kernel: KernelBuilder,
+    suffix: str,
+    stage: _Pass,
+    indices: Indices,
+    reduced: list[Run],
+    known: dict[Expr, str],
+    kept: dict[Expr, str],
+) -> None:
+    """Define TOTALS, SWEEP and FINISH, and add the pass's totals to `known`."""
+    sweep, filled = Statements(kernel, indices, known), _swept(stage).intersection(kept).difference(known)
+    for expr in (expr for expr in kept if expr in filled):
+        sweep.add(f"{kept[expr]} = {sweep.value(expr)};")
+    listed = []
+    for total in stage.totals:
+        name, wide = f"total{len(known)}", c_type(total.dtype, kernel.width)
+        identity, combine = c_identity(total.combine, total.dtype), COMBINE_MACROS[total.combine]
+        listed.append(f"X({wide}, {name}, {identity}, {combine})")
+        term = f"(ACTIVE ? {sweep.value(total.operands[0])} : ({wide})({identity}))"
+        sweep.add(f"TOTAL({name}) = {combine}(TOTAL({name}), {term});")
+        known[total] = f"TOTAL({name})"
+    kernel.define_macro(f"TOTALS{suffix}(X)", " ".join(listed))
+    kernel.define_macro(f"SWEEP{suffix}", sweep.finishing(stage.sweep))
+    swept = {run.axis for run in reduced}
+    others = {axis: index for axis, index in indices.items() if axis not in swept}
+    kernel.define_macro(f"FINISH{suffix}", Statements(kernel, others, known).finishing(stage.finish))
+    known |= {expr: kept[expr] for expr in kept if expr in filled}
+
+
+def _swept(stage: _Pass) -> set[Expr]:
+    """What a sweep computes at each position."""
+    results = [*(total.operands[0] for total in stage.totals), *(sink.value for sink in stage.sweep)]
+    return set(ordered(results, stop=lambda expr: isinstance(expr, Reduce)))
+
+
+def _exponentials_used_twice(passes: list[_Pass]) -> list[Expr]:
+    sweeps, finishing = list(map(_swept, passes)), (sink.value for stage in passes for sink in stage.finish)
+    per_row = set(ordered(finishing, stop=lambda expr: isinstance(expr, Reduce)))
+    every = ordered(sink.value for stage in passes for sink in (*stage.sweep, *stage.finish))
+    costly: list[Expr] = [x for x in every if isinstance(x, Apply) and "exp_" in x.code and x not in per_row]
+    return [expr for expr in costly if sum(expr in sweep for sweep in sweeps) > 1][:1]

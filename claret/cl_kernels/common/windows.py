@@ -1,0 +1,146 @@
+"""Windows that treat each channel on its own: depthwise convolution, max pooling, their gradients, and padding."""
+
+import math
+
+from claret.cl_kernels.backend import Recorder
+from claret.cl_kernels.codegen.body import Body, storing_root
+from claret.cl_kernels.codegen.builder import COLUMN, KernelBuilder
+from claret.cl_kernels.codegen.statements import epilogue
+from claret.cl_kernels.codegen.view import View
+from claret.cl_kernels.common import maps
+from claret.cl_kernels.common.reductions import finish
+from claret.geometry import FLOAT32, Padding, Shape, Window, ceil_div, channels_last, filters_last
+
+MAX_SPATIAL_RANK = 3
+_MOST_UNROLLED_TAPS = 49
+_LARGEST_WHOLE_HALF = 2048
+_LONGEST_PART = 2048  # pixels in one partial sum of a weight gradient
+
+
+def depthwise(recorder: Recorder, body: Body, x: View, weight: View, window: Window) -> None:
+    _weighted_sum(recorder, body, x, weight, window, window.positions(x.shape[2:]), transposed=False)
+
+
+def depthwise_input_gradient(
+    recorder: Recorder, body: Body, gradient: View, weight: View, window: Window, shape: Shape
+) -> None:
+    _weighted_sum(recorder, body, gradient, weight, window, shape[2:], transposed=True)
+
+
+def depthwise_weight_gradient(recorder: Recorder, body: Body, x: View, gradient: View, window: Window) -> None:
+    backend, target, channels = recorder.backend, recorder.target, x.shape[1]
+    lines, width = x.shape[0] * math.prod(gradient.shape[2:-1]), gradient.shape[-1]
+    others = ceil_div(channels, backend.vector_width) * _in_3d(window.kernel, 1)[0]
+    wanted = ceil_div(4 * target.compute_units * backend.group_size, others)
+    most_parts = target.most_floats // (channels * math.prod(window.kernel))
+    line_block = max(1, min(_LONGEST_PART // width, ceil_div(lines, wanted)), ceil_div(lines, most_parts))
+    order = (0, *(axis + 1 for axis in filters_last(x.ndim)))
+    partials = View.fresh((max(1, ceil_div(lines, line_block)), channels, 1, *window.kernel), x.dtype, order)
+
+    kernel = start_kernel(recorder, "common/depthwise_weights.cl", window, x.shape, gradient.shape[2:])
+    kernel.sizes(image_count=x.shape[0], line_block=line_block)
+    kernel.define(PIXEL=pixel(kernel, x, "s"), GRADIENT=pixel(kernel, gradient, ""))
+    address = kernel.address(partials, {0: "part", 1: COLUMN} | _spatial(partials.ndim, x.ndim - 2, "k"))
+    kernel.define_macro("STORE(value)", kernel.store(partials, address, "value"))
+    kernel.launch_items(partials.shape[0] * others)
+    finish(recorder, body, dict.fromkeys(body.roots(), partials))
+
+
+def max_pool(recorder: Recorder, body: Body, x: View, window: Window) -> None:
+    positions = window.positions(x.shape[2:])
+    kernel = start_kernel(recorder, "common/window.cl", window, x.shape, positions)
+    tap = f"const FLOATS pixel = {pixel(kernel, x, 's')}; root = LARGER(pixel, root);"
+    _slide(recorder, kernel, body, (*x.shape[:2], *positions), "FLOATS root = -INFINITY;", tap)
+
+
+def max_pool_gradient(recorder: Recorder, body: Body, x: View, gradient: View, window: Window) -> None:
+    """First note which tap wins each window; then each pixel collects from the windows that it won."""
+    winners = View.fresh(gradient.shape, FLOAT32, channels_last(x.ndim))
+    winners.storage.as_float16 = x.storage.as_float16 and math.prod(window.kernel) <= _LARGEST_WHOLE_HALF
+    kernel = start_kernel(recorder, "common/window.cl", window, x.shape, gradient.shape[2:])
+    tap = (
+        f"const FLOATS pixel = {pixel(kernel, x, 's')}; "
+        "root = pixel > best ? (FLOATS)tap : root; best = LARGER(pixel, best);"
+    )
+    _slide(recorder, kernel, storing_root(winners), winners.shape, "FLOATS root = 0, best = -INFINITY;", tap)
+
+    kernel = start_kernel(recorder, "common/window.cl", window, gradient.shape, x.shape[2:])
+    tap = f"root += {pixel(kernel, winners, 's')} == tap ? {pixel(kernel, gradient, 's')} : (FLOATS)0;"
+    _slide(recorder, kernel, body, x.shape, "FLOATS root = 0;", tap, transposed=True)
+
+
+def padded(recorder: Recorder, x: View, pads: Padding) -> View:
+    """`x` with zeros around its spatial axes. A convolution and its weight gradient share the copy."""
+    if not any(map(any, pads)):
+        return x
+    key = ("padded", x, pads)
+    if key not in recorder.copies:
+        ones = (1,) * len(pads)
+        window = Window(ones, ones, ones, pads)
+        shape = (*x.shape[:2], *window.positions(x.shape[2:]))
+        result = View.fresh(shape, x.dtype, channels_last(x.ndim) if x.innermost == 1 else x.order)
+        result.storage.as_float16 = x.storage.as_float16
+        if x.innermost == 1:
+            kernel = start_kernel(recorder, "common/window.cl", window, x.shape, shape[2:])
+            tap = f"root = {pixel(kernel, x, 's')};"
+            _slide(recorder, kernel, storing_root(result), shape, "FLOATS root = 0;", tap)
+        else:
+            maps.pad(recorder, result, x, ((0, 0), (0, 0), *pads))
+        recorder.copies[key] = result
+    return recorder.copies[key]
+
+
+def _weighted_sum(
+    recorder: Recorder, body: Body, source: View, weight: View, window: Window, positions: Shape, transposed: bool
+) -> None:
+    kernel = start_kernel(recorder, "common/window.cl", window, source.shape, positions)
+    tap = f"root += {pixel(kernel, source, 's')} * {factor(kernel, weight)};"
+    _slide(recorder, kernel, body, (*source.shape[:2], *positions), "FLOATS root = 0;", tap, transposed)
+
+
+def start_kernel(recorder: Recorder, template: str, window: Window, source: Shape, positions: Shape) -> KernelBuilder:
+    """The geometry of a window, as three spatial axes whatever its rank."""
+    kernel = recorder.kernel(template)
+    befores = tuple(before for before, _ in window.pads)
+    for at, axis in enumerate("ZYX"):
+        fixed = {"TAPS": window.kernel, "STRIDE": window.strides, "DILATION": window.dilations}
+        kernel.define(**{f"{name}_{axis}": _in_3d(values, 1)[at] for name, values in fixed.items()})
+        kernel.sizes(**{f"pad_{axis}": _in_3d(befores, 0)[at], f"source_{axis}": _in_3d(source[2:], 1)[at]})
+        kernel.sizes(**{f"{axis.lower()}_count": _in_3d(positions, 1)[at]})
+    kernel.sizes(col_count=source[1])
+    kernel.define(WHOLE_VECTORS=source[1] % kernel.width == 0)
+    kernel.define(UNROLL_TAPS="UNROLL" if math.prod(window.kernel[-2:]) <= _MOST_UNROLLED_TAPS else "NO_UNROLL")
+    return kernel
+
+
+def _slide(
+    recorder: Recorder, kernel: KernelBuilder, body: Body, shape: Shape, start: str, tap: str, transposed: bool = False
+) -> None:
+    if 0 in shape:
+        return
+    kernel.define(START=start, TAP=tap, TRANSPOSED=transposed, FINISH=epilogue(kernel, body, _indices(len(shape), "")))
+    x_block, col_block = recorder.backend.blocks(shape[1])
+    kernel.sizes(x_block=x_block, col_block=col_block)
+    lines = shape[0] * math.prod(shape[2:-1])
+    kernel.launch_items(lines * ceil_div(shape[-1], x_block) * ceil_div(shape[1], col_block))
+
+
+def factor(kernel: KernelBuilder, weight: View) -> str:
+    return f"({kernel.load(weight, kernel.address(weight, {0: COLUMN} | _spatial(weight.ndim, weight.ndim - 2, 'k')))})"
+
+
+def pixel(kernel: KernelBuilder, view: View, prefix: str) -> str:
+    return f"({kernel.load(view, kernel.address(view, _indices(view.ndim, prefix)))})"
+
+
+def _indices(rank: int, prefix: str) -> dict[int, str]:
+    return {0: "image", **_spatial(rank, rank - 2, prefix), 1: COLUMN}
+
+
+def _spatial(rank: int, count: int, prefix: str) -> dict[int, str]:
+    """The template's names for the last `count` axes."""
+    return {rank - count + at: prefix + name for at, name in enumerate("zyx"[MAX_SPATIAL_RANK - count :])}
+
+
+def _in_3d(values: Shape, neutral: int) -> Shape:
+    return (neutral,) * (MAX_SPATIAL_RANK - len(values)) + values

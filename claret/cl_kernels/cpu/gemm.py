@@ -1,0 +1,169 @@
+"""GEMM on a CPU: register tiles over packed panels, and two kernels for a single row."""
+
+import math
+from dataclasses import replace
+
+from claret.cl_kernels.backend import Recorder
+from claret.cl_kernels.codegen.body import Body
+from claret.cl_kernels.codegen.builder import KernelBuilder
+from claret.cl_kernels.codegen.gemm import Gemm
+from claret.cl_kernels.codegen.types import STORED_AS
+from claret.cl_kernels.codegen.view import View, merge_axes
+from claret.cl_kernels.common import gemm, maps
+from claret.cl_kernels.cpu import tiles
+from claret.geometry import ceil_div
+
+_MAX_ROWS = 288
+_LINE = 16  # floats in a cache line
+_COLS_TO_REPAY_A_COPY = 384
+_GEMV_SUMS = 12  # vectors
+_HEAD_SIZE = 64  # the usual width of a cache of values
+_EXACT_K = 256  # float32 adds this many products of bytes without rounding
+
+
+def launch(recorder: Recorder, body: Body, work: Gemm) -> None:
+    """Split-K gives every core as many work-items."""
+    tile = _MAX_ROWS, _tile(recorder, work).vectors * recorder.backend.vector_width
+    gemm.with_split_k(recorder, body, work, tile, lambda wanted, count: wanted // math.gcd(wanted, count), _launch)
+
+
+def _tile(recorder: Recorder, work: Gemm) -> tiles.CpuTile:
+    backend = recorder.backend
+    return tiles.choose(backend, work.shape_key(backend.name), work.rows, work.cols if work.fixed_cols else None)
+
+
+def _start(recorder: Recorder, body: Body, work: Gemm, split_k: int, template: str = "cpu/gemm.cl") -> KernelBuilder:
+    kernel = recorder.kernel(template)
+    indices = gemm.define_loops(kernel, body, work)
+    streamed = (view for view in dict.fromkeys(body.views()) if not view.repeats and not view.storage.iota)
+    kernel.define(FETCH_FOR_EPILOGUE=" ".join(kernel.prefetch(view, indices) for view in streamed))
+    gemm.define_sums(kernel, body, work, split_k)
+    return kernel
+
+
+def _launch(recorder: Recorder, body: Body, work: Gemm, split_k: int) -> None:
+    width = recorder.backend.vector_width
+    recorder.uses[work.b] += 1
+    # A recurrence multiplies by the same matrix at every step, so it pays to pack even one that is trained.
+    packed = work.k > 0 and (work.b.storage.invariant or (work.b.ndim == 2 and recorder.uses[work.b] > 2))
+    panel = _tile(recorder, work).vectors * width
+    packed = packed and work.batches * work.k * ceil_div(work.cols, panel) * panel <= recorder.target.most_floats
+    one_row = work.rows == split_k == 1 and not work.integer
+    if one_row and packed:
+        _launch_gemv(recorder, body, work)
+    elif one_row and _can_read_in_place(work):
+        _launch_gemv_unpacked(recorder, body, work)
+    else:
+        _launch_tiles(recorder, body, work, split_k, packed)
+
+
+def _define_operands(kernel: KernelBuilder, work: Gemm, panels: View | None) -> None:
+    kernel.define(A=kernel.pointer(work.a.storage), B_PACKED=panels is not None)
+    kernel.define(A_TYPE=STORED_AS[work.a.storage.stored_dtype], B_TYPE=STORED_AS[work.b.storage.stored_dtype])
+    gemm.define_a(kernel, work)
+    if panels is None:
+        _define_strided_b(kernel, work)
+    else:
+        kernel.define(B=kernel.pointer(panels.storage))
+
+
+def _launch_gemv(recorder: Recorder, body: Body, work: Gemm) -> None:
+    width = recorder.backend.vector_width
+    vectors = _tile(recorder, work).vectors
+    panels = packed_panels(recorder, work, vectors * width)
+    streams = _GEMV_SUMS // vectors
+    kernel = _start(recorder, body, work, 1, "cpu/gemv.cl")
+    _define_operands(kernel, work, panels)
+    kernel.define(TILE_VECTORS=vectors, STREAMS=streams)
+    kernel.launch(work.batches * ceil_div(panels.shape[-2], streams), shape_key=work.shape_key(recorder.backend.name))
+
+
+def _can_read_in_place(work: Gemm) -> bool:
+    k_axes = (work.a, work.a_k_axes), (work.b, work.b_k_axes)
+    strides = [[view.strides[run.axis] for run in merge_axes(axes, [view])] for view, axes in k_axes]
+    return work.b.strides[-1] == 1 or strides == [[1], [1]]
+
+
+def _launch_gemv_unpacked(recorder: Recorder, body: Body, work: Gemm) -> None:
+    kernel = _start(recorder, body, work, 1, "cpu/gemv_unpacked.cl")
+    _define_operands(kernel, work, None)
+    kernel.define(TILE_VECTORS=(vectors := min(8, _HEAD_SIZE // kernel.width)))
+    kernel.launch(work.batches * ceil_div(work.cols, vectors * kernel.width))
+
+
+def _launch_tiles(recorder: Recorder, body: Body, work: Gemm, split_k: int, packed: bool) -> None:
+    width = recorder.backend.vector_width
+    tile_rows, vectors = _tile(recorder, work)
+    panel, max_k = vectors * width, _EXACT_K if work.integer else 32 * width
+    panels = packed_panels(recorder, work, panel) if packed else None
+    left = replace(work, a=_in_strips(recorder, work))
+
+    kernel = _start(recorder, body, work, split_k)
+    _define_operands(kernel, left, panels)
+    kernel.define(TILE_ROWS=tile_rows, TILE_VECTORS=vectors, MAX_ROWS=_MAX_ROWS, MAX_K=f"({max_k} + W)")
+    kernel.define(WHOLE_VECTORS=work.fixed_cols and work.cols % width == 0, LINE_FLOATS=_LINE)
+    spare = -ceil_div(work.cols, width) % vectors if work.fixed_cols else 0
+    kernel.define(LAST_VECTORS=vectors - spare)
+    others = work.batches * split_k * ceil_div(work.cols, panel)
+    row_block = _row_block(work.rows, tile_rows, others, recorder.target.compute_units)
+    part_k = max(1, ceil_div(work.k, split_k))
+    k_block = ceil_div(part_k, ceil_div(part_k, max_k) * width) * width
+    kernel.sizes(row_block=row_block, k_block=k_block)
+    kernel.launch(others * ceil_div(work.rows, row_block), shape_key=work.shape_key(recorder.backend.name))
+
+
+def _in_strips(recorder: Recorder, work: Gemm) -> View:
+    """A weight gradient's `a`, with each cache line of rows running on along K, where that pays for a copy.
+
+    In place, each step of K is a jump, and the lines that a tile visits crowd into a few sets of the cache.
+    """
+    a, axis = work.a, work.row_axes.stop - 1
+    crowded = work.long_k and a.innermost == axis and a.shape[axis] % _LINE == 0
+    if not crowded or work.cols < _COLS_TO_REPAY_A_COPY or a.size > a.storage.size:  # windows are never unfolded
+        return a
+    source = a.split_axis(axis, a.shape[axis] // _LINE)
+    if (key := ("strips", source, axis)) not in recorder.copies:
+        order = (*range(axis + 1), *range(axis + 2, source.ndim), axis + 1)
+        recorder.copies[key] = View.fresh(source.shape, a.dtype, order)
+        maps.copy(recorder, source, recorder.copies[key])
+    return recorder.copies[key]
+
+
+def _row_block(rows: int, tile_rows: int, others: int, cores: int) -> int:
+    """The block of rows that lets the busiest core finish first. Each block also pays for one pass over its panel."""
+    count = ceil_div(rows, tile_rows)
+    fewest = ceil_div(count, _MAX_ROWS // tile_rows)
+    choices = [ceil_div(count, blocks) for blocks in range(fewest, fewest + cores)]
+    return tile_rows * min(choices, key=lambda size: ceil_div(others * ceil_div(count, size), cores) * (size + 1))
+
+
+def packed_panels(recorder: Recorder, work: Gemm, panel: int) -> View:
+    """`b` as (*batch, panels, *k, panel), with zeros past the last column. Its readers share the copy."""
+    b, key = work.b, ("panels", work.b, work.batch_rank, panel)
+    if key not in recorder.copies:
+        whole, rest = divmod(work.cols, panel)
+        shape = (*b.shape[:-1], ceil_div(work.cols, panel), panel)
+        last, k_axes = b.ndim - 1, work.b_k_axes
+        packed = View.fresh(shape, b.dtype, (*work.batch_axes, last, *k_axes, last + 1), b.storage.invariant)
+        if whole:
+            source = b.take_along(last, range(whole * panel)).split_axis(last, whole)
+            maps.copy(recorder, source, packed.take_along(last, range(whole)))
+        if rest:
+            tail = packed.take_along(last, range(whole, whole + 1))
+            maps.clear(recorder, tail)
+            source = b.take_along(last, range(whole * panel, work.cols)).split_axis(last, 1)
+            maps.copy(recorder, source, tail.take_along(last + 1, range(rest)))
+        recorder.copies[key] = packed
+    return recorder.copies[key]
+
+
+def _define_strided_b(kernel: KernelBuilder, work: Gemm) -> None:
+    b = work.b
+    inner = merge_axes(work.b_k_axes, [b])[-1:]
+    contiguous = b.strides[-1] == 1 or work.cols == 1
+    transposed = not contiguous and any(b.strides[run.axis] == 1 for run in inner)
+    kernel.define(B=kernel.pointer(b.storage), B_TRANSPOSED=transposed)
+    kernel.define(B_COL_STRIDE="1" if contiguous else kernel.size(b.strides[-1]))
+    kernel.sizes(b_run=inner[0].extent if inner else 1)
+    gemm.define_offset(kernel, "B_BATCH", b, work.batch_axes, b.offset)
+    gemm.define_offset(kernel, "B_K", b, work.b_k_axes)

@@ -1,0 +1,134 @@
+"""Persistent kernels run many launches as one, since a CPU's driver takes tens of microseconds to wake its threads."""
+
+import bisect
+import hashlib
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+
+from claret.cl_kernels.backend import Batcher
+from claret.cl_kernels.codegen import source
+from claret.cl_kernels.codegen.launch import EVERY_STEP, Launch
+from claret.cl_kernels.codegen.view import Storage
+from claret.geometry import INT32
+
+_MOST_BUFFERS = 124  # OpenCL promises room for 128 pointers
+_MOST_STEPS = 64
+_COUNTER_SPACING = 32  # LINE in persistent.cl
+_ENOUGH_FLOPS = 500_000_000  # for each core; beside these, one more launch costs nothing
+_FEWEST_LAUNCHES, _FEWEST_WEIGHT_BYTES = 16, 2**17
+
+
+class _Program:
+    """A persistent kernel, which can stand for any of these."""
+
+    def __init__(self, kernels: Iterable[Launch]) -> None:
+        by_name = dict(sorted({launch.name: launch for launch in kernels}.items()))
+        self.kinds = {name: kind for kind, name in enumerate(by_name)}
+        self.name = f"cpu_persistent_1_{hashlib.blake2b(repr(self.kinds).encode(), digest_size=8).hexdigest()}"
+        self.source = _source(self.name, list(by_name.values()))
+
+    def reach(self, launches: Sequence[Launch], start: int) -> int:
+        """Where the run of launches that it can stand for ends."""
+        return next((at for at in range(start, len(launches)) if launches[at].name not in self.kinds), len(launches))
+
+
+class PersistentKernels(Batcher):
+    """Those of one session. A plan adds its own if it would leave many launches single, as decoding does.
+
+    Each is compiled whole, and shared with no other network. So small models, which are many, go without.
+    """
+
+    def __init__(self, workers: int) -> None:
+        self._workers = workers
+        self._programs: list[_Program] = []
+        self.counters = Storage(INT32, (1 + _MOST_STEPS * (self._workers + 1)) * _COUNTER_SPACING)
+
+    def consider(self, launches: Sequence[Launch], state: Iterable[Storage]) -> None:
+        own = [launch for launch in launches if not launch.standalone]
+        constants = (storage for launch in own for storage in launch.storages if storage.invariant)
+        weights = {*state, *(storage for storage in constants if storage.dtype != INT32)}  # tables grow with the batch
+        single = sum(all(launch.name not in program.kinds for program in self._programs) for launch in own)
+        if single >= _FEWEST_LAUNCHES and sum(x.nbytes for x in weights) >= _FEWEST_WEIGHT_BYTES:
+            self._programs += map(_Program, _halves(own))
+
+    def join(self, launches: Sequence[Launch]) -> Iterator[Launch]:
+        start = 0
+        while start < len(launches):
+            ends = {program: program.reach(launches, start) for program in self._programs}
+            if (end := max(ends.values(), default=start)) == start:
+                yield launches[start]
+            else:
+                program = max(ends, key=ends.__getitem__)
+                yield from (self._joined(program, steps) for steps in self._within_limits(launches[start:end]))
+            start = max(end, start + 1)
+
+    def _within_limits(self, launches: Sequence[Launch]) -> Iterator[list[Launch]]:
+        steps: list[Launch] = []
+        buffers: set[Storage] = set()
+        for launch in launches:
+            if steps and (
+                len(steps) == _MOST_STEPS
+                or len(buffers.union(_operands(launch))) > _MOST_BUFFERS
+                or sum(step.flops for step in steps) > _ENOUGH_FLOPS * self._workers
+            ):
+                yield steps
+                steps, buffers = [], set()
+            steps.append(launch)
+            buffers.update(_operands(launch))
+        yield steps
+
+    def _joined(self, program: _Program, steps: list[Launch]) -> Launch:
+        buffers = list(dict.fromkeys(storage for step in steps for storage in _operands(step)))
+        plan = [len(steps), *[0] * len(steps)]
+        for at, step in enumerate(steps):
+            plan[1 + at], table = len(plan), step.storages[-1].value
+            assert table is not None
+            plan += [program.kinds[step.name], step.groups, *map(buffers.index, _operands(step)), *table.tolist()]
+        unused = [None] * (_MOST_BUFFERS - len(buffers))
+        arguments = (EVERY_STEP, Storage.holding(np.array(plan, INT32)), self.counters, *buffers, *unused)
+        writes = tuple(dict.fromkeys(storage for step in steps for storage in step.writes))
+        return Launch(program.name, program.source, arguments, writes, self._workers, 1, steps=tuple(steps))
+
+
+def _halves(launches: Sequence[Launch]) -> list[Sequence[Launch]]:
+    """Two stretches to compile side by side, unless they have so many kernels in common that it saves little.
+
+    Two on any machine, so that binaries carry over to one with more cores.
+    """
+
+    def kernels(stretch: Sequence[Launch]) -> int:
+        return len({launch.name for launch in stretch})
+
+    cut = bisect.bisect_left(range(len(launches)), 0, key=lambda at: kernels(launches[:at]) - kernels(launches[at:]))
+    halves = [launches[:cut], launches[cut:]]
+    return halves if kernels(launches) - max(map(kernels, halves)) > source.KERNELS_WORTH_A_PROGRAM else [launches]
+
+
+def _operands(launch: Launch) -> tuple[Storage, ...]:
+    """Without the table of sizes, which goes into the step's record."""
+    return launch.storages[:-1]
+
+
+def _source(name: str, kernels: Sequence[Launch]) -> str:
+    parts, cases = ["#define PERSISTENT\n", entry := source.read("codegen/entry.cl")], []
+    for kind, kernel in enumerate(kernels):
+        count, function = len(_operands(kernel)), f"{name}_{kind}"
+        names = "".join(f"b{at}, " for at in range(count))
+        parameters = "".join(f"__global void *restrict b{at}, " for at in range(count))
+        # Not inlined, since registers are allocated better in a function of its own.
+        parts.append(
+            f"{kernel.source.replace(kernel.name, function)}static __attribute__((noinline)) "
+            f"void {function}({parameters}__global const int *restrict table, idx first, idx end) "
+            f"{{ NO_UNROLL for (idx item = first; item < end; item++) {function}_item({names}table, item); }}\n"
+        )
+        operands = "".join(f"ARGUMENT({at}), " for at in range(count))
+        cases.append(f"case {kind}: {function}({operands}record + {2 + count}, first, end); break;")
+    buffers = [f"b{at}" for at in range(_MOST_BUFFERS)]
+    defines = {
+        "NAME": name,
+        "PARAMETERS": ", ".join(f"__global void *{buffer}" for buffer in buffers),
+        "BUFFERS": ", ".join(buffers),
+        "CASES": " ".join(cases),
+    }
+    return "".join([*parts, "#undef PERSISTENT\n", entry, source.instantiate("cpu/persistent.cl", defines)])

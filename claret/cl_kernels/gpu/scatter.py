@@ -1,0 +1,30 @@
+"""Scatter on a GPU: each work-item owns one element, and finds its updates among the sorted indices."""
+
+import numpy as np
+
+from claret.cl_kernels.backend import Recorder
+from claret.cl_kernels.codegen.body import Apply, Body, Scalar, Store, load
+from claret.cl_kernels.codegen.view import View
+from claret.cl_kernels.common import maps, scatter, sort
+from claret.geometry import INT32, Combine
+
+
+def launch(
+    recorder: Recorder, result: View, updates: View, indices: View, axis: int, size: int, combine: Combine
+) -> None:
+    if not result.size:
+        return
+    rows, order = _sorted_rows(recorder, indices, size)
+    kernel, _ = scatter.start(recorder, "gpu/scatter.cl", result, updates, indices, axis, combine)
+    kernel.define_macro("ROW_OF(entry)", kernel.load_one(rows, "entry"))
+    kernel.define_macro("SORTED(place)", kernel.load_one(order, "place"))
+    kernel.launch_items(result.size)
+
+
+def _sorted_rows(recorder: Recorder, indices: View, size: int) -> tuple[View, View]:
+    """The row that each entry names, and the entries in the order of their rows."""
+    rows, order = View.fresh(indices.shape, INT32), View.fresh((indices.size,), INT32)
+    clamped = Apply(INT32, "(int)clamp_index({0}, {1})", operands=(load(indices), Scalar(INT32, np.int32(size))))
+    maps.elementwise(recorder, Body((Store(clamped, rows),)), rows.shape)
+    sort.argsort(recorder, order, View.over(rows.storage, order.shape), descending=False)
+    return rows, order

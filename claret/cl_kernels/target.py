@@ -1,0 +1,24 @@
+"""What a device can do, as data. A test can describe any device with it."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+MAX_ELEMENTS = 2**31 - 1  # extents, strides and offsets are passed as int32
+
+
+@dataclass(frozen=True)
+class Target:
+    type: Literal["gpu", "cpu", "accelerator"]
+    vendor: str  # with the device's name
+    compute_units: int
+    vector_width: int  # the floats in a SIMD register that the driver can compile for
+    largest_group: int  # work-items
+    local_memory: int  # bytes
+    largest_buffer: int  # bytes
+    exact_division: bool  # whether division and square roots can be rounded correctly
+    coherent_groups: bool  # whether work-groups see each other's stores within a launch
+
+    @property
+    def most_floats(self) -> int:
+        """In one buffer. A launcher whose scratch memory would be larger takes another method."""
+        return min(MAX_ELEMENTS, self.largest_buffer // 4)

@@ -1,0 +1,1 @@
+"""From a traced graph to a schedule of launches. `pipeline.py` lists the passes in order."""

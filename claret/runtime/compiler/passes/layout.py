@@ -1,0 +1,149 @@
+"""Gives every device node a strided view: decides the order of its axes in memory, and folds views into strides.
+
+Convolutions and pooling write the layout that the back end prefers, and elementwise ops follow their operands, so a
+network keeps one layout from end to end. A copy is inserted only where no strides can express a reshape or a download.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+from claret.cl_kernels.backend import Backend
+from claret.cl_kernels.codegen.view import Storage, View
+from claret.geometry import Axes
+from claret.runtime.compiler.passes.narrow_weights import widens_weight
+from claret.runtime.ir.custom import CUSTOM
+from claret.runtime.ir.elementwise import COPY
+from claret.runtime.ir.graph import Graph
+from claret.runtime.ir.host import DOWNLOAD, UPLOAD
+from claret.runtime.ir.indexing import APPEND, GATHER
+from claret.runtime.ir.leaves import CONSTANT, IOTA, STATE
+from claret.runtime.ir.node import Kind, Node
+from claret.runtime.ir.products import MATMUL
+from claret.runtime.ir.views import BROADCAST, PERMUTE, RESHAPE
+from claret.runtime.ir.windows import CONV, CONV_INPUT_GRADIENT, CONV_WEIGHT_GRADIENT
+
+
+@dataclass
+class Layout:
+    views: dict[Node, View] = field(default_factory=dict)
+    states: dict[str, View] = field(default_factory=dict)  # what the plan reads or writes on the device
+
+    def copied(self, source: Node, order: Axes | None, invariant: bool) -> Node:
+        node = Node(COPY, (source,), source.shape, source.dtype, {}, source.origin, on_device=True)
+        self.views[node] = View.fresh(node.shape, node.dtype, order, invariant)
+        return node
+
+
+def lay_out(graph: Graph, backend: Backend, resident: Mapping[str, Axes], layout: Layout) -> Graph:
+    """Fills in `layout`. `resident` gives the order of the state that is on the device, which the plan must accept."""
+    nodes = graph.nodes()
+    orders = _state_orders(graph, nodes, backend, resident)
+    updated = {name: value for update in graph.updates for name, value in update.items() if value.on_device}
+    preferred = _preferred_orders(nodes, backend, {value: orders[name] for name, value in updated.items()})
+    read = {node.attrs["name"]: node for node in nodes if node.op is STATE and node.on_device}
+    for name, node in (updated | read).items():
+        layout.states[name] = View.fresh(node.shape, node.dtype, orders[name], name not in graph.volatile)
+
+    failures = {check.failed for check in graph.checks}
+    kept = {graph.outputs[name] for name in graph.resident}
+    new: dict[Node, Node] = {}
+    flags: dict[Node, Node] = {}
+    for old in nodes:
+        inputs = [new[source] for source in old.inputs]
+        if _needs_copy(old, inputs, layout, old in kept):
+            inputs = [layout.copied(inputs[0], None, layout.views[inputs[0]].storage.invariant)]
+        new[old] = node = old.with_inputs(inputs)
+        if node.on_device:
+            layout.views[node] = _view(node, backend, layout, preferred.get(old))
+            if old in failures:  # a node of its own, since a check runs every time and is never stored
+                flags[old] = layout.copied(node, layout.views[node].order, invariant=False)
+    checks = tuple(replace(check, failed=flags.get(check.failed, new[check.failed])) for check in graph.checks)
+    return replace(graph.with_results(new.__getitem__), checks=checks)
+
+
+def _needs_copy(node: Node, inputs: list[Node], layout: Layout, row_major: bool) -> bool:
+    if node.op is DOWNLOAD:
+        view = layout.views[inputs[0]]
+        return not view.is_whole or view.storage.iota or (row_major and view.order != tuple(range(view.ndim)))
+    return node.op is RESHAPE and node.on_device and layout.views[inputs[0]].reshape(node.shape) is None
+
+
+def _view(node: Node, backend: Backend, layout: Layout, wanted: Axes | None) -> View:
+    if node.op is STATE:
+        return layout.states[node.attrs["name"]]
+    if node.op is CONSTANT:
+        return View.over(Storage.holding(node.attrs["value"]), node.shape)
+    if node.op is IOTA:
+        return View.over(Storage(node.dtype, node.size, invariant=True, iota=True), node.shape)
+    if node.op is UPLOAD:
+        return View.fresh(node.shape, node.dtype)
+    sources = [layout.views[source] for source in node.inputs]
+    if node.op.kind is Kind.VIEW:
+        return _folded(node, sources[0])
+    if node.op is APPEND:
+        return sources[0]
+    invariant = all(source.storage.invariant for source in sources) and not widens_weight(node)
+    return View.fresh(node.shape, node.dtype, _order(node, backend, sources, wanted), invariant)
+
+
+def _folded(node: Node, source: View) -> View:
+    if node.op is PERMUTE:
+        return source.permute(node.attrs["axes"])
+    if node.op is BROADCAST:
+        return source.broadcast(node.shape)
+    view = source.reshape(node.shape) if node.op is RESHAPE else source.take(node.attrs["ranges"])
+    assert view is not None
+    return view
+
+
+def _order(node: Node, backend: Backend, sources: list[View], wanted: Axes | None) -> Axes | None:
+    if node.op is CONV_WEIGHT_GRADIENT:
+        return backend.filter_order(node.ndim)
+    if node.op is CUSTOM:
+        return None
+    if "window" in node.attrs:
+        return backend.image_order(node.ndim)
+    if node.op is MATMUL:  # it can write any order whose innermost axis is one of the matrix's own
+        last = wanted[-1] if wanted else -1
+        return wanted if last == node.ndim - 1 or (last == node.ndim - 2 and _can_swap(node)) else None
+    row_major = tuple(range(node.ndim))
+    orders = [source.order for source in sources if source.ndim == node.ndim and not source.repeats]
+    return next((order for order in orders if order != row_major), row_major) if orders else wanted
+
+
+def _can_swap(matmul: Node) -> bool:
+    """Whether the operands have one rank, so that they can trade places."""
+    return matmul.inputs[0].ndim == matmul.inputs[1].ndim
+
+
+def _preferred_orders(nodes: list[Node], backend: Backend, start: dict[Node, Axes]) -> dict[Node, Axes]:
+    """The order that each node's earliest reader would like it in."""
+    preferred = dict(start)
+    for node in reversed(nodes):
+        wanted = preferred.get(node)
+        if node.op in (CONV, CONV_INPUT_GRADIENT):
+            preferred[node.inputs[1]] = backend.filter_order(node.ndim)
+        elif node.op is MATMUL and node.inputs[1].ndim == 2:
+            preferred[node.inputs[1]] = (0, 1)
+        elif node.op in (RESHAPE, GATHER):
+            preferred[node.inputs[0]] = tuple(range(node.inputs[0].ndim))
+        elif wanted and node.op is PERMUTE:
+            preferred[node.inputs[0]] = tuple(node.attrs["axes"][axis] for axis in wanted)
+        elif wanted and node.op.kind is Kind.ELEMENTWISE:
+            preferred.update(dict.fromkeys(node.inputs, wanted))
+    return preferred
+
+
+def _state_orders(graph: Graph, nodes: list[Node], backend: Backend, resident: Mapping[str, Axes]) -> dict[str, Axes]:
+    """A weight is stored in the layout that its kernel reads. State that is updated with it uses the same layout."""
+    preferred = _preferred_orders(nodes, backend, {})
+    leaves = {node.attrs["name"]: node for node in nodes if node.op is STATE}
+    chosen = {name: preferred[node] for name, node in leaves.items() if node in preferred} | dict(resident)
+    for update in graph.updates:
+        # State that serves a weight is called "\0kind/weight".
+        known = (owner for name in update for owner in (name, name.partition("/")[2] * (name[0] == "\0")))
+        rank = next(iter(update.values())).ndim
+        shared = next((chosen[name] for name in known if len(chosen.get(name, ())) == rank > 0), None)
+        for name, value in update.items():
+            chosen.setdefault(name, shared or tuple(range(value.ndim)))
+    return {name: tuple(range(node.ndim)) for name, node in leaves.items()} | chosen

@@ -1,0 +1,121 @@
+"""Expands composite primitives, folds constants, drops needless work and merges duplicates."""
+
+from collections.abc import Hashable
+from dataclasses import replace
+
+import numpy as np
+
+from claret.geometry import Array
+from claret.runtime import ir
+from claret.runtime.compiler.passes.narrow_weights import widens_weight
+from claret.runtime.compiler.rewrite import Pattern, Rules, filled, op, rewrite, value
+from claret.runtime.ir.evaluate import compute
+from claret.runtime.ir.graph import Graph, readers
+from claret.runtime.ir.leaves import CONSTANT
+from claret.runtime.ir.node import Kind, Node
+from claret.runtime.ir.views import BROADCAST, PERMUTE, RESHAPE, uniform_value
+
+_LARGEST_COMPARED_CONSTANT = 4096
+
+_X, _VARYING = value("x"), Pattern(name="x", where=lambda node: uniform_value(node) is None)
+_IDENTITIES = Rules(
+    (op("straight_through tap", name="node"), lambda node: node.inputs[-1]),  # the gradient has been taken by now
+    (op("where", filled(True), _X, Pattern()), lambda x: x),
+    (op("where", filled(False), Pattern(), _X), lambda x: x),
+    (op("add subtract", _X, filled(0)), lambda x: x),
+    (op("add", filled(0), _X), lambda x: x),
+    (op("multiply divide power", _X, filled(1)), lambda x: x),
+    (op("multiply", filled(1), _X), lambda x: x),
+    (op("power", _VARYING, filled(2)), lambda x: _folded(x * x)),
+    (op("power", _VARYING, filled(3)), lambda x: _folded(_folded(x * x) * x)),
+)
+
+
+def expand_composites(graph: Graph) -> Graph:
+    return rewrite(graph, lambda node, _: node.op.expand(*node.inputs, **node.attrs) if node.op.expand else node)
+
+
+def fold(graph: Graph) -> Graph:
+    """Folds constants, merges views of views, and applies algebraic identities."""
+    users = readers(graph.nodes())
+    with np.errstate(all="ignore"):
+        return rewrite(graph, lambda node, old: _reduced(node, all(len(users[x]) == 1 for x in old.inputs[:1])))
+
+
+def merge_duplicates(graph: Graph) -> Graph:
+    seen: dict[Hashable, Node] = {}
+    return rewrite(graph, lambda node, _: seen.setdefault(_identity(node), node))
+
+
+def drop_impossible_checks(graph: Graph) -> Graph:
+    possible = (check for check in graph.checks if (known := _stored(check.failed)) is None or known.any())
+    return replace(graph, checks=tuple(possible))
+
+
+def _reduced(node: Node, sole_reader: bool) -> Node:
+    if node.op.kind is Kind.VIEW:
+        node = _rebuilt_view(node, node.inputs[0])
+    elif node.op.kind is Kind.ELEMENTWISE:
+        simpler = _IDENTITIES.replacement(node) or _before_broadcast(node)
+        return simpler or _folded(_scaled_early(node) if sole_reader else node)
+    return _folded(node)
+
+
+def _rebuilt_view(view: Node, source: Node) -> Node:
+    """The constructors merge a view of a view."""
+    if view.op is RESHAPE:
+        return ir.reshape(source, view.shape)
+    if view.op is PERMUTE:
+        return ir.permute(source, view.attrs["axes"])
+    return ir.broadcast(source, view.shape) if view.op is BROADCAST else view
+
+
+def _stored(node: Node) -> Array | None:
+    """A constant's value. A broadcast constant stays one, since writing it out would cost memory."""
+    source = node.inputs[0] if node.op is BROADCAST else node
+    return np.broadcast_to(source.attrs["value"], node.shape) if source.op is CONSTANT else None
+
+
+def _folded(node: Node) -> Node:
+    if widens_weight(node):
+        return node
+    if node.op is BROADCAST:
+        return node.with_inputs([_folded(node.inputs[0])]) if node.inputs[0].op is RESHAPE else node
+    if node.op.kind is Kind.VIEW and (fill := uniform_value(node.inputs[0])) is not None:
+        return ir.broadcast(ir.constant(np.full((1,) * node.ndim, fill, node.dtype)), node.shape)
+    values = [stored for source in node.inputs if (stored := _stored(source)) is not None]
+    return ir.constant(compute(node, values)) if node.inputs and len(values) == len(node.inputs) else node
+
+
+def _before_broadcast(node: Node) -> Node | None:
+    """Work on operands that all repeat is done once, and then repeated."""
+    if any(source.op is not BROADCAST for source in node.inputs):
+        return None
+    shape = ir.common_shape(*(source.inputs[0].shape for source in node.inputs))
+    if shape == node.shape:
+        return None
+    inputs = tuple(ir.broadcast(source.inputs[0], shape) for source in node.inputs)
+    return ir.broadcast(_folded(Node(node.op, inputs, shape, node.dtype, node.attrs)), node.shape)
+
+
+def _scaled_early(node: Node) -> Node:
+    """A constant factor moves ahead of reshapes and permutes, to join the kernel that makes the values."""
+    if node.op.name not in ("multiply", "divide") or (factor := uniform_value(node.inputs[1])) is None:
+        return node
+    source, views = node.inputs[0], []
+    while source.op in (RESHAPE, PERMUTE):
+        views.append(source)
+        source = source.inputs[0]
+    if not views or source.op.kind not in (Kind.FUSION_ROOT, Kind.ELEMENTWISE):
+        return node
+    result = Node(node.op, (source, ir.full(source.shape, factor.item(), node.dtype)), source.shape, node.dtype)
+    for view in reversed(views):
+        result = _rebuilt_view(view, result)
+    return result
+
+
+def _identity(node: Node) -> Hashable:
+    if node.op is not CONSTANT:
+        return node.op, node.inputs, tuple(node.attrs.items())
+    array = node.attrs["value"]
+    return node.dtype, node.shape, array.tobytes() if array.size <= _LARGEST_COMPARED_CONSTANT else id(array)

@@ -1,0 +1,75 @@
+"""The compiler's passes, in order."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from claret.cl_kernels.backend import Backend
+from claret.geometry import Axes
+from claret.runtime.compiler.passes import autodiff, concat_in_place, half_storage, narrow_weights, simplify
+from claret.runtime.compiler.passes.fusion import Fusion, fuse
+from claret.runtime.compiler.passes.layout import Layout, lay_out
+from claret.runtime.compiler.passes.placement import Placement, Policy, place
+from claret.runtime.compiler.schedule import Schedule, build_schedule
+from claret.runtime.ir.graph import Graph
+from claret.runtime.ir.node import Node
+
+
+@dataclass(frozen=True)
+class Annotations:
+    """What the passes for a device find out about a graph. Each fills in its own part."""
+
+    backend: Backend
+    state_orders: Mapping[str, Axes]  # of the state that is on the device already
+    layout: Layout = field(default_factory=Layout)
+    fusion: Fusion = field(default_factory=Fusion)
+
+
+# These see the model as it was lowered, in inference and in training alike. A primitive that one of them puts in
+# place of a pattern is differentiated by its own rule.
+BEFORE_DIFFERENTIATION: list[Callable[[Graph], Graph]] = []
+
+# These run for numpy too.
+SIMPLIFICATION: list[Callable[[Graph], Graph]] = [
+    simplify.expand_composites,
+    simplify.fold,
+    simplify.merge_duplicates,
+    simplify.drop_impossible_checks,
+    narrow_weights.widen_late,
+]
+
+# These run after placement.
+FOR_A_DEVICE: list[Callable[[Graph, Annotations], Graph]] = [
+    lambda graph, found: lay_out(graph, found.backend, found.state_orders, found.layout),
+    lambda graph, found: half_storage.mark(graph, found.layout),
+    lambda graph, found: concat_in_place.move_parts(graph, found.layout),
+    lambda graph, found: fuse(graph, found.backend, found.layout, found.fusion),
+    lambda graph, found: half_storage.with_overflow_checks(graph, found.layout, found.fusion),
+]
+
+
+def differentiate(result: Node, sources: Sequence[Node]) -> list[Node | None]:
+    """The gradient of the sum of `result` by each source, or None where the result does not depend on it."""
+    graph = Graph({str(at): node for at, node in enumerate([result, *sources])})
+    for run in BEFORE_DIFFERENTIATION:
+        graph = run(graph)
+    result, *sources = graph.outputs.values()
+    return autodiff.gradients(result, sources)
+
+
+def simplified(graph: Graph) -> Graph:
+    for run in (*BEFORE_DIFFERENTIATION, *SIMPLIFICATION):
+        graph = run(graph)
+    return graph
+
+
+def placed(graph: Graph, policy: Policy) -> tuple[Graph, list[Placement]]:
+    graph, placements = place(simplified(graph), policy)
+    return graph if policy.backend else half_storage.rounded(graph), placements
+
+
+def scheduled(graph: Graph, backend: Backend, state_orders: Mapping[str, Axes]) -> tuple[Graph, Layout, Schedule]:
+    """`graph` has been placed."""
+    found = Annotations(backend, state_orders)
+    for run in FOR_A_DEVICE:
+        graph = run(graph, found)
+    return graph, found.layout, build_schedule(graph, found.layout, found.fusion, backend)

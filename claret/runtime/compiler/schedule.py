@@ -1,0 +1,177 @@
+"""Turns fused groups into an ordered list of launches, transfers and numpy ops."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from claret.cl_kernels.backend import Backend, FusedOp, Recorder
+from claret.cl_kernels.codegen import body as expr
+from claret.cl_kernels.codegen.body import Body, Expr, Flag, Sink, Store
+from claret.cl_kernels.codegen.launch import Launch
+from claret.cl_kernels.codegen.types import LOADED_AS_FLOAT
+from claret.cl_kernels.codegen.view import View
+from claret.geometry import FLOAT32, INT32, Combine, Shape
+from claret.runtime.compiler.passes.fusion import Fusion, Group, producer_consumer_pairs
+from claret.runtime.compiler.passes.layout import Layout
+from claret.runtime.ir.elementwise import CAST
+from claret.runtime.ir.graph import Graph
+from claret.runtime.ir.indexing import GATHER
+from claret.runtime.ir.leaves import INPUT
+from claret.runtime.ir.node import Kind, Node
+from claret.runtime.ir.views import BROADCAST, uniform_value
+from claret.runtime.ir.work import flops, has_inner_loop
+
+_COMBINES: dict[str, Combine] = {"sum": "sum", "max": "max", "min": "min"}
+_SMALL_INPUT = 2**14  # elements; a larger one shares its memory with others until it is needed
+
+
+@dataclass
+class Schedule:
+    prepare: list[Launch] = field(default_factory=list)  # prepacking: it runs only when its state has changed
+    steps: list[Launch | Node] = field(default_factory=list)  # a node is a numpy op or a transfer
+    commit: list[Launch] = field(default_factory=list)  # writes state, unless a check has failed
+    status: View = field(default_factory=lambda: View.fresh((), INT32))  # the number of the first failed check
+
+    @property
+    def each_run(self) -> list[Launch]:
+        return [*(step for step in self.steps if isinstance(step, Launch)), *self.commit]
+
+
+def build_schedule(graph: Graph, layout: Layout, fusion: Fusion, backend: Backend) -> Schedule:
+    schedule, recorder = Schedule(), Recorder(backend)
+    writer = _KernelWriter(graph, layout, fusion, recorder, schedule.status)
+
+    def drain(nodes: Sequence[Node] = (), invariant: bool = False) -> None:
+        for launch in _credited(recorder.launches, nodes):
+            for storage in launch.writes if invariant else ():
+                storage.invariant = True
+            if all(storage.invariant for storage in launch.writes):
+                schedule.prepare.append(launch)
+            else:
+                schedule.steps.append(launch)
+        recorder.launches.clear()
+
+    pairs = producer_consumer_pairs(graph, fusion, backend.fusible_pairs)
+    feeders = {second: first for first, second in pairs if backend.can_fuse(*map(writer.fused_op, (first, second)))}
+    joined = set(feeders.values())
+    for group in sorted(fusion.groups, key=lambda group: (not group.invariant, not _is_small_input(group.members[0]))):
+        first = group.members[0]
+        if not first.on_device or first.op.kind is Kind.TRANSFER:
+            schedule.steps.append(first)
+        elif feeder := feeders.get(group):
+            backend.launch_fused(recorder, writer.fused_op(feeder), writer.fused_op(group))
+            drain([node for part in (feeder, group) for node in part.members + writer.inlined_into(part)])
+        elif group not in joined:
+            writer.write(group)
+            drain(group.members + writer.inlined_into(group), group.invariant)
+    updates = [writer.update_body(update) for update in graph.updates]
+    drain()
+    for update, body in zip(graph.updates, updates, strict=True):
+        if body.sinks:
+            backend.launch_elementwise(recorder, body, body.views()[0].shape, schedule.status)
+            schedule.commit += _credited(recorder.launches, list(update.values()))
+            recorder.launches.clear()
+    return schedule
+
+
+def _is_small_input(node: Node) -> bool:
+    """These go first, since an upload between two launches keeps them from being joined."""
+    source = node.inputs[0] if node.op.kind is Kind.TRANSFER else node
+    return source.op is INPUT and source.size <= _SMALL_INPUT
+
+
+def _credited(launches: list[Launch], nodes: Sequence[Node]) -> list[Launch]:
+    """For profiles. Of several launches, the last one gets the arithmetic."""
+    origins = tuple(dict.fromkeys((node.origin.node, node.origin.op) for node in nodes if node.origin))
+    work = sum(map(flops, nodes))
+    return [replace(launch, origins=origins, flops=work * (launch is launches[-1])) for launch in launches]
+
+
+class _KernelWriter:
+    def __init__(self, graph: Graph, layout: Layout, fusion: Fusion, recorder: Recorder, status: View) -> None:
+        self._views, self._states = layout.views, layout.states
+        self._fusion, self._recorder, self._status = fusion, recorder, status
+        self._codes = {check.failed: code for code, check in reversed(list(enumerate(graph.checks)))}
+        self._updated = {
+            self._states[name].storage for update in graph.updates for name in update if name in self._states
+        }
+
+    def write(self, group: Group) -> None:
+        first, recorder, backend = group.members[0], self._recorder, self._recorder.backend
+        if first.op.kind is Kind.OPAQUE:
+            backend.launch_opaque(recorder, first.op.name, self._views[first], self._operands(first), first.attrs)
+        elif has_inner_loop(first):
+            backend.launch_fused(recorder, self.fused_op(group))
+        elif total := group.reduction:
+            backend.launch_reduction(recorder, self._body(group), self._views[total.inputs[0]], total.attrs["axes"])
+        else:
+            backend.launch_elementwise(recorder, self._body(group), group.shape)
+
+    def fused_op(self, group: Group) -> FusedOp:
+        root = group.members[0]
+        return FusedOp(root.op.name, self._operands(root), root.attrs, self._body(group))
+
+    def inlined_into(self, group: Group) -> list[Node]:
+        inlined = self._fusion.inlined
+        ops = {op for node in group.members for x in node.inputs if x in inlined for op in inlined[x].ops}
+        return sorted(ops, key=lambda node: node.serial)
+
+    def update_body(self, update: dict[str, Node]) -> Body:
+        """State is written in place. That is safe only for a kernel's own position, so other reads get a copy."""
+        values = {name: value for name, value in update.items() if value.on_device}
+        own = {self._states[name] for name in values}
+        known: dict[Node, Expr] = {}
+        for value in values.values():
+            inlined = self._fusion.inlined.get(value)
+            for read in sorted(inlined.reads, key=lambda node: node.serial) if inlined else [value]:
+                view = self._views[read]
+                if view.storage in self._updated and view not in own:
+                    source = view.without_repeats()
+                    snapshot = View.fresh(source.shape, view.dtype, source.order)
+                    copy = Body((Store(expr.load(source), snapshot),))
+                    self._recorder.backend.launch_elementwise(self._recorder, copy, source.shape)
+                    known[read] = expr.load(snapshot.broadcast(view.shape))
+        stores = (Store(self._value(node, node.shape, known), self._states[name]) for name, node in values.items())
+        return Body(tuple(stores))
+
+    def _operands(self, node: Node) -> list[View]:
+        return [self._views[source] for source in node.inputs]
+
+    def _body(self, group: Group) -> Body:
+        known: dict[Node, Expr] = {}
+        sinks: list[Sink] = []
+        for node in group.members:
+            known[node] = value = self._computed(node, group.shape, known)
+            per_result = node.shape != group.shape
+            if node in self._fusion.stored:
+                sinks.append(Store(value, self._views[node].broadcast(group.shape), per_result=per_result))
+            if node in self._codes:
+                sinks.append(Flag(value, self._status, self._codes[node], per_result=per_result))
+        return Body(tuple(sinks))
+
+    def _computed(self, node: Node, shape: Shape, known: dict[Node, Expr]) -> Expr:
+        if node.op is GATHER:
+            x, indices = self._operands(node)
+            return expr.gathered(x, indices, node.attrs["axis"])
+        if node.op.kind is Kind.FUSION_ROOT:
+            return expr.Root(node.dtype)
+        if node.op is CAST and node.dtype == FLOAT32 and node.inputs[0].dtype in LOADED_AS_FLOAT:
+            source = node.inputs[0]
+            if source not in known and source not in self._fusion.inlined and uniform_value(source) is None:
+                return expr.Load(FLOAT32, self._views[source].broadcast(shape))  # which vectors can do
+        operands = tuple(self._value(source, shape, known) for source in node.inputs)
+        if node.op.kind is Kind.REDUCTION:
+            return expr.Reduce(node.dtype, _COMBINES[node.op.name], operands=operands)
+        return expr.Apply(node.dtype, node.op.c, operands=operands)
+
+    def _value(self, node: Node, shape: Shape, known: dict[Node, Expr]) -> Expr:
+        """The recursion is as deep as an inlined expression, which fusion keeps small."""
+        if (value := uniform_value(node)) is not None:
+            return expr.Scalar(node.dtype, value)  # one for each use, so that equal values do not change the source
+        if node not in known:
+            if node in self._fusion.inlined:
+                known[node] = self._computed(node, shape, known)
+            elif node.op is BROADCAST and node.inputs[0] in known:
+                known[node] = known[node.inputs[0]]
+            else:
+                known[node] = expr.load(self._views[node].broadcast(shape))
+        return known[node]

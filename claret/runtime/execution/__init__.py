@@ -1,0 +1,1 @@
+"""Runs compiled plans: binding, replay, state and shared buffers."""

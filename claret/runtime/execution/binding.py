@@ -1,0 +1,185 @@
+"""Gives a schedule's storages their buffers, and its launches their kernels and arguments."""
+
+import functools
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from claret.cl_kernels.backend import Batcher
+from claret.cl_kernels.codegen.launch import Launch
+from claret.cl_kernels.codegen.view import Storage, View
+from claret.runtime.compiler.memory import assign_slots
+from claret.runtime.compiler.passes.layout import Layout
+from claret.runtime.compiler.schedule import Schedule
+from claret.runtime.execution.shared import SharedBuffers
+from claret.runtime.execution.state import StateStore
+from claret.runtime.ir.node import Kind, Node
+from claret.runtime.model.payloads import content_key
+from claret.runtime.opencl.allocator import Buffer
+from claret.runtime.opencl.runtime import Launches, Runtime
+
+
+@dataclass(frozen=True)
+class Transfer:
+    node: Node
+    view: View
+
+
+Step = Launches | Transfer | Node
+
+
+class Binding:
+    def __init__(
+        self,
+        schedule: Schedule,
+        layout: Layout,
+        runtime: Runtime,
+        store: StateStore,
+        shared: SharedBuffers,
+        batcher: Batcher,
+    ) -> None:
+        self._states, self._runtime, self._store, self._shared = layout.states, runtime, store, shared
+        steps, commit = list(_joined(schedule.steps, batcher)), list(batcher.join(schedule.commit))
+        self.launches = [*schedule.prepare, *(x for x in steps if isinstance(x, Launch)), *commit]
+        runtime.programs.build(runtime.backend, self.launches)
+        self.buffers: dict[Storage, Buffer] = {}
+        self._held: dict[Storage | None, list[Buffer]] = defaultdict(list)
+        self._keys: dict[Storage, str] = {}
+        self._readers: dict[Storage, list[tuple[Any, int]]] = defaultdict(list)  # kernels, and positions in them
+        self._prepacking, self._prepared_at = schedule.prepare, -1
+        self._watched: list[Storage] = []  # the prepacked tensors that may be out of date
+
+        uses = [_touched(step, layout) for step in (*schedule.steps, *schedule.commit)]
+        transferred = (_touched(step, layout) for step in steps if isinstance(step, Node))
+        used = dict.fromkeys(itertools.chain(*transferred, *(launch.storages for launch in self.launches)))
+        states = {view.storage for view in layout.states.values()}
+        self._written = {storage for launch in self.launches for storage in launch.writes} & states
+        self._invariant = {x: _initial_key(x) for x in used if x.invariant and x not in states}
+        self._sources = self._find_sources()
+        try:
+            self._place_kept()
+            own = f"status of {id(shared)}"
+            with shared.filling():
+                self.status = self.buffers[schedule.status.storage] = shared.keyed(own, 4, self._held[None])
+                if (counters := batcher.counters) and counters in used:
+                    own, clear = f"counters of {id(shared)}", functools.partial(self._fill, counters)
+                    self.buffers[counters] = shared.keyed(own, counters.nbytes, self._held[None], clear)
+            slots, sizes = assign_slots([[x for x in use if x in used and x not in self.buffers] for use in uses])
+            workspace = shared.workspace(sizes, self._held[None])
+            self.buffers |= {storage: workspace[slot] for storage, slot in slots.items()}
+            self._prepare = [self._bound(launch) for launch in schedule.prepare]
+            self.steps = list(self._bound_steps(steps, layout))
+            self.commit = self._bound(*commit)
+        except BaseException:
+            self.release()
+            raise
+
+    def bring_up_to_date(self) -> None:
+        """Follow state that has moved, and redo the prepacking whose state has changed."""
+        clock = self._store.clock
+        if self._placed_at != clock.moves:
+            self._place_kept()
+        elif self._prepared_at == clock.changes:
+            return
+        versions = {self.buffers[x]: self._store.version(self._sources[x]) for x in self._watched}
+        if any(buffer.stamp != version for buffer, version in versions.items()):
+            with self._shared.filling():
+                stale = {buffer for buffer, version in versions.items() if buffer.stamp != version}
+                for launch, bound in zip(self._prepacking, self._prepare, strict=True):
+                    if any(self.buffers[storage] in stale for storage in launch.writes):
+                        self._runtime.enqueue(bound)
+                self._runtime.finish()
+                for buffer in stale:
+                    buffer.stamp = versions[buffer]
+        self._prepared_at = clock.changes
+        self._watched = [x for x in self._watched if self._store.may_change(self._sources[x])]
+
+    def release(self) -> None:
+        for held in self._held.values():
+            self._shared.release(held)
+
+    def _place_kept(self) -> None:
+        """Buffers for the state, and for constants and prepacked tensors, whose keys say how they are made."""
+        with self._shared.filling():
+            keys = dict(self._invariant)
+            for name, view in self._states.items():
+                buffer = self._store.on_device(name, view, view.storage in self._written)
+                keys[view.storage] = self._store.key(name)
+                if self.buffers.get(view.storage) is not buffer:
+                    self._switch(view.storage, self._shared.hold(buffer, held := list[Buffer]()), held)
+            for launch in self._prepacking:
+                arguments = [
+                    keys[x] if isinstance(x, Storage) else np.array(x).tobytes().hex() for x in launch.arguments
+                ]
+                method = "/".join([launch.source if launch.standalone else launch.name, *arguments]).encode()
+                keys |= {x: f"{xxhash.xxh3_128_hexdigest(method)} {at}" for at, x in enumerate(launch.writes)}
+            for storage in self._invariant:
+                if self._keys.get(storage) != keys[storage]:
+                    fill = None if storage.value is None else functools.partial(self._fill, storage)
+                    self._switch(
+                        storage, self._shared.keyed(keys[storage], storage.nbytes, held := list[Buffer](), fill), held
+                    )
+                    self._keys[storage] = keys[storage]
+        self._placed_at = self._store.clock.moves
+        self._watched = [x for x in self._sources if x in self._invariant]
+
+    def _switch(self, storage: Storage, buffer: Buffer, held: list[Buffer]) -> None:
+        for kernel, position in self._readers[storage]:
+            kernel.set_arg(position, buffer.handle)
+        self._shared.release(self._held[storage])
+        self.buffers[storage], self._held[storage] = buffer, held
+
+    def _fill(self, storage: Storage, buffer: Buffer) -> None:
+        with self._shared.allocator.mapped(buffer, storage.dtype, storage.size, write=True) as mapping:
+            mapping[:] = 0 if storage.value is None else storage.value
+
+    def _find_sources(self) -> dict[Storage, frozenset[str]]:
+        """For state and prepacked tensors: the names of the state that they come from."""
+        sources = {view.storage: frozenset([name]) for name, view in self._states.items()}
+        for launch in self._prepacking:
+            names = frozenset[str]().union(*(sources.get(storage, ()) for storage in launch.storages))
+            sources |= dict.fromkeys(launch.writes, names)
+        return sources
+
+    def _bound(self, *launches: Launch) -> Launches:
+        arguments = [
+            [self.buffers[x] if isinstance(x, Storage) else x for x in launch.arguments] for launch in launches
+        ]
+        bound = self._runtime.bind(launches, arguments)
+        for launch, (kernel, _, _) in zip(launches, bound.calls, strict=True):
+            for position, argument in enumerate(launch.arguments):
+                if isinstance(argument, Storage) and argument in self._sources:
+                    self._readers[argument].append((kernel, position))
+        return bound
+
+    def _bound_steps(self, steps: list[Launch | Node], layout: Layout) -> Iterator[Step]:
+        for is_launch, run in itertools.groupby(steps, lambda step: isinstance(step, Launch)):
+            if is_launch:
+                yield self._bound(*(step for step in run if isinstance(step, Launch)))
+            for node in (step for step in run if isinstance(step, Node)):
+                yield Transfer(node, _device_side(node, layout)) if node.op.kind is Kind.TRANSFER else node
+
+
+def _joined(steps: list[Launch | Node], batcher: Batcher) -> Iterator[Launch | Node]:
+    for _, (*run,) in itertools.groupby(steps, lambda step: isinstance(step, Launch)):
+        yield from batcher.join([step for step in run if isinstance(step, Launch)])
+        yield from (step for step in run if isinstance(step, Node))
+
+
+def _touched(step: Launch | Node, layout: Layout) -> tuple[Storage, ...]:
+    if isinstance(step, Launch):
+        return step.storages
+    return (_device_side(step, layout).storage,) if step.op.kind is Kind.TRANSFER else ()
+
+
+def _device_side(transfer: Node, layout: Layout) -> View:
+    return layout.views[transfer if transfer.on_device else transfer.inputs[0]]
+
+
+def _initial_key(storage: Storage) -> str:
+    return f"{storage.nbytes} {'' if storage.value is None else content_key(storage.value)}"

@@ -1,0 +1,195 @@
+"""One session's state and plans: traces a graph once for each input signature, then replays it."""
+
+import gc
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from claret.cl_kernels.backend import Batcher
+from claret.cl_kernels.codegen.launch import Launch
+from claret.geometry import INT32, Array, Shape
+from claret.runtime.compiler import pipeline
+from claret.runtime.compiler.passes.placement import Pins, Placement, Policy
+from claret.runtime.execution.binding import Binding
+from claret.runtime.execution.graph_breaks import Compiler, GraphBreaker, Path, Plan, Segment
+from claret.runtime.execution.replay import DeviceReplay, Feeds, HostReplay, RunOptions, read_leaf
+from claret.runtime.execution.shared import SharedBuffers
+from claret.runtime.execution.state import Clock, StateStore
+from claret.runtime.ir.evaluate import Probe
+from claret.runtime.ir.graph import Graph
+from claret.runtime.lowering.context import RUN_COUNT
+from claret.runtime.opencl import driver
+from claret.runtime.opencl.allocator import MemoryUse
+from claret.runtime.opencl.runtime import GroupTooLargeError, Runtime
+from claret.runtime.timeline import Timeline
+
+MOST_PLANS = 32
+
+Tracer = Callable[[Probe], Graph]
+
+
+class Workspace:
+    """A queue with its memory, or numpy. The engines on one take turns, and the last to close closes it."""
+
+    def __init__(self, runtime: Runtime | None, no_device: str = "there is no device") -> None:
+        self.runtime, self.no_device = runtime, no_device
+        self.shared = SharedBuffers(runtime.allocator, runtime.programs) if runtime else None
+        self.clock, self.lock, self.users = Clock(), threading.RLock(), 0
+        self.closed = False
+
+    def leave(self) -> None:
+        self.users -= 1
+        self.closed = not self.users
+        if self.closed and self.runtime and self.shared:
+            self.shared.close()
+            self.runtime.close()
+
+
+class Engine:
+    def __init__(self, workspace: Workspace, fallback: bool = True, pins: Pins | None = None) -> None:
+        workspace.users += 1
+        self.workspace, self.runtime = workspace, workspace.runtime
+        self.store = StateStore(workspace.shared, workspace.clock)
+        self.timeline: Timeline | None = None
+        self._fallback, self._pins = fallback, pins or {}
+        self._batchers: dict[bool, Batcher] = {}  # for plans that update state, such as steps, and for the others
+        self._roots: dict[Hashable, Segment] = {}
+        self._paths: OrderedDict[Segment, Path] = OrderedDict()  # by last segment; the most recently used comes last
+        self._last_run: list[Segment] = []
+
+    @property
+    def placements(self) -> list[Placement]:
+        """Those of the last run."""
+        return _placements(self._last_run)
+
+    @property
+    def memory(self) -> MemoryUse:
+        return self.workspace.shared.use if self.workspace.shared else MemoryUse()
+
+    def launches(self) -> Iterator[Launch]:
+        """Those of every plan."""
+        for segment in {segment for path in self._paths.values() for segment in path.segments}:
+            yield from replay.binding.launches if isinstance(replay := segment.plan.replay, DeviceReplay) else ()
+
+    def run(
+        self, cache_key: Hashable, trace: Tracer, inputs: Feeds, next_inputs: Callable[[], list[Array]] | None = None
+    ) -> dict[str, Any]:
+        """`cache_key` tells apart the graphs that a session traces for the same inputs."""
+        self.store.check_consistent()
+        if self.runtime:
+            self.runtime.timeline = self.timeline
+        signature = (cache_key, *((name, array.shape, array.dtype) for name, array in inputs.items()))
+        path = Path(self._roots, signature, inputs, RunOptions(self.timeline))
+        try:
+            while (segment := path.ahead) and segment.guard:
+                path.enter(segment)
+            if segment:
+                path.enter(segment)
+            else:
+                with self.timeline.timing("compile", "plan and compile") if self.timeline else nullcontext():
+                    self._trace(trace, path, Compiler(self._compile, self._compile_for_host))
+        except BaseException:
+            _drop(path)
+            raise
+        last, feeds, path.feeds = path.segments[-1], path.feeds, {}
+        self._paths[last], self._last_run = path, path.segments
+        self._paths.move_to_end(last)
+        if len(self._paths) > MOST_PLANS:
+            _drop(self._paths.popitem(last=False)[1])
+        return last.plan.replay.run(feeds, RunOptions(self.timeline, next_inputs))
+
+    def preview(self, trace: Tracer, inputs: Feeds) -> list[Placement]:
+        """Where a run would place each node. No kernel is compiled; guards are computed on numpy."""
+
+        def placed(graph: Graph) -> Plan:
+            return replace(self._compile_for_host(graph), placements=pipeline.placed(graph, self._policy)[1])
+
+        path = _trial_path(inputs)
+        self._trace(trace, path, Compiler(placed, self._compile_for_host))
+        return _placements(path.segments)
+
+    def output_shapes(self, trace: Tracer, inputs: Feeds) -> dict[str, Shape]:
+        """Nothing is planned but the guards, which are computed on numpy."""
+        path = _trial_path(inputs)
+        breaker = GraphBreaker(path, Compiler(self._compile_for_host, self._compile_for_host))
+        with _without_cycle_collection():
+            return {name: x.shape for name, x in trace(self._probe(path, breaker)).outputs.items()}
+
+    def forget_plans(self) -> None:
+        while self._paths:
+            _drop(self._paths.popitem()[1])
+
+    def close(self) -> None:
+        if not (self.runtime and driver.is_forked()):
+            self.forget_plans()
+            self._last_run = [Segment(Plan(HostReplay(Graph({}), [], self.store), self.placements))]
+            self.store.remove(self.store.slots)
+            self.workspace.leave()
+
+    def _trace(self, trace: Tracer, path: Path, compiler: Compiler) -> None:
+        breaker = GraphBreaker(path, compiler)
+        with _without_cycle_collection():
+            breaker.finish(trace(self._probe(path, breaker)))
+
+    def _probe(self, path: Path, breaker: GraphBreaker) -> Probe:
+        return Probe(lambda leaf: read_leaf(leaf, path.feeds, self.store), breaker.measure)
+
+    @property
+    def _policy(self) -> Policy:
+        backend = self.runtime.backend if self.runtime else None
+        return Policy(backend, self.workspace.no_device, self._fallback, self._pins)
+
+    def _compile_for_host(self, traced: Graph) -> Plan:
+        graph = pipeline.simplified(traced)
+        return Plan(HostReplay(graph, graph.nodes(), self.store), [])
+
+    def _compile(self, traced: Graph) -> Plan:
+        graph, placements = pipeline.placed(traced, self._policy)
+        runtime, shared = self.runtime, self.workspace.shared
+        if runtime is None or shared is None:
+            return Plan(HostReplay(graph, graph.nodes(), self.store), placements)
+        backend = runtime.backend
+        graph, layout, schedule = pipeline.scheduled(graph, backend, self.store.orders())
+        batcher = self._batchers.setdefault(bool(graph.updates), backend.batcher())
+        batcher.consider(schedule.each_run, (view.storage for view in layout.states.values()))
+        try:
+            with runtime.running():
+                binding = Binding(schedule, layout, runtime, self.store, shared, batcher)
+        except GroupTooLargeError as error:
+            if backend.target.largest_group <= error.allowed:
+                raise
+            runtime.backend = replace(backend, target=replace(backend.target, largest_group=error.allowed))
+            return self._compile(traced)
+        return Plan(DeviceReplay(graph, binding, self.store, runtime), placements)
+
+
+@contextmanager
+def _without_cycle_collection() -> Iterator[None]:
+    """Planning makes many objects and little garbage, so the collector would only walk them again and again."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+def _trial_path(inputs: Feeds) -> Path:
+    """One that joins none of the session's plans."""
+    return Path({}, None, {RUN_COUNT: np.zeros((), INT32), **inputs})
+
+
+def _drop(path: Path) -> None:
+    for plan in path.prune():
+        plan.replay.release()
+
+
+def _placements(segments: Iterable[Segment]) -> list[Placement]:
+    records = (record for segment in segments for record in segment.plan.placements)
+    return list({(record.node, record.op, record.device): record for record in records}.values())

@@ -1,0 +1,151 @@
+"""Weights and everything else that lasts from run to run, on the host, on the device or on both."""
+
+import uuid
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from claret.cl_kernels.codegen.view import View
+from claret.errors import DeviceError
+from claret.geometry import Array, Axes, DType, Shape
+from claret.runtime.execution.shared import SharedBuffers
+from claret.runtime.opencl.allocator import Buffer
+
+
+@dataclass
+class Clock:
+    """The sessions of a group have one."""
+
+    changes: int = 0
+    moves: int = 0  # how often some state has left its buffer
+    commits: int = 0  # how often a run has begun to write state
+    failure: str = ""  # why the state is neither that before an update nor that after it
+
+
+@dataclass(eq=False)
+class Slot:
+    """One tensor. A device copy, once made, is always current. A host copy is current while it exists."""
+
+    shape: Shape
+    dtype: DType
+    host: Array | None
+    token: str  # stands for the contents; or, if the slot is private, for the slot
+    private: bool  # whether it may be written in place
+    changed_at: int = 0
+    view: View | None = None
+    held: list[Buffer] = field(default_factory=list)
+    users: int = 1
+
+
+class StateStore:
+    def __init__(self, shared: SharedBuffers | None, clock: Clock | None = None) -> None:
+        self.clock, self.slots, self._shared = clock or Clock(), dict[str, Slot](), shared
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.slots
+
+    def check_consistent(self) -> None:
+        if self.clock.failure:
+            raise DeviceError(f"{self.clock.failure}, so the weights are lost; load a checkpoint in a new session")
+
+    def orders(self) -> dict[str, Axes]:
+        return {name: slot.view.order for name, slot in self.slots.items() if slot.view}
+
+    def version(self, names: Iterable[str]) -> int:
+        """Changes whenever one of these is written in place."""
+        return max((slot.changed_at for name in names if (slot := self.slots[name]).private), default=0)
+
+    def may_change(self, names: Iterable[str]) -> bool:
+        """Whether their version can change without a move."""
+        return any(self.slots[name].private for name in names)
+
+    def copy_of(self, name: str) -> Array:
+        """A fresh row-major array."""
+        self.check_consistent()
+        slot = self.slots[name]
+        if slot.host is not None:
+            return np.array(slot.host, order="C")
+        assert self._shared is not None
+        assert slot.view is not None
+        with self._shared.allocator.mapped(slot.held[0], slot.dtype, slot.view.size) as mapping:
+            return np.array(slot.view.arrange(mapping), order="C")
+
+    def on_host(self, name: str) -> Array:
+        """The store's own array, which nobody may change."""
+        if (slot := self.slots[name]).host is None:
+            slot.host = self.copy_of(name)
+        return slot.host
+
+    def on_device(self, name: str, view: View, written: bool) -> Buffer:
+        """The first plan to ask chooses the layout. The host copy is dropped, to hold each weight once."""
+        slot = self.slots[name]
+        if written and not slot.private:
+            self._replace(slot, self.on_host(name), None)
+        if not slot.held:
+            assert self._shared is not None
+            slot.view = view
+            self._shared.keyed(
+                self.key(name), view.storage.nbytes, slot.held, lambda buffer: self._upload(slot, buffer)
+            )
+            slot.host = None
+        return slot.held[0]
+
+    def key(self, name: str) -> str:
+        slot = self.slots[name]
+        return f"{slot.token} {slot.dtype} {slot.shape} {slot.view and slot.view.order}"
+
+    def assign(self, values: Mapping[str, Array], tokens: Mapping[str, str] | None = None) -> None:
+        """The store keeps the arrays themselves. Those with a token, a hash of their contents, can be shared."""
+        self.clock.changes += 1
+        for name, value in values.items():
+            token = tokens and tokens.get(name)
+            if name not in self.slots:
+                self.slots[name] = Slot(value.shape, value.dtype, None, "", False)
+            if (slot := self.slots[name]).private and slot.shape == value.shape:
+                slot.host = value
+                if slot.held:
+                    try:
+                        self._upload(slot, slot.held[0])
+                        slot.host = None
+                    except DeviceError:  # the next run tries again, in another buffer
+                        self._replace(slot, value, None)
+            else:
+                self._replace(slot, value, token or None)
+            slot.changed_at = self.clock.changes
+
+    def note_device_writes(self, names: Iterable[str]) -> None:
+        self.clock.changes += 1
+        for name in names:
+            if (slot := self.slots[name]).held:
+                slot.host, slot.changed_at = None, self.clock.changes
+
+    def link(self, name: str, slot: Slot) -> None:
+        """Use the slot of another session of the group."""
+        slot.users += 1
+        self.slots[name] = slot
+
+    def remove(self, names: Iterable[str]) -> None:
+        for name in list(names):
+            slot = self.slots.pop(name)
+            slot.users -= 1
+            if not slot.users:
+                slot.host = None
+                self._vacate(slot)
+
+    def _replace(self, slot: Slot, value: Array, token: str | None) -> None:
+        self._vacate(slot)
+        if slot.shape != value.shape:
+            slot.shape, slot.view = value.shape, None
+        slot.host, slot.token, slot.private = value, token or uuid.uuid4().hex, token is None
+
+    def _vacate(self, slot: Slot) -> None:
+        if self._shared and slot.held:
+            self._shared.release(slot.held)
+            self.clock.moves += 1
+
+    def _upload(self, slot: Slot, buffer: Buffer) -> None:
+        assert self._shared is not None
+        assert slot.view is not None
+        with self._shared.allocator.mapped(buffer, slot.dtype, slot.view.size, write=True) as mapping:
+            slot.view.arrange(mapping)[...] = slot.host

@@ -1,1 +1,0 @@
-"""Graph to graph, in the order: autodiff, simplify, placement, layout, fusion."""
