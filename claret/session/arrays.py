@@ -34,18 +34,34 @@ class Interface(Protocol):
 
 
 def as_array(value: Any, what: str) -> Array:
+    array = _converted(value, what)
+    if array.dtype.kind not in "biuf" and array.dtype.type.__module__ != "ml_dtypes":
+        found = f"has the type {array.dtype}" if array.ndim else f"is {type(value).__name__}"
+        raise InputError(f"{what} must be an array of numbers, but {found}")
+    return array
+
+
+def copy_of(value: Any, what: str) -> Any:
+    """The same input or inputs, sharing no memory that the caller can change. Wrong types stay as they are."""
+    if value is None or isinstance(value, str | bytes | int | float | np.generic | DeviceArray):
+        return value
+    if isinstance(value, Mapping):
+        return {key: copy_of(item, f"the input {key!r}") for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [copy_of(item, what) for item in value]
+    array = _converted(value, what)
+    return value if array.dtype.hasobject and not array.ndim and array.item() is value else array.copy()
+
+
+def _converted(value: Any, what: str) -> Array:
     try:
         if hasattr(value, "detach"):  # a PyTorch tensor, which numpy refuses if it needs a gradient or is bfloat16
             value = value.detach().float() if "bfloat16" in str(value.dtype) else value.detach()
         if np.ma.is_masked(value):
             raise ValueError("some of its values are masked")
-        array = np.asarray(value)
+        return np.asarray(value)
     except (TypeError, ValueError, RuntimeError) as error:
         raise InputError(f"{what} must be an array of numbers: {error}") from error
-    if array.dtype.kind not in "biuf" and array.dtype.type.__module__ != "ml_dtypes":
-        found = f"has the type {array.dtype}" if array.ndim else f"is {type(value).__name__}"
-        raise InputError(f"{what} must be an array of numbers, but {found}")
-    return array
 
 
 def _as_strings(value: Any, what: str) -> Array:

@@ -1,5 +1,6 @@
 """Writes the tensors of a model's nodes to files."""
 
+import difflib
 import hashlib
 import itertools
 import json
@@ -8,15 +9,19 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from claret.errors import InputError
+from claret.errors import InputError, warn
 from claret.runtime.model.files import FilePath, replacing
 from claret.runtime.model.model import Model
 from claret.session.observing import NodeEvent, Observer, chosen_nodes
+from claret.session.text_files import read_text
 
 _LONGEST_NAME = 120
+_SECTION = "common_dump_settings"
+_KEYS = {"dump_mode", "path", "net_name", "input_output", "kernels"}
 
 
 @dataclass(frozen=True)
@@ -31,26 +36,66 @@ class Dump:
     @staticmethod
     def from_json(path: FilePath) -> "Dump":
         """From a file with MindSpore's `common_dump_settings`."""
-        try:
-            settings = json.loads(Path(path).read_bytes())["common_dump_settings"]
-            mode, directions, folder = (
-                settings.get("dump_mode", 0),
-                settings.get("input_output", 0),
-                Path(settings["path"]),
-            )
-            nodes = [str(name) for name in settings["kernels"]] if mode == 1 else None
-        except OSError as error:
-            raise InputError(f"cannot read the dump settings {path}: {error.strerror}") from error
-        except KeyError as error:
-            raise InputError(f"the dump settings {path} lack {error}") from error
-        except (ValueError, TypeError, AttributeError) as error:
-            raise InputError(f"the dump settings {path} are not the JSON that they should be: {error}") from error
-        if mode not in (0, 1) or directions not in (0, 1, 2):
-            raise InputError(
-                f"{path} must have a dump_mode of 0 or 1 and an input_output of 0 to 2, not {mode!r} and {directions!r}"
-            )
-        network = settings.get("net_name")
+        settings = _Settings(path)
+        mode, directions = settings.choice("dump_mode", (0, 1)), settings.choice("input_output", (0, 1, 2))
+        folder, network = Path(settings.text("path")), settings.values.get("net_name")
+        nodes = settings.names("kernels") if mode == 1 else None
         return Dump(folder / file_name(str(network)) if network else folder, nodes, directions != 2, directions != 1)
+
+
+class _Settings:
+    """The `common_dump_settings` of a JSON file. Keys may be in any letter case."""
+
+    def __init__(self, path: FilePath) -> None:
+        self._path, self._text = path, read_text(path)
+        try:
+            document = json.loads(self._text, object_pairs_hook=self._by_key)
+        except json.JSONDecodeError as error:
+            raise InputError(f"{path}: line {error.lineno}, column {error.colno} is not JSON: {error.msg}") from error
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"{path} is not JSON that claret reads: {error}") from error
+        self.values: dict[str, Any] = document if isinstance(document, dict) else {}
+        if not isinstance(section := self._required(_SECTION), dict):
+            raise self._problem(_SECTION, f"must be an object, but is {section!r}")
+        self.values = section
+        for key in self.values:  # MindSpore has more keys, so only near misses are reported
+            if meant := difflib.get_close_matches(key, sorted(_KEYS - self.values.keys()), n=1, cutoff=0.85):
+                warn(str(self._problem(key, f"is ignored; did you mean {meant[0]!r}?")))
+
+    def choice(self, key: str, choices: tuple[int, ...]) -> int:
+        value = self.values.get(key, 0)
+        for choice in choices:
+            if value == choice or str(value).strip() == str(choice):
+                return choice
+        raise self._problem(key, f"must be {' or '.join(map(str, choices))}, but is {value!r}")
+
+    def text(self, key: str) -> str:
+        if not isinstance(value := self._required(key), str) or "\0" in value:
+            raise self._problem(key, f"must be text, but is {value!r}")
+        return value
+
+    def names(self, key: str) -> list[str]:
+        if not isinstance(value := self._required(key), list | str):
+            raise self._problem(key, f"must be a list of names, but is {value!r}")
+        return [value] if isinstance(value, str) else list(map(str, value))
+
+    def _required(self, key: str) -> Any:
+        if key not in self.values:
+            raise InputError(f"the dump settings {self._path} lack {key!r}")
+        return self.values[key]
+
+    def _by_key(self, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        values: dict[str, Any] = {}
+        for key, value in ((key.strip().lower(), value) for key, value in pairs):
+            if values.setdefault(key, value) != value and key in _KEYS:
+                warn(str(self._problem(key, "is given twice; the last value counts")))
+            values[key] = value
+        return values
+
+    def _problem(self, key: str, text: str) -> InputError:
+        places = [found.start() for found in re.finditer(rf'(?i)"\s*{re.escape(key)}\s*"\s*:', self._text)]
+        line = 1 + self._text.count("\n", 0, max(places, default=0))
+        return InputError(f"{self._path}: line {line}: {key!r} {text}")
 
 
 def file_name(text: str) -> str:

@@ -1,16 +1,25 @@
 """Writes a session's model with its current weights."""
 
+import functools
 from collections.abc import Mapping, Sequence
 
 from claret.errors import InputError
 from claret.geometry import Array
-from claret.runtime.model import files
+from claret.runtime.model import files, payloads
 from claret.runtime.model.files import FilePath
 from claret.runtime.model.formats import safetensors_file
 from claret.runtime.model.model import Model
 from claret.runtime.model.weight_storage import stored_as
 
 FORMATS = (*files.FORMATS, "safetensors")
+
+
+def streamed(model: Model, values: Mapping[str, Array]) -> Model:
+    """As `model.with_weights(values)`, but it keeps none of them: each is read from `values` whenever it is needed."""
+    draft, sources = model.draft(), dict(model.payloads)
+    for name in values:
+        sources |= payloads.defer(draft.weights[name].tensor, functools.partial(values.__getitem__, name))
+    return Model(draft.skeleton, payloads.used_by(draft.skeleton, sources))
 
 
 def export(
@@ -24,11 +33,20 @@ def export(
     """`values` are the model's weights before its types round them."""
     if outputs is not None:
         model = model.cut(outputs)
+    storage = storage.lower() if isinstance(storage, str) else storage
     if format == "safetensors":
         if storage not in (None, "float32", "float16"):
             raise InputError(f"safetensors holds weights as 'float32' or 'float16', not {storage!r}")
-        kept = {name: x.astype(storage or x.dtype, copy=False) for name, x in values.items() if name in model.weights}
-        return deliver(safetensors_file.to_bytes(kept), path)
+
+        def stored(name: str) -> Array:
+            return (x := values[name]).astype(storage or x.dtype, copy=False)
+
+        kept = payloads.Fetched({name: functools.partial(stored, name) for name in values if name in model.weights})
+        if path is None:
+            return safetensors_file.to_bytes(kept)
+        with files.replacing(path) as file:
+            safetensors_file.write(file, kept)
+        return None
     if storage is not None:
         model = stored_as(model, storage, values)
     if path is None:

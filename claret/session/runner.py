@@ -4,18 +4,16 @@ import contextlib
 import os
 import queue
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Self
-
-import numpy as np
 
 from claret.errors import ClaretError, DeviceError, InputError
 from claret.geometry import Array
 from claret.runtime.model.model import ModelSource, load
 from claret.runtime.opencl import devices
 from claret.runtime.opencl.allocator import MemoryUse
-from claret.session.arrays import Inputs, Outputs
+from claret.session.arrays import Inputs, Outputs, copy_of
 from claret.session.inference import Session
 from claret.session.options import check_whole
 from claret.session.weights import NewWeights
@@ -58,10 +56,14 @@ class Runner:
         self._pool, self._process = ThreadPoolExecutor(workers, "claret"), os.getpid()
 
     def submit(self, inputs: Inputs) -> "Future[Outputs]":
-        """Blocks while the queue is full. Arrays are copied, so the caller may reuse them at once."""
-        return self._enqueue(
-            {name: _copied(x) for name, x in inputs.items()} if isinstance(inputs, Mapping) else _copied(inputs)
-        )
+        """Blocks while the queue is full. Inputs are copied, so the caller may reuse them at once."""
+        try:
+            copied = copy_of(inputs, "the input")
+        except Exception as error:  # it goes to its own request, as any other does
+            refused: Future[Outputs] = Future()
+            refused.set_exception(error)
+            return refused
+        return self._enqueue(copied)
 
     def run(self, inputs: Inputs) -> Outputs:
         return self._enqueue(inputs).result()
@@ -111,7 +113,3 @@ class Runner:
             return session.run(inputs)
         finally:
             self._idle.put(session)
-
-
-def _copied(value: Any) -> Any:
-    return value.copy() if isinstance(value, np.ndarray) else value

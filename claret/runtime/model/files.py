@@ -64,9 +64,9 @@ def format_for(path: FilePath | None, format: str | None, choices: tuple[str, ..
         if format not in choices:
             endings = " or ".join(f".{choice}" for choice in choices)
             raise InputError(f"cannot tell a format from the name {path}: end it in {endings}")
-    if format not in choices:
+    if str(format).lower() not in choices:
         raise InputError(f"format must be {' or '.join(map(repr, choices))}, but is {format!r}")
-    return format
+    return format.lower()
 
 
 def check_writable(path: FilePath) -> None:

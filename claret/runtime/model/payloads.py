@@ -5,7 +5,9 @@ they come from.
 """
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import onnx
@@ -13,14 +15,51 @@ import xxhash
 from onnx import TensorProto, numpy_helper
 
 from claret.errors import ModelError
-from claret.geometry import Array
+from claret.geometry import Array, DType
 from claret.runtime.model.tensors import dtype_of, stored_array, working_dtype
-
-Payloads = Mapping[str, Array]  # read-only bytes, laid out as ONNX's raw_data
 
 _SMALLEST = 256  # elements; shape inference must be able to read shapes and axes
 _MARK = "claret-payload"
 _VALUE_FIELDS = ("raw_data", "float_data", "double_data", "int32_data", "int64_data", "uint64_data")
+
+
+@dataclass(frozen=True)
+class Deferred:
+    """Bytes that are fetched at each use and never kept, so that a file can be written one tensor at a time."""
+
+    size: int
+    fetch: Callable[[], Array]
+
+    def __array__(self, dtype: DType | None = None, copy: bool | None = None) -> Array:
+        return self.fetch()
+
+    def view(self, dtype: DType) -> Array:
+        return self.fetch().view(dtype)
+
+    def tobytes(self) -> bytes:
+        return self.fetch().tobytes()
+
+
+Payloads = Mapping[str, Array | Deferred]  # read-only bytes, laid out as ONNX's raw_data
+
+
+class Fetched(Mapping[Any, Array]):
+    """Arrays that are made at each use."""
+
+    def __init__(self, makers: Mapping[Any, Callable[[], Array]]) -> None:
+        self._makers = makers
+
+    def __getitem__(self, key: Any) -> Array:
+        return self._makers[key]()
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._makers
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._makers)
+
+    def __len__(self) -> int:
+        return len(self._makers)
 
 
 def content_key(array: Array) -> str:
@@ -86,6 +125,14 @@ def overwrite(tensor: TensorProto, values: Array, payloads: dict[str, Array]) ->
     set_bytes(tensor, bytes_of(stored), payloads)
 
 
+def defer(tensor: TensorProto, fetch: Callable[[], Array]) -> dict[str, Deferred]:
+    """As `overwrite`, but the payload, if there is one, fetches the values again. They must not change meanwhile."""
+    made: dict[str, Array] = {}
+    overwrite(tensor, fetch(), made)
+    dtype = dtype_of(tensor.data_type)
+    return {key: Deferred(raw.size, lambda: bytes_of(fetch().astype(dtype, copy=False))) for key, raw in made.items()}
+
+
 def set_bytes(tensor: TensorProto, raw: Array, payloads: dict[str, Array]) -> None:
     for field in (*_VALUE_FIELDS, "external_data", "data_location"):
         tensor.ClearField(field)
@@ -123,7 +170,7 @@ def joined(skeleton: onnx.ModelProto, payloads: Payloads) -> onnx.ModelProto:
     return proto
 
 
-def used_by(skeleton: onnx.ModelProto, payloads: Payloads) -> dict[str, Array]:
+def used_by(skeleton: onnx.ModelProto, payloads: Payloads) -> dict[str, Array | Deferred]:
     return {key: payloads[key] for tensor in tensors_in(skeleton) if (key := key_of(tensor))}
 
 

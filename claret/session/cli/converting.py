@@ -1,5 +1,6 @@
 """`claret convert` and `claret quantize`."""
 
+import functools
 from pathlib import Path
 from typing import Annotated
 
@@ -44,7 +45,7 @@ def convert(
     device: OpenCLName = "opencl",
 ) -> None:
     """Convert a model to another format, and print what changed."""
-    from claret.runtime.model import files
+    from claret.runtime.model import files, payloads
     from claret.runtime.model.weight_storage import stored_as
     from claret.session import exporting
     from claret.session.cli import data
@@ -61,16 +62,11 @@ def convert(
     model = original.cut(outputs) if outputs else original.rebuilt()
     model, changes = claret.optimize(model, fold_batch_norm, fuse_activations) if optimize else (model, {})
     if format == "safetensors":
-        exporting.export(
-            model,
-            {name: model.values(name) for name in model.weights if model.weights[name].role.name != "CONSTANT"},
-            target,
-            format,
-            None,
-            weights,
-        )
+        names = (name for name, weight in model.weights.items() if weight.role.name != "CONSTANT")
+        values = payloads.Fetched({name: functools.partial(model.values, name) for name in names})
+        exporting.export(model, values, target, format, None, weights)
     else:
-        model = stored_as(model, weights) if weights else model
+        model = stored_as(model, weights.lower()) if weights else model
         if compile:
             from claret.session.tools.precompiling import with_binaries
 

@@ -1,28 +1,41 @@
-"""Reads a CSV file as spreadsheets save it. Rows and columns in messages count from 1, as in the spreadsheet."""
+"""Reads a CSV file as spreadsheets save it. Rows and columns in messages count from 1, as in the spreadsheet.
 
-import codecs
+The first rows show the delimiter, the titles and the header. Arrow reads the rest, and keeps the cells as text.
+"""
+
+import contextlib
 import csv
+import functools
 import io
+import itertools
 import re
 import unicodedata
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
 
 from claret.errors import InputError, suggest
 from claret.geometry import Array
+from claret.session.datasets import numerals
+from claret.session.datasets.arrow import from_texts, to_numpy
+from claret.session.text_files import read_text
 
 _DELIMITERS = "\t;,|"
 _ROWS_TO_SNIFF = 200
-_ZEROS_OF_UTF16 = 0.1  # the least share of the bytes: every digit and delimiter has one
-_SPACES = re.compile("[ \u00a0\u202f']")
-_NUMBER = re.compile(r"[+-]?(\d[\d.,]*|[.,]\d+)(e[+-]?\d+)?%?", re.ASCII)
-_LIKE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}%?")
-_TRUTHS = {"true": "1", "false": "0"}
+_BLOCK_BYTES = 2**22
 
-Row = tuple[int, list[str]]
+
+class _Row(NamedTuple):
+    number: int
+    start: int  # in the file's bytes
+    cells: list[str]
 
 
 def folded(text: str) -> str:
@@ -30,23 +43,24 @@ def folded(text: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Table:
     path: Path
     header: list[str]  # empty if the file has none
-    rows: list[Row]
+    cells: pa.Table
     delimiter: str
-    column_numbers: list[int]  # in the spreadsheet, where there may be margins too
+    row_numbers: Array  # in the spreadsheet, where there may be titles and margins too
+    column_numbers: list[int]
 
     @property
     def width(self) -> int:
-        return len(self.rows[0][1])
+        return len(self.column_numbers)
 
     def has(self, name: str) -> bool:
-        return folded(name) in map(folded, self.header)
+        return folded(name) in self._columns_by_name
 
     def column(self, name: str) -> int:
-        found = [at for at, title in enumerate(self.header) if folded(title) == folded(name)]
+        found = self._columns_by_name.get(folded(name), [])
         if len(found) > 1:
             first, second = (self.column_numbers[at] for at in found[:2])
             raise InputError(f"{self.path}: the columns {first} and {second} are both called {name!r}")
@@ -55,146 +69,179 @@ class Table:
         return found[0]
 
     def texts(self, column: int) -> list[str]:
-        for number, cells in self.rows:
-            if not cells[column]:
-                raise self.problem(number, column, "is empty")
-        return [cells[column] for _, cells in self.rows]
+        return list(self._filled(column).to_pylist())
 
     def is_numeric(self, column: int) -> bool:
-        return all(map(_is_number, self.texts(column)))
+        return bool(numerals.are_numbers(self._filled(column)).all())
 
     def numbers(self, columns: list[int]) -> Array:
-        values, mark = np.empty((len(self.rows), len(columns))), self._decimal_mark()
+        """All are finite."""
+        values = np.empty((len(self.row_numbers), len(columns)))
         for at, column in enumerate(columns):
-            for row, ((number, _), cell) in enumerate(zip(self.rows, self.texts(column), strict=True)):
-                try:
-                    values[row, at] = _value(_plain(cell), mark)
-                except ValueError as error:
-                    raise self.problem(number, column, f"holds {cell!r}, which {error}") from None
+            cells = self._filled(column)
+            values[:, at] = found = numerals.values(cells, self._decimal_mark)
+            if not (finite := np.isfinite(found)).all():
+                row = int(finite.argmin())
+                fault = numerals.fault(cells.slice(row, 1), self._decimal_mark)
+                raise self.problem(self.row_numbers[row], column, f"holds {cells[row].as_py()!r}, which {fault}")
         return values
 
     def problem(self, row: int, column: int, text: str) -> InputError:
         title = f" ({self.header[column]!r})" if self.header else ""
         return InputError(f"{self.path}: row {row}, column {self.column_numbers[column]}{title} {text}")
 
+    @functools.cached_property
+    def _columns_by_name(self) -> dict[str, list[int]]:
+        found: dict[str, list[int]] = {}
+        for at, title in enumerate(self.header):
+            found.setdefault(folded(title), []).append(at)
+        return found
+
+    @functools.cached_property
     def _decimal_mark(self) -> str:
-        """What the first number that leaves no doubt uses. Empty where only the likes of 1,234 are there to go by."""
-        doubtful = set[str]()
-        for cell in (_plain(cell) for _, cells in self.rows for cell in cells):
-            if _NUMBER.fullmatch(cell) and (marks := re.findall("[.,]", cell)):
-                if not _LIKE_THOUSANDS.fullmatch(cell):
-                    return marks[-1] if marks.count(marks[-1]) == 1 else {".": ",", ",": "."}[marks[-1]]
-                doubtful.add(marks[0])
-        return "." if "," not in doubtful else "," if self.delimiter == ";" and doubtful == {","} else ""
+        return numerals.decimal_mark(self.cells.to_batches(), self.delimiter)
+
+    def _filled(self, column: int) -> pa.ChunkedArray:
+        cells = self.cells.column(column)
+        if not (filled := to_numpy(_are_filled(cells))).all():
+            raise self.problem(self.row_numbers[filled.argmin()], column, "is empty")
+        return cells
 
 
-def read_table(path: Path) -> Table:
+def read_table(path: Path, encoding: str | None = None) -> Table:
+    contents = read_text(path, encoding, "name its encoding with --encoding").encode()
     try:
-        text = _decoded(path.read_bytes())
-        declared = re.match(r'"?sep=(.)"?[ \t]*(\r\n|\r|\n)', text, re.IGNORECASE)
-        delimiter = declared[1] if declared else max(_DELIMITERS, key=lambda mark: _regularity(text, mark))
-        rows = _rows(text, delimiter)[bool(declared) :]
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from error
-    except (UnicodeError, csv.Error) as error:
+        declared = re.match(rb'"?sep=([^\r\n"\x80-\xff])"?[ \t]*[\r\n]', contents, re.IGNORECASE)
+        delimiter = declared[1].decode() if declared else max(_DELIMITERS, key=functools.partial(_regularity, contents))
+        first_rows = _first_rows(contents, delimiter)[bool(declared) :]
+        if not first_rows:
+            raise InputError(f"{path} holds no rows")
+        header, body = _header_and_body(first_rows)
+        if not body:
+            hint = f"; is its encoding really {encoding}?" if encoding else ""
+            raise InputError(f"{path} has a header, but no rows{hint}")
+        cells = _read_cells(contents, delimiter, body[0], max(len(header), *(len(row.cells) for row in body)))
+    except (csv.Error, pa.ArrowInvalid) as error:
         raise InputError(f"{path} is not a CSV file: {error}") from error
-    if not rows:
-        raise InputError(f"{path} holds no rows")
-
-    filled = Counter(sum(map(bool, cells)) for _, cells in rows).most_common(1)[0][0]
-    while len(rows) > 1 and _is_title(rows[0][1], rows[1][1], filled):
-        del rows[0]
-    first = rows[0][1]
-    has_header = not all(_is_number(cell) for cell in first if cell) and (
-        len(rows) == 1 or not _is_like(first, rows[1][1])
-    )
-    if has_header and len(rows) == 1:
-        raise InputError(f"{path} has a header, but no rows")
-    width = max(at + 1 for _, cells in rows[: 1 if has_header else None] for at, cell in enumerate(cells) if cell)
-    for number, cells in rows:
-        if any(cells[width:]):
-            raise InputError(f"{path}: row {number} has a value past column {width}, the last that has a name")
-    # Columns without a name are margins if they are empty, and row numbers if they come first.
-    kept = [at for at in range(width) if any(cells[at : at + 1] != [""] and cells[at:] for _, cells in rows)]
-    kept = [at for at in kept if at or not has_header or first[0]]
-    header, *body = [(number, [cells[at] if at < len(cells) else "" for at in kept]) for number, cells in rows]
-    titles, body = (header[1], body) if has_header else ([], [header, *body])
-    return Table(path, titles, body, delimiter, [at + 1 for at in kept])
+    last_cell = next(filter(None, (column[-1].as_py() for column in reversed(cells.columns))), "")
+    if re.search("[\r\n]", last_cell) and not contents.rstrip(b" \t\r\n" + delimiter.encode()).endswith(b'"'):
+        raise InputError(f"{path}: row {body[0].number + len(cells) - 1} opens a quote that is never closed")
+    del contents
+    pa.default_memory_pool().release_unused()
+    return _without_margins(path, header, cells, delimiter, body[0].number)
 
 
-def _decoded(contents: bytes) -> str:
-    if contents.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
-        raise csv.Error("it is a spreadsheet; save it as CSV")
-    for marks, encoding in (
-        ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
-        ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
-    ):
-        if contents.startswith(marks):
-            return contents.decode(encoding)
-    if contents.count(0) > len(contents) * _ZEROS_OF_UTF16:
-        return contents.decode("utf-16-le" if contents[1::2].count(0) > contents[::2].count(0) else "utf-16-be")
-    if 0 in contents:
-        raise csv.Error(f"line {len(contents[: contents.index(0) + 1].splitlines())} holds a zero byte")
+def _lines(contents: bytes, start: int = 0) -> Iterator[str]:
+    (file := io.BytesIO(contents)).seek(start)
+    return io.TextIOWrapper(file, "utf-8", newline="")
+
+
+def _records(lines: Iterator[str], delimiter: str, first_row: int = 1) -> Iterator[tuple[list[str], int]]:
+    """Each row's cells, with the count of lines read so far."""
+    reader, row = csv.reader(lines, delimiter=delimiter, skipinitialspace=True), first_row
     try:
-        return contents.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return contents.decode("cp1252", "replace")
+        for cells in reader:
+            yield cells, reader.line_num
+            row += 1
+    except csv.Error as error:
+        raise csv.Error(f"row {row} may open a quote that is never closed ({error})") from error
 
 
-def _rows(text: str, delimiter: str) -> list[Row]:
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
-    rows = ((number, [cell.strip() for cell in cells]) for number, cells in enumerate(reader, 1))
-    return [(number, cells) for number, cells in rows if any(cells)]
+def _first_rows(contents: bytes, delimiter: str) -> list[_Row]:
+    """Without the empty ones."""
+    lines, passed = itertools.tee(_lines(contents))
+    rows, start, line_count = list[_Row](), 0, 0
+    for number, (cells, end) in enumerate(_records(lines, delimiter), 1):
+        if any(cells := [cell.strip() for cell in cells]):
+            rows.append(_Row(number, start, cells))
+        if len(rows) == _ROWS_TO_SNIFF:
+            break
+        start += len("".join(itertools.islice(passed, end - line_count)).encode())
+        line_count = end
+    return rows
 
 
-def _regularity(text: str, delimiter: str) -> int:
+def _regularity(contents: bytes, delimiter: str) -> int:
     """How many of the first rows have the commonest width. A comma counts for less, since it may be decimal."""
     try:
-        widths = Counter(len(cells) for _, cells in _rows("\n".join(text.splitlines()[:_ROWS_TO_SNIFF]), delimiter))
+        widths = Counter(len(row.cells) for row in _first_rows(contents, delimiter))
     except csv.Error:
         return 0
-    return (
-        max((count for width, count in widths.items() if width > 1), default=0) * (1 if delimiter == "," else 2)
-        if widths[1] <= widths.total() / 2
-        else 0
-    )
+    if widths[1] > widths.total() / 2:
+        return 0
+    return max((count for width, count in widths.items() if width > 1), default=0) * (1 if delimiter == "," else 2)
+
+
+def _header_and_body(rows: list[_Row]) -> tuple[list[str], list[_Row]]:
+    """The header is empty if there is none. Titles above it are dropped."""
+    usual = Counter(sum(map(bool, row.cells)) for row in rows).most_common(1)[0][0]
+    while len(rows) > 1 and _is_title(rows[0].cells, rows[1].cells, usual):
+        rows = rows[1:]
+    first = rows[0].cells
+    if _are_all_numbers(first) or (len(rows) > 1 and _is_like(first, rows[1].cells)):
+        return [], rows
+    return first[: max(at + 1 for at, title in enumerate(first) if title)], rows[1:]
 
 
 def _is_title(cells: list[str], below: list[str], usual: int) -> bool:
     count = sum(map(bool, cells))
-    is_text_above_text = not all(map(_is_number, filter(None, cells))) and not any(map(_is_number, below))
-    return count < usual and (is_text_above_text or (count == 1 and not _is_number(max(cells)) and usual > 2))
+    return count < usual and not _are_all_numbers(cells) and (not any(_are_numbers(below)) or count == 1 < usual - 1)
 
 
 def _is_like(first: list[str], second: list[str]) -> bool:
     """Whether two rows have their numbers in the same columns, and so are both data."""
-    kinds = list(map(_is_number, first))
-    return any(kinds) and kinds == list(map(_is_number, second))
+    kinds = _are_numbers(first)
+    return any(kinds) and kinds == _are_numbers(second)
 
 
-def _plain(cell: str) -> str:
-    lowered = cell.lower().replace("\u2212", "-")
-    grouped = re.fullmatch(r"[+-]?\d{1,3}(\D\d{3})+([.,]\d*)?", lowered)
-    return _TRUTHS.get(lowered, _SPACES.sub("", lowered) if grouped else lowered)
+def _are_all_numbers(cells: list[str]) -> bool:
+    return all(_are_numbers([cell for cell in cells if cell]))
 
 
-def _is_number(cell: str) -> bool:
-    return bool(_NUMBER.fullmatch(_plain(cell)))
+def _are_numbers(cells: list[str]) -> list[bool]:
+    return list(numerals.are_numbers(from_texts(cells)).tolist())
 
 
-def _value(cell: str, mark: str) -> float:
-    if not _NUMBER.fullmatch(cell):
-        raise ValueError("is not a number")
-    if not mark and "," in cell:
-        raise ValueError("may have a decimal comma or a thousands separator; save the file without such separators")
-    decimal, thousands = (",", ".") if mark == "," else (".", ",")
-    whole, _, rest = cell.removesuffix("%").partition(decimal)
-    is_grouped = re.fullmatch(rf"[+-]?[1-9]\d{{0,2}}(\{thousands}\d{{3}})+", whole) and not (
-        mark == "," and _LIKE_THOUSANDS.fullmatch(cell)
+def _read_cells(contents: bytes, delimiter: str, first: _Row, width: int) -> pa.Table:
+    """Arrow needs rows of one width, and no space before an opening quote. Other files are written again to suit it."""
+    if not re.search(rb' "(?<=[\r\n %b] ")' % re.escape(delimiter.encode()), contents):
+        with contextlib.suppress(pa.ArrowInvalid):
+            return _parsed(memoryview(contents)[first.start :], delimiter, width)
+    with io.TextIOWrapper(even := io.BytesIO(), "utf-8", newline="") as file:
+        writer = csv.writer(file)
+        for cells, _ in _records(_lines(contents, first.start), delimiter, first.number):
+            writer.writerow([*cells[:width], *[""] * (width - len(cells)), "".join(cells[width:])])
+        file.flush()
+        return _parsed(even.getvalue(), ",", width + 1)
+
+
+def _parsed(contents: bytes | memoryview, delimiter: str, width: int) -> pa.Table:
+    names = [str(at) for at in range(width)]
+    batches = pyarrow.csv.open_csv(
+        pa.py_buffer(contents),
+        pyarrow.csv.ReadOptions(column_names=names, block_size=_BLOCK_BYTES, use_threads=False),
+        pyarrow.csv.ParseOptions(delimiter=delimiter, newlines_in_values=True, ignore_empty_lines=False),
+        pyarrow.csv.ConvertOptions(check_utf8=False, column_types=dict.fromkeys(names, pa.string())),
     )
-    if (thousands in whole and not is_grouped) or re.search("[.,]", rest):
-        raise ValueError(f"does not fit the decimal {'comma' if decimal == ',' else 'point'} of the other numbers")
-    value = float(whole.replace(thousands, "") + f".{rest}" * bool(rest)) / (100 if cell.endswith("%") else 1)
-    if not np.isfinite(value):
-        raise ValueError("is too large")
-    return value
+    return pa.Table.from_batches(
+        [pa.record_batch(list(map(pc.utf8_trim_whitespace, batch.columns)), names) for batch in batches]
+    )
+
+
+def _without_margins(path: Path, header: list[str], cells: pa.Table, delimiter: str, first_row: int) -> Table:
+    """Drops the empty rows, and the columns without a name that are empty or, as row numbers do, come first."""
+    filled, width = list(map(_are_filled, cells.columns)), len(header) or cells.num_columns
+    if filled[width:] and (strays := to_numpy(functools.reduce(pc.or_, filled[width:]))).any():
+        row = first_row + strays.argmax()
+        raise InputError(f"{path}: row {row} has a value past column {width}, the last that has a name")
+    titles = header or [""] * width
+    kept = [at for at in range(width) if titles[at] or (pc.any(filled[at]).as_py() and (at or not header))]
+    filled_rows = functools.reduce(pc.or_, filled)
+    rows, cells = np.flatnonzero(to_numpy(filled_rows)), cells.select(kept)
+    cells = cells.slice(0, len(rows)) if rows[-1] < len(rows) else cells.filter(filled_rows)  # a slice is no copy
+    titles = [header[at] for at in kept] if header else []
+    return Table(path, titles, cells, delimiter, first_row + rows, [at + 1 for at in kept])
+
+
+def _are_filled(cells: pa.ChunkedArray) -> pa.ChunkedArray:
+    return pc.binary_length(cells).cast(pa.bool_())

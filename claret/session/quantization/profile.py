@@ -1,6 +1,7 @@
 """Runs a model on sample data, and keeps what its tensors held."""
 
 import contextlib
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -19,6 +20,7 @@ from claret.session.arrays import Inputs, prepare_inputs
 from claret.session.inference import Session
 from claret.session.observing import NodeEvent, Observer
 from claret.session.quantization.ranges import BINS, Histogram
+from claret.session.yaml_files import Entry, read_yaml
 
 VERSION = 1
 
@@ -59,24 +61,26 @@ class Profile:
 
     @staticmethod
     def load(path: FilePath) -> "Profile":
-        try:
-            document = yaml.load(Path(path).read_bytes(), getattr(yaml, "CSafeLoader", yaml.SafeLoader))
-            if document["version"] > VERSION:
-                raise InputError(f"the profile {path} has version {document['version']}, newer than this claret reads")
-            tensors = {
-                str(name): Histogram(
-                    float(x["min"]),
-                    float(x["max"]),
-                    float(x["reach"]),
-                    np.array(x["histogram"].split(), np.int64).reshape(BINS),
-                )
-                for name, x in document["tensors"].items()
-            }
-            return Profile(document["graph_hash"], document["weights_hash"], tensors, f"the profile {path}")
-        except OSError as error:
-            raise InputError(f"cannot read the profile {path}: {error.strerror}") from error
-        except (yaml.YAMLError, LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
-            raise InputError(f"{path} is not a whole profile: {error!r}") from error
+        document = read_yaml(path)
+        if (version := document["version"].number()) > VERSION:
+            raise InputError(f"the profile {path} has version {version:g}, newer than this claret reads")
+        tensors = {name: _histogram(entry) for name, entry in document["tensors"].entries.items()}
+        graph_hash, weights_hash = (document[key].text().strip().lower() for key in ("graph_hash", "weights_hash"))
+        return Profile(graph_hash, weights_hash, tensors, f"the profile {path}")
+
+
+def _histogram(entry: Entry) -> Histogram:
+    low, high, reach = (entry[key].number() for key in ("min", "max", "reach"))
+    is_unseen = (low, high) == (math.inf, -math.inf)
+    if not is_unseen and not -math.inf < low <= high < math.inf:
+        raise entry.problem(f"must have a finite min and max, in that order, but has {low:g} and {high:g}")
+    if not 0 <= reach < math.inf:
+        raise entry["reach"].problem(f"must be finite and not negative, but is {reach:g}")
+    with contextlib.suppress(ValueError, OverflowError):
+        counts = np.array(entry["histogram"].text().split(), np.int64).reshape(BINS)
+        if counts.min() >= 0:
+            return Histogram(low, high, reach, counts)
+    raise entry["histogram"].problem(f"must be {BINS} counts with spaces between them")
 
 
 def calibrate(model: ModelSource, batches: Iterable[Inputs], device: str | None = None) -> Profile:

@@ -5,9 +5,10 @@ one too, which is checked at its first use so that opening a file does not read 
 """
 
 import functools
+import itertools
 import json
 import struct
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, BinaryIO
 
@@ -54,25 +55,9 @@ class Extras:
     programs: Mapping[str, Mapping[tuple[str, ...], Any]] = field(default_factory=dict)  # by device and kernel keys
 
 
-class _Lazy(Mapping[Any, Array]):
+def _lazy(makers: Mapping[Any, Callable[[], Array]]) -> Mapping[Any, Array]:
     """Arrays that are made, and so checked, at their first use."""
-
-    def __init__(self, makers: Mapping[Any, Any]) -> None:
-        self._makers, self._made = makers, dict[Any, Array]()
-
-    def __getitem__(self, key: Any) -> Array:
-        if key not in self._made:
-            self._made[key] = self._makers[key]()
-        return self._made[key]
-
-    def __contains__(self, key: object) -> bool:
-        return key in self._makers
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter(self._makers)
-
-    def __len__(self) -> int:
-        return len(self._makers)
+    return stores.Fetched({key: functools.cache(make) for key, make in makers.items()})
 
 
 def write(file: BinaryIO, skeleton: onnx.ModelProto, payloads: Payloads, extras: Extras) -> None:
@@ -82,9 +67,9 @@ def write(file: BinaryIO, skeleton: onnx.ModelProto, payloads: Payloads, extras:
         root.training = table_of(
             "Training", tensors=[], **{name: json.dumps(getattr(state, name)) for name in _SECTIONS}
         )
-        for name, array in state.tensors.items():
-            tensor = onnx.TensorProto(name=name, data_type=helper.np_dtype_to_tensor_dtype(array.dtype))
-            stores.overwrite(tensor, array, blobs)
+        for name in state.tensors:
+            tensor = onnx.TensorProto(name=name, data_type=helper.np_dtype_to_tensor_dtype(state.tensors[name].dtype))
+            blobs |= stores.defer(tensor, functools.partial(state.tensors.__getitem__, name))
             root.training.tensors.append(encoder.tensor(tensor))
     root.programs = []
     for device, binaries in extras.programs.items():
@@ -102,7 +87,7 @@ def write(file: BinaryIO, skeleton: onnx.ModelProto, payloads: Payloads, extras:
     metadata = bytes(builder.Output())
     header = _HEADER.pack(MAGIC, VERSION, len(metadata), _aligned(_METADATA_AT + len(metadata)) + end)
     head = memoryview(header + xxhash.xxh3_128_digest(header + metadata) + metadata)
-    for part in head, *(blobs[key].data for key in encoder.blobs):
+    for part in itertools.chain([head], (np.asarray(blobs[key]).data for key in encoder.blobs)):
         file.write(part)
         file.write(bytes(-len(part) % _ALIGNMENT))
 
@@ -111,16 +96,20 @@ def read(contents: Contents, name: str) -> tuple[onnx.ModelProto, Payloads, Extr
     metadata = _checked_metadata(contents, name)
     start = _aligned(_METADATA_AT + len(metadata))
 
-    def blob(key: str, offset: int, size: int) -> Array:
-        raw = np.frombuffer(contents, np.uint8)[start + offset :][:size]
+    def blob(key: str, offset: int, raw: Array) -> Array:
         if stores.content_key(raw) != key:
-            raise ModelError(f"{name} is damaged: the {size:,} bytes at {start + offset:,} do not match their checksum")
+            raise ModelError(f"{name} is damaged: the {raw.size:,} bytes at {offset:,} do not match their checksum")
         return raw
 
     try:
         root = schema.Model.GetRootAs(metadata)
-        places = [(item.Checksum().decode(), item.Offset(), item.Size()) for item in each(root, "Blobs")]
-        payloads = _Lazy({place[0]: functools.partial(blob, *place) for place in places})
+        # A checkpoint's blobs are copied: a resumed run replaces the file, which Windows refuses while it is mapped.
+        source = memoryview(contents) if root.Training() is None else contents
+        places = []
+        for item in each(root, "Blobs"):
+            at = start + item.Offset()
+            places.append((item.Checksum().decode(), at, np.frombuffer(source[at : at + item.Size()], np.uint8)))
+        payloads = _lazy({place[0]: functools.partial(blob, *place) for place in places})
         decoder, programs = Decoder([key for key, *_ in places]), dict[str, dict[tuple[str, ...], Any]]()
         for program in each(root, "Programs"):
             kernels = tuple(key.decode() for key in each(program, "Kernels"))
@@ -128,7 +117,7 @@ def read(contents: Contents, name: str) -> tuple[onnx.ModelProto, Payloads, Extr
                 blob, *places[program.Blob()]
             )
         training = (table := root.Training()) and _training_state(table, decoder, payloads)
-        return decoder.model(root), payloads, Extras(training, {key: _Lazy(own) for key, own in programs.items()})
+        return decoder.model(root), payloads, Extras(training, {key: _lazy(own) for key, own in programs.items()})
     except _MALFORMED as error:
         raise ModelError(f"{name} is not a valid .claret file: {error}") from error
 
@@ -137,7 +126,7 @@ def _training_state(table: Any, decoder: Decoder, payloads: Payloads) -> Trainin
     tensors = [decoder.tensor(onnx.TensorProto(), item) for item in each(table, "Tensors")]
     sections = {name: json.loads(getattr(table, name.title())()) for name in _SECTIONS}
     return TrainingState(
-        **sections, tensors=_Lazy({x.name: lambda x=x: stores.values_of(x, payloads) for x in tensors})
+        **sections, tensors=_lazy({x.name: functools.partial(stores.values_of, x, payloads) for x in tensors})
     )
 
 

@@ -1,18 +1,21 @@
 """ONNX files, with external data where they need it."""
 
 import glob
+import io
 import os
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 import onnx
 from google.protobuf.message import DecodeError, EncodeError
-from onnx import external_data_helper
 
 from claret.errors import ModelError
 from claret.geometry import Array
 from claret.runtime.model import payloads as stores
 from claret.runtime.model.files import Contents, FilePath, replacing
+from claret.runtime.model.formats import external_data
+from claret.runtime.model.formats.splicing import spliced
 from claret.runtime.model.payloads import Payloads
 
 LARGEST_FILE = 2**31 - 2**20  # protobuf's limit, less room for the lengths of the tensors
@@ -20,6 +23,7 @@ _ALIGNMENT = 4096
 
 
 def read(contents: Contents, name: str, folder: Path | None) -> tuple[onnx.ModelProto, Payloads]:
+    """With a `folder`, `name` is the path of the file in it."""
     try:
         proto = onnx.ModelProto.FromString(contents[:])
     except (DecodeError, UnicodeDecodeError) as error:
@@ -27,46 +31,45 @@ def read(contents: Contents, name: str, folder: Path | None) -> tuple[onnx.Model
     payloads: dict[str, Array] = {}
     if folder is not None:
         try:
-            _read_external_data(proto, folder, payloads)
-        except (OSError, ValueError, TypeError, OverflowError, onnx.checker.ValidationError) as error:
+            external_data.read(proto, folder / Path(name).name, payloads)
+        except (OSError, ValueError, TypeError, OverflowError) as error:
             raise ModelError(f"cannot read the external data of {name}: {error}") from error
     return stores.split(proto, payloads), payloads
-
-
-def _read_external_data(proto: onnx.ModelProto, folder: Path, payloads: dict[str, Array]) -> None:
-    """onnx's own reader refuses a path that leaves the folder. One tensor at a time, to hold each only once."""
-    loaded = []
-    for tensor in filter(external_data_helper.uses_external_data, stores.tensors_in(proto)):
-        holder = onnx.TensorProto()
-        holder.CopyFrom(tensor)
-        external_data_helper.load_external_data_for_tensor(holder, str(folder))
-        tensor.ClearField("data_location")
-        loaded.append((tensor, np.frombuffer(holder.raw_data, np.uint8)))
-    external_data_helper.load_external_data_for_model(proto, str(folder))  # those of other attributes
-    for tensor, raw in loaded:
-        stores.set_bytes(tensor, raw, payloads)
 
 
 def to_bytes(skeleton: onnx.ModelProto, payloads: Payloads) -> bytes:
     if _size(skeleton, payloads) > LARGEST_FILE:
         raise ModelError("the model does not fit the 2 GiB of one ONNX message; export it to a path, or as 'claret'")
-    return _serialized(stores.joined(skeleton, payloads))
+    _write_whole(buffer := io.BytesIO(), skeleton, payloads)
+    return buffer.getvalue()
 
 
 def write(path: FilePath, skeleton: onnx.ModelProto, payloads: Payloads) -> None:
     """A data file is named after its contents and written first, so the old model stays whole until it is replaced."""
-    target, data = Path(os.path.realpath(path)), None
     if _size(skeleton, payloads) <= LARGEST_FILE:
-        contents = to_bytes(skeleton, payloads)
-    else:
-        used = stores.used_by(skeleton, payloads)
-        data = target.with_name(f"{target.name}.{stores.content_key(np.array(list(used)))[:16]}.data")
-        contents = _serialized(_with_external_data(skeleton, used, data))
+        with replacing(path) as file:
+            _write_whole(file, skeleton, payloads)
+        return
+    target, used = Path(os.path.realpath(path)), stores.used_by(skeleton, payloads)
+    data = target.with_name(f"{target.name}.{stores.content_key(np.array(list(used)))[:16]}.data")
+    contents = _serialized(_with_external_data(skeleton, used, data))
     with replacing(path) as file:
         file.write(contents)
-    for old in target.parent.glob(f"{glob.escape(target.name)}.{'[0-9a-f]' * 16}.data") if data else ():
+    for old in target.parent.glob(f"{glob.escape(target.name)}.{'[0-9a-f]' * 16}.data"):
         if old != data:
             old.unlink(missing_ok=True)
+
+
+def _write_whole(file: BinaryIO, skeleton: onnx.ModelProto, payloads: Payloads) -> None:
+    """The bytes that protobuf would give. It would hold every tensor three times over to make them."""
+    proto, marker = stores.copied(skeleton), os.urandom(16)
+    for tensor in stores.tensors_in(proto):
+        if key := stores.key_of(tensor):
+            tensor.ClearField("external_data")
+            tensor.ClearField("data_location")
+            tensor.raw_data = marker + key.encode()
+    for part in spliced(_serialized(proto), marker, lambda key: payloads[key.decode()]):
+        file.write(part if isinstance(part, bytes) else np.asarray(part).data)
 
 
 def _with_external_data(skeleton: onnx.ModelProto, used: Payloads, data: Path) -> onnx.ModelProto:
@@ -75,7 +78,7 @@ def _with_external_data(skeleton: onnx.ModelProto, used: Payloads, data: Path) -
         for key, raw in used.items():
             file.write(bytes(-file.tell() % _ALIGNMENT))
             offsets[key] = file.tell()
-            file.write(raw.data)
+            file.write(np.asarray(raw).data)
     for tensor in stores.tensors_in(proto):
         if found := stores.key_of(tensor):
             del tensor.external_data[:]

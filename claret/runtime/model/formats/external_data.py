@@ -1,0 +1,75 @@
+"""Reads the tensors that an ONNX file keeps in other files."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnx import TensorProto
+from onnx.external_data_helper import ExternalDataInfo, uses_external_data
+
+from claret.geometry import Array
+from claret.runtime.model import payloads as stores
+
+_SHARED_BLOBS_MARKER = ".huggingface-shared-blobs"
+
+
+def read(proto: onnx.ModelProto, path: Path, payloads: dict[str, Array]) -> None:
+    """`path` is that of the model's file. onnx's own reader refuses every link, and copies each tensor twice."""
+    folders, files = _own_folders(path), dict[str, Path]()
+
+    def bytes_of(tensor: TensorProto) -> Array:
+        place = ExternalDataInfo(tensor)
+        if place.location not in files:
+            files[place.location] = _resolved(place.location, path, folders)
+        file, offset = files[place.location], place.offset or 0
+        size = file.stat().st_size
+        end = max(size, offset) if place.length is None else offset + place.length
+        if not 0 <= offset <= end <= size:
+            raise ValueError(f"{tensor.name!r} is at bytes {offset:,} to {end:,} of {file}, which has {size:,}")
+        return np.fromfile(file, np.uint8, end - offset, offset=offset)
+
+    for tensor in filter(uses_external_data, _other_tensors(proto)):
+        tensor.raw_data = bytes_of(tensor).tobytes()
+        tensor.ClearField("external_data")
+        tensor.ClearField("data_location")
+    for tensor in filter(uses_external_data, stores.tensors_in(proto)):
+        stores.set_bytes(tensor, bytes_of(tensor), payloads)
+
+
+def _own_folders(path: Path) -> list[Path]:
+    """Where the model's data may lie. A snapshot in Hugging Face's cache links to its repository's or shared blobs."""
+    folder = Path(os.path.realpath(path.parent))
+    folders = [folder, Path(os.path.realpath(path)).parent]
+    for repository in (parent.parent for parent in folder.parents if parent.name == "snapshots"):
+        folders.append(repository / "blobs")
+        if (repository.parent / "blobs" / _SHARED_BLOBS_MARKER).is_file():
+            folders.append(repository.parent / "blobs")
+    return folders
+
+
+def _resolved(location: str, path: Path, folders: list[Path]) -> Path:
+    """Beside the model's path or, if that is a link, beside its target."""
+    if Path(location).anchor or os.pardir in Path(os.path.normpath(location)).parts:
+        raise ValueError(f"{location!r} is outside the model's folder")
+    named = next(filter(os.path.lexists, (folder / location for folder in folders[:2])), path.parent / location)
+    file = Path(os.path.realpath(named))
+    if not any(map(file.is_relative_to, folders)):
+        raise ValueError(f"{location!r} links to {file}, outside the model's folder; copy it beside the model")
+    if not file.is_file():
+        raise ValueError(f"{named} is {'not a file' if file.exists() else 'missing'}")
+    return file
+
+
+def _other_tensors(proto: onnx.ModelProto) -> Iterator[TensorProto]:
+    """Those that stay inside the skeleton."""
+    for graph in (graph for top in (proto.graph, *proto.functions) for graph in stores.graphs_in(top)):
+        sparse = list(getattr(graph, "sparse_initializer", ()))
+        for node in graph.node:
+            for attribute in node.attribute:
+                yield from attribute.tensors
+                if (node.op_type, attribute.name) != ("Constant", "value"):
+                    yield attribute.t
+                sparse += [attribute.sparse_tensor, *attribute.sparse_tensors]
+        yield from (part for tensor in sparse for part in (tensor.values, tensor.indices))
