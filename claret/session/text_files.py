@@ -2,17 +2,15 @@
 
 import math
 from pathlib import Path
-from typing import Any
 
 import charset_normalizer
 
 from claret.errors import InputError, warn
 from claret.runtime.model.files import FilePath
 
-# Left to choose freely, charset-normalizer takes small Western files for UTF-16, and some UTF-8 for Windows-1252. So a
-# file without a zero byte gets the first encoding that decodes it: a sample of one byte leaves nothing else to score.
-_WITHOUT_ZEROS: dict[str, Any] = {"cp_isolation": ["utf_8", "cp1252"], "steps": 1, "chunk_size": 1}
-_WITH_ZEROS: dict[str, Any] = {"cp_isolation": ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]}
+# Left to choose among all encodings, charset-normalizer garbles small Western files.
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
+_BYTES_TO_RANK = 4096
 
 
 def read_text(path: FilePath, encoding: str | None = None, remedy: str = "save it as UTF-8") -> str:
@@ -42,9 +40,18 @@ def read_text(path: FilePath, encoding: str | None = None, remedy: str = "save i
 
 
 def _detected(contents: bytes) -> str:
-    candidates = _WITH_ZEROS if 0 in contents else _WITHOUT_ZEROS
-    match = charset_normalizer.from_bytes(contents, threshold=math.inf, preemptive_behaviour=False, **candidates).best()
-    return match.encoding.replace("_", "-") if match else "cp1252"
+    """Of the encodings that fit, the one that shows most delimiters and fewest zeros.
+
+    The library's own order is made for prose, and takes some small tables for Chinese in UTF-16.
+    """
+    matches = charset_normalizer.from_bytes(contents, threshold=math.inf, cp_isolation=_ENCODINGS)
+    has_mark = {"cp1252": False} | {match.encoding: match.bom for match in matches}
+
+    def rank(encoding: str) -> tuple[bool, float, bool]:
+        start = contents[:_BYTES_TO_RANK].decode(encoding, "replace")
+        return has_mark[encoding], sum(map(start.count, "\r\n\t,;:")) / (1 + start.count("\0")), encoding == "utf_8"
+
+    return max(has_mark, key=rank).replace("_", "-")
 
 
 def _last_line(text: str) -> int:

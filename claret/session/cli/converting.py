@@ -11,6 +11,7 @@ from claret.errors import InputError
 from claret.session.cli import options
 from claret.session.cli.options import (
     DeviceName,
+    Encoding,
     IgnoredColumns,
     ImageSize,
     Label,
@@ -43,6 +44,7 @@ def convert(
     input: SampleFile = None,
     shape: SampleShapes = None,
     device: OpenCLName = "opencl",
+    encoding: Encoding = None,
 ) -> None:
     """Convert a model to another format, and print what changed."""
     from claret.runtime.model import files, payloads
@@ -70,7 +72,7 @@ def convert(
         if compile:
             from claret.session.tools.precompiling import with_binaries
 
-            model = with_binaries(model, data.read_or_make_inputs(input, shape, model), device)
+            model = with_binaries(model, data.read_or_make_inputs(input, shape, model, encoding), device)
         model.save(target)
     for change, count in changes.items():
         print(f"{count:6,} {change}")
@@ -98,6 +100,7 @@ def quantize(
     mean: Mean = None,
     std: Std = None,
     ignore_column: IgnoredColumns = None,
+    encoding: Encoding = None,
 ) -> None:
     """Quantize a model to int8, and print what that saves and costs."""
     import numpy as np
@@ -111,7 +114,8 @@ def quantize(
     files.format_for(output, None)
     files.check_writable(output)
     original, size = claret.load(model), model.stat().st_size
-    reading = loading.Reading(label, None, image_size, options.numbers(mean), options.numbers(std), ignore_column or ())
+    statistics = options.numbers(mean), options.numbers(std)
+    reading = loading.Reading(label, None, image_size, *statistics, ignore_column or (), encoding)
     dataset = None if data is None else loading.read_dataset(data, original, reading, labelled=label is not None)
     if weights_only:
         result = stored_as(original, "int8")

@@ -16,13 +16,15 @@ from claret.session.samples import sample_inputs
 _SAMPLE_IMAGES = 8
 
 
-def read_or_make_inputs(path: Path | None, shapes: Sequence[str] | None, model: Model) -> dict[str, Any]:
+def read_or_make_inputs(
+    path: Path | None, shapes: Sequence[str] | None, model: Model, encoding: str | None = None
+) -> dict[str, Any]:
     """From --input, or else made up to fit the --shape options."""
     if path is None:
         return sample_inputs(model, dict(map(_parse_shape, shapes or ())))
     if shapes:
         raise InputError("give --input or --shape, not both")
-    data = read_dataset(path, model, Reading(), labelled=False)
+    data = read_dataset(path, model, Reading(encoding=encoding), labelled=False)
     return data.inputs_at(np.arange(min(len(data), _SAMPLE_IMAGES)) if data.names else slice(None))
 
 

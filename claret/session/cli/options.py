@@ -37,7 +37,7 @@ ImageSize = Annotated[int | None, typer.Option(min=1, help="For a model that tak
 Mean = Annotated[
     str | None, typer.Option(help="Taken off pixels of 0 to 1, as 0.5 or 0.4,0.5,0.6. Default: ImageNet's for colour.")
 ]
-Encoding = Annotated[str | None, typer.Option(help="Of a CSV file, such as cp1251. Default: UTF-8, else a guess.")]
+Encoding = Annotated[str | None, typer.Option(help="Of a CSV file, such as cp1251. Default: Unicode, else cp1252.")]
 Std = Annotated[str | None, typer.Option(help="What they are then divided by.")]
 
 

@@ -118,6 +118,7 @@ def bench(
     ] = None,
     trace: TraceFile = None,
     use_binaries: UseBinaries = False,
+    encoding: Encoding = None,
 ) -> None:
     """Time a model's runs or training steps, as a whole and node by node."""
     import numpy as np
@@ -131,7 +132,7 @@ def bench(
     if expected and not input:
         raise InputError("--expected needs the --input that gives those outputs")
     loaded = claret.load(model)
-    inputs = data.read_or_make_inputs(input, shape, loaded)
+    inputs = data.read_or_make_inputs(input, shape, loaded, encoding)
     settings: dict[str, Any] = {
         "device": device,
         "kernels": options.family(kernels),

@@ -6,7 +6,16 @@ import typer
 
 import claret
 from claret.session.cli import options
-from claret.session.cli.options import DeviceName, Kernels, ModelPath, OpenCLName, PinOptions, SampleFile, SampleShapes
+from claret.session.cli.options import (
+    DeviceName,
+    Encoding,
+    Kernels,
+    ModelPath,
+    OpenCLName,
+    PinOptions,
+    SampleFile,
+    SampleShapes,
+)
 
 
 def inspect(
@@ -15,12 +24,13 @@ def inspect(
     shape: SampleShapes = None,
     device: DeviceName = None,
     pin: PinOptions = None,
+    encoding: Encoding = None,
 ) -> None:
     """Show a model's inputs, outputs and weights, and where each op would run."""
     from claret.session.cli import data, inspection
 
     loaded = claret.load(model)
-    inputs = data.read_or_make_inputs(input, shape, loaded)
+    inputs = data.read_or_make_inputs(input, shape, loaded, encoding)
     inspection.print_model(loaded)
     with claret.Session(loaded, device=device, pin=options.pins(pin)) as session:
         inspection.print_placement(session, inputs, made_up=input is None and not shape)
@@ -35,12 +45,13 @@ def compare(
     gradients: bool = True,
     tolerance: Annotated[float, typer.Option(min=0, help="Relative to an element plus a typical one.")] = 1e-3,
     pin: PinOptions = None,
+    encoding: Encoding = None,
 ) -> None:
     """Run numpy and a device node by node, and name the first node that differs."""
     from claret.session.cli import data, reports
 
     loaded = claret.load(model)
-    inputs = data.read_or_make_inputs(input, shape, loaded)
+    inputs = data.read_or_make_inputs(input, shape, loaded, encoding)
     result = claret.compare(loaded, inputs, device, options.family(kernels), gradients, tolerance, options.pins(pin))
     ranked = sorted(result.differences, key=lambda item: -item.error)[:5]
     rows = [(f"{item.error:.1e}", item.op, item.node, f"{item.stage} {item.tensor}") for item in ranked]
@@ -61,13 +72,14 @@ def tune(
     device: OpenCLName = "opencl",
     kernels: Kernels = None,
     training: Annotated[bool, typer.Option("--training", help="Tune the gradients' kernels too.")] = False,
+    encoding: Encoding = None,
 ) -> None:
     """Time a few tiles on a model's products and convolutions, and store the winners for later runs."""
     from claret.session.cli import data, reports
 
     loaded = claret.load(model)
     result = claret.tune(
-        loaded, data.read_or_make_inputs(input, shape, loaded), device, options.family(kernels), training
+        loaded, data.read_or_make_inputs(input, shape, loaded, encoding), device, options.family(kernels), training
     )
     rows = [
         (

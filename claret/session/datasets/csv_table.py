@@ -190,16 +190,17 @@ def _is_title(cells: list[str], below: list[str], usual: int) -> bool:
 
 def _is_like(first: list[str], second: list[str]) -> bool:
     """Whether two rows have their numbers in the same columns, and so are both data."""
-    kinds = _are_numbers(first)
-    return any(kinds) and kinds == _are_numbers(second)
+    return any(_are_numbers(first)) and any(
+        _are_numbers(first, with_gaps) == _are_numbers(second, with_gaps) for with_gaps in (True, False)
+    )
 
 
 def _are_all_numbers(cells: list[str]) -> bool:
     return all(_are_numbers([cell for cell in cells if cell]))
 
 
-def _are_numbers(cells: list[str]) -> list[bool]:
-    return list(numerals.are_numbers(from_texts(cells)).tolist())
+def _are_numbers(cells: list[str], with_gaps: bool = True) -> list[bool]:
+    return list(numerals.are_numbers(from_texts(cells), with_gaps).tolist())
 
 
 def _read_cells(contents: bytes, delimiter: str, first: _Row, width: int) -> pa.Table:

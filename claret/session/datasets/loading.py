@@ -93,7 +93,7 @@ def _in_memory(inputs: dict[str, Array], labels: Array | None, **more: Any) -> D
 
 
 def read_csv(path: Path, model: Model, reading: Reading, labelled: bool) -> Dataset:
-    table = read_table(path)
+    table = read_table(path, reading.encoding)
     if labelled and reading.label is None and not table.has(LABELS) and not table.has("label"):
         raise InputError(f"name the column of labels in {table.path} with --label; {suggest('', table.header)}")
     label = reading.label or next(filter(table.has, (LABELS, "label")), None)

@@ -17,11 +17,11 @@ _GROUPED = r"[+-]?\d{1,3}(\D\d{3})+([.,]\d*)?"
 _OTHER_MARK = {".": ",", ",": "."}
 
 
-def are_numbers(cells: Column) -> Array:
-    """Beside a number, the likes of NaN count as numbers too. They are then refused, and not taken for names."""
+def are_numbers(cells: Column, with_gaps: bool = True) -> Array:
+    """`with_gaps` counts the likes of NaN too, beside a number. They are then refused, and not taken for names."""
     plain = _plain(cells)
     found = _matches(plain, _NUMBER)
-    return found | _matches(plain, _NOT_FINITE) if found.any() else found
+    return found | _matches(plain, _NOT_FINITE) if with_gaps and found.any() else found
 
 
 def decimal_mark(batches: Iterable[pa.RecordBatch], delimiter: str) -> str:
