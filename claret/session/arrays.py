@@ -18,6 +18,7 @@ Inputs = Mapping[str, Any] | ArrayLike  # a bare array serves for a model with o
 Outputs = dict[str, Any]
 
 _MARKER = np.zeros(0, BOOL)
+_IMMUTABLE = (float, int, str, bytes, np.generic, DeviceArray, type(None))
 
 
 class Interface(Protocol):
@@ -43,7 +44,7 @@ def as_array(value: Any, what: str) -> Array:
 
 def copy_of(value: Any, what: str) -> Any:
     """The same input or inputs, sharing no memory that the caller can change. Wrong types stay as they are."""
-    if value is None or isinstance(value, str | bytes | int | float | np.generic | DeviceArray):
+    if isinstance(value, _IMMUTABLE):
         return value
     if isinstance(value, Mapping):
         return {key: copy_of(item, f"the input {key!r}") for key, item in value.items()}

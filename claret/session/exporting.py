@@ -1,6 +1,5 @@
 """Writes a session's model with its current weights."""
 
-import functools
 from collections.abc import Mapping, Sequence
 
 from claret.errors import InputError
@@ -12,14 +11,6 @@ from claret.runtime.model.model import Model
 from claret.runtime.model.weight_storage import stored_as
 
 FORMATS = (*files.FORMATS, "safetensors")
-
-
-def streamed(model: Model, values: Mapping[str, Array]) -> Model:
-    """As `model.with_weights(values)`, but it keeps none of them: each is read from `values` whenever it is needed."""
-    draft, sources = model.draft(), dict(model.payloads)
-    for name in values:
-        sources |= payloads.defer(draft.weights[name].tensor, functools.partial(values.__getitem__, name))
-    return Model(draft.skeleton, payloads.used_by(draft.skeleton, sources))
 
 
 def export(
@@ -41,7 +32,7 @@ def export(
         def stored(name: str) -> Array:
             return (x := values[name]).astype(storage or x.dtype, copy=False)
 
-        kept = payloads.Fetched({name: functools.partial(stored, name) for name in values if name in model.weights})
+        kept = payloads.Fetched.by(stored, (name for name in values if name in model.weights))
         if path is None:
             return safetensors_file.to_bytes(kept)
         with files.replacing(path) as file:

@@ -4,8 +4,9 @@ What is left is the model's skeleton. A payload's key is a hash of its bytes, so
 they come from.
 """
 
+import functools
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -60,6 +61,13 @@ class Fetched(Mapping[Any, Array]):
 
     def __len__(self) -> int:
         return len(self._makers)
+
+    def __or__(self, other: "Fetched") -> "Fetched":
+        return Fetched({**self._makers, **other._makers})
+
+    @staticmethod
+    def by(make: Callable[[str], Array], names: Iterable[str]) -> "Fetched":
+        return Fetched({name: functools.partial(make, name) for name in names})
 
 
 def content_key(array: Array) -> str:
@@ -129,8 +137,16 @@ def defer(tensor: TensorProto, fetch: Callable[[], Array]) -> dict[str, Deferred
     """As `overwrite`, but the payload, if there is one, fetches the values again. They must not change meanwhile."""
     made: dict[str, Array] = {}
     overwrite(tensor, fetch(), made)
-    dtype = dtype_of(tensor.data_type)
-    return {key: Deferred(raw.size, lambda: bytes_of(fetch().astype(dtype, copy=False))) for key, raw in made.items()}
+    name, dtype = tensor.name, dtype_of(tensor.data_type)
+
+    def again(key: str) -> Array:
+        raw = bytes_of(fetch().astype(dtype, copy=False))
+        if content_key(raw) != key:
+            raise ModelError(f"the weight {name!r} changed while it was being saved")
+        raw.flags.writeable = False
+        return raw
+
+    return {key: Deferred(raw.size, functools.partial(again, key)) for key, raw in made.items()}
 
 
 def set_bytes(tensor: TensorProto, raw: Array, payloads: dict[str, Array]) -> None:

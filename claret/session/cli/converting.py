@@ -1,6 +1,5 @@
 """`claret convert` and `claret quantize`."""
 
-import functools
 from pathlib import Path
 from typing import Annotated
 
@@ -65,8 +64,7 @@ def convert(
     model, changes = claret.optimize(model, fold_batch_norm, fuse_activations) if optimize else (model, {})
     if format == "safetensors":
         names = (name for name, weight in model.weights.items() if weight.role.name != "CONSTANT")
-        values = payloads.Fetched({name: functools.partial(model.values, name) for name in names})
-        exporting.export(model, values, target, format, None, weights)
+        exporting.export(model, payloads.Fetched.by(model.values, names), target, format, None, weights)
     else:
         model = stored_as(model, weights.lower()) if weights else model
         if compile:

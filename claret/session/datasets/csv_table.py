@@ -21,7 +21,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from claret.errors import InputError, suggest
+from claret.errors import InputError, suggest, warn
 from claret.geometry import Array
 from claret.session.datasets import numerals
 from claret.session.datasets.arrow import from_texts, to_numpy
@@ -71,8 +71,16 @@ class Table:
     def texts(self, column: int) -> list[str]:
         return list(self._filled(column).to_pylist())
 
-    def is_numeric(self, column: int) -> bool:
-        return bool(numerals.are_numbers(self._filled(column)).all())
+    def labels(self, column: int) -> Array:
+        """Numbers if all are, else text."""
+        cells = self._filled(column)
+        if (numeric := numerals.are_numbers(cells)).all():
+            return self.numbers([column])[:, 0]
+        if numeric.mean() > 0.5:
+            row = int(numeric.argmin())
+            fault = f"holds {cells[row].as_py()!r}, which is not a number, so all labels are read as names of classes"
+            warn(str(self.problem(self.row_numbers[row], column, fault)))
+        return np.array(self.texts(column))
 
     def numbers(self, columns: list[int]) -> Array:
         """All are finite."""

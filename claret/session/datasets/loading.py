@@ -98,9 +98,7 @@ def read_csv(path: Path, model: Model, reading: Reading, labelled: bool) -> Data
         raise InputError(f"name the column of labels in {table.path} with --label; {suggest('', table.header)}")
     label = reading.label or next(filter(table.has, (LABELS, "label")), None)
     target, known = None if label is None else table.column(label), stored(model, COLUMNS)
-    labels = None
-    if target is not None:
-        labels = table.numbers([target])[:, 0] if table.is_numeric(target) else np.array(table.texts(target))
+    labels = None if target is None else table.labels(target)
     if len(model.inputs) > 1 or all(table.has(spec.name) and _width(spec) == 1 for spec in model.inputs):
         return _in_memory({spec.name: _shaped(table, spec, [table.column(spec.name)]) for spec in model.inputs}, labels)
     unused = {target, *map(table.column, reading.ignored_columns)}

@@ -71,7 +71,8 @@ def fault(cell: Column, mark: str) -> str:
         return "is too large"
     if not mark and _contains(plain, ","):
         return "may have a decimal comma or a thousands separator; save the file without such separators"
-    return f"does not fit the decimal {'comma' if mark == ',' else 'point'} of the other numbers"
+    remedy = "; save the file without thousands separators" * _all(_fullmatch(plain, _LIKE_THOUSANDS))
+    return f"does not fit the decimal {'comma' if mark == ',' else 'point'} of the other numbers{remedy}"
 
 
 def _fit(plain: Column, mark: str) -> Column:

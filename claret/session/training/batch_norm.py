@@ -14,7 +14,7 @@ from claret.geometry import Array
 from claret.runtime.model.cutting import keep_only
 from claret.runtime.model.editing import Editor
 from claret.runtime.model.model import Model
-from claret.runtime.model.payloads import copied
+from claret.runtime.model.payloads import Fetched, copied
 from claret.runtime.model.structure import Op
 from claret.runtime.model.weights import uses_by_name
 
@@ -129,17 +129,18 @@ def with_parameters(trainable: Iterable[str], layers: list[Layer]) -> list[str]:
     return [*names, *(x for y in layers if {y.weight, y.bias} <= names.keys() for x in (y.scale, y.shift))]
 
 
-def fold_weights(layers: list[Layer], values: Mapping[str, Array]) -> dict[str, Array]:
+def fold_weights(layers: list[Layer], values: Mapping[str, Array]) -> Fetched:
     """The weights of the model without the layers."""
-    folded = dict(values)
-    for layer in layers:
-        folded |= layer.folded(values)
-        for name in layer.added:
-            del folded[name]
-    return folded
+    owners = {name: layer for layer in layers for name in (layer.weight, layer.bias)}
+    added = {name for layer in layers for name in layer.added}
+
+    def folded(name: str) -> Array:
+        return owners[name].folded(values)[name] if name in owners else values[name]
+
+    return Fetched.by(folded, (name for name in values if name not in added))
 
 
-def fold(model: Model, values: Mapping[str, Array]) -> tuple[Model, dict[str, Array]]:
+def fold(model: Model, values: Mapping[str, Array]) -> tuple[Model, Fetched]:
     """The graph that `restore` was given, and its weights."""
     layers, skeleton = layers_of(model), copied(model.skeleton)
     graph, added = skeleton.graph, {name for layer in layers for name in layer.added}
@@ -151,7 +152,7 @@ def fold(model: Model, values: Mapping[str, Array]) -> tuple[Model, dict[str, Ar
     keep_only(skeleton.metadata_props, lambda entry: entry.key != _METADATA)
     skeleton.ir_version = json.loads(model.metadata[_METADATA])["ir_version"]
     folded = fold_weights(layers, values)
-    changed = {name: folded[name] for layer in layers for name in (layer.weight, layer.bias)}
+    changed = Fetched.by(folded.__getitem__, (name for layer in layers for name in (layer.weight, layer.bias)))
     return Model(skeleton, model.payloads).with_weights(changed), folded
 
 

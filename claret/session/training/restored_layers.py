@@ -66,7 +66,7 @@ class RestoredLayers:
         for layer in self.layers:
             if layer.weight in weights or layer.bias in weights:
                 values = self._values([layer.weight, layer.bias, *layer.added])
-                update |= batch_norm.fold_weights([layer], values) | layer.identity(len(values[layer.bias]))
+                update |= dict(batch_norm.fold_weights([layer], values)) | layer.identity(len(values[layer.bias]))
                 self.may_be_uncalibrated = True
         return update | dict(weights)
 
