@@ -38,9 +38,9 @@ class Dump:
         """From a file with MindSpore's `common_dump_settings`."""
         settings = _Settings(path)
         mode, directions = settings.choice("dump_mode", (0, 1)), settings.choice("input_output", (0, 1, 2))
-        folder, network = Path(settings.text("path")), settings.values.get("net_name")
+        folder, network = Path(settings.text("path")), str(settings.values.get("net_name") or "").strip()
         nodes = settings.names("kernels") if mode == 1 else None
-        return Dump(folder / file_name(str(network)) if network else folder, nodes, directions != 2, directions != 1)
+        return Dump(folder / file_name(network) if network else folder, nodes, directions != 2, directions != 1)
 
 
 class _Settings:

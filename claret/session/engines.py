@@ -10,14 +10,14 @@ from claret.runtime.opencl.devices import Device
 from claret.runtime.opencl.runtime import Runtime, target_for
 from claret.runtime.passes.placement import Pins
 from claret.runtime.plan.engine import Engine, Workspace
+from claret.session.options import check_choice
 
 _BY_CHOICE = "device='cpu' was requested"  # which is no fallback
 
 
 def open_workspace(request: str | Device | None, kernels: str | None) -> Workspace:
     family = kernels or os.environ.get("CLARET_KERNELS") or None
-    if family not in (None, "cpu", "gpu"):
-        raise InputError(f"kernels must be 'cpu' or 'gpu', but is {family!r}")
+    family = family and check_choice("kernels", family, ("cpu", "gpu"))
     if not isinstance(request, Device):
         request = devices.resolve(request)
     if device := request if isinstance(request, Device) else devices.choose(request):
@@ -40,6 +40,6 @@ def checked_pins(pins: Pins | None, model: Model) -> Pins:
     for name, device in pins.items():
         if name not in known:
             raise InputError(f"pin names {name!r}, but the model has no such node or op type; {suggest(name, known)}")
-        if device not in ("opencl", "cpu"):
+        if str(device).lower() not in ("opencl", "cpu"):
             raise InputError(f"{name!r} must be pinned to 'opencl' or 'cpu', not {device!r}")
-    return dict(pins)
+    return {name: device.lower() for name, device in pins.items()}

@@ -98,7 +98,7 @@ class Session:
             self._carried_values = group.carried if group else Carried(workspace)
             try:
                 self._weights = Weights(
-                    loaded, self._constants_as_weights, self._engine.store, precision == "float16", group
+                    loaded, self._constants_as_weights, self._engine.store, self.precision == "float16", group
                 )
             except BaseException:
                 self.close()

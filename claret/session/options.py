@@ -22,6 +22,9 @@ def check_whole(name: str, value: object, least: int) -> int:
 
 
 def check_choice(name: str, value: str, choices: Collection[str]) -> str:
-    if not isinstance(value, str) or value not in choices:
-        raise InputError(f"{name} must be {' or '.join(map(repr, choices))}, but is {value!r}")
-    return value
+    """The choice that the value names, in any letter case. Use the result, not the value."""
+    if isinstance(value, str):
+        found = [value] if value in choices else [x for x in choices if x.lower() == value.lower()]
+        if len(found) == 1:
+            return found[0]
+    raise InputError(f"{name} must be {' or '.join(map(repr, choices))}, but is {value!r}")

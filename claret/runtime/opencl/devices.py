@@ -95,9 +95,9 @@ def best(last_resort: bool = False) -> Device | None:
 def resolve(request: str | None) -> str:
     """A `device` argument with its default filled in."""
     request = request or os.environ.get("CLARET_DEVICE") or "auto"
-    if not isinstance(request, str) or not re.fullmatch(r"auto|cpu|opencl(:\d+)?", request):
+    if not isinstance(request, str) or not re.fullmatch(r"auto|cpu|opencl(:\d+)?", request.lower()):
         raise InputError(f"device must be 'auto', 'cpu', 'opencl' or 'opencl:N', but is {request!r}")
-    return request
+    return request.lower()
 
 
 def choose(request: str) -> Device | None:

@@ -16,6 +16,7 @@ from claret.session.training.interrupts import handling
 app = typer.Typer(
     help="Run, fine-tune and export ONNX models on any OpenCL device.",
     add_completion=False,
+    context_settings={"token_normalize_func": str.lower},
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,

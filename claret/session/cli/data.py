@@ -29,6 +29,6 @@ def read_or_make_inputs(
 
 
 def _parse_shape(option: str) -> tuple[str, Shape]:
-    if not (found := re.fullmatch(r"(.+)=(\d+(?:[,x]\d+)*)", option)):
+    if not (found := re.fullmatch(r"(.+)=(\d+(?:[,xX]\d+)*)", option)):
         raise InputError(f"--shape must be like image=1,3,224,224 or, for a named axis, batch=8, but is {option!r}")
-    return found[1], tuple(map(int, re.split("[,x]", found[2])))
+    return found[1], tuple(map(int, re.split("[,xX]", found[2])))

@@ -63,12 +63,12 @@ class _Record:
     """The best value of a figure so far. By default the figure is the validation loss, or else the loss."""
 
     monitor: str | None
-    mode: Mode
+    mode: str
     min_delta: float = 0.0
     best: float = field(default=math.inf)  # negated where higher is better
 
     def __post_init__(self) -> None:
-        check_choice("mode", self.mode, ("auto", "min", "max"))
+        self.mode = check_choice("mode", self.mode, ("auto", "min", "max"))
 
     def figure(self, logs: dict[str, float]) -> float:
         name = self.monitor or ("val_loss" if "val_loss" in logs else "loss")
