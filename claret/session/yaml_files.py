@@ -65,7 +65,8 @@ def read_yaml(path: FilePath) -> Entry:
     except yaml.MarkedYAMLError as error:
         place = f": line {mark.line + 1}, column {mark.column + 1}" if (mark := error.problem_mark) else ""
         context = f" ({error.context} on line {mark.line + 1})" if (mark := error.context_mark) else ""
-        raise InputError(f"{path}{place} is not YAML: {error.problem}{context}") from error
+        hint = "; replace tabs and no-break spaces with plain spaces" * ("\t" in text or "\u00a0" in text)
+        raise InputError(f"{path}{place} is not YAML: {error.problem}{context}{hint}") from error
     except yaml.reader.ReaderError as error:
         line = 1 + text.count("\n", 0, text.find(chr(error.character)))
         raise InputError(f"{path}: line {line} is not YAML: {error.reason}") from error

@@ -92,6 +92,42 @@ def test_submit_blocks_while_the_queue_is_full():
     assert blocked
 
 
+class Tensor:
+    """As other libraries' tensors are: numpy gets a view of its memory."""
+
+    def __init__(self, values):
+        self.values = values
+
+    def __array__(self, dtype=None, copy=None):
+        return self.values
+
+
+@pytest.mark.parametrize("wrap", [Tensor, memoryview, list, tuple, np.ndarray.tolist, lambda x: {"x": Tensor(x)}])
+def test_submit_copies_every_kind_of_input(wrap):
+    gate, x = threading.Event(), X.copy()
+    with claret.Runner(mlp(), 1, "cpu") as runner:
+        runner._sessions[0].add_node_callback(lambda _: gate.wait())
+        runner.submit(X)
+        future = runner.submit(given := wrap(x))
+        x[...] = 9
+        if isinstance(given, list):
+            given[0][0] = 9
+        gate.set()
+        np.testing.assert_allclose(future.result()["y"], serve(mlp(), {"x": X})[0], atol=1e-5)
+
+
+def test_submit_copies_sequences_and_strings():
+    text = "(seq(float[2]) s, string[1] t) => (float[N] y, string[1] u) { y = ConcatFromSequence<axis = 0>(s) "
+    gate, items, words = threading.Event(), [np.ones(2, np.float32)], np.array(["a"], object)
+    with claret.Runner(model(text + "u = Identity(t) }"), 1, "cpu") as runner:
+        runner._sessions[0].add_node_callback(lambda _: gate.wait())
+        *_, future = (runner.submit({"s": items, "t": words}) for _ in range(2))
+        items[0][:], words[0] = 9, "b"
+        items.append(items[0])
+        gate.set()
+        assert [x.tolist() for x in future.result().values()] == [[1, 1], ["a"]]
+
+
 def test_each_memory_node_gets_its_own_copy(monkeypatch):
     device = devices.choose("opencl")
     if device.type != "cpu" or device.handle.partition_max_sub_devices < 2:

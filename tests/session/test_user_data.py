@@ -11,6 +11,7 @@ from PIL import Image
 
 import claret
 from claret import nn
+from claret.session.datasets import csv_table
 from claret.session.datasets.csv_table import read_table
 from claret.session.datasets.images import Preparation
 from tests.support import TRIALS
@@ -23,6 +24,7 @@ def table_of(tmp_path, contents):
     return read_table(tmp_path / "data.csv")
 
 
+@pytest.mark.filterwarnings("ignore:.*is not UTF-8")
 def test_a_table_reads_the_same_however_it_is_saved(tmp_path):
     for seed in range(TRIALS):
         choose, values = random.Random(seed), np.round(normal(6, 3, seed=seed).astype(float) * 50, 2)
@@ -39,6 +41,7 @@ def test_a_table_reads_the_same_however_it_is_saved(tmp_path):
         ), seed
 
 
+@pytest.mark.filterwarnings("ignore:.*is not UTF-8")
 def test_a_damaged_table_is_an_input_error_or_a_table(tmp_path):
     outcomes = set()
     for seed in range(TRIALS * 5):
@@ -62,12 +65,48 @@ def test_a_damaged_table_is_an_input_error_or_a_table(tmp_path):
         ("a;b\n1,5;2.5\n", "row 2, column 2.*does not fit the decimal comma"),
         ("a,b\n1,n/a\n", "row 2, column 2.*not a number"),
         (",a,,b\n,1,,2\n,3,,x\n", r"row 3, column 4 \('b'\) holds 'x'"),
+        ("a;b\n1,5;1.200\n", "'1.200'.*without thousands separators"),
+        ("a,b\n1,2\n3,inf\n", "row 3, column 2.*not a finite one"),
+        ("a,b\n1,2\n3,4,5\n", "row 3 has a value past column 2"),
+        ('a,b\n1,2\n3,"4\n5,6\n', "row 3 opens a quote that is never closed"),
         ("a,b\n1.5,2.5\n3.5,4\0\n", "line 3 holds a zero byte"),
     ],
 )
 def test_a_doubtful_cell_is_named(tmp_path, text, message):
     with pytest.raises(claret.InputError, match=message):
         table_of(tmp_path, text.encode()).numbers([0, 1])
+
+
+@pytest.mark.parametrize(("row", "message"), [("1,x", "holds 'x'"), ("1", "is empty"), ("1,2,3", "past column 2")])
+def test_a_fault_far_down_a_table_is_named_by_its_row(tmp_path, monkeypatch, row, message):
+    monkeypatch.setattr(csv_table, "_BLOCK_BYTES", 1000)
+    with pytest.raises(claret.InputError, match=f"row 3003.*{message}"):
+        table_of(tmp_path, ("a,b\n\n" + "1,2\n" * 3000 + f"{row}\n1,2\n").encode()).numbers([0, 1])
+
+
+def test_labels_are_text_unless_all_are_numbers(tmp_path):
+    assert table_of(tmp_path, b"a,b\n1,2\n3,4\n").labels(1).tolist() == [2, 4]
+    assert table_of(tmp_path, b"1,NA\n2,EU\n3,EU\n4,007\n").labels(1).tolist() == ["NA", "EU", "EU", "007"]
+    with pytest.warns(UserWarning, match=r"row 3, column 2 \('b'\) holds '\(4\)'.*names of classes"):
+        assert table_of(tmp_path, b"a,b\n1,2\n3,(4)\n5,6\n").labels(1).tolist() == ["2", "(4)", "6"]
+    with pytest.raises(claret.InputError, match=r"row 3, column 2.*'NaN'"):
+        table_of(tmp_path, b"a,b\n1,2\n3,NaN\n").labels(1)
+
+
+def test_a_long_table_takes_a_small_multiple_of_its_size(tmp_path):
+    rows = np.round(normal(1000, 20).astype(float), 4)
+    (tmp_path / "data.csv").write_text("".join(",".join(f"{x:.4f}" for x in row) + "\n" for row in rows) * 200)
+    script = """
+import pathlib, sys, tracemalloc, numpy, pyarrow
+from claret.session.datasets.csv_table import read_table
+tracemalloc.start()
+values = read_table(pathlib.Path(sys.argv[1])).numbers(list(range(20)))
+print(tracemalloc.get_traced_memory()[1] + pyarrow.default_memory_pool().max_memory())
+numpy.save(sys.argv[2], values)
+"""
+    result = python("-c", script, tmp_path / "data.csv", tmp_path / "values.npy", cwd=ROOT)
+    np.testing.assert_array_equal(np.load(tmp_path / "values.npy"), np.tile(rows, (200, 1)))
+    assert int(result.stdout) < 6 * (tmp_path / "data.csv").stat().st_size
 
 
 def test_a_table_with_text_labels_trains_and_names_its_classes(command, tmp_path):
