@@ -1,5 +1,7 @@
 """Stores a model's weights in another type. The graph widens them again, so any runtime can run the result."""
 
+import functools
+from collections import ChainMap
 from collections.abc import Mapping
 
 import numpy as np
@@ -28,10 +30,20 @@ def stored_as(model: Model, storage: str, exact: Mapping[str, Array] | None = No
     editor = Editor(model)
     draft, uses, reachable = editor.model, uses_by_name(editor.model.structure), set(editor.ops)
     order, returned = {op: at for at, op in enumerate(editor.ops)}, {spec.name for spec in draft.outputs}
+    deferred: dict[str, payloads.Deferred] = {}
+
+    def source_of(name: str) -> Array:
+        return exact[name] if exact and name in exact else model.values(name)
+
+    def levels_of(name: str, axis: int | None) -> Array:
+        return (
+            symmetric_levels(name, source_of(name), axis)[0] if storage == "int8" else source_of(name).astype(storage)
+        )
+
     for name, weight in draft.weights.items():
         if weight.role is not Role.PARAMETER or weight.dtype.name == storage or name in returned:
             continue
-        values = exact[name] if exact and name in exact else draft.values(name)
+        values, axis = source_of(name), None
         readers = sorted((use for use in uses[name] if use[0] in reachable), key=lambda use: order[use[0]])
         if (
             len(readers) != len(uses[name])
@@ -50,6 +62,7 @@ def stored_as(model: Model, storage: str, exact: Mapping[str, Array] | None = No
         else:
             levels = _narrowed(name, values, storage)
         _retype(weight.tensor, levels)
+        deferred |= payloads.defer(weight.tensor, functools.partial(levels_of, name, axis))
         keep_only(draft.skeleton.graph.input, lambda value, name=name: value.name != name)  # type: ignore[misc]
         keep_only(draft.skeleton.graph.value_info, lambda value, name=name: value.name != name)  # type: ignore[misc]
         draft.skeleton.ir_version = max(draft.skeleton.ir_version, 4)
@@ -69,6 +82,7 @@ def stored_as(model: Model, storage: str, exact: Mapping[str, Array] | None = No
                 editor.put_before(op)
                 widened |= {True: made} if in_main else {}
             op.proto.input[position] = widened[True] if in_main else made
+    draft.payloads = ChainMap(deferred, draft.payloads)  # type: ignore[arg-type]
     return editor.finish()
 
 
@@ -104,7 +118,8 @@ def _settle(editor: Editor, tensor: onnx.TensorProto, values: Array, quantizers:
     if zero.dtype.kind in "iu":
         along = [-1 if at == first.attributes.get("axis", 1) % values.ndim else 1 for at in range(values.ndim)]
         levels, bounds = np.rint(values / scale.reshape(along)) + zero.reshape(along), np.iinfo(zero.dtype)
-        _retype(tensor, np.clip(levels, bounds.min, bounds.max).astype(zero.dtype))
+        _retype(tensor, levels := np.clip(levels, bounds.min, bounds.max).astype(zero.dtype))
+        tensor.raw_data = levels.tobytes()
         for op, position in uses_by_name(editor.model.structure)[first.outputs[0]]:
             op.proto.input[position] = first.proto.input[0]
 
@@ -122,6 +137,6 @@ def _narrowed(name: str, values: Array, storage: str) -> Array:
 
 
 def _retype(tensor: onnx.TensorProto, values: Array) -> None:
+    """It gets the type and the shape of the values, and is left empty."""
     element_type = helper.np_dtype_to_tensor_dtype(values.dtype)
-    raw = payloads.bytes_of(values).tobytes()
-    tensor.CopyFrom(onnx.TensorProto(name=tensor.name, dims=values.shape, data_type=element_type, raw_data=raw))
+    tensor.CopyFrom(onnx.TensorProto(name=tensor.name, dims=values.shape, data_type=element_type))
