@@ -29,7 +29,9 @@ from claret.session.text_files import read_text
 
 _DELIMITERS = "\t;,|"
 _ROWS_TO_SNIFF = 200
+_BYTES_TO_SNIFF, _FEWEST_TO_SNIFF = 2**20, 8
 _BLOCK_BYTES = 2**22
+_BLOCK_BYTES_PER_COLUMN = 2**10  # each column of each block has a fixed cost, and a block must hold a whole row
 
 
 class _Row(NamedTuple):
@@ -162,7 +164,7 @@ def _first_rows(contents: bytes, delimiter: str) -> list[_Row]:
     for number, (cells, end) in enumerate(_records(lines, delimiter), 1):
         if any(cells := [cell.strip() for cell in cells]):
             rows.append(_Row(number, start, cells))
-        if len(rows) == _ROWS_TO_SNIFF:
+        if len(rows) >= (_ROWS_TO_SNIFF if start < _BYTES_TO_SNIFF else _FEWEST_TO_SNIFF):
             break
         start += len("".join(itertools.islice(passed, end - line_count)).encode())
         line_count = end
@@ -226,9 +228,10 @@ def _read_cells(contents: bytes, delimiter: str, first: _Row, width: int) -> pa.
 
 def _parsed(contents: bytes | memoryview, delimiter: str, width: int) -> pa.Table:
     names = [str(at) for at in range(width)]
+    block_size = min(max(_BLOCK_BYTES, width * _BLOCK_BYTES_PER_COLUMN), 2**30)
     batches = pyarrow.csv.open_csv(
         pa.py_buffer(contents),
-        pyarrow.csv.ReadOptions(column_names=names, block_size=_BLOCK_BYTES, use_threads=False),
+        pyarrow.csv.ReadOptions(column_names=names, block_size=block_size, use_threads=False),
         pyarrow.csv.ParseOptions(delimiter=delimiter, newlines_in_values=True, ignore_empty_lines=False),
         pyarrow.csv.ConvertOptions(check_utf8=False, column_types=dict.fromkeys(names, pa.string())),
     )

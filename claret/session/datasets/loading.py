@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -17,11 +17,13 @@ from claret.runtime.model.tensors import TensorSpec
 from claret.session.datasets import image_files, images
 from claret.session.datasets.arrays import read_arrays
 from claret.session.datasets.augmentation import Augmentation, Change
-from claret.session.datasets.csv_table import Table, read_table
 from claret.session.datasets.dataset import Dataset
 from claret.session.datasets.images import Preparation
 from claret.session.training.data import CLASSES as CLASSES
 from claret.session.training.data import COLUMNS, IMAGE
+
+if TYPE_CHECKING:
+    from claret.session.datasets.csv_table import Table
 
 LABELS = "labels"
 
@@ -93,6 +95,8 @@ def _in_memory(inputs: dict[str, Array], labels: Array | None, **more: Any) -> D
 
 
 def read_csv(path: Path, model: Model, reading: Reading, labelled: bool) -> Dataset:
+    from claret.session.datasets.csv_table import read_table  # pyarrow takes 0.2 s to import
+
     table = read_table(path, reading.encoding)
     if labelled and reading.label is None and not table.has(LABELS) and not table.has("label"):
         raise InputError(f"name the column of labels in {table.path} with --label; {suggest('', table.header)}")
@@ -117,7 +121,7 @@ def _width(spec: TensorSpec) -> int | None:
     return math.prod(rest) if spec.shape is not None and len(rest) == len(spec.shape[1:]) else None
 
 
-def _shaped(table: Table, spec: TensorSpec, columns: list[int]) -> Array:
+def _shaped(table: "Table", spec: TensorSpec, columns: list[int]) -> Array:
     if _width(spec) not in (None, len(columns)):
         titles = f": {', '.join(repr(table.header[at]) for at in columns[:12])}" if table.header else ""
         raise InputError(
