@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 
+import numpy as np
+
 from claret.errors import InputError
 from claret.geometry import Array
 from claret.runtime.model import files, payloads
@@ -30,7 +32,10 @@ def export(
             raise InputError(f"safetensors holds weights as 'float32' or 'float16', not {storage!r}")
 
         def stored(name: str) -> Array:
-            return (x := values[name]).astype(storage or x.dtype, copy=False)
+            """What float16 cannot hold, such as a mask, keeps its type."""
+            with np.errstate(over="ignore"):
+                narrowed = (x := values[name]).astype(storage or x.dtype, copy=False)
+            return x if narrowed is x or (np.isinf(narrowed) != np.isinf(x)).any() else narrowed
 
         kept = payloads.Fetched.by(stored, (name for name in values if name in model.weights))
         if path is None:

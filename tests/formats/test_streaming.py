@@ -75,6 +75,13 @@ def test_nor_do_a_trainers_export_and_checkpoint(tmp_path, op, options):
     assert claret.TrainSession.load(tmp_path / "run.claret", "cpu").step(x, -x) == trainer.step(x, -x)
 
 
+def test_safetensors_in_float16_keep_what_would_overflow():
+    mask, w = np.float32([0, -1e9, 0]), normal(3, 3)
+    proto = model("(float[N, 3] x) => (float[N, 3] y) { h = MatMul(x, w)  y = Add(h, mask) }", mask=mask, w=w)
+    saved = safetensors.numpy.load(claret.Session(proto, "cpu").export(format="safetensors", weights="float16"))
+    assert_weights_equal(dict(sorted(saved.items())), {"mask": mask, "w": w.astype(np.float16)})
+
+
 def test_a_sessions_model_keeps_the_weights_of_its_time():
     x = normal(2, WIDTH)
     with claret.TrainSession(deep(), losses.MSE(), device="cpu") as trainer:
