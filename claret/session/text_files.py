@@ -1,6 +1,7 @@
-"""Reads the text files that users bring."""
+"""Reads the text files that users bring, and compares the names in them."""
 
 import math
+import unicodedata
 from pathlib import Path
 
 import charset_normalizer
@@ -11,6 +12,11 @@ from claret.runtime.model.files import FilePath
 # Left to choose among all encodings, charset-normalizer garbles small Western files.
 _ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 _BYTES_TO_RANK = 4096
+
+
+def folded(text: str) -> str:
+    """Equal for names that differ only in letter case, spacing or Unicode form."""
+    return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
 
 
 def read_text(path: FilePath, encoding: str | None = None, remedy: str = "save it as UTF-8") -> str:

@@ -9,7 +9,6 @@ import functools
 import io
 import itertools
 import re
-import unicodedata
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -25,7 +24,7 @@ from claret.errors import InputError, suggest, warn
 from claret.geometry import Array
 from claret.session.datasets import numerals
 from claret.session.datasets.arrow import from_texts, to_numpy
-from claret.session.text_files import read_text
+from claret.session.text_files import folded, read_text
 
 _DELIMITERS = "\t;,|"
 _ROWS_TO_SNIFF = 200
@@ -38,11 +37,6 @@ class _Row(NamedTuple):
     number: int
     start: int  # in the file's bytes
     cells: list[str]
-
-
-def folded(text: str) -> str:
-    """Equal for names that differ only in letter case, spacing or Unicode form."""
-    return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
 
 
 @dataclass(frozen=True, eq=False)
