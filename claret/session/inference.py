@@ -22,6 +22,7 @@ from claret.runtime.lowering.values import Value, flatten, unflatten
 from claret.runtime.model import files
 from claret.runtime.model.files import FilePath
 from claret.runtime.model.model import Model, ModelSource, load
+from claret.runtime.model.payloads import Fetched
 from claret.runtime.model.tensors import TensorSpec
 from claret.runtime.opencl.allocator import MemoryUse
 from claret.runtime.opencl.devices import Device
@@ -99,7 +100,7 @@ class Session:
             self._carried_values = group.carried if group else Carried(workspace)
             try:
                 self._weights = Weights(
-                    loaded, self._constants_as_weights, self._engine.store, precision == "float16", group
+                    loaded, self._constants_as_weights, self._engine.store, self.precision == "float16", group
                 )
             except BaseException:
                 self.close()
@@ -127,7 +128,8 @@ class Session:
     @property
     def model(self) -> Model:
         """A new Model, with a copy of the current weights."""
-        return self._snapshot()[0]
+        with self._using():
+            return self._snapshot()[0].in_memory()
 
     def run(self, inputs: Inputs, on_device: bool | Collection[str] = False) -> Outputs:
         """Fresh arrays, by name, in the model's order of outputs. A sequence is a list, and an empty optional None.
@@ -214,7 +216,8 @@ class Session:
         format = files.format_for(path, format, exporting.FORMATS)
         if path is not None and not self._writes_files:
             return None
-        return exporting.export(*self._for_export(), path, format, outputs, weights)
+        with self._using():
+            return exporting.export(*self._for_export(), path, format, outputs, weights)
 
     def add_node_callback(
         self,
@@ -264,12 +267,12 @@ class Session:
             outputs=[spec for spec in model.outputs if spec.name not in pairs.values()],
         )
 
-    def _snapshot(self) -> tuple[Model, dict[str, Array]]:
-        with self._using():
-            values = Session.weights(self)
-            return self._model.with_weights(values), values
+    def _snapshot(self) -> tuple[Model, Fetched]:
+        """Both read a weight from the session at each use, so they are good only inside the caller's `_using`."""
+        values = Fetched.by(self._weights.copy_of, self._weights.names)
+        return self._model.with_weights(values), values
 
-    def _for_export(self) -> tuple[Model, dict[str, Array]]:
+    def _for_export(self) -> tuple[Model, Fetched]:
         return self._snapshot()
 
     def _prepare_update(self, weights: NewWeights) -> Callable[[], None]:

@@ -10,6 +10,7 @@ from claret.errors import InputError
 from claret.session.cli import options
 from claret.session.cli.options import (
     DeviceName,
+    Encoding,
     IgnoredColumns,
     ImageSize,
     Label,
@@ -42,9 +43,10 @@ def convert(
     input: SampleFile = None,
     shape: SampleShapes = None,
     device: OpenCLName = "opencl",
+    encoding: Encoding = None,
 ) -> None:
     """Convert a model to another format, and print what changed."""
-    from claret.runtime.model import files
+    from claret.runtime.model import files, payloads
     from claret.runtime.model.weight_storage import stored_as
     from claret.session import exporting
     from claret.session.cli import data
@@ -61,20 +63,14 @@ def convert(
     model = original.cut(outputs) if outputs else original.rebuilt()
     model, changes = claret.optimize(model, fold_batch_norm, fuse_activations) if optimize else (model, {})
     if format == "safetensors":
-        exporting.export(
-            model,
-            {name: model.values(name) for name in model.weights if model.weights[name].role.name != "CONSTANT"},
-            target,
-            format,
-            None,
-            weights,
-        )
+        names = (name for name, weight in model.weights.items() if weight.role.name != "CONSTANT")
+        exporting.export(model, payloads.Fetched.by(model.values, names), target, format, None, weights)
     else:
-        model = stored_as(model, weights) if weights else model
+        model = stored_as(model, weights.lower()) if weights else model
         if compile:
             from claret.session.tools.precompiling import with_binaries
 
-            model = with_binaries(model, data.read_or_make_inputs(input, shape, model), device)
+            model = with_binaries(model, data.read_or_make_inputs(input, shape, model, encoding), device)
         model.save(target)
     for change, count in changes.items():
         print(f"{count:6,} {change}")
@@ -102,6 +98,7 @@ def quantize(
     mean: Mean = None,
     std: Std = None,
     ignore_column: IgnoredColumns = None,
+    encoding: Encoding = None,
 ) -> None:
     """Quantize a model to int8, and print what that saves and costs."""
     import numpy as np
@@ -115,7 +112,8 @@ def quantize(
     files.format_for(output, None)
     files.check_writable(output)
     original, size = claret.load(model), model.stat().st_size
-    reading = loading.Reading(label, None, image_size, options.numbers(mean), options.numbers(std), ignore_column or ())
+    statistics = options.numbers(mean), options.numbers(std)
+    reading = loading.Reading(label, None, image_size, *statistics, ignore_column or (), encoding)
     dataset = None if data is None else loading.read_dataset(data, original, reading, labelled=label is not None)
     if weights_only:
         result = stored_as(original, "int8")

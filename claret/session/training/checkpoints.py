@@ -2,6 +2,7 @@
 
 import base64
 import dataclasses
+import functools
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -10,6 +11,8 @@ import numpy as np
 from claret.errors import InputError, ModelError
 from claret.runtime.model.formats.claret_file import Extras, TrainingState
 from claret.runtime.model.model import Model, ModelSource, contents_of, load
+from claret.runtime.model.payloads import Fetched
+from claret.runtime.model.tensors import working_dtype
 from claret.session.inference import Session
 from claret.session.training import composed_losses, losses, optimizers
 from claret.session.training.scaling import LossScale
@@ -31,11 +34,13 @@ _EXACT = "exact/"
 
 
 def capture(session: "TrainSession") -> Model:
+    """It reads its tensors from the session, so it must be written before the session goes on."""
     with session._using() as engine:
         learner, (model, values) = session._learner, session._snapshot()
         own = (name for name in engine.store.slots if name[0] == "\0" and not name.startswith(_NOT_SAVED))
-        tensors = {name[1:]: engine.store.copy_of(name) for name in own}
-        tensors |= {_EXACT + name: x for name, x in values.items() if x.dtype != model.weights[name].dtype}
+        rounded = (name for name, x in model.weights.items() if name in values and x.dtype != working_dtype(x.dtype))
+        tensors = Fetched({name[1:]: functools.partial(engine.store.copy_of, name) for name in own})
+        tensors |= Fetched({_EXACT + name: functools.partial(values.__getitem__, name) for name in rounded})
         options = {"trainable": session.trainable, "accumulate": learner.accumulate, "clip_norm": session.clip_norm}
         progress = {
             "draws": learner.draws,

@@ -1,8 +1,9 @@
 """Low-rank adapters beside chosen layers, and merging them back into the layers' weights."""
 
+import functools
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +14,7 @@ from claret.geometry import FLOAT32, Array, DType, Shape
 from claret.runtime.model.cutting import keep_only
 from claret.runtime.model.editing import Editor
 from claret.runtime.model.model import Model
+from claret.runtime.model.payloads import Fetched
 from claret.runtime.model.structure import Op
 from claret.runtime.model.tensors import dtype_of
 from claret.runtime.model.weights import uses_by_name
@@ -87,9 +89,9 @@ def adapt(model: Model, lora: LoRA, random: np.random.Generator) -> Model:
     return editor.finish().with_metadata({_METADATA: json.dumps(records)})
 
 
-def merge(model: Model, values: dict[str, Array]) -> tuple[Model, dict[str, Array]]:
+def merge(model: Model, values: Mapping[str, Array]) -> tuple[Model, Fetched]:
     """The model, and the weights that changed. An adapter stays beside a weight that is quantized or shared."""
-    editor, merged, kept = Editor(model), {}, []
+    editor, merges, kept = Editor(model), {}, []
     makers, uses = {name: op for op in editor.ops for name in op.outputs}, uses_by_name(editor.model.structure)
     for record in _records(model):
         layer = _layer(makers[record["base"]], makers, editor.model)
@@ -98,15 +100,19 @@ def merge(model: Model, values: dict[str, Array]) -> tuple[Model, dict[str, Arra
         if not (layer and is_plain) or any(len(uses[name]) > 1 for name in chain):
             kept.append(record)
             continue
-        change = _product(layer, values[record["down"]], values[record["up"]]) * record["scale"]
-        for step in (step for step in layer.path if step.op_type == "Transpose"):
-            change = change.transpose(np.argsort(_permutation(step, change.ndim)))
-        merged[layer.weight] = values[layer.weight] + change
+        merges[layer.weight] = functools.partial(_merged, layer, record, values)
         layer.op.proto.output[0] = record["result"]
         makers[record["result"]].proto.output[0] = editor.name("unused")
     keep_only(editor.model.skeleton.metadata_props, lambda entry: entry.key != _METADATA)
-    result = editor.finish().with_weights(merged)
+    result = editor.finish().with_weights(merged := Fetched(merges))
     return result.with_metadata({_METADATA: json.dumps(kept)}) if kept else result, merged
+
+
+def _merged(layer: _Layer, record: dict[str, Any], values: Mapping[str, Array]) -> Array:
+    change = _product(layer, values[record["down"]], values[record["up"]]) * record["scale"]
+    for step in (step for step in layer.path if step.op_type == "Transpose"):
+        change = change.transpose(np.argsort(_permutation(step, change.ndim)))
+    return np.asarray(values[layer.weight] + change)
 
 
 def _records(model: Model) -> list[dict[str, Any]]:
