@@ -41,9 +41,9 @@ __kernel void stream(__global VECTOR *data, int count) {  // one read and one wr
 }
 """
 KINDS = {  # by the start of a kernel's name
-    "Products": ("cpu_contract", "cpu_one_row", "cpu_separable"),
-    "Winograd transforms": ("winograd",),
-    "Depthwise, pooling": ("cpu_depthwise", "depthwise_weights", "window"),
+    "Products": ("cpu_gemm", "cpu_gemv", "cpu_separable"),
+    "Winograd transforms": ("common_winograd",),
+    "Depthwise, pooling": ("cpu_depthwise", "common_depthwise_weights", "common_window"),
     "Reductions": ("cpu_rows", "cpu_columns"),
     "Elementwise, optimizer": ("",),
 }
@@ -77,7 +77,7 @@ def measure_limits() -> tuple[float, float]:
 
 
 def flops_done(span: Span) -> int:
-    if span.name.startswith(("cpu_contract", "cpu_one_row")):
+    if span.name.startswith(("cpu_gemm", "cpu_gemv")):
         return 2 * math.prod(map(int, span.shape_key.split()[-1].split("x")))
     return span.flops if span.name.startswith(KINDS["Products"] + KINDS["Depthwise, pooling"]) else 0
 

@@ -12,8 +12,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import claret
-from claret.cl_kernels.codegen import source
+from claret.runtime.opencl import devices
 from claret.runtime.opencl.programs import ProgramCache
+from claret.runtime.opencl.runtime import backend_for
 from tests.kernels.cases import CASES
 from tests.support import graphs
 from tests.support.models import cnn, normal
@@ -47,10 +48,10 @@ def kernels_for(vendor):
     ProgramCache.build = collect
     for case in (case for case in CASES if case.name.startswith(HOT)):
         with contextlib.suppress(PlannedError):
-            graphs.run_once("gpu", case.build, next(case.inputs()), case.backward, vendor=vendor, group_size=256)
+            graphs.run_once("gpu", case.build, next(case.inputs()), case.backward, vendor=vendor, largest_group=256)
     with contextlib.suppress(PlannedError):
         claret.TrainSession(cnn(), kernels="gpu").step(normal(4, 2, 6, 5), [0, 1, 2, 0])
-    return source.preamble("gpu", 1) + "".join(found.values())
+    return backend_for(devices.choose("opencl"), "gpu").preamble + "".join(found.values())
 
 
 def run(*command):

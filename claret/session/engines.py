@@ -1,8 +1,9 @@
 """From a session's device options to its engine."""
 
+import os
 from collections.abc import Mapping
 
-from claret.cl_kernels import backends
+from claret.cl_kernels.backends import BACKENDS
 from claret.errors import DeviceError, InputError, suggest
 from claret.runtime.compiler.passes.placement import Pins
 from claret.runtime.execution.engine import Engine, Workspace
@@ -10,12 +11,14 @@ from claret.runtime.model.model import Model
 from claret.runtime.opencl import devices
 from claret.runtime.opencl.devices import Device
 from claret.runtime.opencl.runtime import Runtime, backend_for
+from claret.session.options import check_choice
 
 _BY_CHOICE = "device='cpu' was requested"  # which is no fallback
 
 
 def open_workspace(request: str | Device | None, kernels: str | None) -> Workspace:
-    name = backends.requested(kernels)
+    name = kernels or os.environ.get("CLARET_KERNELS") or None
+    name = name and check_choice("kernels", name, tuple(BACKENDS))
     if not isinstance(request, Device):
         request = devices.resolve(request)
     if device := request if isinstance(request, Device) else devices.choose(request):
@@ -38,6 +41,6 @@ def checked_pins(pins: Pins | None, model: Model) -> Pins:
     for name, device in pins.items():
         if name not in known:
             raise InputError(f"pin names {name!r}, but the model has no such node or op type; {suggest(name, known)}")
-        if device not in ("opencl", "cpu"):
+        if str(device).lower() not in ("opencl", "cpu"):
             raise InputError(f"{name!r} must be pinned to 'opencl' or 'cpu', not {device!r}")
-    return dict(pins)
+    return {name: device.lower() for name, device in pins.items()}

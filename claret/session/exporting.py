@@ -2,9 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 
+import numpy as np
+
 from claret.errors import InputError
 from claret.geometry import Array
-from claret.runtime.model import files
+from claret.runtime.model import files, payloads
 from claret.runtime.model.files import FilePath
 from claret.runtime.model.formats import safetensors_file
 from claret.runtime.model.model import Model
@@ -24,11 +26,23 @@ def export(
     """`values` are the model's weights before its types round them."""
     if outputs is not None:
         model = model.cut(outputs)
+    storage = storage.lower() if isinstance(storage, str) else storage
     if format == "safetensors":
         if storage not in (None, "float32", "float16"):
             raise InputError(f"safetensors holds weights as 'float32' or 'float16', not {storage!r}")
-        kept = {name: x.astype(storage or x.dtype, copy=False) for name, x in values.items() if name in model.weights}
-        return deliver(safetensors_file.to_bytes(kept), path)
+
+        def stored(name: str) -> Array:
+            """What float16 cannot hold, such as a mask, keeps its type."""
+            with np.errstate(over="ignore"):
+                narrowed = (x := values[name]).astype(storage or x.dtype, copy=False)
+            return x if narrowed is x or (np.isinf(narrowed) != np.isinf(x)).any() else narrowed
+
+        kept = payloads.Fetched.by(stored, (name for name in values if name in model.weights))
+        if path is None:
+            return safetensors_file.to_bytes(kept)
+        with files.replacing(path) as file:
+            safetensors_file.write(file, kept)
+        return None
     if storage is not None:
         model = stored_as(model, storage, values)
     if path is None:

@@ -12,7 +12,7 @@ import pytest
 from claret.runtime import ir
 from claret.runtime.opencl import devices
 from claret.runtime.opencl.programs import ProgramCache
-from claret.runtime.opencl.runtime import target_for
+from claret.runtime.opencl.runtime import backend_for
 from tests.support import graphs
 
 EPILOGUES = {
@@ -39,17 +39,17 @@ def is_tile(loop):
 
 @pytest.mark.parametrize("name", EPILOGUES)
 def test_a_product_keeps_its_sums_in_registers(name, monkeypatch):
-    target = target_for(devices.choose("opencl"), "cpu")
-    if platform.machine() != "x86_64" or not target.chains or not shutil.which("objdump"):
+    backend = backend_for(devices.choose("opencl"), "cpu")
+    if platform.machine() != "x86_64" or not backend.target.coherent_groups or not shutil.which("objdump"):
         pytest.skip("it needs PoCL on x86-64, and objdump")
-    if target.vector_width != 8 or " avx2 " not in Path("/proc/cpuinfo").read_text():
+    if backend.vector_width != 8 or " avx2 " not in Path("/proc/cpuinfo").read_text():
         pytest.skip("only AVX2 is short of registers")
     names, kernel = [], ProgramCache.kernel
     monkeypatch.setattr(ProgramCache, "kernel", lambda *given: names.append(given[-1].name) or kernel(*given))
     arrays = [np.ones(shape, np.float32) for shape in [(128, 384), (384, 1536), (1536,)]]
     graphs.run_once("cpu", lambda x, w, bias: EPILOGUES[name](ir.matmul(x, w) + bias), arrays, invariant=(1, 2))
 
-    product = next(name for name in names if "contract" in name)
+    product = next(name for name in names if "gemm" in name)
     library = re.findall(rf"/.*/{product}\.so", Path("/proc/self/maps").read_text())[0]
     tiles = list(filter(is_tile, innermost_loops(library)))
     assert tiles

@@ -9,22 +9,22 @@ from tests.kernels.cases import window
 from tests.support import graphs
 from tests.support.models import normal
 
-everywhere = pytest.mark.parametrize("family", [None, *graphs.BACKENDS])
+everywhere = pytest.mark.parametrize("backend", [None, *graphs.BACKENDS])
 FUNCTIONS = {ir.exp: np.exp, ir.expm1: np.expm1, ir.tanh: np.tanh, ir.erf: special.erf, ir.sigmoid: special.expit}
 
 
 @everywhere
-def test_transcendentals_are_within_a_few_units_in_the_last_place(family):
+def test_transcendentals_are_within_a_few_units_in_the_last_place(backend):
     sizes = np.concatenate([np.geomspace(1e-20, 85, 20000), np.linspace(0, 6, 20000), [200, 1e30, np.inf, np.nan]])
     x = np.concatenate([sizes, -sizes]).astype(np.float32)
-    results = graphs.run_once(family, lambda x: [function(x) for function in FUNCTIONS], [x])
+    results = graphs.run_once(backend, lambda x: [function(x) for function in FUNCTIONS], [x])
     for got, oracle in zip(results, FUNCTIONS.values(), strict=True):
         with np.errstate(over="ignore"):
             np.testing.assert_allclose(got, oracle(x.astype(np.float64)).astype(np.float32), rtol=5e-7, atol=1e-37)
 
 
 @everywhere
-def test_nan_is_never_dropped(family):
+def test_nan_is_never_dropped(backend):
     x = normal(1, 19, 4, 4)
     x[0, 17, 1, 2] = np.nan
 
@@ -32,29 +32,29 @@ def test_nan_is_never_dropped(family):
         ops = [ir.relu(x), ir.maximum(x, 0), ir.maximum(0, x), ir.minimum(0, x), ir.clip(x, 0, 6), ir.absolute(x)]
         return [*ops, ir.reduce_max(x, [2, 3]), ir.reduce_min(x, [1]), ir.max_pool(x, window((2, 2), (2, 2)))]
 
-    assert [np.isnan(result).sum() for result in graphs.run_once(family, build, [x])] == [1] * 9
+    assert [np.isnan(result).sum() for result in graphs.run_once(backend, build, [x])] == [1] * 9
 
 
 @everywhere
-def test_a_long_sum_does_not_drift(family):
+def test_a_long_sum_does_not_drift(backend):
     x = np.full((500_000, 3), 0.1, np.float32)
-    columns, everything = graphs.run_once(family, lambda x: [ir.reduce_sum(x, [0]), ir.total(x)], [x])
+    columns, everything = graphs.run_once(backend, lambda x: [ir.reduce_sum(x, [0]), ir.total(x)], [x])
     np.testing.assert_allclose(columns, [[50_000] * 3], rtol=2e-5)
     np.testing.assert_allclose(everything, 150_000, rtol=2e-5)
 
 
 @everywhere
-def test_normalization_survives_a_large_mean(family):
+def test_normalization_survives_a_large_mean(backend):
     x = normal(3, 64) + 1000
-    (got,) = graphs.run_once(family, lambda x: ir.normalize(x, [1], 1e-5), [x])
+    (got,) = graphs.run_once(backend, lambda x: ir.normalize(x, [1], 1e-5), [x])
     wide = x.astype(np.float64)
     np.testing.assert_allclose(got, (wide - wide.mean(1, keepdims=True)) / wide.std(1, keepdims=True), atol=1e-3)
 
 
 @everywhere
-def test_max_pool_gives_a_tie_to_the_first_pixel(family):
+def test_max_pool_gives_a_tie_to_the_first_pixel(backend):
     x = np.zeros((1, 2, 2, 2), np.float32)
-    result, gradient = graphs.run_once(family, lambda x: ir.max_pool(x, window((2, 2))), [x], backward=True)
+    result, gradient = graphs.run_once(backend, lambda x: ir.max_pool(x, window((2, 2))), [x], backward=True)
     x[:, :, :1, :1] = graphs.weights_for(result)
     np.testing.assert_array_equal(gradient, x)
 

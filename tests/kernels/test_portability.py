@@ -3,15 +3,14 @@
 import dataclasses
 import re
 from importlib import resources
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from claret.runtime import ir
-from claret.runtime.opencl import devices, tuning
+from claret.runtime.opencl import devices
 from claret.runtime.opencl.programs import ProgramCache
-from claret.runtime.opencl.runtime import target_for
+from claret.runtime.opencl.runtime import target_of
 from tests.kernels.cases import CASES, PADS, channels_last, window
 from tests.support import graphs
 from tests.support.models import normal
@@ -33,7 +32,7 @@ def reserved_words(source):
 
 def test_no_template_uses_a_reserved_word():
     assert reserved_words("const uint quad = 1; const int half = n / 2; // a local") == ["quad", "int half"]
-    files = list((resources.files("claret.cl_kernels") / "sources").rglob("*.cl"))
+    files = list(resources.files("claret.cl_kernels").rglob("*.cl"))
     assert files
     assert {file.name: words for file in files if (words := reserved_words(file.read_text()))} == {}
 
@@ -42,7 +41,7 @@ class PlannedError(Exception):
     pass
 
 
-def planned(monkeypatch, family, build, arrays, backward=False, invariant=(), **target):
+def planned(monkeypatch, backend, build, arrays, backward=False, invariant=(), **target):
     """The launches of a graph. None is compiled."""
 
     def stop(_, __, launches):
@@ -51,14 +50,14 @@ def planned(monkeypatch, family, build, arrays, backward=False, invariant=(), **
     with monkeypatch.context() as patch:
         patch.setattr(ProgramCache, "build", stop)
         with pytest.raises(PlannedError) as stopped:
-            graphs.run_once(family, build, arrays, backward, invariant, **target)
+            graphs.run_once(backend, build, arrays, backward, invariant, **target)
     return stopped.value.args[0]
 
 
-@pytest.mark.parametrize("family", graphs.BACKENDS)
-def test_no_generated_kernel_uses_a_reserved_word(family, monkeypatch):
+@pytest.mark.parametrize("backend", graphs.BACKENDS)
+def test_no_generated_kernel_uses_a_reserved_word(backend, monkeypatch):
     for case in CASES:
-        launches = planned(monkeypatch, family, case.build, next(iter(case.inputs())), case.backward, case.invariant)
+        launches = planned(monkeypatch, backend, case.build, next(iter(case.inputs())), case.backward, case.invariant)
         assert [word for source in {x.source for x in launches} for word in reserved_words(source)] == [], case.name
 
 
@@ -79,38 +78,32 @@ SCRATCH = {
 }
 
 
-@pytest.mark.parametrize("family", graphs.BACKENDS)
+@pytest.mark.parametrize("backend", graphs.BACKENDS)
 @pytest.mark.parametrize("name", SCRATCH)
-def test_scratch_fits_the_largest_buffer(name, family, monkeypatch):
+def test_scratch_fits_the_largest_buffer(name, backend, monkeypatch):
     build, shapes, invariant, floats = SCRATCH[name]
     arrays = [normal(*shape) for shape in shapes]
 
     def largest(**target):
-        launches = planned(monkeypatch, family, build, arrays, True, invariant, compute_units=64, **target)
+        launches = planned(monkeypatch, backend, build, arrays, True, invariant, compute_units=64, **target)
         return max(storage.nbytes for launch in launches for storage in launch.storages if storage.dtype.kind == "f")
 
-    assert largest() > 4 * floats or (name, family) == ("packed-panels", "gpu")
+    assert largest() > 4 * floats or (name, backend) == ("packed-panels", "gpu")
     assert largest(largest_buffer=4 * floats) <= 4 * floats
-    got = graphs.run_once(family, build, arrays, True, invariant, compute_units=64, largest_buffer=4 * floats)
+    got = graphs.run_once(backend, build, arrays, True, invariant, compute_units=64, largest_buffer=4 * floats)
     graphs.assert_same(got, graphs.run_once(None, build, graphs.widened(arrays), True))
 
 
-@pytest.mark.parametrize("family", graphs.BACKENDS)
-def test_the_target_knows_the_largest_buffer(family):
-    assert target_for(dataclasses.replace(devices.choose("opencl"), largest_buffer=4096), family).most_floats == 1024
+def test_the_target_knows_the_largest_buffer():
+    assert target_of(dataclasses.replace(devices.choose("opencl"), largest_buffer=4096)).most_floats == 1024
 
 
-def test_division_and_roots_are_refined_where_the_device_rounds_loosely(monkeypatch):
-    monkeypatch.setattr(tuning, "stored_tiles", lambda _: {})
-    loose = dataclasses.replace(devices.choose("opencl"), handle=SimpleNamespace(single_fp_config=0))
-    options = target_for(loose, "gpu").build_options
-    assert "INEXACT_DIVISION" in options
-
+def test_division_and_roots_are_refined_where_the_device_rounds_loosely():
     counts, divisors = (grid.ravel() for grid in np.mgrid[-130:130, 1:100].astype(np.float32))
     edges = np.float32([0, 1, -1, 3e38, np.inf, -np.inf, np.nan])
     a = np.concatenate([counts * divisors, (counts + 0.5) * divisors, normal(5000), np.tile(edges, 7)])
     b = np.concatenate([divisors, divisors, normal(5000, seed=1), np.repeat(edges, 7)])
-    quotients, roots = graphs.run_once("gpu", lambda a, b: [a / b, ir.sqrt(a)], [a, b], build_options=options)
+    quotients, roots = graphs.run_once("gpu", lambda a, b: [a / b, ir.sqrt(a)], [a, b], exact_division=False)
     with np.errstate(all="ignore"):
         np.testing.assert_allclose(quotients, a / b, rtol=0, atol=np.finfo(np.float32).tiny)
         np.testing.assert_array_equal(roots, np.sqrt(a))

@@ -3,21 +3,20 @@
 import numpy as np
 import pytest
 
-from claret.cl_kernels.common import tiles
 from claret.geometry import FLOAT32, FLOAT64
 from claret.runtime import ir
+from claret.runtime.compiler.passes import autodiff
 from claret.runtime.ir.node import PRIMITIVES, Kind, in_order
 from claret.runtime.opencl import devices
-from claret.runtime.opencl.runtime import target_for
-from claret.runtime.compiler.passes import autodiff
+from claret.runtime.opencl.runtime import backend_for
 from tests.kernels.cases import CASES, Case
 from tests.support import graphs
 
 every_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 
 
-def compare(case, family, **target):
-    engine = graphs.open_engine(family, **target)
+def compare(case, backend, **target):
+    engine = graphs.open_engine(backend, **target)
     for arrays in case.inputs():
         want = graphs.run_once(None, case.build, graphs.widened(arrays), case.backward)
         graphs.assert_same(graphs.run(engine, case.build, arrays, case.backward, case.invariant), want, case.tolerance)
@@ -25,9 +24,9 @@ def compare(case, family, **target):
 
 
 @every_case
-@pytest.mark.parametrize("family", [None, *graphs.BACKENDS], ids=["numpy", "cpu-family", "gpu-family"])
-def test_matches_float64(case, family):
-    compare(case, family)
+@pytest.mark.parametrize("backend", [None, *graphs.BACKENDS], ids=["numpy", "cpu-backend", "gpu-backend"])
+def test_matches_float64(case, backend):
+    compare(case, backend)
 
 
 @pytest.mark.parametrize(
@@ -35,25 +34,25 @@ def test_matches_float64(case, family):
     ["logic", "softmax-1", "matmul-transposed", "matmul-packed", "matmul-one-row", "conv-depthwise", "conv-separable"],
 )
 @pytest.mark.parametrize(
-    ("family", "target"),
+    ("backend", "target"),
     [
         *(("cpu", {"vector_width": width}) for width in (4, 8, 16)),
-        ("gpu", {"group_size": 1}),
-        ("gpu", {"group_size": 64, "local_memory": 16384, "vendor": "NVIDIA"}),
+        ("gpu", {"largest_group": 1}),
+        ("gpu", {"largest_group": 64, "local_memory": 16384, "vendor": "NVIDIA"}),
     ],
     ids=str,
 )
-def test_matches_on_other_hardware(name, family, target):
+def test_matches_on_other_hardware(name, backend, target):
     if target.get("vector_width", 0) > devices.choose("opencl").verdict.widest_vector:
         pytest.skip("this driver's compiler has no vectors that wide")
-    compare(next(case for case in CASES if case.name == name), family, **target)
+    compare(next(case for case in CASES if case.name == name), backend, **target)
 
 
-@pytest.mark.parametrize("family", graphs.BACKENDS)
-def test_every_tile_that_the_tuner_may_choose(family):
+@pytest.mark.parametrize("backend", graphs.BACKENDS)
+def test_every_tile_that_the_tuner_may_choose(backend):
     case = Case("tiles", ir.matmul, [[(140, 44), (44, 132)], [(13, 37), (37, 61)]], backward=False)
-    for tile in tiles.choices(target_for(devices.choose("opencl"), family)):
-        compare(case, family, tuned=lambda _, tile=tile: tile)
+    for tile in backend_for(devices.choose("opencl"), backend).tile_choices():
+        compare(case, backend, tuned=lambda _, tile=tile: tile)
 
 
 @pytest.mark.parametrize("case", [case for case in CASES if case.backward], ids=lambda case: case.name)

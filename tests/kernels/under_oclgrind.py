@@ -1,4 +1,4 @@
-"""Runs the GPU family in Oclgrind, which reports to standard error: python -m tests.kernels.under_oclgrind WORK
+"""Runs the GPU back end in Oclgrind, which reports to standard error: python -m tests.kernels.under_oclgrind WORK
 
 Every tensor gets a buffer of its own, of its exact size and filled with NaN, since Oclgrind sees only buffers.
 """
@@ -10,8 +10,8 @@ import claret
 from claret.cl_kernels.codegen import source
 from claret.cl_kernels.common import winograd
 from claret.runtime import ir
-from claret.runtime.opencl import allocator, devices
 from claret.runtime.execution import binding
+from claret.runtime.opencl import allocator, devices
 from tests.kernels.cases import CASES
 from tests.support import graphs
 from tests.support.models import cnn, normal
@@ -43,7 +43,7 @@ def run_winograd(side):
     case = next(case for case in CASES if case.name == "conv-winograd-training")
     arrays = [normal(2, 6, 7, 5), normal(7, 5, 3, 3)]
     want = graphs.run_once(None, case.build, graphs.widened(arrays), backward=True)
-    engine = graphs.open_engine("gpu", group_size=4)  # small tiles, since each of the many products is tiny
+    engine = graphs.open_engine("gpu", largest_group=4)  # small tiles, since each of the many products is tiny
     graphs.assert_same(graphs.run(engine, case.build, arrays, backward=True), want, case.tolerance)
 
 

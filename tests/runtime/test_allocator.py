@@ -6,16 +6,16 @@ import pytest
 import claret
 from claret.cl_kernels.codegen.view import Storage
 from claret.geometry import FLOAT32
-from claret.runtime.opencl import devices
-from claret.runtime.opencl.runtime import Runtime, target_for
-from claret.runtime.execution import engine
 from claret.runtime.compiler.memory import assign_slots
+from claret.runtime.execution import engine
+from claret.runtime.opencl import devices
+from claret.runtime.opencl.runtime import Runtime, backend_for
 from tests.support.models import mlp, model, normal
 
 
 def allocator_with(**limits):
     device = dataclasses.replace(devices.choose("opencl"), **limits)
-    return Runtime(device, target_for(device, None)).allocator
+    return Runtime(device, backend_for(device, None)).allocator
 
 
 def test_a_freed_buffer_is_reused_and_counted():

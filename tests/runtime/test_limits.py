@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import claret
-from claret.cl_kernels.codegen import source
+from claret.runtime.opencl import devices
 from claret.runtime.opencl.programs import ProgramCache
-from claret.runtime.opencl.runtime import Runtime
+from claret.runtime.opencl.runtime import Runtime, backend_for
 from tests.support.models import cnn, model, normal, serve
 
 BATCH = normal(5, 2, 6, 5), [0, 1, 2, 0, 1]
@@ -39,14 +39,18 @@ def test_kernels_keep_to_the_limits(simulate, launches, group, local):
     runtime = trained_like_numpy(fallback=False)._engine.runtime
     assert max(launch.group_size for launch in launches) == group
     for launch in launches:
-        kernel = runtime.programs.kernel(runtime.target, launch)
+        kernel = runtime.programs.kernel(runtime.backend, launch)
         used = kernel.get_work_group_info(runtime._cl.kernel_work_group_info.LOCAL_MEM_SIZE, runtime.device.handle)
         assert used <= local
 
 
 def test_no_kernel_needs_doubles(launches):
     trained_like_numpy()
-    code = re.sub(r"//.*", "", source.preamble("gpu", 1) + "".join(launch.source for launch in launches))
+    code = re.sub(
+        r"//.*",
+        "",
+        backend_for(devices.choose("opencl"), "gpu").preamble + "".join(launch.source for launch in launches),
+    )
     assert re.findall(r"\bdouble|(?<![\w.])\d+\.\d*(?:e-?\d+)?(?![\dfe])", code) == []
 
 
@@ -68,7 +72,7 @@ def test_a_padded_copy_that_cannot_fit_goes_to_numpy(simulate):
 
 def test_a_kernel_that_allows_only_small_groups_is_planned_again(monkeypatch):
     monkeypatch.setattr(Runtime, "_largest_group_of", lambda *_: 100)
-    assert trained_like_numpy(fallback=False)._engine.runtime.target.group_size == 64
+    assert trained_like_numpy(fallback=False)._engine.runtime.backend.group_size == 64
 
 
 def test_a_discrete_device_gets_each_batch_during_the_step_before(simulate):

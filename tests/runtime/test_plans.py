@@ -12,7 +12,7 @@ from claret.runtime.opencl.programs import programs_for
 from claret.runtime.opencl.runtime import Runtime
 from tests.support.models import cnn, mlp, model, normal, on_numpy_and_opencl, serve
 
-families = pytest.mark.parametrize("kernels", ["cpu", "gpu"])
+backends = pytest.mark.parametrize("kernels", ["cpu", "gpu"])
 
 
 @pytest.fixture
@@ -52,7 +52,7 @@ def second_run(session, x, traffic):
     return session.run(x)["y"]
 
 
-@families
+@backends
 def test_work_after_a_convolution_joins_its_kernel(kernels, traffic):
     text = """(float[N, 4, 6, 5] x) => (float[N, 4, 6, 5] y) {
         c = Conv(x, w, b)
@@ -67,7 +67,7 @@ def test_work_after_a_convolution_joins_its_kernel(kernels, traffic):
     assert traffic["enqueue"] == 1
 
 
-@families
+@backends
 def test_softmax_and_layer_norm_are_one_kernel_each_and_views_are_free(kernels, traffic):
     second_run(claret.Session(attention(), "opencl", kernels), normal(2, 5, 8), traffic)
     assert traffic["enqueue"] == 5
@@ -82,7 +82,7 @@ def test_a_step_copies_in_the_batch_and_reads_back_the_loss(traffic):
     assert traffic["read"] == 3 * 4  # the loss, its weight in a mean, and the status word
 
 
-@families
+@backends
 def test_new_lengths_compile_nothing(kernels):
     session = claret.Session(attention(), "opencl", kernels)
     session.run(normal(2, 5, 8))
@@ -129,7 +129,7 @@ def test_a_deep_graph_needs_no_recursion():
     assert session.gradients(np.zeros((2, 3)), np.zeros((2, 3)))["w"].tolist() == [4000] * 3
 
 
-@families
+@backends
 def test_the_same_seed_gives_the_same_bits(kernels):
     x, labels, results = normal(64, 5), np.arange(64) % 3, []
     for _ in range(2):
@@ -139,7 +139,7 @@ def test_the_same_seed_gives_the_same_bits(kernels):
     assert results[0] == results[1]
 
 
-@families
+@backends
 def test_parts_are_written_straight_into_their_concat(kernels, traffic):
     text = """(float[N, 4, 6, 5] x) => (float[N, 8, 6, 5] y) {
         a = Conv(x, wa)

@@ -81,7 +81,7 @@ def test_a_python_function_runs_between_kernels():
 
 
 def test_loss_and_optimizer_are_placed_too():
-    session = claret.TrainSession(cnn(), **TARGETS["cpu-family"])
+    session = claret.TrainSession(cnn(), **TARGETS["cpu-backend"])
     session.step(normal(4, 2, 6, 5), [0, 1, 2, 0])
     assert {record.device for record in session.placement()} == {"opencl"}
     assert {"Conv", "BatchNormalization", "CrossEntropy", "Adam"} <= {record.op for record in session.placement()}

@@ -10,8 +10,8 @@ from tests.support.graphs import assert_same
 from tests.support.models import SHARED, TARGETS, needs_shared, serve
 
 NAMES = ["mlp", "residual_cnn", "mobile_block", "unet", "lstm", "tied_transformer"]
-# The GPU family compiles slowly on PoCL, and the table of primitives covers it, so it runs two of the networks.
-RUNS = [(name, target) for name in NAMES for target in TARGETS if target != "gpu-family" or name in NAMES[1::4]]
+# The GPU back end compiles slowly on PoCL, and the table of primitives covers it, so it runs two of the networks.
+RUNS = [(name, target) for name in NAMES for target in TARGETS if target != "gpu-backend" or name in NAMES[1::4]]
 
 
 @needs_shared

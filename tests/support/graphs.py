@@ -1,25 +1,27 @@
-"""Runs IR graphs on numpy and on each kernel family."""
+"""Runs IR graphs on numpy and on each back end."""
 
 import dataclasses
 
 import numpy as np
 
+from claret.cl_kernels import backends
 from claret.runtime import ir
+from claret.runtime.compiler import pipeline
+from claret.runtime.execution.engine import Engine, Workspace
 from claret.runtime.opencl import devices
 from claret.runtime.opencl.allocator import Allocator
-from claret.runtime.opencl.runtime import Runtime, target_for
-from claret.runtime.compiler.passes import autodiff
-from claret.runtime.execution.engine import Engine, Workspace
+from claret.runtime.opencl.runtime import Runtime, target_of
 
 BACKENDS = ["cpu", "gpu"]
 
 
-def open_engine(family, fallback=False, **target):
-    """`family` None is numpy. Keywords override the device's limits."""
-    if family is None:
+def open_engine(backend, fallback=False, tuned=lambda _: None, **target):
+    """`backend` None is numpy. Keywords override what the device can do."""
+    if backend is None:
         return Engine(Workspace(None))
     device = devices.choose("opencl")
-    return Engine(Workspace(Runtime(device, dataclasses.replace(target_for(device, family), **target))), fallback)
+    described = dataclasses.replace(target_of(device), **target)
+    return Engine(Workspace(Runtime(device, backends.create(described, backend, tuned))), fallback)
 
 
 def run(engine, build, arrays, backward=False, invariant=()):
@@ -37,7 +39,7 @@ def run(engine, build, arrays, backward=False, invariant=()):
         if backward:
             floats = [leaf for leaf in leaves if leaf.dtype.kind == "f"]
             terms = [ir.total(y * ir.constant(weights_for(y), y.dtype)) for y in results if y.dtype.kind == "f"]
-            found = autodiff.gradients(sum(ir.cast(term, terms[0].dtype) for term in terms), floats)
+            found = pipeline.differentiate(sum(ir.cast(term, terms[0].dtype) for term in terms), floats)
             results += [g or ir.full(x.shape, 0, x.dtype) for g, x in zip(found, floats, strict=True)]
         return ir.Graph({str(at): result for at, result in enumerate(results)})
 
@@ -45,8 +47,8 @@ def run(engine, build, arrays, backward=False, invariant=()):
     return list(engine.run((build, backward, invariant), trace, inputs).values())
 
 
-def run_once(family, build, arrays, backward=False, invariant=(), **target):
-    engine = open_engine(family, **target)
+def run_once(backend, build, arrays, backward=False, invariant=(), **target):
+    engine = open_engine(backend, **target)
     try:
         return run(engine, build, arrays, backward, invariant)
     finally:

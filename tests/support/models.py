@@ -13,8 +13,8 @@ needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="the shared folder
 
 TARGETS = {
     "numpy": {"device": "cpu"},
-    "cpu-family": {"device": "opencl", "kernels": "cpu", "fallback": False},
-    "gpu-family": {"device": "opencl", "kernels": "gpu", "fallback": False},
+    "cpu-backend": {"device": "opencl", "kernels": "cpu", "fallback": False},
+    "gpu-backend": {"device": "opencl", "kernels": "gpu", "fallback": False},
 }
 on_every_target = pytest.mark.parametrize("target", TARGETS.values(), ids=TARGETS)
 on_numpy_and_opencl = pytest.mark.parametrize("device", ["cpu", "opencl"])

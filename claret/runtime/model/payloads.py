@@ -4,8 +4,11 @@ What is left is the model's skeleton. A payload's key is a hash of its bytes, so
 they come from.
 """
 
+import functools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import onnx
@@ -13,14 +16,58 @@ import xxhash
 from onnx import TensorProto, numpy_helper
 
 from claret.errors import ModelError
-from claret.geometry import Array
+from claret.geometry import Array, DType
 from claret.runtime.model.tensors import dtype_of, stored_array, working_dtype
-
-Payloads = Mapping[str, Array]  # read-only bytes, laid out as ONNX's raw_data
 
 _SMALLEST = 256  # elements; shape inference must be able to read shapes and axes
 _MARK = "claret-payload"
 _VALUE_FIELDS = ("raw_data", "float_data", "double_data", "int32_data", "int64_data", "uint64_data")
+
+
+@dataclass(frozen=True)
+class Deferred:
+    """Bytes that are fetched at each use and never kept, so that a file can be written one tensor at a time."""
+
+    size: int
+    fetch: Callable[[], Array]
+
+    def __array__(self, dtype: DType | None = None, copy: bool | None = None) -> Array:
+        return self.fetch()
+
+    def view(self, dtype: DType) -> Array:
+        return self.fetch().view(dtype)
+
+    def tobytes(self) -> bytes:
+        return self.fetch().tobytes()
+
+
+Payloads = Mapping[str, Array | Deferred]  # read-only bytes, laid out as ONNX's raw_data
+
+
+class Fetched(Mapping[Any, Array]):
+    """Arrays that are made at each use."""
+
+    def __init__(self, makers: Mapping[Any, Callable[[], Array]]) -> None:
+        self._makers = makers
+
+    def __getitem__(self, key: Any) -> Array:
+        return self._makers[key]()
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._makers
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._makers)
+
+    def __len__(self) -> int:
+        return len(self._makers)
+
+    def __or__(self, other: "Fetched") -> "Fetched":
+        return Fetched({**self._makers, **other._makers})
+
+    @staticmethod
+    def by(make: Callable[[str], Array], names: Iterable[str]) -> "Fetched":
+        return Fetched({name: functools.partial(make, name) for name in names})
 
 
 def content_key(array: Array) -> str:
@@ -86,6 +133,22 @@ def overwrite(tensor: TensorProto, values: Array, payloads: dict[str, Array]) ->
     set_bytes(tensor, bytes_of(stored), payloads)
 
 
+def defer(tensor: TensorProto, fetch: Callable[[], Array]) -> dict[str, Deferred]:
+    """As `overwrite`, but the payload, if there is one, fetches the values again. They must not change meanwhile."""
+    made: dict[str, Array] = {}
+    overwrite(tensor, fetch(), made)
+    name, dtype = tensor.name, dtype_of(tensor.data_type)
+
+    def again(key: str) -> Array:
+        raw = bytes_of(fetch().astype(dtype, copy=False))
+        if content_key(raw) != key:
+            raise ModelError(f"the weight {name!r} changed while it was being saved")
+        raw.flags.writeable = False
+        return raw
+
+    return {key: Deferred(raw.size, functools.partial(again, key)) for key, raw in made.items()}
+
+
 def set_bytes(tensor: TensorProto, raw: Array, payloads: dict[str, Array]) -> None:
     for field in (*_VALUE_FIELDS, "external_data", "data_location"):
         tensor.ClearField(field)
@@ -123,7 +186,7 @@ def joined(skeleton: onnx.ModelProto, payloads: Payloads) -> onnx.ModelProto:
     return proto
 
 
-def used_by(skeleton: onnx.ModelProto, payloads: Payloads) -> dict[str, Array]:
+def used_by(skeleton: onnx.ModelProto, payloads: Payloads) -> dict[str, Array | Deferred]:
     return {key: payloads[key] for tensor in tensors_in(skeleton) if (key := key_of(tensor))}
 
 

@@ -8,16 +8,16 @@ import pytest
 
 import claret
 from claret import nn
-from claret.cl_kernels.common import chains
+from claret.cl_kernels.cpu import persistent
 from claret.runtime.opencl import devices
-from claret.runtime.opencl.runtime import target_for
+from claret.runtime.opencl.runtime import target_of
 from tests.support.models import assert_weights_equal, model, normal, serve
 
 
 @pytest.fixture(autouse=True)
-def _needs_chains():
-    if not target_for(devices.choose("opencl"), None).chains:
-        pytest.skip("only PoCL's CPU device chains launches")
+def _needs_coherent_groups():
+    if not target_of(devices.choose("opencl")).coherent_groups:
+        pytest.skip("only PoCL's CPU device runs persistent kernels")
 
 
 @pytest.fixture(scope="module")
@@ -39,14 +39,15 @@ def test_any_number_of_workers_gives_onnxruntimes_result(deep, workers):
     x = normal(700, 48)
     with claret.Session(deep, "opencl") as session:
         runtime = session._engine.runtime
-        runtime.target = dataclasses.replace(runtime.target, compute_units=workers)
+        target = dataclasses.replace(runtime.backend.target, compute_units=workers)
+        runtime.backend = dataclasses.replace(runtime.backend, target=target)
         results = [result(session, x) for _ in range(3)]
         assert [launch.groups for launch in launches(session)] == [workers]
         np.testing.assert_allclose(results[0], serve(session.export(), {"x": x})[0], 1e-3, 1e-6)
     np.testing.assert_array_equal(results[0], results[2])
 
 
-def test_a_chain_follows_new_weights_and_sizes_and_shows_its_steps_in_a_trace(deep):
+def test_a_persistent_kernel_follows_new_weights_and_sizes_and_shows_its_steps_in_a_trace(deep):
     with claret.Session(deep, "opencl") as session:
         session.run(normal(5, 48))
         builds, weights = session._engine.runtime.programs.builds, session.weights()
@@ -61,7 +62,7 @@ def test_a_chain_follows_new_weights_and_sizes_and_shows_its_steps_in_a_trace(de
             np.testing.assert_allclose(got, want[: len(got)], 1e-3, 1e-5)
 
 
-def test_a_later_plan_with_other_kernels_is_chained_too(deep):
+def test_a_later_plan_with_other_kernels_is_joined_too(deep):
     with claret.Session(deep, "opencl") as session:
         for rows in 5, 1, 9:
             result(session, normal(rows, 48))
@@ -69,7 +70,7 @@ def test_a_later_plan_with_other_kernels_is_chained_too(deep):
         assert len({launch.name for launch in launches(session)}) == 2
 
 
-def test_a_small_input_that_is_read_late_does_not_break_the_chain():
+def test_a_small_input_that_is_read_late_leaves_the_launches_joined():
     layers = " ".join(f"t{at + 1} = MatMul(t{at}, w)" for at in range(20))
     text = f"(float[N, 200] t0, float[200, 3] late) => (float[N, 3] y) {{ {layers} y = MatMul(t20, late) }}"
     proto, inputs = model(text, w=normal(200, 200) / 14), {"t0": normal(4, 200), "late": normal(200, 3)}
@@ -104,7 +105,7 @@ def test_sessions_that_compete_for_the_cores_stay_right(deep):
             assert all(np.array_equal(found[0], other) for other in found)
 
 
-def test_chained_steps_have_the_bits_of_single_launches_and_commit_nothing_after_an_error(deep, monkeypatch):
+def test_joined_steps_have_the_bits_of_single_launches_and_commit_nothing_after_an_error(deep, monkeypatch):
     def trained():
         with claret.TrainSession(deep, claret.losses.CrossEntropy(), claret.optim.SGD(0.1), device="opencl") as session:
             for step in range(3):
@@ -113,9 +114,9 @@ def test_chained_steps_have_the_bits_of_single_launches_and_commit_nothing_after
                 session.step(normal(7, 48) * np.nan, np.arange(7))
             return session.weights(), launches(session)
 
-    weights, chained = trained()
+    weights, joined = trained()
     monkeypatch.setenv("CLARET_CHAINS", "0")
     single_weights, none = trained()
-    assert max(len(launch.steps) for launch in chained) > chains._FEWEST_LAUNCHES
+    assert max(len(launch.steps) for launch in joined) > persistent._FEWEST_LAUNCHES
     assert not none
     assert_weights_equal(weights, single_weights)
