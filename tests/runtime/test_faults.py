@@ -71,7 +71,7 @@ def test_a_driver_that_fails_its_trial_is_reported_with_the_cure(monkeypatch, tm
     ]
     monkeypatch.setattr(probe.driver, "start_helper", lambda *_, **streams: subprocess.Popen(crash, **streams))
     device = claret.devices()[0]
-    assert "claret driver install" in probe.verdict_on(device.handle, device.identity, 0).problem
+    assert "claret driver install" in probe.verdict_on(device.handle, device.identity, devices._trial, 0).problem
 
 
 def test_a_driver_that_hangs_in_its_trial_is_given_up(monkeypatch, tmp_path):
@@ -80,7 +80,7 @@ def test_a_driver_that_hangs_in_its_trial_is_given_up(monkeypatch, tmp_path):
     hang = [sys.executable, "-c", "import time; time.sleep(600)"]
     monkeypatch.setattr(probe.driver, "start_helper", lambda *_, **streams: subprocess.Popen(hang, **streams))
     device = claret.devices()[0]
-    assert "did not run a small kernel within 0.1" in probe.verdict_on(device.handle, device.identity, 0).problem
+    assert "did not run a small kernel within 0.1" in probe.verdict_on(device.handle, device.identity, devices._trial, 0).problem
 
 
 def test_the_helpers_of_the_trial_go_on_to_compile(monkeypatch, tmp_path):
@@ -106,7 +106,7 @@ def test_the_trial_holds_its_context_to_the_end(monkeypatch):
     events, copy = [], cl.enqueue_copy
     monkeypatch.setattr(cl, "Context", Context)
     monkeypatch.setattr(cl, "enqueue_copy", lambda *arguments: (events.append("read"), copy(*arguments)))
-    assert probe._try_device(claret.devices().index(devices.choose("opencl"))) in (b"8", b"16")
+    assert probe.run_kernel(devices.choose("opencl").handle) in (b"8", b"16")
     assert events == ["read", "released"]
 
 

@@ -14,11 +14,11 @@ import numpy as np
 
 from claret.cpu_kernels import elementwise as kernels
 from claret.geometry import BOOL, FLOAT32, DType
-from claret.runtime.ir.node import Kind, Node, Operand, Primitive, ShapeError
+from claret.runtime.ir.node import BUILDERS, Kind, Node, Operand, Primitive, ShapeError
 from claret.runtime.ir.views import broadcast, common_shape, full
 
 Builder = Callable[..., Node]
-_PREDICATES: set[Primitive] = set()
+_PREDICATES: set[str] = set()
 
 
 def apply(op: Primitive, *operands: Operand) -> Node:
@@ -30,7 +30,7 @@ def apply(op: Primitive, *operands: Operand) -> Node:
     dtype = dtypes.pop()
     shape = common_shape(*(operand.shape for operand in operands if isinstance(operand, Node)))
     inputs = tuple(broadcast(x, shape) if isinstance(x, Node) else full(shape, x, dtype) for x in operands)
-    return Node(op, inputs, shape, BOOL if op in _PREDICATES else dtype)
+    return Node(op, inputs, shape, BOOL if op.name in _PREDICATES else dtype)
 
 
 def _row(
@@ -40,13 +40,13 @@ def _row(
     derivative: Callable[..., Sequence[Node | None]] | None = None,
     cost: int = 1,
 ) -> Builder:
-    return functools.partial(apply, Primitive(name, Kind.ELEMENTWISE, numpy, derivative, c, cost))
+    BUILDERS[name] = functools.partial(apply, Primitive(name, Kind.ELEMENTWISE, numpy, derivative, c, cost))
+    return BUILDERS[name]
 
 
 def _predicate(name: str, numpy: Callable[..., Any], c: str) -> Builder:
-    op = Primitive(name, Kind.ELEMENTWISE, numpy, c=c)
-    _PREDICATES.add(op)
-    return functools.partial(apply, op)
+    _PREDICATES.add(name)
+    return _row(name, numpy, c)
 
 
 def _winner_takes(g: Node, y: Node, a: Node, b: Node) -> list[Node]:

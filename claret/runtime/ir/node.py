@@ -49,6 +49,8 @@ class Primitive:
 
 
 PRIMITIVES: dict[str, Primitive] = {}
+# The functions that make some primitives' nodes, for code that those primitives' own definitions depend on.
+BUILDERS: dict[str, Callable[..., Node]] = {}
 
 
 @dataclass(frozen=True)
@@ -105,52 +107,52 @@ class Node:
         return f"%{self.serial}:{self.op.name}:{self.dtype}{list(self.shape)}"
 
     def __add__(self, other: Operand) -> Node:
-        return _apply("add", self, other)
+        return BUILDERS["add"](self, other)
 
     def __radd__(self, other: Operand) -> Node:
-        return _apply("add", other, self)
+        return BUILDERS["add"](other, self)
 
     def __sub__(self, other: Operand) -> Node:
-        return _apply("subtract", self, other)
+        return BUILDERS["subtract"](self, other)
 
     def __rsub__(self, other: Operand) -> Node:
-        return _apply("subtract", other, self)
+        return BUILDERS["subtract"](other, self)
 
     def __mul__(self, other: Operand) -> Node:
-        return _apply("multiply", self, other)
+        return BUILDERS["multiply"](self, other)
 
     def __rmul__(self, other: Operand) -> Node:
-        return _apply("multiply", other, self)
+        return BUILDERS["multiply"](other, self)
 
     def __truediv__(self, other: Operand) -> Node:
-        return _apply("divide", self, other)
+        return BUILDERS["divide"](self, other)
 
     def __rtruediv__(self, other: Operand) -> Node:
-        return _apply("divide", other, self)
+        return BUILDERS["divide"](other, self)
 
     def __neg__(self) -> Node:
-        return _apply("negative", self)
+        return BUILDERS["negative"](self)
 
     def __lt__(self, other: Operand) -> Node:
-        return _apply("less", self, other)
+        return BUILDERS["less"](self, other)
 
     def __le__(self, other: Operand) -> Node:
-        return _apply("less_equal", self, other)
+        return BUILDERS["less_equal"](self, other)
 
     def __gt__(self, other: Operand) -> Node:
-        return _apply("less", other, self)
+        return BUILDERS["less"](other, self)
 
     def __ge__(self, other: Operand) -> Node:
-        return _apply("less_equal", other, self)
+        return BUILDERS["less_equal"](other, self)
 
     def __and__(self, other: Node) -> Node:
-        return _apply("and", self, other)
+        return BUILDERS["and"](self, other)
 
     def __or__(self, other: Node) -> Node:
-        return _apply("or", self, other)
+        return BUILDERS["or"](self, other)
 
     def __invert__(self) -> Node:
-        return _apply("not", self)
+        return BUILDERS["not"](self)
 
 
 Operand = Node | float
@@ -159,12 +161,6 @@ Values = dict[Node, Array]
 
 class ShapeError(ValueError):
     """Operands do not fit together. The caller knows whether the model or its input is to blame."""
-
-
-def _apply(name: str, *operands: Operand) -> Node:
-    from claret.runtime.ir.elementwise import apply  # the table is written with these operators
-
-    return apply(PRIMITIVES[name], *operands)
 
 
 def in_order(results: Iterable[Node], skip: Container[Node] = ()) -> list[Node]:

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from claret.cpu_kernels import reductions as kernels
 from claret.geometry import Axes
 from claret.runtime.ir.elementwise import cast, equal
-from claret.runtime.ir.node import Kind, Node, Primitive
+from claret.runtime.ir.node import BUILDERS, Kind, Node, Primitive
 from claret.runtime.ir.views import broadcast, reshape
 
 
@@ -50,3 +50,4 @@ def _extremum_derivative(gradient: Node, extremum: Node, x: Node, axes: Axes) ->
 SUM = Primitive("sum", Kind.REDUCTION, kernels.reduce_sum, lambda g, y, x, axes: [broadcast(g, x.shape)])
 MAX = Primitive("max", Kind.REDUCTION, kernels.reduce_max, _extremum_derivative)
 MIN = Primitive("min", Kind.REDUCTION, kernels.reduce_min, _extremum_derivative)
+BUILDERS["sum"] = reduce_sum  # for the derivative of broadcast

@@ -9,7 +9,7 @@ import numpy as np
 from claret.cpu_kernels import movement
 from claret.geometry import Axes, DType, Padding, Shape, inverse
 from claret.runtime.ir.leaves import CONSTANT, constant, iota
-from claret.runtime.ir.node import Kind, Node, Primitive, ShapeError
+from claret.runtime.ir.node import BUILDERS, Kind, Node, Primitive, ShapeError
 
 
 def axis_of(axis: int, rank: int) -> int:
@@ -176,9 +176,7 @@ def stack(parts: Sequence[Node], axis: int) -> Node:
 
 
 def _broadcast_derivative(gradient: Node, _: Node, x: Node, shape: Shape) -> list[Node]:
-    from claret.runtime.ir.reductions import reduce_sum  # each is the other's derivative
-
-    return [reduce_sum(gradient, [axis for axis, extent in enumerate(shape) if extent != x.shape[axis]])]
+    return [BUILDERS["sum"](gradient, [axis for axis, extent in enumerate(shape) if extent != x.shape[axis]])]
 
 
 def _permute_derivative(gradient: Node, _: Node, __: Node, axes: Axes) -> list[Node]:

@@ -12,7 +12,7 @@ from typing import Any, Literal
 
 from claret.errors import DeviceError, InputError
 from claret.runtime.opencl import cache, driver
-from claret.runtime.opencl.probe import INSTALL, Verdict, verdict_on
+from claret.runtime.opencl.probe import INSTALL, Verdict, run_kernel, verdict_on
 
 NUMPY_COST = "numpy takes 4 to 6 times as long as OpenCL on the same CPU"
 
@@ -65,7 +65,7 @@ class Device:
 
     @functools.cached_property
     def verdict(self) -> Verdict:
-        return verdict_on(self.handle, self.identity, self.index)
+        return verdict_on(self.handle, self.identity, _trial, self.index)
 
     @property
     def problem(self) -> str:
@@ -160,6 +160,10 @@ def _numa_partition() -> list[int]:
 @functools.cache
 def _announce(message: str) -> None:
     logging.getLogger("claret").warning("%s", message)
+
+
+def _trial(index: int) -> bytes:
+    return run_kernel(devices()[index].handle)
 
 
 def _ranked(last_resort: bool) -> list[Device]:

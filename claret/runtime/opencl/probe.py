@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from claret.runtime.opencl import cache, driver
-from claret.runtime.opencl.helpers import MOST_HELPERS, JobError, helpers_for
+from claret.runtime.opencl.helpers import MOST_HELPERS, Job, JobError, helpers_for
 
 INSTALL = "install your GPU's OpenCL driver, or run `claret driver install` for one for the CPU"
 _PATIENCE = 120  # seconds
@@ -28,14 +28,14 @@ class Verdict:
     widest_vector: int = 8  # floats, as far as the compiler is concerned
 
 
-def verdict_on(handle: Any, identity: str, index: int) -> Verdict:
-    """Only success is remembered, so that a cure takes effect at once."""
+def verdict_on(handle: Any, identity: str, trial: Job, index: int) -> Verdict:
+    """`trial` calls `run_kernel` on the device with this index. Only success is cached, so a cure works at once."""
     entry = f"drivers/{cache.key_of(identity, shutil.which('ld'), driver.build_options(handle), _KERNEL)}"
     if (answer := cache.read(entry)) is None:
         (helpers := helpers_for(identity)).dismiss()  # they have the environment of an earlier time
         try:
             # Every helper makes the trial, since that also gets the slow first compile out of its way.
-            answers = helpers.run(_try_device, [(index,)] * MOST_HELPERS, _PATIENCE)
+            answers = helpers.run(trial, [(index,)] * MOST_HELPERS, _PATIENCE)
         except TimeoutError:
             return Verdict(f"its driver did not run a small kernel within {_PATIENCE} seconds; {INSTALL}")
         except JobError as error:
@@ -57,10 +57,7 @@ def _diagnosis(handle: Any, log: str) -> str:
     return f"its driver could not run a small kernel ({last_words}); {INSTALL}"
 
 
-def _try_device(index: int) -> bytes:
-    from claret.runtime.opencl.devices import devices
-
-    handle = devices()[index].handle  # which imports pyopencl with the right settings
+def run_kernel(handle: Any) -> bytes:
     import numpy as np
     import pyopencl as cl
 
