@@ -80,7 +80,10 @@ def test_a_driver_that_hangs_in_its_trial_is_given_up(monkeypatch, tmp_path):
     hang = [sys.executable, "-c", "import time; time.sleep(600)"]
     monkeypatch.setattr(probe.driver, "start_helper", lambda *_, **streams: subprocess.Popen(hang, **streams))
     device = claret.devices()[0]
-    assert "did not run a small kernel within 0.1" in probe.verdict_on(device.handle, device.identity, devices._trial, 0).problem
+    assert (
+        "did not run a small kernel within 0.1"
+        in probe.verdict_on(device.handle, device.identity, devices._trial, 0).problem
+    )
 
 
 def test_the_helpers_of_the_trial_go_on_to_compile(monkeypatch, tmp_path):
@@ -91,7 +94,7 @@ def test_the_helpers_of_the_trial_go_on_to_compile(monkeypatch, tmp_path):
     device, started, start = devices.choose("opencl"), [], probe.driver.start_helper
     monkeypatch.setenv("CLARET_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(probe.driver, "start_helper", start_and_count)
-    assert probe.verdict_on(device.handle, device.identity, device.index) == device.verdict
+    assert probe.verdict_on(device.handle, device.identity, devices._trial, device.index) == device.verdict
     (programs := ProgramCache(device)).standalone("__kernel void set(__global int *x) { *x = 2; }")
     assert (programs.builds, len(started)) == (1, MOST_HELPERS)
 

@@ -1,30 +1,26 @@
-"""Small networks with PyTorch's float64 gradients, losses and outputs over eight steps."""
+"""Small networks with PyTorch's float64 gradients, losses and outputs, as ci/record_pytorch.py recorded them."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import claret
 from tests.support.graphs import assert_same
-from tests.support.models import SHARED, TARGETS, needs_shared, serve
+from tests.support.models import on_every_target, serve
 
-NAMES = ["mlp", "residual_cnn", "mobile_block", "unet", "lstm", "tied_transformer"]
-# The GPU back end compiles slowly on PoCL, and the table of primitives covers it, so it runs two of the networks.
-RUNS = [(name, target) for name in NAMES for target in TARGETS if target != "gpu-backend" or name in NAMES[1::4]]
+FOLDER = Path(__file__).parent / "pytorch_cases"
 
 
-@needs_shared
-@pytest.mark.parametrize(("name", "target"), RUNS)
+@on_every_target
+@pytest.mark.parametrize("name", ["mlp", "residual_cnn", "mobile_block", "unet", "lstm", "tied_transformer"])
 def test_trains_as_pytorch(name, target):
-    folder = SHARED / "cases" / name
-    case = json.loads((folder / "case.json").read_text())
-    with np.load(folder / "data.npz") as data, np.load(folder / "expected.npz") as stored:
-        inputs, labels, expected = data["x"], data["labels"], dict(stored)
-    optimizer = getattr(claret.optim, case["optimizer"].pop("name"))(**case["optimizer"])
-    session = claret.TrainSession(
-        folder / "model.onnx", getattr(claret.losses, case["loss"])(), optimizer, **TARGETS[target]
-    )
+    with np.load(FOLDER / f"{name}.npz") as stored:
+        expected = dict(stored)
+    case, inputs, labels = json.loads(expected["case"].item()), expected["x"], expected["labels"]
+    optimizer = getattr(claret.optim, case["optimizer"])(**case["settings"])
+    session = claret.TrainSession(FOLDER / f"{name}.onnx", getattr(claret.losses, case["loss"])(), optimizer, **target)
 
     gradients = {f"grad:{name}": value for name, value in session.gradients(inputs[0], labels[0]).items()}
     assert gradients.keys() == {key for key in expected if key.startswith("grad:")}
