@@ -74,7 +74,7 @@ SCRATCH = {
     "winograd": (dense_conv, [(2, 16, 16, 64), (64, 64, 3, 3)], (), 2 * 64 * 20 * 20),
     "winograd-weight": (dense_conv, [(1, 16, 16, 96), (96, 96, 3, 3)], (1,), 96 * 96 * 9),
     "packed-panels": (ir.matmul, [(3, 500), (500, 1)], (1,), 1500),
-    "depthwise-partial-sums": (depthwise_conv, [(4, 8, 4, 16), (16, 1, 3, 3)], (), 4 * 8 * 4 * 16),
+    "depthwise-partial-sums": (depthwise_conv, [(4, 16, 3, 16), (16, 1, 3, 3)], (), 4 * 18 * 5 * 16),
 }
 
 
