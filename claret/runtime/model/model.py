@@ -17,9 +17,9 @@ from claret.runtime.model.files import Contents, FilePath
 from claret.runtime.model.formats import claret_file, onnx_file
 from claret.runtime.model.formats.claret_file import Extras
 from claret.runtime.model.payloads import Payloads
+from claret.runtime.model.roles import find_weights
 from claret.runtime.model.structure import Structure, opsets_of
 from claret.runtime.model.tensors import TensorSpec, spec_of
-from claret.runtime.model.weights import find_weights
 
 
 class Model:
@@ -37,7 +37,7 @@ class Model:
         self.skeleton, self.payloads, self.extras = skeleton, payloads, extras or Extras()
         self.opsets = opsets_of(skeleton.opset_import)
         self.structure = Structure(graph, self.opsets, skeleton.functions, payloads)
-        self.weights = find_weights(self.structure)
+        self.weights = find_weights(skeleton, self.structure)
         needed = set(self.structure.main.inputs)
         self.inputs: list[TensorSpec] = [spec_of(value) for value in graph.input if value.name in needed]
         # Initializers that are listed as inputs too. A run may pass other values for them.

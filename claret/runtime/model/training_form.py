@@ -1,48 +1,38 @@
 """The few edits that a file may need before it is trained. Most files need none, and are left as they are."""
 
 import functools
-import itertools
-from collections import defaultdict
+from collections.abc import Callable
 
 import onnx
 from onnx import helper
 
+from claret.runtime.model import merged
+from claret.runtime.model.dynamo_edits import with_parameters_restored
 from claret.runtime.model.model import Model
-from claret.runtime.model.structure import Op
 from claret.runtime.model.weights import STATISTIC_INPUTS, final_uses, is_statistic, uses_by_name
 
 
-def for_training(model: Model, separate_merged: bool = False) -> Model:
-    """The model in evaluation mode, which a training step overrides, with separate statistics for each BatchNorm."""
-    kinds = {op.op_type for op in model.structure.ops}
-    if not separate_merged and kinds.isdisjoint(("BatchNormalization", "Dropout")):
+def for_training(model: Model, separate_merged: bool | None = None) -> Model:
+    """The model in evaluation mode, which a training step overrides, with separate statistics for each BatchNorm.
+
+    Unless `separate_merged` is False, it also has the parameters back that the exporter merged, repeated or dropped.
+    """
+    if not {op.op_type for op in model.structure.ops}.isdisjoint(("BatchNormalization", "Dropout")):
+        model = _edited(model, _leave_training_mode, _unmerge_statistics, _unshare_statistics)
+    if separate_merged is False:
         return model
+    if any(separate_merged or merge.is_accident for merge in merged.find_merges(model)):
+        model = _edited(model, functools.partial(_unmerge, everything=bool(separate_merged)))
+    return with_parameters_restored(model)
+
+
+def _edited(model: Model, *edits: Callable[[Model], bool]) -> Model:
+    """An edit changes a draft, and says whether there was anything to change."""
     draft = model.draft()
-    for edit in _leave_training_mode, functools.partial(_unmerge, everything=separate_merged), _unshare_statistics:
+    for edit in edits:
         if edit(draft):
             model = draft = Model(draft.skeleton, draft.payloads)
     return model
-
-
-def merged_weights(model: Model) -> dict[str, list[str]]:
-    """PyTorch's exporter stores equal tensors once, behind Identity nodes. For each such tensor: its other names."""
-    aliases = defaultdict(list)
-    for op in _aliasing_ops(model):
-        aliases[op.inputs[0]].append(op.outputs[0])
-    return dict(aliases)
-
-
-def _aliasing_ops(model: Model) -> list[Op]:
-    """An Identity in front of a tensor's only use merges nothing."""
-    uses, initializers = uses_by_name(model.structure), _initializers(model)
-    return [
-        op
-        for op in model.structure.main.ops
-        if op.op_type == op.proto.op_type == "Identity"
-        and op.inputs[0] in initializers.keys() & model.weights.keys()
-        and op.proto.output[:] == list(op.outputs)  # not inside a function
-        and len(uses[op.inputs[0]]) > 1
-    ]
 
 
 def _initializers(model: Model) -> dict[str, onnx.TensorProto]:
@@ -73,26 +63,20 @@ def _leave_training_mode(draft: Model) -> bool:
     return changed
 
 
-def _unmerge(draft: Model, everything: bool) -> bool:
+def _unmerge_statistics(draft: Model) -> bool:
     """A statistic is always separated: a new layer's variance equals its scale, but they cannot train as one."""
-    uses, initializers, nodes = uses_by_name(draft.structure), _initializers(draft), draft.skeleton.graph.node
-    sources = {
-        op.outputs[0]: op.inputs[0]
-        for op in _aliasing_ops(draft)
-        if everything or any(map(is_statistic, final_uses(op.inputs[0], uses)))
-    }
-    for alias, source in sources.items():
-        _add_copy(draft.skeleton, initializers[source], alias)
-    for position in reversed(range(len(nodes))):
-        if not sources.keys().isdisjoint(nodes[position].output):
-            del nodes[position]
-    return bool(sources)
+    uses, main = uses_by_name(draft.structure), set(draft.structure.main.ops)
+    merges = [
+        merged.Merge(name, [merged.Part(op.outputs[0]) for op in aliases], is_accident=True)
+        for name in _initializers(draft)
+        if (aliases := merged.aliases_of(name, uses, main)) and any(map(is_statistic, final_uses(name, uses)))
+    ]
+    return merged.separate(draft, merges)
 
 
 def _unshare_statistics(draft: Model) -> bool:
     """Other exporters use the one name everywhere. Only a layer that is applied twice really shares statistics."""
-    uses, initializers = uses_by_name(draft.structure), _initializers(draft)
-    taken = uses.keys() | draft.structure.stored.keys() | {name for op in draft.structure.ops for name in op.outputs}
+    uses, initializers, fresh = uses_by_name(draft.structure), _initializers(draft), merged.FreshNames(draft)
     renames = [
         (op.proto, position)
         for op in draft.structure.ops
@@ -104,14 +88,10 @@ def _unshare_statistics(draft: Model) -> bool:
     ]
     for node, position in renames:
         shared = node.input[position]
-        node.input[position] = next(name for n in itertools.count(1) if (name := f"{shared}.{n}") not in taken)
-        taken.add(node.input[position])
-        _add_copy(draft.skeleton, initializers[shared], node.input[position])
+        node.input[position] = fresh.take(shared)
+        merged.add_copy(draft.skeleton, initializers[shared], node.input[position])
     return bool(renames)
 
 
-def _add_copy(proto: onnx.ModelProto, tensor: onnx.TensorProto, name: str) -> None:
-    proto.graph.initializer.append(tensor)
-    proto.graph.initializer[-1].name = name
-    if proto.ir_version < 4:  # until then, every initializer had to be an input too
-        proto.graph.input.append(helper.make_tensor_value_info(name, tensor.data_type, list(tensor.dims)))
+def _unmerge(draft: Model, everything: bool) -> bool:
+    return merged.separate(draft, [merge for merge in merged.find_merges(draft) if everything or merge.is_accident])

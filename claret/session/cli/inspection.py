@@ -7,8 +7,9 @@ from typing import Any
 
 from claret.errors import ClaretError
 from claret.runtime.lowering.support import may_have_gradient
+from claret.runtime.model.merged import find_merges
 from claret.runtime.model.model import Model
-from claret.runtime.model.training_form import merged_weights
+from claret.runtime.model.ties import find_ties
 from claret.runtime.model.weights import Role, Weight, final_uses, uses_by_name
 from claret.session.cli.reports import device_name, print_table, printable
 from claret.session.inference import Session
@@ -16,6 +17,7 @@ from claret.session.inference import Session
 _STATUS = {
     Role.PARAMETER: "trainable",
     Role.STATISTIC: "statistic",
+    Role.BUFFER: "buffer",
     Role.SETTING: "setting",
     Role.CONSTANT: "constant",
 }
@@ -32,7 +34,7 @@ def print_model(model: Model) -> None:
 
 
 def _print_weights(model: Model) -> None:
-    uses, merged = uses_by_name(model.structure), merged_weights(model)
+    uses = uses_by_name(model.structure)
     reached = set[str]().union(*(may_have_gradient(model, spec.name) for spec in model.outputs))
 
     def status(weight: Weight) -> str:
@@ -41,12 +43,34 @@ def _print_weights(model: Model) -> None:
     def users(name: str) -> str:
         ops = list(dict.fromkeys(f"{op.op_type} {op.name}" for op, _ in final_uses(name, uses) or uses[name]))
         text = ", ".join(ops[:_MOST_USERS]) + (f" and {len(ops) - _MOST_USERS} more" * (len(ops) > _MOST_USERS))
-        return (text or "unused") + (f"; merged with {', '.join(merged[name])}" if name in merged else "")
+        return text or "unused"
 
     shown = [weight for weight in model.weights.values() if weight.role is not Role.CONSTANT or weight.shape]
-    print_table("Weights", [(w.name, f"{w.dtype}{list(w.shape)}", status(w), users(w.name)) for w in shown])
+    rows = [(w.name, f"{w.dtype}{list(w.shape)}", status(w), users(w.name), _reason(w)) for w in shown]
+    print_table("Weights", rows)
     sizes = [math.prod(weight.shape) for weight in shown if status(weight) == "trainable"]
     print(f"  {sum(sizes):,} values in {len(sizes):,} tensors train by default")
+    if shared := _shared_weights(model):
+        print_table("Merged and tied weights", shared)
+
+
+def _reason(weight: Weight) -> str:
+    return weight.reason + _guess(weight.is_guess)
+
+
+def _shared_weights(model: Model) -> list[tuple[str, str, str]]:
+    rows = []
+    for merge in find_merges(model):
+        verdict = "will train apart" if merge.is_accident else "will train as one"
+        others = ", ".join(part.name for part in merge.parts)
+        rows.append((merge.name, verdict + _guess(merge.is_guess), f"merged with {others}"))
+    for tie in find_ties(model, list(model.weights)):
+        rows.append((tie.original, "will train as one" + _guess(tie.is_guess), f"stored again as {tie.copy}"))
+    return rows
+
+
+def _guess(is_guess: bool) -> str:
+    return " (a guess)" if is_guess else ""
 
 
 def print_placement(session: Session, inputs: Mapping[str, Any], made_up: bool) -> None:

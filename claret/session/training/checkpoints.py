@@ -52,7 +52,7 @@ def restore(kind: type[_Session], source: ModelSource, given: dict[str, Any]) ->
     model, state = _read(source, given.pop("loss_names", None))
     try:
         made = {name: _made(getattr(state, name), name) for name in ("loss", "optimizer") if name not in given}
-        options: dict[str, Any] = state.options | made | {"separate_merged": False} | given
+        options: dict[str, Any] = state.options | made | {"separate_merged": False, "tie_weights": False} | given
         if "trainable" not in given:  # names, which could be taken for patterns
             options["trainable"] = [
                 "".join(f"[{x}]" if x in "*?[" else x for x in name) for name in options["trainable"]

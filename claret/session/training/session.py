@@ -8,10 +8,10 @@ from typing import Any, Self, overload
 import numpy as np
 from numpy.typing import ArrayLike
 
-from claret.errors import InputError, suggest
+from claret.errors import InputError, suggest, warn
 from claret.geometry import Array
 from claret.runtime.lowering.support import may_have_gradient
-from claret.runtime.model import files
+from claret.runtime.model import files, ties
 from claret.runtime.model.files import FilePath
 from claret.runtime.model.formats import safetensors_file
 from claret.runtime.model.model import Model, ModelSource, load
@@ -36,8 +36,9 @@ from claret.session.training.losses import CrossEntropy, Loss
 from claret.session.training.metrics import Metric
 from claret.session.training.optimizers import Adam, Optimizer
 from claret.session.training.scaling import LossScale
-from claret.session.training.selection import Patterns, select_trainable, warn_of_merged
+from claret.session.training.selection import Patterns, select, without_copies
 from claret.session.training.team import Team
+from claret.session.weights import NewWeights
 
 Labels = ArrayLike | Mapping[str, ArrayLike] | None  # a dict by output for a WeightedSum; None for a ModelOutput
 
@@ -50,9 +51,10 @@ class TrainSession(Session):
     shuffling in `fit`. `comm` is an mpi4py communicator for data-parallel training.
 
     `clip_norm` bounds the global norm of each update's gradients. With `lora`, adapters train instead of the weights.
-    `precision="mixed"` stores activations as float16, under a `loss_scale` that is "dynamic" or a number. Weights that
-    the exporter merged because they were equal train as one, with a warning; `separate_merged=True` gives each its own
-    copy, and False only ends the warning. Other keywords are those of `Session`.
+    `precision="mixed"` stores activations as float16, under a `loss_scale` that is "dynamic" or a number.
+    `separate_merged` says whether weights that the exporter stored once, being equal, train apart, and `tie_weights`
+    whether a weight that it stored twice trains as one. By default the file decides, with a warning where it cannot.
+    Other keywords are those of `Session`.
     """
 
     _PRECISIONS = ("float32", "mixed")
@@ -72,6 +74,7 @@ class TrainSession(Session):
         lora: LoRA | None = None,
         loss_scale: float | str = "dynamic",
         separate_merged: bool | None = None,
+        tie_weights: bool | None = None,
         **options: Any,
     ) -> None:
         self._team = None if comm is None else Team(comm)
@@ -84,12 +87,12 @@ class TrainSession(Session):
             seed = check_whole("seed", seed, 0)
             self._random = np.random.default_rng(self._team.broadcast(seed) if self._team else seed)
             dropout_key = int(self._random.integers(2**31))
-            prepared = for_training(load(model), bool(separate_merged))
+            prepared = for_training(source := load(model), separate_merged)
             prepared = prepared if lora is None else adapters.adapt(prepared, lora, self._random)
             parts, self._adapters = _parts_by_output(self._loss, prepared), adapters.adapter_names(prepared)
-            self._constants_as_weights = chosen = dict.fromkeys(
-                select_trainable(prepared, trainable, frozen, self._adapters)
-            )
+            selection = select(source, prepared, trainable, frozen, self._adapters, separate_merged, tie_weights)
+            prepared, self._ties = selection.model, ties.ties_in(selection.model)
+            self._constants_as_weights = chosen = dict.fromkeys(selection.trainable)
             scale, accumulate = LossScale.of(loss_scale), check_whole("accumulate", accumulate, 1)
             if self._team and not options.get("group"):
                 options["device"] = devices.for_local_rank(
@@ -115,8 +118,8 @@ class TrainSession(Session):
             if self._team:
                 self._team.broadcast_arrays(weights := self.weights())
                 self.update_weights(weights)
-            if separate_merged is None and self._writes_files:
-                warn_of_merged(self._model, chosen)
+            if selection.warning and self._writes_files:
+                warn(selection.warning)
             reached = set[str]().union(*(may_have_gradient(self._model, name) for name in parts))
             if not reached.isdisjoint(chosen):  # else the first step is an error
                 self._learner.warn_of_unreached(reached)
@@ -160,6 +163,16 @@ class TrainSession(Session):
     def skipped_steps(self) -> int:
         """How many steps in mixed precision have overflowed, and so changed nothing."""
         return self._learner.scale.skipped if self._learner.scale else 0
+
+    @property
+    def model(self) -> Model:
+        return ties.untied(super().model)
+
+    def weights(self) -> dict[str, Array]:
+        return ties.with_copies(self._ties, super().weights())
+
+    def update_weights(self, weights: NewWeights) -> None:
+        super().update_weights(without_copies(self._model, self._ties, weights))
 
     def step(self, inputs: Inputs, labels: Labels = None) -> float:
         """Forward, backward and update. Returns the loss before the update. After an error, nothing has changed."""
@@ -318,13 +331,14 @@ class TrainSession(Session):
 
     def _for_export(self) -> tuple[Model, dict[str, Array]]:
         model, values = self._snapshot()
+        model, values = ties.untied(model), ties.with_copies(self._ties, values)
         if not self._adapters:
             return model, values
         model, merged = adapters.merge(model, values)
         return model, values | merged
 
     def _reshape(self, model: Model, values: Mapping[str, Array], reshaped: list[str]) -> None:
-        super()._reshape(model, values, reshaped)
+        super()._reshape(ties.tied(model, self._ties), values, reshaped)
         self._learner.forget_moments(reshaped)
 
     def _outputs_for(self, metrics: Sequence[Metric]) -> tuple[str, ...]:

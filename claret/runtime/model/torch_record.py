@@ -1,0 +1,127 @@
+"""What PyTorch's dynamo exporter records in a file about the program's tensors.
+
+The graph's metadata lists the parameters and buffers. A tensor that was folded lists what it was computed from. Each
+node holds the PyTorch call that it came from, which still names a parameter that was merged with another or dropped.
+"""
+
+import re
+from collections.abc import Iterable
+
+import onnx
+
+from claret.runtime.model.structure import Op
+
+_SIGNATURE = "pkg.torch.export.ExportedProgram.graph_signature"
+_FOLDED_FROM = "pkg.onnxscript.optimizer.folded_from"
+_CALL = "pkg.torch.onnx.fx_node"
+_SCOPES = "pkg.torch.onnx.name_scopes"
+
+_KIND = r"(?P<kind>PARAMETER|BUFFER|CONSTANT_TENSOR)"
+_SIGNATURE_ENTRIES = (
+    re.compile(rf"^\s*(?P<argument>\w+): {_KIND} target='(?P<name>[^']*)'", re.MULTILINE),
+    re.compile(rf"InputKind\.{_KIND}: \d+>, arg=TensorArgument\(name='(?P<argument>\w+)'\), target='(?P<name>[^']*)'"),
+)
+_CALL_PARTS = re.compile(r"target=torch\.ops\.aten\.(\w+)[.\w]*\]\(args = \((.*)\), kwargs")
+_QUOTED = re.compile(r"'([^']*)'")
+
+LITERAL = ""  # in place of an argument's name: the call has a number there, or nothing
+_NO_ARGUMENT = 99
+# For the nodes that a call becomes: the call's argument behind each input, where the orders differ.
+_ARGUMENT_ORDERS: dict[tuple[str, str], tuple[int | None, ...]] = {
+    ("addmm", "Gemm"): (1, 2, 0),
+    ("embedding", "Gather"): (0,),
+    ("group_norm", "Add"): (None, 3),
+    ("group_norm", "GroupNormalization"): (0, 2, 3),
+    ("group_norm", "InstanceNormalization"): (0, _NO_ARGUMENT, _NO_ARGUMENT),
+    ("group_norm", "Mul"): (None, 2),
+    ("layer_norm", "LayerNormalization"): (0, 2, 3),
+    ("linear", "Add"): (None, 2),
+    ("linear", "Gemm"): (0, 1, 2),
+    ("linear", "MatMul"): (0, 1),
+    ("linear", "Transpose"): (1,),
+    ("mm", "MatMul"): (0, 1),
+    ("rms_norm", "Mul"): (None, 2),
+    ("rms_norm", "RMSNormalization"): (0, 2),
+    ("scaled_dot_product_attention", "Mul"): (None, _NO_ARGUMENT),
+    ("scaled_dot_product_attention", "Where"): (None, _NO_ARGUMENT, _NO_ARGUMENT),
+}
+_SAME_ORDER = {
+    "BatchNormalization": "batch_norm",
+    "Concat": "cat",
+    "Conv": "conv",
+    "ConvTranspose": "conv",
+    "InstanceNormalization": "instance_norm",
+    **{name: name.lower() for name in ("Add", "Sub", "Mul", "Div", "Pow", "MatMul", "PRelu", "Where")},
+}
+_WITH_LITERALS = {"Add", "Clip", "Div", "Greater", "Less", "Max", "Min", "Mul", "Pad", "Pow", "Resize", "Sub", "Where"}
+
+
+class TorchRecord:
+    """False for a file without such a record."""
+
+    def __init__(self, graph: onnx.GraphProto) -> None:
+        signature = _entry(graph.metadata_props, _SIGNATURE)
+        entries = [entry for pattern in _SIGNATURE_ENTRIES for entry in pattern.finditer(signature)]
+        self.kinds = {entry["name"]: entry["kind"] for entry in entries}  # by the name in the program
+        self.names = {entry["argument"]: entry["name"] for entry in entries}  # by the name in a call
+        described = graph.value_info if entries else ()
+        self._folded = {x.name: _entry(x.metadata_props, _FOLDED_FROM) for x in described if x.metadata_props}
+
+    def __bool__(self) -> bool:
+        return bool(self.kinds)
+
+    def is_parameter(self, name: str) -> bool:
+        return self.kinds.get(name) == "PARAMETER"
+
+    def sources(self, tensor: str) -> list[str] | None:
+        """The program's tensors that a stored one was made from: none for a literal, None if there is no record."""
+        if tensor in self.kinds:
+            return [tensor]
+        if self._folded.get(tensor):
+            return [name for name in self.folded_from(tensor) if name in self.kinds]
+        return None
+
+    def folded_from(self, tensor: str) -> list[str]:
+        """The same with the values in between, which are named after the functions that made them."""
+        return _QUOTED.findall(self._folded.get(tensor, ""))
+
+
+def argument_of(op: Op, position: int) -> str | None:
+    """The name in the PyTorch call for an input of a node, or LITERAL, or None if the call does not show it."""
+    if not (call := _CALL_PARTS.search(_entry(op.proto.metadata_props, _CALL))):
+        return None
+    function = call[1].lstrip("_").removeprefix("native_")
+    listed = call[2].strip("[").replace("]", "") if function == "cat" else re.sub(r"\[[^\]]*\]", "list", call[2])
+    arguments = [argument.strip() for argument in listed.split(",")]
+    if order := _ARGUMENT_ORDERS.get((function, op.op_type)):
+        at = order[position] if position < len(order) else None
+    elif op.op_type in _SAME_ORDER and function.startswith(_SAME_ORDER[op.op_type]):
+        at = position
+    elif op.op_type in _WITH_LITERALS and call[2].count("%") == 1 and (position > 0 or "%p_" not in call[2]):
+        at = _NO_ARGUMENT  # a function of one tensor, such as GELU, has only literals beside it
+    else:
+        at = None
+    if at is None:
+        return None
+    return arguments[at][1:] if at < len(arguments) and arguments[at].startswith("%") else LITERAL
+
+
+def arguments_of(op: Op) -> list[str]:
+    return re.findall(r"%(\w+)", _entry(op.proto.metadata_props, _CALL).partition("args = ")[2])
+
+
+def module_of(op: Op) -> str:
+    """The path of the innermost module that made the call."""
+    scopes = _QUOTED.findall(_entry(op.proto.metadata_props, _SCOPES))
+    return scopes[-2] if len(scopes) > 1 else ""
+
+
+def note_sources(graph: onnx.GraphProto, tensor: onnx.TensorProto, sources: list[str]) -> None:
+    """Record a new initializer as the exporter records one that it has folded."""
+    described = onnx.helper.make_tensor_value_info(tensor.name, tensor.data_type, list(tensor.dims))
+    described.metadata_props.add(key=_FOLDED_FROM, value=repr(sources))
+    graph.value_info.append(described)
+
+
+def _entry(metadata: Iterable[onnx.StringStringEntryProto], key: str) -> str:
+    return next((entry.value for entry in metadata if entry.key == key), "")
