@@ -123,7 +123,7 @@ def _some(items: Sequence[str], separator: str = ", ") -> str:
     return separator.join(items[:_MOST_NAMED]) + (f" and {rest} more" if rest > 0 else "")
 
 
-def without_copies(model: Model, tied: Sequence[ties.Tie], weights: NewWeights) -> NewWeights:
+def without_copies(tied: Sequence[ties.Tie], weights: NewWeights) -> NewWeights:
     """New values for weights, with those for a tied copy given to its original."""
     if tied and isinstance(weights, str | bytes | os.PathLike):
         weights = safetensors_file.read(weights)
@@ -136,10 +136,10 @@ def without_copies(model: Model, tied: Sequence[ties.Tie], weights: NewWeights) 
             oriented = tie.oriented(value) if name == tie.copy else value
             agrees = tie.original not in values or np.array_equal(values[tie.original], oriented)
             values[tie.original] = oriented
-            if not agrees or oriented.shape != model.weights[tie.original].shape:
+            if not agrees:
                 raise InputError(
-                    f"the weights {tie.original!r} and {tie.copy!r} are tied, so they must keep their shapes and get "
-                    "the same values; to change one alone, open the session with tie_weights=False"
+                    f"the weights {tie.original!r} and {tie.copy!r} are tied, so they must get the same values; "
+                    "to change one alone, open the session with tie_weights=False"
                 )
     return values
 
