@@ -28,7 +28,10 @@ def with_new_shapes(model: Model, values: Mapping[str, Array], run: Callable[[Mo
             f"{change}, and the graph does not hold together with that: {error.__cause__ or error}"
         ) from error
     before, graph = run(model), draft.skeleton.graph
-    del graph.value_info[:]
+    keep_only(graph.value_info, lambda value: value.name in draft.weights)  # an exporter notes their origins there
+    for value in graph.value_info:
+        for declared, extent in zip(value.type.tensor_type.shape.dim, draft.weights[value.name].shape, strict=False):
+            declared.dim_value = extent
     keep_only(graph.input, lambda value: value.name not in old)
     draft.skeleton.ir_version = max(draft.skeleton.ir_version, 4)
     for value in graph.output:

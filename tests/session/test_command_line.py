@@ -106,7 +106,7 @@ def test_inspect_names_each_weights_node_and_each_ops_device(command):
     code, printed = command("inspect model.onnx --shape N=4")
     assert code == 0
     assert re.search(r"x +float32\[N, 5\]", printed)
-    assert re.search(r"fc1.weight +float32\[7, 5\] +trainable +Gemm h\n", printed)
+    assert re.search(r"fc1.weight +float32\[7, 5\] +trainable +Gemm h +a weight of Gemm\n", printed)
     assert "66 values in 4 tensors" in printed
     assert re.search(r"a +Tanh +opencl +the device has a kernel", printed)
     assert "no input or dynamic axis 'M'" in command("inspect model.onnx --shape M=4")[0]

@@ -1,4 +1,4 @@
-"""Undoes two optimizations of PyTorch's dynamo exporter that keep a model's results but change how it learns."""
+"""Undoes optimizations of PyTorch's dynamo exporter that keep a model's results but change how it learns."""
 
 import re
 
@@ -9,22 +9,26 @@ from claret.geometry import Array
 from claret.runtime.model.cutting import keep_only
 from claret.runtime.model.merged import FreshNames
 from claret.runtime.model.model import Model
+from claret.runtime.model.roles import is_from_pytorch
 from claret.runtime.model.structure import Op
 from claret.runtime.model.torch_record import TorchRecord, argument_of, note_sources
+from claret.runtime.model.usage import is_initial_state
 from claret.runtime.model.value_patterns import is_uniform, stored_values
 from claret.runtime.model.weights import Role, uses_by_name
 
 _REPEATING = re.compile(r"(expand|repeat)(_\d+)?")
+_EXPONENTIAL = re.compile(r"exp([_.]\d+)*")
 
 
 def with_parameters_restored(model: Model) -> Model:
-    if not (record := TorchRecord(model.skeleton.graph)):
-        return model
-    if not _dropped_biases(model, record) and not _repeated_parameters(model, record):
+    record = TorchRecord(model.skeleton.graph)
+    searches = _dropped_biases, _repeated_parameters, _exponentials
+    if not is_from_pytorch(model.skeleton) or not any(find(model, record) for find in searches):
         return model
     draft = model.draft()
     _restore_biases(draft, record)
     _store_once(draft, record)
+    _store_logarithms(draft, record)
     return draft.rebuilt()
 
 
@@ -55,12 +59,13 @@ def _restore_biases(draft: Model, record: TorchRecord) -> None:
 def _repeated_parameters(model: Model, record: TorchRecord) -> dict[str, Array]:
     """The exporter folds `token.expand(batch, -1, -1)`, whose rows would then learn apart. For each such: one row."""
     batch = next((spec.shape[0] for spec in model.inputs if spec.shape), None)
-    repeated = {}
+    repeated, uses = {}, uses_by_name(model.structure)
     for tensor in model.skeleton.graph.initializer:
         name = tensor.name
         if name in record.kinds or name not in model.weights or model.weights[name].role is not Role.PARAMETER:
             continue
-        if not record.sources(name) or not any(map(_REPEATING.fullmatch, [name, *record.folded_from(name)])):
+        is_state = record.sources(name) and uses[name] and all(map(is_initial_state, uses[name]))
+        if not is_state and not any(map(_REPEATING.fullmatch, [name, *record.folded_from(name)])):
             continue
         values = stored_values(model.structure.stored[name])
         axes = [at for at, n in enumerate(values.shape[:-1]) if n > 1 and (values == values.take([0], at)).all()]
@@ -84,6 +89,28 @@ def _store_once(draft: Model, record: TorchRecord) -> None:
     keep_only(graph.input, lambda value: value.name not in repeated)
     keep_only(graph.value_info, lambda value: value.name not in repeated)
     for name in repeated:
-        note_sources(graph, draft.weights[name].tensor, record.sources(name) or [])
+        if sources := record.sources(name):
+            note_sources(graph, draft.weights[name].tensor, sources)
     for node in nodes:
         graph.node.insert(0, node)
+
+
+def _exponentials(model: Model, record: TorchRecord) -> dict[str, str]:
+    """The exporter folds `logit_scale.exp()`. For each such result: the parameter's name."""
+    found = {name: record.folded_from(name) for name in model.weights if _EXPONENTIAL.fullmatch(name)}
+    return {
+        name: steps[0]
+        for name, steps in found.items()
+        if len(steps) == 1 and record.is_parameter(steps[0]) and steps[0] not in model.weights
+        if (model.values(name) > 0).all()
+    }
+
+
+def _store_logarithms(draft: Model, record: TorchRecord) -> None:
+    graph, found = draft.skeleton.graph, _exponentials(draft, record)
+    logarithms = {own: np.log(draft.values(name)).astype(draft.weights[name].dtype) for name, own in found.items()}
+    keep_only(graph.initializer, lambda tensor: tensor.name not in found)
+    keep_only(graph.input, lambda value: value.name not in found)
+    graph.initializer.extend(numpy_helper.from_array(np.asarray(x), name) for name, x in logarithms.items())
+    for name, parameter in found.items():
+        graph.node.insert(0, helper.make_node("Exp", [parameter], [name], name))

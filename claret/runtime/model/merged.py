@@ -41,7 +41,7 @@ def find_merges(model: Model) -> list[Merge]:
     names = [tensor.name for tensor in model.skeleton.graph.initializer if tensor.name in model.weights]
     shared = {name: uses[name] for name in names if len(uses[name]) > 1}
     fresh = FreshNames(model)
-    if record:
+    if record and any(map(torch_record.arguments_of, model.structure.ops)):  # an optimizer may have dropped the calls
         return list(_by_record(model, shared, record, fresh))
     return [*_behind_identity(model, shared, uses), *_under_one_name(model, shared, fresh)]
 
@@ -62,11 +62,12 @@ def separate(draft: Model, merges: Sequence[Merge]) -> bool:
 
 
 def add_copy(proto: onnx.ModelProto, tensor: onnx.TensorProto, name: str) -> onnx.TensorProto:
-    proto.graph.initializer.append(tensor)
-    proto.graph.initializer[-1].name = name
+    copy: onnx.TensorProto = proto.graph.initializer.add()
+    copy.CopyFrom(tensor)
+    copy.name = name
     if proto.ir_version < 4:  # until then, every initializer had to be an input too
         proto.graph.input.append(helper.make_tensor_value_info(name, tensor.data_type, list(tensor.dims)))
-    return proto.graph.initializer[-1]
+    return copy
 
 
 class FreshNames:
@@ -118,8 +119,9 @@ def _behind_identity(model: Model, shared: Uses, uses: Uses) -> Iterator[Merge]:
                 layers[scope], calls[own] = own, []
         if calls:
             has_own_names = not any(map(is_generated, calls))
-            is_accident = is_from_pytorch(model.skeleton) and (has_own_names or has_clones or _is_uniform(model, name))
-            yield Merge(name, [Part(own, later) for own, later in calls.items()], is_accident)
+            is_new, parts = _is_uniform(model, name), [Part(own, later) for own, later in calls.items()]
+            is_accident = is_from_pytorch(model.skeleton) and (has_own_names or has_clones or is_new)
+            yield Merge(name, parts, is_accident, is_guess=not (is_accident and has_own_names and is_new))
 
 
 def _scope(op: Op) -> str:
@@ -132,13 +134,19 @@ def _reader_scope(alias: Op, uses: Uses) -> str:
 
 
 def _under_one_name(model: Model, shared: Uses, fresh: FreshNames) -> Iterator[Merge]:
-    """These exporters leave no trace of merging, but a shared weight that is still all zeros or ones is suspect."""
+    """These exporters leave no trace of merging, but a shared weight that is still all zeros or ones is suspect.
+
+    It was shared on purpose if a layer is applied twice, which shows by other weights that the nodes of one op share.
+    """
     is_dynamo = is_from_pytorch(model.skeleton) and any(op.name.startswith("node_") for op in model.structure.ops)
-    if is_dynamo or model.skeleton.producer_name == "tf2onnx":
-        for name, uses in shared.items():
-            if model.weights[name].role is Role.PARAMETER and _is_uniform(model, name):
-                parts = [Part(fresh.take(name), [use]) for use in uses[1:] if _can_edit(use)]
-                yield Merge(name, parts, is_accident=False)
+    if not is_dynamo and model.skeleton.producer_name != "tf2onnx":
+        return
+    parameters = {name: uses for name, uses in shared.items() if model.weights[name].role is Role.PARAMETER}
+    new = {name for name in parameters if _is_uniform(model, name)}
+    repeats_layers = any(len({op.op_type for op, _ in parameters[name]}) == 1 for name in parameters.keys() - new)
+    for name, uses in parameters.items():
+        if name in new and (parts := [Part(fresh.take(name), [use]) for use in uses[1:] if _can_edit(use)]):
+            yield Merge(name, parts, is_accident=not repeats_layers)
 
 
 def _by_record(model: Model, shared: Uses, record: TorchRecord, fresh: FreshNames) -> Iterator[Merge]:
@@ -152,8 +160,9 @@ def _by_record(model: Model, shared: Uses, record: TorchRecord, fresh: FreshName
         for use in filter(_can_edit, uses):
             argument = torch_record.argument_of(*use)
             owner = record.names.get(argument or "")
-            if argument and argument != name and not owner:
-                candidates = lost[torch_record.module_of(use[0])]
+            if argument and not owner and argument not in (name, *record.folded_from(name)):
+                module = torch_record.module_of(use[0])
+                candidates = lost[module] or lost[module.rpartition(".")[0]]
                 if argument not in owners and candidates and _is_uniform(model, name):
                     owners[argument] = candidates.pop(0)
                 owner = owners.get(argument)
@@ -184,7 +193,7 @@ def _lost_parameters(model: Model, record: TorchRecord) -> dict[str, list[str]]:
 
 def _can_edit(use: Use) -> bool:
     """Not so in a function, which several calls may share."""
-    return use[0].proto.input[:] == list(use[0].inputs)
+    return tuple(use[0].proto.input) == use[0].inputs
 
 
 def _is_uniform(model: Model, name: str) -> bool:

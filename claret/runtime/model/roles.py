@@ -28,30 +28,18 @@ _GENERATED_NAME = re.compile(
 _TENSORFLOW_OPERAND = re.compile(r"/[xy]:\d+$")
 # Words of the last part of a name, as people use them.
 _PARAMETER_WORDS = {
-    *("weight", "weights", "bias", "gamma", "beta", "lora", "w", "b"),
-    *(
-        "alpha",
-        "cls",
-        "emb",
-        "embed",
-        "embedding",
-        "embeddings",
-        "lambda",
-        "latents",
-        "layer",
-        "log",
-        "logit",
-        "projection",
-    ),
-    *("query", "queries", "table", "temperature", "token", "tokens"),
-}
-_BUFFER_WORDS = {"anchor", "anchors", "buffer", "mean", "priors", "running", "std", "stddev", "variance"}
+    "alpha", "b", "beta", "bias", "cls", "emb", "embed", "embedding", "embeddings", "gamma", "lambda", "latents",
+    "layer", "log", "logit", "lora", "original", "projection", "queries", "query", "table", "temperature", "token",
+    "tokens", "w", "weight", "weights",
+}  # fmt: skip
+_BUFFER_WORDS = {"anchor", "anchors", "buffer", "cached", "mean", "priors", "running", "std", "stddev", "variance"}
 
 
 class Verdict(NamedTuple):
     role: Role
     reason: str
     is_guess: bool = False
+    is_computed: bool = False
 
 
 def find_weights(skeleton: onnx.ModelProto, structure: Structure) -> dict[str, Weight]:
@@ -65,7 +53,7 @@ def find_weights(skeleton: onnx.ModelProto, structure: Structure) -> dict[str, W
     for name, stored in floats.items():
         tensor = _Tensor(name, stored, file, usage.readers(name))
         verdict = next(verdict for rule in _RULES if (verdict := rule(tensor)))
-        weights[name] = Weight(name, verdict.role, stored.tensor, verdict.reason, verdict.is_guess)
+        weights[name] = Weight(name, verdict.role, stored.tensor, verdict.reason, verdict.is_guess, verdict.is_computed)
     return weights
 
 
@@ -80,14 +68,16 @@ def is_generated(name: str) -> bool:
 def _has_initializers(skeleton: onnx.ModelProto, floats: dict[str, Stored], usage: Usage) -> bool:
     """Some exporters keep every weight in a Constant node. A head, an adapter or a BatchNorm may join such a file."""
     initializers = [name for name, stored in floats.items() if stored.is_initializer]
-    if skeleton.producer_name in ("", "pytorch", "claret"):
+    if not initializers or is_from_pytorch(skeleton):
         return bool(initializers)
-    return not all(
+    are_added = all(
         name.startswith("head.")
         or ".lora_" in name
         or {op.op_type for op, _ in usage.uses.get(name, ())} == {"BatchNormalization"}
         for name in initializers
     )
+    constants = (name for name, stored in floats.items() if not stored.is_initializer)
+    return not (are_added and any(is_product(use) for name in constants for use in usage.readers(name)))
 
 
 @dataclass(frozen=True)
@@ -115,7 +105,9 @@ class _Tensor:
 
     @functools.cached_property
     def words(self) -> set[str]:
-        return set(re.findall("[a-z]+", re.split("[./]", self.name)[-1].lower()))
+        last = re.split("[./]", re.sub(r"(\.\d+)+$", "", self.name))[-1]
+        words = set(re.findall("[a-z]+", last.lower()))
+        return words if self.is_vector else words - {"b"}  # a matrix B is no bias
 
     @functools.cached_property
     def is_in_layer(self) -> bool:
@@ -133,6 +125,11 @@ class _Tensor:
     def is_module_state(self) -> bool:
         """Whether it was a parameter or a buffer of a PyTorch module."""
         return self.file.is_from_pytorch and self.stored.is_initializer and not is_generated(self.name)
+
+    @property
+    def is_filler(self) -> bool:
+        """Whether it looks like what the dynamo exporter fills in for an input that a call did not have."""
+        return self.name.startswith("val_") and patterns.is_uniform(self.sample)
 
     @property
     def is_setting(self) -> bool:
@@ -181,11 +178,13 @@ def _recorded(x: _Tensor) -> Verdict | None:
     if not sources:
         return Verdict(Role.SETTING if x.is_single else Role.BUFFER, "the exporter computed it from literals")
     parameters = list(filter(record.is_parameter, sources))
-    role, origin = (Role.PARAMETER, parameters[0]) if parameters else (Role.BUFFER, sources[0])
+    role, origin = (Role.PARAMETER, parameters[-1]) if parameters else (Role.BUFFER, sources[0])
     if parameters and not x.is_in_layer and patterns.is_sinusoidal(x.values):
         # The record does not say whether a parameter requires a gradient. An Embedding of sinusoids seldom does.
         role = Role.BUFFER if origin.endswith(".weight") else Role.PARAMETER
         return Verdict(role, "a table of sines and cosines that was declared as a parameter", is_guess=True)
+    if parameters and record.is_computed(x.name):
+        return Verdict(role, f"computed from the parameter {origin}", is_computed=True)
     kind = role.name.lower()
     return Verdict(role, f"the exporter lists it as a {kind}" if origin == x.name else f"from the {kind} {origin}")
 
@@ -203,8 +202,12 @@ def _setting(x: _Tensor) -> Verdict | None:
 
 
 def _frequencies(x: _Tensor) -> Verdict | None:
-    if x.is_vector and x.is_only(x.file.usage.makes_angles) and patterns.are_frequencies(x.sample):
+    if not x.is_only(x.file.usage.makes_angles):
+        return None
+    if x.is_vector and patterns.are_frequencies(x.sample):
         return Verdict(Role.BUFFER, "frequencies of sines and cosines")
+    if x.is_module_state and not x.words & _PARAMETER_WORDS:  # such as random Fourier features
+        return Verdict(Role.BUFFER, "frequencies of sines and cosines", is_guess=True)
     return None
 
 
@@ -220,13 +223,13 @@ def _named_buffer(x: _Tensor) -> Verdict | None:
 
 def _layer_weight(x: _Tensor) -> Verdict | None:
     if use := next(filter(is_layer_weight, x.readers), None):
-        # A normalization without parameters gets ones and zeros.
-        is_filler = kind_of(use[0]).endswith("Normalization") and x.name.startswith("val_") and not x.file.record
-        return Verdict(Role.PARAMETER, f"a weight of {kind_of(use[0])}", is_filler and patterns.is_uniform(x.sample))
+        if kind_of(use[0]).endswith("Normalization") and x.is_filler:
+            return Verdict(Role.BUFFER, "ones or zeros for a normalization without parameters")
+        return Verdict(Role.PARAMETER, f"a weight of {kind_of(use[0])}")
     if use := next(filter(is_product, x.readers), None):
         # A fixed filter or projection looks the same, but for its name.
         is_guess = x.is_module_state and not x.words & _PARAMETER_WORDS
-        return Verdict(Role.PARAMETER, f"a weight of {kind_of(use[0])}", is_guess)
+        return (is_guess and _round_numbers(x)) or Verdict(Role.PARAMETER, f"a weight of {kind_of(use[0])}", is_guess)
     return None
 
 
@@ -247,7 +250,7 @@ def _bias(x: _Tensor) -> Verdict | None:
 
 
 def _literal(x: _Tensor) -> Verdict | None:
-    if (x.is_single and is_generated(x.name)) or _TENSORFLOW_OPERAND.search(x.name):
+    if (x.is_single and is_generated(x.name)) or x.is_filler or _TENSORFLOW_OPERAND.search(x.name):
         # The older exporter keeps its literals in Constant nodes, and gives this name to what it folds.
         is_folded = x.file.is_from_pytorch and x.name.startswith("onnx::")
         return Verdict(Role.SETTING, "a literal, by its name", is_guess=is_folded)
@@ -267,8 +270,15 @@ def _scaling(x: _Tensor) -> Verdict | None:
         return Verdict(Role.SETTING, "an attention scale", is_guess=x.is_module_state)
     if x.is_single and x.is_only(lambda use: use[0].op_type in ("Mul", "Div")) and patterns.is_pixel_range(x.sample):
         return Verdict(Role.SETTING, "the range of a pixel")
-    if x.is_vector and x.is_only(usage.standardizes_input):
+    has_colours = x.file.is_from_pytorch and tuple(x.stored.tensor.dims[-3:]) == (3, 1, 1)
+    if x.is_vector and x.is_only(usage.rescales_input if has_colours else usage.standardizes_input):
         return Verdict(Role.BUFFER, "it standardizes an input", is_guess=True)
+    return None
+
+
+def _round_numbers(x: _Tensor) -> Verdict | None:
+    if x.file.is_from_pytorch and patterns.are_round(x.sample):
+        return Verdict(Role.BUFFER, "it holds only round numbers", is_guess=True)
     return None
 
 
@@ -291,5 +301,6 @@ _RULES: tuple[Callable[[_Tensor], Verdict | None], ...] = (
     _literal,
     _named_parameter,
     _scaling,
+    _round_numbers,
     _anything_else,
 )

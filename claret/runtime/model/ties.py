@@ -31,19 +31,23 @@ class Tie:
     is_transposed: bool
     is_guess: bool = False
 
+    @property
+    def names(self) -> tuple[str, str]:
+        return self.original, self.copy
+
     def oriented(self, values: Array) -> Array:
         """The copy's values from the original's, or the other way round."""
         return np.array(values.T if self.is_transposed else values, order="C")
 
 
-def find_ties(model: Model, names: Sequence[str]) -> list[Tie]:
-    """Among these weights. Matrices that are equal to the bit, and not plain zeros or ones, are not so by chance."""
+def find_ties(model: Model) -> list[Tie]:
+    """Matrices that are equal to the bit, and not plain zeros or ones, are not so by chance."""
     record, uses = TorchRecord(model.skeleton.graph), uses_by_name(model.structure)
     initializers = {tensor.name for tensor in model.skeleton.graph.initializer} - {x.name for x in model.outputs}
     matrices = {
         name: patterns.stored_values(model.structure.stored[name])
-        for name in names
-        if name in initializers and model.weights[name].role is Role.PARAMETER and len(model.weights[name].shape) == 2
+        for name, weight in model.weights.items()
+        if name in initializers and weight.role is Role.PARAMETER and len(weight.shape) == 2
     }
 
     def tie_of(original: str, copy: str) -> Tie | None:

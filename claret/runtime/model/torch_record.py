@@ -24,7 +24,15 @@ _SIGNATURE_ENTRIES = (
 _CALL_PARTS = re.compile(r"target=torch\.ops\.aten\.(\w+)[.\w]*\]\(args = \((.*)\), kwargs")
 _QUOTED = re.compile(r"'([^']*)'")
 
-LITERAL = ""  # in place of an argument's name: the call has a number there, or nothing
+# A value is named after the function that made it.
+_FILLING = re.compile(r"(new_)?(zeros|ones|full)(_like)?(_\d+)?")
+_ARITHMETIC = re.compile(
+    r"(abs|add|addmm|clamp\w*?|div|exp|layer_norm|linalg_\w+?|linear|log|matmul|mm|mul|neg|pow|r?sqrt|r?sub|sigmoid"
+    r"|softmax|softplus|tanh|tri[lu]|where)(_\d+)?"
+)
+_INDEXING = re.compile(r"(embedding|gather|index\w*?)(_\d+)?")
+
+LITERAL = ""  # in place of an argument's name: the call has a number there, a tensor filled with one, or nothing
 _NO_ARGUMENT = 99
 # For the nodes that a call becomes: the call's argument behind each input, where the orders differ.
 _ARGUMENT_ORDERS: dict[tuple[str, str], tuple[int | None, ...]] = {
@@ -34,11 +42,13 @@ _ARGUMENT_ORDERS: dict[tuple[str, str], tuple[int | None, ...]] = {
     ("group_norm", "GroupNormalization"): (0, 2, 3),
     ("group_norm", "InstanceNormalization"): (0, _NO_ARGUMENT, _NO_ARGUMENT),
     ("group_norm", "Mul"): (None, 2),
+    ("gru", "GRU"): (*[None] * 5, 1),
     ("layer_norm", "LayerNormalization"): (0, 2, 3),
     ("linear", "Add"): (None, 2),
     ("linear", "Gemm"): (0, 1, 2),
     ("linear", "MatMul"): (0, 1),
     ("linear", "Transpose"): (1,),
+    ("lstm", "LSTM"): (*[None] * 5, 1, 2),
     ("mm", "MatMul"): (0, 1),
     ("rms_norm", "Mul"): (None, 2),
     ("rms_norm", "RMSNormalization"): (0, 2),
@@ -85,13 +95,18 @@ class TorchRecord:
         """The same with the values in between, which are named after the functions that made them."""
         return _QUOTED.findall(self._folded.get(tensor, ""))
 
+    def is_computed(self, tensor: str) -> bool:
+        """Whether folding did arithmetic, and not only picked or moved values. That on indices does not count."""
+        steps = [] if any(map(_INDEXING.fullmatch, self.folded_from(tensor))) else self.folded_from(tensor)
+        return any(_ARITHMETIC.fullmatch(step) for step in (tensor, *steps) if step not in self.kinds)
+
 
 def argument_of(op: Op, position: int) -> str | None:
     """The name in the PyTorch call for an input of a node, or LITERAL, or None if the call does not show it."""
     if not (call := _CALL_PARTS.search(_entry(op.proto.metadata_props, _CALL))):
         return None
     function = call[1].lstrip("_").removeprefix("native_")
-    listed = call[2].strip("[").replace("]", "") if function == "cat" else re.sub(r"\[[^\]]*\]", "list", call[2])
+    listed = re.sub(r"[\[\]]", "", call[2]) if function in ("cat", "lstm") else re.sub(r"\[[^\]]*\]", "list", call[2])
     arguments = [argument.strip() for argument in listed.split(",")]
     if order := _ARGUMENT_ORDERS.get((function, op.op_type)):
         at = order[position] if position < len(order) else None
@@ -103,7 +118,8 @@ def argument_of(op: Op, position: int) -> str | None:
         at = None
     if at is None:
         return None
-    return arguments[at][1:] if at < len(arguments) and arguments[at].startswith("%") else LITERAL
+    is_value = at < len(arguments) and arguments[at].startswith("%") and not _FILLING.fullmatch(arguments[at][1:])
+    return arguments[at][1:] if is_value else LITERAL
 
 
 def arguments_of(op: Op) -> list[str]:

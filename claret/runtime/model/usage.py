@@ -47,6 +47,8 @@ _STATE_INPUTS = {"LSTM": (5, 6), "DynamicQuantizeLSTM": (5, 6), "GRU": (5,), "RN
 _PRODUCTS = {"Conv", "ConvTranspose", "DeformConv", "Einsum", "FusedConv", "FusedGemm", "FusedMatMul", "Gemm", "MatMul"}
 _INTEGER_PRODUCTS = {"MatMulInteger", "ConvInteger", "DynamicQuantizeLinear"}
 _REARRANGING = PASS_THROUGH | {"Flatten", "Slice", "Split", "Tile", "Transpose"}
+_RESCALING = {"Add", "Div", "Mul", "Sub"}
+_PREPROCESSING = _RESCALING | {"Cast", "Identity", "Transpose"}
 _NEARBY = 8  # nodes
 
 
@@ -114,18 +116,21 @@ class Usage:
         later = [x for op in later for x in ([y for y, _ in self._later(op)] if op.op_type == "Mul" else [op])]
         return {op.op_type for op in later} == {"Sin", "Cos"}
 
-    def standardizes_input(self, use: Use) -> bool:
-        """Whether it is the mean or the deviation in (x - mean) / deviation, where x is an input of the model."""
+    def rescales_input(self, use: Use) -> bool:
+        """Whether it shifts or scales an input of the model, on which only such steps have been taken."""
         op, position = use
-        if op.op_type not in ("Sub", "Div", "Mul") or (position == 0 and op.op_type != "Mul"):
+        if op.op_type not in _RESCALING or (position == 0 and op.op_type in ("Sub", "Div")):
             return False
-        path = list(self._path(_other_operand(use), {"Cast", "Div", "Identity", "Mul", "Sub", "Transpose"}))
-        steps = [self._makers[name] for name in path[:-1]]
-        is_centred = op.op_type == "Sub" or any(step.op_type == "Sub" for step in steps)
-        has_stored_operands = all(
-            self._origin(name, _REARRANGING) in self._stored for step in steps for name in step.inputs[1:]
-        )
-        return path[-1] in self._inputs and has_stored_operands and is_centred
+        *steps, origin = self._path(_other_operand(use), _PREPROCESSING)
+        operands = (name for step in steps for name in self._makers[step].inputs[1:])
+        return origin in self._inputs and all(self._origin(name, _REARRANGING) in self._stored for name in operands)
+
+    def standardizes_input(self, use: Use) -> bool:
+        """Whether it is the mean or the deviation in (x - mean) / deviation."""
+        if use[0].op_type == "Add" or not self.rescales_input(use):
+            return False
+        steps = [use[0], *map(self._makers.get, self._path(_other_operand(use), _PREPROCESSING))]
+        return any(step and step.op_type == "Sub" for step in steps)
 
     def _adds_epsilon(self, op: Op) -> bool:
         """Whether the node keeps a value away from zero, before a root, a logarithm or a division."""

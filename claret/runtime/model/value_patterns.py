@@ -10,7 +10,8 @@ from claret.runtime.model.tensors import dtype_of, stored_array
 
 _SAMPLE = 4096  # values
 _ROWS = 16
-_MASKED = -100  # the mildest score that is in use for "do not attend"
+_ROUND_BITS = 5  # of mantissa; weights that were once bfloat16 have 8
+_MASKED = 100  # the mildest fill that is in use for "do not attend"
 _TOLERANCE = 3e-3  # wide enough for float16
 
 
@@ -37,13 +38,21 @@ def is_uniform(sample: Array) -> bool:
 
 
 def is_additive_mask(sample: Array) -> bool:
-    if not sample.size or not (lowest := sample.min()) <= _MASKED:
+    """Zeros and one large fill, which is positive in a mask that is subtracted."""
+    if not sample.size or not (fill := np.abs(sample).max()) >= _MASKED:
         return False
-    return bool(lowest < -1e8 or (sample.max() == 0 and ((sample == lowest) | (sample == 0)).all()))
+    return bool(sample.min() < -1e8 or (not sample.all() and (np.abs(sample[sample != 0]) == fill).all()))
 
 
 def is_binary_mask(sample: Array) -> bool:
     return bool(((sample == 0) | (sample == 1)).all() and sample.any() and not sample.all())
+
+
+def are_round(sample: Array) -> bool:
+    """Whole numbers and short binary fractions, as in a grid or a filter that was written down, and not all alike."""
+    if not sample.size or is_uniform(sample) or not np.isfinite(sample).all():
+        return False
+    return bool(((sample % 1 == 0) | (np.frexp(sample)[0] * 2**_ROUND_BITS % 1 == 0)).all())
 
 
 def are_frequencies(sample: Array) -> bool:

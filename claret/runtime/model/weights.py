@@ -27,6 +27,7 @@ class Weight:
     tensor: onnx.TensorProto
     reason: str = ""
     is_guess: bool = False  # the file does not say whether it is a parameter
+    is_computed: bool = False  # the exporter stored a function of parameters, such as 1 + w, and not the parameters
 
     @property
     def shape(self) -> Shape:

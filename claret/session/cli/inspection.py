@@ -64,7 +64,7 @@ def _shared_weights(model: Model) -> list[tuple[str, str, str]]:
         verdict = "will train apart" if merge.is_accident else "will train as one"
         others = ", ".join(part.name for part in merge.parts)
         rows.append((merge.name, verdict + _guess(merge.is_guess), f"merged with {others}"))
-    for tie in find_ties(model, list(model.weights)):
+    for tie in find_ties(model):
         rows.append((tie.original, "will train as one" + _guess(tie.is_guess), f"stored again as {tie.copy}"))
     return rows
 

@@ -80,6 +80,9 @@ def train(
     separate_merged: Annotated[
         bool | None, typer.Option(help="Whether weights that the exporter merged, being equal, train separately.")
     ] = None,
+    tie_weights: Annotated[
+        bool | None, typer.Option(help="Whether a weight that the exporter stored twice trains as one.")
+    ] = None,
     validation_share: Annotated[
         float, typer.Option(min=0, max=0.9, help="Held out, and evaluated after each epoch.")
     ] = 0.1,
@@ -123,6 +126,7 @@ def train(
         "clip_norm": clip_norm,
         "precision": precision,
         "separate_merged": separate_merged,
+        "tie_weights": tie_weights,
     }
     files = Files(model, data, validation_data, resume, output, adapter, history, plot, checkpoint)
     statistics = options.numbers(mean), options.numbers(std)

@@ -158,7 +158,7 @@ class Job:
         options, settings = self._options, self._settings
         if options["lora"] or adapter_names(model):
             return advice.Choice(restore_batch_norm=bool(settings.restore_batch_norm))
-        model = for_training(model, bool(options["separate_merged"]))
+        model = for_training(model, options["separate_merged"])
         trainable = select_trainable(model, options["trainable"], options["frozen"])
         batch_size = settings.batch_size // (self._team.size if self._team else 1)
         choice, chosen = advice.choose(model, trainable, batch_size, settings.restore_batch_norm), []

@@ -57,10 +57,6 @@ def restore(kind: type[_Session], source: ModelSource, given: dict[str, Any]) ->
     try:
         made = {name: _made(getattr(state, name), name) for name in ("loss", "optimizer") if name not in given}
         options: dict[str, Any] = state.options | made | {"separate_merged": False, "tie_weights": False} | given
-        if "trainable" not in given:  # names, which could be taken for patterns
-            options["trainable"] = [
-                "".join(f"[{x}]" if x in "*?[" else x for x in name) for name in options["trainable"]
-            ]
         session = kind(model, **options)
         learner, progress = session._learner, state.progress
         learner.draws, learner.dropout_key = progress.get("draws", 0), progress.get("dropout_key", learner.dropout_key)

@@ -1,20 +1,14 @@
 """Which weights train."""
 
 import fnmatch
-import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-
-import numpy as np
 
 from claret.errors import InputError, ModelError, suggest
 from claret.runtime.model import ties
-from claret.runtime.model.formats import safetensors_file
-from claret.runtime.model.merged import find_merges
+from claret.runtime.model.merged import Merge
 from claret.runtime.model.model import Model
-from claret.runtime.model.weights import Role
-from claret.session.arrays import as_array
-from claret.session.weights import NewWeights
+from claret.runtime.model.weights import Role, Weight
 
 Patterns = Sequence[str] | str | None
 
@@ -42,8 +36,7 @@ def select_trainable(model: Model, trainable: Patterns, frozen: Patterns, adapte
         fixed = [name for name, role in roles.items() if role in (Role.BUFFER, Role.SETTING)]
         advice = f"; `trainable` can name those that are fixed by default: {_some(fixed)}" if fixed else ""
         raise ModelError(f"the model has no floating-point weights to train{advice}")
-    if frozen is not None:
-        chosen = chosen.difference(*matches("frozen", frozen, list(roles)).values())
+    chosen -= _matched("frozen", frozen, model)
     if not chosen:
         raise InputError("no weight is left to train: check `trainable` and `frozen`")
     return [name for name in roles if name in chosen]
@@ -57,59 +50,81 @@ class Selection:
 
 
 def select(
-    source: Model,
-    prepared: Model,
+    model: Model,
+    merges: Sequence[Merge],
     trainable: Patterns,
     frozen: Patterns,
     adapters: Sequence[str],
-    separate_merged: bool | None,
     tie_weights: bool | None,
 ) -> Selection:
-    """`prepared` is the training form of `source`. Two copies of a weight are tied only if both are to train."""
-    chosen = select_trainable(prepared, trainable, frozen, adapters)
-    found = [] if tie_weights is False else ties.find_ties(prepared, chosen)
-    guesses = []
-    if trainable is None and not adapters:
-        guesses += _guessed_roles(prepared, frozen)
-    if separate_merged is None:
-        guesses += _guessed_merges(source, set(chosen))
-    if tie_weights is None and (pairs := [f"{tie.original} = {tie.copy}" for tie in found if tie.is_guess]):
+    """`model` is in its training form, and `merges` are those of its file that no option has decided.
+
+    A tied weight trains if either of its names is chosen, and is frozen if either is.
+    """
+    chosen, fixed = set(select_trainable(model, trainable, frozen, adapters)), _matched("frozen", frozen, model)
+    found = [] if tie_weights is False else ties.find_ties(model)
+    wanted = {tie.original for tie in found if not chosen.isdisjoint(tie.names)}
+    found = [tie for tie in found if tie.original in wanted]
+    held = {tie.original for tie in found if not fixed.isdisjoint(tie.names)}
+    chosen = (chosen | wanted) - held - {tie.copy for tie in found}
+    if not chosen:
+        raise InputError("no weight is left to train: check `trainable` and `frozen`, or pass tie_weights=False")
+
+    undecided = [model.weights[name] for name in _by_default(model, trainable, bool(adapters)) if name not in fixed]
+    guesses = [*_guessed_roles(undecided, chosen), *_guessed_merges(merges, chosen)]
+    if tie_weights is None and (pairs := [" = ".join(tie.names) for tie in found if tie.is_guess]):
         guesses.append(
             f"These look like one weight stored twice, and are tied: {_some(pairs, '; ')}. Pass tie_weights=False "
             "(--no-tie-weights) to train each by itself, or True if they are meant to be tied."
         )
     opening = "the file does not show all that is meant to train; `claret inspect` gives each tensor's role."
-    copies = {tie.copy for tie in found}
     return Selection(
-        ties.tied(prepared, found),
-        [name for name in chosen if name not in copies],
+        ties.tied(model, [tie for tie in found if tie.original not in held]),
+        [name for name in model.weights if name in chosen],
         "\n".join([opening, *guesses]) if guesses else "",
     )
 
 
-def _guessed_roles(model: Model, frozen: Patterns) -> list[str]:
-    decided = set[str]().union(*matches("frozen", frozen or (), list(model.weights)).values())
-    guessed = [weight for name, weight in model.weights.items() if weight.is_guess and name not in decided]
+def _matched(argument: str, patterns: Patterns, model: Model) -> set[str]:
+    return set[str]().union(*matches(argument, () if patterns is None else patterns, list(model.weights)).values())
+
+
+def _by_default(model: Model, trainable: Patterns, has_adapters: bool) -> list[str]:
+    """The weights whose role decides whether they train. "*" accepts every role, and so does a weight's own name."""
+    if trainable is None:
+        return [] if has_adapters else list(model.weights)
+    found = matches("trainable", trainable, list(model.weights))
+    mixed = {name for names in found.values() if not all(model.weights[x].is_guess for x in names) for name in names}
+    return [] if "*" in found else [name for name in model.weights if name in mixed and name not in found]
+
+
+def _guessed_roles(weights: Sequence[Weight], chosen: set[str]) -> list[str]:
     lines = []
-    if names := [weight.name for weight in guessed if weight.role is Role.PARAMETER]:
+    if names := [x.name for x in weights if x.is_guess and x.name in chosen]:
         lines.append(
-            f"These may be buffers, but train: {_some(names)}. Name them in `frozen` (--freeze) to fix them, or pass "
-            'trainable=["*"] to agree.'
+            f"These may be buffers, but train: {_some(names)}. Name them in `frozen` (--freeze) to fix them, or in "
+            '`trainable` (--trainable) to agree; "*" stands for all that train by default.'
         )
-    if names := [weight.name for weight in guessed if weight.role is not Role.PARAMETER]:
+    if names := [x.name for x in weights if x.is_guess and x.name not in chosen and x.role is not Role.PARAMETER]:
         lines.append(
             f"These may be parameters, but stay fixed: {_some(names)}. Name them in `trainable` (--trainable), beside "
             '"*", to train them, or in `frozen` to agree.'
         )
+    if names := [x.name for x in weights if x.is_computed and x.name in chosen]:
+        lines.append(
+            f"The exporter computed these from parameters, and they train in their place: {_some(names)}. Export with "
+            'optimize=False to train the parameters, name these in `frozen` (--freeze), or pass trainable=["*"] to '
+            "agree."
+        )
     return lines
 
 
-def _guessed_merges(source: Model, chosen: set[str]) -> list[str]:
+def _guessed_merges(merges: Sequence[Merge], chosen: set[str]) -> list[str]:
     groups: dict[bool, list[str]] = {True: [], False: []}
-    for merge in find_merges(source):
+    for merge in merges:
         names = [merge.name, *(part.name for part in merge.parts)]
         if merge.is_guess and not chosen.isdisjoint(names):
-            groups[merge.is_accident].append(" = ".join(names))
+            groups[merge.is_accident].append(_some(names, " = "))
     return [
         f"The exporter stored these once because they were equal, and they will train {how}: {_some(found, '; ')}. "
         "Pass separate_merged=True (--separate-merged) to train each by itself, or False if they are meant to be tied."
@@ -123,27 +138,6 @@ def _some(items: Sequence[str], separator: str = ", ") -> str:
     return separator.join(items[:_MOST_NAMED]) + (f" and {rest} more" if rest > 0 else "")
 
 
-def without_copies(tied: Sequence[ties.Tie], weights: NewWeights) -> NewWeights:
-    """New values for weights, with those for a tied copy given to its original."""
-    if tied and isinstance(weights, str | bytes | os.PathLike):
-        weights = safetensors_file.read(weights)
-    if not tied or not isinstance(weights, Mapping):
-        return weights
-    values = dict(weights)
-    for tie in tied:
-        given = {x: as_array(values.pop(x), f"the weight {x!r}") for x in (tie.original, tie.copy) if x in values}
-        for name, value in given.items():
-            oriented = tie.oriented(value) if name == tie.copy else value
-            agrees = tie.original not in values or np.array_equal(values[tie.original], oriented)
-            values[tie.original] = oriented
-            if not agrees:
-                raise InputError(
-                    f"the weights {tie.original!r} and {tie.copy!r} are tied, so they must get the same values; "
-                    "to change one alone, open the session with tie_weights=False"
-                )
-    return values
-
-
 def matches(
     argument: str, patterns: Sequence[str] | str, names: list[str], kind: str = "weight"
 ) -> dict[str, list[str]]:
@@ -151,11 +145,8 @@ def matches(
     for pattern in [patterns] if isinstance(patterns, str) else patterns:
         if not isinstance(pattern, str):
             raise InputError(f"{argument} must be a list of name patterns, but holds {pattern!r}")
-        # A checkpoint lists every weight, so a plain name is looked up.
-        is_plain = pattern in known and set(pattern).isdisjoint("*?[")
-        candidates = [pattern] if is_plain else names
-        # An exact name counts too, since names may hold brackets.
-        found[pattern] = [name for name in candidates if name == pattern or fnmatch.fnmatchcase(name, pattern)]
+        # A name may hold brackets, and a checkpoint lists thousands of names.
+        found[pattern] = [pattern] if pattern in known else [x for x in names if fnmatch.fnmatchcase(x, pattern)]
         if not found[pattern]:
             raise InputError(f"{argument} pattern {pattern!r} matches no {kind}; {suggest(pattern, names)}")
     return found

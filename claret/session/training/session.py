@@ -14,6 +14,7 @@ from claret.runtime.lowering.support import may_have_gradient
 from claret.runtime.model import files, ties
 from claret.runtime.model.files import FilePath
 from claret.runtime.model.formats import safetensors_file
+from claret.runtime.model.merged import find_merges
 from claret.runtime.model.model import Model, ModelSource, load
 from claret.runtime.model.training_form import for_training
 from claret.runtime.model.weights import Role
@@ -27,6 +28,7 @@ from claret.session.training import batch_norm, checkpoints
 from claret.session.training import lora as adapters
 from claret.session.training.callbacks import Callback, Progress, ProgressBar
 from claret.session.training.data import CLASSES, COLUMNS, Batch, Reader, Samples, Source
+from claret.session.training.file_weights import FileWeights
 from claret.session.training.fit import Actions, BatchResult, Fit, Lookahead, Means
 from claret.session.training.history import History
 from claret.session.training.hooks import Hook
@@ -37,7 +39,7 @@ from claret.session.training.metrics import Metric
 from claret.session.training.optimizers import Adam, Optimizer
 from claret.session.training.restored_layers import CALIBRATION_SAMPLES, RestoredLayers
 from claret.session.training.scaling import LossScale
-from claret.session.training.selection import Patterns, select, without_copies
+from claret.session.training.selection import Patterns, select
 from claret.session.training.team import Team
 from claret.session.weights import NewWeights
 
@@ -91,11 +93,16 @@ class TrainSession(Session):
             self.seed: int = self._team.broadcast(seed) if self._team else seed
             self._random = np.random.default_rng(self.seed)
             dropout_key = checkpoints.first_draw(self._random)
-            prepared = for_training(source := load(model), separate_merged)
+            source = load(model)
+            if separate_merged is None and trainable is None and (lora or adapters.adapter_names(source)):
+                separate_merged = False  # the base is frozen, and adapters go by the file's names
+            prepared, merges = for_training(source, separate_merged), find_merges(source)
             prepared = prepared if lora is None else adapters.adapt(prepared, lora, self._random)
             parts, self._adapters = _parts_by_output(self._loss, prepared), adapters.adapter_names(prepared)
-            selection = select(source, prepared, trainable, frozen, self._adapters, separate_merged, tie_weights)
-            prepared, selected, self._ties = selection.model, selection.trainable, ties.ties_in(selection.model)
+            undecided = merges if separate_merged is None else []
+            selection = select(prepared, undecided, trainable, frozen, self._adapters, tie_weights)
+            prepared, selected = selection.model, selection.trainable
+            self._file_weights = FileWeights.of(source, merges, prepared)
             prepared = self._with_batch_norm(prepared, selected) if restore_batch_norm else prepared
             restored = batch_norm.layers_of(prepared)
             if restored and self._adapters:
@@ -180,12 +187,13 @@ class TrainSession(Session):
 
     def weights(self) -> dict[str, Array]:
         """Copies of the weights, under the file's names and in its layouts."""
-        return ties.with_copies(self._ties, batch_norm.fold_weights(self._restored.layers, super().weights()))
+        folded = batch_norm.fold_weights(self._restored.layers, super().weights())
+        return ties.with_copies(self._file_weights.ties, folded)
 
     def update_weights(self, weights: NewWeights) -> None:
         """As in `Session`. A restored BatchNorm starts afresh when its convolution gets new weights."""
         with self._using():
-            restored, weights = self._restored, without_copies(self._ties, weights)
+            restored, weights = self._restored, self._file_weights.translated(weights)
             super().update_weights(restored.unfolded(self._weights.checked(weights)) if restored.layers else weights)
 
     def step(self, inputs: Inputs, labels: Labels = None) -> float:
@@ -374,7 +382,7 @@ class TrainSession(Session):
     def _folded(self) -> tuple[Model, dict[str, Array]]:
         """In the file's form: without restored layers, and with the copies of tied weights."""
         model, values = batch_norm.fold(*self._snapshot()) if self._restored.layers else self._snapshot()
-        return ties.untied(model), ties.with_copies(self._ties, values)
+        return ties.untied(model), ties.with_copies(self._file_weights.ties, values)
 
     def _for_export(self) -> tuple[Model, dict[str, Array]]:
         model, values = self._folded()

@@ -1,0 +1,49 @@
+"""Takes weights under a file's names to those of its training form, where ties are made and merges undone."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from claret.errors import InputError
+from claret.runtime.model.formats import safetensors_file
+from claret.runtime.model.merged import Merge
+from claret.runtime.model.model import Model
+from claret.runtime.model.ties import Tie, ties_in
+from claret.runtime.model.weights import Role
+from claret.session.arrays import as_array
+from claret.session.weights import NewWeights
+
+
+@dataclass(frozen=True)
+class FileWeights:
+    names: frozenset[str]
+    ties: list[Tie]
+    separated: dict[str, str]  # for each copy: the weight that it was merged into
+
+    @classmethod
+    def of(cls, file: Model, merges: Sequence[Merge], prepared: Model) -> "FileWeights":
+        names = frozenset(name for name, x in file.weights.items() if x.role is not Role.CONSTANT)
+        parts = {part.name: merge.name for merge in merges for part in merge.parts if part.name in prepared.weights}
+        return cls(names, ties_in(prepared), parts)
+
+    def translated(self, weights: NewWeights) -> NewWeights:
+        if not self.ties and not self.separated:
+            return weights
+        given = safetensors_file.read(weights) if isinstance(weights, str | bytes | os.PathLike) else weights
+        if not isinstance(given, Mapping):
+            return given
+        values: dict[str, ArrayLike] = dict(given)
+        if values.keys() == self.names:  # as a Session on the file gives them, where one tensor serves every layer
+            values |= {copy: values[name] for copy, name in self.separated.items() if name in values}
+        for tie in self.ties:
+            if tie.copy in values:
+                oriented = tie.oriented(as_array(values.pop(tie.copy), f"the weight {tie.copy!r}"))
+                if not np.array_equal(values.setdefault(tie.original, oriented), oriented, equal_nan=True):
+                    raise InputError(
+                        f"the weights {tie.original!r} and {tie.copy!r} are tied, so they must get the same values; "
+                        "to change one alone, open the session with tie_weights=False"
+                    )
+        return values
