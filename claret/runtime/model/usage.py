@@ -47,6 +47,7 @@ _STATE_INPUTS = {"LSTM": (5, 6), "DynamicQuantizeLSTM": (5, 6), "GRU": (5,), "RN
 _PRODUCTS = {"Conv", "ConvTranspose", "DeformConv", "Einsum", "FusedConv", "FusedGemm", "FusedMatMul", "Gemm", "MatMul"}
 _INTEGER_PRODUCTS = {"MatMulInteger", "ConvInteger", "DynamicQuantizeLinear"}
 _REARRANGING = PASS_THROUGH | {"Flatten", "Slice", "Split", "Tile", "Transpose"}
+_ROUNDING = {"DequantizeLinear", "QuantizeLinear"}
 _RESCALING = {"Add", "Div", "Mul", "Sub"}
 _PREPROCESSING = _RESCALING | {"Cast", "Identity", "Transpose"}
 _NEARBY = 8  # nodes
@@ -79,7 +80,9 @@ class Usage:
 
     def readers(self, name: str) -> list[Use]:
         """The nodes that compute with a tensor's values."""
-        return [use for use in final_uses(name, self.uses, _REARRANGING) if use[0].op_type not in ("Shape", "Size")]
+        found = final_uses(name, self.uses, _REARRANGING | _ROUNDING)
+        found += [use for use in final_uses(name, self.uses, _REARRANGING) if use[0].op_type in _ROUNDING and use[1]]
+        return [use for use in found if use[0].op_type not in ("Shape", "Size")]
 
     def is_setting(self, use: Use, is_single: bool) -> bool:
         return use[1] in _SETTING_INPUTS.get(use[0].op_type, ()) or (is_single and self._adds_epsilon(use[0]))
@@ -141,7 +144,7 @@ class Usage:
         return bool(later) and all((user.op_type, position) in guarded for user, position in later)
 
     def _multiplies_activations(self, op: Op) -> bool:
-        origins = (self._origin(name, _REARRANGING | {"DequantizeLinear", "QuantizeLinear"}) for name in op.inputs)
+        origins = (self._origin(name, _REARRANGING | _ROUNDING) for name in op.inputs)
         return op.op_type in ("MatMul", "Einsum") and not any(name in self._stored for name in origins)
 
     def _later(self, op: Op) -> list[Use]:

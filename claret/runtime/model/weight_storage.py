@@ -28,6 +28,7 @@ def stored_as(model: Model, storage: str, exact: Mapping[str, Array] | None = No
     editor = Editor(model)
     draft, uses, reachable = editor.model, uses_by_name(editor.model.structure), set(editor.ops)
     order, returned = {op: at for at, op in enumerate(editor.ops)}, {spec.name for spec in draft.outputs}
+    described = {value.name: value for value in draft.skeleton.graph.value_info}
     for name, weight in draft.weights.items():
         if weight.role is not Role.PARAMETER or weight.dtype.name == storage or name in returned:
             continue
@@ -51,7 +52,8 @@ def stored_as(model: Model, storage: str, exact: Mapping[str, Array] | None = No
             levels = _narrowed(name, values, storage)
         _retype(weight.tensor, levels)
         keep_only(draft.skeleton.graph.input, lambda value, name=name: value.name != name)  # type: ignore[misc]
-        keep_only(draft.skeleton.graph.value_info, lambda value, name=name: value.name != name)  # type: ignore[misc]
+        if name in described:  # which may hold the exporter's note of where the weight came from
+            described[name].type.tensor_type.elem_type = weight.tensor.data_type
         draft.skeleton.ir_version = max(draft.skeleton.ir_version, 4)
         for op, position in readers:
             in_main, source = op in draft.structure.main.ops, op.proto.input[position]

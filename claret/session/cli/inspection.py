@@ -9,7 +9,8 @@ from claret.errors import ClaretError
 from claret.runtime.lowering.support import may_have_gradient
 from claret.runtime.model.merged import find_merges
 from claret.runtime.model.model import Model
-from claret.runtime.model.ties import find_ties
+from claret.runtime.model.ties import find_ties, tied
+from claret.runtime.model.training_form import for_training
 from claret.runtime.model.weights import Role, Weight, final_uses, uses_by_name
 from claret.session.cli.reports import device_name, print_table, printable
 from claret.session.inference import Session
@@ -48,7 +49,10 @@ def _print_weights(model: Model) -> None:
     shown = [weight for weight in model.weights.values() if weight.role is not Role.CONSTANT or weight.shape]
     rows = [(w.name, f"{w.dtype}{list(w.shape)}", status(w), users(w.name), _reason(w)) for w in shown]
     print_table("Weights", rows)
-    sizes = [math.prod(weight.shape) for weight in shown if status(weight) == "trainable"]
+    prepared = for_training(model)
+    trained = tied(prepared, find_ties(prepared))
+    learning = set[str]().union(*(may_have_gradient(trained, spec.name) for spec in trained.outputs))
+    sizes = [math.prod(x.shape) for x in trained.weights.values() if x.role is Role.PARAMETER and x.name in learning]
     print(f"  {sum(sizes):,} values in {len(sizes):,} tensors train by default")
     if shared := _shared_weights(model):
         print_table("Merged and tied weights", shared)

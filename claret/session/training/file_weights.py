@@ -22,15 +22,17 @@ class FileWeights:
     names: frozenset[str]
     ties: list[Tie]
     separated: dict[str, str]  # for each copy: the weight that it was merged into
+    logarithms: dict[str, str]  # for each exponential that the file stored: its parameter
 
     @classmethod
     def of(cls, file: Model, merges: Sequence[Merge], prepared: Model) -> "FileWeights":
         names = frozenset(name for name, x in file.weights.items() if x.role is not Role.CONSTANT)
         parts = {part.name: merge.name for merge in merges for part in merge.parts if part.name in prepared.weights}
-        return cls(names, ties_in(prepared), parts)
+        exponentials = (op for op in prepared.structure.ops if op.op_type == "Exp" and op.outputs[0] in names)
+        return cls(names, ties_in(prepared), parts, {op.outputs[0]: op.inputs[0] for op in exponentials})
 
     def translated(self, weights: NewWeights) -> NewWeights:
-        if not self.ties and not self.separated:
+        if not (self.ties or self.separated or self.logarithms):
             return weights
         given = safetensors_file.read(weights) if isinstance(weights, str | bytes | os.PathLike) else weights
         if not isinstance(given, Mapping):
@@ -38,6 +40,8 @@ class FileWeights:
         values: dict[str, ArrayLike] = dict(given)
         if values.keys() == self.names:  # as a Session on the file gives them, where one tensor serves every layer
             values |= {copy: values[name] for copy, name in self.separated.items() if name in values}
+        for name in self.logarithms.keys() & values.keys():
+            values[self.logarithms[name]] = np.log(as_array(values.pop(name), f"the weight {name!r}"))
         for tie in self.ties:
             if tie.copy in values:
                 oriented = tie.oriented(as_array(values.pop(tie.copy), f"the weight {tie.copy!r}"))
