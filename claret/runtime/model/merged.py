@@ -16,6 +16,7 @@ from claret.runtime.model.model import Model
 from claret.runtime.model.roles import is_from_pytorch, is_generated
 from claret.runtime.model.structure import Op
 from claret.runtime.model.torch_record import LITERAL, TorchRecord
+from claret.runtime.model.usage import is_layer_weight
 from claret.runtime.model.weights import Role, Use, Uses, final_uses, is_statistic, uses_by_name
 
 
@@ -151,23 +152,26 @@ def _under_one_name(model: Model, shared: Uses, fresh: FreshNames) -> Iterator[M
 
 def _by_record(model: Model, shared: Uses, record: TorchRecord, fresh: FreshNames) -> Iterator[Merge]:
     """The dynamo exporter merges without an Identity, but each node's call still names what it was given."""
-    lost = _lost_parameters(model, record)
+    stored = {source for name in model.weights for source in record.sources(name) or ()}
+    called = {record.names.get(x, "") for op in model.structure.ops for x in torch_record.arguments_of(op)}
+    unstored, lost = _parameters_by_module(record, stored), _parameters_by_module(record, stored | called)
     for name, uses in shared.items():
         if (sources := record.sources(name)) is None:
             sources = [] if model.weights[name].role is not Role.PARAMETER else [name]
         owners: dict[str, str] = {}  # for each value that was folded: the parameter behind it
         groups: dict[str | None, list[Use]] = defaultdict(list)  # by owner; None for the tensor itself
         for use in filter(_can_edit, uses):
-            argument = torch_record.argument_of(*use)
+            argument, module = torch_record.argument_of(*use), torch_record.module_of(use[0])
             owner = record.names.get(argument or "")
             if argument and not owner and argument not in (name, *record.folded_from(name)):
-                module = torch_record.module_of(use[0])
                 candidates = lost[module] or lost[module.rpartition(".")[0]]
                 if argument not in owners and candidates and _is_uniform(model, name):
                     owners[argument] = candidates.pop(0)
                 owner = owners.get(argument)
             elif argument == LITERAL:
                 owner = LITERAL
+            elif argument is None and is_layer_weight(use) and len(unstored[module]) == 1 and len(use[0].inputs) == 2:
+                owner = unstored[module][0]  # a fused node keeps only one of its calls
             is_own = owner is None or owner in sources or not any(map(record.is_parameter, [owner, *sources]))
             groups[None if is_own else owner].append(use)
         if parts := [
@@ -180,15 +184,12 @@ def _by_record(model: Model, shared: Uses, record: TorchRecord, fresh: FreshName
             yield Merge(name, parts, is_accident=True, is_guess=False)
 
 
-def _lost_parameters(model: Model, record: TorchRecord) -> dict[str, list[str]]:
-    """By module: the parameters that no stored tensor and no call accounts for."""
-    found = {source for name in model.weights for source in record.sources(name) or ()}
-    found |= {record.names.get(x, "") for op in model.structure.ops for x in torch_record.arguments_of(op)}
-    lost = defaultdict(list)
+def _parameters_by_module(record: TorchRecord, excluded: Container[str]) -> dict[str, list[str]]:
+    found = defaultdict(list)
     for name in record.kinds:
-        if record.is_parameter(name) and name not in found:
-            lost[name.rpartition(".")[0]].append(name)
-    return lost
+        if record.is_parameter(name) and name not in excluded:
+            found[name.rpartition(".")[0]].append(name)
+    return found
 
 
 def _can_edit(use: Use) -> bool:

@@ -28,7 +28,7 @@ _QUOTED = re.compile(r"'([^']*)'")
 _FILLING = re.compile(r"(new_)?(zeros|ones|full)(_like)?(_\d+)?")
 _ARITHMETIC = re.compile(
     r"(abs|add|addmm|clamp\w*?|div|exp|layer_norm|linalg_\w+?|linear|log|matmul|mm|mul|neg|pow|r?sqrt|r?sub|sigmoid"
-    r"|softmax|softplus|tanh|tri[lu]|where)(_\d+)?"
+    r"|softmax|softplus|tanh|tri[lu]|where)([_.]\d+)*"
 )
 _INDEXING = re.compile(r"(embedding|gather|index\w*?)(_\d+)?")
 

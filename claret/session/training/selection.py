@@ -4,9 +4,9 @@ import fnmatch
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from claret.errors import InputError, ModelError, suggest
+from claret.errors import InputError, ModelError, suggest, warn
 from claret.runtime.model import ties
-from claret.runtime.model.merged import Merge
+from claret.runtime.model.merged import Merge, find_merges
 from claret.runtime.model.model import Model
 from claret.runtime.model.weights import Role, Weight
 
@@ -46,7 +46,7 @@ def select_trainable(model: Model, trainable: Patterns, frozen: Patterns, adapte
 class Selection:
     model: Model  # with its tied weights tied again
     trainable: list[str]
-    warning: str  # about all that the file leaves open and no option decides; empty if there is nothing
+    guesses: list[str]  # a sentence on each thing that the file leaves open and no option decides
 
 
 def select(
@@ -61,6 +61,7 @@ def select(
 
     A tied weight trains if either of its names is chosen, and is frozen if either is.
     """
+    trainable, frozen = (x if x is None or isinstance(x, str) else list(x) for x in (trainable, frozen))
     chosen, fixed = set(select_trainable(model, trainable, frozen, adapters)), _matched("frozen", frozen, model)
     found = [] if tie_weights is False else ties.find_ties(model)
     wanted = {tie.original for tie in found if not chosen.isdisjoint(tie.names)}
@@ -77,12 +78,28 @@ def select(
             f"These look like one weight stored twice, and are tied: {_some(pairs, '; ')}. Pass tie_weights=False "
             "(--no-tie-weights) to train each by itself, or True if they are meant to be tied."
         )
-    opening = "the file does not show all that is meant to train; `claret inspect` gives each tensor's role."
     return Selection(
         ties.tied(model, [tie for tie in found if tie.original not in held]),
         [name for name in model.weights if name in chosen],
-        "\n".join([opening, *guesses]) if guesses else "",
+        guesses,
     )
+
+
+def kept_for_group(file: Model, separate_merged: bool | None, tie_weights: bool | None) -> list[str]:
+    """What a session in a group leaves as the file has it, since the other sessions read those very tensors."""
+    names = [merge.name for merge in find_merges(file) if merge.is_accident] if separate_merged is None else []
+    names += [tie.original for tie in ties.find_ties(file)] if tie_weights is None else []
+    sentence = (
+        f"In a group, these merged or twice stored weights train as the file holds them: {_some(names)}. Pass "
+        "separate_merged and tie_weights to decide."
+    )
+    return [sentence] if names else []
+
+
+def warn_of(guesses: Sequence[str]) -> None:
+    if guesses:
+        opening = "the file does not show all that is meant to train; `claret inspect` gives each tensor's role."
+        warn("\n".join([opening, *guesses]))
 
 
 def _matched(argument: str, patterns: Patterns, model: Model) -> set[str]:

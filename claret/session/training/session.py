@@ -39,7 +39,7 @@ from claret.session.training.metrics import Metric
 from claret.session.training.optimizers import Adam, Optimizer
 from claret.session.training.restored_layers import CALIBRATION_SAMPLES, RestoredLayers
 from claret.session.training.scaling import LossScale
-from claret.session.training.selection import Patterns, select
+from claret.session.training.selection import Patterns, kept_for_group, select, warn_of
 from claret.session.training.team import Team
 from claret.session.weights import NewWeights
 
@@ -93,7 +93,10 @@ class TrainSession(Session):
             self.seed: int = self._team.broadcast(seed) if self._team else seed
             self._random = np.random.default_rng(self.seed)
             dropout_key = checkpoints.first_draw(self._random)
-            source = load(model)
+            source, kept = load(model), []
+            if options.get("group"):
+                kept = kept_for_group(source, separate_merged, tie_weights)
+                separate_merged, tie_weights = bool(separate_merged), bool(tie_weights)
             if separate_merged is None and trainable is None and (lora or adapters.adapter_names(source)):
                 separate_merged = False  # the base is frozen, and adapters go by the file's names
             prepared, merges = for_training(source, separate_merged), find_merges(source)
@@ -134,8 +137,8 @@ class TrainSession(Session):
             if self._team:
                 self._team.broadcast_arrays(weights := super().weights())
                 super().update_weights(weights)
-            if selection.warning and self._writes_files:
-                warn(selection.warning)
+            if self._writes_files:
+                warn_of([*selection.guesses, *kept])
             reached = set[str]().union(*(may_have_gradient(self._model, name) for name in parts))
             if not reached.isdisjoint(chosen):  # else the first step is an error
                 self._learner.warn_of_unreached(reached)
@@ -329,8 +332,8 @@ class TrainSession(Session):
         """The LoRA weights. With `merged`: the base weights that they change, for a session on the base model."""
         if not self._adapters:
             raise InputError("the session has no adapters; open it with `lora=`")
-        model, values = self._snapshot()
-        own = {name: values[name] for name in self.trainable}
+        model, values = self._folded()
+        own = ties.with_copies(self._file_weights.ties, {name: values[name] for name in self.trainable})
         return (
             {name: x for name, x in own.items() if name not in self._adapters} | adapters.merge(model, values)[1]
             if merged
