@@ -245,7 +245,8 @@ def _fixed_table(x: _Tensor) -> Verdict | None:
 
 def _bias(x: _Tensor) -> Verdict | None:
     if x.is_vector and x.stored.tensor.dims and not x.is_module_state and x.is_only(x.file.usage.follows_layer):
-        return None if _TENSORFLOW_OPERAND.search(x.name) else Verdict(Role.PARAMETER, "a layer's bias or scale")
+        is_literal = _TENSORFLOW_OPERAND.search(x.name)
+        return None if is_literal else Verdict(Role.PARAMETER, "a layer's bias or scale", is_guess=x.is_filler)
     return None
 
 
