@@ -22,9 +22,11 @@ from claret.runtime.lowering.values import Value, flatten, unflatten
 from claret.runtime.model import files
 from claret.runtime.model.files import FilePath
 from claret.runtime.model.model import Model, ModelSource, load
+from claret.runtime.model.payloads import Fetched
 from claret.runtime.model.tensors import TensorSpec
 from claret.runtime.opencl.allocator import MemoryUse
 from claret.runtime.opencl.devices import Device
+from claret.runtime.passes.half_storage import HalfOverflowError
 from claret.runtime.passes.placement import Pins, Placement
 from claret.runtime.plan.engine import Engine, Tracer
 from claret.runtime.plan.replay import Feeds
@@ -48,7 +50,7 @@ class Session:
 
     `device` is "auto", "opencl", "opencl:N" or "cpu" (numpy); by default `CLARET_DEVICE`, else "auto". `kernels`
     forces the "cpu" or "gpu" kernel family. With `fallback=False`, an op that would run on numpy is a `DeviceError`.
-    `precision="float16"` stores weights and activations in half the memory.
+    `precision="float16"` stores weights and activations in half the memory; what overflows is kept in float32.
 
     `state` maps inputs to the outputs that become their next values; `max_length` and `max_batch` size a cache among
     them. `pin` maps node names or op types to "opencl" or "cpu". `dump` is a `Dump` or a JSON file of its settings.
@@ -90,6 +92,7 @@ class Session:
         self._dumper = Dumper(dump, loaded) if dump else None
         self._observers = (self._dumper.observer,) if self._dumper else tuple[Observer, ...]()
         self._runs, self._closed, self._last_shapes = 0, False, dict[str, tuple[int, ...]]()
+        self._overflowed = frozenset[ir.Origin | None]()  # the nodes whose results float16 could not hold
 
         workspace = group.join() if group else open_workspace(device, kernels)
         with workspace.lock:
@@ -97,7 +100,7 @@ class Session:
             self._carried_values = group.carried if group else Carried(workspace)
             try:
                 self._weights = Weights(
-                    loaded, self._constants_as_weights, self._engine.store, precision == "float16", group
+                    loaded, self._constants_as_weights, self._engine.store, self.precision == "float16", group
                 )
             except BaseException:
                 self.close()
@@ -125,7 +128,8 @@ class Session:
     @property
     def model(self) -> Model:
         """A new Model, with a copy of the current weights."""
-        return self._snapshot()[0]
+        with self._using():
+            return self._snapshot()[0].in_memory()
 
     def run(self, inputs: Inputs, on_device: bool | Collection[str] = False) -> Outputs:
         """Fresh arrays, by name, in the model's order of outputs. A sequence is a list, and an empty optional None.
@@ -212,7 +216,8 @@ class Session:
         format = files.format_for(path, format, exporting.FORMATS)
         if path is not None and not self._writes_files:
             return None
-        return exporting.export(*self._for_export(), path, format, outputs, weights)
+        with self._using():
+            return exporting.export(*self._for_export(), path, format, outputs, weights)
 
     def add_node_callback(
         self,
@@ -262,12 +267,12 @@ class Session:
             outputs=[spec for spec in model.outputs if spec.name not in pairs.values()],
         )
 
-    def _snapshot(self) -> tuple[Model, dict[str, Array]]:
-        with self._using():
-            values = Session.weights(self)
-            return self._model.with_weights(values), values
+    def _snapshot(self) -> tuple[Model, Fetched]:
+        """Both read a weight from the session at each use, so they are good only inside the caller's `_using`."""
+        values = Fetched.by(self._weights.copy_of, self._weights.names)
+        return self._model.with_weights(values), values
 
-    def _for_export(self) -> tuple[Model, dict[str, Array]]:
+    def _for_export(self) -> tuple[Model, Fetched]:
         return self._snapshot()
 
     def _prepare_update(self, weights: NewWeights) -> Callable[[], None]:
@@ -306,10 +311,20 @@ class Session:
             if self._dumper:
                 self._dumper.start_run()
             feeds = {**arrays, RUN_COUNT: np.array(self._runs, INT32)}
-            try:
-                return engine.run((purpose, self._observers), trace, feeds, next_inputs)
-            except MemoryError as error:
-                raise DeviceError(f"the host is out of memory ({error}); try a smaller batch") from error
+
+            def traced(probe: Probe) -> ir.Graph:
+                return replace(trace(probe), overflowed=self._overflowed)
+
+            while True:
+                try:
+                    return engine.run((purpose, self._observers), traced, feeds, next_inputs)
+                except MemoryError as error:
+                    raise DeviceError(f"the host is out of memory ({error}); try a smaller batch") from error
+                except HalfOverflowError as error:
+                    if error.origin in self._overflowed:
+                        raise
+                    self._overflowed |= {error.origin}
+                    engine.forget_plans()
 
     def _trace_run(self, resident: frozenset[str], arrays: Feeds, probe: Probe) -> ir.Graph:
         context, _, outputs = self._trace(probe, arrays)

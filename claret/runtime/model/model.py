@@ -1,5 +1,6 @@
 """The Model: the source of truth that sessions read from and export writes back into."""
 
+import functools
 import io
 import os
 from collections import ChainMap
@@ -7,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import onnx
 
 from claret.errors import InputError, ModelError
@@ -66,11 +68,18 @@ class Model:
         return Model(skeleton, stores.used_by(skeleton, ChainMap(added, self.payloads)))  # type: ignore[arg-type]
 
     def with_weights(self, values: Mapping[str, Array]) -> "Model":
-        """The same graph with other values for these weights."""
-        draft, added = self.draft(), dict[str, Array]()
-        for name, value in values.items():
-            stores.overwrite(draft.weights[name].tensor, value, added)
-        return Model(draft.skeleton, stores.used_by(draft.skeleton, ChainMap(added, self.payloads)))  # type: ignore[arg-type]
+        """The same graph with other values for these weights. It keeps no array of a `Fetched`; see `in_memory`."""
+        draft, added, deferred = self.draft(), dict[str, Array](), dict[str, stores.Deferred]()
+        for name in values:
+            if isinstance(values, stores.Fetched):
+                deferred |= stores.defer(draft.weights[name].tensor, functools.partial(values.__getitem__, name))
+            else:
+                stores.overwrite(draft.weights[name].tensor, values[name], added)
+        return Model(draft.skeleton, stores.used_by(draft.skeleton, ChainMap(added, deferred, self.payloads)))  # type: ignore[arg-type]
+
+    def in_memory(self) -> "Model":
+        """With every weight fetched, so that its source is free to change."""
+        return Model(self.skeleton, {key: np.asarray(raw) for key, raw in self.payloads.items()})
 
     def with_metadata(self, entries: Mapping[str, str]) -> "Model":
         onnx.helper.set_model_props(skeleton := stores.copied(self.skeleton), self.metadata | dict(entries))

@@ -9,7 +9,6 @@ import math
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import onnx
 
@@ -19,7 +18,7 @@ from claret.runtime.model.structure import Stored, Structure
 from claret.runtime.model.tensors import is_float
 from claret.runtime.model.torch_record import LITERAL, TorchRecord, argument_of
 from claret.runtime.model.usage import Usage, is_initial_state, is_layer_weight, is_product, kind_of
-from claret.runtime.model.weights import Role, Use, Weight, final_uses, is_statistic
+from claret.runtime.model.weights import Role, Use, Verdict, Weight, final_uses, is_statistic
 
 # What exporters call a tensor that has no name in the source code: a literal, or the result of folding.
 _GENERATED_NAME = re.compile(
@@ -35,13 +34,6 @@ _PARAMETER_WORDS = {
 _BUFFER_WORDS = {"anchor", "anchors", "buffer", "cached", "mean", "priors", "running", "std", "stddev", "variance"}
 
 
-class Verdict(NamedTuple):
-    role: Role
-    reason: str
-    is_guess: bool = False
-    is_computed: bool = False
-
-
 def find_weights(skeleton: onnx.ModelProto, structure: Structure) -> dict[str, Weight]:
     """A session's own model lacks its weights' values, and may take a buffer for a parameter."""
     floats = {name: stored for name, stored in structure.stored.items() if is_float(stored.tensor)}
@@ -49,12 +41,7 @@ def find_weights(skeleton: onnx.ModelProto, structure: Structure) -> dict[str, W
     file = _File(
         usage, TorchRecord(skeleton.graph), is_from_pytorch(skeleton), _has_initializers(skeleton, floats, usage)
     )
-    weights = {}
-    for name, stored in floats.items():
-        tensor = _Tensor(name, stored, file, usage.readers(name))
-        verdict = next(verdict for rule in _RULES if (verdict := rule(tensor)))
-        weights[name] = Weight(name, verdict.role, stored.tensor, verdict.reason, verdict.is_guess, verdict.is_computed)
-    return weights
+    return {name: Weight(name, x.tensor, functools.partial(_judge, name, x, file)) for name, x in floats.items()}
 
 
 def is_from_pytorch(skeleton: onnx.ModelProto) -> bool:
@@ -138,6 +125,11 @@ class _Tensor:
 
     def is_only(self, test: Callable[[Use], bool]) -> bool:
         return bool(self.readers) and all(map(test, self.readers))
+
+
+def _judge(name: str, stored: Stored, file: _File) -> Verdict:
+    tensor = _Tensor(name, stored, file, file.usage.readers(name))
+    return next(verdict for rule in _RULES if (verdict := rule(tensor)))
 
 
 def _statistic(x: _Tensor) -> Verdict | None:

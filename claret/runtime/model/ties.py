@@ -4,18 +4,18 @@ While they train, a node makes the copy from the original. An export stores the 
 """
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from onnx import helper, numpy_helper
+from onnx import helper
 
 from claret.geometry import Array
 from claret.runtime.model import value_patterns as patterns
 from claret.runtime.model.cutting import keep_only
 from claret.runtime.model.merged import add_copy
 from claret.runtime.model.model import Model
-from claret.runtime.model.payloads import used_by
+from claret.runtime.model.payloads import Fetched, copied, used_by
 from claret.runtime.model.roles import is_from_pytorch, is_generated
 from claret.runtime.model.torch_record import TorchRecord
 from claret.runtime.model.weights import Role, final_uses, uses_by_name
@@ -80,7 +80,7 @@ def find_ties(model: Model) -> list[Tie]:
 def tied(model: Model, ties: Sequence[Tie]) -> Model:
     if not ties:
         return model
-    skeleton, copies = model.draft().skeleton, {tie.copy for tie in ties}
+    skeleton, copies = copied(model.skeleton), {tie.copy for tie in ties}
     keep_only(skeleton.graph.initializer, lambda tensor: tensor.name not in copies)
     keep_only(skeleton.graph.input, lambda value: value.name not in copies)
     for tie in ties:
@@ -95,17 +95,21 @@ def ties_in(model: Model) -> list[Tie]:
     return [Tie(op.inputs[0], op.outputs[0], op.op_type == "Transpose") for op in made]
 
 
-def with_copies(ties: Sequence[Tie], values: Mapping[str, Array]) -> dict[str, Array]:
-    return {**values, **{tie.copy: tie.oriented(values[tie.original]) for tie in ties if tie.original in values}}
+def with_copies(ties: Sequence[Tie], values: Fetched) -> Fetched:
+    return values | _copies([tie for tie in ties if tie.original in values], values.__getitem__)
 
 
 def untied(model: Model) -> Model:
     """The model with its copies stored again."""
     if not (ties := ties_in(model)):
         return model
-    draft, copies = model.draft(), {tie.copy for tie in ties}
-    keep_only(draft.skeleton.graph.node, lambda node: copies.isdisjoint(node.output))
+    skeleton, copies = copied(model.skeleton), _copies(ties, model.values)
+    keep_only(skeleton.graph.node, lambda node: not any(name in copies for name in node.output))
     for tie in ties:
-        values = tie.oriented(patterns.stored_values(model.structure.stored[tie.original]))
-        add_copy(draft.skeleton, numpy_helper.from_array(values), tie.copy)
-    return draft.rebuilt()
+        add_copy(skeleton, model.weights[tie.original].tensor, tie.copy)
+    return Model(skeleton, model.payloads).with_weights(copies)
+
+
+def _copies(ties: Sequence[Tie], values_of: Callable[[str], Array]) -> Fetched:
+    by_copy = {tie.copy: tie for tie in ties}
+    return Fetched.by(lambda name: by_copy[name].oriented(values_of(by_copy[name].original)), by_copy)

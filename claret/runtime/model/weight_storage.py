@@ -1,5 +1,7 @@
 """Stores a model's weights in another type. The graph widens them again, so any runtime can run the result."""
 
+import functools
+from collections import ChainMap
 from collections.abc import Mapping
 
 import numpy as np
@@ -7,7 +9,7 @@ import onnx
 from onnx import helper
 
 from claret.errors import InputError, ModelError
-from claret.geometry import FLOAT16, FLOAT32, Array
+from claret.geometry import FLOAT32, Array
 from claret.runtime.model import payloads
 from claret.runtime.model.cutting import keep_only
 from claret.runtime.model.editing import Editor
@@ -19,24 +21,39 @@ STORAGE_TYPES = ("float32", "float16", "int8")
 FIRST_OPSET_WITH_CHANNEL_SCALES = 13
 
 _SMALLEST_INT8 = 1024  # elements; less is not worth the error
+_LEAST_MASK_FILL = 1e4  # in magnitude; others in use are 1e9, float32's largest and infinity
 
 
 def stored_as(model: Model, storage: str, exact: Mapping[str, Array] | None = None) -> Model:
-    """`exact` has the values of weights that the model's own type has rounded."""
+    """`exact` has the values of weights that the model's own type has rounded.
+
+    A tensor that the type cannot hold, such as a mask, stays as it is.
+    """
     if storage not in STORAGE_TYPES:
         raise InputError(f"weights must be one of {', '.join(map(repr, STORAGE_TYPES))}, but is {storage!r}")
     editor = Editor(model)
     draft, uses, reachable = editor.model, uses_by_name(editor.model.structure), set(editor.ops)
     order, returned = {op: at for at, op in enumerate(editor.ops)}, {spec.name for spec in draft.outputs}
     described = {value.name: value for value in draft.skeleton.graph.value_info}
+    deferred: dict[str, payloads.Deferred] = {}
+
+    def source_of(name: str) -> Array:
+        return exact[name] if exact and name in exact else model.values(name)
+
+    def levels_of(name: str, axis: int | None) -> Array:
+        return (
+            symmetric_levels(name, source_of(name), axis)[0] if storage == "int8" else source_of(name).astype(storage)
+        )
+
     for name, weight in draft.weights.items():
         if weight.role is not Role.PARAMETER or weight.dtype.name == storage or name in returned:
             continue
-        values = exact[name] if exact and name in exact else draft.values(name)
+        values, axis = source_of(name), None
         readers = sorted((use for use in uses[name] if use[0] in reachable), key=lambda use: order[use[0]])
         if (
             len(readers) != len(uses[name])
             or not readers
+            or not can_hold(storage, values)
             or (storage == "int8" and (values.ndim < 2 or values.size < _SMALLEST_INT8))
         ):
             continue
@@ -49,8 +66,9 @@ def stored_as(model: Model, storage: str, exact: Mapping[str, Array] | None = No
             levels, scales = symmetric_levels(name, values, axis)
             scale = editor.weight(f"{name}.scale", scales.ravel() if _has_dequantize(editor, original) else scales)
         else:
-            levels = _narrowed(name, values, storage)
+            levels = values.astype(storage)
         _retype(weight.tensor, levels)
+        deferred |= payloads.defer(weight.tensor, functools.partial(levels_of, name, axis))
         keep_only(draft.skeleton.graph.input, lambda value, name=name: value.name != name)  # type: ignore[misc]
         if name in described:  # which may hold the exporter's note of where the weight came from
             described[name].type.tensor_type.elem_type = weight.tensor.data_type
@@ -71,7 +89,22 @@ def stored_as(model: Model, storage: str, exact: Mapping[str, Array] | None = No
                 editor.put_before(op)
                 widened |= {True: made} if in_main else {}
             op.proto.input[position] = widened[True] if in_main else made
+    draft.payloads = ChainMap(deferred, draft.payloads)  # type: ignore[arg-type]
     return editor.finish()
+
+
+def can_hold(storage: str, values: Array) -> bool:
+    """A float type must not overflow, nor underflow on the whole tensor.
+
+    int8 cannot hold a mask: a huge fill, beside which the rest rounds to zero.
+    """
+    peak = max(-float(values.min(initial=0)), float(values.max(initial=0)))
+    if storage == "int8":
+        return not peak >= _LEAST_MASK_FILL or bool(((abs(values) > peak / 127) & (abs(values) < peak / 2)).any())
+    if peak <= float(np.finfo(storage).max):
+        return not 0 < peak < float(np.finfo(storage).smallest_normal)
+    with np.errstate(over="ignore"):
+        return np.array_equal(np.isfinite(values), np.isfinite(values.astype(storage)))
 
 
 def channel_axis(op: Op, position: int, rank: int) -> int:
@@ -106,7 +139,8 @@ def _settle(editor: Editor, tensor: onnx.TensorProto, values: Array, quantizers:
     if zero.dtype.kind in "iu":
         along = [-1 if at == first.attributes.get("axis", 1) % values.ndim else 1 for at in range(values.ndim)]
         levels, bounds = np.rint(values / scale.reshape(along)) + zero.reshape(along), np.iinfo(zero.dtype)
-        _retype(tensor, np.clip(levels, bounds.min, bounds.max).astype(zero.dtype))
+        _retype(tensor, levels := np.clip(levels, bounds.min, bounds.max).astype(zero.dtype))
+        tensor.raw_data = levels.tobytes()
         for op, position in uses_by_name(editor.model.structure)[first.outputs[0]]:
             op.proto.input[position] = first.proto.input[0]
 
@@ -115,15 +149,7 @@ def _has_dequantize(editor: Editor, element_type: int) -> bool:
     return editor.opset >= FIRST_OPSET_WITH_CHANNEL_SCALES and element_type == onnx.TensorProto.FLOAT
 
 
-def _narrowed(name: str, values: Array, storage: str) -> Array:
-    with np.errstate(over="ignore"):
-        stored = values.astype(FLOAT16 if storage == "float16" else FLOAT32)
-    if (np.isfinite(values) != np.isfinite(stored)).any():
-        raise ModelError(f"the weight {name!r} has values too large for {storage}")
-    return stored
-
-
 def _retype(tensor: onnx.TensorProto, values: Array) -> None:
+    """It gets the type and the shape of the values, and is left empty."""
     element_type = helper.np_dtype_to_tensor_dtype(values.dtype)
-    raw = payloads.bytes_of(values).tobytes()
-    tensor.CopyFrom(onnx.TensorProto(name=tensor.name, dims=values.shape, data_type=element_type, raw_data=raw))
+    tensor.CopyFrom(onnx.TensorProto(name=tensor.name, dims=values.shape, data_type=element_type))

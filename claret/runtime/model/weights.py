@@ -1,9 +1,11 @@
 """A model's floating-point tensors, their roles, and the nodes that use them. roles.py decides the roles."""
 
+import functools
 from collections import defaultdict
-from collections.abc import Container
-from dataclasses import dataclass
+from collections.abc import Callable, Container
+from dataclasses import dataclass, field
 from enum import Enum, auto
+from typing import NamedTuple
 
 import onnx
 
@@ -20,14 +22,27 @@ class Role(Enum):
     CONSTANT = auto()  # a Constant node that counts as a weight only if `trainable` names it
 
 
+class Verdict(NamedTuple):
+    role: Role
+    reason: str
+    is_guess: bool = False  # the file does not say whether it is a parameter
+    is_computed: bool = False  # the exporter stored a function of parameters, such as 1 + w, and not the parameters
+
+
 @dataclass(frozen=True)
 class Weight:
     name: str
-    role: Role
     tensor: onnx.TensorProto
-    reason: str = ""
-    is_guess: bool = False  # the file does not say whether it is a parameter
-    is_computed: bool = False  # the exporter stored a function of parameters, such as 1 + w, and not the parameters
+    judge: Callable[[], Verdict] = field(repr=False, compare=False)
+
+    @functools.cached_property
+    def verdict(self) -> Verdict:
+        """Found at its first use, since it may need values that an export would have to fetch from a device."""
+        return self.judge()
+
+    @property
+    def role(self) -> Role:
+        return self.verdict.role
 
     @property
     def shape(self) -> Shape:

@@ -59,7 +59,7 @@ def _print_weights(model: Model) -> None:
 
 
 def _reason(weight: Weight) -> str:
-    return weight.reason + _guess(weight.is_guess)
+    return weight.verdict.reason + _guess(weight.verdict.is_guess)
 
 
 def _shared_weights(model: Model) -> list[tuple[str, str, str]]:

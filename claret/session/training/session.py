@@ -16,6 +16,7 @@ from claret.runtime.model.files import FilePath
 from claret.runtime.model.formats import safetensors_file
 from claret.runtime.model.merged import find_merges
 from claret.runtime.model.model import Model, ModelSource, load
+from claret.runtime.model.payloads import Fetched
 from claret.runtime.model.training_form import for_training
 from claret.runtime.model.weights import Role
 from claret.runtime.opencl import devices
@@ -155,7 +156,8 @@ class TrainSession(Session):
     @property
     def model(self) -> Model:
         """A new Model, with a copy of the current weights."""
-        return self._folded()[0]
+        with self._using():
+            return self._folded()[0].in_memory()
 
     @property
     def loss(self) -> Loss:
@@ -191,7 +193,7 @@ class TrainSession(Session):
     def weights(self) -> dict[str, Array]:
         """Copies of the weights, under the file's names and in its layouts."""
         folded = batch_norm.fold_weights(self._restored.layers, super().weights())
-        return ties.with_copies(self._file_weights.ties, folded)
+        return dict(ties.with_copies(self._file_weights.ties, folded))
 
     def update_weights(self, weights: NewWeights) -> None:
         """As in `Session`. A restored BatchNorm starts afresh when its convolution gets new weights."""
@@ -322,23 +324,23 @@ class TrainSession(Session):
         """The model with all that training needs to go on, as a .claret file or, with no path, its bytes."""
         if path is not None and files.format_for(path, None, ("claret",)) and not self._writes_files:
             return None
-        model = checkpoints.capture(self)
-        if path is None:
-            return model.to_bytes("claret")
-        model.save(path)
+        with self._using():
+            model = checkpoints.capture(self)
+            if path is None:
+                return model.to_bytes("claret")
+            model.save(path)
         return None
 
     def adapter(self, merged: bool = False) -> dict[str, Array]:
         """The LoRA weights. With `merged`: the base weights that they change, for a session on the base model."""
         if not self._adapters:
             raise InputError("the session has no adapters; open it with `lora=`")
-        model, values = self._folded()
-        own = ties.with_copies(self._file_weights.ties, {name: values[name] for name in self.trainable})
-        return (
-            {name: x for name, x in own.items() if name not in self._adapters} | adapters.merge(model, values)[1]
-            if merged
-            else own
-        )
+        with self._using():
+            own = dict(ties.with_copies(self._file_weights.ties, Fetched.by(self._weights.copy_of, self.trainable)))
+            if not merged:
+                return own
+            changed = adapters.merge(*self._folded())[1]
+            return {name: x for name, x in own.items() if name not in self._adapters} | dict(changed)
 
     def save_adapter(self, path: FilePath) -> None:
         """The weights that train beside a frozen base, as safetensors, which `update_weights` takes back."""
@@ -378,16 +380,16 @@ class TrainSession(Session):
             )
         return restored
 
-    def _snapshot(self) -> tuple[Model, dict[str, Array]]:
+    def _snapshot(self) -> tuple[Model, Fetched]:
         model, values = super()._snapshot()
         return model.with_metadata(self._metadata) if self._metadata else model, values
 
-    def _folded(self) -> tuple[Model, dict[str, Array]]:
+    def _folded(self) -> tuple[Model, Fetched]:
         """In the file's form: without restored layers, and with the copies of tied weights."""
         model, values = batch_norm.fold(*self._snapshot()) if self._restored.layers else self._snapshot()
         return ties.untied(model), ties.with_copies(self._file_weights.ties, values)
 
-    def _for_export(self) -> tuple[Model, dict[str, Array]]:
+    def _for_export(self) -> tuple[Model, Fetched]:
         model, values = self._folded()
         if not self._adapters:
             return model, values
