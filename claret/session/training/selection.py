@@ -1,21 +1,25 @@
 """Which weights train."""
 
 import fnmatch
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 from claret.errors import InputError, ModelError, suggest, warn
+from claret.runtime.model import ties
+from claret.runtime.model.merged import Merge, find_merges
 from claret.runtime.model.model import Model
-from claret.runtime.model.training_form import merged_weights
-from claret.runtime.model.weights import Role
+from claret.runtime.model.weights import Role, Weight
 
 Patterns = Sequence[str] | str | None
+
+_MOST_NAMED = 20
 
 
 def select_trainable(model: Model, trainable: Patterns, frozen: Patterns, adapters: Sequence[str] = ()) -> list[str]:
     """A wildcard picks among the parameters, so that "bn1.*" leaves that layer's statistics alone.
 
-    Settings and Constant nodes train only under a pattern that matches no parameter. Where there are LoRA adapters,
-    they train, and other weights only if named.
+    Buffers, settings and Constant nodes train only under a pattern that matches no parameter. Where there are LoRA
+    adapters, they train, and other weights only if named.
     """
     roles = {name: weight.role for name, weight in model.weights.items()}
     chosen = {name for name, role in roles.items() if role is Role.PARAMETER}
@@ -29,32 +33,141 @@ def select_trainable(model: Model, trainable: Patterns, frozen: Patterns, adapte
                 )
             chosen.update([name for name in others if roles[name] is Role.PARAMETER] or others)
     elif not chosen:
-        raise ModelError("the model has no floating-point weights to train")
-    if frozen is not None:
-        chosen = chosen.difference(*matches("frozen", frozen, list(roles)).values())
+        fixed = [name for name, role in roles.items() if role in (Role.BUFFER, Role.SETTING)]
+        advice = f"; `trainable` can name those that are fixed by default: {_some(fixed)}" if fixed else ""
+        raise ModelError(f"the model has no floating-point weights to train{advice}")
+    chosen -= _matched("frozen", frozen, model)
     if not chosen:
         raise InputError("no weight is left to train: check `trainable` and `frozen`")
     return [name for name in roles if name in chosen]
 
 
-def warn_of_merged(model: Model, trainable: Container[str]) -> None:
-    if groups := [" = ".join([name, *others]) for name, others in merged_weights(model).items() if name in trainable]:
-        warn(
-            f"the exporter stored these weights once because they were equal, so they will train as one: "
-            f"{'; '.join(groups)}. Pass separate_merged=True (--separate-merged) to train each by itself, or False if "
-            "they are meant to be tied"
+@dataclass(frozen=True)
+class Selection:
+    model: Model  # with its tied weights tied again
+    trainable: list[str]
+    guesses: list[str]  # a sentence on each thing that the file leaves open and no option decides
+
+
+def select(
+    model: Model,
+    merges: Sequence[Merge],
+    trainable: Patterns,
+    frozen: Patterns,
+    adapters: Sequence[str],
+    tie_weights: bool | None,
+) -> Selection:
+    """`model` is in its training form, and `merges` are those of its file that no option has decided.
+
+    A tied weight trains if either of its names is chosen, and is frozen if either is.
+    """
+    trainable, frozen = (x if x is None or isinstance(x, str) else list(x) for x in (trainable, frozen))
+    chosen, fixed = set(select_trainable(model, trainable, frozen, adapters)), _matched("frozen", frozen, model)
+    found = [] if tie_weights is False else ties.find_ties(model)
+    wanted = {tie.original for tie in found if not chosen.isdisjoint(tie.names)}
+    found = [tie for tie in found if tie.original in wanted]
+    held = {tie.original for tie in found if not fixed.isdisjoint(tie.names)}
+    chosen = (chosen | wanted) - held - {tie.copy for tie in found}
+    if not chosen:
+        raise InputError("no weight is left to train: check `trainable` and `frozen`, or pass tie_weights=False")
+
+    undecided = [model.weights[name] for name in _by_default(model, trainable, bool(adapters)) if name not in fixed]
+    guesses = [*_guessed_roles(undecided, chosen), *_guessed_merges(merges, chosen)]
+    if tie_weights is None and (pairs := [" = ".join(tie.names) for tie in found if tie.is_guess]):
+        guesses.append(
+            f"These look like one weight stored twice, and are tied: {_some(pairs, '; ')}. Pass tie_weights=False "
+            "(--no-tie-weights) to train each by itself, or True if they are meant to be tied."
         )
+    return Selection(
+        ties.tied(model, [tie for tie in found if tie.original not in held]),
+        [name for name in model.weights if name in chosen],
+        guesses,
+    )
+
+
+def kept_for_group(file: Model, separate_merged: bool | None, tie_weights: bool | None) -> list[str]:
+    """What a session in a group leaves as the file has it, since the other sessions read those very tensors."""
+    names = [merge.name for merge in find_merges(file) if merge.is_accident] if separate_merged is None else []
+    names += [tie.original for tie in ties.find_ties(file)] if tie_weights is None else []
+    sentence = (
+        f"In a group, these merged or twice stored weights train as the file holds them: {_some(names)}. Pass "
+        "separate_merged and tie_weights to decide."
+    )
+    return [sentence] if names else []
+
+
+def warn_of(guesses: Sequence[str]) -> None:
+    if guesses:
+        opening = "the file does not show all that is meant to train; `claret inspect` gives each tensor's role."
+        warn("\n".join([opening, *guesses]))
+
+
+def _matched(argument: str, patterns: Patterns, model: Model) -> set[str]:
+    return set[str]().union(*matches(argument, () if patterns is None else patterns, list(model.weights)).values())
+
+
+def _by_default(model: Model, trainable: Patterns, has_adapters: bool) -> list[str]:
+    """The weights whose role decides whether they train. "*" accepts every role, and so does a weight's own name."""
+    if trainable is None:
+        return [] if has_adapters else list(model.weights)
+    found = matches("trainable", trainable, list(model.weights))
+    mixed = {
+        name for names in found.values() if not all(model.weights[x].verdict.is_guess for x in names) for name in names
+    }
+    return [] if "*" in found else [name for name in model.weights if name in mixed and name not in found]
+
+
+def _guessed_roles(weights: Sequence[Weight], chosen: set[str]) -> list[str]:
+    lines = []
+    if names := [x.name for x in weights if x.verdict.is_guess and x.name in chosen]:
+        lines.append(
+            f"These may be buffers, but train: {_some(names)}. Name them in `frozen` (--freeze) to fix them, or in "
+            '`trainable` (--trainable) to agree; "*" stands for all that train by default.'
+        )
+    if names := [
+        x.name for x in weights if x.verdict.is_guess and x.name not in chosen and x.role is not Role.PARAMETER
+    ]:
+        lines.append(
+            f"These may be parameters, but stay fixed: {_some(names)}. Name them in `trainable` (--trainable), beside "
+            '"*", to train them, or in `frozen` to agree.'
+        )
+    if names := [x.name for x in weights if x.verdict.is_computed and x.name in chosen]:
+        lines.append(
+            f"The exporter computed these from parameters, and they train in their place: {_some(names)}. Export with "
+            'optimize=False to train the parameters, name these in `frozen` (--freeze), or pass trainable=["*"] to '
+            "agree."
+        )
+    return lines
+
+
+def _guessed_merges(merges: Sequence[Merge], chosen: set[str]) -> list[str]:
+    groups: dict[bool, list[str]] = {True: [], False: []}
+    for merge in merges:
+        names = [merge.name, *(part.name for part in merge.parts)]
+        if merge.is_guess and not chosen.isdisjoint(names):
+            groups[merge.is_accident].append(_some(names, " = "))
+    return [
+        f"The exporter stored these once because they were equal, and they will train {how}: {_some(found, '; ')}. "
+        "Pass separate_merged=True (--separate-merged) to train each by itself, or False if they are meant to be tied."
+        for how, found in (("apart", groups[True]), ("as one", groups[False]))
+        if found
+    ]
+
+
+def _some(items: Sequence[str], separator: str = ", ") -> str:
+    rest = len(items) - _MOST_NAMED
+    return separator.join(items[:_MOST_NAMED]) + (f" and {rest} more" if rest > 0 else "")
 
 
 def matches(
     argument: str, patterns: Sequence[str] | str, names: list[str], kind: str = "weight"
 ) -> dict[str, list[str]]:
-    found = {}
+    found, known = {}, set(names)
     for pattern in [patterns] if isinstance(patterns, str) else patterns:
         if not isinstance(pattern, str):
             raise InputError(f"{argument} must be a list of name patterns, but holds {pattern!r}")
-        # An exact name counts too, since names may hold brackets.
-        found[pattern] = [name for name in names if name == pattern or fnmatch.fnmatchcase(name, pattern)]
+        # A name may hold brackets, and a checkpoint lists thousands of names.
+        found[pattern] = [pattern] if pattern in known else [x for x in names if fnmatch.fnmatchcase(x, pattern)]
         if not found[pattern]:
             raise InputError(f"{argument} pattern {pattern!r} matches no {kind}; {suggest(pattern, names)}")
     return found

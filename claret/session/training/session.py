@@ -11,9 +11,10 @@ from numpy.typing import ArrayLike
 from claret.errors import InputError, suggest, warn
 from claret.geometry import Array
 from claret.runtime.lowering.support import may_have_gradient
-from claret.runtime.model import files
+from claret.runtime.model import files, ties
 from claret.runtime.model.files import FilePath
 from claret.runtime.model.formats import safetensors_file
+from claret.runtime.model.merged import find_merges
 from claret.runtime.model.model import Model, ModelSource, load
 from claret.runtime.model.payloads import Fetched
 from claret.runtime.model.training_form import for_training
@@ -28,6 +29,7 @@ from claret.session.training import batch_norm, checkpoints
 from claret.session.training import lora as adapters
 from claret.session.training.callbacks import Callback, Progress, ProgressBar
 from claret.session.training.data import CLASSES, COLUMNS, Batch, Reader, Samples, Source
+from claret.session.training.file_weights import FileWeights
 from claret.session.training.fit import Actions, BatchResult, Fit, Lookahead, Means
 from claret.session.training.history import History
 from claret.session.training.hooks import Hook
@@ -38,7 +40,7 @@ from claret.session.training.metrics import Metric
 from claret.session.training.optimizers import Adam, Optimizer
 from claret.session.training.restored_layers import CALIBRATION_SAMPLES, RestoredLayers
 from claret.session.training.scaling import LossScale
-from claret.session.training.selection import Patterns, select_trainable, warn_of_merged
+from claret.session.training.selection import Patterns, kept_for_group, select, warn_of
 from claret.session.training.team import Team
 from claret.session.weights import NewWeights
 
@@ -53,10 +55,11 @@ class TrainSession(Session):
     shuffling in `fit`. `comm` is an mpi4py communicator for data-parallel training.
 
     `clip_norm` bounds the global norm of each update's gradients. With `lora`, adapters train instead of the weights.
-    `precision="mixed"` stores activations as float16, under a `loss_scale` that is "dynamic" or a number. Weights that
-    the exporter merged because they were equal train as one, with a warning; `separate_merged=True` gives each its own
-    copy, and False only ends the warning. `restore_batch_norm=True` trains with a BatchNorm after each convolution
-    that has none, and folds those away in `weights`, `model` and `export`. Other keywords are those of `Session`.
+    `precision="mixed"` stores activations as float16, under a `loss_scale` that is "dynamic" or a number.
+    `separate_merged` says whether weights that the exporter stored once, being equal, train apart, and `tie_weights`
+    whether a weight that it stored twice trains as one. By default the file decides, with a warning where it cannot.
+    `restore_batch_norm=True` trains with a BatchNorm after each convolution that has none, and folds those away in
+    `weights`, `model` and `export`. Other keywords are those of `Session`.
     """
 
     _PRECISIONS = ("float32", "mixed")
@@ -76,6 +79,7 @@ class TrainSession(Session):
         lora: LoRA | None = None,
         loss_scale: float | str = "dynamic",
         separate_merged: bool | None = None,
+        tie_weights: bool | None = None,
         restore_batch_norm: bool = False,
         **options: Any,
     ) -> None:
@@ -90,10 +94,19 @@ class TrainSession(Session):
             self.seed: int = self._team.broadcast(seed) if self._team else seed
             self._random = np.random.default_rng(self.seed)
             dropout_key = checkpoints.first_draw(self._random)
-            prepared = for_training(load(model), bool(separate_merged))
+            source, kept = load(model), []
+            if options.get("group"):
+                kept = kept_for_group(source, separate_merged, tie_weights)
+                separate_merged, tie_weights = bool(separate_merged), bool(tie_weights)
+            if separate_merged is None and trainable is None and (lora or adapters.adapter_names(source)):
+                separate_merged = False  # the base is frozen, and adapters go by the file's names
+            prepared, merges = for_training(source, separate_merged), find_merges(source)
             prepared = prepared if lora is None else adapters.adapt(prepared, lora, self._random)
             parts, self._adapters = _parts_by_output(self._loss, prepared), adapters.adapter_names(prepared)
-            selected = select_trainable(prepared, trainable, frozen, self._adapters)
+            undecided = merges if separate_merged is None else []
+            selection = select(prepared, undecided, trainable, frozen, self._adapters, tie_weights)
+            prepared, selected = selection.model, selection.trainable
+            self._file_weights = FileWeights.of(source, merges, prepared)
             prepared = self._with_batch_norm(prepared, selected) if restore_batch_norm else prepared
             restored = batch_norm.layers_of(prepared)
             if restored and self._adapters:
@@ -125,8 +138,8 @@ class TrainSession(Session):
             if self._team:
                 self._team.broadcast_arrays(weights := super().weights())
                 super().update_weights(weights)
-            if separate_merged is None and self._writes_files:
-                warn_of_merged(self._model, chosen)
+            if self._writes_files:
+                warn_of([*selection.guesses, *kept])
             reached = set[str]().union(*(may_have_gradient(self._model, name) for name in parts))
             if not reached.isdisjoint(chosen):  # else the first step is an error
                 self._learner.warn_of_unreached(reached)
@@ -179,12 +192,13 @@ class TrainSession(Session):
 
     def weights(self) -> dict[str, Array]:
         """Copies of the weights, under the file's names and in its layouts."""
-        return dict(batch_norm.fold_weights(self._restored.layers, super().weights()))
+        folded = batch_norm.fold_weights(self._restored.layers, super().weights())
+        return dict(ties.with_copies(self._file_weights.ties, folded))
 
     def update_weights(self, weights: NewWeights) -> None:
         """As in `Session`. A restored BatchNorm starts afresh when its convolution gets new weights."""
         with self._using():
-            restored = self._restored
+            restored, weights = self._restored, self._file_weights.translated(weights)
             super().update_weights(restored.unfolded(self._weights.checked(weights)) if restored.layers else weights)
 
     def step(self, inputs: Inputs, labels: Labels = None) -> float:
@@ -322,10 +336,10 @@ class TrainSession(Session):
         if not self._adapters:
             raise InputError("the session has no adapters; open it with `lora=`")
         with self._using():
-            own = {name: self._weights.copy_of(name) for name in self.trainable}
+            own = dict(ties.with_copies(self._file_weights.ties, Fetched.by(self._weights.copy_of, self.trainable)))
             if not merged:
                 return own
-            changed = adapters.merge(*self._snapshot())[1]
+            changed = adapters.merge(*self._folded())[1]
             return {name: x for name, x in own.items() if name not in self._adapters} | dict(changed)
 
     def save_adapter(self, path: FilePath) -> None:
@@ -371,7 +385,9 @@ class TrainSession(Session):
         return model.with_metadata(self._metadata) if self._metadata else model, values
 
     def _folded(self) -> tuple[Model, Fetched]:
-        return batch_norm.fold(*self._snapshot()) if self._restored.layers else self._snapshot()
+        """In the file's form: without restored layers, and with the copies of tied weights."""
+        model, values = batch_norm.fold(*self._snapshot()) if self._restored.layers else self._snapshot()
+        return ties.untied(model), ties.with_copies(self._file_weights.ties, values)
 
     def _for_export(self) -> tuple[Model, Fetched]:
         model, values = self._folded()
