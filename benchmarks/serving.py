@@ -27,7 +27,7 @@ from huggingface_hub import hf_hub_download
 
 import claret
 from claret import nn
-from claret.session.samples import sample_inputs
+from claret.session.core.samples import sample_inputs
 
 MINILM = "Xenova/all-MiniLM-L6-v2"
 

@@ -14,22 +14,22 @@ if TYPE_CHECKING:
     from claret.runtime.opencl.resident import DeviceArray
     from claret.runtime.opencl.wrapper import DeviceBuffer, DeviceImage, DeviceKernel, DeviceLimits, OpenCLRuntime
     from claret.runtime.timeline import Span, Timeline
-    from claret.session.custom_ops import CustomKernel, register_op
-    from claret.session.dumps import Dump
-    from claret.session.group import Group
-    from claret.session.inference import Session
-    from claret.session.observing import Handle, NodeEvent
+    from claret.session.building.custom_ops import CustomKernel, register_op
+    from claret.session.core.dumps import Dump
+    from claret.session.core.group import Group
+    from claret.session.core.observing import Handle, NodeEvent
+    from claret.session.core.session import Session
+    from claret.session.debugging.comparison import Comparison, compare
+    from claret.session.debugging.tuning import Tuning, tune
     from claret.session.quantization.profile import Profile, calibrate
     from claret.session.quantization.quantizer import quantize
-    from claret.session.runner import Runner
-    from claret.session.tools.comparison import Comparison, compare
-    from claret.session.tools.optimization import optimize
-    from claret.session.tools.tuning import Tuning, tune
+    from claret.session.serving.optimization import optimize
+    from claret.session.serving.runner import Runner
     from claret.session.training.data import Samples
     from claret.session.training.history import History
     from claret.session.training.lora import LoRA
+    from claret.session.training.process_group import RankFailedError
     from claret.session.training.session import TrainSession
-    from claret.session.training.team import RankFailedError
 
 __version__ = "0.1.0"
 
@@ -54,22 +54,22 @@ _HOMES = {
     "runtime.opencl.wrapper": ("DeviceBuffer", "DeviceImage", "DeviceKernel", "DeviceLimits", "OpenCLRuntime"),
     "runtime.compiler.passes.placement": ("Placement",),
     "runtime.timeline": ("Span", "Timeline"),
-    "session.custom_ops": ("CustomKernel", "register_op"),
-    "session.dumps": ("Dump",),
-    "session.group": ("Group",),
-    "session.inference": ("Session",),
-    "session.observing": ("Handle", "NodeEvent"),
+    "session.building.custom_ops": ("CustomKernel", "register_op"),
+    "session.core.dumps": ("Dump",),
+    "session.core.group": ("Group",),
+    "session.core.session": ("Session",),
+    "session.core.observing": ("Handle", "NodeEvent"),
     "session.quantization.profile": ("Profile", "calibrate"),
     "session.quantization.quantizer": ("quantize",),
-    "session.runner": ("Runner",),
-    "session.tools.comparison": ("Comparison", "compare"),
-    "session.tools.optimization": ("optimize",),
-    "session.tools.tuning": ("Tuning", "tune"),
+    "session.serving.runner": ("Runner",),
+    "session.debugging.comparison": ("Comparison", "compare"),
+    "session.serving.optimization": ("optimize",),
+    "session.debugging.tuning": ("Tuning", "tune"),
     "session.training.data": ("Samples",),
     "session.training.history": ("History",),
     "session.training.lora": ("LoRA",),
     "session.training.session": ("TrainSession",),
-    "session.training.team": ("RankFailedError",),
+    "session.training.process_group": ("RankFailedError",),
 }
 
 if not TYPE_CHECKING:  # hidden, so that a type checker still reports a misspelt name

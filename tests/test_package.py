@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 import pytest
 
-from claret.session import custom_ops
+from claret.session.building import custom_ops
 from tests.support.models import cnn, normal
 from tests.support.processes import python
 

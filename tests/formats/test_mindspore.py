@@ -6,7 +6,7 @@ import onnx
 import pytest
 
 import claret
-from claret.session.samples import sample_inputs
+from claret.session.core.samples import sample_inputs
 from tests.support import TRIALS
 from tests.support.models import SHARED, needs_shared, serve
 

@@ -4,7 +4,7 @@ import claret
 from claret.cl_kernels.codegen import source
 from claret.runtime.opencl import devices, tuning
 from claret.runtime.opencl.runtime import backend_for
-from claret.session.tools import tuning as tuner
+from claret.session.debugging import tuning as tuner
 from tests.support.models import mlp, model, normal
 
 X = normal(3, 4, 6, 5)

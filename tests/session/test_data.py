@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 import claret
-from claret.session.batching import run_in_batches
+from claret.session.serving.batching import run_in_batches
 from claret.session.training.data import Samples
 from tests.support.models import folded_cnn, mlp, model, normal, serve
 

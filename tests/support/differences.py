@@ -11,7 +11,7 @@ from claret.runtime.ir.node import Node, in_order
 from claret.runtime.lowering import tracer
 from claret.runtime.lowering.context import RUN_COUNT, Context
 from claret.runtime.lowering.values import flatten, unflatten
-from claret.session.arrays import prepare_inputs
+from claret.session.core.arrays import prepare_inputs
 
 STEP = 1e-7
 FLOATS = (FLOAT32, FLOAT64)

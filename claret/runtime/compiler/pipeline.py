@@ -11,6 +11,7 @@ from claret.runtime.compiler.passes.layout import Layout, lay_out
 from claret.runtime.compiler.passes.placement import Placement, Policy, place
 from claret.runtime.compiler.schedule import Schedule, build_schedule
 from claret.runtime.ir.graph import Graph
+from claret.runtime.ir.leaves import StateName
 from claret.runtime.ir.node import Node
 
 
@@ -19,7 +20,7 @@ class Annotations:
     """What the passes for a device find out about a graph. Each fills in its own part."""
 
     backend: Backend
-    state_orders: Mapping[str, Axes]  # of the state that is on the device already
+    state_orders: Mapping[StateName, Axes]  # of the state that is on the device already
     layout: Layout = field(default_factory=Layout)
     fusion: Fusion = field(default_factory=Fusion)
 
@@ -67,7 +68,7 @@ def placed(graph: Graph, policy: Policy) -> tuple[Graph, list[Placement]]:
     return graph if policy.backend else half_storage.rounded(graph), placements
 
 
-def scheduled(graph: Graph, backend: Backend, state_orders: Mapping[str, Axes]) -> tuple[Graph, Layout, Schedule]:
+def scheduled(graph: Graph, backend: Backend, state_orders: Mapping[StateName, Axes]) -> tuple[Graph, Layout, Schedule]:
     """`graph` has been placed."""
     found = Annotations(backend, state_orders)
     for run in FOR_A_DEVICE:

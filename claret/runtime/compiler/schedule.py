@@ -15,7 +15,7 @@ from claret.runtime.compiler.passes.layout import Layout
 from claret.runtime.ir.elementwise import CAST
 from claret.runtime.ir.graph import Graph
 from claret.runtime.ir.indexing import GATHER
-from claret.runtime.ir.leaves import INPUT
+from claret.runtime.ir.leaves import INPUT, StateName
 from claret.runtime.ir.node import Kind, Node
 from claret.runtime.ir.views import BROADCAST, uniform_value
 from claret.runtime.ir.work import flops, has_inner_loop
@@ -115,7 +115,7 @@ class _KernelWriter:
         ops = {op for node in group.members for x in node.inputs if x in inlined for op in inlined[x].ops}
         return sorted(ops, key=lambda node: node.serial)
 
-    def update_body(self, update: dict[str, Node]) -> Body:
+    def update_body(self, update: dict[StateName, Node]) -> Body:
         """State is written in place. That is safe only for a kernel's own position, so other reads get a copy."""
         values = {name: value for name, value in update.items() if value.on_device}
         own = {self._states[name] for name in values}

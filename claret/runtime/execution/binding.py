@@ -18,6 +18,7 @@ from claret.runtime.compiler.passes.layout import Layout
 from claret.runtime.compiler.schedule import Schedule
 from claret.runtime.execution.shared import SharedBuffers
 from claret.runtime.execution.state import StateStore
+from claret.runtime.ir.leaves import StateName
 from claret.runtime.ir.node import Kind, Node
 from claret.runtime.model.payloads import content_key
 from claret.runtime.opencl.allocator import Buffer
@@ -138,11 +139,11 @@ class Binding:
         with self._shared.allocator.mapped(buffer, storage.dtype, storage.size, write=True) as mapping:
             mapping[:] = 0 if storage.value is None else storage.value
 
-    def _find_sources(self) -> dict[Storage, frozenset[str]]:
+    def _find_sources(self) -> dict[Storage, frozenset[StateName]]:
         """For state and prepacked tensors: the names of the state that they come from."""
         sources = {view.storage: frozenset([name]) for name, view in self._states.items()}
         for launch in self._prepacking:
-            names = frozenset[str]().union(*(sources.get(storage, ()) for storage in launch.storages))
+            names = frozenset[StateName]().union(*(sources.get(storage, ()) for storage in launch.storages))
             sources |= dict.fromkeys(launch.writes, names)
         return sources
 

@@ -3,6 +3,7 @@
 import uuid
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 import numpy as np
 
@@ -10,7 +11,10 @@ from claret.cl_kernels.codegen.view import View
 from claret.errors import DeviceError
 from claret.geometry import Array, Axes, DType, Shape
 from claret.runtime.execution.shared import SharedBuffers
+from claret.runtime.ir.leaves import StateName
 from claret.runtime.opencl.allocator import Buffer
+
+_Name = TypeVar("_Name", bound=StateName)
 
 
 @dataclass
@@ -40,27 +44,27 @@ class Slot:
 
 class StateStore:
     def __init__(self, shared: SharedBuffers | None, clock: Clock | None = None) -> None:
-        self.clock, self.slots, self._shared = clock or Clock(), dict[str, Slot](), shared
+        self.clock, self.slots, self._shared = clock or Clock(), dict[StateName, Slot](), shared
 
-    def __contains__(self, name: str) -> bool:
+    def __contains__(self, name: StateName) -> bool:
         return name in self.slots
 
     def check_consistent(self) -> None:
         if self.clock.failure:
             raise DeviceError(f"{self.clock.failure}, so the weights are lost; load a checkpoint in a new session")
 
-    def orders(self) -> dict[str, Axes]:
+    def orders(self) -> dict[StateName, Axes]:
         return {name: slot.view.order for name, slot in self.slots.items() if slot.view}
 
-    def version(self, names: Iterable[str]) -> int:
+    def version(self, names: Iterable[StateName]) -> int:
         """Changes whenever one of these is written in place."""
         return max((slot.changed_at for name in names if (slot := self.slots[name]).private), default=0)
 
-    def may_change(self, names: Iterable[str]) -> bool:
+    def may_change(self, names: Iterable[StateName]) -> bool:
         """Whether their version can change without a move."""
         return any(self.slots[name].private for name in names)
 
-    def copy_of(self, name: str) -> Array:
+    def copy_of(self, name: StateName) -> Array:
         """A fresh row-major array."""
         self.check_consistent()
         slot = self.slots[name]
@@ -71,13 +75,13 @@ class StateStore:
         with self._shared.allocator.mapped(slot.held[0], slot.dtype, slot.view.size) as mapping:
             return np.array(slot.view.arrange(mapping), order="C")
 
-    def on_host(self, name: str) -> Array:
+    def on_host(self, name: StateName) -> Array:
         """The store's own array, which nobody may change."""
         if (slot := self.slots[name]).host is None:
             slot.host = self.copy_of(name)
         return slot.host
 
-    def on_device(self, name: str, view: View, written: bool) -> Buffer:
+    def on_device(self, name: StateName, view: View, written: bool) -> Buffer:
         """The first plan to ask chooses the layout. The host copy is dropped, to hold each weight once."""
         slot = self.slots[name]
         if written and not slot.private:
@@ -91,11 +95,11 @@ class StateStore:
             slot.host = None
         return slot.held[0]
 
-    def key(self, name: str) -> str:
+    def key(self, name: StateName) -> str:
         slot = self.slots[name]
         return f"{slot.token} {slot.dtype} {slot.shape} {slot.view and slot.view.order}"
 
-    def assign(self, values: Mapping[str, Array], tokens: Mapping[str, str] | None = None) -> None:
+    def assign(self, values: Mapping[_Name, Array], tokens: Mapping[_Name, str] | None = None) -> None:
         """The store keeps the arrays themselves. Those with a token, a hash of their contents, can be shared."""
         self.clock.changes += 1
         for name, value in values.items():
@@ -114,18 +118,18 @@ class StateStore:
                 self._replace(slot, value, token or None)
             slot.changed_at = self.clock.changes
 
-    def note_device_writes(self, names: Iterable[str]) -> None:
+    def note_device_writes(self, names: Iterable[StateName]) -> None:
         self.clock.changes += 1
         for name in names:
             if (slot := self.slots[name]).held:
                 slot.host, slot.changed_at = None, self.clock.changes
 
-    def link(self, name: str, slot: Slot) -> None:
+    def link(self, name: StateName, slot: Slot) -> None:
         """Use the slot of another session of the group."""
         slot.users += 1
         self.slots[name] = slot
 
-    def remove(self, names: Iterable[str]) -> None:
+    def remove(self, names: Iterable[StateName]) -> None:
         for name in list(names):
             slot = self.slots.pop(name)
             slot.users -= 1

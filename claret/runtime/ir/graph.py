@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from claret.errors import ClaretError, InputError
 from claret.runtime.ir.evaluate import LeafReader, evaluate
+from claret.runtime.ir.leaves import StateName
 from claret.runtime.ir.node import Node, Origin, Values, in_order
 
 SKIPPED = "\0skipped"
@@ -39,9 +40,9 @@ class Graph:
     outputs: dict[str, Node]
     checks: tuple[Check, ...] = ()
     # New values by state name. Those in one dict have one shape and are written by one kernel.
-    updates: tuple[dict[str, Node], ...] = ()
-    # State that changes between most runs. Whatever depends only on other state is computed ahead and kept.
-    volatile: frozenset[str] = frozenset()
+    updates: tuple[dict[StateName, Node], ...] = ()
+    # State that changes between most runs. Whatever depends only on other state is prepacked.
+    volatile: frozenset[StateName] = frozenset()
     resident: frozenset[str] = frozenset()  # outputs to leave on the device
     half: bool = False  # whether activations and their gradients are stored as float16
     overflowed: frozenset[Origin | None] = frozenset()  # with `half`, the nodes whose results stay float32

@@ -1,6 +1,7 @@
 """Nodes with no inputs."""
 
-from typing import Any
+from collections.abc import Hashable
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,12 +15,23 @@ CONSTANT = Primitive("constant", Kind.LEAF, lambda value: value)
 IOTA = Primitive("iota", Kind.LEAF, movement.iota)
 
 
+class StateKey(NamedTuple):
+    """Names state that is not one of the model's weights."""
+
+    kind: str
+    weight: str = ""  # the one that it serves, and whose layout it takes
+    detail: Hashable = None
+
+
+StateName = str | StateKey  # a weight goes by its name in the file
+
+
 def placeholder(name: str, shape: Shape, dtype: DType) -> Node:
     """An array that the caller passes to each run."""
     return Node(INPUT, (), shape, dtype, {"name": name})
 
 
-def state(name: str, shape: Shape, dtype: DType) -> Node:
+def state(name: StateName, shape: Shape, dtype: DType) -> Node:
     """An array that the session keeps between runs: a weight, a statistic, an optimizer's moment or setting."""
     return Node(STATE, (), shape, dtype, {"name": name})
 

@@ -10,7 +10,7 @@ from claret.runtime.model.model import Model
 from claret.runtime.model.structure import Op
 from claret.runtime.model.weight_storage import channel_axis
 from claret.runtime.model.weights import Role
-from claret.session.inference import Session
+from claret.session.core.session import Session
 
 _LAYERS = ("Gemm", "MatMul", "Conv")
 

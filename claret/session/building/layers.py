@@ -14,7 +14,7 @@ from claret.errors import InputError
 from claret.geometry import Array
 from claret.session.building import functions
 from claret.session.building.graph import Dims, Tensor, Writer
-from claret.session.options import check_real, check_whole
+from claret.session.core.options import check_real, check_whole
 
 Pair = int | tuple[int, int]
 

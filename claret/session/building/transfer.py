@@ -11,8 +11,8 @@ from claret.runtime.model import payloads
 from claret.runtime.model.model import Model, ModelSource, load
 from claret.runtime.model.tensors import TensorSpec, spec_of
 from claret.session.building.graph import OPSET, Tensor, Writer, named_outputs
-from claret.session.inference import Session
-from claret.session.samples import sample_inputs
+from claret.session.core.samples import sample_inputs
+from claret.session.core.session import Session
 
 Head = Callable[..., Tensor | Mapping[str, Tensor]]
 

@@ -48,8 +48,8 @@ def convert(
     """Convert a model to another format, and print what changed."""
     from claret.runtime.model import files, payloads
     from claret.runtime.model.weight_storage import stored_as
-    from claret.session import exporting
     from claret.session.cli import data
+    from claret.session.core import exporting
 
     format = files.format_for(target, None, exporting.FORMATS)
     files.check_writable(target)
@@ -68,7 +68,7 @@ def convert(
     else:
         model = stored_as(model, weights.lower()) if weights else model
         if compile:
-            from claret.session.tools.precompiling import with_binaries
+            from claret.session.serving.precompiling import with_binaries
 
             model = with_binaries(model, data.read_or_make_inputs(input, shape, model, encoding), device)
         model.save(target)

@@ -10,8 +10,8 @@ import numpy as np
 from claret.errors import InputError
 from claret.geometry import Shape
 from claret.runtime.model.model import Model
+from claret.session.core.samples import sample_inputs
 from claret.session.datasets.loading import Reading, read_dataset
-from claret.session.samples import sample_inputs
 
 _SAMPLE_IMAGES = 8
 

@@ -13,7 +13,7 @@ from claret.errors import ClaretError
 from claret.geometry import Array
 from claret.runtime.model.files import check_writable, format_for
 from claret.session.cli.reports import device_name
-from claret.session.inference import Session
+from claret.session.core.session import Session
 from claret.session.training.callbacks import ProgressBar
 from claret.session.training.losses import CrossEntropy
 from claret.session.training.metrics import Accuracy

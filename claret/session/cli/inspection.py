@@ -13,7 +13,7 @@ from claret.runtime.model.ties import find_ties, tied
 from claret.runtime.model.training_form import for_training
 from claret.runtime.model.weights import Role, Weight, final_uses, uses_by_name
 from claret.session.cli.reports import device_name, print_table, printable
-from claret.session.inference import Session
+from claret.session.core.session import Session
 
 _STATUS = {
     Role.PARAMETER: "trainable",

@@ -9,7 +9,7 @@ import numpy as np
 from claret.runtime.opencl import devices, hardware
 
 if TYPE_CHECKING:
-    from claret.session.inference import Session
+    from claret.session.core.session import Session
 
 _WIDEST_COLUMN = 60
 _NO_CLASS = "no class, since its scores are NaN or infinite; check its input"

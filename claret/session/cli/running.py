@@ -58,9 +58,9 @@ def run(
     import contextlib
 
     from claret.runtime.model.files import check_writable
-    from claret.session import batching
     from claret.session.cli import reports
     from claret.session.datasets import arrays, loading
+    from claret.session.serving import batching
     from claret.session.training.prefetch import prefetched
 
     for path in filter(None, (output, trace)):
@@ -125,7 +125,7 @@ def bench(
 
     from claret.runtime.model.files import check_writable, replacing
     from claret.session.cli import data, reports
-    from claret.session.tools import benchmark
+    from claret.session.debugging import benchmark
 
     for path in filter(None, (json_file, trace)):
         check_writable(path)

@@ -10,7 +10,7 @@ import typer
 
 from claret.session.training.callbacks import Callback, Progress
 from claret.session.training.interrupts import handling
-from claret.session.training.team import Team
+from claret.session.training.process_group import ProcessGroup
 
 
 class SaveOnSignal(Callback):
@@ -18,11 +18,11 @@ class SaveOnSignal(Callback):
 
     runs_last = True
 
-    def __init__(self, path: Path, team: Team | None) -> None:
-        self._path, self._team, self._heard = path, team, 0
+    def __init__(self, path: Path, ranks: ProcessGroup | None) -> None:
+        self._path, self._ranks, self._heard = path, ranks, 0
 
     def on_step_end(self, progress: Progress) -> None:
-        if number := max(self._team.gather(self._heard)) if self._team else self._heard:
+        if number := max(self._ranks.gather(self._heard)) if self._ranks else self._heard:
             progress.session.save(self._path)
             progress.print(f"saved {self._path}; to go on, run the same command with --resume {self._path}")
             raise typer.Exit(128 + number)

@@ -22,17 +22,17 @@ from claret.runtime.model.training_form import for_training
 from claret.session.building.heads import with_classes
 from claret.session.cli import advice, reports
 from claret.session.cli.stopping import SaveOnSignal
+from claret.session.core.session import Session
 from claret.session.datasets import loading
 from claret.session.datasets.augmentation import Augmentation
 from claret.session.datasets.dataset import Dataset
 from claret.session.datasets.loading import Reading
-from claret.session.inference import Session
 from claret.session.training import checkpoints
 from claret.session.training.history import History, new_figure
 from claret.session.training.lora import adapter_names
+from claret.session.training.process_group import ProcessGroup
 from claret.session.training.selection import select_trainable
 from claret.session.training.session import TrainSession
-from claret.session.training.team import Team
 
 _MOST_CLASSES_LISTED = 12
 _MPI_SIZES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE")
@@ -100,12 +100,12 @@ class Job:
     ) -> None:
         self._files, self._reading, self._settings, self._options = files, reading, settings, session
         self._device, self._comm, self._seed = device, _communicator(), settings.seed or 0
-        self._team = self._comm and Team(self._comm)
-        self._is_chief = not (self._team and self._team.rank)
+        self._ranks = self._comm and ProcessGroup(self._comm)
+        self._is_chief = not (self._ranks and self._ranks.rank)
 
     def run(self) -> None:
         files = self._files
-        with self._team.together() if self._team else nullcontext():
+        with self._ranks.together() if self._ranks else nullcontext():
             if self._is_chief:
                 files.check()
             model = load(files.resume or files.model)
@@ -160,7 +160,7 @@ class Job:
             return advice.Choice(restore_batch_norm=bool(settings.restore_batch_norm))
         model = for_training(model, options["separate_merged"])
         trainable = select_trainable(model, options["trainable"], options["frozen"])
-        batch_size = settings.batch_size // (self._team.size if self._team else 1)
+        batch_size = settings.batch_size // (self._ranks.size if self._ranks else 1)
         choice, chosen = advice.choose(model, trainable, batch_size, settings.restore_batch_norm), []
         if not isinstance(options["optimizer"], optim.Adam):
             choice = replace(choice, lr=advice.USUAL_RATE)
@@ -177,7 +177,7 @@ class Job:
         """With the number of the epoch whose weights the session has."""
         files, settings = self._files, self._settings
         path = files.checkpoint or files.resume or files.output.with_suffix(".checkpoint.claret")
-        stopper, early = SaveOnSignal(path, self._team), None
+        stopper, early = SaveOnSignal(path, self._ranks), None
         listeners: list[callbacks.Callback] = [callbacks.ProgressBar()]
         if settings.schedule != "constant" or settings.warmup_steps:
             listeners.append(_Schedule(settings))
@@ -273,7 +273,7 @@ class Job:
     def _wants_new_head(self, has: int, needs: int, names: list[str]) -> bool:
         listed = f" ({', '.join(map(repr, names))})" * (0 < len(names) <= _MOST_CLASSES_LISTED)  # one may be a typo
         problem, answer = f"the data has {needs} classes{listed}, but the model has {has}", self._settings.replace_head
-        if answer is None and sys.stdin is not None and sys.stdin.isatty() and not self._team:
+        if answer is None and sys.stdin is not None and sys.stdin.isatty() and not self._ranks:
             answer = typer.confirm(f"{problem}. Replace its last layer with a new one?", default=True)
         if answer is None or (not answer and needs > has):
             raise InputError(

@@ -22,9 +22,9 @@ import pyarrow.csv
 
 from claret.errors import InputError, suggest, warn
 from claret.geometry import Array
+from claret.session.core.text_files import folded, read_text
 from claret.session.datasets import numerals
 from claret.session.datasets.arrow import from_texts, to_numpy
-from claret.session.text_files import folded, read_text
 
 _DELIMITERS = "\t;,|"
 _ROWS_TO_SNIFF = 200

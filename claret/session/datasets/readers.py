@@ -8,12 +8,12 @@ import numpy as np
 from claret.errors import InputError
 from claret.runtime.model.files import FilePath
 from claret.runtime.model.model import Model, ModelSource, load
+from claret.session.core.options import check_whole
+from claret.session.core.session import Session
 from claret.session.datasets import loading
 from claret.session.datasets.augmentation import Augmentation
 from claret.session.datasets.dataset import Dataset
 from claret.session.datasets.loading import Reading
-from claret.session.inference import Session
-from claret.session.options import check_whole
 
 
 class ImageFolder(Dataset):

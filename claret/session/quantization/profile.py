@@ -16,11 +16,11 @@ from claret.runtime.model import payloads
 from claret.runtime.model.files import FilePath, replacing
 from claret.runtime.model.model import Model, ModelSource, load
 from claret.runtime.opencl import cache
-from claret.session.arrays import Inputs, prepare_inputs
-from claret.session.inference import Session
-from claret.session.observing import NodeEvent, Observer
+from claret.session.core.arrays import Inputs, prepare_inputs
+from claret.session.core.observing import NodeEvent, Observer
+from claret.session.core.session import Session
+from claret.session.core.yaml_files import Entry, read_yaml
 from claret.session.quantization.ranges import BINS, Histogram
-from claret.session.yaml_files import Entry, read_yaml
 
 VERSION = 1
 
@@ -96,7 +96,7 @@ def calibrate(model: ModelSource, batches: Iterable[Inputs], device: str | None 
         note(zip(event.output_names, event.outputs, strict=False))
 
     with Session(loaded, device) as session:
-        session._observe(Observer(None, after, with_inputs=False))
+        session.core.observe(Observer(None, after, with_inputs=False))
         for batch in [batches] if isinstance(batches, Mapping) else batches:
             note(prepare_inputs(loaded, batch).items())
             session.run(batch)

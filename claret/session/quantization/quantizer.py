@@ -21,7 +21,7 @@ from claret.runtime.model.weight_storage import (
     symmetric_levels,
 )
 from claret.runtime.model.weights import Role
-from claret.session.options import check_choice, check_real
+from claret.session.core.options import check_choice, check_real
 from claret.session.quantization.profile import Profile, profile_for
 from claret.session.quantization.ranges import METHODS
 from claret.session.training.selection import matches

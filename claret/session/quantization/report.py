@@ -9,9 +9,9 @@ from claret.geometry import Array
 from claret.runtime.model.cutting import keep_only, prune
 from claret.runtime.model.model import Model
 from claret.runtime.model.payloads import copied
-from claret.session.arrays import Inputs
-from claret.session.inference import Session
-from claret.session.observing import NodeEvent
+from claret.session.core.arrays import Inputs
+from claret.session.core.observing import NodeEvent
+from claret.session.core.session import Session
 from claret.session.quantization.quantizer import LAYERS
 from claret.session.training.metrics import Accuracy
 

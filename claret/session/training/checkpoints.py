@@ -4,7 +4,7 @@ import base64
 import dataclasses
 import functools
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -13,15 +13,10 @@ from claret.runtime.model.formats.claret_file import Extras, TrainingState
 from claret.runtime.model.model import Model, ModelSource, contents_of, load
 from claret.runtime.model.payloads import Fetched
 from claret.runtime.model.tensors import working_dtype
-from claret.session.inference import Session
+from claret.session.core.session import Session
 from claret.session.training import composed_losses, losses, optimizers
 from claret.session.training.scaling import LossScale
 from claret.session.training.updates import MISSED, TOTAL
-
-if TYPE_CHECKING:
-    from claret.session.training.session import TrainSession
-
-_Session = TypeVar("_Session", bound="TrainSession")
 
 _KINDS: dict[str, Any] = {
     name: kind

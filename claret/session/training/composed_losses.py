@@ -16,7 +16,7 @@ from claret.runtime.lowering.values import tensor
 from claret.runtime.model.model import Model
 from claret.runtime.model.tensors import working_dtype
 from claret.session.building.graph import Input, Tensor, build
-from claret.session.options import check_real
+from claret.session.core.options import check_real
 from claret.session.training.labels import same_but_for_ones
 from claret.session.training.losses import Loss, Terms
 

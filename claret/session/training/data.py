@@ -12,7 +12,7 @@ import numpy as np
 
 from claret.errors import InputError, suggest
 from claret.geometry import Array, ceil_div
-from claret.session.arrays import Interface, as_array, as_tensor, by_name
+from claret.session.core.arrays import Interface, as_array, as_tensor, by_name
 from claret.session.training.prefetch import prefetched
 
 CLASSES, COLUMNS, IMAGE = "claret.classes", "claret.columns", "claret.image"  # keys of a model's metadata

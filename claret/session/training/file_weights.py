@@ -13,8 +13,8 @@ from claret.runtime.model.merged import Merge
 from claret.runtime.model.model import Model
 from claret.runtime.model.ties import Tie, ties_in
 from claret.runtime.model.weights import Role
-from claret.session.arrays import as_array
-from claret.session.weights import NewWeights
+from claret.session.core.arrays import as_array
+from claret.session.core.weights import NewWeights
 
 
 @dataclass(frozen=True)

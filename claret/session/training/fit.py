@@ -14,7 +14,7 @@ from claret.session.training.data import Batch, Source
 from claret.session.training.history import History
 from claret.session.training.interrupts import finishing
 from claret.session.training.metrics import Metric
-from claret.session.training.team import Team
+from claret.session.training.process_group import ProcessGroup
 
 
 @dataclass(frozen=True)
@@ -85,10 +85,10 @@ class Fit:
         means: Means,
         callbacks: Sequence[Callback],
         random: np.random.Generator | None,
-        team: Team | None,
+        ranks: ProcessGroup | None,
     ) -> None:
         self.history, self.finished, self._stopped_in_a_step = History(), False, False
-        self._source, self._progress, self._means, self._random, self._team = source, progress, means, random, team
+        self._source, self._progress, self._means, self._random, self._ranks = source, progress, means, random, ranks
         self._callbacks = sorted(callbacks, key=lambda callback: callback.runs_last)
         self._epochs_done = self._steps_done = 0
         self._note_random_state()
@@ -180,7 +180,7 @@ class Fit:
         progress = self._progress
         self._steps_done, progress.total_steps, progress.loss = progress.step, progress.total_steps + 1, result.loss
         sums = np.zeros_like(self._means.sums) if batch is None else self._means.measure(result, batch)
-        self._means.sums += self._team.total(sums) if self._team else sums
+        self._means.sums += self._ranks.total(sums) if self._ranks else sums
         progress.logs = self._means.values()
 
     def _end_epoch(self, whole: bool) -> None:
@@ -199,7 +199,7 @@ class Fit:
 
     def _agree(self, count: int, what: str) -> None:
         """Ranks that took different numbers of steps would wait for each other."""
-        if self._team and len(set(counts := self._team.gather(count))) > 1:
+        if self._ranks and len(set(counts := self._ranks.gather(count))) > 1:
             raise InputError(
                 f"every rank needs the same number of {what}, but they have {counts}; give them shards of one size, or "
                 "all the data with shard=True"
@@ -212,6 +212,6 @@ class Fit:
         """Whether to go on."""
         for callback in self._callbacks:
             getattr(callback, event)(self._progress)
-        if self._team:
-            self._progress.stop = bool(self._team.total([self._progress.stop])[0])
+        if self._ranks:
+            self._progress.stop = bool(self._ranks.total([self._progress.stop])[0])
         return not self._progress.stop

@@ -14,8 +14,8 @@ from claret.runtime.ir.elementwise import TAP
 from claret.runtime.ir.host import user_call
 from claret.runtime.lowering.context import Context, Watcher, run_count
 from claret.runtime.lowering.values import Value
-from claret.session.arrays import as_array
-from claret.session.observing import Handle
+from claret.session.core.arrays import as_array
+from claret.session.core.observing import Handle
 
 Hook = Callable[[Array], ArrayLike | None]
 

@@ -17,28 +17,29 @@ from claret.runtime.compiler import pipeline
 from claret.runtime.ir import Node
 from claret.runtime.ir.evaluate import Probe
 from claret.runtime.ir.graph import SKIPPED
+from claret.runtime.ir.leaves import StateKey, StateName
 from claret.runtime.lowering.context import Context, Training
 from claret.runtime.model.weights import Role
-from claret.session.arrays import convert, prepare_inputs
-from claret.session.inference import Session
-from claret.session.options import check_real
+from claret.session.core.arrays import convert, prepare_inputs
+from claret.session.core.core import SessionCore
+from claret.session.core.options import check_real
 from claret.session.training import step_graph
 from claret.session.training.data import Batch
 from claret.session.training.fit import BatchResult, Lookahead
 from claret.session.training.hooks import Hooks, Tapper
 from claret.session.training.losses import Loss
 from claret.session.training.optimizers import Optimizer
+from claret.session.training.process_group import ProcessGroup
 from claret.session.training.scaling import MOST_SKIPS, LossScale
 from claret.session.training.step_graph import DRAWS, LABELS, SCALE, Updates
-from claret.session.training.team import Team
-from claret.session.training.updates import ACCUMULATED, MISSED, STEP, Phase, Updater, settings_name
+from claret.session.training.updates import ACCUMULATED, MISSED, STEP, Phase, Updater, settings_key
 
 _GRADIENT, _STATISTIC, _OUTPUT, _BATCH_WEIGHT = "\0gradient/", "\0statistic/", "\0output/", "\0batch_weight"
 
 
 @dataclass(frozen=True)
-class Purpose:
-    """What a plan is for. A "local" step gives its gradients and statistics to be combined over the ranks."""
+class PlanKey:
+    """Part of a plan's cache key. A "local" step gives its gradients and statistics to be combined over the ranks."""
 
     kind: Literal["evaluate", "gradients", "local"] | Phase
     outputs: tuple[str, ...] = ()  # of the model, for metrics
@@ -48,19 +49,19 @@ class Purpose:
 class Learner:
     def __init__(
         self,
-        session: Session,
+        core: SessionCore,
         parts: Mapping[str, tuple[Loss, float]],
         optimizer: Optimizer,
         trainable: Sequence[str],
         accumulate: int,
         scale: LossScale | None,
-        team: Team | None,
+        ranks: ProcessGroup | None,
     ) -> None:
         self.optimizer, self.scale, self.accumulate, self.hooks = optimizer, scale, accumulate, Hooks()
         self.clip_norm: float | None = None
         self.dropout_key = self.draws = self.pending = 0  # steps so far, and those not yet applied
-        self._session, self._parts, self._trainable, self._team = session, parts, dict.fromkeys(trainable), team
-        self._store, self._settings, self._unreached = session._engine.store, dict[str, float](), set[str]()
+        self._core, self._parts, self._trainable, self._ranks = core, parts, dict.fromkeys(trainable), ranks
+        self._store, self._settings, self._unreached = core.engine.store, dict[str, float](), set[str]()
         self._prepared: tuple[Batch, dict[str, Array]] | None = None
         self._is_sum, self._attempts = next(iter(parts.values()))[0].reduction == "sum", 0
         self._late = (0, 0)  # how many slots the store had when last counted, and how many of them were MISSED
@@ -71,25 +72,25 @@ class Learner:
         return self._store.clock.commits, self._attempts
 
     def evaluate(self, batch: Batch, outputs: tuple[str, ...]) -> BatchResult:
-        return _result(self._run(Purpose("evaluate", outputs), batch))
+        return _result(self._run(PlanKey("evaluate", outputs), batch))
 
     def gradients(self, batch: Batch, wanted: tuple[str, ...] = ()) -> dict[str, Array]:
         for halvings in range(MOST_SKIPS):  # where a step would be skipped, a smaller scale still gives an answer
-            gradients = _named(_GRADIENT, self._run(Purpose("gradients", wanted=wanted), batch, shrink=2.0**-halvings))
+            gradients = _named(_GRADIENT, self._run(PlanKey("gradients", wanted=wanted), batch, shrink=2.0**-halvings))
             if self.scale is None or all(np.isfinite(x).all() for x in gradients.values()):
                 break
         return gradients
 
     def step(self, batch: Batch | None, outputs: tuple[str, ...] = (), batches: Lookahead | None = None) -> BatchResult:
-        with self._session._using():
+        with self._core.using():
             final: Phase = "update" if self.accumulate == 1 else "accumulate and update"
             phase: Phase = final if self.pending + 1 >= self.accumulate else "accumulate"
-            if self._team:
-                results = self._step_together(self._team, phase, batch, outputs)
+            if self._ranks:
+                results = self._step_together(self._ranks, phase, batch, outputs)
             else:
                 assert batch is not None
                 results = self._run(
-                    Purpose(phase, outputs), batch, functools.partial(self._upcoming, batches) if batches else None
+                    PlanKey(phase, outputs), batch, functools.partial(self._upcoming, batches) if batches else None
                 )
             self._attempts += 1
             if SKIPPED not in results:
@@ -114,39 +115,40 @@ class Learner:
 
         def trace(_: Probe) -> ir.Graph:
             leaves = {name: ir.placeholder(name, x.shape, x.dtype) for name, x in feeds.items()}
-            weights = {name: self._session._weights.leaf(name) for name in self._trainable}
-            given, moved = _named(_GRADIENT, leaves), [{name: x} for name, x in _named(_STATISTIC, leaves).items()]
+            weights = {name: self._core.weights.leaf(name) for name in self._trainable}
+            given = _named(_GRADIENT, leaves)
+            moved: Updates = [{name: x} for name, x in _named(_STATISTIC, leaves).items()]
             updates = (*moved, *self._updates(phase, weights, given, leaves[_BATCH_WEIGHT]))
             return ir.Graph(
                 {}, tuple(step_graph.finite_checks(None, given, moved, False)), updates, self._volatile(updates)
             )
 
-        with self._session._using():
-            self._session._replay(("apply", phase, self._structure(phase)), trace, feeds)
+        with self._core.using():
+            self._core.replay(("apply", phase, self._structure(phase)), trace, feeds)
 
     def forget_moments(self, weights: Container[str]) -> None:
-        self._store.remove(
-            name for name in list(self._store.slots) if name[0] == "\0" and name.partition("/")[2] in weights
-        )
+        self._store.remove(key for key in self._store.slots if isinstance(key, StateKey) and key.weight in weights)
 
     def warn_of_unreached(self, reached: Container[str]) -> None:
         """The graph shows most of these. A trace adds those in an untaken branch or behind a flat function."""
         if unreached := [name for name in self._trainable if name not in reached and name not in self._unreached]:
             self._unreached.update(unreached)
-            if not self._team or not self._team.rank:
+            if not self._ranks or not self._ranks.rank:
                 warn(f"no gradient reaches these weights, so they will not change: {unreached}")
 
-    def _step_together(self, team: Team, phase: Phase, batch: Batch | None, outputs: tuple[str, ...]) -> dict[str, Any]:
+    def _step_together(
+        self, ranks: ProcessGroup, phase: Phase, batch: Batch | None, outputs: tuple[str, ...]
+    ) -> dict[str, Any]:
         """Each rank counts by its share of the labels, so that the result is that of one process on the whole batch."""
-        with team.together():
+        with ranks.together():
             results: dict[str, Any] = (
-                {"loss": 0.0, "weight": 0.0} if batch is None else self._run(Purpose("local", outputs), batch)
+                {"loss": 0.0, "weight": 0.0} if batch is None else self._run(PlanKey("local", outputs), batch)
             )
-            weights = self._session._model.weights
+            weights = self._core.model.weights
             keys = [_GRADIENT + name for name in self._trainable]
             keys += [_STATISTIC + name for name, weight in weights.items() if weight.role is Role.STATISTIC]
             share, is_sum = float(results["weight"]), self._is_sum
-            loss, total, skipped, *present = team.total(
+            loss, total, skipped, *present = ranks.total(
                 [float(results["loss"]) * share, share, SKIPPED in results, *(key in results for key in keys)]
             )
             results |= {"loss": loss / (1 if is_sum else total or 1)} | ({SKIPPED: True} if skipped else {})
@@ -157,25 +159,25 @@ class Learner:
                     if count
                 }
                 mine = {key: results[key] if key in results else np.zeros(x.shape, x.dtype) for key, x in slots.items()}
-                gradients = team.weighted_sums(_named(_GRADIENT, mine), 1 if is_sum else share / (total or 1))
-                statistics = team.weighted_sums(_named(_STATISTIC, mine), share / total if total else 1 / team.size)
+                gradients = ranks.weighted_sums(_named(_GRADIENT, mine), 1 if is_sum else share / (total or 1))
+                statistics = ranks.weighted_sums(_named(_STATISTIC, mine), share / total if total else 1 / ranks.size)
                 self.apply(phase, gradients, statistics, total)
         return results
 
     def _upcoming(self, batches: Lookahead) -> list[Array]:
         with contextlib.suppress(ClaretError):  # it comes again at that batch's step
             if (batch := batches.peek()) is not None:
-                self._prepared = batch, self._arrays(batch)
+                self._prepared = batch, self.prepare(batch)
                 return list(self._prepared[1].values())
         return []
 
-    def _arrays(self, batch: Batch) -> dict[str, Array]:
+    def prepare(self, batch: Batch) -> dict[str, Array]:
         prepared, self._prepared = self._prepared, None
         if prepared and prepared[0] is batch:
             return prepared[1]
         arrays, specs = (
-            prepare_inputs(self._session._model, batch.inputs),
-            {x.name: x for x in self._session._model.outputs},
+            prepare_inputs(self._core.model, batch.inputs),
+            {x.name: x for x in self._core.model.outputs},
         )
         for name, labels in batch.labels.items():
             if not labels.size:
@@ -187,15 +189,15 @@ class Learner:
         return arrays
 
     def _run(
-        self, purpose: Purpose, batch: Batch, upcoming: Callable[[], list[Array]] | None = None, shrink: float = 1
+        self, plan: PlanKey, batch: Batch, upcoming: Callable[[], list[Array]] | None = None, shrink: float = 1
     ) -> dict[str, Any]:
-        arrays = self._arrays(batch)
-        with self._session._using():
-            key = purpose, self._structure(purpose.kind), self.hooks.names
-            seed = self.dropout_key + (self._team.rank if self._team else 0)
+        arrays = self.prepare(batch)
+        with self._core.using():
+            key = plan, self._structure(plan.kind), self.hooks.names
+            seed = self.dropout_key + (self._ranks.rank if self._ranks else 0)
             feeds = arrays | {DRAWS: np.array([self.draws, seed % 2**31], INT32)}
             feeds |= {SCALE: np.array(self.scale.value * shrink, FLOAT32)} if self.scale else {}
-            return self._session._replay(key, functools.partial(self._trace, purpose, arrays), feeds, upcoming)
+            return self._core.replay(key, functools.partial(self._trace, plan, arrays), feeds, upcoming)
 
     def _structure(self, kind: str) -> object:
         """Stores the settings, and returns whatever decides the form of an update."""
@@ -203,15 +205,15 @@ class Learner:
         settings |= {} if self.clip_norm is None else {"clip_norm": check_real("clip_norm", self.clip_norm)}
         if settings != self._settings:
             if len(settings) != len(self._settings):
-                self._session._engine.forget_plans()
+                self._core.engine.forget_plans()
             values = np.array(list(settings.values()))
-            self._store.assign({settings_name(dtype): values.astype(dtype) for dtype in (FLOAT32, FLOAT64)})
+            self._store.assign({settings_key(dtype): values.astype(dtype) for dtype in (FLOAT32, FLOAT64)})
             self._settings = settings
         if not kind.endswith("update"):
             return self.optimizer.structure()
         if self._late[0] != len(slots := self._store.slots):
-            self._late = len(slots), sum(name.startswith(MISSED) for name in slots)
-        held = 0 if kind == "update" else sum(ACCUMULATED + name in self._store for name in self._trainable)
+            self._late = len(slots), sum(isinstance(key, StateKey) and key.kind == MISSED for key in slots)
+        held = 0 if kind == "update" else sum(StateKey(ACCUMULATED, name) in self._store for name in self._trainable)
         return self.optimizer.structure(), held, self._late[1]
 
     def _updates(
@@ -220,36 +222,36 @@ class Learner:
         updater = Updater(self.optimizer, list(self._settings), self._store)
         return updater.updates(phase, weights, gradients, None if self._is_sum else batch_weight)
 
-    def _volatile(self, updates: Sequence[Mapping[str, Node]]) -> frozenset[str]:
+    def _volatile(self, updates: Sequence[Mapping[StateName, Node]]) -> frozenset[StateName]:
         return frozenset(itertools.chain([STEP], self._trainable, *updates))
 
-    def _trace(self, purpose: Purpose, arrays: dict[str, Array], probe: Probe) -> ir.Graph:
+    def _trace(self, plan: PlanKey, arrays: dict[str, Array], probe: Probe) -> ir.Graph:
         draws, mixed = ir.placeholder(DRAWS, (2,), INT32), self.scale is not None
         scale = ir.placeholder(SCALE, (), FLOAT32) if mixed else None
-        if purpose.kind == "evaluate":
-            context, leaves, outputs = self._session._trace(probe, arrays)
+        if plan.kind == "evaluate":
+            context, leaves, outputs = self._core.trace(probe, arrays)
         else:
             training = Training(frozenset(self._trainable), ir.mix(ir.select(draws, 0, 0), ir.select(draws, 0, 1)))
-            context, leaves, outputs = self._session._trace(
-                probe, arrays, training, lambda: [Tapper(self.hooks, scale)]
-            )
+            context, leaves, outputs = self._core.trace(probe, arrays, training, lambda: [Tapper(self.hooks, scale)])
         objective = step_graph.objective(self._parts, outputs, leaves)
         results = {"loss": objective.value, "weight": objective.weight}
-        results |= {_OUTPUT + name: x for name in purpose.outputs if isinstance(x := outputs[name], Node)}
-        if purpose.kind == "evaluate":
+        results |= {_OUTPUT + name: x for name in plan.outputs if isinstance(x := outputs[name], Node)}
+        if plan.kind == "evaluate":
             return context.graph(results, objective.checks)
 
-        gradients = self._differentiate(context, objective.value, leaves, purpose.wanted, scale)
+        gradients = self._differentiate(context, objective.value, leaves, plan.wanted, scale)
         handed_out = {_GRADIENT + name: x for name, x in gradients.items()}
-        if purpose.kind == "gradients":
+        if plan.kind == "gradients":
             return context.graph(handed_out, objective.checks, volatile=self._volatile([]), half=mixed)
         checks = objective.checks + step_graph.finite_checks(objective.value, gradients, context.updates, skip=mixed)
         volatile = self._volatile(context.updates)
-        if purpose.kind == "local":
-            results |= handed_out | {_STATISTIC + name: x for update in context.updates for name, x in update.items()}
+        if plan.kind == "local":
+            results |= handed_out | {
+                f"{_STATISTIC}{name}": x for update in context.updates for name, x in update.items()
+            }
             return context.graph(results, checks, volatile=volatile, half=mixed)
         weights = {name: leaves[name] for name in self._trainable}
-        updates = (*context.updates, *self._updates(purpose.kind, weights, gradients, objective.weight))
+        updates = (*context.updates, *self._updates(plan.kind, weights, gradients, objective.weight))
         return context.graph(results, checks, updates=updates, volatile=self._volatile(updates), half=mixed)
 
     def _differentiate(

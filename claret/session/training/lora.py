@@ -18,7 +18,7 @@ from claret.runtime.model.payloads import Fetched
 from claret.runtime.model.structure import Op
 from claret.runtime.model.tensors import dtype_of
 from claret.runtime.model.weights import uses_by_name
-from claret.session.options import check_real, check_whole
+from claret.session.core.options import check_real, check_whole
 from claret.session.training.selection import matches
 
 _METADATA = "claret.lora"

@@ -13,8 +13,8 @@ from claret.geometry import INT32
 from claret.runtime import ir
 from claret.runtime.ir import Check, Node
 from claret.runtime.ir.probabilities import log_probabilities, logits_of_sigmoid, softmax_axes
-from claret.session.arrays import as_array
-from claret.session.options import check_real
+from claret.session.core.arrays import as_array
+from claret.session.core.options import check_real
 from claret.session.training.labels import class_axis, same_but_for_ones
 
 

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from claret.errors import InputError
 from claret.geometry import Array
-from claret.session.options import check_whole
+from claret.session.core.options import check_whole
 from claret.session.training.labels import class_axis, same_but_for_ones
 
 

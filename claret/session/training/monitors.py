@@ -9,7 +9,7 @@ from typing import Any, Literal
 from claret.errors import InputError, suggest
 from claret.geometry import Array
 from claret.runtime.model.files import FilePath, check_writable
-from claret.session.options import check_choice, check_real, check_whole
+from claret.session.core.options import check_choice, check_real, check_whole
 from claret.session.training.callbacks import Callback, Progress, describe
 from claret.session.training.metrics import Accuracy, Metric
 

@@ -8,7 +8,7 @@ from dataclasses import KW_ONLY, dataclass
 from claret.errors import InputError
 from claret.runtime import ir
 from claret.runtime.ir import Node
-from claret.session.options import check_real
+from claret.session.core.options import check_real
 
 
 class Optimizer(ABC):
@@ -63,14 +63,14 @@ class SGD(Optimizer):
     def update(
         self, weight: Node, gradient: Node, moments: Mapping[str, Node], settings: Mapping[str, Node], step: Node
     ) -> tuple[Node, dict[str, Node]]:
-        slope = -gradient if self.maximize else gradient
+        gradient = -gradient if self.maximize else gradient
         if self.weight_decay:
-            slope = slope + weight * settings["weight_decay"]
+            gradient = gradient + weight * settings["weight_decay"]
         if not self.momentum:
-            return weight - slope * settings["lr"], {}
+            return weight - gradient * settings["lr"], {}
         share = ir.where(step > 1, settings["undamped"], 1) if self.dampening else 1
-        velocity = moments["velocity"] * settings["momentum"] + slope * share
-        direction = slope + velocity * settings["momentum"] if self.nesterov else velocity
+        velocity = moments["velocity"] * settings["momentum"] + gradient * share
+        direction = gradient + velocity * settings["momentum"] if self.nesterov else velocity
         return weight - direction * settings["lr"], {"velocity": velocity}
 
 
@@ -105,21 +105,21 @@ class Adam(Optimizer):
     def update(
         self, weight: Node, gradient: Node, moments: Mapping[str, Node], settings: Mapping[str, Node], step: Node
     ) -> tuple[Node, dict[str, Node]]:
-        slope = -gradient if self.maximize else gradient
+        gradient = -gradient if self.maximize else gradient
         if self.weight_decay and self.decoupled_weight_decay:
             weight = weight * settings["kept"]
         elif self.weight_decay:
-            slope = slope + weight * settings["weight_decay"]
-        samples = {"mean": slope, "square": slope * slope}
+            gradient = gradient + weight * settings["weight_decay"]
+        samples = {"mean": gradient, "square": gradient * gradient}
         new = {name: moments[name] + (x - moments[name]) * settings[f"{name}_rate"] for name, x in samples.items()}
         if self.amsgrad:
             new["peak"] = ir.maximum(moments["peak"], new["square"])
         # 1 - beta ** step, without the cancellation that float32 would suffer for a beta near 1.
-        warmth = {name: -ir.expm1(step * settings[f"{name}_log_beta"]) for name in samples}
-        correction = 1 / ir.sqrt(warmth["square"])
+        bias_correction = {name: -ir.expm1(step * settings[f"{name}_log_beta"]) for name in samples}
+        correction = 1 / ir.sqrt(bias_correction["square"])
         eps = settings["eps"] * correction if self.eps_before_correction else settings["eps"]
         spread = ir.sqrt(new.get("peak", new["square"])) * correction + eps
-        return weight - new["mean"] / spread * (settings["lr"] / warmth["mean"]), new
+        return weight - new["mean"] / spread * (settings["lr"] / bias_correction["mean"]), new
 
 
 @dataclass(eq=False)

@@ -13,12 +13,12 @@ from claret.runtime.ir import Node
 from claret.runtime.ir.evaluate import Probe
 from claret.runtime.lowering.context import Context, Watcher
 from claret.runtime.lowering.values import Value
-from claret.session.arrays import prepare_inputs
-from claret.session.inference import Session
+from claret.session.core.arrays import prepare_inputs
+from claret.session.core.core import SessionCore
 from claret.session.training import batch_norm
 from claret.session.training.batch_norm import Layer
 from claret.session.training.data import Batch
-from claret.session.training.team import Team
+from claret.session.training.process_group import ProcessGroup
 
 CALIBRATION_SAMPLES = 128
 
@@ -35,8 +35,10 @@ class _Collector(Watcher):
 
 
 class RestoredLayers:
-    def __init__(self, session: Session, layers: list[Layer], trainable: Iterable[str], team: Team | None) -> None:
-        self.layers, self._session, self._team = layers, session, team
+    def __init__(
+        self, core: SessionCore, layers: list[Layer], trainable: Iterable[str], ranks: ProcessGroup | None
+    ) -> None:
+        self.layers, self._core, self._ranks = layers, core, ranks
         names = set(trainable)
         self._training = [layer for layer in layers if layer.scale in names]
         self.may_be_uncalibrated = bool(self._training)
@@ -52,12 +54,12 @@ class RestoredLayers:
                 self._add_moments(batch, sums)
             calibrated = dict[str, Array]()
             for layer, own in sums.items():
-                count, total, squares = self._team.total(own) if self._team else own
+                count, total, squares = self._ranks.total(own) if self._ranks else own
                 if not np.isfinite(squares).all():
                     raise NonFiniteError(f"{layer.unnormalized!r} is NaN or infinite; check the data for such values")
                 mean = total / count
                 calibrated |= layer.calibrated(values, mean, np.maximum(squares / count - mean**2, 0))
-            Session.update_weights(self._session, calibrated)
+            self._core.update_weights(calibrated)
         self.may_be_uncalibrated = False
 
     def unfolded(self, weights: Mapping[str, Array]) -> dict[str, Array]:
@@ -71,22 +73,22 @@ class RestoredLayers:
         return update | dict(weights)
 
     def _values(self, names: Iterable[str]) -> dict[str, Array]:
-        with self._session._using():
-            return {name: self._session._weights.copy_of(name) for name in names}
+        with self._core.using():
+            return {name: self._core.weights.copy_of(name) for name in names}
 
     def _add_moments(self, batch: Batch, sums: dict[Layer, Array]) -> None:
         """The count, the sum and the sum of squares of each channel."""
-        arrays, names = prepare_inputs(self._session._model, batch.inputs), frozenset(x.unnormalized for x in sums)
-        results = self._session._replay(("moments", names), functools.partial(self._trace, names, arrays), arrays)
+        arrays, names = prepare_inputs(self._core.model, batch.inputs), frozenset(x.unnormalized for x in sums)
+        results = self._core.replay(("moments", names), functools.partial(self._trace, names, arrays), arrays)
         for layer, own in sums.items():
             mean, variance = (results[f"{layer.unnormalized}/{part}"].astype(float) for part in ("mean", "variance"))
             own += len(next(iter(arrays.values()))) * np.stack([np.ones_like(mean), mean, variance + mean**2])
 
     def _trace(self, names: frozenset[str], arrays: Mapping[str, Array], probe: Probe) -> ir.Graph:
         collector, results = _Collector(names), dict[str, Node]()
-        context, _, _ = self._session._trace(probe, arrays, None, lambda: [collector])
+        context, _, _ = self._core.trace(probe, arrays, None, lambda: [collector])
         for name, x in collector.tensors.items():
             mean, variance = ir.moments(x, (0, *range(2, x.ndim)))
             results |= {f"{name}/mean": ir.reshape(mean, x.shape[1:2])}
             results |= {f"{name}/variance": ir.reshape(variance, x.shape[1:2])}
-        return context.graph(results, volatile=frozenset(self._session._weights.names))
+        return context.graph(results, volatile=frozenset(self._core.weights.names))

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from claret.errors import InputError, NonFiniteError
-from claret.session.options import check_real
+from claret.session.core.options import check_real
 
 _FIRST, _SMALLEST, _LARGEST = 2.0**16, 2.0**-14, 2.0**64
 GROWTH_INTERVAL = 1000

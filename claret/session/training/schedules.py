@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 from claret.errors import InputError
-from claret.session.options import check_choice, check_real, check_whole
+from claret.session.core.options import check_choice, check_real, check_whole
 from claret.session.training.callbacks import Callback, Progress
 
 Unit = Literal["epoch", "step"]

@@ -20,11 +20,12 @@ from claret.runtime.model.payloads import Fetched
 from claret.runtime.model.training_form import for_training
 from claret.runtime.model.weights import Role
 from claret.runtime.opencl import devices
-from claret.session.arrays import Inputs
-from claret.session.exporting import deliver
-from claret.session.inference import Session
-from claret.session.observing import Handle
-from claret.session.options import check_real, check_whole
+from claret.session.core.arrays import Inputs
+from claret.session.core.exporting import deliver
+from claret.session.core.observing import Handle
+from claret.session.core.options import check_real, check_whole
+from claret.session.core.session import Session
+from claret.session.core.weights import NewWeights
 from claret.session.training import batch_norm, checkpoints
 from claret.session.training import lora as adapters
 from claret.session.training.callbacks import Callback, Progress, ProgressBar
@@ -38,11 +39,10 @@ from claret.session.training.lora import LoRA
 from claret.session.training.losses import CrossEntropy, Loss
 from claret.session.training.metrics import Metric
 from claret.session.training.optimizers import Adam, Optimizer
+from claret.session.training.process_group import ProcessGroup
 from claret.session.training.restored_layers import CALIBRATION_SAMPLES, RestoredLayers
 from claret.session.training.scaling import LossScale
 from claret.session.training.selection import Patterns, kept_for_group, select, warn_of
-from claret.session.training.team import Team
-from claret.session.weights import NewWeights
 
 Labels = ArrayLike | Mapping[str, ArrayLike] | None  # a dict by output for a WeightedSum; None for a ModelOutput
 
@@ -83,7 +83,7 @@ class TrainSession(Session):
         restore_batch_norm: bool = False,
         **options: Any,
     ) -> None:
-        self._team = None if comm is None else Team(comm)
+        self._ranks = None if comm is None else ProcessGroup(comm)
         with self._together():
             self._loss, optimizer = CrossEntropy() if loss is None else loss, Adam() if optimizer is None else optimizer
             if not isinstance(self._loss, Loss):
@@ -91,7 +91,7 @@ class TrainSession(Session):
             if not isinstance(optimizer, Optimizer):
                 raise InputError(f"optimizer must be an object from claret.optim, such as Adam(), but is {optimizer!r}")
             seed = check_whole("seed", seed, 0)
-            self.seed: int = self._team.broadcast(seed) if self._team else seed
+            self.seed: int = self._ranks.broadcast(seed) if self._ranks else seed
             self._random = np.random.default_rng(self.seed)
             dropout_key = checkpoints.first_draw(self._random)
             source, kept = load(model), []
@@ -113,9 +113,9 @@ class TrainSession(Session):
                 raise InputError("restored BatchNorm layers change the base weights, so they cannot train beside LoRA")
             self._constants_as_weights = chosen = dict.fromkeys(batch_norm.with_parameters(selected, restored))
             scale, accumulate = LossScale.of(loss_scale), check_whole("accumulate", accumulate, 1)
-            if self._team and not options.get("group"):
+            if self._ranks and not options.get("group"):
                 options["device"] = devices.for_local_rank(
-                    devices.resolve(options.get("device")), self._team.local_rank
+                    devices.resolve(options.get("device")), self._ranks.local_rank
                 )
             super().__init__(prepared, **options)
 
@@ -127,16 +127,16 @@ class TrainSession(Session):
                     list(chosen),
                     accumulate,
                     scale if self.precision == "mixed" else None,
-                    self._team,
+                    self._ranks,
                 )
             self._learner.dropout_key, self.clip_norm = dropout_key, clip_norm
             self._reader = Reader(self._model, [name for name, (part, _) in parts.items() if part.needs_labels])
             self._first_output = next(iter(parts))
             self._fit: Fit | None = None
             self._saved_position: dict[str, Any] | None = None
-            self._restored, self._metadata = RestoredLayers(self, restored, chosen, self._team), dict[str, str]()
-            if self._team:
-                self._team.broadcast_arrays(weights := super().weights())
+            self._restored, self._metadata = RestoredLayers(self, restored, chosen, self._ranks), dict[str, str]()
+            if self._ranks:
+                self._ranks.broadcast_arrays(weights := super().weights())
                 super().update_weights(weights)
             if self._writes_files:
                 warn_of([*selection.guesses, *kept])
@@ -235,7 +235,7 @@ class TrainSession(Session):
             values = {name: values[name] for name in self.trainable if name in values}
             if values:
                 self._learner.apply(
-                    "update", self._team.weighted_sums(values, 1 / self._team.size) if self._team else values, {}
+                    "update", self._ranks.weighted_sums(values, 1 / self._ranks.size) if self._ranks else values, {}
                 )
 
     def register_hook(self, name: str, fn: Hook) -> Handle:
@@ -281,8 +281,8 @@ class TrainSession(Session):
         ranks, unless `shard` is False.
         """
         with self._together():
-            batch_size, team = check_whole("batch_size", batch_size, 1), self._team
-            share = (team.rank, team.size) if team and shard else (0, 1)
+            batch_size, ranks = check_whole("batch_size", batch_size, 1), self._ranks
+            share = (ranks.rank, ranks.size) if ranks and shard else (0, 1)
             # BatchNorm cannot train on one sample.
             has_statistics = any(weight.role is Role.STATISTIC for weight in self._model.weights.values())
             source = Source(self._reader, inputs, labels, batch_size, share, 2 * share[1] if has_statistics else 1)
@@ -300,7 +300,7 @@ class TrainSession(Session):
             watched = self._outputs_for(metrics)
             state = Progress(self, epochs, source.steps, is_chief=self._writes_files)
             listeners = [*callbacks, ProgressBar()] if progress else callbacks
-            run = Fit(source, state, Means(metrics, watched), listeners, self._random if shuffle else None, team)
+            run = Fit(source, state, Means(metrics, watched), listeners, self._random if shuffle else None, ranks)
             if resume and self._saved_position:
                 run.restore(self._saved_position)
             self._fit, self._saved_position = run, None
@@ -309,7 +309,7 @@ class TrainSession(Session):
             actions = Actions(
                 lambda batch, batches: self._step(batch, watched, batches),
                 self._learner.flush,
-                functools.partial(self._evaluate, held_out, metrics, team) if held_out else dict,
+                functools.partial(self._evaluate, held_out, metrics, ranks) if held_out else dict,
                 self._learner.version,
             )
             return run.run(actions)
@@ -349,15 +349,15 @@ class TrainSession(Session):
 
     def close(self) -> None:
         super().close()
-        if self._team:
-            self._team.leave()
+        if self._ranks:
+            self._ranks.leave()
 
     @property
     def _writes_files(self) -> bool:
-        return not (self._team and self._team.rank)
+        return not (self._ranks and self._ranks.rank)
 
     def _together(self) -> contextlib.AbstractContextManager[None]:
-        return self._team.together() if self._team else contextlib.nullcontext()
+        return self._ranks.together() if self._ranks else contextlib.nullcontext()
 
     def _batch(self, inputs: Inputs, labels: Labels) -> Batch:
         return Batch(inputs, self._reader.labels(labels))
@@ -410,12 +410,12 @@ class TrainSession(Session):
             names.append(metric.name)
         return tuple(metric.output or self._first_output for metric in metrics)
 
-    def _evaluate(self, source: Source, metrics: Sequence[Metric], team: Team | None) -> dict[str, float]:
+    def _evaluate(self, source: Source, metrics: Sequence[Metric], ranks: ProcessGroup | None) -> dict[str, float]:
         means = Means(metrics, watched := self._outputs_for(metrics))
         for batch in source.epoch():
             if batch is not None:
                 means.sums += means.measure(self._learner.evaluate(batch, watched), batch)
-        means.sums = team.total(means.sums) if team else means.sums
+        means.sums = ranks.total(means.sums) if ranks else means.sums
         return means.values()
 
 

@@ -8,14 +8,15 @@ from claret.geometry import FLOAT32
 from claret.runtime import ir
 from claret.runtime.ir import Check, Node, Origin
 from claret.runtime.ir.indexing import SCATTER
+from claret.runtime.ir.leaves import StateName
 from claret.runtime.ir.views import PERMUTE, RESHAPE, uniform_value
 from claret.runtime.lowering.values import Value
 from claret.session.training.losses import Loss
 
-# Names of claret's own inputs and state. No ONNX exporter puts a NUL in a name.
+# Names of claret's own inputs. No ONNX exporter puts a NUL in a name.
 LABELS, DRAWS, SCALE = "\0labels/", "\0draws", "\0scale"
 
-Updates = list[dict[str, Node]]
+Updates = list[dict[StateName, Node]]
 
 
 @dataclass(frozen=True)

@@ -10,21 +10,23 @@ from claret.geometry import FLOAT32, INT32, DType, Shape
 from claret.runtime import ir
 from claret.runtime.execution.state import StateStore
 from claret.runtime.ir import Node, Origin
+from claret.runtime.ir.leaves import StateKey, StateName
 from claret.session.training.optimizers import Optimizer
 from claret.session.training.step_graph import Updates
 
-STEP = "\0step"  # updates so far
-MISSED = "\0missed/"  # those in which a weight had no gradient; most weights miss none, and have no such state
-# The gradients so far, each times its batch's weight in units of the first batch's, and the sum of those factors.
-ACCUMULATED, UNIT, TOTAL = "\0accumulated/", "\0accumulated_unit", "\0accumulated_total"
+STEP = StateKey("step")  # updates so far
+# Two kinds of state for each weight. MISSED counts the updates in which it had no gradient; most weights have none.
+# ACCUMULATED holds the gradients so far, each times its batch's weight in units of the first batch's.
+MISSED, ACCUMULATED = "missed", "accumulated"
+UNIT, TOTAL = StateKey("accumulated_unit"), StateKey("accumulated_total")  # that unit, and the sum of those factors
 
 Phase = Literal["update", "accumulate", "accumulate and update"]
 
 _CLIP_GUARD = 1e-6  # as in PyTorch
 
 
-def settings_name(dtype: DType) -> str:
-    return f"\0settings/{dtype}"
+def settings_key(dtype: DType) -> StateKey:
+    return StateKey("settings", detail=dtype)
 
 
 @dataclass(frozen=True)
@@ -43,9 +45,9 @@ class Updater:
             if phase == "update":
                 return self._learn(weights, gradients, {})
             held = {
-                name: self._state(ACCUMULATED + name, weight.shape, weight.dtype)
+                name: self._state(StateKey(ACCUMULATED, name), weight.shape, weight.dtype)
                 for name, weight in weights.items()
-                if name in gradients or ACCUMULATED + name in self.store
+                if name in gradients or StateKey(ACCUMULATED, name) in self.store
             }
             factor, counts = (ir.constant(1, FLOAT32), {}) if batch_weight is None else self._weighed(batch_weight)
             sums = {
@@ -53,14 +55,14 @@ class Updater:
                 for name, x in held.items()
             }
             if phase == "accumulate":
-                return [{ACCUMULATED + name: sums[name]} for name in gradients] + [counts] * bool(counts)
+                return [{StateKey(ACCUMULATED, name): sums[name]} for name in gradients] + [counts] * bool(counts)
             if counts:
                 inverse = 1 / ir.where(counts[TOTAL] > 0, counts[TOTAL], 1)
                 sums = {name: x * ir.cast(inverse, x.dtype) for name, x in sums.items()}
-            cleared = {name: {ACCUMULATED + name: ir.full(x.shape, 0, x.dtype)} for name, x in held.items()}
+            cleared = {name: {StateKey(ACCUMULATED, name): ir.full(x.shape, 0, x.dtype)} for name, x in held.items()}
             return self._learn(weights, sums, cleared) + [{name: ir.constant(0, FLOAT32)} for name in counts]
 
-    def _weighed(self, batch_weight: Node) -> tuple[Node, dict[str, Node]]:
+    def _weighed(self, batch_weight: Node) -> tuple[Node, dict[StateName, Node]]:
         """This batch's factor, and the next UNIT and TOTAL."""
         unit, total = (self._state(name, (), FLOAT32) for name in (UNIT, TOTAL))
         unit = ir.where(unit > 0, unit, weight := ir.cast(batch_weight, FLOAT32))
@@ -68,16 +70,18 @@ class Updater:
         return factor, {UNIT: unit, TOTAL: total + factor}
 
     def _learn(
-        self, weights: Mapping[str, Node], gradients: Mapping[str, Node], also: Mapping[str, dict[str, Node]]
+        self, weights: Mapping[str, Node], gradients: Mapping[str, Node], also: Mapping[str, dict[StateName, Node]]
     ) -> Updates:
         step = ir.state(STEP, (), INT32) + 1
         updates, shrink = [{STEP: step}, *self._count_misses(weights, gradients)], self._shrink(gradients)
         for name, gradient in gradients.items():
             weight = weights[name]
-            keys = {moment: _moment_name(moment, name) for moment in self.optimizer.moment_names()}
+            keys = {moment: StateKey(moment, name) for moment in self.optimizer.moment_names()}
             moments = {moment: self._state(key, weight.shape, weight.dtype) for moment, key in keys.items()}
             clipped = gradient * ir.cast(shrink, weight.dtype) if shrink else gradient
-            own_step = step - ir.state(MISSED + name, (), INT32) if MISSED + name in self.store else step
+            own_step = (
+                step - ir.state(StateKey(MISSED, name), (), INT32) if StateKey(MISSED, name) in self.store else step
+            )
             value, new = self.optimizer.update(
                 weight, clipped, moments, self._settings(weight.dtype), ir.cast(own_step, weight.dtype)
             )
@@ -88,10 +92,10 @@ class Updater:
         """As in PyTorch, a weight's bias correction follows only the updates in which it has had a gradient."""
         if not (moments := self.optimizer.moment_names()):
             return []
-        started = {name for name in weights if any(_moment_name(moment, name) in self.store for moment in moments)}
+        started = {name for name in weights if any(StateKey(moment, name) in self.store for moment in moments)}
         if (done := self.store.copy_of(STEP)) or started:
-            self.store.assign({MISSED + name: done.copy() for name in gradients if name not in started})
-        idle = (MISSED + name for name in weights if name in started and name not in gradients)
+            self.store.assign({StateKey(MISSED, name): done.copy() for name in gradients if name not in started})
+        idle = (StateKey(MISSED, name) for name in weights if name in started and name not in gradients)
         return [{key: self._state(key, (), INT32) + 1} for key in idle]
 
     def _shrink(self, gradients: Mapping[str, Node]) -> Node | None:
@@ -101,14 +105,10 @@ class Updater:
         return ir.minimum(self._settings(FLOAT32)["clip_norm"] / (ir.sqrt(ir.total(squares)) + _CLIP_GUARD), 1)
 
     def _settings(self, dtype: DType) -> dict[str, Node]:
-        vector = ir.state(settings_name(dtype), (len(self.setting_names),), dtype)
+        vector = ir.state(settings_key(dtype), (len(self.setting_names),), dtype)
         return {setting: ir.select(vector, 0, at) for at, setting in enumerate(self.setting_names)}
 
-    def _state(self, name: str, shape: Shape, dtype: DType) -> Node:
+    def _state(self, name: StateKey, shape: Shape, dtype: DType) -> Node:
         if name not in self.store:
             self.store.assign({name: np.zeros(shape, dtype)})
         return ir.state(name, shape, dtype)
-
-
-def _moment_name(moment: str, weight: str) -> str:
-    return f"\0{moment}/{weight}"

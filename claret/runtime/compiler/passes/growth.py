@@ -21,7 +21,7 @@ from claret.runtime.ir.products import MATMUL
 from claret.runtime.ir.rows import LOG_SOFTMAX, SOFTMAX
 from claret.runtime.ir.views import BROADCAST, CONCAT, PERMUTE, RESHAPE, SLICE
 
-LIVE_LENGTH, SLACK = "\0live", "\0slack"  # inputs: the length, and how far it is from the longest
+LIVE_LENGTH, PADDING = "\0live", "\0padding"  # inputs: the length, and how far it is from the longest
 
 
 class IrregularError(Exception):
@@ -87,7 +87,7 @@ class _Walk:
         self.new: dict[Node, Node] = {}
         self.growing: dict[Node, list[int]] = {}
         self._span, self._joins, self._twins = span, joins, dict[Node, Node]()
-        self._slack = ir.placeholder(SLACK, (), INT32)
+        self._padding = ir.placeholder(PADDING, (), INT32)
 
     def add(self, short: Node, following: Node, node: Node) -> None:
         self._twins[short] = self._twins[following] = node
@@ -109,7 +109,7 @@ class _Walk:
         result = self.new[node]
         for axis in self.growing[node]:
             if axes is None or axis in axes:
-                is_live = ir.positions(node.shape[axis], axis, node.ndim) < node.shape[axis] - self._slack
+                is_live = ir.positions(node.shape[axis], axis, node.ndim) < node.shape[axis] - self._padding
                 result = ir.where(is_live, result, filler)
         return result
 
@@ -159,7 +159,7 @@ class _Walk:
         expected = (short + step * self._span, longest[corner]), (following + step * (self._span - 1), longest[wider])
         if not all(np.array_equal(*pair) for pair in expected):
             raise IrregularError
-        return node.with_inputs(()) - ir.cast(self._slack, node.dtype) * ir.constant(step, node.dtype)
+        return node.with_inputs(()) - ir.cast(self._padding, node.dtype) * ir.constant(step, node.dtype)
 
     def _slice(self, node: Node, ranges: list[tuple[range, ...]]) -> Node:
         result = self.new[node.inputs[0]]
@@ -167,7 +167,7 @@ class _Walk:
             if not short.step == following.step == kept.step:
                 raise IrregularError
             if self._grows(short.start, following.start, kept.start):
-                result = ir.gather(result, ir.constant(kept, INT32) - self._slack, axis)
+                result = ir.gather(result, ir.constant(kept, INT32) - self._padding, axis)
             else:
                 result = ir.take_range(result, axis, kept)
         return result

@@ -16,7 +16,7 @@ from claret.runtime.ir.elementwise import COPY
 from claret.runtime.ir.graph import Graph
 from claret.runtime.ir.host import DOWNLOAD, UPLOAD
 from claret.runtime.ir.indexing import APPEND, GATHER
-from claret.runtime.ir.leaves import CONSTANT, IOTA, STATE
+from claret.runtime.ir.leaves import CONSTANT, IOTA, STATE, StateKey, StateName
 from claret.runtime.ir.node import Kind, Node
 from claret.runtime.ir.products import MATMUL
 from claret.runtime.ir.views import BROADCAST, PERMUTE, RESHAPE
@@ -26,7 +26,7 @@ from claret.runtime.ir.windows import CONV, CONV_INPUT_GRADIENT, CONV_WEIGHT_GRA
 @dataclass
 class Layout:
     views: dict[Node, View] = field(default_factory=dict)
-    states: dict[str, View] = field(default_factory=dict)  # what the plan reads or writes on the device
+    states: dict[StateName, View] = field(default_factory=dict)  # what the plan reads or writes on the device
 
     def copied(self, source: Node, order: Axes | None, invariant: bool) -> Node:
         node = Node(COPY, (source,), source.shape, source.dtype, {}, source.origin, on_device=True)
@@ -34,7 +34,7 @@ class Layout:
         return node
 
 
-def lay_out(graph: Graph, backend: Backend, resident: Mapping[str, Axes], layout: Layout) -> Graph:
+def lay_out(graph: Graph, backend: Backend, resident: Mapping[StateName, Axes], layout: Layout) -> Graph:
     """Fills in `layout`. `resident` gives the order of the state that is on the device, which the plan must accept."""
     nodes = graph.nodes()
     orders = _state_orders(graph, nodes, backend, resident)
@@ -134,14 +134,15 @@ def _preferred_orders(nodes: list[Node], backend: Backend, start: dict[Node, Axe
     return preferred
 
 
-def _state_orders(graph: Graph, nodes: list[Node], backend: Backend, resident: Mapping[str, Axes]) -> dict[str, Axes]:
+def _state_orders(
+    graph: Graph, nodes: list[Node], backend: Backend, resident: Mapping[StateName, Axes]
+) -> dict[StateName, Axes]:
     """A weight is stored in the layout that its kernel reads. State that is updated with it uses the same layout."""
     preferred = _preferred_orders(nodes, backend, {})
     leaves = {node.attrs["name"]: node for node in nodes if node.op is STATE}
     chosen = {name: preferred[node] for name, node in leaves.items() if node in preferred} | dict(resident)
     for update in graph.updates:
-        # State that serves a weight is called "\0kind/weight".
-        known = (owner for name in update for owner in (name, name.partition("/")[2] * (name[0] == "\0")))
+        known = (owner for name in update for owner in (name, name.weight if isinstance(name, StateKey) else name))
         rank = next(iter(update.values())).ndim
         shared = next((chosen[name] for name in known if len(chosen.get(name, ())) == rank > 0), None)
         for name, value in update.items():

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from claret.runtime.timeline import Span
-from claret.session.inference import Session
+from claret.session.core.session import Session
 
 _PROFILED_RUNS = 5
 

@@ -16,7 +16,7 @@ from onnxscript.rewriter.rules import common as rules
 from claret.errors import ModelError
 from claret.runtime.model.model import Model, ModelSource, load
 from claret.runtime.model.weights import Role
-from claret.session.tools import rewrites
+from claret.session.serving import rewrites
 
 _QUANTIZING = ("QuantizeLinear", "DequantizeLinear")
 _HIDDEN = "claret.quantized"

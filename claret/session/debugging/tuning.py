@@ -14,9 +14,9 @@ from claret.runtime.model.model import Model, ModelSource, load
 from claret.runtime.opencl import cache
 from claret.runtime.opencl.tuning import store_tiles
 from claret.runtime.timeline import Timeline
-from claret.session.arrays import Inputs
-from claret.session.inference import Session
-from claret.session.samples import sample_inputs
+from claret.session.core.arrays import Inputs
+from claret.session.core.samples import sample_inputs
+from claret.session.core.session import Session
 from claret.session.training.losses import MSE
 from claret.session.training.session import TrainSession
 
@@ -79,9 +79,12 @@ class _Work:
         self._model, self._inputs, self._training, self._repeats = model, inputs, training, repeats
         self._request, self._kernels = device, kernels
         with Session(model, device, kernels) as session:
-            if session._engine.runtime is None:
+            if session.core.engine.runtime is None:
                 raise InputError(f"there is nothing to tune: device {device!r} is numpy")
-            self.device, self.choices = session._engine.runtime.device, session._engine.runtime.backend.tile_choices()
+            self.device, self.choices = (
+                session.core.engine.runtime.device,
+                session.core.engine.runtime.backend.tile_choices(),
+            )
         with Session(model, "cpu") as host:
             self._labels = np.zeros(np.shape(next(iter(host.run(inputs).values()))))
         with closing(self._open("cpu")) as host:
@@ -90,7 +93,7 @@ class _Work:
     def time(self, tuned: Callable[[str], Tile | None]) -> dict[str, _Timing]:
         """By shape, with these tiles. The kernels that finish a GEMM's partial sums count with it."""
         with closing(self._open(self._request)) as session:
-            runtime = session._engine.runtime
+            runtime = session.core.engine.runtime
             assert runtime is not None
             runtime.backend = replace(runtime.backend, tuned=tuned, batches_launches=False)
             error = np.linalg.norm(self._results(session) - self._expected) / (np.linalg.norm(self._expected) or 1)
@@ -98,7 +101,7 @@ class _Work:
                 raise DeviceError(f"its results differ from numpy's by {error:.2g}; run `claret compare`")
             samples = defaultdict(list)
             for _ in range(self._repeats):
-                session._engine.timeline = timeline = Timeline()
+                session.core.engine.timeline = timeline = Timeline()
                 self._results(session)
                 for key, timing in _by_shape(timeline).items():
                     samples[key].append(timing)

@@ -23,14 +23,14 @@ BUCKET_BYTES = 4 << 20
 
 _SECONDS_TO_REPORT = 1  # on an abort, mpiexec drops the output that it has not yet passed on
 _FINE, _FAILED, _LEAVING = range(3)
-_teams: list["Team"] = []
+_groups: list["ProcessGroup"] = []
 
 
 class RankFailedError(ClaretError):
     """Another rank of the job has failed or ended."""
 
 
-class Team:
+class ProcessGroup:
     def __init__(self, comm: Any) -> None:
         if not all(hasattr(comm, name) for name in ("Dup", "Iallgather", "Split_type")):
             raise InputError(f"comm must be an mpi4py communicator, such as MPI.COMM_WORLD, but is {comm!r}")
@@ -43,7 +43,7 @@ class Team:
         machine.Free()
         self._farewell: tuple[Any, ...] = ()
         self._broken, self._depth = "", 0
-        _teams.append(self)
+        _groups.append(self)
         _guard_the_process()
 
     @contextmanager
@@ -150,10 +150,10 @@ def _guard_the_process() -> None:
             MPI.COMM_WORLD.Abort(1)
 
     def leave() -> None:
-        for team in _teams:
-            team.leave()
-        for team in _teams:
-            team.wait_for_the_others()
+        for ranks in _groups:
+            ranks.leave()
+        for ranks in _groups:
+            ranks.wait_for_the_others()
 
     sys.excepthook = abort
     atexit.register(leave)

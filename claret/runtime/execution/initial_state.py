@@ -1,4 +1,4 @@
-"""The zeros that carried state starts from. Only a trace can tell an axis that grows from a batch axis."""
+"""The zeros that recurrent state starts from. Only a trace can tell an axis that grows from a batch axis."""
 
 import functools
 from collections.abc import Callable, Hashable, Mapping
@@ -9,17 +9,17 @@ from claret.errors import ClaretError, InputError
 from claret.geometry import Array, Shape
 from claret.runtime import ir
 from claret.runtime.execution.engine import Engine
+from claret.runtime.execution.kv_cache import blank
 from claret.runtime.execution.replay import Feeds
 from claret.runtime.ir.evaluate import Probe
 from claret.runtime.model.tensors import TensorSpec, working_dtype
-from claret.session.caches import blank
 
 _MOST_REMEMBERED = 64
 
 Trace = Callable[[Feeds, Probe], ir.Graph]
 
 
-class FirstState:
+class InitialState:
     def __init__(self, specs: Mapping[str, TensorSpec], pairs: Mapping[str, str], engine: Engine) -> None:
         self._specs, self._pairs, self._engine = specs, pairs, engine
         self._chosen: dict[Hashable, dict[str, Shape]] = {}  # by the guesses, which a prompt's length does not change

@@ -24,10 +24,10 @@ from claret.runtime.lowering.values import Value, flatten
 from claret.runtime.model.model import ModelSource, load
 from claret.runtime.model.structure import Op
 from claret.runtime.model.weights import Role
-from claret.session.arrays import Inputs, prepare_inputs
-from claret.session.inference import Session
-from claret.session.samples import sample_inputs
-from claret.session.tools.differences import difference, typical_size
+from claret.session.core.arrays import Inputs, prepare_inputs
+from claret.session.core.samples import sample_inputs
+from claret.session.core.session import Session
+from claret.session.debugging.differences import difference, typical_size
 
 _WHOLE_MODEL_SLACK = 30  # errors add up from node to node
 

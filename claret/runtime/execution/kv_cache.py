@@ -1,4 +1,4 @@
-"""Where carried state lies between runs."""
+"""Holds recurrent state and KV caches between runs."""
 
 import functools
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
@@ -14,6 +14,7 @@ from claret.runtime.execution.engine import Engine, Tracer, Workspace
 from claret.runtime.execution.replay import Feeds
 from claret.runtime.execution.state import StateStore
 from claret.runtime.ir.indexing import append
+from claret.runtime.ir.leaves import StateKey
 
 Replay = Callable[[Hashable, Tracer, Feeds], dict[str, Any]]
 
@@ -28,14 +29,14 @@ def blank(shape: Shape, dtype: DType) -> Array:
 class Cache:
     """A storage with room to grow along an axis."""
 
-    name: str  # in the stores
+    key: StateKey  # in the stores
     leaf: ir.Node
     axis: int
     shape: Shape | None = None  # of the part that is live, if the state is here
     spoiled: bool = False  # whether a failed run has left values past that part
 
 
-class Carried:
+class StateValues:
     """The state of a session, or of a group, by input name. Each is a loose tensor, in a cache, or absent."""
 
     def __init__(self, workspace: Workspace) -> None:
@@ -68,15 +69,15 @@ class Carried:
 
     def loose(self, names: Collection[str], engine: Engine, replay: Replay) -> dict[str, Any]:
         """Those of the states that are here, as tensors of their own."""
-        live, labels = dict[str, ir.Node](), set[str]()
+        live, keys = dict[str, ir.Node](), set[StateKey]()
         for name in names:
             if (cache := self._caches.get(name)) and cache.shape is not None:
                 self._link(cache, engine)
                 live[name] = ir.take_ranges(cache.leaf, list(map(range, cache.shape)))
-                labels.add(cache.name)
+                keys.add(cache.key)
         values = self._loose
         if live:
-            graph = ir.Graph(live, volatile=frozenset(labels), resident=frozenset(live))
+            graph = ir.Graph(live, volatile=frozenset(keys), resident=frozenset(live))
             shapes = frozenset((name, x.shape) for name, x in live.items())
             values = values | replay(("read", graph.volatile, shapes), lambda _: graph, {})
         return {name: values[name] for name in names if name in values}
@@ -95,8 +96,8 @@ class Carried:
                 leaf = self._emptied(name, axes[name], room, batch, engine).leaf
                 filled = append(leaf, ir.placeholder(name, value.shape, value.dtype), ir.constant(0, INT32), axes[name])
                 corners[name] = ir.take_ranges(filled, [range(min(extent, 1)) for extent in leaf.shape])
-            labels = frozenset(self._caches[name].name for name in outside)
-            replay(("fill", labels), lambda _: ir.Graph(corners, volatile=labels), values)
+            keys = frozenset(self._caches[name].key for name in outside)
+            replay(("fill", keys), lambda _: ir.Graph(corners, volatile=keys), values)
             for name in outside:
                 self._caches[name].shape = self._loose.pop(name).shape
         for name in axes:
@@ -108,7 +109,7 @@ class Carried:
         for cache in caches:
             cache.spoiled = True
         yield
-        engine.store.note_device_writes(cache.name for cache in caches)
+        engine.store.note_device_writes(cache.key for cache in caches)
         for cache in caches:
             assert cache.shape is not None
             cache.shape, cache.spoiled = ir.replaced(cache.shape, cache.axis, cache.shape[cache.axis] + added), False
@@ -122,18 +123,18 @@ class Carried:
         cache, value = self._caches.get(name), self._loose[name]
         size = ir.replaced(value.shape, 0, batch) if batch and axis else value.shape
         size = ir.replaced(size, axis, max(room, cache.leaf.shape[axis] if cache else 0))
-        label = f"\0cache/{name}/{size}"
-        if cache and cache.name != label:
-            self._store.remove([cache.name])
-            engine.store.remove([cache.name] if cache.name in engine.store else [])
+        key = StateKey("cache", detail=(name, size))
+        if cache and cache.key != key:
+            self._store.remove([cache.key])
+            engine.store.remove([cache.key] if cache.key in engine.store else [])
             engine.forget_plans()
-        self._store.assign({label: np.zeros(size, value.dtype)})
-        self._caches[name] = cache = Cache(label, ir.state(label, size, value.dtype), axis)
+        self._store.assign({key: np.zeros(size, value.dtype)})
+        self._caches[name] = cache = Cache(key, ir.state(key, size, value.dtype), axis)
         self._link(cache, engine)
         return cache
 
     def _link(self, cache: Cache, engine: Engine) -> None:
-        slot = self._store.slots[cache.name]
-        if engine.store.slots.get(cache.name) is not slot:
-            engine.store.remove([cache.name] if cache.name in engine.store else [])
-            engine.store.link(cache.name, slot)
+        slot = self._store.slots[cache.key]
+        if engine.store.slots.get(cache.key) is not slot:
+            engine.store.remove([cache.key] if cache.key in engine.store else [])
+            engine.store.link(cache.key, slot)

@@ -4,9 +4,9 @@ import fnmatch
 from collections.abc import Sequence
 
 from claret.runtime.execution.engine import Workspace
+from claret.runtime.execution.kv_cache import StateValues
 from claret.runtime.execution.state import Slot
-from claret.session.caches import Carried
-from claret.session.engines import open_workspace
+from claret.session.core.engines import open_workspace
 
 
 class Group:
@@ -30,5 +30,5 @@ class Group:
 
     def _open(self) -> None:
         self.workspace = open_workspace(*self._options)
-        self.carried = Carried(self.workspace)
+        self.state = StateValues(self.workspace)
         self.weights: dict[str, tuple[Slot, str]] = {}  # with the token that each was loaded with

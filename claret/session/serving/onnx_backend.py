@@ -11,7 +11,7 @@ from onnx.backend import base
 from claret.errors import DeviceError, InputError, ModelError
 from claret.runtime.lowering.support import check_supported
 from claret.runtime.model.model import ModelSource, load
-from claret.session.inference import Session
+from claret.session.core.session import Session
 
 
 class PreparedModel(base.BackendRep):
@@ -21,7 +21,7 @@ class PreparedModel(base.BackendRep):
     def run(self, inputs: Any, **_: Any) -> tuple[Any, ...]:
         """Inputs by name or in order. The result is a tuple that also takes output names as indices."""
         if isinstance(inputs, list | tuple):
-            model = self.session._model
+            model = self.session.core.model
             every = [value.name for value in model.skeleton.graph.input]
             names = every if len(inputs) == len(every) else [spec.name for spec in model.inputs]
             if len(inputs) > len(names):

@@ -8,8 +8,8 @@ import numpy as np
 
 from claret.errors import ClaretError
 from claret.geometry import Array
-from claret.session.arrays import Outputs
-from claret.session.inference import Session
+from claret.session.core.arrays import Outputs
+from claret.session.core.session import Session
 
 SMALLEST_BATCH = 32
 

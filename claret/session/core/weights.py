@@ -19,8 +19,8 @@ from claret.runtime.model.model import Model
 from claret.runtime.model.tensors import working_dtype
 from claret.runtime.model.weight_storage import can_hold
 from claret.runtime.model.weights import Role
-from claret.session.arrays import as_array, convert
-from claret.session.group import Group
+from claret.session.core.arrays import as_array, convert
+from claret.session.core.group import Group
 
 NewWeights = Mapping[str, ArrayLike] | FilePath | bytes  # or a safetensors file
 

@@ -1,4 +1,4 @@
-"""From a session's device options to its engine."""
+"""Checks a session's options for its engine, and opens that."""
 
 import os
 from collections.abc import Mapping
@@ -11,7 +11,7 @@ from claret.runtime.model.model import Model
 from claret.runtime.opencl import devices
 from claret.runtime.opencl.devices import Device
 from claret.runtime.opencl.runtime import Runtime, backend_for
-from claret.session.options import check_choice
+from claret.session.core.options import check_choice
 
 _BY_CHOICE = "device='cpu' was requested"  # which is no fallback
 
@@ -44,3 +44,22 @@ def checked_pins(pins: Pins | None, model: Model) -> Pins:
         if str(device).lower() not in ("opencl", "cpu"):
             raise InputError(f"{name!r} must be pinned to 'opencl' or 'cpu', not {device!r}")
     return {name: device.lower() for name, device in pins.items()}
+
+
+def check_pairs(pairs: Mapping[str, str], model: Model, in_group: bool) -> None:
+    """In a group a session may fill state that only another one reads, as prefill does for decode."""
+    if not isinstance(pairs, Mapping):
+        raise InputError(f"state must be a dict from input names to output names, but is {type(pairs).__name__}")
+    inputs, outputs = ({spec.name: spec for spec in specs} for specs in (model.inputs, model.outputs))
+    for name, output in pairs.items():
+        if name not in inputs and not in_group:
+            raise InputError(f"state names the input {name!r}, which the model lacks; {suggest(str(name), inputs)}")
+        if output not in outputs:
+            raise InputError(
+                f"state names the output {output!r}, which the model lacks; {suggest(str(output), outputs)}"
+            )
+        taken, made = inputs.get(name, outputs[output]), outputs[output]
+        if {taken.kind, made.kind} != {"tensor"} or (taken.dtype != made.dtype and not made.dtype.hasobject):
+            raise InputError(
+                f"state needs tensors of one type, but {name!r} is {taken.type_text} and {output!r} {made.type_text}"
+            )

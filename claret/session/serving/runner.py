@@ -13,10 +13,10 @@ from claret.geometry import Array
 from claret.runtime.model.model import ModelSource, load
 from claret.runtime.opencl import devices
 from claret.runtime.opencl.allocator import MemoryUse
-from claret.session.arrays import Inputs, Outputs, copy_of
-from claret.session.inference import Session
-from claret.session.options import check_whole
-from claret.session.weights import NewWeights
+from claret.session.core.arrays import Inputs, Outputs, copy_of
+from claret.session.core.options import check_whole
+from claret.session.core.session import Session
+from claret.session.core.weights import NewWeights
 
 
 class Runner:
@@ -72,8 +72,8 @@ class Runner:
         """Every request sees the weights wholly before or wholly after this."""
         with contextlib.ExitStack() as paused:
             for session in self._sessions:
-                paused.enter_context(session._using())
-            for commit in [session._prepare_update(weights) for session in self._sessions]:
+                paused.enter_context(session.core.using())
+            for commit in [session.core.prepare_update(weights) for session in self._sessions]:
                 commit()
 
     def weights(self) -> dict[str, Array]:

@@ -4,17 +4,17 @@ from dataclasses import replace
 
 from claret.errors import DeviceError, InputError
 from claret.runtime.model.model import Model
-from claret.session.arrays import Inputs
-from claret.session.inference import Session
+from claret.session.core.arrays import Inputs
+from claret.session.core.session import Session
 
 
 def with_binaries(model: Model, inputs: Inputs, device: str) -> Model:
     """The kernels serve other batch sizes and lengths too, except that an extent of 1 may have kernels of its own."""
     with Session(model, device) as session:
         session.run(inputs)
-        if (runtime := session._engine.runtime) is None:
+        if (runtime := session.core.engine.runtime) is None:
             raise InputError(f"there is nothing to compile: device {device!r} is numpy")
-        keys = {runtime.programs.key(runtime.backend, launch) for launch in session._engine.launches()}
+        keys = {runtime.programs.key(runtime.backend, launch) for launch in session.core.engine.launches()}
         binaries = runtime.programs.binaries(keys)
     if keys - {key for held in binaries for key in held}:
         raise DeviceError(f"{runtime.device} gave no binaries, or claret's cache cannot be written")

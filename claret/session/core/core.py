@@ -1,0 +1,220 @@
+"""What inference and training share: an engine, the weights in it, and the way from a model to a replayed plan."""
+
+import functools
+import os
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from claret.errors import ClaretError, DeviceError, InputError
+from claret.geometry import BOOL, INT32, Array
+from claret.runtime import ir
+from claret.runtime.compiler.passes.half_storage import HalfOverflowError
+from claret.runtime.compiler.passes.placement import Pins
+from claret.runtime.execution.engine import Engine, Tracer
+from claret.runtime.execution.kv_cache import StateValues
+from claret.runtime.execution.recurrent_state import RecurrentState
+from claret.runtime.execution.replay import Feeds
+from claret.runtime.ir.evaluate import Probe
+from claret.runtime.lowering.batch import BatchTracer
+from claret.runtime.lowering.context import RUN_COUNT, Context, Training, Watcher
+from claret.runtime.lowering.support import check_supported
+from claret.runtime.lowering.values import Value, flatten, unflatten
+from claret.runtime.model.files import FilePath
+from claret.runtime.model.model import Model, ModelSource, load
+from claret.runtime.model.payloads import Fetched
+from claret.runtime.opencl.devices import Device
+from claret.session.core.arrays import Inputs, Interface, Outputs, prepare_inputs, present_outputs
+from claret.session.core.dumps import Dump, Dumper
+from claret.session.core.engines import check_pairs, checked_pins, open_engine, open_workspace
+from claret.session.core.group import Group
+from claret.session.core.observing import Handle, Observer
+from claret.session.core.options import check_choice, check_whole
+from claret.session.core.reshaping import with_new_shapes
+from claret.session.core.samples import sample_inputs
+from claret.session.core.weights import NewWeights, Weights
+
+
+class SessionCore:
+    """A session's `core`. Its options are those of `Session`, and `constants` names Constant nodes that count as weights."""
+
+    def __init__(
+        self,
+        model: ModelSource,
+        device: str | Device | None = None,
+        kernels: str | None = None,
+        fallback: bool = True,
+        precision: str = "float32",
+        state: Mapping[str, str] | None = None,
+        *,
+        max_length: int | None = None,
+        max_batch: int | None = None,
+        group: Group | None = None,
+        pin: Pins | None = None,
+        dump: Dump | FilePath | None = None,
+        use_binaries: bool = False,
+        constants: Collection[str] = (),
+        precisions: Sequence[str] = ("float32", "float16"),
+    ) -> None:
+        self.precision = check_choice("precision", precision, precisions)
+        loaded, pairs = load(model), state or {}
+        check_supported(loaded)
+        check_pairs(pairs, loaded, group is not None)
+        limits = [
+            None if x is None else check_whole(name, x, 1)
+            for name, x in [("max_batch", max_batch), ("max_length", max_length)]
+        ]
+        if group and (device or kernels):
+            raise InputError(
+                "a session in a group runs on the group's device, so pass `device` and `kernels` to the group"
+            )
+        dump, pins = dump or os.environ.get("CLARET_DUMP_CONFIG"), checked_pins(pin, loaded)
+        self._dumper = Dumper(dump, loaded) if dump else None
+        self._observers = (self._dumper.observer,) if self._dumper else tuple[Observer, ...]()
+        self._runs, self._closed, self._last_shapes = 0, False, dict[str, tuple[int, ...]]()
+        self._overflowed = frozenset[ir.Origin | None]()  # the nodes whose results float16 could not hold
+        self.metadata: dict[str, str] = {}  # joins the model's own in every snapshot
+        self.writes_files = True
+        self.for_export: Callable[[], tuple[Model, Fetched]] | None = None  # in place of `snapshot`
+        self.after_reshape: Callable[[list[str]], None] = lambda names: None
+
+        workspace = group.join() if group else open_workspace(device, kernels)
+        with workspace.lock:
+            self.engine = open_engine(workspace, fallback, pins)
+            self._state_values = group.state if group else StateValues(workspace)
+            try:
+                self.weights = Weights(loaded, constants, self.engine.store, self.precision == "float16", group)
+            except BaseException:
+                self.close()
+                raise
+        self.recurrent = RecurrentState(loaded, pairs, self.engine, self._state_values, (limits[0], limits[1]))
+        self._adopt_model()
+        if use_binaries and (runtime := self.engine.runtime):
+            binaries = loaded.extras.programs.get(runtime.device.identity, {})
+            runtime.programs.adopt({kernels: bytes(binary) for kernels, binary in binaries.items()})
+
+    def run(self, inputs: Inputs, on_device: bool | Collection[str] = False) -> Outputs:
+        arrays, names = prepare_inputs(self.interface, inputs), [spec.name for spec in self.interface.outputs]
+        kept = frozenset(names if on_device is True else [check_choice("on_device", x, names) for x in on_device or ()])
+        trace = functools.partial(self.trace_run, kept | set(self.recurrent.pairs.values()))
+        with self.using():
+            if self.recurrent.pairs:
+                results = self.recurrent.run(arrays, trace, self.replay, ("run", kept, self._observers))
+            else:
+                results = self.replay(("run", kept), functools.partial(trace, arrays), arrays)
+            self._last_shapes = {
+                spec.name: arrays[spec.name].shape for spec in self.interface.inputs if spec.name in arrays
+            }
+            return present_outputs(self.interface, results)
+
+    def close(self) -> None:
+        with self.engine.workspace.lock:
+            if not self._closed:
+                self._closed = True
+                if self.engine.workspace.users == 1:
+                    self._state_values.close()
+                self.engine.close()
+
+    def _adopt_model(self) -> None:
+        self.model = model = self.weights.model
+        self._tracer, pairs = BatchTracer(model), self.recurrent.pairs
+        self.interface: Interface = SimpleNamespace(
+            inputs=[spec for spec in model.inputs if spec.name not in pairs],
+            overridable=model.overridable + [replace(x, optional=True) for x in model.inputs if x.name in pairs],
+            outputs=[spec for spec in model.outputs if spec.name not in pairs.values()],
+        )
+
+    def snapshot(self) -> tuple[Model, Fetched]:
+        """Both read a weight from the session at each use, so they are good only inside the caller's `using`."""
+        values = Fetched.by(self.weights.copy_of, self.weights.names)
+        model = self.model.with_weights(values)
+        return model.with_metadata(self.metadata) if self.metadata else model, values
+
+    def update_weights(self, weights: NewWeights) -> None:
+        with self.using():
+            self.prepare_update(weights)()
+
+    def prepare_update(self, weights: NewWeights) -> Callable[[], None]:
+        """Does all that can fail, and returns the rest."""
+        values, slots = self.weights.checked(weights), self.engine.store.slots
+        if not (reshaped := [name for name, x in values.items() if x.shape != slots[name].shape]):
+            return functools.partial(self.weights.assign, values)
+        if shared := [name for name in reshaped if slots[name].users > 1]:
+            raise InputError(f"the weight {shared[0]!r} is shared in a group, so it must keep its shape")
+
+        def run(model: Model) -> Outputs:
+            with closing(SessionCore(model, "cpu")) as trial:
+                return trial.run(sample_inputs(model, self._last_shapes))
+
+        return functools.partial(self._reshape, with_new_shapes(self.snapshot()[0], values, run), values, reshaped)
+
+    def _reshape(self, model: Model, values: Mapping[str, Array], reshaped: list[str]) -> None:
+        self.engine.forget_plans()
+        self.recurrent.forget_plans()
+        self.weights.assign(values)
+        self.weights.adopt(model)
+        self._adopt_model()
+        self.after_reshape(reshaped)
+
+    def observe(self, observer: Observer) -> Handle:
+        def remove() -> None:
+            self._observers = tuple(other for other in self._observers if other is not observer)
+
+        self._observers += (observer,)
+        return Handle(remove)
+
+    def replay(
+        self, cache_key: Hashable, trace: Tracer, arrays: Feeds, next_inputs: Callable[[], list[Array]] | None = None
+    ) -> dict[str, Any]:
+        with self.using() as engine:
+            self._runs = (self._runs + 1) % 2**31
+            if self._dumper:
+                self._dumper.start_run()
+            feeds = {**arrays, RUN_COUNT: np.array(self._runs, INT32)}
+
+            def traced(probe: Probe) -> ir.Graph:
+                return replace(trace(probe), overflowed=self._overflowed)
+
+            while True:
+                try:
+                    return engine.run((cache_key, self._observers), traced, feeds, next_inputs)
+                except MemoryError as error:
+                    raise DeviceError(f"the host is out of memory ({error}); try a smaller batch") from error
+                except HalfOverflowError as error:
+                    if error.origin in self._overflowed:
+                        raise
+                    self._overflowed |= {error.origin}
+                    engine.forget_plans()
+
+    def trace_run(self, resident: frozenset[str], arrays: Feeds, probe: Probe) -> ir.Graph:
+        context, _, outputs = self.trace(probe, arrays)
+        results = flatten(outputs, ir.constant([], BOOL))
+        return context.graph(results, resident=resident.intersection(results), half=self.precision == "float16")
+
+    def trace(
+        self,
+        probe: Probe,
+        arrays: Feeds,
+        training: Training | None = None,
+        watchers: Callable[[], list[Watcher]] = list,
+    ) -> tuple[Context, dict[str, ir.Node], dict[str, Value]]:
+        """The trace's context, the leaves of the weights and inputs, and the model's outputs."""
+        leaves = {name: ir.placeholder(name, array.shape, array.dtype) for name, array in arrays.items()}
+        specs = self.model.inputs + [spec for spec in self.model.overridable if spec.name in leaves]
+        inputs = unflatten((spec.name for spec in specs), leaves)
+        weights = {name: self.weights.leaf(name) for name in self.weights.names}
+        context, outputs = self._tracer.trace(
+            lambda: Context(probe, training, [*watchers(), *self._observers]), inputs, weights
+        )
+        return context, leaves | weights, outputs
+
+    @contextmanager
+    def using(self) -> Iterator[Engine]:
+        with self.engine.workspace.lock:
+            if self._closed:
+                raise ClaretError("the session is closed")
+            yield self.engine

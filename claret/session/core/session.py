@@ -1,0 +1,189 @@
+"""Session: runs a model on a device, and holds its weights."""
+
+import functools
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, Self, overload
+
+from claret.geometry import Array
+from claret.runtime.compiler.passes.placement import Pins, Placement
+from claret.runtime.model import files
+from claret.runtime.model.files import FilePath
+from claret.runtime.model.model import Model, ModelSource
+from claret.runtime.model.tensors import TensorSpec
+from claret.runtime.opencl.allocator import MemoryUse
+from claret.runtime.opencl.devices import Device
+from claret.runtime.timeline import Timeline
+from claret.session.core import exporting
+from claret.session.core.arrays import Inputs, Outputs, prepare_inputs
+from claret.session.core.core import SessionCore
+from claret.session.core.dumps import Dump
+from claret.session.core.group import Group
+from claret.session.core.observing import Handle, NodeCallback, Observer, chosen_nodes
+from claret.session.core.weights import NewWeights
+
+
+class Session:
+    """Runs a model. Calls from several threads take turns.
+
+    `device` is "auto", "opencl", "opencl:N" or "cpu" (numpy); by default `CLARET_DEVICE`, else "auto". `kernels`
+    forces the "cpu" or "gpu" back end. With `fallback=False`, an op that would run on numpy is a `DeviceError`.
+    `precision="float16"` stores weights and activations in half the memory; what overflows is kept in float32.
+
+    `state` maps inputs to the outputs that become their next values; `max_length` and `max_batch` size a cache among
+    them. `pin` maps node names or op types to "opencl" or "cpu". `dump` is a `Dump` or a JSON file of its settings.
+    `use_binaries=True` runs the machine code in a .claret file, so pass it only for files that you trust.
+    """
+
+    def __init__(
+        self,
+        model: ModelSource,
+        device: str | Device | None = None,
+        kernels: str | None = None,
+        fallback: bool = True,
+        precision: str = "float32",
+        state: Mapping[str, str] | None = None,
+        *,
+        max_length: int | None = None,
+        max_batch: int | None = None,
+        group: Group | None = None,
+        pin: Pins | None = None,
+        dump: Dump | FilePath | None = None,
+        use_binaries: bool = False,
+    ) -> None:
+        more: dict[str, Any] = {"group": group, "pin": pin, "dump": dump, "use_binaries": use_binaries}
+        self.core = SessionCore(
+            model, device, kernels, fallback, precision, state, max_length=max_length, max_batch=max_batch, **more
+        )
+
+    @property
+    def precision(self) -> str:
+        return self.core.precision
+
+    @property
+    def device(self) -> Device | None:
+        """The OpenCL device, or None on numpy."""
+        return self.core.engine.runtime.device if self.core.engine.runtime else None
+
+    @property
+    def inputs(self) -> list[TensorSpec]:
+        """What `run` needs."""
+        return list(self.core.interface.inputs)
+
+    @property
+    def outputs(self) -> list[TensorSpec]:
+        return list(self.core.interface.outputs)
+
+    @property
+    def model(self) -> Model:
+        """A new Model, with a copy of the current weights."""
+        with self.core.using():
+            return self.core.snapshot()[0].in_memory()
+
+    def run(self, inputs: Inputs, on_device: bool | Collection[str] = False) -> Outputs:
+        """Fresh arrays, by name, in the model's order of outputs. A sequence is a list, and an empty optional None.
+
+        With `on_device`, all outputs or the named ones are left there, as `DeviceArray`s.
+        """
+        return self.core.run(inputs, on_device)
+
+    def preview(self, inputs: Inputs) -> list[Placement]:
+        """What `placement` would say after a run on these inputs. No kernel is compiled."""
+        arrays = prepare_inputs(self.core.model, inputs)
+        with self.core.using() as engine:
+            return engine.preview(functools.partial(self.core.trace_run, frozenset(), arrays), arrays)
+
+    def placement(self) -> list[Placement]:
+        """Where each node of the last run or step ran, and why. Nodes that were folded away have no record."""
+        return self.core.engine.placements
+
+    def memory(self) -> MemoryUse:
+        """The session's device memory, or its group's; zeros on numpy."""
+        return self.core.engine.memory
+
+    def weights(self) -> dict[str, Array]:
+        """Copies of the weights, under the file's names and in its layouts."""
+        with self.core.using():
+            return {name: self.core.weights.copy_of(name) for name in self.core.weights.names}
+
+    def update_weights(self, weights: NewWeights) -> None:
+        """Replace some weights, from a dict or a safetensors file: all of them or, after an error, none.
+
+        A weight may get another shape if the graph still holds together.
+        """
+        self.core.update_weights(weights)
+
+    def state(self) -> dict[str, Array]:
+        """Copies of the state that the next run starts from; none at first."""
+        with self.core.using():
+            return self.core.recurrent.read(self.core.replay)
+
+    def reset_state(self) -> None:
+        with self.core.using():
+            self.core.recurrent.reset()
+
+    @overload
+    def export(
+        self,
+        path: None = None,
+        format: str | None = None,
+        outputs: Sequence[str] | None = None,
+        weights: str | None = None,
+    ) -> bytes: ...
+
+    @overload
+    def export(
+        self,
+        path: FilePath,
+        format: str | None = None,
+        outputs: Sequence[str] | None = None,
+        weights: str | None = None,
+    ) -> None: ...
+
+    def export(
+        self,
+        path: FilePath | None = None,
+        format: str | None = None,
+        outputs: Sequence[str] | None = None,
+        weights: str | None = None,
+    ) -> bytes | None:
+        """The model's own graph with the current weights, as a file or, with no path, its bytes.
+
+        `format` is "onnx", "claret", or "safetensors" for the weights alone; by default the path's suffix. `outputs`
+        cuts the model down to these tensors. `weights` stores them as "float32", "float16" or "int8".
+        """
+        format = files.format_for(path, format, exporting.FORMATS)
+        if path is not None and not self.core.writes_files:
+            return None
+        with self.core.using():
+            return exporting.export(*(self.core.for_export or self.core.snapshot)(), path, format, outputs, weights)
+
+    def add_node_callback(
+        self,
+        before: NodeCallback | None = None,
+        after: NodeCallback | None = None,
+        nodes: Collection[str] | None = None,
+    ) -> Handle:
+        """Have each node, or those with these names or op types, reported with its tensors. They are not fused."""
+        return self.core.observe(Observer(before, after, chosen_nodes(nodes, self.core.model)))
+
+    @contextmanager
+    def trace(self, path: FilePath | None = None) -> Iterator[Timeline]:
+        """Record the kernels, transfers, numpy ops and compiles of a `with` block, and write them as a Chrome trace."""
+        self.core.engine.timeline = timeline = Timeline()
+        try:
+            yield timeline
+        finally:
+            self.core.engine.timeline = None
+            if path is not None:
+                timeline.save(path)
+
+    def close(self) -> None:
+        """Release the weights and all device memory. Closing twice is harmless."""
+        self.core.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

@@ -1,0 +1,1 @@
+"""Comparing devices, tuning and timing."""

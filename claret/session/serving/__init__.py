@@ -1,0 +1,1 @@
+"""Serving many requests, and preparing a file for that."""

@@ -1,1 +1,0 @@
-"""Tools that examine a model on a device."""
