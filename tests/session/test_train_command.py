@@ -58,7 +58,7 @@ def test_the_defaults_stay_for_networks_that_they_suit(network):
     assert advice.choose(loaded, list(loaded.weights), 32, None) == advice.Choice()
 
 
-@pytest.mark.parametrize(("scale", "rate"), [((600,), 5e-5), (np.ones(600, np.float32), 1e-3)])
+@pytest.mark.parametrize(("scale", "rate"), [((600,), 2e-5), (np.ones(600, np.float32), 1e-3)])
 def test_a_transformer_gets_a_lower_rate_only_if_it_has_been_trained(scale, rate):
     text = """(float[N, 4, 600] x) => (float[N, 4, 600] y) {
         n = LayerNormalization(x, scale)

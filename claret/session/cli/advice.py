@@ -13,7 +13,7 @@ from claret.session.training import batch_norm
 
 USUAL_RATE = 1e-3
 
-_RESTORED_RATE, _FOLDED_RATE, _TRANSFORMER_RATE = 3e-4, 1e-4, 5e-5
+_RESTORED_RATE, _FOLDED_RATE, _TRANSFORMER_RATE = 3e-4, 1e-4, 2e-5
 _DEEP = 8  # layers with a matrix or filters
 _FEWEST_FOLDED = 5  # convolutions, as in AlexNet
 _LARGE = 1_000_000  # parameters
