@@ -77,7 +77,7 @@ class BatchTracer:
             return self._verdicts[batch.names, key]
         trial = _Trial(self._model, batch, probe.read, inputs, weights)
         calls = trial.confirmed_calls()
-        if not trial.decisions and len(self._verdicts) < _MOST_VERDICTS:
+        if not trial.guards and len(self._verdicts) < _MOST_VERDICTS:
             self._verdicts[batch.names, key] = calls
         return calls
 
@@ -124,7 +124,7 @@ class _Trial:
     read: LeafReader
     inputs: Mapping[str, Value]
     weights: Mapping[str, Node]
-    decisions: list[bool] = field(default_factory=list)  # for each value that a trace needed: did the samples make it?
+    guards: list[bool] = field(default_factory=list)  # for each value that a trace needed: did the samples make it?
     _random: np.random.Generator = field(default_factory=lambda: np.random.default_rng(0))
     _known: Values = field(default_factory=dict)
 
@@ -140,7 +140,7 @@ class _Trial:
         except ClaretError:
             return None
         agrees = len(together) == len(first) == len(second) and all(map(_is_both, together, first, second))
-        return recorder.calls if agrees and not any(self.decisions) else None
+        return recorder.calls if agrees and not any(self.guards) else None
 
     def keeps_samples_apart(self) -> bool:
         """Whether a sample's results stay the same at another position and among other samples."""
@@ -173,7 +173,7 @@ class _Trial:
         self._known |= {leaves[name]: x[rows] for name, x in samples.items()}
 
         def measure(node: Node) -> Array:
-            self.decisions.append(not set(leaves.values()).isdisjoint(in_order([node])))
+            self.guards.append(not set(leaves.values()).isdisjoint(in_order([node])))
             return evaluate(node, self._leaf, self._known)
 
         inputs = _with_batch(self.inputs, self.batch, lambda name, _: leaves[name])

@@ -8,7 +8,7 @@ from claret.geometry import INT32, INT64, Array
 from claret.runtime import ir
 from claret.runtime.ir import Check, Node, Origin
 from claret.runtime.ir.evaluate import Probe, evaluate
-from claret.runtime.ir.leaves import INPUT, STATE
+from claret.runtime.ir.leaves import INPUT, STATE, StateName
 from claret.runtime.ir.node import Values, in_order
 from claret.runtime.lowering.values import Value
 from claret.runtime.model.structure import Op
@@ -48,7 +48,7 @@ class Context:
     origin: Origin | None = None
     # What the trace has gathered.
     checks: list[Check] = field(default_factory=list)
-    updates: list[dict[str, Node]] = field(default_factory=list)
+    updates: list[dict[StateName, Node]] = field(default_factory=list)
     effects: list[Node] = field(default_factory=list)  # must be computed, though nothing reads them
     lowered: int = 0  # nodes
     _values: Values = field(default_factory=dict)

@@ -3,8 +3,8 @@
 A driver compiles on one core, cannot be interrupted, and aborts on some faults. Helpers work side by side, end at
 Ctrl-C, and take only themselves down. They also keep the compiler's memory out of the user's process.
 
-`concurrent.futures` and `multiprocessing` do not serve: their spawned workers import the user's main script again, which
-reruns a script that has no main guard, and they hide what a worker printed before it aborted.
+`concurrent.futures` and `multiprocessing` do not serve. Their spawned workers import the user's main script again,
+which reruns a script that has no main guard, and they hide what a worker printed before it aborted.
 """
 
 import atexit

@@ -40,7 +40,7 @@ from claret.session.core.weights import NewWeights, Weights
 
 
 class SessionCore:
-    """A session's `core`. Its options are those of `Session`, and `constants` names Constant nodes that count as weights."""
+    """It takes the options of `Session`. `constants` names the Constant nodes that count as weights."""
 
     def __init__(
         self,
@@ -75,7 +75,7 @@ class SessionCore:
         dump, pins = dump or os.environ.get("CLARET_DUMP_CONFIG"), checked_pins(pin, loaded)
         self._dumper = Dumper(dump, loaded) if dump else None
         self._observers = (self._dumper.observer,) if self._dumper else tuple[Observer, ...]()
-        self._runs, self._closed, self._last_shapes = 0, False, dict[str, tuple[int, ...]]()
+        self.runs, self._closed, self._last_shapes = 0, False, dict[str, tuple[int, ...]]()
         self._overflowed = frozenset[ir.Origin | None]()  # the nodes whose results float16 could not hold
         self.metadata: dict[str, str] = {}  # joins the model's own in every snapshot
         self.writes_files = True
@@ -171,10 +171,10 @@ class SessionCore:
         self, cache_key: Hashable, trace: Tracer, arrays: Feeds, next_inputs: Callable[[], list[Array]] | None = None
     ) -> dict[str, Any]:
         with self.using() as engine:
-            self._runs = (self._runs + 1) % 2**31
+            self.runs = (self.runs + 1) % 2**31
             if self._dumper:
                 self._dumper.start_run()
-            feeds = {**arrays, RUN_COUNT: np.array(self._runs, INT32)}
+            feeds = {**arrays, RUN_COUNT: np.array(self.runs, INT32)}
 
             def traced(probe: Probe) -> ir.Graph:
                 return replace(trace(probe), overflowed=self._overflowed)

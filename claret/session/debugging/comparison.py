@@ -7,6 +7,7 @@ That keeps nodes from sharing kernels, so the model is then compared as it reall
 import bisect
 import functools
 from collections.abc import Iterator, Mapping
+from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -25,11 +26,11 @@ from claret.runtime.model.model import ModelSource, load
 from claret.runtime.model.structure import Op
 from claret.runtime.model.weights import Role
 from claret.session.core.arrays import Inputs, prepare_inputs
+from claret.session.core.core import SessionCore
 from claret.session.core.samples import sample_inputs
-from claret.session.core.session import Session
 from claret.session.debugging.differences import difference, typical_size
 
-_WHOLE_MODEL_SLACK = 30  # errors add up from node to node
+_WHOLE_MODEL_MARGIN = 30  # errors add up from node to node
 
 Stage = Literal["output", "gradient", "fused output", "fused gradient"]
 
@@ -107,22 +108,22 @@ def _is_float(x: Value) -> bool:
     return isinstance(x, Node) and x.dtype in (FLOAT32, FLOAT64)
 
 
-class _Examined(Session):
+class _Examined(SessionCore):
     seen: dict[str, _Seen]
 
     def examine(self, mode: _Mode, arrays: Mapping[str, Array], reference: Mapping[str, Array]) -> dict[str, Array]:
         """The gradient of a tensor has its key with a prime."""
-        self._runs = 0  # so that both sides draw the same random numbers
-        return self._replay(
+        self.runs = 0  # so that both sides draw the same random numbers
+        return self.replay(
             object(), functools.partial(self._trace_mode, mode, arrays, reference), {**arrays, **reference}
         )
 
     def _trace_mode(
         self, mode: _Mode, arrays: Mapping[str, Array], reference: Mapping[str, Array], probe: Probe
     ) -> ir.Graph:
-        parameters = frozenset(name for name, weight in self._model.weights.items() if weight.role is Role.PARAMETER)
+        parameters = frozenset(name for name, weight in self.model.weights.items() if weight.role is Role.PARAMETER)
         training = Training(parameters, ir.constant(0, INT32)) if mode.training else None
-        context, weights, outputs = self._trace(probe, arrays, training, lambda: [_Recorder(mode, reference)])
+        context, weights, outputs = self.trace(probe, arrays, training, lambda: [_Recorder(mode, reference)])
         recorder = context.watchers[0]
         assert isinstance(recorder, _Recorder)
         self.seen, finals = recorder.seen, flatten(outputs, ir.constant(False))
@@ -152,10 +153,10 @@ def compare(
     """Compare each node's outputs and gradients with numpy's. Without `inputs`, they are made up."""
     loaded = load(model)
     arrays = prepare_inputs(loaded, sample_inputs(loaded) if inputs is None else inputs)
-    with _Examined(loaded, "cpu") as host, _Examined(loaded, device, kernels, pin=pin) as other:
-        if other.device is None:
+    with closing(_Examined(loaded, "cpu")) as host, closing(_Examined(loaded, device, kernels, pin=pin)) as other:
+        if (runtime := other.engine.runtime) is None:
             raise InputError(f"there is nothing to compare numpy with: device {device!r} is numpy too")
-        sides, report = _Sides(host, other, arrays, tolerance), Comparison(str(other.device))
+        sides, report = _Sides(host, other, arrays, tolerance), Comparison(str(runtime.device))
         report.differences += sides.node_by_node(_Mode(backward=False))
         if not report.first_failure:
             report.differences += sides.fused_outputs()
@@ -198,7 +199,7 @@ class _Sides:
             got, want = self._whole(_Mode(False, apart=False, only=only))
             return max((difference(got[key], want[key]) for key in want), default=0)
 
-        limit = self.tolerance * _WHOLE_MODEL_SLACK
+        limit = self.tolerance * _WHOLE_MODEL_MARGIN
         whole, keys = error(None), [key for key in self.host.seen if key.startswith("\0output")]
         at = bisect.bisect_left(keys, True, key=lambda key: error(key) > limit) if whole > limit else len(keys)
         if keys:
@@ -212,7 +213,7 @@ class _Sides:
         for key, item in reversed(self.host.seen.items()):
             if (name := f"{item.tensor}'") in want and np.isfinite(want[name]).all():
                 error = float(np.linalg.norm(got[name] - want[name])) / size
-                yield self._found(key, "fused gradient", error, self.tolerance * _WHOLE_MODEL_SLACK)
+                yield self._found(key, "fused gradient", error, self.tolerance * _WHOLE_MODEL_MARGIN)
 
     def _whole(self, mode: _Mode) -> tuple[dict[str, Array], dict[str, Array]]:
         return self.other.examine(mode, self.arrays, {}), self.host.examine(mode, self.arrays, {})

@@ -1,22 +1,25 @@
 """Saves a TrainSession so that it goes on to the same bits, and opens one from a file."""
 
 import base64
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Container, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from claret.errors import InputError, ModelError
+from claret.runtime.ir.leaves import StateKey
 from claret.runtime.model.formats.claret_file import Extras, TrainingState
 from claret.runtime.model.model import Model, ModelSource, contents_of, load
 from claret.runtime.model.payloads import Fetched
 from claret.runtime.model.tensors import working_dtype
-from claret.session.core.session import Session
+from claret.session.core.core import SessionCore
 from claret.session.training import composed_losses, losses, optimizers
+from claret.session.training.learner import Learner
 from claret.session.training.scaling import LossScale
-from claret.session.training.updates import MISSED, TOTAL
+from claret.session.training.updates import ACCUMULATED, MISSED, TOTAL
 
 _KINDS: dict[str, Any] = {
     name: kind
@@ -24,66 +27,72 @@ _KINDS: dict[str, Any] = {
     for name, kind in vars(module).items()
     if isinstance(kind, type) and issubclass(kind, losses.Loss | optimizers.Optimizer) and not name.startswith("_")
 }
-_NOT_SAVED = ("\0settings/", "\0cache/")
-_EXACT = "exact/"
+_EXACT = "exact"  # the float32 value of a weight that the file stores in a narrower type
 
 
-def capture(session: "TrainSession") -> Model:
-    """It reads its tensors from the session, so it must be written before the session goes on."""
-    with session._using() as engine:
-        learner, (model, values) = session._learner, session._snapshot()
-        own = (name for name in engine.store.slots if name[0] == "\0" and not name.startswith(_NOT_SAVED))
-        rounded = (name for name, x in model.weights.items() if name in values and x.dtype != working_dtype(x.dtype))
-        tensors = Fetched({name[1:]: functools.partial(engine.store.copy_of, name) for name in own})
-        tensors |= Fetched({_EXACT + name: functools.partial(values.__getitem__, name) for name in rounded})
-        options = {"trainable": session.trainable, "accumulate": learner.accumulate, "clip_norm": session.clip_norm}
-        progress = {
-            "draws": learner.draws,
-            "pending": learner.pending,
-            "dropout_key": learner.dropout_key,
-            "random": session._random.bit_generator.state,
-            "loss_scale": learner.scale and dataclasses.asdict(learner.scale),
-            "fit": session._fit.position() if session._fit and not session._fit.finished else session._saved_position,
-        }
-    described = _described(session.loss), _described(session.optimizer)
-    state = TrainingState(
-        *described, options | {"precision": session.precision, "seed": session.seed}, progress, tensors
-    )
+def capture(
+    core: SessionCore, learner: Learner, loss: losses.Loss, options: dict[str, Any], progress: dict[str, Any]
+) -> Model:
+    """The result reads its tensors from the session, so it must be written before the session goes on."""
+    (model, values), store = core.snapshot(), core.engine.store
+    keys = (key for key in store.slots if isinstance(key, StateKey) and key.detail is None)
+    rounded = (name for name, x in model.weights.items() if name in values and x.dtype != working_dtype(x.dtype))
+    tensors = Fetched({_tensor_name(key): functools.partial(store.copy_of, key) for key in keys})
+    tensors |= Fetched({f"{_EXACT}/{name}": functools.partial(values.__getitem__, name) for name in rounded})
+    options = options | {"accumulate": learner.accumulate, "clip_norm": learner.clip_norm, "precision": core.precision}
+    progress = progress | {
+        "draws": learner.draws,
+        "pending": learner.pending,
+        "dropout_key": learner.dropout_key,
+        "loss_scale": learner.scale and dataclasses.asdict(learner.scale),
+    }
+    state = TrainingState(_described(loss), _described(learner.optimizer), options, progress, tensors)
     return Model(model.skeleton, model.payloads, extras=Extras(state))
 
 
-def restore(kind: type[_Session], source: ModelSource, given: dict[str, Any]) -> _Session:
-    model, state = _read(source, given.pop("loss_names", None))
+@contextlib.contextmanager
+def validating(given: Mapping[str, Any]) -> Iterator[None]:
+    """Blames the file for a malformed value, unless it may be one of the `given` options."""
     try:
-        made = {name: _made(getattr(state, name), name) for name in ("loss", "optimizer") if name not in given}
-        options: dict[str, Any] = state.options | made | {"separate_merged": False, "tie_weights": False} | given
-        session = kind(model, **options)
-        learner, progress = session._learner, state.progress
-        learner.draws, learner.dropout_key = progress.get("draws", 0), progress.get("dropout_key", learner.dropout_key)
-        learner.pending, session._saved_position = progress.get("pending", 0), progress.get("fit")
-        session._random.bit_generator.state = progress.get("random", session._random.bit_generator.state)
-        if "optimizer" not in given:
-            _undo_schedule(session.optimizer, progress.get("fit") or {})
-        if learner.scale and progress.get("loss_scale") and "loss_scale" not in given:
-            learner.scale = LossScale(**progress["loss_scale"])
+        yield
     except (KeyError, TypeError, ValueError) as error:
         if given.keys() - {"device"} and isinstance(error, TypeError):
             raise
         raise ModelError(f"the file's training state is not valid: {error!r}") from error
-    is_fresh = type(session.optimizer).__name__ != state.optimizer["kind"]  # another kind has no use for the moments
-    with session._using() as engine:
+
+
+def session_options(state: TrainingState, given: dict[str, Any]) -> dict[str, Any]:
+    made = {name: _made(getattr(state, name), name) for name in ("loss", "optimizer") if name not in given}
+    return state.options | made | {"separate_merged": False, "tie_weights": False} | given
+
+
+def restore_progress(learner: Learner, progress: Mapping[str, Any], given: Container[str]) -> None:
+    learner.draws, learner.pending = progress.get("draws", 0), progress.get("pending", 0)
+    learner.dropout_key = progress.get("dropout_key", learner.dropout_key)
+    if "optimizer" not in given:
+        _undo_schedule(learner.optimizer, progress.get("fit") or {})
+    if learner.scale and progress.get("loss_scale") and "loss_scale" not in given:
+        learner.scale = LossScale(**progress["loss_scale"])
+
+
+def restore_tensors(core: SessionCore, learner: Learner, state: TrainingState) -> None:
+    keeps_moments = type(learner.optimizer).__name__ == state.optimizer["kind"]
+    with core.using() as engine:
         for name, value in state.tensors.items():
-            role, _, weight = name.partition("/")
+            kind, _, weight = name.partition("/")
             slot = engine.store.slots.get(weight)
-            if weight and (slot is None or value.shape != (() if f"\0{role}/" == MISSED else slot.shape)):
+            if weight and (slot is None or value.shape != (() if kind == MISSED else slot.shape)):
                 raise ModelError(f"the file's training state has {name!r}, which fits no weight")
-            if name.startswith(_EXACT):
-                Session.update_weights(session, {weight: value})
-            elif role.startswith("accumulated") or not is_fresh:
-                engine.store.assign({f"\0{name}": np.array(value)})
+            if kind == _EXACT:
+                core.update_weights({weight: value})
+            elif keeps_moments or kind.startswith(ACCUMULATED):
+                engine.store.assign({StateKey(kind, weight): np.array(value)})
         if learner.pending and TOTAL not in engine.store:  # version 0.1 counted all batches alike
             engine.store.assign({TOTAL: np.array(learner.pending, np.float32)})
-    return session
+
+
+def _tensor_name(key: StateKey) -> str:
+    return f"{key.kind}/{key.weight}" if key.weight else key.kind
 
 
 def first_draw(random: np.random.Generator) -> int:
@@ -106,7 +115,7 @@ def _undo_schedule(optimizer: optimizers.Optimizer, position: Mapping[str, Any])
             optimizer.lr = state["base"]
 
 
-def _read(source: ModelSource, loss_names: Any) -> tuple[Model, TrainingState]:
+def read(source: ModelSource, loss_names: Any) -> tuple[Model, TrainingState]:
     if not isinstance(source, Model) and not hasattr(source, "graph"):
         contents, name, _ = contents_of(source)
         if contents[4:8] == b"MSL2":

@@ -21,6 +21,7 @@ from claret.runtime.model.training_form import for_training
 from claret.runtime.model.weights import Role
 from claret.runtime.opencl import devices
 from claret.session.core.arrays import Inputs
+from claret.session.core.core import SessionCore
 from claret.session.core.exporting import deliver
 from claret.session.core.observing import Handle
 from claret.session.core.options import check_real, check_whole
@@ -61,8 +62,6 @@ class TrainSession(Session):
     `restore_batch_norm=True` trains with a BatchNorm after each convolution that has none, and folds those away in
     `weights`, `model` and `export`. Other keywords are those of `Session`.
     """
-
-    _PRECISIONS = ("float32", "mixed")
 
     def __init__(
         self,
@@ -111,17 +110,18 @@ class TrainSession(Session):
             restored = batch_norm.layers_of(prepared)
             if restored and self._adapters:
                 raise InputError("restored BatchNorm layers change the base weights, so they cannot train beside LoRA")
-            self._constants_as_weights = chosen = dict.fromkeys(batch_norm.with_parameters(selected, restored))
+            self._trainable = chosen = dict.fromkeys(batch_norm.with_parameters(selected, restored))
             scale, accumulate = LossScale.of(loss_scale), check_whole("accumulate", accumulate, 1)
             if self._ranks and not options.get("group"):
                 options["device"] = devices.for_local_rank(
                     devices.resolve(options.get("device")), self._ranks.local_rank
                 )
-            super().__init__(prepared, **options)
+            self.core = SessionCore(prepared, constants=chosen, precisions=("float32", "mixed"), **options)
+            self.core.writes_files, self.core.for_export = self._writes_files, self._for_export
 
-            with self._using():
+            with self.core.using():
                 self._learner = Learner(
-                    self,
+                    self.core,
                     parts,
                     optimizer,
                     list(chosen),
@@ -129,18 +129,19 @@ class TrainSession(Session):
                     scale if self.precision == "mixed" else None,
                     self._ranks,
                 )
+            self.core.after_reshape = self._learner.forget_moments
             self._learner.dropout_key, self.clip_norm = dropout_key, clip_norm
-            self._reader = Reader(self._model, [name for name, (part, _) in parts.items() if part.needs_labels])
+            self._reader = Reader(self.core.model, [name for name, (part, _) in parts.items() if part.needs_labels])
             self._first_output = next(iter(parts))
             self._fit: Fit | None = None
             self._saved_position: dict[str, Any] | None = None
-            self._restored, self._metadata = RestoredLayers(self, restored, chosen, self._ranks), dict[str, str]()
+            self._restored = RestoredLayers(self.core, restored, chosen, self._ranks)
             if self._ranks:
                 self._ranks.broadcast_arrays(weights := super().weights())
                 super().update_weights(weights)
             if self._writes_files:
                 warn_of([*selection.guesses, *kept])
-            reached = set[str]().union(*(may_have_gradient(self._model, name) for name in parts))
+            reached = set[str]().union(*(may_have_gradient(self.core.model, name) for name in parts))
             if not reached.isdisjoint(chosen):  # else the first step is an error
                 self._learner.warn_of_unreached(reached)
 
@@ -151,12 +152,19 @@ class TrainSession(Session):
         Keywords override what the file says. For the latter kind, `loss_names` are the parts of names that mark its
         loss nodes.
         """
-        return checkpoints.restore(cls, source, options | {"device": device})
+        model, state = checkpoints.read(source, options.pop("loss_names", None))
+        with checkpoints.validating(given := options | {"device": device}):
+            session = cls(model, **checkpoints.session_options(state, given))
+            session._random.bit_generator.state = state.progress.get("random", session._random.bit_generator.state)
+            session._saved_position = state.progress.get("fit")
+            checkpoints.restore_progress(session._learner, state.progress, given)
+        checkpoints.restore_tensors(session.core, session._learner, state)
+        return session
 
     @property
     def model(self) -> Model:
         """A new Model, with a copy of the current weights."""
-        with self._using():
+        with self.core.using():
             return self._folded()[0].in_memory()
 
     @property
@@ -171,7 +179,7 @@ class TrainSession(Session):
     @property
     def trainable(self) -> list[str]:
         """The names of the weights that train."""
-        return list(self._constants_as_weights)
+        return list(self._trainable)
 
     @property
     def clip_norm(self) -> float | None:
@@ -197,9 +205,11 @@ class TrainSession(Session):
 
     def update_weights(self, weights: NewWeights) -> None:
         """As in `Session`. A restored BatchNorm starts afresh when its convolution gets new weights."""
-        with self._using():
+        with self.core.using():
             restored, weights = self._restored, self._file_weights.translated(weights)
-            super().update_weights(restored.unfolded(self._weights.checked(weights)) if restored.layers else weights)
+            super().update_weights(
+                restored.unfolded(self.core.weights.checked(weights)) if restored.layers else weights
+            )
 
     def step(self, inputs: Inputs, labels: Labels = None) -> float:
         """Forward, backward and update. Returns the loss before the update. After an error, nothing has changed."""
@@ -214,7 +224,7 @@ class TrainSession(Session):
         """The same for the model's floating-point inputs."""
         floats = [
             spec
-            for spec in self._model.inputs
+            for spec in self.core.model.inputs
             if "float" in spec.dtype.name and spec.kind == "tensor" and not spec.optional
         ]
         if not floats:
@@ -223,10 +233,10 @@ class TrainSession(Session):
 
     def apply_gradients(self, gradients: Mapping[str, ArrayLike]) -> None:
         """One update of the weights that are named. Over MPI, each rank passes its own, and their mean is applied."""
-        with self._together(), self._using() as engine:
-            values = self._weights.checked(gradients)
+        with self._together(), self.core.using() as engine:
+            values = self.core.weights.checked(gradients)
             for name, x in values.items():
-                if name not in self._constants_as_weights:
+                if name not in self._trainable:
                     raise InputError(f"there is a gradient for {name!r}, which is not trainable")
                 if x.shape != (shape := engine.store.slots[name].shape):
                     raise InputError(
@@ -240,10 +250,10 @@ class TrainSession(Session):
 
     def register_hook(self, name: str, fn: Hook) -> Handle:
         """Call `fn` with the gradient of a weight, an input or any named tensor. It returns a replacement, or None."""
-        roles = self._model.weights
-        known = [name for name in self._weights.names if roles[name].role is not Role.STATISTIC]
-        known += [spec.name for spec in self._model.inputs if "float" in spec.dtype.name]
-        known += [name for op in self._model.structure.main.walk() for name in op.outputs if name]
+        roles = self.core.model.weights
+        known = [name for name in self.core.weights.names if roles[name].role is not Role.STATISTIC]
+        known += [spec.name for spec in self.core.model.inputs if "float" in spec.dtype.name]
+        known += [name for op in self.core.model.structure.main.walk() for name in op.outputs if name]
         if name not in known:
             raise InputError(f"the model has no tensor {name!r} with a gradient; {suggest(str(name), known)}")
         if not callable(fn):
@@ -284,7 +294,7 @@ class TrainSession(Session):
             batch_size, ranks = check_whole("batch_size", batch_size, 1), self._ranks
             share = (ranks.rank, ranks.size) if ranks and shard else (0, 1)
             # BatchNorm cannot train on one sample.
-            has_statistics = any(weight.role is Role.STATISTIC for weight in self._model.weights.values())
+            has_statistics = any(weight.role is Role.STATISTIC for weight in self.core.model.weights.values())
             source = Source(self._reader, inputs, labels, batch_size, share, 2 * share[1] if has_statistics else 1)
             held_out = None if validation is None else Source(self._reader, *_pair(validation), batch_size, share)
             if check_whole("epochs", epochs, 0) > 1 and not (source.lasts and (held_out is None or held_out.lasts)):
@@ -294,8 +304,8 @@ class TrainSession(Session):
             if strangers := [callback for callback in callbacks if not isinstance(callback, Callback)]:
                 raise InputError(f"callbacks must derive from claret.callbacks.Callback, but one is {strangers[0]!r}")
             if held_out and (first := held_out.first()) is not None:  # so that a mistake shows now, not in an hour
-                self._learner._arrays(first)
-            self._metadata |= _metadata_of(inputs, validation)
+                self._learner.prepare(first)
+            self.core.metadata |= _metadata_of(inputs, validation)
 
             watched = self._outputs_for(metrics)
             state = Progress(self, epochs, source.steps, is_chief=self._writes_files)
@@ -324,8 +334,11 @@ class TrainSession(Session):
         """The model with all that training needs to go on, as a .claret file or, with no path, its bytes."""
         if path is not None and files.format_for(path, None, ("claret",)) and not self._writes_files:
             return None
-        with self._using():
-            model = checkpoints.capture(self)
+        with self.core.using():
+            position = self._fit.position() if self._fit and not self._fit.finished else self._saved_position
+            options = {"trainable": self.trainable, "seed": self.seed}
+            progress = {"random": self._random.bit_generator.state, "fit": position}
+            model = checkpoints.capture(self.core, self._learner, self._loss, options, progress)
             if path is None:
                 return model.to_bytes("claret")
             model.save(path)
@@ -335,8 +348,8 @@ class TrainSession(Session):
         """The LoRA weights. With `merged`: the base weights that they change, for a session on the base model."""
         if not self._adapters:
             raise InputError("the session has no adapters; open it with `lora=`")
-        with self._using():
-            own = dict(ties.with_copies(self._file_weights.ties, Fetched.by(self._weights.copy_of, self.trainable)))
+        with self.core.using():
+            own = dict(ties.with_copies(self._file_weights.ties, Fetched.by(self.core.weights.copy_of, self.trainable)))
             if not merged:
                 return own
             changed = adapters.merge(*self._folded())[1]
@@ -380,13 +393,9 @@ class TrainSession(Session):
             )
         return restored
 
-    def _snapshot(self) -> tuple[Model, Fetched]:
-        model, values = super()._snapshot()
-        return model.with_metadata(self._metadata) if self._metadata else model, values
-
     def _folded(self) -> tuple[Model, Fetched]:
         """In the file's form: without restored layers, and with the copies of tied weights."""
-        model, values = batch_norm.fold(*self._snapshot()) if self._restored.layers else self._snapshot()
+        model, values = batch_norm.fold(*self.core.snapshot()) if self._restored.layers else self.core.snapshot()
         return ties.untied(model), ties.with_copies(self._file_weights.ties, values)
 
     def _for_export(self) -> tuple[Model, Fetched]:
@@ -396,12 +405,8 @@ class TrainSession(Session):
         model, merged = adapters.merge(model, values)
         return model, values | merged
 
-    def _reshape(self, model: Model, values: Mapping[str, Array], reshaped: list[str]) -> None:
-        super()._reshape(model, values, reshaped)
-        self._learner.forget_moments(reshaped)
-
     def _outputs_for(self, metrics: Sequence[Metric]) -> tuple[str, ...]:
-        names, outputs = ["loss"], [spec.name for spec in self._model.outputs]
+        names, outputs = ["loss"], [spec.name for spec in self.core.model.outputs]
         for metric in metrics:
             if not isinstance(metric, Metric) or metric.name in names:
                 raise InputError(f"metrics must be claret.metrics objects with distinct names, but one is {metric!r}")

@@ -59,7 +59,9 @@ class Updater:
             if counts:
                 inverse = 1 / ir.where(counts[TOTAL] > 0, counts[TOTAL], 1)
                 sums = {name: x * ir.cast(inverse, x.dtype) for name, x in sums.items()}
-            cleared = {name: {StateKey(ACCUMULATED, name): ir.full(x.shape, 0, x.dtype)} for name, x in held.items()}
+            cleared: dict[str, dict[StateName, Node]] = {
+                name: {StateKey(ACCUMULATED, name): ir.full(x.shape, 0, x.dtype)} for name, x in held.items()
+            }
             return self._learn(weights, sums, cleared) + [{name: ir.constant(0, FLOAT32)} for name in counts]
 
     def _weighed(self, batch_weight: Node) -> tuple[Node, dict[StateName, Node]]:
