@@ -1,7 +1,7 @@
 """The errors that claret raises on purpose."""
 
 import difflib
-import sys
+import inspect
 import warnings
 from collections.abc import Iterable
 
@@ -37,7 +37,7 @@ def suggest(name: str, known: Iterable[str]) -> str:
 
 def warn(message: str) -> None:
     """A warning that points at the caller's own line, however deep in claret it arises."""
-    frame, level = sys._getframe(), 1
-    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] == "claret":
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] == "claret":
         frame, level = frame.f_back, level + 1
     warnings.warn(message, stacklevel=level)

@@ -135,8 +135,14 @@ class Backend(ABC):
 
     @abstractmethod
     def launch_opaque(
-        self, recorder: Recorder, op: str, result: View, operands: Sequence[View], attrs: Mapping[str, Any]
-    ) -> None: ...
+        self,
+        recorder: Recorder,
+        op: str,
+        results: Mapping[int, View],
+        operands: Sequence[View],
+        attrs: Mapping[str, Any],
+    ) -> None:
+        """`results` holds those that are used, by their positions."""
 
     @abstractmethod
     def launch_elementwise(self, recorder: Recorder, body: Body, shape: Shape, status: View | None = None) -> None:

@@ -1,5 +1,6 @@
 """A back end and a pass can be added from outside, and nothing beyond `cl_kernels` knows the two that exist."""
 
+import dataclasses
 import re
 
 import numpy as np
@@ -7,11 +8,15 @@ import pytest
 
 import claret
 from claret.cl_kernels import backends
+from claret.cl_kernels.codegen.body import Apply, Body, Store, load
 from claret.cl_kernels.common import gemm
 from claret.cl_kernels.gpu.backend import GpuBackend
+from claret.geometry import FLOAT32
 from claret.runtime import ir
 from claret.runtime.compiler import pipeline
 from claret.runtime.compiler.rewrite import Rules, op, value
+from claret.runtime.ir.node import PRIMITIVES, Primitive, several_results
+from claret.runtime.lowering.registry import LOWERINGS
 from tests.support.models import cnn, model, normal, serve
 from tests.support.processes import ROOT
 
@@ -32,6 +37,14 @@ KERNEL {
     END
 }
 """
+
+SUM_AND_DIFFERENCE = Primitive(
+    "sum_and_difference",
+    ir.Kind.OPAQUE,
+    lambda a, b, result: (a + b, a - b)[result],
+    lambda g, y, a, b, result: [g, -g if result else g],
+)
+del PRIMITIVES[SUM_AND_DIFFERENCE.name]
 
 
 @pytest.fixture
@@ -60,6 +73,13 @@ def toy(tmp_path, monkeypatch):
             kernel.define(A=kernel.pointer(work.a.storage), B=kernel.pointer(b.storage))
             kernel.launch_items(work.batches * work.rows * work.cols)
 
+        def launch_opaque(self, recorder, op, results, operands, attrs):
+            if op != SUM_AND_DIFFERENCE.name:
+                return super().launch_opaque(recorder, op, results, operands, attrs)
+            values = [Apply(FLOAT32, code, operands=tuple(map(load, operands))) for code in ("{0} + {1}", "{0} - {1}")]
+            body = Body(tuple(Store(values[at], view) for at, view in results.items()))
+            return self.launch_elementwise(recorder, body, operands[0].shape)
+
     monkeypatch.setitem(backends.BACKENDS, Toy.name, Toy)
 
 
@@ -75,6 +95,54 @@ def test_a_toy_backend_runs_and_trains(toy):
         got, want = session.gradients(x, labels), claret.TrainSession(cnn(), device="cpu").gradients(x, labels)
     for name, gradient in want.items():
         np.testing.assert_allclose(got[name], gradient, atol=1e-5)
+
+
+@pytest.mark.parametrize("options", [{"device": "cpu"}, {"device": "opencl", "kernels": "toy"}])
+def test_one_launch_makes_several_results(toy, monkeypatch, options):
+    def lower(_, a, b):
+        return several_results(SUM_AND_DIFFERENCE, (a, b), *[(a.shape, a.dtype)] * 2)
+
+    monkeypatch.setitem(LOWERINGS, "Split", dataclasses.replace(LOWERINGS["Split"], lower=lower))
+    network = model("(float[2] x) => (float[2] y) { s, d = Split(x, w) y = Mul(s, d) }", w=np.float32([1, 2]))
+    x = np.float32([5, 7])
+    session = claret.TrainSession(network, claret.losses.MSE(), trainable=["w"], **options)
+    with session.trace() as timeline:
+        assert session.run(x)["y"].tolist() == [24, 45]
+    assert sum(span.activity == "kernel" for span in timeline.spans) == 2 * bool(session.device)
+    assert session.gradients(x, np.float32([23, 44]))["w"].tolist() == [-2, -4]
+
+
+def test_a_recomputed_node_is_not_merged():
+    x = ir.placeholder("x", (2,), FLOAT32)
+    graph = ir.Graph({"a": ir.exp(x), "b": ir.exp(x), "c": dataclasses.replace(ir.exp(x), recomputed=True)})
+    a, b, c = pipeline.simplified(graph).outputs.values()
+    assert a is b is not c
+
+
+@pytest.mark.parametrize("square", ["Pow(c, two)", "Mul(c, c)"])
+@pytest.mark.parametrize("axis", [1, 0])
+def test_a_spelled_out_layer_norm_is_recognized(monkeypatch, square, axis):
+    """With its second mean over another axis, it is none."""
+    network = model(
+        f"""(float[4, 4] x) => (float[4, 4] y) {{
+            two = Constant<value = float {{2}}>() guard = Constant<value = float {{0.001}}>()
+            last = Constant<value = int64[1] {{1}}>() other = Constant<value = int64[1] {{{axis}}}>()
+            t = Mul(x, w) m = ReduceMean(t, last) c = Sub(t, m) s = {square} v = ReduceMean(s, other)
+            e = Add(v, guard) d = Sqrt(e) y = Div(c, d) }}""",
+        opset=18,
+        w=normal(4, seed=1),
+    )
+    x, labels, found, normalize = normal(4, 4), normal(4, 4, seed=2), [], ir.normalize
+    monkeypatch.setattr(ir, "normalize", lambda *arguments: found.append(1) or normalize(*arguments))
+
+    def trainer():
+        return claret.TrainSession(network, claret.losses.MSE(), trainable=["w"], device="cpu")
+
+    np.testing.assert_allclose(trainer().run(x)["y"], serve(network, {"x": x})[0], atol=1e-5)
+    got = trainer().gradients(x, labels)["w"]
+    assert bool(found) == (axis == 1)
+    monkeypatch.setattr(pipeline, "BEFORE_DIFFERENTIATION", [])
+    np.testing.assert_allclose(got, trainer().gradients(x, labels)["w"], atol=1e-5)
 
 
 def test_a_pass_before_differentiation_gives_its_primitives_gradient(monkeypatch):

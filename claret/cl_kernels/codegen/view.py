@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from claret.geometry import FLOAT16, Array, Axes, DType, Shape, inverse
+from claret.geometry import Array, Axes, DType, Shape, inverse
 
 
 @dataclass(eq=False)
@@ -20,11 +20,11 @@ class Storage:
     invariant: bool = False  # keeps its contents from run to run, so that work on it can be prepacked
     value: Array | None = None  # the contents of a constant
     iota: bool = False  # has no memory: each element reads as its own position
-    as_float16: bool = False  # its float32 values are stored as float16
+    stored_as: DType | None = None  # a narrower element type, which loads widen and stores round to
 
     @property
     def stored_dtype(self) -> DType:
-        return FLOAT16 if self.as_float16 else self.dtype
+        return self.stored_as or self.dtype
 
     @property
     def nbytes(self) -> int:
@@ -54,8 +54,10 @@ class View:
         return View(storage, shape, tuple(strides))
 
     @staticmethod
-    def fresh(shape: Shape, dtype: DType, order: Axes | None = None, invariant: bool = False) -> "View":
-        return View.over(Storage(dtype, math.prod(shape), invariant), shape, order)
+    def fresh(
+        shape: Shape, dtype: DType, order: Axes | None = None, invariant: bool = False, stored_as: DType | None = None
+    ) -> "View":
+        return View.over(Storage(dtype, math.prod(shape), invariant, stored_as=stored_as), shape, order)
 
     @property
     def dtype(self) -> DType:

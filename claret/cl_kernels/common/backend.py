@@ -56,9 +56,14 @@ class CommonBackend(Backend):
         self.fusion_roots[op.name](recorder, op.body, *op.operands, **op.attrs)
 
     def launch_opaque(
-        self, recorder: Recorder, op: str, result: View, operands: Sequence[View], attrs: Mapping[str, Any]
+        self,
+        recorder: Recorder,
+        op: str,
+        results: Mapping[int, View],
+        operands: Sequence[View],
+        attrs: Mapping[str, Any],
     ) -> None:
-        self.opaque_ops[op](recorder, result, *operands, **attrs)
+        self.opaque_ops[op](recorder, results[0], *operands, **attrs)
 
     def launch_elementwise(self, recorder: Recorder, body: Body, shape: Shape, status: View | None = None) -> None:
         maps.elementwise(recorder, body, shape, status)

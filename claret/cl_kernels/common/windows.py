@@ -9,7 +9,7 @@ from claret.cl_kernels.codegen.statements import epilogue
 from claret.cl_kernels.codegen.view import View
 from claret.cl_kernels.common import maps
 from claret.cl_kernels.common.reductions import finish
-from claret.geometry import FLOAT32, Padding, Shape, Window, ceil_div, channels_last, filters_last
+from claret.geometry import FLOAT16, FLOAT32, Padding, Shape, Window, ceil_div, channels_last, filters_last
 
 MAX_SPATIAL_RANK = 3
 _MOST_UNROLLED_TAPS = 49
@@ -55,8 +55,8 @@ def max_pool(recorder: Recorder, body: Body, x: View, window: Window) -> None:
 
 def max_pool_gradient(recorder: Recorder, body: Body, x: View, gradient: View, window: Window) -> None:
     """First note which tap wins each window; then each pixel collects from the windows that it won."""
-    winners = View.fresh(gradient.shape, FLOAT32, channels_last(x.ndim))
-    winners.storage.as_float16 = x.storage.as_float16 and math.prod(window.kernel) <= _LARGEST_WHOLE_HALF
+    narrow = FLOAT16 if x.storage.stored_as and math.prod(window.kernel) <= _LARGEST_WHOLE_HALF else None
+    winners = View.fresh(gradient.shape, FLOAT32, channels_last(x.ndim), stored_as=narrow)
     kernel = start_kernel(recorder, "common/window.cl", window, x.shape, gradient.shape[2:])
     tap = (
         f"const FLOATS pixel = {pixel(kernel, x, 's')}; "
@@ -79,7 +79,7 @@ def padded(recorder: Recorder, x: View, pads: Padding) -> View:
         window = Window(ones, ones, ones, pads)
         shape = (*x.shape[:2], *window.positions(x.shape[2:]))
         result = View.fresh(shape, x.dtype, channels_last(x.ndim) if x.innermost == 1 else x.order)
-        result.storage.as_float16 = x.storage.as_float16
+        result.storage.stored_as = x.storage.stored_as
         if x.innermost == 1:
             kernel = start_kernel(recorder, "common/window.cl", window, x.shape, shape[2:])
             tap = f"root = {pixel(kernel, x, 's')};"

@@ -24,7 +24,7 @@ def tile_side(backend: Backend, x: View, filters: int, window: Window, groups: i
     """The side that costs least, or 0 where the direct method is the better one. `invariant` is about the weight."""
     is_plain = (window.kernel, window.strides, window.dilations, groups) == ((3, 3), (1, 1), (1, 1), 1)
     each = backend.winograd_costs()
-    if not (each and is_plain and x.innermost == 1 and x.size and filters) or x.storage.as_float16:
+    if not (each and is_plain and x.innermost == 1 and x.size and filters) or x.storage.stored_as:
         return 0
     (images, channels), extents = x.shape[:2], window.positions(x.shape[2:])
     weight_cost = each.invariant_weight if invariant else each.changing_weight

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from claret.cl_kernels.backend import Backend
 from claret.geometry import Axes
-from claret.runtime.compiler.passes import autodiff, concat_in_place, half_storage, narrow_weights, simplify
+from claret.runtime.compiler.passes import autodiff, composites, concat_in_place, half_storage, narrow_weights, simplify
 from claret.runtime.compiler.passes.fusion import Fusion, fuse
 from claret.runtime.compiler.passes.layout import Layout, lay_out
 from claret.runtime.compiler.passes.placement import Placement, Policy, place
@@ -27,7 +27,7 @@ class Annotations:
 
 # These see the model as it was lowered, in inference and in training alike. A primitive that one of them puts in
 # place of a pattern is differentiated by its own rule.
-BEFORE_DIFFERENTIATION: list[Callable[[Graph], Graph]] = []
+BEFORE_DIFFERENTIATION: list[Callable[[Graph], Graph]] = [composites.recognize]
 
 # These run for numpy too.
 SIMPLIFICATION: list[Callable[[Graph], Graph]] = [
@@ -41,10 +41,9 @@ SIMPLIFICATION: list[Callable[[Graph], Graph]] = [
 # These run after placement.
 FOR_A_DEVICE: list[Callable[[Graph, Annotations], Graph]] = [
     lambda graph, found: lay_out(graph, found.backend, found.state_orders, found.layout),
-    lambda graph, found: half_storage.mark(graph, found.layout),
     lambda graph, found: concat_in_place.move_parts(graph, found.layout),
     lambda graph, found: fuse(graph, found.backend, found.layout, found.fusion),
-    lambda graph, found: half_storage.with_overflow_checks(graph, found.layout, found.fusion),
+    lambda graph, found: half_storage.with_overflow_checks(graph, found.fusion),
 ]
 
 
@@ -65,6 +64,7 @@ def simplified(graph: Graph) -> Graph:
 
 def placed(graph: Graph, policy: Policy) -> tuple[Graph, list[Placement]]:
     graph, placements = place(simplified(graph), policy)
+    graph = half_storage.narrow(graph)
     return graph if policy.backend else half_storage.rounded(graph), placements
 
 

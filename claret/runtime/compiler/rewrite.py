@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from claret.runtime import ir
 from claret.runtime.ir.graph import Graph
 from claret.runtime.ir.node import Node
-from claret.runtime.ir.views import uniform_value
+from claret.runtime.ir.views import before_views, uniform_value
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ def value(name: str) -> Pattern:
 
 def filled(number: float) -> Pattern:
     """A constant whose elements all have this value."""
-    return Pattern(where=lambda node: uniform_value(node) == number)
+    return Pattern(where=lambda node: uniform_value(before_views(node)) == number)
 
 
 class Rules:
@@ -57,6 +57,8 @@ class Rules:
         return None
 
     def __call__(self, graph: Graph) -> Graph:
+        if not any(map(self.replacement, graph.nodes())):
+            return graph
         return rewrite(graph, lambda node, _: self.replacement(node) or node)
 
 

@@ -98,7 +98,8 @@ class _KernelWriter:
     def write(self, group: Group) -> None:
         first, recorder, backend = group.members[0], self._recorder, self._recorder.backend
         if first.op.kind is Kind.OPAQUE:
-            backend.launch_opaque(recorder, first.op.name, self._views[first], self._operands(first), first.attrs)
+            results = {node.attrs.get("result", 0): self._views[node] for node in group.members}
+            backend.launch_opaque(recorder, first.op.name, results, self._operands(first), first.attrs)
         elif has_inner_loop(first):
             backend.launch_fused(recorder, self.fused_op(group))
         elif total := group.reduction:

@@ -85,10 +85,12 @@ class Node:
     op: Primitive
     inputs: tuple[Node, ...]
     shape: Shape
-    dtype: DType
+    dtype: DType  # of its arithmetic; in a matmul or convolution, of the accumulator
     attrs: dict[str, Any] = field(default_factory=dict)
     origin: Origin | None = field(default_factory=_origin.get)
     on_device: bool = False  # set by the scheduler
+    stored_as: DType | None = None  # a narrower element type that it has in memory
+    recomputed: bool = False  # a deliberate duplicate, which is not merged with its equals
     serial: int = field(default_factory=lambda: next(_serials))  # an input is always older than its reader
 
     @property
@@ -101,7 +103,8 @@ class Node:
 
     def with_inputs(self, inputs: Iterable[Node], on_device: bool | None = None) -> Node:
         placed = self.on_device if on_device is None else on_device
-        return Node(self.op, tuple(inputs), self.shape, self.dtype, self.attrs, self.origin, placed)
+        value = self.op, tuple(inputs), self.shape, self.dtype, self.attrs, self.origin
+        return Node(*value, placed, self.stored_as, self.recomputed)
 
     def __repr__(self) -> str:
         return f"%{self.serial}:{self.op.name}:{self.dtype}{list(self.shape)}"
@@ -161,6 +164,11 @@ Values = dict[Node, Array]
 
 class ShapeError(ValueError):
     """Operands do not fit together. The caller knows whether the model or its input is to blame."""
+
+
+def several_results(op: Primitive, inputs: Sequence[Node], *types: tuple[Shape, DType], **attrs: Any) -> list[Node]:
+    """A node for each result of an opaque op, numbered by the attribute `result`. They share their launches."""
+    return [Node(op, tuple(inputs), shape, dtype, attrs | {"result": at}) for at, (shape, dtype) in enumerate(types)]
 
 
 def in_order(results: Iterable[Node], skip: Container[Node] = ()) -> list[Node]:

@@ -24,7 +24,7 @@ def matmul(a: Node, b: Node) -> Node:
 
 
 def with_integer_sums(product: Node) -> Node:
-    """A product or convolution of integers within 255 of zero, summed exactly, as int32."""
+    """A matmul or convolution of integers within 255 of zero, summed exactly, as int32."""
     if product.op.kind is Kind.VIEW:
         return Node(product.op, (with_integer_sums(product.inputs[0]),), product.shape, INT32, product.attrs)
     return Node(product.op, product.inputs, product.shape, INT32, product.attrs | {"integer": True})

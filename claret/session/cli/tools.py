@@ -76,7 +76,7 @@ def tune(
     training: Annotated[bool, typer.Option("--training", help="Tune the gradients' kernels too.")] = False,
     encoding: Encoding = None,
 ) -> None:
-    """Time a few tiles on a model's products and convolutions, and store the winners for later runs."""
+    """Time a few tiles on a model's matmuls and convolutions, and store the winners for later runs."""
     from claret.session.cli import data, reports
 
     offer_install(device)
@@ -90,7 +90,7 @@ def tune(
         )
         for item in result.shapes
     ]
-    reports.print_table("Shapes (batches x rows x depth x columns), times and tiles", rows)
+    reports.print_table("Shapes (batches x M x K x N), times and tiles", rows)
     for tile, reason in result.rejected.items():
         print(f"The tile {'x'.join(map(str, tile))} was rejected: {reason}")
     print(f"Stored {sum(bool(item.tile) for item in result.shapes)} tiles that beat the default.")

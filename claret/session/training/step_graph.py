@@ -1,6 +1,6 @@
 """The parts that turn a model's trace into a training step: the loss, and checks on the gradients."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from claret.errors import ModelError, NonFiniteError
@@ -16,7 +16,7 @@ from claret.session.training.losses import Loss
 # Names of claret's own inputs. No ONNX exporter puts a NUL in a name.
 LABELS, DRAWS, SCALE = "\0labels/", "\0draws", "\0scale"
 
-Updates = Sequence[Mapping[StateName, Node]]
+Updates = list[dict[StateName, Node]]
 
 
 @dataclass(frozen=True)

@@ -55,7 +55,8 @@ class Updater:
                 for name, x in held.items()
             }
             if phase == "accumulate":
-                return [{StateKey(ACCUMULATED, name): sums[name]} for name in gradients] + [counts] * bool(counts)
+                added: Updates = [{StateKey(ACCUMULATED, name): sums[name]} for name in gradients]
+                return added + [counts] * bool(counts)
             if counts:
                 inverse = 1 / ir.where(counts[TOTAL] > 0, counts[TOTAL], 1)
                 sums = {name: x * ir.cast(inverse, x.dtype) for name, x in sums.items()}
@@ -75,7 +76,8 @@ class Updater:
         self, weights: Mapping[str, Node], gradients: Mapping[str, Node], also: Mapping[str, dict[StateName, Node]]
     ) -> Updates:
         step = ir.state(STEP, (), INT32) + 1
-        updates, shrink = [{STEP: step}, *self._count_misses(weights, gradients)], self._shrink(gradients)
+        updates: Updates = [{STEP: step}, *self._count_misses(weights, gradients)]
+        shrink = self._shrink(gradients)
         for name, gradient in gradients.items():
             weight = weights[name]
             keys = {moment: StateKey(moment, name) for moment in self.optimizer.moment_names()}
@@ -87,7 +89,9 @@ class Updater:
             value, new = self.optimizer.update(
                 weight, clipped, moments, self._settings(weight.dtype), ir.cast(own_step, weight.dtype)
             )
-            updates.append({name: value} | {keys[moment]: x for moment, x in new.items()} | also.get(name, {}))
+            changed: dict[StateName, Node] = {name: value}
+            changed.update((keys[moment], x) for moment, x in new.items())
+            updates.append(changed | also.get(name, {}))
         return updates
 
     def _count_misses(self, weights: Mapping[str, Node], gradients: Mapping[str, Node]) -> Updates:

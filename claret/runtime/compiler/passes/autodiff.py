@@ -13,7 +13,7 @@ from claret.runtime.ir.products import MATMUL
 from claret.runtime.ir.views import PAD
 
 _FLOATS = (FLOAT16, FLOAT32, FLOAT64)
-_SHALLOW, _MANY_PRODUCTS = 128, 4
+_SHORT_K, _MANY_MATMULS = 128, 4
 
 
 def gradients(result: Node, sources: Sequence[Node]) -> list[Node | None]:
@@ -46,18 +46,18 @@ def _by_inputs(node: Node, gradient: Node) -> Sequence[Node | None]:
 
 
 def _sum(terms: list[Node]) -> Node:
-    return _tiled(terms) or functools.reduce(operator.add, _with_one_product(terms))
+    return _tiled(terms) or functools.reduce(operator.add, _with_one_matmul(terms))
 
 
-def _with_one_product(terms: list[Node]) -> list[Node]:
-    """A weight that every step of a recurrence uses gets one deep product, rather than a shallow one for each step."""
-    shallow = [term for term in terms if term.op is MATMUL and term.ndim == 2 and term.inputs[1].shape[0] <= _SHALLOW]
-    if len(shallow) < _MANY_PRODUCTS:
+def _with_one_matmul(terms: list[Node]) -> list[Node]:
+    """A weight that every step of a recurrence uses gets one matmul with a long K, rather than one for each step."""
+    short = [term for term in terms if term.op is MATMUL and term.ndim == 2 and term.inputs[1].shape[0] <= _SHORT_K]
+    if len(short) < _MANY_MATMULS:
         return terms
-    lefts = ir.concat([ir.transposed(term.inputs[0]) for term in shallow], 0)
-    product = ir.matmul(ir.transposed(lefts), ir.concat([term.inputs[1] for term in shallow], 0))
-    joined = set(shallow)
-    return [product, *(term for term in terms if term not in joined)]
+    lefts = ir.concat([ir.transposed(term.inputs[0]) for term in short], 0)
+    joint = ir.matmul(ir.transposed(lefts), ir.concat([term.inputs[1] for term in short], 0))
+    joined = set(short)
+    return [joint, *(term for term in terms if term not in joined)]
 
 
 def _tiled(terms: list[Node]) -> Node | None:

@@ -39,7 +39,7 @@ def move_parts(graph: Graph, layout: Layout) -> Graph:
 
 def _can_move(old: View, new: View) -> bool:
     is_temporary = (
-        not old.storage.invariant and not new.storage.invariant and old.storage.as_float16 == new.storage.as_float16
+        not old.storage.invariant and not new.storage.invariant and old.storage.stored_dtype == new.storage.stored_dtype
     )
     return is_temporary and old.size > 0 and old.is_whole and old.order == new.order and min(old.strides) >= 0
 

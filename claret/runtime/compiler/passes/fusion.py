@@ -5,7 +5,7 @@ inlined into each kernel that needs it. Then each materialized node joins the la
 kernel's loops suit it. No later kernel is among its inputs, so no cycle can form, and the pass takes linear time.
 """
 
-from collections.abc import Iterator, Set
+from collections.abc import Hashable, Iterator, Set
 from dataclasses import dataclass, field
 
 from claret.cl_kernels.backend import Backend
@@ -185,6 +185,7 @@ class _Grouper:
         self.groups = groups
         self._backend, self._layout, self._first_open = backend, layout, 0
         self._owners: dict[Node, Group] = {}
+        self._calls: dict[Hashable, Group] = {}  # of the ops that have several results
         self._reducers: dict[tuple[Node, Axes], Group] = {}  # the last kernel to reduce over these axes of a read
 
     def owner(self, read: Node) -> Group | None:
@@ -193,6 +194,12 @@ class _Grouper:
     def add_alone(self, node: Node) -> None:
         if "requested" in node.attrs:
             self._first_open = len(self.groups)
+        if node.on_device and "result" in node.attrs:
+            call = node.op, node.inputs, node.recomputed, *(x for x in node.attrs.items() if x[0] != "result")
+            if call not in self._calls:
+                self._calls[call] = self._new_group(node, node.shape, joinable=False)
+            self._enter(self._calls[call], node, frozenset(node.inputs))
+            return
         joinable = node.on_device and node.op.kind is Kind.FUSION_ROOT and node.dtype in VECTOR_TYPES
         self._enter(self._new_group(node, node.shape, joinable), node, frozenset(node.inputs))
 

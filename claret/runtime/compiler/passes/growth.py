@@ -129,8 +129,8 @@ class _Walk:
             filler = identity_of(op.name if op.kind is Kind.REDUCTION else "max", node.dtype)  # type: ignore[arg-type]
             return [self.masked(node.inputs[0], filler, node.attrs["axes"])]
         if op is MATMUL:  # a cache holds only finite values, so masking the other operand is enough
-            depths = zip(node.inputs, (node.inputs[0].ndim - 1, node.inputs[1].ndim - 2), strict=True)
-            a, b = (self.masked(x, 0, [axis]) for x, axis in depths)
+            k_axes = zip(node.inputs, (node.inputs[0].ndim - 1, node.inputs[1].ndim - 2), strict=True)
+            a, b = (self.masked(x, 0, [axis]) for x, axis in k_axes)
             return [a, plain[1] if self._is_cache(node.inputs[1]) else b]
         if op is RESHAPE and _places(node.inputs[0], growing[0]) == _places(node, self.growing[node]):
             return plain

@@ -12,8 +12,9 @@ from claret.errors import ClaretError
 from claret.geometry import FLOAT16, FLOAT32
 from claret.runtime import ir
 from claret.runtime.compiler.passes.fusion import Fusion
-from claret.runtime.compiler.passes.layout import Layout
+from claret.runtime.compiler.rewrite import rewrite
 from claret.runtime.ir.custom import CUSTOM
+from claret.runtime.ir.elementwise import COPY
 from claret.runtime.ir.graph import Check, Graph, readers
 from claret.runtime.ir.indexing import SCATTER
 from claret.runtime.ir.leaves import INPUT
@@ -32,19 +33,17 @@ class HalfOverflowError(ClaretError):
         self.origin = origin
 
 
-def mark(graph: Graph, layout: Layout) -> Graph:
-    for node in _activations(graph) if graph.half else ():
-        if node.on_device:
-            layout.views[node].storage.as_float16 = True
-    return graph
-
-
-def with_overflow_checks(graph: Graph, layout: Layout, fusion: Fusion) -> Graph:
-    """Each joins the kernel that stores the value. They are added after fusion, so that they do not change it."""
+def narrow(graph: Graph) -> Graph:
     if not graph.half:
         return graph
-    stored = (node for node in _forward(graph) if node in fusion.stored and node.on_device)
-    checks = [_check(node, node) for node in stored if layout.views[node].storage.as_float16]
+    chosen = _activations(graph)
+    return rewrite(graph, lambda node, old: replace(node, stored_as=FLOAT16) if old in chosen else node)
+
+
+def with_overflow_checks(graph: Graph, fusion: Fusion) -> Graph:
+    """Each joins the kernel that stores the value. They are added after fusion, so that they do not change it."""
+    stored = (node for node in _forward(graph) if node in fusion.stored and node.on_device) if graph.half else ()
+    checks = [_check(node, node) for node in stored if node.stored_as and node.op is not COPY]
     return replace(graph, checks=(*checks, *graph.checks))
 
 
@@ -52,16 +51,17 @@ def rounded(graph: Graph) -> Graph:
     """numpy stores nothing as float16, but rounds each fusion root, so values overflow where they would on a device."""
     if not graph.half:
         return graph
-    chosen, forward, new, checks = _activations(graph), set(_forward(graph)), dict[Node, Node](), []
-    for node in graph.nodes():
-        new[node] = node.with_inputs(new[source] for source in node.inputs)
-        if node in chosen and node.op.kind is Kind.FUSION_ROOT:
-            with ir.originating(node.origin):
-                if node in forward:
-                    size = ir.absolute(new[node])
-                    checks.append(_check((size >= HALF_OVERFLOW) & (size < math.inf), node))
-                new[node] = ir.cast(ir.cast(new[node], FLOAT16), FLOAT32)
-    graph = graph.with_results(new.__getitem__)
+    forward, checks = set(_forward(graph)), []
+
+    def round_root(node: Node, old: Node) -> Node:
+        if not node.stored_as or node.op.kind is not Kind.FUSION_ROOT:
+            return node
+        if old in forward:
+            size = ir.absolute(node)
+            checks.append(_check((size >= HALF_OVERFLOW) & (size < math.inf), node))
+        return ir.cast(ir.cast(node, node.stored_as), node.dtype)
+
+    graph = rewrite(graph, round_root)
     return replace(graph, checks=(*checks, *graph.checks))
 
 

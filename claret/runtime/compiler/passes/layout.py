@@ -29,8 +29,9 @@ class Layout:
     states: dict[StateName, View] = field(default_factory=dict)  # what the plan reads or writes on the device
 
     def copied(self, source: Node, order: Axes | None, invariant: bool) -> Node:
-        node = Node(COPY, (source,), source.shape, source.dtype, {}, source.origin, on_device=True)
-        self.views[node] = View.fresh(node.shape, node.dtype, order, invariant)
+        stored_as = self.views[source].storage.stored_as
+        node = Node(COPY, (source,), source.shape, source.dtype, {}, source.origin, True, stored_as)
+        self.views[node] = View.fresh(node.shape, node.dtype, order, invariant, stored_as)
         return node
 
 
@@ -83,7 +84,7 @@ def _view(node: Node, backend: Backend, layout: Layout, wanted: Axes | None) -> 
     if node.op is APPEND:
         return sources[0]
     invariant = all(source.storage.invariant for source in sources) and not widens_weight(node)
-    return View.fresh(node.shape, node.dtype, _order(node, backend, sources, wanted), invariant)
+    return View.fresh(node.shape, node.dtype, _order(node, backend, sources, wanted), invariant, node.stored_as)
 
 
 def _folded(node: Node, source: View) -> View:

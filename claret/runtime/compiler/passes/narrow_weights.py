@@ -1,5 +1,7 @@
 """Keeps int8 and float16 weights narrow in memory: each reader gets a float32 copy that lasts only while it works."""
 
+from dataclasses import replace
+
 from claret.runtime import ir
 from claret.runtime.ir.elementwise import CAST
 from claret.runtime.ir.graph import Graph
@@ -39,7 +41,8 @@ def widen_late(graph: Graph) -> Graph:
     def afresh(result: Node) -> Node:
         copies: dict[Node, Node] = {}
         for node in in_order([result], skip=Narrow()):
-            copies[node] = node.with_inputs(copies.get(source) or new[source] for source in node.inputs)
+            copy = node.with_inputs(copies.get(source) or new[source] for source in node.inputs)
+            copies[node] = replace(copy, recomputed=True)
         return copies.get(result) or new[result]
 
     def gathered(table: Node, gather: Node) -> Node:

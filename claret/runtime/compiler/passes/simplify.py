@@ -44,7 +44,7 @@ def fold(graph: Graph) -> Graph:
 
 def merge_duplicates(graph: Graph) -> Graph:
     seen: dict[Hashable, Node] = {}
-    return rewrite(graph, lambda node, _: seen.setdefault(_identity(node), node))
+    return rewrite(graph, lambda node, _: node if node.recomputed else seen.setdefault(_identity(node), node))
 
 
 def drop_impossible_checks(graph: Graph) -> Graph:

@@ -1,0 +1,32 @@
+"""Finds composite primitives that an exporter has spelled out, so that they get their closed-form derivatives."""
+
+import math
+
+from claret.runtime import ir
+from claret.runtime.compiler.rewrite import Pattern, Rules, filled, op, value
+from claret.runtime.ir.node import Node
+from claret.runtime.ir.views import before_views, uniform_value
+
+
+def _mean(operand: Pattern, name: str) -> Pattern:
+    return op("multiply", op("sum", operand), Pattern(), name=name)
+
+
+def _normalize(x: Node, mean: Node, variance: Node, epsilon: Node, **_: Node) -> Node | None:
+    axes, guard = mean.inputs[0].attrs["axes"], uniform_value(before_views(epsilon))
+    factor = x.dtype.type(1 / max(1, math.prod(x.shape[axis] for axis in axes)))
+    means = (m.inputs[0].attrs["axes"] == axes and uniform_value(m.inputs[1]) == factor for m in (mean, variance))
+    return ir.normalize(x, axes, guard.item()) if x.dtype.kind == "f" and guard and all(means) else None
+
+
+def _layer_norm(square: Pattern) -> Pattern:
+    deviation = op("sqrt", op("add", _mean(square, "variance"), value("epsilon")))
+    return op("divide", _CENTERED, op("broadcast", deviation))
+
+
+_CENTERED = op("subtract", value("x"), op("broadcast", _mean(value("x"), "mean")))
+
+recognize = Rules(
+    (_layer_norm(op("power", _CENTERED, filled(2))), _normalize),
+    (_layer_norm(op("multiply", _CENTERED, _CENTERED)), _normalize),
+)
