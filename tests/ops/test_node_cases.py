@@ -1,9 +1,8 @@
-"""ONNX's node tests: all of them on numpy, and a fixed sample on OpenCL."""
+"""ONNX's node tests: all of them on numpy, and one for each op on OpenCL."""
 
 import inspect
 import os
 import runpy
-import zlib
 from pathlib import Path
 
 import numpy as np
@@ -16,14 +15,13 @@ from claret import onnx_backend
 from claret.runtime.lowering.registry import LOWERINGS
 from tests.ops.known_failures import is_known_failure
 from tests.support.node_cases import arrays, node_cases
+from tests.support.side_by_side import naming, run_side_by_side
 
-ONE_IN = int(os.environ.get("CLARET_TEST_ONE_IN", "32"))
 
-
-def failure(case, **options):
+def failure(case):
     try:
         for inputs, outputs in case.data_sets:
-            got = onnx_backend.run_model(case.model, arrays(inputs), **options)
+            got = onnx_backend.run_model(case.model, arrays(inputs))
             with np.errstate(all="ignore"):
                 Runner.assert_similar_outputs(arrays(outputs), list(got), case.rtol, case.atol)
     except Exception as error:
@@ -39,13 +37,30 @@ def test_every_case_on_numpy(monkeypatch):
     assert [name for name, problem in results.items() if not problem and is_known_failure(name)] == []
 
 
-@pytest.mark.parametrize("share", range(4))
-def test_a_sample_on_opencl(monkeypatch, share):
-    monkeypatch.setenv("CLARET_DEVICE", "opencl")
-    sample = [name for name in node_cases() if zlib.crc32(name.encode()) % ONE_IN == 0 and not is_known_failure(name)]
-    results = {name: failure(node_cases()[name], kernels=("cpu", "gpu")[share % 2]) for name in sample[share::4]}
-    assert results
-    assert {name: problem for name, problem in results.items() if problem} == {}
+def cases_for_opencl():
+    """The first case of each op that has one. With CLARET_TEST_ALL_CASES, all of them."""
+    chosen = {}
+    for name, case in sorted(node_cases().items()):
+        if not is_known_failure(name):
+            chosen.setdefault(
+                name if os.environ.get("CLARET_TEST_ALL_CASES") else case.model.graph.node[0].op_type, name
+            )
+    return list(chosen.values())
+
+
+@pytest.mark.parametrize("kernels", ["cpu", "gpu"])
+@pytest.mark.parametrize("share", range(2))
+def test_every_op_on_opencl(share, kernels):
+    cases = {name: node_cases()[name] for name in cases_for_opencl()[share::2]}
+    assert len(cases) > 80
+
+    def feeds(case):
+        return dict(zip((x.name for x in case.model.graph.input), arrays(case.data_sets[0][0]), strict=True))
+
+    results = run_side_by_side({name: (case.model, feeds(case)) for name, case in cases.items()}, kernels=kernels)
+    for name, case in cases.items():
+        with np.errstate(all="ignore"), naming(name):
+            Runner.assert_similar_outputs(arrays(case.data_sets[0][1]), results[name], case.rtol, case.atol)
 
 
 def test_the_reference_implementation_serves_few_cases():
