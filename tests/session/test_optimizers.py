@@ -45,7 +45,7 @@ def test_follows_the_published_algorithm(kind, reference, options, target):
     proto = model(
         "(float[3, 7] x) => (float[3, 7] y) { a = Mul(x, w)\ny = Mul(a, gain) }", w=(3, 7), gain=np.float32(1.5)
     )
-    session = claret.TrainSession(proto, claret.losses.MSE(), kind(lr=0.05, **options), **target)
+    session = claret.TrainSession(proto, claret.losses.MSE(), kind(lr=0.05, **options), ["*"], **target)
     weights = {name: weight.astype(np.float64) for name, weight in session.weights().items()}
     memories = {name: {} for name in weights}
     for step in range(1, 7):

@@ -71,7 +71,9 @@ class _Helper:
 class Helpers:
     """They stay for a while after a job, since a driver's first compile in a process is much the slowest."""
 
-    def __init__(self) -> None:
+    def __init__(self, quiet: bool = True) -> None:
+        """Unless they are `quiet`, what they print goes to this process's standard error."""
+        self._quiet = quiet
         self._helpers: list[_Helper] = []
         self._lock = threading.Lock()
         self._timer: threading.Timer | None = None
@@ -84,7 +86,7 @@ class Helpers:
                 self._timer.cancel()
             try:
                 while len(self._helpers) < len(calls):
-                    if not (helper := _start()):
+                    if not (helper := _start(self._quiet)):
                         return None
                     self._helpers.append(helper)
                 with _killing_after(patience, busy := self._helpers[: len(calls)]):
@@ -114,12 +116,13 @@ def helpers_for(identity: str) -> Helpers:
     return Helpers()
 
 
-def _start() -> _Helper | None:
+def _start(quiet: bool) -> _Helper | None:
     try:
         log = tempfile.TemporaryFile()  # noqa: SIM115
     except OSError:
         return None
-    if process := driver.start_helper(__name__, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log):
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": log if quiet else None}
+    if process := driver.start_helper(__name__, **pipes):
         return _Helper(process, log)
     log.close()
     return None

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from pathlib import Path
 
 import filelock
-import rattler
 
 from claret.errors import DeviceError
 from claret.runtime.model.files import replacing
@@ -31,7 +30,8 @@ def install(channel: str, report: Report) -> str:
         with filelock.FileLock(folder / "lock"):
             prefix, staging, downloads = folder / "pocl", folder / "staging", folder / "downloads"
             shutil.rmtree(staging, ignore_errors=True)  # an interrupted run's; its whole downloads serve again
-            _download(channel, prefix, staging, downloads, report)
+            report(f"looking up PoCL in {channel}")
+            _download(channel, prefix, staging, downloads)
             icd.installed_icd().unlink(missing_ok=True)
             shutil.rmtree(prefix, ignore_errors=True)
             staging.rename(prefix)
@@ -44,24 +44,32 @@ def install(channel: str, report: Report) -> str:
     return _device_in_a_new_process()
 
 
-def _download(channel: str, prefix: Path, staging: Path, downloads: Path, report: Report) -> None:
-    async def solve_and_link() -> None:
-        report(f"looking up PoCL in {channel}")
-        records = await rattler.solve(
-            [channel],
-            [_PACKAGE],
-            gateway=rattler.Gateway(downloads / "index", show_progress=True),
-            virtual_packages=rattler.VirtualPackage.detect(),
-        )
-        size = sum(record.size or 0 for record in records)
-        report(f"downloading {len(records)} package(s), {size / 1e6:.0f} MB, into {prefix}")
-        await rattler.install(records, staging, downloads / "packages", alternative_target_prefix=prefix)
-
+def _download(channel: str, *folders: Path) -> None:
+    """In a helper process, since rattler's threads can crash an interpreter that is exiting."""
+    helpers = Helpers(quiet=False)
     try:
-        asyncio.run(solve_and_link())
-    except Exception as error:  # rattler's errors have no common base
-        cause = " ".join(str(error).split())
+        if not helpers.run(_solve_and_link, [(channel, *map(str, folders))]):
+            raise JobError("no Python process could be started")
+    except JobError as error:
+        cause = " ".join(str(error).split()) or "the download crashed"
         raise DeviceError(f"could not get PoCL from {channel} ({cause}). Try again, or {_INSTEAD}") from error
+    finally:
+        helpers.dismiss()
+
+
+def _solve_and_link(channel: str, prefix: str, staging: str, downloads: str) -> bytes:
+    import rattler
+
+    async def run() -> None:
+        gateway = rattler.Gateway(Path(downloads, "index"), show_progress=True)
+        virtual = rattler.VirtualPackage.detect()
+        records = await rattler.solve([channel], [_PACKAGE], gateway=gateway, virtual_packages=virtual)
+        size = sum(record.size or 0 for record in records)
+        print(f"downloading {len(records)} package(s), {size / 1e6:.0f} MB, into {prefix}", flush=True)
+        await rattler.install(records, staging, Path(downloads, "packages"), alternative_target_prefix=Path(prefix))
+
+    asyncio.run(run())
+    return b""
 
 
 def _device_in_a_new_process() -> str:
