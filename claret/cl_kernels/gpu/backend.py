@@ -3,40 +3,53 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
-from claret.cl_kernels.backend import Recorder, ReductionStyle, Tensor, Tile, WinogradCosts
+from claret.cl_kernels.backend import Batcher, Recorder, Reducer, SpecialPath, Tensor, Tile, WinogradCosts
 from claret.cl_kernels.codegen import source
 from claret.cl_kernels.codegen.body import Body
+from claret.cl_kernels.codegen.builder import KernelBuilder
 from claret.cl_kernels.codegen.gemm import Gemm
+from claret.cl_kernels.codegen.view import Run, View
 from claret.cl_kernels.common.backend import CommonBackend, Launchers
-from claret.cl_kernels.gpu import gemm, scatter, tiles
+from claret.cl_kernels.gpu import gemm, maps, scatter, special_paths, tiles
+from claret.cl_kernels.gpu.builder import WIDTH, GpuKernelBuilder
+from claret.cl_kernels.gpu.joining import UpdateJoiner
+from claret.cl_kernels.gpu.reductions import LARGEST_TOTAL, GpuReducer
+from claret.geometry import OperandType, Window
 
 _LARGEST_GROUP = 256
-_LOCAL_BYTES_PER_ITEM = 8  # of a reduction
 _LEAST_LOCAL_MEMORY = 512  # bytes, for the smallest tile
 _ITEM_ROWS = 4  # share one work-item's index arithmetic; its neighbours take the neighbouring columns
-_GROUP_COLUMNS = 32  # of a reduction
 
 
 class GpuBackend(CommonBackend):
     name = "gpu"
+    builder = GpuKernelBuilder
+    map_template = "gpu/map.cl"
+    pads_in_loads = reads_narrow_weights = True
     opaque_ops: ClassVar[Launchers] = {**CommonBackend.opaque_ops, "scatter": scatter.launch}
 
     @property
     def vector_width(self) -> int:
-        return 1
+        return WIDTH
 
     @property
     def group_size(self) -> int:
-        largest = min(_LARGEST_GROUP, self.target.largest_group, self.target.local_memory // _LOCAL_BYTES_PER_ITEM)
+        largest = min(_LARGEST_GROUP, self.target.largest_group, self.target.local_memory // LARGEST_TOTAL)
         return 1 << max(1, largest).bit_length() - 1
 
     @property
     def preamble(self) -> str:
-        return source.preamble("typedef int idx;\n", self.vector_width)
+        return source.preamble(source.read("gpu/prelude.cl"), "gpu/vectors.cl", WIDTH)
 
     @property
     def build_options(self) -> str:
         return self.user_options + " -DINEXACT_DIVISION" * (not self.target.exact_division)
+
+    def special_paths(self) -> list[SpecialPath]:
+        return special_paths.candidates(self.target)
+
+    def multiplies_in(self, operands: OperandType) -> bool:
+        return gemm.matrix_unit(self, operands) is not None
 
     def obstacle(self, op: str, result: Tensor, operands: Sequence[Tensor], attrs: Mapping[str, Any]) -> str:
         has = self.target.local_memory
@@ -44,19 +57,27 @@ class GpuBackend(CommonBackend):
             return f"its kernel needs {_LEAST_LOCAL_MEMORY} bytes of local memory, but the device has {has}"
         return super().obstacle(op, result, operands, attrs)
 
-    def tile_choices(self) -> list[Tile]:
-        return tiles.choices(self)
+    def batcher(self) -> Batcher:
+        return UpdateJoiner(lambda: self.batches_launches and bool(self.proven_path(special_paths.JoinedUpdates)))
+
+    def tile_choices(self, operands: OperandType = "float32") -> list[Tile]:
+        return list(tiles.choices(self, gemm.matrix_unit(self, operands), lean=True))
 
     def blocks(self, cols: int) -> tuple[int, int]:
-        return _ITEM_ROWS, 1
+        return _ITEM_ROWS, WIDTH
+
+    def launch_map(self, recorder: Recorder, kernel: KernelBuilder, body: Body, runs: Sequence[Run]) -> None:
+        maps.launch_map(recorder, kernel, body, runs)
 
     def launch_gemm(self, recorder: Recorder, body: Body, work: Gemm) -> None:
         gemm.launch(recorder, body, work)
 
-    def reduction_style(self) -> ReductionStyle:
-        columns = min(_GROUP_COLUMNS, self.group_size)
-        return ReductionStyle("gpu/rows.cl", "gpu/columns.cl", 1, columns, keeps_exponentials=False)
+    def launch_depthwise(self, recorder: Recorder, body: Body, x: View, weight: View, window: Window) -> None:
+        maps.launch_depthwise(recorder, body, x, weight, window)
+
+    def reducer(self) -> Reducer:
+        return GpuReducer(self)
 
     def winograd_costs(self) -> WinogradCosts:
-        """Not measured on a GPU: these are a CPU's."""
-        return WinogradCosts(tile=20, invariant_weight=14, changing_weight=48)
+        """Estimated: a GPU does some 40 multiply-adds while one float moves, and a transformed one moves twice."""
+        return WinogradCosts(tile=80, invariant_weight=40, changing_weight=120, launches=3e6 * self.target.compute_units)

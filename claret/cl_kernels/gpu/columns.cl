@@ -1,36 +1,28 @@
 // Reductions that keep the axis that is innermost in memory. The macros are those of cpu/columns.cl.
-// A work-group owns COL_BLOCK neighbouring columns, and deals one part of the rows among its work-items.
+// A work-group owns 2^across_bits neighbouring vectors, and deals one part of the rows among its work-items.
 
-#define DEPTH (GROUP_SIZE / COL_BLOCK)
-#define TOTAL(name) name
-#define DECLARE(T, name, identity, COMBINE) T name = (T)(identity);
-#define FOLD(T, name, identity, COMBINE) { \
-        __local T *slots = (__local T *)scratch; \
-        slots[worker] = name; \
-        barrier(CLK_LOCAL_MEM_FENCE); \
-        if (worker < COL_BLOCK) { \
-            for (int level = 1; level < DEPTH; level++) name = COMBINE(name, slots[worker + level * COL_BLOCK]); \
-        } \
-        barrier(CLK_LOCAL_MEM_FENCE); \
-    }
+#include "gpu/butterfly.cl"
+
+#define FOLD(T, name, identity, COMBINE) BUTTERFLY(T, name, COMBINE, across, GROUP_SIZE)
 
 KERNEL {
-    __local ulong scratch[GROUP_SIZE];
+    SCRATCH
     BEGIN
-    const int worker = get_local_id(0), lanes = 1;
-    idx outer = get_group_id(0);
-    PEEL(col_at, outer, BLOCKS(col_count, COL_BLOCK));
+    const int worker = get_local_id(0), across = 1 << across_bits, down = GROUP_SIZE >> across_bits;
+    idx outer = GROUP;
+    PEEL(col_at, outer, col_blocks);
     PEEL(part, outer, parts);
     SPLIT_OUTER
-    const idx col = col_at * COL_BLOCK + worker % COL_BLOCK;
+    const idx col = ((col_at << across_bits) + (worker & (across - 1))) * W;
     const idx row_end = col < col_count ? LEAST((part + 1) * row_block, row_count) : 0;
+    const int lanes = LEAST(col_count - col, W);
 
     TOTALS(DECLARE)
-    for (idx row = part * row_block + worker / COL_BLOCK; row < row_end; row += DEPTH) {
+    NO_UNROLL for (idx row = part * row_block + (worker >> across_bits); row < row_end; row += down) {
         SPLIT_ROW
         SWEEP
     }
     TOTALS(FOLD)
-    if (worker < COL_BLOCK && col < col_count) FINISH
+    if (worker < across && col < col_count) FINISH
     END
 }

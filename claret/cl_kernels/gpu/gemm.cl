@@ -1,119 +1,84 @@
 // result[batch, row, col] = the sum over k of a[batch, row, k] * b[batch, k, col], followed by EPILOGUE.
 //
-// The offset macros are those of cpu/gemm.cl, with B_ROW for b's columns, so that one piece of code stages both
-// operands. A work-group of DOWN x ACROSS work-items holds TILE_K steps of them in local memory, and each work-item
-// sums ITEM_ROWS x ITEM_COLS results in registers. The next steps are fetched into registers meanwhile.
-//
-// Memory moves in quads: four neighbours along whichever axis of an operand is contiguous. A quad is one vector load
-// where the launcher has found all of them aligned.
+// A work-group has DOWN x ACROSS work-items, each with ITEM_ROWS x ITEM_COLS sums in registers. Local memory holds
+// two tiles of each operand, so that a round can read one while it fills the other, and needs one barrier.
 
 #define A_SIDE (DOWN * ITEM_ROWS)
 #define B_SIDE (ACROSS * ITEM_COLS)
+#include "gpu/operands.cl"
+
 #define PITCH(X) (X##_SIDE + 4)  // keeps a transposing write off a single memory bank
-#define QUADS(X) (X##_SIDE * TILE_K / 4)
-#define SHARE(X) ((QUADS(X) + GROUP_SIZE - 1) / GROUP_SIZE)
-
-// Runs the statements for this work-item's quads of a tile; each starts at step k and position `at` along the side.
-#define EACH_QUAD(X, STATEMENTS) \
-    UNROLL for (int n = 0; n < SHARE(X); n++) { \
-        const uint slot = worker + n * GROUP_SIZE; \
-        const int k = X##_ALONG_K ? slot % (TILE_K / 4) * 4 : slot / (X##_SIDE / 4); \
-        const int at = X##_ALONG_K ? slot / (TILE_K / 4) : slot % (X##_SIDE / 4) * 4; \
-        if (QUADS(X) % GROUP_SIZE == 0 || slot < QUADS(X)) { STATEMENTS } \
-    }
-#define INSIDE(X, k, at) (k0 + (k) < k_end && X##_first + (at) < X##_count)
-#define OFFSET(X, k, at) (X##_base + X##_ROW(X##_first + (at)) + X##_K(k0 + (k)))
-#define LANE(X, k, at) (INSIDE(X, k, at) ? X##_ONE(OFFSET(X, k, at)) : 0)
-#define FETCH(X) \
-    EACH_QUAD(X, \
-        float4 values = 0; \
-        if (!X##_in_quads) { \
-            NO_UNROLL for (int i = 0; i < 4; i++) \
-                values = (float4)(values.yzw, X##_ALONG_K ? LANE(X, k + i, at) : LANE(X, k, at + i)); \
-        } else if (INSIDE(X, k, at)) { \
-            values = X##_FOUR(OFFSET(X, k, at)); \
-        } \
-        X##_held[n] = values;)
-#define QUAD_AT(X, k, at) (*(__local float4 *)&X##_tile[(k) * PITCH(X) + (at)])
+#define A_START 0
+#define B_START (TILE_K * PITCH(A))
+#define BOTH_TILES (TILE_K * (PITCH(A) + PITCH(B)))
+#define ELEMENT(X, tiles, k, at) (tiles)[X##_START + (k) * PITCH(X) + (at)]
+#define FOUR_AT(X, tiles, k, at) (*(__local float4 *)&ELEMENT(X, tiles, k, at))
 #define STAGE(X) \
-    EACH_QUAD(X, \
+    EACH_PIECE(X) { \
         if (X##_ALONG_K) { \
-            X##_tile[k * PITCH(X) + at] = X##_held[n].x; \
-            X##_tile[(k + 1) * PITCH(X) + at] = X##_held[n].y; \
-            X##_tile[(k + 2) * PITCH(X) + at] = X##_held[n].z; \
-            X##_tile[(k + 3) * PITCH(X) + at] = X##_held[n].w; \
+            ELEMENT(X, filling, STEP_OF(X), ROW_OF(X)) = X##_held[n].x; \
+            ELEMENT(X, filling, STEP_OF(X) + 1, ROW_OF(X)) = X##_held[n].y; \
+            ELEMENT(X, filling, STEP_OF(X) + 2, ROW_OF(X)) = X##_held[n].z; \
+            ELEMENT(X, filling, STEP_OF(X) + 3, ROW_OF(X)) = X##_held[n].w; \
         } else { \
-            QUAD_AT(X, k, at) = X##_held[n]; \
-        })
+            FOUR_AT(X, filling, STEP_OF(X), ROW_OF(X)) = X##_held[n]; \
+        } \
+    }
 
-#define COL_QUADS (ITEM_COLS / 4)
-#define SUMS (ITEM_ROWS * COL_QUADS)
+#define COL_VECTORS (ITEM_COLS / 4)
+#define SUMS (ITEM_ROWS * COL_VECTORS)
+#define ROOM (2 * BOTH_TILES / 4 / GROUP_SIZE)  // for each work-item, in vectors
+#define PARKED (ROOM >= SUMS ? SUMS : ROOM >= 8 ? 8 : ROOM >= 4 ? 4 : ROOM >= 2 ? 2 : 1)
 
 KERNEL {
-    __local float A_tile[TILE_K * PITCH(A)] __attribute__((aligned(16)));
-    __local float B_tile[TILE_K * PITCH(B)] __attribute__((aligned(16)));
+    __local float4 memory[2 * BOTH_TILES / 4];
     BEGIN
-    const uint worker = get_local_id(0);
-    const int across = worker % ACROSS, down = worker / ACROSS, lanes = 1;
-    idx batch = get_group_id(0);
-    PEEL(col_at, batch, BLOCKS(col_count, B_SIDE));
-    PEEL(row_at, batch, BLOCKS(row_count, A_SIDE));
-    PEEL(part, batch, split_k);
-    SPLIT_BATCH
-    const idx A_first = row_at * A_SIDE, A_count = row_count, A_base = A_BATCH(batch);
-    const idx B_first = col_at * B_SIDE, B_count = col_count, B_base = B_BATCH(batch);
-    const idx k_first = part * part_k, k_end = LEAST(k_first + part_k, k_count);
-
-    float4 sums[SUMS], A_held[SHARE(A)], B_held[SHARE(B)];
-    UNROLL for (int s = 0; s < SUMS; s++) sums[s] = 0;
+    PLACE_TILE
+    const int across = worker % ACROSS * 4, down = worker / ACROSS * 4;
+    float4 sums[SUMS];
+    EACH(s, SUMS) sums[s] = 0;
 #if INTEGER  // a round's sums are exact in float32, and then join these
     int4 totals[SUMS];
-    UNROLL for (int s = 0; s < SUMS; s++) totals[s] = 0;
+    EACH(s, SUMS) totals[s] = 0;
 #endif
-    // Each round fetches the steps from k0 on, multiplies those before, and then stages what it fetched.
-    for (idx k0 = k_first; k0 < k_end + TILE_K; k0 += TILE_K) {
+
+    // A round fetches the steps from k0 on, multiplies those before, and then stages what it has fetched.
+    NO_UNROLL for (idx k0 = k_first, turn = 0; k0 < k_end + TILE_K; k0 += TILE_K, turn ^= BOTH_TILES) {
+        __local float *filling = (__local float *)memory + turn, *filled = (__local float *)memory + (turn ^ BOTH_TILES);
         FETCH(A)
         FETCH(B)
-        if (k0 > k_first) {
-            _Pragma("unroll 4") for (int k = 0; k < TILE_K; k++) {
-                UNROLL for (int r = 0; r < ITEM_ROWS; r += 4) {
-                    const float4 factors = QUAD_AT(A, k, r * DOWN + down * 4);
-                    UNROLL for (int c = 0; c < COL_QUADS; c++) {
-                        const float4 line = QUAD_AT(B, k, (c * ACROSS + across) * 4);
-                        sums[r * COL_QUADS + c] += factors.x * line;
-                        sums[(r + 1) * COL_QUADS + c] += factors.y * line;
-                        sums[(r + 2) * COL_QUADS + c] += factors.z * line;
-                        sums[(r + 3) * COL_QUADS + c] += factors.w * line;
-                    }
-                }
+        if (k0 > k_first) UNROLL_ON_A_GPU for (int k = 0; k < TILE_K; k++) EACH(r, ITEM_ROWS / 4) {
+            const float4 factors = FOUR_AT(A, filled, k, r * 4 * DOWN + down);
+            EACH(c, COL_VECTORS) {
+                const float4 line = FOUR_AT(B, filled, k, c * 4 * ACROSS + across);
+                sums[4 * r * COL_VECTORS + c] += factors.x * line;
+                sums[(4 * r + 1) * COL_VECTORS + c] += factors.y * line;
+                sums[(4 * r + 2) * COL_VECTORS + c] += factors.z * line;
+                sums[(4 * r + 3) * COL_VECTORS + c] += factors.w * line;
             }
         }
 #if INTEGER
-        UNROLL for (int s = 0; s < SUMS; s++) totals[s] += convert_int4(sums[s]), sums[s] = 0;
+        EACH(s, SUMS) totals[s] += CONVERT(int4, sums[s]), sums[s] = 0;
 #endif
-        barrier(CLK_LOCAL_MEM_FENCE);
         STAGE(A)
         STAGE(B)
         barrier(CLK_LOCAL_MEM_FENCE);
     }
 
 #if INTEGER
-    UNROLL for (int s = 0; s < SUMS; s++) sums[s] = as_float4(totals[s]);
+    EACH(s, SUMS) sums[s] = as_float4(totals[s]);
+#define TYPED(sum) CONVERT(ROOT_TYPE, as_int4(sum))
+#else
+#define TYPED(sum) (sum)
 #endif
-
-    // The sums pass through one register, so that the epilogue is compiled once and no array is indexed at run time.
-    NO_UNROLL for (int s = 0; s < SUMS; s++) {
-        float4 values = sums[0];
-        UNROLL for (int next = 1; next < SUMS; next++) sums[next - 1] = sums[next];
-        const int r = s / COL_QUADS;
-        const idx row = A_first + (r / 4 * DOWN + down) * 4 + r % 4;
-        const idx col_first = B_first + (s % COL_QUADS * ACROSS + across) * 4;
-        if (row >= row_count) continue;
-        SPLIT_ROW
-        NO_UNROLL for (idx col = col_first; col < LEAST(col_first + 4, col_count); col++) {
-            const ROOT_TYPE root = INTEGER ? (ROOT_TYPE)as_int(values.x) : (ROOT_TYPE)values.x;
-            values = values.yzwx;
-            EPILOGUE
+    // Registers cannot be indexed at run time. The sums wait in local memory, so that the epilogue is compiled once.
+    NO_UNROLL for (int done = 0; done < SUMS; done += PARKED) {
+        EACH(s, PARKED) memory[s * GROUP_SIZE + worker] = sums[s];
+        EACH(s, SUMS - PARKED) sums[s] = sums[s + PARKED];
+        NO_UNROLL for (uint s = done; s < done + PARKED; s++) {
+            const idx r = s / COL_VECTORS, row = A_first + r / 4 * 4 * DOWN + down + r % 4;
+            const idx col = B_first + s % COL_VECTORS * 4 * ACROSS + across;
+            FINISH(TYPED(memory[(s - done) * GROUP_SIZE + worker]))
         }
     }
     END

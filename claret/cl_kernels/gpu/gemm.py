@@ -1,53 +1,145 @@
-"""GEMM on a GPU: tiles in local memory, with a register tile for each work-item."""
+"""GEMM on a GPU: tiles in local memory, multiplied in registers or by matrix units."""
 
+import functools
+import math
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass
 
-from claret.cl_kernels.backend import Recorder
-from claret.cl_kernels.codegen.body import Body
+import numpy as np
+
+from claret.cl_kernels.backend import Backend, Recorder
+from claret.cl_kernels.codegen.body import Apply, Body, Expr, Load, Reduce
+from claret.cl_kernels.codegen.builder import KernelBuilder
 from claret.cl_kernels.codegen.gemm import Gemm
 from claret.cl_kernels.codegen.view import View, merge_axes
-from claret.cl_kernels.common import gemm
+from claret.cl_kernels.common import gemm, reductions
 from claret.cl_kernels.gpu import tiles
-from claret.geometry import ceil_div
+from claret.cl_kernels.gpu.special_paths import MatrixUnit
+from claret.geometry import FLOAT32, INT32, Array, OperandType
+
+_MOST_SUMS_BESIDE_SCALAR_LOADS = 32  # for each work-item; those loads need registers for their offsets
+_LONGEST_UNSPLIT_GEMV = 2048
+
+
+@dataclass(frozen=True)
+class _Operand:
+    name: str
+    view: View
+    side: Sequence[int]
+    k_axes: Sequence[int]
+    masks: Sequence[Array | None]
+
+    @property
+    def along_k(self) -> bool:
+        return self.view.innermost not in self.side
+
+    def is_of(self, unit: MatrixUnit | None) -> bool:
+        return bool(unit and self.view.storage.stored_dtype.name == unit.operands)
+
+    def lies_in_vectors(self, piece: int) -> bool:
+        """Whether each piece along the contiguous axes is one aligned vector, which is all padding or none."""
+        view, axes = self.view, self.k_axes if self.along_k else self.side
+        runs = merge_axes(axes, [view])
+        if not runs or view.strides[(inner := runs.pop()).axis] != 1:
+            return False
+        if self.masks and (self.masks[inner.axis] is not None or view.shape[inner.axis] % piece):
+            return False
+        others = [run.axis for run in runs] + [at for at in range(view.ndim) if at not in axes and view.shape[at] > 1]
+        return all(number % piece == 0 for number in (inner.extent, view.offset, *(view.strides[at] for at in others)))
+
+
+def matrix_unit(backend: Backend, operands: OperandType) -> MatrixUnit | None:
+    return backend.proven_path(MatrixUnit, lambda unit: unit.operands == operands and unit.lanes <= backend.group_size)
 
 
 def launch(recorder: Recorder, body: Body, work: Gemm) -> None:
-    """A single row has too few tiles to fill a GPU, so it takes split-K too."""
-    tile, work = _tile(recorder, work), replace(work, long_k=work.long_k or (work.rows == 1 and work.fixed_cols))
-    gemm.with_split_k(recorder, body, work, (tile.rows, tile.cols), ceil_div, _launch)
+    if work.rows == 1 and work.k > 1 and not (work.integer or work.a_masks):
+        _launch_gemv(recorder, body, work)
+        return
+    backend, b = recorder.backend, work.b
+    unit = matrix_unit(backend, work.operands)
+    piece = 16 // unit.element_bytes if unit else 4
+    operands = (
+        _Operand("A", work.a, work.row_axes, work.a_k_axes, work.a_masks),
+        _Operand("B", b, [b.ndim - 1], work.b_k_axes, ()),
+    )
+    in_vectors = work.fixed_cols and all(x.lies_in_vectors(piece) for x in operands)
+    choices = tiles.choices(backend, unit, lean=in_vectors and all(x.is_of(unit) for x in operands))
+    if work.integer or (unit and not in_vectors):
+        most = _MOST_SUMS_BESIDE_SCALAR_LOADS * (unit.lanes if unit else 1)
+        choices = [tile for tile in choices if tile.item_rows * tile.item_cols <= most]
+    tile, split_k = tiles.choose(backend, work, choices, unit)
+
+    def launch_tiles(body: Body) -> None:
+        kernel = recorder.kernel("gpu/mma.cl" if unit else "gpu/gemm.cl")
+        kernel.has_fixed_alignment = work.fixed_cols
+        gemm.define_loops(kernel, body, work)
+        gemm.define_sums(kernel, body, work, split_k, multiple=tile.k)
+        kernel.define(DOWN=tile.down, ACROSS=tile.across, TILE_K=tile.k, PIECE=piece)
+        if unit:
+            kernel.define(WARP_ROWS=tile.item_rows, WARP_COLS=tile.item_cols, **unit.macros)
+        else:
+            kernel.define(ITEM_ROWS=tile.item_rows, ITEM_COLS=tile.item_cols)
+        for operand in operands:
+            _define_offsets(kernel, operand, work)
+            _define_loads(kernel, operand, unit, piece, work.fixed_cols)
+        groups = work.batches * split_k * math.ceil(work.rows / tile.rows) * math.ceil(work.cols / tile.cols)
+        kernel.launch(groups, tile.group_size(unit), shape_key=work.shape_key(backend.name))
+
+    if split_k == 1:
+        launch_tiles(body)
+    else:
+        gemm.in_parts(recorder, body, work, split_k, launch_tiles)
 
 
-def _tile(recorder: Recorder, work: Gemm) -> tiles.GpuTile:
-    backend = recorder.backend
-    return tiles.choose(backend, work.shape_key(backend.name), work.rows, work.cols if work.fixed_cols else None)
+def _launch_gemv(recorder: Recorder, body: Body, work: Gemm) -> None:
+    """One row reads each element of `b` once, so it is a reduction over `b`, in whichever layout that has."""
+    b, k_axes = work.b, tuple(work.b_k_axes)
+
+    def over_b(view: View, strides: Sequence[int]) -> View:
+        return View(view.storage, b.shape, (*view.strides[: work.batch_rank], *strides), view.offset)
+
+    a = over_b(work.a, [*(work.a.strides[axis] for axis in work.a_k_axes), 0])
+    product = Apply(FLOAT32, "{0} * {1}", operands=(Load(FLOAT32, a), Load(FLOAT32, b)))
+    totals: dict[Expr, Expr] = dict.fromkeys(body.roots(), Reduce(FLOAT32, "sum", operands=(product,)))
+    body = body.rearranged(lambda view: over_b(view, [*[0] * len(k_axes), view.strides[-1]]), totals)
+    unsplit = work.fixed_cols and work.k <= _LONGEST_UNSPLIT_GEMV
+    reductions.reduce(recorder, body.per_result(), b, k_axes, unsplit)
 
 
-def _launch(recorder: Recorder, body: Body, work: Gemm, split_k: int) -> None:
-    tile, kernel, b = _tile(recorder, work), recorder.kernel("gpu/gemm.cl"), work.b
-    gemm.define_loops(kernel, body, work)
-    gemm.define_sums(kernel, body, work, split_k)
-    kernel.define(DOWN=tile.down, ACROSS=tile.across, ITEM_ROWS=tile.item_rows, ITEM_COLS=tile.item_cols)
-    kernel.define(TILE_K=tile.k)
-    gemm.define_a(kernel, work)
-    gemm.define_offset(kernel, "B_BATCH", b, work.batch_axes, b.offset)
-    gemm.define_offset(kernel, "B_ROW", b, range(b.ndim - 1, b.ndim))
-    gemm.define_offset(kernel, "B_K", b, work.b_k_axes)
-    operands = {"A": (work.a, work.row_axes, work.a_k_axes), "B": (b, [b.ndim - 1], work.b_k_axes)}
-    for name, (view, side, k_axes) in operands.items():
-        along_k = view.innermost not in side
-        kernel.define(**{f"{name}_ALONG_K": along_k})
-        kernel.define_macro(f"{name}_ONE(at)", kernel.load_one(view, "at"))
-        kernel.define_macro(f"{name}_FOUR(at)", kernel.load_four(view, "at"))
-        kernel.sizes(**{f"{name}_in_quads": _lies_in_quads(view, k_axes if along_k else side)})
-    groups = work.batches * split_k * ceil_div(work.rows, tile.rows) * ceil_div(work.cols, tile.cols)
-    kernel.launch(groups, tile.down * tile.across, shape_key=work.shape_key(recorder.backend.name))
+def _define_offsets(kernel: KernelBuilder, operand: _Operand, work: Gemm) -> None:
+    name, view = operand.name, operand.view
+    gemm.define_offset(kernel, f"{name}_BATCH", view, work.batch_axes, view.offset)
+    for macro, axes in (f"{name}_ROW", operand.side), (f"{name}_K", operand.k_axes):
+        gemm.define_offset(kernel, macro, view, axes)
+        code = kernel.lookup(_masks_over(operand, axes), "at") if operand.masks else "0"
+        kernel.define_macro(f"{macro}_MASK(at)", code)
+    in_table = bool(view.size and (operand.masks or len(merge_axes(operand.k_axes, [view])) > 1))
+    kernel.define(**{f"{name}_ALONG_K": operand.along_k, f"{name}_K_IN_TABLE": in_table})
 
 
-def _lies_in_quads(view: View, axes: Sequence[int]) -> bool:
-    """Whether every four positions along these axes are one aligned vector in memory."""
-    runs = merge_axes(axes, [view])
-    if not runs or view.strides[(inner := runs.pop()).axis] != 1:
-        return False
-    others = [run.axis for run in runs] + [at for at in range(view.ndim) if at not in axes and view.shape[at] > 1]
-    return all(number % 4 == 0 for number in (inner.extent, view.offset, *(view.strides[at] for at in others)))
+def _masks_over(operand: _Operand, axes: Sequence[int]) -> Array:
+    each = (np.zeros(operand.view.shape[at], INT32) if (x := operand.masks[at]) is None else x for at in axes)
+    return functools.reduce(lambda table, x: np.bitwise_or.outer(table, x).ravel(), each, np.zeros(1, INT32))
+
+
+def _define_loads(kernel: KernelBuilder, operand: _Operand, unit: MatrixUnit | None, piece: int, fixed: bool) -> None:
+    """Where lengths decide the alignment, the kernel asks at run time, so that a new length compiles nothing."""
+    view, in_vectors = operand.view, operand.lies_in_vectors(piece)
+    four, eight = kernel.load_four(view, "at"), f"(float8)({kernel.load_four(view, 'at')}, {kernel.load_four(view, 'at + 4')})"
+    if operand.is_of(unit):
+        vector = f"(*(__global const uint4 *)({kernel.pointer(view.storage)} + (at)))"
+        held, from_floats, as_words = "uint4", "AS_WORDS(EIGHT_OF(float, x))", "(x)"
+    else:
+        vector, held = (four, "float4") if piece == 4 else (eight, "float8")
+        from_floats, as_words = f"{'FOUR' if piece == 4 else 'EIGHT'}_OF(float, x)", "AS_WORDS(x)"
+    macros: dict[str, str | int] = {
+        "VECTORS": in_vectors if fixed else kernel.size(in_vectors),
+        "HELD": held,
+        "ONE(at)": kernel.load_one(view, "at"),
+        "VECTOR(at)": vector,
+        "FROM_FLOATS(x)": from_floats,
+        "AS_WORDS(x)": as_words,
+    }
+    for signature, value in macros.items():
+        kernel.define_macro(f"{operand.name}_{signature}", value)

@@ -1,42 +1,44 @@
-// Reductions along the axis that is innermost in memory. A work-group owns one row, or one part of a long row.
-// Neighbouring work-items read neighbouring elements. The macros are those of cpu/rows.cl.
+// Reductions along the axis that is innermost in memory. The macros are those of cpu/rows.cl.
+// A row, or one part of a long row, belongs to 2^worker_bits work-items, which read neighbouring vectors.
 
-#define TOTAL(name) name
-#define DECLARE(T, name, identity, COMBINE) T name = (T)(identity);
+#include "gpu/butterfly.cl"
 
-// A tree in local memory, which leaves the total with every work-item.
+#if W == 1
+#define FOLD(T, name, identity, COMBINE) BUTTERFLY(T, name, COMBINE, 1, workers)
+#else
+#define LANE_OF_float4 float
+#define LANE_OF_int4 int
 #define FOLD(T, name, identity, COMBINE) { \
-        __local T *slots = (__local T *)scratch; \
-        slots[worker] = name; \
-        for (int span = GROUP_SIZE / 2; span > 0; span /= 2) { \
-            barrier(CLK_LOCAL_MEM_FENCE); \
-            if (worker < span) slots[worker] = COMBINE(slots[worker], slots[worker + span]); \
-        } \
-        barrier(CLK_LOCAL_MEM_FENCE); \
-        name = slots[0]; \
-        barrier(CLK_LOCAL_MEM_FENCE); \
+        const LANE_OF_##T low = COMBINE(name.x, name.y), high = COMBINE(name.z, name.w); \
+        LANE_OF_##T all_lanes = COMBINE(low, high); \
+        BUTTERFLY(LANE_OF_##T, all_lanes, COMBINE, 1, workers) \
+        name = (T)all_lanes; \
     }
+#endif
 
 #define PASS(n) \
     TOTALS_##n(DECLARE) \
-    for (idx at = worker; at < outers * cols; at += GROUP_SIZE) { \
-        const idx outer = outer_first + QUOTIENT(at, cols), col = col_first + at - QUOTIENT(at, cols) * cols; \
+    NO_UNROLL for (idx at = place; at < outers * vectors; at += workers) { \
+        const idx passed = HAS_OUTER ? QUOTIENT(at, vectors) : 0; \
+        const idx outer = outer_first + passed, col = col_first + (at - passed * vectors) * W; \
+        const int lanes = LEAST(col_end - col, W); \
         SPLIT_OUTER \
         SWEEP_##n \
     } \
     TOTALS_##n(FOLD) \
-    if (worker == 0) { const idx col = 0; FINISH_##n }
+    if (exists && place == 0) { const int lanes = 1; const idx col = 0; FINISH_##n }
 
 KERNEL {
-    __local ulong scratch[GROUP_SIZE];
+    SCRATCH
     BEGIN
-    const int worker = get_local_id(0), lanes = 1;
-    idx row = get_group_id(0);
-    PEEL(part, row, parts);
-    idx outer_at = part;
-    PEEL(col_at, outer_at, col_parts);
-    const idx outer_first = outer_at * outer_block, outers = LEAST(outer_block, outer_count - outer_first);
-    const idx col_first = col_at * col_block, cols = LEAST(col_block, col_count - col_first);
+    const int worker = get_local_id(0), workers = 1 << worker_bits, place = worker & (workers - 1);
+    const idx piece = GROUP * (GROUP_SIZE >> worker_bits) + (worker >> worker_bits);
+    const idx row = DIVIDED(piece, row_parts), part = piece - row * parts;
+    const idx outer_at = DIVIDED(part, line_parts), col_at = part - outer_at * col_parts;
+    const bool exists = row < row_count;
+    const idx outer_first = outer_at * outer_block, outers = exists ? LEAST(outer_block, outer_count - outer_first) : 0;
+    const idx col_first = col_at * col_block, col_end = LEAST(col_first + col_block, col_count);
+    const idx vectors = (col_end - col_first + W - 1) / W;
     SPLIT_ROW
     PASSES
     END

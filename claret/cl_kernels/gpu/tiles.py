@@ -1,18 +1,21 @@
-"""The tiles that a GEMM may be computed in: the default for each vendor, and the choices that the tuner tries."""
+"""The tiles that a GEMM may be computed in, and a cost model that picks one, with its split-K."""
 
 from typing import NamedTuple
 
 from claret.cl_kernels.backend import Backend, Tile
+from claret.cl_kernels.codegen.gemm import Gemm
+from claret.cl_kernels.gpu.special_paths import MatrixUnit
+from claret.geometry import ceil_div
 
 
 class GpuTile(NamedTuple):
-    """A work-group of `down` x `across` work-items, each with `item_rows` x `item_cols` sums, in multiples of 4."""
+    """`down` x `across` work-items, or on matrix units sub-groups, each with `item_rows` x `item_cols` sums."""
 
     down: int
     across: int
     item_rows: int
     item_cols: int
-    k: int  # the steps of K that local memory holds
+    k: int  # the steps of K in one round
 
     @property
     def rows(self) -> int:
@@ -22,48 +25,78 @@ class GpuTile(NamedTuple):
     def cols(self) -> int:
         return self.across * self.item_cols
 
-    @property
-    def local_bytes(self) -> int:
-        return 4 * self.k * (self.rows + self.cols + 8)
+    def group_size(self, unit: MatrixUnit | None) -> int:
+        return self.down * self.across * (unit.lanes if unit else 1)
+
+    def local_bytes(self, unit: MatrixUnit | None) -> int:
+        """For the layouts that need most."""
+        if not unit:
+            return 8 * self.k * (self.rows + self.cols + 8)
+        size = unit.element_bytes
+        return 2 * sum(max(side * (self.k * size + 16), self.k * (side + 8) * size) for side in (self.rows, self.cols))
 
 
-# Chosen from each design's registers and local memory, not measured: `claret tune` measures.
-_GENERAL, _SMALL, _TALL = GpuTile(16, 16, 4, 4, 16), GpuTile(8, 8, 4, 4, 8), GpuTile(8, 16, 8, 4, 16)
-_BY_VENDOR = {
-    "nvidia": _TALL,
-    "advanced micro devices": _GENERAL,
-    "intel": GpuTile(8, 16, 4, 4, 16),
-    "mali": _SMALL,
-    "adreno": _SMALL,
-    "qualcomm": _SMALL,
+# These follow from each design's registers and local memory. None has been timed on a GPU; `claret tune` does that.
+_SMALL = [GpuTile(16, 16, 4, 4, 16), GpuTile(32, 8, 4, 4, 16), GpuTile(8, 8, 4, 4, 16)]
+_MEDIUM = [GpuTile(16, 16, 8, 4, 16), *_SMALL]
+_LARGE = [GpuTile(16, 16, 8, 8, 16), GpuTile(16, 8, 8, 8, 8), *_SMALL]
+_BY_VENDOR = {"nvidia": _LARGE, "advanced micro": _LARGE, "amd": _LARGE, "mali": _SMALL, "adreno": _SMALL}
+_BY_LANES = {
+    8: [GpuTile(4, 8, 16, 16, 32), GpuTile(4, 4, 16, 16, 32)],
+    16: [GpuTile(4, 4, 16, 32, 32), GpuTile(4, 2, 16, 32, 32)],
+    32: [GpuTile(2, 4, 64, 32, 32), GpuTile(2, 2, 64, 32, 32), GpuTile(2, 2, 32, 32, 32)],
+    64: [GpuTile(2, 2, 64, 64, 32), GpuTile(2, 2, 64, 32, 32), GpuTile(2, 2, 32, 32, 32)],
 }
-_GEMV = GpuTile(1, 32, 4, 4, 8)
-_CHOICES = (_GENERAL, _TALL, _BY_VENDOR["intel"], _SMALL, GpuTile(16, 16, 8, 4, 16), GpuTile(16, 16, 8, 8, 8))
+_WIDE_WARPS = GpuTile(2, 2, 64, 64, 32)  # NVIDIA has the registers for it if no operand needs converting
+
+# The cost model counts cycles of a unit with 128 lanes.
+_LANES, _MATRIX_GAIN = 128, 8
+_SIDE_AT_HALF_SPEED = 32  # a tile's loads weigh as much as its arithmetic at this side
+_ROUND_CYCLES, _GROUPS_AT_ONCE = 600, 2  # a round lasts at least one trip to memory
+_EPILOGUE_ROUNDS = 2
+_LAUNCH_CYCLES, _FLOATS_A_CYCLE = 6000, 4
+_SHORTEST_PART = 64  # of K
+_SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256)
 
 
-def choices(backend: Backend) -> list[Tile]:
-    return list(dict.fromkeys(_fitted(tile, backend) for tile in _CHOICES))
+def choices(backend: Backend, unit: MatrixUnit | None = None, lean: bool = False) -> list[GpuTile]:
+    """With `lean`, both operands are loaded as vectors, and are already of the matrix unit's type."""
+    if not unit:
+        tiles = next((x for name, x in _BY_VENDOR.items() if name in backend.target.vendor.lower()), _MEDIUM)
+    else:
+        tiles = [_WIDE_WARPS] * (lean and unit.vendor == "NVIDIA") + _BY_LANES[unit.lanes]
+        tiles = [tile._replace(k=tile.k * 2 // unit.element_bytes) for tile in tiles]
+    return list(dict.fromkeys(_fitted(tile, backend, unit) for tile in tiles))
 
 
-def choose(backend: Backend, shape_key: str, rows: int, cols: int | None) -> GpuTile:
-    if (tuned := backend.tuned(shape_key)) and tuned in choices(backend):
-        return GpuTile(*tuned)
-    if rows == 1:
-        return _fitted(_GEMV, backend)
-    tile = next((tile for name, tile in _BY_VENDOR.items() if name in backend.target.vendor.lower()), _GENERAL)
-    while cols is not None and tile.across > 4 and tile.cols >= 2 * cols:  # work-items past the last column would idle
-        tile = tile._replace(down=tile.down * 2, across=tile.across // 2)
-    return _fitted(tile, backend)
+def choose(backend: Backend, work: Gemm, tiles: list[GpuTile], unit: MatrixUnit | None) -> tuple[GpuTile, int]:
+    """A tile, and the parts to split K into."""
+    tuned: Tile | None = backend.tuned(work.shape_key(backend.name))
+    results = work.batches * work.rows * work.cols
+    most = 1 if work.integer else max(1, min(work.k // _SHORTEST_PART, backend.target.most_floats // results))
+    units = backend.target.compute_units / (16 if "intel" in backend.target.vendor.lower() else 1)
+
+    def cycles(choice: tuple[GpuTile, int]) -> float:
+        tile, split_k = choice
+        groups = work.batches * ceil_div(work.rows, tile.rows) * ceil_div(work.cols, tile.cols) * split_k
+        turns, rounds = ceil_div(groups, max(1, round(units))), ceil_div(work.k, split_k * tile.k) + _EPILOGUE_ROUNDS
+        with_loads = tile.rows * tile.cols + _SIDE_AT_HALF_SPEED * (tile.rows + tile.cols) / 2 * (4 if unit else 1)
+        busy = turns * with_loads * tile.k / (_LANES * (_MATRIX_GAIN if unit else 1))
+        finishing = (_LAUNCH_CYCLES + 2 * split_k * results / (_FLOATS_A_CYCLE * units)) * (split_k > 1)
+        return rounds * max(busy, ceil_div(turns, _GROUPS_AT_ONCE) * _ROUND_CYCLES) + finishing
+
+    allowed = [tile for tile in tiles if tile == tuned] or tiles
+    return min(((tile, split_k) for tile in allowed for split_k in _SPLITS if split_k <= most), key=cycles)
 
 
-def _fitted(tile: GpuTile, backend: Backend) -> GpuTile:
+def _fitted(tile: GpuTile, backend: Backend, unit: MatrixUnit | None) -> GpuTile:
     def halved() -> GpuTile:
-        return (
-            tile._replace(down=tile.down // 2) if tile.down >= tile.across else tile._replace(across=tile.across // 2)
-        )
+        taller = tile.down >= tile.across
+        return tile._replace(down=tile.down // 2) if taller else tile._replace(across=tile.across // 2)
 
-    while tile.down * tile.across > backend.group_size:
+    least_k = 32 // unit.element_bytes if unit else 4
+    while tile.group_size(unit) > backend.group_size and tile.down * tile.across > 1:
         tile = halved()
-    while tile.local_bytes > backend.target.local_memory and (tile.k > 4 or tile.down * tile.across > 1):
-        tile = tile._replace(k=tile.k // 2) if tile.k > 4 else halved()
+    while tile.local_bytes(unit) > backend.target.local_memory and (tile.k > least_k or tile.down * tile.across > 1):
+        tile = tile._replace(k=tile.k // 2) if tile.k > least_k else halved()
     return tile

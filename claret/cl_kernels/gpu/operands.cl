@@ -1,0 +1,68 @@
+// Brings the tiles of a GEMM's operands from global memory into registers. X is A or B.
+//
+// A tile has X_SIDE rows (for B: columns) and TILE_K steps of K. It moves in pieces of PIECE neighbours along
+// whichever of those axes is contiguous. X_BATCH, X_ROW and X_K give offsets. With X_VECTORS, a piece is one load.
+// An element is a convolution's padding, and so zero, where X_ROW_MASK and X_K_MASK have a bit in common.
+
+#define EACH(name, count) UNROLL for (int name = 0; name < (count); name++)
+
+#define PIECES(X) (X##_SIDE * TILE_K / PIECE)
+#define SHARE(X) ((PIECES(X) + GROUP_SIZE - 1) / GROUP_SIZE)
+#define EACH_PIECE(X) EACH(n, SHARE(X)) if (PIECES(X) % GROUP_SIZE == 0 || worker + n * GROUP_SIZE < PIECES(X))
+
+// Where this work-item's piece n starts. In this form, the compiler sees what its pieces have in common.
+#define PER_LINE(X) ((X##_ALONG_K ? TILE_K : X##_SIDE) / PIECE)
+#define IN_LINE(X) (int)((worker + n * GROUP_SIZE % PER_LINE(X)) % PER_LINE(X) * PIECE)
+#define LINE(X) (int)((worker + n * GROUP_SIZE % PER_LINE(X)) / PER_LINE(X) + n * GROUP_SIZE / PER_LINE(X))
+#define STEP_OF(X) (X##_ALONG_K ? IN_LINE(X) : LINE(X))
+#define ROW_OF(X) (X##_ALONG_K ? LINE(X) : IN_LINE(X))
+
+// Rows past the last one read row 0. Their results are never stored, so the main loop need not test for them.
+#define PREPARE(X) \
+    X##_HELD X##_held[SHARE(X)]; \
+    idx X##_offsets[SHARE(X)][PIECE], X##_masks[SHARE(X)][PIECE]; \
+    EACH_PIECE(X) EACH(i, PIECE) { \
+        const idx wanted = X##_first + ROW_OF(X) + (X##_ALONG_K ? 0 : i), at = wanted < X##_count ? wanted : 0; \
+        X##_offsets[n][i] = X##_BATCH(batch) + X##_ROW(at); \
+        X##_masks[n][i] = X##_ROW_MASK(at); \
+    }
+
+#define LOAD_IF_THERE(X, i, into, LOAD) { \
+        const idx k = k0 + STEP_OF(X) + (X##_ALONG_K ? i : 0), listed = X##_K_IN_TABLE ? LEAST(k, k_count - 1) : k; \
+        const idx at = X##_offsets[n][i] + X##_K(listed), is_padding = X##_masks[n][i] & X##_K_MASK(listed); \
+        into = 0; \
+        if (k < k_end && !is_padding) into = LOAD(at); \
+    }
+#define FETCH(X) \
+    EACH_PIECE(X) { \
+        if (X##_VECTORS) { \
+            LOAD_IF_THERE(X, 0, X##_held[n], X##_VECTOR) \
+        } else { \
+            float each[PIECE]; \
+            EACH(i, PIECE) LOAD_IF_THERE(X, i, each[i], X##_ONE) \
+            X##_held[n] = X##_FROM_FLOATS(each); \
+        } \
+    }
+#define FOUR_OF(T, x) (T##4)((x)[0], (x)[1], (x)[2], (x)[3])
+#define EIGHT_OF(T, x) (T##8)(FOUR_OF(T, x), FOUR_OF(T, (x) + 4))
+
+#define PLACE_TILE \
+    const uint worker = (uint)get_local_id(0) % GROUP_SIZE; \
+    idx batch = GROUP; \
+    PEEL(col_at, batch, BLOCKS(col_count, B_SIDE)); \
+    PEEL(row_at, batch, BLOCKS(row_count, A_SIDE)); \
+    PEEL(part, batch, split_k); \
+    const idx A_first = row_at * A_SIDE, A_count = row_count, B_first = col_at * B_SIDE, B_count = col_count; \
+    const idx k_first = part * part_k, k_end = LEAST(k_first + part_k, k_count); \
+    PREPARE(A) \
+    PREPARE(B)
+
+// Runs the epilogue on four neighbouring sums.
+#define FINISH(SUMS) \
+    if (row < row_count && col < col_count) { \
+        const int lanes = LEAST(col_count - col, 4); \
+        const ROOT_TYPE root = SUMS; \
+        SPLIT_BATCH \
+        SPLIT_ROW \
+        EPILOGUE \
+    }

@@ -1,0 +1,46 @@
+"""How a GPU's work-items share the rows and columns of a reduction."""
+
+from dataclasses import dataclass
+
+from claret.cl_kernels.backend import Backend, Reducer
+from claret.cl_kernels.codegen.builder import KernelBuilder
+from claret.cl_kernels.gpu.special_paths import Shuffle
+from claret.geometry import ceil_div
+
+LARGEST_TOTAL = 16  # bytes: a vector
+_ROW_GROUP = 128
+_ROW_STEPS, _COLUMN_STEPS = 8, 4  # vectors for each work-item, where the work allows
+_LINE = 8  # vectors in a cache line
+
+
+@dataclass(frozen=True)
+class GpuReducer(Reducer):
+    rows_template, columns_template = "gpu/rows.cl", "gpu/columns.cl"
+    shortest_part, keeps_exponentials = 64, False
+
+    backend: Backend
+
+    def launch_rows(self, kernel: KernelBuilder, rows: int, parts: tuple[int, int], part: tuple[int, int]) -> None:
+        """The order of a sum depends on the row's length alone, so a sample gets the same bits in any batch."""
+        group_size, vectors = min(self.backend.group_size, _ROW_GROUP), part[0] * ceil_div(part[1], kernel.width)
+        bits = min(max(_bits(ceil_div(vectors, _ROW_STEPS)), _bits(min(vectors, _LINE))), _bits(group_size))
+        kernel.sizes(worker_bits=bits)
+        kernel.divisors(row_parts=parts[0] * parts[1], line_parts=parts[1])
+        self._launch(kernel, ceil_div(rows * parts[0] * parts[1], group_size >> bits), group_size)
+
+    def launch_columns(self, kernel: KernelBuilder, sets: int, rows: int, cols: int) -> None:
+        group_size, vectors = self.backend.group_size, ceil_div(cols, kernel.width)
+        wanted = max(_bits(_LINE), _bits(group_size) - _bits(ceil_div(rows, _COLUMN_STEPS)))
+        bits = min(wanted, _bits(vectors), _bits(group_size))
+        kernel.sizes(across_bits=bits, col_blocks=(blocks := ceil_div(vectors, 1 << bits)))
+        self._launch(kernel, sets * blocks, group_size)
+
+    def _launch(self, kernel: KernelBuilder, groups: int, group_size: int) -> None:
+        shuffle = self.backend.proven_path(Shuffle, lambda path: path.lanes <= group_size)
+        kernel.define(LARGEST_TOTAL=LARGEST_TOTAL, **shuffle.macros if shuffle else {"SHUFFLE_LANES": 1})
+        kernel.launch(groups, group_size)
+
+
+def _bits(count: int) -> int:
+    """Of the least power of two that is at least `count`."""
+    return (max(1, count) - 1).bit_length()

@@ -1,0 +1,108 @@
+"""The instructions beyond portable OpenCL that a device may have. Each is used only once it has been proved there."""
+
+from dataclasses import dataclass, replace
+from typing import ClassVar
+
+from claret.cl_kernels.backend import SpecialPath
+from claret.cl_kernels.target import Target
+from claret.geometry import OperandType
+
+Macros = dict[str, str | int]
+
+_PTX_TYPES = {"float16": "f16", "bfloat16": "bf16", "tf32": "tf32"}
+_16_BITS: tuple[OperandType, ...] = ("float16", "bfloat16")
+
+
+@dataclass(frozen=True)
+class JoinedUpdates(SpecialPath):
+    """Some drivers take fewer buffers in one launch than OpenCL promises."""
+
+    trial: ClassVar[str] = "updates"
+
+
+@dataclass(frozen=True)
+class Shuffle(SpecialPath):
+    trial: ClassVar[str] = "reductions"
+
+    vendor: str
+    lanes: int
+    simulated: bool
+
+    @property
+    def macros(self) -> Macros:
+        return {self.vendor: 1, "SHUFFLE_LANES": self.lanes, "SIMULATED": self.simulated}
+
+
+@dataclass(frozen=True)
+class MatrixUnit(SpecialPath):
+    trial: ClassVar[str] = "matmul"
+
+    vendor: str
+    lanes: int
+    simulated: bool
+    shape: tuple[int, int, int]  # M, N and K
+    instruction: str
+    copies: int = 1  # how many lanes hold each element of an operand
+    has_ldmatrix: bool = False
+
+    @property
+    def element_bytes(self) -> int:
+        return 4 if self.operands == "tf32" else 2
+
+    @property
+    def macros(self) -> Macros:
+        is_bf16 = self.operands == "bfloat16"
+        macros: Macros = {self.vendor: 1, "SUBGROUP": self.lanes, "SIMULATED": self.simulated, "COPIES": self.copies}
+        macros |= {f"UNIT_{axis}": extent for axis, extent in zip("MNK", self.shape, strict=True)}
+        macros |= {"INSTRUCTION": self.instruction, "HAS_LDMATRIX": self.has_ldmatrix, "IS_BF16": is_bf16}
+        return macros | {"PTX_TYPE": f'"{_PTX_TYPES[self.operands]}"', "ELEMENT_TYPE": "short" if is_bf16 else "half"}
+
+
+def candidates(target: Target) -> list[SpecialPath]:
+    """Where several serve one end, the best comes first."""
+    by_vendor = [*_nvidia(target), *_amd(target), *_intel(target)]
+    return [*by_vendor, JoinedUpdates("one launch for many weights' updates", "float32")]
+
+
+def _nvidia(target: Target) -> list[SpecialPath]:
+    if not target.architecture.startswith("sm_"):
+        return []
+    capability, common = int(target.architecture[3:]), ("NVIDIA", 32, target.simulated)
+    steps: dict[OperandType, int] = {"float16": 8} if capability >= 75 else {}
+    steps |= {"float16": 16, "bfloat16": 16, "tf32": 8} if capability >= 80 else {}
+    paths: list[SpecialPath] = [Shuffle("shfl.sync in reductions", "float32", *common)]
+    for operands, k in steps.items():
+        instruction = f'"mma.sync.aligned.m16n8k{k}.row.col.f32{f".{_PTX_TYPES[operands]}" * 2}.f32"'
+        plain = MatrixUnit(f"mma.sync on {operands}", operands, *common, (16, 8, k), instruction)
+        paths += [replace(plain, name=f"{plain.name}, with ldmatrix", has_ldmatrix=True), plain]
+    return paths
+
+
+def _amd(target: Target) -> list[SpecialPath]:
+    if not (chip := target.architecture).startswith("gfx"):
+        return []
+    common = "AMD", target.subgroup_size, target.simulated
+    builtins: dict[OperandType, str] = {}
+    if chip.startswith(("gfx11", "gfx12")):
+        ending = "_gfx12" * chip.startswith("gfx12")
+        builtins = {kind: f"wmma_f32_16x16x16_{_PTX_TYPES[kind]}_w32{ending}" for kind in _16_BITS}
+    elif chip.startswith(("gfx908", "gfx90a", "gfx94", "gfx95")):
+        builtins = {"float16": "mfma_f32_16x16x16f16"}
+        builtins |= {"bfloat16": "mfma_f32_16x16x16bf16_1k"} if chip != "gfx908" else {}
+    copies = 2 if chip.startswith("gfx11") else 1
+    units = (
+        MatrixUnit(f"{name[:4]} on {kind}", kind, *common, (16, 16, 16), f"__builtin_amdgcn_{name}", copies)
+        for kind, name in builtins.items()
+    )
+    return [Shuffle("ds_bpermute in reductions", "float32", *common), *units]
+
+
+def _intel(target: Target) -> list[SpecialPath]:
+    if "cl_intel_subgroups" not in target.extensions or target.type != "gpu" or not target.subgroup_size:
+        return []
+    common = "INTEL", target.subgroup_size, target.simulated
+    paths: list[SpecialPath] = [Shuffle("sub-group shuffles in reductions", "float32", *common)]
+    for kind in _16_BITS if "cl_intel_subgroup_matrix_multiply_accumulate" in target.extensions else ():
+        function = f"intel_sub_group_{f'{_PTX_TYPES[kind]}_' * 2}matrix_mad_k16"
+        paths.append(MatrixUnit(f"matrix_mad on {kind}", kind, *common, (8, target.subgroup_size, 16), function))
+    return paths
