@@ -1,4 +1,4 @@
-"""Joins small models into one, whose kernels then share their programs. Alone, each would pay a program's fixed cost."""
+"""Joins small models into one, whose kernels then share programs. Alone, each would pay a program's fixed cost."""
 
 from collections import defaultdict
 from contextlib import contextmanager
