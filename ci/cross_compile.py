@@ -12,9 +12,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import claret
+from claret.runtime.execution.proofs import backend_for
 from claret.runtime.opencl import devices
 from claret.runtime.opencl.programs import ProgramCache
-from claret.runtime.opencl.runtime import backend_for
 from tests.kernels.cases import CASES
 from tests.support import graphs
 from tests.support.models import cnn, normal

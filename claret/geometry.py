@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -13,11 +14,13 @@ Shape = tuple[int, ...]
 Axes = tuple[int, ...]
 Padding = tuple[tuple[int, int], ...]  # (before, after) for each axis
 Combine = Literal["sum", "product", "max", "min"]
+OperandType = Literal["float32", "tf32", "float16", "bfloat16"]  # what a GEMM may round its operands to
 
 BOOL: DType = np.dtype(np.bool_)
 INT32: DType = np.dtype(np.int32)
 INT64: DType = np.dtype(np.int64)
 FLOAT16: DType = np.dtype(np.float16)
+BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
 FLOAT32: DType = np.dtype(np.float32)
 FLOAT64: DType = np.dtype(np.float64)
 OBJECT: DType = np.dtype(object)

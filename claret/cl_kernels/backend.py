@@ -4,15 +4,15 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar, Protocol, TypeVar
 
 from claret.cl_kernels.codegen.body import Body
 from claret.cl_kernels.codegen.builder import KernelBuilder
 from claret.cl_kernels.codegen.gemm import Gemm
 from claret.cl_kernels.codegen.launch import Launch
-from claret.cl_kernels.codegen.view import Storage, View
+from claret.cl_kernels.codegen.view import Run, Storage, View
 from claret.cl_kernels.target import Target
-from claret.geometry import Axes, DType, Shape, Window
+from claret.geometry import Axes, DType, OperandType, Shape, Window
 
 Tile = tuple[int, ...]  # of a GEMM; its meaning is the back end's own
 
@@ -50,7 +50,8 @@ class Recorder:
 
     def kernel(self, template: str, width: int | None = None) -> KernelBuilder:
         """`template` is a path, absolute or within this package. `width` is the back end's unless given."""
-        return KernelBuilder(self.launches, template, width or self.backend.vector_width, self.backend.group_size)
+        backend = self.backend
+        return backend.builder(self.launches, template, width or backend.vector_width, backend.group_size)
 
 
 class Batcher:
@@ -64,6 +65,23 @@ class Batcher:
     def join(self, launches: Sequence[Launch]) -> Iterator[Launch]:
         return iter(launches)
 
+    def join_independent(self, launches: Sequence[Launch]) -> Iterator[Launch]:
+        """For elementwise launches that may run in any order."""
+        return self.join(launches)
+
+
+@dataclass(frozen=True)
+class SpecialPath:
+    """Something beyond portable OpenCL, which a device must get right in a trial before it is used."""
+
+    trial: ClassVar[str]  # the kind of work that uses it: "matmul", "reductions" or "updates"
+
+    name: str
+    operands: OperandType
+
+
+_Path = TypeVar("_Path", bound=SpecialPath)
+
 
 @dataclass(frozen=True)
 class Backend(ABC):
@@ -71,11 +89,16 @@ class Backend(ABC):
 
     name: ClassVar[str]  # for `kernels=`
     fusible_pairs: ClassVar[frozenset[tuple[str, str]]] = frozenset()  # the ops that `can_fuse` may accept
+    builder: ClassVar[type[KernelBuilder]] = KernelBuilder
+    map_template: ClassVar[str]  # for elementwise work
+    pads_in_loads: ClassVar[bool] = False  # whether its GEMM takes `a_masks`, and so needs no padded copy
+    reads_narrow_weights: ClassVar[bool] = False  # whether a matmul or convolution takes a float16 weight as it is
 
     target: Target
     tuned: Callable[[str], Tile | None] = lambda shape_key: None
     user_options: str = ""  # for the OpenCL compiler
     batches_launches: bool = True
+    fault_of: Callable[[SpecialPath], str] = lambda path: "it has not been tried"  # empty once it has been proved
 
     # How its kernels are compiled.
 
@@ -98,7 +121,24 @@ class Backend(ABC):
     def build_options(self) -> str:
         return self.user_options
 
+    def width_holding(self, vectors: int) -> int:
+        """The vector width for a kernel that keeps so many in registers."""
+        return self.vector_width
+
+    def special_paths(self) -> Sequence[SpecialPath]:
+        """Where several serve one end, the best comes first."""
+        return ()
+
+    def proven_path(self, kind: type[_Path], suits: Callable[[_Path], bool] = lambda _: True) -> _Path | None:
+        """A path is tried only when it is first wanted."""
+        wanted = (path for path in self.special_paths() if isinstance(path, kind) and suits(path))
+        return next((path for path in wanted if not self.fault_of(path)), None)
+
     # The compiler's questions.
+
+    def multiplies_in(self, operands: OperandType) -> bool:
+        """Whether its GEMM gains by rounding its operands to this type."""
+        return False
 
     @abstractmethod
     def obstacle(self, op: str, result: Tensor, operands: Sequence[Tensor], attrs: Mapping[str, Any]) -> str:
@@ -124,7 +164,7 @@ class Backend(ABC):
         return Batcher()
 
     @abstractmethod
-    def tile_choices(self) -> list[Tile]:
+    def tile_choices(self, operands: OperandType = "float32") -> list[Tile]:
         """Those that the tuner tries."""
 
     # The compiler's requests for launches.
@@ -156,7 +196,11 @@ class Backend(ABC):
 
     @abstractmethod
     def blocks(self, cols: int) -> tuple[int, int]:
-        """How many rows and columns of elementwise work one work-item takes."""
+        """How many rows and columns of a window or a sort one work-item takes."""
+
+    @abstractmethod
+    def launch_map(self, recorder: Recorder, kernel: KernelBuilder, body: Body, runs: Sequence[Run]) -> None:
+        """`kernel` has `map_template`. `runs` are the loops, outermost first."""
 
     @abstractmethod
     def launch_gemm(self, recorder: Recorder, body: Body, work: Gemm) -> None:
@@ -166,7 +210,7 @@ class Backend(ABC):
     def launch_depthwise(self, recorder: Recorder, body: Body, x: View, weight: View, window: Window) -> None: ...
 
     @abstractmethod
-    def reduction_style(self) -> "ReductionStyle": ...
+    def reducer(self) -> "Reducer": ...
 
     def winograd_costs(self) -> "WinogradCosts | None":
         """None keeps every convolution to the direct method."""
@@ -180,14 +224,21 @@ class WinogradCosts:
     tile: float
     invariant_weight: float
     changing_weight: float
+    launches: float = 0  # for the whole convolution
 
 
-@dataclass(frozen=True)
-class ReductionStyle:
+class Reducer(ABC):
     """The two templates for reductions, and how they share out the work."""
 
-    rows_template: str  # along the innermost axis
-    columns_template: str  # along other axes
-    row_elements: int  # short rows share a work-group, up to so many elements
-    column_vectors: int  # for each work-group
-    keeps_exponentials: bool  # from one sweep of a row to the next, rather than computing them again
+    rows_template: ClassVar[str]  # along the innermost axis
+    columns_template: ClassVar[str]  # along other axes
+    shortest_part: ClassVar[int]  # of a column
+    keeps_exponentials: ClassVar[bool]  # from one sweep of a row to the next, rather than computing them again
+
+    @abstractmethod
+    def launch_rows(self, kernel: KernelBuilder, rows: int, parts: tuple[int, int], part: tuple[int, int]) -> None:
+        """Each row is cut into `parts` along its outer and its inner loop. `part` has the extents of one."""
+
+    @abstractmethod
+    def launch_columns(self, kernel: KernelBuilder, sets: int, rows: int, cols: int) -> None:
+        """There are `sets` blocks of `rows` x `cols`."""

@@ -3,15 +3,25 @@
 import os
 from collections.abc import Callable
 
-from claret.cl_kernels.backend import Backend, Tile
+from claret.cl_kernels.backend import Backend, SpecialPath, Tile
 from claret.cl_kernels.cpu.backend import CpuBackend
+from claret.cl_kernels.gpu import known_devices
 from claret.cl_kernels.gpu.backend import GpuBackend
 from claret.cl_kernels.target import Target
 
 BACKENDS: dict[str, type[Backend]] = {backend.name: backend for backend in (CpuBackend, GpuBackend)}
+SIMULATED_DEVICES = tuple(known_devices.GPUS)
 
 
-def create(target: Target, name: str | None, tuned: Callable[[str], Tile | None]) -> Backend:
-    """Without a name, the device's type decides."""
-    kind = BACKENDS[name] if name else CpuBackend if target.type == "cpu" else GpuBackend
-    return kind(target, tuned, os.environ.get(f"CLARET_{kind.name.upper()}_BUILD_OPTIONS", ""))
+def create(
+    target: Target,
+    name: str | None,
+    tuned: Callable[[str], Tile | None] = Backend.tuned,
+    fault_of: Callable[[SpecialPath], str] = Backend.fault_of,
+    simulate: str | None = None,
+) -> Backend:
+    """Without a name, the device's type decides. The GPU back end can take the device for one to `simulate`."""
+    kind = BACKENDS[name] if name else CpuBackend if target.type == "cpu" and not simulate else GpuBackend
+    if simulate and issubclass(kind, GpuBackend):
+        target = known_devices.simulated(target, simulate)
+    return kind(target, tuned, os.environ.get(f"CLARET_{kind.name.upper()}_BUILD_OPTIONS", ""), fault_of=fault_of)

@@ -17,6 +17,10 @@ class Target:
     largest_buffer: int  # bytes
     exact_division: bool  # whether division and square roots can be rounded correctly
     coherent_groups: bool  # whether work-groups see each other's stores within a launch
+    architecture: str = ""  # such as sm_90 or gfx1100
+    subgroup_size: int = 0  # the work-items that run in step; the least, where there is a choice
+    extensions: tuple[str, ...] = ()
+    simulated: bool = False  # whether another driver stands in for it, with its special instructions in plain C
 
     @property
     def most_floats(self) -> int:

@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 
 from claret.runtime import ir
+from claret.runtime.execution.proofs import backend_for
 from claret.runtime.opencl import devices
 from claret.runtime.opencl.programs import ProgramCache
-from claret.runtime.opencl.runtime import backend_for
 from tests.support import graphs
 
 EPILOGUES = {

@@ -10,7 +10,7 @@ import pytest
 from claret.runtime import ir
 from claret.runtime.opencl import devices
 from claret.runtime.opencl.programs import ProgramCache
-from claret.runtime.opencl.runtime import target_of
+from claret.runtime.opencl.targets import target_of
 from tests.kernels.cases import CASES, PADS, channels_last, window
 from tests.support import graphs
 from tests.support.models import normal

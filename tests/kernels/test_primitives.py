@@ -6,9 +6,9 @@ import pytest
 from claret.geometry import FLOAT32, FLOAT64
 from claret.runtime import ir
 from claret.runtime.compiler.passes import autodiff
+from claret.runtime.execution.proofs import backend_for
 from claret.runtime.ir.node import PRIMITIVES, Kind, in_order
 from claret.runtime.opencl import devices
-from claret.runtime.opencl.runtime import backend_for
 from tests.kernels.cases import CASES, Case
 from tests.support import graphs
 

@@ -8,8 +8,9 @@ from claret.cl_kernels.codegen.view import Storage
 from claret.geometry import FLOAT32
 from claret.runtime.compiler.memory import assign_slots
 from claret.runtime.execution import engine
+from claret.runtime.execution.proofs import backend_for
 from claret.runtime.opencl import devices
-from claret.runtime.opencl.runtime import Runtime, backend_for
+from claret.runtime.opencl.runtime import Runtime
 from tests.support.models import mlp, model, normal
 
 

@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 
 import claret
+from claret.runtime.execution.proofs import backend_for
 from claret.runtime.opencl import devices
 from claret.runtime.opencl.programs import ProgramCache
-from claret.runtime.opencl.runtime import Runtime, backend_for
+from claret.runtime.opencl.runtime import Runtime
 from tests.support.models import cnn, model, normal, serve
 
 BATCH = normal(5, 2, 6, 5), [0, 1, 2, 0, 1]

@@ -10,7 +10,7 @@ import claret
 from claret import nn
 from claret.cl_kernels.cpu import persistent
 from claret.runtime.opencl import devices
-from claret.runtime.opencl.runtime import target_of
+from claret.runtime.opencl.targets import target_of
 from tests.support.models import assert_weights_equal, model, normal, serve
 
 

@@ -10,21 +10,24 @@ from claret.runtime.compiler import pipeline
 from claret.runtime.execution.engine import Engine, Workspace
 from claret.runtime.opencl import devices
 from claret.runtime.opencl.allocator import Allocator
-from claret.runtime.opencl.runtime import Runtime, target_of
+from claret.runtime.opencl.runtime import Runtime
+from claret.runtime.opencl.targets import target_of
 
 BACKENDS = ["cpu", "gpu"]
 
 
-def open_engine(backend, fallback=False, tuned=lambda _: None, **target):
-    """`backend` None is numpy. Keywords override what the device can do."""
+def open_engine(backend, fallback=False, tuned=lambda _: None, simulate=None, **target):
+    """`backend` None is numpy. Keywords override what the device can do. Special paths are used without a trial."""
     if backend is None:
         return Engine(Workspace(None))
     device = devices.choose("opencl")
     described = dataclasses.replace(target_of(device), **target)
-    return Engine(Workspace(Runtime(device, backends.create(described, backend, tuned))), fallback)
+    return Engine(
+        Workspace(Runtime(device, backends.create(described, backend, tuned, lambda _: "", simulate))), fallback
+    )
 
 
-def run(engine, build, arrays, backward=False, invariant=()):
+def run(engine, build, arrays, backward=False, invariant=(), precision="float32"):
     """The results of `build` and, with `backward`, the gradients of `projection` by each float input.
 
     The inputs whose positions are in `invariant` are held as state, as weights are.
@@ -33,6 +36,7 @@ def run(engine, build, arrays, backward=False, invariant=()):
     held = {f"x{at}": arrays[at] for at in invariant}
     engine.store.assign(held)
 
+    @ir.originating(ir.Origin("case", "Case"))
     def trace(_):
         leaves = [(ir.state if name in held else ir.placeholder)(name, x.shape, x.dtype) for name, x in named.items()]
         results = as_list(build(*leaves))
@@ -41,16 +45,16 @@ def run(engine, build, arrays, backward=False, invariant=()):
             terms = [ir.total(y * ir.constant(weights_for(y), y.dtype)) for y in results if y.dtype.kind == "f"]
             found = pipeline.differentiate(sum(ir.cast(term, terms[0].dtype) for term in terms), floats)
             results += [g or ir.full(x.shape, 0, x.dtype) for g, x in zip(found, floats, strict=True)]
-        return ir.Graph({str(at): result for at, result in enumerate(results)})
+        return ir.Graph({str(at): result for at, result in enumerate(results)}, precision=precision)
 
     inputs = {name: array for name, array in named.items() if name not in held}
-    return list(engine.run((build, backward, invariant), trace, inputs).values())
+    return list(engine.run((build, backward, invariant, precision), trace, inputs).values())
 
 
-def run_once(backend, build, arrays, backward=False, invariant=(), **target):
+def run_once(backend, build, arrays, backward=False, invariant=(), precision="float32", **target):
     engine = open_engine(backend, **target)
     try:
-        return run(engine, build, arrays, backward, invariant)
+        return run(engine, build, arrays, backward, invariant, precision)
     finally:
         engine.close()
 

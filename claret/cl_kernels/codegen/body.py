@@ -92,6 +92,9 @@ class Body:
     def roots(self) -> list[Expr]:
         return [expr for expr in self.expressions() if isinstance(expr, Root)]
 
+    def per_result(self) -> "Body":
+        return Body(tuple(replace(sink, per_result=True) for sink in self.sinks))
+
     def rearranged(self, change: Callable[[View], View], substitutes: Mapping[Expr, Expr] | None = None) -> "Body":
         """The same work over other loops. Substitutes go in as they are."""
         new = dict(substitutes or {})

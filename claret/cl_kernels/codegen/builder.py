@@ -16,7 +16,7 @@ from claret.cl_kernels.codegen import source
 from claret.cl_kernels.codegen.launch import STATUS_CLEAR, Launch
 from claret.cl_kernels.codegen.types import STORED_AS, c_type
 from claret.cl_kernels.codegen.view import Run, Storage, View
-from claret.geometry import BOOL, FLOAT16, Array, ceil_div
+from claret.geometry import BFLOAT16, BOOL, FLOAT16, Array, ceil_div
 
 COLUMN = "col"  # the loop variable that vector lanes run along
 
@@ -27,6 +27,7 @@ class Address:
 
     position: str
     lane_stride: str
+    lanes: str = "lanes"  # what a vector load or store is told of their number
 
     def plus(self, term: str) -> "Address":
         return Address(f"{self.position} + {term}", self.lane_stride)
@@ -40,6 +41,7 @@ class KernelBuilder:
         """The finished launch is appended to `launches`."""
         self.width = width
         self.fixed_strides = frozenset[str]()  # the loop variables whose strides are compiled in
+        self.has_fixed_alignment = False  # whether weights decide it, so that it can be compiled in
         self._launches, self._template, self._largest_group = launches, template, largest_group
         self._defines: dict[str, str] = {"W": str(width)}
         self._table: list[int] = []
@@ -65,6 +67,13 @@ class KernelBuilder:
         self.sizes(**{name: value})
         return name
 
+    def divisors(self, **values: int) -> None:
+        """Sizes that `quotient` can divide by."""
+        self.sizes(**values)
+
+    def quotient(self, dividend: str, divisor: str) -> str:
+        return f"QUOTIENT({dividend}, {divisor})"
+
     def real(self, value: float) -> str:
         name = f"p{len(self._table)}"
         self._begin.append(f"const float {name} = as_float({self._slot(np.float32(value).view(np.int32).item())});")
@@ -89,8 +98,8 @@ class KernelBuilder:
             self.sizes(**{f"{name}_count": math.prod(run.extent for run in runs)})
             split, rest = "", name
             for at, run in reversed(list(enumerate(runs))[1:]):
-                extent = self.size(run.extent)
-                split += f"const idx {name}_over{at} = QUOTIENT({rest}, {extent}); "
+                self.divisors(**{(extent := f"{name}{at}_count"): run.extent})
+                split += f"const idx {name}_over{at} = {self.quotient(rest, extent)}; "
                 split += f"const idx {name}{at} = {rest} - {name}_over{at} * {extent}; "
                 indices[run.axis], rest = f"{name}{at}", f"{name}_over{at}"
             if runs:
@@ -113,12 +122,7 @@ class KernelBuilder:
         if view.storage.iota:
             return f"(int)({position})"
         pointer = self.pointer(view.storage)
-        return f"load_half_1({pointer} + ({position}))" if _is_half(view) else f"{pointer}[{position}]"
-
-    def load_four(self, view: View, position: str) -> str:
-        """A float4 from a position that is a multiple of 4."""
-        start = f"{self.pointer(view.storage)} + ({position})"
-        return f"vloada_half4(0, {start})" if _is_half(view) else f"(*(__global const float4 *)({start}))"
+        return f"load_{_kind(view)}_1({pointer} + ({position}))" if _is_narrow(view) else f"{pointer}[{position}]"
 
     def load(self, view: View, address: Address) -> str:
         """C for the `lanes` elements at an address. Lanes past those hold anything."""
@@ -130,14 +134,12 @@ class KernelBuilder:
             return f"({c_type(view.dtype, self.width)})({'-(int)' if view.dtype == BOOL else ''}{first})"
         if view.storage.iota:
             return f"{first} + LANE_IDS * (int){stride}"
-        kind = STORED_AS[view.storage.stored_dtype]
-        return f"WIDE(load_{kind}_)({self.pointer(view.storage)} + ({position}), {stride}, lanes)"
+        return f"WIDE(load_{_kind(view)}_)({self._vector_at(view, address)})"
 
     def load_as_float(self, view: View, address: Address) -> str:
         if self.width == 1 or address.lane_stride == "0":
             return f"(FLOATS)(float){self.load_one(view, address.position)}"
-        kind = "half" if view.dtype == FLOAT16 else f"{STORED_AS[view.dtype]}_as_float"
-        return f"WIDE(load_{kind}_)({self.pointer(view.storage)} + ({address.position}), {address.lane_stride}, lanes)"
+        return f"WIDE(load_{_kind(view)}_{'' if _is_narrow(view) else 'as_float_'})({self._vector_at(view, address)})"
 
     def prefetch(self, view: View, indices: Indices) -> str:
         return f"PREFETCH({self.pointer(view.storage)} + ({self.address(view, indices).position}));"
@@ -146,12 +148,10 @@ class KernelBuilder:
         pointer, position, stride = self.pointer(view.storage, write=True), address.position, address.lane_stride
         if self.width == 1 or stride == "0":
             first = f"({value}).s0" if self.width > 1 else value
-            if _is_half(view):
-                return f"vstore_half({first}, {position}, {pointer});"
+            if _is_narrow(view):
+                return f"store_{_kind(view)}_1({pointer} + ({position}), {first});"
             return f"{pointer}[{position}] = {first}{' & 1' if view.dtype == BOOL else ''};"
-        return (
-            f"WIDE(store_{STORED_AS[view.storage.stored_dtype]}_)({pointer} + ({position}), {stride}, lanes, {value});"
-        )
+        return f"WIDE(store_{_kind(view)}_)({self._vector_at(view, address)}, {value});"
 
     def flag(self, status: View, code: int, failed: str) -> str:
         """Failures collect in a register, and reach memory once, when the work-item ends."""
@@ -185,6 +185,9 @@ class KernelBuilder:
         )
         self._launches.append(launch)
 
+    def _vector_at(self, view: View, address: Address) -> str:
+        return f"{self.pointer(view.storage)} + ({address.position}), {address.lane_stride}, {address.lanes}"
+
     def _slot(self, value: int) -> str:
         self._table.append(value)
         return f"table[{len(self._table) - 1}]"
@@ -200,5 +203,9 @@ def count(runs: Iterable[Run]) -> int:
     return math.prod(run.extent for run in runs)
 
 
-def _is_half(view: View) -> bool:
-    return view.storage.stored_dtype == FLOAT16
+def _kind(view: View) -> str:
+    return STORED_AS[view.storage.stored_dtype]
+
+
+def _is_narrow(view: View) -> bool:
+    return view.storage.stored_dtype in (FLOAT16, BFLOAT16)

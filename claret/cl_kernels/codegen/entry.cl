@@ -2,11 +2,13 @@
 
 #undef KERNEL
 #undef ITEM
+#undef GROUP
 #define SIGNATURE __kernel __attribute__((reqd_work_group_size(GROUP_SIZE, 1, 1))) void NAME(PARAMETERS)
 #define FOR_ONE_ITEM void JOIN(NAME, _item)(PARAMETERS, const idx item)
 
-#if defined(PERSISTENT)  // cpu/persistent.cl calls it
+#if defined(AS_FUNCTION)  // a kernel that joins several launches calls it
 #define KERNEL INLINE FOR_ONE_ITEM
+#define GROUP item
 #define ITEM item
 #elif defined(CALLS_BODY)  // PoCL compiles three copies of a kernel, but only one of a function that it calls
 #define KERNEL \
@@ -16,5 +18,6 @@
 #define ITEM item
 #else
 #define KERNEL SIGNATURE
+#define GROUP (idx)get_group_id(0)
 #define ITEM get_global_id(0)
 #endif

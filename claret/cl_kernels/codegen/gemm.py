@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 from claret.cl_kernels.codegen.view import View
+from claret.geometry import Array, OperandType
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,9 @@ class Gemm:
     # Whether a weight fixes the number of columns. If not, the tile ignores it, so that a new length compiles nothing.
     fixed_cols: bool = True
     integer: bool = False  # whether the operands are bytes, whose sums must be exact
+    operands: OperandType = "float32"
+    # For each axis of `a`, bits for each position. An element is padding where a row's and a step of K's meet.
+    a_masks: tuple[Array | None, ...] = ()
 
     @property
     def batch_axes(self) -> range:
@@ -57,4 +61,5 @@ class Gemm:
     def shape_key(self, backend_name: str) -> str:
         layout = ("T" if self.a.innermost in self.row_axes else "N") + ("N" if self.b.strides[-1] == 1 else "T")
         kind = f"{backend_name} {layout}{' weight' * self.b.storage.invariant}"
+        kind += f" {self.operands}" * (self.operands != "float32")
         return f"{kind} {self.batches}x{self.rows}x{self.k}x{self.cols}"

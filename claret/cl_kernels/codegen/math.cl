@@ -1,5 +1,5 @@
-// Elementwise functions for vectors of W lanes. Scalars use the built-in ones. Vectors use inline polynomials, since
-// a built-in is a real call on PoCL. The coefficients are minimax fits, each good to float32.
+// Elementwise functions for vectors of W lanes. A CPU's vectors use inline polynomials, since a built-in is a real
+// call on PoCL. The coefficients are minimax fits, each good to float32.
 
 INLINE UINTS WIDE(scramble_)(UINTS bits) {
     bits = (bits ^ (bits >> 16)) * 0x85ebca6bu;
@@ -13,24 +13,42 @@ INLINE INTS WIDE(mix_bits_)(INTS counter, INTS key) {
     return AS_INT(WIDE(scramble_)(first ^ AS_UINT(key)) >> 1);
 }
 
+#ifdef INEXACT_DIVISION  // one Newton step keeps 21 / 7 from being floored to 2
+
+INLINE FLOATS WIDE(quotient_)(FLOATS a, FLOATS b) {
+    const FLOATS inverse = 1 / b, guess = a * inverse, refined = fma(fma(-guess, b, a), inverse, guess);
+    return isnormal(refined) ? refined : a / b;
+}
+
+INLINE FLOATS WIDE(sqrt_)(FLOATS x) {
+    const FLOATS inverse = rsqrt(x), guess = x * inverse, refined = fma(fma(-guess, guess, x), 0.5f * inverse, guess);
+    return isnormal(refined) ? refined : sqrt(x);
+}
+
+#else
+
+INLINE FLOATS WIDE(quotient_)(FLOATS a, FLOATS b) { return a / b; }
+
 INLINE FLOATS WIDE(sqrt_)(FLOATS x) {
 #if W == 16 && defined(__AVX512F__)
     return __builtin_ia32_sqrtps512(x, 4);
 #elif W == 8 && defined(__AVX__)
     return __builtin_ia32_sqrtps256(x);
 #else
-    return SQRT(x);
+    return sqrt(x);
 #endif
 }
 
-#if W == 1
+#endif
 
-INLINE float exp_1(float x) { return exp(x); }
-INLINE float expm1_1(float x) { return expm1(x); }
-INLINE float sigmoid_1(float x) { return 1 / (1 + exp(-x)); }
+#if W == 1 || defined(BUILT_IN_MATH)
+
+INLINE FLOATS WIDE(exp_)(FLOATS x) { return exp(x); }
+INLINE FLOATS WIDE(expm1_)(FLOATS x) { return expm1(x); }
+INLINE FLOATS WIDE(sigmoid_)(FLOATS x) { return 1 / (1 + exp(-x)); }
 // Some drivers never quite reach 1, and GELU's gradient multiplies what is missing by x^3.
-INLINE float tanh_1(float x) { return x > 9.01f ? 1 : x < -9.01f ? -1 : tanh(x); }
-INLINE float erf_1(float x) { return erf(x); }
+INLINE FLOATS WIDE(tanh_)(FLOATS x) { return x > 9.01f ? (FLOATS)1 : x < -9.01f ? (FLOATS)-1 : tanh(x); }
+INLINE FLOATS WIDE(erf_)(FLOATS x) { return erf(x); }
 
 #else
 

@@ -2,7 +2,7 @@
 //
 // Every template receives these from Python:
 //   KERNEL      the kernel's signature
-//   ITEM        the work-item's number
+//   ITEM, GROUP the work-item's number, and its group's
 //   BEGIN, END  its first and last statements; BEGIN declares the run-time sizes
 //   SPLIT_X     for each loop variable x: its index along each axis that it stands for
 // Generated loads and stores handle `lanes` elements, from the column `col` on.
@@ -43,24 +43,9 @@
 #define REMAINDER_FLOAT(T, a, b) fmod(a, b)
 #define REMAINDER_INTEGER(T, a, b) ((a) % ((((b) <= 0) & ((b) + 1 >= 0)) ? (T)1 : (b)))  // 0 and -1 can trap
 
-// For devices that cannot round these correctly. One Newton step keeps 21 / 7 from being floored to 2.
-#ifdef INEXACT_DIVISION
-INLINE float refined_quotient(float a, float b) {
-    const float inverse = 1 / b, guess = a * inverse, refined = fma(fma(-guess, b, a), inverse, guess);
-    return isnormal(refined) ? refined : a / b;
-}
-INLINE float refined_root(float x) {
-    const float inverse = rsqrt(x), guess = x * inverse, refined = fma(fma(-guess, guess, x), 0.5f * inverse, guess);
-    return isnormal(refined) ? refined : sqrt(x);
-}
-#define DIVIDE_FLOAT(T, a, b) refined_quotient(a, b)
-#define SQRT refined_root
-#else
-#define DIVIDE_FLOAT(T, a, b) ((a) / (b))
-#define SQRT sqrt
-#endif
+#define DIVIDE_FLOAT(T, a, b) WIDE(quotient_)(a, b)
 
-#ifdef __clang__
+#if defined(__clang__) && (defined(__x86_64__) || defined(__aarch64__))
 #define CONVERT(T, x) __builtin_convertvector(x, T)  // convert_T is a real call on PoCL
 #else
 #define CONVERT(T, x) JOIN(convert_, T)(x)
@@ -139,6 +124,15 @@ INLINE float load_half_1(__global const half *from) { return FROM_HALF_8((short8
 #else
 INLINE float load_half_1(__global const half *from) { return vload_half(0, from); }
 #endif
+
+#define store_half_1(to, value) vstore_half(value, 0, to)
+
+// The upper half of a float's bits, rounded to the nearest even. NaN must not carry into infinity.
+typedef ushort bf16;
+#define ROUND_TO_BF16(bits) \
+    (((bits) & 0x7fffffffu) > 0x7f800000u ? (bits) >> 16 | 0x40u : ((bits) + 0x7fffu + ((bits) >> 16 & 1u)) >> 16)
+INLINE float load_bf16_1(__global const bf16 *from) { return as_float((uint)*from << 16); }
+INLINE void store_bf16_1(__global bf16 *to, float value) { *to = ROUND_TO_BF16(as_uint(value)); }
 
 INLINE float round_to_half(float x) {
     ushort bits;

@@ -1,15 +1,26 @@
 """Reads the .cl files, and fills in their macros."""
 
 import functools
+import hashlib
 import re
-from importlib import resources
+from pathlib import Path
+
+_PACKAGE = Path(__file__).parent.parent
 
 KERNELS_WORTH_A_PROGRAM = 4  # fewer do not repay a program's fixed cost
 
 
 @functools.cache
 def read(path: str) -> str:
-    return (resources.files("claret.cl_kernels") / path).read_text(encoding="utf-8")
+    text = (_PACKAGE / path).read_text(encoding="utf-8")
+    return re.sub(r'^#include "(.+)"\n', lambda line: read(line[1]), text, flags=re.MULTILINE)
+
+
+@functools.cache
+def digest() -> str:
+    """Of all that goes into the kernels."""
+    files = sorted(path for path in _PACKAGE.rglob("*") if path.suffix in (".cl", ".py"))
+    return hashlib.blake2b(b"".join(map(Path.read_bytes, files))).hexdigest()
 
 
 def instantiate(path: str, defines: dict[str, str]) -> str:
@@ -19,10 +30,16 @@ def instantiate(path: str, defines: dict[str, str]) -> str:
     return text + "".join(f"#undef {name}\n" for name in defined)
 
 
+def as_functions(kernels: str) -> str:
+    """Each kernel NAME becomes a function NAME_item, which also takes the number of its work-group."""
+    entry = read("codegen/entry.cl")
+    return f"#define AS_FUNCTION\n{entry}{kernels}#undef AS_FUNCTION\n{entry}"
+
+
 @functools.cache
-def preamble(opening: str, vector_width: int) -> str:
+def preamble(opening: str, vectors_path: str, vector_width: int) -> str:
     """`opening` defines `idx`, the type of positions, and any switches of the files that follow."""
     parts = [opening, read("codegen/prelude.cl"), read("codegen/entry.cl")]
     if vector_width > 1:
-        parts.append(instantiate("codegen/vectors.cl", {"W": str(vector_width)}))
+        parts.append(instantiate(vectors_path, {"W": str(vector_width)}))
     return "".join(parts + [instantiate("codegen/math.cl", {"W": str(width)}) for width in sorted({1, vector_width})])

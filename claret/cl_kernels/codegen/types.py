@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from claret.geometry import BOOL, FLOAT16, FLOAT32, INT32, Combine, DType, identity_of
+from claret.geometry import BFLOAT16, BOOL, FLOAT16, FLOAT32, INT32, Combine, DType, identity_of
 
-STORED_AS: dict[DType, str] = {
+_C_NAMES: dict[DType, str] = {
     np.dtype(name): stored
     for name, stored in {
         "bool": "uchar",
@@ -21,6 +21,9 @@ STORED_AS: dict[DType, str] = {
     }.items()
 }
 
+ELEMENT_TYPES = frozenset(_C_NAMES)
+STORED_AS = {**_C_NAMES, BFLOAT16: "bf16"}  # which only holds float32 values more narrowly
+
 # Vector `?:` needs its condition and values to have one lane size, so only these are computed as vectors.
 VECTOR_TYPES = frozenset({FLOAT32, INT32, BOOL})
 
@@ -28,7 +31,7 @@ LOADED_AS_FLOAT = frozenset({FLOAT16, np.dtype(np.int8), np.dtype(np.uint8)})  #
 
 HALF_OVERFLOW = 65520.0  # the least value that float16 rounds to infinity
 
-_COMPUTED_AS = {**STORED_AS, BOOL: "int", FLOAT16: "float"}
+_COMPUTED_AS = {**_C_NAMES, BOOL: "int", FLOAT16: "float"}
 
 COMBINE_MACROS: dict[Combine, str] = {"sum": "PLUS", "product": "TIMES", "max": "LARGER", "min": "SMALLER"}
 

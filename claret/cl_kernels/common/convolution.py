@@ -1,9 +1,11 @@
-"""Convolution and its two gradients, as GEMMs over strided views of the padded input. Nothing is unfolded."""
+"""Convolution and its two gradients, as GEMMs over strided views of the input. Nothing is unfolded."""
 
 import functools
 import itertools
 import math
 from dataclasses import dataclass, replace
+
+import numpy as np
 
 from claret.cl_kernels.backend import Recorder
 from claret.cl_kernels.codegen.body import Body
@@ -11,42 +13,71 @@ from claret.cl_kernels.codegen.gemm import Gemm
 from claret.cl_kernels.codegen.view import View
 from claret.cl_kernels.common import windows, winograd
 from claret.cl_kernels.common.gemm import gemm
-from claret.geometry import Shape, Window
+from claret.geometry import INT32, Array, OperandType, Padding, Shape, Window
+
+Masks = tuple[Array | None, ...]  # as `Gemm.a_masks`
+
+_MASK_BITS = 31
 
 
 def conv(
-    recorder: Recorder, body: Body, x: View, weight: View, window: Window, groups: int, integer: bool = False
+    recorder: Recorder,
+    body: Body,
+    x: View,
+    weight: View,
+    window: Window,
+    groups: int,
+    integer: bool = False,
+    operands: OperandType = "float32",
 ) -> None:
     if _is_depthwise(x.shape[1], weight.shape[0], groups) and not integer:
         recorder.backend.launch_depthwise(recorder, body, x, weight, window)
         return
     side = winograd.tile_side(recorder.backend, x, weight.shape[0], window, groups, weight.storage.invariant)
-    if side and not integer:
+    if side and not integer and operands == "float32":
         winograd.conv(recorder, body, x, weight, window, side)
         return
-    work = replace(as_gemm(recorder, x, weight, window, groups), integer=integer)
+    work = replace(as_gemm(recorder, x, weight, window, groups), integer=integer, operands=operands)
     gemm(recorder, body.rearranged(lambda view: _by_pixel(view, groups)), work)
 
 
 def as_gemm(recorder: Recorder, x: View, weight: View, window: Window, groups: int) -> Gemm:
-    return Gemm(_input_windows(recorder, x, window, groups), _by_filter(weight, groups), batch_rank=1)
+    pixels, masks = _input_windows(recorder, x, window, groups)
+    return Gemm(pixels, _by_filter(weight, groups), batch_rank=1, a_masks=masks)
 
 
-def conv_weight_gradient(recorder: Recorder, body: Body, x: View, gradient: View, window: Window, groups: int) -> None:
+def conv_weight_gradient(
+    recorder: Recorder,
+    body: Body,
+    x: View,
+    gradient: View,
+    window: Window,
+    groups: int,
+    operands: OperandType = "float32",
+) -> None:
     if _is_depthwise(x.shape[1], gradient.shape[1], groups):
         windows.depthwise_weight_gradient(recorder, body, x, gradient, window)
         return
-    if side := winograd.tile_side(recorder.backend, x, gradient.shape[1], window, groups, invariant=False):
+    side = winograd.tile_side(recorder.backend, x, gradient.shape[1], window, groups, invariant=False)
+    if side and operands == "float32":
         winograd.weight_gradient(recorder, body, x, gradient, window, side)
         return
-    pixels = _input_windows(recorder, x, window, groups)
-    by_tap = pixels.permute((0, *range(x.ndim, pixels.ndim), *range(1, x.ndim)))
-    work = Gemm(by_tap, _by_pixel(gradient, groups), batch_rank=1, long_k=True)
+    pixels, masks = _input_windows(recorder, x, window, groups)
+    by_tap = (0, *range(x.ndim, pixels.ndim), *range(1, x.ndim))
+    masks = tuple(masks[axis] for axis in by_tap if masks)
+    work = Gemm(pixels.permute(by_tap), _by_pixel(gradient, groups), 1, long_k=True, operands=operands, a_masks=masks)
     gemm(recorder, body.rearranged(lambda view: _by_filter(view, groups)), work)
 
 
 def conv_input_gradient(
-    recorder: Recorder, body: Body, gradient: View, weight: View, window: Window, groups: int, shape: Shape
+    recorder: Recorder,
+    body: Body,
+    gradient: View,
+    weight: View,
+    window: Window,
+    groups: int,
+    shape: Shape,
+    operands: OperandType = "float32",
 ) -> None:
     """Pixels a stride apart meet the same taps, so each such phase is a dense convolution of the gradient."""
     margins = zip(window.spans, window.pads, strict=True)
@@ -58,22 +89,19 @@ def conv_input_gradient(
         else:
             windows.depthwise_input_gradient(recorder, body, gradient, weight, window, shape)
         return
-    if side := winograd.tile_side(recorder.backend, gradient, shape[1], backwards, groups, weight.storage.invariant):
+    side = winograd.tile_side(recorder.backend, gradient, shape[1], backwards, groups, weight.storage.invariant)
+    if side and operands == "float32":
         winograd.conv(recorder, body, gradient, flipped.permute((1, 0, 2, 3)), backwards, side)
         return
     by_axis = [_phases(window, axis, extent) for axis, extent in enumerate(shape[2:])]
     pads = tuple(_margins(phases, extent) for phases, extent in zip(by_axis, gradient.shape[2:], strict=True))
-    frame = windows.padded(recorder, gradient, pads)
+    frame, corner = _frame(recorder, gradient, pads, window)
     for phases in itertools.product(*by_axis):
-        corner = [phase.first + before for phase, (before, _) in zip(phases, pads, strict=True)]
-        a = _windows(
-            frame.take([*map(range, frame.shape[:2]), *(range(at, at + 1) for at in corner)]),
-            groups,
-            [range(len(phase.pixels)) for phase in phases],
-            [range(0, -phase.back * len(phase.taps), -phase.back) for phase in phases],
-        )
+        firsts = ((phase.first + at, len(phase.pixels)) for phase, at in zip(phases, corner, strict=True))
+        positions = [range(first, first + count) for first, count in firsts]
+        a, masks = _windows(frame, groups, positions, [range(0, -x.back * len(x.taps), -x.back) for x in phases])
         taps = weight.take([*map(range, weight.shape[:2]), *(phase.taps for phase in phases)]).split_axis(0, groups)
-        work = Gemm(a, taps.permute((0, *range(3, taps.ndim), 1, 2)), batch_rank=1)
+        work = Gemm(a, taps.permute((0, *range(3, taps.ndim), 1, 2)), batch_rank=1, operands=operands, a_masks=masks)
         pixels = [*map(range, shape[:2]), *(phase.pixels for phase in phases)]
         gemm(recorder, body.rearranged(functools.partial(_phase_by_pixel, pixels, groups)), work)
 
@@ -114,23 +142,46 @@ def _is_depthwise(channels: int, filters: int, groups: int) -> bool:
     return channels == filters == groups > 1
 
 
-def _input_windows(recorder: Recorder, x: View, window: Window, groups: int) -> View:
-    positions = zip(window.positions(x.shape[2:]), window.strides, strict=True)
+def _frame(recorder: Recorder, x: View, pads: Padding, window: Window) -> tuple[View, Shape]:
+    """`x` where the GEMM's loads supply the padding, else a padded copy; and where in it the first pixel of `x` is."""
+    if recorder.backend.pads_in_loads and sum(window.kernel) <= _MASK_BITS:
+        return x, (0,) * len(pads)
+    return windows.padded(recorder, x, pads), tuple(before for before, _ in pads)
+
+
+def _input_windows(recorder: Recorder, x: View, window: Window, groups: int) -> tuple[View, Masks]:
+    frame, corner = _frame(recorder, x, window.pads, window)
+    starts = (at - before for at, (before, _) in zip(corner, window.pads, strict=True))
+    positions = zip(starts, window.positions(x.shape[2:]), window.strides, strict=True)
     return _windows(
-        windows.padded(recorder, x, window.pads),
+        frame,
         groups,
-        [range(0, count * stride, stride) for count, stride in positions],
+        [range(start, start + count * stride, stride) for start, count, stride in positions],
         [range(0, span, dilation) for span, dilation in zip(window.spans, window.dilations, strict=True)],
     )
 
 
-def _windows(frame: View, groups: int, positions: list[range], taps: list[range]) -> View:
-    """(groups, N, *positions, *taps, channels of a group), counted from the frame's first pixel."""
+def _windows(frame: View, groups: int, positions: list[range], taps: list[range]) -> tuple[View, Masks]:
+    """(groups, N, *positions, *taps, channels of a group). A pixel of the frame is a position plus a tap."""
     images, _, channels = (grouped := frame.split_axis(1, groups)).shape[:3]
     by_image, by_group, by_channel, *pitches = grouped.strides
     steps = (walk.step * pitch for walk, pitch in zip(positions + taps, pitches * 2, strict=True))
     shape = (groups, images, *map(len, positions + taps), channels)
-    return View(frame.storage, shape, (by_group, by_image, *steps, by_channel), frame.offset)
+    offset = frame.offset + sum(walk.start * pitch for walk, pitch in zip(positions, pitches, strict=True))
+    view = View(frame.storage, shape, (by_group, by_image, *steps, by_channel), offset)
+    return view, _masks(frame.shape[2:], positions, taps) if view.size else ()
+
+
+def _masks(extents: Shape, positions: list[range], taps: list[range]) -> Masks:
+    """Each tap along each axis has a bit. A position has the bits of the taps that fall outside the frame from it."""
+    of_positions: list[Array | None] = [None] * len(extents)
+    of_taps, used = list(of_positions), 0
+    for axis, (extent, places, reaches) in enumerate(zip(extents, positions, taps, strict=True)):
+        if places[0] + min(reaches) < 0 or places[-1] + max(reaches) >= extent:
+            pixels = np.add.outer(np.arange(places.start, places.stop, places.step), reaches)
+            of_taps[axis] = bits = 1 << np.arange(used, used := used + len(reaches), dtype=INT32)
+            of_positions[axis] = ((pixels < 0) | (pixels >= extent)) @ bits
+    return (None, None, *of_positions, *of_taps, None) if used else ()
 
 
 def _by_pixel(view: View, groups: int) -> View:

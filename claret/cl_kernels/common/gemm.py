@@ -1,6 +1,6 @@
 """What the GEMM kernels of all back ends share: their loops, their operands' offsets, and split-K."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from claret.cl_kernels.backend import Recorder
@@ -11,20 +11,22 @@ from claret.cl_kernels.codegen.statements import epilogue
 from claret.cl_kernels.codegen.types import c_type
 from claret.cl_kernels.codegen.view import View, merge_axes
 from claret.cl_kernels.common.reductions import finish, first_part
-from claret.geometry import ceil_div
+from claret.geometry import FLOAT32, OperandType, ceil_div
 
 _SHORTEST_PART = 256  # of K
 _GROUPS_TO_FILL_A_UNIT = 4
 
 
-def matmul(recorder: Recorder, body: Body, a: View, b: View, integer: bool = False) -> None:
+def matmul(
+    recorder: Recorder, body: Body, a: View, b: View, integer: bool = False, operands: OperandType = "float32"
+) -> None:
     if a.ndim == b.ndim and b.shape[-1] > 1 and any(view.innermost == a.ndim - 2 for view in body.views()[:1]):
         # The result is stored transposed, so compute its transpose: stores are fast only along the columns.
         swap = (*range(a.ndim - 2), a.ndim - 1, a.ndim - 2)
         a, b, body = b.permute(swap), a.permute(swap), body.rearranged(lambda view: view.permute(swap))
     single = b.ndim == 2
     long_k = single and a.ndim == 2 and not b.storage.invariant and a.strides[1] > a.strides[0]
-    gemm(recorder, body, Gemm(a, b, b.ndim - 2, long_k, fixed_cols=single, integer=integer))
+    gemm(recorder, body, Gemm(a, b, b.ndim - 2, long_k, fixed_cols=single, integer=integer, operands=operands))
 
 
 def gemm(recorder: Recorder, body: Body, work: Gemm) -> None:
@@ -48,15 +50,20 @@ def with_split_k(
         return
     most = recorder.target.most_floats // (work.batches * work.rows * work.cols)
     split_k = max(1, min(choose(wanted, tiles), work.k // _SHORTEST_PART, most))
-    partials = View.fresh((split_k, *work.result_shape), work.a.dtype)
-    launch(recorder, storing_root(first_part(partials), partials.strides[0]), work, split_k)
+    in_parts(recorder, body, work, split_k, lambda storing: launch(recorder, storing, work, split_k))
+
+
+def in_parts(recorder: Recorder, body: Body, work: Gemm, split_k: int, launch: Callable[[Body], None]) -> None:
+    """`launch` gets a body that stores each part's sums. A second kernel adds them in order, and runs `body`."""
+    partials = View.fresh((split_k, *work.result_shape), FLOAT32)
+    launch(storing_root(first_part(partials), partials.strides[0]))
     finish(recorder, body, dict.fromkeys(body.roots(), partials))
     recorder.launches[-1] = replace(recorder.launches[-1], shape_key=work.shape_key(recorder.backend.name))
 
 
 def define_loops(kernel: KernelBuilder, body: Body, work: Gemm) -> Indices:
     """Also defines the epilogue."""
-    views = body.views() or [View.fresh(work.result_shape, work.a.dtype)]
+    views = body.views() or [View.fresh(work.result_shape, FLOAT32)]
     indices = kernel.loops(
         batch=merge_axes(work.batch_axes, views),
         row=merge_axes(work.row_axes, views),
@@ -66,9 +73,10 @@ def define_loops(kernel: KernelBuilder, body: Body, work: Gemm) -> Indices:
     return indices
 
 
-def define_sums(kernel: KernelBuilder, body: Body, work: Gemm, split_k: int) -> None:
-    kernel.define(ROOT_TYPE=c_type(next((x.dtype for x in body.roots()), work.a.dtype), kernel.width))
-    kernel.sizes(k_count=work.k, split_k=split_k, part_k=4 * ceil_div(work.k, 4 * split_k))
+def define_sums(kernel: KernelBuilder, body: Body, work: Gemm, split_k: int, multiple: int = 4) -> None:
+    """Each part of K starts at a `multiple`."""
+    kernel.define(ROOT_TYPE=c_type(next((x.dtype for x in body.roots()), FLOAT32), kernel.width))
+    kernel.sizes(k_count=work.k, split_k=split_k, part_k=multiple * ceil_div(work.k, multiple * split_k))
 
 
 def define_a(kernel: KernelBuilder, work: Gemm) -> None:
@@ -77,7 +85,7 @@ def define_a(kernel: KernelBuilder, work: Gemm) -> None:
     define_offset(kernel, "A_K", work.a, work.a_k_axes)
 
 
-def define_offset(kernel: KernelBuilder, name: str, view: View, axes: range, start: int | None = None) -> None:
+def define_offset(kernel: KernelBuilder, name: str, view: View, axes: Sequence[int], start: int | None = None) -> None:
     """A stride where one serves, else a table: a lookup is much cheaper than dividing a position into its axes."""
     runs = merge_axes(axes, [view])
     if len(runs) > 1 and view.size:

@@ -2,10 +2,9 @@
 
 from claret.cl_kernels.backend import Recorder
 from claret.cl_kernels.codegen.body import Body, Scalar, Store, Take, load
-from claret.cl_kernels.codegen.builder import count
-from claret.cl_kernels.codegen.statements import epilogue, width_for
+from claret.cl_kernels.codegen.statements import width_for
 from claret.cl_kernels.codegen.view import View, merge_axes
-from claret.geometry import Padding, Shape, ceil_div
+from claret.geometry import Padding, Shape
 
 
 def elementwise(recorder: Recorder, body: Body, shape: Shape, status: View | None = None) -> None:
@@ -15,17 +14,14 @@ def elementwise(recorder: Recorder, body: Body, shape: Shape, status: View | Non
     views = body.views() or [View.fresh(shape, body.sinks[0].value.dtype)]
     leader = next((view for view in views if not view.repeats), views[0])
     runs = merge_axes(leader.order, views)
-    outer, rows, cols = runs[:-2], runs[-2:-1], runs[-1:]
     choosers = [expr.indices for expr in body.expressions() if isinstance(expr, Take)]
-    scattered = any(chooser.strides[run.axis] for chooser in choosers for run in cols)
+    scattered = any(chooser.strides[run.axis] for chooser in choosers for run in runs[-1:])
 
-    kernel = recorder.kernel("common/map.cl", 1 if scattered else width_for(recorder.backend.vector_width, body))
+    backend = recorder.backend
+    kernel = recorder.kernel(backend.map_template, 1 if scattered else width_for(backend.vector_width, body))
     if status is not None:
         kernel.skip_unless_clear(status)
-    kernel.define(BODY=epilogue(kernel, body, kernel.loops(outer=outer, row=rows, col=cols)))
-    row_block, col_block = recorder.backend.blocks(count(cols))
-    kernel.sizes(row_block=row_block, col_block=col_block)
-    kernel.launch_items(count(outer) * ceil_div(count(rows), row_block) * ceil_div(count(cols), col_block))
+    backend.launch_map(recorder, kernel, body, runs)
 
 
 def copy(recorder: Recorder, source: View, target: View) -> None:

@@ -19,7 +19,6 @@ from claret.geometry import Axes, ceil_div
 _LONGEST_WHOLE_ROW = 65536
 _LONGEST_COLUMN_PART = 512
 _PART_ELEMENTS = 8192
-_ROW_WORKERS = 64
 
 
 @dataclass(frozen=True)
@@ -36,8 +35,8 @@ def keeps_whole_rows(operand: View, axes: Axes) -> bool:
     return operand.innermost in axes and math.prod(operand.shape[axis] for axis in axes) <= _LONGEST_WHOLE_ROW
 
 
-def reduce(recorder: Recorder, body: Body, operand: View, axes: Axes) -> None:
-    """`operand` gives the loops their shape and order."""
+def reduce(recorder: Recorder, body: Body, operand: View, axes: Axes, unsplit: bool = False) -> None:
+    """`operand` gives the loops their shape and order. `unsplit` is for columns that are short at any batch size."""
     kept = [range(1 if axis in axes else extent) for axis, extent in enumerate(operand.shape)]
     result = operand.take(kept)
     if not result.size:
@@ -50,11 +49,15 @@ def reduce(recorder: Recorder, body: Body, operand: View, axes: Axes) -> None:
         return
 
     by_rows = operand.innermost in axes
+    if unsplit and not by_rows:
+        _columns(recorder, body, others, reduced, max(1, count(reduced)))
+        return
     if by_rows:
         block = max(1, _PART_ELEMENTS // reduced[-1].extent)
         parts = ceil_div(count(reduced[:-1]), block) * ceil_div(reduced[-1].extent, _PART_ELEMENTS)
     else:
-        wanted = min(4 * recorder.target.compute_units, operand.size // _PART_ELEMENTS, count(reduced) // 8)
+        shortest = recorder.backend.reducer().shortest_part
+        wanted = min(4 * recorder.target.compute_units, operand.size // _PART_ELEMENTS, count(reduced) // shortest)
         block = max(1, min(_LONGEST_COLUMN_PART, ceil_div(count(reduced), max(1, wanted))))
         most_parts = max(1, recorder.target.largest_buffer // (result.size * operand.dtype.itemsize))
         block = max(block, ceil_div(count(reduced), most_parts))
@@ -94,9 +97,8 @@ def finish(recorder: Recorder, body: Body, partials: Mapping[Expr, View], kept: 
         for expr, view in partials.items()
     }
     body = body.rearranged(lambda view: (view.take(kept) if kept else view).broadcast(leader.shape), totals)
-    body = Body(tuple(replace(sink, per_result=True) for sink in body.sinks))
     others = merge_axes([axis for axis in leader.order if axis], [leader, *body.views()])
-    _columns(recorder, body, others, [Run(leader.shape[0], 0)], leader.shape[0])
+    _columns(recorder, body.per_result(), others, [Run(leader.shape[0], 0)], leader.shape[0])
 
 
 def _passes(body: Body) -> list[_Pass]:
@@ -117,37 +119,33 @@ def _passes(body: Body) -> list[_Pass]:
 def _rows(
     recorder: Recorder, body: Body, rows: list[Run], reduced: list[Run], outer_block: int, col_block: int
 ) -> None:
-    backend, style, (*outer, col) = recorder.backend, recorder.backend.reduction_style(), reduced
-    col_parts = max(1, ceil_div(col.extent, col_block))
-    parts = col_parts * max(1, ceil_div(count(outer), outer_block))
-    row_block = max(1, style.row_elements // max(1, count(reduced)))
+    backend, reducer, (*outer, col) = recorder.backend, recorder.backend.reducer(), reduced
+    parts = max(1, ceil_div(count(outer), outer_block)), max(1, ceil_div(col.extent, col_block))
 
-    kernel = recorder.kernel(style.rows_template, width_for(backend.vector_width, body))
+    kernel = recorder.kernel(reducer.rows_template, width_for(backend.vector_width, body))
     indices = kernel.loops(row=rows, outer=outer, col=[col])
-    kernel.sizes(parts=parts, col_parts=col_parts, outer_block=outer_block, col_block=col_block, row_block=row_block)
+    kernel.sizes(parts=math.prod(parts), col_parts=parts[1], outer_block=outer_block, col_block=col_block)
     passes = _passes(body)
     known: dict[Expr, str] = {}
-    twice = _exponentials_used_twice(passes) if style.keeps_exponentials and not outer else []
+    twice = _exponentials_used_twice(passes) if reducer.keeps_exponentials and not outer else []
     kept = {expr: f"kept[{at}][(uint)(col - col_first) / W]" for at, expr in enumerate(twice)}
-    kernel.define(KEPT=len(kept), LONGEST_ROW=_LONGEST_WHOLE_ROW)
+    kernel.define(KEPT=len(kept), LONGEST_ROW=_LONGEST_WHOLE_ROW, HAS_OUTER=bool(outer))
     for number, stage in enumerate(passes):
         _define_pass(kernel, f"_{number}", stage, indices, reduced, known, kept)
     kernel.define(PASSES=" ".join(f"PASS({number})" for number in range(len(passes))))
-    kernel.launch(ceil_div(count(rows), row_block) * parts, min(backend.group_size, _ROW_WORKERS))
+    reducer.launch_rows(kernel, count(rows), parts, (min(count(outer), outer_block), min(col.extent, col_block)))
 
 
 def _columns(recorder: Recorder, body: Body, others: list[Run], rows: list[Run], row_block: int) -> None:
-    backend, style, outer, cols = recorder.backend, recorder.backend.reduction_style(), others[:-1], others[-1:]
+    backend, reducer, outer, cols = recorder.backend, recorder.backend.reducer(), others[:-1], others[-1:]
     parts = max(1, ceil_div(count(rows), row_block))
 
-    kernel = recorder.kernel(style.columns_template, width_for(backend.vector_width, body))
-    col_block = style.column_vectors * kernel.width
+    kernel = recorder.kernel(reducer.columns_template, width_for(backend.vector_width, body))
     indices = kernel.loops(outer=outer, row=rows, col=cols)
     kernel.sizes(parts=parts, row_block=row_block)
-    kernel.define(COL_BLOCK=col_block)
     (only,) = _passes(body)
     _define_pass(kernel, "", only, indices, rows, {}, {})
-    kernel.launch(count(outer) * parts * ceil_div(count(cols), col_block), backend.group_size)
+    reducer.launch_columns(kernel, count(outer) * parts, min(count(rows), row_block), count(cols))
 
 
 def _define_pass(

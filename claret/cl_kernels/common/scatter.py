@@ -2,9 +2,8 @@
 
 from dataclasses import dataclass, replace
 
-from claret.cl_kernels.backend import Recorder
 from claret.cl_kernels.codegen.builder import Address, Indices, KernelBuilder, count
-from claret.cl_kernels.codegen.types import COMBINE_MACROS, VECTOR_TYPES, c_identity, c_type
+from claret.cl_kernels.codegen.types import COMBINE_MACROS, c_identity, c_type
 from claret.cl_kernels.codegen.view import Run, View, merge_axes
 from claret.geometry import Combine
 
@@ -21,9 +20,7 @@ class Loops:
     cols: int
 
 
-def start(
-    recorder: Recorder, template: str, result: View, updates: View, indices: View, axis: int, combine: Combine
-) -> tuple[KernelBuilder, Loops]:
+def start(kernel: KernelBuilder, result: View, updates: View, indices: View, axis: int, combine: Combine) -> Loops:
     size, shape = result.shape[axis], result.shape + indices.shape
     entries = list(range(result.ndim, result.ndim + indices.ndim))
     steps, after = updates.strides, axis + indices.ndim
@@ -33,7 +30,6 @@ def start(
     others = merge_axes([at for at in result.order if at != axis and at not in entries], [result, updates])
     outer, cols = others[:-1], others[-1:]
 
-    kernel = recorder.kernel(template, None if result.dtype in VECTOR_TYPES else 1)
     names = kernel.loops(outer=outer, row=[Run(size, axis)], col=cols, entry=merge_axes(entries, [updates, indices]))
     destination = kernel.address(result, names)
     kernel.define(
@@ -43,4 +39,4 @@ def start(
         UPDATE=kernel.load(updates, kernel.address(updates, names)),
     )
     kernel.define_macro("STORE(value)", kernel.store(result, destination, "value"))
-    return kernel, Loops(result, indices, names, destination, count(outer), count(cols))
+    return Loops(result, indices, names, destination, count(outer), count(cols))

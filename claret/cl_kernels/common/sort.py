@@ -25,6 +25,6 @@ def _merge(recorder: Recorder, x: View, source: View, target: View, run: int, de
     kernel.define_macro("KEY(place)", kernel.load(x, kernel.address(x, indices)))
     kernel.define_macro("POSITION(place)", kernel.load(source, kernel.address(source, indices)))
     kernel.define_macro("STORE(place, value)", kernel.store(target, kernel.address(target, indices), "value"))
-    col_block = recorder.backend.blocks(length)[1]
+    col_block = recorder.backend.blocks(length)[1] // recorder.backend.vector_width
     kernel.sizes(length=length, run=run, col_block=col_block, descending=int(descending))
     kernel.launch_items(count(rows) * ceil_div(length, col_block))

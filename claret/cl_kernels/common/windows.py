@@ -12,6 +12,7 @@ from claret.cl_kernels.common.reductions import finish
 from claret.geometry import FLOAT16, FLOAT32, Padding, Shape, Window, ceil_div, channels_last, filters_last
 
 MAX_SPATIAL_RANK = 3
+PLANE = {0: "image", 2: "y", 3: "x", 1: COLUMN}  # the templates' names for the axes of a result
 _MOST_UNROLLED_TAPS = 49
 _LARGEST_WHOLE_HALF = 2048
 _LONGEST_PART = 2048  # pixels in one partial sum of a weight gradient
@@ -30,14 +31,15 @@ def depthwise_input_gradient(
 def depthwise_weight_gradient(recorder: Recorder, body: Body, x: View, gradient: View, window: Window) -> None:
     backend, target, channels = recorder.backend, recorder.target, x.shape[1]
     lines, width = x.shape[0] * math.prod(gradient.shape[2:-1]), gradient.shape[-1]
-    others = ceil_div(channels, backend.vector_width) * _in_3d(window.kernel, 1)[0]
+    lanes = backend.width_holding(math.prod(window.kernel[-2:]))
+    others = ceil_div(channels, lanes) * _in_3d(window.kernel, 1)[0]
     wanted = ceil_div(4 * target.compute_units * backend.group_size, others)
     most_parts = target.most_floats // (channels * math.prod(window.kernel))
     line_block = max(1, min(_LONGEST_PART // width, ceil_div(lines, wanted)), ceil_div(lines, most_parts))
     order = (0, *(axis + 1 for axis in filters_last(x.ndim)))
     partials = View.fresh((max(1, ceil_div(lines, line_block)), channels, 1, *window.kernel), x.dtype, order)
 
-    kernel = start_kernel(recorder, "common/depthwise_weights.cl", window, x.shape, gradient.shape[2:])
+    kernel = start_kernel(recorder, "common/depthwise_weights.cl", window, x.shape, gradient.shape[2:], lanes)
     kernel.sizes(image_count=x.shape[0], line_block=line_block)
     kernel.define(PIXEL=pixel(kernel, x, "s"), GRADIENT=pixel(kernel, gradient, ""))
     address = kernel.address(partials, {0: "part", 1: COLUMN} | _spatial(partials.ndim, x.ndim - 2, "k"))
@@ -98,9 +100,12 @@ def _weighted_sum(
     _slide(recorder, kernel, body, (*source.shape[:2], *positions), "FLOATS root = 0;", tap, transposed)
 
 
-def start_kernel(recorder: Recorder, template: str, window: Window, source: Shape, positions: Shape) -> KernelBuilder:
+def start_kernel(
+    recorder: Recorder, template: str, window: Window, source: Shape, positions: Shape, width: int | None = None
+) -> KernelBuilder:
     """The geometry of a window, as three spatial axes whatever its rank."""
-    kernel = recorder.kernel(template)
+    kernel = recorder.kernel(template, width)
+    kernel.has_fixed_alignment = source[1] % kernel.width == 0
     befores = tuple(before for before, _ in window.pads)
     for at, axis in enumerate("ZYX"):
         fixed = {"TAPS": window.kernel, "STRIDE": window.strides, "DILATION": window.dilations}

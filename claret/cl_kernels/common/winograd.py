@@ -16,6 +16,7 @@ from claret.geometry import FLOAT32, Array, Shape, Window, ceil_div
 
 _POINTS = {2: (0, 1, -1), 4: (0, 1, -1, 0.5, -2)}  # and infinity; these keep the rounding errors small
 _LEAST_GAIN = 1.15
+_HELD = 72  # values in a transform
 _PIXELS = {0: "image", 1: COLUMN, 2: "y", 3: "x"}
 _TILES = {0: "i", 1: "j", 2: "image", 3: "tile_y", 4: "tile_x", 5: COLUMN}
 
@@ -28,7 +29,8 @@ def tile_side(backend: Backend, x: View, filters: int, window: Window, groups: i
         return 0
     (images, channels), extents = x.shape[:2], window.positions(x.shape[2:])
     weight_cost = each.invariant_weight if invariant else each.changing_weight
-    costs = {0: 9 * (images * math.prod(extents) + each.invariant_weight) / _LEAST_GAIN}  # for each pair of channels
+    direct = 9 * (images * math.prod(extents) + each.invariant_weight) / _LEAST_GAIN  # for each pair of channels
+    costs = {0: direct - each.launches / (channels * filters)}
     for side in _POINTS:
         tiles = math.prod(_tiles(images, extents, side))
         if (side + 2) ** 2 * max(tiles * channels, tiles * filters, channels * filters) > backend.target.most_floats:
@@ -94,7 +96,7 @@ def _spread(recorder: Recorder, matrix: Array, side: int, source: View, pads: Sh
 
 
 def _start(recorder: Recorder, matrix: Array, side: int, pads: Shape) -> KernelBuilder:
-    kernel = recorder.kernel("common/winograd.cl")
+    kernel = recorder.kernel("common/winograd.cl", recorder.backend.width_holding(_HELD))
     rows = ", ".join("{" + ", ".join(f"{value:.9e}f" for value in row) + "}" for row in matrix)
     kernel.define(MATRIX=f"{{{rows}}}", SIDE_OUT=len(matrix), SIDE_IN=matrix.shape[1], STEP=side)
     kernel.define(UNROLL_RESULT="NO_UNROLL" if kernel.width > 1 else "UNROLL")  # vector epilogues are long

@@ -1,24 +1,26 @@
 """The CPU back end's answers to the compiler."""
 
 import os
+from collections.abc import Sequence
 from typing import ClassVar
 
-from claret.cl_kernels.backend import Batcher, FusedOp, Recorder, ReductionStyle, Tile, WinogradCosts
+from claret.cl_kernels.backend import Batcher, FusedOp, Recorder, Reducer, Tile, WinogradCosts
 from claret.cl_kernels.codegen import source
 from claret.cl_kernels.codegen.body import Body
+from claret.cl_kernels.codegen.builder import KernelBuilder, count
 from claret.cl_kernels.codegen.gemm import Gemm
-from claret.cl_kernels.codegen.view import View
+from claret.cl_kernels.codegen.statements import epilogue
+from claret.cl_kernels.codegen.view import Run, View
 from claret.cl_kernels.common.backend import CommonBackend, Launchers
 from claret.cl_kernels.cpu import depthwise, gemm, scatter, separable, tiles
 from claret.cl_kernels.cpu.persistent import PersistentKernels
-from claret.geometry import Window
-
-# Elements for one work-item: enough to hide the cost of starting it, few enough to keep every core busy.
-_GRAIN = 8192
+from claret.cl_kernels.cpu.reductions import GRAIN, CpuReducer
+from claret.geometry import OperandType, Window, ceil_div
 
 
 class CpuBackend(CommonBackend):
     name = "cpu"
+    map_template = "cpu/map.cl"
     fusible_pairs = frozenset({("conv", "conv")})
     opaque_ops: ClassVar[Launchers] = {**CommonBackend.opaque_ops, "scatter": scatter.launch}
 
@@ -32,7 +34,7 @@ class CpuBackend(CommonBackend):
 
     @property
     def preamble(self) -> str:
-        return source.preamble("#define CALLS_BODY\ntypedef long idx;\n", self.vector_width)
+        return source.preamble("#define CALLS_BODY\ntypedef long idx;\n", "cpu/vectors.cl", self.vector_width)
 
     def can_fuse(self, producer: FusedOp, consumer: FusedOp) -> bool:
         return separable.can_fuse(self.vector_width, producer, consumer)
@@ -42,7 +44,7 @@ class CpuBackend(CommonBackend):
             return PersistentKernels(self.target.compute_units)
         return Batcher()
 
-    def tile_choices(self) -> list[Tile]:
+    def tile_choices(self, operands: OperandType = "float32") -> list[Tile]:
         return list(tiles.costs(self))
 
     def launch_fused(self, recorder: Recorder, *ops: FusedOp) -> None:
@@ -52,7 +54,14 @@ class CpuBackend(CommonBackend):
             super().launch_fused(recorder, *ops)
 
     def blocks(self, cols: int) -> tuple[int, int]:
-        return max(1, _GRAIN // max(cols, 1)), _GRAIN
+        return max(1, GRAIN // max(cols, 1)), GRAIN
+
+    def launch_map(self, recorder: Recorder, kernel: KernelBuilder, body: Body, runs: Sequence[Run]) -> None:
+        outer, rows, cols = runs[:-2], runs[-2:-1], runs[-1:]
+        kernel.define(BODY=epilogue(kernel, body, kernel.loops(outer=outer, row=rows, col=cols)))
+        row_block, col_block = self.blocks(count(cols))
+        kernel.sizes(row_block=row_block, col_block=col_block)
+        kernel.launch_items(count(outer) * ceil_div(count(rows), row_block) * ceil_div(count(cols), col_block))
 
     def launch_gemm(self, recorder: Recorder, body: Body, work: Gemm) -> None:
         gemm.launch(recorder, body, work)
@@ -60,8 +69,8 @@ class CpuBackend(CommonBackend):
     def launch_depthwise(self, recorder: Recorder, body: Body, x: View, weight: View, window: Window) -> None:
         depthwise.launch(recorder, body, x, weight, window)
 
-    def reduction_style(self) -> ReductionStyle:
-        return ReductionStyle("cpu/rows.cl", "cpu/columns.cl", _GRAIN, column_vectors=32, keeps_exponentials=True)
+    def reducer(self) -> Reducer:
+        return CpuReducer()
 
     def winograd_costs(self) -> WinogradCosts:
         return WinogradCosts(tile=20, invariant_weight=14, changing_weight=48)

@@ -2,13 +2,11 @@
 
 from claret.cl_kernels.backend import Recorder
 from claret.cl_kernels.codegen.body import Body
-from claret.cl_kernels.codegen.builder import COLUMN
 from claret.cl_kernels.codegen.statements import epilogue
 from claret.cl_kernels.codegen.view import View
 from claret.cl_kernels.common import windows
 from claret.geometry import Window
 
-PLANE = {0: "image", 2: "y", 3: "x", 1: COLUMN}  # the templates' names for the axes of a result
 _WIDEST_UNROLLED_SPAN = 7
 
 
@@ -25,5 +23,5 @@ def launch(recorder: Recorder, body: Body, x: View, weight: View, window: Window
     if weight.storage.invariant:  # worth a kernel for each number of channels, since it frees the address registers
         kernel.fixed_strides = frozenset({"sx", "kx", "ky"})
     kernel.define(PIXEL=windows.pixel(kernel, x, "s"), FACTOR=windows.factor(kernel, weight))
-    kernel.define(FINISH=epilogue(kernel, body, PLANE))
+    kernel.define(FINISH=epilogue(kernel, body, windows.PLANE))
     kernel.launch(x.shape[0] * positions[0])

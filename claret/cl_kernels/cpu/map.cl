@@ -1,5 +1,4 @@
-// Runs BODY at every position of (outer, row, col).
-// A work-item owns row_block x col_block positions: thousands on a CPU, a few on a GPU.
+// Runs BODY at every position of (outer, row, col). A work-item owns row_block x col_block positions.
 
 KERNEL {
     BEGIN

@@ -111,7 +111,7 @@ def _operands(launch: Launch) -> tuple[Storage, ...]:
 
 
 def _source(name: str, kernels: Sequence[Launch]) -> str:
-    parts, cases = ["#define PERSISTENT\n", entry := source.read("codegen/entry.cl")], []
+    parts, cases = [], []
     for kind, kernel in enumerate(kernels):
         count, function = len(_operands(kernel)), f"{name}_{kind}"
         names = "".join(f"b{at}, " for at in range(count))
@@ -131,4 +131,4 @@ def _source(name: str, kernels: Sequence[Launch]) -> str:
         "BUFFERS": ", ".join(buffers),
         "CASES": " ".join(cases),
     }
-    return "".join([*parts, "#undef PERSISTENT\n", entry, source.instantiate("cpu/persistent.cl", defines)])
+    return source.as_functions("".join(parts)) + source.instantiate("cpu/persistent.cl", defines)

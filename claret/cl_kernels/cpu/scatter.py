@@ -1,6 +1,7 @@
 """Scatter on a CPU: each work-item owns a block of the result, and reads all the indices."""
 
 from claret.cl_kernels.backend import Recorder
+from claret.cl_kernels.codegen.types import VECTOR_TYPES
 from claret.cl_kernels.codegen.view import View
 from claret.cl_kernels.common import scatter
 from claret.geometry import Combine, ceil_div
@@ -11,7 +12,8 @@ def launch(
 ) -> None:
     if not result.size:
         return
-    kernel, loops = scatter.start(recorder, "cpu/scatter.cl", result, updates, indices, axis, combine)
+    kernel = recorder.kernel("cpu/scatter.cl", None if result.dtype in VECTOR_TYPES else 1)
+    loops = scatter.start(kernel, result, updates, indices, axis, combine)
     kernel.define(INDEX=kernel.load_one(loops.indices, kernel.address(loops.indices, loops.names).position))
     kernel.define(TOTAL=kernel.load(loops.result, loops.destination))
     # Each block of rows reads all the indices, so there are only as many blocks as it takes to fill the device.

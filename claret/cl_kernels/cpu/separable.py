@@ -63,7 +63,7 @@ def launch(recorder: Recorder, producer: FusedOp, consumer: FusedOp) -> None:
     middle = Statements(kernel, {1: COLUMN}, dict.fromkeys(producer.body.roots(), "root"))
     middle.add(f"slot = {middle.value(producer.body.sinks[0].value)};")
     kernel.define_macro("MIDDLE(slot)", middle.finishing(()))
-    kernel.define(FINISH=epilogue(kernel, consumer.body, depthwise.PLANE))
+    kernel.define(FINISH=epilogue(kernel, consumer.body, windows.PLANE))
     kernel.define(FACTOR=windows.factor(kernel, second.weight))
 
     others = images * channels // panel

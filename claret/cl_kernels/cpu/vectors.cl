@@ -83,6 +83,25 @@ INLINE void WIDE(store_half_)(__global half *to, idx stride, int lanes, FLOATS v
     }
 }
 
+typedef WIDE(ushort) WIDE(unaligned_bf16) __attribute__((aligned(2)));
+
+INLINE FLOATS WIDE(load_bf16_)(__global const bf16 *from, idx stride, int lanes) {
+    if (stride == 1 && lanes == W) return AS_FLOAT(CONVERT(WIDE(uint), *(__global const WIDE(unaligned_bf16) *)from) << 16);
+    WIDE(float_lanes) result;
+    UNROLL for (int i = 0; i < W; i++) result.lane[i] = load_bf16_1(from + (i < lanes ? i : 0) * stride);
+    return result.all;
+}
+
+INLINE void WIDE(store_bf16_)(__global bf16 *to, idx stride, int lanes, FLOATS value) {
+    WIDE(int_lanes) bits;
+    bits.all = AS_INT(ROUND_TO_BF16(AS_UINT(value)));
+    if (stride == 1 && lanes == W) {
+        *(__global WIDE(unaligned_bf16) *)to = CONVERT(WIDE(ushort), bits.all);
+    } else {
+        NO_UNROLL for (int i = 0; i < lanes; i++) to[i * stride] = bits.lane[i];
+    }
+}
+
 #define LOAD_BYTES_AS_FLOAT(T) \
     INLINE FLOATS WIDE(load_##T##_as_float_)(__global const T *from, idx stride, int lanes) { \
         typedef WIDE(T) unaligned __attribute__((aligned(1))); \

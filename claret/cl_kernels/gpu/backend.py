@@ -18,6 +18,7 @@ from claret.geometry import OperandType, Window
 
 _LARGEST_GROUP = 256
 _LEAST_LOCAL_MEMORY = 512  # bytes, for the smallest tile
+_MOST_VECTORS_HELD = 9
 _ITEM_ROWS = 4  # share one work-item's index arithmetic; its neighbours take the neighbouring columns
 
 
@@ -45,7 +46,10 @@ class GpuBackend(CommonBackend):
     def build_options(self) -> str:
         return self.user_options + " -DINEXACT_DIVISION" * (not self.target.exact_division)
 
-    def special_paths(self) -> list[SpecialPath]:
+    def width_holding(self, vectors: int) -> int:
+        return WIDTH if vectors <= _MOST_VECTORS_HELD else 1
+
+    def special_paths(self) -> Sequence[SpecialPath]:
         return special_paths.candidates(self.target)
 
     def multiplies_in(self, operands: OperandType) -> bool:
@@ -80,4 +84,6 @@ class GpuBackend(CommonBackend):
 
     def winograd_costs(self) -> WinogradCosts:
         """Estimated: a GPU does some 40 multiply-adds while one float moves, and a transformed one moves twice."""
-        return WinogradCosts(tile=80, invariant_weight=40, changing_weight=120, launches=3e6 * self.target.compute_units)
+        return WinogradCosts(
+            tile=80, invariant_weight=40, changing_weight=120, launches=3e6 * self.target.compute_units
+        )

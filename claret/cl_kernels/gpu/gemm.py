@@ -8,9 +8,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from claret.cl_kernels.backend import Backend, Recorder
-from claret.cl_kernels.codegen.body import Apply, Body, Expr, Load, Reduce
-from claret.cl_kernels.codegen.builder import KernelBuilder
+from claret.cl_kernels.codegen.body import Apply, Body, Expr, Flag, Load, Reduce, Root
+from claret.cl_kernels.codegen.builder import Address, KernelBuilder
 from claret.cl_kernels.codegen.gemm import Gemm
+from claret.cl_kernels.codegen.types import HALF_OVERFLOW
 from claret.cl_kernels.codegen.view import View, merge_axes
 from claret.cl_kernels.common import gemm, reductions
 from claret.cl_kernels.gpu import tiles
@@ -58,6 +59,7 @@ def launch(recorder: Recorder, body: Body, work: Gemm) -> None:
         return
     backend, b = recorder.backend, work.b
     unit = matrix_unit(backend, work.operands)
+    overflow = next((x for x in body.sinks if isinstance(x, Flag) and isinstance(x.value, Root)), None)
     piece = 16 // unit.element_bytes if unit else 4
     operands = (
         _Operand("A", work.a, work.row_axes, work.a_k_axes, work.a_masks),
@@ -78,6 +80,7 @@ def launch(recorder: Recorder, body: Body, work: Gemm) -> None:
         kernel.define(DOWN=tile.down, ACROSS=tile.across, TILE_K=tile.k, PIECE=piece)
         if unit:
             kernel.define(WARP_ROWS=tile.item_rows, WARP_COLS=tile.item_cols, **unit.macros)
+            kernel.define(CHECK_OPERANDS=_operand_check(kernel, overflow))
         else:
             kernel.define(ITEM_ROWS=tile.item_rows, ITEM_COLS=tile.item_cols)
         for operand in operands:
@@ -90,6 +93,11 @@ def launch(recorder: Recorder, body: Body, work: Gemm) -> None:
         launch_tiles(body)
     else:
         gemm.in_parts(recorder, body, work, split_k, launch_tiles)
+
+
+def _operand_check(kernel: KernelBuilder, overflow: Flag | None) -> str:
+    """An operand that is too large to round to float16 is reported as a result that is too large would be."""
+    return kernel.flag(overflow.status, overflow.code, f"(INTS)-(largest >= {HALF_OVERFLOW}f)") if overflow else ""
 
 
 def _launch_gemv(recorder: Recorder, body: Body, work: Gemm) -> None:
@@ -126,13 +134,13 @@ def _masks_over(operand: _Operand, axes: Sequence[int]) -> Array:
 def _define_loads(kernel: KernelBuilder, operand: _Operand, unit: MatrixUnit | None, piece: int, fixed: bool) -> None:
     """Where lengths decide the alignment, the kernel asks at run time, so that a new length compiles nothing."""
     view, in_vectors = operand.view, operand.lies_in_vectors(piece)
-    four, eight = kernel.load_four(view, "at"), f"(float8)({kernel.load_four(view, 'at')}, {kernel.load_four(view, 'at + 4')})"
+    four, more = (kernel.load(view, Address(at, "1", "ALIGNED_VECTOR")) for at in ("at", "at + 4"))
     if operand.is_of(unit):
         vector = f"(*(__global const uint4 *)({kernel.pointer(view.storage)} + (at)))"
         held, from_floats, as_words = "uint4", "AS_WORDS(EIGHT_OF(float, x))", "(x)"
     else:
-        vector, held = (four, "float4") if piece == 4 else (eight, "float8")
-        from_floats, as_words = f"{'FOUR' if piece == 4 else 'EIGHT'}_OF(float, x)", "AS_WORDS(x)"
+        vector, held = (four, "float4") if piece == 4 else (f"(float8)({four}, {more})", "float8")
+        from_floats, as_words = f"{'FOUR' if piece == 4 else 'EIGHT'}_OF(float, x)", "MEASURED_WORDS(x)"
     macros: dict[str, str | int] = {
         "VECTORS": in_vectors if fixed else kernel.size(in_vectors),
         "HELD": held,

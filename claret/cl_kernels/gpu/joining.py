@@ -3,7 +3,7 @@
 import hashlib
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
@@ -18,12 +18,15 @@ _FEWEST_LAUNCHES = 4  # fewer do not repay a kernel of their own
 
 
 class UpdateJoiner(Batcher):
+    def __init__(self, is_allowed: Callable[[], bool]) -> None:
+        self._is_allowed = is_allowed
+
     def join_independent(self, launches: Sequence[Launch]) -> Iterator[Launch]:
         by_kernel = defaultdict(list)
         for launch in launches:
             by_kernel[launch.name].append(launch)
         for alike in by_kernel.values():
-            yield from _joined(alike) if len(alike) >= _FEWEST_LAUNCHES else alike
+            yield from _joined(alike) if len(alike) >= _FEWEST_LAUNCHES and self._is_allowed() else alike
 
 
 def _joined(launches: list[Launch]) -> Iterator[Launch]:
@@ -45,7 +48,8 @@ def _joined(launches: list[Launch]) -> Iterator[Launch]:
 
 
 def _source(kernel: Launch, shared: list[int], own: list[int], slots: int, padded: int) -> tuple[str, str]:
-    name = f"gpu_joined_{kernel.group_size}_{hashlib.blake2b(repr((kernel.name, own)).encode(), digest_size=8).hexdigest()}"
+    digest = hashlib.blake2b(repr((kernel.name, own)).encode(), digest_size=8)
+    name = f"gpu_joined_{kernel.group_size}_{digest.hexdigest()}"
     parameters = [f"b{at}" for at in shared] + [f"b{at}_{slot}" for slot in range(slots) for at in own]
     cases = (f"case {slot}: {''.join(f'b{at} = b{at}_{slot}; ' for at in own)}break;" for slot in range(1, slots))
     defines = {
@@ -58,5 +62,5 @@ def _source(kernel: Launch, shared: list[int], own: list[int], slots: int, padde
         "BODY": f"{name}_body_item",
         "ARGUMENTS": ", ".join(f"(__global void *)b{at}" for at in range(len(kernel.arguments))),
     }
-    body = source.as_function(kernel.source.replace(kernel.name, f"{name}_body"))
+    body = source.as_functions(kernel.source.replace(kernel.name, f"{name}_body"))
     return name, body + source.instantiate("gpu/joined.cl", defines)

@@ -9,9 +9,11 @@
 #if PER_WORD == 1
 #define TILE_TYPE uint
 #define AS_WORDS(held) ROUNDED(held)
+#define MEASURED_WORDS AS_WORDS
 #else
 #define TILE_TYPE ushort
 #define AS_WORDS(held) (uint4)(ROUNDED((held).lo), ROUNDED((held).hi))
+#define MEASURED_WORDS(held) (sizes = fmax(sizes, fmax(fabs((held).lo), fabs((held).hi))), AS_WORDS(held))
 #endif
 
 // The spare elements of each line spread a column over the memory banks.
@@ -69,6 +71,7 @@ ON_SUBGROUPS KERNEL {
     PLACE_TILE
     const int lane = worker % SUBGROUP, warp = worker / SUBGROUP;
     const int A_warp_first = warp / ACROSS * WARP_ROWS, B_warp_first = warp % ACROSS * WARP_COLS;
+    float4 sizes = 0;  // of the operands that are rounded here; the compiler drops them if nothing checks them
     float sums[UNITS(A)][UNITS(B)][SUM_ELEMENTS];
     EACH(i, UNITS(A)) EACH(j, UNITS(B)) EACH(e, SUM_ELEMENTS) sums[i][j][e] = 0;
 
@@ -102,5 +105,8 @@ ON_SUBGROUPS KERNEL {
         }
         barrier(CLK_LOCAL_MEM_FENCE);
     }
+    const int lanes = 1;
+    const float largest = fmax(fmax(sizes.x, sizes.y), fmax(sizes.z, sizes.w));
+    CHECK_OPERANDS
     END
 }

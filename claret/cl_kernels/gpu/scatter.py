@@ -15,7 +15,8 @@ def launch(
     if not result.size:
         return
     rows, order = _sorted_rows(recorder, indices, size)
-    kernel, _ = scatter.start(recorder, "gpu/scatter.cl", result, updates, indices, axis, combine)
+    kernel = recorder.kernel("gpu/scatter.cl", width=1)
+    scatter.start(kernel, result, updates, indices, axis, combine)
     kernel.define_macro("ROW_OF(entry)", kernel.load_one(rows, "entry"))
     kernel.define_macro("SORTED(place)", kernel.load_one(order, "place"))
     kernel.launch_items(result.size)

@@ -1,5 +1,6 @@
 """The instructions beyond portable OpenCL that a device may have. Each is used only once it has been proved there."""
 
+import functools
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
@@ -58,8 +59,8 @@ class MatrixUnit(SpecialPath):
         return macros | {"PTX_TYPE": f'"{_PTX_TYPES[self.operands]}"', "ELEMENT_TYPE": "short" if is_bf16 else "half"}
 
 
+@functools.cache
 def candidates(target: Target) -> list[SpecialPath]:
-    """Where several serve one end, the best comes first."""
     by_vendor = [*_nvidia(target), *_amd(target), *_intel(target)]
     return [*by_vendor, JoinedUpdates("one launch for many weights' updates", "float32")]
 

@@ -46,18 +46,16 @@ INLINE uint2 narrow_to_halves(float4 values) {
     vstore_half4(values, 0, (__private half *)&bits);
     return bits;
 }
-#define PUT_HALF(to, value) vstore_half(value, 0, to)
 LOADER(half, half, 2, float4, load_half_1, widen_halves(READ(uint2)))
-STORER(half, half, 2, float4, PUT_HALF, WRITE(uint2) = narrow_to_halves(value))
+STORER(half, half, 2, float4, store_half_1, WRITE(uint2) = narrow_to_halves(value))
 
 INLINE float4 widen_bf16(uint2 bits) { return as_float4((uint4)(bits.x << 16, bits.x, bits.y << 16, bits.y) & 0xffff0000u); }
 INLINE uint2 narrow_to_bf16(float4 values) {
     const uint4 bits = ROUND_TO_BF16(as_uint4(values));
     return bits.even | bits.odd << 16;
 }
-#define PUT_BF16(to, value) *(to) = ROUND_TO_BF16(as_uint(value))
 LOADER(bf16, bf16, 2, float4, load_bf16_1, widen_bf16(READ(uint2)))
-STORER(bf16, bf16, 2, float4, PUT_BF16, WRITE(uint2) = narrow_to_bf16(value))
+STORER(bf16, bf16, 2, float4, store_bf16_1, WRITE(uint2) = narrow_to_bf16(value))
 
 // A bool is a byte in memory, and 0 or -1 in a lane.
 #define GET_BOOL(from) (-(int)(*(from) != 0))

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from claret.cl_kernels.backend import Backend
 from claret.geometry import Axes
-from claret.runtime.compiler.passes import autodiff, composites, concat_in_place, half_storage, narrow_weights, simplify
+from claret.runtime.compiler.passes import autodiff, composites, concat_in_place, narrow_weights, precision, simplify
 from claret.runtime.compiler.passes.fusion import Fusion, fuse
 from claret.runtime.compiler.passes.layout import Layout, lay_out
 from claret.runtime.compiler.passes.placement import Placement, Policy, place
@@ -43,7 +43,7 @@ FOR_A_DEVICE: list[Callable[[Graph, Annotations], Graph]] = [
     lambda graph, found: lay_out(graph, found.backend, found.state_orders, found.layout),
     lambda graph, found: concat_in_place.move_parts(graph, found.layout),
     lambda graph, found: fuse(graph, found.backend, found.layout, found.fusion),
-    lambda graph, found: half_storage.with_overflow_checks(graph, found.fusion),
+    lambda graph, found: precision.with_overflow_checks(graph, found.fusion),
 ]
 
 
@@ -64,8 +64,10 @@ def simplified(graph: Graph) -> Graph:
 
 def placed(graph: Graph, policy: Policy) -> tuple[Graph, list[Placement]]:
     graph, placements = place(simplified(graph), policy)
-    graph = half_storage.narrow(graph)
-    return graph if policy.backend else half_storage.rounded(graph), placements
+    graph = precision.narrow(graph, policy.backend)
+    return narrow_weights.read_directly(graph, policy.backend) if policy.backend else precision.rounded(
+        graph
+    ), placements
 
 
 def scheduled(graph: Graph, backend: Backend, state_orders: Mapping[StateName, Axes]) -> tuple[Graph, Layout, Schedule]:

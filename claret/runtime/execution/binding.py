@@ -45,7 +45,7 @@ class Binding:
         batcher: Batcher,
     ) -> None:
         self._states, self._runtime, self._store, self._shared = layout.states, runtime, store, shared
-        steps, commit = list(_joined(schedule.steps, batcher)), list(batcher.join(schedule.commit))
+        steps, commit = list(_joined(schedule.steps, batcher)), list(batcher.join_independent(schedule.commit))
         self.launches = [*schedule.prepare, *(x for x in steps if isinstance(x, Launch)), *commit]
         runtime.programs.build(runtime.backend, self.launches)
         self.buffers: dict[Storage, Buffer] = {}

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 from claret.errors import ClaretError, InputError
+from claret.geometry import OperandType
 from claret.runtime.ir.evaluate import LeafReader, evaluate
 from claret.runtime.ir.leaves import StateName
 from claret.runtime.ir.node import Node, Origin, Values, in_order
@@ -44,8 +45,9 @@ class Graph:
     # State that changes between most runs. Whatever depends only on other state is prepacked.
     volatile: frozenset[StateName] = frozenset()
     resident: frozenset[str] = frozenset()  # outputs to leave on the device
-    half: bool = False  # whether activations and their gradients are stored as float16
-    overflowed: frozenset[Origin | None] = frozenset()  # with `half`, the nodes whose results stay float32
+    # What matmuls and convolutions may round their operands to. A 16-bit type also holds activations and gradients.
+    precision: OperandType = "float32"
+    overflowed: frozenset[Origin | None] = frozenset()  # with float16, the nodes whose results stay float32
 
     def results(self) -> Iterator[Node]:
         yield from self.outputs.values()

@@ -7,6 +7,8 @@ from claret.runtime.ir.node import Kind, Node
 from claret.runtime.ir.products import MATMUL
 from claret.runtime.ir.windows import CONV, CONV_INPUT_GRADIENT, CONV_WEIGHT_GRADIENT
 
+GEMMS = (MATMUL, CONV, CONV_INPUT_GRADIENT, CONV_WEIGHT_GRADIENT)
+
 
 def has_inner_loop(node: Node) -> bool:
     """Whether it is a matmul, a convolution or a pooling."""
@@ -17,7 +19,7 @@ def flops(node: Node) -> int:
     """The multiplications and additions of a matmul or convolution by its definition; 0 for any other node."""
     if node.op is MATMUL:
         return 2 * node.size * node.inputs[0].shape[-1]
-    if node.op not in (CONV, CONV_INPUT_GRADIENT, CONV_WEIGHT_GRADIENT):
+    if node.op not in GEMMS:
         return 0
     first, second = node.inputs
     result, weight = {CONV: (node, second), CONV_INPUT_GRADIENT: (first, second)}.get(node.op, (second, node))

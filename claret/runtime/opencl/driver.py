@@ -108,7 +108,7 @@ def never_release_in_a_fork(holder: object) -> None:
 
 def start_helper(module: str, **streams: Any) -> subprocess.Popen[bytes] | None:
     """Run one of claret's modules in a new Python, which sees the same devices. None if there is none to start."""
-    if not sys.executable or getattr(sys, "frozen", False):
+    if not sys.executable or getattr(sys, "frozen", False) or _SCRATCH_VARIABLE in os.environ:  # as in a helper
         return None
     command = [sys.executable, "-P", "-m", module]
     environment = {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)), "OPENBLAS_NUM_THREADS": "1"}

@@ -11,13 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from claret.cl_kernels import backends
 from claret.cl_kernels.backend import Backend
 from claret.cl_kernels.codegen.launch import EVERY_STEP, Launch
-from claret.cl_kernels.target import Target
 from claret.errors import DeviceError, InputError
 from claret.geometry import Array, DType, Shape
-from claret.runtime.opencl import driver, events, tuning
+from claret.runtime.opencl import driver, events
 from claret.runtime.opencl.allocator import Allocator, Buffer
 from claret.runtime.opencl.devices import Device
 from claret.runtime.opencl.programs import programs_for
@@ -63,26 +61,6 @@ class Launches:
                     yield call
             finally:
                 call[0].set_arg(0, EVERY_STEP)
-
-
-def target_of(device: Device) -> Target:
-    import pyopencl as cl
-
-    return Target(
-        type=device.type,
-        vendor=f"{device.vendor} {device.name}",
-        compute_units=device.compute_units,
-        vector_width=min(device.handle.native_vector_width_float, device.verdict.widest_vector),
-        largest_group=device.largest_group,
-        local_memory=device.local_memory,
-        largest_buffer=device.largest_buffer,
-        exact_division=bool(device.handle.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT),
-        coherent_groups=device.type == "cpu" and bool(device.pocl_version),  # OpenCL itself does not promise it
-    )
-
-
-def backend_for(device: Device, name: str | None) -> Backend:
-    return backends.create(target_of(device), name, tuning.stored_tiles(device).get)
 
 
 class Runtime:

@@ -65,7 +65,7 @@ def train(
     batch_size: Annotated[int, typer.Option(min=1)] = 32,
     accumulate: Annotated[int, typer.Option(min=1, help="Batches for each update.")] = 1,
     clip_norm: Annotated[float | None, typer.Option(help="The largest global norm of the gradients.")] = None,
-    precision: Annotated[str, typer.Option(help="float32 or mixed.")] = "float32",
+    precision: Annotated[str, typer.Option(help="float32, tf32, bfloat16 or mixed.")] = "float32",
     freeze: Annotated[list[str] | None, typer.Option(help="A pattern over the names of weights that stay.")] = None,
     trainable: Annotated[list[str] | None, typer.Option(help="A pattern over those that train. Default: all.")] = None,
     lora: Annotated[

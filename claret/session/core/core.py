@@ -6,15 +6,15 @@ from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, S
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from claret.errors import ClaretError, DeviceError, InputError
-from claret.geometry import BOOL, INT32, Array
+from claret.geometry import BOOL, INT32, Array, OperandType
 from claret.runtime import ir
-from claret.runtime.compiler.passes.half_storage import HalfOverflowError
 from claret.runtime.compiler.passes.placement import Pins
+from claret.runtime.compiler.passes.precision import HalfOverflowError
 from claret.runtime.execution.engine import Engine, Tracer
 from claret.runtime.execution.kv_cache import StateValues
 from claret.runtime.execution.recurrent_state import RecurrentState
@@ -58,9 +58,10 @@ class SessionCore:
         dump: Dump | FilePath | None = None,
         use_binaries: bool = False,
         constants: Collection[str] = (),
-        precisions: Sequence[str] = ("float32", "float16"),
+        precisions: Sequence[str] = ("float32", "tf32", "bfloat16", "float16"),
     ) -> None:
         self.precision = check_choice("precision", precision, precisions)
+        self.operands = cast(OperandType, "float16" if self.precision == "mixed" else self.precision)
         loaded, pairs = load(model), state or {}
         check_supported(loaded)
         check_pairs(pairs, loaded, group is not None)
@@ -193,7 +194,7 @@ class SessionCore:
     def trace_run(self, resident: frozenset[str], arrays: Feeds, probe: Probe) -> ir.Graph:
         context, _, outputs = self.trace(probe, arrays)
         results = flatten(outputs, ir.constant([], BOOL))
-        return context.graph(results, resident=resident.intersection(results), half=self.precision == "float16")
+        return context.graph(results, resident=resident.intersection(results), precision=self.operands)
 
     def trace(
         self,

@@ -7,10 +7,11 @@ from claret.cl_kernels.backends import BACKENDS
 from claret.errors import DeviceError, InputError, suggest
 from claret.runtime.compiler.passes.placement import Pins
 from claret.runtime.execution.engine import Engine, Workspace
+from claret.runtime.execution.proofs import backend_for
 from claret.runtime.model.model import Model
 from claret.runtime.opencl import devices
 from claret.runtime.opencl.devices import Device
-from claret.runtime.opencl.runtime import Runtime, backend_for
+from claret.runtime.opencl.runtime import Runtime
 from claret.session.core.options import check_choice
 
 _BY_CHOICE = "device='cpu' was requested"  # which is no fallback

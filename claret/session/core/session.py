@@ -29,6 +29,7 @@ class Session:
     `device` is "auto", "opencl", "opencl:N" or "cpu" (numpy); by default `CLARET_DEVICE`, else "auto". `kernels`
     forces the "cpu" or "gpu" back end. With `fallback=False`, an op that would run on numpy is a `DeviceError`.
     `precision="float16"` stores weights and activations in half the memory; what overflows is kept in float32.
+    "bfloat16" narrows the activations, and "tf32" only rounds the operands of matrix units.
 
     `state` maps inputs to the outputs that become their next values; `max_length` and `max_batch` size a cache among
     them. `pin` maps node names or op types to "opencl" or "cpu". `dump` is a `Dump` or a JSON file of its settings.

@@ -226,7 +226,7 @@ class Learner:
         return frozenset(itertools.chain([STEP], self._trainable, *updates))
 
     def _trace(self, plan: PlanKey, arrays: dict[str, Array], probe: Probe) -> ir.Graph:
-        draws, mixed = ir.placeholder(DRAWS, (2,), INT32), self.scale is not None
+        draws, mixed, precision = ir.placeholder(DRAWS, (2,), INT32), self.scale is not None, self._core.operands
         scale = ir.placeholder(SCALE, (), FLOAT32) if mixed else None
         if plan.kind == "evaluate":
             context, leaves, outputs = self._core.trace(probe, arrays)
@@ -242,17 +242,17 @@ class Learner:
         gradients = self._differentiate(context, objective.value, leaves, plan.wanted, scale)
         handed_out = {_GRADIENT + name: x for name, x in gradients.items()}
         if plan.kind == "gradients":
-            return context.graph(handed_out, objective.checks, volatile=self._volatile([]), half=mixed)
+            return context.graph(handed_out, objective.checks, volatile=self._volatile([]), precision=precision)
         checks = objective.checks + step_graph.finite_checks(objective.value, gradients, context.updates, skip=mixed)
         volatile = self._volatile(context.updates)
         if plan.kind == "local":
             results |= handed_out | {
                 f"{_STATISTIC}{name}": x for update in context.updates for name, x in update.items()
             }
-            return context.graph(results, checks, volatile=volatile, half=mixed)
+            return context.graph(results, checks, volatile=volatile, precision=precision)
         weights = {name: leaves[name] for name in self._trainable}
         updates = (*context.updates, *self._updates(plan.kind, weights, gradients, objective.weight))
-        return context.graph(results, checks, updates=updates, volatile=self._volatile(updates), half=mixed)
+        return context.graph(results, checks, updates=updates, volatile=self._volatile(updates), precision=precision)
 
     def _differentiate(
         self, context: Context, loss: Node, leaves: Mapping[str, Node], wanted: tuple[str, ...], scale: Node | None

@@ -57,6 +57,7 @@ class TrainSession(Session):
 
     `clip_norm` bounds the global norm of each update's gradients. With `lora`, adapters train instead of the weights.
     `precision="mixed"` stores activations as float16, under a `loss_scale` that is "dynamic" or a number.
+    "bfloat16" needs no loss scale, and "tf32" only rounds the operands of matrix units.
     `separate_merged` says whether weights that the exporter stored once, being equal, train apart, and `tie_weights`
     whether a weight that it stored twice trains as one. By default the file decides, with a warning where it cannot.
     `restore_batch_norm=True` trains with a BatchNorm after each convolution that has none, and folds those away in
@@ -116,7 +117,9 @@ class TrainSession(Session):
                 options["device"] = devices.for_local_rank(
                     devices.resolve(options.get("device")), self._ranks.local_rank
                 )
-            self.core = SessionCore(prepared, constants=chosen, precisions=("float32", "mixed"), **options)
+            self.core = SessionCore(
+                prepared, constants=chosen, precisions=("float32", "tf32", "bfloat16", "mixed"), **options
+            )
             self.core.writes_files, self.core.for_export = self._writes_files, self._for_export
 
             with self.core.using():

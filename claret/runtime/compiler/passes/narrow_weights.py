@@ -2,13 +2,17 @@
 
 from dataclasses import replace
 
+from claret.cl_kernels.backend import Backend
+from claret.geometry import FLOAT16
 from claret.runtime import ir
+from claret.runtime.compiler.rewrite import rewrite
 from claret.runtime.ir.elementwise import CAST
 from claret.runtime.ir.graph import Graph
 from claret.runtime.ir.indexing import GATHER
 from claret.runtime.ir.leaves import CONSTANT, INPUT, STATE
 from claret.runtime.ir.node import Kind, Node, in_order
-from claret.runtime.ir.views import BROADCAST, uniform_value
+from claret.runtime.ir.views import BROADCAST, before_views, uniform_value
+from claret.runtime.ir.work import GEMMS
 
 SMALLEST_NARROW_WEIGHT = 4096  # elements
 
@@ -19,6 +23,25 @@ def widens_weight(node: Node) -> bool:
     while source.op.kind is Kind.VIEW and source.op is not BROADCAST:
         source = source.inputs[0]
     return source.op in (CONSTANT, STATE) and source.size >= SMALLEST_NARROW_WEIGHT
+
+
+def read_directly(graph: Graph, backend: Backend) -> Graph:
+    """Where the back end's GEMM can, it takes a float16 weight without a copy. `graph` has been placed."""
+
+    def has_half_weight(node: Node) -> bool:
+        cast = before_views(node.inputs[1]) if node.op in GEMMS and node.on_device else None
+        return bool(cast and cast.on_device and widens_weight(cast) and cast.inputs[0].dtype == FLOAT16)
+
+    def unwidened(node: Node) -> Node:
+        if node.op is CAST:
+            return node.inputs[0]
+        return replace(node.with_inputs([unwidened(node.inputs[0])]), dtype=FLOAT16)
+
+    if not backend.reads_narrow_weights or not any(map(has_half_weight, graph.nodes())):
+        return graph
+    return rewrite(
+        graph, lambda x, _: x.with_inputs([x.inputs[0], unwidened(x.inputs[1])]) if has_half_weight(x) else x
+    )
 
 
 def widen_late(graph: Graph) -> Graph:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from claret.cl_kernels.backend import Backend
-from claret.cl_kernels.codegen.types import STORED_AS
+from claret.cl_kernels.codegen.types import ELEMENT_TYPES
 from claret.cl_kernels.target import MAX_ELEMENTS
 from claret.errors import DeviceError
 from claret.runtime.ir.custom import CUSTOM
@@ -82,7 +82,7 @@ def _obstacle(node: Node, policy: Policy) -> str:
     if node.op is CUSTOM and not node.attrs["source"]:
         return "it was registered without an OpenCL kernel"
     for tensor in (node, *node.inputs):
-        if tensor.dtype not in STORED_AS:
+        if tensor.dtype not in ELEMENT_TYPES:
             return f"the OpenCL kernels have no {'strings' if tensor.dtype.hasobject else tensor.dtype}"
         writes_out = node.op is CUSTOM or (node.op is SCATTER and tensor is node.inputs[1])  # see their launchers
         stored = tensor.inputs[0] if tensor.op is BROADCAST and not writes_out else tensor

@@ -1,4 +1,4 @@
-"""Chooses the tensors that are stored as float16. Kernels still compute, and sum, in float32.
+"""Chooses the tensors that are stored in 16 bits, and the GEMMs that round their operands. Sums stay float32.
 
 A value that float16 cannot hold fails a check. The session then repeats the run, with that node's result in float32,
 and so all up to the next matmul or convolution. Gradients have no such check, since the loss scale sees to them.
@@ -7,9 +7,10 @@ and so all up to the next matmul or convolution. Gradients have no such check, s
 import math
 from dataclasses import replace
 
+from claret.cl_kernels.backend import Backend
 from claret.cl_kernels.codegen.types import HALF_OVERFLOW
 from claret.errors import ClaretError
-from claret.geometry import FLOAT16, FLOAT32
+from claret.geometry import BFLOAT16, FLOAT16, FLOAT32
 from claret.runtime import ir
 from claret.runtime.compiler.passes.fusion import Fusion
 from claret.runtime.compiler.rewrite import rewrite
@@ -22,7 +23,9 @@ from claret.runtime.ir.node import Kind, Node, Origin
 from claret.runtime.ir.reductions import MAX
 from claret.runtime.ir.views import before_views, uniform_value
 from claret.runtime.ir.windows import CONV_WEIGHT_GRADIENT
+from claret.runtime.ir.work import GEMMS
 
+_STORAGE = {"float16": FLOAT16, "bfloat16": BFLOAT16}
 _OUTSIDE_THE_MODEL = ("loss", "optimizer")
 _MOST_SINGLE_OVERFLOWS = 4  # each costs a new plan, so after these all that follows an overflow stays float32
 
@@ -33,30 +36,56 @@ class HalfOverflowError(ClaretError):
         self.origin = origin
 
 
-def narrow(graph: Graph) -> Graph:
-    if not graph.half:
+def narrow(graph: Graph, backend: Backend | None) -> Graph:
+    if graph.precision == "float32":
         return graph
-    chosen = _activations(graph)
-    return rewrite(graph, lambda node, old: replace(node, stored_as=FLOAT16) if old in chosen else node)
+    nodes, storage = graph.nodes(), _STORAGE.get(graph.precision)
+    varying, large = _varying_and_large(graph, nodes)
+    angles = _angles(nodes)
+    chosen = _activations(graph, nodes, varying, large | angles) if storage else set()
+
+    def change(node: Node, old: Node) -> Node:
+        node = replace(node, stored_as=storage) if old in chosen else node
+        if (
+            backend
+            and node.on_device
+            and node.op in GEMMS
+            and node.dtype == FLOAT32
+            and old in varying
+            and old not in angles
+        ):
+            operands = graph.precision if large.isdisjoint((old, *old.inputs)) else "tf32"
+            if _in_model(node) and backend.multiplies_in(operands):
+                return replace(node, attrs=node.attrs | {"operands": operands})
+        return node
+
+    return rewrite(graph, change)
 
 
 def with_overflow_checks(graph: Graph, fusion: Fusion) -> Graph:
-    """Each joins the kernel that stores the value. They are added after fusion, so that they do not change it."""
-    stored = (node for node in _forward(graph) if node in fusion.stored and node.on_device) if graph.half else ()
-    checks = [_check(node, node) for node in stored if node.stored_as and node.op is not COPY]
-    return replace(graph, checks=(*checks, *graph.checks))
+    """Each joins the kernel that makes the value. They are added after fusion, so that they do not change it."""
+
+    def needs_check(node: Node) -> bool:
+        stores = node.stored_as and node in fusion.stored and node.on_device and node.op is not COPY
+        rounds = node.attrs.get("operands") == "float16" and any(
+            before_views(x).stored_as is None and x.dtype == FLOAT32 for x in node.inputs
+        )
+        return bool(stores or rounds)
+
+    checked = filter(needs_check, _forward(graph)) if graph.precision == "float16" else ()
+    return replace(graph, checks=(*(_check(node, node) for node in checked), *graph.checks))
 
 
 def rounded(graph: Graph) -> Graph:
-    """numpy stores nothing as float16, but rounds each fusion root, so values overflow where they would on a device."""
-    if not graph.half:
+    """numpy stores nothing in 16 bits, but rounds each fusion root, so values overflow where they would on a device."""
+    if graph.precision not in _STORAGE:
         return graph
     forward, checks = set(_forward(graph)), []
 
     def round_root(node: Node, old: Node) -> Node:
         if not node.stored_as or node.op.kind is not Kind.FUSION_ROOT:
             return node
-        if old in forward:
+        if old in forward and node.stored_as == FLOAT16:
             size = ir.absolute(node)
             checks.append(_check((size >= HALF_OVERFLOW) & (size < math.inf), node))
         return ir.cast(ir.cast(node, node.stored_as), node.dtype)
@@ -79,23 +108,38 @@ def _forward(graph: Graph) -> list[Node]:
     return [node for node in nodes if node not in later]
 
 
-def _activations(graph: Graph) -> set[Node]:
-    """The activations, and their gradients, that a later fusion root or sum of the model reads.
-
-    That leaves out inputs and masks, statistics, logits, the weights' gradients, and what a softmax reads.
-    """
-    nodes = graph.nodes()
-    users, varying, active, large = readers(nodes), set[Node](), set[Node](), set[Node]()
+def _varying_and_large(graph: Graph, nodes: list[Node]) -> tuple[set[Node], set[Node]]:
+    """The nodes that depend on an input, and those of them that float16 may not hold."""
+    varying, large = set[Node](), set[Node]()
     for node in nodes:
         if (node.op is INPUT and node.ndim) or not varying.isdisjoint(node.inputs):
             varying.add(node)
             spreads = node.op.kind is not Kind.FUSION_ROOT or len(graph.overflowed) > _MOST_SINGLE_OVERFLOWS
             if node.origin in graph.overflowed or (spreads and not large.isdisjoint(node.inputs)):
                 large.add(node)
-            follows = node.op.kind is not Kind.REDUCTION and not active.isdisjoint(node.inputs)
-            starts = node.op.kind is Kind.FUSION_ROOT and node.dtype == FLOAT32
-            if _in_model(node) and node.op is not CONV_WEIGHT_GRADIENT and (starts or follows):
-                active.add(node)
+    return varying, large
+
+
+def _angles(nodes: list[Node]) -> set[Node]:
+    """What a sine or cosine reads, back to a fusion root. Rounding a rotary embedding's angle can cost a whole turn."""
+    angles = set[Node]()
+    for node in reversed(nodes):
+        if node.op.name in ("sin", "cos") or (node in angles and node.op.kind is not Kind.FUSION_ROOT):
+            angles.update(node.inputs)
+    return angles
+
+
+def _activations(graph: Graph, nodes: list[Node], varying: set[Node], wide: set[Node]) -> set[Node]:
+    """The activations, and their gradients, that a later fusion root or sum of the model reads.
+
+    That leaves out inputs and masks, statistics, logits, the weights' gradients, and what a softmax reads.
+    """
+    users, active = readers(nodes), set[Node]()
+    for node in (node for node in nodes if node in varying):
+        follows = node.op.kind is not Kind.REDUCTION and not active.isdisjoint(node.inputs)
+        starts = node.op.kind is Kind.FUSION_ROOT and node.dtype == FLOAT32
+        if _in_model(node) and node.op is not CONV_WEIGHT_GRADIENT and (starts or follows):
+            active.add(node)
 
     feeding: set[Node] = set()
     exact = set(graph.results())
@@ -106,7 +150,7 @@ def _activations(graph: Graph) -> set[Node]:
             seen_through = user.op.kind is Kind.VIEW and user in exact
             if seen_through or user.op.kind is Kind.TRANSFER or user.op in (MAX, CUSTOM) or not _in_model(user):
                 exact.add(node)
-    stored = (node for node in (active & feeding) - exact - large if node.op.kind not in (Kind.VIEW, Kind.TRANSFER))
+    stored = (node for node in (active & feeding) - exact - wide if node.op.kind not in (Kind.VIEW, Kind.TRANSFER))
     chosen = {node for node in stored if node.dtype == FLOAT32 and node.op not in (SCATTER, CUSTOM)}
     for node in _forward(graph):  # a pad or a concat checks nothing, so its parts must be float16 already
         if node.op.kind is Kind.OPAQUE and not all(_is_half(part, chosen) for part in node.inputs):

@@ -1,0 +1,66 @@
+"""Small graphs that use one special path of a back end, and compare its results with numpy's."""
+
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import replace
+
+import numpy as np
+
+from claret.cl_kernels.backend import SpecialPath
+from claret.errors import DeviceError
+from claret.geometry import FLOAT32, FLOAT64, Array, DType, OperandType, Shape
+from claret.runtime import ir
+from claret.runtime.execution.engine import Engine, Workspace
+from claret.runtime.opencl.runtime import Runtime
+
+# As a share of the largest result: a few roundings. An element in the wrong place is a hundred times as far off.
+_TOLERANCES: dict[OperandType, float] = {"float32": 1e-5, "tf32": 2e-3, "float16": 2e-3, "bfloat16": 2e-2}
+
+
+def run_trial(runtime: Runtime, path: SpecialPath) -> None:
+    """Raises if the results are wrong."""
+    want, got = _results(None, path, FLOAT64), _results(runtime, path, FLOAT32)
+    for name, expected in want.items():
+        error = np.abs(got[name] - expected).max() / np.abs(expected).max()
+        if not error <= _TOLERANCES[path.operands]:
+            raise DeviceError(f"its results differ from numpy's by {error:.2g}")
+
+
+def _results(runtime: Runtime | None, path: SpecialPath, dtype: DType) -> dict[str, Array]:
+    build, shapes = _TRIALS[path.trial]
+    random = np.random.default_rng(0)
+    arrays = {str(at): random.normal(size=shape).astype(FLOAT32).astype(dtype) for at, shape in enumerate(shapes)}
+
+    def trace(_: object) -> ir.Graph:
+        with ir.originating(ir.Origin("trial", path.trial)):
+            graph = build(*(ir.placeholder(name, x.shape, x.dtype) for name, x in arrays.items()))
+        return replace(graph, precision=path.operands if runtime else "float32")
+
+    with closing(Engine(Workspace(runtime), fallback=not runtime)) as engine:
+        engine.store.assign({name: x.copy() for name, x in arrays.items()})
+        outputs = engine.run((), trace, arrays)
+        return {name: engine.store.copy_of(name) for name in arrays} | {f"output {x}": outputs[x] for x in outputs}
+
+
+def _matmul(a: ir.Node, b: ir.Node) -> ir.Graph:
+    """Operands that are rounded as they load and ones that are narrow already, in each layout, with edge tiles."""
+    product = ir.matmul(a, b)
+    flipped = ir.permute(product, (1, 0))
+    return ir.Graph({"rows": ir.matmul(product, flipped), "columns": ir.matmul(flipped, product)})
+
+
+def _reductions(x: ir.Node) -> ir.Graph:
+    return ir.Graph({"rows": ir.softmax(x, [1]), "columns": ir.reduce_sum(x, [0])})
+
+
+def _updates(*gradients: ir.Node) -> ir.Graph:
+    weights = {str(at): ir.state(str(at), x.shape, x.dtype) for at, x in enumerate(gradients)}
+    pairs = zip(weights.items(), gradients, strict=True)
+    return ir.Graph({}, updates=tuple({name: x - g * g} for (name, x), g in pairs), volatile=frozenset(weights))
+
+
+_TRIALS: dict[str, tuple[Callable[..., ir.Graph], list[Shape]]] = {
+    "matmul": (_matmul, [(150, 75), (75, 136)]),
+    "reductions": (_reductions, [(70, 2500)]),
+    "updates": (_updates, [(5 + 37 * at,) for at in range(50)]),  # more than one launch can hold
+}

@@ -1,0 +1,44 @@
+"""Asks a device what it can do."""
+
+from typing import Any
+
+from claret.cl_kernels.target import Target
+from claret.runtime.opencl.devices import Device
+
+
+def target_of(device: Device) -> Target:
+    import pyopencl as cl
+
+    handle = device.handle
+    extensions = tuple(handle.extensions.split())
+    architecture, subgroup_size = _architecture(handle, extensions)
+    return Target(
+        type=device.type,
+        vendor=f"{device.vendor} {device.name}",
+        compute_units=device.compute_units,
+        vector_width=min(handle.native_vector_width_float, device.verdict.widest_vector),
+        largest_group=device.largest_group,
+        local_memory=device.local_memory,
+        largest_buffer=device.largest_buffer,
+        exact_division=bool(handle.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT),
+        coherent_groups=device.type == "cpu" and bool(device.pocl_version),  # OpenCL itself does not promise it
+        architecture=architecture,
+        subgroup_size=subgroup_size,
+        extensions=extensions,
+    )
+
+
+def _architecture(handle: Any, extensions: tuple[str, ...]) -> tuple[str, int]:
+    """With the size of a sub-group. Each vendor has its own queries."""
+    import pyopencl as cl
+
+    try:
+        if "cl_nv_device_attribute_query" in extensions:
+            return f"sm_{handle.compute_capability_major_nv}{handle.compute_capability_minor_nv}", handle.warp_size_nv
+        if "cl_amd_device_attribute_query" in extensions and handle.name.startswith("gfx"):
+            return handle.name.partition(":")[0], handle.wavefront_width_amd
+        if "cl_intel_required_subgroup_size" in extensions:
+            return "", min(handle.sub_group_sizes_intel, default=0)
+    except cl.Error:
+        pass
+    return "", 0
