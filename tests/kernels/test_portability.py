@@ -9,7 +9,6 @@ import pytest
 
 from claret.runtime import ir
 from claret.runtime.opencl import devices
-from claret.runtime.opencl.programs import ProgramCache
 from claret.runtime.opencl.targets import target_of
 from tests.kernels.cases import CASES, PADS, channels_last, window
 from tests.support import graphs
@@ -37,27 +36,14 @@ def test_no_template_uses_a_reserved_word():
     assert {file.name: words for file in files if (words := reserved_words(file.read_text()))} == {}
 
 
-class PlannedError(Exception):
-    pass
-
-
-def planned(monkeypatch, backend, build, arrays, backward=False, invariant=(), **target):
-    """The launches of a graph. None is compiled."""
-
-    def stop(_, __, launches):
-        raise PlannedError(list(launches))
-
-    with monkeypatch.context() as patch:
-        patch.setattr(ProgramCache, "build", stop)
-        with pytest.raises(PlannedError) as stopped:
-            graphs.run_once(backend, build, arrays, backward, invariant, **target)
-    return stopped.value.args[0]
+def planned(backend, build, arrays, backward=False, invariant=(), **target):
+    return graphs.launches_of(lambda: graphs.run_once(backend, build, arrays, backward, invariant, **target))
 
 
 @pytest.mark.parametrize("backend", graphs.BACKENDS)
-def test_no_generated_kernel_uses_a_reserved_word(backend, monkeypatch):
+def test_no_generated_kernel_uses_a_reserved_word(backend):
     for case in CASES:
-        launches = planned(monkeypatch, backend, case.build, next(iter(case.inputs())), case.backward, case.invariant)
+        launches = planned(backend, case.build, next(iter(case.inputs())), case.backward, case.invariant)
         assert [word for source in {x.source for x in launches} for word in reserved_words(source)] == [], case.name
 
 
@@ -80,12 +66,12 @@ SCRATCH = {
 
 @pytest.mark.parametrize("backend", graphs.BACKENDS)
 @pytest.mark.parametrize("name", SCRATCH)
-def test_scratch_fits_the_largest_buffer(name, backend, monkeypatch):
+def test_scratch_fits_the_largest_buffer(name, backend):
     build, shapes, invariant, floats = SCRATCH[name]
     arrays = [normal(*shape) for shape in shapes]
 
     def largest(**target):
-        launches = planned(monkeypatch, backend, build, arrays, True, invariant, compute_units=64, **target)
+        launches = planned(backend, build, arrays, True, invariant, compute_units=64, **target)
         return max(storage.nbytes for launch in launches for storage in launch.storages if storage.dtype.kind == "f")
 
     assert largest() > 4 * floats or (name, backend) == ("packed-panels", "gpu")

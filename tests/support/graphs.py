@@ -1,8 +1,10 @@
 """Runs IR graphs on numpy and on each back end."""
 
 import dataclasses
+from unittest import mock
 
 import numpy as np
+import pytest
 
 from claret.cl_kernels import backends
 from claret.runtime import ir
@@ -10,6 +12,7 @@ from claret.runtime.compiler import pipeline
 from claret.runtime.execution.engine import Engine, Workspace
 from claret.runtime.opencl import devices
 from claret.runtime.opencl.allocator import Allocator
+from claret.runtime.opencl.programs import ProgramCache
 from claret.runtime.opencl.runtime import Runtime
 from claret.runtime.opencl.targets import target_of
 
@@ -57,6 +60,25 @@ def run_once(backend, build, arrays, backward=False, invariant=(), precision="fl
         return run(engine, build, arrays, backward, invariant, precision)
     finally:
         engine.close()
+
+
+class PlannedError(Exception):
+    """Ends a run once its launches are known."""
+
+
+def launches_of(call):
+    """Those of the first plan that the call makes. None is compiled."""
+
+    def stop(_, __, launches):
+        raise PlannedError(list(launches))
+
+    with mock.patch.object(ProgramCache, "build", stop), pytest.raises(PlannedError) as stopped:
+        call()
+    return stopped.value.args[0]
+
+
+def planned(engine, *arguments, **options):
+    return launches_of(lambda: run(engine, *arguments, **options))
 
 
 def as_list(results):

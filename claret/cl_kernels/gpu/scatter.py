@@ -8,6 +8,8 @@ from claret.cl_kernels.codegen.view import View
 from claret.cl_kernels.common import maps, scatter, sort
 from claret.geometry import INT32, Combine
 
+_CLAMPED_INDEX = "clamp(CAST({T}, {0} < 0 ? {0} + {1} : {0}), ({T})0, {1} - 1)"
+
 
 def launch(
     recorder: Recorder, result: View, updates: View, indices: View, axis: int, size: int, combine: Combine
@@ -25,7 +27,7 @@ def launch(
 def _sorted_rows(recorder: Recorder, indices: View, size: int) -> tuple[View, View]:
     """The row that each entry names, and the entries in the order of their rows."""
     rows, order = View.fresh(indices.shape, INT32), View.fresh((indices.size,), INT32)
-    clamped = Apply(INT32, "(int)clamp_index({0}, {1})", operands=(load(indices), Scalar(INT32, np.int32(size))))
+    clamped = Apply(INT32, _CLAMPED_INDEX, operands=(load(indices), Scalar(INT32, np.int32(size))))
     maps.elementwise(recorder, Body((Store(clamped, rows),)), rows.shape)
     sort.argsort(recorder, order, View.over(rows.storage, order.shape), descending=False)
     return rows, order

@@ -55,6 +55,7 @@ _SIDE_AT_HALF_SPEED = 32  # a tile's loads weigh as much as its arithmetic at th
 _ROUND_CYCLES, _GROUPS_AT_ONCE = 600, 2  # a round lasts at least one trip to memory
 _EPILOGUE_ROUNDS = 2
 _LAUNCH_CYCLES, _FLOATS_A_CYCLE = 6000, 4
+_GROUPS_TO_FILL_A_UNIT = 4
 _SHORTEST_PART = 64  # of K
 _SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256)
 
@@ -76,9 +77,12 @@ def choose(backend: Backend, work: Gemm, tiles: list[GpuTile], unit: MatrixUnit 
     most = 1 if work.integer else max(1, min(work.k // _SHORTEST_PART, backend.target.most_floats // results))
     units = backend.target.compute_units / (16 if "intel" in backend.target.vendor.lower() else 1)
 
+    def count(tile: GpuTile) -> int:
+        return work.batches * ceil_div(work.rows, tile.rows) * ceil_div(work.cols, tile.cols)
+
     def cycles(choice: tuple[GpuTile, int]) -> float:
         tile, split_k = choice
-        groups = work.batches * ceil_div(work.rows, tile.rows) * ceil_div(work.cols, tile.cols) * split_k
+        groups = count(tile) * split_k
         turns, rounds = ceil_div(groups, max(1, round(units))), ceil_div(work.k, split_k * tile.k) + _EPILOGUE_ROUNDS
         with_loads = tile.rows * tile.cols + _SIDE_AT_HALF_SPEED * (tile.rows + tile.cols) / 2 * (4 if unit else 1)
         busy = turns * with_loads * tile.k / (_LANES * (_MATRIX_GAIN if unit else 1))
@@ -86,7 +90,8 @@ def choose(backend: Backend, work: Gemm, tiles: list[GpuTile], unit: MatrixUnit 
         return rounds * max(busy, ceil_div(turns, _GROUPS_AT_ONCE) * _ROUND_CYCLES) + finishing
 
     allowed = [tile for tile in tiles if tile == tuned] or tiles
-    return min(((tile, split_k) for tile in allowed for split_k in _SPLITS if split_k <= most), key=cycles)
+    limits = {tile: most if count(tile) < _GROUPS_TO_FILL_A_UNIT * units else 1 for tile in allowed}
+    return min(((tile, split_k) for tile in allowed for split_k in _SPLITS if split_k <= limits[tile]), key=cycles)
 
 
 def _fitted(tile: GpuTile, backend: Backend, unit: MatrixUnit | None) -> GpuTile:

@@ -1,11 +1,14 @@
 """What the commands print."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+import os
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from claret.cl_kernels.backend import Backend
+from claret.runtime.execution.proofs import backend_for
 from claret.runtime.opencl import devices, hardware
 
 if TYPE_CHECKING:
@@ -27,10 +30,28 @@ def print_devices() -> None:
         print(f"{'':9} {device.type.upper()}, {size}, {device.platform} {device.driver}")
         if device.problem:
             print(f"{'':9} cannot be used: {device.problem}")
+        elif not device.is_simulator:
+            for line in _special_paths(backend_for(device, None)):
+                print(f"{'':9} {line}", flush=True)
     print(f"{'cpu':9} numpy {np.__version__}{'' if default else '  (default)'}")
     if all(device.is_simulator for device in found):
         print(f"There is no OpenCL device: {devices.why_no_device()}")
     print_gpus_without_a_driver()
+
+
+def _special_paths(backend: Backend) -> Iterator[str]:
+    """Those that have not been tried yet are tried now."""
+    if backend.target.simulated:
+        yield f"simulating {os.environ['CLARET_SIMULATE']}"
+    served = set()
+    for path in backend.special_paths():
+        if (purpose := (path.trial, path.operands)) in served:
+            continue
+        if fault := backend.fault_of(path):
+            yield f"does not use {path.name}: {printable(fault)}"
+        else:
+            served.add(purpose)
+            yield f"uses {path.name}: it matched numpy here"
 
 
 def print_gpus_without_a_driver() -> None:

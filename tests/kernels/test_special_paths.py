@@ -1,0 +1,122 @@
+"""Matrix and shuffle instructions in simulation, and the trials that stand between them and a user's results."""
+
+import json
+import re
+
+import numpy as np
+import pytest
+
+import claret
+from claret import nn
+from claret.cl_kernels import backends
+from claret.runtime import ir
+from claret.runtime.execution import proofs
+from claret.runtime.opencl import devices
+from claret.runtime.opencl.helpers import Helpers
+from claret.runtime.opencl.targets import target_of
+from tests.kernels.cases import CASES, Case
+from tests.support import graphs
+from tests.support.models import model, normal, serve
+
+BY_NAME = {case.name: case for case in CASES}
+WITH_UNITS = {
+    "nvidia-h100": ("float16", "bfloat16", "tf32"),
+    "nvidia-t4": ("float16",),
+    "amd-rdna3-rocm": ("float16", "bfloat16"),
+    "amd-rdna4": ("float16",),
+    "amd-mi250x": ("float16", "bfloat16"),
+    "intel-arc-a580": ("float16",),
+    "intel-arc-b580": ("float16", "bfloat16"),
+}
+VENDORS = ["nvidia-h100", "amd-rdna3-rocm", "intel-arc-b580", "apple-m4"]
+
+
+def whole_numbers(case):
+    """Every operand type holds them, and float32 their sums, so a kernel must give the exact result."""
+    return [[np.rint(x / 2 * 1.4) for x in arrays] for arrays in case.inputs()]
+
+
+def compare_exactly(case, simulate, precision):
+    engine = graphs.open_engine("gpu", simulate=simulate)
+    for arrays in whole_numbers(case):
+        want = graphs.run_once(None, case.build, graphs.widened(arrays))
+        np.testing.assert_array_equal(graphs.run(engine, case.build, arrays, False, case.invariant, precision), want)
+    assert any("mma" in launch.name for launch in engine.launches())
+    engine.close()
+
+
+def both_layouts(a, b):
+    """The first product's result is stored narrow, and the others read it in each layout."""
+    square = ir.sign(ir.matmul(a, b))
+    return ir.matmul(square, ir.transposed(square)) + ir.matmul(ir.transposed(square), square)
+
+
+@pytest.mark.parametrize(("device", "precision"), [(name, x) for name, types in WITH_UNITS.items() for x in types])
+def test_each_matrix_unit_is_exact_on_whole_numbers(device, precision):
+    compare_exactly(Case("", both_layouts, [[(72, 37), (37, 72)], [(21, 5), (5, 21)]]), device, precision)
+
+
+@pytest.mark.parametrize("device", VENDORS[:3])
+@pytest.mark.parametrize("name", ["matmul-batched", "conv-deep", "conv-first-layer", "conv-dilated-grouped"])
+def test_products_and_their_gradients_on_matrix_units(name, device):
+    case = BY_NAME[name]
+    arrays = next(case.inputs())
+    want = graphs.run_once(None, case.build, graphs.widened(arrays), backward=True)
+    got = graphs.run_once("gpu", case.build, arrays, True, precision="float16", simulate=device)
+    graphs.assert_same(got, want, 2e-3)
+
+
+@pytest.mark.parametrize("device", VENDORS)
+@pytest.mark.parametrize("name", ["softmax-1", "reduce_sum-0", "reductions-int64", "matmul", "conv-3x3"])
+def test_the_table_in_float32(name, device):
+    case, engine = BY_NAME[name], graphs.open_engine("gpu", simulate=device)
+    for arrays in case.inputs():
+        want = graphs.run_once(None, case.build, graphs.widened(arrays), case.backward)
+        graphs.assert_same(graphs.run(engine, case.build, arrays, case.backward), want, case.tolerance)
+    assert not any("mma" in launch.name for launch in engine.launches())
+    engine.close()
+
+
+@pytest.mark.parametrize("device", backends.SIMULATED_DEVICES)
+def test_every_listed_device_has_kernels_within_its_limits(device):
+    engine, case = graphs.open_engine("gpu", simulate=device), BY_NAME["conv-deep"]
+    launches = graphs.planned(engine, case.build, next(case.inputs()), True, precision="float16")
+    target = engine.runtime.backend.target
+    assert max(launch.group_size for launch in launches) <= target.largest_group
+    has_units = re.match(r"nvidia|amd-(rdna[34]|mi)|intel-arc", device)
+    assert any("mma" in launch.name for launch in launches) == bool(has_units)
+
+
+def small_resnet():
+    x = nn.Input("x", (None, 3, 12, 12))
+    y = nn.ReLU()(nn.BatchNorm()(nn.Conv2D(16, 3, padding=1)(x)))
+    y = y + nn.ReLU()(nn.Conv2D(16, 3, padding=1)(y))
+    return nn.build(x, nn.Dense(5)(nn.Flatten()(y)))
+
+
+@pytest.mark.parametrize("device", VENDORS)
+def test_mixed_precision_trains_on_the_matrix_units(device, monkeypatch):
+    network, x, labels = small_resnet(), normal(4, 3, 12, 12), [0, 1, 2, 4]
+    want = claret.TrainSession(network, device="cpu").gradients(x, labels)
+    monkeypatch.setenv("CLARET_SIMULATE", device)
+    with claret.TrainSession(network, device="opencl", precision="mixed", loss_scale=64) as session:
+        with session.trace() as timeline:
+            got = session.gradients(x, labels)
+    on_units = sum(span.flops for span in timeline.spans if "mma" in span.name)
+    assert on_units >= 0.9 * sum(span.flops for span in timeline.spans) if device in WITH_UNITS else not on_units
+    flat = [np.concatenate([gradients[name].ravel() for name in want]) for gradients in (got, want)]
+    assert np.linalg.norm(flat[0] - flat[1]) < 0.02 * np.linalg.norm(flat[1])
+
+
+def dense(scale=1):
+    return model("(float[N, 40] x) => (float[N, 24] y) { y = MatMul(x, w) }", w=normal(40, 24, seed=1) * scale)
+
+
+@pytest.mark.parametrize(("inputs", "weights"), [(1e6, 1e-4), (1e-3, 1e6)])
+def test_an_operand_that_float16_cannot_hold_is_not_rounded(inputs, weights, monkeypatch):
+    monkeypatch.setenv("CLARET_SIMULATE", "nvidia-h100")
+    x = normal(5, 40) * inputs
+    got = claret.Session(dense(weights), "opencl", precision="float16").run(x)["y"]
+    graphs.assert_same([got], serve(dense(weights), {"x": x}), 2e-3)
+
+
