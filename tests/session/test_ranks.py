@@ -15,8 +15,8 @@ X = normal(41, 5)
 SCRIPT = """
 import sys, claret, numpy as np
 from mpi4py import MPI
-from claret.session.training import ranks
-ranks.BUCKET_BYTES = 64
+from claret.session.training import process_group
+process_group.BUCKET_BYTES = 64
 rank, data = MPI.COMM_WORLD.rank, np.load("data.npz")
 model = claret.load("model.onnx")
 model = model.with_weights({"fc2.bias": np.ones(3, np.float32)}) if rank else model

@@ -1,4 +1,4 @@
-"""Live updates, shared weights, the Runner, carried state and groups."""
+"""Live updates, shared weights, the Runner, recurrent state and groups."""
 
 import threading
 
@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import claret
+from claret.runtime.execution import recurrent_state
 from claret.runtime.execution.engine import MOST_PLANS
 from claret.runtime.opencl import devices
-from claret.session import carried
 from tests.support.models import assert_weights_equal, mlp, model, normal, on_every_target, on_numpy_and_opencl, serve
 
 X = normal(3, 5)
@@ -199,7 +199,7 @@ def test_a_later_text_is_not_traced_again(monkeypatch, limits):
     session, lengths = claret.Session(decoder(), "opencl", state=STATE, **limits), [100, 1, 1, 40, 1, 1]
     decode([session], decoder(), lengths)
     session.reset_state()
-    monkeypatch.setattr(carried, "_traced", lambda *_: pytest.fail("the model was traced again"))
+    monkeypatch.setattr(recurrent_state, "_traced", lambda *_: pytest.fail("the model was traced again"))
     decode([session], decoder(), lengths)
 
 

@@ -11,6 +11,7 @@ import claret
 from claret import callbacks, losses, metrics, optim
 from claret.runtime.execution.state import StateStore
 from claret.runtime.model.formats.claret_file import Extras
+from claret.session.core.core import SessionCore
 from claret.session.training.fit import Means
 from tests.support.models import assert_weights_equal, mlp, normal, on_numpy_and_opencl
 
@@ -121,7 +122,7 @@ def test_a_schedule_gives_the_rate_back():
     assert session.optimizer.lr == 0.1
 
 
-@pytest.mark.parametrize(("kind", "method"), [(StateStore, "assign"), (Means, "measure"), (claret.Session, "_replay")])
+@pytest.mark.parametrize(("kind", "method"), [(StateStore, "assign"), (Means, "measure"), (SessionCore, "replay")])
 @pytest.mark.parametrize("call", [7, 8, 9])
 def test_ctrl_c_anywhere_in_fit_resumes_to_the_same_bits(monkeypatch, kind, method, call):
     whole, cut = (session_of(optimizer=optim.Adam(0.01), accumulate=2) for _ in range(2))
