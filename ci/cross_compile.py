@@ -70,7 +70,9 @@ MOST_FOR_AN_ADDITION = 5  # instructions for each element
 
 def program_for(architecture):
     """Its source, and the name of each layer's kernel."""
-    target = replace(known_devices.simulated(target_of(devices.choose("opencl")), DEVICES[architecture]), simulated=False)
+    target = replace(
+        known_devices.simulated(target_of(devices.choose("opencl")), DEVICES[architecture]), simulated=False
+    )
     engine, launches, shown = graphs.open_engine("gpu", **vars(target)), [], {}
     for title, (build, shapes, precision) in LAYERS.items():
         arrays = [np.broadcast_to(np.float32(0), shape) for shape in shapes]
@@ -112,7 +114,9 @@ def report(architecture, kernels, shown):
             figure, missed = f"{share:.1%} multiplies", share < LEAST_SHARES.get(title, 0)
         missed &= architecture == "sm_80"
         mix = ", ".join(f"{count} {opcode}" for opcode, count in Counter(loop).most_common(6))
-        print(f"  {title:26} {kernel.registers:3} registers, {kernel.occupancy:4.0%} occupancy, {figure}{' MISSED' * missed}")
+        print(
+            f"  {title:26} {kernel.registers:3} registers, {kernel.occupancy:4.0%} occupancy, {figure}{' MISSED' * missed}"
+        )
         print(f"  {'':26} {len(loop)} in its loop: {mix}")
         well &= not missed
     return well

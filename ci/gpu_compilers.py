@@ -38,7 +38,9 @@ def for_nvidia(architecture, path):
     kernels = {}
     for name, report in re.findall(r"entry function '(\w+)'(.*?Used [^\n]*)", log, re.S):
         registers, group = number(r"Used (\d+)", report), int(name.split("_")[-2])
-        groups = min(65536 // (-registers // 8 * -8 * group), 1024 * local_kib // (number(r"(\d+) bytes smem", report) or 1))
+        groups = min(
+            65536 // (-registers // 8 * -8 * group), 1024 * local_kib // (number(r"(\d+) bytes smem", report) or 1)
+        )
         loops = loops_of(listings[name], r"\*/\s+(?:@!?\w+ )?([A-Z]\w*)", r"BRA.*`\((\S+)\)")
         scratch = number(r"(\d+) bytes stack", report) + number(r"(\d+) bytes spill stores", report)
         kernels[name] = Kernel(registers, scratch, min(1, groups * group / most_items), loops)

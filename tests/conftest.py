@@ -27,6 +27,7 @@ def pytest_sessionstart(session):
 def _clean_environment(monkeypatch):
     monkeypatch.delenv("CLARET_DEVICE", raising=False)
     monkeypatch.delenv("CLARET_KERNELS", raising=False)
+    monkeypatch.delenv("CLARET_SIMULATE", raising=False)
 
 
 @pytest.fixture(autouse=True)

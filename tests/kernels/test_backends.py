@@ -55,6 +55,7 @@ def toy(tmp_path, monkeypatch):
 
     class Toy(GpuBackend):
         name = "toy"
+        pads_in_loads = False
 
         def obstacle(self, op, result, operands, attrs):
             return "it is only a toy" if op == "sum" else super().obstacle(op, result, operands, attrs)
@@ -63,7 +64,7 @@ def toy(tmp_path, monkeypatch):
             return tuple(range(rank))
 
         def launch_gemm(self, recorder, body, work):
-            kernel, b = recorder.kernel(str(template)), work.b
+            kernel, b = recorder.kernel(str(template), width=1), work.b
             gemm.define_loops(kernel, body, work)
             gemm.define_sums(kernel, body, work, split_k=1)
             gemm.define_a(kernel, work)

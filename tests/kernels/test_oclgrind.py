@@ -38,15 +38,20 @@ def test_winograd_and_its_gradients_are_clean(side):
     check("winograd", side)
 
 
+@pytest.mark.parametrize("device", ["nvidia-h100", "amd-mi250x", "intel-arc-b580"])
+def test_the_simulated_special_paths_are_clean(device):
+    check("special", device)
+
+
 def test_a_training_step_is_clean():
     check("step")
 
 
 def test_a_planted_race_fails():
     with pytest.raises(AssertionError, match="data race"):
-        check("planted", "gpu/rows.cl", "barrier(CLK_LOCAL_MEM_FENCE);", "")
+        check("planted", "gpu/butterfly.cl", "barrier(CLK_LOCAL_MEM_FENCE);", "")
 
 
 def test_a_planted_overrun_fails():
     with pytest.raises(AssertionError, match=r"Invalid (read|write)"):
-        check("planted", "gpu/rows.cl", "col = col_first + at", "col = 1 + col_first + at")
+        check("planted", "gpu/rows.cl", "col = col_first + (", "col = 1 + col_first + (")

@@ -1,7 +1,7 @@
 """Matrix and shuffle instructions in simulation, and the trials that stand between them and a user's results."""
 
-import json
 import re
+import shutil
 
 import numpy as np
 import pytest
@@ -13,10 +13,10 @@ from claret.runtime import ir
 from claret.runtime.execution import proofs
 from claret.runtime.opencl import devices
 from claret.runtime.opencl.helpers import Helpers
-from claret.runtime.opencl.targets import target_of
 from tests.kernels.cases import CASES, Case
 from tests.support import graphs
 from tests.support.models import model, normal, serve
+from tests.support.processes import ROOT, python
 
 BY_NAME = {case.name: case for case in CASES}
 WITH_UNITS = {
@@ -89,9 +89,9 @@ def test_every_listed_device_has_kernels_within_its_limits(device):
 
 def small_resnet():
     x = nn.Input("x", (None, 3, 12, 12))
-    y = nn.ReLU()(nn.BatchNorm()(nn.Conv2D(16, 3, padding=1)(x)))
-    y = y + nn.ReLU()(nn.Conv2D(16, 3, padding=1)(y))
-    return nn.build(x, nn.Dense(5)(nn.Flatten()(y)))
+    y = nn.relu(nn.BatchNorm()(nn.Conv2d(16, 3, padding=1)(x)))
+    y = y + nn.relu(nn.Conv2d(16, 3, padding=1)(y))
+    return nn.build(x, nn.Dense(5)(nn.flatten(y)))
 
 
 @pytest.mark.parametrize("device", VENDORS)
@@ -120,3 +120,76 @@ def test_an_operand_that_float16_cannot_hold_is_not_rounded(inputs, weights, mon
     graphs.assert_same([got], serve(dense(weights), {"x": x}), 2e-3)
 
 
+BROKEN = """
+import claret
+from claret.session.cli.reports import print_devices
+from tests.kernels.test_special_paths import dense, graphs, normal, serve
+
+x = normal(5, 40)
+with claret.Session(dense(), "opencl", precision="float16") as session, session.trace() as timeline:
+    graphs.assert_same([session.run(x)["y"]], serve(dense(), {"x": x}), 2e-3)
+print(*(span.name for span in timeline.spans))
+print_devices()
+"""
+LOAD, MULTIPLY = "const int g = lane / 4, t = lane % 4;", "sums[i][j][e] += row[step] * col[step];"
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "reason", "kernel"),
+    [
+        (LOAD, "const int g = lane / 4, t = 3 - lane % 4 / 2;", "results differ from numpy's", "gpu_mma"),
+        (LOAD, LOAD + " *(volatile __global int *)(size_t)k_count = 0;", "crashed", "gpu_mma"),
+        (MULTIPLY, "no_such_instruction();", "no_such_instruction", "gpu_gemm"),
+    ],
+    ids=["wrong", "crashing", "unknown"],
+)
+def test_a_broken_path_gives_way_to_the_next(tmp_path, right, wrong, reason, kernel):
+    """A copy of the package is broken, since the trial runs in a process of its own."""
+    if reason == "crashed" and devices.choose("opencl").type != "cpu":
+        pytest.skip("only a CPU's driver crashes at a bad address")
+    path = shutil.copytree(ROOT / "claret", tmp_path / "claret") / "cl_kernels/gpu/simulation.cl"
+    assert right in path.read_text()
+    path.write_text(path.read_text().replace(right, wrong))
+    result = python("-c", BROKEN, cwd=tmp_path, PYTHONPATH=str(ROOT), CLARET_SIMULATE="nvidia-t4")
+    assert result.returncode == 0, result.stderr
+    assert kernel in result.stdout
+    assert re.search(f"does not use mma.sync on float16, with ldmatrix: .*{reason}", result.stdout)
+    assert ("uses mma.sync on float16: it matched" in result.stdout) == (kernel == "gpu_mma")
+
+
+def test_a_verdict_is_kept_for_later_processes(monkeypatch):
+    monkeypatch.setenv("CLARET_SIMULATE", "nvidia-h100")
+    backend = proofs.backend_for(devices.choose("opencl"), None)
+    shuffle = backend.special_paths()[0]
+    assert backend.fault_of(shuffle) == ""
+    monkeypatch.setattr(proofs, "_faults", {})
+    monkeypatch.setattr(Helpers, "run", lambda *_: pytest.fail("it was tried again"))
+    assert backend.fault_of(shuffle) == ""
+
+
+def test_a_path_that_cannot_be_tried_is_not_used(monkeypatch, tmp_path):
+    monkeypatch.setenv("CLARET_SIMULATE", "amd-mi100")
+    backend = proofs.backend_for(devices.choose("opencl"), None)
+    monkeypatch.setenv("CLARET_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(proofs, "_faults", {})
+    monkeypatch.setattr(Helpers, "run", lambda *_: None)
+    assert not backend.multiplies_in("float16")
+    assert not (tmp_path / "proofs").exists()
+
+
+def test_an_unknown_device_cannot_be_simulated(monkeypatch):
+    monkeypatch.setenv("CLARET_SIMULATE", "nvidia-h10")
+    with pytest.raises(claret.InputError, match="nvidia-h100"):
+        claret.Session(dense(), "opencl")
+
+
+def test_one_launch_updates_many_weights():
+    y = x = nn.Input("x", (None, 8))
+    for _ in range(30):
+        y = y + nn.tanh(nn.Dense(8)(y)) * 0.1
+    network, batch = nn.build(x, y), (normal(4, 8), [0, 1, 2, 3])
+    device, host = (claret.TrainSession(network, device=name, kernels="gpu") for name in ("opencl", "cpu"))
+    with device.trace() as timeline:
+        device.step(*batch), host.step(*batch)
+    assert sum(span.origins[:1] == (("optimizer", "Adam"),) for span in timeline.spans) < 10
+    graphs.assert_same(list(device.weights().values()), list(host.weights().values()), 1e-4, floor=1e-5)

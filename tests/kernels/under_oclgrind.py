@@ -47,6 +47,15 @@ def run_winograd(side):
     graphs.assert_same(graphs.run(engine, case.build, arrays, backward=True), want, case.tolerance)
 
 
+def run_special(device):
+    def build(a, b):
+        return ir.softmax(ir.matmul(ir.transposed(product := ir.matmul(a, b)), product) / 99, [1])
+
+    arrays = [normal(19, 5), normal(5, 24)]
+    got = graphs.run_once("gpu", build, arrays, precision="float16", simulate=device)
+    graphs.assert_same(got, graphs.run_once(None, build, graphs.widened(arrays)), 3e-3)
+
+
 def run_step():
     device, host = claret.TrainSession(cnn(), device="opencl", fallback=False), claret.TrainSession(cnn(), device="cpu")
     for _ in range(2):
@@ -67,4 +76,4 @@ if __name__ == "__main__":
     allocator._size_class = lambda nbytes: max(nbytes, 1)
     allocator.Allocator.allocate = graphs.poisoned_allocate
     binding.assign_slots = own_slots
-    {"table": run_table, "winograd": run_winograd, "step": run_step, "planted": run_planted}[sys.argv[1]](*sys.argv[2:])
+    globals()[f"run_{sys.argv[1]}"](*sys.argv[2:])

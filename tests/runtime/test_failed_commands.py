@@ -7,7 +7,9 @@ import numpy as np
 import pytest
 
 import claret
+from claret.runtime.execution import replay
 from claret.runtime.opencl import devices
+from claret.runtime.opencl.runtime import Runtime
 from tests.support.models import assert_weights_equal, cnn, mlp, model, normal, serve
 from tests.support.processes import ROOT, python
 
@@ -65,6 +67,43 @@ def test_whichever_command_of_a_step_fails_the_run_goes_on_to_the_same_bits(monk
         assert loss == twin.step(X, LABELS)
         assert_weights_equal(trainer.weights(), twin.weights())
     assert refused > commands / 2
+
+
+def on_a_gpu(simulate, monkeypatch):
+    simulate(type="gpu")
+    monkeypatch.setattr(replay, "_SLOW_SECONDS", float("inf"))
+    trainer = claret.TrainSession(cnn(), device="opencl")
+    trainer.step(X, LABELS)
+    return trainer
+
+
+def test_a_gpu_waits_once_in_a_step_and_a_failed_check_changes_nothing(simulate, monkeypatch):
+    trainer, twin = on_a_gpu(simulate, monkeypatch), claret.TrainSession(cnn(), device="cpu")
+    waits, finish = [], Runtime.finish
+    monkeypatch.setattr(Runtime, "finish", lambda runtime: waits.append(finish(runtime)))
+    twin.step(X, LABELS)
+    assert trainer.step(X, LABELS) == pytest.approx(twin.step(X, LABELS), rel=1e-4)
+    assert len(waits) == 1
+    before = trainer.weights()
+    with pytest.raises(claret.NonFiniteError):
+        trainer.step(X * np.nan, LABELS)
+    assert_weights_equal(trainer.weights(), before)
+    assert trainer.step(X, LABELS) == pytest.approx(twin.step(X, LABELS), rel=1e-4)
+
+
+@pytest.mark.parametrize("at_once", [False, True], ids=["later", "at-once"])
+def test_a_gpu_never_goes_on_from_an_update_that_followed_a_failure(simulate, monkeypatch, at_once):
+    faults = Faults(monkeypatch, "enqueue_nd_range_kernel", at_once)
+    trainer = on_a_gpu(simulate, monkeypatch)
+    before = trainer.weights()
+    faults.arm((3).__eq__)
+    with pytest.raises(claret.DeviceError):
+        trainer.step(X, LABELS)
+    if at_once:
+        assert_weights_equal(trainer.weights(), before)
+    else:
+        with pytest.raises(claret.DeviceError, match="load a checkpoint"):
+            trainer.weights()
 
 
 def test_a_kernel_that_can_never_run_is_found_before_the_first_update(monkeypatch):

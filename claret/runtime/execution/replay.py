@@ -99,7 +99,7 @@ class HostReplay:
 
 
 class DeviceReplay(HostReplay):
-    """Adds launches and transfers. The host waits where a numpy op needs a result, and around the commit."""
+    """Adds launches and transfers. The host waits where a numpy op needs a result, and at the end."""
 
     def __init__(self, graph: Graph, binding: Binding, store: StateStore, runtime: Runtime) -> None:
         super().__init__(graph, binding.steps, store)
@@ -110,13 +110,18 @@ class DeviceReplay(HostReplay):
         self._arriving: set[Node] = set()
         self._slow = True  # until a run shows otherwise
         self._tried_at = -1  # the state's moves, when the commit was last tried
+        self._commits_unseen = False  # whether the commit follows the other launches without a wait
+        self._checked = {node for _, node in self._checks}
 
     def run(self, inputs: Feeds, options: RunOptions = PLAIN_RUN) -> dict[str, Any]:
         began, slow, self._slow = time.perf_counter(), self._slow, True
         with self._runtime.running(slow):
             self.binding.bring_up_to_date()
-            if self.binding.commit.calls and self._tried_at != self._store.clock.moves:
+            is_tried = self._tried_at == self._store.clock.moves
+            if self.binding.commit.calls and not is_tried:
                 self._try_commit()
+            # Once a plan has run, a GPU's driver refuses a launch at once, or else loses all its memory anyway.
+            self._commits_unseen = is_tried and not (slow or options.timeline) and self._runtime.device.type == "gpu"
             if self._has_status:
                 self._runtime.write(self.binding.status, _CLEAR)
             outputs = super().run(inputs, options)
@@ -150,17 +155,29 @@ class DeviceReplay(HostReplay):
 
     def _conclude(self, values: _Values) -> int:
         status = self._runtime.read(self.binding.status, INT32, 1) if self._has_status else _CLEAR
+        if (
+            self._commits_unseen
+            and self._checked.isdisjoint(self._arriving)
+            and super()._conclude(values) == STATUS_CLEAR
+        ):
+            self._commit()  # its kernels read the status themselves
+            self._store.clock.commits -= int(status[0]) != STATUS_CLEAR
+            return int(status[0])
         self._wait()  # a failed launch or Ctrl-C, up to here, leaves the state as it was
         failed = min(super()._conclude(values), int(status[0]))
         if failed == STATUS_CLEAR and self._committed:
-            self._store.clock.commits += 1
-            self._store.note_device_writes(self._committed)
-            try:
-                self._runtime.commit(self.binding.commit)
-            except PartialCommitError as error:
-                self._store.clock.failure = str(error)
-                self._store.check_consistent()
+            self._commit()
         return failed
+
+    def _commit(self) -> None:
+        self._store.clock.commits += 1
+        self._store.note_device_writes(self._committed)
+        try:
+            self._runtime.commit(self.binding.commit)
+        except PartialCommitError as error:
+            self._store.clock.failure = str(error)
+            self._store.check_consistent()
+        self._arriving.clear()
 
     def _try_commit(self) -> None:
         """A driver loads a kernel and backs its buffers at the first launch. That must not fail inside an update.

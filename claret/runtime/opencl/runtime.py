@@ -114,7 +114,7 @@ class Runtime:
     def commit(self, launches: Launches) -> None:
         """Run launches that write state in place, each independent of the others. Those that fail get a second try."""
         self._slow = False  # they are short, and must not be left in flight
-        left = launches if self.timeline else self._failures_of(launches)
+        left = launches if self.timeline else self._failures_of(launches)  # it also ends all earlier work
         if not left.calls:
             return
         try:
@@ -131,8 +131,8 @@ class Runtime:
         with contextlib.suppress(self._cl.Error):
             started.extend(itertools.starmap(self._launch, launches.calls))
         try:
-            self._queue.finish()
-        except self._cl.Error as error:
+            self.finish()
+        except (DeviceError, self._cl.Error) as error:
             raise PartialCommitError(f"{self.device} failed in the middle of an update ({error})") from error
         failed = [at for at, status in enumerate(map(events.status_of, started)) if status < 0]
         failed += range(len(started), len(launches.calls))

@@ -1,7 +1,7 @@
 """What the commands print."""
 
-from collections import Counter
 import os
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
