@@ -114,10 +114,8 @@ def report(architecture, kernels, shown):
             figure, missed = f"{share:.1%} multiplies", share < LEAST_SHARES.get(title, 0)
         missed &= architecture == "sm_80"
         mix = ", ".join(f"{count} {opcode}" for opcode, count in Counter(loop).most_common(6))
-        print(
-            f"  {title:26} {kernel.registers:3} registers, {kernel.occupancy:4.0%} occupancy, {figure}{' MISSED' * missed}"
-        )
-        print(f"  {'':26} {len(loop)} in its loop: {mix}")
+        print(f"  {title:26} {kernel.registers:3} registers, {kernel.occupancy:4.0%} occupancy, {figure}")
+        print(f"  {'':26} {len(loop)} in its loop: {mix}{'; this misses its goal' * missed}")
         well &= not missed
     return well
 

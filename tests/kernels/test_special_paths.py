@@ -99,9 +99,9 @@ def test_mixed_precision_trains_on_the_matrix_units(device, monkeypatch):
     network, x, labels = small_resnet(), normal(4, 3, 12, 12), [0, 1, 2, 4]
     want = claret.TrainSession(network, device="cpu").gradients(x, labels)
     monkeypatch.setenv("CLARET_SIMULATE", device)
-    with claret.TrainSession(network, device="opencl", precision="mixed", loss_scale=64) as session:
-        with session.trace() as timeline:
-            got = session.gradients(x, labels)
+    session = claret.TrainSession(network, device="opencl", precision="mixed", loss_scale=64)
+    with session.trace() as timeline:
+        got = session.gradients(x, labels)
     on_units = sum(span.flops for span in timeline.spans if "mma" in span.name)
     assert on_units >= 0.9 * sum(span.flops for span in timeline.spans) if device in WITH_UNITS else not on_units
     flat = [np.concatenate([gradients[name].ravel() for name in want]) for gradients in (got, want)]
@@ -191,5 +191,5 @@ def test_one_launch_updates_many_weights():
     device, host = (claret.TrainSession(network, device=name, kernels="gpu") for name in ("opencl", "cpu"))
     with device.trace() as timeline:
         device.step(*batch), host.step(*batch)
-    assert sum(span.origins[:1] == (("optimizer", "Adam"),) for span in timeline.spans) < 10
+    assert 0 < sum(any(node == "optimizer" for node, _ in span.origins) for span in timeline.spans) < 10
     graphs.assert_same(list(device.weights().values()), list(host.weights().values()), 1e-4, floor=1e-5)
