@@ -145,7 +145,8 @@ class Runtime:
         if isinstance(value, DeviceArray) and value.handle.context == self.programs.context:
             self._copy_on_device(buffer.handle, value.handle, value.nbytes)
         elif self.uploader:
-            self._track(self.uploader.write(self._current_queue, buffer, np.ascontiguousarray(value)), "upload")
+            for event in self.uploader.write(self._current_queue, buffer, np.ascontiguousarray(value)):
+                self._track(event, "upload")
         else:
             array = np.ascontiguousarray(value)
             self._track(self._cl.enqueue_copy(self._current_queue, buffer.handle, array, is_blocking=False), "upload")

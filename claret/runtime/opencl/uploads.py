@@ -1,6 +1,7 @@
 """Copies inputs to a device with memory of its own: through pinned memory, and ahead of time where they are known."""
 
 import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,7 @@ from claret.runtime.opencl.allocator import Allocator, Buffer
 from claret.runtime.opencl.devices import Device
 
 _SMALLEST_PINNED = 4096  # bytes; a driver copies less than this into the command itself
+_PIECE = 4 << 20  # bytes; the device reads one while the host fills the next
 
 
 @dataclass(eq=False)
@@ -51,16 +53,21 @@ class Uploader:
                 self._early[id(array)] = _Early(array, slot, landing, arrived)
         self._queue.flush()
 
-    def write(self, queue: Any, buffer: Buffer, array: Array) -> Any:
+    def write(self, queue: Any, buffer: Buffer, array: Array) -> Iterator[Any]:
+        """The events of its copies."""
         if early := self._early.pop(id(array), None):
             self._busy.append(early.slot)
             self._landed.append(early.landing)
             events.complete(self._device, "a transfer (upload)", early.arrived)
-            return self._cl.enqueue_copy(queue, buffer.handle, early.landing.handle, byte_count=array.nbytes)
-        if array.nbytes < _SMALLEST_PINNED:
-            return self._copy(queue, buffer, array)
-        self._busy.append(self._pinned_copy(array))
-        return self._copy(queue, buffer, self._busy[-1].mapping[: array.nbytes])
+            yield self._cl.enqueue_copy(queue, buffer.handle, early.landing.handle, byte_count=array.nbytes)
+        elif array.nbytes < _SMALLEST_PINNED:
+            yield self._copy(queue, buffer, array)
+        else:
+            data = array.reshape(-1).view(np.uint8)
+            for start in range(0, data.size, _PIECE):
+                self._busy.append(slot := self._pinned_copy(piece := data[start : start + _PIECE]))
+                yield self._copy(queue, buffer, slot.mapping[: piece.size], start)
+                queue.flush()
 
     def recycle(self) -> None:
         """Call when every write so far has ended."""
@@ -82,8 +89,8 @@ class Uploader:
             self._free.append(early.slot)
             self._allocator.free(early.landing)
 
-    def _copy(self, queue: Any, buffer: Buffer, array: Array) -> Any:
-        return self._cl.enqueue_copy(queue, buffer.handle, array, is_blocking=False)
+    def _copy(self, queue: Any, buffer: Buffer, array: Array, start: int = 0) -> Any:
+        return self._cl.enqueue_copy(queue, buffer.handle, array, dst_offset=start, is_blocking=False)
 
     def _pinned_copy(self, array: Array) -> _Slot:
         cl, size = self._cl, 1 << (array.nbytes - 1).bit_length()

@@ -262,13 +262,14 @@ class Learner:
         names = list(dict.fromkeys([*returned, *sorted(self.hooks.names.intersection(leaves))]))
         with ir.originating(loss.origin):
             scaled = loss * ir.cast(scale, loss.dtype) if scale else loss
+            inverse = 1 / scale if scale else None  # made first, so that the gradients' own kernels can apply it
         found = pipeline.differentiate(scaled, [*(leaves[name] for name in names), *tapper.tapped])
         gradients = {}
         for name, gradient in zip(names, found, strict=False):
             if gradient:
                 with ir.originating(loss.origin):
                     gradients[name] = self.hooks.applied(
-                        name, gradient * ir.cast(1 / scale, gradient.dtype) if scale else gradient
+                        name, gradient * ir.cast(inverse, gradient.dtype) if inverse else gradient
                     )
         context.effects += [x for name, x in gradients.items() if name not in returned] + [
             x for x in found[len(names) :] if x

@@ -9,7 +9,7 @@ from claret.runtime import ir
 from claret.runtime.ir import Check, Node, Origin
 from claret.runtime.ir.indexing import SCATTER
 from claret.runtime.ir.leaves import StateName
-from claret.runtime.ir.views import PERMUTE, RESHAPE, uniform_value
+from claret.runtime.ir.views import PERMUTE, RESHAPE, before_views, uniform_value
 from claret.runtime.lowering.values import Value
 from claret.session.training.losses import Loss
 
@@ -61,8 +61,16 @@ def finite_checks(loss: Node | None, gradients: Mapping[str, Node], statistics: 
 
 
 def _finite(value: Node, message: str) -> Check:
-    # Looking past rearrangements lets the check share the kernel that makes the values.
+    source = _before_rearranging(value)
+    with ir.originating(source.origin):
+        return Check(ir.non_finite(source), lambda _: NonFiniteError(message) if message else None)
+
+
+def _before_rearranging(value: Node) -> Node:
+    """A check on this can share the kernel that makes the values."""
     while value.op in (RESHAPE, PERMUTE, SCATTER):
         value = value.inputs[0]
-    with ir.originating(value.origin):
-        return Check(ir.non_finite(value), lambda _: NonFiniteError(message) if message else None)
+    if value.op.name == "multiply" and not (factor := before_views(value.inputs[1])).ndim:  # as by the loss scale
+        with ir.originating(value.origin):
+            return _before_rearranging(value.inputs[0]) * factor
+    return value
