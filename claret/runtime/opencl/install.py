@@ -60,10 +60,14 @@ def _download(channel: str, *folders: Path) -> None:
 def _solve_and_link(channel: str, prefix: str, staging: str, downloads: str) -> bytes:
     import rattler
 
+    packages, platform = [_PACKAGE], rattler.Platform.current()
+    if platform.is_linux and not shutil.which("ld"):  # PoCL links every kernel, and slim containers have no linker
+        packages.append(f"ld_impl_{platform}")
+
     async def run() -> None:
         gateway = rattler.Gateway(Path(downloads, "index"), show_progress=True)
         virtual = rattler.VirtualPackage.detect()
-        records = await rattler.solve([channel], [_PACKAGE], gateway=gateway, virtual_packages=virtual)
+        records = await rattler.solve([channel], packages, gateway=gateway, virtual_packages=virtual)
         size = sum(record.size or 0 for record in records)
         print(f"downloading {len(records)} package(s), {size / 1e6:.0f} MB, into {prefix}", flush=True)
         await rattler.install(records, staging, Path(downloads, "packages"), alternative_target_prefix=Path(prefix))
