@@ -74,6 +74,7 @@ def tune(
     device: OpenCLName = "opencl",
     kernels: Kernels = None,
     training: Annotated[bool, typer.Option("--training", help="Tune the gradients' kernels too.")] = False,
+    precision: Precision = "float32",
     encoding: Encoding = None,
 ) -> None:
     """Time a few tiles on a model's matmuls and convolutions, and store the winners for later runs."""
@@ -81,7 +82,8 @@ def tune(
 
     offer_install(device)
     loaded = claret.load(model)
-    result = claret.tune(loaded, data.read_or_make_inputs(input, shape, loaded, encoding), device, kernels, training)
+    inputs = data.read_or_make_inputs(input, shape, loaded, encoding)
+    result = claret.tune(loaded, inputs, device, kernels, training, precision=precision)
     rows = [
         (
             item.shape,

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
@@ -22,6 +23,7 @@ from claret.session.training.session import TrainSession
 
 _LEAST_GAIN = 0.03  # anything less may be noise
 _TOLERANCE = 1e-2  # of the norm of all results; a wrong tile is far off, and a ReLU that tips is not
+_ROUNDED_TOLERANCE = 0.1  # in the other precisions, where numpy rounds at other places
 
 
 @dataclass(frozen=True)
@@ -51,10 +53,12 @@ def tune(
     kernels: str | None = None,
     training: bool = False,
     repeats: int = 9,
+    precision: str = "float32",
 ) -> Tuning:
     """Tiles are tuned for the shapes of `inputs`, which are otherwise made up. `training` tunes the gradients too."""
     loaded = load(model)
-    work = _Work(loaded, sample_inputs(loaded) if inputs is None else inputs, device, kernels, training, repeats)
+    inputs = sample_inputs(loaded) if inputs is None else inputs
+    work = _Work(loaded, inputs, device, {"kernels": kernels, "precision": precision}, training, repeats)
     report, trials = Tuning(), dict[Tile, dict[str, _Timing]]({(): work.time(lambda _: None)})
     for tile in work.choices:
         try:
@@ -74,17 +78,14 @@ def tune(
 
 class _Work:
     def __init__(
-        self, model: Model, inputs: Inputs, device: str, kernels: str | None, training: bool, repeats: int
+        self, model: Model, inputs: Inputs, device: str, options: Mapping[str, Any], training: bool, repeats: int
     ) -> None:
         self._model, self._inputs, self._training, self._repeats = model, inputs, training, repeats
-        self._request, self._kernels = device, kernels
-        with Session(model, device, kernels) as session:
-            if session.core.engine.runtime is None:
+        self._request, self._options = device, options
+        with closing(self._open(device)) as session:
+            if (runtime := session.core.engine.runtime) is None:
                 raise InputError(f"there is nothing to tune: device {device!r} is numpy")
-            self.device, self.choices = (
-                session.core.engine.runtime.device,
-                session.core.engine.runtime.backend.tile_choices(),
-            )
+            self.device, self.choices = runtime.device, runtime.backend.tile_choices(session.core.operands)
         with Session(model, "cpu") as host:
             self._labels = np.zeros(np.shape(next(iter(host.run(inputs).values()))))
         with closing(self._open("cpu")) as host:
@@ -97,7 +98,7 @@ class _Work:
             assert runtime is not None
             runtime.backend = replace(runtime.backend, tuned=tuned, batches_launches=False)
             error = np.linalg.norm(self._results(session) - self._expected) / (np.linalg.norm(self._expected) or 1)
-            if not error <= _TOLERANCE:
+            if not error <= (_TOLERANCE if session.precision == "float32" else _ROUNDED_TOLERANCE):
                 raise DeviceError(f"its results differ from numpy's by {error:.2g}; run `claret compare`")
             samples = defaultdict(list)
             for _ in range(self._repeats):
@@ -109,8 +110,8 @@ class _Work:
 
     def _open(self, device: str) -> Session:
         if self._training:
-            return TrainSession(self._model, MSE(), device=device, kernels=self._kernels, separate_merged=False)
-        return Session(self._model, device, self._kernels)
+            return TrainSession(self._model, MSE(), device=device, separate_merged=False, **self._options)
+        return Session(self._model, device, **self._options)
 
     def _results(self, session: Session) -> Array:
         results = session.run(self._inputs)
