@@ -29,6 +29,7 @@ SampleShapes = Annotated[
     list[str] | None, typer.Option(help="For made-up inputs: image=1,3,224,224, or batch=8 for a named axis.")
 ]
 PinOptions = Annotated[list[str] | None, typer.Option(help="Pin a node or an op type to a device: Conv=cpu.")]
+Precision = Annotated[str, typer.Option(help="float32, tf32, bfloat16, float16, or for training mixed.")]
 Label = Annotated[str | None, typer.Option(help="The column of a CSV file, or the array of an .npz, with the labels.")]
 IgnoredColumns = Annotated[
     list[str] | None, typer.Option(help="A column of a CSV file that is no input, such as an ID.")

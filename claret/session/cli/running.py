@@ -20,6 +20,7 @@ from claret.session.cli.options import (
     Mean,
     ModelPath,
     PinOptions,
+    Precision,
     SampleFile,
     SampleShapes,
     Std,
@@ -27,7 +28,6 @@ from claret.session.cli.options import (
 
 _TABLE_ROWS = 15
 
-Precision = Annotated[str, typer.Option(help="float32, tf32, bfloat16, float16, or for training mixed.")]
 TraceFile = Annotated[Path | None, typer.Option(help="Write a Chrome trace to this JSON file.")]
 UseBinaries = Annotated[bool, typer.Option("--use-binaries", help="Trust and run the kernels in a .claret file.")]
 

@@ -14,6 +14,7 @@ from claret.session.cli.options import (
     ModelPath,
     OpenCLName,
     PinOptions,
+    Precision,
     SampleFile,
     SampleShapes,
 )
