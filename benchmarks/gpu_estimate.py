@@ -38,7 +38,7 @@ def launches_of(folder: Path, optimizer: str | None, mixed: bool) -> list[Launch
         steps = [step for step in schedule.steps if isinstance(step, Launch)]
         raise PlannedError([*steps, *others[-1].join_independent(schedule.commit)])
 
-    with mock.patch.object(engine, "Binding", stop), mock.patch.object(proofs, "_fault_of", lambda *_: ""):
+    with mock.patch.object(engine, "Binding", stop), mock.patch.object(proofs, "_fault_of", return_value=""):
         session, step = open_session(folder, optimizer, "opencl", mixed)
         with session, np.load(folder / "data.npz") as data:
             try:
@@ -53,7 +53,7 @@ def cost(launch: Launch) -> tuple[str, float]:
     template = launch.name.rsplit("_", 2)[0]
     terms = {"launches": LAUNCH_SECONDS, "bytes": sum(x.nbytes for x in set(launch.storages)) / BYTES_A_SECOND}
     if template in FLOPS:
-        flops = 2 * math.prod(map(int, launch.shape_key.split()[-1].split("x")))
+        flops = 2 * math.prod(map(int, launch.shape_key().split()[-1].split("x")))
         terms["arithmetic"] = flops / FLOPS[template] * math.ceil(launch.groups / UNITS) * UNITS / launch.groups
     return max(terms.items(), key=lambda term: term[1])
 

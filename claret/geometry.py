@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import ml_dtypes
 import numpy as np
@@ -62,6 +62,8 @@ def as_slice(positions: range) -> slice:
 @dataclass(frozen=True)
 class Window:
     """How a convolution or a pooling slides over the spatial axes."""
+
+    holds_sizes: ClassVar[bool] = True  # its pads may be symbolic
 
     kernel: Shape
     strides: Shape

@@ -1,5 +1,6 @@
 """What the compiler may ask of a back end. Nothing outside this package knows which one it has."""
 
+import functools
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
@@ -52,6 +53,9 @@ class Recorder:
         """`template` is a path, absolute or within this package. `width` is the back end's unless given."""
         backend = self.backend
         return backend.builder(self.launches, template, width or backend.vector_width, backend.group_size)
+
+    def shape_key(self, work: Gemm) -> Callable[[], str]:
+        return functools.partial(work.shape_key, self.backend.name)
 
 
 class Batcher:

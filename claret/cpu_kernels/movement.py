@@ -53,7 +53,8 @@ def _clamped(indices: Array, size: int) -> Array:
     return np.asarray(np.clip(np.where(wide < 0, wide + size, wide), 0, size - 1))
 
 
-def append(cache: Array, new: Array, start: Array, axis: int) -> Array:
-    firsts = (int(start) * (at == axis) for at in range(new.ndim))
-    cache[tuple(slice(first, first + extent) for first, extent in zip(firsts, new.shape, strict=True))] = new
+def append(cache: Array, new: Array, starts: Array, axis: int) -> Array:
+    places: list[Array] = list(np.indices(new.shape, sparse=True))
+    places[axis] = places[axis] + starts
+    cache[tuple(places)] = new
     return cache

@@ -10,8 +10,9 @@ import claret
 from claret.cl_kernels.codegen import source
 from claret.cl_kernels.common import winograd
 from claret.runtime import ir
-from claret.runtime.execution import binding
+from claret.runtime.execution import sized_buffers
 from claret.runtime.opencl import allocator, devices
+from claret.symbolic import hint
 from tests.kernels.cases import CASES
 from tests.support import graphs
 from tests.support.models import cnn, normal
@@ -21,7 +22,7 @@ LARGEST_INPUT = 4000  # the simulator is about a thousand times slower than a CP
 
 def own_slots(uses):
     storages = list(dict.fromkeys(storage for use in uses for storage in use))
-    return {storage: at for at, storage in enumerate(storages)}, [storage.nbytes for storage in storages]
+    return {storage: at for at, storage in enumerate(storages)}, [hint(storage.nbytes) for storage in storages]
 
 
 def run_table(share, shares):
@@ -75,5 +76,5 @@ if __name__ == "__main__":
     devices.choose = lambda request: None if request == "cpu" else simulator
     allocator._size_class = lambda nbytes: max(nbytes, 1)
     allocator.Allocator.allocate = graphs.poisoned_allocate
-    binding.assign_slots = own_slots
+    sized_buffers.assign_slots = own_slots
     globals()[f"run_{sys.argv[1]}"](*sys.argv[2:])

@@ -61,7 +61,7 @@ class Sink:
 class Store(Sink):
     view: View
     part_stride: int = 0  # where a sum is cut into parts: the distance from one part's result to the next
-    shift: tuple[View, int] | None = None  # a scalar that is read at run time, and the distance for each unit of it
+    shift: tuple[View, int] | None = None  # numbers that are read at run time, and the distance for each unit
 
 
 @dataclass(frozen=True)
@@ -84,6 +84,7 @@ class Body:
     def views(self) -> list[View]:
         """Stores come first."""
         views = [sink.view for sink in self.sinks if isinstance(sink, Store)]
+        views += [sink.shift[0] for sink in self.sinks if isinstance(sink, Store) and sink.shift]
         for expr in self.expressions():
             if isinstance(expr, Load):
                 views += [expr.view, expr.indices] if isinstance(expr, Take) else [expr.view]

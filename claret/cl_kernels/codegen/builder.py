@@ -6,7 +6,7 @@ the compiled kernel, serves every size. Only the structure of the work is compil
 
 import hashlib
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import PurePath
 
@@ -16,7 +16,8 @@ from claret.cl_kernels.codegen import source
 from claret.cl_kernels.codegen.launch import STATUS_CLEAR, Launch
 from claret.cl_kernels.codegen.types import STORED_AS, c_type
 from claret.cl_kernels.codegen.view import Run, Storage, View
-from claret.geometry import BFLOAT16, BOOL, FLOAT16, Array, ceil_div
+from claret.geometry import BFLOAT16, BOOL, FLOAT16, ceil_div
+from claret.symbolic import same
 
 COLUMN = "col"  # the loop variable that vector lanes run along
 
@@ -84,8 +85,8 @@ class KernelBuilder:
             self._written[storage] = None
         return self._pointers.setdefault(storage, f"b{len(self._pointers)}")
 
-    def lookup(self, table: Array, position: str) -> str:
-        return f"{self.pointer(Storage.holding(table))}[{position}]"
+    def lookup(self, table: Storage, position: str) -> str:
+        return f"{self.pointer(table)}[{position}]"
 
     def loops(self, **groups: Sequence[Run]) -> dict[int, str]:
         """Name the runs that each of the template's loop variables stands for.
@@ -112,7 +113,9 @@ class KernelBuilder:
         for axis, index in indices.items():
             if stride := view.strides[axis]:
                 factor = (
-                    str(stride) if (index, stride) == (COLUMN, 1) or index in self.fixed_strides else self.size(stride)
+                    str(stride)
+                    if same((index, stride), (COLUMN, 1)) or index in self.fixed_strides
+                    else self.size(stride)
                 )
                 terms.append(f"{index} * {factor}")
                 lane_stride = factor if index == COLUMN else lane_stride
@@ -169,10 +172,10 @@ class KernelBuilder:
         group_size = min(self._largest_group, 64)
         self.launch(ceil_div(items, group_size), group_size)
 
-    def launch(self, groups: int, group_size: int = 1, shape_key: str = "") -> None:
+    def launch(self, groups: int, group_size: int = 1, shape_key: Callable[[], str] = str) -> None:
         if not groups:
             return
-        self._pointers[Storage.holding(np.array(self._table, np.int32))] = "table"
+        self._pointers[Storage.of_sizes(self._table)] = "table"
         self.define(BEGIN=" ".join(self._begin), END=" ".join(self._end))
         digest = hashlib.blake2b(repr((self._template, self._defines, self._parameters())).encode(), digest_size=8)
         path = PurePath(self._template)
@@ -181,7 +184,7 @@ class KernelBuilder:
         self.define(PARAMETERS=self._parameters(), ARGUMENTS=", ".join(self._pointers.values()))
         text = source.instantiate(self._template, self._defines)
         launch = Launch(
-            name, text, tuple(self._pointers), tuple(self._written), groups, group_size, shape_key=shape_key
+            name, text, tuple(self._pointers), tuple(self._written), groups, group_size, tuple(self._table), shape_key
         )
         self._launches.append(launch)
 

@@ -2,9 +2,31 @@
 
 import math
 from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
 
 from claret.cl_kernels.codegen.view import View
-from claret.geometry import Array, OperandType
+from claret.geometry import INT32, Array, OperandType
+from claret.symbolic import hint
+
+
+@dataclass(frozen=True)
+class AxisMask:
+    """Each tap along a window's axis has a bit. A position has the bits of the taps that fall outside from it."""
+
+    holds_sizes: ClassVar[bool] = True
+
+    extent: int
+    positions: range
+    taps: range
+    first_bit: int
+    of_taps: bool  # or else of the positions
+
+    def bits(self) -> Array:
+        bits = 1 << np.arange(self.first_bit, self.first_bit + len(self.taps), dtype=INT32)
+        pixels = np.add.outer(np.array(self.positions), self.taps)
+        return bits if self.of_taps else np.asarray(((pixels < 0) | (pixels >= self.extent)) @ bits)
 
 
 @dataclass(frozen=True)
@@ -19,8 +41,8 @@ class Gemm:
     fixed_cols: bool = True
     integer: bool = False  # whether the operands are bytes, whose sums must be exact
     operands: OperandType = "float32"
-    # For each axis of `a`, bits for each position. An element is padding where a row's and a step of K's meet.
-    a_masks: tuple[Array | None, ...] = ()
+    # For each axis of `a`. An element is padding where its row's bits and those of its step of K have one in common.
+    a_masks: tuple[AxisMask | None, ...] = ()
 
     @property
     def batch_axes(self) -> range:
@@ -60,6 +82,6 @@ class Gemm:
 
     def shape_key(self, backend_name: str) -> str:
         layout = ("T" if self.a.innermost in self.row_axes else "N") + ("N" if self.b.strides[-1] == 1 else "T")
-        kind = f"{backend_name} {layout}{' weight' * self.b.storage.invariant}"
+        kind = f"{backend_name} {layout}{' weight' * self.b.invariant}"
         kind += f" {self.operands}" * (self.operands != "float32")
-        return f"{kind} {self.batches}x{self.rows}x{self.k}x{self.cols}"
+        return f"{kind} {'x'.join(str(hint(size)) for size in (self.batches, self.rows, self.k, self.cols))}"

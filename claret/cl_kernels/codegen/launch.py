@@ -1,5 +1,6 @@
 """What the launchers produce."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,9 +19,10 @@ class Launch:
     writes: tuple[Storage, ...]
     groups: int
     group_size: int
+    sizes: tuple[int, ...] = ()  # the contents of its table, which is its last argument
+    shape_key: Callable[[], str] = str  # of a GEMM: what its tile is tuned for
     standalone: bool = False  # the source is a user's whole program
     flops: int = 0
-    shape_key: str = ""  # of a GEMM: what its tile is tuned for
     origins: tuple[tuple[str, str], ...] = ()  # the names and types of the model's nodes that it works for
     steps: tuple["Launch", ...] = ()  # the launches that were joined into this one
 

@@ -53,7 +53,7 @@ class Statements:
                     address = address.plus(f"part * {self._kernel.size(sink.part_stride)}")
                 if sink.shift:
                     start, distance = sink.shift
-                    units = self._kernel.load_one(start, self._kernel.size(start.offset))
+                    units = self._kernel.load_one(start, self._kernel.address(start, self._indices).position)
                     address = address.plus(f"{units} * {self._kernel.size(distance)}")
                 self.add(self._kernel.store(sink.view, address, value))
         return "{ " + " \\\n  ".join(self._lines) + " }"

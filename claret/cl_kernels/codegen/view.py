@@ -3,12 +3,14 @@
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
-from claret.geometry import Array, Axes, DType, Shape, inverse
+from claret.geometry import INT32, Array, Axes, DType, Shape, inverse
+from claret.symbolic import Deferred, arange, is_symbolic, length, same, table_of
 
 
 @dataclass(eq=False)
@@ -21,6 +23,7 @@ class Storage:
     value: Array | None = None  # the contents of a constant
     iota: bool = False  # has no memory: each element reads as its own position
     stored_as: DType | None = None  # a narrower element type, which loads widen and stores round to
+    deferred: Deferred | None = None  # gives the contents, which depend on the inputs' sizes alone
 
     @property
     def stored_dtype(self) -> DType:
@@ -33,6 +36,18 @@ class Storage:
     @staticmethod
     def holding(value: Array) -> "Storage":
         return Storage(value.dtype, value.size, invariant=True, value=np.ravel(value))
+
+    @staticmethod
+    def computed(dtype: DType, size: int, function: Callable[..., Array], *arguments: Any) -> "Storage":
+        if is_symbolic(arguments):
+            return Storage(dtype, size, deferred=Deferred(function, arguments))
+        return Storage.holding(function(*arguments))
+
+    @staticmethod
+    def of_sizes(sizes: Sequence[int]) -> "Storage":
+        if is_symbolic(sizes):
+            return Storage(INT32, len(sizes), deferred=table_of(sizes))
+        return Storage.holding(np.array(sizes, INT32))
 
 
 @dataclass(frozen=True)
@@ -50,7 +65,7 @@ class View:
         strides, pitch = [0] * len(shape), 1
         for axis in reversed(range(len(shape)) if order is None else order):
             strides[axis] = pitch
-            pitch *= max(shape[axis], 1)
+            pitch *= shape[axis] or 1
         return View(storage, shape, tuple(strides))
 
     @staticmethod
@@ -71,26 +86,31 @@ class View:
     def size(self) -> int:
         return math.prod(self.shape)
 
+    @property
+    def invariant(self) -> bool:
+        """Whether it shows the same values in every run."""
+        return self.storage.invariant and not is_symbolic(self.shape, self.strides, self.offset)
+
     @functools.cached_property
     def order(self) -> Axes:
         """The axes from outermost to innermost in memory. Axes that do not move through memory stay in place."""
-        moving = [axis for axis in range(self.ndim) if self.shape[axis] != 1 and self.strides[axis]]
+        moving = [axis for axis in range(self.ndim) if not same(self.shape[axis], 1) and self.strides[axis]]
         ranked = iter(sorted(moving, key=lambda axis: -abs(self.strides[axis])))
         return tuple(next(ranked) if axis in moving else axis for axis in range(self.ndim))
 
     @property
     def innermost(self) -> int | None:
         """The axis that varies fastest in memory, among those longer than 1."""
-        return next((axis for axis in reversed(self.order) if self.shape[axis] != 1), None)
+        return next((axis for axis in reversed(self.order) if not same(self.shape[axis], 1)), None)
 
     @property
     def repeats(self) -> bool:
-        return any(extent > 1 and not stride for extent, stride in zip(self.shape, self.strides, strict=True))
+        return any(not (stride or same(n, 0) or same(n, 1)) for n, stride in zip(self.shape, self.strides, strict=True))
 
     @property
     def is_whole(self) -> bool:
         """Whether the view is its whole storage, in some order of the axes."""
-        return self.size == self.storage.size and not self.offset and not self.repeats
+        return same(self.size, self.storage.size) and same(self.offset, 0) and not self.repeats
 
     def is_same(self, other: "View") -> bool:
         """Whether two views of one shape reach the same element from every position."""
@@ -112,14 +132,16 @@ class View:
     def take(self, ranges: Sequence[range]) -> "View":
         pairs = list(zip(ranges, self.strides, strict=True))
         offset = self.offset + sum(kept.start * stride for kept, stride in pairs if kept)
-        return View(self.storage, tuple(map(len, ranges)), tuple(kept.step * stride for kept, stride in pairs), offset)
+        return View(
+            self.storage, tuple(map(length, ranges)), tuple(kept.step * stride for kept, stride in pairs), offset
+        )
 
     def take_along(self, axis: int, positions: range) -> "View":
-        return self.take([positions if at == axis else range(extent) for at, extent in enumerate(self.shape)])
+        return self.take([positions if at == axis else arange(extent) for at, extent in enumerate(self.shape)])
 
     def without_repeats(self) -> "View":
         return self.take(
-            [range(n if stride else min(n, 1)) for n, stride in zip(self.shape, self.strides, strict=True)]
+            [arange(n if stride else min(n, 1)) for n, stride in zip(self.shape, self.strides, strict=True)]
         )
 
     def split_axis(self, axis: int, outer: int) -> "View":
@@ -145,17 +167,22 @@ class View:
             left, pitch = left // extent, pitch * extent
         return replace(self, shape=shape, strides=tuple(reversed(strides)))
 
-    def offsets(self, axes: Sequence[int]) -> Array:
+    def offsets(self, axes: Sequence[int]) -> Storage:
         """How far each position of these axes, in row-major order, lies from the first."""
-        table = np.zeros(1, np.int32)
-        for axis in axes:
-            table = np.add.outer(table, np.arange(self.shape[axis], dtype=np.int32) * self.strides[axis]).ravel()
-        return table
+        extents, strides = (tuple(values[axis] for axis in axes) for values in (self.shape, self.strides))
+        return Storage.computed(INT32, math.prod(extents), _offsets, extents, strides)
 
     def arrange(self, flat: Array) -> Array:
         """A host copy of the storage, seen as this view. The view must be whole."""
         order = self.order
         return flat.reshape([self.shape[axis] for axis in order]).transpose(inverse(order))
+
+
+def _offsets(extents: Shape, strides: Shape) -> Array:
+    table = np.zeros(1, INT32)
+    for extent, stride in zip(extents, strides, strict=True):
+        table = np.add.outer(table, np.arange(extent, dtype=INT32) * stride).ravel()
+    return table
 
 
 @dataclass(frozen=True)
@@ -169,10 +196,10 @@ class Run:
 def merge_axes(axes: Sequence[int], views: Sequence[View]) -> list[Run]:
     """The fewest loops that walk these axes, in this order, in every one of the views."""
     shape = views[0].shape
-    longer = [axis for axis in axes if shape[axis] != 1]
+    longer = [axis for axis in axes if not same(shape[axis], 1)]
     runs = [Run(shape[axis], axis) for axis in longer[:1]]
     for outer, inner in itertools.pairwise(longer):
-        if all(view.strides[outer] == view.strides[inner] * shape[inner] for view in views):
+        if all(same(view.strides[outer], view.strides[inner] * shape[inner]) for view in views):
             runs[-1] = Run(runs[-1].extent * shape[inner], inner)
         else:
             runs.append(Run(shape[inner], inner))

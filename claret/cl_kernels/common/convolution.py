@@ -5,17 +5,16 @@ import itertools
 import math
 from dataclasses import dataclass, replace
 
-import numpy as np
-
 from claret.cl_kernels.backend import Recorder
 from claret.cl_kernels.codegen.body import Body
-from claret.cl_kernels.codegen.gemm import Gemm
+from claret.cl_kernels.codegen.gemm import AxisMask, Gemm
 from claret.cl_kernels.codegen.view import View
 from claret.cl_kernels.common import windows, winograd
 from claret.cl_kernels.common.gemm import gemm
-from claret.geometry import INT32, Array, OperandType, Padding, Shape, Window
+from claret.geometry import OperandType, Padding, Shape, Window
+from claret.symbolic import arange, counted, largest, length
 
-Masks = tuple[Array | None, ...]  # as `Gemm.a_masks`
+Masks = tuple[AxisMask | None, ...]
 
 _MASK_BITS = 31
 
@@ -33,7 +32,7 @@ def conv(
     if _is_depthwise(x.shape[1], weight.shape[0], groups) and not integer:
         recorder.backend.launch_depthwise(recorder, body, x, weight, window)
         return
-    side = winograd.tile_side(recorder.backend, x, weight.shape[0], window, groups, weight.storage.invariant)
+    side = winograd.tile_side(recorder.backend, x, weight.shape[0], window, groups, weight.invariant)
     if side and not integer and operands == "float32":
         winograd.conv(recorder, body, x, weight, window, side)
         return
@@ -89,7 +88,7 @@ def conv_input_gradient(
         else:
             windows.depthwise_input_gradient(recorder, body, gradient, weight, window, shape)
         return
-    side = winograd.tile_side(recorder.backend, gradient, shape[1], backwards, groups, weight.storage.invariant)
+    side = winograd.tile_side(recorder.backend, gradient, shape[1], backwards, groups, weight.invariant)
     if side and operands == "float32":
         winograd.conv(recorder, body, gradient, flipped.permute((1, 0, 2, 3)), backwards, side)
         return
@@ -97,12 +96,11 @@ def conv_input_gradient(
     pads = tuple(_margins(phases, extent) for phases, extent in zip(by_axis, gradient.shape[2:], strict=True))
     frame, corner = _frame(recorder, gradient, pads, window)
     for phases in itertools.product(*by_axis):
-        firsts = ((phase.first + at, len(phase.pixels)) for phase, at in zip(phases, corner, strict=True))
-        positions = [range(first, first + count) for first, count in firsts]
+        positions = [counted(phase.first + at, length(phase.pixels)) for phase, at in zip(phases, corner, strict=True)]
         a, masks = _windows(frame, groups, positions, [range(0, -x.back * len(x.taps), -x.back) for x in phases])
         taps = weight.take([*map(range, weight.shape[:2]), *(phase.taps for phase in phases)]).split_axis(0, groups)
         work = Gemm(a, taps.permute((0, *range(3, taps.ndim), 1, 2)), batch_rank=1, operands=operands, a_masks=masks)
-        pixels = [*map(range, shape[:2]), *(phase.pixels for phase in phases)]
+        pixels = [*map(arange, shape[:2]), *(phase.pixels for phase in phases)]
         gemm(recorder, body.rearranged(functools.partial(_phase_by_pixel, pixels, groups)), work)
 
 
@@ -125,7 +123,7 @@ def _phases(window: Window, axis: int, extent: int) -> list[_Phase]:
         tap = next((tap for tap in range(size) if (reach - tap * dilation) % stride == 0), size)
         first = (reach - tap * dilation) // stride if tap < size else 0
         phases.append(
-            _Phase(range(start, extent, stride), range(tap, size, stride // common), first, dilation // common)
+            _Phase(arange(start, extent, stride), range(tap, size, stride // common), first, dilation // common)
         )
     return phases
 
@@ -134,8 +132,8 @@ def _margins(phases: list[_Phase], extent: int) -> tuple[int, int]:
     """How far the phases read before and after the gradient."""
     reading = [phase for phase in phases if phase.taps]
     before = [phase.back * (len(phase.taps) - 1) - phase.first for phase in reading]
-    after = [phase.first + len(phase.pixels) - extent for phase in reading]
-    return max([0, *before]), max([0, *after])
+    after = [phase.first + length(phase.pixels) - extent for phase in reading]
+    return largest(0, 0, *before), largest(0, 0, *after)
 
 
 def _is_depthwise(channels: int, filters: int, groups: int) -> bool:
@@ -156,7 +154,7 @@ def _input_windows(recorder: Recorder, x: View, window: Window, groups: int) -> 
     return _windows(
         frame,
         groups,
-        [range(start, start + count * stride, stride) for start, count, stride in positions],
+        [counted(start, count, stride) for start, count, stride in positions],
         [range(0, span, dilation) for span, dilation in zip(window.spans, window.dilations, strict=True)],
     )
 
@@ -166,21 +164,19 @@ def _windows(frame: View, groups: int, positions: list[range], taps: list[range]
     images, _, channels = (grouped := frame.split_axis(1, groups)).shape[:3]
     by_image, by_group, by_channel, *pitches = grouped.strides
     steps = (walk.step * pitch for walk, pitch in zip(positions + taps, pitches * 2, strict=True))
-    shape = (groups, images, *map(len, positions + taps), channels)
+    shape = (groups, images, *map(length, positions + taps), channels)
     offset = frame.offset + sum(walk.start * pitch for walk, pitch in zip(positions, pitches, strict=True))
     view = View(frame.storage, shape, (by_group, by_image, *steps, by_channel), offset)
     return view, _masks(frame.shape[2:], positions, taps) if view.size else ()
 
 
 def _masks(extents: Shape, positions: list[range], taps: list[range]) -> Masks:
-    """Each tap along each axis has a bit. A position has the bits of the taps that fall outside the frame from it."""
-    of_positions: list[Array | None] = [None] * len(extents)
+    of_positions: list[AxisMask | None] = [None] * len(extents)
     of_taps, used = list(of_positions), 0
     for axis, (extent, places, reaches) in enumerate(zip(extents, positions, taps, strict=True)):
         if places[0] + min(reaches) < 0 or places[-1] + max(reaches) >= extent:
-            pixels = np.add.outer(np.arange(places.start, places.stop, places.step), reaches)
-            of_taps[axis] = bits = 1 << np.arange(used, used := used + len(reaches), dtype=INT32)
-            of_positions[axis] = ((pixels < 0) | (pixels >= extent)) @ bits
+            of_positions[axis], of_taps[axis] = (AxisMask(extent, places, reaches, used, x) for x in (False, True))
+            used += len(reaches)
     return (None, None, *of_positions, *of_taps, None) if used else ()
 
 

@@ -28,6 +28,6 @@ def custom(
 def _row_major(recorder: Recorder, x: View) -> View:
     if x == View.over(x.storage, x.shape) and not x.storage.iota:
         return x
-    whole = View.fresh(x.shape, x.dtype, invariant=x.storage.invariant)
+    whole = View.fresh(x.shape, x.dtype, invariant=x.invariant)
     copy(recorder, x, whole)
     return whole

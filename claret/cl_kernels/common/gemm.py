@@ -12,6 +12,7 @@ from claret.cl_kernels.codegen.types import c_type
 from claret.cl_kernels.codegen.view import View, merge_axes
 from claret.cl_kernels.common.reductions import finish, first_part
 from claret.geometry import FLOAT32, OperandType, ceil_div
+from claret.symbolic import is_symbolic, largest, same, smallest
 
 _SHORTEST_PART = 256  # of K
 _GROUPS_TO_FILL_A_UNIT = 4
@@ -25,8 +26,20 @@ def matmul(
         swap = (*range(a.ndim - 2), a.ndim - 1, a.ndim - 2)
         a, b, body = b.permute(swap), a.permute(swap), body.rearranged(lambda view: view.permute(swap))
     single = b.ndim == 2
-    long_k = single and a.ndim == 2 and not b.storage.invariant and a.strides[1] > a.strides[0]
-    gemm(recorder, body, Gemm(a, b, b.ndim - 2, long_k, fixed_cols=single, integer=integer, operands=operands))
+    long_k = single and a.ndim == 2 and not b.invariant and a.strides[1] > a.strides[0]
+    gemm(
+        recorder,
+        body,
+        Gemm(
+            a,
+            b,
+            b.ndim - 2,
+            long_k,
+            fixed_cols=single and not is_symbolic(b.shape[-1]),
+            integer=integer,
+            operands=operands,
+        ),
+    )
 
 
 def gemm(recorder: Recorder, body: Body, work: Gemm) -> None:
@@ -45,11 +58,11 @@ def with_split_k(
     """Splits a long K where the tiles would not fill the device. `choose` gets the groups wanted, and the tiles."""
     tiles = work.batches * ceil_div(work.rows, tile[0]) * ceil_div(work.cols, tile[1])
     wanted = _GROUPS_TO_FILL_A_UNIT * recorder.target.compute_units
-    if not work.long_k or work.integer or tiles >= wanted:
+    if not work.long_k or work.integer or is_symbolic(tiles) or tiles >= wanted:
         launch(recorder, body, work, 1)
         return
     most = recorder.target.most_floats // (work.batches * work.rows * work.cols)
-    split_k = max(1, min(choose(wanted, tiles), work.k // _SHORTEST_PART, most))
+    split_k = largest(1, smallest(choose(wanted, tiles), work.k // _SHORTEST_PART, most))
     in_parts(recorder, body, work, split_k, lambda storing: launch(recorder, storing, work, split_k))
 
 
@@ -58,7 +71,7 @@ def in_parts(recorder: Recorder, body: Body, work: Gemm, split_k: int, launch: C
     partials = View.fresh((split_k, *work.result_shape), FLOAT32)
     launch(storing_root(first_part(partials), partials.strides[0]))
     finish(recorder, body, dict.fromkeys(body.roots(), partials))
-    recorder.launches[-1] = replace(recorder.launches[-1], shape_key=work.shape_key(recorder.backend.name))
+    recorder.launches[-1] = replace(recorder.launches[-1], shape_key=recorder.shape_key(work))
 
 
 def define_loops(kernel: KernelBuilder, body: Body, work: Gemm) -> Indices:
@@ -92,5 +105,5 @@ def define_offset(kernel: KernelBuilder, name: str, view: View, axes: Sequence[i
         code = kernel.lookup(view.offsets(axes), "at")
     else:
         stride = view.strides[runs[0].axis] if runs else 0
-        code = "(at)" if stride == 1 else f"(at) * {kernel.size(stride)}"
+        code = "(at)" if same(stride, 1) else f"(at) * {kernel.size(stride)}"
     kernel.define_macro(f"{name}(at)", f"({code})" if start is None else f"({code} + {kernel.size(start)})")

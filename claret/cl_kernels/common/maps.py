@@ -5,6 +5,7 @@ from claret.cl_kernels.codegen.body import Body, Scalar, Store, Take, load
 from claret.cl_kernels.codegen.statements import width_for
 from claret.cl_kernels.codegen.view import View, merge_axes
 from claret.geometry import Padding, Shape
+from claret.symbolic import arange, counted
 
 
 def elementwise(recorder: Recorder, body: Body, shape: Shape, status: View | None = None) -> None:
@@ -15,6 +16,7 @@ def elementwise(recorder: Recorder, body: Body, shape: Shape, status: View | Non
     leader = next((view for view in views if not view.repeats), views[0])
     runs = merge_axes(leader.order, views)
     choosers = [expr.indices for expr in body.expressions() if isinstance(expr, Take)]
+    choosers += [sink.shift[0] for sink in body.sinks if isinstance(sink, Store) and sink.shift]
     scattered = any(chooser.strides[run.axis] for chooser in choosers for run in runs[-1:])
 
     backend = recorder.backend
@@ -34,14 +36,14 @@ def clear(recorder: Recorder, target: View) -> None:
 
 def pad(recorder: Recorder, result: View, x: View, pads: Padding) -> None:
     clear(recorder, result)
-    inside = [range(before, before + extent) for extent, (before, _) in zip(x.shape, pads, strict=True)]
+    inside = [counted(before, extent) for extent, (before, _) in zip(x.shape, pads, strict=True)]
     copy(recorder, x, result.take(inside))
 
 
 def concat(recorder: Recorder, result: View, *parts: View, axis: int) -> None:
     start = 0
     for part in parts:
-        place = result.take_along(axis, range(start, start + part.shape[axis]))
+        place = result.take_along(axis, counted(start, part.shape[axis]))
         if not part.is_same(place):  # the kernel that made it may have written it there
             copy(recorder, part, place)
         start += part.shape[axis]
@@ -49,5 +51,6 @@ def concat(recorder: Recorder, result: View, *parts: View, axis: int) -> None:
 
 def append(recorder: Recorder, result: View, _: View, new: View, start: View, axis: int) -> None:
     """The result is the state's own memory."""
-    target = result.take(list(map(range, new.shape)))
-    elementwise(recorder, Body((Store(load(new), target, shift=(start, result.strides[axis])),)), new.shape)
+    target = result.take(list(map(arange, new.shape)))
+    shift = start.broadcast(new.shape), result.strides[axis]
+    elementwise(recorder, Body((Store(load(new), target, shift=shift),)), new.shape)

@@ -15,6 +15,7 @@ from claret.cl_kernels.codegen.statements import Statements, width_for
 from claret.cl_kernels.codegen.types import COMBINE_MACROS, c_identity, c_type
 from claret.cl_kernels.codegen.view import Run, View, merge_axes
 from claret.geometry import Axes, ceil_div
+from claret.symbolic import arange, largest, smallest
 
 _LONGEST_WHOLE_ROW = 65536
 _LONGEST_COLUMN_PART = 512
@@ -37,7 +38,7 @@ def keeps_whole_rows(operand: View, axes: Axes) -> bool:
 
 def reduce(recorder: Recorder, body: Body, operand: View, axes: Axes, unsplit: bool = False) -> None:
     """`operand` gives the loops their shape and order. `unsplit` is for columns that are short at any batch size."""
-    kept = [range(1 if axis in axes else extent) for axis, extent in enumerate(operand.shape)]
+    kept = [arange(1 if axis in axes else extent) for axis, extent in enumerate(operand.shape)]
     result = operand.take(kept)
     if not result.size:
         return
@@ -45,23 +46,23 @@ def reduce(recorder: Recorder, body: Body, operand: View, axes: Axes, unsplit: b
     reduced = merge_axes([axis for axis in operand.order if axis in axes], views)
     others = merge_axes([axis for axis in operand.order if axis not in axes], views)
     if keeps_whole_rows(operand, axes):
-        _rows(recorder, body, others, reduced, max(1, count(reduced[:-1])), max(1, reduced[-1].extent))
+        _rows(recorder, body, others, reduced, count(reduced[:-1]) or 1, reduced[-1].extent or 1)
         return
 
     by_rows = operand.innermost in axes
     if unsplit and not by_rows:
-        _columns(recorder, body, others, reduced, max(1, count(reduced)))
+        _columns(recorder, body, others, reduced, count(reduced) or 1)
         return
     if by_rows:
-        block = max(1, _PART_ELEMENTS // reduced[-1].extent)
+        block = largest(1, _PART_ELEMENTS // reduced[-1].extent)
         parts = ceil_div(count(reduced[:-1]), block) * ceil_div(reduced[-1].extent, _PART_ELEMENTS)
     else:
         shortest = recorder.backend.reducer().shortest_part
-        wanted = min(4 * recorder.target.compute_units, operand.size // _PART_ELEMENTS, count(reduced) // shortest)
-        block = max(1, min(_LONGEST_COLUMN_PART, ceil_div(count(reduced), max(1, wanted))))
-        most_parts = max(1, recorder.target.largest_buffer // (result.size * operand.dtype.itemsize))
-        block = max(block, ceil_div(count(reduced), most_parts))
-        parts = max(1, ceil_div(count(reduced), block))
+        wanted = smallest(4 * recorder.target.compute_units, operand.size // _PART_ELEMENTS, count(reduced) // shortest)
+        block = largest(1, smallest(_LONGEST_COLUMN_PART, ceil_div(count(reduced), largest(1, wanted))))
+        most_parts = largest(1, recorder.target.largest_buffer // (result.size * operand.dtype.itemsize))
+        block = largest(block, ceil_div(count(reduced), most_parts))
+        parts = ceil_div(count(reduced), block) or 1
 
     (only,) = _passes(body)
     order = (0, *(axis + 1 for axis in operand.order))
@@ -120,7 +121,7 @@ def _rows(
     recorder: Recorder, body: Body, rows: list[Run], reduced: list[Run], outer_block: int, col_block: int
 ) -> None:
     backend, reducer, (*outer, col) = recorder.backend, recorder.backend.reducer(), reduced
-    parts = max(1, ceil_div(count(outer), outer_block)), max(1, ceil_div(col.extent, col_block))
+    parts = ceil_div(count(outer), outer_block) or 1, ceil_div(col.extent, col_block) or 1
 
     kernel = recorder.kernel(reducer.rows_template, width_for(backend.vector_width, body))
     indices = kernel.loops(row=rows, outer=outer, col=[col])
@@ -133,19 +134,21 @@ def _rows(
     for number, stage in enumerate(passes):
         _define_pass(kernel, f"_{number}", stage, indices, reduced, known, kept)
     kernel.define(PASSES=" ".join(f"PASS({number})" for number in range(len(passes))))
-    reducer.launch_rows(kernel, count(rows), parts, (min(count(outer), outer_block), min(col.extent, col_block)))
+    reducer.launch_rows(
+        kernel, count(rows), parts, (smallest(count(outer), outer_block), smallest(col.extent, col_block))
+    )
 
 
 def _columns(recorder: Recorder, body: Body, others: list[Run], rows: list[Run], row_block: int) -> None:
     backend, reducer, outer, cols = recorder.backend, recorder.backend.reducer(), others[:-1], others[-1:]
-    parts = max(1, ceil_div(count(rows), row_block))
+    parts = ceil_div(count(rows), row_block) or 1
 
     kernel = recorder.kernel(reducer.columns_template, width_for(backend.vector_width, body))
     indices = kernel.loops(outer=outer, row=rows, col=cols)
     kernel.sizes(parts=parts, row_block=row_block)
     (only,) = _passes(body)
     _define_pass(kernel, "", only, indices, rows, {}, {})
-    reducer.launch_columns(kernel, count(outer) * parts, min(count(rows), row_block), count(cols))
+    reducer.launch_columns(kernel, count(outer) * parts, smallest(count(rows), row_block), count(cols))
 
 
 def _define_pass(

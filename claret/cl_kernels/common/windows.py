@@ -10,6 +10,7 @@ from claret.cl_kernels.codegen.view import View
 from claret.cl_kernels.common import maps
 from claret.cl_kernels.common.reductions import finish
 from claret.geometry import FLOAT16, FLOAT32, Padding, Shape, Window, ceil_div, channels_last, filters_last
+from claret.symbolic import largest, smallest
 
 MAX_SPATIAL_RANK = 3
 PLANE = {0: "image", 2: "y", 3: "x", 1: COLUMN}  # the templates' names for the axes of a result
@@ -35,9 +36,9 @@ def depthwise_weight_gradient(recorder: Recorder, body: Body, x: View, gradient:
     others = ceil_div(channels, lanes) * _in_3d(window.kernel, 1)[0]
     wanted = ceil_div(4 * target.compute_units * backend.group_size, others)
     most_parts = target.most_floats // (channels * math.prod(window.kernel))
-    line_block = max(1, min(_LONGEST_PART // width, ceil_div(lines, wanted)), ceil_div(lines, most_parts))
+    line_block = largest(1, smallest(_LONGEST_PART // width, ceil_div(lines, wanted)), ceil_div(lines, most_parts))
     order = (0, *(axis + 1 for axis in filters_last(x.ndim)))
-    partials = View.fresh((max(1, ceil_div(lines, line_block)), channels, 1, *window.kernel), x.dtype, order)
+    partials = View.fresh((ceil_div(lines, line_block) or 1, channels, 1, *window.kernel), x.dtype, order)
 
     kernel = start_kernel(recorder, "common/depthwise_weights.cl", window, x.shape, gradient.shape[2:], lanes)
     kernel.sizes(image_count=x.shape[0], line_block=line_block)

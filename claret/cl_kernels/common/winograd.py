@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 
-from claret.cl_kernels.backend import Backend, Recorder
+from claret.cl_kernels.backend import Backend, Recorder, WinogradCosts
 from claret.cl_kernels.codegen.body import Body, storing_root
 from claret.cl_kernels.codegen.builder import COLUMN, KernelBuilder
 from claret.cl_kernels.codegen.gemm import Gemm
@@ -13,6 +13,7 @@ from claret.cl_kernels.codegen.statements import epilogue
 from claret.cl_kernels.codegen.view import View
 from claret.cl_kernels.common.gemm import gemm
 from claret.geometry import FLOAT32, Array, Shape, Window, ceil_div
+from claret.symbolic import cheapest
 
 _POINTS = {2: (0, 1, -1), 4: (0, 1, -1, 0.5, -2)}  # and infinity; these keep the rounding errors small
 _LEAST_GAIN = 1.15
@@ -27,16 +28,21 @@ def tile_side(backend: Backend, x: View, filters: int, window: Window, groups: i
     each = backend.winograd_costs()
     if not (each and is_plain and x.innermost == 1 and x.size and filters) or x.storage.stored_as:
         return 0
-    (images, channels), extents = x.shape[:2], window.positions(x.shape[2:])
-    weight_cost = each.invariant_weight if invariant else each.changing_weight
-    direct = 9 * (images * math.prod(extents) + each.invariant_weight) / _LEAST_GAIN  # for each pair of channels
-    costs = {0: direct - each.launches / (channels * filters)}
+    extents = window.positions(x.shape[2:])
+    return cheapest(_costs, each, backend.target.most_floats, invariant, filters, *x.shape[:2], *extents)
+
+
+def _costs(
+    each: WinogradCosts, most_floats: int, invariant: bool, filters: int, images: int, channels: int, *extents: int
+) -> dict[int, float]:
+    """For each pair of channels."""
+    weight, launches = each.invariant_weight if invariant else each.changing_weight, each.launches / channels / filters
+    costs = {0: 9 * (images * math.prod(extents) + each.invariant_weight) / _LEAST_GAIN}
     for side in _POINTS:
-        tiles = math.prod(_tiles(images, extents, side))
-        if (side + 2) ** 2 * max(tiles * channels, tiles * filters, channels * filters) > backend.target.most_floats:
-            continue
-        costs[side] = (side + 2) ** 2 * (tiles * (1.1 + each.tile / channels + each.tile / filters) + weight_cost)
-    return min(costs, key=costs.__getitem__)
+        tiles, points = math.prod(_tiles(images, extents, side)), (side + 2) ** 2
+        if points * max(tiles * channels, tiles * filters, channels * filters) <= most_floats:
+            costs[side] = points * (tiles * (1.1 + each.tile / channels + each.tile / filters) + weight) + launches
+    return costs
 
 
 def conv(recorder: Recorder, body: Body, x: View, weight: View, window: Window, side: int) -> None:
@@ -85,7 +91,7 @@ def _collect(recorder: Recorder, body: Body, matrix: Array, products: View, exte
 
 
 def _spread(recorder: Recorder, matrix: Array, side: int, source: View, pads: Shape, tiles: Shape) -> View:
-    target = View.fresh((side + 2, side + 2, *tiles, source.shape[1]), FLOAT32, invariant=source.storage.invariant)
+    target = View.fresh((side + 2, side + 2, *tiles, source.shape[1]), FLOAT32, invariant=source.invariant)
     kernel = _start(recorder, matrix, side, pads)
     kernel.sizes(height=source.shape[2], width=source.shape[3])
     pixel = kernel.load(source, kernel.address(source, _PIXELS))

@@ -16,6 +16,7 @@ from claret.cl_kernels.cpu import depthwise, gemm, scatter, separable, tiles
 from claret.cl_kernels.cpu.persistent import PersistentKernels
 from claret.cl_kernels.cpu.reductions import GRAIN, CpuReducer
 from claret.geometry import OperandType, Window, ceil_div
+from claret.symbolic import largest
 
 
 class CpuBackend(CommonBackend):
@@ -54,7 +55,7 @@ class CpuBackend(CommonBackend):
             super().launch_fused(recorder, *ops)
 
     def blocks(self, cols: int) -> tuple[int, int]:
-        return max(1, GRAIN // max(cols, 1)), GRAIN
+        return largest(1, GRAIN // (cols or 1)), GRAIN
 
     def launch_map(self, recorder: Recorder, kernel: KernelBuilder, body: Body, runs: Sequence[Run]) -> None:
         outer, rows, cols = runs[:-2], runs[-2:-1], runs[-1:]

@@ -20,7 +20,7 @@ def launch(recorder: Recorder, body: Body, x: View, weight: View, window: Window
         return
     positions = window.positions(x.shape[2:])
     kernel = windows.start_kernel(recorder, "cpu/depthwise.cl", window, x.shape, positions)
-    if weight.storage.invariant:  # worth a kernel for each number of channels, since it frees the address registers
+    if weight.invariant:  # worth a kernel for each number of channels, since it frees the address registers
         kernel.fixed_strides = frozenset({"sx", "kx", "ky"})
     kernel.define(PIXEL=windows.pixel(kernel, x, "s"), FACTOR=windows.factor(kernel, weight))
     kernel.define(FINISH=epilogue(kernel, body, windows.PLANE))

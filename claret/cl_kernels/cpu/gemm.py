@@ -12,6 +12,7 @@ from claret.cl_kernels.codegen.view import View, merge_axes
 from claret.cl_kernels.common import gemm, maps
 from claret.cl_kernels.cpu import tiles
 from claret.geometry import ceil_div
+from claret.symbolic import derived
 
 _MAX_ROWS = 288
 _LINE = 16  # floats in a cache line
@@ -45,10 +46,10 @@ def _launch(recorder: Recorder, body: Body, work: Gemm, split_k: int) -> None:
     width = recorder.backend.vector_width
     recorder.uses[work.b] += 1
     # A recurrence multiplies by the same matrix at every step, so it pays to pack even one that is trained.
-    packed = work.k > 0 and (work.b.storage.invariant or (work.b.ndim == 2 and recorder.uses[work.b] > 2))
+    packed = work.k > 0 and (work.b.invariant or (work.b.ndim == 2 and recorder.uses[work.b] > 2))
     panel = _tile(recorder, work).vectors * width
     packed = packed and work.batches * work.k * ceil_div(work.cols, panel) * panel <= recorder.target.most_floats
-    one_row = work.rows == split_k == 1 and not work.integer
+    one_row = work.rows == 1 and split_k == 1 and not work.integer
     if one_row and packed:
         _launch_gemv(recorder, body, work)
     elif one_row and _can_read_in_place(work):
@@ -75,7 +76,7 @@ def _launch_gemv(recorder: Recorder, body: Body, work: Gemm) -> None:
     kernel = _start(recorder, body, work, 1, "cpu/gemv.cl")
     _define_operands(kernel, work, panels)
     kernel.define(TILE_VECTORS=vectors, STREAMS=streams)
-    kernel.launch(work.batches * ceil_div(panels.shape[-2], streams), shape_key=work.shape_key(recorder.backend.name))
+    kernel.launch(work.batches * ceil_div(panels.shape[-2], streams), shape_key=recorder.shape_key(work))
 
 
 def _can_read_in_place(work: Gemm) -> bool:
@@ -105,11 +106,11 @@ def _launch_tiles(recorder: Recorder, body: Body, work: Gemm, split_k: int, pack
     spare = -ceil_div(work.cols, width) % vectors if work.fixed_cols else 0
     kernel.define(LAST_VECTORS=vectors - spare)
     others = work.batches * split_k * ceil_div(work.cols, panel)
-    row_block = _row_block(work.rows, tile_rows, others, recorder.target.compute_units)
-    part_k = max(1, ceil_div(work.k, split_k))
+    row_block = derived(_row_block, work.rows, tile_rows, others, recorder.target.compute_units)
+    part_k = ceil_div(work.k, split_k) or 1
     k_block = ceil_div(part_k, ceil_div(part_k, max_k) * width) * width
     kernel.sizes(row_block=row_block, k_block=k_block)
-    kernel.launch(others * ceil_div(work.rows, row_block), shape_key=work.shape_key(recorder.backend.name))
+    kernel.launch(others * ceil_div(work.rows, row_block), shape_key=recorder.shape_key(work))
 
 
 def _in_strips(recorder: Recorder, work: Gemm) -> View:
@@ -144,7 +145,7 @@ def packed_panels(recorder: Recorder, work: Gemm, panel: int) -> View:
         whole, rest = divmod(work.cols, panel)
         shape = (*b.shape[:-1], ceil_div(work.cols, panel), panel)
         last, k_axes = b.ndim - 1, work.b_k_axes
-        packed = View.fresh(shape, b.dtype, (*work.batch_axes, last, *k_axes, last + 1), b.storage.invariant)
+        packed = View.fresh(shape, b.dtype, (*work.batch_axes, last, *k_axes, last + 1), b.invariant)
         if whole:
             source = b.take_along(last, range(whole * panel)).split_axis(last, whole)
             maps.copy(recorder, source, packed.take_along(last, range(whole)))

@@ -4,13 +4,12 @@ import bisect
 import hashlib
 from collections.abc import Iterable, Iterator, Sequence
 
-import numpy as np
-
 from claret.cl_kernels.backend import Batcher
 from claret.cl_kernels.codegen import source
 from claret.cl_kernels.codegen.launch import EVERY_STEP, Launch
 from claret.cl_kernels.codegen.view import Storage
 from claret.geometry import INT32
+from claret.symbolic import hint
 
 _MOST_BUFFERS = 124  # OpenCL promises room for 128 pointers
 _MOST_STEPS = 64
@@ -70,7 +69,7 @@ class PersistentKernels(Batcher):
             if steps and (
                 len(steps) == _MOST_STEPS
                 or len(buffers.union(_operands(launch))) > _MOST_BUFFERS
-                or sum(step.flops for step in steps) > _ENOUGH_FLOPS * self._workers
+                or sum(hint(step.flops) for step in steps) > _ENOUGH_FLOPS * self._workers
             ):
                 yield steps
                 steps, buffers = [], set()
@@ -82,11 +81,10 @@ class PersistentKernels(Batcher):
         buffers = list(dict.fromkeys(storage for step in steps for storage in _operands(step)))
         plan = [len(steps), *[0] * len(steps)]
         for at, step in enumerate(steps):
-            plan[1 + at], table = len(plan), step.storages[-1].value
-            assert table is not None
-            plan += [program.kinds[step.name], step.groups, *map(buffers.index, _operands(step)), *table.tolist()]
+            plan[1 + at] = len(plan)
+            plan += [program.kinds[step.name], step.groups, *map(buffers.index, _operands(step)), *step.sizes]
         unused = [None] * (_MOST_BUFFERS - len(buffers))
-        arguments = (EVERY_STEP, Storage.holding(np.array(plan, INT32)), self.counters, *buffers, *unused)
+        arguments = (EVERY_STEP, Storage.of_sizes(plan), self.counters, *buffers, *unused)
         writes = tuple(dict.fromkeys(storage for step in steps for storage in step.writes))
         return Launch(program.name, program.source, arguments, writes, self._workers, 1, steps=tuple(steps))
 

@@ -3,6 +3,7 @@
 from claret.cl_kernels.backend import Reducer
 from claret.cl_kernels.codegen.builder import KernelBuilder
 from claret.geometry import ceil_div
+from claret.symbolic import largest, same
 
 # Elements for one work-item: enough to hide the cost of starting it, few enough to keep every core busy.
 GRAIN = 8192
@@ -14,7 +15,7 @@ class CpuReducer(Reducer):
     shortest_part, keeps_exponentials = 8, True
 
     def launch_rows(self, kernel: KernelBuilder, rows: int, parts: tuple[int, int], part: tuple[int, int]) -> None:
-        row_block = 1 if parts != (1, 1) else max(1, GRAIN // max(1, part[0] * part[1]))
+        row_block = largest(1, GRAIN // (part[0] * part[1] or 1)) if same(parts, (1, 1)) else 1
         kernel.sizes(row_block=row_block)
         kernel.launch(ceil_div(rows, row_block) * parts[0] * parts[1])
 

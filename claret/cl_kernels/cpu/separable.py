@@ -12,11 +12,12 @@ from claret.cl_kernels.common.gemm import define_offset
 from claret.cl_kernels.cpu import depthwise
 from claret.cl_kernels.cpu.gemm import packed_panels
 from claret.geometry import Shape, Window, ceil_div
+from claret.symbolic import largest, smallest
 
 _STRIP_PIXELS = 2048  # with 16 or 32 channels each, well within a second-level cache
 _RUN = 7  # neighbouring results that share each weight
 _LONGEST_K = 512  # K is not cut into blocks
-_MOST_REPEATED = 0.25  # of a strip's lines, which its neighbour computes too
+_LEAST_REUSE = 4  # a strip's lines, for each one that its neighbour computes too
 
 
 @dataclass(frozen=True)
@@ -36,12 +37,12 @@ def can_fuse(width: int, producer: FusedOp, consumer: FusedOp) -> bool:
     return (
         (first.groups, second.groups, second.weight.shape[0]) == (1, channels, channels)
         and not (first.integer or second.integer)
-        and first.weight.storage.invariant
+        and first.weight.invariant
         and first.weight.size // channels <= _LONGEST_K
         and channels % width == 0
         and all(_is_by_channel(view) for view in producer.body.views()[1:])
         and depthwise.is_small(window)
-        and _lines_that_fit(second) >= min(_positions(second)[0], max(1, _repeated(window) / _MOST_REPEATED))
+        and _lines_that_fit(second) >= smallest(_positions(second)[0], max(1, _repeated(window) * _LEAST_REUSE))
     )
 
 
@@ -67,7 +68,7 @@ def launch(recorder: Recorder, producer: FusedOp, consumer: FusedOp) -> None:
     kernel.define(FACTOR=windows.factor(kernel, second.weight))
 
     others = images * channels // panel
-    strips = max(ceil_div(positions[0], _lines_that_fit(second)), ceil_div(recorder.target.compute_units, others))
+    strips = largest(ceil_div(positions[0], _lines_that_fit(second)), ceil_div(recorder.target.compute_units, others))
     y_block = ceil_div(positions[0], strips)
     kernel.sizes(k_count=work.k, a_start=work.a.offset, pitch=_pitch(second), y_block=y_block)
     kernel.sizes(line_reciprocal=ceil_div(2**24, second.x.shape[3]))  # exact for the pixels of a strip

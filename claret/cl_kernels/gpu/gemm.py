@@ -10,13 +10,14 @@ import numpy as np
 from claret.cl_kernels.backend import Backend, Recorder
 from claret.cl_kernels.codegen.body import Apply, Body, Expr, Flag, Load, Reduce, Root
 from claret.cl_kernels.codegen.builder import Address, KernelBuilder
-from claret.cl_kernels.codegen.gemm import Gemm
+from claret.cl_kernels.codegen.gemm import AxisMask, Gemm
 from claret.cl_kernels.codegen.types import HALF_OVERFLOW
-from claret.cl_kernels.codegen.view import View, merge_axes
+from claret.cl_kernels.codegen.view import Storage, View, merge_axes
 from claret.cl_kernels.common import gemm, reductions
 from claret.cl_kernels.gpu import tiles
 from claret.cl_kernels.gpu.special_paths import MatrixUnit
-from claret.geometry import FLOAT32, INT32, Array, OperandType
+from claret.geometry import FLOAT32, INT32, Array, OperandType, Shape, ceil_div
+from claret.symbolic import all_divisible, is_symbolic, same
 
 _MOST_SUMS_BESIDE_SCALAR_LOADS = 32  # for each work-item; those loads need registers for their offsets
 _LONGEST_UNSPLIT_GEMV = 2048
@@ -28,7 +29,7 @@ class _Operand:
     view: View
     side: Sequence[int]
     k_axes: Sequence[int]
-    masks: Sequence[Array | None]
+    masks: Sequence[AxisMask | None]
 
     @property
     def along_k(self) -> bool:
@@ -37,16 +38,17 @@ class _Operand:
     def is_of(self, unit: MatrixUnit | None) -> bool:
         return bool(unit and self.view.storage.stored_dtype.name == unit.operands)
 
-    def lies_in_vectors(self, piece: int) -> bool:
-        """Whether each piece along the contiguous axes is one aligned vector, which is all padding or none."""
+    def lies_in_vectors(self, piece: int) -> int:
+        """1 if each piece along the contiguous axes is one aligned vector, which is all padding or none."""
         view, axes = self.view, self.k_axes if self.along_k else self.side
         runs = merge_axes(axes, [view])
-        if not runs or view.strides[(inner := runs.pop()).axis] != 1:
-            return False
-        if self.masks and (self.masks[inner.axis] is not None or view.shape[inner.axis] % piece):
-            return False
-        others = [run.axis for run in runs] + [at for at in range(view.ndim) if at not in axes and view.shape[at] > 1]
-        return all(number % piece == 0 for number in (inner.extent, view.offset, *(view.strides[at] for at in others)))
+        if not runs or view.strides[(inner := runs.pop()).axis] != 1 or (self.masks and self.masks[inner.axis]):
+            return 0
+        whole = view.shape[inner.axis] if self.masks else inner.extent
+        others = [run.axis for run in runs] + [
+            at for at in range(view.ndim) if at not in axes and not same(view.shape[at], 1)
+        ]
+        return all_divisible(piece, whole, view.offset, *(view.strides[at] for at in others))
 
 
 def matrix_unit(backend: Backend, operands: OperandType) -> MatrixUnit | None:
@@ -65,7 +67,7 @@ def launch(recorder: Recorder, body: Body, work: Gemm) -> None:
         _Operand("A", work.a, work.row_axes, work.a_k_axes, work.a_masks),
         _Operand("B", b, [b.ndim - 1], work.b_k_axes, ()),
     )
-    in_vectors = work.fixed_cols and all(x.lies_in_vectors(piece) for x in operands)
+    in_vectors = work.fixed_cols and all(same(x.lies_in_vectors(piece), 1) for x in operands)
     choices = tiles.choices(backend, unit, lean=in_vectors and all(x.is_of(unit) for x in operands))
     if work.integer or (unit and not in_vectors):
         most = _MOST_SUMS_BESIDE_SCALAR_LOADS * (unit.lanes if unit else 1)
@@ -86,8 +88,8 @@ def launch(recorder: Recorder, body: Body, work: Gemm) -> None:
         for operand in operands:
             _define_offsets(kernel, operand, work)
             _define_loads(kernel, operand, unit, piece, work.fixed_cols)
-        groups = work.batches * split_k * math.ceil(work.rows / tile.rows) * math.ceil(work.cols / tile.cols)
-        kernel.launch(groups, tile.group_size(unit), shape_key=work.shape_key(backend.name))
+        groups = work.batches * split_k * ceil_div(work.rows, tile.rows) * ceil_div(work.cols, tile.cols)
+        kernel.launch(groups, tile.group_size(unit), shape_key=recorder.shape_key(work))
 
     if split_k == 1:
         launch_tiles(body)
@@ -111,7 +113,7 @@ def _launch_gemv(recorder: Recorder, body: Body, work: Gemm) -> None:
     product = Apply(FLOAT32, "{0} * {1}", operands=(Load(FLOAT32, a), Load(FLOAT32, b)))
     totals: dict[Expr, Expr] = dict.fromkeys(body.roots(), Reduce(FLOAT32, "sum", operands=(product,)))
     body = body.rearranged(lambda view: over_b(view, [*[0] * len(k_axes), view.strides[-1]]), totals)
-    unsplit = work.fixed_cols and work.k <= _LONGEST_UNSPLIT_GEMV
+    unsplit = work.fixed_cols and not is_symbolic(work.k) and work.k <= _LONGEST_UNSPLIT_GEMV
     reductions.reduce(recorder, body.per_result(), b, k_axes, unsplit)
 
 
@@ -126,8 +128,13 @@ def _define_offsets(kernel: KernelBuilder, operand: _Operand, work: Gemm) -> Non
     kernel.define(**{f"{name}_ALONG_K": operand.along_k, f"{name}_K_IN_TABLE": in_table})
 
 
-def _masks_over(operand: _Operand, axes: Sequence[int]) -> Array:
-    each = (np.zeros(operand.view.shape[at], INT32) if (x := operand.masks[at]) is None else x for at in axes)
+def _masks_over(operand: _Operand, axes: Sequence[int]) -> Storage:
+    masks, extents = tuple(operand.masks[at] for at in axes), tuple(operand.view.shape[at] for at in axes)
+    return Storage.computed(INT32, math.prod(extents), _combined_bits, masks, extents)
+
+
+def _combined_bits(masks: Sequence[AxisMask | None], extents: Shape) -> Array:
+    each = (mask.bits() if mask else np.zeros(extent, INT32) for mask, extent in zip(masks, extents, strict=True))
     return functools.reduce(lambda table, x: np.bitwise_or.outer(table, x).ravel(), each, np.zeros(1, INT32))
 
 
@@ -142,7 +149,7 @@ def _define_loads(kernel: KernelBuilder, operand: _Operand, unit: MatrixUnit | N
         vector, held = (four, "float4") if piece == 4 else (f"(float8)({four}, {more})", "float8")
         from_floats, as_words = f"{'FOUR' if piece == 4 else 'EIGHT'}_OF(float, x)", "MEASURED_WORDS(x)"
     macros: dict[str, str | int] = {
-        "VECTORS": in_vectors if fixed else kernel.size(in_vectors),
+        "VECTORS": in_vectors if fixed and not is_symbolic(in_vectors) else kernel.size(in_vectors),
         "HELD": held,
         "ONE(at)": kernel.load_one(view, "at"),
         "VECTOR(at)": vector,

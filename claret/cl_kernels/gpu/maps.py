@@ -8,8 +8,9 @@ from claret.cl_kernels.codegen.builder import COLUMN, KernelBuilder, count
 from claret.cl_kernels.codegen.statements import epilogue
 from claret.cl_kernels.codegen.view import Run, View
 from claret.cl_kernels.common import windows
-from claret.cl_kernels.gpu.builder import is_aligned
+from claret.cl_kernels.gpu.builder import vector_starts
 from claret.geometry import Window, ceil_div
+from claret.symbolic import all_divisible, largest, smallest
 
 _GROUPS_TO_FILL_A_UNIT = 8
 _MOST_STEPS = 16  # vectors for each work-item, which share its start-up
@@ -23,12 +24,12 @@ def launch_map(recorder: Recorder, kernel: KernelBuilder, body: Body, runs: Sequ
     streamed = [x for x in body.views() if any(x.strides[axis] == 1 for axis, i in indices.items() if i == COLUMN)]
     shifts = [x.stride for x in body.expressions() if isinstance(x, Take)]
     shifts += [sink.shift[1] for sink in body.sinks if isinstance(sink, Store) and sink.shift]
-    whole = all(number % kernel.width == 0 for number in (count(cols), *shifts))
+    starts = [count(cols), *shifts, *(start for view in streamed for start in vector_starts(view, indices))]
     row_vectors = ceil_div(count(cols), kernel.width)
     vectors = count(rows) * row_vectors
     steps = vectors // (_GROUPS_TO_FILL_A_UNIT * recorder.target.compute_units * group_size)
-    block = group_size * max(1, min(_MOST_STEPS, steps))
-    kernel.sizes(vectors=vectors, block=block, is_aligned=whole and all(is_aligned(x, indices) for x in streamed))
+    block = group_size * largest(1, smallest(_MOST_STEPS, steps))
+    kernel.sizes(vectors=vectors, block=block, is_aligned=all_divisible(kernel.width, *starts))
     kernel.divisors(row_vectors=row_vectors)
     kernel.launch(ceil_div(vectors, block), group_size)
 

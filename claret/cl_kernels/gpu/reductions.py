@@ -1,11 +1,14 @@
 """How a GPU's work-items share the rows and columns of a reduction."""
 
+import operator
 from dataclasses import dataclass
 
 from claret.cl_kernels.backend import Backend, Reducer
 from claret.cl_kernels.codegen.builder import KernelBuilder
+from claret.cl_kernels.gpu.builder import bits_for
 from claret.cl_kernels.gpu.special_paths import Shuffle
 from claret.geometry import ceil_div
+from claret.symbolic import derived
 
 LARGEST_TOTAL = 16  # bytes: a vector
 _ROW_GROUP = 128
@@ -23,16 +26,16 @@ class GpuReducer(Reducer):
     def launch_rows(self, kernel: KernelBuilder, rows: int, parts: tuple[int, int], part: tuple[int, int]) -> None:
         """The order of a sum depends on the row's length alone, so a sample gets the same bits in any batch."""
         group_size, vectors = min(self.backend.group_size, _ROW_GROUP), part[0] * ceil_div(part[1], kernel.width)
-        bits = min(max(_bits(ceil_div(vectors, _ROW_STEPS)), _bits(min(vectors, _LINE))), _bits(group_size))
-        kernel.sizes(worker_bits=bits)
+        kernel.sizes(worker_bits=(bits := derived(_row_bits, vectors, group_size)))
         kernel.divisors(row_parts=parts[0] * parts[1], line_parts=parts[1])
-        self._launch(kernel, ceil_div(rows * parts[0] * parts[1], group_size >> bits), group_size)
+        self._launch(
+            kernel, ceil_div(rows * parts[0] * parts[1], derived(operator.rshift, group_size, bits)), group_size
+        )
 
     def launch_columns(self, kernel: KernelBuilder, sets: int, rows: int, cols: int) -> None:
         group_size, vectors = self.backend.group_size, ceil_div(cols, kernel.width)
-        wanted = max(_bits(_LINE), _bits(group_size) - _bits(ceil_div(rows, _COLUMN_STEPS)))
-        bits = min(wanted, _bits(vectors), _bits(group_size))
-        kernel.sizes(across_bits=bits, col_blocks=(blocks := ceil_div(vectors, 1 << bits)))
+        bits = derived(_column_bits, rows, vectors, group_size)
+        kernel.sizes(across_bits=bits, col_blocks=(blocks := ceil_div(vectors, derived(operator.lshift, 1, bits))))
         self._launch(kernel, sets * blocks, group_size)
 
     def _launch(self, kernel: KernelBuilder, groups: int, group_size: int) -> None:
@@ -41,6 +44,10 @@ class GpuReducer(Reducer):
         kernel.launch(groups, group_size)
 
 
-def _bits(count: int) -> int:
-    """Of the least power of two that is at least `count`."""
-    return (max(1, count) - 1).bit_length()
+def _row_bits(vectors: int, group_size: int) -> int:
+    return bits_for(min(max(ceil_div(vectors, _ROW_STEPS), min(vectors, _LINE)), group_size))
+
+
+def _column_bits(rows: int, vectors: int, group_size: int) -> int:
+    wanted = max(bits_for(_LINE), bits_for(group_size) - bits_for(ceil_div(rows, _COLUMN_STEPS)))
+    return min(wanted, bits_for(vectors), bits_for(group_size))

@@ -5,7 +5,9 @@ from typing import NamedTuple
 from claret.cl_kernels.backend import Backend, Tile
 from claret.cl_kernels.codegen.gemm import Gemm
 from claret.cl_kernels.gpu.special_paths import MatrixUnit
+from claret.cl_kernels.target import Target
 from claret.geometry import ceil_div
+from claret.symbolic import cheapest
 
 
 class GpuTile(NamedTuple):
@@ -73,25 +75,37 @@ def choices(backend: Backend, unit: MatrixUnit | None = None, lean: bool = False
 def choose(backend: Backend, work: Gemm, tiles: list[GpuTile], unit: MatrixUnit | None) -> tuple[GpuTile, int]:
     """A tile, and the parts to split K into."""
     tuned: Tile | None = backend.tuned(work.shape_key(backend.name))
-    results = work.batches * work.rows * work.cols
-    most = 1 if work.integer else max(1, min(work.k // _SHORTEST_PART, backend.target.most_floats // results))
-    units = backend.target.compute_units / (16 if "intel" in backend.target.vendor.lower() else 1)
+    allowed = tuple(tile for tile in tiles if tile == tuned) or tuple(tiles)
+    return cheapest(
+        _cycles, backend.target, allowed, bool(unit), work.integer, work.batches, work.rows, work.k, work.cols
+    )
 
-    def count(tile: GpuTile) -> int:
-        return work.batches * ceil_div(work.rows, tile.rows) * ceil_div(work.cols, tile.cols)
 
-    def cycles(choice: tuple[GpuTile, int]) -> float:
-        tile, split_k = choice
-        groups = count(tile) * split_k
-        turns, rounds = ceil_div(groups, max(1, round(units))), ceil_div(work.k, split_k * tile.k) + _EPILOGUE_ROUNDS
-        with_loads = tile.rows * tile.cols + _SIDE_AT_HALF_SPEED * (tile.rows + tile.cols) / 2 * (4 if unit else 1)
-        busy = turns * with_loads * tile.k / (_LANES * (_MATRIX_GAIN if unit else 1))
-        finishing = (_LAUNCH_CYCLES + 2 * split_k * results / (_FLOATS_A_CYCLE * units)) * (split_k > 1)
-        return rounds * max(busy, ceil_div(turns, _GROUPS_AT_ONCE) * _ROUND_CYCLES) + finishing
-
-    allowed = [tile for tile in tiles if tile == tuned] or tiles
-    limits = {tile: most if count(tile) < _GROUPS_TO_FILL_A_UNIT * units else 1 for tile in allowed}
-    return min(((tile, split_k) for tile in allowed for split_k in _SPLITS if split_k <= limits[tile]), key=cycles)
+def _cycles(
+    target: Target,
+    tiles: tuple[GpuTile, ...],
+    on_units: bool,
+    integer: bool,
+    batches: int,
+    rows: int,
+    k: int,
+    cols: int,
+) -> dict[tuple[GpuTile, int], float]:
+    results, cycles = batches * rows * cols, {}
+    most = 1 if integer else max(1, target.most_floats // results)
+    units = target.compute_units / (16 if "intel" in target.vendor.lower() else 1)
+    for tile in tiles:
+        count = batches * ceil_div(rows, tile.rows) * ceil_div(cols, tile.cols)
+        with_loads = tile.rows * tile.cols + _SIDE_AT_HALF_SPEED * (tile.rows + tile.cols) / 2 * (4 if on_units else 1)
+        limit = max(1, min(most, k // _SHORTEST_PART)) if count < _GROUPS_TO_FILL_A_UNIT * units else 1
+        for split_k in (split_k for split_k in _SPLITS if split_k <= limit):
+            turns = ceil_div(count * split_k, max(1, round(units)))
+            busy = turns * with_loads * tile.k / (_LANES * (_MATRIX_GAIN if on_units else 1))
+            waiting = ceil_div(turns, _GROUPS_AT_ONCE) * _ROUND_CYCLES
+            finishing = (_LAUNCH_CYCLES + 2 * split_k * results / (_FLOATS_A_CYCLE * units)) * (split_k > 1)
+            rounds = ceil_div(k, split_k * tile.k) + _EPILOGUE_ROUNDS
+            cycles[tile, split_k] = _LAUNCH_CYCLES + rounds * max(busy, waiting) + finishing
+    return cycles
 
 
 def _fitted(tile: GpuTile, backend: Backend, unit: MatrixUnit | None) -> GpuTile:

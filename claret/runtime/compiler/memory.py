@@ -4,13 +4,14 @@ import bisect
 from collections.abc import Sequence
 
 from claret.cl_kernels.codegen.view import Storage
+from claret.symbolic import hint
 
 # A small tensor does not take a buffer this many times its size, which a large one may need meanwhile.
 _MOST_WASTE = 8
 
 
 def assign_slots(uses: Sequence[Sequence[Storage]]) -> tuple[dict[Storage, int], list[int]]:
-    """From the storages that each step touches to a slot for each storage, and each slot's size in bytes."""
+    """From the storages that each step touches to a slot for each storage, and each slot's size in bytes now."""
     last_use = {storage: step for step, storages in enumerate(uses) for storage in storages}
     slots: dict[Storage, int] = {}
     sizes: list[int] = []
@@ -18,7 +19,7 @@ def assign_slots(uses: Sequence[Sequence[Storage]]) -> tuple[dict[Storage, int],
     for step, storages in enumerate(uses):
         for storage in storages:
             if storage not in slots:
-                slots[storage] = _take(free, sizes, storage.nbytes)
+                slots[storage] = _take(free, sizes, hint(storage.nbytes))
         for storage in dict.fromkeys(storages):
             if last_use[storage] == step:
                 bisect.insort_left(free, (sizes[slots[storage]], slots[storage]), key=lambda entry: entry[0])

@@ -16,9 +16,10 @@ from claret.runtime.ir.elementwise import CAST
 from claret.runtime.ir.graph import Graph
 from claret.runtime.ir.indexing import GATHER
 from claret.runtime.ir.leaves import INPUT, StateName
-from claret.runtime.ir.node import Kind, Node
+from claret.runtime.ir.node import Kind, Node, originating
 from claret.runtime.ir.views import BROADCAST, uniform_value
 from claret.runtime.ir.work import flops, has_inner_loop
+from claret.symbolic import hint, is_symbolic, same
 
 _COMBINES: dict[str, Combine] = {"sum": "sum", "max": "max", "min": "min"}
 _SMALL_INPUT = 2**14  # elements; a larger one shares its memory with others until it is needed
@@ -45,6 +46,7 @@ def build_schedule(graph: Graph, layout: Layout, fusion: Fusion, backend: Backen
             for storage in launch.writes if invariant else ():
                 storage.invariant = True
             if all(storage.invariant for storage in launch.writes):
+                assert not is_symbolic(launch.groups, launch.sizes), f"{launch.name} is prepacked for one size"
                 schedule.prepare.append(launch)
             else:
                 schedule.steps.append(launch)
@@ -61,7 +63,8 @@ def build_schedule(graph: Graph, layout: Layout, fusion: Fusion, backend: Backen
             backend.launch_fused(recorder, writer.fused_op(feeder), writer.fused_op(group))
             drain([node for part in (feeder, group) for node in part.members + writer.inlined_into(part)])
         elif group not in joined:
-            writer.write(group)
+            with originating(first.origin):
+                writer.write(group)
             drain(group.members + writer.inlined_into(group), group.invariant)
     updates = [writer.update_body(update) for update in graph.updates]
     drain()
@@ -76,7 +79,7 @@ def build_schedule(graph: Graph, layout: Layout, fusion: Fusion, backend: Backen
 def _is_small_input(node: Node) -> bool:
     """These go first, since an upload between two launches keeps them from being joined."""
     source = node.inputs[0] if node.op.kind is Kind.TRANSFER else node
-    return source.op is INPUT and source.size <= _SMALL_INPUT
+    return source.op is INPUT and hint(source.size) <= _SMALL_INPUT
 
 
 def _credited(launches: list[Launch], nodes: Sequence[Node]) -> list[Launch]:
@@ -142,7 +145,7 @@ class _KernelWriter:
         sinks: list[Sink] = []
         for node in group.members:
             known[node] = value = self._computed(node, group.shape, known)
-            per_result = node.shape != group.shape
+            per_result = not same(node.shape, group.shape)
             if node in self._fusion.stored:
                 sinks.append(Store(value, self._views[node].broadcast(group.shape), per_result=per_result))
             if node in self._codes:

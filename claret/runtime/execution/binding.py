@@ -13,16 +13,17 @@ import xxhash
 from claret.cl_kernels.backend import Batcher
 from claret.cl_kernels.codegen.launch import Launch
 from claret.cl_kernels.codegen.view import Storage, View
-from claret.runtime.compiler.memory import assign_slots
 from claret.runtime.compiler.passes.layout import Layout
 from claret.runtime.compiler.schedule import Schedule
 from claret.runtime.execution.shared import SharedBuffers
+from claret.runtime.execution.sized_buffers import SizeTables, Temporaries
 from claret.runtime.execution.state import StateStore
 from claret.runtime.ir.leaves import StateName
 from claret.runtime.ir.node import Kind, Node
 from claret.runtime.model.payloads import content_key
 from claret.runtime.opencl.allocator import Buffer
 from claret.runtime.opencl.runtime import Launches, Runtime
+from claret.symbolic import ShapeEnv, hint
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,9 @@ class Binding:
         store: StateStore,
         shared: SharedBuffers,
         batcher: Batcher,
+        env: ShapeEnv | None,
     ) -> None:
+        self._env, self._sized_for = env, tuple[int, ...]()
         self._states, self._runtime, self._store, self._shared = layout.states, runtime, store, shared
         steps, commit = list(_joined(schedule.steps, batcher)), list(batcher.join_independent(schedule.commit))
         self.launches = [*schedule.prepare, *(x for x in steps if isinstance(x, Launch)), *commit]
@@ -62,6 +65,12 @@ class Binding:
         self._written = {storage for launch in self.launches for storage in launch.writes} & states
         self._invariant = {x: _initial_key(x) for x in used if x.invariant and x not in states}
         self._sources = self._find_sources()
+        kept = {*states, *self._invariant, schedule.status.storage, batcher.counters}
+        self._tables = SizeTables([x for x in used if x.deferred], runtime)
+        self._temporaries = Temporaries(
+            [[x for x in use if x in used and x not in kept and not x.deferred] for use in uses], shared
+        )
+        self._flops = sum(launch.flops for launch in schedule.each_run)
         try:
             self._place_kept()
             own = f"status of {id(shared)}"
@@ -70,9 +79,7 @@ class Binding:
                 if (counters := batcher.counters) and counters in used:
                     own, clear = f"counters of {id(shared)}", functools.partial(self._fill, counters)
                     self.buffers[counters] = shared.keyed(own, counters.nbytes, self._held[None], clear)
-            slots, sizes = assign_slots([[x for x in use if x in used and x not in self.buffers] for use in uses])
-            workspace = shared.workspace(sizes, self._held[None])
-            self.buffers |= {storage: workspace[slot] for storage, slot in slots.items()}
+            self.buffers |= self._temporaries.placed() | self._tables.placed()
             self._prepare = [self._bound(launch) for launch in schedule.prepare]
             self.steps = list(self._bound_steps(steps, layout))
             self.commit = self._bound(*commit)
@@ -81,7 +88,9 @@ class Binding:
             raise
 
     def bring_up_to_date(self) -> None:
-        """Follow state that has moved, and redo the prepacking whose state has changed."""
+        """Follow new sizes and state that has moved, and redo the prepacking whose state has changed."""
+        if self._env and self._env.sizes != self._sized_for:
+            self._resize(self._env.sizes)
         clock = self._store.clock
         if self._placed_at != clock.moves:
             self._place_kept()
@@ -103,6 +112,29 @@ class Binding:
     def release(self) -> None:
         for held in self._held.values():
             self._shared.release(held)
+        self._temporaries.release()
+        self._tables.release()
+
+    @property
+    def flops(self) -> int:
+        return hint(self._flops)
+
+    def _resize(self, sizes: tuple[int, ...]) -> None:
+        self._sized_for = ()
+        for part in self._temporaries, self._tables:
+            for storage, buffer in part.placed().items():
+                if self.buffers[storage] is not buffer:
+                    self._point(storage, buffer)
+        self._tables.upload()
+        for launches in (*self.steps, self.commit):
+            if isinstance(launches, Launches):
+                launches.resize()
+        self._sized_for = sizes
+
+    def _point(self, storage: Storage, buffer: Buffer) -> None:
+        for kernel, position in self._readers[storage]:
+            kernel.set_arg(position, buffer.handle)
+        self.buffers[storage] = buffer
 
     def _place_kept(self) -> None:
         """Buffers for the state, and for constants and prepacked tensors, whose keys say how they are made."""
@@ -130,10 +162,9 @@ class Binding:
         self._watched = [x for x in self._sources if x in self._invariant]
 
     def _switch(self, storage: Storage, buffer: Buffer, held: list[Buffer]) -> None:
-        for kernel, position in self._readers[storage]:
-            kernel.set_arg(position, buffer.handle)
+        self._point(storage, buffer)
         self._shared.release(self._held[storage])
-        self.buffers[storage], self._held[storage] = buffer, held
+        self._held[storage] = held
 
     def _fill(self, storage: Storage, buffer: Buffer) -> None:
         with self._shared.allocator.mapped(buffer, storage.dtype, storage.size, write=True) as mapping:
@@ -154,7 +185,7 @@ class Binding:
         bound = self._runtime.bind(launches, arguments)
         for launch, (kernel, _, _) in zip(launches, bound.calls, strict=True):
             for position, argument in enumerate(launch.arguments):
-                if isinstance(argument, Storage) and argument in self._sources:
+                if isinstance(argument, Storage) and (self._env or argument in self._sources):
                     self._readers[argument].append((kernel, position))
         return bound
 

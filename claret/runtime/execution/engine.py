@@ -1,10 +1,10 @@
-"""One session's state and plans: traces a graph once for each input signature, then replays it."""
+"""One session's state and plans: traces a graph once, then replays it for every input that its plan serves."""
 
 import gc
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -12,25 +12,33 @@ import numpy as np
 
 from claret.cl_kernels.backend import Batcher
 from claret.cl_kernels.codegen.launch import Launch
+from claret.errors import DeviceError
 from claret.geometry import INT32, Array, Shape
 from claret.runtime.compiler import pipeline
 from claret.runtime.compiler.passes.placement import Pins, Placement, Policy
 from claret.runtime.execution.binding import Binding
+from claret.runtime.execution.dynamic_shapes import Draft, DynamicAxes, GeneralPlans, GraphBreakError
 from claret.runtime.execution.graph_breaks import Compiler, GraphBreaker, Path, Plan, Segment
 from claret.runtime.execution.replay import DeviceReplay, Feeds, HostReplay, RunOptions, read_leaf
 from claret.runtime.execution.shared import SharedBuffers
 from claret.runtime.execution.state import Clock, StateStore
 from claret.runtime.ir.evaluate import Probe
 from claret.runtime.ir.graph import Graph
+from claret.runtime.ir.node import Node, current_origin
 from claret.runtime.lowering.context import RUN_COUNT
 from claret.runtime.opencl import driver
 from claret.runtime.opencl.allocator import MemoryUse
 from claret.runtime.opencl.runtime import GroupTooLargeError, Runtime
 from claret.runtime.timeline import Timeline
+from claret.symbolic import ShapeEnv
 
 MOST_PLANS = 32
 
 Tracer = Callable[[Probe], Graph]
+
+
+class RetryError(Exception):
+    """From a trace to the engine's caller, who changes something and runs again."""
 
 
 class Workspace:
@@ -60,6 +68,7 @@ class Engine:
         self._batchers: dict[bool, Batcher] = {}  # for plans that update state, such as steps, and for the others
         self._roots: dict[Hashable, Segment] = {}
         self._paths: OrderedDict[Segment, Path] = OrderedDict()  # by last segment; the most recently used comes last
+        self._general = GeneralPlans(self._roots)
         self._last_run: list[Segment] = []
 
     @property
@@ -77,21 +86,32 @@ class Engine:
             yield from replay.binding.launches if isinstance(replay := segment.plan.replay, DeviceReplay) else ()
 
     def run(
-        self, cache_key: Hashable, trace: Tracer, inputs: Feeds, next_inputs: Callable[[], list[Array]] | None = None
+        self,
+        cache_key: Hashable,
+        trace: Tracer,
+        inputs: Feeds,
+        next_inputs: Callable[[], list[Array]] | None = None,
+        dynamic: DynamicAxes | None = None,
     ) -> dict[str, Any]:
-        """`cache_key` tells apart the graphs that a session traces for the same inputs."""
+        """`cache_key` tells apart the graphs that a session traces for the same inputs.
+
+        With `dynamic`, the trace must take the inputs' shapes from its probe, and its plan may serve other sizes.
+        """
         self.store.check_consistent()
         if self.runtime:
             self.runtime.timeline = self.timeline
         signature = (cache_key, *((name, array.shape, array.dtype) for name, array in inputs.items()))
-        path = Path(self._roots, signature, inputs, RunOptions(self.timeline))
+        root = self._general.find(signature, inputs, dynamic) if dynamic else signature
+        if isinstance(root, Draft):
+            root = self._plan_for_all_sizes(root, trace, inputs) or signature
+        path = Path(self._roots, root, inputs, RunOptions(self.timeline))
         try:
             while (segment := path.ahead) and segment.guard:
                 path.enter(segment)
             if segment:
                 path.enter(segment)
             else:
-                with self.timeline.timing("compile", "plan and compile") if self.timeline else nullcontext():
+                with self._planning():
                     self._trace(trace, path, Compiler(self._compile, self._compile_for_host))
         except BaseException:
             _drop(path)
@@ -131,6 +151,23 @@ class Engine:
             self.store.remove(self.store.slots)
             self.workspace.leave()
 
+    def _planning(self) -> AbstractContextManager[None]:
+        return self.timeline.timing("compile", "plan and compile") if self.timeline else nullcontext()
+
+    def _plan_for_all_sizes(self, draft: Draft, trace: Tracer, inputs: Feeds) -> ShapeEnv | None:
+        """None where it takes fixed shapes to go on, or to say what is wrong."""
+        probe = Probe(lambda leaf: read_leaf(leaf, inputs, self.store), _refuse_graph_break, draft.shapes)
+        try:
+            with self._planning(), _without_cycle_collection():
+                self._roots[draft.env] = Segment(self._compile(trace(probe), draft.env))
+        except (DeviceError, Warning, RetryError):
+            raise
+        except Exception as error:
+            self._general.give_up(draft, error)
+            return None
+        self._general.add(draft)
+        return draft.env
+
     def _trace(self, trace: Tracer, path: Path, compiler: Compiler) -> None:
         breaker = GraphBreaker(path, compiler)
         with _without_cycle_collection():
@@ -148,7 +185,7 @@ class Engine:
         graph = pipeline.simplified(traced)
         return Plan(HostReplay(graph, graph.nodes(), self.store), [])
 
-    def _compile(self, traced: Graph) -> Plan:
+    def _compile(self, traced: Graph, env: ShapeEnv | None = None) -> Plan:
         graph, placements = pipeline.placed(traced, self._policy)
         runtime, shared = self.runtime, self.workspace.shared
         if runtime is None or shared is None:
@@ -159,12 +196,12 @@ class Engine:
         batcher.consider(schedule.each_run, (view.storage for view in layout.states.values()))
         try:
             with runtime.running():
-                binding = Binding(schedule, layout, runtime, self.store, shared, batcher)
+                binding = Binding(schedule, layout, runtime, self.store, shared, batcher, env)
         except GroupTooLargeError as error:
             if backend.target.largest_group <= error.allowed:
                 raise
             runtime.backend = replace(backend, target=replace(backend.target, largest_group=error.allowed))
-            return self._compile(traced)
+            return self._compile(traced, env)
         return Plan(DeviceReplay(graph, binding, self.store, runtime), placements)
 
 
@@ -178,6 +215,10 @@ def _without_cycle_collection() -> Iterator[None]:
     finally:
         if was_on:
             gc.enable()
+
+
+def _refuse_graph_break(node: Node) -> Array:
+    raise GraphBreakError(f"{current_origin()} needs a value that the run computes")
 
 
 def _trial_path(inputs: Feeds) -> Path:

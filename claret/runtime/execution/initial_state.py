@@ -12,6 +12,7 @@ from claret.runtime.execution.engine import Engine
 from claret.runtime.execution.kv_cache import blank
 from claret.runtime.execution.replay import Feeds
 from claret.runtime.ir.evaluate import Probe
+from claret.runtime.ir.views import JoinError
 from claret.runtime.model.tensors import TensorSpec, working_dtype
 
 _MOST_REMEMBERED = 64
@@ -52,17 +53,34 @@ class InitialState:
 
     def _first_that_fits(self, guesses: list[dict[str, Shape]], feeds: Feeds, trace: Trace) -> dict[str, Shape]:
         failure: Exception | None = None
-        for shapes in guesses:
+        for shapes in (guesses := list(guesses)):
             zeros = {name: blank(shape, working_dtype(self._specs[name].dtype)) for name, shape in shapes.items()}
             try:
                 outputs = self._engine.output_shapes(functools.partial(trace, {**feeds, **zeros}), {**feeds, **zeros})
             except ClaretError as error:
                 failure = failure or error
+                if (
+                    isinstance(cause := error.__cause__, JoinError)
+                    and (better := self._joinable(shapes, cause)) not in guesses
+                ):
+                    guesses.insert(guesses.index(shapes) + 1, better)
                 continue
             if all(_fits(shape, outputs[self._pairs[name]]) for name, shape in shapes.items()):
                 return shapes
         name = next(iter(guesses[0]))
         raise failure or InputError(f"cannot tell the first shape of the state {name!r}; pass a value for it")
+
+    def _joinable(self, shapes: dict[str, Shape], error: JoinError) -> dict[str, Shape]:
+        """With the open axes, such as a head's size, as the model has them in what it appends."""
+        past, new = error.shapes
+
+        def corrected(name: str, shape: Shape) -> Shape:
+            if shape != past or len(new) != len(past) or past[error.axis]:
+                return shape
+            axes = enumerate(self._specs[name].shape or ())
+            return tuple(past[at] if at == error.axis or isinstance(axis, int) else new[at] for at, axis in axes)
+
+        return {name: corrected(name, shape) for name, shape in shapes.items()}
 
 
 def _guess(spec: TensorSpec, attempt: int, named: Mapping[str, int], batch: int) -> Shape:

@@ -1,7 +1,7 @@
 """Holds recurrent state and KV caches between runs."""
 
 import functools
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -10,13 +10,12 @@ import numpy as np
 
 from claret.geometry import INT32, Array, DType, Shape
 from claret.runtime import ir
-from claret.runtime.execution.engine import Engine, Tracer, Workspace
-from claret.runtime.execution.replay import Feeds
+from claret.runtime.execution.engine import Engine, Workspace
 from claret.runtime.execution.state import StateStore
-from claret.runtime.ir.indexing import append
+from claret.runtime.ir.caches import append
 from claret.runtime.ir.leaves import StateKey
 
-Replay = Callable[[Hashable, Tracer, Feeds], dict[str, Any]]
+Replay = Callable[..., dict[str, Any]]  # `SessionCore.replay`
 
 
 @functools.lru_cache(16)
@@ -105,14 +104,15 @@ class StateValues:
         return {name: self._caches[name] for name in axes}
 
     @contextmanager
-    def appending(self, caches: list[Cache], added: int, engine: Engine) -> Iterator[None]:
+    def appending(self, caches: list[Cache], engine: Engine) -> Iterator[list[int]]:
+        """The block fills the list with the caches' new lengths."""
         for cache in caches:
             cache.spoiled = True
-        yield
+        yield (lengths := list[int]())
         engine.store.note_device_writes(cache.key for cache in caches)
-        for cache in caches:
+        for cache, length in zip(caches, lengths, strict=True):
             assert cache.shape is not None
-            cache.shape, cache.spoiled = ir.replaced(cache.shape, cache.axis, cache.shape[cache.axis] + added), False
+            cache.shape, cache.spoiled = ir.replaced(cache.shape, cache.axis, length), False
 
     def _is_ready(self, name: str, axis: int, room: int) -> bool:
         cache = self._caches.get(name)

@@ -108,13 +108,14 @@ class DeviceReplay(HostReplay):
         self._committed = [name for update in graph.updates for name, x in update.items() if x.on_device]
         self._last_launches = next((step for step in reversed(binding.steps) if isinstance(step, Launches)), None)
         self._arriving: set[Node] = set()
-        self._slow = True  # until a run shows otherwise
+        self._last_time: tuple[float, int] | None = None  # the seconds and flops of the last run, if it succeeded
         self._tried_at = -1  # the state's moves, when the commit was last tried
         self._commits_unseen = False  # whether the commit follows the other launches without a wait
         self._checked = {node for _, node in self._checks}
 
     def run(self, inputs: Feeds, options: RunOptions = PLAIN_RUN) -> dict[str, Any]:
-        began, slow, self._slow = time.perf_counter(), self._slow, True
+        began, last, self._last_time, flops = time.perf_counter(), self._last_time, None, self.binding.flops + 1
+        slow = not last or last[0] * max(1, flops / last[1]) > _SLOW_SECONDS
         with self._runtime.running(slow):
             self.binding.bring_up_to_date()
             is_tried = self._tried_at == self._store.clock.moves
@@ -125,7 +126,7 @@ class DeviceReplay(HostReplay):
             if self._has_status:
                 self._runtime.write(self.binding.status, _CLEAR)
             outputs = super().run(inputs, options)
-        self._slow = time.perf_counter() - began > _SLOW_SECONDS
+        self._last_time = time.perf_counter() - began, flops
         return outputs
 
     def release(self) -> None:

@@ -1,12 +1,13 @@
 """Compute nodes with the numpy kernels, outside any plan: for constant folding and shape arithmetic."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from claret.geometry import Array
+from claret.geometry import Array, Shape
 from claret.runtime.ir.node import Node, Values
+from claret.symbolic import fixed
 
 LeafReader = Callable[[Node], Array]  # gives the current value of an input or of state
 
@@ -17,12 +18,13 @@ class Probe:
 
     read: LeafReader  # the plan must be right whatever this gives
     measure: Callable[[Node], Array]  # the plan is used only for runs in which this gives the same
+    shapes: Mapping[str, Shape] = field(default_factory=dict)  # of the inputs that have symbolic ones
 
 
 def compute(node: Node, inputs: list[Array]) -> Array:
     """One primitive on numpy. Callers silence floating-point warnings, since NaN and infinity are ordinary values."""
     assert node.op.numpy is not None, f"{node.op} has no numpy kernel"
-    return np.asarray(node.op.numpy(*inputs, **node.attrs), node.dtype)
+    return np.asarray(node.op.numpy(*inputs, **fixed(node.attrs)), node.dtype)
 
 
 def evaluate(result: Node, read: LeafReader, known: Values | None = None) -> Array:

@@ -25,13 +25,14 @@ class Check:
     error: Callable[[LeafReader], ClaretError | None]
 
 
-def reject(failed: Node, values: Node, problem: str) -> Check:
+def reject(failed: Node, values: Node, problem: str | Callable[[], str]) -> Check:
     """A check on the caller's data, whose message quotes the first offending value."""
 
     def error(read: LeafReader) -> InputError:
         known: Values = {}
         offenders = evaluate(values, read, known)[evaluate(failed, read, known)]
-        return InputError(f"{problem}, but one is {offenders.flat[0]}" if offenders.size else problem)
+        text = problem() if callable(problem) else problem
+        return InputError(f"{text}, but one is {offenders.flat[0]}" if offenders.size else text)
 
     return Check(failed, error)
 

@@ -25,11 +25,6 @@ def scatter(updates: Node, indices: Node, axis: int, size: int, combine: Combine
     return Node(SCATTER, (updates, indices), shape, updates.dtype, {"axis": axis, "size": size, "combine": combine})
 
 
-def append(cache: Node, new: Node, start: Node, axis: int) -> Node:
-    """State, with `new` written into it in place from the position `start` on. Nothing may read what was there."""
-    return Node(APPEND, (cache, new, start), cache.shape, cache.dtype, {"axis": axis}, origin=None)
-
-
 def argsort(x: Node, descending: bool = False) -> Node:
     """The int32 positions that order the last axis. Equal values keep their order, and NaN is the largest."""
     return Node(ARGSORT, (x,), x.shape, INT32, {"descending": descending})
@@ -65,4 +60,3 @@ GATHER = Primitive(
 )
 SCATTER = Primitive("scatter", Kind.OPAQUE, movement.scatter, _scatter_derivative)
 ARGSORT = Primitive("argsort", Kind.OPAQUE, movement.argsort)
-APPEND = Primitive("append", Kind.OPAQUE, movement.append)

@@ -1,17 +1,19 @@
 """Nodes with no inputs."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from claret.cpu_kernels import movement
-from claret.geometry import INT32, DType, Shape
+from claret.geometry import INT32, INT64, Array, DType, Shape
 from claret.runtime.ir.node import Kind, Node, Primitive
+from claret.symbolic import Deferred, SymInt, is_symbolic
 
 INPUT = Primitive("input", Kind.LEAF)
 STATE = Primitive("state", Kind.LEAF)
 CONSTANT = Primitive("constant", Kind.LEAF, lambda value: value)
+COMPUTED = Primitive("computed", Kind.LEAF, lambda deferred: deferred())
 IOTA = Primitive("iota", Kind.LEAF, movement.iota)
 
 
@@ -37,8 +39,34 @@ def state(name: StateName, shape: Shape, dtype: DType) -> Node:
 
 
 def constant(value: Any, dtype: DType | None = None) -> Node:
+    """A size, or a flat tuple or list, may be symbolic."""
+    if isinstance(value, SymInt):
+        return tensor_of_sizes((value,), (), dtype or INT64)
+    if isinstance(value, tuple | list) and any(isinstance(x, SymInt) for x in value):
+        return tensor_of_sizes(tuple(value), (len(value),), dtype or INT64)
     array = np.asarray(value, dtype)
     return Node(CONSTANT, (), array.shape, array.dtype, {"value": array})
+
+
+def computed(shape: Shape, dtype: DType, function: Callable[..., Any], *arguments: Any) -> Node:
+    """A pure function of sizes, which the host evaluates again when they change."""
+    if not is_symbolic(shape, arguments):
+        return constant(_shaped(shape, dtype, function, *arguments))
+    return Node(COMPUTED, (), shape, dtype, {"deferred": Deferred(_shaped, (shape, dtype, function, *arguments))})
+
+
+def tensor_of_sizes(values: tuple[int, ...], shape: Shape, dtype: DType) -> Node:
+    """`values` are its elements in row-major order. Shape arithmetic can read them back with `sizes_in`."""
+    return computed(shape, dtype, tuple, values)
+
+
+def sizes_in(node: Node) -> tuple[int, ...] | None:
+    arguments = node.attrs["deferred"].arguments if node.op is COMPUTED else ()
+    return arguments[3] if arguments and arguments[2] is tuple else None
+
+
+def _shaped(shape: Shape, dtype: DType, function: Callable[..., Any], *arguments: Any) -> Array:
+    return np.asarray(function(*arguments), dtype).reshape(shape)
 
 
 def iota(shape: Shape) -> Node:

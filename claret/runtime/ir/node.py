@@ -68,6 +68,10 @@ _origin: ContextVar[Origin | None] = ContextVar("origin", default=None)
 _serials = itertools.count()
 
 
+def current_origin() -> Origin | None:
+    return _origin.get()
+
+
 @contextmanager
 def originating(origin: Origin | None) -> Iterator[None]:
     """Credit the nodes made inside the block to `origin`."""
@@ -80,7 +84,7 @@ def originating(origin: Origin | None) -> Iterator[None]:
 
 @dataclass(frozen=True, eq=False, slots=True, repr=False)
 class Node:
-    """One value with a concrete shape. Nodes compare by identity; arithmetic operators build new ones."""
+    """One value with a known shape. Nodes compare by identity; arithmetic operators build new ones."""
 
     op: Primitive
     inputs: tuple[Node, ...]

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from claret.cpu_kernels import reductions as kernels
 from claret.geometry import Axes
 from claret.runtime.ir.elementwise import cast, equal
+from claret.runtime.ir.leaves import computed
 from claret.runtime.ir.node import BUILDERS, Kind, Node, Primitive
 from claret.runtime.ir.views import broadcast, reshape
 
@@ -26,8 +27,12 @@ def reduce_mean(x: Node, axes: Iterable[int]) -> Node:
     reduced = tuple(axes)
     count = math.prod(x.shape[axis] for axis in reduced)
     if x.dtype.kind == "f":
-        return reduce_sum(x, reduced) * (1 / count if count else math.nan)
+        return reduce_sum(x, reduced) * computed((1,) * x.ndim, x.dtype, _reciprocal, count)
     return reduce_sum(x, reduced) / count
+
+
+def _reciprocal(count: int) -> float:
+    return 1 / count if count else math.nan
 
 
 def total(x: Node) -> Node:

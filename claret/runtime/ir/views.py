@@ -8,8 +8,17 @@ import numpy as np
 
 from claret.cpu_kernels import movement
 from claret.geometry import Axes, DType, Padding, Shape, inverse
-from claret.runtime.ir.leaves import CONSTANT, constant, iota
+from claret.runtime.ir.leaves import CONSTANT, constant, iota, tensor_of_sizes
 from claret.runtime.ir.node import BUILDERS, Kind, Node, Primitive, ShapeError
+from claret.symbolic import SymInt, arange, counted, length, same
+
+
+class JoinError(ShapeError):
+    def __init__(self, first: Node, other: Node, axis: int) -> None:
+        super().__init__(
+            f"cannot join {first.dtype}{list(first.shape)} and {other.dtype}{list(other.shape)} along axis {axis}"
+        )
+        self.shapes, self.axis = (first.shape, other.shape), axis
 
 
 def axis_of(axis: int, rank: int) -> int:
@@ -25,11 +34,11 @@ def replaced(shape: Shape, axis: int, extent: int) -> Shape:
 
 def reshape(x: Node, shape: Sequence[int]) -> Node:
     target = tuple(shape)
-    if math.prod(target) != x.size or min(target, default=0) < 0:
+    if math.prod(target) != x.size or any(extent < 0 for extent in target):
         raise ShapeError(f"cannot reshape {list(x.shape)} to {list(target)}")
     if x.op is RESHAPE:
         x = x.inputs[0]
-    return x if target == x.shape else Node(RESHAPE, (x,), target, x.dtype, {"shape": target})
+    return x if same(target, x.shape) else Node(RESHAPE, (x,), target, x.dtype, {"shape": target})
 
 
 def permute(x: Node, axes: Sequence[int]) -> Node:
@@ -75,7 +84,7 @@ def positions(extent: int, axis: int, rank: int) -> Node:
 
 def broadcast(x: Node, shape: Sequence[int]) -> Node:
     target = tuple(shape)
-    if target == x.shape:
+    if len(target) == x.ndim and target == x.shape:
         return x
     aligned = (1,) * (len(target) - x.ndim) + x.shape
     if len(aligned) != len(target) or any(have not in (1, want) for have, want in zip(aligned, target, strict=True)):
@@ -87,16 +96,23 @@ def broadcast(x: Node, shape: Sequence[int]) -> Node:
 
 
 def common_shape(*shapes: Shape) -> Shape:
-    if len(set(shapes)) == 1:
+    if all(same(shape, shapes[0]) for shape in shapes[1:]):
         return shapes[0]
-    try:
-        return np.broadcast_shapes(*shapes)
-    except ValueError:
-        raise ShapeError(f"shapes {' and '.join(str(list(shape)) for shape in shapes)} do not broadcast") from None
+    common = []
+    for extents in itertools.zip_longest(*(shape[::-1] for shape in shapes), fillvalue=1):
+        first, *others = [extent for extent in extents if extent != 1] or [1]
+        if first < 0 or any(extent != first for extent in others):
+            raise ShapeError(f"shapes {' and '.join(str(list(shape)) for shape in shapes)} do not broadcast")
+        common.append(first)
+    return tuple(common[::-1])
 
 
 def full(shape: Shape, value: float, dtype: DType) -> Node:
-    return broadcast(constant(np.full((1,) * len(shape), value, dtype)), shape)
+    ones = (1,) * len(shape)
+    return broadcast(
+        tensor_of_sizes((value,), ones, dtype) if isinstance(value, SymInt) else constant(np.full(ones, value, dtype)),
+        shape,
+    )
 
 
 def before_views(x: Node) -> Node:
@@ -117,29 +133,29 @@ def uniform_value(x: Node) -> np.generic | None:
 def take_ranges(x: Node, ranges: Sequence[range]) -> Node:
     """A strided slice, given as the positions to keep along each axis."""
     kept = tuple(ranges)
-    if kept == tuple(map(range, x.shape)):
+    if same(kept, tuple(map(arange, x.shape))):
         return x
-    return Node(SLICE, (x,), tuple(map(len, kept)), x.dtype, {"ranges": kept})
+    return Node(SLICE, (x,), tuple(map(length, kept)), x.dtype, {"ranges": kept})
 
 
 def take_range(x: Node, axis: int, kept: range) -> Node:
-    return take_ranges(x, [kept if at == axis else range(extent) for at, extent in enumerate(x.shape)])
+    return take_ranges(x, [kept if at == axis else arange(extent) for at, extent in enumerate(x.shape)])
 
 
 def flip(x: Node, axis: int) -> Node:
-    return take_range(x, axis, range(x.shape[axis])[::-1])
+    return take_range(x, axis, arange(x.shape[axis])[::-1])
 
 
 def select(x: Node, axis: int, position: int) -> Node:
     """One position along an axis, without that axis."""
-    return squeeze(take_range(x, axis, range(position, position + 1)), [axis])
+    return squeeze(take_range(x, axis, counted(position, 1)), [axis])
 
 
 def split(x: Node, axis: int, sizes: Sequence[int]) -> list[Node]:
-    if sum(sizes) != x.shape[axis] or min(sizes) < 0:
+    if sum(sizes) != x.shape[axis] or any(size < 0 for size in sizes):
         raise ShapeError(f"cannot split axis {axis} of {list(x.shape)} into {list(sizes)}")
     bounds = itertools.pairwise(itertools.accumulate(sizes, initial=0))
-    return [take_range(x, axis, range(start, stop)) for start, stop in bounds]
+    return [take_range(x, axis, arange(start, stop)) for start, stop in bounds]
 
 
 def pad(x: Node, pads: Sequence[tuple[int, int]]) -> Node:
@@ -162,9 +178,7 @@ def concat(parts: Sequence[Node], axis: int) -> Node:
             first.dtype,
             replaced(first.shape, axis, 0),
         ):
-            raise ShapeError(
-                f"cannot join {first.dtype}{list(first.shape)} and {part.dtype}{list(part.shape)} along axis {axis}"
-            )
+            raise JoinError(first, part, axis)
     if len(parts) == 1:
         return first
     shape = replaced(first.shape, axis, sum(part.shape[axis] for part in parts))
@@ -190,7 +204,7 @@ def _slice_derivative(gradient: Node, _: Node, x: Node, ranges: tuple[range, ...
     for axis, kept in enumerate(ranges):
         if kept.step < 0:
             gradient, kept = flip(gradient, axis), kept[::-1]
-        if kept.step > 1 and len(kept) > 1:
+        if kept.step > 1 and length(kept) > 1:
             gradient = _spread(gradient, axis, kept.step)
         pads.append((kept[0], x.shape[axis] - 1 - kept[-1]))
     return [pad(gradient, pads)]
@@ -200,11 +214,11 @@ def _spread(x: Node, axis: int, step: int) -> Node:
     """`step - 1` zeros between neighbours along an axis."""
     count = x.shape[axis]
     runs = pad_axis(unsqueeze(x, axis + 1), axis + 1, 0, step - 1)
-    return take_range(reshape(runs, replaced(x.shape, axis, count * step)), axis, range((count - 1) * step + 1))
+    return take_range(reshape(runs, replaced(x.shape, axis, count * step)), axis, arange((count - 1) * step + 1))
 
 
 def _pad_derivative(gradient: Node, _: Node, x: Node, pads: Padding) -> list[Node]:
-    inside = [range(before, before + extent) for extent, (before, _) in zip(x.shape, pads, strict=True)]
+    inside = [counted(before, extent) for extent, (before, _) in zip(x.shape, pads, strict=True)]
     return [take_ranges(gradient, inside)]
 
 

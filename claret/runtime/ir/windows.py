@@ -45,7 +45,7 @@ def _positions(shape: Shape, window: Window) -> Shape:
     if len(shape) != len(window.kernel) + 2:
         raise ShapeError(f"a {len(window.kernel)}-D window needs rank {len(window.kernel) + 2}, but got {list(shape)}")
     positions = window.positions(shape[2:])
-    if min(positions) < 1:
+    if any(count < 1 for count in positions):
         raise ShapeError(f"a window that spans {list(window.spans)} does not fit in {list(shape)}")
     return positions
 

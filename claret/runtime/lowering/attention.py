@@ -9,11 +9,13 @@ from collections.abc import Sequence
 from claret.geometry import INT32
 from claret.runtime import ir
 from claret.runtime.ir import Node
+from claret.runtime.ir.caches import continued
 from claret.runtime.lowering.context import Context
 from claret.runtime.lowering.registry import UnsupportedError, lowers
 from claret.runtime.lowering.scatter import tensor_scatter
 from claret.runtime.lowering.tracer import Subgraph
 from claret.runtime.lowering.values import tensor
+from claret.symbolic import arange
 
 
 def _heads(x: Node, count: int) -> Node:
@@ -142,7 +144,9 @@ def group_query_attention(
         query, key, value = ir.split(_heads(query, num_heads + 2 * kv_num_heads), 1, [num_heads, *[kv_num_heads] * 2])
     length, total = query.shape[2], context.number(total_length)
     ends = ir.merge_axes(ir.cast(last_positions, INT32), 0) + 1
-    starts = ends * 0 if length == total else ends - length  # a first prompt is padded on the right
+    starts = (
+        ir.full(ends.shape, 0, INT32) if length == total else ends - length
+    )  # a first prompt is padded on the right
     positions = ir.unsqueeze(starts, 1) + ir.positions(length, 1, 2)
     if do_rotary:
         tables = (tensor(cos), tensor(sin))
@@ -152,16 +156,21 @@ def group_query_attention(
 
     def cached(past: Node | None, new: Node) -> Node:
         past = past or ir.take_range(new, 2, range(0))
-        return tensor_scatter(context, ir.pad_axis(past, 2, 0, max(0, total - past.shape[2])), new, starts, axis=2)
+        if past.shape[2] + length != total:  # the past is a buffer that the present shares
+            return tensor_scatter(context, ir.pad_axis(past, 2, 0, max(0, total - past.shape[2])), new, starts, axis=2)
+        present = continued(past, new, ir.where(is_wrong, past.shape[2], starts), 2)
+        return present if past.shape[2] else new
 
+    is_wrong = (starts < 0) | (starts > total - length)
+    context.refuse_where(is_wrong, last_positions, lambda: f"seqlens_k must be from {length - 1} to {total - 1}")
     key, value = cached(past_key, key), cached(past_value, value)
-    scores = _scores(query, ir.take_range(key, 2, range(total)), scale)
+    scores = _scores(query, ir.take_range(key, 2, arange(total)), scale)
     scores = ir.tanh(scores / softcap) * softcap if softcap else scores
     scores = scores + attention_bias if attention_bias else scores
     ago = ir.unsqueeze(ir.unsqueeze(positions, 1), 3) - ir.positions(total, 3, 4)
     seen = (ago >= 0) & (ago < local_window_size) if local_window_size > 0 else ago >= 0
     shares = ir.softmax(ir.where(seen, scores, -math.inf), [3])
-    return [_joined(_by_group(shares, ir.take_range(value, 2, range(total)))), key, value]
+    return [_joined(_by_group(shares, ir.take_range(value, 2, arange(total)))), key, value]
 
 
 @lowers("com.microsoft.RotaryEmbedding")

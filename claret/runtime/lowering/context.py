@@ -8,8 +8,9 @@ from claret.geometry import INT32, INT64, Array
 from claret.runtime import ir
 from claret.runtime.ir import Check, Node, Origin
 from claret.runtime.ir.evaluate import Probe, evaluate
-from claret.runtime.ir.leaves import INPUT, STATE, StateName
+from claret.runtime.ir.leaves import INPUT, STATE, StateName, tensor_of_sizes
 from claret.runtime.ir.node import Values, in_order
+from claret.runtime.lowering.shape_arithmetic import ShapeArithmetic
 from claret.runtime.lowering.values import Value
 from claret.runtime.model.structure import Op
 
@@ -53,6 +54,7 @@ class Context:
     lowered: int = 0  # nodes
     _values: Values = field(default_factory=dict)
     _fixed: dict[Node, bool] = field(default_factory=dict)
+    _arithmetic: ShapeArithmetic = field(default_factory=ShapeArithmetic)
     _random_streams: int = 0
 
     @property
@@ -75,24 +77,46 @@ class Context:
         return evaluate(node, self.probe.read, self._values) if self.is_fixed(node) else self.probe.measure(node)
 
     def number(self, node: Node) -> int:
-        return int(self.value(node).item())
+        (number,) = self.ints(node)
+        return number
 
     def ints(self, values: Ints) -> list[int]:
+        """Those that follow from symbolic sizes stay symbolic."""
+        if isinstance(values, Node) and (exact := self.exactly(values)):
+            return exact
         return [int(value) for value in (self.value(values).ravel() if isinstance(values, Node) else values)]
 
-    def axes(self, axes: Ints, rank: int) -> list[int]:
-        return [ir.axis_of(axis, rank) for axis in self.ints(axes)]
+    def exactly(self, node: Node) -> list[int]:
+        """Its elements, if they are whole numbers that follow from symbolic sizes; otherwise none."""
+        return self._arithmetic.exactly(node) if self.probe.shapes else []
 
-    def refuse_where(self, failed: Node, values: Node, problem: str) -> None:
-        """Make each run raise an InputError if any element of `failed` is true."""
-        self.checks.append(ir.reject(failed, values, f"{self.origin}: {problem}"))
+    def folded(self, value: Value) -> Value:
+        """Arithmetic on symbolic sizes as one leaf, which is a constant if it has lost them."""
+        if isinstance(value, Node) and value.inputs and (exact := self.exactly(value)):
+            return tensor_of_sizes(tuple(exact), value.shape, value.dtype)
+        return value
+
+    def axes(self, axes: Ints, rank: int) -> list[int]:
+        return [ir.axis_of(int(axis), rank) for axis in self.ints(axes)]
+
+    def refuse_where(self, failed: Node, values: Node, problem: str | Callable[[], str]) -> None:
+        """Make each run raise an InputError if any element of `failed` is true.
+
+        A problem that quotes a size is given as a function, since formatting it now would fix that size.
+        """
+        origin = self.origin
+        self.checks.append(
+            ir.reject(failed, values, lambda: f"{origin}: {problem() if callable(problem) else problem}")
+        )
 
     def checked_indices(self, indices: Node, size: int) -> Node:
         """Indices into an axis of this size, as int32 that count from its start. One out of range fails the run."""
         if indices.dtype.kind not in "iu":
             raise ir.ShapeError(f"indices must be integers, but are {indices.dtype}")
         wide = ir.cast(indices, INT64)
-        self.refuse_where((wide < -size) | (wide >= size), indices, f"indices must be from {-size} to {size - 1}")
+        self.refuse_where(
+            (wide < -size) | (wide >= size), indices, lambda: f"indices must be from {-size} to {size - 1}"
+        )
         narrow = ir.cast(indices, INT32)
         return ir.where(narrow < 0, narrow + size, narrow)
 

@@ -9,6 +9,7 @@ from claret.runtime import ir
 from claret.runtime.ir import Node
 from claret.runtime.lowering.context import Context
 from claret.runtime.lowering.registry import lowers
+from claret.symbolic import largest
 
 
 def window_for(
@@ -29,7 +30,7 @@ def window_for(
     if not auto_pad.startswith("SAME"):
         return window
     axes = zip(x.shape[2:], window.strides, window.spans, strict=True)
-    totals = (max(0, (ceil_div(extent, stride) - 1) * stride + span - extent) for extent, stride, span in axes)
+    totals = (largest(0, (ceil_div(extent, stride) - 1) * stride + span - extent) for extent, stride, span in axes)
     return replace(window, pads=tuple(_halves(total, auto_pad) for total in totals))
 
 

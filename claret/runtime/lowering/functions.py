@@ -27,7 +27,11 @@ def _expand(context: Context, *inputs: Node | None, **_: Any) -> list[Value]:
     node = context.node.standalone()
     del node.input[len(inputs) :]
     types = (
-        helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(x.dtype), x.shape) if x else onnx.TypeProto()
+        helper.make_tensor_type_proto(
+            helper.np_dtype_to_tensor_dtype(x.dtype), [n if type(n) is int else None for n in x.shape]
+        )
+        if x
+        else onnx.TypeProto()
         for x in inputs
     )
     structure = _body(node.SerializeToString(), context.opset, *(declared.SerializeToString() for declared in types))

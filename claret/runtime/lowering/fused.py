@@ -14,6 +14,7 @@ from claret.runtime.lowering.normalization import layer_norm, rms_norm
 from claret.runtime.lowering.products import gemm
 from claret.runtime.lowering.registry import UnsupportedError, lower_directly, lowers
 from claret.runtime.lowering.values import Value
+from claret.symbolic import arange
 
 
 def _plus(x: Node, *terms: Node | None) -> Node:
@@ -73,7 +74,7 @@ def embed_layer_norm(
         raise ir.ShapeError(f"it knows {position_table.shape[0]} positions, but the input has {length}")
     total = _plus(
         gather(context, token_table, tokens),
-        gather(context, position_table, positions) if positions else ir.take_range(position_table, 0, range(length)),
+        gather(context, position_table, positions) if positions else ir.take_range(position_table, 0, arange(length)),
         gather(context, segment_table, segments) if segments and segment_table else None,
     )
     lengths = ir.reduce_sum(ir.cast(ir.equal(mask, 1), INT32), [1]) if mask else ir.full((batch,), 0, INT32)

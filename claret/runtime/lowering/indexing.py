@@ -71,7 +71,7 @@ def gather_nd(context: Context, x: Node, indices: Node, *, batch_dims: int = 0) 
 @lowers("ReverseSequence")
 def reverse_sequence(context: Context, x: Node, lengths: Node, *, batch_axis: int = 1, time_axis: int = 0) -> Node:
     steps = x.shape[time_axis]
-    context.refuse_where((lengths < 0) | (lengths > steps), lengths, f"lengths must be from 0 to {steps}")
+    context.refuse_where((lengths < 0) | (lengths > steps), lengths, lambda: f"lengths must be from 0 to {steps}")
     ends, times = ir.along(ir.cast(lengths, INT32), batch_axis, 2), ir.positions(steps, time_axis, 2)
     sources = ir.broadcast(ir.where(times < ends, ends - 1 - times, times), x.shape[:2])
     return ir.gather(ir.merge_axes(x, 0, 2), element_positions(x.shape[:2], sources, time_axis), 0)

@@ -90,10 +90,17 @@ def lp_pool(_: Context, x: Node, *, p: int = 2, ceil_mode: int = 0, **sliding: A
 def average_pool(_: Context, x: Node, *, ceil_mode: int = 0, count_include_pad: int = 0, **sliding: Any) -> Node:
     window = window_for(x, **sliding)
     sums = ir.sum_pool(x, _rounded_up(window, x.shape[2:]) if ceil_mode else window)
+    if not (ceil_mode or (any(map(any, window.pads)) and not count_include_pad)):
+        return sums * (1 / math.prod(window.kernel))
+    positions = sums.shape[2:]
+    return sums * ir.computed(positions, x.dtype, _shares, window, x.shape[2:], positions, count_include_pad)
+
+
+def _shares(window: Window, extents: Shape, positions: Shape, count_include_pad: int) -> Array:
+    """What each pixel of each window counts for."""
     counts = []
     for axis, (before, after) in enumerate(window.pads):
-        starts, extent = np.arange(sums.shape[2 + axis]) * window.strides[axis] - before, x.shape[2 + axis]
+        starts, extent = np.arange(positions[axis]) * window.strides[axis] - before, extents[axis]
         visited = np.add.outer(starts, np.arange(window.kernel[axis]) * window.dilations[axis])
         counts.append((visited < extent + after if count_include_pad else (visited >= 0) & (visited < extent)).sum(1))
-    divisors = np.maximum(functools.reduce(np.multiply.outer, counts), 1)
-    return sums * ir.constant(1 / (divisors if np.ptp(divisors) else divisors.max()), x.dtype)
+    return np.asarray(1 / np.maximum(functools.reduce(np.multiply.outer, counts), 1))

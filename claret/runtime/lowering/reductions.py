@@ -9,6 +9,7 @@ from claret.runtime import ir
 from claret.runtime.ir import Node
 from claret.runtime.lowering.context import Context, Ints
 from claret.runtime.lowering.registry import lowers
+from claret.symbolic import arange
 
 Reducer = Callable[[Node, Sequence[int]], Node]
 
@@ -44,7 +45,7 @@ def running(combine: Callable[[Node, Node], Node], x: Node, axis: int) -> Node:
     extent, reach = x.shape[axis], 1
     while reach < extent:
         done, later = ir.split(x, axis, [reach, extent - reach])
-        x = ir.concat([done, combine(ir.take_range(x, axis, range(extent - reach)), later)], axis)
+        x = ir.concat([done, combine(ir.take_range(x, axis, arange(extent - reach)), later)], axis)
         reach *= 2
     return x
 
@@ -110,7 +111,7 @@ def cumulative(context: Context, x: Node, axis: Node, *, exclusive: int = 0, rev
     x = ir.flip(x, along) if reverse else x
     if exclusive and x.size:
         start = ir.full(ir.replaced(x.shape, along, 1), identity, x.dtype)
-        x = ir.concat([start, ir.take_range(x, along, range(x.shape[along] - 1))], along)
+        x = ir.concat([start, ir.take_range(x, along, arange(x.shape[along] - 1))], along)
     totals = running(combine, x, along)
     return ir.flip(totals, along) if reverse else totals
 

@@ -73,7 +73,7 @@ def tensor_scatter(
         offsets = ir.modulo(offsets - ir.along(ir.cast(ir.modulo(starts, capacity), INT32), 0, cache.ndim), capacity)
     elif starts is not None:
         room = capacity - length
-        context.refuse_where((starts < 0) | (starts > room), starts, f"write indices must be from 0 to {room}")
+        context.refuse_where((starts < 0) | (starts > room), starts, lambda: f"write indices must be from 0 to {room}")
         offsets = offsets - ir.along(ir.cast(starts, INT32), 0, cache.ndim)
     if not update.size:
         return cache

@@ -11,6 +11,7 @@ from claret.runtime.ir import Node
 from claret.runtime.lowering.context import Context, Ints
 from claret.runtime.lowering.registry import UnsupportedError, lower_directly, lower_without_gradient, lowers
 from claret.runtime.model.tensors import densify
+from claret.symbolic import arange, counted, is_symbolic, length, sliced
 
 lower_directly(
     Identity=lambda x: x,
@@ -39,11 +40,16 @@ def constant_of_shape(context: Context, shape: Node, *, value: Array | None = No
 
 
 @lowers("Range")
-def arange(context: Context, start: Node, limit: Node, delta: Node, *, stash_type: int = 1) -> Node:
+def range_(context: Context, start: Node, limit: Node, delta: Node, *, stash_type: int = 1) -> Node:
     """Only the count shapes the plan, so positions that start further on at each call are not traced again."""
-    span, step = context.value(limit - start).item(), context.value(delta).item()
-    count = max(0, ceil_div(span, step) if start.dtype.kind == "i" else math.ceil(start.dtype.type(span / step)))
-    return ir.reshape(start, ()) + ir.constant(np.arange(count), start.dtype) * ir.reshape(delta, ())
+    if start.dtype.kind == "i":
+        count = ceil_div(context.number(limit - start), context.number(delta))
+    elif is_symbolic(exact := context.exactly(limit - start)) and context.value(delta) == 1:
+        (count,) = exact
+    else:
+        count = math.ceil(start.dtype.type(context.value(limit - start).item() / context.value(delta).item()))
+    steps = ir.computed((count := max(count, 0),), start.dtype, np.arange, count)
+    return ir.reshape(start, ()) + steps * ir.reshape(delta, ())
 
 
 @lowers("Reshape")
@@ -111,7 +117,7 @@ def split(
     if split is not None:
         return ir.split(x, axis, context.ints(split))
     size = ceil_div(x.shape[axis], parts)
-    return ir.split(x, axis, [len(range(x.shape[axis])[part * size : (part + 1) * size]) for part in range(parts)])
+    return ir.split(x, axis, [max(0, min(size, x.shape[axis] - part * size)) for part in range(parts)])
 
 
 @lowers("Slice")
@@ -121,10 +127,10 @@ def slice_(
     firsts = context.ints(starts)
     chosen = range(len(firsts)) if axes is None else context.axes(axes, x.ndim)
     strides = [1] * len(firsts) if steps is None else context.ints(steps)
-    ranges = list(map(range, x.shape))
+    ranges = list(map(arange, x.shape))
     for axis, start, end, step in zip(chosen, firsts, context.ints(ends), strides, strict=True):
-        kept = ranges[axis][max(start, -x.shape[axis]) : end : step]
-        ranges[axis] = kept if len(kept) > 1 else range(kept.start, kept.start + len(kept))
+        kept = sliced(ranges[axis], slice(max(start, -x.shape[axis]), end, step))
+        ranges[axis] = kept if kept.step == 1 or length(kept) > 1 else counted(kept.start, length(kept))
     return ir.take_ranges(x, ranges)
 
 
@@ -141,8 +147,8 @@ def pad(
     amounts, chosen = context.ints(pads), range(x.ndim) if axes is None else context.axes(axes, x.ndim)
     sides = [(0, 0)] * x.ndim
     for axis, before, after in zip(chosen, amounts[: len(chosen)], amounts[len(chosen) :], strict=True):
-        kept = range(max(0, -before), x.shape[axis] - max(0, -after))
-        added = x.shape[axis] + before + after - len(kept)  # a crop past the far end eats into that side's padding
+        kept = arange(max(0, -before), x.shape[axis] - max(0, -after))
+        added = x.shape[axis] + before + after - length(kept)  # a crop past the far end eats into that side's padding
         if added < 0:
             raise ir.ShapeError(f"the pads {amounts} remove more than {list(x.shape)} holds")
         x, first = ir.take_range(x, axis, kept), min(max(0, before), added)
@@ -156,5 +162,10 @@ def pad(
         raise UnsupportedError(f"the mode {mode!r}")
     for axis, side in enumerate(sides):
         if any(side):
-            x = ir.gather(x, ir.constant(np.pad(np.arange(x.shape[axis]), side, mode), INT32), axis)  # type: ignore[call-overload]
+            extent = x.shape[axis]
+            x = ir.gather(x, ir.computed((extent + sum(side),), INT32, _padded_positions, extent, side, mode), axis)
     return x
+
+
+def _padded_positions(extent: int, side: tuple[int, int], mode: Any) -> Any:
+    return np.pad(np.arange(extent), side, mode)

@@ -1,4 +1,4 @@
-"""Walks a model's graph with concrete input shapes, and lowers node after node."""
+"""Walks a model's graph with given input shapes, and lowers node after node."""
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
@@ -86,7 +86,9 @@ class Tracer:
         results: list[Value] = list(result) if isinstance(result, list) else [result]
         if any(op.outputs[len(results) :]):
             raise ModelError(f"{origin}: claret does not support its output {op.outputs[len(results)]!r}")
-        _check_limits(context, origin, results)
+        with ir.originating(origin):
+            _check_limits(context, origin, results)
+            results = list(map(context.folded, results))
         for watcher in watchers:
             results = watcher.after(context, inputs, results)
         return results
@@ -103,7 +105,7 @@ def _check_limits(context: Context, origin: Origin, results: list[Value]) -> Non
             raise ir.ShapeError(
                 limits.exceeded("max_tensor_bytes", f"its result {list(y.shape)} needs {nbytes:,} bytes")
             )
-        if isinstance(y, Node) and (y.ndim > _HIGHEST_RANK or min(y.shape, default=0) < 0):
+        if isinstance(y, Node) and (y.ndim > _HIGHEST_RANK or any(extent < 0 for extent in y.shape)):
             raise ir.ShapeError(f"its result would have the impossible shape {list(y.shape)}")
 
 

@@ -51,6 +51,10 @@ class Allocator:
     def use(self) -> MemoryUse:
         return MemoryUse(self._live_bytes, self._peak_bytes, self._pooled_bytes)
 
+    @property
+    def largest_buffer(self) -> int:
+        return self._device.largest_buffer
+
     def allocate(self, nbytes: int) -> Buffer:
         """A buffer of at least this size, whose contents are undefined."""
         if nbytes > self._device.largest_buffer:

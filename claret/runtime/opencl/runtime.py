@@ -22,6 +22,7 @@ from claret.runtime.opencl.programs import programs_for
 from claret.runtime.opencl.resident import DeviceArray
 from claret.runtime.opencl.uploads import Uploader
 from claret.runtime.timeline import Span, Timeline
+from claret.symbolic import current, hint
 
 Call = tuple[Any, tuple[int], tuple[int]]  # a kernel, with its global and local size
 
@@ -48,6 +49,12 @@ class Launches:
     @property
     def steps(self) -> list[Launch]:
         return [step for launch in self.described for step in launch.steps or [launch]]
+
+    def resize(self) -> None:
+        """For the sizes of this run."""
+        self.calls[:] = (
+            _call(kernel, launch) for launch, (kernel, _, _) in zip(self.described, self.calls, strict=True)
+        )
 
     def singly(self) -> Iterator[Call]:
         """A call for each of the `steps`, to be made before the next is asked for."""
@@ -96,7 +103,7 @@ class Runtime:
                 )
             for position, argument in enumerate(arguments):
                 kernel.set_arg(position, argument.handle if isinstance(argument, Buffer) else argument)
-            calls.append((kernel, (launch.groups * launch.group_size,), (launch.group_size,)))
+            calls.append(_call(kernel, launch))
         return Launches(launches, calls)
 
     def enqueue(self, launches: Launches) -> None:
@@ -108,7 +115,7 @@ class Runtime:
         self._in_flight.append((started, launches.steps))
         for event, launch in zip(started, launches.steps, strict=True):
             nbytes = sum(storage.nbytes for storage in launch.storages)
-            span = Span("kernel", launch.name, now, 0, launch.origins, launch.flops, launch.shape_key, nbytes)
+            span = Span("kernel", launch.name, now, 0, launch.origins, hint(launch.flops), launch.shape_key(), nbytes)
             self._timed.append((event, span))
 
     def commit(self, launches: Launches) -> None:
@@ -154,7 +161,7 @@ class Runtime:
     def keep(self, buffer: Buffer, dtype: DType, shape: Shape) -> DeviceArray:
         """A copy that stays on the device, and is ready by the time that `finish` returns."""
         nbytes = math.prod(shape) * dtype.itemsize
-        kept = DeviceArray(shape, dtype, self.allocator.unpooled(nbytes))
+        kept = DeviceArray(current(shape), dtype, self.allocator.unpooled(nbytes))
         if nbytes:
             self._copy_on_device(kept.handle, buffer.handle, nbytes)
         return kept
@@ -255,6 +262,10 @@ class Runtime:
 
     def _largest_group_of(self, kernel: Any) -> int:
         return int(kernel.get_work_group_info(self._cl.kernel_work_group_info.WORK_GROUP_SIZE, self.device.handle))
+
+
+def _call(kernel: Any, launch: Launch) -> Call:
+    return kernel, (hint(launch.groups) * launch.group_size,), (launch.group_size,)
 
 
 def _title(command: Launch | str) -> str:

@@ -15,6 +15,7 @@ from claret.geometry import BOOL, INT32, Array, OperandType
 from claret.runtime import ir
 from claret.runtime.compiler.passes.placement import Pins
 from claret.runtime.compiler.passes.precision import HalfOverflowError
+from claret.runtime.execution.dynamic_shapes import DynamicAxes
 from claret.runtime.execution.engine import Engine, Tracer
 from claret.runtime.execution.kv_cache import StateValues
 from claret.runtime.execution.recurrent_state import RecurrentState
@@ -37,6 +38,8 @@ from claret.session.core.options import check_choice, check_whole
 from claret.session.core.reshaping import with_new_shapes
 from claret.session.core.samples import sample_inputs
 from claret.session.core.weights import NewWeights, Weights
+
+LABELS = "\0labels/"  # begins the names of the inputs that hold labels
 
 
 class SessionCore:
@@ -106,7 +109,7 @@ class SessionCore:
             if self.recurrent.pairs:
                 results = self.recurrent.run(arrays, trace, self.replay, ("run", kept, self._observers))
             else:
-                results = self.replay(("run", kept), functools.partial(trace, arrays), arrays)
+                results = self.replay(("run", kept), functools.partial(trace, arrays), arrays, dynamic=True)
             self._last_shapes = {
                 spec.name: arrays[spec.name].shape for spec in self.interface.inputs if spec.name in arrays
             }
@@ -123,6 +126,7 @@ class SessionCore:
     def _adopt_model(self) -> None:
         self.model = model = self.weights.model
         self._tracer, pairs = BatchTracer(model), self.recurrent.pairs
+        self._dynamic = DynamicAxes({spec.name: spec.shape for spec in model.inputs if spec.kind == "tensor"}, LABELS)
         self.interface: Interface = SimpleNamespace(
             inputs=[spec for spec in model.inputs if spec.name not in pairs],
             overridable=model.overridable + [replace(x, optional=True) for x in model.inputs if x.name in pairs],
@@ -169,8 +173,14 @@ class SessionCore:
         return Handle(remove)
 
     def replay(
-        self, cache_key: Hashable, trace: Tracer, arrays: Feeds, next_inputs: Callable[[], list[Array]] | None = None
+        self,
+        cache_key: Hashable,
+        trace: Tracer,
+        arrays: Feeds,
+        next_inputs: Callable[[], list[Array]] | None = None,
+        dynamic: bool = False,
     ) -> dict[str, Any]:
+        """`dynamic` is for a trace that gets its inputs from `trace`."""
         with self.using() as engine:
             self.runs = (self.runs + 1) % 2**31
             if self._dumper:
@@ -182,7 +192,9 @@ class SessionCore:
 
             while True:
                 try:
-                    return engine.run((cache_key, self._observers), traced, feeds, next_inputs)
+                    return engine.run(
+                        (cache_key, self._observers), traced, feeds, next_inputs, self._dynamic if dynamic else None
+                    )
                 except MemoryError as error:
                     raise DeviceError(f"the host is out of memory ({error}); try a smaller batch") from error
                 except HalfOverflowError as error:
@@ -204,7 +216,7 @@ class SessionCore:
         watchers: Callable[[], list[Watcher]] = list,
     ) -> tuple[Context, dict[str, ir.Node], dict[str, Value]]:
         """The trace's context, the leaves of the weights and inputs, and the model's outputs."""
-        leaves = {name: ir.placeholder(name, array.shape, array.dtype) for name, array in arrays.items()}
+        leaves = {name: ir.placeholder(name, probe.shapes.get(name, x.shape), x.dtype) for name, x in arrays.items()}
         specs = self.model.inputs + [spec for spec in self.model.overridable if spec.name in leaves]
         inputs = unflatten((spec.name for spec in specs), leaves)
         weights = {name: self.weights.leaf(name) for name in self.weights.names}

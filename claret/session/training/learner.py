@@ -21,7 +21,7 @@ from claret.runtime.ir.leaves import StateKey, StateName
 from claret.runtime.lowering.context import Context, Training
 from claret.runtime.model.weights import Role
 from claret.session.core.arrays import convert, prepare_inputs
-from claret.session.core.core import SessionCore
+from claret.session.core.core import LABELS, SessionCore
 from claret.session.core.options import check_real
 from claret.session.training import step_graph
 from claret.session.training.data import Batch
@@ -31,7 +31,7 @@ from claret.session.training.losses import Loss
 from claret.session.training.optimizers import Optimizer
 from claret.session.training.process_group import ProcessGroup
 from claret.session.training.scaling import MOST_SKIPS, LossScale
-from claret.session.training.step_graph import DRAWS, LABELS, SCALE, Updates
+from claret.session.training.step_graph import DRAWS, SCALE, Updates
 from claret.session.training.updates import ACCUMULATED, MISSED, STEP, Phase, Updater, settings_key
 
 _GRADIENT, _STATISTIC, _OUTPUT, _BATCH_WEIGHT = "\0gradient/", "\0statistic/", "\0output/", "\0batch_weight"
@@ -197,7 +197,7 @@ class Learner:
             seed = self.dropout_key + (self._ranks.rank if self._ranks else 0)
             feeds = arrays | {DRAWS: np.array([self.draws, seed % 2**31], INT32)}
             feeds |= {SCALE: np.array(self.scale.value * shrink, FLOAT32)} if self.scale else {}
-            return self._core.replay(key, functools.partial(self._trace, plan, arrays), feeds, upcoming)
+            return self._core.replay(key, functools.partial(self._trace, plan, arrays), feeds, upcoming, dynamic=True)
 
     def _structure(self, kind: str) -> object:
         """Stores the settings, and returns whatever decides the form of an update."""

@@ -11,10 +11,11 @@ from claret.runtime.ir.indexing import SCATTER
 from claret.runtime.ir.leaves import StateName
 from claret.runtime.ir.views import PERMUTE, RESHAPE, before_views, uniform_value
 from claret.runtime.lowering.values import Value
+from claret.session.core.core import LABELS
 from claret.session.training.losses import Loss
 
 # Names of claret's own inputs. No ONNX exporter puts a NUL in a name.
-LABELS, DRAWS, SCALE = "\0labels/", "\0draws", "\0scale"
+DRAWS, SCALE = "\0draws", "\0scale"
 
 Updates = list[dict[StateName, Node]]
 

@@ -11,6 +11,7 @@ from claret.runtime import ir
 from claret.runtime.ir.node import Kind, Node, in_order
 from claret.runtime.ir.products import MATMUL
 from claret.runtime.ir.views import PAD
+from claret.symbolic import hint
 
 _FLOATS = (FLOAT16, FLOAT32, FLOAT64)
 _SHORT_K, _MANY_MATMULS = 128, 4
@@ -51,7 +52,9 @@ def _sum(terms: list[Node]) -> Node:
 
 def _with_one_matmul(terms: list[Node]) -> list[Node]:
     """A weight that every step of a recurrence uses gets one matmul with a long K, rather than one for each step."""
-    short = [term for term in terms if term.op is MATMUL and term.ndim == 2 and term.inputs[1].shape[0] <= _SHORT_K]
+    short = [
+        term for term in terms if term.op is MATMUL and term.ndim == 2 and hint(term.inputs[1].shape[0]) <= _SHORT_K
+    ]
     if len(short) < _MANY_MATMULS:
         return terms
     lefts = ir.concat([ir.transposed(term.inputs[0]) for term in short], 0)

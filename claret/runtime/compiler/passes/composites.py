@@ -6,6 +6,7 @@ from claret.runtime import ir
 from claret.runtime.compiler.rewrite import Pattern, Rules, filled, op, value
 from claret.runtime.ir.node import Node
 from claret.runtime.ir.views import before_views, uniform_value
+from claret.symbolic import is_symbolic
 
 
 def _mean(operand: Pattern, name: str) -> Pattern:
@@ -14,6 +15,8 @@ def _mean(operand: Pattern, name: str) -> Pattern:
 
 def _normalize(x: Node, mean: Node, variance: Node, epsilon: Node, **_: Node) -> Node | None:
     axes, guard = mean.inputs[0].attrs["axes"], uniform_value(before_views(epsilon))
+    if is_symbolic([x.shape[axis] for axis in axes]):
+        return None
     factor = x.dtype.type(1 / max(1, math.prod(x.shape[axis] for axis in axes)))
     means = (m.inputs[0].attrs["axes"] == axes and uniform_value(m.inputs[1]) == factor for m in (mean, variance))
     return ir.normalize(x, axes, guard.item()) if x.dtype.kind == "f" and guard and all(means) else None

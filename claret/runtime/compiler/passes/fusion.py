@@ -15,6 +15,7 @@ from claret.runtime.compiler.passes.layout import Layout
 from claret.runtime.ir.graph import Graph, readers
 from claret.runtime.ir.node import Kind, Node
 from claret.runtime.ir.views import BROADCAST, uniform_value
+from claret.symbolic import same
 
 # A value with several readers is computed again by each, up to this cost and number of full-size operands.
 _RECOMPUTE_COST, _RECOMPUTE_READS = 64, 2
@@ -247,15 +248,15 @@ class _Grouper:
         first = group.reduction
         if node.op.kind is Kind.REDUCTION:
             same_sweep = first.attrs == node.attrs if first else group.members[0].op.kind is Kind.ELEMENTWISE
-            if not same_sweep or node.inputs[0].shape != group.shape:
+            if not same_sweep or not same(node.inputs[0].shape, group.shape):
                 return False
-        elif node.shape != group.shape and not (first and node.shape == first.shape):
+        elif not same(node.shape, group.shape) and not (first and same(node.shape, first.shape)):
             return False
         # A kernel can use its own results only at the position in hand, or a row's totals along that row.
         for read in expression.reads:
             if self.owner(read) is group and read.op.kind is Kind.VIEW:
-                spreads_total = read.op is BROADCAST and read.inputs[0] is base(read) and read.shape == group.shape
-                if not (first and spreads_total and read.inputs[0].shape == first.shape):
+                spreads_total = read.op is BROADCAST and read.inputs[0] is base(read) and same(read.shape, group.shape)
+                if not (first and spreads_total and same(read.inputs[0].shape, first.shape)):
                     return False
                 if not self._backend.can_sweep_again(self._layout.views[first.inputs[0]], first.attrs["axes"]):
                     return False

@@ -11,16 +11,18 @@ from claret.cl_kernels.backend import Backend
 from claret.cl_kernels.codegen.view import Storage, View
 from claret.geometry import Axes
 from claret.runtime.compiler.passes.narrow_weights import widens_weight
+from claret.runtime.ir.caches import APPEND
 from claret.runtime.ir.custom import CUSTOM
 from claret.runtime.ir.elementwise import COPY
 from claret.runtime.ir.graph import Graph
 from claret.runtime.ir.host import DOWNLOAD, UPLOAD
-from claret.runtime.ir.indexing import APPEND, GATHER
-from claret.runtime.ir.leaves import CONSTANT, IOTA, STATE, StateKey, StateName
+from claret.runtime.ir.indexing import GATHER
+from claret.runtime.ir.leaves import COMPUTED, CONSTANT, IOTA, STATE, StateKey, StateName
 from claret.runtime.ir.node import Kind, Node
 from claret.runtime.ir.products import MATMUL
 from claret.runtime.ir.views import BROADCAST, PERMUTE, RESHAPE
 from claret.runtime.ir.windows import CONV, CONV_INPUT_GRADIENT, CONV_WEIGHT_GRADIENT
+from claret.symbolic import is_symbolic
 
 
 @dataclass
@@ -52,7 +54,7 @@ def lay_out(graph: Graph, backend: Backend, resident: Mapping[StateName, Axes], 
     for old in nodes:
         inputs = [new[source] for source in old.inputs]
         if _needs_copy(old, inputs, layout, old in kept):
-            inputs = [layout.copied(inputs[0], None, layout.views[inputs[0]].storage.invariant)]
+            inputs = [layout.copied(inputs[0], None, layout.views[inputs[0]].invariant)]
         new[old] = node = old.with_inputs(inputs)
         if node.on_device:
             layout.views[node] = _view(node, backend, layout, preferred.get(old))
@@ -74,6 +76,8 @@ def _view(node: Node, backend: Backend, layout: Layout, wanted: Axes | None) -> 
         return layout.states[node.attrs["name"]]
     if node.op is CONSTANT:
         return View.over(Storage.holding(node.attrs["value"]), node.shape)
+    if node.op is COMPUTED:
+        return View.over(Storage(node.dtype, node.size, deferred=node.attrs["deferred"]), node.shape)
     if node.op is IOTA:
         return View.over(Storage(node.dtype, node.size, invariant=True, iota=True), node.shape)
     if node.op is UPLOAD:
@@ -83,7 +87,7 @@ def _view(node: Node, backend: Backend, layout: Layout, wanted: Axes | None) -> 
         return _folded(node, sources[0])
     if node.op is APPEND:
         return sources[0]
-    invariant = all(source.storage.invariant for source in sources) and not widens_weight(node)
+    invariant = all(source.invariant for source in sources) and not (widens_weight(node) or is_symbolic(node.shape))
     return View.fresh(node.shape, node.dtype, _order(node, backend, sources, wanted), invariant, node.stored_as)
 
 

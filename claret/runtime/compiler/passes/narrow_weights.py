@@ -9,7 +9,7 @@ from claret.runtime.compiler.rewrite import rewrite
 from claret.runtime.ir.elementwise import CAST
 from claret.runtime.ir.graph import Graph
 from claret.runtime.ir.indexing import GATHER
-from claret.runtime.ir.leaves import CONSTANT, INPUT, STATE
+from claret.runtime.ir.leaves import COMPUTED, CONSTANT, INPUT, STATE
 from claret.runtime.ir.node import Kind, Node, in_order
 from claret.runtime.ir.views import BROADCAST, before_views, uniform_value
 from claret.runtime.ir.work import GEMMS
@@ -47,7 +47,11 @@ def read_directly(graph: Graph, backend: Backend) -> Graph:
 def widen_late(graph: Graph) -> Graph:
     nodes, varying, wide = graph.nodes(), set[Node](), set[Node]()
     for node in nodes:
-        if node.op is INPUT or node.attrs.get("name") in graph.volatile or not varying.isdisjoint(node.inputs):
+        if (
+            node.op in (INPUT, COMPUTED)
+            or node.attrs.get("name") in graph.volatile
+            or not varying.isdisjoint(node.inputs)
+        ):
             varying.add(node)
         elif widens_weight(node) or (
             node.op.kind in (Kind.VIEW, Kind.ELEMENTWISE) and not wide.isdisjoint(node.inputs)

@@ -8,14 +8,16 @@ from claret.cl_kernels.backend import Backend
 from claret.cl_kernels.codegen.types import ELEMENT_TYPES
 from claret.cl_kernels.target import MAX_ELEMENTS
 from claret.errors import DeviceError
+from claret.runtime.ir.caches import APPEND
 from claret.runtime.ir.custom import CUSTOM
 from claret.runtime.ir.graph import Graph, readers
 from claret.runtime.ir.host import DOWNLOAD, UPLOAD
-from claret.runtime.ir.indexing import APPEND, SCATTER
+from claret.runtime.ir.indexing import SCATTER
 from claret.runtime.ir.leaves import INPUT
 from claret.runtime.ir.node import Kind, Node
 from claret.runtime.ir.views import BROADCAST
 from claret.runtime.ir.work import has_inner_loop
+from claret.symbolic import hint
 
 # Rough costs in seconds. They only have to tell a cheap stretch of ops from a dear one.
 _TRANSFER_LATENCY, _TRANSFER_PER_BYTE = 50e-6, 0.25e-9
@@ -120,8 +122,10 @@ def _not_worth_moving(region: list[Node], on_host: dict[Node, str], users: dict[
         return "it only rearranges a tensor of an op that runs on numpy"
     if not uploads or not downloads or any(has_inner_loop(node) or node.op is APPEND for node in work):
         return ""
-    copying = sum(_TRANSFER_LATENCY + x.size * x.dtype.itemsize * _TRANSFER_PER_BYTE for x in uploads | downloads)
-    working = sum(_NUMPY_LATENCY + max(x.size for x in (node, *node.inputs)) * _NUMPY_PER_ELEMENT for node in work)
+    copying = sum(_TRANSFER_LATENCY + hint(x.size) * x.dtype.itemsize * _TRANSFER_PER_BYTE for x in uploads | downloads)
+    working = sum(
+        _NUMPY_LATENCY + max(hint(x.size) for x in (node, *node.inputs)) * _NUMPY_PER_ELEMENT for node in work
+    )
     return "it lies between numpy ops, and copying its tensors would cost more than it does" * (working < copying)
 
 

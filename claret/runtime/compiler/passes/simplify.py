@@ -14,6 +14,7 @@ from claret.runtime.ir.graph import Graph, readers
 from claret.runtime.ir.leaves import CONSTANT
 from claret.runtime.ir.node import Kind, Node
 from claret.runtime.ir.views import BROADCAST, PERMUTE, RESHAPE, uniform_value
+from claret.symbolic import is_symbolic, same, structure
 
 _LARGEST_COMPARED_CONSTANT = 4096
 
@@ -48,8 +49,13 @@ def merge_duplicates(graph: Graph) -> Graph:
 
 
 def drop_impossible_checks(graph: Graph) -> Graph:
-    possible = (check for check in graph.checks if (known := _stored(check.failed)) is None or known.any())
+    possible = (check for check in graph.checks if not _is_never(check.failed))
     return replace(graph, checks=tuple(possible))
+
+
+def _is_never(failed: Node) -> bool:
+    source = failed.inputs[0] if failed.op is BROADCAST else failed
+    return source.op is CONSTANT and not (source.attrs["value"].any() and failed.size)
 
 
 def _reduced(node: Node, sole_reader: bool) -> Node:
@@ -83,6 +89,8 @@ def _folded(node: Node) -> Node:
         return node.with_inputs([_folded(node.inputs[0])]) if node.inputs[0].op is RESHAPE else node
     if node.op.kind is Kind.VIEW and (fill := uniform_value(node.inputs[0])) is not None:
         return ir.broadcast(ir.constant(np.full((1,) * node.ndim, fill, node.dtype)), node.shape)
+    if is_symbolic(node.shape, node.attrs, *(source.shape for source in node.inputs)):
+        return node
     values = [stored for source in node.inputs if (stored := _stored(source)) is not None]
     return ir.constant(compute(node, values)) if node.inputs and len(values) == len(node.inputs) else node
 
@@ -92,7 +100,7 @@ def _before_broadcast(node: Node) -> Node | None:
     if any(source.op is not BROADCAST for source in node.inputs):
         return None
     shape = ir.common_shape(*(source.inputs[0].shape for source in node.inputs))
-    if shape == node.shape:
+    if same(shape, node.shape):
         return None
     inputs = tuple(ir.broadcast(source.inputs[0], shape) for source in node.inputs)
     return ir.broadcast(_folded(Node(node.op, inputs, shape, node.dtype, node.attrs)), node.shape)
@@ -116,6 +124,6 @@ def _scaled_early(node: Node) -> Node:
 
 def _identity(node: Node) -> Hashable:
     if node.op is not CONSTANT:
-        return node.op, node.inputs, tuple(node.attrs.items())
+        return node.op, node.inputs, structure(tuple(node.attrs.items()))
     array = node.attrs["value"]
     return node.dtype, node.shape, array.tobytes() if array.size <= _LARGEST_COMPARED_CONSTANT else id(array)

@@ -1,0 +1,186 @@
+"""Symbolic sizes, and the ways to work with them that add no guard."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from claret.symbolic.ranges import SymRange, arange, counted, length, sliced
+from claret.symbolic.sizes import Guard, ShapeEnv, SymInt, hint
+
+__all__ = [
+    "Deferred",
+    "Guard",
+    "ShapeEnv",
+    "SymInt",
+    "all_divisible",
+    "arange",
+    "cheapest",
+    "counted",
+    "current",
+    "derived",
+    "fixed",
+    "hint",
+    "is_symbolic",
+    "largest",
+    "length",
+    "same",
+    "sliced",
+    "smallest",
+    "structure",
+    "table_of",
+]  # fmt: skip
+
+_T = TypeVar("_T")
+_MOST_REGRET = 1.6  # past this ratio to the best choice, a new plan is worth its cost
+
+
+def _parts(x: Any) -> Sequence[Any]:
+    """Sizes are found inside tuples, lists, dicts and those dataclasses that ask for it."""
+    if isinstance(x, tuple | list):
+        return x
+    if isinstance(x, dict):
+        return list(x.values())
+    if isinstance(x, SymRange) or getattr(x, "holds_sizes", False):
+        return [getattr(x, field.name) for field in dataclasses.fields(x)]
+    return ()
+
+
+def _symbols_in(x: Any) -> Iterator[SymInt]:
+    for part in _parts(x):
+        if isinstance(part, SymInt):
+            yield part
+        elif type(part) is not int:
+            yield from _symbols_in(part)
+
+
+def is_symbolic(*values: Any) -> bool:
+    return next(_symbols_in(values), None) is not None
+
+
+def _mapped(x: Any, change: Callable[[SymInt], Any]) -> Any:
+    if isinstance(x, SymInt):
+        return change(x)
+    if type(x) is int or not is_symbolic(x):
+        return x
+    parts = [_mapped(part, change) for part in _parts(x)]
+    if isinstance(x, dict):
+        return dict(zip(x, parts, strict=True))
+    return (
+        type(x)(parts)
+        if isinstance(x, tuple | list)
+        else counted(*parts)
+        if isinstance(x, SymRange)
+        else type(x)(*parts)
+    )
+
+
+def current(x: _T) -> _T:
+    """`hint`, for every size in a structure."""
+    return _mapped(x, hint)  # type: ignore[no-any-return]
+
+
+def fixed(x: _T) -> _T:
+    """The same, under guards that those sizes do not change."""
+    return _mapped(x, int)  # type: ignore[no-any-return]
+
+
+def structure(x: Any) -> Hashable:
+    """A key that is equal only for what is equal at every size."""
+    if isinstance(x, SymInt):
+        return SymInt, x.number
+    return (type(x), *map(structure, _parts(x))) if type(x) is not int and is_symbolic(x) else x
+
+
+def same(a: Any, b: Any) -> bool:
+    """Whether two sizes, or shapes, are equal at every size. It suits a shortcut, which may be missed."""
+    if isinstance(a, tuple):
+        return len(a) == len(b) and all(map(same, a, b))
+    if isinstance(a, SymRange) or isinstance(b, SymRange):
+        return structure(a) == structure(b)
+    return a is b or not (isinstance(a, SymInt) or isinstance(b, SymInt) or a != b)
+
+
+def derived(function: Callable[..., int], *arguments: Any) -> int:
+    """A pure function's result, which is computed again for each size. Its other arguments must be hashable."""
+    if (first := next(_symbols_in(arguments), None)) is None or first.env.is_frozen:
+        return function(*current(arguments))
+    if any(is_symbolic(x) for x in arguments if not isinstance(x, SymInt)):
+        return first.env.call(_Closure(function, arguments), list(_symbols_in(arguments)))
+    return first.env.call(function, arguments)
+
+
+def cheapest(costs: Callable[..., Mapping[_T, float]], *arguments: Any) -> _T:
+    """The best choice now, under one guard: that it stays possible, and not far from the best.
+
+    `costs` is a pure function, which gives each possible choice a positive cost.
+    """
+    now = costs(*current(arguments))
+    choice = min(now, key=now.__getitem__)
+    bool(derived(_is_good, costs, choice, *arguments))
+    return choice
+
+
+@functools.lru_cache(4096)
+def _is_good(costs: Callable[..., Mapping[Any, float]], choice: Any, *arguments: Any) -> int:
+    now = costs(*arguments)
+    return int(choice in now and now[choice] <= _MOST_REGRET * min(now.values()))
+
+
+def all_divisible(divisor: int, *sizes: int) -> int:
+    """1 or 0."""
+    rests = [rest for size in sizes if not same(rest := size % divisor, 0)]
+    return 0 if any(type(rest) is int for rest in rests) else derived(_all_zero, *rests)
+
+
+def _all_zero(*numbers: int) -> int:
+    return int(not any(numbers))
+
+
+def largest(*sizes: int) -> int:
+    return derived(max, *sizes)
+
+
+def smallest(*sizes: int) -> int:
+    return derived(min, *sizes)
+
+
+class Deferred:
+    """An array that is a pure function of sizes, and is made again for each."""
+
+    def __init__(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
+        self.function, self.arguments, self._key = function, arguments, (function, structure(arguments))
+
+    def __call__(self) -> Any:
+        """Outside a frozen environment, it fixes the sizes."""
+        return self.function(*fixed(self.arguments))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Deferred) and self._key == other._key
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+
+class _Closure(Deferred):
+    """Takes the sizes that lie inside its arguments."""
+
+    def __call__(self, *sizes: int) -> Any:
+        given = iter(sizes)
+        return self.function(*_mapped(self.arguments, lambda _: next(given)))
+
+
+def table_of(entries: Sequence[int]) -> Deferred:
+    """An int32 vector. A long one has few distinct sizes, so each is read once."""
+    sizes = {x.number: x for x in entries if isinstance(x, SymInt)}
+    places = {number: at for at, number in enumerate(sizes, 1)}
+    fixed = np.array([0 if isinstance(x, SymInt) else x for x in entries], np.int32)
+    picks = np.array([places[x.number] if isinstance(x, SymInt) else 0 for x in entries], np.int32)
+    return Deferred(_filled_table, (fixed.tobytes(), picks.tobytes(), *sizes.values()))
+
+
+def _filled_table(fixed: bytes, picks: bytes, *sizes: int) -> NDArray[np.int32]:
+    return np.frombuffer(fixed, np.int32) + np.array((0, *sizes), np.int32)[np.frombuffer(picks, np.int32)]
