@@ -2,16 +2,20 @@
 
 import logging
 from collections.abc import Container, Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from claret.errors import InputError
-from claret.geometry import Shape
+from claret.geometry import Array, Shape
 from claret.runtime.execution.replay import Feeds
-from claret.runtime.ir.node import current_origin
-from claret.symbolic import ShapeEnv
+from claret.runtime.ir.evaluate import LeafReader, Probe, evaluate
+from claret.runtime.ir.leaves import INPUT
+from claret.runtime.ir.node import Kind, Node, Origin, current_origin, in_order
+from claret.runtime.lowering.context import RUN_COUNT
+from claret.symbolic import ShapeEnv, is_symbolic
 
 _log = logging.getLogger("claret")
 _MOST_FAMILIES = 256
+_LARGEST_SETTING = 64  # elements
 
 
 class GraphBreakError(Exception):
@@ -33,13 +37,42 @@ class DynamicAxes:
         return found
 
 
-@dataclass(frozen=True)
-class Draft:
-    """What a new plan is made with."""
+@dataclass(frozen=True, eq=False)
+class Scope:
+    """The runs that one plan serves."""
 
     family: Hashable
     env: ShapeEnv
     shapes: dict[str, Shape]
+    values: list[tuple[Node, bytes, Origin | None]] = field(default_factory=list)  # that its trace has needed
+
+    def probe(self, read: LeafReader) -> Probe:
+        def measure(node: Node) -> Array:
+            if not is_setting(node):
+                raise GraphBreakError(f"{current_origin()} needs a value that the run computes")
+            self.values.append((node, (value := evaluate(node, read)).tobytes(), current_origin()))
+            return value
+
+        return Probe(read, measure, self.shapes)
+
+    def objection(self, sizes: Shape | None, read: LeafReader) -> object:
+        """What keeps the plan from serving this run, if anything does. Otherwise its sizes are set."""
+        if sizes and (guard := self.env.resize(sizes)):
+            return guard.cause or "the compiler"
+        return next(
+            (cause or "a value" for node, value, cause in self.values if evaluate(node, read).tobytes() != value), None
+        )
+
+
+def is_setting(node: Node) -> bool:
+    """Whether it is cheap to compute before each run, as a flag or a stored scale is."""
+    return all(map(_is_light, in_order([node])))
+
+
+def _is_light(node: Node) -> bool:
+    if is_symbolic(node.shape) or node.size > _LARGEST_SETTING or node.op.kind is Kind.HOST or node.dtype.hasobject:
+        return False
+    return node.op is not INPUT or (node.dtype.kind != "f" and node.attrs["name"] != RUN_COUNT)
 
 
 class GeneralPlans:
@@ -47,57 +80,59 @@ class GeneralPlans:
 
     def __init__(self, planned: Container[Hashable]) -> None:
         self._planned = planned
-        self._families: dict[Hashable, list[ShapeEnv] | None] = {}  # None where symbolic sizes do not serve
-        self._last: tuple[Hashable, Hashable] = None, None
+        self._families: dict[Hashable, list[Scope] | None] = {}  # None where symbolic sizes do not serve
+        self._last: tuple[Hashable, Scope] | None = None
 
-    def find(self, signature: tuple[Hashable, ...], inputs: Feeds, dynamic: DynamicAxes) -> Hashable | Draft:
-        """The key of a plan, whose sizes are then set; or the signature, for fixed shapes; or a draft."""
-        if self._last[0] == signature and self._last[1] in self._planned:
-            return self._last[1]
-        self._last = None, None
+    def find(
+        self, signature: tuple[Hashable, ...], inputs: Feeds, dynamic: DynamicAxes, read: LeafReader
+    ) -> Scope | None:
+        """That of the plan for this run, which may yet have to be made. None for a plan with fixed shapes."""
+        last, self._last = self._last, None
+        if last and last[0] == signature and last[1] in self._planned and not last[1].objection(None, read):
+            self._last = last
+            return last[1]
         if signature in self._planned or not (places := dynamic.of(inputs)):
-            return signature
+            return None
         shapes = {name: list(x.shape) for name, x in inputs.items()}
         sizes = tuple(shapes[name][axis] for name, axis in places)
         for name, axis in places:
             shapes[name][axis] = -1
         family = (signature[0], *((name, *shape, inputs[name].dtype) for name, shape in shapes.items()))
-        if (plans := self._families.get(family, [])) is None:
-            return signature
-        plans[:], failed = (env for env in plans if env in self._planned), None
-        for env in plans:
-            if not (guard := env.resize(sizes)):
-                self._last = signature, env
-                return env
-            failed = failed or guard
-        if failed:
-            cause = failed.cause or "the compiler"
-            _log.info("a new plan for %s, since %s does not take those sizes alike", _described(inputs), cause)
-        return _draft(family, places, sizes, shapes)
+        if (scopes := self._families.get(family, [])) is None:
+            return None
+        scopes[:], causes = (scope for scope in scopes if scope in self._planned), []
+        for scope in scopes:
+            if not (cause := scope.objection(sizes, read)):
+                self._last = signature, scope
+                return scope
+            causes.append(cause)
+        if causes:
+            _log.info("%s needs a new plan for %s", causes[0], _described(inputs))
+        return _new_scope(family, places, sizes, shapes)
 
-    def add(self, draft: Draft) -> None:
-        draft.env.freeze()
-        self._remember(draft.family, [draft.env, *(self._families.get(draft.family) or ())])
+    def add(self, scope: Scope) -> None:
+        scope.env.freeze()
+        self._remember(scope.family, [scope, *(self._families.get(scope.family) or ())])
 
-    def give_up(self, draft: Draft, error: Exception) -> None:
-        """Unless the family has plans, in which case these sizes are at fault."""
-        if not self._families.get(draft.family):
+    def give_up(self, scope: Scope, error: Exception) -> None:
+        """For the whole family, unless these inputs may be at fault."""
+        if not self._families.get(scope.family) and not isinstance(error, InputError):
             _log.info("each size needs a plan of its own: %s", error)
-            self._remember(draft.family, None if not isinstance(error, InputError) else [])
+            self._remember(scope.family, None)
 
-    def _remember(self, family: Hashable, plans: list[ShapeEnv] | None) -> None:
-        self._families[family] = plans
+    def _remember(self, family: Hashable, scopes: list[Scope] | None) -> None:
+        self._families[family] = scopes
         if len(self._families) > _MOST_FAMILIES:
             del self._families[next(iter(self._families))]
 
 
-def _draft(family: Hashable, places: list[tuple[str, int]], sizes: Shape, shapes: dict[str, list[int]]) -> Draft:
+def _new_scope(family: Hashable, places: list[tuple[str, int]], sizes: Shape, shapes: dict[str, list[int]]) -> Scope:
     """Inputs that agree along an axis get one symbol there, so that their shapes are seen to be equal."""
     env, shared = ShapeEnv(sizes, current_origin), dict[tuple[int, int], int]()
     for (name, axis), size, symbol in zip(places, sizes, env.symbols, strict=True):
         shapes[name][axis] = shared.setdefault((axis, size), symbol)
         bool(symbol == shapes[name][axis])
-    return Draft(family, env, {name: tuple(shapes[name]) for name, _ in places})
+    return Scope(family, env, {name: tuple(shapes[name]) for name, _ in places})
 
 
 def _described(inputs: Feeds) -> str:

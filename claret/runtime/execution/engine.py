@@ -1,5 +1,6 @@
 """One session's state and plans: traces a graph once, then replays it for every input that its plan serves."""
 
+import functools
 import gc
 import threading
 from collections import OrderedDict
@@ -17,14 +18,13 @@ from claret.geometry import INT32, Array, Shape
 from claret.runtime.compiler import pipeline
 from claret.runtime.compiler.passes.placement import Pins, Placement, Policy
 from claret.runtime.execution.binding import Binding
-from claret.runtime.execution.dynamic_shapes import Draft, DynamicAxes, GeneralPlans, GraphBreakError
+from claret.runtime.execution.dynamic_shapes import DynamicAxes, GeneralPlans, Scope
 from claret.runtime.execution.graph_breaks import Compiler, GraphBreaker, Path, Plan, Segment
 from claret.runtime.execution.replay import DeviceReplay, Feeds, HostReplay, RunOptions, read_leaf
 from claret.runtime.execution.shared import SharedBuffers
 from claret.runtime.execution.state import Clock, StateStore
-from claret.runtime.ir.evaluate import Probe
+from claret.runtime.ir.evaluate import LeafReader, Probe
 from claret.runtime.ir.graph import Graph
-from claret.runtime.ir.node import Node, current_origin
 from claret.runtime.lowering.context import RUN_COUNT
 from claret.runtime.opencl import driver
 from claret.runtime.opencl.allocator import MemoryUse
@@ -101,10 +101,11 @@ class Engine:
         if self.runtime:
             self.runtime.timeline = self.timeline
         signature = (cache_key, *((name, array.shape, array.dtype) for name, array in inputs.items()))
-        root = self._general.find(signature, inputs, dynamic) if dynamic else signature
-        if isinstance(root, Draft):
-            root = self._plan_for_all_sizes(root, trace, inputs) or signature
-        path = Path(self._roots, root, inputs, RunOptions(self.timeline))
+        read = functools.partial(read_leaf, inputs=inputs, store=self.store)
+        scope = self._general.find(signature, inputs, dynamic, read) if dynamic else None
+        if scope and scope not in self._roots:
+            self._plan_for_all_sizes(scope, trace, read)
+        path = Path(self._roots, scope if scope in self._roots else signature, inputs, RunOptions(self.timeline))
         try:
             while (segment := path.ahead) and segment.guard:
                 path.enter(segment)
@@ -154,19 +155,18 @@ class Engine:
     def _planning(self) -> AbstractContextManager[None]:
         return self.timeline.timing("compile", "plan and compile") if self.timeline else nullcontext()
 
-    def _plan_for_all_sizes(self, draft: Draft, trace: Tracer, inputs: Feeds) -> ShapeEnv | None:
-        """None where it takes fixed shapes to go on, or to say what is wrong."""
-        probe = Probe(lambda leaf: read_leaf(leaf, inputs, self.store), _refuse_graph_break, draft.shapes)
+    def _plan_for_all_sizes(self, scope: Scope, trace: Tracer, read: LeafReader) -> None:
+        """It makes none where it takes fixed shapes to go on, or to say what is wrong."""
         try:
             with self._planning(), _without_cycle_collection():
-                self._roots[draft.env] = Segment(self._compile(trace(probe), draft.env))
+                plan = self._compile(trace(scope.probe(read)), scope.env)
         except (DeviceError, Warning, RetryError):
             raise
         except Exception as error:
-            self._general.give_up(draft, error)
-            return None
-        self._general.add(draft)
-        return draft.env
+            self._general.give_up(scope, error)
+        else:
+            self._general.add(scope)
+            self._roots[scope] = Segment(plan)
 
     def _trace(self, trace: Tracer, path: Path, compiler: Compiler) -> None:
         breaker = GraphBreaker(path, compiler)
@@ -215,10 +215,6 @@ def _without_cycle_collection() -> Iterator[None]:
     finally:
         if was_on:
             gc.enable()
-
-
-def _refuse_graph_break(node: Node) -> Array:
-    raise GraphBreakError(f"{current_origin()} needs a value that the run computes")
 
 
 def _trial_path(inputs: Feeds) -> Path:

@@ -15,11 +15,12 @@ from claret.errors import InputError
 from claret.geometry import Array, Shape
 from claret.runtime import ir
 from claret.runtime.compiler.passes import cache_in_place
+from claret.runtime.execution.dynamic_shapes import is_setting
 from claret.runtime.execution.engine import Engine, RetryError
 from claret.runtime.execution.initial_state import InitialState, Trace
 from claret.runtime.execution.kv_cache import Cache, Replay, StateValues
-from claret.runtime.execution.replay import Feeds
-from claret.runtime.ir.evaluate import Probe
+from claret.runtime.execution.replay import Feeds, read_leaf
+from claret.runtime.ir.evaluate import Probe, evaluate
 from claret.runtime.model.model import Model
 from claret.symbolic import hint
 
@@ -89,7 +90,8 @@ class RecurrentState:
     def _run_in_place(self, given: Feeds, trace: Trace, replay: Replay, cache_key: Hashable) -> dict[str, Any]:
         blanks = {name: self._values.blank(name) for name in self._inputs}
         if self._axes is None:
-            self._axes = cache_in_place.appended_axes(_traced(trace, {**given, **blanks}), self._inputs)
+            feeds = {**given, **blanks}
+            self._axes = cache_in_place.appended_axes(trace(feeds, _settings_probe(feeds, self._engine)), self._inputs)
         if not (axes := self._axes):
             raise _NotAppendedError
         length = max(blanks[name].shape[axis] for name, axis in axes.items()) + 1
@@ -129,10 +131,13 @@ class RecurrentState:
             raise InputError(f"the state {name!r} has a batch of {shape[0]}, past max_batch={self._max_batch}")
 
 
-def _traced(trace: Trace, feeds: Feeds) -> ir.Graph:
-    """From shapes alone."""
+def _settings_probe(feeds: Feeds, engine: Engine) -> Probe:
+    """For a trace that knows the caches only by their shapes."""
+    read = functools.partial(read_leaf, inputs=feeds, store=engine.store)
 
-    def refuse(_: ir.Node) -> Array:
-        raise _NotAppendedError
+    def measure(node: ir.Node) -> Array:
+        if not is_setting(node):
+            raise _NotAppendedError
+        return evaluate(node, read)
 
-    return trace(feeds, Probe(refuse, refuse))
+    return Probe(read, measure)

@@ -8,7 +8,7 @@ import numpy as np
 from claret.cpu_kernels import movement
 from claret.geometry import INT32, INT64, Array, DType, Shape
 from claret.runtime.ir.node import Kind, Node, Primitive
-from claret.symbolic import Deferred, SymInt, is_symbolic
+from claret.symbolic import Deferred, SymInt, current, is_symbolic
 
 INPUT = Primitive("input", Kind.LEAF)
 STATE = Primitive("state", Kind.LEAF)
@@ -52,6 +52,7 @@ def computed(shape: Shape, dtype: DType, function: Callable[..., Any], *argument
     """A pure function of sizes, which the host evaluates again when they change."""
     if not is_symbolic(shape, arguments):
         return constant(_shaped(shape, dtype, function, *arguments))
+    function(*current(arguments))  # so that an error in it comes now
     return Node(COMPUTED, (), shape, dtype, {"deferred": Deferred(_shaped, (shape, dtype, function, *arguments))})
 
 

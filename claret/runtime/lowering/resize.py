@@ -3,14 +3,17 @@
 import functools
 import operator
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 
-from claret.geometry import FLOAT32, INT32, Array, DType
+from claret.geometry import BOOL, FLOAT32, INT32, Array, DType
 from claret.runtime import ir
 from claret.runtime.ir import Node
 from claret.runtime.lowering.context import Context
 from claret.runtime.lowering.registry import UnsupportedError, lowers
+from claret.symbolic import derived, is_symbolic
 
 _TIE = 1e-6  # a position this close to the middle of two pixels counts as the middle, as in onnxruntime
 
@@ -55,42 +58,85 @@ def resize(
     precision = FLOAT32 if mode == "nearest" else x.dtype
 
     for axis, factor, count, bound in zip(chosen, factors, counts, bounds, strict=True):
-        extent = x.shape[axis]
-        if factor == 1 and count == extent and bound == [0, 1]:
+        if factor in (1, None) and count == x.shape[axis] and bound == [0, 1]:
             continue
-        sources = _sources(coordinate_transformation_mode, extent, count, factor, bound, precision)
+        sampling = _Sampling(coordinate_transformation_mode, x.shape[axis], count, factor, tuple(bound), precision)
         if mode == "nearest":
-            before_opset_11 = "ceil" if factor < 1 else "floor"  # as onnxruntime has it; the specification is silent
-            x = _take(x, axis, _nearest(sources, before_opset_11 if nearest_mode == "simple" else nearest_mode))
+            x = ir.gather(x, ir.computed((count,), INT32, _nearest_positions, sampling, nearest_mode), axis)
         else:
-            taps, weights = _taps(sources, mode, cubic_coeff_a, min(factor, 1) if antialias else 1)
-            if exclude_outside:
-                weights = weights * ((taps >= 0) & (taps < extent))
-            weights = weights / np.where(weights.any(0), weights.sum(0), 1)
-            terms = (_take(x, axis, at) * _along(by, axis, x) for at, by in zip(taps, weights, strict=True) if by.any())
-            x = functools.reduce(operator.add, terms)
+            x = _interpolated(x, axis, sampling, _Filter(mode, cubic_coeff_a, bool(antialias), bool(exclude_outside)))
         if crops:
-            outside = ir.constant((sources < 0) | (sources > extent - 1))
+            outside = ir.computed((count,), BOOL, _Sampling.outside, sampling)
             x = ir.where(ir.along(outside, axis, x.ndim), extrapolation_value, x)
     return x
 
 
+@dataclass(frozen=True)
+class _Sampling:
+    """Along one axis."""
+
+    holds_sizes: ClassVar[bool] = True
+
+    transformation: str
+    extent: int
+    count: int
+    scale: float | None  # None where it follows from the extents
+    bound: tuple[float, ...]
+    dtype: DType
+
+    @property
+    def factor(self) -> float:
+        return self.count / self.extent if self.scale is None else self.scale
+
+    def sources(self) -> Array:
+        return _sources(self.transformation, self.extent, self.count, self.factor, self.bound, self.dtype)
+
+    def outside(self) -> Array:
+        return np.asarray(((sources := self.sources()) < 0) | (sources > self.extent - 1))
+
+
+@dataclass(frozen=True)
+class _Filter:
+    mode: str
+    cubic: float
+    antialias: bool
+    exclude_outside: bool
+
+
+def _interpolated(x: Node, axis: int, sampling: _Sampling, filter_: _Filter) -> Node:
+    if filter_.mode not in ("linear", "bilinear", "cubic"):
+        raise UnsupportedError(f"the mode {filter_.mode!r}")
+    reach, terms = int(derived(_reach, sampling, filter_)), []
+    for tap in range(2 * reach):
+        if is_symbolic(sampling) or _tap_weights(sampling, filter_, tap).any():
+            at = ir.computed((sampling.count,), INT32, _tap_positions, sampling, filter_, tap)
+            by = ir.computed((sampling.count,), x.dtype, _tap_weights, sampling, filter_, tap)
+            terms.append(ir.gather(x, at, axis) * ir.along(by, axis, x.ndim))
+    return functools.reduce(operator.add, terms)
+
+
 def _targets(
     context: Context, extents: list[int], scales: Node | None, sizes: Node | None, policy: str
-) -> tuple[list[float], list[int]]:
+) -> tuple[Sequence[float | None], list[int]]:
     """The scale and the new extent of each axis."""
     if sizes is None or not sizes.size:
         if scales is None:
             raise ValueError("it has neither scales nor sizes")
         stored = context.value(scales)
-        # In the scales' own precision, as exporters and onnxruntime do: 10 * float32(0.7) is 7.
-        return stored.tolist(), (np.array(extents, stored.dtype) * stored).astype(int).tolist()
+        pairs = zip(extents, stored, strict=True)
+        return stored.tolist(), [n * int(by) if by.is_integer() else derived(_scaled, n, by) for n, by in pairs]
     counts = context.ints(sizes)
-    factors = [count / extent for count, extent in zip(counts, extents, strict=True)]
+    if len(counts) != len(extents) or not all(extents):
+        raise ValueError(f"the extents {extents} cannot become {counts}")
     if policy == "stretch":
-        return factors, counts
-    common = min(factors) if policy == "not_larger" else max(factors)
+        return [None] * len(extents), counts
+    common = (min if policy == "not_larger" else max)(map(operator.truediv, counts, extents))
     return [common] * len(extents), [int(common * extent + 0.5) for extent in extents]
+
+
+def _scaled(extent: int, scale: np.floating) -> int:
+    """In the scale's own precision, as exporters and onnxruntime do: 10 * float32(0.7) is 7."""
+    return int(scale.dtype.type(extent) * scale)
 
 
 def _sources(
@@ -123,7 +169,10 @@ def _sources(
     return np.asarray(sources, dtype)
 
 
-def _nearest(sources: Array, rounding: str) -> Array:
+def _nearest_positions(sampling: _Sampling, rounding: str) -> Array:
+    if rounding == "simple":  # before opset 11, as onnxruntime has it; the specification is silent
+        rounding = "ceil" if sampling.factor < 1 else "floor"
+    sources = sampling.sources()
     below, above = np.floor(sources), np.ceil(sources)
     past_middle = sources - below - 0.5
     choices = {
@@ -134,25 +183,36 @@ def _nearest(sources: Array, rounding: str) -> Array:
     }
     if rounding not in choices:
         raise UnsupportedError(f"the nearest mode {rounding!r}")
-    return np.asarray(choices[rounding])
+    return np.asarray(np.clip(choices[rounding], 0, sampling.extent - 1))
 
 
-def _taps(sources: Array, mode: str, cubic: float, shrink: float) -> tuple[Array, Array]:
-    """Positions and weights, by tap and result. Antialiasing stretches the filter by `1 / shrink`."""
-    if mode not in ("linear", "bilinear", "cubic"):
-        raise UnsupportedError(f"the mode {mode!r}")
-    reach = int(np.ceil((2 if mode == "cubic" else 1) / shrink))
+def _shrink(sampling: _Sampling, filter_: _Filter) -> float:
+    """Antialiasing stretches the filter by its inverse."""
+    return min(sampling.factor, 1) if filter_.antialias else 1
+
+
+def _reach(sampling: _Sampling, filter_: _Filter) -> int:
+    return int(np.ceil((2 if filter_.mode == "cubic" else 1) / _shrink(sampling, filter_)))
+
+
+@functools.lru_cache(8)
+def _taps(sampling: _Sampling, filter_: _Filter) -> tuple[Array, Array]:
+    """Positions and weights, by tap and result."""
+    sources, reach, cubic = sampling.sources(), _reach(sampling, filter_), filter_.cubic
     taps = np.floor(sources) + np.arange(1 - reach, reach + 1)[:, None]
-    distance = np.abs(taps - sources) * shrink
-    if mode != "cubic":
-        return taps, np.maximum(0, 1 - distance)
-    near, far = np.polyval([cubic + 2, -cubic - 3, 0, 1], distance), cubic * np.polyval([1, -5, 8, -4], distance)
-    return taps, np.select([distance <= 1, distance < 2], [near, far])
+    distance = np.abs(taps - sources) * _shrink(sampling, filter_)
+    weights = np.maximum(0, 1 - distance)
+    if filter_.mode == "cubic":
+        near, far = np.polyval([cubic + 2, -cubic - 3, 0, 1], distance), cubic * np.polyval([1, -5, 8, -4], distance)
+        weights = np.select([distance <= 1, distance < 2], [near, far])
+    if filter_.exclude_outside:
+        weights = weights * ((taps >= 0) & (taps < sampling.extent))
+    return np.clip(taps, 0, sampling.extent - 1), weights / np.where(weights.any(0), weights.sum(0), 1)
 
 
-def _take(x: Node, axis: int, positions: Array) -> Node:
-    return ir.gather(x, ir.constant(np.clip(positions, 0, x.shape[axis] - 1), INT32), axis)
+def _tap_positions(sampling: _Sampling, filter_: _Filter, tap: int) -> Array:
+    return np.asarray(_taps(sampling, filter_)[0][tap])
 
 
-def _along(values: Array, axis: int, like: Node) -> Node:
-    return ir.along(ir.constant(values, like.dtype), axis, like.ndim)
+def _tap_weights(sampling: _Sampling, filter_: _Filter, tap: int) -> Array:
+    return np.asarray(_taps(sampling, filter_)[1][tap])
