@@ -160,6 +160,10 @@ class Backend(ABC):
     def can_sweep_again(self, operand: View, axes: Axes) -> bool:
         """Whether a reduction's kernel can pass over its operand again, once it has the totals."""
 
+    def keeps_whole(self, op: str, operands: Sequence[Tensor]) -> bool:
+        """Whether it has a kernel for an opaque op that can also be expanded into its parts."""
+        return False
+
     def can_fuse(self, producer: FusedOp, consumer: FusedOp) -> bool:
         """Whether one kernel does both. The producer's only result is the consumer's first operand."""
         return False

@@ -7,6 +7,8 @@ import numpy as np
 
 from claret.geometry import FLOAT16, FLOAT32, INT32, INT64, Window
 from claret.runtime import ir
+from claret.runtime.ir.attention import attention
+from claret.runtime.ir.caches import continued
 
 
 @dataclass(frozen=True)
@@ -75,6 +77,16 @@ def separable(second):
         return ir.clip(ir.conv(wide, depthwise, second, w.shape[0]), -3, 6)
 
     return build
+
+
+def attend(query, key, value, bias=None, first=None, end=None):
+    """The peak has no gradient, and the total that goes with it makes up for that."""
+    values, peak, total = attention(query, key, value, 0.4, bias, first, end, zero_if_blind=True)
+    return [values, ir.where(total > 0, peak, 0) + ir.log(ir.where(total > 0, total, 1))]
+
+
+def attend_within(query, key, value, end):
+    return attend(*(ir.move_axis(x, 1, 2) for x in (query, key, value)), None, end - 70, end)
 
 
 def transposed_conv(g, w):
@@ -321,6 +333,20 @@ CASES = [
     Case("concat-in-place", nested_concats, [[(2, 4, 3, 5), (7, 5, 1, 1)], [(1, 1, 2, 5), (7, 5, 1, 1)]], -1, 1),
     Case("matmul-recurrent", recurrence, [[(3, 21), (21, 21)], [(1, 21), (21, 21)]], -0.5, 0.5),
     Case("conv-transposed", transposed_conv, [[(2, 6, 3, 5), (6, 5, 4, 3)], [(0, 6, 3, 5), (6, 5, 4, 3)]]),
+    # Attention: ragged blocks, shared heads, biases and windows, and queries that see nothing
+    Case("attention", attend, [[(2, 2, 37, 19), (2, 2, 70, 19), (2, 2, 70, 5)], [(0, 2, 3, 4)] * 3], -1, 1),
+    Case("attention-padded", attend, [[(2, 3, 9, 16), (2, 3, 11, 16), (2, 3, 11, 16), (2, 1, 1, 11)]]),
+    Case("attention-biased", attend, [[(1, 4, 5, 8), (1, 2, 67, 8), (1, 2, 67, 8), (4, 5, 67)]]),
+    Case(
+        "attention-window",
+        attend_within,
+        [[(2, 21, 3, 8), (2, 150, 1, 8), (2, 150, 1, 40), integers((2, 1, 21, 1), -9, 160, INT32)]],
+    ),
+    Case(
+        "cache-continued",
+        lambda past, new, starts: continued(past, new, starts, 2),
+        [[(2, 3, 5, 4), (2, 3, 2, 4), np.int32([5, 1])]],
+    ),
     # Pooling
     Case(
         "max-pool",

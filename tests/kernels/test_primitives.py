@@ -94,6 +94,11 @@ def test_the_table_covers_every_primitive_and_derivative():
             results += [g for y in results if y.dtype.kind == "f" for g in autodiff.gradients(y, floats) if g]
         used |= {node.op.name for node in in_order(results)}
     not_kernels = {name for name, op in PRIMITIVES.items() if op.kind in (Kind.HOST, Kind.TRANSFER)} | {"state", "copy"}
-    not_kernels |= {"append", "custom", "tap"}  # they need state or a user's code, and are tested through sessions
+    not_kernels |= {
+        "append",
+        "computed",
+        "custom",
+        "tap",
+    }  # they need state or a user's code, and are tested through sessions
     assert PRIMITIVES.keys() - used == not_kernels
     assert {name for name, op in PRIMITIVES.items() if op.derivative} - not_kernels <= differentiated

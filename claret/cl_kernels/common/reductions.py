@@ -15,7 +15,7 @@ from claret.cl_kernels.codegen.statements import Statements, width_for
 from claret.cl_kernels.codegen.types import COMBINE_MACROS, c_identity, c_type
 from claret.cl_kernels.codegen.view import Run, View, merge_axes
 from claret.geometry import Axes, ceil_div
-from claret.symbolic import arange, largest, smallest
+from claret.symbolic import arange, is_symbolic, largest, smallest
 
 _LONGEST_WHOLE_ROW = 65536
 _LONGEST_COLUMN_PART = 512
@@ -33,7 +33,9 @@ class _Pass:
 
 def keeps_whole_rows(operand: View, axes: Axes) -> bool:
     """Whether one work-item or group sees all of a row, so that its kernel may sweep the row again."""
-    return operand.innermost in axes and math.prod(operand.shape[axis] for axis in axes) <= _LONGEST_WHOLE_ROW
+    size = math.prod(operand.shape[axis] for axis in axes)
+    grows_with_the_batch = 0 in axes and len(axes) > 1 and is_symbolic(size)  # and would soon need another plan
+    return operand.innermost in axes and not grows_with_the_batch and size <= _LONGEST_WHOLE_ROW
 
 
 def reduce(recorder: Recorder, body: Body, operand: View, axes: Axes, unsplit: bool = False) -> None:

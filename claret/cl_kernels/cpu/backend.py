@@ -1,10 +1,10 @@
 """The CPU back end's answers to the compiler."""
 
 import os
-from collections.abc import Sequence
-from typing import ClassVar
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
 
-from claret.cl_kernels.backend import Batcher, FusedOp, Recorder, Reducer, Tile, WinogradCosts
+from claret.cl_kernels.backend import Batcher, FusedOp, Recorder, Reducer, Tensor, Tile, WinogradCosts
 from claret.cl_kernels.codegen import source
 from claret.cl_kernels.codegen.body import Body
 from claret.cl_kernels.codegen.builder import KernelBuilder, count
@@ -12,11 +12,13 @@ from claret.cl_kernels.codegen.gemm import Gemm
 from claret.cl_kernels.codegen.statements import epilogue
 from claret.cl_kernels.codegen.view import Run, View
 from claret.cl_kernels.common.backend import CommonBackend, Launchers
-from claret.cl_kernels.cpu import depthwise, gemm, scatter, separable, tiles
+from claret.cl_kernels.cpu import attention, depthwise, gemm, scatter, separable, tiles
 from claret.cl_kernels.cpu.persistent import PersistentKernels
 from claret.cl_kernels.cpu.reductions import GRAIN, CpuReducer
 from claret.geometry import OperandType, Window, ceil_div
 from claret.symbolic import largest
+
+_ATTENTION = {"attention": attention.forward, "attention_gradient": attention.gradient}
 
 
 class CpuBackend(CommonBackend):
@@ -36,6 +38,22 @@ class CpuBackend(CommonBackend):
     @property
     def preamble(self) -> str:
         return source.preamble("#define CALLS_BODY\ntypedef long idx;\n", "cpu/vectors.cl", self.vector_width)
+
+    def keeps_whole(self, op: str, operands: Sequence[Tensor]) -> bool:
+        return op in _ATTENTION and attention.suits(operands)
+
+    def launch_opaque(
+        self,
+        recorder: Recorder,
+        op: str,
+        results: Mapping[int, View],
+        operands: Sequence[View],
+        attrs: Mapping[str, Any],
+    ) -> None:
+        if op in _ATTENTION:
+            _ATTENTION[op](recorder, results, operands, attrs)
+        else:
+            super().launch_opaque(recorder, op, results, operands, attrs)
 
     def can_fuse(self, producer: FusedOp, consumer: FusedOp) -> bool:
         return separable.can_fuse(self.vector_width, producer, consumer)

@@ -4,6 +4,8 @@ typedef WIDE(float) FLOATS;
 typedef WIDE(int) INTS;
 typedef WIDE(uint) UINTS;
 typedef FLOATS WIDE(unaligned_floats) __attribute__((aligned(4)));
+typedef float __attribute__((may_alias)) any_float;
+typedef int __attribute__((may_alias)) any_int;
 typedef union { FLOATS all; float lane[W]; } WIDE(float_lanes);
 typedef union { INTS all; int lane[W]; } WIDE(int_lanes);
 

@@ -1,14 +1,23 @@
 """The compiler's passes, in order."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from claret.cl_kernels.backend import Backend
 from claret.geometry import Axes
-from claret.runtime.compiler.passes import autodiff, composites, concat_in_place, narrow_weights, precision, simplify
+from claret.runtime.compiler.passes import (
+    attention,
+    autodiff,
+    composites,
+    concat_in_place,
+    narrow_weights,
+    precision,
+    simplify,
+)
 from claret.runtime.compiler.passes.fusion import Fusion, fuse
 from claret.runtime.compiler.passes.layout import Layout, lay_out
-from claret.runtime.compiler.passes.placement import Placement, Policy, place
+from claret.runtime.compiler.passes.placement import Placement, Policy, can_keep_whole, place
 from claret.runtime.compiler.schedule import Schedule, build_schedule
 from claret.runtime.ir.graph import Graph
 from claret.runtime.ir.leaves import StateName
@@ -27,11 +36,10 @@ class Annotations:
 
 # These see the model as it was lowered, in inference and in training alike. A primitive that one of them puts in
 # place of a pattern is differentiated by its own rule.
-BEFORE_DIFFERENTIATION: list[Callable[[Graph], Graph]] = [composites.recognize]
+BEFORE_DIFFERENTIATION: list[Callable[[Graph], Graph]] = [composites.recognize, attention.recognize]
 
 # These run for numpy too.
 SIMPLIFICATION: list[Callable[[Graph], Graph]] = [
-    simplify.expand_composites,
     simplify.fold,
     simplify.merge_duplicates,
     simplify.drop_impossible_checks,
@@ -56,14 +64,14 @@ def differentiate(result: Node, sources: Sequence[Node]) -> list[Node | None]:
     return autodiff.gradients(result, sources)
 
 
-def simplified(graph: Graph) -> Graph:
-    for run in (*BEFORE_DIFFERENTIATION, *SIMPLIFICATION):
+def simplified(graph: Graph, keeps_whole: Callable[[Node], bool] = lambda _: False) -> Graph:
+    for run in (*BEFORE_DIFFERENTIATION, lambda graph: simplify.expand(graph, keeps_whole), *SIMPLIFICATION):
         graph = run(graph)
     return graph
 
 
 def placed(graph: Graph, policy: Policy) -> tuple[Graph, list[Placement]]:
-    graph, placements = place(simplified(graph), policy)
+    graph, placements = place(simplified(graph, functools.partial(can_keep_whole, policy=policy)), policy)
     graph = precision.narrow(graph, policy.backend)
     return narrow_weights.read_directly(graph, policy.backend) if policy.backend else precision.rounded(
         graph

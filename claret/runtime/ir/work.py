@@ -2,6 +2,7 @@
 
 import math
 
+from claret.runtime.ir.attention import ATTENTION, ATTENTION_GRADIENT
 from claret.runtime.ir.indexing import GATHER
 from claret.runtime.ir.node import Kind, Node
 from claret.runtime.ir.products import MATMUL
@@ -16,9 +17,13 @@ def has_inner_loop(node: Node) -> bool:
 
 
 def flops(node: Node) -> int:
-    """The multiplications and additions of a matmul or convolution by its definition; 0 for any other node."""
+    """The multiplications and additions of a matmul, convolution or attention by its definition; otherwise 0."""
     if node.op is MATMUL:
         return 2 * node.size * node.inputs[0].shape[-1]
+    if node.op in (ATTENTION, ATTENTION_GRADIENT) and not node.attrs["result"]:
+        query, key, value = node.inputs[:3]
+        pairs = math.prod(query.shape[:3]) * key.shape[2]
+        return 2 * pairs * (query.shape[3] + value.shape[3]) * (1 if node.op is ATTENTION else 2)
     if node.op not in GEMMS:
         return 0
     first, second = node.inputs

@@ -9,8 +9,10 @@ from collections.abc import Sequence
 from claret.geometry import INT32
 from claret.runtime import ir
 from claret.runtime.ir import Node
+from claret.runtime.ir.attention import attention, by_group
 from claret.runtime.ir.caches import continued
 from claret.runtime.lowering.context import Context
+from claret.runtime.lowering.reductions import log_sum_exp
 from claret.runtime.lowering.registry import UnsupportedError, lowers
 from claret.runtime.lowering.scatter import tensor_scatter
 from claret.runtime.lowering.tracer import Subgraph
@@ -27,17 +29,12 @@ def _joined(heads: Node) -> Node:
     return ir.merge_axes(ir.move_axis(heads, 1, 2), 2)
 
 
-def _by_group(a: Node, b: Node) -> Node:
-    """A product in which consecutive heads of `a` may share one head of `b`."""
-    batch, heads, rows, depth = a.shape
-    if heads == b.shape[1]:
-        return ir.matmul(a, b)
-    product = ir.matmul(ir.reshape(a, (batch, b.shape[1], heads // b.shape[1] * rows, depth)), b)
-    return ir.reshape(product, (batch, heads, rows, b.shape[-1]))
+def _scale(query: Node, given: float | None) -> float:
+    return given or 1 / math.sqrt(query.shape[-1])
 
 
 def _scores(query: Node, key: Node, scale: float | None) -> Node:
-    return _by_group(query, ir.transposed(key)) * (scale or 1 / math.sqrt(query.shape[-1]))
+    return by_group(query, ir.transposed(key)) * _scale(query, scale)
 
 
 @lowers("ai.onnx.preview.FlexAttention")
@@ -54,23 +51,21 @@ def flex_attention(
 ) -> Node:
     scores = _scores(query, key, scale)
     shares = ir.softmax(tensor(*score_mod(scores)) if score_mod else scores, [3])
-    return _by_group(ir.cast(tensor(*prob_mod(shares)) if prob_mod else shares, value.dtype), value)
+    return by_group(ir.cast(tensor(*prob_mod(shares)) if prob_mod else shares, value.dtype), value)
 
 
 def _attend(
     query: Node, key: Node, value: Node, mask: Node | None, bias: Node | None, past_length: int, *,
     scale: float | None = None, unidirectional: int = 0, mask_filter_value: float = -10000.0,
 ) -> Node:  # fmt: skip
-    scores = _scores(query, key, scale)
-    (batch, _, length, _), keys = scores.shape, ir.positions(scores.shape[3], 3, 4)
-    if bias is not None:
-        scores = scores + bias
+    (batch, _, length, _), keys, end = query.shape, ir.positions(key.shape[2], 3, 4), None
     if mask is not None:
-        scores = scores + ir.where(_attended(mask, batch, keys), 0, ir.constant(mask_filter_value, scores.dtype))
+        filtered = ir.where(_attended(mask, batch, keys), 0, ir.constant(mask_filter_value, query.dtype))
+        bias = bias + filtered if bias else filtered
     if unidirectional:  # as in onnxruntime, the last query sees every key, even if there are more keys than queries
         queries = ir.positions(length, 2, 4)
-        scores = ir.where((keys <= queries + past_length) | ir.equal(queries, length - 1), scores, -math.inf)
-    return _joined(_by_group(ir.softmax(scores, [3]), value))
+        end = ir.where(ir.equal(queries, length - 1), key.shape[2], queries + (past_length + 1))
+    return _joined(attention(query, key, value, _scale(query, scale), bias, end=end).values)
 
 
 def _attended(mask: Node, batch: int, keys: Node) -> Node:
@@ -132,12 +127,13 @@ def multi_head_attention(
 def group_query_attention(
     context: Context, query: Node, key: Node | None, value: Node | None, past_key: Node | None, past_value: Node | None,
     last_positions: Node, total_length: Node, cos: Node | None = None, sin: Node | None = None,
-    position_ids: Node | None = None, attention_bias: Node | None = None, *newer_inputs: Node | None, num_heads: int,
-    kv_num_heads: int, scale: float | None = None, softcap: float = 0.0, local_window_size: int = -1,
-    do_rotary: int = 0, rotary_interleaved: int = 0, smooth_softmax: int = 0, qk_output: int = 0,
+    position_ids: Node | None = None, attention_bias: Node | None = None, sinks: Node | None = None,
+    *newer_inputs: Node | None, num_heads: int, kv_num_heads: int, scale: float | None = None,
+    softcap: float = 0.0, local_window_size: int = -1, do_rotary: int = 0, rotary_interleaved: int = 0,
+    smooth_softmax: int = 0, qk_output: int = 0,
 ) -> list[Node]:  # fmt: skip
-    if newer_inputs or smooth_softmax > 0:
-        raise UnsupportedError("attention sinks, a smoothed softmax or a quantized cache")
+    if newer_inputs:
+        raise UnsupportedError("a quantized cache")
     if key and value:
         query, key, value = _heads(query, num_heads), _heads(key, kv_num_heads), _heads(value, kv_num_heads)
     else:
@@ -164,13 +160,19 @@ def group_query_attention(
     is_wrong = (starts < 0) | (starts > total - length)
     context.refuse_where(is_wrong, last_positions, lambda: f"seqlens_k must be from {length - 1} to {total - 1}")
     key, value = cached(past_key, key), cached(past_value, value)
-    scores = _scores(query, ir.take_range(key, 2, arange(total)), scale)
-    scores = ir.tanh(scores / softcap) * softcap if softcap else scores
-    scores = scores + attention_bias if attention_bias else scores
-    ago = ir.unsqueeze(ir.unsqueeze(positions, 1), 3) - ir.positions(total, 3, 4)
-    seen = (ago >= 0) & (ago < local_window_size) if local_window_size > 0 else ago >= 0
-    shares = ir.softmax(ir.where(seen, scores, -math.inf), [3])
-    return [_joined(_by_group(shares, ir.take_range(value, 2, arange(total)))), key, value]
+    keys, values = (ir.take_range(x, 2, arange(total)) for x in (key, value))
+    end = ir.unsqueeze(ir.unsqueeze(positions, 1), 3) + 1
+    first = end - local_window_size if local_window_size > 0 else ir.constant(0, INT32)
+    if softcap:
+        scores, places = ir.tanh(_scores(query, keys, scale) / softcap) * softcap, ir.positions(total, 3, 4)
+        scores = ir.where((places >= first) & (places < end), scores + (attention_bias or 0), -math.inf)
+        y, logarithm = by_group(ir.softmax(scores, [3]), values), log_sum_exp(scores, [3])
+    else:
+        y, peak, weight = attention(query, keys, values, _scale(query, scale), attention_bias, first, end)
+        logarithm = peak + ir.log(weight)
+    if sinks or smooth_softmax > 0:  # a sink is one more score, whose value is zero
+        y = y * ir.sigmoid(logarithm - ir.along(sinks, 1, 4) if sinks else logarithm)
+    return [_joined(y), key, value]
 
 
 @lowers("com.microsoft.RotaryEmbedding")

@@ -243,6 +243,8 @@ class _Grouper:
     def _fits(self, group: Group, node: Node, expression: Expression) -> bool:
         if not group.open or group.position < self._first_open:
             return False
+        if node.recomputed and not group.members[0].recomputed:  # it must not be made early, and kept
+            return False
         if len(group.reads | expression.reads) + len(group.members) >= _MOST_OPERANDS:
             return False
         first = group.reduction

@@ -11,6 +11,7 @@ from claret.cl_kernels.backend import Backend
 from claret.cl_kernels.codegen.view import Storage, View
 from claret.geometry import Axes
 from claret.runtime.compiler.passes.narrow_weights import widens_weight
+from claret.runtime.ir.attention import ATTENTION, ATTENTION_GRADIENT
 from claret.runtime.ir.caches import APPEND
 from claret.runtime.ir.custom import CUSTOM
 from claret.runtime.ir.elementwise import COPY
@@ -106,6 +107,8 @@ def _order(node: Node, backend: Backend, sources: list[View], wanted: Axes | Non
         return backend.filter_order(node.ndim)
     if node.op is CUSTOM:
         return None
+    if node.op in (ATTENTION, ATTENTION_GRADIENT):  # heads are joined next
+        return (0, 2, 1, 3)
     if "window" in node.attrs:
         return backend.image_order(node.ndim)
     if node.op is MATMUL:  # it can write any order whose innermost axis is one of the matrix's own

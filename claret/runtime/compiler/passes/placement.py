@@ -75,6 +75,16 @@ def place(graph: Graph, policy: Policy) -> tuple[Graph, list[Placement]]:
     return _with_transfers(graph, nodes, set(ops).difference(on_host), users), list(records.values())
 
 
+def can_keep_whole(node: Node, policy: Policy) -> bool:
+    backend = policy.backend
+    return bool(
+        backend
+        and policy.pin(node) != "cpu"
+        and backend.keeps_whole(node.op.name, node.inputs)
+        and not _obstacle(node, policy)
+    )
+
+
 def _obstacle(node: Node, policy: Policy) -> str:
     """Why the device cannot run a node; empty if it can."""
     if not (backend := policy.backend):
@@ -88,7 +98,9 @@ def _obstacle(node: Node, policy: Policy) -> str:
             return f"the OpenCL kernels have no {'strings' if tensor.dtype.hasobject else tensor.dtype}"
         writes_out = node.op is CUSTOM or (node.op is SCATTER and tensor is node.inputs[1])  # see their launchers
         stored = tensor.inputs[0] if tensor.op is BROADCAST and not writes_out else tensor
-        if tensor.size > MAX_ELEMENTS or stored.size * tensor.dtype.itemsize > backend.target.largest_buffer:
+        if (
+            stored if node.op.expand else tensor
+        ).size > MAX_ELEMENTS or stored.size * tensor.dtype.itemsize > backend.target.largest_buffer:
             return f"a tensor of shape {list(tensor.shape)} is larger than one device buffer can be"
     return backend.obstacle(node.op.name, node, node.inputs, node.attrs)
 
@@ -120,7 +132,11 @@ def _not_worth_moving(region: list[Node], on_host: dict[Node, str], users: dict[
     work = [node for node in region if node.op.kind is not Kind.VIEW]
     if not work and (uploads or downloads):
         return "it only rearranges a tensor of an op that runs on numpy"
-    if not uploads or not downloads or any(has_inner_loop(node) or node.op is APPEND for node in work):
+    if (
+        not uploads
+        or not downloads
+        or any(has_inner_loop(node) or node.op is APPEND or node.op.expand for node in work)
+    ):
         return ""
     copying = sum(_TRANSFER_LATENCY + hint(x.size) * x.dtype.itemsize * _TRANSFER_PER_BYTE for x in uploads | downloads)
     working = sum(

@@ -151,7 +151,9 @@ def _activations(graph: Graph, nodes: list[Node], varying: set[Node], wide: set[
             if seen_through or user.op.kind is Kind.TRANSFER or user.op in (MAX, CUSTOM) or not _in_model(user):
                 exact.add(node)
     stored = (node for node in (active & feeding) - exact - wide if node.op.kind not in (Kind.VIEW, Kind.TRANSFER))
-    chosen = {node for node in stored if node.dtype == FLOAT32 and node.op not in (SCATTER, CUSTOM)}
+    chosen = {
+        node for node in stored if node.dtype == FLOAT32 and node.op not in (SCATTER, CUSTOM) and not node.op.expand
+    }
     for node in _forward(graph):  # a pad or a concat checks nothing, so its parts must be float16 already
         if node.op.kind is Kind.OPAQUE and not all(_is_half(part, chosen) for part in node.inputs):
             chosen.discard(node)

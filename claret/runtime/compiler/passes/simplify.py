@@ -1,6 +1,6 @@
 """Expands composite primitives, folds constants, drops needless work and merges duplicates."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 
 import numpy as np
@@ -32,8 +32,15 @@ _IDENTITIES = Rules(
 )
 
 
-def expand_composites(graph: Graph) -> Graph:
-    return rewrite(graph, lambda node, _: node.op.expand(*node.inputs, **node.attrs) if node.op.expand else node)
+def expand(graph: Graph, keeps_whole: Callable[[Node], bool]) -> Graph:
+    """Composites, and the opaque ops for which there is no kernel."""
+
+    def expanded(node: Node, _: Node) -> Node:
+        if not node.op.expand or (node.op.kind is Kind.OPAQUE and keeps_whole(node)):
+            return node
+        return node.op.expand(*node.inputs, **node.attrs)
+
+    return rewrite(graph, expanded)
 
 
 def fold(graph: Graph) -> Graph:
@@ -83,7 +90,7 @@ def _stored(node: Node) -> Array | None:
 
 
 def _folded(node: Node) -> Node:
-    if widens_weight(node):
+    if widens_weight(node) or node.op.expand:
         return node
     if node.op is BROADCAST:
         return node.with_inputs([_folded(node.inputs[0])]) if node.inputs[0].op is RESHAPE else node

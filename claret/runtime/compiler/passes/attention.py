@@ -1,0 +1,76 @@
+"""Finds attention where it is spelled out in matmuls and a softmax."""
+
+import math
+
+from claret.runtime import ir
+from claret.runtime.compiler.rewrite import Rules, op, value
+from claret.runtime.ir.attention import attention
+from claret.runtime.ir.node import Node
+from claret.runtime.ir.products import MATMUL
+from claret.runtime.ir.rows import SOFTMAX
+from claret.runtime.ir.views import BROADCAST, RESHAPE, before_views, uniform_value
+from claret.symbolic import same
+
+_MOST_STEPS = 8  # between the scores' matmul and the softmax
+
+
+def _attention(shares: Node, values: Node) -> Node | None:
+    guarded = _without_nan_guard(shares)
+    softmax = guarded or shares
+    if softmax.op is not SOFTMAX or softmax.attrs["axes"] != (softmax.ndim - 1,) or softmax.ndim not in (3, 4):
+        return None
+    if values.ndim != softmax.ndim or not (parts := _taken_apart(softmax.inputs[0], _MOST_STEPS)):
+        return None
+    product, scale, bias = parts
+    heads = [*product.inputs[:1], ir.transposed(product.inputs[1]), values, bias]
+    query, key, values, bias = (x and (x if x.ndim == 4 else ir.unsqueeze(x, 1)) for x in heads)  # type: ignore[assignment]
+    assert query
+    assert key
+    if (shared := _unrepeated(key), _unrepeated(values))[0].shape[1] == shared[1].shape[1]:
+        key, values = shared
+    result = attention(query, key, values, scale, bias, zero_if_blind=bool(guarded)).values
+    return result if softmax.ndim == 4 else ir.squeeze(result, [1])
+
+
+def _without_nan_guard(shares: Node) -> Node | None:
+    """Exporters put zeros for the NaN of a row that is wholly masked."""
+    if shares.op.name != "where" or _number(shares.inputs[1]) != 0:
+        return None
+    condition, _, source = shares.inputs
+    is_guard = condition.op.name == "not" and condition.inputs[0].op.name == "equal"
+    return source if is_guard and condition.inputs[0].inputs == (source, source) else None
+
+
+def _taken_apart(scores: Node, steps: int) -> tuple[Node, float, Node | None] | None:
+    """As a matmul, its factor, and a bias."""
+    if scores.op is MATMUL:
+        return (scores, 1.0, None) if scores.inputs[1].ndim == scores.ndim else None
+    name, inputs = scores.op.name, scores.inputs
+    for at in {"add": (0, 1), "multiply": (0, 1), "divide": (0,), "where": (1, 2)}.get(name, ()) if steps else ():
+        if not (parts := _taken_apart(inputs[at], steps - 1)):
+            continue
+        (product, scale, bias), other = parts, inputs[3 - at if name == "where" else 1 - at]
+        if name == "add":
+            return product, scale, bias + other if bias else other
+        if name == "where" and _number(other) == -math.inf:
+            mask = ir.where(inputs[0], *(other, 0) if at == 2 else (0, other))
+            return product, scale, bias + mask if bias else mask
+        if name != "where" and not bias and (factor := _number(other)) and math.isfinite(factor):
+            return product, scale * factor if name == "multiply" else scale / factor, None
+    return None
+
+
+def _number(x: Node) -> float | None:
+    return None if (number := uniform_value(before_views(x))) is None else float(number)
+
+
+def _unrepeated(heads: Node) -> Node:
+    """Exporters repeat each head of keys and values for the query heads that share it."""
+    if heads.op is RESHAPE and (spread := heads.inputs[0]).op is BROADCAST and spread.ndim == 5:
+        source = spread.inputs[0]
+        if same(source.shape, (heads.shape[0], spread.shape[1], 1, *heads.shape[2:])):
+            return ir.squeeze(source, [2])
+    return heads
+
+
+recognize = Rules((op("matmul", op("softmax where", name="shares"), value("values")), _attention))

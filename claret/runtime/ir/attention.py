@@ -1,0 +1,124 @@
+"""Attention and its gradient. A back end may run each as one kernel, which never stores the scores.
+
+Heads have the axes (batch, head, position, feature), and consecutive query heads may share one head of keys and values.
+Both primitives take the query, key and value; each query's first visible key and the one past its last, as int32 of
+shape (batch, 1, position, 1); and a bias of the scores' shape. The gradient takes more.
+"""
+
+import math
+from typing import NamedTuple
+
+from claret.geometry import INT32
+from claret.runtime.ir.elementwise import equal, exp, where
+from claret.runtime.ir.node import Kind, Node, Primitive, ShapeError, several_results
+from claret.runtime.ir.products import matmul, transposed
+from claret.runtime.ir.reductions import reduce_max, reduce_sum
+from claret.runtime.ir.views import broadcast, full, merge_axes, positions, reshape, uniform_value
+
+
+class Attended(NamedTuple):
+    values: Node
+    peak: Node  # each query's largest score, which carries no gradient
+    total: Node  # its sum of exp(score - peak)
+
+
+def attention(
+    query: Node, key: Node, value: Node, scale: float, bias: Node | None = None, first: Node | None = None,
+    end: Node | None = None, zero_if_blind: bool = False,
+) -> Attended:  # fmt: skip
+    """A query that sees no key gives NaN, as a softmax does, unless `zero_if_blind`."""
+    (batch, heads, length, depth), keys = query.shape, key.shape[2]
+    fits = key.shape[:3] == value.shape[:3] and (batch, depth) == (key.shape[0], key.shape[3])
+    if not fits or heads % key.shape[1] or len({query.dtype, key.dtype, value.dtype}) > 1:
+        raise ShapeError(f"the query, key and value {[list(x.shape) for x in (query, key, value)]} do not fit together")
+    bounds = (
+        broadcast(x or full((), default, INT32), (batch, 1, length, 1)) for x, default in ((first, 0), (end, _ALL))
+    )
+    inputs = query, key, value, *bounds, broadcast(bias or full((), 0, query.dtype), (batch, heads, length, keys))
+    types = [((batch, heads, length, size), query.dtype) for size in (value.shape[3], 1, 1)]
+    return Attended(*several_results(ATTENTION, inputs, *types, scale=scale, zero_if_blind=zero_if_blind))
+
+
+def by_group(a: Node, b: Node) -> Node:
+    """A matmul in which consecutive heads of `a` may share one head of `b`."""
+    batch, heads, rows, depth = a.shape
+    if heads == b.shape[1]:
+        return matmul(a, b)
+    product = matmul(reshape(a, (batch, b.shape[1], heads // b.shape[1] * rows, depth)), b)
+    return reshape(product, (batch, heads, rows, b.shape[-1]))
+
+
+def _scores(query: Node, key: Node, first: Node, end: Node, bias: Node, scale: float) -> Node:
+    scores, keys = by_group(query, transposed(key)) * scale + bias, positions(key.shape[2], 3, 4)
+    if uniform_value(first) != 0:
+        scores = where(keys >= first, scores, -math.inf)
+    return scores if uniform_value(end) == _ALL else where(keys < end, scores, -math.inf)
+
+
+def _weights(scores: Node, peak: Node) -> Node:
+    return exp(scores - where(equal(peak, -math.inf), 0, peak))
+
+
+def _shares(scores: Node, peak: Node, total: Node) -> Node:
+    return _weights(scores, peak) * where(equal(total, 0), 0, 1 / total)
+
+
+def _attention(
+    query: Node,
+    key: Node,
+    value: Node,
+    first: Node,
+    end: Node,
+    bias: Node,
+    scale: float,
+    zero_if_blind: bool,
+    result: int,
+) -> Node:
+    scores = _scores(query, key, first, end, bias, scale)
+    total = reduce_sum(_weights(scores, peak := reduce_max(scores, [3])), [3])
+    values = by_group(_shares(scores, peak, total), value)
+    return (values if zero_if_blind else where(equal(total, 0), math.nan, values), peak, total)[result]
+
+
+def _by_scores(inputs: tuple[Node, ...], scale: float) -> tuple[Node, Node]:
+    """The shares, and the gradient of the scores."""
+    query, key, value, first, end, bias, peak, total, g, offset = inputs
+    shares = _shares(_scores(query, key, first, end, bias, scale), peak, total)
+    return shares, shares * (by_group(g, transposed(value)) - offset)
+
+
+def _attention_gradient(*inputs: Node, scale: float, result: int) -> Node:
+    """By the query; or by the key or the value, apart for each query head."""
+    (shares, by_scores), (query, key), g = _by_scores(inputs, scale), inputs[:2], inputs[-2]
+    if result == 2:
+        return matmul(transposed(shares), g)
+    return (matmul(transposed(by_scores), query) if result else by_group(by_scores, key)) * scale
+
+
+def _attention_derivative(
+    g: Node, y: Node, *inputs: Node, scale: float, zero_if_blind: bool, result: int
+) -> list[Node | None]:
+    if result == 1:
+        return [None] * len(inputs)
+    query, key, value, first, end, bias = inputs
+    values, peak, total = attention(query, key, value, scale, bias, first, end, zero_if_blind)
+    if result:
+        g, offset = full(values.shape, 0, g.dtype), -g * total
+    else:
+        offset = where(equal(total, 0), 0, reduce_sum(g * y, [3]))
+    operands, (batch, heads, _, _) = (*inputs, peak, total, g, offset), query.shape
+    types = [((batch, heads, *x.shape[2:]), x.dtype) for x in (query, key, value)]
+    by_query, *by_head = several_results(ATTENTION_GRADIENT, operands, *types, scale=scale)
+    grouped = (reshape(x, (batch, key.shape[1], heads // key.shape[1], *x.shape[2:])) for x in by_head)
+    return [
+        by_query,
+        *(merge_axes(reduce_sum(x, [2]), 1, 3) for x in grouped),
+        None,
+        None,
+        _by_scores(operands, scale)[1],
+    ]
+
+
+_ALL = 2**31 - 1
+ATTENTION = Primitive("attention", Kind.OPAQUE, derivative=_attention_derivative, expand=_attention)
+ATTENTION_GRADIENT = Primitive("attention_gradient", Kind.OPAQUE, expand=_attention_gradient)
