@@ -160,6 +160,10 @@ class Backend(ABC):
     def can_sweep_again(self, operand: View, axes: Axes) -> bool:
         """Whether a reduction's kernel can pass over its operand again, once it has the totals."""
 
+    def panel_width(self, cols: int) -> int:
+        """The columns in each panel, if its GEMM packs a weight into panels and takes one that is so already."""
+        return 0
+
     def keeps_whole(self, op: str, operands: Sequence[Tensor]) -> bool:
         """Whether it has a kernel for an opaque op that can also be expanded into its parts."""
         return False

@@ -40,6 +40,8 @@ class Gemm:
     # Whether a weight fixes the number of columns. If not, the tile ignores it, so that a new length compiles nothing.
     fixed_cols: bool = True
     integer: bool = False  # whether the operands are bytes, whose sums must be exact
+    panels: View | None = None  # (panel, k, column): where the values of `b` are, which then gives only its shape
+    may_pack: bool = True  # whether `b` may be given a packed copy
     operands: OperandType = "float32"
     # For each axis of `a`. An element is padding where its row's bits and those of its step of K have one in common.
     a_masks: tuple[AxisMask | None, ...] = ()

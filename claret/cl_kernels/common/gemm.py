@@ -19,8 +19,18 @@ _GROUPS_TO_FILL_A_UNIT = 4
 
 
 def matmul(
-    recorder: Recorder, body: Body, a: View, b: View, integer: bool = False, operands: OperandType = "float32"
+    recorder: Recorder,
+    body: Body,
+    a: View,
+    b: View,
+    integer: bool = False,
+    operands: OperandType = "float32",
+    panels_for: tuple[int, bool] | None = None,
 ) -> None:
+    """With `panels_for`, `b` is in panels. It gives the result's columns, and whether the panels cut those or K."""
+    if panels_for:
+        gemm(recorder, body, _with_panels(a, b, *panels_for))
+        return
     if a.ndim == b.ndim and b.shape[-1] > 1 and any(view.innermost == a.ndim - 2 for view in body.views()[:1]):
         # The result is stored transposed, so compute its transpose: stores are fast only along the columns.
         swap = (*range(a.ndim - 2), a.ndim - 1, a.ndim - 2)
@@ -40,6 +50,12 @@ def matmul(
             operands=operands,
         ),
     )
+
+
+def _with_panels(a: View, panels: View, cols: int, cuts_columns: bool) -> Gemm:
+    if cuts_columns:
+        return Gemm(a, replace(panels, shape=(a.shape[-1], cols), strides=panels.strides[1:]), panels=panels)
+    return Gemm(a.split_axis(a.ndim - 1, panels.shape[0]), panels.permute((0, 2, 1)), may_pack=False)
 
 
 def gemm(recorder: Recorder, body: Body, work: Gemm) -> None:

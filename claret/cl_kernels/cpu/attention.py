@@ -69,7 +69,7 @@ def _start(
 
 
 def _define(kernel: KernelBuilder, name: str, view: View, write: bool = False) -> None:
-    kernel.define_macro(name, kernel.pointer(view.storage, write))
+    kernel.define_macro(f"{name}_data", kernel.pointer(view.storage, write))
     places = zip(("start", "batch", "head", "row"), (view.offset, *view.strides), strict=False)
     kernel.sizes(**{f"{name}_{place}": value for place, value in places})
 

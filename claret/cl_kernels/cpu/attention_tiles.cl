@@ -1,14 +1,14 @@
 // What attention and its gradient share. A work-item holds BLOCK queries at a time, one in each lane of VECTORS vectors.
 // A softmax over the keys is then elementwise, and keys and values are read where they lie, as scalars.
 //
-// Each operand X has a pointer X and the strides X_batch, X_head and X_row. Its features are contiguous.
+// Each operand X has a pointer X_data and the strides X_batch, X_head and X_row. Its features are contiguous.
 
 #define BLOCK (VECTORS * W)
 #define KEYS 64  // in one round
 #define PADDED(count, multiple) (((count) + (multiple) - 1) / (multiple) * (multiple))
 #define EACH(name, count) UNROLL for (int name = 0; name < (count); name++)
 #define LOOP(name, count, step) NO_UNROLL for (idx name = 0; name < (count); name += (step))
-#define ROW(X, head, row) (X + X##_start + batch * X##_batch + (head) * X##_head + (row) * X##_row)
+#define ROW(X, head, row) (X##_data + X##_start + batch * X##_batch + (head) * X##_head + (row) * X##_row)
 #define LANES(vectors) ((any_float *)(vectors))
 
 // sums[i][v] += SCALAR * VECTOR, for each j below `count`.

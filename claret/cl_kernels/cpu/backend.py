@@ -39,6 +39,9 @@ class CpuBackend(CommonBackend):
     def preamble(self) -> str:
         return source.preamble("#define CALLS_BODY\ntypedef long idx;\n", "cpu/vectors.cl", self.vector_width)
 
+    def panel_width(self, cols: int) -> int:
+        return tiles.for_columns(self, cols).vectors * self.vector_width
+
     def keeps_whole(self, op: str, operands: Sequence[Tensor]) -> bool:
         return op in _ATTENTION and attention.suits(operands)
 

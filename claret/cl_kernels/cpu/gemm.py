@@ -24,13 +24,8 @@ _EXACT_K = 256  # float32 adds this many products of bytes without rounding
 
 def launch(recorder: Recorder, body: Body, work: Gemm) -> None:
     """Split-K gives every core as many work-items."""
-    tile = _MAX_ROWS, _tile(recorder, work).vectors * recorder.backend.vector_width
+    tile = _MAX_ROWS, tiles.choose(recorder.backend, work).vectors * recorder.backend.vector_width
     gemm.with_split_k(recorder, body, work, tile, lambda wanted, count: wanted // math.gcd(wanted, count), _launch)
-
-
-def _tile(recorder: Recorder, work: Gemm) -> tiles.CpuTile:
-    backend = recorder.backend
-    return tiles.choose(backend, work.shape_key(backend.name), work.rows, work.cols if work.fixed_cols else None)
 
 
 def _start(recorder: Recorder, body: Body, work: Gemm, split_k: int, template: str = "cpu/gemm.cl") -> KernelBuilder:
@@ -47,8 +42,9 @@ def _launch(recorder: Recorder, body: Body, work: Gemm, split_k: int) -> None:
     recorder.uses[work.b] += 1
     # A recurrence multiplies by the same matrix at every step, so it pays to pack even one that is trained.
     packed = work.k > 0 and (work.b.invariant or (work.b.ndim == 2 and recorder.uses[work.b] > 2))
-    panel = _tile(recorder, work).vectors * width
+    panel = tiles.choose(recorder.backend, work).vectors * width
     packed = packed and work.batches * work.k * ceil_div(work.cols, panel) * panel <= recorder.target.most_floats
+    packed = bool(work.panels) or (packed and work.may_pack)
     one_row = work.rows == 1 and split_k == 1 and not work.integer
     if one_row and packed:
         _launch_gemv(recorder, body, work)
@@ -70,7 +66,7 @@ def _define_operands(kernel: KernelBuilder, work: Gemm, panels: View | None) -> 
 
 def _launch_gemv(recorder: Recorder, body: Body, work: Gemm) -> None:
     width = recorder.backend.vector_width
-    vectors = _tile(recorder, work).vectors
+    vectors = tiles.choose(recorder.backend, work).vectors
     panels = packed_panels(recorder, work, vectors * width)
     streams = _GEMV_SUMS // vectors
     kernel = _start(recorder, body, work, 1, "cpu/gemv.cl")
@@ -94,7 +90,7 @@ def _launch_gemv_unpacked(recorder: Recorder, body: Body, work: Gemm) -> None:
 
 def _launch_tiles(recorder: Recorder, body: Body, work: Gemm, split_k: int, packed: bool) -> None:
     width = recorder.backend.vector_width
-    tile_rows, vectors = _tile(recorder, work)
+    tile_rows, vectors = tiles.choose(recorder.backend, work)
     panel, max_k = vectors * width, _EXACT_K if work.integer else 32 * width
     panels = packed_panels(recorder, work, panel) if packed else None
     left = replace(work, a=_in_strips(recorder, work))
@@ -140,6 +136,8 @@ def _row_block(rows: int, tile_rows: int, others: int, cores: int) -> int:
 
 def packed_panels(recorder: Recorder, work: Gemm, panel: int) -> View:
     """`b` as (*batch, panels, *k, panel), with zeros past the last column. Its readers share the copy."""
+    if work.panels:
+        return work.panels.permute((1, 0, 2))
     b, key = work.b, ("panels", work.b, work.batch_rank, panel)
     if key not in recorder.copies:
         whole, rest = divmod(work.cols, panel)

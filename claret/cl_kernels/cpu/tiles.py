@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from claret.cl_kernels.backend import Backend
+from claret.cl_kernels.codegen.gemm import Gemm
 from claret.geometry import ceil_div
 
 
@@ -22,16 +23,21 @@ def costs(backend: Backend) -> dict[CpuTile, float]:
     return _WIDE_TILES if backend.vector_width == 16 else _NARROW_TILES
 
 
-def choose(backend: Backend, shape_key: str, rows: int, cols: int | None) -> CpuTile:
-    """`cols` is None where no weight fixes it, so that a new length compiles nothing."""
-    tiles = costs(backend)
-    if (tuned := backend.tuned(shape_key)) in tiles:
+def choose(backend: Backend, work: Gemm) -> CpuTile:
+    tiles, tuned = costs(backend), backend.tuned(work.shape_key(backend.name))
+    if work.panels:
+        tile = next(tile for tile in tiles if tile.vectors * backend.vector_width == work.panels.shape[-1])
+    elif tuned in tiles:
         return CpuTile(*tuned)
-    if cols is None:
+    elif work.fixed_cols:
+        tile = for_columns(backend, work.cols)
+    else:  # so that a new length compiles nothing
         tile = next(tile for tile in tiles if tile.vectors == 2)
-    else:
-        needed = ceil_div(cols, backend.vector_width)
-        cost = {0: 0.0} | {tile.vectors: tile.vectors * time for tile, time in tiles.items()}
-        fitting = [tile for tile in tiles if tile.vectors <= max(needed, 1)]
-        tile = min(fitting, key=lambda tile: needed // tile.vectors * cost[tile.vectors] + cost[needed % tile.vectors])
-    return tile._replace(rows=1) if rows == 1 else tile  # the same panels, so that one packed copy serves both
+    return tile._replace(rows=1) if work.rows == 1 else tile  # the same panels, so that one packed copy serves both
+
+
+def for_columns(backend: Backend, cols: int) -> CpuTile:
+    tiles, needed = costs(backend), ceil_div(cols, backend.vector_width)
+    cost = {0: 0.0} | {tile.vectors: tile.vectors * time for tile, time in tiles.items()}
+    fitting = [tile for tile in tiles if tile.vectors <= max(needed, 1)]
+    return min(fitting, key=lambda tile: needed // tile.vectors * cost[tile.vectors] + cost[needed % tile.vectors])

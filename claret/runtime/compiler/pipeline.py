@@ -1,7 +1,7 @@
 """The compiler's passes, in order."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from claret.cl_kernels.backend import Backend
@@ -12,11 +12,14 @@ from claret.runtime.compiler.passes import (
     composites,
     concat_in_place,
     narrow_weights,
+    panels,
     precision,
+    recomputation,
     simplify,
 )
 from claret.runtime.compiler.passes.fusion import Fusion, fuse
 from claret.runtime.compiler.passes.layout import Layout, lay_out
+from claret.runtime.compiler.passes.panels import Panels
 from claret.runtime.compiler.passes.placement import Placement, Policy, can_keep_whole, place
 from claret.runtime.compiler.schedule import Schedule, build_schedule
 from claret.runtime.ir.graph import Graph
@@ -25,11 +28,20 @@ from claret.runtime.ir.node import Node
 
 
 @dataclass(frozen=True)
+class ResidentState:
+    """How the state that is on the device lies there, which a new plan must accept."""
+
+    orders: Mapping[StateName, Axes]
+    panels: Mapping[StateName, Panels]
+    may_pack: Container[StateName]  # weights that are not there yet, and will not be trained
+
+
+@dataclass(frozen=True)
 class Annotations:
     """What the passes for a device find out about a graph. Each fills in its own part."""
 
     backend: Backend
-    state_orders: Mapping[StateName, Axes]  # of the state that is on the device already
+    state: ResidentState
     layout: Layout = field(default_factory=Layout)
     fusion: Fusion = field(default_factory=Fusion)
 
@@ -43,12 +55,14 @@ SIMPLIFICATION: list[Callable[[Graph], Graph]] = [
     simplify.fold,
     simplify.merge_duplicates,
     simplify.drop_impossible_checks,
+    recomputation.recompute,
     narrow_weights.widen_late,
 ]
 
 # These run after placement.
 FOR_A_DEVICE: list[Callable[[Graph, Annotations], Graph]] = [
-    lambda graph, found: lay_out(graph, found.backend, found.state_orders, found.layout),
+    lambda graph, found: panels.use_panels(graph, found.backend, found.state.may_pack, found.layout.panels),
+    lambda graph, found: lay_out(graph, found.backend, found.state.orders, found.layout),
     lambda graph, found: concat_in_place.move_parts(graph, found.layout),
     lambda graph, found: fuse(graph, found.backend, found.layout, found.fusion),
     lambda graph, found: precision.with_overflow_checks(graph, found.fusion),
@@ -78,9 +92,9 @@ def placed(graph: Graph, policy: Policy) -> tuple[Graph, list[Placement]]:
     ), placements
 
 
-def scheduled(graph: Graph, backend: Backend, state_orders: Mapping[StateName, Axes]) -> tuple[Graph, Layout, Schedule]:
+def scheduled(graph: Graph, backend: Backend, state: ResidentState) -> tuple[Graph, Layout, Schedule]:
     """`graph` has been placed."""
-    found = Annotations(backend, state_orders)
+    found = Annotations(backend, state, Layout(panels=dict(state.panels)))
     for run in FOR_A_DEVICE:
         graph = run(graph, found)
     return graph, found.layout, build_schedule(graph, found.layout, found.fusion, backend)

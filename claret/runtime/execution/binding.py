@@ -46,6 +46,7 @@ class Binding:
         batcher: Batcher,
         env: ShapeEnv | None,
     ) -> None:
+        self._panels = layout.panels
         self._env, self._sized_for = env, tuple[int, ...]()
         self._states, self._runtime, self._store, self._shared = layout.states, runtime, store, shared
         steps, commit = list(_joined(schedule.steps, batcher)), list(batcher.join_independent(schedule.commit))
@@ -141,7 +142,7 @@ class Binding:
         with self._shared.filling():
             keys = dict(self._invariant)
             for name, view in self._states.items():
-                buffer = self._store.on_device(name, view, view.storage in self._written)
+                buffer = self._store.on_device(name, view, self._panels.get(name), view.storage in self._written)
                 keys[view.storage] = self._store.key(name)
                 if self.buffers.get(view.storage) is not buffer:
                     self._switch(view.storage, self._shared.hold(buffer, held := list[Buffer]()), held)

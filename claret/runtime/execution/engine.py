@@ -191,7 +191,9 @@ class Engine:
         if runtime is None or shared is None:
             return Plan(HostReplay(graph, graph.nodes(), self.store), placements)
         backend = runtime.backend
-        graph, layout, schedule = pipeline.scheduled(graph, backend, self.store.orders())
+        if self.store.unpack(graph.volatile):
+            self.forget_plans()
+        graph, layout, schedule = pipeline.scheduled(graph, backend, self.store.resident())
         batcher = self._batchers.setdefault(bool(graph.updates), backend.batcher())
         batcher.consider(schedule.each_run, (view.storage for view in layout.states.values()))
         try:

@@ -9,7 +9,9 @@ import numpy as np
 
 from claret.cl_kernels.codegen.view import View
 from claret.errors import DeviceError
-from claret.geometry import Array, Axes, DType, Shape
+from claret.geometry import Array, DType, Shape
+from claret.runtime.compiler.passes.panels import Panels
+from claret.runtime.compiler.pipeline import ResidentState
 from claret.runtime.execution.shared import SharedBuffers
 from claret.runtime.ir.leaves import StateName
 from claret.runtime.opencl.allocator import Buffer
@@ -38,6 +40,7 @@ class Slot:
     private: bool  # whether it may be written in place
     changed_at: int = 0
     view: View | None = None
+    panels: Panels | None = None  # if the view is of those
     held: list[Buffer] = field(default_factory=list)
     users: int = 1
 
@@ -45,6 +48,7 @@ class Slot:
 class StateStore:
     def __init__(self, shared: SharedBuffers | None, clock: Clock | None = None) -> None:
         self.clock, self.slots, self._shared = clock or Clock(), dict[StateName, Slot](), shared
+        self.frozen: set[StateName] = set()  # the weights that no plan is expected to write
 
     def __contains__(self, name: StateName) -> bool:
         return name in self.slots
@@ -53,8 +57,20 @@ class StateStore:
         if self.clock.failure:
             raise DeviceError(f"{self.clock.failure}, so the weights are lost; load a checkpoint in a new session")
 
-    def orders(self) -> dict[StateName, Axes]:
-        return {name: slot.view.order for name, slot in self.slots.items() if slot.view}
+    def resident(self) -> ResidentState:
+        orders = {name: slot.view.order for name, slot in self.slots.items() if slot.view}
+        panels = {name: slot.panels for name, slot in self.slots.items() if slot.panels}
+        return ResidentState(orders, panels, self.frozen - orders.keys())
+
+    def unpack(self, names: Iterable[StateName]) -> bool:
+        """Whether any of these was in panels. Plans that read those must be dropped."""
+        packed = [name for name in names if name in self.slots and self.slots[name].panels]
+        for name in packed:
+            self.on_host(name)
+            self._vacate(slot := self.slots[name])
+            slot.view = slot.panels = None
+            self.frozen.discard(name)
+        return bool(packed)
 
     def version(self, names: Iterable[StateName]) -> int:
         """Changes whenever one of these is written in place."""
@@ -73,7 +89,8 @@ class StateStore:
         assert self._shared is not None
         assert slot.view is not None
         with self._shared.allocator.mapped(slot.held[0], slot.dtype, slot.view.size) as mapping:
-            return np.array(slot.view.arrange(mapping), order="C")
+            stored = slot.view.arrange(mapping)
+            return np.array(slot.panels.unpacked(stored, slot.shape) if slot.panels else stored, order="C")
 
     def on_host(self, name: StateName) -> Array:
         """The store's own array, which nobody may change."""
@@ -81,14 +98,14 @@ class StateStore:
             slot.host = self.copy_of(name)
         return slot.host
 
-    def on_device(self, name: StateName, view: View, written: bool) -> Buffer:
+    def on_device(self, name: StateName, view: View, panels: Panels | None, written: bool) -> Buffer:
         """The first plan to ask chooses the layout. The host copy is dropped, to hold each weight once."""
         slot = self.slots[name]
         if written and not slot.private:
             self._replace(slot, self.on_host(name), None)
         if not slot.held:
             assert self._shared is not None
-            slot.view = view
+            slot.view, slot.panels = view, panels
             self._shared.keyed(
                 self.key(name), view.storage.nbytes, slot.held, lambda buffer: self._upload(slot, buffer)
             )
@@ -97,7 +114,7 @@ class StateStore:
 
     def key(self, name: StateName) -> str:
         slot = self.slots[name]
-        return f"{slot.token} {slot.dtype} {slot.shape} {slot.view and slot.view.order}"
+        return f"{slot.token} {slot.dtype} {slot.shape} {slot.view and slot.view.order} {slot.panels}"
 
     def assign(self, values: Mapping[_Name, Array], tokens: Mapping[_Name, str] | None = None) -> None:
         """The store keeps the arrays themselves. Those with a token, a hash of their contents, can be shared."""
@@ -140,7 +157,7 @@ class StateStore:
     def _replace(self, slot: Slot, value: Array, token: str | None) -> None:
         self._vacate(slot)
         if slot.shape != value.shape:
-            slot.shape, slot.view = value.shape, None
+            slot.shape, slot.view, slot.panels = value.shape, None, None
         slot.host, slot.token, slot.private = value, token or uuid.uuid4().hex, token is None
 
     def _vacate(self, slot: Slot) -> None:
@@ -152,4 +169,8 @@ class StateStore:
         assert self._shared is not None
         assert slot.view is not None
         with self._shared.allocator.mapped(buffer, slot.dtype, slot.view.size, write=True) as mapping:
-            slot.view.arrange(mapping)[...] = slot.host
+            assert slot.host is not None
+            if slot.panels:
+                slot.panels.pack(slot.host, slot.view.arrange(mapping))
+            else:
+                slot.view.arrange(mapping)[...] = slot.host

@@ -49,6 +49,7 @@ class Graph:
     # What matmuls and convolutions may round their operands to. A 16-bit type also holds activations and gradients.
     precision: OperandType = "float32"
     overflowed: frozenset[Origin | None] = frozenset()  # with float16, the nodes whose results stay float32
+    recompute: bool = False  # whether the backward pass computes activations again, rather than keeping them
 
     def results(self) -> Iterator[Node]:
         yield from self.outputs.values()

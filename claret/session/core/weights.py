@@ -50,6 +50,7 @@ class Weights:
         self.assign({name: x for name, x in values.items() if name not in linked}, tokens)
         if group:
             group.weights |= {x: (store.slots[x], tokens[x]) for x in values if x not in linked and group.shares(x)}
+        store.frozen |= {name for name in values if not (group and group.shares(name))}
         self.adopt(model)
 
     def adopt(self, model: Model) -> None:

@@ -40,6 +40,7 @@ def capture(
     tensors = Fetched({_tensor_name(key): functools.partial(store.copy_of, key) for key in keys})
     tensors |= Fetched({f"{_EXACT}/{name}": functools.partial(values.__getitem__, name) for name in rounded})
     options = options | {"accumulate": learner.accumulate, "clip_norm": learner.clip_norm, "precision": core.precision}
+    options |= {"recompute": True} if learner.recompute else {}
     progress = progress | {
         "draws": learner.draws,
         "pending": learner.pending,

@@ -59,12 +59,14 @@ class Learner:
     ) -> None:
         self.optimizer, self.scale, self.accumulate, self.hooks = optimizer, scale, accumulate, Hooks()
         self.clip_norm: float | None = None
+        self.recompute = False
         self.dropout_key = self.draws = self.pending = 0  # steps so far, and those not yet applied
         self._core, self._parts, self._trainable, self._ranks = core, parts, dict.fromkeys(trainable), ranks
         self._store, self._settings, self._unreached = core.engine.store, dict[str, float](), set[str]()
         self._prepared: tuple[Batch, dict[str, Array]] | None = None
         self._is_sum, self._attempts = next(iter(parts.values()))[0].reduction == "sum", 0
         self._late = (0, 0)  # how many slots the store had when last counted, and how many of them were MISSED
+        self._store.frozen -= set(trainable)
         self._store.assign({STEP: np.zeros((), INT32)})
 
     def version(self) -> tuple[int, int]:
@@ -193,7 +195,7 @@ class Learner:
     ) -> dict[str, Any]:
         arrays = self.prepare(batch)
         with self._core.using():
-            key = plan, self._structure(plan.kind), self.hooks.names
+            key = plan, self._structure(plan.kind), self.hooks.names, self.recompute
             seed = self.dropout_key + (self._ranks.rank if self._ranks else 0)
             feeds = arrays | {DRAWS: np.array([self.draws, seed % 2**31], INT32)}
             feeds |= {SCALE: np.array(self.scale.value * shrink, FLOAT32)} if self.scale else {}
@@ -226,7 +228,8 @@ class Learner:
         return frozenset(itertools.chain([STEP], self._trainable, *updates))
 
     def _trace(self, plan: PlanKey, arrays: dict[str, Array], probe: Probe) -> ir.Graph:
-        draws, mixed, precision = ir.placeholder(DRAWS, (2,), INT32), self.scale is not None, self._core.operands
+        draws, mixed = ir.placeholder(DRAWS, (2,), INT32), self.scale is not None
+        options = {"precision": self._core.operands, "recompute": self.recompute}
         scale = ir.placeholder(SCALE, (), FLOAT32) if mixed else None
         if plan.kind == "evaluate":
             context, leaves, outputs = self._core.trace(probe, arrays)
@@ -242,17 +245,17 @@ class Learner:
         gradients = self._differentiate(context, objective.value, leaves, plan.wanted, scale)
         handed_out = {_GRADIENT + name: x for name, x in gradients.items()}
         if plan.kind == "gradients":
-            return context.graph(handed_out, objective.checks, volatile=self._volatile([]), precision=precision)
+            return context.graph(handed_out, objective.checks, volatile=self._volatile([]), **options)
         checks = objective.checks + step_graph.finite_checks(objective.value, gradients, context.updates, skip=mixed)
         volatile = self._volatile(context.updates)
         if plan.kind == "local":
             results |= handed_out | {
                 f"{_STATISTIC}{name}": x for update in context.updates for name, x in update.items()
             }
-            return context.graph(results, checks, volatile=volatile, precision=precision)
+            return context.graph(results, checks, volatile=volatile, **options)
         weights = {name: leaves[name] for name in self._trainable}
         updates = (*context.updates, *self._updates(plan.kind, weights, gradients, objective.weight))
-        return context.graph(results, checks, updates=updates, volatile=self._volatile(updates), precision=precision)
+        return context.graph(results, checks, updates=updates, volatile=self._volatile(updates), **options)
 
     def _differentiate(
         self, context: Context, loss: Node, leaves: Mapping[str, Node], wanted: tuple[str, ...], scale: Node | None

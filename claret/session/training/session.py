@@ -56,6 +56,7 @@ class TrainSession(Session):
     shuffling in `fit`. `comm` is an mpi4py communicator for data-parallel training.
 
     `clip_norm` bounds the global norm of each update's gradients. With `lora`, adapters train instead of the weights.
+    `recompute=True` keeps few activations, and computes the others again in the backward pass.
     `precision="mixed"` stores activations as float16, under a `loss_scale` that is "dynamic" or a number.
     "bfloat16" needs no loss scale, and "tf32" only rounds the operands of matrix units.
     `separate_merged` says whether weights that the exporter stored once, being equal, train apart, and `tie_weights`
@@ -81,6 +82,7 @@ class TrainSession(Session):
         separate_merged: bool | None = None,
         tie_weights: bool | None = None,
         restore_batch_norm: bool = False,
+        recompute: bool = False,
         **options: Any,
     ) -> None:
         self._ranks = None if comm is None else ProcessGroup(comm)
@@ -134,6 +136,7 @@ class TrainSession(Session):
                 )
             self.core.after_reshape = self._learner.forget_moments
             self._learner.dropout_key, self.clip_norm = dropout_key, clip_norm
+            self._learner.recompute = bool(recompute)
             self._reader = Reader(self.core.model, [name for name, (part, _) in parts.items() if part.needs_labels])
             self._first_output = next(iter(parts))
             self._fit: Fit | None = None

@@ -11,6 +11,7 @@ from claret.cl_kernels.backend import Backend
 from claret.cl_kernels.codegen.view import Storage, View
 from claret.geometry import Axes
 from claret.runtime.compiler.passes.narrow_weights import widens_weight
+from claret.runtime.compiler.passes.panels import Panels
 from claret.runtime.ir.attention import ATTENTION, ATTENTION_GRADIENT
 from claret.runtime.ir.caches import APPEND
 from claret.runtime.ir.custom import CUSTOM
@@ -30,6 +31,7 @@ from claret.symbolic import is_symbolic
 class Layout:
     views: dict[Node, View] = field(default_factory=dict)
     states: dict[StateName, View] = field(default_factory=dict)  # what the plan reads or writes on the device
+    panels: dict[StateName, Panels] = field(default_factory=dict)
 
     def copied(self, source: Node, order: Axes | None, invariant: bool) -> Node:
         stored_as = self.views[source].storage.stored_as
@@ -41,7 +43,7 @@ class Layout:
 def lay_out(graph: Graph, backend: Backend, resident: Mapping[StateName, Axes], layout: Layout) -> Graph:
     """Fills in `layout`. `resident` gives the order of the state that is on the device, which the plan must accept."""
     nodes = graph.nodes()
-    orders = _state_orders(graph, nodes, backend, resident)
+    orders = _state_orders(graph, nodes, backend, {**resident, **dict.fromkeys(layout.panels, (0, 1, 2))})
     updated = {name: value for update in graph.updates for name, value in update.items() if value.on_device}
     preferred = _preferred_orders(nodes, backend, {value: orders[name] for name, value in updated.items()})
     read = {node.attrs["name"]: node for node in nodes if node.op is STATE and node.on_device}
@@ -121,7 +123,7 @@ def _order(node: Node, backend: Backend, sources: list[View], wanted: Axes | Non
 
 def _can_swap(matmul: Node) -> bool:
     """Whether the operands have one rank, so that they can trade places."""
-    return matmul.inputs[0].ndim == matmul.inputs[1].ndim
+    return matmul.inputs[0].ndim == matmul.inputs[1].ndim and "panels_for" not in matmul.attrs
 
 
 def _preferred_orders(nodes: list[Node], backend: Backend, start: dict[Node, Axes]) -> dict[Node, Axes]:

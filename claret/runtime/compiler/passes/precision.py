@@ -13,6 +13,7 @@ from claret.errors import ClaretError
 from claret.geometry import BFLOAT16, FLOAT16, FLOAT32
 from claret.runtime import ir
 from claret.runtime.compiler.passes.fusion import Fusion
+from claret.runtime.compiler.passes.recomputation import forward_pass, in_model
 from claret.runtime.compiler.rewrite import rewrite
 from claret.runtime.ir.custom import CUSTOM
 from claret.runtime.ir.elementwise import COPY
@@ -26,7 +27,6 @@ from claret.runtime.ir.windows import CONV_WEIGHT_GRADIENT
 from claret.runtime.ir.work import GEMMS
 
 _STORAGE = {"float16": FLOAT16, "bfloat16": BFLOAT16}
-_OUTSIDE_THE_MODEL = ("loss", "optimizer")
 _MOST_SINGLE_OVERFLOWS = 4  # each costs a new plan, so after these all that follows an overflow stays float32
 
 
@@ -55,7 +55,7 @@ def narrow(graph: Graph, backend: Backend | None) -> Graph:
             and old not in angles
         ):
             operands = graph.precision if large.isdisjoint((old, *old.inputs)) else "tf32"
-            if _in_model(node) and backend.multiplies_in(operands):
+            if in_model(node) and backend.multiplies_in(operands):
                 return replace(node, attrs=node.attrs | {"operands": operands})
         return node
 
@@ -72,7 +72,7 @@ def with_overflow_checks(graph: Graph, fusion: Fusion) -> Graph:
         )
         return bool(stores or rounds)
 
-    checked = filter(needs_check, _forward(graph)) if graph.precision == "float16" else ()
+    checked = filter(needs_check, forward_pass(graph)) if graph.precision == "float16" else ()
     return replace(graph, checks=(*(_check(node, node) for node in checked), *graph.checks))
 
 
@@ -80,7 +80,7 @@ def rounded(graph: Graph) -> Graph:
     """numpy stores nothing in 16 bits, but rounds each fusion root, so values overflow where they would on a device."""
     if graph.precision not in _STORAGE:
         return graph
-    forward, checks = set(_forward(graph)), []
+    forward, checks = set(forward_pass(graph)), []
 
     def round_root(node: Node, old: Node) -> Node:
         if not node.stored_as or node.op.kind is not Kind.FUSION_ROOT:
@@ -97,15 +97,6 @@ def rounded(graph: Graph) -> Graph:
 def _check(failed: Node, node: Node) -> Check:
     origin = node.origin
     return Check(failed, lambda _: HalfOverflowError(origin))
-
-
-def _forward(graph: Graph) -> list[Node]:
-    """The nodes that do not depend on the loss."""
-    nodes, later = graph.nodes(), set[Node]()
-    for node in nodes:
-        if (node.inputs and node.origin and not _in_model(node)) or not later.isdisjoint(node.inputs):
-            later.add(node)
-    return [node for node in nodes if node not in later]
 
 
 def _varying_and_large(graph: Graph, nodes: list[Node]) -> tuple[set[Node], set[Node]]:
@@ -138,23 +129,23 @@ def _activations(graph: Graph, nodes: list[Node], varying: set[Node], wide: set[
     for node in (node for node in nodes if node in varying):
         follows = node.op.kind is not Kind.REDUCTION and not active.isdisjoint(node.inputs)
         starts = node.op.kind is Kind.FUSION_ROOT and node.dtype == FLOAT32
-        if _in_model(node) and node.op is not CONV_WEIGHT_GRADIENT and (starts or follows):
+        if in_model(node) and node.op is not CONV_WEIGHT_GRADIENT and (starts or follows):
             active.add(node)
 
     feeding: set[Node] = set()
     exact = set(graph.results())
     for node in reversed(nodes):
         for user in users[node]:
-            if _in_model(user) and (user in feeding or user.op.kind in (Kind.FUSION_ROOT, Kind.REDUCTION)):
+            if in_model(user) and (user in feeding or user.op.kind in (Kind.FUSION_ROOT, Kind.REDUCTION)):
                 feeding.add(node)
             seen_through = user.op.kind is Kind.VIEW and user in exact
-            if seen_through or user.op.kind is Kind.TRANSFER or user.op in (MAX, CUSTOM) or not _in_model(user):
+            if seen_through or user.op.kind is Kind.TRANSFER or user.op in (MAX, CUSTOM) or not in_model(user):
                 exact.add(node)
     stored = (node for node in (active & feeding) - exact - wide if node.op.kind not in (Kind.VIEW, Kind.TRANSFER))
     chosen = {
         node for node in stored if node.dtype == FLOAT32 and node.op not in (SCATTER, CUSTOM) and not node.op.expand
     }
-    for node in _forward(graph):  # a pad or a concat checks nothing, so its parts must be float16 already
+    for node in forward_pass(graph):  # a pad or a concat checks nothing, so its parts must be float16 already
         if node.op.kind is Kind.OPAQUE and not all(_is_half(part, chosen) for part in node.inputs):
             chosen.discard(node)
     return chosen
@@ -163,7 +154,3 @@ def _activations(graph: Graph, nodes: list[Node], varying: set[Node], wide: set[
 def _is_half(node: Node, chosen: set[Node]) -> bool:
     source = before_views(node)
     return source in chosen or uniform_value(source) == 0
-
-
-def _in_model(node: Node) -> bool:
-    return node.origin is not None and node.origin.node not in _OUTSIDE_THE_MODEL
