@@ -38,7 +38,7 @@ def launches_of(folder: Path, optimizer: str | None, mixed: bool) -> list[Launch
         steps = [step for step in schedule.steps if isinstance(step, Launch)]
         raise PlannedError([*steps, *others[-1].join_independent(schedule.commit)])
 
-    with mock.patch.object(engine, "Binding", stop), mock.patch.object(proofs, "_fault_of", lambda *_: ""):
+    with mock.patch.object(engine, "Binding", stop), mock.patch.object(proofs, "_fault_of", return_value=""):
         session, step = open_session(folder, optimizer, "opencl", mixed)
         with session, np.load(folder / "data.npz") as data:
             try:
