@@ -19,8 +19,10 @@ SETTINGS = {
 }
 
 
-def check(*work):
-    environment = {f"OCLGRIND_{name}": value for name, value in SETTINGS.items()} | {"CLARET_GPU_BUILD_OPTIONS": ""}
+def check(*work, **settings):
+    environment = {f"OCLGRIND_{name}": value for name, value in (SETTINGS | settings).items()} | {
+        "CLARET_GPU_BUILD_OPTIONS": ""
+    }
     environment["OCL_ICD_VENDORS"] = str(next(ROOT.joinpath(sys.prefix).glob("lib/*/site-packages/pyopencl/.libs")))
     result = python("-m", "tests.kernels.under_oclgrind", *work, cwd=ROOT, **environment)
     assert (result.returncode, result.stderr) == (0, ""), (
@@ -40,7 +42,7 @@ def test_winograd_and_its_gradients_are_clean(side):
 
 @pytest.mark.parametrize("device", ["nvidia-h100", "amd-mi250x", "intel-arc-b580"])
 def test_the_simulated_special_paths_are_clean(device):
-    check("special", device)
+    check("special", device, LOCAL_MEM_SIZE="131072")  # the simulation keeps fragments there
 
 
 def test_a_training_step_is_clean():
@@ -54,4 +56,4 @@ def test_a_planted_race_fails():
 
 def test_a_planted_overrun_fails():
     with pytest.raises(AssertionError, match=r"Invalid (read|write)"):
-        check("planted", "gpu/rows.cl", "col = col_first + (", "col = 1 + col_first + (")
+        check("planted", "gpu/rows.cl", "lanes = LEAST(col_end - col, W)", "lanes = W")

@@ -7,6 +7,8 @@ from importlib import resources
 import numpy as np
 import pytest
 
+from claret.cl_kernels.cpu.backend import CpuBackend
+from claret.cl_kernels.gpu.backend import GpuBackend
 from claret.runtime import ir
 from claret.runtime.opencl import devices
 from claret.runtime.opencl.targets import target_of
@@ -66,7 +68,8 @@ SCRATCH = {
 
 @pytest.mark.parametrize("backend", graphs.BACKENDS)
 @pytest.mark.parametrize("name", SCRATCH)
-def test_scratch_fits_the_largest_buffer(name, backend):
+def test_scratch_fits_the_largest_buffer(name, backend, monkeypatch):
+    monkeypatch.setattr(GpuBackend, "winograd_costs", CpuBackend.winograd_costs)  # by which it pays at these sizes
     build, shapes, invariant, floats = SCRATCH[name]
     arrays = [normal(*shape) for shape in shapes]
 

@@ -39,9 +39,9 @@
 #define TIMES(a, b) ((a) * (b))
 #define ABSOLUTE_FLOAT(T, a) AS_FLOAT(AS_INT(a) & 0x7fffffff)
 #define ABSOLUTE_INTEGER(T, a) CAST(T, abs(a))
-#define DIVIDE_INTEGER(T, a, b) ((a) / ((b) == 0 ? (T)1 : (b)))
+#define DIVIDE_INTEGER(T, a, b) ((a) / select((T)(b), (T)1, (T)((b) == 0)))
 #define REMAINDER_FLOAT(T, a, b) fmod(a, b)
-#define REMAINDER_INTEGER(T, a, b) ((a) % ((((b) <= 0) & ((b) + 1 >= 0)) ? (T)1 : (b)))  // 0 and -1 can trap
+#define REMAINDER_INTEGER(T, a, b) ((a) % select((T)(b), (T)1, (T)(((b) <= 0) & ((b) + 1 >= 0))))  // 0 and -1 can trap
 
 #define DIVIDE_FLOAT(T, a, b) WIDE(quotient_)(a, b)
 

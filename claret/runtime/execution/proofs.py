@@ -40,7 +40,7 @@ def _fault_of(device: Device, backend: Backend, path: SpecialPath) -> str:
 
 
 def _verdict(device: Device, backend: Backend, path: SpecialPath) -> str:
-    key = cache.key_of(backend.name, backend.target, backend.build_options, path, source.digest())
+    key = cache.key_of(type(backend), backend.target, backend.build_options, path, source.digest())
     if (known := cache.read(entry := f"proofs/{device.identity}/{key}")) is not None:
         return known.decode()
     fault = _try_in_helper(device, backend, path, special=True)
@@ -51,7 +51,14 @@ def _verdict(device: Device, backend: Backend, path: SpecialPath) -> str:
 
 
 def _try_in_helper(device: Device, backend: Backend, path: SpecialPath, special: bool) -> str:
-    call = device.index, backend.name, json.dumps(asdict(backend.target)), backend.user_options, path.name, special
+    call = (
+        device.index,
+        type(backend).name,
+        json.dumps(asdict(backend.target)),
+        backend.user_options,
+        path.name,
+        special,
+    )
     try:
         return "" if helpers_for(device.identity).run(_try, [call], _PATIENCE) else "no helper process could try it"
     except TimeoutError:
@@ -60,7 +67,7 @@ def _try_in_helper(device: Device, backend: Backend, path: SpecialPath, special:
         return f"it crashed the driver ({' '.join(str(error).splitlines()[-1:])[:_LONGEST_FAULT] or 'no message'})"
     except JobError as error:
         lines = str(error).splitlines() or ["it failed"]
-        return next((line for line in lines if "error" in line), lines[0]).strip()[:_LONGEST_FAULT]
+        return next((line for line in lines if "error" in line), lines[0]).strip()[-_LONGEST_FAULT:]
 
 
 def _try(index: int, kind: str, target: str, options: str, name: str, special: bool) -> bytes:
