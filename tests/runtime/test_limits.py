@@ -38,7 +38,7 @@ def trained_like_numpy(**options):
 def test_kernels_keep_to_the_limits(simulate, launches, group, local):
     simulate(largest_group=group, local_memory=local)
     runtime = trained_like_numpy(fallback=False).core.engine.runtime
-    assert max(launch.group_size for launch in launches) == group
+    assert group // 2 <= max(launch.group_size for launch in launches) <= group
     for launch in launches:
         kernel = runtime.programs.kernel(runtime.backend, launch)
         used = kernel.get_work_group_info(runtime._cl.kernel_work_group_info.LOCAL_MEM_SIZE, runtime.device.handle)

@@ -86,7 +86,7 @@ def _credited(launches: list[Launch], nodes: Sequence[Node]) -> list[Launch]:
     """For profiles. Of several launches, the first GEMM gets the arithmetic, or else the last launch."""
     origins = tuple(dict.fromkeys((node.origin.node, node.origin.op) for node in nodes if node.origin))
     work = sum(map(flops, nodes))
-    main = next((launch for launch in launches if launch.shape_key), launches[-1] if launches else None)
+    main = next((launch for launch in launches if launch.shape_key is not str), launches[-1] if launches else None)
     return [replace(launch, origins=origins, flops=work * (launch is main)) for launch in launches]
 
 

@@ -22,14 +22,15 @@ def _attention(shares: Node, values: Node) -> Node | None:
     if values.ndim != softmax.ndim or not (parts := _taken_apart(softmax.inputs[0], _MOST_STEPS)):
         return None
     product, scale, bias = parts
-    heads = [*product.inputs[:1], ir.transposed(product.inputs[1]), values, bias]
-    query, key, values, bias = (x and (x if x.ndim == 4 else ir.unsqueeze(x, 1)) for x in heads)  # type: ignore[assignment]
-    assert query
-    assert key
-    if (shared := _unrepeated(key), _unrepeated(values))[0].shape[1] == shared[1].shape[1]:
-        key, values = shared
-    result = attention(query, key, values, scale, bias, zero_if_blind=bool(guarded)).values
+    query, key, values = map(_with_heads, (product.inputs[0], ir.transposed(product.inputs[1]), values))
+    if _unrepeated(key).shape[1] == _unrepeated(values).shape[1]:
+        key, values = _unrepeated(key), _unrepeated(values)
+    result = attention(query, key, values, scale, bias and _with_heads(bias), zero_if_blind=bool(guarded)).values
     return result if softmax.ndim == 4 else ir.squeeze(result, [1])
+
+
+def _with_heads(x: Node) -> Node:
+    return x if x.ndim == 4 else ir.unsqueeze(x, 1)
 
 
 def _without_nan_guard(shares: Node) -> Node | None:
