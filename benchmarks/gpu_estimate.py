@@ -36,7 +36,7 @@ class PlannedError(Exception):
 def launches_of(folder: Path, optimizer: str | None, mixed: bool) -> list[Launch]:
     def stop(schedule: Any, *others: Any) -> None:
         steps = [step for step in schedule.steps if isinstance(step, Launch)]
-        raise PlannedError([*steps, *others[-1].join_independent(schedule.commit)])
+        raise PlannedError([*steps, *others[-2].join_independent(schedule.commit)])
 
     with mock.patch.object(engine, "Binding", stop), mock.patch.object(proofs, "_fault_of", return_value=""):
         session, step = open_session(folder, optimizer, "opencl", mixed)

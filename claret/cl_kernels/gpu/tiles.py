@@ -46,11 +46,11 @@ _BY_VENDOR = {"nvidia": _LARGE, "advanced micro": _LARGE, "amd": _LARGE, "mali":
 _BY_LANES = {
     8: [GpuTile(4, 8, 16, 16, 32), GpuTile(4, 4, 16, 16, 32)],
     16: [GpuTile(4, 4, 16, 32, 32), GpuTile(4, 2, 16, 32, 32)],
-    32: [GpuTile(2, 2, 64, 32, 32), GpuTile(2, 2, 32, 32, 32)],
+    32: [GpuTile(2, 4, 32, 32, 32), GpuTile(2, 2, 32, 32, 32)],
     64: [GpuTile(2, 2, 64, 64, 32), GpuTile(2, 2, 64, 32, 32), GpuTile(2, 2, 32, 32, 32)],
 }
-_WIDE_WARPS = GpuTile(2, 2, 64, 64, 32)  # NVIDIA has the registers for it if no operand needs converting
-_EIGHT_WARPS = GpuTile(2, 4, 64, 32, 32)  # it spills on RDNA
+# A warp has the registers for the first only if no operand needs converting. The second spills on RDNA.
+_NVIDIA = [GpuTile(2, 2, 64, 64, 32), GpuTile(2, 4, 64, 32, 32), GpuTile(2, 2, 64, 32, 32), GpuTile(2, 2, 32, 32, 32)]
 
 # The cost model counts cycles of a unit with 128 lanes.
 _LANES, _MATRIX_GAIN = 128, 8
@@ -68,7 +68,7 @@ def choices(backend: Backend, unit: MatrixUnit | None = None, lean: bool = False
     if not unit:
         tiles = next((x for name, x in _BY_VENDOR.items() if name in backend.target.vendor.lower()), _MEDIUM)
     else:
-        tiles = ([_WIDE_WARPS] * lean + [_EIGHT_WARPS]) * (unit.vendor == "NVIDIA") + _BY_LANES[unit.lanes]
+        tiles = _NVIDIA[not lean :] if unit.vendor == "NVIDIA" else _BY_LANES[unit.lanes]
         tiles = [tile._replace(k=tile.k * 2 // unit.element_bytes) for tile in tiles]
     return list(dict.fromkeys(_fitted(tile, backend, unit) for tile in tiles))
 
