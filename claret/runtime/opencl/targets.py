@@ -37,8 +37,9 @@ def _architecture(handle: Any, extensions: tuple[str, ...]) -> tuple[str, int]:
             return f"sm_{handle.compute_capability_major_nv}{handle.compute_capability_minor_nv}", handle.warp_size_nv
         if "cl_amd_device_attribute_query" in extensions and handle.name.startswith("gfx"):
             return handle.name.partition(":")[0], handle.wavefront_width_amd
-        if "cl_intel_required_subgroup_size" in extensions:
-            return "", min(handle.sub_group_sizes_intel, default=0)
     except cl.Error:
         pass
+    if "cl_intel_required_subgroup_size" in extensions:
+        # pyopencl cannot ask for the sizes. Every Intel GPU has 16, and only matrix units of 8 lanes can be split.
+        return "", 8 if "cl_intel_subgroup_split_matrix_multiply_accumulate" in extensions else 16
     return "", 0
