@@ -78,10 +78,32 @@ class Batcher:
 class SpecialPath:
     """Something beyond portable OpenCL, which a device must get right in a trial before it is used."""
 
-    trial: ClassVar[str]  # the kind of work that uses it: "matmul", "reductions" or "updates"
+    trial: ClassVar[str]  # the kind of work that uses it: "matmul", "integers", "reductions" or "updates"
 
     name: str
     operands: OperandType
+
+
+@dataclass(frozen=True)
+class DotProduct(SpecialPath):
+    """An instruction that adds the products of the narrow values in two 32-bit words to a sum."""
+
+    trial: ClassVar[str] = "matmul"
+
+    left: DType
+    right: DType
+    code: str  # a C statement on `sum`, `a` and `b`
+
+    @property
+    def count(self) -> int:
+        return 4 // self.left.itemsize
+
+
+@dataclass(frozen=True)
+class IntegerDot(DotProduct):
+    trial: ClassVar[str] = "integers"
+
+    nibble_code: str = ""  # if `code` takes no bytes: the same for bytes of 0 to 15 in `a` and signed ones in `b`
 
 
 _Path = TypeVar("_Path", bound=SpecialPath)
@@ -96,7 +118,6 @@ class Backend(ABC):
     builder: ClassVar[type[KernelBuilder]] = KernelBuilder
     map_template: ClassVar[str]  # for elementwise work
     pads_in_loads: ClassVar[bool] = False  # whether its GEMM takes `a_masks`, and so needs no padded copy
-    reads_narrow_weights: ClassVar[bool] = False  # whether a matmul or convolution takes a float16 weight as it is
 
     target: Target
     tuned: Callable[[str], Tile | None] = lambda shape_key: None
@@ -143,6 +164,12 @@ class Backend(ABC):
     def multiplies_in(self, operands: OperandType) -> bool:
         """Whether its GEMM gains by rounding its operands to this type."""
         return False
+
+    def integer_dot(self) -> IntegerDot | None:
+        return self.proven_path(IntegerDot)
+
+    def float_dot(self, operands: OperandType) -> DotProduct | None:
+        return None if operands == "float32" else self.proven_path(DotProduct, lambda dot: dot.operands == operands)
 
     @abstractmethod
     def obstacle(self, op: str, result: Tensor, operands: Sequence[Tensor], attrs: Mapping[str, Any]) -> str:

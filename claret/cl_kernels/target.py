@@ -19,7 +19,7 @@ class Target:
     coherent_groups: bool  # whether work-groups see each other's stores within a launch
     architecture: str = ""  # such as sm_90 or gfx1100
     subgroup_size: int = 0  # the work-items that run in step; the least, where there is a choice
-    extensions: tuple[str, ...] = ()
+    extensions: tuple[str, ...] = ()  # of OpenCL; for a CPU, its dot product instructions too
     simulated: bool = False  # whether another driver stands in for it, with its special instructions in plain C
 
     @property

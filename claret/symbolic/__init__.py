@@ -64,7 +64,9 @@ def is_symbolic(*values: Any) -> bool:
 def _mapped(x: Any, change: Callable[[SymInt], Any]) -> Any:
     if isinstance(x, SymInt):
         return change(x)
-    if type(x) is int or not is_symbolic(x):
+    if type(x) is tuple:  # the usual case, in every run at a new size
+        return tuple([part if type(part) in (int, bytes) else _mapped(part, change) for part in x])
+    if not is_symbolic(x):
         return x
     parts = [_mapped(part, change) for part in _parts(x)]
     if isinstance(x, dict):

@@ -1,5 +1,6 @@
 """Oclgrind finds the races, overruns, divergent barriers and misalignment that a CPU driver forgives."""
 
+import os
 import platform
 import sys
 
@@ -24,6 +25,7 @@ def check(*work, **settings):
         "CLARET_GPU_BUILD_OPTIONS": ""
     }
     environment["OCL_ICD_VENDORS"] = str(next(ROOT.joinpath(sys.prefix).glob("lib/*/site-packages/pyopencl/.libs")))
+    environment["XDG_DATA_HOME"] = os.devnull  # an installed PoCL's LLVM would crash Oclgrind's
     result = python("-m", "tests.kernels.under_oclgrind", *work, cwd=ROOT, **environment)
     assert (result.returncode, result.stderr) == (0, ""), (
         f"{result.stdout[-60:]}\n{result.stderr[:2000]}\n{result.stderr[-2000:]}"

@@ -66,7 +66,7 @@ def test_a_later_plan_with_other_kernels_is_joined_too(deep):
     with claret.Session(deep, "opencl") as session:
         for rows in 5, 1, 9:
             result(session, normal(rows, 48))
-        assert [len(launch.steps) for launch in launches(session)] == [40] * 3
+        assert [len(launch.steps) for launch in launches(session)] == [40] * 2
         assert len({launch.name for launch in launches(session)}) == 2
 
 

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 import claret
-from claret.runtime.execution import recurrent_state
 from claret.runtime.execution.engine import MOST_PLANS
 from claret.runtime.opencl import devices
 from tests.support.models import assert_weights_equal, mlp, model, normal, on_every_target, on_numpy_and_opencl, serve
@@ -145,7 +144,10 @@ def test_outputs_can_stay_on_the_device():
     kept, want = session.run(x, on_device=True)["y"], session.run(session.run(x)["y"])["y"]
     with claret.Session(wide(), "opencl") as other, other.trace() as timeline:
         np.testing.assert_array_equal(other.run(kept)["y"], want)
-    assert "upload" not in {span.name for span in timeline.spans}
+    assert [span.name for span in timeline.spans if span.name.startswith(("copy", "upload"))].count(
+        "upload"
+    ) == 1  # sizes
+    assert "copy on the device" in {span.name for span in timeline.spans}
 
 
 def decoder(summary="y = MatMul(p, cache)"):
@@ -199,12 +201,12 @@ def test_a_later_text_is_not_traced_again(monkeypatch, limits):
     session, lengths = claret.Session(decoder(), "opencl", state=STATE, **limits), [100, 1, 1, 40, 1, 1]
     decode([session], decoder(), lengths)
     session.reset_state()
-    monkeypatch.setattr(recurrent_state, "_traced", lambda *_: pytest.fail("the model was traced again"))
+    monkeypatch.setattr(session.core, "trace", lambda *_: pytest.fail("the model was traced again"))
     decode([session], decoder(), lengths)
 
 
 @on_numpy_and_opencl
-def test_a_deep_model_keeps_its_plans_and_adds_two_for_a_new_prompt(device):
+def test_a_deep_model_keeps_its_plans_and_adds_one_for_a_new_prompt(device):
     layers = range(MOST_PLANS + 1)
     pasts, presents = (", ".join(f"float[B, {axis}, 4] {axis}{at}" for at in layers) for axis in "PL")
     body = " ".join(f"L{at} = Concat<axis = 1>(P{at}, x{at}) x{at + 1} = Add(x{at}, step)" for at in layers)
@@ -221,7 +223,7 @@ def test_a_deep_model_keeps_its_plans_and_adds_two_for_a_new_prompt(device):
         np.testing.assert_allclose(list(session.state().values()), [x + at for at in layers], atol=1e-5)
         return plans
 
-    assert [plans_for(prompt) for prompt in (3, 3, 5, 3)] == [3, 0, 2, 0]
+    assert [plans_for(prompt) for prompt in (3, 3, 5, 3)] == [3, 0, 1, 0]
 
 
 @on_numpy_and_opencl

@@ -15,8 +15,8 @@ import numpy as np
 from claret.cl_kernels.codegen import source
 from claret.cl_kernels.codegen.launch import STATUS_CLEAR, Launch
 from claret.cl_kernels.codegen.types import STORED_AS, c_type
-from claret.cl_kernels.codegen.view import Run, Storage, View
-from claret.geometry import BFLOAT16, BOOL, FLOAT16, ceil_div
+from claret.cl_kernels.codegen.view import Blocks, Run, Storage, View
+from claret.geometry import BOOL, FLOAT16, ceil_div
 from claret.symbolic import same
 
 COLUMN = "col"  # the loop variable that vector lanes run along
@@ -81,6 +81,9 @@ class KernelBuilder:
         return name
 
     def pointer(self, storage: Storage, write: bool = False) -> str:
+        assert not storage.blocks
+        if storage.alias_of:
+            return f"((__global const {STORED_AS[storage.dtype]} *){self.pointer(storage.alias_of)})"
         if write:
             self._written[storage] = None
         return self._pointers.setdefault(storage, f"b{len(self._pointers)}")
@@ -124,6 +127,8 @@ class KernelBuilder:
     def load_one(self, view: View, position: str) -> str:
         if view.storage.iota:
             return f"(int)({position})"
+        if view.storage.blocks:
+            return f"load_blocks_1({self._blocks(view.storage.blocks)}, {position})"
         pointer = self.pointer(view.storage)
         return f"load_{_kind(view)}_1({pointer} + ({position}))" if _is_narrow(view) else f"{pointer}[{position}]"
 
@@ -137,12 +142,16 @@ class KernelBuilder:
             return f"({c_type(view.dtype, self.width)})({'-(int)' if view.dtype == BOOL else ''}{first})"
         if view.storage.iota:
             return f"{first} + LANE_IDS * (int){stride}"
+        if view.storage.blocks:
+            return f"WIDE(load_blocks_)({self._blocks(view.storage.blocks)}, {position}, {stride}, {address.lanes})"
         return f"WIDE(load_{_kind(view)}_)({self._vector_at(view, address)})"
 
     def load_as_float(self, view: View, address: Address) -> str:
         if self.width == 1 or address.lane_stride == "0":
             return f"(FLOATS)(float){self.load_one(view, address.position)}"
-        return f"WIDE(load_{_kind(view)}_{'' if _is_narrow(view) else 'as_float_'})({self._vector_at(view, address)})"
+        if view.dtype.kind == "f":
+            return self.load(view, address)
+        return f"WIDE(load_whole_{_kind(view)}_)({self._vector_at(view, address)})"
 
     def prefetch(self, view: View, indices: Indices) -> str:
         return f"PREFETCH({self.pointer(view.storage)} + ({self.address(view, indices).position}));"
@@ -191,6 +200,11 @@ class KernelBuilder:
     def _vector_at(self, view: View, address: Address) -> str:
         return f"{self.pointer(view.storage)} + ({address.position}), {address.lane_stride}, {address.lanes}"
 
+    def _blocks(self, blocks: Blocks) -> str:
+        levels, scales, extra = (self.pointer(blocks.parts[at]) for at in (0, 1, -1))
+        kind = "OWN_ZEROS" if blocks.zero is None else "CODES" if blocks.has_codes else "ONE_ZERO"
+        return f"{levels}, {scales}, {extra}, {kind}, {blocks.zero or 0}, {blocks.bits}, {blocks.block_size}"
+
     def _slot(self, value: int) -> str:
         self._table.append(value)
         return f"table[{len(self._table) - 1}]"
@@ -207,8 +221,10 @@ def count(runs: Iterable[Run]) -> int:
 
 
 def _kind(view: View) -> str:
-    return STORED_AS[view.storage.stored_dtype]
+    """Whole numbers that stand for floats have loads and stores of their own."""
+    narrow = view.storage.stored_as
+    return "whole_" * bool(narrow and narrow.kind in "iu") + STORED_AS[view.storage.stored_dtype]
 
 
 def _is_narrow(view: View) -> bool:
-    return view.storage.stored_dtype in (FLOAT16, BFLOAT16)
+    return view.storage.stored_as is not None or view.dtype == FLOAT16

@@ -43,6 +43,8 @@ class Gemm:
     panels: View | None = None  # (panel, k, column): where the values of `b` are, which then gives only its shape
     may_pack: bool = True  # whether `b` may be given a packed copy
     operands: OperandType = "float32"
+    dot: str = ""  # if each element of the operands is a word of narrow values: C that adds up the products of two
+    may_round: bool = False  # whether `a` may be rounded to bytes, for a `b` that is quantized in blocks
     # For each axis of `a`. An element is padding where its row's bits and those of its step of K have one in common.
     a_masks: tuple[AxisMask | None, ...] = ()
 
@@ -85,5 +87,6 @@ class Gemm:
     def shape_key(self, backend_name: str) -> str:
         layout = ("T" if self.a.innermost in self.row_axes else "N") + ("N" if self.b.strides[-1] == 1 else "T")
         kind = f"{backend_name} {layout}{' weight' * self.b.invariant}"
+        kind += " in integers" * bool(self.integer and self.dot)
         kind += f" {self.operands}" * (self.operands != "float32")
         return f"{kind} {'x'.join(str(hint(size)) for size in (self.batches, self.rows, self.k, self.cols))}"

@@ -57,6 +57,12 @@
 #define PREFETCH(pointer)
 #endif
 
+#if defined(__clang__) && __clang_major__ >= 14 && (defined(__SSE4_1__) || defined(__aarch64__))
+#define WHOLE(function, instruction, x) __builtin_elementwise_##instruction(x)  // the function is a call on PoCL
+#else
+#define WHOLE(function, instruction, x) function(x)
+#endif
+
 // Pins a value's computation to this place. Without it LLVM hoists a tile's loads together, and runs out of registers.
 #if defined(__clang__) && defined(__x86_64__) && defined(__AVX__)
 #define KEEP_IN_ORDER(vector) __asm__ volatile("" : "+v"(vector))
@@ -133,6 +139,24 @@ typedef ushort bf16;
     (((bits) & 0x7fffffffu) > 0x7f800000u ? (bits) >> 16 | 0x40u : ((bits) + 0x7fffu + ((bits) >> 16 & 1u)) >> 16)
 INLINE float load_bf16_1(__global const bf16 *from) { return as_float((uint)*from << 16); }
 INLINE void store_bf16_1(__global bf16 *to, float value) { *to = ROUND_TO_BF16(as_uint(value)); }
+
+// Floats that are whole numbers, held in a narrow integer type.
+#define EACH_WHOLE_TYPE(DEFINE) DEFINE(char) DEFINE(uchar) DEFINE(short)
+#define ONE_WHOLE(T) \
+    INLINE float load_whole_##T##_1(__global const T *from) { return *from; } \
+    INLINE void store_whole_##T##_1(__global T *to, float value) { *to = (T)(int)value; }
+EACH_WHOLE_TYPE(ONE_WHOLE)
+
+// An element of a block-quantized tensor. `extra` holds a zero for each block, or the value of each level.
+#define ONE_ZERO 0
+#define OWN_ZEROS 1
+#define CODES 2
+#define BLOCK_PARAMETERS __global const uchar *levels, __global const float *scales, __global const float *extra, \
+    const int kind, const float zero, const uint bits, const uint block_size
+INLINE float load_blocks_1(BLOCK_PARAMETERS, uint at) {
+    const uint each = 8 / bits, level = levels[at / each] >> at % each * bits & (1 << bits) - 1, block = at / block_size;
+    return (kind == CODES ? extra[level] : level - (kind == OWN_ZEROS ? extra[block] : zero)) * scales[block];
+}
 
 INLINE float round_to_half(float x) {
     ushort bits;

@@ -41,5 +41,5 @@ def preamble(opening: str, vectors_path: str, vector_width: int) -> str:
     """`opening` defines `idx`, the type of positions, and any switches of the files that follow."""
     parts = [opening, read("codegen/prelude.cl"), read("codegen/entry.cl")]
     if vector_width > 1:
-        parts.append(instantiate(vectors_path, {"W": str(vector_width)}))
+        parts += [instantiate(path, {"W": str(vector_width)}) for path in (vectors_path, "codegen/blocks.cl")]
     return "".join(parts + [instantiate("codegen/math.cl", {"W": str(width)}) for width in sorted({1, vector_width})])

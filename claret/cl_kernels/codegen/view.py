@@ -13,6 +13,20 @@ from claret.geometry import INT32, Array, Axes, DType, Shape, inverse
 from claret.symbolic import Deferred, arange, is_symbolic, length, same, table_of
 
 
+@dataclass(frozen=True)
+class Blocks:
+    """Levels of a few bits, with a scale for each block of them."""
+
+    parts: tuple["Storage", ...]  # the packed levels, the scales, and perhaps the zeros or each level's value
+    bits: int
+    block_size: int
+    zero: float | None  # None where each block has its own
+
+    @property
+    def has_codes(self) -> bool:
+        return len(self.parts) > 2 and self.zero is not None
+
+
 @dataclass(eq=False)
 class Storage:
     """A flat run of elements. The memory plan later gives it a buffer."""
@@ -24,6 +38,8 @@ class Storage:
     iota: bool = False  # has no memory: each element reads as its own position
     stored_as: DType | None = None  # a narrower element type, which loads widen and stores round to
     deferred: Deferred | None = None  # gives the contents, which depend on the inputs' sizes alone
+    blocks: Blocks | None = None  # has no memory: each load dequantizes these
+    alias_of: "Storage | None" = None  # has no memory: it is those bytes, as another type
 
     @property
     def stored_dtype(self) -> DType:

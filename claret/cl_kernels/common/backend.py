@@ -31,6 +31,7 @@ class CommonBackend(Backend):
         "concat": maps.concat,
         "argsort": sort.argsort,
         "custom": custom.custom,
+        "dequantize_blocks": lambda *_, **__: None,  # its readers do that
     }
 
     def obstacle(self, op: str, result: Tensor, operands: Sequence[Tensor], attrs: Mapping[str, Any]) -> str:

@@ -11,6 +11,7 @@ from claret.cl_kernels.codegen.gemm import AxisMask, Gemm
 from claret.cl_kernels.codegen.view import View
 from claret.cl_kernels.common import windows, winograd
 from claret.cl_kernels.common.gemm import gemm
+from claret.cl_kernels.common.words import words
 from claret.geometry import OperandType, Padding, Shape, Window
 from claret.symbolic import arange, counted, largest, length
 
@@ -28,15 +29,20 @@ def conv(
     groups: int,
     integer: bool = False,
     operands: OperandType = "float32",
+    in_words: bool = False,
 ) -> None:
     if _is_depthwise(x.shape[1], weight.shape[0], groups) and not integer:
         recorder.backend.launch_depthwise(recorder, body, x, weight, window)
         return
-    side = winograd.tile_side(recorder.backend, x, weight.shape[0], window, groups, weight.invariant)
-    if side and not integer and operands == "float32":
+    backend = recorder.backend
+    side = winograd.tile_side(backend, x, weight.shape[0], window, groups, weight.invariant)
+    if side and not integer and _winograd_competes(recorder, operands):
         winograd.conv(recorder, body, x, weight, window, side)
         return
-    work = replace(as_gemm(recorder, x, weight, window, groups), integer=integer, operands=operands)
+    dot, code = backend.integer_dot() if in_words else backend.float_dot(operands), ""
+    if dot and x.size and weight.shape[1] % dot.count == 0:
+        x, weight, code = words(recorder, x, 1, dot.left), words(recorder, weight, 1, dot.right), dot.code
+    work = replace(as_gemm(recorder, x, weight, window, groups), integer=integer, operands=operands, dot=code)
     gemm(recorder, body.rearranged(lambda view: _by_pixel(view, groups)), work)
 
 
@@ -58,7 +64,7 @@ def conv_weight_gradient(
         windows.depthwise_weight_gradient(recorder, body, x, gradient, window)
         return
     side = winograd.tile_side(recorder.backend, x, gradient.shape[1], window, groups, invariant=False)
-    if side and operands == "float32":
+    if side and _winograd_competes(recorder, operands):
         winograd.weight_gradient(recorder, body, x, gradient, window, side)
         return
     pixels, masks = _input_windows(recorder, x, window, groups)
@@ -89,7 +95,7 @@ def conv_input_gradient(
             windows.depthwise_input_gradient(recorder, body, gradient, weight, window, shape)
         return
     side = winograd.tile_side(recorder.backend, gradient, shape[1], backwards, groups, weight.invariant)
-    if side and operands == "float32":
+    if side and _winograd_competes(recorder, operands):
         winograd.conv(recorder, body, gradient, flipped.permute((1, 0, 2, 3)), backwards, side)
         return
     by_axis = [_phases(window, axis, extent) for axis, extent in enumerate(shape[2:])]
@@ -134,6 +140,11 @@ def _margins(phases: list[_Phase], extent: int) -> tuple[int, int]:
     before = [phase.back * (len(phase.taps) - 1) - phase.first for phase in reading]
     after = [phase.first + length(phase.pixels) - extent for phase in reading]
     return largest(0, 0, *before), largest(0, 0, *after)
+
+
+def _winograd_competes(recorder: Recorder, operands: OperandType) -> bool:
+    """It saves more than a dot product of pairs does, but less than matrix units."""
+    return operands == "float32" or bool(recorder.backend.float_dot(operands))
 
 
 def _is_depthwise(channels: int, filters: int, groups: int) -> bool:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from claret.cl_kernels.backend import Recorder
+from claret.cl_kernels.backend import DotProduct, Recorder
 from claret.cl_kernels.codegen.body import Body, storing_root
 from claret.cl_kernels.codegen.builder import Indices, KernelBuilder
 from claret.cl_kernels.codegen.gemm import Gemm
@@ -11,6 +11,7 @@ from claret.cl_kernels.codegen.statements import epilogue
 from claret.cl_kernels.codegen.types import c_type
 from claret.cl_kernels.codegen.view import View, merge_axes
 from claret.cl_kernels.common.reductions import finish, first_part
+from claret.cl_kernels.common.words import words
 from claret.geometry import FLOAT32, OperandType, ceil_div
 from claret.symbolic import is_symbolic, largest, same, smallest
 
@@ -26,30 +27,38 @@ def matmul(
     integer: bool = False,
     operands: OperandType = "float32",
     panels_for: tuple[int, bool] | None = None,
+    in_words: bool = False,
+    may_round: bool = False,
 ) -> None:
-    """With `panels_for`, `b` is in panels. It gives the result's columns, and whether the panels cut those or K."""
+    """With `panels_for`, `b` is in panels. It gives the result's columns, and whether the panels cut those or K.
+
+    With `in_words`, the operands' values fit the types of the back end's integer dot product.
+    """
     if panels_for:
         gemm(recorder, body, _with_panels(a, b, *panels_for))
         return
-    if a.ndim == b.ndim and b.shape[-1] > 1 and any(view.innermost == a.ndim - 2 for view in body.views()[:1]):
-        # The result is stored transposed, so compute its transpose: stores are fast only along the columns.
+    backend, is_narrow = recorder.backend, b.storage.blocks or b.dtype.itemsize == 1
+    is_transposed = any(view.innermost == a.ndim - 2 for view in body.views()[:1])
+    if a.ndim == b.ndim and b.shape[-1] > 1 and is_transposed and not (in_words or is_narrow):
+        # Compute the result's transpose: stores are fast only along the columns.
         swap = (*range(a.ndim - 2), a.ndim - 1, a.ndim - 2)
         a, b, body = b.permute(swap), a.permute(swap), body.rearranged(lambda view: view.permute(swap))
+    dot = backend.integer_dot() if in_words else None if is_narrow or integer else backend.float_dot(operands)
+    work = _in_words(recorder, a, b, dot) if dot and a.size and a.shape[-1] % dot.count == 0 else Gemm(a, b, b.ndim - 2)
     single = b.ndim == 2
-    long_k = single and a.ndim == 2 and not b.invariant and a.strides[1] > a.strides[0]
-    gemm(
-        recorder,
-        body,
-        Gemm(
-            a,
-            b,
-            b.ndim - 2,
-            long_k,
-            fixed_cols=single and not is_symbolic(b.shape[-1]),
-            integer=integer,
-            operands=operands,
-        ),
+    long_k = single and a.ndim == 2 and not (b.invariant or is_narrow) and a.strides[1] > a.strides[0]
+    work = replace(
+        work, long_k=long_k, fixed_cols=single and not is_symbolic(b.shape[-1]), may_pack=in_words or not is_narrow
     )
+    gemm(recorder, body, replace(work, integer=integer, operands=operands, may_round=may_round))
+
+
+def _in_words(recorder: Recorder, a: View, b: View, dot: DotProduct) -> Gemm:
+    a, cols = words(recorder, a, a.ndim - 1, dot.left), b.shape[-1]
+    if b.ndim == 2 and b.invariant and cols and (width := recorder.backend.panel_width(cols)) and cols % width == 0:
+        panels = words(recorder, b.split_axis(1, cols // width).permute((1, 0, 2)), 1, dot.right, row_major=True)
+        return replace(_with_panels(a, panels, cols, cuts_columns=True), dot=dot.code)
+    return Gemm(a, words(recorder, b, b.ndim - 2, dot.right), b.ndim - 2, dot=dot.code)
 
 
 def _with_panels(a: View, panels: View, cols: int, cuts_columns: bool) -> Gemm:
@@ -99,6 +108,8 @@ def define_loops(kernel: KernelBuilder, body: Body, work: Gemm) -> Indices:
         col=merge_axes([work.row_axes.stop], views),
     )
     kernel.define(EPILOGUE=epilogue(kernel, body, indices), INTEGER=work.integer)
+    if work.dot:
+        kernel.define_macro("DOT(sum, a, b)", work.dot)
     return indices
 
 

@@ -1,10 +1,10 @@
 """Elementwise kernels, and the copies that are built from them: pad, concat and append."""
 
 from claret.cl_kernels.backend import Recorder
-from claret.cl_kernels.codegen.body import Body, Scalar, Store, Take, load
+from claret.cl_kernels.codegen.body import Body, Load, Scalar, Store, Take, load
 from claret.cl_kernels.codegen.statements import width_for
 from claret.cl_kernels.codegen.view import View, merge_axes
-from claret.geometry import Padding, Shape
+from claret.geometry import FLOAT32, Padding, Shape
 from claret.symbolic import arange, counted
 
 
@@ -27,15 +27,30 @@ def elementwise(recorder: Recorder, body: Body, shape: Shape, status: View | Non
 
 
 def copy(recorder: Recorder, source: View, target: View) -> None:
-    elementwise(recorder, Body((Store(load(source), target),)), target.shape)
+    """It widens a narrow weight for a target of floats."""
+    elementwise(recorder, Body((Store(Load(target.dtype, source), target),)), target.shape)
+
+
+def in_float32(recorder: Recorder, x: View) -> View:
+    """The readers of `x` share the copy."""
+    if x.storage.stored_dtype == FLOAT32:
+        return x
+    if (key := ("float32", x)) not in recorder.copies:
+        source = x.without_repeats()
+        copy(recorder, source, wide := View.fresh(source.shape, FLOAT32, source.order, x.invariant))
+        recorder.copies[key] = wide.broadcast(x.shape)
+    return recorder.copies[key]
 
 
 def clear(recorder: Recorder, target: View) -> None:
     elementwise(recorder, Body((Store(Scalar(target.dtype, target.dtype.type(0)), target),)), target.shape)
 
 
-def pad(recorder: Recorder, result: View, x: View, pads: Padding) -> None:
-    clear(recorder, result)
+def pad(recorder: Recorder, result: View, x: View, fill: View | None = None, *, pads: Padding) -> None:
+    if fill:
+        copy(recorder, fill.broadcast(result.shape), result)
+    else:
+        clear(recorder, result)
     inside = [counted(before, extent) for extent, (before, _) in zip(x.shape, pads, strict=True)]
     copy(recorder, x, result.take(inside))
 

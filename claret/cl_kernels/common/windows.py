@@ -82,13 +82,12 @@ def padded(recorder: Recorder, x: View, pads: Padding) -> View:
         window = Window(ones, ones, ones, pads)
         shape = (*x.shape[:2], *window.positions(x.shape[2:]))
         result = View.fresh(shape, x.dtype, channels_last(x.ndim) if x.innermost == 1 else x.order)
-        result.storage.stored_as = x.storage.stored_as
         if x.innermost == 1:
             kernel = start_kernel(recorder, "common/window.cl", window, x.shape, shape[2:])
             tap = f"root = {pixel(kernel, x, 's')};"
             _slide(recorder, kernel, storing_root(result), shape, "FLOATS root = 0;", tap)
         else:
-            maps.pad(recorder, result, x, ((0, 0), (0, 0), *pads))
+            maps.pad(recorder, result, x, pads=((0, 0), (0, 0), *pads))
         recorder.copies[key] = result
     return recorder.copies[key]
 

@@ -16,8 +16,13 @@ _LARGEST_HEAD = 512
 def suits(operands: Sequence[Tensor]) -> bool:
     """A single query would leave all lanes but one idle."""
     query, key, value = operands[:3]
-    fixed = query.shape[1], key.shape[1], query.shape[3], value.shape[3]
-    if query.dtype != FLOAT32 or is_symbolic(fixed) or 0 in query.shape + value.shape or max(fixed[2:]) > _LARGEST_HEAD:
+    fixed = query.shape[1], query.shape[3]  # a cache may give the others as named axes, which a guard then fixes
+    if (
+        query.dtype != FLOAT32
+        or is_symbolic(fixed)
+        or 0 in query.shape + value.shape
+        or max(fixed[1], value.shape[3]) > _LARGEST_HEAD
+    ):
         return False
     return not same(query.shape[1] // key.shape[1] * query.shape[2], 1)
 
@@ -26,7 +31,7 @@ def forward(
     recorder: Recorder, results: Mapping[int, View], operands: Sequence[View], attrs: Mapping[str, Any]
 ) -> None:
     query, key, value = operands[:3]
-    rows = query.shape[1] // key.shape[1] * query.shape[2]
+    rows = query.shape[1] // int(key.shape[1]) * query.shape[2]
     vectors = 1 if not is_symbolic(rows) and rows <= recorder.backend.vector_width else 2
     kernel = _start(recorder, "cpu/attention.cl", operands, attrs["scale"], rows, vectors)
     for at, (name, size) in enumerate({"OUT": value.shape[3], "PEAK": 1, "TOTAL": 1}.items()):
@@ -51,7 +56,7 @@ def _start(
     recorder: Recorder, template: str, operands: Sequence[View], scale: float, rows: int, vectors: int
 ) -> KernelBuilder:
     query, key, value, first, end, bias = operands[:6]
-    kernel, sharing = recorder.kernel(template), query.shape[1] // key.shape[1]
+    kernel, sharing = recorder.kernel(template), query.shape[1] // int(key.shape[1])
     for name, view in zip("QKV", operands, strict=False):
         _define(kernel, name, _as_floats(recorder, view))
     for name, view in ("FIRST", first), ("END_KEY", end):
@@ -62,7 +67,7 @@ def _start(
         kernel.define(BIAS_KEY="1" if same(bias.strides[3], 1) else kernel.size(bias.strides[3]))
     by_key = not bias.strides[2] and (sharing == 1 or not bias.strides[1])
     kernel.define(HAS_BIAS=has_bias, BIAS_IS_BY_KEY=by_key, SCALE=kernel.real(scale), SHARING=sharing)
-    kernel.define(HEAD_SIZE=query.shape[3], VALUE_SIZE=value.shape[3], VECTORS=vectors)
+    kernel.define(HEAD_SIZE=query.shape[3], VALUE_SIZE=int(value.shape[3]), VECTORS=vectors)
     kernel.define(TILE=8 if kernel.width == 16 or vectors == 1 else 4)
     kernel.sizes(row_count=rows, key_count=key.shape[2], shared_heads=key.shape[1])
     return kernel

@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
-from claret.cl_kernels.backend import Batcher, FusedOp, Recorder, Reducer, Tensor, Tile, WinogradCosts
+from claret.cl_kernels.backend import Batcher, FusedOp, Recorder, Reducer, SpecialPath, Tensor, Tile, WinogradCosts
 from claret.cl_kernels.codegen import source
 from claret.cl_kernels.codegen.body import Body
 from claret.cl_kernels.codegen.builder import KernelBuilder, count
@@ -12,7 +12,7 @@ from claret.cl_kernels.codegen.gemm import Gemm
 from claret.cl_kernels.codegen.statements import epilogue
 from claret.cl_kernels.codegen.view import Run, View
 from claret.cl_kernels.common.backend import CommonBackend, Launchers
-from claret.cl_kernels.cpu import attention, depthwise, gemm, scatter, separable, tiles
+from claret.cl_kernels.cpu import attention, blocks, depthwise, gemm, scatter, separable, special_paths, tiles
 from claret.cl_kernels.cpu.persistent import PersistentKernels
 from claret.cl_kernels.cpu.reductions import GRAIN, CpuReducer
 from claret.geometry import OperandType, Window, ceil_div
@@ -38,6 +38,12 @@ class CpuBackend(CommonBackend):
     @property
     def preamble(self) -> str:
         return source.preamble("#define CALLS_BODY\ntypedef long idx;\n", "cpu/vectors.cl", self.vector_width)
+
+    def special_paths(self) -> Sequence[SpecialPath]:
+        return special_paths.candidates(self.target.extensions, self.vector_width)
+
+    def multiplies_in(self, operands: OperandType) -> bool:
+        return self.float_dot(operands) is not None
 
     def panel_width(self, cols: int) -> int:
         return tiles.for_columns(self, cols).vectors * self.vector_width
@@ -86,7 +92,10 @@ class CpuBackend(CommonBackend):
         kernel.launch_items(count(outer) * ceil_div(count(rows), row_block) * ceil_div(count(cols), col_block))
 
     def launch_gemm(self, recorder: Recorder, body: Body, work: Gemm) -> None:
-        gemm.launch(recorder, body, work)
+        if code := blocks.dot_for(self, work):
+            blocks.launch(recorder, body, work, code)
+        else:
+            gemm.launch(recorder, body, work)
 
     def launch_depthwise(self, recorder: Recorder, body: Body, x: View, weight: View, window: Window) -> None:
         depthwise.launch(recorder, body, x, weight, window)

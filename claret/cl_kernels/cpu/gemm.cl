@@ -5,43 +5,61 @@
 // walks k in blocks, so that its slice of the panel stays in cache. TILE_ROWS x TILE_VECTORS accumulators live in
 // registers. They are updated with `+=` and `*`, which compile to fused instructions; fma() would be a call.
 //
-// With B_PACKED, b already lies in panels. Otherwise the work-item packs each block itself.
+// With B_PACKED, b already lies in panels. Otherwise the work-item packs each block itself. With DOT, an
+// element is a word of narrow values.
 
 #define PANEL (TILE_VECTORS * W)
-#define LOAD_B WIDE(JOIN(JOIN(load_, B_TYPE), _))
 #define EACH_VECTOR(VECTORS) UNROLL for (int v = 0; v < VECTORS; v++)
 #define EACH_ROW(ROWS) UNROLL for (int r = 0; r < ROWS; r++)
 #define SHORT_ROWS ((2 * TILE_ROWS + 2) / 3)
 
-#if B_PACKED
+#if B_IN_PLACE
 #define FETCH_AHEAD PREFETCH(ahead + k)
 #else
 #define FETCH_AHEAD
 #endif
 
-#if INTEGER  // a block's sums are exact in float32, and are carried as the bits of integers
+#ifdef DOT
+#define MULTIPLY_ADD(sum, factor, line) DOT(sum, (FLOATS)factor, line)
+#else
+#define MULTIPLY_ADD(sum, factor, line) sum += factor * line;
+#endif
+
+#if A_IS_NARROW  // a tile's rows are widened in vectors, rather than one factor at a time
+#define DECLARE_ROWS(ROWS) const any_float *rows[ROWS]
+#define ROW_START(r) ((const any_float *)widened[r])
+#define STEP(k) (k)
+#else
+#define DECLARE_ROWS(ROWS) __global const float *rows[ROWS]
+#define ROW_START(r) (a + A_ROW(LEAST(top + r, row_end - 1)))  // past the end, the last row is repeated
+#define STEP(k) A_K(k0 + (k))
+#endif
+
+#if INTEGER && defined(DOT)
+#define CARRY(sum, earlier) AS_FLOAT(AS_INT(sum) + (k0 > k_first ? AS_INT(earlier) : (INTS)0))
+#elif INTEGER  // a block's sums are exact in float32, and are carried as the bits of integers
 #define CARRY(sum, earlier) AS_FLOAT(CAST(WIDE(int), sum) + (k0 > k_first ? AS_INT(earlier) : (INTS)0))
 #else
 #define CARRY(sum, earlier) (sum + earlier)
 #endif
 
 #define TILE(ROWS, VECTORS) { \
-    __global const A_TYPE *rows[ROWS]; \
+    DECLARE_ROWS(ROWS); \
     FLOATS sums[ROWS][VECTORS]; \
     FREE_REGISTERS; \
     EACH_ROW(ROWS) { \
-        rows[r] = a + A_ROW(LEAST(top + r, row_end - 1));  /* past the end, the last row is repeated */ \
+        rows[r] = ROW_START(r); \
         OPAQUE(rows[r]); \
         EACH_VECTOR(VECTORS) sums[r][v] = 0; \
     } \
     for (idx k = 0; k < steps; k++) { \
         FETCH_AHEAD; \
-        const idx at = A_K(k0 + k); \
+        const idx at = STEP(k); \
         FLOATS line[VECTORS]; \
         EACH_VECTOR(VECTORS) line[v] = block[k * TILE_VECTORS + v]; \
         EACH_ROW(ROWS) { \
-            const float factor = JOIN(JOIN(load_, A_TYPE), _1)(rows[r] + at); \
-            EACH_VECTOR(VECTORS) sums[r][v] += factor * line[v]; \
+            const float factor = rows[r][at]; \
+            EACH_VECTOR(VECTORS) MULTIPLY_ADD(sums[r][v], factor, line[v]) \
             EACH_VECTOR(VECTORS) KEEP_IN_ORDER(sums[r][v]); \
         } \
     } \
@@ -66,18 +84,21 @@ KERNEL {
     idx k0 = k_first;
     do {
         const idx steps = LEAST(k_end - k0, k_block);
-#if B_PACKED
-        __global const FLOATS *block =
-            (__global const FLOATS *)B + ((batch * BLOCKS(col_count, PANEL) + panel) * k_count + k0) * TILE_VECTORS;
+        const idx packed_at = ((batch * BLOCKS(col_count, PANEL) + panel) * k_count + k0) * TILE_VECTORS;
+#if B_IN_PLACE
+        __global const FLOATS *block = (__global const FLOATS *)B + packed_at;
+#elif B_PACKED
+        FLOATS block[MAX_K * TILE_VECTORS];
+        for (idx at = 0; at < steps * TILE_VECTORS; at++) block[at] = LOAD_B((packed_at + at) * W, 1, W);
 #else
         FLOATS block[MAX_K * TILE_VECTORS];
-        __global const B_TYPE *b = B + B_BATCH(batch) + col_first * B_COL_STRIDE;
+        const idx b = B_BATCH(batch) + col_first * B_COL_STRIDE;
 #if B_TRANSPOSED
         // b is contiguous along k, in runs of b_run: turn W x W squares in registers.
         NO_UNROLL for (int v = 0; v < TILE_VECTORS; v++) {
             for (idx k = 0, count; k < steps; k += count) {
                 count = LEAST(LEAST(steps - k, W), b_run - (k0 + k - QUOTIENT(k0 + k, b_run) * b_run));
-                __global const B_TYPE *corner = b + B_K(k0 + k);
+                const idx corner = b + B_K(k0 + k);
                 FLOATS square[W];
                 UNROLL for (int i = 0; i < W; i++)
                     square[i] = LOAD_B(corner + LEAST(v * W + i, cols - 1) * B_COL_STRIDE, 1, count);
@@ -88,7 +109,7 @@ KERNEL {
         }
 #else
         NO_UNROLL for (idx k = 0; k < steps; k++) {
-            __global const B_TYPE *line = b + B_K(k0 + k);
+            const idx line = b + B_K(k0 + k);
             EACH_VECTOR(TILE_VECTORS) block[k * TILE_VECTORS + v] = v * W < cols
                 ? LOAD_B(line + v * W * B_COL_STRIDE, B_COL_STRIDE, LEAST(cols - v * W, W))
                 : (FLOATS)0;
@@ -104,7 +125,12 @@ KERNEL {
             bottom = LEAST(top + (shorter ? SHORT_ROWS : TILE_ROWS), row_end);
             // With nothing to carry, all tiles share one place, which stays in cache.
             FLOATS (*kept)[TILE_VECTORS] = partial + (last && k0 == k_first ? 0 : top - row_first);
-#if B_PACKED
+#if A_IS_NARROW
+            FLOATS widened[TILE_ROWS][MAX_K / W];
+            NO_UNROLL for (idx r = 0; r < TILE_ROWS; r++) for (idx k = 0; k < steps; k += W) widened[r][k / W] =
+                WIDE(JOIN(JOIN(load_, A_TYPE), _))(a + A_ROW(LEAST(top + r, row_end - 1)) + k0 + k, 1, LEAST(steps - k, W));
+#endif
+#if B_IN_PLACE
             // The first tiles each fetch a share of the next block, so that weights stream in while we multiply.
             __global const FLOATS *ahead = block + steps * (TILE_VECTORS + LEAST(tile, TILE_VECTORS - 1));
 #endif

@@ -5,16 +5,16 @@ from dataclasses import replace
 
 from claret.cl_kernels.backend import Recorder
 from claret.cl_kernels.codegen.body import Body
-from claret.cl_kernels.codegen.builder import KernelBuilder
+from claret.cl_kernels.codegen.builder import Address, KernelBuilder
 from claret.cl_kernels.codegen.gemm import Gemm
 from claret.cl_kernels.codegen.types import STORED_AS
 from claret.cl_kernels.codegen.view import View, merge_axes
 from claret.cl_kernels.common import gemm, maps
 from claret.cl_kernels.cpu import tiles
-from claret.geometry import ceil_div
+from claret.geometry import FLOAT32, ceil_div
 from claret.symbolic import derived
 
-_MAX_ROWS = 288
+MAX_ROWS = 288
 _LINE = 16  # floats in a cache line
 _COLS_TO_REPAY_A_COPY = 384
 _GEMV_SUMS = 12  # vectors
@@ -24,14 +24,16 @@ _EXACT_K = 256  # float32 adds this many products of bytes without rounding
 
 def launch(recorder: Recorder, body: Body, work: Gemm) -> None:
     """Split-K gives every core as many work-items."""
-    tile = _MAX_ROWS, tiles.choose(recorder.backend, work).vectors * recorder.backend.vector_width
+    tile = MAX_ROWS, tiles.choose(recorder.backend, work).vectors * recorder.backend.vector_width
     gemm.with_split_k(recorder, body, work, tile, lambda wanted, count: wanted // math.gcd(wanted, count), _launch)
 
 
 def _start(recorder: Recorder, body: Body, work: Gemm, split_k: int, template: str = "cpu/gemm.cl") -> KernelBuilder:
     kernel = recorder.kernel(template)
     indices = gemm.define_loops(kernel, body, work)
-    streamed = (view for view in dict.fromkeys(body.views()) if not view.repeats and not view.storage.iota)
+    streamed = (
+        view for view in dict.fromkeys(body.views()) if not (view.repeats or view.storage.iota or view.storage.blocks)
+    )
     kernel.define(FETCH_FOR_EPILOGUE=" ".join(kernel.prefetch(view, indices) for view in streamed))
     gemm.define_sums(kernel, body, work, split_k)
     return kernel
@@ -45,7 +47,7 @@ def _launch(recorder: Recorder, body: Body, work: Gemm, split_k: int) -> None:
     panel = tiles.choose(recorder.backend, work).vectors * width
     packed = packed and work.batches * work.k * ceil_div(work.cols, panel) * panel <= recorder.target.most_floats
     packed = bool(work.panels) or (packed and work.may_pack)
-    one_row = work.rows == 1 and split_k == 1 and not work.integer
+    one_row = work.rows == 1 and split_k == 1 and not (work.integer or work.dot)
     if one_row and packed:
         _launch_gemv(recorder, body, work)
     elif one_row and _can_read_in_place(work):
@@ -56,12 +58,14 @@ def _launch(recorder: Recorder, body: Body, work: Gemm, split_k: int) -> None:
 
 def _define_operands(kernel: KernelBuilder, work: Gemm, panels: View | None) -> None:
     kernel.define(A=kernel.pointer(work.a.storage), B_PACKED=panels is not None)
-    kernel.define(A_TYPE=STORED_AS[work.a.storage.stored_dtype], B_TYPE=STORED_AS[work.b.storage.stored_dtype])
+    kernel.define(A_TYPE=STORED_AS[work.a.storage.stored_dtype], A_IS_NARROW=work.a.storage.stored_dtype != FLOAT32)
+    load = kernel.load_as_float(panels or work.b, Address("(at)", "(stride)", "(lanes)"))
+    kernel.define_macro("LOAD_B(at, stride, lanes)", load)
     gemm.define_a(kernel, work)
     if panels is None:
         _define_strided_b(kernel, work)
     else:
-        kernel.define(B=kernel.pointer(panels.storage))
+        kernel.define(B=kernel.pointer(panels.storage), B_IN_PLACE=panels.dtype == FLOAT32)
 
 
 def _launch_gemv(recorder: Recorder, body: Body, work: Gemm) -> None:
@@ -76,9 +80,11 @@ def _launch_gemv(recorder: Recorder, body: Body, work: Gemm) -> None:
 
 
 def _can_read_in_place(work: Gemm) -> bool:
-    k_axes = (work.a, work.a_k_axes), (work.b, work.b_k_axes)
-    strides = [[view.strides[run.axis] for run in merge_axes(axes, [view])] for view, axes in k_axes]
-    return work.b.strides[-1] == 1 or strides == [[1], [1]]
+    return work.b.strides[-1] == 1 or (_is_contiguous(work.a, work.a_k_axes) and _is_contiguous(work.b, work.b_k_axes))
+
+
+def _is_contiguous(view: View, axes: range) -> bool:
+    return [view.strides[run.axis] for run in merge_axes(axes, [view])] == [1]
 
 
 def _launch_gemv_unpacked(recorder: Recorder, body: Body, work: Gemm) -> None:
@@ -91,18 +97,21 @@ def _launch_gemv_unpacked(recorder: Recorder, body: Body, work: Gemm) -> None:
 def _launch_tiles(recorder: Recorder, body: Body, work: Gemm, split_k: int, packed: bool) -> None:
     width = recorder.backend.vector_width
     tile_rows, vectors = tiles.choose(recorder.backend, work)
-    panel, max_k = vectors * width, _EXACT_K if work.integer else 32 * width
+    panel, max_k = vectors * width, _EXACT_K if work.integer and not work.dot else 32 * width
     panels = packed_panels(recorder, work, panel) if packed else None
     left = replace(work, a=_in_strips(recorder, work))
+    if left.a.storage.stored_dtype != FLOAT32 and not _is_contiguous(left.a, left.a_k_axes):
+        whole = View.over(left.a.storage, (left.a.storage.size,))
+        left = replace(left, a=replace(left.a, storage=maps.in_float32(recorder, whole).storage))
 
     kernel = _start(recorder, body, work, split_k)
     _define_operands(kernel, left, panels)
-    kernel.define(TILE_ROWS=tile_rows, TILE_VECTORS=vectors, MAX_ROWS=_MAX_ROWS, MAX_K=f"({max_k} + W)")
+    kernel.define(TILE_ROWS=tile_rows, TILE_VECTORS=vectors, MAX_ROWS=MAX_ROWS, MAX_K=f"({max_k} + W)")
     kernel.define(WHOLE_VECTORS=work.fixed_cols and work.cols % width == 0, LINE_FLOATS=_LINE)
     spare = -ceil_div(work.cols, width) % vectors if work.fixed_cols else 0
     kernel.define(LAST_VECTORS=vectors - spare)
     others = work.batches * split_k * ceil_div(work.cols, panel)
-    row_block = derived(_row_block, work.rows, tile_rows, others, recorder.target.compute_units)
+    row_block = derived(row_block_for, work.rows, tile_rows, others, recorder.target.compute_units)
     part_k = ceil_div(work.k, split_k) or 1
     k_block = ceil_div(part_k, ceil_div(part_k, max_k) * width) * width
     kernel.sizes(row_block=row_block, k_block=k_block)
@@ -121,15 +130,15 @@ def _in_strips(recorder: Recorder, work: Gemm) -> View:
     source = a.split_axis(axis, a.shape[axis] // _LINE)
     if (key := ("strips", source, axis)) not in recorder.copies:
         order = (*range(axis + 1), *range(axis + 2, source.ndim), axis + 1)
-        recorder.copies[key] = View.fresh(source.shape, a.dtype, order)
+        recorder.copies[key] = View.fresh(source.shape, FLOAT32, order)
         maps.copy(recorder, source, recorder.copies[key])
     return recorder.copies[key]
 
 
-def _row_block(rows: int, tile_rows: int, others: int, cores: int) -> int:
+def row_block_for(rows: int, tile_rows: int, others: int, cores: int) -> int:
     """The block of rows that lets the busiest core finish first. Each block also pays for one pass over its panel."""
     count = ceil_div(rows, tile_rows)
-    fewest = ceil_div(count, _MAX_ROWS // tile_rows)
+    fewest = ceil_div(count, MAX_ROWS // tile_rows)
     choices = [ceil_div(count, blocks) for blocks in range(fewest, fewest + cores)]
     return tile_rows * min(choices, key=lambda size: ceil_div(others * ceil_div(count, size), cores) * (size + 1))
 
@@ -143,7 +152,7 @@ def packed_panels(recorder: Recorder, work: Gemm, panel: int) -> View:
         whole, rest = divmod(work.cols, panel)
         shape = (*b.shape[:-1], ceil_div(work.cols, panel), panel)
         last, k_axes = b.ndim - 1, work.b_k_axes
-        packed = View.fresh(shape, b.dtype, (*work.batch_axes, last, *k_axes, last + 1), b.invariant)
+        packed = View.fresh(shape, FLOAT32, (*work.batch_axes, last, *k_axes, last + 1), b.invariant)
         if whole:
             source = b.take_along(last, range(whole * panel)).split_axis(last, whole)
             maps.copy(recorder, source, packed.take_along(last, range(whole)))
@@ -161,7 +170,7 @@ def _define_strided_b(kernel: KernelBuilder, work: Gemm) -> None:
     inner = merge_axes(work.b_k_axes, [b])[-1:]
     contiguous = b.strides[-1] == 1 or work.cols == 1
     transposed = not contiguous and any(b.strides[run.axis] == 1 for run in inner)
-    kernel.define(B=kernel.pointer(b.storage), B_TRANSPOSED=transposed)
+    kernel.define(B_TRANSPOSED=transposed, B_IN_PLACE=False)
     kernel.define(B_COL_STRIDE="1" if contiguous else kernel.size(b.strides[-1]))
     kernel.sizes(b_run=inner[0].extent if inner else 1)
     gemm.define_offset(kernel, "B_BATCH", b, work.batch_axes, b.offset)

@@ -11,10 +11,10 @@ KERNEL {
     PEEL(group, batch, BLOCKS(panels, STREAMS));
     SPLIT_BATCH
     __global const A_TYPE *a = A + A_BATCH(batch);
-    __global const FLOATS *streams[STREAMS];
+    idx streams[STREAMS];
     FLOATS totals[STREAMS * TILE_VECTORS];
     EACH_SUM {
-        streams[s] = (__global const FLOATS *)B + (batch * panels + LEAST(group * STREAMS + s, panels - 1)) * k_count * TILE_VECTORS;
+        streams[s] = (batch * panels + LEAST(group * STREAMS + s, panels - 1)) * k_count * TILE_VECTORS;
         totals[s * TILE_VECTORS + v] = 0;
     }
     for (idx k0 = 0; k0 < k_count; k0 += 256) {  // short sums round less
@@ -22,7 +22,7 @@ KERNEL {
         EACH_SUM sums[s][v] = 0;
         NO_UNROLL for (idx k = k0; k < LEAST(k0 + 256, k_count); k++) {
             const float factor = JOIN(JOIN(load_, A_TYPE), _1)(a + A_K(k));
-            EACH_SUM sums[s][v] += factor * streams[s][k * TILE_VECTORS + v];
+            EACH_SUM sums[s][v] += factor * LOAD_B((streams[s] + k * TILE_VECTORS + v) * W, 1, W);
         }
         EACH_SUM totals[s * TILE_VECTORS + v] += sums[s][v];
     }

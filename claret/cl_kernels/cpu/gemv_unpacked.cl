@@ -3,7 +3,6 @@
 
 #define PANEL (TILE_VECTORS * W)
 #define LOAD_A WIDE(JOIN(JOIN(load_, A_TYPE), _))
-#define LOAD_B WIDE(JOIN(JOIN(load_, B_TYPE), _))
 #define EACH_VECTOR UNROLL for (int v = 0; v < TILE_VECTORS; v++)
 #define EACH_LANE UNROLL for (int i = 0; i < W; i++)
 
@@ -15,7 +14,7 @@ KERNEL {
     SPLIT_BATCH
     const idx col_first = panel * PANEL, cols = LEAST(col_count - col_first, PANEL);
     __global const A_TYPE *a = A + A_BATCH(batch);
-    __global const B_TYPE *b = B + B_BATCH(batch) + col_first * B_COL_STRIDE;
+    const idx b = B_BATCH(batch) + col_first * B_COL_STRIDE;
 #if !B_TRANSPOSED
     FLOATS totals[TILE_VECTORS];
     EACH_VECTOR totals[v] = 0;

@@ -7,11 +7,11 @@ from claret.cl_kernels.codegen.builder import COLUMN
 from claret.cl_kernels.codegen.statements import Statements, epilogue
 from claret.cl_kernels.codegen.types import STORED_AS
 from claret.cl_kernels.codegen.view import View
-from claret.cl_kernels.common import convolution, windows
+from claret.cl_kernels.common import convolution, maps, windows
 from claret.cl_kernels.common.gemm import define_offset
 from claret.cl_kernels.cpu import depthwise
 from claret.cl_kernels.cpu.gemm import packed_panels
-from claret.geometry import Shape, Window, ceil_div
+from claret.geometry import OperandType, Shape, Window, ceil_div
 from claret.symbolic import largest, smallest
 
 _STRIP_PIXELS = 2048  # with 16 or 32 channels each, well within a second-level cache
@@ -27,6 +27,8 @@ class Layer:
     window: Window
     groups: int
     integer: bool = False
+    in_words: bool = False
+    operands: OperandType = "float32"  # its layers are too thin to gain by rounding
 
 
 def can_fuse(width: int, producer: FusedOp, consumer: FusedOp) -> bool:
@@ -52,7 +54,7 @@ def launch(recorder: Recorder, producer: FusedOp, consumer: FusedOp) -> None:
     width, (images, channels) = recorder.backend.vector_width, second.x.shape[:2]
     vectors, positions = 1 if channels % (2 * width) else 2, _positions(second)
     panel = vectors * width
-    work = convolution.as_gemm(recorder, first.x, first.weight, first.window, 1)
+    work = convolution.as_gemm(recorder, maps.in_float32(recorder, first.x), first.weight, first.window, 1)
     panels = packed_panels(recorder, work, panel)
 
     kernel = windows.start_kernel(recorder, "cpu/separable.cl", second.window, second.x.shape, positions)

@@ -104,16 +104,21 @@ INLINE void WIDE(store_bf16_)(__global bf16 *to, idx stride, int lanes, FLOATS v
     }
 }
 
-#define LOAD_BYTES_AS_FLOAT(T) \
-    INLINE FLOATS WIDE(load_##T##_as_float_)(__global const T *from, idx stride, int lanes) { \
-        typedef WIDE(T) unaligned __attribute__((aligned(1))); \
-        if (stride == 1 && lanes == W) return CONVERT(WIDE(float), *(__global const unaligned *)from); \
+#define WHOLE_VECTORS_OF(T) \
+    typedef WIDE(T) WIDE(unaligned_##T) __attribute__((aligned(1))); \
+    INLINE FLOATS WIDE(load_whole_##T##_)(__global const T *from, idx stride, int lanes) { \
+        if (stride == 1 && lanes == W) return CONVERT(WIDE(float), *(__global const WIDE(unaligned_##T) *)from); \
         WIDE(float_lanes) result; \
         UNROLL for (int i = 0; i < W; i++) result.lane[i] = from[(i < lanes ? i : 0) * stride]; \
         return result.all; \
+    } \
+    INLINE void WIDE(store_whole_##T##_)(__global T *to, idx stride, int lanes, FLOATS value) { \
+        WIDE(int_lanes) source; \
+        source.all = CONVERT(WIDE(int), value); \
+        if (stride == 1 && lanes == W) *(__global WIDE(unaligned_##T) *)to = CONVERT(WIDE(T), source.all); \
+        else NO_UNROLL for (int i = 0; i < lanes; i++) to[i * stride] = source.lane[i]; \
     }
-LOAD_BYTES_AS_FLOAT(char)
-LOAD_BYTES_AS_FLOAT(uchar)
+EACH_WHOLE_TYPE(WHOLE_VECTORS_OF)
 
 // A bool is a byte in memory, and 0 or -1 in a lane.
 INLINE INTS WIDE(load_uchar_)(__global const uchar *from, idx stride, int lanes) {

@@ -26,7 +26,7 @@ class GpuBackend(CommonBackend):
     name = "gpu"
     builder = GpuKernelBuilder
     map_template = "gpu/map.cl"
-    pads_in_loads = reads_narrow_weights = True
+    pads_in_loads = True
     opaque_ops: ClassVar[Launchers] = {**CommonBackend.opaque_ops, "scatter": scatter.launch}
 
     @property

@@ -30,6 +30,13 @@
 #define ROOM (2 * BOTH_TILES / 4 / GROUP_SIZE)  // for each work-item, in vectors
 #define PARKED (ROOM >= SUMS ? SUMS : ROOM >= 8 ? 8 : ROOM >= 4 ? 4 : ROOM >= 2 ? 2 : 1)
 
+#ifdef DOT  // each element is a word of bytes
+#define MULTIPLY_ADD(s, factor, line) EACH(i, 4) DOT(totals[s][i], as_int(factor), as_int(LANE(line, i)))
+#define LANE(vector, i) (i == 0 ? vector.x : i == 1 ? vector.y : i == 2 ? vector.z : vector.w)
+#else
+#define MULTIPLY_ADD(s, factor, line) sums[s] += factor * line;
+#endif
+
 KERNEL {
     __local float4 memory[2 * BOTH_TILES / 4];
     BEGIN
@@ -37,7 +44,10 @@ KERNEL {
     const int across = worker % ACROSS * 4, down = worker / ACROSS * 4;
     float4 sums[SUMS];
     EACH(s, SUMS) sums[s] = 0;
-#if INTEGER  // a round's sums are exact in float32, and then join these
+#ifdef DOT
+    int totals[SUMS][4];
+    EACH(s, SUMS) EACH(i, 4) totals[s][i] = 0;
+#elif INTEGER  // a round's sums are exact in float32, and then join these
     int4 totals[SUMS];
     EACH(s, SUMS) totals[s] = 0;
 #endif
@@ -51,13 +61,13 @@ KERNEL {
             const float4 factors = FOUR_AT(A, filled, k, r * 4 * DOWN + down);
             EACH(c, COL_VECTORS) {
                 const float4 line = FOUR_AT(B, filled, k, c * 4 * ACROSS + across);
-                sums[4 * r * COL_VECTORS + c] += factors.x * line;
-                sums[(4 * r + 1) * COL_VECTORS + c] += factors.y * line;
-                sums[(4 * r + 2) * COL_VECTORS + c] += factors.z * line;
-                sums[(4 * r + 3) * COL_VECTORS + c] += factors.w * line;
+                MULTIPLY_ADD(4 * r * COL_VECTORS + c, factors.x, line)
+                MULTIPLY_ADD((4 * r + 1) * COL_VECTORS + c, factors.y, line)
+                MULTIPLY_ADD((4 * r + 2) * COL_VECTORS + c, factors.z, line)
+                MULTIPLY_ADD((4 * r + 3) * COL_VECTORS + c, factors.w, line)
             }
         }
-#if INTEGER
+#if INTEGER && !defined(DOT)
         EACH(s, SUMS) totals[s] += CONVERT(int4, sums[s]), sums[s] = 0;
 #endif
         STAGE(A)
@@ -65,8 +75,12 @@ KERNEL {
         barrier(CLK_LOCAL_MEM_FENCE);
     }
 
-#if INTEGER
+#ifdef DOT
+    EACH(s, SUMS) sums[s] = as_float4(FOUR_OF(int, totals[s]));
+#elif INTEGER
     EACH(s, SUMS) sums[s] = as_float4(totals[s]);
+#endif
+#if INTEGER
 #define TYPED(sum) CONVERT(ROOT_TYPE, as_int4(sum))
 #else
 #define TYPED(sum) (sum)

@@ -69,7 +69,7 @@ def launch(recorder: Recorder, body: Body, work: Gemm) -> None:
     )
     in_vectors = work.fixed_cols and all(same(x.lies_in_vectors(piece), 1) for x in operands)
     choices = tiles.choices(backend, unit, lean=in_vectors and all(x.is_of(unit) for x in operands))
-    if work.integer or (unit and not in_vectors):
+    if (work.integer and not work.dot) or (unit and not in_vectors):
         most = _MOST_SUMS_BESIDE_SCALAR_LOADS * (unit.lanes if unit else 1)
         choices = [tile for tile in choices if tile.item_rows * tile.item_cols <= most]
     tile, split_k = tiles.choose(backend, work, choices, unit)
@@ -141,7 +141,7 @@ def _combined_bits(masks: Sequence[AxisMask | None], extents: Shape) -> Array:
 def _define_loads(kernel: KernelBuilder, operand: _Operand, unit: MatrixUnit | None, piece: int, fixed: bool) -> None:
     """Where lengths decide the alignment, the kernel asks at run time, so that a new length compiles nothing."""
     view, in_vectors = operand.view, operand.lies_in_vectors(piece)
-    four, more = (kernel.load(view, Address(at, "1", "ALIGNED_VECTOR")) for at in ("at", "at + 4"))
+    four, more = (kernel.load_as_float(view, Address(at, "1", "ALIGNED_VECTOR")) for at in ("at", "at + 4"))
     if operand.is_of(unit):
         vector = f"(*(__global const uint4 *)({kernel.pointer(view.storage)} + (at)))"
         held, from_floats, as_words = "uint4", "AS_WORDS(EIGHT_OF(float, x))", "(x)"

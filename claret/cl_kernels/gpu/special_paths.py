@@ -4,7 +4,9 @@ import functools
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
-from claret.cl_kernels.backend import SpecialPath
+import numpy as np
+
+from claret.cl_kernels.backend import IntegerDot, SpecialPath
 from claret.cl_kernels.target import Target
 from claret.geometry import OperandType
 
@@ -61,7 +63,7 @@ class MatrixUnit(SpecialPath):
 
 @functools.cache
 def candidates(target: Target) -> list[SpecialPath]:
-    by_vendor = [*_nvidia(target), *_amd(target), *_intel(target)]
+    by_vendor = [*_nvidia(target), *_amd(target), *_intel(target), *_integer_dots(target)]
     return [*by_vendor, JoinedUpdates("one launch for many weights' updates", "float32")]
 
 
@@ -107,3 +109,27 @@ def _intel(target: Target) -> list[SpecialPath]:
         function = f"intel_sub_group_{f'{_PTX_TYPES[kind]}_' * 2}matrix_mad_k16"
         paths.append(MatrixUnit(f"matrix_mad on {kind}", kind, *common, (8, target.subgroup_size, 16), function))
     return paths
+
+
+def _integer_dots(target: Target) -> list[SpecialPath]:
+    """Each takes signed bytes on the right."""
+    chip, extensions = target.architecture, target.extensions
+    known = [
+        (chip.startswith("sm_") and int(chip[3:]) >= 61, "dp4a", "uchar",
+         '__asm__("dp4a.u32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(a), "r"(b));'),
+        (chip.startswith(("gfx11", "gfx12")), "v_dot4_i32_iu8", "uchar",
+         "sum = __builtin_amdgcn_sudot4(false, a, true, b, sum, false);"),
+        (chip.startswith(("gfx906", "gfx908", "gfx90a", "gfx94", "gfx95", "gfx103")), "v_dot4_i32_i8", "char",
+         "sum = __builtin_amdgcn_sdot4(a, b, sum, false);"),
+        ("cl_khr_integer_dot_product" in extensions, "dot_4x8packed_us_int", "uchar",
+         "sum += dot_4x8packed_us_int(as_uint(a), as_uint(b));"),
+        ("cl_arm_integer_dot_product_accumulate_int8" in extensions, "arm_dot_acc", "char",
+         "sum = arm_dot_acc(as_char4(a), as_char4(b), sum);"),
+    ]  # fmt: skip
+
+    def path(name: str, left: str, code: str) -> IntegerDot:
+        plain = f"sum += {' + '.join(f'as_{left}4(a).{lane} * as_char4(b).{lane}' for lane in 'xyzw')};"
+        types = np.dtype(np.uint8 if left == "uchar" else np.int8), np.dtype(np.int8)
+        return IntegerDot(f"{name} on bytes", "float32", *types, plain if target.simulated else code)
+
+    return [path(*described) for is_there, *described in known if is_there]

@@ -8,9 +8,12 @@ from claret.cl_kernels.backend import Backend
 from claret.geometry import Axes
 from claret.runtime.compiler.passes import (
     attention,
+    attention_blocks,
     autodiff,
     composites,
     concat_in_place,
+    integers,
+    loss_pieces,
     narrow_weights,
     panels,
     precision,
@@ -56,6 +59,7 @@ SIMPLIFICATION: list[Callable[[Graph], Graph]] = [
     simplify.merge_duplicates,
     simplify.drop_impossible_checks,
     recomputation.recompute,
+    loss_pieces.in_pieces,
     narrow_weights.widen_late,
 ]
 
@@ -79,16 +83,20 @@ def differentiate(result: Node, sources: Sequence[Node]) -> list[Node | None]:
 
 
 def simplified(graph: Graph, keeps_whole: Callable[[Node], bool] = lambda _: False) -> Graph:
-    for run in (*BEFORE_DIFFERENTIATION, lambda graph: simplify.expand(graph, keeps_whole), *SIMPLIFICATION):
+    expansion = (
+        functools.partial(run, keeps_whole=keeps_whole) for run in (attention_blocks.in_blocks, simplify.expand)
+    )
+    for run in (*BEFORE_DIFFERENTIATION, *expansion, *SIMPLIFICATION):
         graph = run(graph)
     return graph
 
 
 def placed(graph: Graph, policy: Policy) -> tuple[Graph, list[Placement]]:
     graph, placements = place(simplified(graph, functools.partial(can_keep_whole, policy=policy)), policy)
-    graph = precision.narrow(graph, policy.backend)
-    return narrow_weights.read_directly(graph, policy.backend) if policy.backend else precision.rounded(
-        graph
+    if not (backend := policy.backend):
+        return precision.rounded(precision.narrow(graph, None)), placements
+    return narrow_weights.read_directly(
+        precision.narrow(integers.stay_in_integers(graph, backend), backend)
     ), placements
 
 

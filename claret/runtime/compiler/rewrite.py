@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from claret.runtime import ir
 from claret.runtime.ir.graph import Graph
-from claret.runtime.ir.node import Node
+from claret.runtime.ir.node import Node, in_order
 from claret.runtime.ir.views import before_views, uniform_value
 
 
@@ -69,3 +69,16 @@ def rewrite(graph: Graph, change: Callable[[Node, Node], Node]) -> Graph:
         with ir.originating(node.origin):
             new[node] = change(node.with_inputs(new[source] for source in node.inputs), node)
     return graph.with_results(new.__getitem__)
+
+
+def on_device(result: Node) -> Node:
+    """For a pass that follows placement: what it has built on placed nodes goes to the device too."""
+
+    class Placed:
+        def __contains__(self, node: object) -> bool:
+            return isinstance(node, Node) and node.on_device
+
+    new: dict[Node, Node] = {}
+    for node in in_order([result], skip=Placed()):
+        new[node] = node.with_inputs((new.get(source, source) for source in node.inputs), on_device=True)
+    return new.get(result, result)

@@ -88,9 +88,9 @@ class Binding:
             self.release()
             raise
 
-    def bring_up_to_date(self) -> None:
+    def bring_up_to_date(self, after_failure: bool = False) -> None:
         """Follow new sizes and state that has moved, and redo the prepacking whose state has changed."""
-        if self._env and self._env.sizes != self._sized_for:
+        if self._env and (after_failure or self._env.sizes != self._sized_for):  # an upload may be what failed
             self._resize(self._env.sizes)
         clock = self._store.clock
         if self._placed_at != clock.moves:

@@ -1,6 +1,7 @@
 """Runs a compiled plan."""
 
 import time
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -51,10 +52,13 @@ class HostReplay:
         self._checks = [(code, check.failed) for code, check in enumerate(graph.checks) if not check.failed.on_device]
         self._updates = {name: x for update in graph.updates for name, x in update.items() if not x.on_device}
         self._kept = {node for name in graph.resident if (node := graph.outputs[name]).op is DOWNLOAD}
+        results = Counter(graph.results())
+        self._unshared = {name for name, x in graph.outputs.items() if x.op is DOWNLOAD and results[x] == 1}
         last_reader = {source: at for at, step in enumerate(steps) for source in _host_reads(step)}
         self._steps: list[tuple[Step, list[Node]]] = [(step, []) for step in steps]
         for source in last_reader.keys() - set(graph.results()):
             self._steps[last_reader[source]][1].append(source)
+        self._unshared -= {name for name, x in graph.outputs.items() if x in last_reader}
         self._kept -= {*last_reader, *(node for name, node in graph.outputs.items() if name not in graph.resident)}
 
     def run(self, inputs: Feeds, options: RunOptions = PLAIN_RUN) -> dict[str, Any]:
@@ -69,7 +73,7 @@ class HostReplay:
             error := self._errors[failed](lambda leaf: read_leaf(leaf, inputs, self._store))
         ):
             raise error
-        outputs = {name: _fresh(values[node]) for name, node in self._outputs.items()}
+        outputs = {name: _fresh(values[node], name in self._unshared) for name, node in self._outputs.items()}
         if failed != STATUS_CLEAR:
             outputs[SKIPPED] = True
         elif self._updates:
@@ -117,7 +121,7 @@ class DeviceReplay(HostReplay):
         began, last, self._last_time, flops = time.perf_counter(), self._last_time, None, self.binding.flops + 1
         slow = not last or last[0] * max(1, flops / last[1]) > _SLOW_SECONDS
         with self._runtime.running(slow):
-            self.binding.bring_up_to_date()
+            self.binding.bring_up_to_date(after_failure=not last)
             is_tried = self._tried_at == self._store.clock.moves
             if self.binding.commit.calls and not is_tried:
                 self._try_commit()
@@ -208,8 +212,8 @@ def _host_reads(step: Step) -> list[Node]:
     return [source for source in node.inputs if not source.on_device]
 
 
-def _fresh(value: Any) -> Any:
-    return value if isinstance(value, DeviceArray) else np.array(value, order="C")
+def _fresh(value: Any, is_new: bool) -> Any:
+    return value if isinstance(value, DeviceArray) else np.array(value, order="C", copy=None if is_new else True)
 
 
 def _owned(value: Array) -> Array:

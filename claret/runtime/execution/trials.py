@@ -11,6 +11,8 @@ from claret.errors import DeviceError
 from claret.geometry import FLOAT32, FLOAT64, Array, DType, OperandType, Shape
 from claret.runtime import ir
 from claret.runtime.execution.engine import Engine, Workspace
+from claret.runtime.ir.products import with_rounded_input
+from claret.runtime.ir.quantized import centered, dequantize_blocks
 from claret.runtime.opencl.runtime import Runtime
 
 # As a share of the largest result: a few roundings. An element in the wrong place is a hundred times as far off.
@@ -49,6 +51,18 @@ def _matmul(a: ir.Node, b: ir.Node) -> ir.Graph:
     return ir.Graph({"rows": ir.matmul(product, flipped), "columns": ir.matmul(flipped, product)})
 
 
+def _integers(x: ir.Node) -> ir.Graph:
+    """Bytes by bytes, and by blocks of 4 bits. Each block of the rows reaches 127, so rounding changes nothing."""
+    random = np.random.default_rng(0)
+    rows = ir.cast(ir.where(x < 0, -127, ir.floor(ir.clip(x, 0, 1) * 64) * 2 - 1), FLOAT32)
+    weight = ir.cast(ir.constant(random.integers(-128, 128, (x.shape[1], 72), np.int8)), FLOAT32)
+    levels = ir.constant(random.integers(0, 256, weight.size // 2, np.uint8))
+    blocks = dequantize_blocks(levels, ir.constant(random.random(weight.size // 32), FLOAT32), 4, 32, 8)
+    by_bytes = ir.matmul(centered(rows + 128, 3, signed=False), centered(weight, 5, signed=True))
+    by_blocks = with_rounded_input(ir.matmul(rows, ir.transposed(ir.reshape(blocks, weight.shape[::-1]))))
+    return ir.Graph({"bytes": ir.with_integer_sums(by_bytes), "blocks": by_blocks})
+
+
 def _reductions(x: ir.Node) -> ir.Graph:
     return ir.Graph({"rows": ir.softmax(x, [1]), "columns": ir.reduce_sum(x, [0])})
 
@@ -61,6 +75,7 @@ def _updates(*gradients: ir.Node) -> ir.Graph:
 
 _TRIALS: dict[str, tuple[Callable[..., ir.Graph], list[Shape]]] = {
     "matmul": (_matmul, [(150, 75), (75, 136)]),
+    "integers": (_integers, [(37, 320)]),
     "reductions": (_reductions, [(70, 2500)]),
     "updates": (_updates, [(5 + 37 * at,) for at in range(50)]),  # more than one launch can hold
 }

@@ -30,8 +30,15 @@ def with_integer_sums(product: Node) -> Node:
     return Node(product.op, product.inputs, product.shape, INT32, product.attrs | {"integer": True})
 
 
+def with_rounded_input(product: Node) -> Node:
+    """A matmul by blocks of levels, whose first operand a back end may round to bytes, block by block."""
+    if product.op.kind is Kind.VIEW:
+        return product.with_inputs([with_rounded_input(product.inputs[0])])
+    return Node(product.op, product.inputs, product.shape, product.dtype, {"may_round": True})
+
+
 def exact_for_integers(kernel: Callable[..., Array]) -> Callable[..., Array]:
-    def run(*arrays: Array, integer: bool = False, **attrs: Any) -> Array:
+    def run(*arrays: Array, integer: bool = False, may_round: bool = False, **attrs: Any) -> Array:
         return kernel(*(x.astype(FLOAT64) if integer else x for x in arrays), **attrs)
 
     return run
@@ -41,7 +48,7 @@ def transposed(x: Node) -> Node:
     return move_axis(x, -1, -2)
 
 
-def _matmul_derivative(gradient: Node, _: Node, a: Node, b: Node, integer: bool = False) -> list[Node]:
+def _matmul_derivative(gradient: Node, _: Node, a: Node, b: Node, **__: bool) -> list[Node]:
     by_a = matmul(gradient, transposed(b))
     if b.ndim == 2:
         a, gradient = merge_axes(a, 0, -1), merge_axes(gradient, 0, -1)

@@ -142,6 +142,18 @@ def take_range(x: Node, axis: int, kept: range) -> Node:
     return take_ranges(x, [kept if at == axis else arange(extent) for at, extent in enumerate(x.shape)])
 
 
+def take_before_broadcast(x: Node, axis: int, kept: range) -> Node:
+    """`take_range`, which leaves a broadcast a broadcast."""
+    if x.op is not BROADCAST:
+        return take_range(x, axis, kept)
+    source = x.inputs[0] if same(x.inputs[0].shape[axis], 1) else take_range(x.inputs[0], axis, kept)
+    return broadcast(source, replaced(x.shape, axis, length(kept)))
+
+
+def equal_parts(extent: int, count: int) -> list[range]:
+    return [arange(extent * at // count, extent * (at + 1) // count) for at in range(count)]
+
+
 def flip(x: Node, axis: int) -> Node:
     return take_range(x, axis, arange(x.shape[axis])[::-1])
 

@@ -5,6 +5,7 @@ Heads have the axes (batch, head, position, feature).
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 from claret.geometry import INT32
 from claret.runtime import ir
@@ -81,14 +82,20 @@ def _attended(mask: Node, batch: int, keys: Node) -> Node:
 @lowers("com.microsoft.Attention")
 def projected_attention(
     _: Context, x: Node, weight: Node, bias: Node | None = None, mask: Node | None = None, past: Node | None = None,
-    attention_bias: Node | None = None, past_length: Node | None = None, *, num_heads: int,
+    attention_bias: Node | None = None, past_length: Node | None = None, **attributes: Any,
+) -> list[Node]:  # fmt: skip
+    projected = ir.matmul(x, weight) if bias is None else ir.matmul(x, weight) + bias
+    return attention_of_projection(projected, mask, past, attention_bias, **attributes)
+
+
+def attention_of_projection(
+    projected: Node, mask: Node | None, past: Node | None, attention_bias: Node | None, *, num_heads: int,
     qkv_hidden_sizes: Sequence[int] = (), do_rotary: int = 0, rotary_embedding_dim: int = 0,
     past_present_share_buffer: int = 0, **options: float,
 ) -> list[Node]:  # fmt: skip
     if do_rotary or past_present_share_buffer:
         raise UnsupportedError("do_rotary or past_present_share_buffer")
-    projected = ir.matmul(x, weight) if bias is None else ir.matmul(x, weight) + bias
-    parts = ir.split(projected, 2, qkv_hidden_sizes or [weight.shape[1] // 3] * 3)
+    parts = ir.split(projected, 2, qkv_hidden_sizes or [projected.shape[2] // 3] * 3)
     query, key, value = (_heads(part, num_heads) for part in parts)
     if past is not None:
         key, value = ir.concat([ir.select(past, 0, 0), key], 2), ir.concat([ir.select(past, 0, 1), value], 2)

@@ -10,17 +10,19 @@ import numpy as np
 from claret.geometry import FLOAT32, FLOAT64, INT32, DType
 from claret.runtime import ir
 from claret.runtime.ir import Node
+from claret.runtime.ir.quantized import centered
+from claret.runtime.lowering import blocks
 from claret.runtime.lowering.casts import converted
 from claret.runtime.lowering.context import Context
 from claret.runtime.lowering.convolution import window_for, with_bias
-from claret.runtime.lowering.registry import UnsupportedError, lowers
+from claret.runtime.lowering.registry import lowers
 from claret.runtime.model.tensors import dtype_of
 
 _UINT8 = np.dtype(np.uint8)
 _DEEPEST_FLOAT32_SUM = 2**24 // 255**2  # float32 adds this many products of bytes exactly
 
 
-def _spread(values: Node, x: Node, axis: int, block_size: int = 0) -> Node:
+def spread(values: Node, x: Node, axis: int, block_size: int = 0) -> Node:
     """A scale or zero point, shaped to broadcast over `x`: one in all, one along an axis, or one for each block."""
     if values.size == 1:
         return ir.reshape(values, ())
@@ -30,12 +32,12 @@ def _spread(values: Node, x: Node, axis: int, block_size: int = 0) -> Node:
     return ir.along(values, axis, x.ndim) if values.ndim == 1 else values
 
 
-def _centred(x: Node, zero: Node | None, axis: int, block_size: int = 0, dtype: DType = FLOAT32) -> Node:
-    return (
-        converted(x, dtype)
-        if zero is None
-        else converted(x, dtype) - _spread(converted(zero, dtype), x, axis, block_size)
-    )
+def _centered(x: Node, zero: Node | None, axis: int, block_size: int = 0, dtype: DType = FLOAT32) -> Node:
+    x = blocks.in_bytes(x)
+    shift = zero and spread(converted(zero, dtype), x, axis, block_size)
+    if x.dtype.name in ("int8", "uint8") and dtype == FLOAT32:
+        return centered(converted(x, dtype), shift or 0, signed=x.dtype.kind == "i")
+    return converted(x, dtype) - shift if shift else converted(x, dtype)
 
 
 @lowers("QuantizeLinear", "com.microsoft.QuantizeLinear")
@@ -52,9 +54,9 @@ def quantize(
     precision: int = 0,
 ) -> Node:
     dtype = zero.dtype if zero else dtype_of(output_dtype) if output_dtype else _UINT8
-    steps = converted(x, FLOAT32) / _spread(converted(scale, FLOAT32), x, axis, block_size)
+    steps = converted(x, FLOAT32) / spread(converted(scale, FLOAT32), x, axis, block_size)
     steps = converted(steps, dtype_of(precision)) if precision else steps
-    shift = 0 if zero is None else _spread(converted(zero, steps.dtype), x, axis, block_size)
+    shift = 0 if zero is None else spread(converted(zero, steps.dtype), x, axis, block_size)
     if "int" not in dtype.name:
         return converted(steps + shift, dtype, saturate)
     limits = ml_dtypes.iinfo(dtype)  # type: ignore[no-untyped-call]
@@ -75,7 +77,8 @@ def dequantize(
     output_dtype: int = 0,
 ) -> Node:
     factors = scale if scale.dtype == FLOAT64 else converted(scale, FLOAT32)
-    y = _centred(x, zero, axis, block_size, factors.dtype) * _spread(factors, x, axis, block_size)
+    y = blocks.kept_packed(x, factors, zero, axis, block_size)
+    y = y or _centered(x, zero, axis, block_size, factors.dtype) * spread(factors, x, axis, block_size)
     return converted(y, dtype_of(output_dtype)) if output_dtype else y
 
 
@@ -89,27 +92,27 @@ def quantize_dynamically(context: Context, x: Node) -> list[Node]:
 
 
 def _exactly(product: Callable[[Node, Node], Node], a: Node, b: Node, depth: int) -> Node:
-    """A product of centred bytes, as int32."""
+    """A product of centered bytes, as int32."""
     if depth <= _DEEPEST_FLOAT32_SUM:
         return ir.cast_exact(product(a, b), INT32)
     return ir.with_integer_sums(product(a, b))
 
 
-def _matmul(a: Node, b: Node, a_zero: Node | None, b_zero: Node | None) -> Node:
+def integer_matmul(a: Node, b: Node, a_zero: Node | None, b_zero: Node | None) -> Node:
     if "float" in a.dtype.name:  # QLinearMatMul also takes 8-bit floats
-        return ir.matmul(_centred(a, a_zero, -2), _centred(b, b_zero, -1))
-    return _exactly(ir.matmul, _centred(a, a_zero, -2), _centred(b, b_zero, -1), a.shape[-1])
+        return ir.matmul(_centered(a, a_zero, -2), _centered(b, b_zero, -1))
+    return _exactly(ir.matmul, _centered(a, a_zero, -2), _centered(b, b_zero, -1), a.shape[-1])
 
 
 def _conv(x: Node, weight: Node, x_zero: Node | None, weight_zero: Node | None, group: int = 1, **sliding: Any) -> Node:
     window = window_for(x, **{"kernel_shape": weight.shape[2:], **sliding})
-    operands = _centred(x, x_zero, 1), _centred(weight, weight_zero, 0)
+    operands = _centered(x, x_zero, 1), _centered(weight, weight_zero, 0)
     return _exactly(lambda a, b: ir.conv(a, b, window, group), *operands, math.prod(weight.shape[1:]))
 
 
 @lowers("MatMulInteger")
 def matmul_integer(_: Context, a: Node, b: Node, a_zero: Node | None = None, b_zero: Node | None = None) -> Node:
-    return ir.cast(_matmul(a, b, a_zero, b_zero), INT32)
+    return ir.cast(integer_matmul(a, b, a_zero, b_zero), INT32)
 
 
 @lowers("ConvInteger")
@@ -131,8 +134,8 @@ def matmul_quantized(
     scale: Node,
     zero: Node,
 ) -> Node:
-    sums = ir.cast(_matmul(a, b, a_zero, b_zero), FLOAT32)
-    return quantize(context, sums * (_spread(a_scale, a, -2) * _spread(b_scale, b, -1)), scale, zero)
+    sums = ir.cast(integer_matmul(a, b, a_zero, b_zero), FLOAT32)
+    return quantize(context, sums * (spread(a_scale, a, -2) * spread(b_scale, b, -1)), scale, zero)
 
 
 @lowers("QLinearConv")
@@ -143,7 +146,7 @@ def conv_quantized(
     sums = with_bias(
         ir.cast(_conv(x, weight, x_zero, weight_zero, **attributes), FLOAT32), bias and ir.cast(bias, FLOAT32)
     )
-    return quantize(context, sums * (x_scale * _spread(weight_scale, sums, 1)), scale, zero)
+    return quantize(context, sums * (x_scale * spread(weight_scale, sums, 1)), scale, zero)
 
 
 @lowers("com.microsoft.MatMulIntegerToFloat")
@@ -151,7 +154,7 @@ def matmul_to_float(
     _: Context, a: Node, b: Node, a_scale: Node, b_scale: Node, a_zero: Node | None = None, b_zero: Node | None = None,
     bias: Node | None = None,
 ) -> Node:  # fmt: skip
-    y = ir.cast(_matmul(a, b, a_zero, b_zero), FLOAT32) * (_spread(a_scale, a, -2) * _spread(b_scale, b, -1))
+    y = ir.cast(integer_matmul(a, b, a_zero, b_zero), FLOAT32) * (spread(a_scale, a, -2) * spread(b_scale, b, -1))
     return y if bias is None else y + bias
 
 
@@ -161,24 +164,3 @@ def matmul_dynamically(
 ) -> Node:
     a, a_scale, a_zero = quantize_dynamically(context, x)
     return matmul_to_float(context, a, b, a_scale, b_scale, a_zero, b_zero, bias)
-
-
-@lowers("com.microsoft.MatMulNBits")
-def matmul_packed(
-    _: Context, x: Node, packed: Node, scales: Node, zeros: Node | None = None, groups: Node | None = None,
-    bias: Node | None = None, *, K: int, N: int, block_size: int, bits: int = 4, accuracy_level: int = 0,
-) -> Node:  # fmt: skip
-    if groups is not None or 8 % bits:
-        raise UnsupportedError("reordered groups, or a number of bits that does not divide 8")
-    blocks = scales.size // N
-
-    def unpacked(tensor: Node, count: int) -> Node:
-        fields = ir.shift_right(ir.reshape(tensor, (N, tensor.size // N, 1)), ir.constant(range(0, 8, bits), _UINT8))
-        return ir.cast(ir.take_range(ir.merge_axes(ir.bit_and(fields, 2**bits - 1), 1), 1, range(count)), x.dtype)
-
-    if zeros is not None:
-        zeros = ir.reshape(unpacked(zeros, blocks) if zeros.dtype == _UINT8 else zeros, (N, blocks, 1))
-    levels = ir.reshape(unpacked(packed, blocks * block_size), (N, blocks, block_size)) - (zeros or 2 ** (bits - 1))
-    weight = ir.take_range(ir.merge_axes(levels * ir.reshape(scales, (N, blocks, 1)), 1), 1, range(K))
-    y = ir.matmul(x, ir.transposed(weight))
-    return y if bias is None else y + bias

@@ -1,9 +1,13 @@
 """Asks a device what it can do."""
 
+import functools
+import platform
 from typing import Any
 
 from claret.cl_kernels.target import Target
 from claret.runtime.opencl.devices import Device
+
+_X86_FEATURES, _ARM_FEATURES = ("avx2", "avx_vnni", "avx512_vnni", "avx512_bf16"), ("asimddp", "bf16")
 
 
 def target_of(device: Device) -> Target:
@@ -24,8 +28,19 @@ def target_of(device: Device) -> Target:
         coherent_groups=device.type == "cpu" and bool(device.pocl_version),  # OpenCL itself does not promise it
         architecture=architecture,
         subgroup_size=subgroup_size,
-        extensions=extensions,
+        extensions=extensions + (_cpu_features() if device.type == "cpu" else ()),
     )
+
+
+@functools.cache
+def _cpu_features() -> tuple[str, ...]:
+    """Where the system does not list them, each that the processor might have is left to its trial."""
+    try:
+        with open("/proc/cpuinfo", encoding="utf-8") as file:
+            listed = next((line.split() for line in file if line.startswith(("flags", "Features"))), [])
+    except OSError:
+        return _ARM_FEATURES if platform.machine().lower() in ("arm64", "aarch64") else _X86_FEATURES
+    return tuple(feature for feature in _X86_FEATURES + _ARM_FEATURES if feature in listed)
 
 
 def _architecture(handle: Any, extensions: tuple[str, ...]) -> tuple[str, int]:

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from claret.cl_kernels.backend import Backend
-from claret.cl_kernels.codegen.view import Storage, View
+from claret.cl_kernels.codegen.view import Blocks, Storage, View
 from claret.geometry import Axes
 from claret.runtime.compiler.passes.narrow_weights import widens_weight
 from claret.runtime.compiler.passes.panels import Panels
@@ -22,6 +22,7 @@ from claret.runtime.ir.indexing import GATHER
 from claret.runtime.ir.leaves import COMPUTED, CONSTANT, IOTA, STATE, StateKey, StateName
 from claret.runtime.ir.node import Kind, Node
 from claret.runtime.ir.products import MATMUL
+from claret.runtime.ir.quantized import DEQUANTIZE
 from claret.runtime.ir.views import BROADCAST, PERMUTE, RESHAPE
 from claret.runtime.ir.windows import CONV, CONV_INPUT_GRADIENT, CONV_WEIGHT_GRADIENT
 from claret.symbolic import is_symbolic
@@ -56,8 +57,9 @@ def lay_out(graph: Graph, backend: Backend, resident: Mapping[StateName, Axes], 
     flags: dict[Node, Node] = {}
     for old in nodes:
         inputs = [new[source] for source in old.inputs]
-        if _needs_copy(old, inputs, layout, old in kept):
-            inputs = [layout.copied(inputs[0], None, layout.views[inputs[0]].invariant)]
+        for at, x in enumerate(inputs):
+            if x.on_device and _needs_copy(old, at, layout.views[x], old in kept):
+                inputs[at] = layout.copied(x, None, layout.views[x].invariant)
         new[old] = node = old.with_inputs(inputs)
         if node.on_device:
             layout.views[node] = _view(node, backend, layout, preferred.get(old))
@@ -67,11 +69,13 @@ def lay_out(graph: Graph, backend: Backend, resident: Mapping[StateName, Axes], 
     return replace(graph.with_results(new.__getitem__), checks=checks)
 
 
-def _needs_copy(node: Node, inputs: list[Node], layout: Layout, row_major: bool) -> bool:
-    if node.op is DOWNLOAD:
-        view = layout.views[inputs[0]]
+def _needs_copy(node: Node, position: int, view: View, row_major: bool) -> bool:
+    reads_blocks = (node.op, position) in ((MATMUL, 1), (GATHER, 0)) or node.op.kind in (Kind.VIEW, Kind.ELEMENTWISE)
+    if view.storage.blocks and not reads_blocks:
+        return True
+    if node.op in (DOWNLOAD, DEQUANTIZE):
         return not view.is_whole or view.storage.iota or (row_major and view.order != tuple(range(view.ndim)))
-    return node.op is RESHAPE and node.on_device and layout.views[inputs[0]].reshape(node.shape) is None
+    return node.op is RESHAPE and node.on_device and view.reshape(node.shape) is None
 
 
 def _view(node: Node, backend: Backend, layout: Layout, wanted: Axes | None) -> View:
@@ -90,6 +94,9 @@ def _view(node: Node, backend: Backend, layout: Layout, wanted: Axes | None) -> 
         return _folded(node, sources[0])
     if node.op is APPEND:
         return sources[0]
+    if node.op is DEQUANTIZE:
+        blocks = Blocks(tuple(source.storage for source in sources), **node.attrs)
+        return View.over(Storage(node.dtype, node.size, blocks=blocks), node.shape)
     invariant = all(source.invariant for source in sources) and not (widens_weight(node) or is_symbolic(node.shape))
     return View.fresh(node.shape, node.dtype, _order(node, backend, sources, wanted), invariant, node.stored_as)
 
@@ -123,7 +130,7 @@ def _order(node: Node, backend: Backend, sources: list[View], wanted: Axes | Non
 
 def _can_swap(matmul: Node) -> bool:
     """Whether the operands have one rank, so that they can trade places."""
-    return matmul.inputs[0].ndim == matmul.inputs[1].ndim and "panels_for" not in matmul.attrs
+    return matmul.inputs[0].ndim == matmul.inputs[1].ndim and matmul.attrs.keys().isdisjoint(("panels_for", "in_words"))
 
 
 def _preferred_orders(nodes: list[Node], backend: Backend, start: dict[Node, Axes]) -> dict[Node, Axes]:

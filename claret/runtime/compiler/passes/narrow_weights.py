@@ -1,8 +1,7 @@
-"""Keeps int8 and float16 weights narrow in memory: each reader gets a float32 copy that lasts only while it works."""
+"""Keeps int8 and float16 weights narrow in memory. A reader that needs floats gets a copy, while it works."""
 
 from dataclasses import replace
 
-from claret.cl_kernels.backend import Backend
 from claret.geometry import FLOAT16
 from claret.runtime import ir
 from claret.runtime.compiler.rewrite import rewrite
@@ -25,8 +24,8 @@ def widens_weight(node: Node) -> bool:
     return source.op in (CONSTANT, STATE) and source.size >= SMALLEST_NARROW_WEIGHT
 
 
-def read_directly(graph: Graph, backend: Backend) -> Graph:
-    """Where the back end's GEMM can, it takes a float16 weight without a copy. `graph` has been placed."""
+def read_directly(graph: Graph) -> Graph:
+    """A matmul or convolution takes a float16 weight without a copy. `graph` has been placed."""
 
     def has_half_weight(node: Node) -> bool:
         cast = before_views(node.inputs[1]) if node.op in GEMMS and node.on_device else None
@@ -37,7 +36,7 @@ def read_directly(graph: Graph, backend: Backend) -> Graph:
             return node.inputs[0]
         return replace(node.with_inputs([unwidened(node.inputs[0])]), dtype=FLOAT16)
 
-    if not backend.reads_narrow_weights or not any(map(has_half_weight, graph.nodes())):
+    if not any(map(has_half_weight, graph.nodes())):
         return graph
     return rewrite(
         graph, lambda x, _: x.with_inputs([x.inputs[0], unwidened(x.inputs[1])]) if has_half_weight(x) else x

@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from claret.cl_kernels.backend import Backend
-from claret.geometry import FLOAT32, INT32, Array, Shape, ceil_div
+from claret.geometry import FLOAT16, FLOAT32, INT32, Array, Shape, ceil_div
 from claret.runtime import ir
-from claret.runtime.compiler.rewrite import rewrite
+from claret.runtime.compiler.rewrite import on_device, rewrite
 from claret.runtime.ir.graph import Graph
 from claret.runtime.ir.indexing import GATHER
 from claret.runtime.ir.leaves import STATE, StateName
-from claret.runtime.ir.node import Node, in_order
+from claret.runtime.ir.node import Node
 from claret.runtime.ir.products import MATMUL
 from claret.runtime.ir.views import PERMUTE
 
@@ -44,7 +44,13 @@ class Panels:
 def use_panels(graph: Graph, backend: Backend, free: Container[StateName], chosen: dict[StateName, Panels]) -> Graph:
     """`chosen` has the weights that are in panels already, and gains some of the `free` ones. `graph` is placed."""
     for node in graph.nodes():
-        if node.op is MATMUL and node.on_device and node.dtype == FLOAT32 and (found := _matrix(node.inputs[1])):
+        if (
+            node.op is MATMUL
+            and node.on_device
+            and node.dtype == FLOAT32
+            and not node.attrs
+            and (found := _matrix(node.inputs[1]))
+        ):
             leaf, axis = found
             name, width = leaf.attrs["name"], backend.panel_width(leaf.shape[axis])
             if width and name in free and name not in graph.volatile and leaf.size >= _SMALLEST_MATRIX:
@@ -59,7 +65,7 @@ def use_panels(graph: Graph, backend: Backend, free: Container[StateName], chose
         if node.op is STATE and (panels := chosen.get(node.attrs["name"])):
             packed[old] = replace(node, shape=panels.shape(node.shape))
             columns = ir.merge_axes(ir.permute(packed[old], (1, 0, 2)), 1)
-            return _on_device(ir.move_axis(ir.take_range(columns, 1, range(node.shape[panels.axis])), 1, panels.axis))
+            return on_device(ir.move_axis(ir.take_range(columns, 1, range(node.shape[panels.axis])), 1, panels.axis))
         found = _matrix(old.inputs[node.op is MATMUL]) if node.op in (MATMUL, GATHER) else None
         if not found or found[0] not in packed:
             return node
@@ -83,7 +89,7 @@ def use_panels(graph: Graph, backend: Backend, free: Container[StateName], chose
 def _matrix(x: Node) -> tuple[Node, int] | None:
     """The stored matrix that `x` is, perhaps transposed, and which of its axes are the columns of `x`."""
     leaf = x.inputs[0] if x.op is PERMUTE else x
-    return (leaf, int(leaf is x)) if leaf.op is STATE and leaf.ndim == 2 and leaf.dtype == FLOAT32 else None
+    return (leaf, int(leaf is x)) if leaf.op is STATE and leaf.ndim == 2 and leaf.dtype in (FLOAT32, FLOAT16) else None
 
 
 def _gathered(leaf: Node, indices: Node, count: int, gather: Node) -> Node:
@@ -92,15 +98,4 @@ def _gathered(leaf: Node, indices: Node, count: int, gather: Node) -> Node:
     wanted = ir.cast(ir.clip(ir.where(indices < 0, indices + count, indices), 0, count - 1), INT32)
     starts = ir.unsqueeze(wanted + wanted / width * ((rows - 1) * width), -1)
     picked = ir.gather(ir.merge_axes(leaf, 0), starts + ir.iota((rows,)) * width, 0)
-    return replace(_on_device(picked), stored_as=gather.stored_as)
-
-
-def _on_device(result: Node) -> Node:
-    class Placed:
-        def __contains__(self, node: object) -> bool:
-            return isinstance(node, Node) and node.on_device
-
-    new: dict[Node, Node] = {}
-    for node in in_order([result], skip=Placed()):
-        new[node] = node.with_inputs((new.get(source, source) for source in node.inputs), on_device=True)
-    return new.get(result, result)
+    return replace(on_device(picked), stored_as=gather.stored_as)

@@ -15,7 +15,8 @@ from claret.runtime.ir.host import DOWNLOAD, UPLOAD
 from claret.runtime.ir.indexing import SCATTER
 from claret.runtime.ir.leaves import INPUT
 from claret.runtime.ir.node import Kind, Node
-from claret.runtime.ir.views import BROADCAST
+from claret.runtime.ir.quantized import DEQUANTIZE
+from claret.runtime.ir.views import BROADCAST, before_views
 from claret.runtime.ir.work import has_inner_loop
 from claret.symbolic import hint
 
@@ -98,9 +99,8 @@ def _obstacle(node: Node, policy: Policy) -> str:
             return f"the OpenCL kernels have no {'strings' if tensor.dtype.hasobject else tensor.dtype}"
         writes_out = node.op is CUSTOM or (node.op is SCATTER and tensor is node.inputs[1])  # see their launchers
         stored = tensor.inputs[0] if tensor.op is BROADCAST and not writes_out else tensor
-        if (
-            stored if node.op.expand else tensor
-        ).size > MAX_ELEMENTS or stored.size * tensor.dtype.itemsize > backend.target.largest_buffer:
+        nbytes = 0 if before_views(tensor).op is DEQUANTIZE else stored.size * tensor.dtype.itemsize
+        if (stored if node.op.expand else tensor).size > MAX_ELEMENTS or nbytes > backend.target.largest_buffer:
             return f"a tensor of shape {list(tensor.shape)} is larger than one device buffer can be"
     return backend.obstacle(node.op.name, node, node.inputs, node.attrs)
 

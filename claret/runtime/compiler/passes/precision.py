@@ -45,7 +45,7 @@ def narrow(graph: Graph, backend: Backend | None) -> Graph:
     chosen = _activations(graph, nodes, varying, large | angles) if storage else set()
 
     def change(node: Node, old: Node) -> Node:
-        node = replace(node, stored_as=storage) if old in chosen else node
+        node = replace(node, stored_as=storage) if old in chosen and not node.stored_as else node
         if (
             backend
             and node.on_device
@@ -66,7 +66,7 @@ def with_overflow_checks(graph: Graph, fusion: Fusion) -> Graph:
     """Each joins the kernel that makes the value. They are added after fusion, so that they do not change it."""
 
     def needs_check(node: Node) -> bool:
-        stores = node.stored_as and node in fusion.stored and node.on_device and node.op is not COPY
+        stores = node.stored_as == FLOAT16 and node in fusion.stored and node.on_device and node.op is not COPY
         rounds = node.attrs.get("operands") == "float16" and any(
             before_views(x).stored_as is None and x.dtype == FLOAT32 for x in node.inputs
         )

@@ -13,6 +13,7 @@ from claret.runtime.ir.evaluate import compute
 from claret.runtime.ir.graph import Graph, readers
 from claret.runtime.ir.leaves import CONSTANT
 from claret.runtime.ir.node import Kind, Node
+from claret.runtime.ir.quantized import DEQUANTIZE
 from claret.runtime.ir.views import BROADCAST, PERMUTE, RESHAPE, uniform_value
 from claret.symbolic import is_symbolic, same, structure
 
@@ -90,7 +91,7 @@ def _stored(node: Node) -> Array | None:
 
 
 def _folded(node: Node) -> Node:
-    if widens_weight(node) or node.op.expand:
+    if widens_weight(node) or node.op.expand or node.op is DEQUANTIZE:
         return node
     if node.op is BROADCAST:
         return node.with_inputs([_folded(node.inputs[0])]) if node.inputs[0].op is RESHAPE else node

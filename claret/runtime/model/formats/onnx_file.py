@@ -2,6 +2,7 @@
 
 import glob
 import io
+import mmap
 import os
 from pathlib import Path
 from typing import BinaryIO
@@ -25,9 +26,12 @@ _ALIGNMENT = 4096
 def read(contents: Contents, name: str, folder: Path | None) -> tuple[onnx.ModelProto, Payloads]:
     """With a `folder`, `name` is the path of the file in it."""
     try:
-        proto = onnx.ModelProto.FromString(contents[:])
+        with memoryview(contents) as view:
+            proto = onnx.ModelProto.FromString(view)  # type: ignore[arg-type]
     except (DecodeError, UnicodeDecodeError) as error:
         raise ModelError(f"{name} is not an ONNX model, or is cut short: {error}") from error
+    if isinstance(contents, mmap.mmap):
+        contents.close()  # or its pages would be a third copy of the weights
     payloads: dict[str, Array] = {}
     if folder is not None:
         try:

@@ -1,0 +1,87 @@
+// Rows from round_rows.cl times weights of BITS bits, followed by EPILOGUE. Each block's products are summed in integers.
+//
+// The weights are read as the file holds them, column by column, so there is no second copy. A work-item turns its
+// panel's words in registers, widens them to bytes, and then multiplies all its rows by those.
+
+#define PANEL (TILE_VECTORS * W)
+#define RECORD (BLOCK / 4 + 2)
+#define EACH_VECTOR UNROLL for (int v = 0; v < TILE_VECTORS; v++)
+#define EACH_ROW UNROLL for (int r = 0; r < TILE_ROWS; r++)
+
+// Runs KEEP on `value`, which has element `at` of each column of vector `v`. A column has `pitch` elements.
+#define TURN(source, pitch, first, count, KEEP) \
+    NO_UNROLL for (idx v = 0; v < TILE_VECTORS; v++) NO_UNROLL for (idx start = 0; start < (count); start += W) { \
+        FLOATS square[W]; \
+        const idx last = cols - 1 - LEAST(v * W, cols - 1), stride = (pitch); \
+        __global const float *column = (__global const float *)source + (col_first + cols - 1 - last) * stride + (first) + start; \
+        UNROLL for (int i = 0; i < W; i++) { \
+            square[i] = WIDE(load_float_)(column, 1, LEAST((count) - start, W)); \
+            PREFETCH(column + PANEL * stride); \
+            column += i < last ? stride : 0; \
+        } \
+        WIDE(transpose_)(square); \
+        UNROLL for (int i = 0; i < W; i++) { const idx at = start + i; const FLOATS value = square[i]; KEEP; } \
+    }
+#if BITS == 4
+#define KEEP_BYTES bytes[2 * at][v] = AS_FLOAT(AS_INT(value) & 0x0f0f0f0f), bytes[2 * at + 1][v] = AS_FLOAT(AS_INT(value) >> 4 & 0x0f0f0f0f)
+#else
+#define KEEP_BYTES bytes[at][v] = value
+#endif
+
+KERNEL {
+    BEGIN
+    const idx batch = 0, part = 0, block_count = k_count / BLOCK;
+    idx row_at = ITEM;
+    PEEL(panel, row_at, BLOCKS(col_count, PANEL));
+    const idx col_first = panel * PANEL, cols = LEAST(col_count - col_first, PANEL);
+    const idx row_first = row_at * row_block, row_end = LEAST(row_first + row_block, row_count);
+    FLOATS totals[(TILE_ROWS == 1 ? 0 : MAX_ROWS) + TILE_ROWS][TILE_VECTORS];
+    FLOATS bytes[MAX_K / 4][TILE_VECTORS], scales[MAX_K / BLOCK + W][TILE_VECTORS], zeros[MAX_K / BLOCK + W][TILE_VECTORS];
+
+    NO_UNROLL for (idx k0 = 0; k0 < k_count; k0 += k_block) {
+        const idx steps = LEAST(k_count - k0, k_block), blocks = steps / BLOCK;
+        TURN(LEVELS, k_count * BITS / 32, k0 * BITS / 32, steps * BITS / 32, KEEP_BYTES)
+        TURN(SCALES, block_count, k0 / BLOCK, blocks, scales[at][v] = value)
+        if (HAS_ZEROS) TURN(ZEROS, block_count, k0 / BLOCK, blocks, zeros[at][v] = value)
+
+        NO_UNROLL for (idx top = row_first; top < row_end; top += TILE_ROWS) {
+            FLOATS (*kept)[TILE_VECTORS] = totals + (steps == k_count ? 0 : top - row_first);
+            __global const float *rows[TILE_ROWS];
+            EACH_ROW {
+                rows[r] = (__global const float *)A + (LEAST(top + r, row_end - 1) * block_count + k0 / BLOCK) * RECORD;
+                OPAQUE(rows[r]);
+                if (!k0) EACH_VECTOR kept[r][v] = 0;
+            }
+            FREE_REGISTERS;
+            NO_UNROLL for (idx block = 0; block < blocks; block++) {
+                if (TILE_ROWS > 1) OPAQUE(kept);  // the totals stay in memory, since the sums fill the registers
+                FLOATS sums[TILE_ROWS][TILE_VECTORS];
+                EACH_ROW EACH_VECTOR sums[r][v] = HAS_ZEROS ? 0 : rows[r][block * RECORD + BLOCK / 4 + 1];
+                _Pragma("unroll 8") for (idx word = 0; word < BLOCK / 4; word++) {
+                    FLOATS line[TILE_VECTORS];
+                    EACH_VECTOR line[v] = bytes[block * (BLOCK / 4) + word][v];
+                    EACH_ROW {
+                        const FLOATS factor = rows[r][block * RECORD + word];
+                        EACH_VECTOR DOT(sums[r][v], line[v], factor)
+                        EACH_VECTOR KEEP_IN_ORDER(sums[r][v]);
+                    }
+                }
+                EACH_ROW EACH_VECTOR {
+                    FLOATS sum = CONVERT(WIDE(float), AS_INT(sums[r][v]));
+                    if (HAS_ZEROS) sum += zeros[block][v] * (float)as_int(rows[r][block * RECORD + BLOCK / 4 + 1]);
+                    kept[r][v] += sum * (scales[block][v] * rows[r][block * RECORD + BLOCK / 4]);
+                }
+            }
+            if (k0 + steps == k_count) NO_UNROLL for (idx row = top; row < LEAST(top + TILE_ROWS, row_end); row++) {
+                SPLIT_ROW
+                NO_UNROLL for (idx v = 0; v * W < cols; v++) {
+                    const idx col = col_first + v * W;
+                    const int lanes = LEAST(cols - v * W, W);
+                    const FLOATS root = kept[row - top][v];
+                    EPILOGUE
+                }
+            }
+        }
+    }
+    END
+}

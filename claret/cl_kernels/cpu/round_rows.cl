@@ -1,0 +1,34 @@
+// Rounds each block of a row to signed bytes, for blocks.cl. Its record ends with its scale, and SUM_FACTOR times
+// the sum of its bytes.
+
+#define FOLD(x, COMBINE) UNROLL for (int span = 1; span < 16; span *= 2) \
+    x = COMBINE(((int16)(x.even, x.even)), ((int16)(x.odd, x.odd)))
+#define HIGHER(a, b) ((a) > (b) ? (a) : (b))
+#define ROUNDER 12582912.0f  // adding it leaves the nearest whole number in a float's low bits
+
+KERNEL {
+    BEGIN
+    NO_UNROLL for (idx row = ITEM * ROWS; row < LEAST((ITEM + 1) * ROWS, row_count); row++) {
+        NO_UNROLL for (idx block = 0; block < block_count; block++) {
+            __global int *record = ROUNDED + (row * block_count + block) * (BLOCK / 4 + 2);
+            union { FLOATS part[BLOCK / W]; float16 all[BLOCK / 16]; } x;
+            for (int i = 0; i < BLOCK / W; i++) x.part[i] = LOAD_A(A_BATCH(0) + A_ROW(row) + A_K(block * BLOCK + i * W));
+            int16 peak = 0, sum = 0;  // as bits, among which NaN is the highest
+            for (int i = 0; i < BLOCK / 16; i++) peak = HIGHER(peak, as_int16(x.all[i]) & 0x7fffffff);
+            FOLD(peak, HIGHER);
+            const float largest = as_float(peak.s0), inverse = largest > 1e-36f ? 127 / largest : 0;
+            for (int i = 0; i < BLOCK / 16; i++) {
+                int16 level = as_int16(x.all[i] * inverse + ROUNDER) - as_int(ROUNDER);
+                sum += level;
+                // A word of weights gives first its even levels, and then its odd ones.
+                if (BITS == 4) level = (int16)(level.lo.even, level.lo.odd, level.hi.even, level.hi.odd);
+                typedef char16 unaligned __attribute__((aligned(4)));
+                *(__global unaligned *)(record + 4 * i) = CONVERT(char16, level);
+            }
+            FOLD(sum, PLUS);
+            record[BLOCK / 4] = as_int(largest * (1.0f / 127));
+            record[BLOCK / 4 + 1] = SUM_FACTOR * sum.s0;
+        }
+    }
+    END
+}

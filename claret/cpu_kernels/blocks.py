@@ -1,0 +1,26 @@
+"""Levels of 2, 4 or 8 bits that share bytes, with a scale for each block of them."""
+
+import functools
+
+import numpy as np
+
+from claret.geometry import FLOAT32, Array
+
+
+def pack(levels: Array, bits: int) -> Array:
+    """Along the last axis, low bits first."""
+    each = 8 // bits
+    return functools.reduce(np.bitwise_or, (levels[..., at::each].astype(np.uint8) << at * bits for at in range(each)))
+
+
+def dequantize(
+    packed: Array, scales: Array, extra: Array | None = None, *, bits: int, block_size: int, zero: float | None
+) -> Array:
+    """`extra` holds the blocks' zeros if `zero` is None, and otherwise the value of each level."""
+    levels = np.arange(256)[:, None] >> np.arange(0, 8, bits) & 2**bits - 1
+    by_byte = levels if zero is None else levels - zero if extra is None else extra[levels]
+    values = by_byte.astype(FLOAT32).take(packed, 0).reshape(-1, block_size)
+    if zero is None and extra is not None:
+        values -= extra[:, None]
+    values *= scales[:, None]
+    return np.ravel(values)

@@ -1,0 +1,45 @@
+"""Primitives that say where floats come from narrow integers, so that a back end can work on those."""
+
+from claret.cpu_kernels import blocks as kernels
+from claret.geometry import FLOAT32
+from claret.runtime.ir.elementwise import apply
+from claret.runtime.ir.node import Kind, Node, Operand, Primitive, ShapeError
+from claret.runtime.ir.reductions import reduce_sum
+from claret.runtime.ir.views import full, reshape
+
+
+def centered(levels: Node, zero: Operand, signed: bool) -> Node:
+    """The difference of two floats that hold the values of int8, or else of uint8."""
+    difference = apply(CENTERED, levels, zero)
+    return Node(CENTERED, difference.inputs, difference.shape, difference.dtype, {"signed": signed})
+
+
+def dequantize_blocks(
+    packed: Node, scales: Node, bits: int, block_size: int, zeros: Node | float = 0, codes: Node | None = None
+) -> Node:
+    """A vector of (level - zero) * scale, or with `codes` of codes[level] * scale. On a device it takes no memory.
+
+    The levels fill each byte of `packed` from its low bits. Each `block_size` of them have a scale and a zero.
+    """
+    count, extra = scales.size * block_size, codes or (zeros if isinstance(zeros, Node) else None)
+    if packed.size * 8 != count * bits or (isinstance(zeros, Node) and zeros.size != scales.size):
+        raise ShapeError(f"{packed.size} bytes are not {scales.size} blocks of {block_size} levels of {bits} bits")
+    inputs = tuple(reshape(x, (x.size,)) for x in (packed, scales, extra) if x)
+    zero = None if isinstance(zeros, Node) else zeros
+    return Node(DEQUANTIZE, inputs, (count,), FLOAT32, {"bits": bits, "block_size": block_size, "zero": zero})
+
+
+def _dequantize_derivative(
+    g: Node, y: Node, packed: Node, scales: Node, *extra: Node, bits: int, block_size: int, zero: float | None
+) -> list[Node | None]:
+    def by_block(x: Node) -> Node:
+        return reshape(reduce_sum(reshape(x, (scales.size, block_size)), [1]), scales.shape)
+
+    unscaled = y.with_inputs([packed, full(scales.shape, 1, FLOAT32), *extra])
+    return [None, by_block(g * unscaled), *(-by_block(g) * scales if zero is None else None for _ in extra)]
+
+
+CENTERED = Primitive(
+    "centered", Kind.ELEMENTWISE, lambda x, zero, signed: x - zero, lambda g, *_, signed: [g, -g], "{0} - {1}"
+)
+DEQUANTIZE = Primitive("dequantize_blocks", Kind.OPAQUE, kernels.dequantize, _dequantize_derivative)
