@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from claret import callbacks, data, limits, losses, metrics, nn, onnx_backend, optim
+    from claret import callbacks, data, limits, losses, metrics, nn, onnx_backend, optim, text
     from claret.errors import ClaretError, DeviceError, InputError, ModelError, NonFiniteError
     from claret.runtime.compiler.passes.placement import Placement
     from claret.runtime.model.model import Model, load
@@ -39,11 +39,11 @@ __all__ = [
     "ModelError", "NodeEvent", "NonFiniteError", "OpenCLRuntime", "Placement", "Profile", "RankFailedError", "Runner",
     "Samples", "Session", "Span", "TensorSpec", "Timeline", "TrainSession", "Tuning", "calibrate", "callbacks",
     "compare", "data", "devices", "limits", "load", "losses", "metrics", "nn", "onnx_backend", "optim", "optimize",
-    "quantize", "register_op", "tune",
+    "quantize", "register_op", "text", "tune",
 ]  # fmt: skip
 
 # Names load on first use, because importing onnx alone takes a good part of a second.
-_SUBMODULES = ("callbacks", "data", "limits", "losses", "metrics", "nn", "onnx_backend", "optim")
+_SUBMODULES = ("callbacks", "data", "limits", "losses", "metrics", "nn", "onnx_backend", "optim", "text")
 _HOMES = {
     "errors": ("ClaretError", "DeviceError", "InputError", "ModelError", "NonFiniteError"),
     "runtime.model.model": ("Model", "load"),

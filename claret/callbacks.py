@@ -3,6 +3,7 @@
 from claret.session.training.callbacks import Callback, Progress, ProgressBar
 from claret.session.training.monitors import AccuracyMonitor, Checkpoint, EarlyStopping, LossMonitor, TimeMonitor
 from claret.session.training.schedules import CosineLR, LambdaLR, MultiplicativeLR, Schedule, StepLR
+from claret.session.training.tensorboard import TensorBoard
 
 __all__ = [
     "AccuracyMonitor",
@@ -17,5 +18,6 @@ __all__ = [
     "ProgressBar",
     "Schedule",
     "StepLR",
+    "TensorBoard",
     "TimeMonitor",
 ]

@@ -1,7 +1,17 @@
 """Loss functions, with PyTorch's keywords, defaults and arithmetic."""
 
 from claret.session.training.composed_losses import Custom, ModelOutput, WeightedSum
-from claret.session.training.losses import L1, MSE, NLL, BCEWithLogits, BinaryCrossEntropy, CrossEntropy, Loss, SmoothL1
+from claret.session.training.losses import (
+    L1,
+    MSE,
+    NLL,
+    BCEWithLogits,
+    BinaryCrossEntropy,
+    Contrastive,
+    CrossEntropy,
+    Loss,
+    SmoothL1,
+)
 
 __all__ = [
     "L1",
@@ -9,6 +19,7 @@ __all__ = [
     "NLL",
     "BCEWithLogits",
     "BinaryCrossEntropy",
+    "Contrastive",
     "CrossEntropy",
     "Custom",
     "Loss",

@@ -83,8 +83,13 @@ class RecurrentState:
                 )
                 self._check_limits(name, results[output].shape, max(changed, default=0))
         for name, output in self.pairs.items():
-            if name not in cached:
+            if name in cached:
+                continue
+            # A merged T5 or Whisper decoder gives an empty tensor for the encoder's cache, once it has been given that.
+            if 0 not in results[output].shape or 0 in (shapes.get(name) or (0,)):
                 self._values.keep(name, results[output])
+            elif name in given:
+                self._values.keep(name, np.array(given[name]))
         return results
 
     def _run_in_place(self, given: Feeds, trace: Trace, replay: Replay, cache_key: Hashable) -> dict[str, Any]:

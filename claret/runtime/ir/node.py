@@ -140,6 +140,15 @@ class Node:
     def __neg__(self) -> Node:
         return BUILDERS["negative"](self)
 
+    def __abs__(self) -> Node:
+        return BUILDERS["absolute"](self)
+
+    def __pow__(self, other: Operand) -> Node:
+        return BUILDERS["power"](self, other)
+
+    def __rpow__(self, other: Operand) -> Node:
+        return BUILDERS["power"](other, self)
+
     def __lt__(self, other: Operand) -> Node:
         return BUILDERS["less"](self, other)
 

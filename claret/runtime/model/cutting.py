@@ -36,6 +36,8 @@ def described_tensors(skeleton: onnx.ModelProto) -> dict[str, onnx.ValueInfoProt
 def prune(skeleton: onnx.ModelProto, keep_inputs: bool = True) -> None:
     """Drop the nodes, weights and functions that no output needs."""
     graph = skeleton.graph
+    for inner in reversed(list(graphs_in(graph))[1:]):
+        _drop_unread_nodes(inner)
     makers = {name: node for node in graph.node for name in node.output if name}
     needed, pending = set[str](), [value.name for value in graph.output]
     while pending:
@@ -56,6 +58,15 @@ def prune(skeleton: onnx.ModelProto, keep_inputs: bool = True) -> None:
             called.add(key)
             bodies += graphs_in(functions[key])
     keep_only(skeleton.functions, lambda function: (function.domain, function.name) in called)
+
+
+def _drop_unread_nodes(subgraph: Any) -> None:
+    """Its nodes come before their readers, as ONNX demands."""
+    needed = {value.name for value in subgraph.output}
+    for node in reversed(subgraph.node):
+        if not needed.isdisjoint(filter(None, node.output)):
+            needed.update(reads_of(node))
+    keep_only(subgraph.node, lambda node: not needed.isdisjoint(node.output))
 
 
 def reads_of(node: onnx.NodeProto) -> list[str]:

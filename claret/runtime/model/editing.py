@@ -53,6 +53,12 @@ class Editor:
         )
         return output
 
+    def replace(self, op: Op, op_type: str, inputs: Sequence[str], **attributes: Any) -> None:
+        """The node keeps its name and its outputs."""
+        node = helper.make_node(op_type, inputs, op.proto.output, op.proto.name, **attributes)
+        node.metadata_props.extend(op.proto.metadata_props)
+        op.proto.CopyFrom(node)
+
     def put_before(self, op: Op) -> None:
         self._put(op, after=False)
 

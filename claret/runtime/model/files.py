@@ -80,6 +80,13 @@ def check_writable(path: FilePath) -> None:
         raise InputError(f"cannot write {target}: the folder {target.parent} is read-only")
 
 
+def make_folder(path: FilePath) -> None:
+    try:
+        Path(path).mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"cannot make the folder {os.fspath(path)}: {error.strerror}") from error
+
+
 @contextmanager
 def replacing(path: FilePath) -> Iterator[BinaryIO]:
     """A file that takes the path's place once it is complete. Whoever has the old one open or mapped keeps it."""

@@ -2,6 +2,7 @@
 
 import functools
 import io
+import math
 import os
 from collections import ChainMap
 from collections.abc import Mapping, Sequence
@@ -10,10 +11,11 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+from numpy.typing import ArrayLike
 
 from claret.errors import InputError, ModelError
 from claret.geometry import Array
-from claret.runtime.model import cutting, files
+from claret.runtime.model import bases, cutting, files, sources
 from claret.runtime.model import payloads as stores
 from claret.runtime.model.files import Contents, FilePath
 from claret.runtime.model.formats import claret_file, onnx_file
@@ -22,6 +24,7 @@ from claret.runtime.model.payloads import Payloads
 from claret.runtime.model.roles import find_weights
 from claret.runtime.model.structure import Structure, opsets_of
 from claret.runtime.model.tensors import TensorSpec, spec_of
+from claret.runtime.model.weights import Role
 
 
 class Model:
@@ -48,7 +51,8 @@ class Model:
 
     def __repr__(self) -> str:
         inputs, outputs = ([spec.name + spec.shape_text for spec in specs] for specs in (self.inputs, self.outputs))
-        return f"<Model {', '.join(inputs)} -> {', '.join(outputs)}>"
+        count = sum(math.prod(x.shape) for x in self.weights.values() if x.role is Role.PARAMETER)
+        return f"<Model {_some(inputs)} -> {_some(outputs)}, {count:,} parameters>"
 
     @property
     def metadata(self) -> dict[str, str]:
@@ -83,7 +87,7 @@ class Model:
 
     def with_metadata(self, entries: Mapping[str, str]) -> "Model":
         onnx.helper.set_model_props(skeleton := stores.copied(self.skeleton), self.metadata | dict(entries))
-        return Model(skeleton, self.payloads)
+        return Model(skeleton, self.payloads, extras=Extras(mindspore=self.extras.mindspore))
 
     def cut(self, outputs: str | Sequence[str]) -> "Model":
         """The part that computes these tensors, which become its outputs. The rest is dropped."""
@@ -108,26 +112,56 @@ class Model:
             claret_file.write(file, self.skeleton, self.payloads, self.extras)
 
 
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:4]) + f" and {len(names) - 4} more" * (len(names) > 4)
+
+
 ModelSource = Model | FilePath | bytes | bytearray | memoryview | onnx.ModelProto
 
 
-def load(source: ModelSource) -> Model:
-    """A model from a path, from a file's bytes or from an `onnx.ModelProto`. The contents tell the format."""
-    if isinstance(source, Model):
-        return source
-    if isinstance(source, onnx.ModelProto):
-        payloads: dict[str, Array] = {}
-        return _checked(stores.split(stores.copied(source), payloads), payloads, "the model")
+def load(source: ModelSource, weights: Mapping[str, ArrayLike] | None = None) -> Model:
+    """Read a model. Its contents tell the format: ONNX, .claret or MindSpore Lite.
+
+    Args:
+        source: A file, a folder with one, `hf://OWNER/REPO/PATH`, a file's bytes or an `onnx.ModelProto`.
+        weights: Values for initializers, by name. Those that an ONNX file keeps as external data are then not read.
+
+    Raises:
+        ModelError: The file is missing, damaged or of another kind.
+        InputError: One of `weights` has an unknown name or a wrong shape.
+
+    Example:
+        >>> claret.load("model.onnx")
+        <Model x[batch, 4] -> output[batch, 3], 67 parameters>
+    """
+    if isinstance(source, Model | onnx.ModelProto):
+        if isinstance(source, Model) and not weights:
+            return source
+        proto = stores.copied(source.skeleton if isinstance(source, Model) else source)
+        payloads = dict(source.payloads) if isinstance(source, Model) else {}
+        stores.supply(proto, weights or {}, added := dict[str, Array]())
+        skeleton = stores.split(proto, added)
+        return _checked(skeleton, stores.used_by(skeleton, payloads | added), "the model")
     contents, name, folder = contents_of(source)
     if contents[: len(claret_file.MAGIC)] == claret_file.MAGIC:
         skeleton, mapped, extras = claret_file.read(contents, name)
-        return _checked(skeleton, mapped, name, extras)
+        if base := bases.path_of(skeleton, folder):
+            mapped = bases.restore(skeleton, mapped, _base_at(base, name).payloads, name)
+        return load(_checked(skeleton, mapped, name, extras), weights)
     if contents[4:8] == b"MSL2":
         from claret.runtime.model.formats.mindspore.graph import read_network
 
-        return load(read_network(contents[:], name))
+        model = load(read_network(contents := contents[:], name), weights)
+        return Model(model.skeleton, model.payloads, extras=Extras(mindspore=(contents, None)))
     files.refuse_other_formats(contents, name)
-    return _checked(*onnx_file.read(contents, name, folder), name)
+    return _checked(*onnx_file.read(contents, name, folder, weights or {}), name)
+
+
+def _base_at(path: str, checkpoint: str) -> Model:
+    try:
+        return load(path)
+    except (ModelError, RecursionError) as error:
+        raise ModelError(f"{checkpoint} takes its frozen weights from {path}: {error}") from error
 
 
 def contents_of(source: object) -> tuple[Contents, str, Path | None]:
@@ -135,7 +169,7 @@ def contents_of(source: object) -> tuple[Contents, str, Path | None]:
     if isinstance(source, bytes | bytearray | memoryview):
         return bytes(source), "the model", None
     if isinstance(source, str | os.PathLike):
-        return files.mapped(source), os.fspath(source), Path(source).parent
+        return files.mapped(path := sources.locate(source)), os.fspath(path), path.parent
     raise InputError(
         f"a model must be a path, bytes, an onnx.ModelProto or a claret.Model, not {type(source).__name__}"
     )
@@ -148,5 +182,5 @@ def _checked(skeleton: onnx.ModelProto, payloads: Payloads, name: str, extras: E
         raise ModelError(f"{name} is damaged: {error}") from error
     for label, stored in model.structure.stored.items():
         if stored.tensor.external_data and stores.key_of(stored.tensor) not in payloads:
-            raise ModelError(f"{name} keeps {label!r} in an external file; load it by its path")
+            raise ModelError(f"{name} keeps {label!r} in an external file; load it by its path, or pass `weights=`")
     return model

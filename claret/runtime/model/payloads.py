@@ -15,7 +15,7 @@ import onnx
 import xxhash
 from onnx import TensorProto, numpy_helper
 
-from claret.errors import ModelError
+from claret.errors import InputError, ModelError, suggest
 from claret.geometry import Array, DType
 from claret.runtime.model.tensors import dtype_of, stored_array, working_dtype
 
@@ -131,6 +131,24 @@ def overwrite(tensor: TensorProto, values: Array, payloads: dict[str, Array]) ->
         )
     tensor.dims[:] = values.shape
     set_bytes(tensor, bytes_of(stored), payloads)
+
+
+def supply(proto: onnx.ModelProto, weights: Mapping[str, Any], payloads: dict[str, Array]) -> None:
+    """Gives initializers copies of the caller's values."""
+    tensors = (
+        {x.name: x for graph in graphs_in(proto.graph) for x in getattr(graph, "initializer", ())} if weights else {}
+    )
+    for name, value in weights.items():
+        if name not in tensors:
+            raise InputError(f"the model has no initializer {name!r}; {suggest(str(name), tensors)}")
+        array, dtype = np.array(value), dtype_of((tensor := tensors[name]).data_type)
+        fits = ("float" in dtype.name and array.dtype.kind in "fiuV") or np.can_cast(array.dtype, dtype)
+        if array.shape != tuple(tensor.dims) or not fits:
+            raise InputError(f"{name!r} must be {dtype}{list(tensor.dims)}, but is {array.dtype}{list(array.shape)}")
+        if _is_packed(tensor):
+            set_bytes(tensor, np.frombuffer(numpy_helper.from_array(array.astype(dtype)).raw_data, np.uint8), payloads)
+        else:
+            overwrite(tensor, array, payloads)
 
 
 def defer(tensor: TensorProto, fetch: Callable[[], Array]) -> dict[str, Deferred]:

@@ -11,13 +11,14 @@ from onnx import helper
 from claret.errors import InputError, ModelError
 from claret.geometry import FLOAT32, Array
 from claret.runtime.model import payloads
+from claret.runtime.model.block_storage import in_four_bits
 from claret.runtime.model.cutting import keep_only
 from claret.runtime.model.editing import Editor
 from claret.runtime.model.model import Model
 from claret.runtime.model.structure import Op
 from claret.runtime.model.weights import Role, final_uses, uses_by_name
 
-STORAGE_TYPES = ("float32", "float16", "int8")
+STORAGE_TYPES = ("float32", "float16", "int8", "int4")
 FIRST_OPSET_WITH_CHANNEL_SCALES = 13
 
 _SMALLEST_INT8 = 1024  # elements; less is not worth the error
@@ -31,6 +32,8 @@ def stored_as(model: Model, storage: str, exact: Mapping[str, Array] | None = No
     """
     if storage not in STORAGE_TYPES:
         raise InputError(f"weights must be one of {', '.join(map(repr, STORAGE_TYPES))}, but is {storage!r}")
+    if storage == "int4":  # a convolution has no such op, and gets int8
+        return stored_as(in_four_bits(model), "int8", exact)
     editor = Editor(model)
     draft, uses, reachable = editor.model, uses_by_name(editor.model.structure), set(editor.ops)
     order, returned = {op: at for at, op in enumerate(editor.ops)}, {spec.name for spec in draft.outputs}

@@ -37,6 +37,7 @@ class Device:
     local_memory: int  # bytes
     discrete: bool  # whether it has memory of its own
     handle: Any = field(repr=False, compare=False)
+    is_part: bool = field(default=False, repr=False)  # whether it is one NUMA node of a CPU
 
     @property
     def id(self) -> str:
@@ -148,7 +149,9 @@ def _numa_parts(device: Device) -> tuple[Device, ...]:
         handles = device.handle.create_sub_devices(_numa_partition())
     except cl.Error:  # one node, or a driver that cannot tell
         return ()
-    return tuple(replace(device, handle=handle, compute_units=handle.max_compute_units) for handle in handles)
+    return tuple(
+        replace(device, handle=handle, compute_units=handle.max_compute_units, is_part=True) for handle in handles
+    )
 
 
 def _numa_partition() -> list[int]:

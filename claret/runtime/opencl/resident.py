@@ -43,3 +43,10 @@ class DeviceArray:
 
     def __array__(self, dtype: DType | None = None, copy: bool | None = None) -> Array:
         return np.asarray(self.numpy(), dtype)
+
+    def __dlpack__(self, **options: Any) -> Any:
+        """A copy on the host, since no other library takes an OpenCL buffer."""
+        return self.numpy().__dlpack__(**options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return np.empty(0).__dlpack_device__()

@@ -1,6 +1,5 @@
 """Functions of symbolic tensors. They have no weights."""
 
-import functools
 import math
 from collections.abc import Sequence
 
@@ -8,12 +7,70 @@ import numpy as np
 
 from claret.errors import InputError
 from claret.geometry import BOOL
-from claret.session.building.graph import Operand, Tensor, Writer, as_tensor, common_dtype, common_shape, elementwise
-
-relu, sigmoid, tanh, exp, log, sqrt, softplus, maximum, minimum = (
-    functools.partial(elementwise, op)
-    for op in ("Relu", "Sigmoid", "Tanh", "Exp", "Log", "Sqrt", "Softplus", "Max", "Min")
+from claret.runtime import ir
+from claret.runtime.ir import Node
+from claret.session.building.graph import (
+    Operand,
+    Tensor,
+    Writer,
+    as_tensor,
+    common_dtype,
+    common_shape,
+    elementwise,
+    in_update,
 )
+
+_REDUCTIONS = {"ReduceSum": ir.reduce_sum, "ReduceMean": ir.reduce_mean, "ReduceMax": ir.reduce_max}
+
+
+def relu(x: Operand) -> Tensor:
+    """The larger of `x` and 0."""
+    return elementwise("Relu", x)
+
+
+def sigmoid(x: Operand) -> Tensor:
+    """1 / (1 + exp(-x))."""
+    return elementwise("Sigmoid", x)
+
+
+def tanh(x: Operand) -> Tensor:
+    """The hyperbolic tangent."""
+    return elementwise("Tanh", x)
+
+
+def exp(x: Operand) -> Tensor:
+    """e to the power of `x`."""
+    return elementwise("Exp", x)
+
+
+def log(x: Operand) -> Tensor:
+    """The natural logarithm."""
+    return elementwise("Log", x)
+
+
+def sqrt(x: Operand) -> Tensor:
+    """The square root."""
+    return elementwise("Sqrt", x)
+
+
+def sign(x: Operand) -> Tensor:
+    """-1, 0 or 1."""
+    return elementwise("Sign", x)
+
+
+def softplus(x: Operand) -> Tensor:
+    """log(1 + exp(x)), without overflow."""
+    return elementwise("Softplus", x)
+
+
+def maximum(*operands: Operand) -> Tensor:
+    """The largest of the operands, element by element."""
+    return elementwise("Max", *operands)
+
+
+def minimum(*operands: Operand) -> Tensor:
+    """The smallest of the operands, element by element."""
+    return elementwise("Min", *operands)
 
 
 def leaky_relu(x: Tensor, slope: float = 0.01) -> Tensor:
@@ -37,6 +94,8 @@ def log_softmax(x: Tensor, axis: int = -1) -> Tensor:
 
 
 def where(condition: Tensor, yes: Operand, no: Operand) -> Tensor:
+    if isinstance(condition, Node):
+        return in_update("Where", condition, yes, no)
     dtype = common_dtype(yes, no)
     sources = condition.astype(BOOL), as_tensor(yes, dtype), as_tensor(no, dtype)
     return Tensor(common_shape(*(x.shape for x in sources)), dtype, sources, lambda w, *names: w.node("Where", *names))
@@ -80,8 +139,7 @@ def flatten(x: Tensor) -> Tensor:
 
 
 def unsqueeze(x: Tensor, axis: int) -> Tensor:
-    at = axis_of(axis, x.ndim + 1)
-    return x.then(lambda w, name: w.with_axes("Unsqueeze", name, [at], 13), (*x.shape[:at], 1, *x.shape[at:]))
+    return x[(*[slice(None)] * axis_of(axis, x.ndim + 1), None)]
 
 
 def transpose(x: Tensor, axes: Sequence[int]) -> Tensor:
@@ -92,10 +150,7 @@ def transpose(x: Tensor, axes: Sequence[int]) -> Tensor:
 
 def select(x: Tensor, axis: int, index: int) -> Tensor:
     """One position along an axis, such as a sentence's first token."""
-    at = axis_of(axis, x.ndim)
-    return x.then(
-        lambda w, name: w.node("Gather", name, w.constant(index), axis=at), (*x.shape[:at], *x.shape[at + 1 :])
-    )
+    return x[(*[slice(None)] * axis_of(axis, x.ndim), index)]
 
 
 def concat(parts: Sequence[Tensor], axis: int = 1) -> Tensor:
@@ -128,6 +183,8 @@ def _reduced(op_type: str, since: int, x: Tensor, axis: int | Sequence[int] | No
         axis_of(at, x.ndim) for at in (range(x.ndim) if axis is None else [axis] if isinstance(axis, int) else axis)
     ]
     shape = tuple(1 if at in axes else extent for at, extent in enumerate(x.shape) if keepdims or at not in axes)
+    if isinstance(x, Node):  # in an optimizer's update
+        return ir.reshape(_REDUCTIONS[op_type](x, axes), shape)
 
     def emit(writer: Writer, name: str) -> str:
         return writer.with_axes(op_type, name, axes, since, keepdims=int(keepdims))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,6 +16,8 @@ from onnx import helper, numpy_helper
 
 from claret.errors import InputError
 from claret.geometry import BOOL, FLOAT32, Array, DType
+from claret.runtime.ir import Node, constant
+from claret.runtime.lowering.registry import LOWERINGS
 from claret.runtime.model.model import Model, load
 
 OPSET = 17
@@ -30,6 +32,7 @@ class Writer:
         self.nodes: list[onnx.NodeProto] = []
         self.initializers: list[onnx.TensorProto] = []
         self.names: dict[Tensor, str] = {}
+        self.lowerings: dict[str, Callable[..., Any]] | None = None  # in a loss: for the nodes that call other losses
         self._taken, self._layers, self._counts = set(taken), dict[object, list[str]](), Counter[str]()
 
     def node(self, op_type: str, *inputs: str, **attributes: Any) -> str:
@@ -116,6 +119,48 @@ class Tensor:
     def astype(self, dtype: DTypeLike) -> Tensor:
         to = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
         return self if self.dtype == dtype else self.then(lambda w, x: w.node("Cast", x, to=to), dtype=np.dtype(dtype))
+
+    @property
+    def T(self) -> Tensor:
+        """With its axes in reverse order."""
+        return self.then(lambda w, x: w.node("Transpose", x), self.shape[::-1])
+
+    def __getitem__(self, key: Any) -> Tensor:
+        items = list(key) if isinstance(key, tuple) else [key]
+        if not all(x is None or x is ... or isinstance(x, int | np.integer | slice) for x in items):
+            raise InputError(f"a tensor takes numbers, slices, None and ... as indices, but got {key!r}")
+        rest = self.ndim - sum(x is not None and x is not ... for x in items)
+        if rest < 0 or items.count(...) > 1:
+            raise InputError(f"the indices {key!r} do not fit a tensor of shape {list(self.shape)}")
+        result, axis = self, 0
+        for item in items:
+            if item is not ...:
+                result = result._indexed(axis, item)
+            axis += rest if item is ... else not isinstance(item, int | np.integer)
+        return result
+
+    def _indexed(self, axis: int, item: int | slice | None) -> Tensor:
+        before, after = self.shape[:axis], self.shape[axis + 1 :]
+        if item is None:
+            return self.then(lambda w, x: w.with_axes("Unsqueeze", x, [axis], 13), (*before, 1, *self.shape[axis:]))
+        extent = self.shape[axis]
+        if not isinstance(item, slice):
+            if isinstance(extent, int) and not -extent <= item < extent:
+                raise InputError(f"the index {item} is out of range for axis {axis} of {list(self.shape)}")
+            return self.then(lambda w, x: w.node("Gather", x, w.constant(item), axis=axis), (*before, *after))
+        if item == slice(None):
+            return self
+        if item.step == 0:
+            raise InputError("a slice's step cannot be zero")
+        step, far = item.step or 1, (2**62 if (item.step or 1) > 0 else -(2**62))
+        bounds = -far if item.start is None else item.start, far if item.stop is None else item.stop, axis, step
+        kept = len(range(extent)[item]) if isinstance(extent, int) else None
+        return self.then(lambda w, x: w.node("Slice", x, *(w.constant([n]) for n in bounds)), (*before, kept, *after))
+
+    def __iter__(self) -> Iterator[Tensor]:
+        if not self.ndim or not isinstance(count := self.shape[0], int):
+            raise InputError(f"cannot count the rows of a tensor of shape {list(self.shape)}")
+        return (self[at] for at in range(count))
 
     def __add__(self, other: Operand) -> Tensor:
         return elementwise("Add", self, other)
@@ -211,10 +256,19 @@ def common_shape(*shapes: Dims) -> Dims:
 
 
 def elementwise(op_type: str, *operands: Operand, result: DType | None = None, **attributes: Any) -> Tensor:
+    if any(isinstance(x, Node) for x in operands):
+        return in_update(op_type, *operands, **attributes)
     dtype = common_dtype(*operands)
     sources = tuple(as_tensor(x, dtype) for x in operands)
     shape = common_shape(*(x.shape for x in sources))
     return Tensor(shape, result or dtype, sources, lambda w, *names: w.node(op_type, *names, **attributes))
+
+
+def in_update(op_type: str, *operands: Any, **attributes: Any) -> Any:
+    """An optimizer's `update` gets the compiler's own nodes. The same functions serve for those."""
+    dtype = next((x.dtype for x in reversed(operands) if isinstance(x, Node) and x.dtype != BOOL), FLOAT32)
+    inputs = (x if isinstance(x, Node) else constant(x, dtype) for x in operands)
+    return LOWERINGS[op_type].lower(None, *inputs, **attributes)
 
 
 def named_outputs(outputs: Tensor | Mapping[str, Tensor], default: str = "output") -> dict[str, Tensor]:
@@ -226,7 +280,10 @@ def named_outputs(outputs: Tensor | Mapping[str, Tensor], default: str = "output
 
 def build(inputs: Tensor | Sequence[Tensor], outputs: Tensor | Mapping[str, Tensor], seed: int = 0) -> Model:
     """A lone output is called "output". `seed` fixes the first weights."""
-    given, writer = [inputs] if isinstance(inputs, Tensor) else list(inputs), Writer(OPSET, seed)
+    return build_with(Writer(OPSET, seed), [inputs] if isinstance(inputs, Tensor) else list(inputs), outputs)
+
+
+def build_with(writer: Writer, given: list[Tensor], outputs: Tensor | Mapping[str, Tensor]) -> Model:
     if not all(isinstance(x, Tensor) and x.emit is None for x in given):
         raise InputError("inputs must be tensors that nn.Input has made")
     writer.names = {x: writer.reserve(x.name) for x in given}

@@ -36,7 +36,7 @@ def convert(
         bool, typer.Option("--fuse-activations", help="Write onnxruntime's FusedGemm.")
     ] = False,
     outputs: Annotated[list[str] | None, typer.Option("--keep", help="Keep only what this tensor needs.")] = None,
-    weights: Annotated[str | None, typer.Option(help="Store them as float32, float16 or int8.")] = None,
+    weights: Annotated[str | None, typer.Option(help="Store them as float32, float16, int8 or int4.")] = None,
     compile: Annotated[
         bool, typer.Option("--compile", help="Store this device's kernels in the .claret file.")
     ] = False,
@@ -51,13 +51,13 @@ def convert(
     from claret.session.cli import data
     from claret.session.core import exporting
 
-    format = files.format_for(target, None, exporting.FORMATS)
+    format = files.format_for(target, None, (*files.FORMATS, "safetensors"))
     files.check_writable(target)
     if compile and format != "claret":
         raise InputError(f"--compile needs a .claret file to write, not {target}")
     if (fold_batch_norm or fuse_activations) and not optimize:
         raise InputError("--fold-batch-norm and --fuse-activations are optimizations, so leave out --no-optimize")
-    original, size = claret.load(source), source.stat().st_size
+    original, size = claret.load(source), _size_of(source)
     if original.extras.training and target.exists() and target.samefile(source):
         raise InputError(f"{source} is a checkpoint, and converting it in place would lose its training state")
     model = original.cut(outputs) if outputs else original.rebuilt()
@@ -89,7 +89,8 @@ def quantize(
     ranges: Annotated[str, typer.Option(help="min-max, percentile or kl.")] = "min-max",
     percentile: float = 99.99,
     keep_float: Annotated[list[str] | None, typer.Option(help="A pattern over node names and op types.")] = None,
-    weight_bits: Annotated[int, typer.Option(help="7, or 8 where the runtime's kernels cannot overflow.")] = 7,
+    weight_bits: Annotated[int, typer.Option(help="7; 8 where the runtime's kernels cannot overflow; or 4.")] = 7,
+    weights: Annotated[str, typer.Option(help="int8, or int4, which needs no sample data.")] = "int8",
     weights_only: Annotated[bool, typer.Option("--weights-only", help="Leave activations as floats.")] = False,
     samples: Annotated[int, typer.Option(min=1, help="How many to calibrate on.")] = 1024,
     device: DeviceName = None,
@@ -100,22 +101,25 @@ def quantize(
     ignore_column: IgnoredColumns = None,
     encoding: Encoding = None,
 ) -> None:
-    """Quantize a model to int8, and print what that saves and costs."""
+    """Quantize a model to int8 or int4, and print what that saves and costs."""
     import numpy as np
 
     from claret.runtime.model import files
     from claret.runtime.model.weight_storage import stored_as
     from claret.session.cli import reports
+    from claret.session.core.options import check_choice
     from claret.session.datasets import loading
     from claret.session.quantization import report
 
     files.format_for(output, None)
     files.check_writable(output)
-    original, size = claret.load(model), model.stat().st_size
+    original, size = claret.load(model), _size_of(model)
     statistics = options.numbers(mean), options.numbers(std)
     reading = loading.Reading(label, None, image_size, *statistics, ignore_column or (), encoding)
     dataset = None if data is None else loading.read_dataset(data, original, reading, labelled=label is not None)
-    if weights_only:
+    if check_choice("--weights", weights, ("int8", "int4")) == "int4" or weight_bits == 4:
+        result = claret.quantize(original, keep_float=keep_float or (), weight_bits=4)
+    elif weights_only:
         result = stored_as(original, "int8")
     else:
         found: claret.Profile | Path | None = profile
@@ -141,3 +145,15 @@ def quantize(
         report.layer_errors(original, result, dataset.take(batches[0])[0]).items(), key=lambda item: -item[1]
     )
     reports.print_table("The layers that lose most (see --keep-float)", [(f"{x:.2%}", node) for node, x in errors[:5]])
+
+
+def _size_of(model: Path) -> int:
+    """With its external data, where that is named after it."""
+    from claret.runtime.model.sources import locate
+
+    path = locate(model)
+    return sum(
+        x.stat().st_size
+        for x in path.parent.iterdir()
+        if x.name in (path.name, f"{path.name}.data", f"{path.name}_data")
+    )

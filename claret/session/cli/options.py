@@ -15,7 +15,9 @@ class BackendName(StrEnum):
     gpu = "gpu"
 
 
-ModelPath = Annotated[Path, typer.Argument(metavar="MODEL", help="An .onnx, .claret or .ms file.")]
+ModelPath = Annotated[
+    Path, typer.Argument(metavar="MODEL", help="An .onnx, .claret or .ms file, a folder, or hf://OWNER/REPO/PATH.")
+]
 DeviceName = Annotated[
     str | None,
     typer.Option(
@@ -31,6 +33,8 @@ SampleShapes = Annotated[
 PinOptions = Annotated[list[str] | None, typer.Option(help="Pin a node or an op type to a device: Conv=cpu.")]
 Precision = Annotated[str, typer.Option(help="float32, tf32, bfloat16, float16, or for training mixed.")]
 Label = Annotated[str | None, typer.Option(help="The column of a CSV file, or the array of an .npz, with the labels.")]
+TextColumns = Annotated[list[str] | None, typer.Option(help="The column of text; give it twice for pairs.")]
+Adapter = Annotated[Path | None, typer.Option(help="A folder with a LoRA adapter, as PEFT writes it.")]
 IgnoredColumns = Annotated[
     list[str] | None, typer.Option(help="A column of a CSV file that is no input, such as an ID.")
 ]

@@ -37,7 +37,9 @@ def run(
     input: Annotated[
         Path, typer.Option(help="An .npz with an array for each input; an .npy, CSV file, image or folder.")
     ],
-    output: Annotated[Path | None, typer.Option(help="The .npz or .npy to write the outputs to.")] = None,
+    output: Annotated[
+        Path | None, typer.Option(help="The .npz or .npy to write the outputs to; for texts, a .csv.")
+    ] = None,
     device: DeviceName = None,
     precision: Precision = "float32",
     pin: PinOptions = None,
@@ -53,18 +55,34 @@ def run(
     ignore_column: IgnoredColumns = None,
     encoding: Encoding = None,
     batch_size: Annotated[int | None, typer.Option(min=1, help="Samples for each run. Default: 32 to 1,024.")] = None,
+    text: options.TextColumns = None,
+    adapter: options.Adapter = None,
 ) -> None:
     """Run a model on data from a file."""
     import contextlib
 
     from claret.runtime.model.files import check_writable
     from claret.session.cli import reports
+    from claret.session.core.batches import joined
     from claret.session.datasets import arrays, loading
     from claret.session.serving import batching
+    from claret.session.text.opening import is_text_job, open_text_model
+    from claret.session.text.rows import read_rows
     from claret.session.training.prefetch import prefetched
 
     for path in filter(None, (output, trace)):
         check_writable(path)
+    if text or is_text_job(model, input):
+        from claret.session.cli.text_answers import answer_rows
+
+        if trace or dump:
+            raise InputError("--trace and --dump take a model's input arrays, not texts")
+        rows = read_rows(input, encoding)
+        with open_text_model(model, adapter, device=device, precision=precision, pin=options.pins(pin)) as text_model:
+            answer_rows(text_model, rows, text or [], output, batch_size)
+        return
+    if adapter:
+        raise InputError("--adapter is for text models; export any other with its adapters merged")
     loaded = claret.load(model)
     statistics = options.numbers(mean), options.numbers(std)
     reading = loading.Reading(label, None, image_size, *statistics, ignore_column or (), encoding)
@@ -81,7 +99,7 @@ def run(
         if data.names:
             size = batch_size or batching.SMALLEST_BATCH
             batches = prefetched(data.inputs_at, (slice(at, at + size) for at in range(0, len(data), size)))
-            outputs = batching.joined(map(session.run, batches))
+            outputs = joined(map(session.run, batches))
         elif dump:  # which should hold one run, and no trial
             outputs = session.run(data.inputs_at(slice(None)))
         else:

@@ -18,6 +18,7 @@ class LossName(StrEnum):
     MSE = "mse"
     L1 = "l1"
     SmoothL1 = "smooth-l1"
+    Contrastive = "contrastive"
 
 
 class OptimizerName(StrEnum):
@@ -36,17 +37,19 @@ def train(
     model: ModelPath,
     data: Annotated[
         Path,
-        typer.Option(
-            help="An .npz with each input and `labels`, a CSV file, or a folder with one of images for each class."
-        ),
+        typer.Option(help="An .npz with each input and `labels`, a CSV or JSONL file, or a folder of images by class."),
     ],
-    output: Annotated[Path, typer.Option(help="The .onnx or .claret file to write.")] = Path("tuned.onnx"),
+    output: Annotated[
+        Path | None, typer.Option(help="The file to write, or a text model's folder. Default: tuned.onnx, or tuned.")
+    ] = None,
     loss: LossName = LossName.CrossEntropy,
     optimizer: OptimizerName = OptimizerName.Adam,
     lr: Annotated[
         float | None, typer.Option(help="The learning rate. Default: 0.001, or less for networks that need it.")
     ] = None,
-    schedule: Annotated[ScheduleName, typer.Option(help="How the rate falls to zero.")] = ScheduleName.constant,
+    schedule: Annotated[
+        ScheduleName | None, typer.Option(help="How the rate falls to zero. Default: constant; for text, cosine.")
+    ] = None,
     warmup_steps: Annotated[int, typer.Option(min=0, help="Batches over which the rate rises at first.")] = 0,
     patience: Annotated[
         int | None, typer.Option(min=1, help="Stop after so many epochs with no lower loss, and keep the best one.")
@@ -61,8 +64,13 @@ def train(
     flip: Annotated[bool, typer.Option("--flip", help="Mirror half of the images, at random.")] = False,
     momentum: Annotated[float | None, typer.Option(help="For sgd.")] = None,
     weight_decay: Annotated[float | None, typer.Option(help="Default: 0.01 for adamw, else 0.")] = None,
-    epochs: Annotated[int, typer.Option(min=1)] = 3,
-    batch_size: Annotated[int, typer.Option(min=1)] = 32,
+    epochs: Annotated[int | None, typer.Option(min=1, help="Default: 3, or as many as --max-steps needs.")] = None,
+    max_steps: Annotated[int | None, typer.Option(min=1, help="End after so many batches.")] = None,
+    batch_size: Annotated[
+        int | None, typer.Option(min=1, help="Default: 32; 16 for an encoder, 4 for a decoder.")
+    ] = None,
+    max_length: Annotated[int | None, typer.Option(min=3, help="Where a row of text is cut, in tokens.")] = None,
+    text: options.TextColumns = None,
     accumulate: Annotated[int, typer.Option(min=1, help="Batches for each update.")] = 1,
     clip_norm: Annotated[float | None, typer.Option(help="The largest global norm of the gradients.")] = None,
     recompute: Annotated[bool, typer.Option("--recompute", help="Save memory: compute activations twice.")] = False,
@@ -74,7 +82,10 @@ def train(
     ] = None,
     lora_rank: Annotated[int, typer.Option(min=1)] = 8,
     lora_alpha: Annotated[float | None, typer.Option(help="Default: the rank.")] = None,
-    adapter: Annotated[Path | None, typer.Option(help="Also write the adapters alone, as safetensors.")] = None,
+    lora_dropout: Annotated[float, typer.Option(min=0)] = 0.0,
+    adapter: Annotated[
+        Path | None, typer.Option(help="Also write the adapters: a file, or for text PEFT's folder.")
+    ] = None,
     replace_head: Annotated[
         bool | None, typer.Option(help="If the data has another number of classes. Default: ask.")
     ] = None,
@@ -111,16 +122,22 @@ def train(
     from claret.errors import InputError
     from claret.session.cli.training_job import Files, Job, Settings
     from claret.session.datasets.loading import Reading
+    from claret.session.text.opening import is_text_job
 
     if momentum is not None and optimizer is not OptimizerName.SGD:
         raise InputError(f"--momentum is for --optimizer sgd, not {optimizer}")
+    is_text = bool(text) or is_text_job(model, data)
+    if not is_text and (max_length or loss is LossName.Contrastive):
+        raise InputError("--max-length and --loss contrastive are for a model with a tokenizer, and a file of texts")
+    if is_text and not lora and (adapter or (lora_rank, lora_alpha, lora_dropout) != (8, None, 0)) and not resume:
+        lora = ["all-linear"]
     if adapter and not (lora or resume):
         raise InputError("--adapter needs --lora")
     given = {"lr": lr, "momentum": momentum, "weight_decay": weight_decay}
     session = {
         "loss": getattr(claret.losses, loss.name)(),
         "optimizer": getattr(claret.optim, optimizer.name)(**{key: x for key, x in given.items() if x is not None}),
-        "lora": claret.LoRA(lora, lora_rank, lora_alpha) if lora else None,
+        "lora": claret.LoRA(lora, lora_rank, lora_alpha, lora_dropout) if lora else None,
         "trainable": trainable or None,
         "frozen": freeze or None,
         "accumulate": accumulate,
@@ -130,14 +147,16 @@ def train(
         "separate_merged": separate_merged,
         "tie_weights": tie_weights,
     }
+    output = output or Path("tuned" if is_text else "tuned.onnx")
     files = Files(model, data, validation_data, resume, output, adapter, history, plot, checkpoint)
     statistics = options.numbers(mean), options.numbers(std)
     reading = Reading(label, labels, image_size, *statistics, ignore_column or (), encoding)
     settings = Settings(
         epochs=epochs,
-        batch_size=batch_size,
+        batch_size=batch_size or (0 if is_text else 32),
+        max_steps=max_steps,
         validation_share=validation_share,
-        schedule=schedule,
+        schedule=schedule or ("cosine" if is_text else "constant"),
         warmup_steps=warmup_steps,
         patience=patience,
         augment=augment,
@@ -147,4 +166,9 @@ def train(
         restore_batch_norm=restore_batch_norm,
         replace_head=replace_head,
     )
-    Job(files, reading, settings, session, device).run()
+    if is_text:
+        from claret.session.cli.text_job import TextJob
+
+        TextJob(files, reading, settings, session, device, text or [], max_length).run()
+    else:
+        Job(files, reading, settings, session, device).run()

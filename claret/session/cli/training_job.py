@@ -4,7 +4,7 @@ import json
 import math
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,7 +16,7 @@ import typer
 from claret import callbacks, losses, metrics, optim
 from claret.errors import ClaretError, InputError, warn
 from claret.geometry import Array, ceil_div
-from claret.runtime.model.files import check_writable, format_for
+from claret.runtime.model.files import FORMATS, check_writable, format_for
 from claret.runtime.model.model import Model, load
 from claret.runtime.model.training_form import for_training
 from claret.session.building.heads import with_classes
@@ -56,8 +56,7 @@ class Files:
     checkpoint: Path | None
 
     def check(self) -> None:
-        format_for(self.output, None)
-        for path in filter(None, (self.output, self.adapter, self.history, self.plot, self.checkpoint)):
+        for path in filter(None, (self.history, self.plot, self.checkpoint)):
             check_writable(path)
         if self.checkpoint:
             format_for(self.checkpoint, None, ("claret",))
@@ -69,8 +68,9 @@ class Files:
 class Settings:
     """None leaves a choice to claret."""
 
-    epochs: int
+    epochs: int | None
     batch_size: int
+    max_steps: int | None
     validation_share: float
     schedule: str
     warmup_steps: int
@@ -91,7 +91,7 @@ class _Schedule(callbacks.Schedule):
     def factor(self, done: int, progress: callbacks.Progress) -> float:
         if done < self._warmup:
             return (done + 1) / self._warmup
-        return self._shape((done - self._warmup) / (progress.epochs * (progress.steps or 0) - self._warmup))
+        return self._shape((done - self._warmup) / (progress.planned_steps - self._warmup))
 
 
 class Job:
@@ -108,10 +108,10 @@ class Job:
         with self._ranks.together() if self._ranks else nullcontext():
             if self._is_chief:
                 files.check()
-            model = load(files.resume or files.model)
-            if files.resume:
-                self._take_seed_from(model)
-            model, data, held_out = self._read(model)
+                self._check_outputs()
+            if saved := load(files.resume) if files.resume else None:
+                self._take_seed_from(saved)
+            model, data, held_out = self._read(saved)
             choice = advice.Choice() if files.resume else self._choose(model)
         shared: dict[str, Any] = {"device": self._device, "comm": self._comm, "seed": self._seed}
         with (
@@ -119,7 +119,7 @@ class Job:
             if files.resume
             else TrainSession(model, **self._options, **shared, restore_batch_norm=choice.restore_batch_norm) as session
         ):
-            del model
+            del model, saved
             if self._is_chief:
                 reports.print_skipped(data.skipped)
             counts = f"{len(data):,} samples, {len(held_out or ()):,} held out"
@@ -128,6 +128,13 @@ class Job:
             if self._is_chief:
                 self._write(session, history)
                 self._judge(session, {name: x[epoch - 1] for name, x in history.items()}, data, held_out, choice)
+
+    def _check_outputs(self) -> None:
+        format_for(
+            self._files.output, None, ("onnx", "claret", "ms") if self._files.model.suffix.lower() == ".ms" else FORMATS
+        )
+        for path in filter(None, (self._files.output, self._files.adapter)):
+            check_writable(path)
 
     def _take_seed_from(self, checkpoint: Model) -> None:
         """With another seed, rows that have been trained on would be held out."""
@@ -138,9 +145,10 @@ class Job:
             self._say(f"going on with the checkpoint's seed, {seed}")
             self._seed = seed
 
-    def _read(self, model: Model) -> tuple[Model, Dataset, Dataset | None]:
+    def _read(self, checkpoint: Model | None) -> tuple[Model, Dataset, Dataset | None]:
         """The model, fitted to the data; the data to train on; and what is held out."""
         files, settings = self._files, self._settings
+        model = checkpoint or load(files.model)
         augmentation = Augmentation(settings.augment, settings.flip, self._seed)
         reading = replace(self._reading, augmentation=augmentation if settings.augment or settings.flip else None)
         data = loading.read_dataset(files.data, model, reading, labelled=True)
@@ -178,7 +186,7 @@ class Job:
         files, settings = self._files, self._settings
         path = files.checkpoint or files.resume or files.output.with_suffix(".checkpoint.claret")
         stopper, early = SaveOnSignal(path, self._ranks), None
-        listeners: list[callbacks.Callback] = [callbacks.ProgressBar()]
+        listeners: list[callbacks.Callback] = [self._progress_bar(data)]
         if settings.schedule != "constant" or settings.warmup_steps:
             listeners.append(_Schedule(settings))
         if settings.patience:
@@ -187,11 +195,16 @@ class Job:
             listeners.append(callbacks.Checkpoint(files.checkpoint))
         with stopper.listening():
             history = session.fit(
-                data, None, settings.epochs, settings.batch_size, held_out, _metrics_for(session.loss),
-                [*listeners, stopper],
+                data, None, settings.epochs, settings.batch_size, held_out, self._metrics(session.loss),
+                [*listeners, stopper], max_steps=settings.max_steps,
             )  # fmt: skip
         last = len(history.get("loss", ()))
-        if early and last < settings.epochs:
+        if (
+            early
+            and early.best_epoch
+            and last - early.best_epoch >= (settings.patience or 0)
+            and last != settings.epochs
+        ):
             self._say(f"stopped early, after {settings.patience} epoch(s) with no lower loss")
         if early and early.restored:
             self._say(f"kept the weights of epoch {early.best_epoch}, the best")
@@ -200,12 +213,26 @@ class Job:
             self._say(f"kept the last weights, since the checkpoint lacks those of the best epoch, {early.best_epoch}")
         return history, last
 
+    def _progress_bar(self, data: Dataset) -> callbacks.ProgressBar:
+        return callbacks.ProgressBar()
+
+    def _metrics(self, loss: losses.Loss) -> Sequence[metrics.Metric]:
+        if isinstance(loss, losses.NLL):
+            return [metrics.Accuracy()]
+        thresholds = {losses.BinaryCrossEntropy: 0.5, losses.BCEWithLogits: 0.0}
+        return [metrics.Accuracy(threshold) for kind, threshold in thresholds.items() if isinstance(loss, kind)]
+
+    def _savers(self, session: TrainSession) -> tuple[Callable[[Path], object], Callable[[Path], object]]:
+        """For the model, and for its adapters."""
+        return session.export, session.save_adapter
+
     def _write(self, session: TrainSession, history: History) -> None:
         files = self._files
         reports.print_fallbacks(session)
+        save, save_adapter = self._savers(session)
         writers: list[tuple[Path | None, Callable[[Path], object]]] = [
-            (files.output, session.export),
-            (files.adapter, session.save_adapter),
+            (files.output, save),
+            (files.adapter, save_adapter),
             (files.history, history.to_csv),
             (files.plot, history.plot),
         ]
@@ -232,7 +259,7 @@ class Job:
 
         if "accuracy" in figures:
             settings = self._settings
-            updates = settings.epochs * ceil_div(len(data), settings.batch_size * self._options["accumulate"])
+            updates = (settings.epochs or 3) * ceil_div(len(data), settings.batch_size * self._options["accumulate"])
             outcome = advice.Outcome(
                 figures, classes(data), None if held_out is None else classes(held_out), updates, session.optimizer.lr
             )
@@ -285,13 +312,6 @@ class Job:
     def _say(self, text: str) -> None:
         if self._is_chief:
             print(text, flush=True)
-
-
-def _metrics_for(loss: losses.Loss) -> list[metrics.Metric]:
-    if isinstance(loss, losses.NLL):
-        return [metrics.Accuracy()]
-    thresholds = {losses.BinaryCrossEntropy: 0.5, losses.BCEWithLogits: 0.0}
-    return [metrics.Accuracy(threshold) for kind, threshold in thresholds.items() if isinstance(loss, kind)]
 
 
 def _communicator() -> Any:

@@ -58,10 +58,13 @@ def _converted(value: Any, what: str) -> Array:
     try:
         if hasattr(value, "detach"):  # a PyTorch tensor, which numpy refuses if it needs a gradient or is bfloat16
             value = value.detach().float() if "bfloat16" in str(value.dtype) else value.detach()
+            value = value.cpu() if hasattr(value, "cpu") else value
+        elif hasattr(value, "__dlpack__") and not hasattr(value, "__array__"):
+            value = np.from_dlpack(value) if value.__dlpack_device__()[0] == 1 else np.from_dlpack(value, device="cpu")
         if np.ma.is_masked(value):
             raise ValueError("some of its values are masked")
         return np.asarray(value)
-    except (TypeError, ValueError, RuntimeError) as error:
+    except (TypeError, ValueError, RuntimeError, BufferError) as error:
         raise InputError(f"{what} must be an array of numbers: {error}") from error
 
 

@@ -26,6 +26,7 @@ from claret.runtime.lowering.context import RUN_COUNT, Context, Training, Watche
 from claret.runtime.lowering.support import check_supported
 from claret.runtime.lowering.values import Value, flatten, unflatten
 from claret.runtime.model.files import FilePath
+from claret.runtime.model.formats.claret_file import Extras
 from claret.runtime.model.model import Model, ModelSource, load
 from claret.runtime.model.payloads import Fetched
 from claret.runtime.opencl.devices import Device
@@ -82,7 +83,7 @@ class SessionCore:
         self.runs, self._closed, self._last_shapes = 0, False, dict[str, tuple[int, ...]]()
         self._overflowed = frozenset[ir.Origin | None]()  # the nodes whose results float16 could not hold
         self.metadata: dict[str, str] = {}  # joins the model's own in every snapshot
-        self.writes_files = True
+        self.writes_files, self.source = True, Extras(mindspore=loaded.extras.mindspore)
         self.for_export: Callable[[], tuple[Model, Fetched]] | None = None  # in place of `snapshot`
         self.after_reshape: Callable[[list[str]], None] = lambda names: None
 

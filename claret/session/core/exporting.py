@@ -9,10 +9,11 @@ from claret.geometry import Array
 from claret.runtime.model import files, payloads
 from claret.runtime.model.files import FilePath
 from claret.runtime.model.formats import safetensors_file
+from claret.runtime.model.formats.claret_file import Extras
 from claret.runtime.model.model import Model
 from claret.runtime.model.weight_storage import stored_as
 
-FORMATS = (*files.FORMATS, "safetensors")
+FORMATS = (*files.FORMATS, "safetensors", "ms")
 
 
 def export(
@@ -49,6 +50,14 @@ def export(
         return model.to_bytes(format)
     model.save(path, format)
     return None
+
+
+def export_mindspore(source: Extras, values: Mapping[str, Array], path: FilePath | None) -> bytes | None:
+    from claret.runtime.model.formats.mindspore.patching import with_weights
+
+    if not source.mindspore:
+        raise InputError("only a model that was read from an .ms file can be exported as one")
+    return deliver(with_weights(*source.mindspore, values), path)
 
 
 def deliver(contents: bytes, path: FilePath | None) -> bytes | None:

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Self, overload
 
+from claret.errors import InputError
 from claret.geometry import Array
 from claret.runtime.compiler.passes.placement import Pins, Placement
 from claret.runtime.model import files
@@ -14,12 +15,14 @@ from claret.runtime.model.tensors import TensorSpec
 from claret.runtime.opencl.allocator import MemoryUse
 from claret.runtime.opencl.devices import Device
 from claret.runtime.timeline import Timeline
-from claret.session.core import exporting
+from claret.session.core import batches, exporting
 from claret.session.core.arrays import Inputs, Outputs, prepare_inputs
 from claret.session.core.core import SessionCore
 from claret.session.core.dumps import Dump
+from claret.session.core.free_batch import with_free_batch
 from claret.session.core.group import Group
 from claret.session.core.observing import Handle, NodeCallback, Observer, chosen_nodes
+from claret.session.core.options import check_whole
 from claret.session.core.weights import NewWeights
 
 
@@ -57,6 +60,9 @@ class Session:
             model, device, kernels, fallback, precision, state, max_length=max_length, max_batch=max_batch, **more
         )
 
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} on {self.device or 'numpy'}, {self.precision}: {repr(self.core.model)[7:-1]}>"
+
     @property
     def precision(self) -> str:
         return self.core.precision
@@ -87,6 +93,12 @@ class Session:
         With `on_device`, all outputs or the named ones are left there, as `DeviceArray`s.
         """
         return self.core.run(inputs, on_device)
+
+    def predict(self, inputs: Inputs, batch_size: int = 32) -> Outputs:
+        """`run`, batch by batch, with the results joined along their first axis."""
+        if self.core.recurrent.pairs:
+            raise InputError("a session with `state` would carry it from batch to batch; call `run` instead")
+        return batches.predicted(self.run, self.core.interface, inputs, check_whole("batch_size", batch_size, 1))
 
     def preview(self, inputs: Inputs) -> list[Placement]:
         """What `placement` would say after a run on these inputs. No kernel is compiled."""
@@ -130,6 +142,8 @@ class Session:
         format: str | None = None,
         outputs: Sequence[str] | None = None,
         weights: str | None = None,
+        *,
+        dynamic_batch: bool = False,
     ) -> bytes: ...
 
     @overload
@@ -139,6 +153,8 @@ class Session:
         format: str | None = None,
         outputs: Sequence[str] | None = None,
         weights: str | None = None,
+        *,
+        dynamic_batch: bool = False,
     ) -> None: ...
 
     def export(
@@ -147,6 +163,8 @@ class Session:
         format: str | None = None,
         outputs: Sequence[str] | None = None,
         weights: str | None = None,
+        *,
+        dynamic_batch: bool = False,
     ) -> bytes | None:
         """The model's own graph with the current weights, as a file or, with no path, its bytes.
 
@@ -157,7 +175,17 @@ class Session:
         if path is not None and not self.core.writes_files:
             return None
         with self.core.using():
-            return exporting.export(*(self.core.for_export or self.core.snapshot)(), path, format, outputs, weights)
+            model, values = (self.core.for_export or self.core.snapshot)()
+            if format != "ms":
+                model = with_free_batch(model) if dynamic_batch else model
+                return exporting.export(model, values, path, format, outputs, weights)
+            if outputs or weights or dynamic_batch:
+                raise InputError(
+                    "an .ms file keeps its graph and its types, so leave out outputs, weights and dynamic_batch"
+                )
+            return exporting.export_mindspore(
+                self.core.source, {x: values[x] for x in values if x in model.weights}, path
+            )
 
     def add_node_callback(
         self,

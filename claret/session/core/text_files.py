@@ -1,8 +1,11 @@
 """Reads the text files that users bring, and compares the names in them."""
 
+import json
 import math
+import re
 import unicodedata
 from pathlib import Path
+from typing import Any
 
 import charset_normalizer
 
@@ -12,11 +15,17 @@ from claret.runtime.model.files import FilePath
 # Left to choose among all encodings, charset-normalizer garbles small Western files.
 _ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 _BYTES_TO_RANK = 4096
+_NUMBER = re.compile(r"[-+]\d+\.?\d*(e[-+]?\d+)?")
 
 
 def folded(text: str) -> str:
     """Equal for names that differ only in letter case, spacing or Unicode form."""
     return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
+
+
+def as_cell(text: str) -> str:
+    """For a CSV file. A spreadsheet would run a text that starts like a formula, and is no plain number."""
+    return "'" * (text.startswith(("=", "+", "-", "@", "\t", "\r")) and not _NUMBER.fullmatch(text)) + text
 
 
 def read_text(path: FilePath, encoding: str | None = None, remedy: str = "save it as UTF-8") -> str:
@@ -43,6 +52,16 @@ def read_text(path: FilePath, encoding: str | None = None, remedy: str = "save i
     if is_guess:
         warn(f"{path} is not UTF-8, and was read in the encoding {taken} (Western); if that garbles it, {remedy}")
     return text
+
+
+def read_json(path: FilePath) -> dict[str, Any]:
+    try:
+        found = json.loads(read_text(path))
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not JSON: {error}") from error
+    if not isinstance(found, dict):
+        raise InputError(f"{path} must hold a JSON object, but holds a {type(found).__name__}")
+    return found
 
 
 def _detected(contents: bytes) -> str:

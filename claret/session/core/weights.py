@@ -14,15 +14,15 @@ from claret.runtime.compiler.passes.narrow_weights import SMALLEST_NARROW_WEIGHT
 from claret.runtime.execution.state import StateStore
 from claret.runtime.model import payloads
 from claret.runtime.model.files import FilePath
-from claret.runtime.model.formats import safetensors_file
 from claret.runtime.model.model import Model
 from claret.runtime.model.tensors import working_dtype
 from claret.runtime.model.weight_storage import can_hold
 from claret.runtime.model.weights import Role
+from claret.session.core import adapters
 from claret.session.core.arrays import as_array, convert
 from claret.session.core.group import Group
 
-NewWeights = Mapping[str, ArrayLike] | FilePath | bytes  # or a safetensors file
+NewWeights = Mapping[str, ArrayLike] | FilePath | bytes  # or a safetensors file, or PEFT's folder
 
 _LARGEST_HALF = float(np.finfo(FLOAT16).max)
 
@@ -66,9 +66,12 @@ class Weights:
             return np.array(self._exact[name])
         return self._store.copy_of(name)
 
+    def read(self, weights: NewWeights) -> Mapping[str, ArrayLike]:
+        return adapters.read_weights(weights, self.model) if isinstance(weights, str | bytes | os.PathLike) else weights
+
     def checked(self, weights: NewWeights) -> dict[str, Array]:
         """Fresh arrays of the right types. Their shapes are not checked."""
-        given: Any = safetensors_file.read(weights) if isinstance(weights, str | bytes | os.PathLike) else weights
+        given: Any = self.read(weights)
         if not isinstance(given, Mapping):
             raise InputError(f"weights must be a dict by name, or a safetensors file, but is {type(weights).__name__}")
         values = {}

@@ -1,4 +1,4 @@
-"""Writes a model in ONNX's QDQ form: int8 weights, int32 biases, and int8 activations into each layer."""
+"""Writes a model in ONNX's QDQ form: int8 weights, int32 biases, and uint8 activations around each layer."""
 
 import math
 from collections.abc import Sequence
@@ -10,6 +10,7 @@ from onnx import version_converter
 
 from claret.errors import InputError, ModelError
 from claret.geometry import FLOAT32, Array
+from claret.runtime.model.block_storage import in_four_bits
 from claret.runtime.model.editing import Editor
 from claret.runtime.model.files import FilePath
 from claret.runtime.model.model import Model, ModelSource, load
@@ -20,7 +21,7 @@ from claret.runtime.model.weight_storage import (
     channel_axis,
     symmetric_levels,
 )
-from claret.runtime.model.weights import Role
+from claret.runtime.model.weights import Role, uses_by_name
 from claret.session.core.options import check_choice, check_real
 from claret.session.quantization.profile import Profile, profile_for
 from claret.session.quantization.ranges import METHODS
@@ -30,6 +31,7 @@ SCHEMAS = ("symmetric", "asymmetric", "power-of-two")
 LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 
 _REARRANGING = ("Identity", "Transpose", "Reshape")
+_CLIPPING = ("Relu", "Clip")
 _SMALLEST_TABLE = 1024
 _LARGEST_BIAS = 2**30
 
@@ -61,8 +63,12 @@ def quantize(
     AVX2 kernels. With `for_training`, they stay floats that are rounded in the graph, for quantization-aware training.
     """
     loaded = load(model)
-    if weight_bits not in (7, 8):
-        raise InputError(f"weight_bits must be 7 or 8, but is {weight_bits!r}")
+    if weight_bits not in (4, 7, 8) or (weight_bits == 4 and for_training):
+        raise InputError(f"weight_bits must be 7 or 8, or without for_training 4, but is {weight_bits!r}")
+    names = list(dict.fromkeys(name for op in loaded.structure.ops for name in (op.name, op.op_type)))
+    kept = frozenset[str]().union(*matches("keep_float", keep_float, names, "node or op type").values())
+    if weight_bits == 4:
+        return in_four_bits(loaded, kept)
     if not check_real("percentile", percentile, at_most=100) > 50:
         raise InputError(f"percentile must be above 50, such as 99.99, but is {percentile!r}")
     choices = (
@@ -70,12 +76,11 @@ def quantize(
         check_choice("ranges", ranges, METHODS),
     )
     settings = _Settings(profile_for(loaded, profile), *choices, percentile, 2 ** (weight_bits - 1) - 1, for_training)
-    names = list(dict.fromkeys(name for op in loaded.structure.ops for name in (op.name, op.op_type)))
-    kept = set[str]().union(*matches("keep_float", keep_float, names, "node or op type").values())
     quantizer = _Quantizer(Editor(_with_channel_scales(loaded)), settings)
-    done = [quantizer.add(op) for op in quantizer.editor.ops if kept.isdisjoint((op.name, op.op_type))]
-    if not any(done):
+    ops = [op for op in quantizer.editor.ops if kept.isdisjoint((op.name, op.op_type))]
+    if not (done := [op for op in ops if quantizer.add(op)]):
         raise ModelError("the model has no Conv, Gemm or MatMul with float32 weights to quantize")
+    quantizer.round_results(ops, done)
     return quantizer.editor.finish()
 
 
@@ -90,6 +95,10 @@ def _with_channel_scales(model: Model) -> Model:
         ) from error
     proto.ir_version = max(proto.ir_version, 7)
     return load(proto)
+
+
+def _usable(step: float) -> Array:
+    return np.array(step if 1e-30 < step < math.inf else 1, FLOAT32)
 
 
 class _Quantizer:
@@ -172,19 +181,55 @@ class _Quantizer:
         self._weights |= {key: result} if op in self._main else {}
         return result
 
+    def round_results(self, ops: list[Op], layers: list[Op]) -> None:
+        """onnxruntime runs a convolution in integers only if its result is rounded too. So are sums of those."""
+        uses, returned = uses_by_name(self._model.structure), {spec.name for spec in self._model.outputs}
+        convolutions, rounded = {op for op in layers if op.op_type == "Conv"}, set[str]()
+        for op in (op for op in ops if op in self._main):
+            follows = op.op_type in ("Add", "MaxPool") and rounded.issuperset(op.inputs)
+            if op not in convolutions and not follows:
+                continue
+            last = op
+            if len(readers := uses[op.outputs[0]]) == 1 and readers[0][0].op_type in _CLIPPING:
+                last = readers[0][0]
+            name = last.outputs[0]
+            if name in returned or op.outputs[0] in returned or name not in self._settings.profile.tensors:
+                continue
+            rounded.add(name)
+            for reader, position in uses[name]:
+                if reader.proto.input[position] == name and reader in self._main:
+                    reader.proto.input[position] = self._rounded(name)[0]
+                    self.editor.put_after(last)
+
     def _activation(self, op: Op) -> tuple[str, float]:
-        name, editor, settings = op.inputs[0], self.editor, self._settings
-        if op in self._main and name in self._activations:
-            return self._activations[name]
-        low, high = settings.profile.tensors[name].range(settings.ranges, settings.percentile)
-        width = (high - low) / 255 if settings.schema == "asymmetric" else max(-low, high) / 127
-        scale = self._fitted(np.array(width if 1e-30 < width < math.inf else 1, FLOAT32))
-        zero = np.clip(np.rint(-128 - low / scale), -128, 127) if settings.schema == "asymmetric" else 0
-        grid = [editor.weight(f"{name}.scale", scale), editor.weight(f"{name}.zero", np.int8(zero))]
-        levels = editor.node("QuantizeLinear", [op.proto.input[0], *grid], f"{name}.int8")
-        result = editor.node("DequantizeLinear", [levels, *grid], f"{name}.float"), float(scale)
-        self._activations |= {name: result} if op in self._main else {}
+        name = op.inputs[0]
+        if op not in self._main:
+            return self._round(name, op.proto.input[0])
+        result = self._rounded(name)
+        if name in self._makers and self._makers[name] in self._main:  # ahead of every reader
+            self.editor.put_after(self._makers[name])
         return result
+
+    def _rounded(self, name: str) -> tuple[str, float]:
+        if name not in self._activations:
+            self._activations[name] = self._round(name, name)
+        return self._activations[name]
+
+    def _round(self, name: str, source: str) -> tuple[str, float]:
+        """As uint8, which is what onnxruntime's kernels for x86 take. A symmetric range has its zero at 128."""
+        editor, settings, measured = self.editor, self._settings, name
+        while measured in self._makers and self._makers[measured].op_type == "MaxPool":  # it keeps its input's grid
+            measured = self._makers[measured].inputs[0]
+        low, high = settings.profile.tensors[measured].range(settings.ranges, settings.percentile)
+        is_clipped = measured in self._makers and self._makers[measured].op_type in _CLIPPING and low >= 0
+        if settings.schema == "asymmetric" or is_clipped:
+            scale = self._fitted(_usable((high - low) / 255))
+            zero = np.clip(np.rint(-low / scale), 0, 255)
+        else:
+            scale, zero = self._fitted(_usable(max(-low, high) / 127)), 128
+        grid = [editor.weight(f"{name}.scale", scale), editor.weight(f"{name}.zero", np.uint8(zero))]
+        levels = editor.node("QuantizeLinear", [source, *grid], f"{name}.uint8")
+        return editor.node("DequantizeLinear", [levels, *grid], f"{name}.float"), float(scale)
 
     def _fitted(self, scales: Array) -> Array:
         return np.asarray(2 ** np.ceil(np.log2(scales)) if self._settings.schema == "power-of-two" else scales, FLOAT32)

@@ -1,7 +1,7 @@
 """Runs many samples through a model in batches, where that gives what one run on them all would."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,7 @@ import numpy as np
 from claret.errors import ClaretError
 from claret.geometry import Array
 from claret.session.core.arrays import Outputs
+from claret.session.core.batches import joined, rows_of
 from claret.session.core.session import Session
 
 SMALLEST_BATCH = 32
@@ -29,29 +30,14 @@ def run_in_batches(session: Session, inputs: Mapping[str, Array], batch_size: in
         session, inputs, count, size
     ):
         return session.run(inputs)
-    return joined(session.run(_rows(inputs, slice(at, at + size))) for at in range(0, count, size))
-
-
-def joined(parts: Iterable[Outputs]) -> Outputs:
-    first, *others = parts
-    return {name: _concatenated([part[name] for part in (first, *others)]) for name in first} if others else first
-
-
-def _concatenated(values: list[Any]) -> Any:
-    if isinstance(values[0], list):  # such as a map for each sample
-        return [item for value in values for item in value]
-    return np.concatenate([np.atleast_1d(value) for value in values])
-
-
-def _rows(inputs: Mapping[str, Array], rows: slice | Array) -> dict[str, Array]:
-    return {name: x[rows] if x.ndim else x for name, x in inputs.items()}
+    return joined(session.run(rows_of(inputs, slice(at, at + size))) for at in range(0, count, size))
 
 
 def _rows_are_independent(session: Session, inputs: Mapping[str, Array], count: int, size: int) -> bool:
     """Whether some rows, from all over the data, give together what they give in two parts."""
     rows = np.linspace(0, count - 1, max(size, 4)).astype(int)
     try:
-        whole, *parts = (session.run(_rows(inputs, x)) for x in (rows, *np.split(rows, [len(rows) // 2])))
+        whole, *parts = (session.run(rows_of(inputs, x)) for x in (rows, *np.split(rows, [len(rows) // 2])))
         if any(value is None or np.ndim(value) == 0 or len(value) != len(rows) for value in whole.values()):
             return False
         return all(_agree(whole[name], value) for name, value in joined(parts).items())

@@ -1,5 +1,8 @@
 """What `fit` tells its callbacks, and the callback that shows it on the terminal."""
 
+import difflib
+import html
+import importlib
 import math
 import time
 from dataclasses import dataclass, field
@@ -8,8 +11,12 @@ from typing import TYPE_CHECKING, Any
 from rich import progress as bars
 from rich.console import Console
 
+from claret.errors import suggest, warn
+
 if TYPE_CHECKING:
     from claret.session.training.session import TrainSession
+
+_REFRESH_SECONDS = 0.2
 
 
 @dataclass
@@ -27,6 +34,12 @@ class Progress:
     stop: bool = False  # set it to end the run
     is_chief: bool = True  # False on every MPI rank but 0
     interrupted: bool = False  # by Ctrl-C, so that the run may be saved and go on
+    max_steps: int | None = None
+
+    @property
+    def planned_steps(self) -> int:
+        """In the whole run; 0 if the data does not say."""
+        return min(filter(None, (self.epochs * (self.steps or 0), self.max_steps)), default=0)
 
     def print(self, text: str) -> None:
         if self.is_chief:
@@ -58,8 +71,16 @@ class Callback:
     def on_train_end(self, progress: Progress) -> None: ...
 
 
+def warn_of_unknown_events(callback: Callback) -> None:
+    events = [name for name in vars(Callback) if name.startswith("on_")]
+    for name in dir(callback):
+        is_like_one = name.startswith("on_") or difflib.get_close_matches(name, events, cutoff=0.85)
+        if is_like_one and name not in events and callable(getattr(callback, name)):
+            warn(f"{type(callback).__name__}.{name} is no event, so it is never called; {suggest(name, events)}")
+
+
 class ProgressBar(Callback):
-    """A bar on standard error, if that is a terminal, and a line on standard output for each epoch."""
+    """A bar in a terminal or a notebook, and a line on standard output for each epoch."""
 
     def __init__(self) -> None:
         console = Console(stderr=True)
@@ -71,10 +92,14 @@ class ProgressBar(Callback):
             bars.TextColumn("{task.fields[logs]}", markup=False),
             console=console,
             transient=True,
-            disable=not console.is_terminal,
+            disable=console.is_jupyter or not console.is_terminal,
         )
         self._task = self._bar.add_task("", logs="")
-        self._began = 0.0
+        self._began, self._notebook = 0.0, _NotebookBar() if console.is_jupyter else None
+
+    def figures(self, progress: Progress, seconds: float) -> str:
+        """What is shown of an epoch that has lasted so long."""
+        return describe(progress.logs)
 
     def on_epoch_begin(self, progress: Progress) -> None:
         self._began = time.perf_counter()
@@ -83,11 +108,15 @@ class ProgressBar(Callback):
             self._bar.start()
 
     def on_step_end(self, progress: Progress) -> None:
-        self._bar.update(self._task, completed=progress.step, logs=describe(progress.logs))
+        figures = self.figures(progress, time.perf_counter() - self._began)
+        self._bar.update(self._task, completed=progress.step, logs=figures)
+        if self._notebook and progress.is_chief:
+            self._notebook.show(progress, figures)
 
     def on_epoch_end(self, progress: Progress) -> None:
         self._hide()
-        progress.print(f"{_title(progress)}  {describe(progress.logs)}  {time.perf_counter() - self._began:.1f} s")
+        seconds = time.perf_counter() - self._began
+        progress.print(f"{_title(progress)}  {self.figures(progress, seconds)}  {seconds:.1f} s")
 
     def on_train_end(self, progress: Progress) -> None:
         self._hide()
@@ -95,6 +124,30 @@ class ProgressBar(Callback):
     def _hide(self) -> None:
         if self._bar.live.is_started:
             self._bar.stop()
+        if self._notebook:
+            self._notebook.hide()
+
+
+class _NotebookBar:
+    """One HTML element that is updated in place, which needs no widgets."""
+
+    def __init__(self) -> None:
+        self._display: Any = importlib.import_module("IPython.display")
+        self._handle: Any = None
+        self._shown_at = 0.0
+
+    def show(self, progress: Progress, figures: str) -> None:
+        if time.perf_counter() - self._shown_at > _REFRESH_SECONDS:
+            amount = f' value="{progress.step}" max="{progress.steps}"' if progress.steps else ""
+            bar = self._display.HTML(f"{_title(progress)} <progress{amount}></progress> {html.escape(figures)}")
+            self._handle = self._handle or self._display.display(bar, display_id=True)
+            self._handle.update(bar)
+            self._shown_at = time.perf_counter()
+
+    def hide(self) -> None:
+        if self._handle:
+            self._handle.update(self._display.HTML(""))
+        self._handle, self._shown_at = None, 0.0
 
 
 def _title(progress: Progress) -> str:

@@ -4,6 +4,7 @@ import base64
 import contextlib
 import dataclasses
 import functools
+import os
 from collections.abc import Container, Iterator, Mapping
 from typing import Any
 
@@ -11,9 +12,11 @@ import numpy as np
 
 from claret.errors import InputError, ModelError
 from claret.runtime.ir.leaves import StateKey
+from claret.runtime.model import bases
+from claret.runtime.model.files import FilePath
 from claret.runtime.model.formats.claret_file import Extras, TrainingState
 from claret.runtime.model.model import Model, ModelSource, contents_of, load
-from claret.runtime.model.payloads import Fetched
+from claret.runtime.model.payloads import Fetched, used_by
 from claret.runtime.model.tensors import working_dtype
 from claret.session.core.core import SessionCore
 from claret.session.training import composed_losses, losses, optimizers
@@ -49,6 +52,15 @@ def capture(
     }
     state = TrainingState(_described(loss), _described(learner.optimizer), options, progress, tensors)
     return Model(model.skeleton, model.payloads, extras=Extras(state))
+
+
+def referring_to(model: Model, base: FilePath, path: FilePath | None) -> Model:
+    """The base is named relative to the checkpoint, so that the two can move together."""
+    name = os.fspath(base)
+    if not name.startswith("hf:"):
+        name = os.path.relpath(name, os.path.dirname(os.path.abspath(path))) if path else os.path.abspath(name)
+    skeleton = bases.without(model.skeleton, load(base).payloads, name)
+    return Model(skeleton, used_by(skeleton, model.payloads), extras=model.extras)
 
 
 @contextlib.contextmanager
@@ -123,7 +135,8 @@ def read(source: ModelSource, loss_names: Any) -> tuple[Model, TrainingState]:
             from claret.runtime.model.formats.mindspore.training import read_training
 
             network, state = read_training(contents[:], name, loss_names)
-            return load(network), state
+            model = load(network)
+            return Model(model.skeleton, model.payloads, extras=Extras(mindspore=(contents[:], loss_names))), state
     if loss_names is not None:
         raise InputError("loss_names is for MindSpore Lite files")
     if not (state_found := (model := load(source)).extras.training):

@@ -1,8 +1,8 @@
 """Losses that are made of other losses, of the user's own graph, or of the model itself."""
 
+import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import ClassVar
 
 from claret.errors import InputError, ModelError, suggest
 from claret.geometry import Array
@@ -15,10 +15,11 @@ from claret.runtime.lowering.support import check_supported
 from claret.runtime.lowering.values import tensor
 from claret.runtime.model.model import Model
 from claret.runtime.model.tensors import working_dtype
-from claret.session.building.graph import Input, Tensor, build
+from claret.session.building.graph import OPSET, Input, Tensor, Writer, build_with
 from claret.session.core.options import check_real
 from claret.session.training.labels import same_but_for_ones
 from claret.session.training.losses import Loss, Terms
+from claret.symbolic import fixed
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,7 +50,9 @@ class WeightedSum(Loss):
 class ModelOutput(Loss):
     """For a model whose output is its loss already. It takes no labels; the model has them among its inputs."""
 
-    needs_labels: ClassVar[bool] = False
+    @property
+    def needs_labels(self) -> bool:
+        return False
 
     def terms(self, output: Node, labels: Node) -> Terms:
         return Terms(ir.total(output), ir.constant(output.size, output.dtype))
@@ -59,24 +62,34 @@ class ModelOutput(Loss):
 class Custom(Loss):
     """A function of the output and the labels, written with `claret.nn`; or a Model with those two inputs.
 
-    It gives a loss for each element, for each sample or for the whole batch, which `reduction` then combines.
+    It gives a loss for each element, for each sample or for the whole batch, which `reduction` then combines. Other
+    losses may be called inside it. A function of the output alone trains without labels.
     """
 
-    function: Callable[[Tensor, Tensor], Tensor] | Model
+    function: Callable[..., Tensor] | Model
+
+    @property
+    def needs_labels(self) -> bool:
+        return (
+            isinstance(self.function, Model)
+            or len(parameters := inspect.signature(self.function).parameters) != 1
+            or any(x.kind is x.VAR_POSITIONAL for x in parameters.values())
+        )
 
     def terms(self, output: Node, labels: Node) -> Terms:
-        model = self.function
+        model, writer = self.function, Writer(OPSET, seed=0)
+        writer.lowerings = calls = {}
         if not isinstance(model, Model):
             if labels.dtype.kind == "f" or labels.shape == output.shape:
                 labels = ir.cast(labels, output.dtype)
-            inputs = [Input(name, x.shape, x.dtype) for name, x in (("output", output), ("labels", labels))]
-            if not isinstance(result := model(*inputs), Tensor):
+            inputs = [Input(name, fixed(x.shape), x.dtype) for name, x in (("output", output), ("labels", labels))]
+            if not isinstance(result := model(*inputs[: 1 + self.needs_labels]), Tensor):
                 raise InputError(f"a custom loss must return a claret.nn tensor, but gave {type(result).__name__}")
             if result.size > max(output.size, labels.size) and not same_but_for_ones(output.shape, labels.shape):
                 raise InputError(
                     f"the loss broadcast the labels {list(labels.shape)} over the output {list(output.shape)}"
                 )
-            model = build(inputs, result)
+            model = build_with(writer, inputs, result)
         if len(model.inputs) != 2:
             raise InputError(f"a loss's model needs two inputs, the output and the labels, but has {len(model.inputs)}")
         check_supported(model)
@@ -92,9 +105,9 @@ class Custom(Loss):
                 raise InputError(f"the loss needs {spec.name!r} of shape {spec.shape_text}, but it has {list(x.shape)}")
         context = Context(Probe(_refuse, _refuse))
         each = tensor(
-            *tracer.Tracer(model.structure, context, origin=ir.Origin("loss", "Custom")).run(
-                model.structure.main, given
-            )[:1]
+            *tracer.Tracer(
+                model.structure, context, lambda op, own: calls.get(op.name, own), origin=ir.Origin("loss", "Custom")
+            ).run(model.structure.main, given)[:1]
         )
         return Terms(ir.total(each), ir.constant(each.size, each.dtype), context.checks)
 

@@ -16,6 +16,12 @@ from claret.session.core.arrays import Interface, as_array, as_tensor, by_name
 from claret.session.training.prefetch import prefetched
 
 CLASSES, COLUMNS, IMAGE = "claret.classes", "claret.columns", "claret.image"  # keys of a model's metadata
+_MOST_SORTED = 50  # batches
+
+
+def _is_flag(x: Array) -> bool:
+    """Such as a merged decoder's use_cache_branch."""
+    return x.shape == (1,) and x.dtype.kind == "b"
 
 
 @dataclass(frozen=True)
@@ -29,7 +35,10 @@ class Batch:
     def take(self, rows: Array) -> "Batch":
         """A scalar input is not a sample, and goes whole into every batch."""
         return Batch(
-            *({name: x[rows] if x.ndim else x for name, x in part.items()} for part in (self.inputs, self.labels))
+            *(
+                {name: x[rows] if x.ndim and not _is_flag(x) else x for name, x in part.items()}
+                for part in (self.inputs, self.labels)
+            )
         )
 
 
@@ -46,6 +55,10 @@ class Samples(ABC):
     def is_thread_safe(self) -> bool:
         """Whether several threads may call `take` at once. Batches are then read ahead, beside the step."""
         return False
+
+    def lengths(self) -> Array | None:
+        """Each sample's, if they differ. Samples of like length then share a batch, which saves padding."""
+        return None
 
     def for_epoch(self, epoch: int) -> "Samples":
         """What `fit` trains on in this epoch, counted from 1. Override it for augmentation that a run can resume."""
@@ -89,7 +102,7 @@ class Reader:
                 wanted = len(batch) or "at least one"
                 raise InputError(f"labels must hold {wanted} sample(s), but have the shape {list(array.shape)}")
         for name, array in tensors.items():
-            if array.ndim and len(array) != len(batch):
+            if array.ndim and len(array) != len(batch) and not _is_flag(array):
                 raise InputError(f"the input {name!r} has {len(array)} samples, but there are {len(batch)} labels")
         return batch
 
@@ -101,7 +114,7 @@ class Reader:
                 {name: x for name, x in item.items() if name != "labels" or name in names}, item.get("labels")
             )
         parts = [*item] if isinstance(item, tuple | list) else [item]
-        labels = parts.pop() if self.labelled and len(parts) > 1 else None
+        labels = parts.pop() if len(parts) > 1 and (self.labelled or parts[-1] is None) else None
         if len(parts) not in (1, len(names)) or (self.labelled and labels is None):
             raise InputError(
                 "each batch must be (inputs, labels), or a dict with 'labels'; for arrays, pass `labels` too"
@@ -162,7 +175,15 @@ class Source:
         data = self._data.for_epoch(number) if number and isinstance(self._data, Samples) else self._data
         order = random.permutation(len(data)) if random else np.arange(len(data))
         read = prefetched if isinstance(data, Samples) and data.is_thread_safe() else map
-        return read(functools.partial(self._take, data), map(self._mine, self._cut(order)[done:]))
+        lengths = data.lengths() if isinstance(data, Samples) else None
+        batches = self._cut(order) if lengths is None else self._by_length(order, lengths, random)
+        return read(functools.partial(self._take, data), map(self._mine, batches[done:]))
+
+    def _by_length(self, order: Array, lengths: Array, random: np.random.Generator | None) -> list[Array]:
+        """Only a few batches' samples are sorted together, so that each epoch has other batches."""
+        span = self._batch_size * min(_MOST_SORTED, max(1, len(order) // self._batch_size // 4))
+        batches = self._cut(order[np.lexsort((lengths[order], np.arange(len(order)) // span))])
+        return [batches[at] for at in random.permutation(len(batches))] if random else batches
 
     def _cut(self, order: Array) -> list[Array]:
         margin = self._smallest - 1 if self._batch_size >= self._smallest else 0

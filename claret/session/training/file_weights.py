@@ -1,6 +1,5 @@
 """Takes weights under a file's names to those of its training form, where ties are made and merges undone."""
 
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -8,13 +7,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from claret.errors import InputError
-from claret.runtime.model.formats import safetensors_file
 from claret.runtime.model.merged import Merge
 from claret.runtime.model.model import Model
 from claret.runtime.model.ties import Tie, ties_in
 from claret.runtime.model.weights import Role
 from claret.session.core.arrays import as_array
-from claret.session.core.weights import NewWeights
 
 
 @dataclass(frozen=True)
@@ -31,11 +28,8 @@ class FileWeights:
         exponentials = (op for op in prepared.structure.ops if op.op_type == "Exp" and op.outputs[0] in names)
         return cls(names, ties_in(prepared), parts, {op.outputs[0]: op.inputs[0] for op in exponentials})
 
-    def translated(self, weights: NewWeights) -> NewWeights:
-        if not (self.ties or self.separated or self.logarithms):
-            return weights
-        given = safetensors_file.read(weights) if isinstance(weights, str | bytes | os.PathLike) else weights
-        if not isinstance(given, Mapping):
+    def translated(self, given: Mapping[str, ArrayLike]) -> Mapping[str, ArrayLike]:
+        if not (self.ties or self.separated or self.logarithms) or not isinstance(given, Mapping):
             return given
         values: dict[str, ArrayLike] = dict(given)
         if values.keys() == self.names:  # as a Session on the file gives them, where one tensor serves every layer

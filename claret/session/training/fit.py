@@ -1,4 +1,4 @@
-"""The epochs of `fit`, with their running means, in a form that can be saved and taken up again."""
+"""The epochs of `fit`, in a form that can be saved and taken up again."""
 
 import math
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
@@ -8,43 +8,12 @@ from typing import Any
 import numpy as np
 
 from claret.errors import InputError, warn
-from claret.geometry import Array
 from claret.session.training.callbacks import Callback, Progress
 from claret.session.training.data import Batch, Source
 from claret.session.training.history import History
 from claret.session.training.interrupts import finishing
-from claret.session.training.metrics import Metric
+from claret.session.training.means import BatchResult, Means
 from claret.session.training.process_group import ProcessGroup
-
-
-@dataclass(frozen=True)
-class BatchResult:
-    loss: float
-    weight: float  # of this loss in the mean over batches
-    outputs: Mapping[str, Array]
-
-
-class Means:
-    """The loss and the metrics over the batches so far. `outputs` names the output that each metric looks at."""
-
-    def __init__(self, metrics: Sequence[Metric], outputs: Sequence[str]) -> None:
-        self._metrics = list(zip(metrics, outputs, strict=True))
-        self.sums = np.zeros((1 + len(metrics), 2))
-
-    def measure(self, result: BatchResult, batch: Batch) -> Array:
-        sums = np.zeros_like(self.sums)
-        if result.weight:
-            sums[0] = result.loss * result.weight, result.weight
-        for at, (metric, output) in enumerate(self._metrics, 1):
-            sums[at] = metric.measure(result.outputs[output], batch.labels.get(output, np.zeros(0)))
-        return sums
-
-    def values(self) -> dict[str, float]:
-        names = ["loss", *(metric.name for metric, _ in self._metrics)]
-        return {
-            name: float(total / count) if count else math.nan
-            for name, (total, count) in zip(names, self.sums, strict=True)
-        }
 
 
 class Lookahead(Iterator[Batch | None]):
@@ -131,13 +100,14 @@ class Fit:
                 if saved := next((x for x in self._saved_callbacks if x[0] == type(callback).__name__), None):
                     self._saved_callbacks.remove(saved)
                     callback.restore(saved[1])
-            while self._epochs_done < progress.epochs and not progress.stop:
+            while self._epochs_done < progress.epochs and not (progress.stop or self._is_at_limit()):
                 progress.epoch, progress.step = self._epochs_done + 1, self._steps_done
                 progress.logs = self._means.values() if self._steps_done else {}
                 whole = self._tell("on_epoch_begin") and self._run_steps(actions)
                 if whole and not progress.logs:
                     raise InputError(f"the data gave no batches in epoch {progress.epoch}")
                 if progress.logs:
+                    progress.logs |= self._means.over_the_set(self._ranks)
                     progress.logs |= {f"val_{name}": value for name, value in actions.validate().items()}
                     self._warn_of_nan()
                     with finishing():
@@ -166,15 +136,20 @@ class Fit:
                 return False
             with finishing(actions.version):
                 self._record(actions.step(batch, batches), batch)
-                if progress.step == progress.steps:
+                if progress.step == progress.steps or self._is_at_limit():
                     actions.flush()
             if not self._tell("on_step_end"):
                 self._stopped_in_a_step = True
                 return progress.step == progress.steps
+            if self._is_at_limit():
+                return True
         self._agree(self._steps_done, "batches (so far)")
         with finishing(actions.version):
             actions.flush()  # where the data has not said how many batches it has
         return True
+
+    def _is_at_limit(self) -> bool:
+        return self._progress.total_steps >= (self._progress.max_steps or math.inf)
 
     def _record(self, result: BatchResult, batch: Batch | None) -> None:
         progress = self._progress
@@ -189,7 +164,8 @@ class Fit:
         if whole:
             for name, value in self._progress.logs.items():
                 self.history.setdefault(name, []).append(value)
-            self._epochs_done, self._steps_done, self._means.sums[:] = self._progress.epoch, 0, 0
+            self._epochs_done, self._steps_done = self._progress.epoch, 0
+            self._means.clear()
             self._note_random_state()
 
     def _warn_of_nan(self) -> None:

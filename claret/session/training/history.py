@@ -2,21 +2,35 @@
 
 import csv
 import io
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from claret.errors import ClaretError, InputError
 from claret.runtime.model.files import FilePath, replacing
+from claret.session.core.text_files import as_cell
 
 
 class History(dict[str, list[float]]):
     """One value for each epoch, under "loss", each metric's name, and those names with "val_" in front."""
 
+    def __repr__(self) -> str:
+        rows = [["epoch", *self], *([str(at), *(f"{x:.4g}" for x in row)] for at, row in self._rows())]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        return "\n".join("  ".join(map(str.rjust, row, widths)) for row in rows) if self else "History()"
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        """Or IPython would show it as a dict."""
+        printer.text(repr(self))
+
+    def _rows(self) -> Iterator[tuple[int, tuple[float, ...]]]:
+        return enumerate(zip(*self.values(), strict=False), 1)
+
     def to_csv(self, path: FilePath) -> None:
+        """Write a row for each epoch."""
         writer = csv.writer(text := io.StringIO())
-        # A spreadsheet would run a name that starts like a formula.
-        writer.writerow(["epoch", *("'" * name.startswith(("=", "+", "-", "@", "\t", "\r")) + name for name in self)])
-        writer.writerows((epoch, *values) for epoch, values in enumerate(zip(*self.values(), strict=False), 1))
+        writer.writerow(["epoch", *map(as_cell, self)])
+        writer.writerows((epoch, *values) for epoch, values in self._rows())
         with replacing(path) as file:
             file.write(text.getvalue().encode())
 

@@ -25,9 +25,11 @@ from claret.session.core.core import LABELS, SessionCore
 from claret.session.core.options import check_real
 from claret.session.training import step_graph
 from claret.session.training.data import Batch
-from claret.session.training.fit import BatchResult, Lookahead
+from claret.session.training.fit import Lookahead
+from claret.session.training.groups import Groups
 from claret.session.training.hooks import Hooks, Tapper
 from claret.session.training.losses import Loss
+from claret.session.training.means import BatchResult
 from claret.session.training.optimizers import Optimizer
 from claret.session.training.process_group import ProcessGroup
 from claret.session.training.scaling import MOST_SKIPS, LossScale
@@ -66,6 +68,7 @@ class Learner:
         self._prepared: tuple[Batch, dict[str, Array]] | None = None
         self._is_sum, self._attempts = next(iter(parts.values()))[0].reduction == "sum", 0
         self._late = (0, 0)  # how many slots the store had when last counted, and how many of them were MISSED
+        self._groups().check()
         self._store.frozen -= set(trainable)
         self._store.assign({STEP: np.zeros((), INT32)})
 
@@ -203,25 +206,28 @@ class Learner:
 
     def _structure(self, kind: str) -> object:
         """Stores the settings, and returns whatever decides the form of an update."""
-        settings = self.optimizer.settings()
+        settings = (groups := self._groups()).settings()
         settings |= {} if self.clip_norm is None else {"clip_norm": check_real("clip_norm", self.clip_norm)}
         if settings != self._settings:
-            if len(settings) != len(self._settings):
+            if list(settings) != list(self._settings):
                 self._core.engine.forget_plans()
             values = np.array(list(settings.values()))
             self._store.assign({settings_key(dtype): values.astype(dtype) for dtype in (FLOAT32, FLOAT64)})
             self._settings = settings
         if not kind.endswith("update"):
-            return self.optimizer.structure()
+            return groups.structure()
         if self._late[0] != len(slots := self._store.slots):
             self._late = len(slots), sum(isinstance(key, StateKey) and key.kind == MISSED for key in slots)
         held = 0 if kind == "update" else sum(StateKey(ACCUMULATED, name) in self._store for name in self._trainable)
-        return self.optimizer.structure(), held, self._late[1]
+        return groups.structure(), held, self._late[1]
+
+    def _groups(self) -> Groups:
+        return Groups(self.optimizer, self._trainable)
 
     def _updates(
         self, phase: Phase, weights: Mapping[str, Node], gradients: Mapping[str, Node], batch_weight: Node
     ) -> Updates:
-        updater = Updater(self.optimizer, list(self._settings), self._store)
+        updater = Updater(self._groups(), list(self._settings), self._store)
         return updater.updates(phase, weights, gradients, None if self._is_sum else batch_weight)
 
     def _volatile(self, updates: Sequence[Mapping[StateName, Node]]) -> frozenset[StateName]:

@@ -1,159 +1,204 @@
-"""Low-rank adapters beside chosen layers, and merging them back into the layers' weights."""
+"""Puts low-rank adapters beside chosen layers."""
 
-import functools
-import json
+import itertools
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
+from onnx import helper, numpy_helper
 
 from claret.errors import InputError
-from claret.geometry import FLOAT32, Array, DType, Shape
-from claret.runtime.model.cutting import keep_only
+from claret.geometry import Shape
 from claret.runtime.model.editing import Editor
 from claret.runtime.model.model import Model
-from claret.runtime.model.payloads import Fetched
-from claret.runtime.model.structure import Op
-from claret.runtime.model.tensors import dtype_of
-from claret.runtime.model.weights import uses_by_name
+from claret.session.core.adapters import Adapter, adapters_of, recorded
 from claret.session.core.options import check_real, check_whole
+from claret.session.training.lora_layers import ATTENTION, REQUANTIZING, Finder, Layer, Part
 from claret.session.training.selection import matches
 
-_METADATA = "claret.lora"
-_LAYERS = ("MatMul", "Gemm", "Conv", "MatMulInteger")
-_EXACT = ("Identity", "Cast", "Transpose")
-_HANDS_ON = (*_EXACT, "DequantizeLinear", "QuantizeLinear", "Mul")
+ALL_LINEAR = "all-linear"
 
 
 @dataclass(frozen=True)
 class LoRA:
-    """`targets` are glob patterns over the names of MatMul, Gemm and Conv nodes, or of their weights.
+    """Low-rank adapters, for the `lora` argument of a TrainSession.
 
-    An adapter adds `alpha / rank` times the product of two thin matrices to its layer; by default alpha is the rank.
+    An adapter adds `alpha / rank` times the product of two thin matrices to its layer.
+
+    Args:
+        targets: Glob patterns over the names of matmul, convolution and fused attention nodes, of their weights, or of
+            their PyTorch modules. A module's last name, such as "q_proj", serves too, and "all-linear" stands for
+            every matmul but the one that makes the logits.
+        rank: The width of the thin matrices.
+        alpha: By default the rank.
+        dropout: The share of an adapter's inputs that a training step drops.
+
+    Example:
+        >>> lora = claret.LoRA("dense1*", rank=2, alpha=4)
+        >>> claret.TrainSession("model.onnx", lora=lora).trainable
+        ['dense1.weight.lora_A', 'dense1.weight.lora_B']
     """
 
     targets: Sequence[str] | str
     rank: int = 8
     alpha: float | None = None
-
-
-@dataclass(frozen=True)
-class _Layer:
-    op: Op
-    weight: str
-    shape: Shape  # as the op gets it
-    dtype: DType
-    path: list[Op]  # from the op back to the weight
+    dropout: float = 0.0
 
 
 def adapter_names(model: Model) -> list[str]:
-    return [record[side] for record in _records(model) for side in ("down", "up")]
+    return list(dict.fromkeys(name for adapter in adapters_of(model) for name in (adapter.down, adapter.up)))
+
+
+def layers_of(editor: Editor, finder: Finder) -> list[Layer]:
+    """Without the adapters' own."""
+    return [layer for layer in finder.layers(editor.ops) if ".lora_" not in layer.op.outputs[0] + layer.op.inputs[1]]
 
 
 def adapt(model: Model, lora: LoRA, random: np.random.Generator) -> Model:
     """The adapters add nothing at first."""
     if not isinstance(lora, LoRA):
         raise InputError(f"lora must be a claret.LoRA, but is {lora!r}")
-    rank, editor, records = check_whole("rank", lora.rank, 1), Editor(model), _records(model)
-    scale = 1.0 if lora.alpha is None else check_real("alpha", lora.alpha) / rank
-    makers, uses = {name: op for op in editor.ops for name in op.outputs}, uses_by_name(editor.model.structure)
-    own = set(adapter_names(model))
-    layers = [found for op in editor.ops if (found := _layer(op, makers, editor.model)) and found.weight not in own]
-    names = list(dict.fromkeys(name for layer in layers for name in (layer.weight, layer.op.name)))
-    chosen = set[str]().union(*matches("LoRA", lora.targets, names, "MatMul, Gemm or Conv with a weight").values())
-    for layer in (layer for layer in layers if {layer.weight, layer.op.name} & chosen):
-        op, last, x = layer.op, layer.op, layer.op.proto.input[0]
-        if op.op_type == "MatMulInteger":  # between the quantizing of its input and the scaling of its result
-            cast = uses[op.outputs[0]][0][0]
-            last, x = uses[cast.outputs[0]][0][0], makers[op.inputs[0]].proto.input[0]
-        stem = layer.weight if len(uses[layer.weight]) == 1 else op.name
-        down_shape, up_shape = _shapes(layer, rank)
-        bound = 1 / math.sqrt(math.prod(down_shape[1:]) if op.op_type == "Conv" else down_shape[0])
-        down = editor.weight(f"{stem}.lora_A", random.uniform(-bound, bound, down_shape).astype(layer.dtype))
-        up = editor.weight(f"{stem}.lora_B", np.zeros(up_shape, layer.dtype))
-        result, base = last.proto.output[0], editor.name(f"{last.proto.output[0]}.base")
-        last.proto.output[0] = base
+    editor = Editor(model)
+    writer = _Writer(editor, lora, random)
+    layers, adapters = layers_of(editor, writer.finder), adapters_of(model)
+    chosen = _chosen(layers, lora.targets, writer.finder)
+    for layer in layers:
+        if parts := [part for part in layer.parts if (layer.identity, part.columns) in chosen]:
+            adapters += writer.add(layer, parts)
+    return editor.finish().with_metadata(recorded(adapters))
+
+
+def _chosen(layers: list[Layer], targets: Sequence[str] | str, finder: Finder) -> set[tuple[Hashable, Shape]]:
+    def names_of(layer: Layer, part: Part) -> list[str]:
+        is_inner = layer.kind != "Conv" and finder.uses[layer.op.outputs[0]] and not part.module.endswith("lm_head")
+        return [*layer.names, part.module, part.module.rpartition(".")[2], *[ALL_LINEAR] * bool(is_inner)]
+
+    places = [((x.identity, part.columns), x, part) for x in layers for part in x.parts]
+    patterns, chosen = [targets] if isinstance(targets, str) else targets, set[tuple[Hashable, Shape]]()
+    known = list(dict.fromkeys(name for _, layer, part in places for name in names_of(layer, part)))
+    for pattern, found in matches("LoRA", patterns, known, "MatMul, Gemm or Conv with a weight").items():
+        names = set(found) - {ALL_LINEAR} if pattern != ALL_LINEAR else {pattern}
+        chosen |= {place for place, layer, part in places if not names.isdisjoint(names_of(layer, part))}
+    return chosen
+
+
+class _Writer:
+    def __init__(self, editor: Editor, lora: LoRA, random: np.random.Generator) -> None:
+        self.finder, self._editor, self._random = Finder(editor.model), editor, random
+        self._rank, self._dropout = check_whole("rank", lora.rank, 1), check_real("dropout", lora.dropout, below=1)
+        self._scale = 1.0 if lora.alpha is None else check_real("alpha", lora.alpha) / self._rank
+        self._made: dict[Hashable, Adapter] = {}
+
+    def add(self, layer: Layer, parts: list[Part]) -> list[Adapter]:
+        stem = layer.weight if len(self.finder.uses[layer.weight]) == 1 else layer.op.name
+        adapters = [self._weights(layer, part, stem) for part in parts]
+        down, up = self._joined(layer, adapters, stem)
+        place = self._in_the_weight if layer.kind in ATTENTION else self._beside
+        base, result = place(layer, down, up, stem)
+        return [replace(adapter, base=base, result=result) for adapter in adapters]
+
+    def _weights(self, layer: Layer, part: Part, stem: str) -> Adapter:
+        if (key := (layer.identity, part.columns)) not in self._made:
+            if layer.kind == "Conv":
+                filters, *window = layer.shape
+                down_shape = (self._rank * layer.op.attributes.get("group", 1), *window)
+                up_shape, inputs = (filters, self._rank, *[1] * len(window[1:])), math.prod(window)
+            else:
+                inputs, width = layer.shape[0], len(range(*part.columns or layer.shape[1:]))
+                down_shape, up_shape = (inputs, self._rank), (self._rank, width)
+            own, bound = f"{stem}.{part.module.rpartition('.')[2]}" if part.columns else stem, 1 / math.sqrt(inputs)
+            down = self._editor.weight(
+                f"{own}.lora_A", self._random.uniform(-bound, bound, down_shape).astype(layer.dtype)
+            )
+            up = self._editor.weight(f"{own}.lora_B", np.zeros(up_shape, layer.dtype))
+            whole = stem * bool(part.columns)
+            self._made[key] = Adapter("", "", down, up, self._scale, part.module, part.columns, whole, self._dropout)
+        return self._made[key]
+
+    def _joined(self, layer: Layer, adapters: list[Adapter], stem: str) -> tuple[str, str]:
+        """The parts of a packed layer share two matmuls. Zeros keep each to its own columns."""
+        if not adapters[0].columns:
+            return adapters[0].down, adapters[0].up
+        editor, rows = self._editor, []
+        for adapter in adapters:
+            before, _, after = (b - a for a, b in itertools.pairwise([0, *adapter.columns, layer.shape[1]]))
+            pieces = [*self._zeros(before, layer, stem), adapter.up, *self._zeros(after, layer, stem)]
+            rows.append(editor.node("Concat", pieces, f"{stem}.lora_rows", axis=1))
+        down = editor.node("Concat", [adapter.down for adapter in adapters], f"{stem}.lora_downs", axis=1)
+        return down, editor.node("Concat", rows, f"{stem}.lora_ups", axis=0)
+
+    def _zeros(self, width: int, layer: Layer, stem: str) -> list[str]:
+        if not width:
+            return []
+        shape = self._editor.weight(f"{stem}.lora_shape", np.array([self._rank, width], np.int64))
+        zero = numpy_helper.from_array(np.zeros(1, layer.dtype))
+        return [self._editor.node("ConstantOfShape", [shape], f"{stem}.lora_zeros", value=zero)]
+
+    def _scaled(self, x: str, layer: Layer, stem: str) -> str:
+        if self._scale == 1:
+            return x
+        factor = self._editor.weight(f"{stem}.lora_constant", layer.dtype.type(self._scale))
+        return self._editor.node("Mul", [x, factor], f"{stem}.lora_scaled")
+
+    def _dropped(self, x: str, stem: str) -> str:
+        editor = self._editor
+        if not self._dropout:
+            return x
+        if editor.opset < 12:
+            return editor.node("Dropout", [x], f"{stem}.lora_kept", ratio=self._dropout)
+        return editor.node(
+            "Dropout", [x, editor.weight(f"{stem}.lora_ratio", np.float32(self._dropout))], f"{stem}.lora_kept"
+        )
+
+    def _beside(self, layer: Layer, down: str, up: str, stem: str) -> tuple[str, str]:
+        editor, op, uses = self._editor, layer.op, self.finder.uses
+        last, x, grid = op, op.proto.input[0], list[str]()
+        if layer.kind in ("MatMulInteger", "MatMulIntegerToFloat"):
+            x = self.finder.makers[op.inputs[0]].proto.input[0]
+        if layer.kind == "MatMulInteger":  # after the Cast and the Mul that scale its result
+            last = uses[uses[op.outputs[0]][0][0].outputs[0]][0][0]
+        elif layer.kind in REQUANTIZING:
+            x = editor.node("DequantizeLinear", op.proto.input[:3], f"{stem}.lora_input")
+            grid = list(filter(None, op.proto.input[7 if layer.kind == "QGemm" else 6 :]))
         if op.attributes.get("transA"):
             x = editor.node("Transpose", [x], f"{stem}.lora_input")
-        kind = "Conv" if op.op_type == "Conv" else "MatMul"
-        thin = editor.node(kind, [x, down], f"{stem}.lora_down", **(op.attributes if kind == "Conv" else {}))
-        if scale != 1:
-            factor = editor.weight(f"{stem}.lora_constant", layer.dtype.type(scale))
-            thin = editor.node("Mul", [thin, factor], f"{stem}.lora_scaled")
-        groups = {"group": op.attributes.get("group", 1)} if kind == "Conv" else {}
-        editor.node("Add", [base, editor.node(kind, [thin, up], f"{stem}.lora_up", **groups)], result, exact=True)
+        result, base = last.proto.output[0], editor.name(f"{last.proto.output[0]}.base")
+        last.proto.output[0] = base
+        kind, settings = ("Conv", op.attributes) if layer.kind == "Conv" else ("MatMul", {})
+        thin = editor.node(kind, [self._dropped(x, stem), down], f"{stem}.lora_down", **settings)
+        groups = {"group": settings.get("group", 1)} if kind == "Conv" else {}
+        change = editor.node(kind, [self._scaled(thin, layer, stem), up], f"{stem}.lora_up", **groups)
+        if grid:
+            floats = editor.node("DequantizeLinear", [base, *grid], f"{stem}.lora_base")
+            editor.node(
+                "QuantizeLinear", [editor.node("Add", [floats, change], f"{stem}.lora_sum"), *grid], result, exact=True
+            )
+        else:
+            editor.node("Add", [base, change], result, exact=True)
         editor.put_after(last)
-        records.append({"base": base, "result": result, "down": down, "up": up, "scale": scale})
-    return editor.finish().with_metadata({_METADATA: json.dumps(records)})
+        return base, result
 
-
-def merge(model: Model, values: Mapping[str, Array]) -> tuple[Model, Fetched]:
-    """The model, and the weights that changed. An adapter stays beside a weight that is quantized or shared."""
-    editor, merges, kept = Editor(model), {}, []
-    makers, uses = {name: op for op in editor.ops for name in op.outputs}, uses_by_name(editor.model.structure)
-    for record in _records(model):
-        layer = _layer(makers[record["base"]], makers, editor.model)
-        chain = [layer.op.inputs[1], *(step.inputs[0] for step in layer.path)] if layer else []
-        is_plain = layer and layer.weight in values and all(step.op_type in _EXACT for step in layer.path)
-        if not (layer and is_plain) or any(len(uses[name]) > 1 for name in chain):
-            kept.append(record)
-            continue
-        merges[layer.weight] = functools.partial(_merged, layer, record, values)
-        layer.op.proto.output[0] = record["result"]
-        makers[record["result"]].proto.output[0] = editor.name("unused")
-    keep_only(editor.model.skeleton.metadata_props, lambda entry: entry.key != _METADATA)
-    result = editor.finish().with_weights(merged := Fetched(merges))
-    return result.with_metadata({_METADATA: json.dumps(kept)}) if kept else result, merged
-
-
-def _merged(layer: _Layer, record: dict[str, Any], values: Mapping[str, Array]) -> Array:
-    change = _product(layer, values[record["down"]], values[record["up"]]) * record["scale"]
-    for step in (step for step in layer.path if step.op_type == "Transpose"):
-        change = change.transpose(np.argsort(_permutation(step, change.ndim)))
-    return np.asarray(values[layer.weight] + change)
-
-
-def _records(model: Model) -> list[dict[str, Any]]:
-    made = {name for op in model.structure.main.walk() for name in op.outputs}
-    return [record for record in json.loads(model.metadata.get(_METADATA, "[]")) if record["base"] in made]
-
-
-def _layer(op: Op, makers: dict[str, Op], model: Model) -> _Layer | None:
-    if op.op_type not in _LAYERS or (
-        op.op_type == "MatMulInteger" and getattr(makers.get(op.inputs[0]), "op_type", "") != "DynamicQuantizeLinear"
-    ):
-        return None
-    name, path, stored = op.inputs[1], [], model.structure.stored
-    while name in makers and makers[name].op_type in _HANDS_ON:
-        path.append(makers[name])
-        name = makers[name].inputs[0]
-    if name not in stored or (op.op_type != "Conv" and len(stored[name].tensor.dims) != 2):
-        return None
-    shape, dtype = tuple(stored[name].tensor.dims), dtype_of(stored[name].tensor.data_type)
-    for step in reversed(path):
-        shape = tuple(shape[at] for at in _permutation(step, len(shape))) if step.op_type == "Transpose" else shape
-        dtype = dtype_of(step.attributes["to"]) if step.op_type == "Cast" else dtype
-    return _Layer(op, name, shape, dtype if "float" in dtype.name else FLOAT32, path)
-
-
-def _permutation(transpose: Op, rank: int) -> list[int]:
-    return list(transpose.attributes.get("perm", range(rank)[::-1]))
-
-
-def _shapes(layer: _Layer, rank: int) -> tuple[Shape, Shape]:
-    if layer.op.op_type == "Conv":
-        filters, *window = layer.shape
-        return (rank * layer.op.attributes.get("group", 1), *window), (filters, rank, *[1] * len(window[1:]))
-    depth, width = layer.shape[::-1] if layer.op.attributes.get("transB") else layer.shape
-    return (depth, rank), (rank, width)
-
-
-def _product(layer: _Layer, down: Array, up: Array) -> Array:
-    attributes = layer.op.attributes
-    if layer.op.op_type == "Conv":
-        groups, rank = attributes.get("group", 1), up.shape[1]
-        return np.asarray(up.reshape(groups, -1, rank) @ down.reshape(groups, rank, -1)).reshape(layer.shape)
-    change = down @ up / attributes.get("alpha", 1)
-    return np.asarray(change.T if attributes.get("transB") else change)
+    def _in_the_weight(self, layer: Layer, down: str, up: str, stem: str) -> tuple[str, str]:
+        """A fused attention shows no projection to add to. One on bytes becomes one on floats."""
+        editor, node = self._editor, layer.op.proto
+        if self._dropout:
+            raise InputError(f"{layer.op} has its projection fused in, so its adapter cannot have dropout")
+        if layer.kind == "QAttention":
+            _, weight, bias, _, scale, mask, _, zero, past = [*node.input, *[""] * 9][:9]
+            levels = editor.node(
+                "Cast", [weight], f"{stem}.lora_levels", to=helper.np_dtype_to_tensor_dtype(layer.dtype)
+            )
+            if zero:
+                shift = editor.node(
+                    "Cast", [zero], f"{stem}.lora_shift", to=helper.np_dtype_to_tensor_dtype(layer.dtype)
+                )
+                levels = editor.node("Sub", [levels, shift], f"{stem}.lora_centered")
+            base, node.op_type = editor.node("Mul", [levels, scale], f"{stem}.base"), "Attention"
+            node.input[:] = [self.finder.makers[layer.op.inputs[0]].proto.input[0], base, bias, mask, past]
+        else:
+            base = editor.node("Identity", [node.input[1]], f"{stem}.base")
+        change = editor.node("MatMul", [self._scaled(down, layer, stem), up], f"{stem}.lora_up")
+        node.input[1] = editor.node("Add", [base, change], f"{stem}.adapted")
+        editor.put_before(layer.op)
+        return base, node.input[1]

@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from dataclasses import KW_ONLY, dataclass, field
-from typing import ClassVar, Literal
+from typing import Literal, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -13,6 +13,8 @@ from claret.geometry import INT32
 from claret.runtime import ir
 from claret.runtime.ir import Check, Node
 from claret.runtime.ir.probabilities import log_probabilities, logits_of_sigmoid, softmax_axes
+from claret.runtime.lowering.context import Context
+from claret.session.building.graph import Tensor, Writer
 from claret.session.core.arrays import as_array
 from claret.session.core.options import check_real
 from claret.session.training.labels import class_axis, same_but_for_ones
@@ -32,7 +34,6 @@ class Loss(ABC):
     """`output` names the model output to compare with the labels; by default the first."""
 
     _: KW_ONLY
-    needs_labels: ClassVar[bool] = True
     reduction: Literal["mean", "sum"] = "mean"
     output: str | None = None
 
@@ -42,9 +43,33 @@ class Loss(ABC):
                 f"reduction must be 'mean' or 'sum', since a step needs one number, not {self.reduction!r}"
             )
 
+    @property
+    def needs_labels(self) -> bool:
+        """Whether `step` and `fit` must be given labels."""
+        return True
+
     @abstractmethod
     def terms(self, output: Node, labels: Node) -> Terms:
         """Labels are int32, or of the output's type."""
+
+    def __call__(self, output: Tensor, labels: Tensor | None = None) -> Tensor:
+        """Its value, inside the function of a `losses.Custom`."""
+
+        def lower(context: Context, given: Node, wanted: Node) -> Node:
+            terms = self.terms(given, ir.cast(wanted, given.dtype if wanted.dtype.kind == "f" else INT32))
+            context.checks += terms.checks
+            return terms.total if self.reduction == "sum" else terms.total / ir.where(terms.count > 0, terms.count, 1)
+
+        def emit(writer: Writer, *names: str) -> str:
+            if writer.lowerings is None:
+                raise InputError("a loss can be called only inside the function of a losses.Custom")
+            writer.lowerings[name := writer.node("Sum", *names)] = lower
+            return name
+
+        sources = (output, output if labels is None and not self.needs_labels else labels)
+        if not all(isinstance(x, Tensor) for x in sources):
+            raise InputError("a loss is called on claret.nn tensors, inside a losses.Custom; for arrays use `evaluate`")
+        return Tensor((), output.dtype, cast(tuple[Tensor, ...], sources), emit)
 
     def parts(self) -> list[tuple["Loss", float]]:
         """The losses on single outputs that make up this one, with their factors."""
@@ -189,6 +214,30 @@ class CrossEntropy(NLL):
         is_softmax = axis in normalized or (soft and normalized)  # a heat map's Softmax runs over its pixels
         logarithms = log_probabilities(output, axis) if is_softmax else ir.log_softmax(output, [axis])
         return self._terms(logarithms, labels, axis, self.label_smoothing)
+
+
+@dataclass(frozen=True, eq=False)
+class Contrastive(Loss):
+    """For embeddings of pairs, with no labels: each first text should be nearer to its second than to the others'.
+
+    A batch holds all the first texts, and then their seconds in the same order. The loss is the cross-entropy of their
+    cosine similarities times `scale`, as in sentence-transformers' MultipleNegativesRankingLoss.
+    """
+
+    scale: float = 20.0
+
+    @property
+    def needs_labels(self) -> bool:
+        return False
+
+    def terms(self, output: Node, labels: Node) -> Terms:
+        if output.ndim != 2 or output.shape[0] % 2:
+            raise InputError(f"Contrastive needs an even number of embeddings, but the output is {list(output.shape)}")
+        count, lengths = output.shape[0] // 2, ir.sqrt(ir.maximum(ir.reduce_sum(output * output, [1]), 1e-24))
+        firsts, seconds = ir.split(output / lengths, 0, [count, output.shape[0] - count])
+        logarithms = ir.log_softmax(ir.matmul(firsts, ir.transposed(seconds)) * check_real("scale", self.scale), [1])
+        is_pair = ir.equal(ir.positions(count, 0, 2), ir.positions(count, 1, 2))
+        return Terms(-ir.total(ir.where(is_pair, logarithms, 0)), ir.constant(count, output.dtype))
 
 
 def _probabilities(values: Node, problem: str) -> Check:

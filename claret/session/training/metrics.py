@@ -7,10 +7,12 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
-from claret.errors import InputError
+from claret.errors import InputError, warn
 from claret.geometry import Array
 from claret.session.core.options import check_whole
 from claret.session.training.labels import class_axis, same_but_for_ones
+
+_MOST_KEPT_BYTES = 2**30
 
 
 class Metric(ABC):
@@ -22,6 +24,14 @@ class Metric(ABC):
     @abstractmethod
     def measure(self, output: Array, labels: Array) -> tuple[float, int]:
         """One batch's total, and how many items it covers."""
+
+    def keep(self, output: Array, labels: Array, earlier: list[tuple[Array, Array]]) -> tuple[Array, Array] | None:
+        """For a metric that is no mean: two arrays from this batch, which are joined to the others' for `compute`."""
+        return None
+
+    def compute(self, first: Array, second: Array) -> float:
+        """The value for the whole set, from what `keep` gave."""
+        raise NotImplementedError
 
 
 @dataclass
@@ -73,15 +83,41 @@ class TopKAccuracy(Metric):
 
 @dataclass
 class Custom(Metric):
-    """`function(output, labels)` gives a value for each sample, or one mean for the batch."""
+    """`function(output, labels)` gives a value for each sample, or one number.
+
+    One number is computed again over the whole set, for which the outputs are kept. If they pass 1 GiB or differ in
+    shape, or if `is_mean` says that there is no need, it is the mean of the batches' numbers.
+
+    Example:
+        >>> worst = metrics.Custom(lambda output, labels: output.max(), "largest")
+        >>> list(trainer.evaluate(x, labels, metrics=[worst]))
+        ['loss', 'largest']
+    """
 
     function: Callable[[Array, Array], ArrayLike]
     name: str = ""
     output: str | None = None
+    is_mean: bool = False
 
     def __post_init__(self) -> None:
+        self._is_one_number = False
         self.name = self.name or getattr(self.function, "__name__", "metric").strip("<>")
 
     def measure(self, output: Array, labels: Array) -> tuple[float, int]:
         values = np.asarray(self.function(output, labels), float)
+        self._is_one_number = not values.ndim
         return (float(values.sum()), values.size) if values.ndim else (float(values) * len(output), len(output))
+
+    def keep(self, output: Array, labels: Array, earlier: list[tuple[Array, Array]]) -> tuple[Array, Array] | None:
+        if self.is_mean or not self._is_one_number:
+            return None
+        first = earlier[0] if earlier else (output, labels)
+        is_ragged = (first[0].shape[1:], first[1].shape[1:]) != (output.shape[1:], labels.shape[1:])
+        if is_ragged or (len(earlier) + 1) * output.nbytes > _MOST_KEPT_BYTES:
+            warn(f"the outputs are too large or too uneven to keep, so {self.name} is the mean of its batches' values")
+            self.is_mean, earlier[:] = True, []
+            return None
+        return output, labels.copy()
+
+    def compute(self, first: Array, second: Array) -> float:
+        return float(np.asarray(self.function(first, second), float))

@@ -2,11 +2,12 @@
 
 import math
 import os
+import re
 import time
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from claret.errors import InputError, suggest
+from claret.errors import InputError, suggest, warn
 from claret.geometry import Array
 from claret.runtime.model.files import FilePath, check_writable
 from claret.session.core.options import check_choice, check_real, check_whole
@@ -14,6 +15,7 @@ from claret.session.training.callbacks import Callback, Progress, describe
 from claret.session.training.metrics import Accuracy, Metric
 
 Mode = Literal["auto", "min", "max"]
+_HIGHER_IS_BETTER = re.compile(r"accuracy|(^|_)(f1|precision|recall|auc)($|_)")
 
 
 class LossMonitor(Callback):
@@ -74,7 +76,11 @@ class _Record:
         name = self.monitor or ("val_loss" if "val_loss" in logs else "loss")
         if name not in logs:
             raise InputError(f"there is no figure {name!r} to monitor; {suggest(name, logs)}")
-        return -logs[name] if self.mode == "max" or (self.mode == "auto" and "accuracy" in name) else logs[name]
+        return (
+            -logs[name]
+            if self.mode == "max" or (self.mode == "auto" and _HIGHER_IS_BETTER.search(name))
+            else logs[name]
+        )
 
     def is_beaten_by(self, logs: dict[str, float]) -> bool:
         """While every figure has been NaN, the latest epoch counts as the best."""
@@ -129,7 +135,8 @@ class EarlyStopping(Callback):
 class Checkpoint(Callback):
     """Saves the session every `every` epochs or steps. `{epoch}` and `{step}` in the path keep the files apart.
 
-    With `keep_best`, it saves only after an epoch that has improved the monitored figure.
+    With `keep_best`, it saves only after an epoch that has improved the monitored figure, which `keep_best` may
+    name. `base` is as in `TrainSession.save`.
     """
 
     runs_last = True
@@ -139,13 +146,19 @@ class Checkpoint(Callback):
         path: FilePath,
         every: int = 1,
         unit: Literal["epoch", "step"] = "epoch",
-        keep_best: bool = False,
+        keep_best: bool | str = False,
         monitor: str | None = None,
         mode: Mode = "auto",
+        base: FilePath | None = None,
     ) -> None:
         self._path, self._every = os.fspath(path), check_whole("every", every, 1)
         self._unit = check_choice("unit", unit, ["epoch"] if keep_best else ["epoch", "step"])
-        self._record = _Record(monitor, mode) if keep_best else None
+        named = keep_best if isinstance(keep_best, str) else None
+        if named and monitor not in (None, named):
+            raise InputError(f"keep_best names {named!r}, but monitor names {monitor!r}; give only one")
+        if monitor and not keep_best:
+            warn(f"monitor={monitor!r} has no effect without keep_best=True")
+        self._record, self._base = _Record(named or monitor, mode) if keep_best else None, base
 
     def state(self) -> dict[str, Any]:
         return {"best": self._record.best if self._record else math.inf}
@@ -160,12 +173,12 @@ class Checkpoint(Callback):
 
     def on_step_end(self, progress: Progress) -> None:
         if self._unit == "step" and progress.total_steps % self._every == 0:
-            progress.session.save(self._path_for(progress))
+            progress.session.save(self._path_for(progress), self._base)
 
     def on_epoch_end(self, progress: Progress) -> None:
         is_due = self._unit == "epoch" and progress.epoch % self._every == 0
         if is_due and (self._record is None or self._record.is_beaten_by(progress.logs)):
-            progress.session.save(self._path_for(progress))
+            progress.session.save(self._path_for(progress), self._base)
 
     def _path_for(self, progress: Progress) -> str:
         return self._path.replace("{epoch}", str(progress.epoch)).replace("{step}", str(progress.total_steps))

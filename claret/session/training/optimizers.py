@@ -1,9 +1,11 @@
 """Optimizers, as graphs. Their settings are state on the device, so changing one between steps compiles nothing."""
 
 import math
+import numbers
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Mapping
 from dataclasses import KW_ONLY, dataclass
+from typing import Any
 
 from claret.errors import InputError
 from claret.runtime import ir
@@ -11,25 +13,49 @@ from claret.runtime.ir import Node
 from claret.session.core.options import check_real
 
 
+def _is_number(x: object) -> bool:
+    return isinstance(x, numbers.Real) and not isinstance(x, bool)
+
+
 class Optimizer(ABC):
-    """Holds settings only. The moments belong to the session, so one optimizer can serve several."""
+    """The base of all optimizers. It holds settings only; the moments belong to the session.
+
+    For an optimizer of your own, set `lr` and any other attributes, and write `update` with arithmetic and the
+    functions of `claret.nn`. Every optimizer takes `groups`, which maps patterns over weights' names to settings of
+    their own. A weight takes the first pattern that matches it.
+
+    Example:
+        >>> class Lion(optim.Optimizer):
+        ...     def __init__(self, lr=1e-4, beta=0.9):
+        ...         self.lr, self.beta = lr, beta
+        ...
+        ...     def moment_names(self):
+        ...         return ["mean"]
+        ...
+        ...     def update(self, weight, gradient, moments, settings, step):
+        ...         mean = moments["mean"] * settings["beta"] + gradient * (1 - settings["beta"])
+        ...         return weight - nn.sign(mean) * settings["lr"], {"mean": mean}
+        >>> loss = claret.TrainSession("model.onnx", optimizer=Lion()).step(x, labels)
+    """
 
     lr: float
+    groups: Mapping[str, Mapping[str, Any]] | None = None
+    schedule_factor = 1.0  # by which a schedule scales the groups' rates
 
     def __post_init__(self) -> None:
         self.settings()
 
-    @abstractmethod
     def settings(self) -> dict[str, float]:
-        """The numbers that `update` needs, checked. Differences from 1 are taken here, in double precision."""
+        """The numbers that `update` gets, which may change between steps. By default, every attribute that is one."""
+        return {name: float(x) for name, x in vars(self).items() if _is_number(x) and name != "schedule_factor"}
 
-    @abstractmethod
     def structure(self) -> Hashable:
-        """Whatever decides the form of the update's graph."""
+        """Whatever decides the form of `update`. By default, the other attributes."""
+        return type(self), repr({name: x for name, x in vars(self).items() if not _is_number(x) and name != "groups"})
 
-    @abstractmethod
     def moment_names(self) -> list[str]:
         """The tensors that are kept for each weight. They start as zeros."""
+        return []
 
     @abstractmethod
     def update(
@@ -47,12 +73,13 @@ class SGD(Optimizer):
     nesterov: bool = False
     _: KW_ONLY
     maximize: bool = False
+    groups: Mapping[str, Mapping[str, Any]] | None = None
 
     def settings(self) -> dict[str, float]:
         if self.nesterov and (not self.momentum or self.dampening):
             raise InputError("nesterov needs a momentum, and no dampening")
-        numbers = {name: check_real(name, getattr(self, name)) for name in ("lr", "momentum", "weight_decay")}
-        return numbers | {"undamped": 1 - check_real("dampening", self.dampening)}
+        values = {name: check_real(name, getattr(self, name)) for name in ("lr", "momentum", "weight_decay")}
+        return values | {"undamped": 1 - check_real("dampening", self.dampening)}
 
     def structure(self) -> Hashable:
         return type(self), *map(bool, (self.momentum, self.dampening, self.weight_decay, self.nesterov, self.maximize))
@@ -85,15 +112,16 @@ class Adam(Optimizer):
     maximize: bool = False
     decoupled_weight_decay: bool = False
     eps_before_correction: bool = False  # add eps to the root of the raw second moment, as MindSpore and Keras do
+    groups: Mapping[str, Mapping[str, Any]] | None = None
 
     def settings(self) -> dict[str, float]:
-        numbers = {name: check_real(name, getattr(self, name)) for name in ("lr", "eps", "weight_decay")}
+        values = {name: check_real(name, getattr(self, name)) for name in ("lr", "eps", "weight_decay")}
         if not isinstance(self.betas, tuple | list) or len(self.betas) != 2:
             raise InputError(f"betas must be two numbers, but is {self.betas!r}")
         for moment, given in zip(("mean", "square"), self.betas, strict=True):
             beta = check_real("each of betas", given, below=1)
-            numbers |= {f"{moment}_rate": 1 - beta, f"{moment}_log_beta": math.log(beta) if beta else -1e3}
-        return numbers | {"kept": 1 - self.lr * self.weight_decay}
+            values |= {f"{moment}_rate": 1 - beta, f"{moment}_log_beta": math.log(beta) if beta else -1e3}
+        return values | {"kept": 1 - self.lr * self.weight_decay}
 
     def structure(self) -> Hashable:
         flags = self.weight_decay, self.amsgrad, self.maximize, self.decoupled_weight_decay, self.eps_before_correction

@@ -87,6 +87,11 @@ class ProcessGroup:
         """Each rank's."""
         return [int(x) for x in self.total(count * (np.arange(self.size) == self.rank))]
 
+    def gather_objects(self, own: Any) -> list[Any]:
+        """Each rank's. A sum comes first, since only that notices a rank that has failed."""
+        self.total([0])
+        return list(self._comm.allgather(own))
+
     def weighted_sums(self, arrays: Mapping[str, Array], factor: float) -> dict[str, Array]:
         """Small tensors travel together, and each bucket is on its way while the next is filled."""
         self._check()

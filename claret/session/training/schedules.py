@@ -31,11 +31,12 @@ class Schedule(Callback, ABC):
 
     def on_step_begin(self, progress: Progress) -> None:
         done = progress.total_steps if self._unit == "step" else progress.epoch - 1
-        progress.session.optimizer.lr = self._base * self.factor(done, progress)
+        progress.session.optimizer.schedule_factor = factor = self.factor(done, progress)
+        progress.session.optimizer.lr = self._base * factor
 
     def on_train_end(self, progress: Progress) -> None:
         if not math.isnan(self._base):
-            progress.session.optimizer.lr = self._base
+            progress.session.optimizer.lr, progress.session.optimizer.schedule_factor = self._base, 1.0
 
 
 class StepLR(Schedule):
@@ -72,7 +73,7 @@ class CosineLR(Schedule):
         self._total = total_steps and check_whole("total_steps", total_steps, 1)
 
     def factor(self, done: int, progress: Progress) -> float:
-        if not (total := self._total or progress.epochs * (progress.steps or 0)):
+        if not (total := self._total or progress.planned_steps):
             raise InputError("CosineLR needs total_steps, since the data does not say how many batches it has")
         if done < self._warmup:
             return (done + 1) / self._warmup

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any, Self, overload
 
@@ -9,35 +10,38 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from claret.errors import InputError, suggest, warn
-from claret.geometry import Array
+from claret.geometry import Array, ceil_div
 from claret.runtime.lowering.support import may_have_gradient
 from claret.runtime.model import files, ties
 from claret.runtime.model.files import FilePath
-from claret.runtime.model.formats import safetensors_file
+from claret.runtime.model.formats.claret_file import Extras
 from claret.runtime.model.merged import find_merges
 from claret.runtime.model.model import Model, ModelSource, load
 from claret.runtime.model.payloads import Fetched
 from claret.runtime.model.training_form import for_training
 from claret.runtime.model.weights import Role
 from claret.runtime.opencl import devices
+from claret.session.core import adapters as adapter_files
 from claret.session.core.arrays import Inputs
 from claret.session.core.core import SessionCore
 from claret.session.core.exporting import deliver
 from claret.session.core.observing import Handle
-from claret.session.core.options import check_real, check_whole
+from claret.session.core.options import check_choice, check_real, check_whole
 from claret.session.core.session import Session
 from claret.session.core.weights import NewWeights
 from claret.session.training import batch_norm, checkpoints
 from claret.session.training import lora as adapters
-from claret.session.training.callbacks import Callback, Progress, ProgressBar
+from claret.session.training.callbacks import Callback, Progress, ProgressBar, warn_of_unknown_events
 from claret.session.training.data import CLASSES, COLUMNS, Batch, Reader, Samples, Source
 from claret.session.training.file_weights import FileWeights
-from claret.session.training.fit import Actions, BatchResult, Fit, Lookahead, Means
+from claret.session.training.fit import Actions, Fit, Lookahead
 from claret.session.training.history import History
 from claret.session.training.hooks import Hook
 from claret.session.training.learner import Learner
 from claret.session.training.lora import LoRA
+from claret.session.training.lora_merging import merge
 from claret.session.training.losses import CrossEntropy, Loss
+from claret.session.training.means import BatchResult, Means
 from claret.session.training.metrics import Metric
 from claret.session.training.optimizers import Adam, Optimizer
 from claret.session.training.process_group import ProcessGroup
@@ -123,6 +127,7 @@ class TrainSession(Session):
                 prepared, constants=chosen, precisions=("float32", "tf32", "bfloat16", "mixed"), **options
             )
             self.core.writes_files, self.core.for_export = self._writes_files, self._for_export
+            self.core.source = Extras(mindspore=source.extras.mindspore)
 
             with self.core.using():
                 self._learner = Learner(
@@ -212,7 +217,7 @@ class TrainSession(Session):
     def update_weights(self, weights: NewWeights) -> None:
         """As in `Session`. A restored BatchNorm starts afresh when its convolution gets new weights."""
         with self.core.using():
-            restored, weights = self._restored, self._file_weights.translated(weights)
+            restored, weights = self._restored, self._file_weights.translated(self.core.weights.read(weights))
             super().update_weights(
                 restored.unfolded(self.core.weights.checked(weights)) if restored.layers else weights
             )
@@ -278,13 +283,14 @@ class TrainSession(Session):
         self,
         inputs: Any,
         labels: Labels = None,
-        epochs: int = 3,
+        epochs: int | None = None,
         batch_size: int = 32,
         validation: Any = None,
         metrics: Sequence[Metric] = (),
         callbacks: Sequence[Callback] = (),
         shuffle: bool = True,
         *,
+        max_steps: int | None = None,
         progress: bool = False,
         resume: bool = True,
         shard: bool = True,
@@ -303,18 +309,23 @@ class TrainSession(Session):
             has_statistics = any(weight.role is Role.STATISTIC for weight in self.core.model.weights.values())
             source = Source(self._reader, inputs, labels, batch_size, share, 2 * share[1] if has_statistics else 1)
             held_out = None if validation is None else Source(self._reader, *_pair(validation), batch_size, share)
+            max_steps = None if max_steps is None else check_whole("max_steps", max_steps, 1)
+            if epochs is None:
+                epochs = ceil_div(max_steps, source.steps or (1 if source.lasts else max_steps)) if max_steps else 3
             if check_whole("epochs", epochs, 0) > 1 and not (source.lasts and (held_out is None or held_out.lasts)):
                 raise InputError(
                     "an iterator can be read for only one epoch; pass a list, or an object that can be iterated again"
                 )
             if strangers := [callback for callback in callbacks if not isinstance(callback, Callback)]:
                 raise InputError(f"callbacks must derive from claret.callbacks.Callback, but one is {strangers[0]!r}")
+            for callback in callbacks:
+                warn_of_unknown_events(callback)
             if held_out and (first := held_out.first()) is not None:  # so that a mistake shows now, not in an hour
                 self._learner.prepare(first)
             self.core.metadata |= _metadata_of(inputs, validation)
 
             watched = self._outputs_for(metrics)
-            state = Progress(self, epochs, source.steps, is_chief=self._writes_files)
+            state = Progress(self, epochs, source.steps, is_chief=self._writes_files, max_steps=max_steps)
             listeners = [*callbacks, ProgressBar()] if progress else callbacks
             run = Fit(source, state, Means(metrics, watched), listeners, self._random if shuffle else None, ranks)
             if resume and self._saved_position:
@@ -331,12 +342,12 @@ class TrainSession(Session):
             return run.run(actions)
 
     @overload
-    def save(self, path: None = None) -> bytes: ...
+    def save(self, path: None = None, base: FilePath | None = None) -> bytes: ...
 
     @overload
-    def save(self, path: FilePath) -> None: ...
+    def save(self, path: FilePath, base: FilePath | None = None) -> None: ...
 
-    def save(self, path: FilePath | None = None) -> bytes | None:
+    def save(self, path: FilePath | None = None, base: FilePath | None = None) -> bytes | None:
         """The model with all that training needs to go on, as a .claret file or, with no path, its bytes."""
         if path is not None and files.format_for(path, None, ("claret",)) and not self._writes_files:
             return None
@@ -345,6 +356,7 @@ class TrainSession(Session):
             options = {"trainable": self.trainable, "seed": self.seed}
             progress = {"random": self._random.bit_generator.state, "fit": position}
             model = checkpoints.capture(self.core, self._learner, self._loss, options, progress)
+            model = checkpoints.referring_to(model, base, path) if base else model
             if path is None:
                 return model.to_bytes("claret")
             model.save(path)
@@ -358,13 +370,21 @@ class TrainSession(Session):
             own = dict(ties.with_copies(self._file_weights.ties, Fetched.by(self.core.weights.copy_of, self.trainable)))
             if not merged:
                 return own
-            changed = adapters.merge(*self._folded())[1]
+            changed = merge(*self._folded())[1]
             return {name: x for name, x in own.items() if name not in self._adapters} | dict(changed)
 
-    def save_adapter(self, path: FilePath) -> None:
-        """The weights that train beside a frozen base, as safetensors, which `update_weights` takes back."""
-        if self._writes_files:
-            deliver(safetensors_file.to_bytes(self.adapter()), path)
+    def save_adapter(self, path: FilePath, format: str | None = None) -> None:
+        """Write the weights that train beside a frozen base, which `update_weights` takes back.
+
+        `format` is "safetensors", or "peft" for PEFT's folder. That is the default for a path that is a folder, or
+        ends in a slash.
+        """
+        is_folder = os.path.isdir(path) or os.fspath(path).endswith(("/", os.sep))
+        format = check_choice("format", format or ("peft" if is_folder else "safetensors"), ("safetensors", "peft"))
+        if self._writes_files and format == "peft":
+            adapter_files.write_peft(path, self.adapter(), self.core.model)
+        elif self._writes_files:
+            deliver(adapter_files.to_bytes(self.adapter(), self.core.model), path)
 
     def close(self) -> None:
         super().close()
@@ -408,7 +428,7 @@ class TrainSession(Session):
         model, values = self._folded()
         if not self._adapters:
             return model, values
-        model, merged = adapters.merge(model, values)
+        model, merged = merge(model, values)
         return model, values | merged
 
     def _outputs_for(self, metrics: Sequence[Metric]) -> tuple[str, ...]:
@@ -427,7 +447,7 @@ class TrainSession(Session):
             if batch is not None:
                 means.sums += means.measure(self._learner.evaluate(batch, watched), batch)
         means.sums = ranks.total(means.sums) if ranks else means.sums
-        return means.values()
+        return means.values() | means.over_the_set(ranks)
 
 
 def _parts_by_output(loss: Loss, model: Model) -> dict[str, tuple[Loss, float]]:

@@ -11,7 +11,7 @@ from claret.runtime import ir
 from claret.runtime.execution.state import StateStore
 from claret.runtime.ir import Node, Origin
 from claret.runtime.ir.leaves import StateKey, StateName
-from claret.session.training.optimizers import Optimizer
+from claret.session.training.groups import Groups
 from claret.session.training.step_graph import Updates
 
 STEP = StateKey("step")  # updates so far
@@ -33,7 +33,7 @@ def settings_key(dtype: DType) -> StateKey:
 class Updater:
     """Makes the next value of each weight, with its moments and accumulated gradient. New state starts as zeros."""
 
-    optimizer: Optimizer
+    groups: Groups
     setting_names: Sequence[str]
     store: StateStore
 
@@ -41,7 +41,7 @@ class Updater:
         self, phase: Phase, weights: Mapping[str, Node], gradients: Mapping[str, Node], batch_weight: Node | None
     ) -> Updates:
         """Accumulated batches count by `batch_weight`, as in one mean over them all. With None they are summed."""
-        with ir.originating(Origin("optimizer", type(self.optimizer).__name__)):
+        with ir.originating(Origin("optimizer", type(self.groups.optimizers[0]).__name__)):
             if phase == "update":
                 return self._learn(weights, gradients, {})
             held = {
@@ -79,16 +79,18 @@ class Updater:
         updates: Updates = [{STEP: step}, *self._count_misses(weights, gradients)]
         shrink = self._shrink(gradients)
         for name, gradient in gradients.items():
-            weight = weights[name]
-            keys = {moment: StateKey(moment, name) for moment in self.optimizer.moment_names()}
+            weight, prefix = weights[name], f"{(number := self.groups.number_of(name))}/"
+            optimizer = self.groups.optimizers[number]
+            keys = {moment: StateKey(moment, name) for moment in optimizer.moment_names()}
             moments = {moment: self._state(key, weight.shape, weight.dtype) for moment, key in keys.items()}
             clipped = gradient * ir.cast(shrink, weight.dtype) if shrink else gradient
             own_step = (
                 step - ir.state(StateKey(MISSED, name), (), INT32) if StateKey(MISSED, name) in self.store else step
             )
-            value, new = self.optimizer.update(
-                weight, clipped, moments, self._settings(weight.dtype), ir.cast(own_step, weight.dtype)
-            )
+            settings = {
+                x.removeprefix(prefix): y for x, y in self._settings(weight.dtype).items() if x.startswith(prefix)
+            }
+            value, new = optimizer.update(weight, clipped, moments, settings, ir.cast(own_step, weight.dtype))
             changed: dict[StateName, Node] = {name: value}
             changed.update((keys[moment], x) for moment, x in new.items())
             updates.append(changed | also.get(name, {}))
@@ -96,7 +98,7 @@ class Updater:
 
     def _count_misses(self, weights: Mapping[str, Node], gradients: Mapping[str, Node]) -> Updates:
         """As in PyTorch, a weight's bias correction follows only the updates in which it has had a gradient."""
-        if not (moments := self.optimizer.moment_names()):
+        if not (moments := self.groups.moment_names()):
             return []
         started = {name for name in weights if any(StateKey(moment, name) in self.store for moment in moments)}
         if (done := self.store.copy_of(STEP)) or started:

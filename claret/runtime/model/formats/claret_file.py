@@ -8,7 +8,7 @@ import functools
 import itertools
 import json
 import struct
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, BinaryIO
 
@@ -53,6 +53,9 @@ class TrainingState:
 class Extras:
     training: TrainingState | None = None
     programs: Mapping[str, Mapping[tuple[str, ...], Any]] = field(default_factory=dict)  # by device and kernel keys
+    mindspore: tuple[bytes, Sequence[str] | None] | None = (
+        None  # the .ms file that it was read from, and its loss names
+    )
 
 
 def _lazy(makers: Mapping[Any, Callable[[], Array]]) -> Mapping[Any, Array]:

@@ -35,7 +35,8 @@ def read(proto: onnx.ModelProto, path: Path, payloads: dict[str, Array]) -> None
         tensor.ClearField("external_data")
         tensor.ClearField("data_location")
     for tensor in filter(uses_external_data, stores.tensors_in(proto)):
-        stores.set_bytes(tensor, bytes_of(tensor), payloads)
+        if stores.key_of(tensor) not in payloads:  # or else the caller has supplied it
+            stores.set_bytes(tensor, bytes_of(tensor), payloads)
 
 
 def _own_folders(path: Path) -> list[Path]:

@@ -4,12 +4,14 @@ import glob
 import io
 import mmap
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
 import onnx
 from google.protobuf.message import DecodeError, EncodeError
+from numpy.typing import ArrayLike
 
 from claret.errors import ModelError
 from claret.geometry import Array
@@ -23,7 +25,9 @@ LARGEST_FILE = 2**31 - 2**20  # protobuf's limit, less room for the lengths of t
 _ALIGNMENT = 4096
 
 
-def read(contents: Contents, name: str, folder: Path | None) -> tuple[onnx.ModelProto, Payloads]:
+def read(
+    contents: Contents, name: str, folder: Path | None, weights: Mapping[str, ArrayLike]
+) -> tuple[onnx.ModelProto, Payloads]:
     """With a `folder`, `name` is the path of the file in it."""
     try:
         with memoryview(contents) as view:
@@ -32,7 +36,7 @@ def read(contents: Contents, name: str, folder: Path | None) -> tuple[onnx.Model
         raise ModelError(f"{name} is not an ONNX model, or is cut short: {error}") from error
     if isinstance(contents, mmap.mmap):
         contents.close()  # or its pages would be a third copy of the weights
-    payloads: dict[str, Array] = {}
+    stores.supply(proto, weights, payloads := dict[str, Array]())
     if folder is not None:
         try:
             external_data.read(proto, folder / Path(name).name, payloads)

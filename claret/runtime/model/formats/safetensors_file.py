@@ -58,3 +58,9 @@ def read(source: FilePath | bytes) -> dict[str, Array]:
         if entry["dtype"] not in _TYPES:
             raise InputError(f"{name!r} in {label} must be floats, but is {entry['dtype']}")
     return {name: np.frombuffer(x["data"], _TYPES[x["dtype"]]).reshape(x["shape"]) for name, x in entries.items()}
+
+
+def metadata(source: FilePath | bytes) -> dict[str, str]:
+    """Of a file that `read` has accepted."""
+    with io.BytesIO(source) if isinstance(source, bytes) else open(source, "rb") as file:
+        return json.loads(file.read(int.from_bytes(file.read(8), "little"))).get("__metadata__") or {}

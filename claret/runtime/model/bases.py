@@ -1,0 +1,49 @@
+"""Leaves out of a checkpoint the tensors that its base model's file has, and puts them back."""
+
+import json
+import os
+from collections import ChainMap
+from pathlib import Path
+
+import onnx
+
+from claret.errors import ModelError
+from claret.runtime.model import payloads as stores
+from claret.runtime.model.cutting import keep_only
+from claret.runtime.model.payloads import Payloads
+
+_METADATA = "claret.base"
+
+
+def without(skeleton: onnx.ModelProto, base: Payloads, path: str) -> onnx.ModelProto:
+    """Each such tensor is left empty, with its shape and its hash in the metadata."""
+    result, missing = stores.copied(skeleton), {}
+    for at, tensor in enumerate(stores.tensors_in(result)):
+        if (key := stores.key_of(tensor)) and key in base:
+            missing[at] = key, list(tensor.dims)
+            stores.overwrite(
+                tensor, stores.values_of(onnx.TensorProto(dims=[0], data_type=onnx.TensorProto.UINT8), {}), {}
+            )
+    result.metadata_props.add(key=_METADATA, value=json.dumps({"path": path, "tensors": missing}))
+    return result
+
+
+def path_of(skeleton: onnx.ModelProto, folder: Path | None) -> str | None:
+    """That of the base, if the file has one."""
+    if not (record := next((x.value for x in skeleton.metadata_props if x.key == _METADATA), None)):
+        return None
+    path = str(json.loads(record)["path"])
+    return path if path.startswith("hf:") else os.path.join(folder or "", path)
+
+
+def restore(skeleton: onnx.ModelProto, payloads: Payloads, base: Payloads, name: str) -> Payloads:
+    record = json.loads(next(x.value for x in skeleton.metadata_props if x.key == _METADATA))
+    for at, tensor in enumerate(stores.tensors_in(skeleton)):
+        if found := record["tensors"].get(str(at)):
+            if found[0] not in base:
+                raise ModelError(f"{name} needs {tensor.name!r} from {record['path']}, but that has other values now")
+            tensor.dims[:] = found[1]
+            tensor.ClearField("raw_data")
+            stores.mark(tensor, found[0])
+    keep_only(skeleton.metadata_props, lambda entry: entry.key != _METADATA)
+    return stores.used_by(skeleton, ChainMap(payloads, base))  # type: ignore[arg-type]

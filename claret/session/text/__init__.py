@@ -1,0 +1,1 @@
+"""Language models and text encoders: a thin layer over Session and TrainSession."""

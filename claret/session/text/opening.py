@@ -1,0 +1,29 @@
+"""Tells a text model from others, and a language model from an encoder."""
+
+from pathlib import Path
+from typing import Any
+
+from claret.runtime.model.files import FilePath
+from claret.runtime.model.model import load
+from claret.runtime.model.sources import locate
+from claret.session.text import rows
+from claret.session.text.folder import Folder, tokenizer_folder
+
+
+def is_text_job(source: FilePath, data: Path) -> bool:
+    if data.suffix.lower() in rows.JSON_SUFFIXES:
+        return True
+    return (
+        data.suffix.lower() in rows.SUFFIXES
+        and bool(tokenizer_folder(locate(source)))
+        and any(spec.name == "input_ids" for spec in load(source).inputs)
+    )
+
+
+def open_text_model(source: FilePath, adapter: FilePath | None = None, **options: Any) -> Any:
+    from claret.session.text.decoder import is_decoder
+    from claret.session.text.encoder import TextEncoder
+    from claret.session.text.language_model import LanguageModel
+
+    folder = Folder(source)
+    return (LanguageModel if is_decoder(load(folder.file), folder) else TextEncoder)(folder.file, adapter, **options)

@@ -1,0 +1,151 @@
+"""Finds the layers that can take a LoRA adapter, with the names that PyTorch has for them."""
+
+import ast
+import itertools
+import re
+from collections import Counter
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+from claret.geometry import FLOAT32, DType, Shape
+from claret.runtime.model.model import Model
+from claret.runtime.model.structure import Body, Op
+from claret.runtime.model.tensors import dtype_of
+from claret.runtime.model.weights import final_uses, uses_by_name
+from claret.session.core.adapters import PACKED
+
+EXACT = ("Identity", "Cast", "Transpose")
+ATTENTION = ("Attention", "QAttention")  # onnxruntime's, which multiply by their weight themselves
+REQUANTIZING = ("QLinearMatMul", "QGemm")
+
+_HANDS_ON = (*EXACT, "DequantizeLinear", "QuantizeLinear", "Mul")
+_PACKED_LEVELS = ("MatMulNBits", "MatMulBnb4")
+_OF_ROUNDED_INPUT = ("MatMulInteger", "MatMulIntegerToFloat", "QAttention")
+_LAYERS = ("MatMul", "Gemm", "Conv", "DynamicQuantizeMatMul", *_PACKED_LEVELS, *_OF_ROUNDED_INPUT, *REQUANTIZING)
+_BUILDERS_NAMES = {r"^(model\.layers\.\d+)\.attn\.": r"\1.self_attn."}  # onnxruntime-genai's, and transformers'
+
+
+@dataclass(frozen=True)
+class Part:
+    module: str
+    columns: tuple[int, ...] = ()  # the first and the end; empty for a whole layer
+
+
+@dataclass(frozen=True)
+class Layer:
+    op: Op
+    weight: str
+    shape: Shape  # of a convolution's weight; otherwise the inputs' and the outputs' number
+    dtype: DType
+    path: list[Op]  # from the op back to the weight
+    parts: list[Part]
+    identity: Hashable  # the same for one layer in both branches of an If
+
+    @property
+    def kind(self) -> str:
+        return self.op.proto.op_type
+
+    @property
+    def names(self) -> list[str]:
+        return [self.weight, self.op.name]
+
+
+class Finder:
+    def __init__(self, model: Model) -> None:
+        self.makers = {name: op for op in model.structure.main.walk() for name in op.outputs}
+        self.uses, self._stored = uses_by_name(model.structure), model.structure.stored
+        self._bodies: dict[Op, Body] = {}
+        for body in [model.structure.main, *(x for op in model.structure.main.walk() for x in op.bodies.values())]:
+            self._bodies |= dict.fromkeys(body.ops, body)
+
+    def layers(self, ops: list[Op]) -> list[Layer]:
+        found, seen = [], Counter[tuple[str, Body]]()
+        for op in ops:
+            if described := self._described(op):
+                weight, shape, dtype, path = described
+                seen[place := (weight, self._bodies[op])] += 1
+                module = self._module(op, weight)
+                identity = module if op.proto.name.count("/") > 1 else (weight, seen[place])
+                found.append(Layer(op, weight, shape, dtype, path, self._parts(op, module, shape), identity))
+        return found
+
+    def behind(self, name: str) -> tuple[str, list[Op]]:
+        """The tensor that this one is made from, and the nodes on the way back to it."""
+        path = []
+        while name in self.makers and self.makers[name].op_type in _HANDS_ON:
+            path.append(self.makers[name])
+            name = self.makers[name].inputs[0]
+        return name, path
+
+    def _described(self, op: Op) -> tuple[str, Shape, DType, list[Op]] | None:
+        kind = op.proto.op_type
+        if kind not in _LAYERS and op.op_type != "com.microsoft.Attention":
+            return None
+        if (
+            kind in _OF_ROUNDED_INPUT
+            and getattr(self.makers.get(op.inputs[0]), "op_type", "") != "DynamicQuantizeLinear"
+        ):
+            return None
+        name, path = self.behind(op.inputs[3 if kind in REQUANTIZING else 1])
+        if name not in self._stored:
+            return None
+        shape, dtype = tuple(self._stored[name].tensor.dims), self._type_of(name)
+        if kind in _PACKED_LEVELS:
+            shape, dtype = (op.attributes["K"], op.attributes["N"]), self._type_of(op.inputs[2])
+            return name, shape if op.attributes.get("transB", 1) else shape[::-1], dtype, path
+        if kind != "Conv" and len(shape) != 2:
+            return None
+        for step in reversed(path):
+            shape = tuple(shape[at] for at in permutation(step, len(shape))) if step.op_type == "Transpose" else shape
+            if to := step.attributes.get("to") or step.attributes.get("output_dtype"):
+                dtype = dtype_of(to)
+            elif step.op_type == "DequantizeLinear":
+                dtype = self._type_of(step.inputs[1])
+        return (
+            name,
+            shape[::-1] if op.attributes.get("transB") else shape,
+            dtype if "float" in dtype.name else FLOAT32,
+            path,
+        )
+
+    def _type_of(self, name: str) -> DType:
+        return dtype_of(self._stored[name].tensor.data_type) if name in self._stored else FLOAT32
+
+    def _module(self, op: Op, weight: str) -> str:
+        scopes = next((x.value for x in op.proto.metadata_props if x.key == "pkg.torch.onnx.name_scopes"), "")
+        if op.proto.name.count("/") > 1:  # a Sequential repeats its name in its children's
+            steps = [step.strip(".") for step in op.proto.name.split("/")[:-1] if step]
+            name = ".".join(x for x, inner in itertools.pairwise([*steps, ""]) if not inner.startswith(f"{x}."))
+        elif re.fullmatch(r"\[('[\w.]*', )+'[\w.]*'\]", scopes):
+            name = ast.literal_eval(scopes)[-2] or op.name
+        else:
+            named = re.fullmatch(r"(.+)\.weight(_\w+)?", weight)
+            name = named[1] if named and len(self.uses[weight]) == 1 else op.name
+        for pattern, replacement in _BUILDERS_NAMES.items():
+            name = re.sub(pattern, replacement, name)
+        return name
+
+    def _parts(self, op: Op, module: str, shape: Shape) -> list[Part]:
+        """Q, K and V each have their own, where an attention op takes them from this one layer."""
+        parent, _, last = module.rpartition(".")
+        if op.proto.op_type in ATTENTION:
+            modules = [f"{module}.{part}" for part in ("query", "key", "value")]
+            sizes = op.attributes.get("qkv_hidden_sizes") or [shape[1] // 3] * 3
+        elif last == "qkv_proj" and (sizes := self._qkv_sizes(op, shape[-1])):
+            modules = [f"{parent}.{part}" for part in PACKED[last]]
+        else:
+            return [Part(module)]
+        return list(map(Part, modules, itertools.pairwise(itertools.accumulate(sizes, initial=0))))
+
+    def _qkv_sizes(self, op: Op, width: int) -> list[int]:
+        for reader, _ in final_uses(op.outputs[0], self.uses, {"Add", "Cast", "Identity"}):
+            if heads := reader.attributes.get("num_heads"):
+                shared = reader.attributes.get("kv_num_heads", heads)
+                return [width * count // (heads + 2 * shared) for count in (heads, shared, shared)]
+            if reader.op_type == "Split" and len(reader.outputs) == 3 and reader.inputs[-1] in self._stored:
+                return list(self._stored[reader.inputs[-1]].array.tolist())
+        return []
+
+
+def permutation(transpose: Op, rank: int) -> list[int]:
+    return list(transpose.attributes.get("perm", range(rank)[::-1]))

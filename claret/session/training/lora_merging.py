@@ -1,0 +1,60 @@
+"""Adds LoRA adapters into their layers' weights."""
+
+import functools
+from collections import defaultdict
+from collections.abc import Mapping
+
+import numpy as np
+
+from claret.geometry import Array
+from claret.runtime.model.cutting import keep_only
+from claret.runtime.model.editing import Editor
+from claret.runtime.model.model import Model
+from claret.runtime.model.payloads import Fetched
+from claret.runtime.model.structure import Op
+from claret.session.core.adapters import METADATA, Adapter, adapters_of, recorded
+from claret.session.training.lora_layers import EXACT, Finder, permutation
+
+_OPERAND = {"MatMul": 1, "Gemm": 1, "Conv": 1, "Identity": 0}  # the last hands a fused attention its weight
+
+
+def merge(model: Model, values: Mapping[str, Array]) -> tuple[Model, Fetched]:
+    """The model, and the weights that changed. An adapter stays beside a weight that is quantized or shared."""
+    editor, merges, kept = Editor(model), {}, []
+    finder, by_op, by_adapters = Finder(editor.model), defaultdict[Op, list[Adapter]](list), defaultdict(list)
+    for adapter in adapters_of(model):
+        by_op[finder.makers[adapter.base]].append(adapter)
+    for op, adapters in by_op.items():  # the branches of an If share theirs
+        by_adapters[tuple(adapter.up for adapter in adapters)].append(op)
+    for ops in by_adapters.values():
+        found = [finder.behind(op.inputs[_OPERAND[op.op_type]]) for op in ops if op.op_type in _OPERAND]
+        steps = {step for _, path in found for step in path}
+        readers = {
+            user for name, path in found for x in (name, *(y.outputs[0] for y in path)) for user, _ in finder.uses[x]
+        }
+        is_plain = len(found) == len(ops) and all(step.op_type in EXACT for step in steps)
+        if not is_plain or any(name not in values for name, _ in found) or not readers <= {*ops, *steps}:
+            kept += [adapter for op in ops for adapter in by_op[op]]
+            continue
+        for op, (weight, path) in zip(ops, found, strict=True):
+            merges[weight] = functools.partial(_merged, op, weight, path, by_op[op], values)
+            op.proto.output[0] = (addition := finder.makers[by_op[op][0].result].proto).output[0]
+            addition.output[0] = editor.name("unused")
+    keep_only(editor.model.skeleton.metadata_props, lambda entry: entry.key != METADATA)
+    result = editor.finish().with_weights(merged := Fetched(merges))
+    return result.with_metadata(recorded(kept)) if kept else result, merged
+
+
+def _merged(op: Op, weight: str, path: list[Op], adapters: list[Adapter], values: Mapping[str, Array]) -> Array:
+    merged = seen = np.array(values[weight])
+    for step in (step for step in reversed(path) if step.op_type == "Transpose"):
+        seen = seen.transpose(permutation(step, seen.ndim))
+    seen = seen.T if op.attributes.get("transB") else seen
+    for adapter in adapters:
+        down, up = values[adapter.down], values[adapter.up]
+        if op.op_type == "Conv":
+            groups, rank = op.attributes.get("group", 1), up.shape[1]
+            seen += (up.reshape(groups, -1, rank) @ down.reshape(groups, rank, -1)).reshape(seen.shape) * adapter.scale
+        else:
+            seen[:, slice(*adapter.columns or [None])] += down @ up / op.attributes.get("alpha", 1) * adapter.scale
+    return merged
