@@ -83,10 +83,10 @@ def differentiate(result: Node, sources: Sequence[Node]) -> list[Node | None]:
 
 
 def simplified(graph: Graph, keeps_whole: Callable[[Node], bool] = lambda _: False) -> Graph:
-    expansion = (
-        functools.partial(run, keeps_whole=keeps_whole) for run in (attention_blocks.in_blocks, simplify.expand)
-    )
-    for run in (*BEFORE_DIFFERENTIATION, *expansion, *SIMPLIFICATION):
+    for run in BEFORE_DIFFERENTIATION:
+        graph = run(graph)
+    graph = simplify.expand(attention_blocks.in_blocks(graph, keeps_whole), keeps_whole)
+    for run in SIMPLIFICATION:
         graph = run(graph)
     return graph
 

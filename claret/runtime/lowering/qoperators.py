@@ -120,18 +120,8 @@ def embedding(
     words, places, kinds, gain, shift = (
         x and dequantize(context, x, tensor(scale), zero) for x, scale, zero in zip(tables, scales, zeros, strict=False)
     )
-    required = map(tensor, (words, places))
-    return embed_layer_norm(
-        context,
-        tokens,
-        segments,
-        *required,
-        kinds,
-        tensor(gain),
-        tensor(shift),
-        mask and ir.cast(mask, INT32),
-        **attributes,
-    )[:2]
+    learnt = tensor(words), tensor(places), kinds, tensor(gain), tensor(shift)
+    return embed_layer_norm(context, tokens, segments, *learnt, mask and ir.cast(mask, INT32), **attributes)[:2]
 
 
 @lowers("com.microsoft.DynamicQuantizeLSTM")

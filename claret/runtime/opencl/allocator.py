@@ -135,7 +135,7 @@ class Allocator:
                 with self.mapped(Buffer(handle, size), np.dtype(np.uint8), size, write=True) as memory:
                     _ask_for_huge_pages(memory)
             if self._device.is_part:  # a page lands on the node whose thread touches it first
-                touched = self._cl.enqueue_fill_buffer(self._queue, handle, np.uint8(0), 0, size)
+                touched = self._cl.enqueue_fill_buffer(self._queue, handle, np.zeros(1, np.uint8), 0, size)
                 events.complete(self._device, "clearing a buffer", touched)
             return handle
         except (self._cl.Error, DeviceError) as error:

@@ -7,7 +7,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import onnx
@@ -257,7 +257,7 @@ def common_shape(*shapes: Dims) -> Dims:
 
 def elementwise(op_type: str, *operands: Operand, result: DType | None = None, **attributes: Any) -> Tensor:
     if any(isinstance(x, Node) for x in operands):
-        return in_update(op_type, *operands, **attributes)
+        return cast(Tensor, in_update(op_type, *operands, **attributes))
     dtype = common_dtype(*operands)
     sources = tuple(as_tensor(x, dtype) for x in operands)
     shape = common_shape(*(x.shape for x in sources))

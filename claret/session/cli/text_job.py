@@ -45,9 +45,8 @@ class TextJob(Job):
     def _read(self, checkpoint: Model | None) -> tuple[Model, Dataset, Dataset | None]:
         files, settings = self._files, self._settings
         rows = read_rows(files.data, self._reading.encoding)
-        self._task = task = self._task_for(
-            rows, files.validation and read_rows(files.validation, self._reading.encoding)
-        )
+        held_rows = read_rows(files.validation, self._reading.encoding) if files.validation else None
+        self._task = task = self._task_for(rows, held_rows)
         self._settings = replace(settings, batch_size=settings.batch_size or task.batch_size)
         data, held_out = (
             (task.data, task.held_out) if files.validation else task.data.split(settings.validation_share, self._seed)
@@ -59,16 +58,14 @@ class TextJob(Job):
         is_encoder, is_contrastive = isinstance(model, TextEncoder), isinstance(loss, losses.Contrastive)
         if type(loss) is not losses.CrossEntropy and not (is_encoder and is_contrastive):
             raise InputError(f"this model trains with --loss cross-entropy{' or contrastive' * is_encoder}")
-        task: Task
-        if not is_encoder:
+        if not isinstance(model, TextEncoder):
             if self._reading.label or len(self._text) > 1:
                 raise InputError("a language model learns from `messages`, `prompt` and `completion`, or one --text")
             rows, held_out = (
                 [Row(x.place, {"text": x.text(self._text[0])}) if self._text else x for x in part or ()]
                 for part in (rows, held_out)
             )
-            task = model.task(rows, held_out, self._max_length)
-            return task
+            return model.task(rows, held_out, self._max_length)
         label = None if is_contrastive else self._reading.label or next(filter(rows[0].has, ("label", "labels")), None)
         if not (label or is_contrastive):
             raise InputError("name the column of labels with --label, or pass --loss contrastive for pairs of texts")

@@ -224,7 +224,7 @@ class _Quantizer:
         is_clipped = measured in self._makers and self._makers[measured].op_type in _CLIPPING and low >= 0
         if settings.schema == "asymmetric" or is_clipped:
             scale = self._fitted(_usable((high - low) / 255))
-            zero = np.clip(np.rint(-low / scale), 0, 255)
+            zero = int(np.clip(np.rint(-low / scale), 0, 255))
         else:
             scale, zero = self._fitted(_usable(max(-low, high) / 127)), 128
         grid = [editor.weight(f"{name}.scale", scale), editor.weight(f"{name}.zero", np.uint8(zero))]

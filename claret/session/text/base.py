@@ -1,6 +1,7 @@
 """What a language model and a text encoder share: their folder, training and adapters."""
 
 import os
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -53,16 +54,11 @@ class Task:
 
     def completed(self, options: dict[str, Any], rate: float | None) -> dict[str, Any]:
         """A TrainSession's options, with defaults for those that are missing or None."""
-        options = {"optimizer": AdamW(), "clip_norm": CLIP_NORM} | {
-            name: x for name, x in options.items() if x is not None
-        }
+        defaults: dict[str, Any] = {"optimizer": AdamW(), "clip_norm": CLIP_NORM}
+        options = defaults | {name: x for name, x in options.items() if x is not None}
         adapted = lora.adapter_names(self.model)
-        if (
-            "lora" not in options
-            and "trainable" not in options
-            and not adapted
-            and (self.prefers_lora or _is_quantized(self.model))
-        ):
+        is_chosen = adapted or "lora" in options or "trainable" in options
+        if not is_chosen and (self.prefers_lora or _is_quantized(self.model)):
             options["lora"] = lora.LoRA(lora.ALL_LINEAR)
         optimizer: Optimizer = options["optimizer"]
         has_adapters = bool(adapted) or "lora" in options
@@ -77,10 +73,7 @@ class Task:
 
 
 def _is_quantized(model: Model) -> bool:
-    return any(
-        "NBits" in op.op_type or "Integer" in op.op_type or "Quantize" in op.op_type or "Bnb4" in op.op_type
-        for op in model.structure.ops
-    )
+    return any(re.search("NBits|Integer|Quantize|Bnb4", op.op_type) for op in model.structure.ops)
 
 
 class TokenProgress(ProgressBar):
@@ -116,7 +109,7 @@ class TextModel(ABC):
         return load(self._model, self._swapped)
 
     def load_adapter(self, path: FilePath | None) -> None:
-        """Use the adapter in PEFT's folder, or with None use none. If it fits the last one's layers, nothing compiles."""
+        """Use the adapter in PEFT's folder, or with None use none. One for the same layers compiles nothing."""
         if path is None:
             values = {x.up: np.zeros(self._model.weights[x.up].shape) for x in adapters.adapters_of(self._model)}
         else:
@@ -203,11 +196,7 @@ class TextModel(ABC):
         self, task: Task, epochs: int | None, batch_size: int | None, lr: float | None, options: dict[str, Any]
     ) -> History:
         """`options` are those of TrainSession, and some of its `fit`."""
-        max_steps, given, shows = (
-            options.pop("max_steps", None),
-            options.pop("callbacks", None),
-            options.pop("progress", False),
-        )
+        max_steps, given, shows = (options.pop(name, None) for name in ("max_steps", "callbacks", "progress"))
         callbacks: list[Callback] = [CosineLR()] if given is None else list(given)
         rate = 0 if lr is None and options.get("optimizer") else lr
         self.close()

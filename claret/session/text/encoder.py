@@ -124,8 +124,8 @@ class TextEncoder(TextModel):
         return self._fit(task, epochs, batch_size, lr, options)
 
     def task(
-        self, rows: list[Row], held_out: list[Row] | None, max_length: int | None, text: Sequence[str], label: str | None,
-        seed: int, keeps_head: bool = False,
+        self, rows: list[Row], held_out: list[Row] | None, max_length: int | None, text: Sequence[str],
+        label: str | None, seed: int, keeps_head: bool = False,
     ) -> Task:  # fmt: skip
         """What `fit` gives its TrainSession."""
         limit = min(self.max_length, check_whole("max_length", max_length or self.max_length, 3))
@@ -143,7 +143,7 @@ class TextEncoder(TextModel):
         data, known = self._labelled(rows, fields, label, limit), self.classes
         names = data.class_names()
         if known and set(names) <= set(map(str, range(len(known)))) and not set(names) <= set(known):
-            data.labels = np.array([known[int(x)] for x in np.ravel(data.labels)])  # given by their numbers
+            data.labels = np.array([known[int(row.text(label))] for row in rows])  # given by their numbers
         classes = known if keeps_head else data.classes_given(known)
         if len(classes) < 2:
             raise InputError(f"the data has only the class {classes[0]!r}, but a classifier needs two")

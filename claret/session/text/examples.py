@@ -135,7 +135,7 @@ def _for_decoder(row: Row, tokenizer: Tokenizer, end: int) -> Example:
 def _span(tokenizer: Tokenizer, messages: Messages, at: int, text: str) -> tuple[int, int]:
     """The characters of one answer, with its end mark."""
     before, through = tokenizer.render(messages[:at], True) if at else "", tokenizer.render(messages[: at + 1], False)
-    start, stop = (len(os.path.commonprefix([part, text])) for part in (before, through))
+    start, stop = (len(os.path.commonprefix([part, text])) for part in (before, through))  # noqa: RUF071
     content = (messages[at]["content"] or "").strip()
     if content in text[start:stop] or (found := text.find(content, start)) < 0:
         return start, stop

@@ -7,7 +7,10 @@ from claret.runtime.model.files import FilePath
 from claret.runtime.model.model import load
 from claret.runtime.model.sources import locate
 from claret.session.text import rows
+from claret.session.text.decoder import is_decoder
+from claret.session.text.encoder import TextEncoder
 from claret.session.text.folder import Folder, tokenizer_folder
+from claret.session.text.language_model import LanguageModel
 
 
 def is_text_job(source: FilePath, data: Path) -> bool:
@@ -20,10 +23,6 @@ def is_text_job(source: FilePath, data: Path) -> bool:
     )
 
 
-def open_text_model(source: FilePath, adapter: FilePath | None = None, **options: Any) -> Any:
-    from claret.session.text.decoder import is_decoder
-    from claret.session.text.encoder import TextEncoder
-    from claret.session.text.language_model import LanguageModel
-
+def open_text_model(source: FilePath, adapter: FilePath | None = None, **options: Any) -> LanguageModel | TextEncoder:
     folder = Folder(source)
     return (LanguageModel if is_decoder(load(folder.file), folder) else TextEncoder)(folder.file, adapter, **options)

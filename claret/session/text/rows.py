@@ -36,10 +36,10 @@ class Row:
     def text(self, name: str) -> str:
         if (value := self.get(name)) is None:
             raise self.problem(f"has no {name!r}; {suggest(name, map(str, self.fields))}")
-        if isinstance(value, dict | list) or not str(value).strip():
-            raise self.problem(
-                f"has {'a ' + type(value).__name__ if value and str(value).strip() else 'nothing'} in {name!r}, which must be text"
-            )
+        if isinstance(value, dict | list):
+            raise self.problem(f"has a {type(value).__name__} in {name!r}, which must be text")
+        if not str(value).strip():
+            raise self.problem(f"has nothing in {name!r}")
         return value if isinstance(value, str) else json.dumps(value, default=str)
 
     def problem(self, text: str) -> InputError:

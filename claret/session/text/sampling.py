@@ -35,16 +35,12 @@ class Sampling:
     def pick(self, logits: Array, random: np.random.Generator) -> int:
         if not np.isfinite(logits.max()):
             raise NonFiniteError("the model's logits are NaN or infinite, so it has no next token")
-        temperature = (
-            float(bool(self.top_k) or self.top_p is not None) if self.temperature is None else self.temperature
-        )
+        top_k, temperature = self.top_k or len(logits), self.temperature
+        if temperature is None:
+            temperature = 1.0 if self.top_k or self.top_p is not None else 0.0
         if not temperature:
             return int(logits.argmax())
-        tokens = (
-            np.argpartition(-logits, self.top_k)[: self.top_k]
-            if 0 < (self.top_k or 0) < len(logits)
-            else np.arange(len(logits))
-        )
+        tokens = np.argpartition(-logits, top_k)[:top_k] if top_k < len(logits) else np.arange(len(logits))
         shares = np.exp((logits[tokens].astype(float) - logits.max()) / temperature)
         if self.top_p is not None:
             order = np.argsort(-shares)

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from claret.errors import InputError, ModelError, suggest
 from claret.geometry import Array
@@ -78,7 +79,7 @@ class Custom(Loss):
 
     def terms(self, output: Node, labels: Node) -> Terms:
         model, writer = self.function, Writer(OPSET, seed=0)
-        writer.lowerings = calls = {}
+        writer.lowerings = calls = dict[str, Any]()
         if not isinstance(model, Model):
             if labels.dtype.kind == "f" or labels.shape == output.shape:
                 labels = ir.cast(labels, output.dtype)

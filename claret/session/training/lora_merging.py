@@ -56,5 +56,6 @@ def _merged(op: Op, weight: str, path: list[Op], adapters: list[Adapter], values
             groups, rank = op.attributes.get("group", 1), up.shape[1]
             seen += (up.reshape(groups, -1, rank) @ down.reshape(groups, rank, -1)).reshape(seen.shape) * adapter.scale
         else:
-            seen[:, slice(*adapter.columns or [None])] += down @ up / op.attributes.get("alpha", 1) * adapter.scale
+            columns = slice(*adapter.columns) if adapter.columns else slice(None)
+            seen[:, columns] += down @ up / op.attributes.get("alpha", 1) * adapter.scale
     return merged

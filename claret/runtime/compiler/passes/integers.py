@@ -114,12 +114,12 @@ def _in_integers(node: Node, a: _Quantized, b: _Quantized, dot: DotProduct, narr
     if a.levels not in narrowed:
         levels = a.levels + a_shift if a_shift else a.levels
         narrowed[a.levels] = on_device(Node(COPY, (levels,), levels.shape, FLOAT32, stored_as=dot.left))
-    left, attrs = narrowed[a.levels], node.attrs | {"integer": True, "in_words": True}
+    left, attrs = narrowed[a.levels], dict(node.attrs, integer=True, in_words=True)
     if not (right := _stored(b.levels)):
         right = b.levels + b_shift
     elif b_shift:
         right = _folded(ir.cast(ir.cast(right, INT32) + b_shift, dot.right))
-    if node.op is CONV and any(map(any, (window := attrs["window"]).pads)) and not _is_zero(a_zero):
+    if node.op is CONV and any(map(any, (window := node.attrs["window"]).pads)) and not _is_zero(a_zero):
         pads = ((0, 0), (0, 0), *window.pads)
         left = Node(PAD, (left, a_zero), ir.pad(left, pads).shape, FLOAT32, {"pads": pads}, stored_as=dot.left)
         attrs["window"] = replace(window, pads=((0, 0),) * len(window.pads))

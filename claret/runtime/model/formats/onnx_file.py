@@ -31,7 +31,7 @@ def read(
     """With a `folder`, `name` is the path of the file in it."""
     try:
         with memoryview(contents) as view:
-            proto = onnx.ModelProto.FromString(view)  # type: ignore[arg-type]
+            proto = onnx.ModelProto.FromString(view)
     except (DecodeError, UnicodeDecodeError) as error:
         raise ModelError(f"{name} is not an ONNX model, or is cut short: {error}") from error
     if isinstance(contents, mmap.mmap):
