@@ -22,6 +22,8 @@ def create(
 ) -> Backend:
     """Without a name, the device's type decides. The GPU back end can take the device for one to `simulate`."""
     kind = BACKENDS[name] if name else CpuBackend if target.type == "cpu" and not simulate else GpuBackend
+    options = ""
     if simulate and issubclass(kind, GpuBackend):
+        options = "-cl-opt-disable" * (target.type == "cpu")  # PoCL can take minutes to optimize one such kernel
         target = known_devices.simulated(target, simulate)
-    return kind(target, tuned, os.environ.get(f"CLARET_{kind.name.upper()}_BUILD_OPTIONS", ""), fault_of=fault_of)
+    return kind(target, tuned, os.environ.get(f"CLARET_{kind.name.upper()}_BUILD_OPTIONS", options), fault_of=fault_of)

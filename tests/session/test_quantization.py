@@ -5,7 +5,7 @@ import pytest
 import claret
 from claret import losses, nn, optim
 from claret.session.quantization.ranges import Histogram
-from tests.support.models import SHARED, model, needs_shared, normal, on_every_target, serve
+from tests.support.models import SHARED, error, model, needs_shared, normal, on_every_target, serve
 
 X = normal(40, 3, 8, 8)
 
@@ -15,10 +15,6 @@ def calibrated():
     x = nn.Input("x", (None, 3, 8, 8))
     network = nn.build(x, nn.Sequential(nn.Conv2d(8, 3), nn.relu, nn.flatten, nn.Dense(64), nn.tanh, nn.Dense(3))(x))
     return network, claret.calibrate(network, ({"x": part} for part in np.split(X, 4)), "cpu")
-
-
-def error(got, want):
-    return np.linalg.norm(got - want) / np.linalg.norm(want)
 
 
 def test_a_profile_has_the_ranges_and_belongs_to_one_model(calibrated, tmp_path):

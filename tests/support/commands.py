@@ -9,7 +9,7 @@ def command(monkeypatch, capsys, tmp_path):
     monkeypatch.chdir(tmp_path)
 
     def run(line):
-        monkeypatch.setattr("sys.argv", ["claret", *line.split()])
+        monkeypatch.setattr("sys.argv", ["claret", *(line.split() if isinstance(line, str) else line)])
         monkeypatch.setattr("warnings.formatwarning", None)
         with pytest.raises(SystemExit) as ending:
             app.main()

@@ -26,7 +26,8 @@ def normal(*shape, seed=0):
 
 def model(text, opset=17, **weights):
     """A weight is an array, or a shape for random values. In its name, two underscores stand for a dot."""
-    proto = parser.parse_model(f'<ir_version: 9, opset_import: ["": {opset}]> graph {text}')
+    contrib = ', "com.microsoft": 1' * ("com.microsoft" in text)
+    proto = parser.parse_model(f'<ir_version: 9, opset_import: ["": {opset}{contrib}]> graph {text}')
     for seed, (name, value) in enumerate(weights.items()):
         array = normal(*value, seed=seed) * 0.4 if isinstance(value, tuple) else np.asarray(value)
         proto.graph.initializer.append(numpy_helper.from_array(array, name.replace("__", ".")))
@@ -75,12 +76,18 @@ def folded_cnn(depth=2, side=6):
     return model(text, **weights, fc__weight=(3, 4), fc__bias=(3,))
 
 
-def serve(source, inputs):
+def serve(source, inputs, optimized=True):
     """onnxruntime's outputs, as a list."""
     options = onnxruntime.SessionOptions()
     options.log_severity_level, options.intra_op_num_threads = 3, 1
+    if not optimized:  # its fusions may round more than the graph says
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     contents = source.SerializeToString() if isinstance(source, onnx.ModelProto) else source
     return onnxruntime.InferenceSession(contents, options).run(None, inputs)
+
+
+def error(got, want):
+    return np.linalg.norm(got - want) / np.linalg.norm(want)
 
 
 def assert_weights_equal(first, second):

@@ -7,7 +7,7 @@ from claret.cl_kernels.codegen.gemm import Gemm
 from claret.cl_kernels.gpu.special_paths import MatrixUnit
 from claret.cl_kernels.target import Target
 from claret.geometry import ceil_div
-from claret.symbolic import cheapest
+from claret.symbolic import cheapest, hint, is_symbolic
 
 
 class GpuTile(NamedTuple):
@@ -60,6 +60,7 @@ _EPILOGUE_ROUNDS = 2
 _LAUNCH_CYCLES, _FLOATS_A_CYCLE = 6000, 4
 _GROUPS_TO_FILL_A_UNIT = 4
 _SHORTEST_PART = 64  # of K
+_USUAL_SIZES = (8, 256, 128, 128)  # batches, rows, K and columns, where they vary
 _SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256)
 
 
@@ -77,9 +78,12 @@ def choose(backend: Backend, work: Gemm, tiles: list[GpuTile], unit: MatrixUnit 
     """A tile, and the parts to split K into."""
     tuned: Tile | None = backend.tuned(work.shape_key(backend.name))
     allowed = tuple(tile for tile in tiles if tile == tuned) or tuple(tiles)
-    return cheapest(
-        _cycles, backend.target, allowed, bool(unit), work.integer, work.batches, work.rows, work.k, work.cols
-    )
+    kind, sizes = (bool(unit), work.integer), (work.batches, work.rows, work.k, work.cols)
+    if is_symbolic(sizes):  # another tile would be another kernel, so this one must also serve larger sizes
+        usual = (max(hint(x), least) if is_symbolic(x) else x for x, least in zip(sizes, _USUAL_SIZES, strict=True))
+        costs = _cycles(backend.target, allowed, *kind, *usual)
+        allowed = (min(costs, key=costs.__getitem__)[0],)
+    return cheapest(_cycles, backend.target, allowed, *kind, *sizes)
 
 
 def _cycles(

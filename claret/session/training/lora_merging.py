@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 
 import numpy as np
+import onnx
 
 from claret.geometry import Array
 from claret.runtime.model.cutting import keep_only
@@ -35,6 +36,8 @@ def merge(model: Model, values: Mapping[str, Array]) -> tuple[Model, Fetched]:
         is_plain = len(found) == len(ops) and all(step.op_type in EXACT for step in steps)
         if not is_plain or any(name not in values for name, _ in found) or not readers <= {*ops, *steps}:
             kept += [adapter for op in ops for adapter in by_op[op]]
+            for step in steps:
+                _widen_exactly(editor, step)
             continue
         for op, (weight, path) in zip(ops, found, strict=True):
             merges[weight] = functools.partial(_merged, op, weight, path, by_op[op], values)
@@ -43,6 +46,25 @@ def merge(model: Model, values: Mapping[str, Array]) -> tuple[Model, Fetched]:
     keep_only(editor.model.skeleton.metadata_props, lambda entry: entry.key != METADATA)
     result = editor.finish().with_weights(merged := Fetched(merges))
     return result.with_metadata(recorded(kept)) if kept else result, merged
+
+
+def _widen_exactly(editor: Editor, op: Op) -> None:
+    """Spells out the widening of int8 to float16, as `stored_as` does.
+
+    Given a DequantizeLinear, onnxruntime would round the layer's input to int8 too, which the adapter has not seen.
+    """
+    stored = editor.model.structure.stored
+    if op.proto.op_type != "DequantizeLinear" or not stored.keys() >= set(op.inputs):
+        return
+    levels, scale, *zero = (stored[name].array for name in op.inputs)
+    is_half = stored[op.inputs[1]].tensor.data_type == onnx.TensorProto.FLOAT16
+    if levels.dtype == np.int8 and is_half and scale.ndim < 2 and not np.any(zero):
+        along = [-1 if at == op.attributes.get("axis", 1) % levels.ndim else 1 for at in range(levels.ndim)]
+        floats = editor.node("Cast", op.proto.input[:1], f"{op.inputs[0]}.levels", to=onnx.TensorProto.FLOAT16)
+        editor.put_before(op)
+        editor.replace(
+            op, "Mul", [floats, editor.weight(f"{op.inputs[1]}.along", scale.reshape(along).astype(np.float16))]
+        )
 
 
 def _merged(op: Op, weight: str, path: list[Op], adapters: list[Adapter], values: Mapping[str, Array]) -> Array:

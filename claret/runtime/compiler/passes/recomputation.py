@@ -17,7 +17,7 @@ def recompute(graph: Graph) -> Graph:
     """What one stretch hands to a later one is kept. About the square root of the layers' number makes the least."""
     if not graph.recompute:
         return graph
-    nodes, forward = graph.nodes(), forward_pass(graph)
+    nodes, forward = graph.nodes(), _before_the_loss(graph)
     stretches = _stretches(_activations(forward))
     users, in_forward, last = readers(forward), set(forward), max(stretches.values(), default=0)
     dropped = {
@@ -48,6 +48,13 @@ def forward_pass(graph: Graph) -> list[Node]:
         if (node.inputs and node.origin and not in_model(node)) or not later.isdisjoint(node.inputs):
             later.add(node)
     return [node for node in nodes if node not in later]
+
+
+def _before_the_loss(graph: Graph) -> list[Node]:
+    """The forward pass, without those factors of the backward pass that need no gradient, such as 1 - tanh ** 2."""
+    forward, in_loss = forward_pass(graph), (x for x in graph.nodes() if x.origin and x.origin.node == "loss")
+    needed = set(in_order([*in_loss, *set(graph.results()).intersection(forward)]))
+    return [node for node in forward if node in needed]
 
 
 def in_model(node: Node) -> bool:
