@@ -85,7 +85,7 @@ def test_the_log_names_the_node_that_forces_a_new_plan(caplog):
         >
     }"""
     proto = model(text, most=np.int64(6))
-    proto.graph.node[1].name = proto.graph.node[2].name = "by_length"
+    proto.graph.node[1].name, proto.graph.node[2].name = "by_length", "by_length_too"
     session = claret.Session(proto, "opencl")
     with caplog.at_level(logging.INFO, "claret"):
         for x in map(normal, (4, 5, 9)):

@@ -35,7 +35,7 @@ KERNEL {
     PEEL(panel, row_at, BLOCKS(col_count, PANEL));
     const idx col_first = panel * PANEL, cols = LEAST(col_count - col_first, PANEL);
     const idx row_first = row_at * row_block, row_end = LEAST(row_first + row_block, row_count);
-    FLOATS totals[(TILE_ROWS == 1 ? 0 : MAX_ROWS) + TILE_ROWS][TILE_VECTORS];
+    FLOATS totals[MAX_ROWS + TILE_ROWS][TILE_VECTORS];
     FLOATS bytes[MAX_K / 4][TILE_VECTORS], scales[MAX_K / BLOCK + W][TILE_VECTORS], zeros[MAX_K / BLOCK + W][TILE_VECTORS];
 
     NO_UNROLL for (idx k0 = 0; k0 < k_count; k0 += k_block) {
@@ -54,7 +54,7 @@ KERNEL {
             }
             FREE_REGISTERS;
             NO_UNROLL for (idx block = 0; block < blocks; block++) {
-                if (TILE_ROWS > 1) OPAQUE(kept);  // the totals stay in memory, since the sums fill the registers
+                OPAQUE(kept);  // the totals stay in memory, since the sums fill the registers
                 FLOATS sums[TILE_ROWS][TILE_VECTORS];
                 EACH_ROW EACH_VECTOR sums[r][v] = HAS_ZEROS ? 0 : rows[r][block * RECORD + BLOCK / 4 + 1];
                 _Pragma("unroll 8") for (idx word = 0; word < BLOCK / 4; word++) {

@@ -28,23 +28,28 @@ def dot_for(backend: Backend, work: Gemm) -> str:
 def launch(recorder: Recorder, body: Body, work: Gemm, dot: str) -> None:
     blocks = work.b.storage.blocks
     assert blocks
-    rounded, kernel = _rounded(recorder, work, blocks), recorder.kernel("cpu/blocks.cl")
-    tile_rows, vectors = (6, 4) if kernel.width == 16 else (4, 2)
-    tile_rows = 1 if work.rows == 1 else tile_rows
+    one_row = bool(work.rows == 1)
+    rounded = _rounded(recorder, work, blocks, one_row)
+    kernel = recorder.kernel("cpu/blocks_row.cl" if one_row else "cpu/blocks.cl")
     gemm.define_loops(kernel, body, work)
     levels, scales, zeros = (kernel.pointer(blocks.parts[at]) for at in (0, 1, -1))
     kernel.define(A=kernel.pointer(rounded.storage), LEVELS=levels, SCALES=scales, ZEROS=zeros)
     kernel.define(BITS=blocks.bits, BLOCK=blocks.block_size, HAS_ZEROS=blocks.zero is None)
-    kernel.define(TILE_ROWS=tile_rows, TILE_VECTORS=vectors, MAX_ROWS=MAX_ROWS, MAX_K=_LONGEST_K)
     kernel.define_macro("DOT(sum, a, b)", dot)
+    kernel.sizes(k_count=work.k)
+    if one_row:
+        kernel.launch(ceil_div(work.cols, kernel.width))
+        return
+    tile_rows, vectors = (6, 4) if kernel.width == 16 else (4, 2)
+    kernel.define(TILE_ROWS=tile_rows, TILE_VECTORS=vectors, MAX_ROWS=MAX_ROWS, MAX_K=_LONGEST_K)
     panels, step = ceil_div(work.cols, vectors * kernel.width), max(blocks.block_size, 8 * kernel.width)
     row_block = derived(row_block_for, work.rows, tile_rows, panels, recorder.target.compute_units)
     k_block = ceil_div(work.k, ceil_div(work.k, _LONGEST_K) * step) * step
-    kernel.sizes(k_count=work.k, k_block=k_block, row_block=row_block)
+    kernel.sizes(k_block=k_block, row_block=row_block)
     kernel.launch(panels * ceil_div(work.rows, row_block))
 
 
-def _rounded(recorder: Recorder, work: Gemm, blocks: Blocks) -> View:
+def _rounded(recorder: Recorder, work: Gemm, blocks: Blocks, in_planes: bool) -> View:
     """For each row and block: its bytes, its scale, and the sum of its bytes. Layers with one input share them."""
     if (key := ("rounded", work.a, blocks.bits, blocks.block_size, blocks.zero)) not in recorder.copies:
         count, kernel = work.k // blocks.block_size, recorder.kernel("cpu/round_rows.cl")
@@ -54,6 +59,10 @@ def _rounded(recorder: Recorder, work: Gemm, blocks: Blocks) -> View:
         kernel.define_macro("LOAD_A(at)", kernel.load(work.a, Address("(at)", stride, "W")))
         kernel.define(ROUNDED=kernel.pointer(rounded.storage, write=True), BITS=blocks.bits, BLOCK=blocks.block_size)
         kernel.define(SUM_FACTOR=-1 if blocks.zero is None else -int(blocks.zero), ROWS=_ROWS_FOR_AN_ITEM)
+        if in_planes:
+            vectors = ceil_div(work.k * blocks.bits // 32, kernel.width)
+            recorder.copies[key] = View.fresh((vectors, 8 // blocks.bits + 2, kernel.width), INT32)
+            kernel.define(PLANES=kernel.pointer(recorder.copies[key].storage, write=True))
         kernel.sizes(row_count=work.rows, block_count=count)
         kernel.launch(ceil_div(work.rows, _ROWS_FOR_AN_ITEM))
     return recorder.copies[key]

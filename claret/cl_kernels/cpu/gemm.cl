@@ -134,6 +134,13 @@ KERNEL {
             // The first tiles each fetch a share of the next block, so that weights stream in while we multiply.
             __global const FLOATS *ahead = block + steps * (TILE_VECTORS + LEAST(tile, TILE_VECTORS - 1));
 #endif
+#ifdef B_AHEAD  // each tile fetches a share of the next block, or of the next panel's first
+            const idx next = last ? k_first : k0 + steps, count = LEAST(k_end - next, k_block);
+            const idx corner = b + (last ? PANEL * B_COL_STRIDE : 0), tiles = BLOCKS(row_end - row_first, TILE_ROWS);
+            NO_UNROLL for (idx k = tile * (B_TRANSPOSED ? LINE_FLOATS : 1); k < count; k += tiles * (B_TRANSPOSED ? LINE_FLOATS : 1))
+                NO_UNROLL for (idx col = 0; col < PANEL; col += B_TRANSPOSED ? 1 : LINE_FLOATS)
+                    PREFETCH(B_AHEAD + corner + B_K(next + k) + col * B_COL_STRIDE);
+#endif
             // The epilogue's lines lie a row apart, which the hardware does not foresee.
             if (last) NO_UNROLL for (idx row = top; row < bottom; row++) {
                 SPLIT_ROW

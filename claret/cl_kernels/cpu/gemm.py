@@ -12,20 +12,32 @@ from claret.cl_kernels.codegen.view import View, merge_axes
 from claret.cl_kernels.common import gemm, maps
 from claret.cl_kernels.cpu import tiles
 from claret.geometry import FLOAT32, ceil_div
-from claret.symbolic import derived
+from claret.symbolic import derived, is_symbolic
 
 MAX_ROWS = 288
 _LINE = 16  # floats in a cache line
 _COLS_TO_REPAY_A_COPY = 384
 _GEMV_SUMS = 12  # vectors
 _HEAD_SIZE = 64  # the usual width of a cache of values
+_LONGEST_CACHED_K = 4096  # MAX_ROWS rows of it fit the last cache
+_ROWS_BESIDE_NARROW_PANELS = 96  # each panel reads the rows again, so they should stay in the second cache
 _EXACT_K = 256  # float32 adds this many products of bytes without rounding
 
 
 def launch(recorder: Recorder, body: Body, work: Gemm) -> None:
-    """Split-K gives every core as many work-items."""
+    """Split-K gives every core as many work-items, or keeps their rows in cache."""
     tile = MAX_ROWS, tiles.choose(recorder.backend, work).vectors * recorder.backend.vector_width
+    if _rereads_from_memory(work, tile[1]):
+        split_k = ceil_div(work.k, _LONGEST_CACHED_K)
+        gemm.in_parts(recorder, body, work, split_k, lambda storing: _launch(recorder, storing, work, split_k))
+        return
     gemm.with_split_k(recorder, body, work, tile, lambda wanted, count: wanted // math.gcd(wanted, count), _launch)
+
+
+def _rereads_from_memory(work: Gemm, panel: int) -> bool:
+    """As in the gradient by a large vocabulary's input. The parts' sums must be small beside the rows themselves."""
+    is_plain = work.fixed_cols and not (work.long_k or work.integer or is_symbolic(work.k))
+    return is_plain and work.k >= 4 * _LONGEST_CACHED_K and panel < work.cols <= _LONGEST_CACHED_K // 2 and work.rows > 1
 
 
 def _start(recorder: Recorder, body: Body, work: Gemm, split_k: int, template: str = "cpu/gemm.cl") -> KernelBuilder:
@@ -111,7 +123,8 @@ def _launch_tiles(recorder: Recorder, body: Body, work: Gemm, split_k: int, pack
     spare = -ceil_div(work.cols, width) % vectors if work.fixed_cols else 0
     kernel.define(LAST_VECTORS=vectors - spare)
     others = work.batches * split_k * ceil_div(work.cols, panel)
-    row_block = derived(row_block_for, work.rows, tile_rows, others, recorder.target.compute_units)
+    most = _ROWS_BESIDE_NARROW_PANELS if packed and panel <= 2 * _LINE and not work.b.storage.stored_as else MAX_ROWS
+    row_block = derived(row_block_for, work.rows, tile_rows, others, recorder.target.compute_units, most)
     part_k = ceil_div(work.k, split_k) or 1
     k_block = ceil_div(part_k, ceil_div(part_k, max_k) * width) * width
     kernel.sizes(row_block=row_block, k_block=k_block)
@@ -135,10 +148,10 @@ def _in_strips(recorder: Recorder, work: Gemm) -> View:
     return recorder.copies[key]
 
 
-def row_block_for(rows: int, tile_rows: int, others: int, cores: int) -> int:
+def row_block_for(rows: int, tile_rows: int, others: int, cores: int, most: int = MAX_ROWS) -> int:
     """The block of rows that lets the busiest core finish first. Each block also pays for one pass over its panel."""
     count = ceil_div(rows, tile_rows)
-    fewest = ceil_div(count, MAX_ROWS // tile_rows)
+    fewest = ceil_div(count, most // tile_rows)
     choices = [ceil_div(count, blocks) for blocks in range(fewest, fewest + cores)]
     return tile_rows * min(choices, key=lambda size: ceil_div(others * ceil_div(count, size), cores) * (size + 1))
 
@@ -172,6 +185,8 @@ def _define_strided_b(kernel: KernelBuilder, work: Gemm) -> None:
     transposed = not contiguous and any(b.strides[run.axis] == 1 for run in inner)
     kernel.define(B_TRANSPOSED=transposed, B_IN_PLACE=False)
     kernel.define(B_COL_STRIDE="1" if contiguous else kernel.size(b.strides[-1]))
+    if b.invariant and not b.storage.blocks and (contiguous or transposed):  # a weight comes from memory
+        kernel.define(B_AHEAD=kernel.pointer(b.storage))
     kernel.sizes(b_run=inner[0].extent if inner else 1)
     gemm.define_offset(kernel, "B_BATCH", b, work.batch_axes, b.offset)
     gemm.define_offset(kernel, "B_K", b, work.b_k_axes)

@@ -30,5 +30,15 @@ KERNEL {
             record[BLOCK / 4 + 1] = SUM_FACTOR * sum.s0;
         }
     }
+#ifdef PLANES  // of a single row, for blocks_row.cl
+    const uint parts = 8 / BITS, block_words = BLOCK * BITS / 32, words = block_count * block_words;
+    NO_UNROLL for (uint at = 0; at < BLOCKS(words, W) * W; at++) {
+        __global const int *record = ROUNDED + LEAST(at, words - 1) / block_words * (BLOCK / 4 + 2);
+        __global int *to = PLANES + at / W * (parts + 2) * W + at % W;
+        UNROLL for (uint p = 0; p < parts; p++) to[p * W] = record[at % block_words * parts + p];
+        to[parts * W] = at < words ? record[BLOCK / 4] : 0;
+        to[(parts + 1) * W] = at % block_words ? 0 : record[BLOCK / 4 + 1];
+    }
+#endif
     END
 }
