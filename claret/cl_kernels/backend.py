@@ -7,6 +7,8 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Seq
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Protocol, TypeVar
 
+import numpy as np
+
 from claret.cl_kernels.codegen.body import Body
 from claret.cl_kernels.codegen.builder import KernelBuilder
 from claret.cl_kernels.codegen.gemm import Gemm
@@ -103,7 +105,13 @@ class DotProduct(SpecialPath):
 class IntegerDot(DotProduct):
     trial: ClassVar[str] = "integers"
 
-    nibble_code: str = ""  # if `code` takes no bytes: the same for bytes of 0 to 15 in `a` and signed ones in `b`
+    small_code: str = ""  # if `code` takes no bytes: the same for bytes whose pairs of products fit 16 bits
+
+    def for_right_within(self, low: int, high: int) -> DotProduct:
+        """The fastest form for such values in `b`. Most quantizers can leave weights 7 bits for this."""
+        if self.small_code and max(-low, high) <= 64:
+            return DotProduct(self.name, self.operands, np.dtype(np.uint8), np.dtype(np.int8), self.small_code)
+        return self
 
 
 _Path = TypeVar("_Path", bound=SpecialPath)

@@ -98,17 +98,20 @@ def exact_product(a, b, a_zero, b_zero):
     return (a.astype(np.int64) - a_zero) @ (b.astype(np.int64) - b_zero)
 
 
-def integer_product(a_type, b_type):
+def integer_product(a_type, b_type, most=None):
     """A row and a column of extremes, whose pairs would saturate in 16 bits."""
-    a, b = levels(a_type, 21, 70), levels(b_type, 70, 35)
+    a, b = levels(a_type, 21, 72), levels(b_type, 72, 35)
     a[0], b[:, 0] = np.iinfo(a_type).max, np.iinfo(b_type).min or 255
-    text = f"({a.dtype}[N, 70] a) => (int32[N, 35] y) {{ y = MatMulInteger(a, b, a_zero, b_zero) }}"
+    b = b.clip(-most, most) if most else b
+    text = f"({a.dtype}[N, 72] a) => (int32[N, 35] y) {{ y = MatMulInteger(a, b, a_zero, b_zero) }}"
     zeros = {"a_zero": a_type(3), "b_zero": levels(b_type, 35)}
     return model(text, b=b, **zeros), a, exact_product(a, b, **zeros)
 
 
 @on_every_target
-@pytest.mark.parametrize("types", [(np.uint8, np.int8), (np.int8, np.uint8)], ids=["u8s8", "s8u8"])
+@pytest.mark.parametrize(
+    "types", [(np.uint8, np.int8), (np.int8, np.uint8), (np.uint8, np.int8, 64), (np.int8, np.int8, 65)], ids=str
+)
 def test_an_integer_product_is_exact(types, target):
     proto, a, want = integer_product(*types)
     session = claret.Session(proto, **target)

@@ -5,7 +5,7 @@ import itertools
 import math
 from dataclasses import dataclass, replace
 
-from claret.cl_kernels.backend import Recorder
+from claret.cl_kernels.backend import DotProduct, Recorder
 from claret.cl_kernels.codegen.body import Body
 from claret.cl_kernels.codegen.gemm import AxisMask, Gemm
 from claret.cl_kernels.codegen.view import View
@@ -29,7 +29,7 @@ def conv(
     groups: int,
     integer: bool = False,
     operands: OperandType = "float32",
-    in_words: bool = False,
+    integer_dot: DotProduct | None = None,
 ) -> None:
     if _is_depthwise(x.shape[1], weight.shape[0], groups) and not integer:
         recorder.backend.launch_depthwise(recorder, body, x, weight, window)
@@ -39,7 +39,7 @@ def conv(
     if side and not integer and _winograd_competes(recorder, operands):
         winograd.conv(recorder, body, x, weight, window, side)
         return
-    dot, code = backend.integer_dot() if in_words else backend.float_dot(operands), ""
+    dot, code = integer_dot or backend.float_dot(operands), ""
     if dot and x.size and weight.shape[1] % dot.count == 0:
         x, weight, code = words(recorder, x, 1, dot.left), words(recorder, weight, 1, dot.right), dot.code
     work = replace(as_gemm(recorder, x, weight, window, groups), integer=integer, operands=operands, dot=code)

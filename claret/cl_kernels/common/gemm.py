@@ -27,28 +27,31 @@ def matmul(
     integer: bool = False,
     operands: OperandType = "float32",
     panels_for: tuple[int, bool] | None = None,
-    in_words: bool = False,
+    integer_dot: DotProduct | None = None,
     may_round: bool = False,
 ) -> None:
     """With `panels_for`, `b` is in panels. It gives the result's columns, and whether the panels cut those or K.
 
-    With `in_words`, the operands' values fit the types of the back end's integer dot product.
+    With `integer_dot`, the operands' values fit that instruction's types.
     """
     if panels_for:
         gemm(recorder, body, _with_panels(a, b, *panels_for))
         return
     backend, is_narrow = recorder.backend, b.storage.blocks or b.dtype.itemsize == 1
     is_transposed = any(view.innermost == a.ndim - 2 for view in body.views()[:1])
-    if a.ndim == b.ndim and b.shape[-1] > 1 and is_transposed and not (in_words or is_narrow):
+    if a.ndim == b.ndim and b.shape[-1] > 1 and is_transposed and not (integer_dot or is_narrow):
         # Compute the result's transpose: stores are fast only along the columns.
         swap = (*range(a.ndim - 2), a.ndim - 1, a.ndim - 2)
         a, b, body = b.permute(swap), a.permute(swap), body.rearranged(lambda view: view.permute(swap))
-    dot = backend.integer_dot() if in_words else None if is_narrow or integer else backend.float_dot(operands)
+    dot = integer_dot or (None if is_narrow or integer else backend.float_dot(operands))
     work = _in_words(recorder, a, b, dot) if dot and a.size and a.shape[-1] % dot.count == 0 else Gemm(a, b, b.ndim - 2)
     single = b.ndim == 2
     long_k = single and a.ndim == 2 and not (b.invariant or is_narrow) and a.strides[1] > a.strides[0]
     work = replace(
-        work, long_k=long_k, fixed_cols=single and not is_symbolic(b.shape[-1]), may_pack=in_words or not is_narrow
+        work,
+        long_k=long_k,
+        fixed_cols=single and not is_symbolic(b.shape[-1]),
+        may_pack=bool(integer_dot) or not is_narrow,
     )
     gemm(recorder, body, replace(work, integer=integer, operands=operands, may_round=may_round))
 

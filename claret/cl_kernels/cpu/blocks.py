@@ -22,7 +22,7 @@ def dot_for(backend: Backend, work: Gemm) -> str:
     is_whole = (b.strides, b.offset, work.k % blocks.block_size, blocks.block_size % 16) == ((1, work.k), 0, 0, 0)
     if not is_whole or not (dot := backend.integer_dot()):
         return ""
-    return dot.nibble_code or dot.code if blocks.bits == 4 else dot.code * (dot.left.kind == "u")
+    return dot.small_code or dot.code if blocks.bits == 4 else dot.code * (dot.left.kind == "u")
 
 
 def launch(recorder: Recorder, body: Body, work: Gemm, dot: str) -> None:

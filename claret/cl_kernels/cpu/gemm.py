@@ -37,7 +37,9 @@ def launch(recorder: Recorder, body: Body, work: Gemm) -> None:
 def _rereads_from_memory(work: Gemm, panel: int) -> bool:
     """As in the gradient by a large vocabulary's input. The parts' sums must be small beside the rows themselves."""
     is_plain = work.fixed_cols and not (work.long_k or work.integer or is_symbolic(work.k))
-    return is_plain and work.k >= 4 * _LONGEST_CACHED_K and panel < work.cols <= _LONGEST_CACHED_K // 2 and work.rows > 1
+    return (
+        is_plain and work.k >= 4 * _LONGEST_CACHED_K and panel < work.cols <= _LONGEST_CACHED_K // 2 and work.rows > 1
+    )
 
 
 def _start(recorder: Recorder, body: Body, work: Gemm, split_k: int, template: str = "cpu/gemm.cl") -> KernelBuilder:

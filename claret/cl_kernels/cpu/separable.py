@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from claret.cl_kernels.backend import FusedOp, Recorder
+from claret.cl_kernels.backend import DotProduct, FusedOp, Recorder
 from claret.cl_kernels.codegen.builder import COLUMN
 from claret.cl_kernels.codegen.statements import Statements, epilogue
 from claret.cl_kernels.codegen.types import STORED_AS
@@ -27,7 +27,7 @@ class Layer:
     window: Window
     groups: int
     integer: bool = False
-    in_words: bool = False
+    integer_dot: DotProduct | None = None
     operands: OperandType = "float32"  # its layers are too thin to gain by rounding
 
 

@@ -10,12 +10,14 @@ from claret.geometry import BFLOAT16
 _UINT8, _INT8, _INT16 = map(np.dtype, (np.uint8, np.int8, np.int16))
 
 
-def _x86(instruction: str, result: str = '"+v"(sum)', a: str = "a", b: str = "b", registers: str = "v") -> str:
-    return f'__asm__("{instruction} %2,%1,%0" : {result} : "{registers}"({a}), "{registers}"({b}));'
+def _x86(instruction: str, registers: str = "v") -> str:
+    return f'__asm__("{instruction} %2,%1,%0" : "+{registers}"(sum) : "{registers}"(a), "{registers}"(b));'
 
 
-def _added(*steps: str) -> str:
-    return f"{{ INTS pairs; {' '.join(steps)} sum = AS_FLOAT(AS_INT(sum) + pairs); }}"
+def _added(steps: str, *more: str) -> str:
+    """`steps` leave pairs in %1. They and the addition are one statement, so that one spare register serves a tile."""
+    given = ", ".join(['"v"(a)', '"v"(b)', *more])
+    return f'{{ INTS pairs; __asm__("{steps}; vpaddd %1,%0,%0" : "+v"(sum), "=&v"(pairs) : {given}); }}'
 
 
 def _arm(instruction: str) -> str:
@@ -25,14 +27,13 @@ def _arm(instruction: str) -> str:
 @functools.cache
 def candidates(features: tuple[str, ...], width: int) -> list[SpecialPath]:
     """`features` has Linux's names. vpmaddubsw would saturate on whole bytes, so AVX2 takes pairs of shorts."""
-    pairs = '"=v"(pairs)'
-    by_shorts = _added(_x86("vpmaddwd", pairs))
-    by_nibbles = _added(_x86("vpmaddubsw", pairs), _x86("vpmaddwd", pairs, "pairs", "(INTS)0x10001"))
-    vex = _x86("%{vex%} vpdpbusd", '"+x"(sum)', registers="x")
+    by_shorts = _added("vpmaddwd %3,%2,%1")
+    by_small_bytes = _added("vpmaddubsw %3,%2,%1; vpmaddwd %4,%1,%1", '"v"((INTS)0x10001)')
+    vex = _x86("%{vex%} vpdpbusd", "x")
     known: list[tuple[str, tuple[int, ...], SpecialPath]] = [
         ("avx512_vnni", (8, 16), IntegerDot("vpdpbusd (AVX-512 VNNI)", "float32", _UINT8, _INT8, _x86("vpdpbusd"))),
         ("avx_vnni", (8,), IntegerDot("vpdpbusd (AVX-VNNI)", "float32", _UINT8, _INT8, vex)),
-        ("avx2", (8, 16), IntegerDot("vpmaddwd (AVX2)", "float32", _INT16, _INT16, by_shorts, by_nibbles)),
+        ("avx2", (8, 16), IntegerDot("vpmaddwd (AVX2)", "float32", _INT16, _INT16, by_shorts, by_small_bytes)),
         ("asimddp", (4,), IntegerDot("sdot", "float32", _INT8, _INT8, _arm("sdot %0.4s, %1.16b, %2.16b"))),
         ("avx512_bf16", (8, 16), DotProduct("vdpbf16ps", "bfloat16", BFLOAT16, BFLOAT16, _x86("vdpbf16ps"))),
         ("bf16", (4,), DotProduct("bfdot", "bfloat16", BFLOAT16, BFLOAT16, _arm("bfdot %0.4s, %1.8h, %2.8h"))),

@@ -33,6 +33,8 @@ def choose(backend: Backend, work: Gemm) -> CpuTile:
         tile = for_columns(backend, work.cols)
     else:  # so that a new length compiles nothing
         tile = next(tile for tile in tiles if tile.vectors == 2)
+    if work.dot and backend.vector_width == 8:  # an instruction in several steps needs spare registers
+        tile = tile._replace(rows=tile.rows - 1)
     return tile._replace(rows=1) if work.rows == 1 else tile  # the same panels, so that one packed copy serves both
 
 

@@ -21,6 +21,8 @@ from claret.symbolic import is_symbolic, same
 
 _LONGEST_K = 2**31 // 255**2  # so that no sum of products overflows
 
+_Narrowed = dict[tuple[Node, DType], Node]  # layers with one input share its bytes
+
 
 @dataclass(frozen=True)
 class _Quantized:
@@ -40,15 +42,16 @@ class _Quantized:
 
 def stay_in_integers(graph: Graph, backend: Backend) -> Graph:
     """`graph` has been placed."""
-    narrowed: dict[Node, Node] = {}
+    narrowed: _Narrowed = {}
 
     def change(node: Node, _: Node) -> Node:
         if node.op not in (MATMUL, CONV) or not node.on_device or not (b := _quantized(node.inputs[1])):
             return node
         if not (_stored(b.levels) or "integer" in node.attrs):  # rounding to bytes would hide a NaN in training
             return node
-        if (a := _quantized(node.inputs[0])) and _suits(node, a, b) and (dot := backend.integer_dot()):
+        if (a := _quantized(node.inputs[0])) and _suits(node, a, b) and (found := backend.integer_dot()):
             k = node.inputs[1].shape[-2 if node.op is MATMUL else 1]
+            dot = found.for_right_within(*_range_of(b)) if k % 4 == 0 else found
             if k % dot.count == 0 and (node.op is MATMUL or _is_zero(b.zero + b.shift_into(dot.right))):
                 return on_device(_in_integers(node, a, b, dot, narrowed))
         return on_device(_by_stored_bytes(node, b) or node)
@@ -88,6 +91,14 @@ def _stored(levels: Node) -> Node | None:
     return levels.inputs[0] if levels.op is CAST and before_views(levels.inputs[0]).op is CONSTANT else None
 
 
+def _range_of(x: _Quantized) -> tuple[int, int]:
+    """Of its levels, as signed bytes."""
+    if not (stored := _stored(x.levels)):
+        return -128, 127
+    values, shift = before_views(stored).attrs["value"], x.shift_into(np.dtype(np.int8))
+    return int(values.min()) + shift, int(values.max()) + shift
+
+
 def _folded(x: Node) -> Node:
     is_constant = all(node.op is CONSTANT for node in in_order([x]) if not node.inputs)
     return ir.constant(evaluate(x, lambda _: np.zeros(0))) if is_constant and not is_symbolic(x.shape) else x
@@ -107,14 +118,14 @@ def _suits(node: Node, a: _Quantized, b: _Quantized) -> bool:
     return fits and not is_symbolic(k) and 0 < k <= _LONGEST_K
 
 
-def _in_integers(node: Node, a: _Quantized, b: _Quantized, dot: DotProduct, narrowed: dict[Node, Node]) -> Node:
+def _in_integers(node: Node, a: _Quantized, b: _Quantized, dot: DotProduct, narrowed: _Narrowed) -> Node:
     """The sum of (a - za)(b - zb) is that of ab, less za times that of b, less zb times that of a - za."""
     a_shift, b_shift = a.shift_into(dot.left), b.shift_into(dot.right)
     a_zero, b_zero = _folded(a.zero + a_shift), _folded(b.zero + b_shift)
-    if a.levels not in narrowed:
+    if (key := (a.levels, dot.left)) not in narrowed:
         levels = a.levels + a_shift if a_shift else a.levels
-        narrowed[a.levels] = on_device(Node(COPY, (levels,), levels.shape, FLOAT32, stored_as=dot.left))
-    left, attrs = narrowed[a.levels], dict(node.attrs, integer=True, in_words=True)
+        narrowed[key] = on_device(Node(COPY, (levels,), levels.shape, FLOAT32, stored_as=dot.left))
+    left, attrs = narrowed[key], dict(node.attrs, integer=True, integer_dot=dot)
     if not (right := _stored(b.levels)):
         right = b.levels + b_shift
     elif b_shift:

@@ -130,7 +130,9 @@ def _order(node: Node, backend: Backend, sources: list[View], wanted: Axes | Non
 
 def _can_swap(matmul: Node) -> bool:
     """Whether the operands have one rank, so that they can trade places."""
-    return matmul.inputs[0].ndim == matmul.inputs[1].ndim and matmul.attrs.keys().isdisjoint(("panels_for", "in_words"))
+    return matmul.inputs[0].ndim == matmul.inputs[1].ndim and matmul.attrs.keys().isdisjoint(
+        ("panels_for", "integer_dot")
+    )
 
 
 def _preferred_orders(nodes: list[Node], backend: Backend, start: dict[Node, Axes]) -> dict[Node, Axes]:

@@ -1,0 +1,54 @@
+// blocks.cl for a single row, whose speed is that of memory. The weights stream through in the file's order: a
+// vector holds W words of one column, and the lanes are added up at the column's end.
+//
+// A has a plane for each of the row's PARTS, one for its scales and one for its sums, in step with a column's words.
+
+#define PARTS (8 / BITS)
+#define BLOCK_WORDS (BLOCK * BITS / 32)
+#define TOGETHER 4  // columns, which share the row's loads
+#define AHEAD 1024  // words
+#define PLANE(n) ((__global const FLOATS *)A)[at / W * (PARTS + 2) + (n)]
+#define EACH_COLUMN UNROLL for (int c = 0; c < TOGETHER; c++)
+#define SPREAD(into, source, count) \
+    WIDE(float_lanes) into; \
+    UNROLL for (int i = 0; i < W; i++) into.lane[i] = (source + columns[c] * block_count + at / BLOCK_WORDS)[LEAST(i, count - 1) / BLOCK_WORDS];
+
+#define STEP(count) EACH_COLUMN { \
+    const INTS levels = WIDE(load_int_)(first + (columns[c] - columns[0]) * words + at, 1, count); \
+    FLOATS sum = HAS_ZEROS ? 0 : PLANE(PARTS + 1); \
+    UNROLL for (int p = 0; p < PARTS; p++) { \
+        const FLOATS bytes = AS_FLOAT(BITS == 4 ? levels >> 4 * p & 0x0f0f0f0f : levels), factor = PLANE(p); \
+        DOT(sum, bytes, factor) \
+    } \
+    sum = CONVERT(WIDE(float), AS_INT(sum)); \
+    SPREAD(scales, SCALES, count) \
+    SPREAD(zeros, ZEROS, count) \
+    if (HAS_ZEROS) sum += zeros.all * CONVERT(WIDE(float), AS_INT(PLANE(PARTS + 1))); \
+    totals[c] += sum * (scales.all * PLANE(PARTS)); \
+}
+
+KERNEL {
+    BEGIN
+    const idx batch = 0, part = 0, row = 0, col = ITEM * W, block_count = k_count / BLOCK, words = block_count * BLOCK_WORDS;
+    const int lanes = LEAST(col_count - col, W);
+    FLOATS square[W];
+    NO_UNROLL for (idx done = 0; done < W; done += TOGETHER) {
+        idx columns[TOGETHER], at = 0;
+        FLOATS totals[TOGETHER];
+        EACH_COLUMN columns[c] = col + LEAST(done + c, lanes - 1), totals[c] = 0;
+        __global const int *first = (__global const int *)LEVELS + columns[0] * words;
+        NO_UNROLL for (; at + W <= words; at += W) {
+            UNROLL for (int line = 0; line < TOGETHER * W; line += 16) PREFETCH(first + AHEAD + at * TOGETHER + line);
+            PREFETCH(SCALES + columns[0] * block_count + (AHEAD + at * TOGETHER) / BLOCK_WORDS);
+            STEP(W)
+        }
+        if (at < words) STEP(words - at)
+        EACH_COLUMN square[done + c] = totals[c];
+    }
+    WIDE(transpose_)(square);
+    FLOATS root = square[0];
+    UNROLL for (int i = 1; i < W; i++) root += square[i];
+    SPLIT_ROW
+    EPILOGUE
+    END
+}
