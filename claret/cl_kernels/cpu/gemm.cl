@@ -13,8 +13,8 @@
 #define EACH_ROW(ROWS) UNROLL for (int r = 0; r < ROWS; r++)
 #define SHORT_ROWS ((2 * TILE_ROWS + 2) / 3)
 
-#if B_IN_PLACE
-#define FETCH_AHEAD PREFETCH(ahead + k)
+#if B_PACKED
+#define FETCH_AHEAD PREFETCH(ahead + k * W)
 #else
 #define FETCH_AHEAD
 #endif
@@ -130,9 +130,9 @@ KERNEL {
             NO_UNROLL for (idx r = 0; r < TILE_ROWS; r++) for (idx k = 0; k < steps; k += W) widened[r][k / W] =
                 WIDE(JOIN(JOIN(load_, A_TYPE), _))(a + A_ROW(LEAST(top + r, row_end - 1)) + k0 + k, 1, LEAST(steps - k, W));
 #endif
-#if B_IN_PLACE
+#if B_PACKED
             // The first tiles each fetch a share of the next block, so that weights stream in while we multiply.
-            __global const FLOATS *ahead = block + steps * (TILE_VECTORS + LEAST(tile, TILE_VECTORS - 1));
+            __global const B_TYPE *ahead = B + (packed_at + steps * (TILE_VECTORS + LEAST(tile, TILE_VECTORS - 1))) * W;
 #endif
 #ifdef B_AHEAD  // each tile fetches a share of the next block, or of the next panel's first
             const idx next = last ? k_first : k0 + steps, count = LEAST(k_end - next, k_block);

@@ -80,6 +80,7 @@ def _define_operands(kernel: KernelBuilder, work: Gemm, panels: View | None) -> 
         _define_strided_b(kernel, work)
     else:
         kernel.define(B=kernel.pointer(panels.storage), B_IN_PLACE=panels.dtype == FLOAT32)
+        kernel.define(B_TYPE=STORED_AS[panels.storage.stored_dtype])
 
 
 def _launch_gemv(recorder: Recorder, body: Body, work: Gemm) -> None:
@@ -114,9 +115,11 @@ def _launch_tiles(recorder: Recorder, body: Body, work: Gemm, split_k: int, pack
     panel, max_k = vectors * width, _EXACT_K if work.integer and not work.dot else 32 * width
     panels = packed_panels(recorder, work, panel) if packed else None
     left = replace(work, a=_in_strips(recorder, work))
-    if left.a.storage.stored_dtype != FLOAT32 and not _is_contiguous(left.a, left.a_k_axes):
-        whole = View.over(left.a.storage, (left.a.storage.size,))
-        left = replace(left, a=replace(left.a, storage=maps.in_float32(recorder, whole).storage))
+    widens_tiles = work.fixed_cols and work.cols <= 2 * panel and _is_contiguous(left.a, left.a_k_axes)
+    if (stored := left.a.storage).stored_dtype != FLOAT32 and not widens_tiles:
+        # Once, and not for each panel. The copy is not shared, or it would last until the backward pass.
+        maps.copy(recorder, View.over(stored, (stored.size,)), wide := View.fresh((stored.size,), FLOAT32))
+        left = replace(left, a=replace(left.a, storage=wide.storage))
 
     kernel = _start(recorder, body, work, split_k)
     _define_operands(kernel, left, panels)
@@ -125,7 +128,7 @@ def _launch_tiles(recorder: Recorder, body: Body, work: Gemm, split_k: int, pack
     spare = -ceil_div(work.cols, width) % vectors if work.fixed_cols else 0
     kernel.define(LAST_VECTORS=vectors - spare)
     others = work.batches * split_k * ceil_div(work.cols, panel)
-    most = _ROWS_BESIDE_NARROW_PANELS if packed and panel <= 2 * _LINE and not work.b.storage.stored_as else MAX_ROWS
+    most = _ROWS_BESIDE_NARROW_PANELS if panels and panel <= 2 * _LINE and panels.dtype == FLOAT32 else MAX_ROWS
     row_block = derived(row_block_for, work.rows, tile_rows, others, recorder.target.compute_units, most)
     part_k = ceil_div(work.k, split_k) or 1
     k_block = ceil_div(part_k, ceil_div(part_k, max_k) * width) * width
