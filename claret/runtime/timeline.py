@@ -14,6 +14,8 @@ Activity = Literal["kernel", "transfer", "numpy", "compile"]
 
 @dataclass(frozen=True)
 class Span:
+    """One kernel, transfer, numpy op or compile in a `Timeline`. Its start and duration are in nanoseconds."""
+
     activity: Activity
     name: str
     start: int  # nanoseconds, on the clock of time.perf_counter_ns
@@ -26,6 +28,12 @@ class Span:
 
 @dataclass
 class Timeline:
+    """What `Session.trace` records.
+
+    Attributes:
+        spans: Each `Span`.
+    """
+
     spans: list[Span] = field(default_factory=list)
 
     @contextmanager

@@ -28,7 +28,15 @@ from claret.runtime.model.weights import Role
 
 
 class Model:
-    """An ONNX graph with its named weights. It never changes; training makes a new one on export."""
+    """An ONNX graph with its named weights, from `load`. It never changes; training makes a new one on export.
+
+    Attributes:
+        inputs: A `TensorSpec` for each. Weights are not among them.
+        outputs: The same for the outputs.
+
+    Example:
+        >>> claret.load("model.onnx").with_metadata({"author": "me"}).save("signed.onnx")
+    """
 
     def __init__(
         self, skeleton: onnx.ModelProto, payloads: Payloads, name: str = "the model", extras: Extras | None = None
@@ -56,6 +64,7 @@ class Model:
 
     @property
     def metadata(self) -> dict[str, str]:
+        """The file's metadata properties."""
         return {entry.key: entry.value for entry in self.skeleton.metadata_props}
 
     def values(self, name: str) -> Array:
@@ -86,6 +95,7 @@ class Model:
         return Model(self.skeleton, {key: np.asarray(raw) for key, raw in self.payloads.items()})
 
     def with_metadata(self, entries: Mapping[str, str]) -> "Model":
+        """The same model, with these metadata properties added or replaced."""
         onnx.helper.set_model_props(skeleton := stores.copied(self.skeleton), self.metadata | dict(entries))
         return Model(skeleton, self.payloads, extras=Extras(mindspore=self.extras.mindspore))
 
@@ -95,9 +105,11 @@ class Model:
         return Model(skeleton, stores.used_by(skeleton, self.payloads))
 
     def to_proto(self) -> onnx.ModelProto:
+        """As one message, with its weights inside."""
         return stores.joined(self.skeleton, self.payloads)
 
     def to_bytes(self, format: str = "onnx") -> bytes:
+        """The contents of an "onnx" or a "claret" file."""
         if files.format_for(None, format) == "onnx":
             return onnx_file.to_bytes(self.skeleton, self.payloads)
         claret_file.write(buffer := io.BytesIO(), self.skeleton, self.payloads, self.extras)

@@ -28,7 +28,14 @@ class Buffer:
 
 @dataclass(frozen=True)
 class MemoryUse:
-    """Device memory, in bytes."""
+    """Device memory in bytes, from `Session.memory`.
+
+    Attributes:
+        live: In use now.
+        peak: The most that has been in use at once.
+        pooled: Freed, and kept for reuse.
+        shared: The part of `live` that other sessions hold too.
+    """
 
     live: int = 0  # in use now
     peak: int = 0  # the most that has been in use at once

@@ -24,6 +24,19 @@ _discovering = threading.Lock()
 
 @dataclass(frozen=True)
 class Device:
+    """An OpenCL device, as `devices` lists it.
+
+    Attributes:
+        name: As its driver gives it.
+        type: "gpu", "cpu" or "accelerator".
+        platform: The driver's name.
+        driver: The driver's version.
+        compute_units: How many it has.
+        memory: In bytes.
+        largest_buffer: In bytes.
+        discrete: Whether its memory is apart from the host's.
+    """
+
     index: int  # the N of "opencl:N"
     name: str
     type: Literal["gpu", "cpu", "accelerator"]
@@ -41,6 +54,7 @@ class Device:
 
     @property
     def id(self) -> str:
+        """What a session takes as `device`, such as "opencl:0"."""
         return f"opencl:{self.index}"
 
     @property
@@ -78,7 +92,12 @@ class Device:
 
 
 def devices() -> list[Device]:
-    """Every OpenCL device; none where there is no driver."""
+    """Every OpenCL device; none where there is no driver.
+
+    Example:
+        >>> claret.devices()[0].id
+        'opencl:0'
+    """
     return list(_discover()[0])
 
 

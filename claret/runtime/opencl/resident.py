@@ -14,7 +14,12 @@ from claret.runtime.opencl import driver, events
 class DeviceArray:
     """A row-major output that was left on its device, to be another run's input. It outlives its session.
 
-    `numpy()` and `np.asarray` copy it to the host.
+    `numpy()`, `np.asarray` and DLPack copy it to the host.
+
+    Example:
+        >>> left = claret.Session("model.onnx", "opencl").run(x, on_device=True)["output"]
+        >>> left.numpy().shape
+        (12, 3)
     """
 
     shape: Shape
@@ -23,13 +28,16 @@ class DeviceArray:
 
     @property
     def ndim(self) -> int:
+        """The number of its axes."""
         return len(self.shape)
 
     @property
     def nbytes(self) -> int:
+        """Its size in bytes."""
         return math.prod(self.shape) * self.dtype.itemsize
 
     def numpy(self) -> Array:
+        """A copy on the host."""
         import pyopencl as cl
 
         driver.check_not_forked()

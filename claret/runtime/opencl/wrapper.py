@@ -20,7 +20,7 @@ _CHANNELS = 4
 
 @dataclass(frozen=True)
 class DeviceLimits:
-    """Sizes are in bytes."""
+    """What a device can do, from `OpenCLRuntime.limits`. Sizes are in bytes."""
 
     compute_units: int
     memory: int
@@ -36,6 +36,8 @@ class DeviceLimits:
 
 @dataclass(eq=False)
 class DeviceBuffer:
+    """Device memory from `OpenCLRuntime.malloc`."""
+
     nbytes: int
     pooled: Buffer = field(repr=False)
     mapping: Any = field(default=None, repr=False)
@@ -53,13 +55,27 @@ class DeviceImage:
 
 @dataclass(eq=False)
 class DeviceKernel:
+    """A kernel from `OpenCLRuntime.build_kernel`, with the arguments that have been set."""
+
     name: str
     handle: Any = field(repr=False)
     arguments: dict[int, object] = field(default_factory=dict, repr=False)
 
 
 class OpenCLRuntime:
-    """An in-order queue on a device, in the context that sessions use. It is for one thread at a time."""
+    """Runs kernels of your own on an in-order queue, in the context that sessions use. It is for one thread at a time.
+
+    Args:
+        device: "opencl" or "opencl:N".
+
+    Raises:
+        DeviceError: There is no such device.
+
+    Example:
+        >>> with claret.OpenCLRuntime() as runtime:
+        ...     runtime.malloc(1024).nbytes
+        1024
+    """
 
     def __init__(self, device: str = "opencl") -> None:
         if not (chosen := devices.choose("opencl" if device == "auto" else devices.resolve(device))):
@@ -78,6 +94,7 @@ class OpenCLRuntime:
 
     @functools.cached_property
     def limits(self) -> DeviceLimits:
+        """What the device can do."""
         device, handle = self.device, self.device.handle
         return DeviceLimits(
             device.compute_units,
@@ -101,6 +118,7 @@ class OpenCLRuntime:
         self._sources[program] = source
 
     def build_kernel(self, program: str, kernel: str, defines: Mapping[str, object] | None = None) -> DeviceKernel:
+        """Compile a kernel of a loaded source, with `defines` as macros."""
         if program not in self._sources:
             raise InputError(f"no source called {program!r} has been loaded; {suggest(program, self._sources)}")
         header = "".join(f"#define {name} {value}\n" for name, value in (defines or {}).items())
@@ -169,6 +187,7 @@ class OpenCLRuntime:
         return buffer
 
     def malloc_image(self, width: int, height: int, dtype: DTypeLike = np.float32) -> DeviceImage:
+        """A 2-D image with four channels. Its contents are undefined."""
         cl, (widest, tallest), channel = self._cl, self.limits.largest_image, np.dtype(dtype)
         if not (0 < width <= widest and 0 < height <= tallest):
             raise DeviceError(f"{self.device} has images of up to {widest} x {tallest}, not {width} x {height}")
@@ -183,6 +202,7 @@ class OpenCLRuntime:
         return image
 
     def free(self, memory: DeviceBuffer | DeviceImage) -> None:
+        """Give a buffer or an image back. It must not be used after that."""
         self._check_live(memory)
         with self._calling():
             if isinstance(memory, DeviceImage):
@@ -207,6 +227,7 @@ class OpenCLRuntime:
         return np.asarray(buffer.mapping)
 
     def unmap_buffer(self, buffer: DeviceBuffer) -> None:
+        """Hand a mapped buffer back to the device."""
         if buffer.mapping is None:
             raise InputError("the buffer is not mapped")
         with self._calling():
@@ -214,6 +235,7 @@ class OpenCLRuntime:
             events.complete(self.device, "unmapping a buffer", event)
 
     def write_image(self, image: DeviceImage, pixels: ArrayLike) -> None:
+        """Fill it from an array of (height, width, 4)."""
         self._check_live(image)
         array, shape = np.ascontiguousarray(pixels, image.dtype), [image.height, image.width, _CHANNELS]
         if list(array.shape) != shape:

@@ -19,14 +19,21 @@ _registered: set[str] = set()
 
 @dataclass(frozen=True, eq=False)
 class CustomKernel:
-    """One function of tensors. Each callable here also gets the node's attributes, as keywords.
+    """One function of tensors, for `register_op`. Each callable here also gets the node's attributes, as keywords.
 
-    The kernel `name` in `source` takes a pointer to each row-major input, one to the result, the result's size as an
-    `int`, and then the `scalars`. There is a work-item for each element of the result, and some to spare.
+    Args:
+        numpy: The function on arrays.
+        source: OpenCL C. Its kernel takes a pointer to each row-major input, one to the result, the result's size as an
+            `int`, and then the `scalars`. There is a work-item for each element, and some to spare.
+        name: The kernel's, in `source`.
+        result: Gives the result's shape and type from the inputs, which have a `shape` and a `dtype`. By default the
+            result is like the first.
+        scalars: Gives numpy scalars from the inputs.
+        gradient: Gets the result's gradient, the result and the inputs, and returns a gradient or None for each input.
+            It computes with arithmetic operators, and by calling kernels like this one.
 
-    `result` and `scalars` get the inputs, which have a `shape` and a `dtype`; by default the result is like the first.
-    `gradient` gets the result's gradient, the result and the inputs, and returns a gradient or None for each input. It
-    computes with arithmetic operators, and by calling kernels like this one.
+    Example:
+        >>> cube = claret.CustomKernel(lambda x: x**3, gradient=lambda g, y, x: [3 * g * x * x])
     """
 
     numpy: Callable[..., Array]
@@ -75,7 +82,11 @@ class CustomKernel:
 
 
 def register_op(op_type: str, kernel: CustomKernel, domain: str = "") -> None:
-    """Let every later session run the nodes of this type and domain."""
+    """Let every later session run the nodes of this type and domain.
+
+    Example:
+        >>> claret.register_op("Cube", claret.CustomKernel(lambda x: x**3), domain="example")
+    """
     name = f"{domain}.{op_type}" if domain not in ("", "ai.onnx") else op_type
     if not isinstance(kernel, CustomKernel):
         raise InputError(f"kernel must be a claret.CustomKernel, but is {type(kernel).__name__}")

@@ -74,26 +74,36 @@ def minimum(*operands: Operand) -> Tensor:
 
 
 def leaky_relu(x: Tensor, slope: float = 0.01) -> Tensor:
+    """`x` where it is positive, and `slope * x` elsewhere."""
     return elementwise("LeakyRelu", x, alpha=float(slope))
 
 
 def silu(x: Tensor) -> Tensor:
+    """`x * sigmoid(x)`."""
     return x * sigmoid(x)
 
 
 def gelu(x: Tensor) -> Tensor:
+    """`x` times the normal distribution's probability of lying below `x`."""
     return x * (elementwise("Erf", x / math.sqrt(2)) + 1) * 0.5
 
 
 def softmax(x: Tensor, axis: int = -1) -> Tensor:
+    """The exponentials, scaled so that they sum to 1 along `axis`."""
     return _along("Softmax", x, axis)
 
 
 def log_softmax(x: Tensor, axis: int = -1) -> Tensor:
+    """The logarithm of `softmax`, without overflow."""
     return _along("LogSoftmax", x, axis)
 
 
 def where(condition: Tensor, yes: Operand, no: Operand) -> Tensor:
+    """`yes` where the condition holds, and `no` elsewhere.
+
+    Example:
+        >>> positive = nn.where(rows > 0, rows, 0)
+    """
     if isinstance(condition, Node):
         return in_update("Where", condition, yes, no)
     dtype = common_dtype(yes, no)
@@ -102,24 +112,40 @@ def where(condition: Tensor, yes: Operand, no: Operand) -> Tensor:
 
 
 def one_hot(indices: Tensor, classes: int) -> Tensor:
-    """float32, with the classes on a new last axis."""
+    """A 1 at each index and zeros beside it, along a new last axis of `classes` elements. It is float32."""
     return elementwise("Equal", unsqueeze(indices, -1), np.arange(classes), result=BOOL).astype(np.float32)
 
 
 def sum(x: Tensor, axis: int | Sequence[int] | None = None, keepdims: bool = False) -> Tensor:
+    """The sum over one axis, several, or by default all. With `keepdims` they stay, with an extent of 1.
+
+    Example:
+        >>> nn.sum(image, (2, 3)).shape
+        ('batch', 3)
+    """
     return _reduced("ReduceSum", 13, x, axis, keepdims)
 
 
 def mean(x: Tensor, axis: int | Sequence[int] | None = None, keepdims: bool = False) -> Tensor:
+    """The mean. It takes the arguments of `sum`."""
     return _reduced("ReduceMean", 18, x, axis, keepdims)
 
 
 def max(x: Tensor, axis: int | Sequence[int] | None = None, keepdims: bool = False) -> Tensor:
+    """The largest value. It takes the arguments of `sum`."""
     return _reduced("ReduceMax", 18, x, axis, keepdims)
 
 
 def reshape(x: Tensor, shape: Sequence[int]) -> Tensor:
-    """0 keeps an axis as it is, and -1 stands for the rest."""
+    """The same elements in another shape, in which 0 keeps an axis as it is and -1 stands for the rest.
+
+    Raises:
+        InputError: The sizes differ.
+
+    Example:
+        >>> nn.reshape(image, (0, 3, -1)).shape
+        ('batch', 3, 64)
+    """
     dims = [x.shape[at] if extent == 0 else extent for at, extent in enumerate(shape)]
     dynamic = [
         extent for at, extent in enumerate(x.shape) if not isinstance(extent, int) and list(shape[at : at + 1]) != [0]
@@ -139,10 +165,17 @@ def flatten(x: Tensor) -> Tensor:
 
 
 def unsqueeze(x: Tensor, axis: int) -> Tensor:
+    """With a new axis of extent 1 at `axis`."""
     return x[(*[slice(None)] * axis_of(axis, x.ndim + 1), None)]
 
 
 def transpose(x: Tensor, axes: Sequence[int]) -> Tensor:
+    """With its axes in the order of `axes`.
+
+    Example:
+        >>> nn.transpose(image, (0, 2, 3, 1)).shape
+        ('batch', 8, 8, 3)
+    """
     if sorted(order := [axis_of(axis, x.ndim) for axis in axes]) != list(range(x.ndim)):
         raise InputError(f"{list(axes)} is not a permutation of the axes of {list(x.shape)}")
     return x.then(lambda w, name: w.node("Transpose", name, perm=order), tuple(x.shape[at] for at in order))
@@ -154,6 +187,12 @@ def select(x: Tensor, axis: int, index: int) -> Tensor:
 
 
 def concat(parts: Sequence[Tensor], axis: int = 1) -> Tensor:
+    """The parts, joined along `axis`.
+
+    Example:
+        >>> nn.concat([rows, rows]).shape
+        ('batch', 8)
+    """
     at, dtype = axis_of(axis, parts[0].ndim), common_dtype(*parts)
     others = common_shape(*((*x.shape[:at], *x.shape[at + 1 :]) for x in parts))
     extents = [extent for x in parts if isinstance(extent := x.shape[at], int)]

@@ -90,7 +90,12 @@ _serials = itertools.count()
 
 @dataclass(frozen=True, eq=False)
 class Tensor:
-    """Stands for a tensor while a model is built. It has numpy's arithmetic and comparison operators."""
+    """Stands for a tensor while a model or a loss is built. It has numpy's operators, slices and `.T`.
+
+    Example:
+        >>> (rows[:, 1:3] * 2).T.shape
+        (2, 'batch')
+    """
 
     shape: Dims
     dtype: DType
@@ -103,6 +108,7 @@ class Tensor:
 
     @property
     def ndim(self) -> int:
+        """The number of its axes."""
         return len(self.shape)
 
     @property
@@ -117,6 +123,7 @@ class Tensor:
         return Tensor(self.shape if shape is None else shape, dtype or self.dtype, (self,), emit)
 
     def astype(self, dtype: DTypeLike) -> Tensor:
+        """Converted to this type."""
         to = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
         return self if self.dtype == dtype else self.then(lambda w, x: w.node("Cast", x, to=to), dtype=np.dtype(dtype))
 
@@ -222,7 +229,17 @@ Operand = Tensor | ArrayLike
 
 
 def Input(name: str, shape: Sequence[int | str | None], dtype: DTypeLike = np.float32) -> Tensor:
-    """The shape includes the batch axis. None in first place is the dynamic axis "batch"."""
+    """An input of a model that is being built.
+
+    Args:
+        name: The model will have it.
+        shape: With the batch axis. A string is a dynamic axis, and None in first place is the one called "batch".
+        dtype: Its type.
+
+    Example:
+        >>> nn.Input("image", (None, 3, 8, 8)).shape
+        ('batch', 3, 8, 8)
+    """
     if not all(
         isinstance(extent, str | None) or (isinstance(extent, int | np.integer) and extent >= 0) for extent in shape
     ):
@@ -279,7 +296,20 @@ def named_outputs(outputs: Tensor | Mapping[str, Tensor], default: str = "output
 
 
 def build(inputs: Tensor | Sequence[Tensor], outputs: Tensor | Mapping[str, Tensor], seed: int = 0) -> Model:
-    """A lone output is called "output". `seed` fixes the first weights."""
+    """Make a `Model` of the work between some inputs and outputs.
+
+    Args:
+        inputs: One `Input`, or several.
+        outputs: Tensors by name. A lone one is called "output".
+        seed: Fixes the first weights.
+
+    Raises:
+        InputError: An output needs an input that is not listed.
+
+    Example:
+        >>> nn.build(rows, nn.Dense(2)(rows))
+        <Model rows[batch, 4] -> output[batch, 2], 10 parameters>
+    """
     return build_with(Writer(OPSET, seed), [inputs] if isinstance(inputs, Tensor) else list(inputs), outputs)
 
 

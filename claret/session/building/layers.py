@@ -21,7 +21,17 @@ Pair = int | tuple[int, int]
 
 @dataclass(eq=False)
 class Dense:
-    """On the last axis."""
+    """A linear layer on the last axis.
+
+    Args:
+        features: The size of the result's last axis.
+        bias: Whether to add one.
+        name: What its weights' names start with.
+
+    Example:
+        >>> nn.Dense(7)(rows).shape
+        ('batch', 7)
+    """
 
     features: int
     bias: bool = True
@@ -43,7 +53,22 @@ class Dense:
 
 @dataclass(eq=False)
 class Conv2d:
-    """On (batch, channels, height, width)."""
+    """A convolution on (batch, channels, height, width). A size is a number, or a pair for the two axes.
+
+    Args:
+        channels: How many the result has.
+        kernel_size: The window's size.
+        stride: The window's step.
+        padding: Zeros on each side.
+        dilation: The step within the window.
+        groups: Into how many parts the channels are divided.
+        bias: Whether to add one.
+        name: What its weights' names start with.
+
+    Example:
+        >>> nn.Conv2d(16, 3, stride=2, padding=1)(image).shape
+        ('batch', 16, 4, 4)
+    """
 
     channels: int
     kernel_size: Pair
@@ -73,7 +98,11 @@ class Conv2d:
 
 @dataclass(eq=False)
 class BatchNorm:
-    """Over axis 1. `momentum` is the share of each new batch, as in PyTorch."""
+    """Normalizes each channel on axis 1 over the batch. `momentum` is the share of each new batch, as in PyTorch.
+
+    Example:
+        >>> normalized = nn.BatchNorm(momentum=0.01)(image)
+    """
 
     eps: float = 1e-5
     momentum: float = 0.1
@@ -93,7 +122,11 @@ class BatchNorm:
 
 @dataclass(eq=False)
 class LayerNorm:
-    """Over the last axis."""
+    """Normalizes over the last axis, and learns a scale and a bias.
+
+    Example:
+        >>> normalized = nn.LayerNorm()(rows)
+    """
 
     eps: float = 1e-5
     _: KW_ONLY
@@ -116,6 +149,13 @@ class LayerNorm:
 
 @dataclass(eq=False)
 class Embedding:
+    """A table of `count` rows with `features` elements each, which indices pick from.
+
+    Example:
+        >>> nn.Embedding(1000, 8)(nn.Input("ids", (None, 5), np.int64)).shape
+        ('batch', 5, 8)
+    """
+
     count: int
     features: int
     _: KW_ONLY
@@ -137,6 +177,12 @@ class Embedding:
 
 @dataclass(eq=False)
 class Dropout:
+    """In a training step, sets the share `p` of the elements to zero, and scales the others up.
+
+    Example:
+        >>> thinned = nn.Dropout(0.1)(rows)
+    """
+
     p: float = 0.5
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -150,7 +196,12 @@ class Dropout:
 
 @dataclass(eq=False)
 class MaxPool2d:
-    """The stride is the kernel size by default."""
+    """The largest value in each window. The stride is the kernel size by default.
+
+    Example:
+        >>> nn.MaxPool2d(2)(image).shape
+        ('batch', 3, 4, 4)
+    """
 
     kernel_size: Pair
     stride: Pair | None = None
@@ -166,12 +217,24 @@ class MaxPool2d:
 
 
 class AvgPool2d(MaxPool2d):
+    """The mean of each window. It takes the arguments of `MaxPool2d`.
+
+    Example:
+        >>> nn.AvgPool2d(4)(image).shape
+        ('batch', 3, 2, 2)
+    """
+
     def __call__(self, x: Tensor) -> Tensor:
         return self._pool(x, "AveragePool", count_include_pad=1)
 
 
 class Sequential:
-    """Layers and functions, one after another."""
+    """Layers and functions, one after another.
+
+    Example:
+        >>> nn.Sequential(nn.flatten, nn.Dense(32), nn.relu, nn.Dense(10))(image).shape
+        ('batch', 10)
+    """
 
     def __init__(self, *layers: Callable[[Tensor], Tensor]) -> None:
         self.layers = layers
@@ -183,7 +246,12 @@ class Sequential:
 
 
 def global_avg_pool(x: Tensor) -> Tensor:
-    """From (batch, channels, ...) to (batch, channels)."""
+    """The mean of each channel: from (batch, channels, ...) to (batch, channels).
+
+    Example:
+        >>> nn.global_avg_pool(image).shape
+        ('batch', 3)
+    """
     return functions.mean(x, range(2, x.ndim))
 
 

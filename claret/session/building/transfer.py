@@ -20,10 +20,21 @@ _PREFIX = "head."
 
 
 def attach(backbone: ModelSource, head: Head | Model, at: str | list[str] | None = None, seed: int = 0) -> Model:
-    """One model, in which the head reads the tensors `at`; by default the backbone's outputs.
+    """Put a head on a backbone, as one model. `trainable=["head.*"]` then freezes the backbone.
 
-    The head is a layer, a function of those tensors, or a Model with an input for each. Its weights' names start with
-    "head.", so `trainable=["head.*"]` freezes the backbone.
+    Args:
+        backbone: A model, as for `Session`.
+        head: A layer, a function of tensors, or a Model with an input for each. Its weights' names get "head." in
+            front.
+        at: The backbone's tensors that the head reads. By default its outputs.
+        seed: Fixes the head's first weights.
+
+    Raises:
+        InputError: The backbone has no such tensor.
+
+    Example:
+        >>> nn.attach("model.onnx", nn.Dense(5), at="relu1").outputs[0].shape
+        ('batch', 5)
     """
     base = load(backbone) if at is None else load(backbone).cut(at)
     opset, specs = base.opsets.get("", OPSET), _with_shapes(base)

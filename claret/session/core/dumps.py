@@ -26,7 +26,17 @@ _KEYS = {"dump_mode", "path", "net_name", "input_output", "kernels"}
 
 @dataclass(frozen=True)
 class Dump:
-    """`nodes` holds node names or op types; by default all. Each run or step gets a numbered folder under `path`."""
+    """Has a session write its nodes' tensors as .npy files.
+
+    Args:
+        path: Each run or step gets a numbered folder under it.
+        nodes: Names or op types. By default all.
+        inputs: Whether to write the nodes' inputs.
+        outputs: Whether to write their outputs.
+
+    Example:
+        >>> session = claret.Session("model.onnx", dump=claret.Dump("dumps", nodes=["Relu"]))
+    """
 
     path: FilePath
     nodes: Sequence[str] | None = None

@@ -10,10 +10,18 @@ from claret.session.core.engines import open_workspace
 
 
 class Group:
-    """Pass it to sessions as `group=`. They run on its device and take turns.
+    """Sessions that share weights and state. Pass it to each as `group=`; they run on its device and take turns.
 
-    Weights whose names match a pattern in `share` are one tensor for all members, so that a session serves what a
-    trainer has just learnt. State is shared by input name. The memory goes with the last member.
+    State is shared by input name. The memory goes with the last member.
+
+    Args:
+        device: As for `Session`.
+        kernels: As for `Session`.
+        share: Patterns over the names of the weights that are one tensor for all members.
+
+    Example:
+        >>> group = claret.Group()
+        >>> trainer, server = claret.TrainSession("model.onnx", group=group), claret.Session("model.onnx", group=group)
     """
 
     def __init__(self, device: str | None = None, kernels: str | None = None, share: Sequence[str] | str = "*") -> None:
@@ -21,6 +29,7 @@ class Group:
         self._open()
 
     def shares(self, name: str) -> bool:
+        """Whether the weight of this name is shared."""
         return any(name == pattern or fnmatch.fnmatchcase(name, pattern) for pattern in self._patterns)
 
     def join(self) -> Workspace:

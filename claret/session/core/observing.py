@@ -19,7 +19,10 @@ from claret.runtime.model.structure import Op
 
 @dataclass(frozen=True)
 class NodeEvent:
-    """The arrays are read-only, and valid during the call. One that is left out, or is no tensor, is None."""
+    """What a function of `Session.add_node_callback` gets.
+
+    The arrays are read-only, and valid during the call. One that is left out, or is no tensor, is None.
+    """
 
     node: str
     op: str
@@ -39,6 +42,7 @@ class Handle:
         self._undo: Callable[[], object] | None = undo
 
     def remove(self) -> None:
+        """Undo it now. A second call is harmless."""
         undo, self._undo = self._undo, None
         if undo:
             undo()

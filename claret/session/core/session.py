@@ -27,16 +27,31 @@ from claret.session.core.weights import NewWeights
 
 
 class Session:
-    """Runs a model. Calls from several threads take turns.
+    """Runs a model on a device, and holds its weights. Calls from several threads take turns.
 
-    `device` is "auto", "opencl", "opencl:N" or "cpu" (numpy); by default `CLARET_DEVICE`, else "auto". `kernels`
-    forces the "cpu" or "gpu" back end. With `fallback=False`, an op that would run on numpy is a `DeviceError`.
-    `precision="float16"` stores weights and activations in half the memory; what overflows is kept in float32.
-    "bfloat16" narrows the activations, and "tf32" only rounds the operands of matrix units.
+    Args:
+        model: A path, a folder, an `hf://` name, bytes, an `onnx.ModelProto` or a `Model`.
+        device: "auto", "opencl", "opencl:N", or "cpu" for numpy. By default `CLARET_DEVICE`, else "auto".
+        kernels: "cpu" or "gpu" forces that back end on any OpenCL device.
+        fallback: With False, an op that would run on numpy is an error.
+        precision: "float32", "tf32", "bfloat16" or "float16". Sums are always float32.
+        state: Maps inputs to the outputs that become their next values, such as a KV cache.
+        max_length: The room that a cache gets at once. By default it grows as needed.
+        max_batch: The same for its first axis.
+        group: A `Group`, whose members share weights and state.
+        pin: Maps node names or op types to "opencl" or "cpu".
+        dump: A `Dump`, or a JSON file of its settings.
+        use_binaries: Runs the machine code in a .claret file. Pass it only for files that you trust.
 
-    `state` maps inputs to the outputs that become their next values; `max_length` and `max_batch` size a cache among
-    them. `pin` maps node names or op types to "opencl" or "cpu". `dump` is a `Dump` or a JSON file of its settings.
-    `use_binaries=True` runs the machine code in a .claret file, so pass it only for files that you trust.
+    Raises:
+        ModelError: The file is damaged, or has an op that is not supported.
+        DeviceError: The device is missing, or cannot do the work.
+        InputError: An option is wrong.
+
+    Example:
+        >>> with claret.Session("model.onnx") as session:
+        ...     session.run({"x": x})["output"].shape
+        (12, 3)
     """
 
     def __init__(
@@ -65,6 +80,7 @@ class Session:
 
     @property
     def precision(self) -> str:
+        """As it was given."""
         return self.core.precision
 
     @property
@@ -79,6 +95,7 @@ class Session:
 
     @property
     def outputs(self) -> list[TensorSpec]:
+        """What `run` gives."""
         return list(self.core.interface.outputs)
 
     @property
@@ -88,14 +105,30 @@ class Session:
             return self.core.snapshot()[0].in_memory()
 
     def run(self, inputs: Inputs, on_device: bool | Collection[str] = False) -> Outputs:
-        """Fresh arrays, by name, in the model's order of outputs. A sequence is a list, and an empty optional None.
+        """Run the model once.
 
-        With `on_device`, all outputs or the named ones are left there, as `DeviceArray`s.
+        Args:
+            inputs: Arrays by name, or one array for a model with one input. Anything with DLPack serves too.
+            on_device: True, or some outputs' names, leaves those on the device as `DeviceArray`s.
+
+        Returns:
+            Fresh arrays by name, in the model's order of outputs. A sequence is a list, and an empty optional is None.
+
+        Raises:
+            InputError: An input is missing, or has the wrong shape or type, or an index is out of range.
         """
         return self.core.run(inputs, on_device)
 
     def predict(self, inputs: Inputs, batch_size: int = 32) -> Outputs:
-        """`run`, batch by batch, with the results joined along their first axis."""
+        """`run`, batch by batch, with the results joined along their first axis.
+
+        Raises:
+            InputError: An output has no row for each sample, or the session has `state`.
+
+        Example:
+            >>> session.predict(x, batch_size=5)["output"].shape
+            (12, 3)
+        """
         if self.core.recurrent.pairs:
             raise InputError("a session with `state` would carry it from batch to batch; call `run` instead")
         return batches.predicted(self.run, self.core.interface, inputs, check_whole("batch_size", batch_size, 1))
@@ -120,9 +153,17 @@ class Session:
             return {name: self.core.weights.copy_of(name) for name in self.core.weights.names}
 
     def update_weights(self, weights: NewWeights) -> None:
-        """Replace some weights, from a dict or a safetensors file: all of them or, after an error, none.
+        """Replace some weights: all of them or, after an error, none.
 
-        A weight may get another shape if the graph still holds together.
+        Args:
+            weights: Arrays by name, a safetensors file, or PEFT's folder. A weight may get another shape if the graph
+                still holds together.
+
+        Raises:
+            InputError: A name is unknown, or a value does not fit.
+
+        Example:
+            >>> session.update_weights({"dense2.bias": [0.0, 1.0, 2.0]})
         """
         self.core.update_weights(weights)
 
@@ -132,6 +173,7 @@ class Session:
             return self.core.recurrent.read(self.core.replay)
 
     def reset_state(self) -> None:
+        """Forget the state, so that the next run starts from zeros and empty caches."""
         with self.core.using():
             self.core.recurrent.reset()
 
@@ -166,10 +208,22 @@ class Session:
         *,
         dynamic_batch: bool = False,
     ) -> bytes | None:
-        """The model's own graph with the current weights, as a file or, with no path, its bytes.
+        """Write the model's own graph with the current weights.
 
-        `format` is "onnx", "claret", or "safetensors" for the weights alone; by default the path's suffix. `outputs`
-        cuts the model down to these tensors. `weights` stores them as "float32", "float16" or "int8".
+        Args:
+            path: Without one, the bytes are returned.
+            format: "onnx", "claret", "safetensors" for the weights alone, or "ms" for a model that was read from such a
+                file. By default the path's suffix.
+            outputs: Cuts the model down to these tensors.
+            weights: Stores them as "float32", "float16", "int8" or "int4".
+            dynamic_batch: Frees a batch size that the exporter fixed.
+
+        Raises:
+            InputError: The path cannot be written, or an option does not suit the format.
+            ModelError: The batch axis cannot be made free.
+
+        Example:
+            >>> session.export("half.onnx", weights="float16")
         """
         format = files.format_for(path, format, exporting.FORMATS)
         if path is not None and not self.core.writes_files:
@@ -198,7 +252,12 @@ class Session:
 
     @contextmanager
     def trace(self, path: FilePath | None = None) -> Iterator[Timeline]:
-        """Record the kernels, transfers, numpy ops and compiles of a `with` block, and write them as a Chrome trace."""
+        """Record the kernels, transfers, numpy ops and compiles of a `with` block, and write them as a Chrome trace.
+
+        Example:
+            >>> with session.trace("trace.json") as timeline:
+            ...     outputs = session.run(x)
+        """
         self.core.engine.timeline = timeline = Timeline()
         try:
             yield timeline

@@ -19,9 +19,22 @@ from claret.session.datasets.loading import Reading
 class ImageFolder(Dataset):
     """A folder with a sub-folder of images for each class, prepared for a model's input and read batch by batch.
 
-    `image_size`, `mean` and `std` overrule the preparation that the model's metadata records. `classes` gives the
-    classes' order; by default it is the model's, else the alphabet's. In `fit`, `augment` crops each image and varies
-    its brightness and contrast, and `flip` mirrors half of them, as `seed` decides.
+    Args:
+        root: The folder.
+        model: A file, a `Model` or a session. Its metadata gives the defaults below.
+        image_size: The side that images are stretched to.
+        mean: What is subtracted from each channel, on a scale from 0 to 1.
+        std: What each channel is then divided by.
+        classes: Their order. By default the model's, else the alphabet's.
+        augment: Whether `fit` crops each image and varies its brightness and contrast.
+        flip: Whether `fit` mirrors half of them.
+        seed: Fixes those choices.
+
+    Raises:
+        InputError: The folder has no images by class, or one is damaged.
+
+    Example:
+        >>> history = trainer.fit(claret.data.ImageFolder("photos", trainer, augment=True))  # doctest: +SKIP
     """
 
     def __init__(
@@ -52,9 +65,19 @@ class ImageFolder(Dataset):
 class Table(Dataset):
     """A CSV file, whose columns are a model's inputs and its labels.
 
-    `label` names the column of labels; by default "label" or "labels". Columns are matched by name to those that the
-    model's metadata records. `classes` gives the order of labels that are text; by default it is the model's, else the
-    alphabet's.
+    Args:
+        path: The file.
+        model: A file, a `Model` or a session. Columns are matched by name to those that its metadata records.
+        label: The column of labels. By default "label" or "labels".
+        ignore_columns: Those to leave out.
+        classes: The order of labels that are text. By default the model's, else the alphabet's.
+        encoding: For a file that is neither UTF-8 nor UTF-16.
+
+    Raises:
+        InputError: A cell is wrong. The message gives its row and column.
+
+    Example:
+        >>> history = trainer.fit(claret.data.Table("data.csv", trainer, label="kind"))
     """
 
     def __init__(

@@ -47,12 +47,21 @@ class Difference:
 
 @dataclass
 class Comparison:
+    """What `compare` found. Print it for a report.
+
+    Attributes:
+        device: The one that was compared with numpy.
+        differences: One for each output and gradient of each node, in the graph's order.
+        skipped: Why some gradients were not compared, if so.
+    """
+
     device: str
     differences: list[Difference] = field(default_factory=list)  # in the order of the work
     skipped: str = ""  # why gradients were not compared
 
     @property
     def first_failure(self) -> Difference | None:
+        """The first difference past the tolerance, or None."""
         return next((item for item in self.differences if item.failed), None)
 
 
@@ -150,7 +159,24 @@ def compare(
     tolerance: float = 1e-3,
     pin: Pins | None = None,
 ) -> Comparison:
-    """Compare each node's outputs and gradients with numpy's. Without `inputs`, they are made up."""
+    """Compare each node's outputs and gradients on a device with numpy's.
+
+    Args:
+        model: As for `Session`.
+        inputs: By default they are made up.
+        device: The OpenCL device to check.
+        kernels: As for `Session`.
+        gradients: Whether to compare those too.
+        tolerance: The largest relative error that passes.
+        pin: As for `Session`.
+
+    Raises:
+        DeviceError: There is no such device.
+
+    Example:
+        >>> print(claret.compare("model.onnx").first_failure)
+        None
+    """
     loaded = load(model)
     arrays = prepare_inputs(loaded, sample_inputs(loaded) if inputs is None else inputs)
     with closing(_Examined(loaded, "cpu")) as host, closing(_Examined(loaded, device, kernels, pin=pin)) as other:

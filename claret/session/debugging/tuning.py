@@ -36,6 +36,13 @@ class TunedShape:
 
 @dataclass
 class Tuning:
+    """What `tune` found.
+
+    Attributes:
+        shapes: Each shape of matmul or convolution, with its times and its best tile.
+        rejected: Tiles that failed or gave wrong results, with the reason.
+    """
+
     shapes: list[TunedShape] = field(default_factory=list)
     rejected: dict[Tile, str] = field(default_factory=dict)  # with the reason
 
@@ -55,7 +62,23 @@ def tune(
     repeats: int = 9,
     precision: str = "float32",
 ) -> Tuning:
-    """Tiles are tuned for the shapes of `inputs`, which are otherwise made up. `training` tunes the gradients too."""
+    """Time a few tiles on the model's matmuls and convolutions. Later sessions use the winners.
+
+    Args:
+        model: As for `Session`.
+        inputs: Their shapes are the ones that are tuned. By default they are made up.
+        device: The OpenCL device to tune for.
+        kernels: As for `Session`.
+        training: Whether to tune the gradients too.
+        repeats: How often each tile is timed.
+        precision: As for `Session`, or with `training` for `TrainSession`.
+
+    Raises:
+        DeviceError: There is no such device.
+
+    Example:
+        >>> tuning = claret.tune("model.onnx", x, repeats=1)
+    """
     loaded = load(model)
     inputs = sample_inputs(loaded) if inputs is None else inputs
     work = _Work(loaded, inputs, device, {"kernels": kernels, "precision": precision}, training, repeats)

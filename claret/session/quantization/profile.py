@@ -27,7 +27,12 @@ VERSION = 1
 
 @dataclass
 class Profile:
-    """The range and histogram of each floating-point tensor of one model."""
+    """The range and histogram of each floating-point tensor of one model.
+
+    Example:
+        >>> claret.calibrate("model.onnx", [{"x": x}]).save("profile.yaml")
+        >>> profile = claret.Profile.load("profile.yaml")
+    """
 
     graph_hash: str
     weights_hash: str
@@ -61,6 +66,11 @@ class Profile:
 
     @staticmethod
     def load(path: FilePath) -> "Profile":
+        """Read a file that `save` wrote.
+
+        Raises:
+            InputError: The file is damaged. The message gives the line.
+        """
         document = read_yaml(path)
         if (version := document["version"].number()) > VERSION:
             raise InputError(f"the profile {path} has version {version:g}, newer than this claret reads")
@@ -84,7 +94,19 @@ def _histogram(entry: Entry) -> Histogram:
 
 
 def calibrate(model: ModelSource, batches: Iterable[Inputs], device: str | None = None) -> Profile:
-    """The profile is also kept in claret's cache, if that can be written."""
+    """Measure each tensor's range on sample data, for `quantize`. The profile is also kept in claret's cache.
+
+    Args:
+        model: As for `Session`.
+        batches: An iterable of inputs.
+        device: As for `Session`.
+
+    Raises:
+        InputError: There is no batch, or one does not fit the model.
+
+    Example:
+        >>> profile = claret.calibrate("model.onnx", [{"x": x[:6]}, {"x": x[6:]}])
+    """
     loaded, tensors, count = load(model), defaultdict[str, Histogram](Histogram), 0
 
     def note(arrays: Iterable[tuple[str, object]]) -> None:

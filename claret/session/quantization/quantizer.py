@@ -56,11 +56,24 @@ def quantize(
     weight_bits: int = 7,
     for_training: bool = False,
 ) -> Model:
-    """By default the profile is the one that `calibrate` left in the cache.
+    """A model that claret and onnxruntime run in integers.
 
-    `schema` is "symmetric", "asymmetric" or "power-of-two"; `ranges` is "min-max", "percentile" or "kl". `keep_float`
-    has patterns over node names and op types. Weights use 7 bits unless told to use 8, which overflow onnxruntime's
-    AVX2 kernels. With `for_training`, they stay floats that are rounded in the graph, for quantization-aware training.
+    Args:
+        model: As for `Session`.
+        profile: A `Profile` or its file. By default the one that `calibrate` left in the cache. 4 bits need none.
+        schema: "symmetric", "asymmetric" or "power-of-two", for the activations.
+        ranges: "min-max", "percentile" or "kl".
+        percentile: For `ranges="percentile"`.
+        keep_float: Patterns over the names and op types of nodes to leave alone.
+        weight_bits: 7, which AVX2 multiplies without overflow; 8; or 4, in blocks of 32.
+        for_training: Keeps float weights that the graph rounds, for quantization-aware training.
+
+    Raises:
+        InputError: The profile is missing, or belongs to another model.
+        ModelError: The model has no layer to quantize.
+
+    Example:
+        >>> claret.quantize("model.onnx", claret.calibrate("model.onnx", [{"x": x}])).save("int8.onnx")
     """
     loaded = load(model)
     if weight_bits not in (4, 7, 8) or (weight_bits == 4 and for_training):

@@ -33,14 +33,23 @@ class PreparedModel(base.BackendRep):
 
 
 class Backend(base.Backend):
-    """ONNX's device "CPU" stands for whichever one `CLARET_DEVICE` names. Keywords go to `Session`."""
+    """claret behind the interface of `onnx.backend.base`.
+
+    ONNX's device "CPU" stands for whichever one `CLARET_DEVICE` names. Keywords go to `Session`.
+
+    Example:
+        >>> claret.onnx_backend.prepare("model.onnx").run([x])[0].shape
+        (12, 3)
+    """
 
     @classmethod
     def supports_device(cls, device: str) -> bool:
+        """Whether it is "CPU"."""
         return device.partition(":")[0] == "CPU"
 
     @classmethod
     def is_compatible(cls, model: ModelSource, device: str = "CPU", **_: Any) -> bool:
+        """Whether claret supports all of the model's ops."""
         try:
             check_supported(load(model))
         except ModelError:
@@ -49,6 +58,7 @@ class Backend(base.Backend):
 
     @classmethod
     def prepare(cls, model: ModelSource, device: str = "CPU", **options: Any) -> PreparedModel:
+        """Open a session, whose `run` gives a tuple of outputs."""
         if not cls.supports_device(device):
             raise DeviceError(f"the backend's device must be 'CPU', but is {device!r}; set CLARET_DEVICE to pick one")
         known = {key: options[key] for key in ("kernels", "fallback", "precision") if key in options}
@@ -56,6 +66,7 @@ class Backend(base.Backend):
 
     @classmethod
     def run_model(cls, model: ModelSource, inputs: Any, device: str = "CPU", **options: Any) -> tuple[Any, ...]:
+        """Prepare a model, and run it once."""
         prepared = cls.prepare(model, device, **options)
         with prepared.session:
             return prepared.run(inputs)
@@ -69,6 +80,7 @@ class Backend(base.Backend):
         outputs_info: Sequence[Any] | None = None,
         **options: Any,
     ) -> tuple[Any, ...]:
+        """Run one node on these inputs."""
         names = [name for name in node.input if name]
         if not isinstance(inputs, Mapping):
             if len(inputs) != len(names):

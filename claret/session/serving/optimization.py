@@ -26,10 +26,18 @@ _MOST_ROUNDS = 4
 def optimize(
     model: ModelSource, fold_batch_norm: bool = False, fuse_activations: bool = False
 ) -> tuple[Model, dict[str, int]]:
-    """The new model, and how often each change was made.
+    """Tidy a graph, as `claret convert` does.
 
-    `fold_batch_norm` ends the training of those layers. `fuse_activations` writes onnxruntime's FusedGemm, which other
-    runtimes may lack.
+    Args:
+        model: As for `Session`.
+        fold_batch_norm: Folds BatchNorm into the layer before it, which ends its training.
+        fuse_activations: Writes onnxruntime's FusedGemm, which other runtimes may lack.
+
+    Returns:
+        The new model, and how often each change was made.
+
+    Example:
+        >>> tidy, changes = claret.optimize("model.onnx")
     """
     loaded, changes = load(model), Counter[str]()
     learning = {name for name, weight in loaded.weights.items() if weight.role in (Role.PARAMETER, Role.STATISTIC)}

@@ -20,10 +20,19 @@ from claret.session.core.weights import NewWeights
 
 
 class Runner:
-    """The workers on one device share one copy of the weights.
+    """Serves requests from many threads. The workers on one device share one copy of the weights.
 
-    `device` may be a list, over which the workers are dealt. `queue_size` requests can wait beyond those being served;
-    by default two for each worker. Other keywords go to `Session`.
+    Args:
+        model: As for `Session`.
+        workers: How many requests are served at once.
+        device: As for `Session`, or a list, over which the workers are dealt.
+        queue_size: How many more requests can wait. By default two for each worker.
+        **options: Those of `Session`.
+
+    Example:
+        >>> with claret.Runner("model.onnx", workers=2) as runner:
+        ...     runner.submit({"x": x}).result()["output"].shape
+        (12, 3)
     """
 
     def __init__(
@@ -66,6 +75,7 @@ class Runner:
         return self._enqueue(copied)
 
     def run(self, inputs: Inputs) -> Outputs:
+        """Submit a request, and wait for its outputs."""
         return self._enqueue(inputs).result()
 
     def update_weights(self, weights: NewWeights) -> None:
@@ -77,6 +87,7 @@ class Runner:
                 commit()
 
     def weights(self) -> dict[str, Array]:
+        """Copies of the weights."""
         return self._sessions[0].weights()
 
     def memory(self) -> list[MemoryUse]:

@@ -21,7 +21,17 @@ _REFRESH_SECONDS = 0.2
 
 @dataclass
 class Progress:
-    """Where a run of `fit` stands. Epochs and steps count from 1."""
+    """Where a run of `fit` stands. Epochs and steps count from 1.
+
+    Attributes:
+        session: The `TrainSession`.
+        steps: In each epoch, if the data says.
+        total_steps: Those that are done, over all epochs.
+        loss: That of the last step.
+        logs: The loss and the metrics of this epoch so far.
+        stop: Set it to end the run.
+        is_chief: False on every MPI rank but 0.
+    """
 
     session: "TrainSession" = field(repr=False)
     epochs: int
@@ -42,12 +52,20 @@ class Progress:
         return min(filter(None, (self.epochs * (self.steps or 0), self.max_steps)), default=0)
 
     def print(self, text: str) -> None:
+        """Print a line, on MPI rank 0 alone."""
         if self.is_chief:
             print(text, flush=True)
 
 
 class Callback:
-    """Override the events that you need. `on_train_end` is called also when the run fails."""
+    """Hears the events of `fit`. Override those that you need; any other method named `on_...` gets a warning.
+
+    Example:
+        >>> class StopWhenGood(callbacks.Callback):
+        ...     def on_epoch_end(self, progress):
+        ...         progress.stop = progress.logs["loss"] < 0.1
+        >>> history = trainer.fit(x, labels, callbacks=[StopWhenGood()])
+    """
 
     runs_last = False
 
@@ -58,17 +76,23 @@ class Callback:
     def restore(self, state: dict[str, Any]) -> None:
         """Called after `on_train_begin`, in a run that resumes."""
 
-    def on_train_begin(self, progress: Progress) -> None: ...
+    def on_train_begin(self, progress: Progress) -> None:
+        """Before the first epoch."""
 
-    def on_epoch_begin(self, progress: Progress) -> None: ...
+    def on_epoch_begin(self, progress: Progress) -> None:
+        """Before an epoch's first step."""
 
-    def on_step_begin(self, progress: Progress) -> None: ...
+    def on_step_begin(self, progress: Progress) -> None:
+        """Before each batch."""
 
-    def on_step_end(self, progress: Progress) -> None: ...
+    def on_step_end(self, progress: Progress) -> None:
+        """After each batch. `progress.loss` is its loss."""
 
-    def on_epoch_end(self, progress: Progress) -> None: ...
+    def on_epoch_end(self, progress: Progress) -> None:
+        """After the validation, whose figures are in `progress.logs`."""
 
-    def on_train_end(self, progress: Progress) -> None: ...
+    def on_train_end(self, progress: Progress) -> None:
+        """After the run, also if it has failed."""
 
 
 def warn_of_unknown_events(callback: Callback) -> None:
@@ -80,7 +104,7 @@ def warn_of_unknown_events(callback: Callback) -> None:
 
 
 class ProgressBar(Callback):
-    """A bar in a terminal or a notebook, and a line on standard output for each epoch."""
+    """A bar in a terminal or a notebook, and a printed line for each epoch. `fit(progress=True)` adds one."""
 
     def __init__(self) -> None:
         console = Console(stderr=True)

@@ -25,7 +25,11 @@ from claret.symbolic import fixed
 
 @dataclass(frozen=True, eq=False)
 class WeightedSum(Loss):
-    """A loss for each of several outputs, by name. Labels are a dict with the same names. Weights default to 1."""
+    """A loss for each of several outputs, by name. Labels are a dict with the same names. Weights default to 1.
+
+    Example:
+        >>> loss = losses.WeightedSum({"kind": losses.CrossEntropy(), "box": losses.L1()}, {"box": 0.5})
+    """
 
     losses: Mapping[str, Loss]
     weights: Mapping[str, float] = field(default_factory=dict)
@@ -49,7 +53,11 @@ class WeightedSum(Loss):
 
 @dataclass(frozen=True, eq=False)
 class ModelOutput(Loss):
-    """For a model whose output is its loss already. It takes no labels; the model has them among its inputs."""
+    """For a model whose output is its loss already. It takes no labels; the model has them among its inputs.
+
+    Example:
+        >>> loss = losses.ModelOutput(output="loss")
+    """
 
     @property
     def needs_labels(self) -> bool:
@@ -65,6 +73,10 @@ class Custom(Loss):
 
     It gives a loss for each element, for each sample or for the whole batch, which `reduction` then combines. Other
     losses may be called inside it. A function of the output alone trains without labels.
+
+    Example:
+        >>> cautious = losses.Custom(lambda y, labels: losses.CrossEntropy()(y, labels) + 0.01 * nn.mean(y**2))
+        >>> loss = claret.TrainSession("model.onnx", cautious).step(x, labels)
     """
 
     function: Callable[..., Tensor] | Model

@@ -43,7 +43,17 @@ class Batch:
 
 
 class Samples(ABC):
-    """A data set that is read batch by batch, such as files. `fit` and `evaluate` take one in place of arrays."""
+    """A data set that is read batch by batch, such as files. `fit` and `evaluate` take one in place of arrays.
+
+    Example:
+        >>> class Rows(claret.Samples):
+        ...     def __len__(self):
+        ...         return len(x)
+        ...
+        ...     def take(self, rows):
+        ...         return x[rows], labels[rows]
+        >>> history = trainer.fit(Rows())
+    """
 
     @abstractmethod
     def __len__(self) -> int: ...

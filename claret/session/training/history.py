@@ -12,7 +12,13 @@ from claret.session.core.text_files import as_cell
 
 
 class History(dict[str, list[float]]):
-    """One value for each epoch, under "loss", each metric's name, and those names with "val_" in front."""
+    """One value for each epoch, under "loss", each metric's name, and those names with "val_" in front.
+
+    Example:
+        >>> history = trainer.fit(x, labels, epochs=2, validation=(x, labels))
+        >>> list(history)
+        ['loss', 'val_loss']
+    """
 
     def __repr__(self) -> str:
         rows = [["epoch", *self], *([str(at), *(f"{x:.4g}" for x in row)] for at, row in self._rows())]

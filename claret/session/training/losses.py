@@ -31,7 +31,12 @@ class Terms:
 
 @dataclass(frozen=True, eq=False)
 class Loss(ABC):
-    """`output` names the model output to compare with the labels; by default the first."""
+    """The base of all losses. One may be called on `nn` tensors, inside a `Custom` loss.
+
+    Args:
+        reduction: "mean" or "sum".
+        output: The model's output to compare with the labels. By default the first.
+    """
 
     _: KW_ONLY
     reduction: Literal["mean", "sum"] = "mean"
@@ -96,7 +101,11 @@ class _Pointwise(Loss):
 
 @dataclass(frozen=True, eq=False)
 class MSE(_Pointwise):
-    """Squared error."""
+    """Squared error.
+
+    Example:
+        >>> loss = claret.TrainSession("model.onnx", losses.MSE(reduction="sum")).step(x, np.zeros((12, 3)))
+    """
 
     def _each(self, output: Node, targets: Node) -> Node:
         return (output - targets) * (output - targets)
@@ -104,7 +113,11 @@ class MSE(_Pointwise):
 
 @dataclass(frozen=True, eq=False)
 class L1(_Pointwise):
-    """Absolute error."""
+    """Absolute error.
+
+    Example:
+        >>> loss = claret.TrainSession("model.onnx", losses.L1()).step(x, np.zeros((12, 3)))
+    """
 
     def _each(self, output: Node, targets: Node) -> Node:
         return ir.absolute(output - targets)
@@ -112,7 +125,11 @@ class L1(_Pointwise):
 
 @dataclass(frozen=True, eq=False)
 class SmoothL1(_Pointwise):
-    """Squared error within `beta` of the label, and absolute error beyond."""
+    """Squared error within `beta` of the label, and absolute error beyond.
+
+    Example:
+        >>> loss = claret.TrainSession("model.onnx", losses.SmoothL1(beta=0.5)).step(x, np.zeros((12, 3)))
+    """
 
     beta: float = 1.0
 
@@ -129,7 +146,14 @@ class SmoothL1(_Pointwise):
 
 @dataclass(frozen=True, eq=False)
 class BinaryCrossEntropy(_Pointwise):
-    """For an output of probabilities. Logarithms stop at -100, so the loss is finite at 0 and 1."""
+    """Binary cross-entropy for an output of probabilities. Logarithms stop at -100, so it is finite at 0 and 1.
+
+    Args:
+        weight: A factor for each element.
+
+    Example:
+        >>> loss = losses.BinaryCrossEntropy(reduction="sum")
+    """
 
     weight: ArrayLike | None = None
 
@@ -146,7 +170,15 @@ class BinaryCrossEntropy(_Pointwise):
 
 @dataclass(frozen=True, eq=False)
 class BCEWithLogits(_Pointwise):
-    """Binary cross-entropy for an output of logits. If the model ends in Sigmoid, the logits behind it are used."""
+    """Binary cross-entropy for an output of logits. If the model ends in Sigmoid, the logits behind it are used.
+
+    Args:
+        weight: A factor for each element.
+        pos_weight: A factor for each class's positive labels.
+
+    Example:
+        >>> loss = claret.TrainSession("model.onnx", losses.BCEWithLogits()).step(x, np.eye(3)[labels])
+    """
 
     weight: ArrayLike | None = None
     pos_weight: ArrayLike | None = field(default=None, kw_only=True)
@@ -158,7 +190,16 @@ class BCEWithLogits(_Pointwise):
 
 @dataclass(frozen=True, eq=False)
 class NLL(Loss):
-    """Negative log-likelihood, for an output of log-probabilities. `axis` overrides the guess of the class axis."""
+    """Negative log-likelihood, for an output of log-probabilities.
+
+    Args:
+        weight: A factor for each class.
+        ignore_index: A label that does not count.
+        axis: That of the classes. By default 1, or the last if only that fits the labels.
+
+    Example:
+        >>> loss = losses.NLL(weight=[1.0, 2.0, 0.5])
+    """
 
     weight: ArrayLike | None = None
     _: KW_ONLY
@@ -197,7 +238,16 @@ class NLL(Loss):
 
 @dataclass(frozen=True, eq=False)
 class CrossEntropy(NLL):
-    """For an output of logits. If the model ends in a Softmax over the classes, it is not applied again."""
+    """For an output of logits. If the model ends in a Softmax over the classes, that is not applied again.
+
+    Labels are class indices, or probabilities of the output's shape. It also takes the arguments of `NLL`.
+
+    Args:
+        label_smoothing: The share of each label that is spread over all classes.
+
+    Example:
+        >>> loss = claret.TrainSession("model.onnx", losses.CrossEntropy(label_smoothing=0.1)).step(x, labels)
+    """
 
     label_smoothing: float = field(default=0.0, kw_only=True)
 
@@ -222,6 +272,9 @@ class Contrastive(Loss):
 
     A batch holds all the first texts, and then their seconds in the same order. The loss is the cross-entropy of their
     cosine similarities times `scale`, as in sentence-transformers' MultipleNegativesRankingLoss.
+
+    Example:
+        >>> loss = claret.TrainSession("model.onnx", losses.Contrastive()).step(np.vstack([x, x + 0.1]))
     """
 
     scale: float = 20.0

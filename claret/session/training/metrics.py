@@ -16,7 +16,16 @@ _MOST_KEPT_BYTES = 2**30
 
 
 class Metric(ABC):
-    """A mean over samples. Subclass it, with a `name`, for a metric of your own."""
+    """A mean over samples. Subclass it, with a `name`, for a metric of your own.
+
+    Example:
+        >>> class Confidence(metrics.Metric):
+        ...     name = "confidence"
+        ...
+        ...     def measure(self, output, labels):
+        ...         return float(output.max(1).sum()), len(output)
+        >>> figures = trainer.evaluate(x, labels, metrics=[Confidence()])
+    """
 
     name: str
     output: str | None = None  # of a model with several; by default the one that the loss is on
@@ -40,6 +49,10 @@ class Accuracy(Metric):
 
     With a `threshold`, each element is a yes or no of its own; an output with one column implies 0.5. A NaN among a
     sample's scores is a wrong answer.
+
+    Example:
+        >>> 0 <= trainer.evaluate(x, labels, metrics=[metrics.Accuracy()])["accuracy"] <= 1
+        True
     """
 
     threshold: float | None = None
@@ -63,7 +76,12 @@ class Accuracy(Metric):
 
 @dataclass
 class TopKAccuracy(Metric):
-    """The share of samples whose label is among the `k` highest scores. A tie goes to the lower index, as in argmax."""
+    """The share of samples whose label is among the `k` highest scores. A tie goes to the lower index, as in argmax.
+
+    Example:
+        >>> trainer.evaluate(x, labels, metrics=[metrics.TopKAccuracy(3)])["top3_accuracy"]
+        1.0
+    """
 
     k: int = 5
     axis: int | None = None

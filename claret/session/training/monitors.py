@@ -19,7 +19,11 @@ _HIGHER_IS_BETTER = re.compile(r"accuracy|(^|_)(f1|precision|recall|auc)($|_)")
 
 
 class LossMonitor(Callback):
-    """Prints the loss of every `every`th step, and keeps all of them in `losses`."""
+    """Prints the loss of every `every`th step, and keeps all of them in `losses`.
+
+    Example:
+        >>> monitor = callbacks.LossMonitor(every=100)
+    """
 
     def __init__(self, every: int = 1) -> None:
         self.every, self.losses = check_whole("every", every, 1), list[float]()
@@ -31,7 +35,11 @@ class LossMonitor(Callback):
 
 
 class TimeMonitor(Callback):
-    """Prints each epoch's time, and keeps them in `seconds`."""
+    """Prints each epoch's time, and keeps them in `seconds`.
+
+    Example:
+        >>> monitor = callbacks.TimeMonitor()
+    """
 
     def __init__(self) -> None:
         self.seconds: list[float] = []
@@ -47,7 +55,11 @@ class TimeMonitor(Callback):
 
 
 class AccuracyMonitor(Callback):
-    """Evaluates a data set after every `every`th epoch, prints its accuracy, and keeps them in `accuracies`."""
+    """Evaluates a data set after every `every`th epoch, prints its accuracy, and keeps them in `accuracies`.
+
+    Example:
+        >>> monitor = callbacks.AccuracyMonitor(x, labels, every=2)
+    """
 
     def __init__(self, inputs: Any, labels: Any = None, every: int = 1, metric: Metric | None = None) -> None:
         self.every, self.accuracies = check_whole("every", every, 1), list[float]()
@@ -92,7 +104,21 @@ class _Record:
 
 
 class EarlyStopping(Callback):
-    """Ends the run after `patience` epochs in a row in which a figure has not improved by more than `min_delta`."""
+    """Ends the run when a figure has stopped improving.
+
+    Args:
+        monitor: By default the validation loss, or else the loss.
+        patience: How many epochs in a row may fail to improve it.
+        min_delta: The least change that counts.
+        mode: "min", "max", or "auto" to go by the figure's name.
+        restore_best: Whether the run ends with the best epoch's weights.
+
+    Raises:
+        InputError: The run has no such figure.
+
+    Example:
+        >>> history = trainer.fit(x, labels, epochs=9, callbacks=[callbacks.EarlyStopping(patience=2)])
+    """
 
     def __init__(
         self,
@@ -133,10 +159,22 @@ class EarlyStopping(Callback):
 
 
 class Checkpoint(Callback):
-    """Saves the session every `every` epochs or steps. `{epoch}` and `{step}` in the path keep the files apart.
+    """Saves the session during `fit`.
 
-    With `keep_best`, it saves only after an epoch that has improved the monitored figure, which `keep_best` may
-    name. `base` is as in `TrainSession.save`.
+    Args:
+        path: A .claret file. `{epoch}` and `{step}` in it keep the files apart.
+        every: How many epochs or steps lie between two saves.
+        unit: "epoch" or "step".
+        keep_best: True, or a figure's name, saves only after an epoch that has improved it.
+        monitor: That figure. By default the validation loss, or else the loss.
+        mode: "min", "max", or "auto" to go by the figure's name.
+        base: As in `TrainSession.save`.
+
+    Raises:
+        InputError: The run has no such figure.
+
+    Example:
+        >>> history = trainer.fit(x, labels, callbacks=[callbacks.Checkpoint("best.claret", keep_best="loss")])
     """
 
     runs_last = True

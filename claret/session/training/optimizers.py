@@ -66,6 +66,24 @@ class Optimizer(ABC):
 
 @dataclass(eq=False)
 class SGD(Optimizer):
+    """Stochastic gradient descent, with PyTorch's defaults and arithmetic.
+
+    Args:
+        lr: The learning rate.
+        momentum: The share of the velocity that is kept.
+        dampening: The share of the gradient that is left out of the velocity.
+        weight_decay: A factor of the weight that is added to its gradient.
+        nesterov: Whether to look ahead along the velocity.
+        maximize: Whether to raise the loss.
+        groups: Maps patterns over weights' names to settings of their own.
+
+    Raises:
+        InputError: A setting is out of range.
+
+    Example:
+        >>> optimizer = optim.SGD(lr=0.1, momentum=0.9, groups={"*.bias": {"lr": 0.2}})
+    """
+
     lr: float = 1e-3
     momentum: float = 0.0
     dampening: float = 0.0
@@ -103,6 +121,26 @@ class SGD(Optimizer):
 
 @dataclass(eq=False)
 class Adam(Optimizer):
+    """Adam, with PyTorch's defaults and arithmetic.
+
+    Args:
+        lr: The learning rate.
+        betas: The shares of the first and the second moment that are kept.
+        eps: Added to the divisor.
+        weight_decay: A factor of the weight that is added to its gradient.
+        amsgrad: Whether to divide by the largest second moment so far.
+        maximize: Whether to raise the loss.
+        decoupled_weight_decay: Whether to decay as `AdamW` does.
+        eps_before_correction: Whether to add `eps` before the bias correction, as MindSpore and Keras do.
+        groups: Maps patterns over weights' names to settings of their own.
+
+    Raises:
+        InputError: A setting is out of range.
+
+    Example:
+        >>> trainer = claret.TrainSession("model.onnx", optimizer=optim.Adam(lr=3e-4))
+    """
+
     lr: float = 1e-3
     betas: tuple[float, float] = (0.9, 0.999)
     eps: float = 1e-8
@@ -152,7 +190,11 @@ class Adam(Optimizer):
 
 @dataclass(eq=False)
 class AdamW(Adam):
-    """Adam with the weight decay applied to the weight, not added to the gradient."""
+    """`Adam` with the weight decay applied to the weight, and not added to the gradient. It takes the same arguments.
+
+    Example:
+        >>> optimizer = optim.AdamW(lr=1e-4, groups={"dense2.*": {"lr": 1e-3, "weight_decay": 0}})
+    """
 
     weight_decay: float = 1e-2
     _: KW_ONLY

@@ -13,6 +13,12 @@ Unit = Literal["epoch", "step"]
 
 
 class Schedule(Callback, ABC):
+    """The base of the schedules. It scales the rate that a run began with by `factor`, and restores it at the end.
+
+    Args:
+        unit: "epoch" or "step".
+    """
+
     def __init__(self, unit: Unit) -> None:
         self._unit, self._base = check_choice("unit", unit, ("epoch", "step")), math.nan
 
@@ -40,7 +46,11 @@ class Schedule(Callback, ABC):
 
 
 class StepLR(Schedule):
-    """Multiplies the rate by `gamma` after every `step_size` epochs, or steps."""
+    """Multiplies the rate by `gamma` after every `step_size` epochs, or steps.
+
+    Example:
+        >>> history = trainer.fit(x, labels, callbacks=[callbacks.StepLR(2, gamma=0.5)])
+    """
 
     def __init__(self, step_size: int, gamma: float = 0.1, unit: Unit = "epoch") -> None:
         super().__init__(unit)
@@ -51,7 +61,11 @@ class StepLR(Schedule):
 
 
 class MultiplicativeLR(Schedule):
-    """Multiplies the rate after each epoch or step, by a number or by a function of how many are done."""
+    """Multiplies the rate after each epoch or step, by a number or by a function of how many are done.
+
+    Example:
+        >>> history = trainer.fit(x, labels, callbacks=[callbacks.MultiplicativeLR(0.9)])
+    """
 
     def __init__(self, factor: float | Callable[[int], float], unit: Unit = "epoch") -> None:
         super().__init__(unit)
@@ -65,7 +79,11 @@ class MultiplicativeLR(Schedule):
 
 
 class CosineLR(Schedule):
-    """Rises to the full rate over `warmup_steps`, then falls to `min_lr` by `total_steps`, or by the end of the run."""
+    """Rises to the full rate over `warmup_steps`, then falls to `min_lr` by `total_steps`, or by the end of the run.
+
+    Example:
+        >>> history = trainer.fit(x, labels, batch_size=4, callbacks=[callbacks.CosineLR(warmup_steps=2)])
+    """
 
     def __init__(self, warmup_steps: int = 0, total_steps: int | None = None, min_lr: float = 0.0) -> None:
         super().__init__("step")
@@ -82,7 +100,11 @@ class CosineLR(Schedule):
 
 
 class LambdaLR(Schedule):
-    """The factor is a function of how many epochs, or steps, are done."""
+    """Scales the rate by `function` of how many epochs, or with `unit="step"` steps, are done.
+
+    Example:
+        >>> history = trainer.fit(x, labels, callbacks=[callbacks.LambdaLR(lambda done: 1 / (1 + done))])
+    """
 
     def __init__(self, function: Callable[[int], float], unit: Unit = "epoch") -> None:
         super().__init__(unit)

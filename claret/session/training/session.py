@@ -53,20 +53,36 @@ Labels = ArrayLike | Mapping[str, ArrayLike] | None  # a dict by output for a We
 
 
 class TrainSession(Session):
-    """Fine-tunes a model. `run`, `evaluate` and `export` see the network in evaluation mode.
+    """Fine-tunes a model. It has every method of `Session`; `run`, `evaluate` and `export` see evaluation mode.
 
-    The defaults are `CrossEntropy()` and `Adam()`. `trainable` and `frozen` are glob patterns over weight names.
-    `accumulate=n` updates on every nth step, as one step on the n batches would. `seed` fixes Dropout's masks and the
-    shuffling in `fit`. `comm` is an mpi4py communicator for data-parallel training.
+    Args:
+        model: As for `Session`.
+        loss: By default `CrossEntropy()`.
+        optimizer: By default `Adam()`.
+        trainable: Glob patterns over the names of the weights that train. By default the model's parameters do.
+        frozen: Patterns over those that do not.
+        accumulate: Updates on every nth step, as one step on the n batches would.
+        seed: Fixes Dropout's masks and the shuffling in `fit`.
+        comm: An mpi4py communicator, for data-parallel training.
+        clip_norm: Bounds the global norm of each update's gradients.
+        lora: Trains adapters instead of the weights.
+        loss_scale: "dynamic" or a number, for `precision="mixed"`.
+        separate_merged: Whether weights that the exporter stored once, being equal, train apart. By default the file
+            decides, with a warning where it cannot.
+        tie_weights: Whether a weight that the exporter stored twice trains as one. The default is likewise.
+        restore_batch_norm: Trains with a BatchNorm after each convolution that has none. `weights`, `model` and
+            `export` fold those away.
+        recompute: Keeps few activations, and computes the others again in the backward pass.
+        **options: Those of `Session`. `precision` is "float32", "tf32", "bfloat16" or "mixed".
 
-    `clip_norm` bounds the global norm of each update's gradients. With `lora`, adapters train instead of the weights.
-    `recompute=True` keeps few activations, and computes the others again in the backward pass.
-    `precision="mixed"` stores activations as float16, under a `loss_scale` that is "dynamic" or a number.
-    "bfloat16" needs no loss scale, and "tf32" only rounds the operands of matrix units.
-    `separate_merged` says whether weights that the exporter stored once, being equal, train apart, and `tie_weights`
-    whether a weight that it stored twice trains as one. By default the file decides, with a warning where it cannot.
-    `restore_batch_norm=True` trains with a BatchNorm after each convolution that has none, and folds those away in
-    `weights`, `model` and `export`. Other keywords are those of `Session`.
+    Raises:
+        InputError: A pattern matches nothing, or an option is wrong.
+        ModelError: The file is damaged, or has an op that is not supported.
+
+    Example:
+        >>> with claret.TrainSession("model.onnx", losses.CrossEntropy(), optim.Adam(lr=1e-3)) as trainer:
+        ...     history = trainer.fit(x, labels, epochs=2)
+        ...     trainer.export("tuned.onnx")
     """
 
     def __init__(
@@ -180,6 +196,7 @@ class TrainSession(Session):
 
     @property
     def loss(self) -> Loss:
+        """As it was given."""
         return self._loss
 
     @property
@@ -194,6 +211,7 @@ class TrainSession(Session):
 
     @property
     def clip_norm(self) -> float | None:
+        """The bound on the gradients' global norm. It may be changed between steps."""
         return self._learner.clip_norm
 
     @clip_norm.setter
@@ -202,6 +220,7 @@ class TrainSession(Session):
 
     @property
     def loss_scale(self) -> float:
+        """Its current value; 1 outside mixed precision."""
         return self._learner.scale.value if self._learner.scale else 1.0
 
     @property
@@ -223,7 +242,16 @@ class TrainSession(Session):
             )
 
     def step(self, inputs: Inputs, labels: Labels = None) -> float:
-        """Forward, backward and update. Returns the loss before the update. After an error, nothing has changed."""
+        """Forward, backward and update. Returns the loss before the update. After an error, nothing has changed.
+
+        Raises:
+            InputError: An input or a label is wrong.
+            NonFiniteError: The loss, a gradient or a statistic is NaN or infinite.
+
+        Example:
+            >>> trainer.step(x, labels) > trainer.step(x, labels)
+            True
+        """
         with self._together():
             return self._step(self._batch(inputs, labels)).loss
 
@@ -274,7 +302,12 @@ class TrainSession(Session):
     def evaluate(
         self, inputs: Any, labels: Labels = None, metrics: Sequence[Metric] = (), batch_size: int = 32
     ) -> dict[str, float]:
-        """The loss and each metric over a data set, which is given as for `fit`."""
+        """The loss and each metric over a data set, which is given as for `fit`.
+
+        Example:
+            >>> list(trainer.evaluate(x, labels, metrics=[metrics.Accuracy()]))
+            ['loss', 'accuracy']
+        """
         return self._evaluate(
             Source(self._reader, inputs, labels, check_whole("batch_size", batch_size, 1)), metrics, None
         )
@@ -295,12 +328,29 @@ class TrainSession(Session):
         resume: bool = True,
         shard: bool = True,
     ) -> History:
-        """Train on every sample `epochs` times.
+        """Train on a data set.
 
-        The data is arrays with `labels`, a `Samples`, or an iterable of batches. `validation`, a pair of inputs and
-        labels or one of the other two, is evaluated after each epoch. `progress` shows a bar. A session from `load`
-        goes on with the run that it was saved in, unless `resume` is False. Over MPI each batch is divided among the
-        ranks, unless `shard` is False.
+        Args:
+            inputs: Arrays, a `Samples`, or an iterable of batches.
+            labels: Those of the arrays. A loss that needs none takes none.
+            epochs: By default 3, or as many as `max_steps` needs.
+            batch_size: For arrays and `Samples`.
+            validation: A pair of inputs and labels, a `Samples` or an iterable. It is evaluated after each epoch.
+            metrics: Objects from `claret.metrics`.
+            callbacks: Objects from `claret.callbacks`.
+            shuffle: Whether each epoch has a new order.
+            max_steps: Ends the run after so many batches.
+            progress: Shows a bar, in a terminal or a notebook.
+            resume: Whether a session from `load` goes on with the run that it was saved in.
+            shard: Whether each batch is divided among the MPI ranks.
+
+        Raises:
+            InputError: The data does not fit the model.
+            NonFiniteError: Training has diverged. The weights are those of the step before.
+
+        Example:
+            >>> len(trainer.fit(x, labels, batch_size=4, max_steps=6)["loss"])
+            2
         """
         with self._together():
             batch_size, ranks = check_whole("batch_size", batch_size, 1), self._ranks
@@ -348,7 +398,17 @@ class TrainSession(Session):
     def save(self, path: FilePath, base: FilePath | None = None) -> None: ...
 
     def save(self, path: FilePath | None = None, base: FilePath | None = None) -> bytes | None:
-        """The model with all that training needs to go on, as a .claret file or, with no path, its bytes."""
+        """Write the model with all that training needs to go on.
+
+        Args:
+            path: A .claret file. Without one, the bytes are returned.
+            base: The file that the model came from. Weights that have not changed are then left out, and `load` takes
+                them from there after checking their hashes.
+
+        Example:
+            >>> trainer.save("run.claret")
+            >>> trainer = claret.TrainSession.load("run.claret")
+        """
         if path is not None and files.format_for(path, None, ("claret",)) and not self._writes_files:
             return None
         with self.core.using():

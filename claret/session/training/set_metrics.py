@@ -93,14 +93,24 @@ class F1(_Counted):
 
 
 class Precision(_Counted):
-    """The share of a class's answers that are right. It takes the arguments of `F1`."""
+    """The share of a class's answers that are right. It takes the arguments of `F1`.
+
+    Example:
+        >>> list(trainer.evaluate(x, labels, metrics=[metrics.Precision("weighted")]))
+        ['loss', 'precision']
+    """
 
     def _ratio(self, hits: Array, answers: Array, labels: Array) -> tuple[Array, Array]:
         return hits, answers
 
 
 class Recall(_Counted):
-    """The share of a class's samples that are found. It takes the arguments of `F1`."""
+    """The share of a class's samples that are found. It takes the arguments of `F1`.
+
+    Example:
+        >>> list(trainer.evaluate(x, labels, metrics=[metrics.Recall()]))
+        ['loss', 'recall']
+    """
 
     def _ratio(self, hits: Array, answers: Array, labels: Array) -> tuple[Array, Array]:
         return hits, labels
@@ -111,6 +121,10 @@ class AUC(_SetMetric):
     """The area under the ROC curve: of each class against the rest, averaged over the classes that have both kinds.
 
     Logits of several classes go through a softmax first. With `multilabel`, each column is a yes or no of its own.
+
+    Example:
+        >>> list(trainer.evaluate(x, labels, metrics=[metrics.AUC()]))
+        ['loss', 'auc']
     """
 
     multilabel: bool = False
