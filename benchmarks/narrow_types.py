@@ -54,7 +54,6 @@ def report(title, wide, narrow):
 def main():
     warnings.simplefilter("ignore")
     model, x, _ = prepared("infer-resnet18")
-    model, _ = claret.optimize(model, fold_batch_norm=True)
     small = claret.quantize(model, claret.calibrate(model, [{"x": x}], "cpu"))
     for name, run in ("claret", in_claret), ("onnxruntime", in_onnxruntime):
         report(f"ResNet-18 from `quantize`, in {name}", run(model, x), run(small, x))

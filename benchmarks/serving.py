@@ -1,7 +1,6 @@
-"""Memory, start-up, decoding, precision and scaling: python benchmarks/serving.py [NAME ...]
+"""Memory, start-up, precision and scaling: python benchmarks/serving.py [NAME ...]
 
-Each part has a process of its own. It needs onnxruntime, torch, huggingface_hub and tokenizers, and `decoding` the file
-that examples/export_distilgpt2.py writes.
+Each part has a process of its own. It needs onnxruntime and torch.
 """
 
 import codecs
@@ -9,10 +8,8 @@ import contextlib
 import gc
 import importlib
 import io
-import itertools
 import os
 import re
-import runpy
 import statistics
 import subprocess
 import sys
@@ -86,41 +83,6 @@ def start(path=None):
             session.run(sample_inputs(model, {"sequence_length": (length,)}))
         more = session.core.engine.runtime.programs.builds - builds
     return f"ResNet-18: {cold} at first, then {warm}; 50 new lengths: {more} compiles"
-
-
-def decoding(count=100):
-    import onnxruntime
-
-    example, prompt = (
-        runpy.run_path(str(Path(__file__).parents[1] / "examples" / "generate.py")),
-        [464, 1266, 1517, 546],
-    )
-
-    def timed(tokens):
-        moments, found = zip(*((time.perf_counter(), token) for token in tokens), strict=True)
-        return np.diff(moments).mean() * 1e3, found  # a median would hide pauses
-
-    def by_onnxruntime(tokens):
-        peer = onnxruntime.InferenceSession("distilgpt2.onnx")
-        names, past = [x.name for x in peer.get_inputs()], [np.zeros((1, 12, 0, 64), np.float32)] * 12
-        for _ in range(count):
-            logits, *past = peer.run(None, dict(zip(names, [np.array([tokens]), *past], strict=True)))
-            yield (tokens := [int(logits.argmax())])[0]
-
-    with example["open_session"]() as session:
-        rounds = [(timed(example["generate"](session, prompt, count)), timed(by_onnxruntime(prompt))) for _ in range(8)]
-        with session.trace() as timeline:
-            session.run([[11]])
-        longer = (prompt + [11] * more for more in itertools.count(1))
-        planning = milliseconds(lambda: next(example["generate"](session, next(longer), 1)), runs=5)
-    (first, _), _ = rounds.pop(0)  # it includes planning
-    ours, theirs = np.median([[pace for pace, _ in both] for both in rounds], axis=0)
-    same = all(mine == expected for (_, mine), (_, expected) in rounds)
-    transfers = sum(span.activity == "transfer" for span in timeline.spans)
-    return (
-        f"distilgpt2: {ours:.1f} ms a token, ORT {theirs:.1f} ({ours / theirs:.2f}x), {first:.1f} in the first text; "
-        f"same tokens: {same}; {transfers} transfers; {planning:.0f} ms for a prompt of a new length"
-    )
 
 
 def leaks():
@@ -210,7 +172,7 @@ def scaling():
     return f"planning: {planning[0]:.2f} s for 1,000 nodes and {planning[1]:.2f} s for 10,000; {opening}"
 
 
-PARTS = {part.__name__: part for part in (workers, start, decoding, leaks, precision, scaling)}
+PARTS = {part.__name__: part for part in (workers, start, leaks, precision, scaling)}
 
 if __name__ == "__main__":
     if sys.argv[1:2] == ["--part"]:

@@ -13,7 +13,7 @@ from onnxruntime.quantization import matmul_bnb4_quantizer, matmul_nbits_quantiz
 
 import claret
 from claret.runtime.opencl import devices
-from tests.support.models import error, folded_cnn, model, normal, on_every_target, serve
+from tests.support.models import cnn, error, folded_cnn, model, normal, on_every_target, serve
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 IMAGES, TOKENS = normal(3, 3, 9, 8), np.random.default_rng(0).integers(0, 40, (2, 7))
@@ -208,12 +208,15 @@ def fused_ops(small, folder):
     return {node.op_type for node in onnx.load(folder / "fused.onnx").graph.node}
 
 
-def test_onnxruntime_runs_what_we_quantize_in_integers(tmp_path):
-    cnn, x = claret.load(folded_cnn(3)), {"r0": normal(8, 3, 6, 6)}
-    small = claret.quantize(cnn, claret.calibrate(cnn, [x], "cpu")).to_bytes()
+@pytest.mark.parametrize(
+    ("proto", "x"), [(folded_cnn(3), {"r0": normal(8, 3, 6, 6)}), (cnn(), {"x": normal(8, 2, 6, 5)})]
+)
+def test_onnxruntime_runs_what_we_quantize_in_integers(proto, x, tmp_path):
+    small = claret.quantize(proto, claret.calibrate(proto, [x], "cpu")).to_bytes()
     found = fused_ops(small, tmp_path)
-    assert {"QLinearConv", "QGemm"} <= found
-    assert found.isdisjoint({"Conv", "FusedConv", "Gemm"})
+    assert "QLinearConv" in found
+    assert found.isdisjoint({"Conv", "FusedConv", "Gemm", "MatMul", "BatchNormalization"})
+    assert error(serve(small, x)[0], serve(proto, x)[0]) < 0.03
     assert error(claret.Session(small, "opencl").run(x)["y"], serve(small, x)[0]) < 0.01
 
 

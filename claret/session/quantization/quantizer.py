@@ -23,6 +23,7 @@ from claret.runtime.model.weight_storage import (
 )
 from claret.runtime.model.weights import Role, uses_by_name
 from claret.session.core.options import check_choice, check_real
+from claret.session.quantization.folding import with_folded_batch_norm
 from claret.session.quantization.profile import Profile, profile_for
 from claret.session.quantization.ranges import METHODS
 from claret.session.training.selection import matches
@@ -89,7 +90,8 @@ def quantize(
         check_choice("ranges", ranges, METHODS),
     )
     settings = _Settings(profile_for(loaded, profile), *choices, percentile, 2 ** (weight_bits - 1) - 1, for_training)
-    quantizer = _Quantizer(Editor(_with_channel_scales(loaded)), settings)
+    loaded = _with_channel_scales(loaded)
+    quantizer = _Quantizer(Editor(loaded if for_training else with_folded_batch_norm(loaded)), settings)
     ops = [op for op in quantizer.editor.ops if kept.isdisjoint((op.name, op.op_type))]
     if not (done := [op for op in ops if quantizer.add(op)]):
         raise ModelError("the model has no Conv, Gemm or MatMul with float32 weights to quantize")

@@ -12,6 +12,7 @@ from claret.runtime.model.payloads import copied
 from claret.session.core.arrays import Inputs
 from claret.session.core.observing import NodeEvent
 from claret.session.core.session import Session
+from claret.session.quantization.folding import with_folded_batch_norm
 from claret.session.quantization.quantizer import LAYERS
 from claret.session.training.metrics import Accuracy
 
@@ -37,6 +38,9 @@ def compare_outputs(
 def layer_errors(original: Model, quantized: Model, inputs: Inputs) -> dict[str, float]:
     """By node: the error of its output that its own quantizing makes, with the original's tensors going in."""
     seen: dict[str, NodeEvent] = {}
+    made = {name for op in quantized.structure.main.ops for name in op.outputs}
+    if any(op.op_type == "Conv" and op.outputs[0] not in made for op in original.structure.main.ops):
+        original = with_folded_batch_norm(original)
     layers = {op.outputs[0]: op for op in original.structure.main.ops if op.op_type in LAYERS}
 
     def keep(event: NodeEvent) -> None:

@@ -1,0 +1,220 @@
+"""Time claret on real language models, beside ONNX Runtime and PyTorch with PEFT. Below 1, claret is faster or smaller.
+
+    python benchmarks/language_race.py [NAME_START ...] [--most RATIO] [--memory RATIO] [--folder FOLDER]
+
+The decoder is SmolLM2-135M-Instruct as onnxruntime-genai's builder writes it, in float32 and in 4 bits, unedited. The
+encoder is all-MiniLM-L6-v2's published files. A row's time is the mean over its calls, after a few to warm up, so a
+pause for a new shape counts. Needs claret, onnxruntime, onnxruntime-genai, torch, transformers and peft.
+"""
+
+import argparse
+import json
+import os
+import re
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+DECODER, ENCODER = "HuggingFaceTB/SmolLM2-135M-Instruct", "Xenova/all-MiniLM-L6-v2"
+CACHES = {f"past_key_values.{n}.{part}": f"present.{n}.{part}" for n in range(30) for part in ("key", "value")}
+ADAPTED = "o_proj", "down_proj"
+WARM_UP = 3
+Calls = Iterator[Callable[[], Any]]  # the first one's result is compared with the peer's
+rng = np.random.default_rng(0)
+
+
+def prepare(folder: Path) -> None:
+    from pydoc_data.topics import topics
+
+    from huggingface_hub import hf_hub_download
+    from tokenizers import Tokenizer
+
+    for form in "fp32", "int4":
+        if not (folder / form / "genai_config.json").exists():
+            build = [sys.executable, "-m", "onnxruntime_genai.models.builder", "-m", DECODER, "-p", form, "-e", "cpu"]
+            places = ["-o", folder / form, "-c", folder / "downloads", "--extra_options", "hf_token=false"]
+            subprocess.run([*build, *places], check=True, capture_output=True)
+    for name in "model", "model_quantized":
+        hf_hub_download(ENCODER, f"onnx/{name}.onnx", local_dir=folder)
+    prose = " ".join((topics["execmodel"] + topics["objects"] + topics["compound"]).split())  # from Python's manual
+    np.save(folder / "tokens.npy", Tokenizer.from_file(str(folder / "fp32/tokenizer.json")).encode(prose).ids)
+
+
+def text(folder: Path, rows: int, length: int) -> np.ndarray:
+    tokens = np.load(folder / "tokens.npy")
+    return np.stack([tokens[start : start + length] for start in rng.integers(0, len(tokens) - length, rows)])
+
+
+def no_past(rows: int) -> dict[str, np.ndarray]:
+    return dict.fromkeys(CACHES, np.zeros((rows, 3, 0, 64), np.float32))
+
+
+def open_runner(ours: bool, path: Path, state: dict[str, str] | None = None) -> Callable[[dict[str, Any]], np.ndarray]:
+    """Gives the first output. With `state`, a run that brings no caches continues the last one."""
+    if ours:
+        import claret
+
+        session = claret.Session(path, device="opencl", state=state)
+        return lambda inputs: next(iter(session.run(inputs).values()))
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = os.cpu_count()
+    peer, kept = onnxruntime.InferenceSession(path, options), {}
+    names = [peer.get_outputs()[0].name, *(state or {}).values()]
+
+    def run(inputs: dict[str, Any]) -> np.ndarray:
+        first, *rest = peer.run(names, kept | inputs)
+        kept.update(zip(state or {}, rest, strict=True))
+        return first
+
+    return run
+
+
+def prompt(form: str, ours: bool, folder: Path) -> Calls:
+    run = open_runner(ours, folder / form / "model.onnx")
+    for ids in text(folder, WARM_UP + 6, 256)[:, None]:
+        yield lambda ids=ids: run({"input_ids": ids, "attention_mask": np.ones_like(ids), **no_past(1)})[0, -1]
+
+
+def decode(form: str, ours: bool, folder: Path) -> Calls:
+    run, ids = open_runner(ours, folder / form / "model.onnx", CACHES), text(folder, 1, 100)
+    run({"input_ids": ids[:, :32], "attention_mask": np.ones((1, 32), np.int64), **no_past(1)})
+    for at in range(32, 100):
+        yield partial(run, {"input_ids": ids[:, at : at + 1], "attention_mask": np.ones((1, at + 1), np.int64)})
+
+
+def open_trainer(
+    form: str, ours: bool, folder: Path, **options: bool
+) -> Callable[[np.ndarray, np.ndarray, np.ndarray], float]:
+    if ours:
+        import claret
+
+        trainer = claret.TrainSession(
+            folder / form / "model.onnx",
+            claret.losses.CrossEntropy(axis=-1),
+            claret.optim.AdamW(1e-4),
+            lora=claret.LoRA([f"*{name}*" for name in ADAPTED], rank=8, alpha=16),
+            device="opencl",
+            **options,
+        )
+        return lambda ids, mask, labels: trainer.step(
+            {"input_ids": ids, "attention_mask": mask, **no_past(len(ids))}, labels
+        )
+    import peft
+    import torch
+    import transformers
+
+    net = transformers.AutoModelForCausalLM.from_pretrained(DECODER, dtype=torch.float32)
+    net = peft.get_peft_model(net, peft.LoraConfig(r=8, lora_alpha=16, target_modules=ADAPTED)).train()
+    optimizer = torch.optim.AdamW([p for p in net.parameters() if p.requires_grad], 1e-4, fused=True)
+
+    def step(ids: np.ndarray, mask: np.ndarray, labels: np.ndarray) -> float:
+        optimizer.zero_grad()
+        logits = net(torch.from_numpy(ids), torch.from_numpy(mask), use_cache=False).logits
+        loss = torch.nn.functional.cross_entropy(logits.flatten(0, 1), torch.from_numpy(labels).flatten())
+        loss.backward()
+        optimizer.step()
+        return loss.item()
+
+    return step
+
+
+def train(form: str, rows: int, lengths: range, steps: int, ours: bool, folder: Path, **options: bool) -> Calls:
+    step = open_trainer(form, ours, folder, **options)
+    for _ in range(WARM_UP + steps):
+        sizes = rng.choice(lengths, (rows, 1))
+        tokens, mask = text(folder, rows, sizes.max() + 1), (np.arange(sizes.max()) < sizes).astype(np.int64)
+        yield partial(step, tokens[:, :-1].copy(), mask, np.where(mask, tokens[:, 1:], -100))
+
+
+def embed(name: str, rows: range, lengths: range, ours: bool, folder: Path) -> Calls:
+    run = open_runner(ours, folder / "onnx" / f"{name}.onnx")
+    for _ in range(WARM_UP + 100):
+        ids = rng.integers(1000, 20000, (rng.choice(rows), rng.choice(lengths)))
+        yield partial(run, {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": 0 * ids})
+
+
+# Each with the relative error that is allowed against the peer.
+ROWS: dict[str, tuple[Callable[[bool, Path], Calls], float]] = {
+    "prompt-fp32": (partial(prompt, "fp32"), 1e-3),
+    "prompt-int4": (partial(prompt, "int4"), 0.15),
+    "decode-fp32": (partial(decode, "fp32"), 1e-3),
+    "decode-int4": (partial(decode, "int4"), 0.15),
+    "lora-512": (partial(train, "fp32", 1, range(512, 513), 4), 1e-3),
+    "lora-2048": (partial(train, "fp32", 1, range(2048, 2049), 1), 1e-3),
+    "recompute": (partial(train, "fp32", 1, range(2048, 2049), 1, recompute=True), 1e-3),  # the peer keeps all
+    "lora-ragged": (partial(train, "fp32", 4, range(16, 128), 10), 1e-3),
+    "qlora-512": (partial(train, "int4", 1, range(512, 513), 4), 0.25),  # the peer's weights are not rounded
+    "embed-int8": (partial(embed, "model_quantized", range(1, 2), range(128, 129)), 0.15),
+    "embed-ragged": (partial(embed, "model", range(1, 5), range(5, 128)), 1e-3),
+}
+
+
+def measure(name: str, engine: str, folder: str) -> None:
+    times, first = [], None
+    for call in ROWS[name][0](engine == "claret", Path(folder)):
+        start = time.perf_counter()
+        result = call()
+        times.append(time.perf_counter() - start)
+        first = first or np.ravel(result)[:50000].tolist()
+    peak = int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) // 1024
+    print(json.dumps({"time": statistics.mean(times[WARM_UP:]), "mb": peak, "first": first}))
+
+
+def race(name: str, folder: Path) -> tuple[float, float]:
+    """The ratios of time and of peak memory."""
+    runs: dict[str, list[dict[str, Any]]] = {"claret": [], "peer": []}
+    for engine in [*runs] * 2:  # the first round also fills the kernel cache
+        done = subprocess.run(
+            [sys.executable, __file__, "--measure", name, engine, folder], capture_output=True, text=True
+        )
+        if done.returncode:
+            print(f"{name:13} {engine} fails: {(done.stderr.strip() or 'killed').splitlines()[-1][:160]}", flush=True)
+            return np.inf, np.inf
+        runs[engine].append(json.loads(done.stdout.splitlines()[-1]))
+    (ours, our_mb), (theirs, their_mb) = (
+        [min(run[key] for run in done) for key in ("time", "mb")] for done in runs.values()
+    )
+    got, expected = (np.array(done[0]["first"]) for done in runs.values())
+    error = np.linalg.norm(got - expected) / np.linalg.norm(expected)
+    right = error < ROWS[name][1]
+    print(
+        f"{name:13} time {ours / theirs:5.2f}x ({ours * 1e3:.1f} / {theirs * 1e3:.1f} ms), memory {our_mb / their_mb:.2f}x "
+        f"({our_mb} / {their_mb} MB), error {error:.0e}{'' if right else '  WRONG RESULT'}",
+        flush=True,
+    )
+    return (ours / theirs, our_mb / their_mb) if right else (np.inf, np.inf)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("names", nargs="*", default=[""])
+    parser.add_argument("--most", type=float, default=1.0, help="largest time ratio that passes")
+    parser.add_argument("--memory", type=float, default=np.inf, help="largest memory ratio that passes")
+    parser.add_argument(
+        "--folder", type=Path, default=Path.home() / ".cache/claret-language-race", help="for the models"
+    )
+    parser.add_argument("--measure", nargs=3, help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.measure:
+        measure(*args.measure)
+        return 0
+    prepare(args.folder)
+    chosen = [name for name in ROWS if any(name.startswith(part) for part in args.names)]
+    times, sizes = zip(*(race(name, args.folder) for name in chosen), strict=True)
+    print(
+        f"time ratio: geometric mean {statistics.geometric_mean(times):.2f}, worst {max(times):.2f}; memory, worst {max(sizes):.2f}"
+    )
+    return int(max(times) > args.most or max(sizes) > args.memory)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
