@@ -187,8 +187,9 @@ def race(name: str, folder: Path) -> tuple[float, float]:
     error = np.linalg.norm(got - expected) / np.linalg.norm(expected)
     right = error < ROWS[name][1]
     print(
-        f"{name:13} time {ours / theirs:5.2f}x ({ours * 1e3:.1f} / {theirs * 1e3:.1f} ms), memory {our_mb / their_mb:.2f}x "
-        f"({our_mb} / {their_mb} MB), error {error:.0e}{'' if right else '  WRONG RESULT'}",
+        f"{name:13} time {ours / theirs:5.2f}x ({ours * 1e3:.1f} / {theirs * 1e3:.1f} ms), "
+        f"memory {our_mb / their_mb:.2f}x ({our_mb} / {their_mb} MB), error {error:.0e}"
+        f"{'' if right else '  WRONG RESULT'}",
         flush=True,
     )
     return (ours / theirs, our_mb / their_mb) if right else (np.inf, np.inf)
@@ -211,7 +212,8 @@ def main() -> int:
     chosen = [name for name in ROWS if any(name.startswith(part) for part in args.names)]
     times, sizes = zip(*(race(name, args.folder) for name in chosen), strict=True)
     print(
-        f"time ratio: geometric mean {statistics.geometric_mean(times):.2f}, worst {max(times):.2f}; memory, worst {max(sizes):.2f}"
+        f"time ratio: geometric mean {statistics.geometric_mean(times):.2f}, worst {max(times):.2f}; "
+        f"memory, worst {max(sizes):.2f}"
     )
     return int(max(times) > args.most or max(sizes) > args.memory)
 

@@ -4,7 +4,7 @@ import functools
 
 import numpy as np
 
-from claret.geometry import FLOAT32, Array
+from claret.geometry import Array
 
 
 def pack(levels: Array, bits: int) -> Array:
@@ -19,7 +19,7 @@ def dequantize(
     """`extra` holds the blocks' zeros if `zero` is None, and otherwise the value of each level."""
     levels = np.arange(256)[:, None] >> np.arange(0, 8, bits) & 2**bits - 1
     by_byte = levels if zero is None else levels - zero if extra is None else extra[levels]
-    values = by_byte.astype(FLOAT32).take(packed, 0).reshape(-1, block_size)
+    values = by_byte.astype(scales.dtype).take(packed, 0).reshape(-1, block_size)
     if zero is None and extra is not None:
         values -= extra[:, None]
     values *= scales[:, None]

@@ -9,6 +9,7 @@ from claret.geometry import FLOAT16, FLOAT32, INT32, INT64, Window
 from claret.runtime import ir
 from claret.runtime.ir.attention import attention
 from claret.runtime.ir.caches import continued
+from claret.runtime.ir.quantized import centered, dequantize_blocks
 
 
 @dataclass(frozen=True)
@@ -346,6 +347,12 @@ CASES = [
         "cache-continued",
         lambda past, new, starts: continued(past, new, starts, 2),
         [[(2, 3, 5, 4), (2, 3, 2, 4), np.int32([5, 1])]],
+    ),
+    Case("centered", lambda x, zero: centered(x, zero, signed=True), TWO[:2]),
+    Case(
+        "dequantize-blocks",
+        lambda levels, scales, zeros: dequantize_blocks(levels, scales, 4, 16, zeros),
+        [[integers(40, 0, 256, np.uint8), (5,), (5,)]],
     ),
     # Pooling
     Case(

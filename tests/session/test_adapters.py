@@ -18,7 +18,7 @@ def test_a_layer_in_both_branches_of_an_if_has_one_adapter():
     text = """(float[N, 5] x, bool first) => (float[N, 3] y) {
         y = If(first) <
             then_branch = one () => (float[N, 3] a) { a = MatMul(x, w) },
-            else_branch = other () => (float[N, 3] b) { b = MatMul(x, w) }
+            else_branch = other () => (float[N, 3] a) { a = MatMul(x, w) }
         >
     }"""
     session = trainer(model(text, w=(5, 3)), claret.LoRA("w", 2))

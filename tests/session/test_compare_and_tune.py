@@ -52,7 +52,7 @@ def test_a_broken_gradient_kernel_is_named(sabotage):
 def test_tuned_tiles_are_checked_stored_and_used(monkeypatch, tmp_path, sabotage):
     time = tuner._Work.time
     monkeypatch.setattr(tuning.cache, "folder", lambda: tmp_path)
-    sabotage("cpu/gemm.cl", "factor * line[v]", "factor * line[v] * (TILE_VECTORS == 3 ? 2 : 1)")
+    sabotage("cpu/gemm.cl", "sum += factor * line", "sum += factor * line * (TILE_VECTORS == 3 ? 2 : 1)")
     # Which tile wins must not hang on the clock: here the more vectors, the faster.
     monkeypatch.setattr(
         tuner._Work,

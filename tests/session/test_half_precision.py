@@ -136,3 +136,21 @@ def test_a_weight_that_would_underflow_stays_float32():
     x, session = {"x": normal(4, 64)}, claret.Session(proto, "cpu", precision="float16")
     assert_close(session.run(x)["y"], serve(proto, x)[0])
     assert_close(serve(session.export(weights="float16"), x)[0], serve(proto, x)[0])
+
+
+@pytest.mark.parametrize(("channels", "filters"), [(16, 9), (5, 20), (16, 40)])
+def test_a_cpu_widens_narrow_windows_in_each_layout(channels, filters):
+    """float16 holds these small whole numbers and their sums, so the gradients must be numpy's exactly."""
+    text = f"""(float[N, 2, 7, 6] x) => (float[N, {filters}, 7, 6] y) {{
+        a = Conv(x, first)
+        b = Conv<pads = [1, 1, 1, 1]>(a, second)
+        y = Conv(b, third)
+    }}"""
+    shapes = {"first": (channels, 2, 1, 1), "second": (filters, channels, 3, 3), "third": (filters, filters, 1, 1)}
+    proto = model(text, **{name: np.rint(normal(*shape) / 2) for name, shape in shapes.items()})
+    loss = claret.losses.Custom(lambda y, labels: y * labels, reduction="sum")
+    x, labels = np.rint(normal(3, 2, 7, 6)), np.rint(normal(3, filters, 7, 6) / 2)
+    want = claret.TrainSession(proto, loss, device="cpu").gradients(x, labels)
+    session = claret.TrainSession(proto, loss, device="opencl", kernels="cpu", precision="mixed", loss_scale=1)
+    for name, got in session.gradients(x, labels).items():
+        np.testing.assert_allclose(got, want[name], atol=1e-5 * abs(want[name]).max(), err_msg=name)

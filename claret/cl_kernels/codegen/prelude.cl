@@ -39,6 +39,8 @@
 #define TIMES(a, b) ((a) * (b))
 #define ABSOLUTE_FLOAT(T, a) AS_FLOAT(AS_INT(a) & 0x7fffffff)
 #define ABSOLUTE_INTEGER(T, a) CAST(T, abs(a))
+#define SIGN_FLOAT(T, a) ((a) > 0 ? (T)1 : (a) < 0 ? (T)-1 : (a))
+#define SIGN_INTEGER(T, a) ((a) < 0 ? (T)-1 : min((T)(a), (T)1))  // Oclgrind miscompiles the form above for vectors
 #define DIVIDE_INTEGER(T, a, b) ((a) / select((T)(b), (T)1, (T)((b) == 0)))
 #define REMAINDER_FLOAT(T, a, b) fmod(a, b)
 #define REMAINDER_INTEGER(T, a, b) ((a) % select((T)(b), (T)1, (T)(((b) <= 0) & ((b) + 1 >= 0))))  // 0 and -1 can trap

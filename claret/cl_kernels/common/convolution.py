@@ -10,7 +10,7 @@ from claret.cl_kernels.codegen.body import Body
 from claret.cl_kernels.codegen.gemm import AxisMask, Gemm
 from claret.cl_kernels.codegen.view import View
 from claret.cl_kernels.common import windows, winograd
-from claret.cl_kernels.common.gemm import gemm
+from claret.cl_kernels.common.gemm import FEW_COLUMNS, gemm
 from claret.cl_kernels.common.words import words
 from claret.geometry import OperandType, Padding, Shape, Window
 from claret.symbolic import arange, counted, largest, length
@@ -47,7 +47,7 @@ def conv(
 
 
 def as_gemm(recorder: Recorder, x: View, weight: View, window: Window, groups: int) -> Gemm:
-    pixels, masks = _input_windows(recorder, x, window, groups)
+    pixels, masks = _input_windows(recorder, x, window, groups, weight.shape[0])
     return Gemm(pixels, _by_filter(weight, groups), batch_rank=1, a_masks=masks)
 
 
@@ -67,7 +67,7 @@ def conv_weight_gradient(
     if side and _winograd_competes(recorder, operands):
         winograd.weight_gradient(recorder, body, x, gradient, window, side)
         return
-    pixels, masks = _input_windows(recorder, x, window, groups)
+    pixels, masks = _input_windows(recorder, x, window, groups, gradient.shape[1])
     by_tap = (0, *range(x.ndim, pixels.ndim), *range(1, x.ndim))
     masks = tuple(masks[axis] for axis in by_tap if masks)
     work = Gemm(pixels.permute(by_tap), _by_pixel(gradient, groups), 1, long_k=True, operands=operands, a_masks=masks)
@@ -100,7 +100,7 @@ def conv_input_gradient(
         return
     by_axis = [_phases(window, axis, extent) for axis, extent in enumerate(shape[2:])]
     pads = tuple(_margins(phases, extent) for phases, extent in zip(by_axis, gradient.shape[2:], strict=True))
-    frame, corner = _frame(recorder, gradient, pads, window)
+    frame, corner = _frame(recorder, gradient, pads, window, shape[1])
     for phases in itertools.product(*by_axis):
         positions = [counted(phase.first + at, length(phase.pixels)) for phase, at in zip(phases, corner, strict=True)]
         a, masks = _windows(frame, groups, positions, [range(0, -x.back * len(x.taps), -x.back) for x in phases])
@@ -151,15 +151,15 @@ def _is_depthwise(channels: int, filters: int, groups: int) -> bool:
     return channels == filters == groups > 1
 
 
-def _frame(recorder: Recorder, x: View, pads: Padding, window: Window) -> tuple[View, Shape]:
+def _frame(recorder: Recorder, x: View, pads: Padding, window: Window, filters: int) -> tuple[View, Shape]:
     """`x` where the GEMM's loads supply the padding, else a padded copy; and where in it the first pixel of `x` is."""
     if recorder.backend.pads_in_loads and sum(window.kernel) <= _MASK_BITS:
         return x, (0,) * len(pads)
-    return windows.padded(recorder, x, pads), tuple(before for before, _ in pads)
+    return windows.padded(recorder, x, pads, as_stored=filters <= FEW_COLUMNS), tuple(before for before, _ in pads)
 
 
-def _input_windows(recorder: Recorder, x: View, window: Window, groups: int) -> tuple[View, Masks]:
-    frame, corner = _frame(recorder, x, window.pads, window)
+def _input_windows(recorder: Recorder, x: View, window: Window, groups: int, filters: int) -> tuple[View, Masks]:
+    frame, corner = _frame(recorder, x, window.pads, window, filters)
     starts = (at - before for at, (before, _) in zip(corner, window.pads, strict=True))
     positions = zip(starts, window.positions(x.shape[2:]), window.strides, strict=True)
     return _windows(

@@ -15,6 +15,8 @@ from claret.cl_kernels.common.words import words
 from claret.geometry import FLOAT32, OperandType, ceil_div
 from claret.symbolic import is_symbolic, largest, same, smallest
 
+FEW_COLUMNS = 32  # with no more, a narrow `a` is widened about once even if each tile does that itself
+
 _SHORTEST_PART = 256  # of K
 _GROUPS_TO_FILL_A_UNIT = 4
 

@@ -72,16 +72,18 @@ def max_pool_gradient(recorder: Recorder, body: Body, x: View, gradient: View, w
     _slide(recorder, kernel, body, x.shape, "FLOATS root = 0;", tap, transposed=True)
 
 
-def padded(recorder: Recorder, x: View, pads: Padding) -> View:
+def padded(recorder: Recorder, x: View, pads: Padding, as_stored: bool = False) -> View:
     """`x` with zeros around its spatial axes. A convolution and its weight gradient share the copy."""
     if not any(map(any, pads)):
         return x
-    key = ("padded", x, pads)
+    stored_as = x.storage.stored_as if as_stored else None
+    key = ("padded", x, pads, stored_as)
     if key not in recorder.copies:
         ones = (1,) * len(pads)
         window = Window(ones, ones, ones, pads)
         shape = (*x.shape[:2], *window.positions(x.shape[2:]))
-        result = View.fresh(shape, x.dtype, channels_last(x.ndim) if x.innermost == 1 else x.order)
+        order = channels_last(x.ndim) if x.innermost == 1 else x.order
+        result = View.fresh(shape, x.dtype, order, stored_as=stored_as)
         if x.innermost == 1:
             kernel = start_kernel(recorder, "common/window.cl", window, x.shape, shape[2:])
             tap = f"root = {pixel(kernel, x, 's')};"

@@ -11,6 +11,7 @@
 #define PANEL (TILE_VECTORS * W)
 #define EACH_VECTOR(VECTORS) UNROLL for (int v = 0; v < VECTORS; v++)
 #define EACH_ROW(ROWS) UNROLL for (int r = 0; r < ROWS; r++)
+#define ROW_OF(r) A_ROW(LEAST(top + r, row_end - 1))  // past the end, the last row is repeated
 #define SHORT_ROWS ((2 * TILE_ROWS + 2) / 3)
 
 #if B_PACKED
@@ -29,9 +30,10 @@
 #define DECLARE_ROWS(ROWS) const any_float *rows[ROWS]
 #define ROW_START(r) ((const any_float *)widened[r])
 #define STEP(k) (k)
+#define LOAD_A(at, lanes) WIDE(JOIN(JOIN(load_, A_TYPE), _))(a + (at), 1, lanes)
 #else
 #define DECLARE_ROWS(ROWS) __global const float *rows[ROWS]
-#define ROW_START(r) (a + A_ROW(LEAST(top + r, row_end - 1)))  // past the end, the last row is repeated
+#define ROW_START(r) (a + ROW_OF(r))
 #define STEP(k) A_K(k0 + (k))
 #endif
 
@@ -127,8 +129,19 @@ KERNEL {
             FLOATS (*kept)[TILE_VECTORS] = partial + (last && k0 == k_first ? 0 : top - row_first);
 #if A_IS_NARROW
             FLOATS widened[TILE_ROWS][MAX_K / W];
-            NO_UNROLL for (idx r = 0; r < TILE_ROWS; r++) for (idx k = 0; k < steps; k += W) widened[r][k / W] =
-                WIDE(JOIN(JOIN(load_, A_TYPE), _))(a + A_ROW(LEAST(top + r, row_end - 1)) + k0 + k, 1, LEAST(steps - k, W));
+            NO_UNROLL for (idx k = 0; k < steps; k += W) {
+                const idx count = LEAST(steps - k, W);
+                if (A_ALONG_K) {
+                    EACH_ROW(TILE_ROWS) widened[r][k / W] = LOAD_A(ROW_OF(r) + A_K(k0 + k), count);
+                } else if (TILE_ROWS <= W && top - QUOTIENT(top, a_run) * a_run + W <= a_run) {
+                    FLOATS square[W];
+                    UNROLL for (int i = 0; i < W; i++) square[i] = LOAD_A(A_ROW(top) + A_K(k0 + k + LEAST(i, count - 1)), W);
+                    WIDE(transpose_)(square);
+                    EACH_ROW(TILE_ROWS) widened[r][k / W] = square[r % W];
+                } else NO_UNROLL for (idx r = 0; r < TILE_ROWS; r++) NO_UNROLL for (idx i = k; i < k + count; i++) {
+                    ((any_float *)widened[r])[i] = JOIN(JOIN(load_, A_TYPE), _1)(a + ROW_OF(r) + A_K(k0 + i));
+                }
+            }
 #endif
 #if B_PACKED
             // The first tiles each fetch a share of the next block, so that weights stream in while we multiply.

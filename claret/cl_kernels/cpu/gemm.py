@@ -12,7 +12,7 @@ from claret.cl_kernels.codegen.view import View, merge_axes
 from claret.cl_kernels.common import gemm, maps
 from claret.cl_kernels.cpu import tiles
 from claret.geometry import FLOAT32, ceil_div
-from claret.symbolic import derived, is_symbolic
+from claret.symbolic import derived, is_symbolic, same
 
 MAX_ROWS = 288
 _LINE = 16  # floats in a cache line
@@ -115,14 +115,12 @@ def _launch_tiles(recorder: Recorder, body: Body, work: Gemm, split_k: int, pack
     panel, max_k = vectors * width, _EXACT_K if work.integer and not work.dot else 32 * width
     panels = packed_panels(recorder, work, panel) if packed else None
     left = replace(work, a=_in_strips(recorder, work))
-    widens_tiles = work.fixed_cols and work.cols <= 2 * panel and _is_contiguous(left.a, left.a_k_axes)
-    if (stored := left.a.storage).stored_dtype != FLOAT32 and not widens_tiles:
-        # Once, and not for each panel. The copy is not shared, or it would last until the backward pass.
-        maps.copy(recorder, View.over(stored, (stored.size,)), wide := View.fresh((stored.size,), FLOAT32))
-        left = replace(left, a=replace(left.a, storage=wide.storage))
+    left = replace(left, a=_widened(recorder, left))
 
     kernel = _start(recorder, body, work, split_k)
     _define_operands(kernel, left, panels)
+    if left.a.storage.stored_dtype != FLOAT32:
+        _define_widening(kernel, left, split_k)
     kernel.define(TILE_ROWS=tile_rows, TILE_VECTORS=vectors, MAX_ROWS=MAX_ROWS, MAX_K=f"({max_k} + W)")
     kernel.define(WHOLE_VECTORS=work.fixed_cols and work.cols % width == 0, LINE_FLOATS=_LINE)
     spare = -ceil_div(work.cols, width) % vectors if work.fixed_cols else 0
@@ -134,6 +132,33 @@ def _launch_tiles(recorder: Recorder, body: Body, work: Gemm, split_k: int, pack
     k_block = ceil_div(part_k, ceil_div(part_k, max_k) * width) * width
     kernel.sizes(row_block=row_block, k_block=k_block)
     kernel.launch(others * ceil_div(work.rows, row_block), shape_key=recorder.shape_key(work))
+
+
+def _widened(recorder: Recorder, work: Gemm) -> View:
+    """A narrow `a` as floats, unless the kernel can afford to widen its tiles again for each panel."""
+    a = work.a
+    if a.storage.stored_dtype == FLOAT32:
+        return a
+    whole = View.over(a.storage, (a.storage.size,))
+    if not _is_contiguous(a, work.a_k_axes):
+        is_few = not is_symbolic(work.cols) and work.cols <= gemm.FEW_COLUMNS
+        return a if is_few else replace(a, storage=maps.in_float32(recorder, whole).storage)
+    if not work.fixed_cols or work.cols < _COLS_TO_REPAY_A_COPY:
+        return a
+    # The copy is not shared, or it would last until the backward pass.
+    maps.copy(recorder, whole, wide := View.fresh(whole.shape, FLOAT32))
+    return replace(a, storage=wide.storage)
+
+
+def _define_widening(kernel: KernelBuilder, work: Gemm, split_k: int) -> None:
+    """Vectors are loaded along K, or else along runs of `a_run` rows."""
+
+    def contiguous_run(axes: range) -> int:
+        return next((run.extent for run in merge_axes(axes, [work.a])[-1:] if same(work.a.strides[run.axis], 1)), 0)
+
+    run = contiguous_run(work.a_k_axes)
+    kernel.define(A_ALONG_K=same(run, work.k) or bool(run > 0 and run % kernel.width == 0 and split_k == 1))
+    kernel.sizes(a_run=contiguous_run(work.row_axes) or 1)
 
 
 def _in_strips(recorder: Recorder, work: Gemm) -> View:

@@ -1,7 +1,6 @@
 """Primitives that say where floats come from narrow integers, so that a back end can work on those."""
 
 from claret.cpu_kernels import blocks as kernels
-from claret.geometry import FLOAT32
 from claret.runtime.ir.elementwise import apply
 from claret.runtime.ir.node import Kind, Node, Operand, Primitive, ShapeError
 from claret.runtime.ir.reductions import reduce_sum
@@ -26,7 +25,7 @@ def dequantize_blocks(
         raise ShapeError(f"{packed.size} bytes are not {scales.size} blocks of {block_size} levels of {bits} bits")
     inputs = tuple(reshape(x, (x.size,)) for x in (packed, scales, extra) if x)
     zero = None if isinstance(zeros, Node) else zeros
-    return Node(DEQUANTIZE, inputs, (count,), FLOAT32, {"bits": bits, "block_size": block_size, "zero": zero})
+    return Node(DEQUANTIZE, inputs, (count,), scales.dtype, {"bits": bits, "block_size": block_size, "zero": zero})
 
 
 def _dequantize_derivative(
@@ -35,7 +34,7 @@ def _dequantize_derivative(
     def by_block(x: Node) -> Node:
         return reshape(reduce_sum(reshape(x, (scales.size, block_size)), [1]), scales.shape)
 
-    unscaled = y.with_inputs([packed, full(scales.shape, 1, FLOAT32), *extra])
+    unscaled = y.with_inputs([packed, full(scales.shape, 1, scales.dtype), *extra])
     return [None, by_block(g * unscaled), *(-by_block(g) * scales if zero is None else None for _ in extra)]
 
 

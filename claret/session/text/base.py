@@ -186,9 +186,9 @@ class TextModel(ABC):
 
     def _without_adapters(self) -> Model:
         editor, found = Editor(self._model), adapters.adapters_of(self._model)
-        makers = {name: op for op in editor.ops for name in op.outputs}
-        for x in {x.result: x for x in found}.values():
-            editor.replace(makers[x.result], "Identity", [makers[x.base].proto.output[0]])
+        finder = Finder(editor.model)
+        for x in {x.base: x for x in found}.values():
+            editor.replace(finder.end_of(x), "Identity", [finder.makers[x.base].proto.output[0]])
         self._swapped = {name: x for name, x in self._swapped.items() if name not in lora.adapter_names(self._model)}
         return editor.finish().with_metadata(adapters.recorded([])) if found else self._model
 

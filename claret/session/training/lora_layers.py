@@ -12,7 +12,7 @@ from claret.runtime.model.model import Model
 from claret.runtime.model.structure import Body, Op
 from claret.runtime.model.tensors import dtype_of
 from claret.runtime.model.weights import final_uses, uses_by_name
-from claret.session.core.adapters import PACKED
+from claret.session.core.adapters import PACKED, Adapter
 
 EXACT = ("Identity", "Cast", "Transpose")
 ATTENTION = ("Attention", "QAttention")  # onnxruntime's, which multiply by their weight themselves
@@ -76,6 +76,13 @@ class Finder:
             path.append(self.makers[name])
             name = self.makers[name].inputs[0]
         return name, path
+
+    def end_of(self, adapter: Adapter) -> Op:
+        """The node that makes its result. That name alone would not tell, since an If's branches may both use it."""
+        op = self.uses[adapter.base][0][0]
+        while op.proto.output[0] != adapter.result:
+            op = self.uses[op.outputs[0]][0][0]
+        return op
 
     def _described(self, op: Op) -> tuple[str, Shape, DType, list[Op]] | None:
         kind = op.proto.op_type

@@ -41,7 +41,7 @@ def merge(model: Model, values: Mapping[str, Array]) -> tuple[Model, Fetched]:
             continue
         for op, (weight, path) in zip(ops, found, strict=True):
             merges[weight] = functools.partial(_merged, op, weight, path, by_op[op], values)
-            op.proto.output[0] = (addition := finder.makers[by_op[op][0].result].proto).output[0]
+            op.proto.output[0] = (addition := finder.end_of(by_op[op][0]).proto).output[0]
             addition.output[0] = editor.name("unused")
     keep_only(editor.model.skeleton.metadata_props, lambda entry: entry.key != METADATA)
     result = editor.finish().with_weights(merged := Fetched(merges))
