@@ -147,6 +147,27 @@ case("y = ms.DequantizeLinear(x, s, z)", x=octets(3, 4), s=np.float32(0.1), z=np
 case("y = ms.DynamicQuantizeMatMul(x, w, s)", x=TOKENS, w=octets(8, 5), s=np.float32([0.01]))
 case("y = ms.MatMulIntegerToFloat(a, b, s, t)", a=octets(3, 8), b=octets(8, 5), s=np.float32([0.1]), t=(5,))
 case("y = ms.MatMulNBits<K = 32, N = 3, block_size = 16, bits = 4>(x, w, s)", x=(2, 32), w=octets(3, 2, 8), s=(6,))
+case("y = ms.MatMulBnb4<K = 32, N = 3, block_size = 16, quant_type = 1>(x, w, s)", x=(2, 32), w=octets(48), s=(6,))
+STEP, ZERO = np.float32(0.02), np.uint8(50)
+case("y = ms.QGemm<transB = 1>(a, s, z, b, s, z)", a=octets(3, 8), b=octets(5, 8), s=STEP, z=ZERO)
+case(
+    'y = ms.QAttention<num_heads = 2>(x, w, b, s, s, "", z, z)',
+    x=octets(2, 3, 8),
+    w=octets(8, 24),
+    b=(24,),
+    s=STEP,
+    z=ZERO,
+)
+case(
+    'y, n = ms.QEmbedLayerNormalization(ids, ids, words, places, kinds, g, g, "", s, s, s, s, s, z, z, z, z, z)',
+    ids=ints([1, 0, 1]),
+    words=octets(5, 8),
+    places=octets(4, 8),
+    kinds=octets(2, 8),
+    g=octets(8),
+    s=STEP,
+    z=ZERO,
+)
 case("y = ms.BiasSplitGelu(x, b)", x=TOKENS, b=(8,))
 case("y = ms.GridSample(x, g)", x=IMAGE, g=(2, 3, 3, 2))
 case("y = ms.BiasAdd(x, b, k)", x=TOKENS, b=(8,), k=TOKENS)

@@ -11,7 +11,7 @@ from claret.cl_kernels.codegen.builder import COLUMN, KernelBuilder
 from claret.cl_kernels.codegen.gemm import Gemm
 from claret.cl_kernels.codegen.statements import epilogue
 from claret.cl_kernels.codegen.view import View
-from claret.cl_kernels.common.gemm import gemm
+from claret.cl_kernels.common.gemm import FEW_COLUMNS, gemm
 from claret.geometry import FLOAT32, Array, Shape, Window, ceil_div
 from claret.symbolic import cheapest
 
@@ -26,7 +26,9 @@ def tile_side(backend: Backend, x: View, filters: int, window: Window, groups: i
     """The side that costs least, or 0 where the direct method is the better one. `invariant` is about the weight."""
     is_plain = (window.kernel, window.strides, window.dilations, groups) == ((3, 3), (1, 1), (1, 1), 1)
     each = backend.winograd_costs()
-    if not (each and is_plain and x.innermost == 1 and x.size and filters) or x.storage.stored_as:
+    if not (each and is_plain and x.innermost == 1 and x.size and filters):
+        return 0
+    if x.storage.stored_as and filters <= FEW_COLUMNS:  # its float32 tiles would undo the saving, for little gain
         return 0
     extents = window.positions(x.shape[2:])
     return cheapest(_costs, each, backend.target.most_floats, invariant, filters, *x.shape[:2], *extents)
