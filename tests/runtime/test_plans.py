@@ -165,3 +165,16 @@ def test_a_depthwise_convolution_joins_the_one_before_it_unless_that_has_another
     with claret.Session(proto, "opencl", "cpu") as session:
         np.testing.assert_allclose(second_run(session, x, traffic), serve(proto, {"x": x})[0], 1e-4, 1e-5)
     assert traffic["enqueue"] == launches
+
+
+def test_a_convolution_sums_its_channels_for_the_mean_after_it():
+    text = """(float[N, 4, H, 30] x) => (float[N, 21, H, 30] y) {
+        c = Conv(x, w, b)
+        mean = ReduceMean<axes = [0, 2, 3]>(c)
+        y = Sub(c, mean)
+    }"""
+    session = claret.Session(proto := model(text, w=(21, 4, 1, 1), b=(21,)), "opencl", "cpu")
+    for x in normal(3, 4, 11, 30), normal(2, 4, 2, 30), normal(5, 4, 40, 30):
+        with session.trace() as timeline:
+            np.testing.assert_allclose(session.run(x)["y"], serve(proto, {"x": x})[0], atol=1e-5)
+    assert [span.buffer_bytes < x.nbytes for span in timeline.spans if "columns" in span.name] == [True]

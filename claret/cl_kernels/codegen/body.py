@@ -62,6 +62,12 @@ class Store(Sink):
     view: View
     part_stride: int = 0  # where a sum is cut into parts: the distance from one part's result to the next
     shift: tuple[View, int] | None = None  # numbers that are read at run time, and the distance for each unit
+    is_summed: bool = False  # whether a later kernel sums these values for each channel, as BatchNorm's does
+
+
+@dataclass(frozen=True)
+class Accumulate(Sink):
+    """Hands the value to the template's ACCUMULATE."""
 
 
 @dataclass(frozen=True)

@@ -9,13 +9,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from claret.cl_kernels.backend import Recorder
-from claret.cl_kernels.codegen.body import Apply, Body, Expr, Reduce, Sink, Store, load, ordered
+from claret.cl_kernels.codegen.body import Apply, Body, Expr, Load, Reduce, Sink, Store, load, ordered
 from claret.cl_kernels.codegen.builder import Indices, KernelBuilder, count
 from claret.cl_kernels.codegen.statements import Statements, width_for
 from claret.cl_kernels.codegen.types import COMBINE_MACROS, c_identity, c_type
 from claret.cl_kernels.codegen.view import Run, View, merge_axes
 from claret.geometry import Axes, ceil_div
-from claret.symbolic import arange, is_symbolic, largest, smallest
+from claret.symbolic import arange, is_symbolic, largest, same, smallest
 
 _LONGEST_WHOLE_ROW = 65536
 _LONGEST_COLUMN_PART = 512
@@ -43,6 +43,9 @@ def reduce(recorder: Recorder, body: Body, operand: View, axes: Axes, unsplit: b
     kept = [arange(1 if axis in axes else extent) for axis, extent in enumerate(operand.shape)]
     result = operand.take(kept)
     if not result.size:
+        return
+    if parts_sums := _sums_from_an_epilogue(recorder, body, operand, result):
+        finish(recorder, body, parts_sums, kept)
         return
     views = [operand, *body.views()]
     reduced = merge_axes([axis for axis in operand.order if axis in axes], views)
@@ -81,6 +84,26 @@ def reduce(recorder: Recorder, body: Body, operand: View, axes: Axes, unsplit: b
     else:
         _columns(recorder, first_stage, others, reduced, block)
     finish(recorder, Body(tuple(only.finish)), partials, kept)
+
+
+def column_sums(recorder: Recorder, stored: View, parts: int) -> View:
+    """Where a GEMM leaves the sums over each part of its result's rows. A later reduction then only adds those."""
+    recorder.copies["column sums", stored.storage] = View.fresh((parts, stored.shape[-1]), stored.dtype)
+    return recorder.copies["column sums", stored.storage]
+
+
+def _sums_from_an_epilogue(recorder: Recorder, body: Body, operand: View, result: View) -> dict[Expr, View]:
+    if not (sums := recorder.copies.get(("column sums", operand.storage))) or not all(x.per_result for x in body.sinks):
+        return {}
+    total, *others = (expr for expr in body.expressions() if isinstance(expr, Reduce))
+    is_plain = total.combine == "sum" and type(term := total.operands[0]) is Load and term.view == operand
+    by_channel = operand.innermost == 1 and same((result.size, result.shape[1]), (sums.shape[1],) * 2)
+    is_whole = same(operand.size, operand.storage.size) and not operand.repeats and operand.strides[1] == 1
+    if others or not (is_plain and by_channel and is_whole):
+        return {}
+    partials = sums.reshape((sums.shape[0], *result.shape))
+    assert partials is not None
+    return {total: partials}
 
 
 def first_part(partials: View) -> View:

@@ -12,6 +12,7 @@
 #define EACH_VECTOR(VECTORS) UNROLL for (int v = 0; v < VECTORS; v++)
 #define EACH_ROW(ROWS) UNROLL for (int r = 0; r < ROWS; r++)
 #define ROW_OF(r) A_ROW(LEAST(top + r, row_end - 1))  // past the end, the last row is repeated
+#define ACCUMULATE(value) column_sums[v] += value
 #define SHORT_ROWS ((2 * TILE_ROWS + 2) / 3)
 
 #if B_PACKED
@@ -82,6 +83,10 @@ KERNEL {
     const bool narrower = LAST_VECTORS < TILE_VECTORS && cols <= LAST_VECTORS * W;  // the last panel may need fewer
     __global const A_TYPE *a = A + A_BATCH(batch);
     FLOATS partial[MAX_ROWS + TILE_ROWS][TILE_VECTORS];  // the sums over earlier blocks of k
+#ifdef COLUMN_SUMS
+    FLOATS column_sums[TILE_VECTORS];
+    EACH_VECTOR(TILE_VECTORS) column_sums[v] = 0;
+#endif
 
     idx k0 = k_first;
     do {
@@ -184,5 +189,9 @@ KERNEL {
         }
         k0 += steps;
     } while (k0 < k_end);
+#ifdef COLUMN_SUMS
+    NO_UNROLL for (idx v = 0; v * W < cols; v++)
+        WIDE(store_float_)(COLUMN_SUMS + row_at * col_count + col_first + v * W, 1, LEAST(cols - v * W, W), column_sums[v]);
+#endif
     END
 }

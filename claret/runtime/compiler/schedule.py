@@ -82,6 +82,11 @@ def _is_small_input(node: Node) -> bool:
     return source.op is INPUT and hint(source.size) <= _SMALL_INPUT
 
 
+def _sums_channels(total: Node) -> bool:
+    source = total.inputs[0]
+    return total.op.name == "sum" and source.ndim > 2 and total.attrs["axes"] == (0, *range(2, source.ndim))
+
+
 def _credited(launches: list[Launch], nodes: Sequence[Node]) -> list[Launch]:
     """For profiles. Of several launches, the first GEMM gets the arithmetic, or else the last launch."""
     origins = tuple(dict.fromkeys((node.origin.node, node.origin.op) for node in nodes if node.origin))
@@ -95,6 +100,7 @@ class _KernelWriter:
         self._views, self._states = layout.views, layout.states
         self._fusion, self._recorder, self._status = fusion, recorder, status
         self._codes = {check.failed: code for code, check in reversed(list(enumerate(graph.checks)))}
+        self._summed = {x.reduction.inputs[0] for x in fusion.groups if x.reduction and _sums_channels(x.reduction)}
         self._updated = {
             self._states[name].storage for update in graph.updates for name in update if name in self._states
         }
@@ -148,7 +154,8 @@ class _KernelWriter:
             known[node] = value = self._computed(node, group.shape, known)
             per_result = not same(node.shape, group.shape)
             if node in self._fusion.stored:
-                sinks.append(Store(value, self._views[node].broadcast(group.shape), per_result=per_result))
+                view = self._views[node].broadcast(group.shape)
+                sinks.append(Store(value, view, is_summed=node in self._summed, per_result=per_result))
             if node in self._codes:
                 sinks.append(Flag(value, self._status, self._codes[node], per_result=per_result))
         return Body(tuple(sinks))
