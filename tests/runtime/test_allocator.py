@@ -88,3 +88,16 @@ def test_plans_share_packed_weights_and_old_plans_are_dropped(monkeypatch):
             x = normal(batch, 512)
             np.testing.assert_allclose(session.run(x)["y"], x @ weight, atol=1e-4)
         assert session.memory().peak < 2.2 * weight.nbytes
+
+
+def test_a_cpu_reads_a_weight_where_it_was_loaded_and_training_leaves_that_alone():
+    text = "(int64[N] ids) => (float[N, 64] y) { y = Gather(table, ids) }"
+    loaded, ids = claret.load(model(text, table=(1024, 64))), np.int64([3, 1000])
+    want = loaded.values("table")[ids]
+    with claret.TrainSession(loaded, claret.losses.MSE(), device="opencl") as session:
+        np.testing.assert_array_equal(session.run(ids)["y"], want)
+        (buffer,) = session.core.engine.store.slots["table"].held
+        assert buffer.is_borrowed == (session.device.type == "cpu")
+        session.step(ids, 0 * want)
+        assert (session.run(ids)["y"] != want).all()
+    np.testing.assert_array_equal(loaded.values("table")[ids], want)

@@ -155,9 +155,9 @@ class Binding:
             for storage in self._invariant:
                 if self._keys.get(storage) != keys[storage]:
                     fill = None if storage.value is None else functools.partial(self._fill, storage)
-                    self._switch(
-                        storage, self._shared.keyed(keys[storage], storage.nbytes, held := list[Buffer](), fill), held
-                    )
+                    held = list[Buffer]()
+                    buffer = self._shared.keyed(keys[storage], storage.nbytes, held, fill, same_as=storage.value)
+                    self._switch(storage, buffer, held)
                     self._keys[storage] = keys[storage]
         self._placed_at = self._store.clock.moves
         self._watched = [x for x in self._sources if x in self._invariant]

@@ -12,6 +12,7 @@ from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
 from dataclasses import replace
 
+from claret.geometry import Array
 from claret.runtime.opencl.allocator import Allocator, Buffer, MemoryUse
 
 
@@ -47,17 +48,12 @@ class SharedBuffers:
         return self._keyed.lock
 
     def keyed(
-        self, key: Hashable, nbytes: int, held: list[Buffer], fill: Callable[[Buffer], None] | None = None
-    ) -> Buffer:
-        """Call it inside `filling`."""
+        self, key: Hashable, nbytes: int, held: list[Buffer], fill: Callable[[Buffer], None] | None = None,
+        same_as: Array | None = None,
+    ) -> Buffer:  # fmt: skip
+        """Call it inside `filling`. `same_as` is an array that has the contents already, and never changes."""
         if (buffer := self._keyed.buffers.get(key)) is None:
-            buffer = self.allocator.allocate(nbytes)
-            try:
-                if fill:
-                    fill(buffer)
-            except BaseException:
-                self.allocator.free(buffer)
-                raise
+            buffer = (None if same_as is None else self.allocator.borrow(same_as)) or self._filled(nbytes, fill)
             self._keyed.buffers[key], self._keyed.holders[buffer] = buffer, weakref.WeakSet()
         elif buffer not in self._keys:
             self.allocator.adopt(buffer)
@@ -90,6 +86,16 @@ class SharedBuffers:
 
     def close(self) -> None:
         self.release(list(self._users.elements()))
+
+    def _filled(self, nbytes: int, fill: Callable[[Buffer], None] | None) -> Buffer:
+        buffer = self.allocator.allocate(nbytes)
+        try:
+            if fill:
+                fill(buffer)
+        except BaseException:
+            self.allocator.free(buffer)
+            raise
+        return buffer
 
     def _give_up(self, buffer: Buffer) -> None:
         if buffer in self._keys:

@@ -1,5 +1,6 @@
 """Weights and everything else that lasts from run to run, on the host, on the device or on both."""
 
+import functools
 import uuid
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -106,8 +107,10 @@ class StateStore:
         if not slot.held:
             assert self._shared is not None
             slot.view, slot.panels = view, panels
+            is_as_it_came = not (slot.private or panels) and view.order == tuple(range(view.ndim))
+            upload = functools.partial(self._upload, slot)
             self._shared.keyed(
-                self.key(name), view.storage.nbytes, slot.held, lambda buffer: self._upload(slot, buffer)
+                self.key(name), view.storage.nbytes, slot.held, upload, slot.host if is_as_it_came else None
             )
             slot.host = None
         return slot.held[0]

@@ -2,6 +2,7 @@
 
 import ctypes
 import mmap
+import weakref
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,6 +18,7 @@ from claret.runtime.opencl.devices import Device
 
 _SMALLEST_BUFFER = 256  # OpenCL has no empty buffers
 _HUGE_PAGE = 2 << 20
+_SMALLEST_BORROWED, _ALIGNMENT = 1 << 16, 16  # no kernel assumes more alignment of a stored tensor
 
 
 @dataclass(eq=False)
@@ -24,6 +26,7 @@ class Buffer:
     handle: Any
     nbytes: int
     stamp: int | None = None  # of one that holds work done ahead: the version of the state that it was made from
+    is_borrowed: bool = False  # its memory is an array's, so it never joins the pool
 
 
 @dataclass(frozen=True)
@@ -37,10 +40,10 @@ class MemoryUse:
         shared: The part of `live` that other sessions hold too.
     """
 
-    live: int = 0  # in use now
-    peak: int = 0  # the most that has been in use at once
-    pooled: int = 0  # freed, and kept for reuse
-    shared: int = 0  # the part of `live` that other sessions hold too
+    live: int = 0
+    peak: int = 0
+    pooled: int = 0
+    shared: int = 0
 
 
 class Allocator:
@@ -77,6 +80,20 @@ class Allocator:
         self.adopt(buffer)
         return buffer
 
+    def borrow(self, array: Array) -> Buffer | None:
+        """On a CPU, a buffer that is the array itself, which spares a copy. Nothing may write to either."""
+        is_usable = array.flags.c_contiguous and array.ctypes.data % _ALIGNMENT == 0
+        is_worthwhile = _SMALLEST_BORROWED <= array.nbytes <= self._device.largest_buffer and not self._device.is_part
+        if self._device.type != "cpu" or not (is_usable and is_worthwhile):
+            return None
+        flags = self._cl.mem_flags.READ_ONLY | self._cl.mem_flags.USE_HOST_PTR
+        with events.reporting(self._device):
+            handle = self._cl.Buffer(self._queue.context, flags, hostbuf=array)
+        self.adopt(buffer := Buffer(handle, array.nbytes, is_borrowed=True))
+        # The handle keeps the array alive, and after Ctrl-C a kernel may still be reading it.
+        weakref.finalize(buffer, lambda queue, _: queue.finish(), self._queue, handle).atexit = False
+        return buffer
+
     def unpooled(self, nbytes: int) -> Any:
         """A driver's buffer, which is freed with its last reference."""
         return self._create(max(nbytes, _SMALLEST_BUFFER))
@@ -93,6 +110,8 @@ class Allocator:
 
     def free(self, buffer: Buffer) -> None:
         self.disown(buffer)
+        if buffer.is_borrowed:
+            return
         self._pool[buffer.nbytes].append(buffer)
         self._pooled_bytes += buffer.nbytes
         if self._pooled_bytes > self._peak_bytes:  # sizes that never recur must not pile up
