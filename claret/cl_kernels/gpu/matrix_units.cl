@@ -82,8 +82,6 @@
 #endif
 #if defined(INTEL) && !SIMULATED
 #define ON_SUBGROUPS __attribute__((intel_reqd_sub_group_size(SUBGROUP)))
-#elif defined(__AMDGCN__)  // without it, the compiler spills to make room for more waves
-#define ON_SUBGROUPS __attribute__((amdgpu_waves_per_eu(1, 4)))
 #else
 #define ON_SUBGROUPS
 #endif

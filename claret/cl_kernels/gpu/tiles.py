@@ -70,7 +70,8 @@ def choices(backend: Backend, unit: MatrixUnit | None = None, lean: bool = False
         tiles = next((x for name, x in _BY_VENDOR.items() if name in backend.target.vendor.lower()), _MEDIUM)
     else:
         tiles = _NVIDIA[not lean :] if unit.vendor == "NVIDIA" else _BY_LANES[unit.lanes]
-        tiles = [tile._replace(k=tile.k * 2 // unit.element_bytes) for tile in tiles]
+        halves = 1 if unit.vendor != "NVIDIA" and unit.lanes == 32 and not lean else 2  # or RDNA's registers spill
+        tiles = [tile._replace(k=tile.k * halves // unit.element_bytes) for tile in tiles]
     return list(dict.fromkeys(_fitted(tile, backend, unit) for tile in tiles))
 
 
