@@ -123,6 +123,7 @@ def test_only_answers_have_labels(folder):
     [
         ('{"prompt": "one"', "line 3 is not JSON"),
         ('{"prompt": "one"}', "line 3 has no 'completion'"),
+        ('{"prompt": "one", "completion": null}', "line 3 has nothing in 'completion'"),
         ('{"question": "one"}', "line 3 needs `messages`"),
         ('{"messages": [{"role": "user", "content": "one"}]}', "line 3 has no answer"),
         ("[1]", "line 3 must be an object"),

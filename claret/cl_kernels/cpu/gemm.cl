@@ -38,13 +38,12 @@
 #define STEP(k) A_K(k0 + (k))
 #endif
 
-#if INTEGER && defined(DOT)
-#define CARRY(sum, earlier) AS_FLOAT(AS_INT(sum) + (k0 > k_first ? AS_INT(earlier) : (INTS)0))
-#elif INTEGER  // a block's sums are exact in float32, and are carried as the bits of integers
-#define CARRY(sum, earlier) AS_FLOAT(CAST(WIDE(int), sum) + (k0 > k_first ? AS_INT(earlier) : (INTS)0))
+#if INTEGER && !defined(DOT)  // a block's sums are exact in float32, and are carried as the bits of integers
+#define SETTLE(sum) sum = AS_FLOAT(CAST(WIDE(int), sum))
 #else
-#define CARRY(sum, earlier) (sum + earlier)
+#define SETTLE(sum)
 #endif
+#define CARRY(sum, earlier) (INTEGER ? AS_FLOAT(AS_INT(sum) + AS_INT(earlier)) : sum + earlier)
 
 #define TILE(ROWS, VECTORS) { \
     DECLARE_ROWS(ROWS); \
@@ -66,7 +65,8 @@
             EACH_VECTOR(VECTORS) KEEP_IN_ORDER(sums[r][v]); \
         } \
     } \
-    if (INTEGER || k0 > k_first) EACH_ROW(ROWS) EACH_VECTOR(VECTORS) sums[r][v] = CARRY(sums[r][v], kept[r][v]); \
+    EACH_ROW(ROWS) EACH_VECTOR(VECTORS) SETTLE(sums[r][v]); \
+    if (k0 > k_first) EACH_ROW(ROWS) EACH_VECTOR(VECTORS) sums[r][v] = CARRY(sums[r][v], kept[r][v]); \
     EACH_ROW(ROWS) EACH_VECTOR(VECTORS) kept[r][v] = sums[r][v]; \
 }
 

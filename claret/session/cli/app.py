@@ -1,5 +1,6 @@
 """The command line. Heavy imports wait until a command runs, so that --help is quick."""
 
+import io
 import signal
 import sys
 import warnings
@@ -52,6 +53,8 @@ app.add_typer(drivers.app, name="driver")
 
 def main() -> None:
     warnings.formatwarning = lambda message, *_, **__: f"warning: {_printable(message)}\n"
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a model's answer may have characters that the locale lacks
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         # An exception, unlike the default action, lets a half-written file be removed.
         with handling(signal.SIGTERM, lambda number, _: sys.exit(128 + number)):

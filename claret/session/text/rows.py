@@ -34,11 +34,11 @@ class Row:
         return found[0] if found else None
 
     def text(self, name: str) -> str:
-        if (value := self.get(name)) is None:
+        if (value := self.get(name)) is None and folded(name) not in (folded(str(key)) for key in self.fields):
             raise self.problem(f"has no {name!r}; {suggest(name, map(str, self.fields))}")
         if isinstance(value, dict | list):
             raise self.problem(f"has a {type(value).__name__} in {name!r}, which must be text")
-        if not str(value).strip():
+        if value is None or not str(value).strip():
             raise self.problem(f"has nothing in {name!r}")
         return value if isinstance(value, str) else json.dumps(value, default=str)
 
@@ -88,7 +88,7 @@ def _from_lines(path: Path, text: str, is_json: bool) -> list[Row]:
     ]
     if not is_json:
         return [_row(f"{path}: line {at}", line) for at, line in lines]
-    if text.lstrip().startswith("[") and path.suffix.lower() == ".json":
+    if text.lstrip().startswith("["):
         return [_row(f"{path}: item {at}", item) for at, item in enumerate(_parsed(path, text, 1), 1)]
     return [_row(f"{path}: line {at}", _parsed(path, line, at)) for at, line in lines]
 
