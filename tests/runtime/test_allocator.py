@@ -101,3 +101,16 @@ def test_a_cpu_reads_a_weight_where_it_was_loaded_and_training_leaves_that_alone
         session.step(ids, 0 * want)
         assert (session.run(ids)["y"] != want).all()
     np.testing.assert_array_equal(loaded.values("table")[ids], want)
+
+
+def test_a_part_of_a_cpu_touches_its_buffers_first(simulate, monkeypatch):
+    """A page lands on the NUMA node whose thread touches it first, so the host must not be that thread."""
+    import pyopencl
+
+    filled, fill = [], pyopencl.enqueue_fill_buffer
+    monkeypatch.setattr(pyopencl, "enqueue_fill_buffer", lambda *given: filled.append(given[-1]) or fill(*given))
+    simulate(is_part=True)
+    proto = model("(float[N, 200] x) => (float[N, 300] y) { y = MatMul(x, w) }", w=(200, 300))
+    with claret.Session(proto, "opencl") as session:
+        session.run(normal(3, 200))
+        assert sum(filled) >= session.memory().live > 200 * 300 * 4

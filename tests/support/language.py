@@ -32,19 +32,19 @@ _REST = """
 _MODULES = {"o": "attn/o_proj", "u": "mlp/up_proj", "d": "mlp/down_proj", "qkv": "attn/qkv_proj"}
 
 
+def rename(graph, names):
+    """To names that ONNX's text syntax cannot hold."""
+    for node in graph.node:
+        node.input[:], node.output[:] = ([names.get(x, x) for x in given] for given in (node.input, node.output))
+    for value in (*graph.input, *graph.output):
+        value.name = names.get(value.name, value.name)
+
+
 def _named(proto, modules):
-    names = {
-        "pk": "past_key_values.0.key",
-        "pv": "past_key_values.0.value",
-        "k": "present.0.key",
-        "v": "present.0.value",
-    }
     for node in proto.graph.node:
         if node.output[0] in modules:
             node.name = f"/model/layers.0/{modules[node.output[0]]}/MatMul"
-        node.input[:], node.output[:] = ([names.get(x, x) for x in given] for given in (node.input, node.output))
-    for value in (*proto.graph.input, *proto.graph.output):
-        value.name = names.get(value.name, value.name)
+    rename(proto.graph, dict(zip(["pk", "pv", "k", "v"], [*CACHES, *CACHES.values()], strict=True)))
     return proto
 
 
