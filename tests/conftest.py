@@ -5,6 +5,7 @@ import platformdirs
 import pytest
 
 import claret
+from claret.cl_kernels.cpu.backend import CpuBackend
 from claret.runtime.opencl import devices
 from claret.runtime.opencl.allocator import Allocator
 from tests.support.graphs import poisoned_allocate
@@ -43,5 +44,18 @@ def simulate(monkeypatch):
     def change(**limits):
         device, choose = dataclasses.replace(devices.choose("opencl"), **limits), devices.choose
         monkeypatch.setattr(devices, "choose", lambda request: choose(request) and device)
+
+    return change
+
+
+@pytest.fixture
+def vector_width(monkeypatch):
+    """Gives the CPU back end vectors of another width, without the hint that needs a register to hold one."""
+
+    def change(width):
+        preamble = CpuBackend.preamble.fget
+        hint = '__asm__ volatile("" : "+v"(vector))'
+        monkeypatch.setattr(CpuBackend, "preamble", property(lambda backend: preamble(backend).replace(hint, "")))
+        monkeypatch.setattr(CpuBackend, "vector_width", width)
 
     return change

@@ -138,14 +138,15 @@ def test_a_weight_that_would_underflow_stays_float32():
     assert_close(serve(session.export(weights="float16"), x)[0], serve(proto, x)[0])
 
 
-@pytest.mark.parametrize(("channels", "filters"), [(16, 9), (5, 20), (16, 40)])
-def test_a_cpu_widens_narrow_windows_in_each_layout(channels, filters):
+@pytest.mark.parametrize(("channels", "filters", "width"), [(16, 9, 8), (16, 20, 16), (5, 20, 4), (16, 40, 16)])
+def test_a_cpu_widens_narrow_windows_in_each_layout(channels, filters, width, vector_width):
     """float16 holds these small whole numbers and their sums, so the gradients must be numpy's exactly."""
     text = f"""(float[N, 2, 7, 6] x) => (float[N, {filters}, 7, 6] y) {{
         a = Conv(x, first)
         b = Conv<pads = [1, 1, 1, 1]>(a, second)
         y = Conv(b, third)
     }}"""
+    vector_width(width)
     shapes = {"first": (channels, 2, 1, 1), "second": (filters, channels, 3, 3), "third": (filters, filters, 1, 1)}
     proto = model(text, **{name: np.rint(normal(*shape) / 2) for name, shape in shapes.items()})
     loss = claret.losses.Custom(lambda y, labels: y * labels, reduction="sum")
