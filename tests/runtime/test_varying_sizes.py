@@ -218,3 +218,13 @@ def test_a_checkpoint_may_refer_to_its_base(tmp_path):
     onnx.save(mlp(), base)
     with pytest.raises(claret.ModelError, match=r"base\.onnx"):
         claret.TrainSession.load(path, device="cpu")
+
+
+def test_the_standard_attention_op_holds_no_mask_or_scores():
+    text = """(float[N, T, 64] q, float[N, T, 32] k) => (float[N, T, 64] y) {
+        y = Attention<is_causal = 1, q_num_heads = 4, kv_num_heads = 2>(q, k, k)
+    }"""
+    proto, inputs = model(text, 23), {"q": normal(1, 1024, 64), "k": normal(1, 1024, 32)}
+    with claret.Session(proto, "opencl", "cpu") as session:
+        assert error(session.run(inputs)["y"], serve(proto, inputs)[0]) < 1e-5
+        assert session.memory().peak < 1024**2 * 4 / 2

@@ -1,4 +1,4 @@
-"""Attention in the forms that ONNX gives no function body: FlexAttention, and onnxruntime's fused ops.
+"""The attention ops of ONNX and of onnxruntime.
 
 Heads have the axes (batch, head, position, feature).
 """
@@ -7,17 +7,20 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import onnx
+
 from claret.geometry import INT32
 from claret.runtime import ir
 from claret.runtime.ir import Node
 from claret.runtime.ir.attention import attention, by_group
 from claret.runtime.ir.caches import continued
 from claret.runtime.lowering.context import Context
+from claret.runtime.lowering.functions import through_body
 from claret.runtime.lowering.reductions import log_sum_exp
 from claret.runtime.lowering.registry import UnsupportedError, lowers
 from claret.runtime.lowering.scatter import tensor_scatter
 from claret.runtime.lowering.tracer import Subgraph
-from claret.runtime.lowering.values import tensor
+from claret.runtime.lowering.values import Value, tensor
 from claret.symbolic import arange
 
 
@@ -36,6 +39,40 @@ def _scale(query: Node, given: float | None) -> float:
 
 def _scores(query: Node, key: Node, scale: float | None) -> Node:
     return by_group(query, ir.transposed(key)) * _scale(query, scale)
+
+
+@lowers("Attention")
+def standard_attention(
+    context: Context, query: Node, key: Node, value: Node, mask: Node | None = None, past_key: Node | None = None,
+    past_value: Node | None = None, lengths: Node | None = None, *, is_causal: int = 0, scale: float | None = None,
+    q_num_heads: int = 0, kv_num_heads: int = 0, left_window_size: int = -1, right_window_size: int = -1,
+    softcap: float = 0.0, softmax_precision: int | None = None, qk_matmul_output_mode: int = 0,
+) -> list[Value]:  # fmt: skip
+    """Its function body would make a mask of every query by every key. That serves only where scores are needed."""
+    needs_scores = softcap or any(context.node.outputs[3:]) or softmax_precision == onnx.TensorProto.DOUBLE
+    if needs_scores or (mask and mask.dtype.kind not in "bf"):
+        given = [query, key, value, mask, past_key, past_value, lengths]
+        return through_body(context, *given[: len(context.node.inputs)])
+    is_flat = query.ndim == 3
+    if is_flat:
+        query, key, value = _heads(query, q_num_heads), _heads(key, kv_num_heads), _heads(value, kv_num_heads)
+    places = ir.positions(query.shape[2], 2, 4)
+    counts = lengths and ir.reshape(ir.cast(lengths, INT32), (lengths.size, 1, 1, 1))
+    if past_key and past_value:
+        key, value = ir.concat([past_key, key], 2), ir.concat([past_value, value], 2)
+        places = places + past_key.shape[2]
+    elif counts:
+        places = places + (counts - query.shape[2])
+    first, end = places - left_window_size if left_window_size >= 0 else None, counts
+    if (reach := 0 if is_causal else right_window_size) >= 0:
+        end = ir.minimum(end, places + (reach + 1)) if end else places + (reach + 1)
+    if mask:
+        mask = mask if mask.dtype.kind == "f" else ir.where(mask, 0, ir.constant(-math.inf, query.dtype))
+        if mask.shape[-1] < key.shape[2]:  # the other keys are hidden
+            hidden = ir.full((*mask.shape[:-1], key.shape[2] - mask.shape[-1]), -math.inf, mask.dtype)
+            mask = ir.concat([mask, hidden], mask.ndim - 1)
+    heads = attention(query, key, value, _scale(query, scale), mask, first, end, zero_if_blind=True).values
+    return [_joined(heads) if is_flat else heads, key, value]
 
 
 @lowers("ai.onnx.preview.FlexAttention")

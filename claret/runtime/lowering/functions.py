@@ -20,10 +20,10 @@ def register_function_ops() -> None:
     for schema in defs.get_all_schemas():
         is_function = schema.has_function or schema.has_context_dependent_function  # type: ignore[attr-defined]
         if is_function and not schema.domain and schema.name not in LOWERINGS:
-            lowers(schema.name, route="function", gradient=schema.name not in _WITHOUT_GRADIENT)(_expand)
+            lowers(schema.name, route="function", gradient=schema.name not in _WITHOUT_GRADIENT)(through_body)
 
 
-def _expand(context: Context, *inputs: Node | None, **_: Any) -> list[Value]:
+def through_body(context: Context, *inputs: Node | None, **_: Any) -> list[Value]:
     node = context.node.standalone()
     del node.input[len(inputs) :]
     types = (

@@ -21,7 +21,9 @@ def widens_weight(node: Node) -> bool:
         return False
     while source.op.kind is Kind.VIEW and source.op is not BROADCAST:
         source = source.inputs[0]
-    return source.op in (CONSTANT, STATE) and source.size >= SMALLEST_NARROW_WEIGHT
+    is_large = source.op in (CONSTANT, STATE) and source.size >= SMALLEST_NARROW_WEIGHT
+    # A filter over an image's colours is small, and would take longer to pack at each run than to use.
+    return is_large and not (source.ndim == 4 and source.shape[1] == 3)
 
 
 def read_directly(graph: Graph) -> Graph:
