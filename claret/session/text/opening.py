@@ -1,16 +1,17 @@
 """Tells a text model from others, and a language model from an encoder."""
 
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from claret.runtime.model.files import FilePath
 from claret.runtime.model.model import load
 from claret.runtime.model.sources import locate
 from claret.session.text import rows
-from claret.session.text.decoder import is_decoder
-from claret.session.text.encoder import TextEncoder
 from claret.session.text.folder import Folder, tokenizer_folder
-from claret.session.text.language_model import LanguageModel
+
+if TYPE_CHECKING:
+    from claret.session.text.encoder import TextEncoder
+    from claret.session.text.language_model import LanguageModel
 
 
 def is_text_job(source: FilePath, data: Path) -> bool:
@@ -23,6 +24,11 @@ def is_text_job(source: FilePath, data: Path) -> bool:
     )
 
 
-def open_text_model(source: FilePath, adapter: FilePath | None = None, **options: Any) -> LanguageModel | TextEncoder:
+def open_text_model(source: FilePath, adapter: FilePath | None = None, **options: Any) -> "LanguageModel | TextEncoder":
+    # Every `claret run` and `claret train` asks is_text_job, but only a text job needs tokenizers and jinja2.
+    from claret.session.text.decoder import is_decoder
+    from claret.session.text.encoder import TextEncoder
+    from claret.session.text.language_model import LanguageModel
+
     folder = Folder(source)
     return (LanguageModel if is_decoder(load(folder.file), folder) else TextEncoder)(folder.file, adapter, **options)
