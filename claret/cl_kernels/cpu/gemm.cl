@@ -1,9 +1,10 @@
 // result[batch, row, col] = the sum over k of a[batch, row, k] * b[batch, k, col], followed by EPILOGUE.
 //
 // This one loop is matmul, convolution and both of its gradients: A_BATCH, A_ROW, A_K, B_BATCH and B_K turn a
-// position into an offset, by a stride or from a table. A work-item owns one panel of columns and row_block rows, and
-// walks k in blocks, so that its slice of the panel stays in cache. TILE_ROWS x TILE_VECTORS accumulators live in
-// registers. They are updated with `+=` and `*`, which compile to fused instructions; fma() would be a call.
+// position into an offset, by a stride or from a table. A work-item owns panel_block panels of columns and row_block
+// rows. It walks k in blocks, so that its slice of b stays in the second cache, while one tile's rows of a meet each
+// panel from the first. TILE_ROWS x TILE_VECTORS accumulators live in registers. They are updated with `+=` and `*`,
+// which compile to fused instructions; fma() would be a call.
 //
 // With B_PACKED, b already lies in panels. Otherwise the work-item packs each block itself. With DOT, an
 // element is a word of narrow values.
@@ -12,11 +13,15 @@
 #define EACH_VECTOR(VECTORS) UNROLL for (int v = 0; v < VECTORS; v++)
 #define EACH_ROW(ROWS) UNROLL for (int r = 0; r < ROWS; r++)
 #define ROW_OF(r) A_ROW(LEAST(top + r, row_end - 1))  // past the end, the last row is repeated
+#define EACH_PANEL NO_UNROLL for (idx panel = 0; panel * PANEL < cols; panel++)
 #define ACCUMULATE(value) column_sums[v] += value
+#define PACKED(k, v) blocks[(v) / TILE_VECTORS][(k) * TILE_VECTORS + (v) % TILE_VECTORS]
 #define SHORT_ROWS ((2 * TILE_ROWS + 2) / 3)
 
+// The tiles share the fetching of the next block, so that weights stream in evenly while we multiply.
 #if B_PACKED
-#define FETCH_AHEAD PREFETCH(ahead + k * W)
+#define FETCHES BLOCKS(PANEL, LINE_FLOATS)
+#define FETCH_AHEAD UNROLL for (int n = 0; n < FETCHES; n++) PREFETCH(ahead + n * LINE_FLOATS); ahead += pace;
 #else
 #define FETCH_AHEAD
 #endif
@@ -45,85 +50,103 @@
 #endif
 #define CARRY(sum, earlier) (INTEGER ? AS_FLOAT(AS_INT(sum) + AS_INT(earlier)) : sum + earlier)
 
+#define ONE_STEP(k, ROWS, VECTORS) { \
+    const idx at = STEP(k); \
+    FLOATS line[VECTORS]; \
+    EACH_VECTOR(VECTORS) line[v] = block[v]; \
+    block += TILE_VECTORS; \
+    EACH_ROW(ROWS) { \
+        const float factor = rows[r][at]; \
+        EACH_VECTOR(VECTORS) MULTIPLY_ADD(sums[r][v], factor, line[v]) \
+        EACH_VECTOR(VECTORS) KEEP_IN_ORDER(sums[r][v]); \
+    } \
+}
 #define TILE(ROWS, VECTORS) { \
-    DECLARE_ROWS(ROWS); \
     FLOATS sums[ROWS][VECTORS]; \
     FREE_REGISTERS; \
-    EACH_ROW(ROWS) { \
-        rows[r] = ROW_START(r); \
-        OPAQUE(rows[r]); \
-        EACH_VECTOR(VECTORS) sums[r][v] = 0; \
+    EACH_ROW(ROWS) EACH_VECTOR(VECTORS) sums[r][v] = 0; \
+    idx k = 0; \
+    NO_UNROLL for (; k + AT_ONCE <= steps; k += AT_ONCE) { \
+        FETCH_AHEAD \
+        OPAQUE(block); \
+        UNROLL for (int n = 0; n < AT_ONCE; n++) ONE_STEP(k + n, ROWS, VECTORS) \
     } \
-    for (idx k = 0; k < steps; k++) { \
-        FETCH_AHEAD; \
-        const idx at = STEP(k); \
-        FLOATS line[VECTORS]; \
-        EACH_VECTOR(VECTORS) line[v] = block[k * TILE_VECTORS + v]; \
-        EACH_ROW(ROWS) { \
-            const float factor = rows[r][at]; \
-            EACH_VECTOR(VECTORS) MULTIPLY_ADD(sums[r][v], factor, line[v]) \
-            EACH_VECTOR(VECTORS) KEEP_IN_ORDER(sums[r][v]); \
-        } \
-    } \
+    if (!WHOLE_STEPS) NO_UNROLL for (; k < steps; k++) ONE_STEP(k, ROWS, VECTORS) \
     EACH_ROW(ROWS) EACH_VECTOR(VECTORS) SETTLE(sums[r][v]); \
-    if (k0 > k_first) EACH_ROW(ROWS) EACH_VECTOR(VECTORS) sums[r][v] = CARRY(sums[r][v], kept[r][v]); \
-    EACH_ROW(ROWS) EACH_VECTOR(VECTORS) kept[r][v] = sums[r][v]; \
+    if (k0 > k_first) EACH_ROW(ROWS) EACH_VECTOR(VECTORS) sums[r][v] = CARRY(sums[r][v], own[r][v]); \
+    EACH_ROW(ROWS) EACH_VECTOR(VECTORS) own[r][v] = sums[r][v]; \
 }
 
 KERNEL {
     BEGIN
     idx batch = ITEM;
-    PEEL(panel, batch, BLOCKS(col_count, PANEL));
+    PEEL(col_at, batch, BLOCKS(col_count, panel_block * PANEL));
     PEEL(row_at, batch, BLOCKS(row_count, row_block));
     PEEL(part, batch, split_k);
     SPLIT_BATCH
-    const idx col_first = panel * PANEL, cols = LEAST(col_count - col_first, PANEL);
+    const idx col_first = col_at * panel_block * PANEL, cols = LEAST(col_count - col_first, panel_block * PANEL);
     const idx row_first = row_at * row_block, row_end = LEAST(row_first + row_block, row_count);
     const idx k_first = LEAST(part * part_k, k_count), k_end = LEAST(k_first + part_k, k_count);
-    const bool narrower = LAST_VECTORS < TILE_VECTORS && cols <= LAST_VECTORS * W;  // the last panel may need fewer
+    const idx tiles = BLOCKS(row_end - row_first, TILE_ROWS);
+    const bool narrower = LAST_VECTORS < TILE_VECTORS && (uint)(cols - 1) % PANEL < LAST_VECTORS * W;  // its last panel
     __global const A_TYPE *a = A + A_BATCH(batch);
-    FLOATS partial[MAX_ROWS + TILE_ROWS][TILE_VECTORS];  // the sums over earlier blocks of k
+    FLOATS partial[MAX_ROWS + TILE_ROWS][MAX_PANELS * TILE_VECTORS];  // the sums over earlier blocks of k
 #ifdef COLUMN_SUMS
-    FLOATS column_sums[TILE_VECTORS];
-    EACH_VECTOR(TILE_VECTORS) column_sums[v] = 0;
+    FLOATS column_sums[MAX_PANELS * TILE_VECTORS];
+    EACH_VECTOR(MAX_PANELS * TILE_VECTORS) column_sums[v] = 0;
 #endif
 
     idx k0 = k_first;
     do {
         const idx steps = LEAST(k_end - k0, k_block);
-        const idx packed_at = ((batch * BLOCKS(col_count, PANEL) + panel) * k_count + k0) * TILE_VECTORS;
-#if B_IN_PLACE
-        __global const FLOATS *block = (__global const FLOATS *)B + packed_at;
-#elif B_PACKED
-        FLOATS block[MAX_K * TILE_VECTORS];
-        for (idx at = 0; at < steps * TILE_VECTORS; at++) block[at] = LOAD_B((packed_at + at) * W, 1, W);
+        const bool last = k0 + steps == k_end;
+#if B_PACKED
+        const idx packed_at = ((batch * BLOCKS(col_count, PANEL) + col_at * panel_block) * k_count + k0) * PANEL;
+        const idx next_at = packed_at + (last ? panel_block * k_count + k_first - k0 : steps) * PANEL;
+        const idx pace = LEAST(BLOCKS(AT_ONCE * PANEL, tiles), FETCHES * LINE_FLOATS * 4 / (idx)sizeof(B_TYPE));
 #else
-        FLOATS block[MAX_K * TILE_VECTORS];
         const idx b = B_BATCH(batch) + col_first * B_COL_STRIDE;
-#if B_TRANSPOSED
+#endif
+#if !B_IN_PLACE
+        FLOATS blocks[MAX_PANELS][MAX_K * TILE_VECTORS];
+#endif
+#if B_IN_PLACE
+#elif B_PACKED
+        EACH_PANEL for (idx at = 0; at < steps * TILE_VECTORS; at++)
+            blocks[panel][at] = LOAD_B(packed_at + panel * k_count * PANEL + at * W, 1, W);
+#elif B_TRANSPOSED
         // b is contiguous along k, in runs of b_run: turn W x W squares in registers.
-        NO_UNROLL for (int v = 0; v < TILE_VECTORS; v++) {
-            for (idx k = 0, count; k < steps; k += count) {
-                count = LEAST(LEAST(steps - k, W), b_run - (k0 + k - QUOTIENT(k0 + k, b_run) * b_run));
+        NO_UNROLL for (uint v = 0; v < BLOCKS(cols, PANEL) * TILE_VECTORS; v++) {
+            NO_UNROLL for (idx k = 0, count, along = k0 - QUOTIENT(k0, b_run) * b_run; k < steps; k += count) {
+                count = LEAST(LEAST(steps - k, W), b_run - along);
+                along = along + count < b_run ? along + count : 0;
                 const idx corner = b + B_K(k0 + k);
                 FLOATS square[W];
-                UNROLL for (int i = 0; i < W; i++)
-                    square[i] = LOAD_B(corner + LEAST(v * W + i, cols - 1) * B_COL_STRIDE, 1, count);
+                idx at = corner + LEAST(v * W, cols - 1) * B_COL_STRIDE;
+                if (count == W && (v + 1) * W <= cols) {
+#ifdef B_AHEAD
+                    if (k + 3 * LINE_FLOATS < steps) UNROLL for (int i = 0; i < W / 2; i++) PREFETCH(B_AHEAD + b + B_K(k0 + k + 3 * LINE_FLOATS) + (v * W + i + (k & W) / 2) * B_COL_STRIDE);
+#endif
+                    UNROLL for (int i = 0; i < W; i++, at += B_COL_STRIDE) square[i] = LOAD_B(at, 1, W);
+                } else UNROLL for (int i = 0; i < W; i++) {
+                    square[i] = LOAD_B(at, 1, count);
+                    at += v * W + i + 1 < cols ? B_COL_STRIDE : 0;
+                }
                 WIDE(transpose_)(square);
                 // Rows past `count` are overwritten by the next square, or lie in the block's padding.
-                UNROLL for (int i = 0; i < W; i++) block[(k + i) * TILE_VECTORS + v] = square[i];
+                UNROLL for (int i = 0; i < W; i++) PACKED(k + i, v) = square[i];
             }
         }
 #else
         NO_UNROLL for (idx k = 0; k < steps; k++) {
             const idx line = b + B_K(k0 + k);
-            EACH_VECTOR(TILE_VECTORS) block[k * TILE_VECTORS + v] = v * W < cols
-                ? LOAD_B(line + v * W * B_COL_STRIDE, B_COL_STRIDE, LEAST(cols - v * W, W))
+            if (cols == MAX_PANELS * PANEL) UNROLL for (int v = 0; v < MAX_PANELS * TILE_VECTORS; v++)
+                PACKED(k, v) = LOAD_B(line + v * W * B_COL_STRIDE, B_COL_STRIDE, W);
+            else NO_UNROLL for (uint v = 0; v < BLOCKS(cols, PANEL) * TILE_VECTORS; v++) PACKED(k, v) = v * W < cols
+                ? LOAD_B(line + v * W * B_COL_STRIDE, B_COL_STRIDE, WHOLE_VECTORS ? W : LEAST(cols - v * W, W))
                 : (FLOATS)0;
         }
 #endif
-#endif
-        const bool last = k0 + steps == k_end;
         NO_UNROLL for (idx top = row_first, bottom, tile = 0; top < row_end; top = bottom, tile++) {
             // Where the rows run out, one or two shorter tiles waste less.
             const idx left = row_end - top;
@@ -131,7 +154,7 @@ KERNEL {
                 && (left <= SHORT_ROWS || (left > TILE_ROWS && left <= 2 * SHORT_ROWS));
             bottom = LEAST(top + (shorter ? SHORT_ROWS : TILE_ROWS), row_end);
             // With nothing to carry, all tiles share one place, which stays in cache.
-            FLOATS (*kept)[TILE_VECTORS] = partial + (last && k0 == k_first ? 0 : top - row_first);
+            FLOATS (*kept)[MAX_PANELS * TILE_VECTORS] = partial + (last && k0 == k_first ? 0 : top - row_first);
 #if A_IS_NARROW
             FLOATS widened[TILE_ROWS][MAX_K / W];
             NO_UNROLL for (idx k = 0; k < steps; k += W) {
@@ -148,36 +171,45 @@ KERNEL {
                 }
             }
 #endif
-#if B_PACKED
-            // The first tiles each fetch a share of the next block, so that weights stream in while we multiply.
-            __global const B_TYPE *ahead = B + (packed_at + steps * (TILE_VECTORS + LEAST(tile, TILE_VECTORS - 1))) * W;
+            DECLARE_ROWS(TILE_ROWS);
+            EACH_ROW(TILE_ROWS) { rows[r] = ROW_START(r); OPAQUE(rows[r]); }
+            EACH_PANEL {
+#ifdef B_AHEAD  // each tile fetches a share of the next block, or of the next work-item's first
+                const idx next = last ? k_first : k0 + steps, count = LEAST(k_end - next, k_block);
+                const idx corner = b + (panel + (last ? panel_block : 0)) * PANEL * B_COL_STRIDE;
+                NO_UNROLL for (idx k = tile * (B_TRANSPOSED ? LINE_FLOATS : 1); k < count; k += tiles * (B_TRANSPOSED ? LINE_FLOATS : 1))
+                    NO_UNROLL for (idx col = 0; col < PANEL; col += B_TRANSPOSED ? 1 : LINE_FLOATS)
+                        PREFETCH(B_AHEAD + corner + B_K(next + k) + col * B_COL_STRIDE);
 #endif
-#ifdef B_AHEAD  // each tile fetches a share of the next block, or of the next panel's first
-            const idx next = last ? k_first : k0 + steps, count = LEAST(k_end - next, k_block);
-            const idx corner = b + (last ? PANEL * B_COL_STRIDE : 0), tiles = BLOCKS(row_end - row_first, TILE_ROWS);
-            NO_UNROLL for (idx k = tile * (B_TRANSPOSED ? LINE_FLOATS : 1); k < count; k += tiles * (B_TRANSPOSED ? LINE_FLOATS : 1))
-                NO_UNROLL for (idx col = 0; col < PANEL; col += B_TRANSPOSED ? 1 : LINE_FLOATS)
-                    PREFETCH(B_AHEAD + corner + B_K(next + k) + col * B_COL_STRIDE);
-#endif
-            // The epilogue's lines lie a row apart, which the hardware does not foresee.
-            if (last) NO_UNROLL for (idx row = top; row < bottom; row++) {
-                SPLIT_ROW
-                UNROLL for (int line = 0; line < BLOCKS(PANEL, LINE_FLOATS); line++) {
-                    const idx col = col_first + line * LINE_FLOATS;
-                    FETCH_FOR_EPILOGUE
+                // The epilogue's lines lie a row apart, which the hardware does not foresee.
+                if (last) NO_UNROLL for (idx row = top; row < bottom; row++) {
+                    SPLIT_ROW
+                    UNROLL for (int line = 0; line < BLOCKS(PANEL, LINE_FLOATS); line++) {
+                        const idx col = col_first + panel * PANEL + line * LINE_FLOATS;
+                        FETCH_FOR_EPILOGUE
+                    }
                 }
+#if B_PACKED
+                __global const B_TYPE *ahead = B + next_at + panel * k_count * PANEL + LEAST(tile * (steps / AT_ONCE) * pace, steps * PANEL);
+#endif
+#if B_IN_PLACE
+                __global const FLOATS *block = (__global const FLOATS *)(B + packed_at + panel * k_count * PANEL);
+#else
+                const FLOATS *block = blocks[panel];
+#endif
+                FLOATS (*own)[MAX_PANELS * TILE_VECTORS] = (FLOATS (*)[MAX_PANELS * TILE_VECTORS])(*kept + panel * TILE_VECTORS);
+                if (narrower && (panel + 1) * PANEL > cols) TILE(TILE_ROWS, LAST_VECTORS)
+                else if (shorter) TILE(SHORT_ROWS, TILE_VECTORS)
+                else TILE(TILE_ROWS, TILE_VECTORS)
             }
-            if (narrower) TILE(TILE_ROWS, LAST_VECTORS)
-            else if (shorter) TILE(SHORT_ROWS, TILE_VECTORS)
-            else TILE(TILE_ROWS, TILE_VECTORS)
 
             // Tile by tile, so that the stores drain while the next one is multiplied. From memory rather than from
             // registers, so that the epilogue is compiled once, not for each vector.
-            if (last) NO_UNROLL for (idx v = 0; v * W < cols; v++) {
-                const idx col = col_first + v * W;
-                const int lanes = WHOLE_VECTORS ? W : LEAST(cols - v * W, W);
-                NO_UNROLL for (idx row = top; row < bottom; row++) {
-                    SPLIT_ROW
+            if (last) NO_UNROLL for (idx row = top; row < bottom; row++) {
+                SPLIT_ROW
+                NO_UNROLL for (idx v = 0; v * W < cols; v++) {
+                    const idx col = col_first + v * W;
+                    const int lanes = WHOLE_VECTORS ? W : LEAST(cols - v * W, W);
 #if INTEGER
                     const ROOT_TYPE root = CAST(ROOT_TYPE, AS_INT(kept[row - top][v]));
 #else

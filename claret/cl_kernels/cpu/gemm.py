@@ -1,5 +1,6 @@
 """GEMM on a CPU: register tiles over packed panels, and two kernels for a single row."""
 
+import functools
 import math
 from dataclasses import replace
 
@@ -15,12 +16,13 @@ from claret.geometry import FLOAT32, ceil_div
 from claret.symbolic import derived, is_symbolic, same
 
 MAX_ROWS = 288
+_MAX_COLS, _MAX_K = 64, 640  # a block of `b` and the next one fit the second cache
+_STEPS_AT_ONCE = 4
 _LINE = 16  # floats in a cache line
 _COLS_TO_REPAY_A_COPY = 384
 _GEMV_SUMS = 12  # vectors
 _HEAD_SIZE = 64  # the usual width of a cache of values
 _LONGEST_CACHED_K = 4096  # MAX_ROWS rows of it fit the last cache
-_ROWS_BESIDE_NARROW_PANELS = 96  # each panel reads the rows again, so they should stay in the second cache
 _EXACT_K = 256  # float32 adds this many products of bytes without rounding
 
 
@@ -112,7 +114,7 @@ def _launch_gemv_unpacked(recorder: Recorder, body: Body, work: Gemm) -> None:
 def _launch_tiles(recorder: Recorder, body: Body, work: Gemm, split_k: int, packed: bool) -> None:
     width = recorder.backend.vector_width
     tile_rows, vectors = tiles.choose(recorder.backend, work)
-    panel, max_k = vectors * width, _EXACT_K if work.integer and not work.dot else 32 * width
+    panel, max_k = vectors * width, _EXACT_K if work.integer and not work.dot else _MAX_K
     panels = packed_panels(recorder, work, panel) if packed else None
     left = replace(work, a=_in_strips(recorder, work))
     left = replace(left, a=_widened(recorder, left))
@@ -126,12 +128,15 @@ def _launch_tiles(recorder: Recorder, body: Body, work: Gemm, split_k: int, pack
     kernel.define(WHOLE_VECTORS=work.fixed_cols and work.cols % width == 0, LINE_FLOATS=_LINE)
     spare = -ceil_div(work.cols, width) % vectors if work.fixed_cols else 0
     kernel.define(LAST_VECTORS=vectors - spare)
-    others = work.batches * split_k * ceil_div(work.cols, panel)
-    most = _ROWS_BESIDE_NARROW_PANELS if panels and panel <= 2 * _LINE and panels.dtype == FLOAT32 else MAX_ROWS
-    row_block = derived(row_block_for, work.rows, tile_rows, others, recorder.target.compute_units, most)
+    most, cores, panel_count = ceil_div(_MAX_COLS, panel), recorder.target.compute_units, ceil_div(work.cols, panel)
+    panel_block = derived(_panel_block_for, work.rows, tile_rows, panel_count, most, work.batches * split_k, cores)
+    others = work.batches * split_k * ceil_div(panel_count, panel_block)
+    row_block = derived(row_block_for, work.rows, tile_rows, others, cores)
+    is_whole = work.fixed_cols and not (work.long_k or is_symbolic(work.k) or work.k % _STEPS_AT_ONCE)
+    kernel.define(MAX_PANELS=most, AT_ONCE=_STEPS_AT_ONCE, WHOLE_STEPS=is_whole)
     part_k = ceil_div(work.k, split_k) or 1
     k_block = ceil_div(part_k, ceil_div(part_k, max_k) * width) * width
-    kernel.sizes(row_block=row_block, k_block=k_block)
+    kernel.sizes(row_block=row_block, panel_block=panel_block, k_block=k_block)
     if summed:
         sums = reductions.column_sums(recorder, summed.view, ceil_div(work.rows, row_block))
         kernel.define(COLUMN_SUMS=kernel.pointer(sums.storage, write=True))
@@ -189,10 +194,23 @@ def _in_strips(recorder: Recorder, work: Gemm) -> View:
     return recorder.copies[key]
 
 
-def row_block_for(rows: int, tile_rows: int, others: int, cores: int, most: int = MAX_ROWS) -> int:
+@functools.lru_cache(4096)
+def _panel_block_for(rows: int, tile_rows: int, panels: int, most: int, others: int, cores: int) -> int:
+    """More panels share each tile's rows, but leave fewer work-items to spread over the cores."""
+
+    def time(size: int) -> float:
+        items = others * ceil_div(panels, size)
+        row_block = row_block_for(rows, tile_rows, items, cores)
+        turns = ceil_div(items * ceil_div(rows, row_block), cores)
+        return (turns + 0.25) * (row_block + tile_rows) * (size + 0.15)
+
+    return min(range(1, min(most, panels) + 1), key=time, default=1)
+
+
+def row_block_for(rows: int, tile_rows: int, others: int, cores: int) -> int:
     """The block of rows that lets the busiest core finish first. Each block also pays for one pass over its panel."""
     count = ceil_div(rows, tile_rows)
-    fewest = ceil_div(count, most // tile_rows)
+    fewest = ceil_div(count, MAX_ROWS // tile_rows)
     choices = [ceil_div(count, blocks) for blocks in range(fewest, fewest + cores)]
     return tile_rows * min(choices, key=lambda size: ceil_div(others * ceil_div(count, size), cores) * (size + 1))
 
@@ -226,7 +244,7 @@ def _define_strided_b(kernel: KernelBuilder, work: Gemm) -> None:
     transposed = not contiguous and any(b.strides[run.axis] == 1 for run in inner)
     kernel.define(B_TRANSPOSED=transposed, B_IN_PLACE=False)
     kernel.define(B_COL_STRIDE="1" if contiguous else kernel.size(b.strides[-1]))
-    if b.invariant and not b.storage.blocks and (contiguous or transposed):  # a weight comes from memory
+    if not (b.storage.blocks or b.storage.iota) and (contiguous or transposed):
         kernel.define(B_AHEAD=kernel.pointer(b.storage))
     kernel.sizes(b_run=inner[0].extent if inner else 1)
     gemm.define_offset(kernel, "B_BATCH", b, work.batch_axes, b.offset)

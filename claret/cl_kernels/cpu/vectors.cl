@@ -138,14 +138,34 @@ INLINE void WIDE(store_uchar_)(__global uchar *to, idx stride, int lanes, INTS v
     NO_UNROLL for (int i = 0; i < lanes; i++) to[i * stride] = source.lane[i];
 }
 
-// Separating even from odd elements log2(W) times transposes a W x W block.
+// The even or odd lanes within each group of four, and the even or odd groups. Each is one instruction.
+#if W == 4
+#define EVEN_LANES(a, b) (FLOATS)(a.s02, b.s02)
+#define ODD_LANES(a, b) (FLOATS)(a.s13, b.s13)
+#define EVEN_GROUPS(a, b) a
+#define ODD_GROUPS(a, b) b
+#elif W == 8
+#define EVEN_LANES(a, b) (FLOATS)(a.s02, b.s02, a.s46, b.s46)
+#define ODD_LANES(a, b) (FLOATS)(a.s13, b.s13, a.s57, b.s57)
+#define EVEN_GROUPS(a, b) (FLOATS)(a.lo, b.lo)
+#define ODD_GROUPS(a, b) (FLOATS)(a.hi, b.hi)
+#else
+#define EVEN_LANES(a, b) (FLOATS)(a.s02, b.s02, a.s46, b.s46, a.s8a, b.s8a, a.sce, b.sce)
+#define ODD_LANES(a, b) (FLOATS)(a.s13, b.s13, a.s57, b.s57, a.s9b, b.s9b, a.sdf, b.sdf)
+#define EVEN_GROUPS(a, b) (FLOATS)(a.s0123, a.s89ab, b.s0123, b.s89ab)
+#define ODD_GROUPS(a, b) (FLOATS)(a.s4567, a.scdef, b.s4567, b.scdef)
+#endif
+#define SEPARATE(block, count, stride, EVEN, ODD) UNROLL for (int span = 1; span < count; span *= 2) { \
+    FLOATS next[count]; \
+    UNROLL for (int i = 0; i < count / 2; i++) { \
+        FLOATS a = (block)[2 * i * stride], b = (block)[(2 * i + 1) * stride]; \
+        next[i] = EVEN(a, b), next[i + count / 2] = ODD(a, b); \
+    } \
+    UNROLL for (int i = 0; i < count; i++) { KEEP_IN_ORDER(next[i]); (block)[i * stride] = next[i]; } \
+}
+
+// Separating even from odd elements log2(n) times transposes n x n of them: first the groups, and then each group.
 INLINE void WIDE(transpose_)(FLOATS *block) {
-    UNROLL for (int span = 1; span < W; span *= 2) {
-        FLOATS next[W];
-        UNROLL for (int i = 0; i < W / 2; i++) {
-            next[i] = (FLOATS)(block[2 * i].even, block[2 * i + 1].even);
-            next[i + W / 2] = (FLOATS)(block[2 * i].odd, block[2 * i + 1].odd);
-        }
-        UNROLL for (int i = 0; i < W; i++) block[i] = next[i];
-    }
+    UNROLL for (int at = 0; at < 4; at++) SEPARATE(block + at, W / 4, 4, EVEN_GROUPS, ODD_GROUPS)
+    UNROLL for (int at = 0; at < W; at += 4) SEPARATE(block + at, 4, 1, EVEN_LANES, ODD_LANES)
 }
