@@ -344,6 +344,14 @@ CASES = [
         [[(2, 21, 3, 8), (2, 150, 1, 8), (2, 150, 1, 40), integers((2, 1, 21, 1), -9, 160, INT32)]],
     ),
     Case(
+        "attention-in-groups",  # several groups of queries share each head of keys, in parts
+        attend_within,
+        [[(1, 230, 6, 4), (1, 230, 3, 4), (1, 230, 3, 4), np.arange(1, 231, dtype=INT32).reshape(1, 1, -1, 1)]],
+        -1,
+        1,
+    ),
+    Case("attention-wide", attend, [[(1, 1, 70, 200), (1, 1, 50, 200), (1, 1, 50, 130)]], -0.3, 0.3),
+    Case(
         "cache-continued",
         lambda past, new, starts: continued(past, new, starts, 2),
         [[(2, 3, 5, 4), (2, 3, 2, 4), np.int32([5, 1])]],

@@ -1,59 +1,72 @@
-// Attention's gradients. A work-item owns one query head, and makes its scores again, block by block.
+// Attention's gradients, with the scores made again. The groups of one head of keys are dealt out to `parts` work-items.
+// Each adds up its own part of the gradients by the keys and the values.
 
 #include "cpu/attention_tiles.cl"
 
-// Each lane's row of X, as vectors.
-#define LOAD_ROWS(into, X, DEPTH, factor) \
-    FLOATS into[BLOCK][PADDED(DEPTH, BLOCK) / W]; \
-    LOOP(lane, live, 1) LOOP(d, PADDED(DEPTH, BLOCK), W) \
-        into[lane][d / W] = d < DEPTH ? WIDE(load_float_)(OF_LANE(X) + d, 1, LEAST(DEPTH - d, W)) * factor : (FLOATS)0;
+#define OF_PART(X, key) (ROW(X, shared_head, key) + part * X##_part)
 
 // Each key's row of X gains the sum over the lanes of weights[key][lane] times the lane's row.
 #define ADD_TO_KEYS(X, weights, rows, DEPTH) \
-    LOOP(key, keys, TILE) LOOP(d, DEPTH, BLOCK) { \
-        START_TILE(0) \
-        MULTIPLY(live, LANES(weights[key + i])[j], rows[j][d / W + v]) \
-        EACH(i, TILE) if (key + i < keys) EACH(v, VECTORS) if (DEPTH % BLOCK == 0 || d + v * W < DEPTH) { \
-            __global float *to = ROW(X, head, key0 + key + i) + d + v * W; \
-            const int lanes = DEPTH % W ? LEAST(DEPTH - d - v * W, W) : W; \
-            WIDE(store_float_)(to, 1, lanes, WIDE(load_float_)(to, 1, lanes) + sums[i][v]); \
+    LOOP(key, keys, TILE) { \
+        idx first = 0; \
+        while (first < live && seen[(uint)first / BLOCK] <= key) first += BLOCK; \
+        if (first >= live) break; \
+        EACH(i, TILE) FETCH_ROW(OF_PART(X, key0 + key + i), DEPTH) \
+        LOOP(at, BLOCKS(DEPTH, W), 2) { \
+            MULTIPLY(live - first, LANES(weights[key]) + first, LANE_PITCH * W, 1, rows[first] + at, PITCH(DEPTH), 2) \
+            __global float *to = OF_PART(X, key0 + key) + at * W; \
+            EACH(i, TILE) if (key + i < keys) EACH(v, 2) if (DEPTH % SPAN == 0 || (at + v) * W < DEPTH) { \
+                const int lanes = LANES_OF(DEPTH, (at + v) * W); \
+                __global float *own = to + i * X##_row + v * W; \
+                WIDE(store_float_)(own, 1, lanes, WIDE(load_float_)(own, 1, lanes) + sums[i][v]); \
+            } \
         } \
     }
-#define CLEAR(X, DEPTH) \
-    LOOP(key, key_count, 1) LOOP(d, DEPTH, W) WIDE(store_float_)(ROW(X, head, key) + d, 1, LEAST(DEPTH - d, W), (FLOATS)0);
+#define CLEAR(X, DEPTH) LOOP(key, key_count, 1) EACH_VECTOR(DEPTH) WIDE(store_float_)(OF_PART(X, key) + d, 1, LANES_OF(DEPTH, d), (FLOATS)0);
 
 KERNEL {
     BEGIN
     idx batch = ITEM;
-    PEEL(head, batch, shared_heads * SHARING);
-    const idx shared_head = head / SHARING;
+    PEEL(part, batch, parts);
+    PEEL(shared_head, batch, shared_heads);
     CLEAR(BY_K, HEAD_SIZE)
     CLEAR(BY_V, VALUE_SIZE)
-    LOOP(top, row_count, BLOCK) {
-        const idx live = LEAST(row_count - top, BLOCK);
-        START_BLOCK(head, row)
-        FLOATS arriving[PADDED(VALUE_SIZE, W)][VECTORS], by_query[PADDED(HEAD_SIZE, TILE)][VECTORS], by_scores[KEYS][VECTORS];
-        FLOATS peak[VECTORS], inverse[VECTORS], offset[VECTORS];
-        LOAD_COLUMNS(arriving, OF_LANE(G), VALUE_SIZE, 1, 1)
-        LOAD_ROWS(query_rows, Q, HEAD_SIZE, SCALE)
-        LOAD_ROWS(arriving_rows, G, VALUE_SIZE, 1)
-        LOOP(lane, BLOCK, 1) {
-            LANES(peak)[lane] = *OF_LANE(PEAK), LANES(offset)[lane] = *OF_LANE(OFFSET);
+    NO_UNROLL for (idx top = part * group; top < row_count; top += parts * group) {
+        START_GROUP
+        const idx fetched = BLOCKS(KEYS, columns);
+        FLOATS by_query[MAX_GROUP + TILE][PITCH(HEAD_SIZE)], by_scores[KEYS][LANE_PITCH];
+        FLOATS peak[LANE_PITCH], inverse[LANE_PITCH], offset[LANE_PITCH];
+        LOOP(lane, columns * BLOCK, 1) {
+            // A lane past the last query gets no weight.
+            LANES(peak)[lane] = lane < live ? *OF_LANE(PEAK) : INFINITY, LANES(offset)[lane] = *OF_LANE(OFFSET);
             LANES(inverse)[lane] = *OF_LANE(TOTAL) == 0 ? 0 : 1 / *OF_LANE(TOTAL);
+            FETCH_ROW(OF_LANE(G), VALUE_SIZE)
         }
-        LOOP(d, PADDED(HEAD_SIZE, TILE), 1) EACH(v, VECTORS) by_query[d][v] = 0;
+        // The division by the total moves onto the arriving gradient, which is smaller than the scores.
+        LOAD_LANES(arriving_rows, arriving, G, VALUE_SIZE, LANES(inverse)[lane])
+        LOOP(lane, live + TILE, 1) CLEAR_ROW(by_query[lane], HEAD_SIZE)
+        CLEAR_MARGIN(by_scores)
         EACH_ROUND {
-            MAKE_SCORES
-            TIMES_KEYS(by_scores, 0, V, arriving, VALUE_SIZE)
-            LOOP(key, keys, 1) EACH(v, VECTORS) {
-                scores[key][v] = EXP(scores[key][v] - FINITE_PEAK(peak[v])) * inverse[v];
-                by_scores[key][v] = scores[key][v] * (by_scores[key][v] - offset[v]);
+            LOAD_KEYS
+            LOOP(column, columns, 1) {
+                MAKE_SCORES
+                TIMES_KEYS(by_scores, value_rows, arriving, VALUE_SIZE)
+                CLEAR_UNSEEN(by_scores)
+                FLOATS origin[VECTORS], mean[VECTORS];
+                EACH(v, VECTORS) origin[v] = FINITE_PEAK(peak[OWN(v)]), mean[v] = offset[OWN(v)] * inverse[OWN(v)];
+                LOOP(key, seen[column], 1) {
+                    FETCH_NEXT_ROUND
+                    EACH(v, VECTORS) {
+                        const FLOATS weight = scores[key][OWN(v)] = EXP(scores[key][OWN(v)] - origin[v]);
+                        by_scores[key][OWN(v)] = weight * (by_scores[key][OWN(v)] - mean[v]);
+                    }
+                }
             }
-            OVER_KEYS(by_query, by_query[d + i][v], K, by_scores, HEAD_SIZE)
+            OVER_KEYS(by_query, 1, by_scores, key_rows, HEAD_SIZE)
             ADD_TO_KEYS(BY_K, by_scores, query_rows, HEAD_SIZE)
             ADD_TO_KEYS(BY_V, scores, arriving_rows, VALUE_SIZE)
         }
-        STORE_COLUMNS(by_query[d][v] * SCALE, OF_LANE(BY_Q), HEAD_SIZE)
+        LOOP(lane, live, 1) STORE_ROW(OF_LANE(BY_Q), by_query[lane], HEAD_SIZE, SCALE)
     }
     END
 }

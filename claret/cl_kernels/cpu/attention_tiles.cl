@@ -1,106 +1,168 @@
-// What attention and its gradient share. A work-item holds BLOCK queries at a time, one in each lane of VECTORS vectors.
-// A softmax over the keys is then elementwise, and keys and values are read where they lie, as scalars.
+// What attention and its gradient share. A work-item holds a group of queries, from all the heads that share its keys,
+// and meets the keys in rounds. Scores have a query in each lane, so that a softmax over the keys is elementwise. A column
+// is BLOCK of those lanes. Whatever is multiplied is first copied to private memory, with zeros for padding, so that
+// every stride is a constant.
 //
 // Each operand X has a pointer X_data and the strides X_batch, X_head and X_row. Its features are contiguous.
 
 #define BLOCK (VECTORS * W)
-#define KEYS 64  // in one round
+#define COLUMNS (MAX_GROUP / BLOCK)
+#define KEYS 48  // in one round
+#define SPAN (2 * W)  // the features in a tile
+#define AT_ONCE 4  // steps of a product
 #define PADDED(count, multiple) (((count) + (multiple) - 1) / (multiple) * (multiple))
+#define PITCH(DEPTH) (PADDED(DEPTH, SPAN) / W)
+#define LANE_PITCH ((MAX_GROUP + 16) / W)  // with room for a last tile, and so that rows spread over the cache's sets
 #define EACH(name, count) UNROLL for (int name = 0; name < (count); name++)
 #define LOOP(name, count, step) NO_UNROLL for (idx name = 0; name < (count); name += (step))
 #define ROW(X, head, row) (X##_data + X##_start + batch * X##_batch + (head) * X##_head + (row) * X##_row)
+#define OF_LANE(X) ROW(X, heads[lane], places[lane])
+#define OF_KEY(X) ROW(X, shared_head, key0 + key)
 #define LANES(vectors) ((any_float *)(vectors))
+#define OWN(v) (column * VECTORS + (v))
 
-// sums[i][v] += SCALAR * VECTOR, for each j below `count`.
-#define MULTIPLY(count, SCALAR, VECTOR) \
-    NO_UNROLL for (idx j = 0; j < (count); j++) { \
-        FLOATS line[VECTORS]; \
-        EACH(v, VECTORS) line[v] = VECTOR; \
-        EACH(i, TILE) { \
-            const float factor = SCALAR; \
-            EACH(v, VECTORS) sums[i][v] += factor * line[v]; \
-            EACH(v, VECTORS) KEEP_IN_ORDER(sums[i][v]); \
+// Declares sums[i][v]: the sum over j of scalars[i * by_i + j * by_j] * vectors[j * pitch + v].
+#define MULTIPLY(count, scalars, by_i, by_j, vectors, pitch, WIDTH) \
+    FLOATS sums[TILE][WIDTH]; \
+    const any_float *factors = scalars; \
+    const FLOATS *lines = vectors; \
+    FREE_REGISTERS; \
+    EACH(i, TILE) EACH(v, WIDTH) sums[i][v] = 0; \
+    LOOP(j, count, AT_ONCE) { \
+        OPAQUE(factors); \
+        OPAQUE(lines); \
+        EACH(n, AT_ONCE) { \
+            FLOATS line[WIDTH]; \
+            EACH(v, WIDTH) line[v] = lines[n * (pitch) + v]; \
+            EACH(i, TILE) { \
+                const float factor = factors[i * (by_i) + n * (by_j)]; \
+                EACH(v, WIDTH) sums[i][v] += factor * line[v]; \
+                EACH(v, WIDTH) KEEP_IN_ORDER(sums[i][v]); \
+            } \
+        } \
+        factors += AT_ONCE * (by_j), lines += AT_ONCE * (pitch); \
+    }
+
+// into[key][lane] = the key's row times the lane's features, for one column.
+#define TIMES_KEYS(into, rows, features, DEPTH) \
+    LOOP(key, seen[column], TILE) { \
+        MULTIPLY(DEPTH, LANES(rows[key]), PITCH(DEPTH) * W, 1, features[column][0], VECTORS, VECTORS) \
+        EACH(i, TILE) EACH(v, VECTORS) into[key + i][OWN(v)] = sums[i][v]; \
+    }
+
+// into[lane] = into[lane] * KEEP + the sum over the keys of weights[key][lane] times the key's row.
+#define OVER_KEYS(into, KEEP, weights, rows, DEPTH) \
+    LOOP(lane, live, TILE) { \
+        const idx count = LARGER(seen[(uint)lane / BLOCK], seen[(uint)LEAST(lane + TILE - 1, live - 1) / BLOCK]); \
+        LOOP(at, BLOCKS(DEPTH, W), 2) { \
+            MULTIPLY(count, LANES(weights) + lane, 1, LANE_PITCH * W, rows[0] + at, PITCH(DEPTH), 2) \
+            EACH(i, TILE) EACH(v, 2) into[lane + i][at + v] = into[lane + i][at + v] * (KEEP) + sums[i][v]; \
         } \
     }
-#define START_TILE(VALUE) FLOATS sums[TILE][VECTORS]; FREE_REGISTERS; EACH(i, TILE) EACH(v, VECTORS) sums[i][v] = VALUE;
 
-// into[key][lane] = START + the key's row of X, times the lane's column of `columns`.
-#define TIMES_KEYS(into, START, X, columns, DEPTH) \
-    LOOP(key, keys, TILE) { \
-        __global const float *rows[TILE]; \
-        EACH(i, TILE) rows[i] = ROW(X, shared_head, key0 + LEAST(key + i, keys - 1)); \
-        START_TILE(START) \
-        MULTIPLY(DEPTH, rows[i][j], columns[j][v]) \
-        EACH(i, TILE) EACH(v, VECTORS) into[key + i][v] = sums[i][v]; \
-    }
-
-// into[d][lane] = START + the sum over the keys of weights[key][lane] times feature d of X.
-#define OVER_KEYS(into, START, X, weights, DEPTH) \
-    LOOP(d, DEPTH, TILE) { \
-        __global const float *corner = ROW(X, shared_head, key0) + d; \
-        START_TILE(START) \
-        MULTIPLY(keys, corner[j * X##_row + (DEPTH % TILE ? LEAST(i, DEPTH - 1 - d) : i)], weights[j][v]) \
-        EACH(i, TILE) EACH(v, VECTORS) into[d + i][v] = sums[i][v]; \
-    }
-
-// Between a row for each lane in global memory, and a vector of lanes for each of `count` columns.
-#define LOAD_COLUMNS(into, ROW_OF_LANE, count, stride, factor) \
-    LOOP(v, VECTORS, 1) LOOP(at, count, W) { \
-        FLOATS square[W]; \
-        EACH(i, W) { const idx lane = v * W + i; square[i] = WIDE(load_float_)(ROW_OF_LANE + at * stride, stride, LEAST(count - at, W)); } \
-        WIDE(transpose_)(square); \
-        EACH(i, W) into[at + i][v] = square[i] * factor; \
-    }
-#define STORE_COLUMNS(COLUMN, ROW_OF_LANE, count) \
-    LOOP(v, VECTORS, 1) LOOP(at, count, W) { \
-        FLOATS square[W]; \
-        EACH(i, W) { const idx d = LEAST(at + i, count - 1); square[i] = COLUMN; } \
-        WIDE(transpose_)(square); \
-        NO_UNROLL for (idx lane = v * W; lane < LEAST(live, (v + 1) * W); lane++) \
-            WIDE(store_float_)(ROW_OF_LANE + at, 1, LEAST(count - at, W), square[lane - v * W]); \
-    }
-#define OF_LANE(X) ROW(X, heads[lane], places[lane])
-
-// Gives each lane its query, and the keys that it sees. Lanes past the last query repeat it.
-#define START_BLOCK(HEAD, PLACE) \
-    idx heads[BLOCK], places[BLOCK], least_first = key_count, most_first = 0, least_end = key_count, most_end = 0; \
-    INTS firsts[VECTORS], ends[VECTORS]; \
-    LOOP(lane, BLOCK, 1) { \
-        const idx row = top + LEAST(lane, live - 1), place = PLACE; \
-        const idx first = LARGER((idx)FIRST, 0), end = LEAST((idx)END_KEY, key_count); \
-        heads[lane] = HEAD, places[lane] = place, ((any_int *)firsts)[lane] = first, ((any_int *)ends)[lane] = end; \
-        least_first = LEAST(least_first, first), most_first = LARGER(most_first, first); \
-        least_end = LEAST(least_end, end), most_end = LARGER(most_end, end); \
+#define LANES_OF(DEPTH, d) (DEPTH % W ? LEAST(DEPTH - (d), W) : W)
+#define EACH_VECTOR(DEPTH) _Pragma("unroll 8") for (int d = 0; d < DEPTH; d += W)
+#define LOAD_ROW(into, from, DEPTH, factor) { \
+    EACH_VECTOR(DEPTH) { \
+        const int lanes = LANES_OF(DEPTH, d); \
+        into[d / W] = ACTIVE ? WIDE(load_float_)(from + d, 1, lanes) * (factor) : (FLOATS)0; \
     } \
-    FLOATS queries[PADDED(HEAD_SIZE, W)][VECTORS], scores[KEYS][VECTORS]; \
-    LOAD_COLUMNS(queries, OF_LANE(Q), HEAD_SIZE, 1, SCALE)
+    if (BLOCKS(DEPTH, W) % 2) into[BLOCKS(DEPTH, W)] = 0; \
+}
+#define CLEAR_ROW(into, DEPTH) EACH_VECTOR(PADDED(DEPTH, SPAN)) into[d / W] = 0;
+#define STORE_ROW(to, from, DEPTH, factor) EACH_VECTOR(DEPTH) WIDE(store_float_)(to + d, 1, LANES_OF(DEPTH, d), from[d / W] * (factor));
+#define FETCH_ROW(from, DEPTH) for (int d = 0; d < DEPTH; d += 16) PREFETCH(from + d);
 
-#define EACH_ROUND NO_UNROLL for (idx key0 = least_first, keys; (keys = LEAST(most_end - key0, KEYS)) > 0; key0 += KEYS)
+// Turns a square of the lanes' rows into into[feature][v].
+#define TURN(into, at, v, ROW_OF_LANE) { \
+    FLOATS square[W]; \
+    EACH(i, W) { const idx lane = OWN(v) * W + i; square[i] = ROW_OF_LANE; } \
+    WIDE(transpose_)(square); \
+    EACH(i, W) into[at + i][v] = square[i]; \
+}
+// Declares the lanes' rows of X, times `factor`, both as they lie and with the lanes along the vectors.
+#define LOAD_LANES(rows, features, X, DEPTH, factor) \
+    FLOATS rows[MAX_GROUP + TILE][PITCH(DEPTH)], features[COLUMNS][PADDED(DEPTH, W)][VECTORS]; \
+    LOOP(lane, columns * BLOCK, 1) if (lane < live) LOAD_ROW(rows[lane], OF_LANE(X), DEPTH, factor) else CLEAR_ROW(rows[lane], DEPTH) \
+    LOOP(column, columns, 1) LOOP(v, VECTORS, 1) LOOP(d, DEPTH, W) TURN(features[column], d, v, rows[lane][d / W])
+
+// Gives each lane its query and the keys that it sees. Lanes past the last query have its place.
+#define START_GROUP \
+    const idx live = LEAST(row_count - top, group), columns = BLOCKS(live, BLOCK); \
+    idx heads[MAX_GROUP], places[MAX_GROUP], group_first = key_count, group_end = 0; \
+    idx least_first[COLUMNS], most_first[COLUMNS], least_end[COLUMNS], most_end[COLUMNS], seen[COLUMNS]; \
+    INTS firsts[MAX_GROUP / W], ends[MAX_GROUP / W]; \
+    LOOP(column, columns, 1) { \
+        idx low_first = key_count, high_first = 0, low_end = key_count, high_end = 0; \
+        NO_UNROLL for (idx lane = column * BLOCK; lane < (column + 1) * BLOCK; lane++) { \
+            const uint row = top + LEAST(lane, live - 1); \
+            const idx place = row / SHARING, first = LARGER((idx)FIRST, 0), end = LEAST((idx)END_KEY, key_count); \
+            heads[lane] = shared_head * SHARING + row % SHARING, places[lane] = place; \
+            ((any_int *)firsts)[lane] = first, ((any_int *)ends)[lane] = end; \
+            low_first = LEAST(low_first, first), high_first = LARGER(high_first, first); \
+            low_end = LEAST(low_end, end), high_end = LARGER(high_end, end); \
+            FETCH_ROW(OF_LANE(Q), HEAD_SIZE) \
+        } \
+        least_first[column] = low_first, most_first[column] = high_first, least_end[column] = low_end, most_end[column] = high_end; \
+        group_first = LEAST(group_first, low_first), group_end = LARGER(group_end, high_end); \
+    } \
+    FLOATS scores[KEYS][LANE_PITCH], key_rows[KEYS][PITCH(HEAD_SIZE)], value_rows[KEYS][PITCH(VALUE_SIZE)]; \
+    CLEAR_MARGIN(scores) \
+    LOAD_LANES(query_rows, queries, Q, HEAD_SIZE, SCALE)
+
+// The last tile of lanes may reach past the last column.
+#define CLEAR_MARGIN(weights) LOOP(key, KEYS, 1) EACH(v, BLOCKS(TILE, W)) weights[key][columns * VECTORS + v] = 0;
+
+#define EACH_ROUND NO_UNROLL for (idx key0 = group_first, keys; (keys = LEAST(group_end - key0, KEYS)) > 0; key0 += KEYS)
+#define LOAD_KEYS \
+    const idx padded_keys = LEAST(keys + TILE, KEYS); \
+    LOOP(key, padded_keys, 1) if (key < keys) { \
+        LOAD_ROW(key_rows[key], OF_KEY(K), HEAD_SIZE, 1) \
+        LOAD_ROW(value_rows[key], OF_KEY(V), VALUE_SIZE, 1) \
+    } else { \
+        CLEAR_ROW(key_rows[key], HEAD_SIZE) \
+        CLEAR_ROW(value_rows[key], VALUE_SIZE) \
+    }
 
 #if !HAS_BIAS
-#define LOAD_BIAS
+#define ADD_BIAS
 #elif BIAS_IS_BY_KEY
-#define LOAD_BIAS LOOP(key, keys, 1) EACH(v, VECTORS) scores[key][v] += (OF_FIRST_LANE(BIAS))[(key0 + key) * BIAS_KEY];
-#define OF_FIRST_LANE(X) ROW(X, heads[0], 0)
+#define ADD_BIAS EACH_SCORE scores[key][OWN(v)] += ROW(BIAS, heads[0], 0)[(key0 + key) * BIAS_KEY];
 #else
-#define LOAD_BIAS { \
-        FLOATS bias[KEYS][VECTORS]; \
-        LOAD_COLUMNS(bias, OF_LANE(BIAS) + key0 * BIAS_KEY, keys, BIAS_KEY, 1) \
-        LOOP(key, keys, 1) EACH(v, VECTORS) scores[key][v] += bias[key][v]; \
-    }
+#define ADD_BIAS { \
+    FLOATS bias[KEYS][VECTORS]; \
+    LOOP(v, VECTORS, 1) LOOP(key, seen[column], W) \
+        TURN(bias, key, v, WIDE(load_float_)(OF_LANE(BIAS) + (key0 + key) * BIAS_KEY, BIAS_KEY, LEAST(keys - key, W))) \
+    EACH_SCORE scores[key][OWN(v)] += bias[key][v]; \
+}
 #endif
 
+// A column's scores, for the first `seen` keys of the round. It sees none of the others, whose weights are zero.
+#define EACH_SCORE LOOP(key, seen[column], 1) EACH(v, VECTORS)
+#define CLEAR_UNSEEN(weights) NO_UNROLL for (idx key = seen[column]; key < padded_keys; key++) EACH(v, VECTORS) weights[key][OWN(v)] = 0;
 #define MAKE_SCORES \
-    TIMES_KEYS(scores, 0, K, queries, HEAD_SIZE) \
-    LOAD_BIAS \
-    if (key0 < most_first || key0 + keys > least_end) LOOP(key, keys, 1) EACH(v, VECTORS) \
-        scores[key][v] = (firsts[v] <= (int)(key0 + key)) & (ends[v] > (int)(key0 + key)) ? scores[key][v] : (FLOATS)-INFINITY;
+    seen[column] = least_first[column] < key0 + keys ? LARGER(LEAST(most_end[column] - key0, keys), 0) : 0; \
+    TIMES_KEYS(scores, key_rows, queries, HEAD_SIZE) \
+    ADD_BIAS \
+    CLEAR_UNSEEN(scores) \
+    if (key0 < most_first[column] || key0 + seen[column] > least_end[column]) EACH_SCORE { \
+        const INTS is_visible = (firsts[OWN(v)] <= (int)(key0 + key)) & (ends[OWN(v)] > (int)(key0 + key)); \
+        scores[key][OWN(v)] = is_visible ? scores[key][OWN(v)] : (FLOATS)-INFINITY; \
+    }
 
-// For x of at most 0. What is left out would only make denormals.
+// Each column fetches a share of the next round's rows, between its exponentials.
+#define FETCH_NEXT_ROUND { \
+    const idx next = key0 + KEYS + column * fetched + key; \
+    if (key < fetched && next < group_end) { FETCH_ROW(ROW(K, shared_head, next), HEAD_SIZE) FETCH_ROW(ROW(V, shared_head, next), VALUE_SIZE) } \
+}
+
+// For x of at most 0, as 2^n * 2^r. What is left out would only make denormals.
 INLINE FLOATS JOIN(NAME, _exp)(FLOATS x) {
-    INTS n;
-    const FLOATS fraction = WIDE(split_exp_)(x, -60.0f, 0.0f, &n);
-    return x < -60.0f ? (FLOATS)0 : fraction * AS_FLOAT((n + 127) << 23);
+    const float rounder = 12582912.0f + 127;  // adding it leaves n, as a float's exponent, in the low bits
+    const FLOATS bounded = x < -60.0f ? (FLOATS)-60.0f : x, shifted = bounded * 1.442695041f + rounder;
+    const FLOATS r = bounded * 1.442695041f - (shifted - rounder);
+    const FLOATS tail = ((1.326472708e-3f * r + 9.671512862e-3f) * r + 5.550733746e-2f) * r + 2.402224208e-1f;
+    return ((tail * r + 6.931469776e-1f) * r + 1) * AS_FLOAT((AS_INT(shifted) << 23) & (bounded > -60.0f));
 }
 #define EXP JOIN(NAME, _exp)
 #define FINITE_PEAK(peak) ((peak) == -INFINITY ? (FLOATS)0 : (peak))

@@ -13,7 +13,7 @@ from claret.runtime.ir.elementwise import equal, exp, where
 from claret.runtime.ir.node import Kind, Node, Primitive, ShapeError, several_results
 from claret.runtime.ir.products import matmul, transposed
 from claret.runtime.ir.reductions import reduce_max, reduce_sum
-from claret.runtime.ir.views import broadcast, full, merge_axes, positions, reshape, uniform_value
+from claret.runtime.ir.views import broadcast, full, positions, reshape, uniform_value
 
 
 class Attended(NamedTuple):
@@ -41,11 +41,15 @@ def attention(
 
 def by_group(a: Node, b: Node) -> Node:
     """A matmul in which consecutive heads of `a` may share one head of `b`."""
-    batch, heads, rows, depth = a.shape
-    if heads == b.shape[1]:
+    if a.shape[1] == b.shape[1]:
         return matmul(a, b)
-    product = matmul(reshape(a, (batch, b.shape[1], heads // b.shape[1] * rows, depth)), b)
-    return reshape(product, (batch, heads, rows, b.shape[-1]))
+    return reshape(matmul(_stacked(a, b.shape[1]), b), (*a.shape[:3], b.shape[-1]))
+
+
+def _stacked(x: Node, groups: int) -> Node:
+    """The rows of each group's heads, one head after the other."""
+    batch, heads, rows, depth = x.shape
+    return x if heads == groups else reshape(x, (batch, groups, heads // groups * rows, depth))
 
 
 def _scores(query: Node, key: Node, first: Node, end: Node, bias: Node, scale: float) -> Node:
@@ -88,11 +92,13 @@ def _by_scores(inputs: tuple[Node, ...], scale: float) -> tuple[Node, Node]:
 
 
 def _attention_gradient(*inputs: Node, scale: float, result: int) -> Node:
-    """By the query; or by the key or the value, apart for each query head."""
+    """By the query, the key or the value."""
     (shares, by_scores), (query, key), g = _by_scores(inputs, scale), inputs[:2], inputs[-2]
-    if result == 2:
-        return matmul(transposed(shares), g)
-    return (matmul(transposed(by_scores), query) if result else by_group(by_scores, key)) * scale
+    if result == 0:
+        return by_group(by_scores, key) * scale
+    weights, rows = (_stacked(x, key.shape[1]) for x in ((by_scores, query) if result == 1 else (shares, g)))
+    sums = matmul(transposed(weights), rows)
+    return sums * scale if result == 1 else sums
 
 
 def _attention_derivative(
@@ -106,17 +112,9 @@ def _attention_derivative(
         g, offset = full(values.shape, 0, g.dtype), -g * total
     else:
         offset = where(equal(total, 0), 0, reduce_sum(g * y, [3]))
-    operands, (batch, heads, _, _) = (*inputs, peak, total, g, offset), query.shape
-    types = [((batch, heads, *x.shape[2:]), x.dtype) for x in (query, key, value)]
-    by_query, *by_head = several_results(ATTENTION_GRADIENT, operands, *types, scale=scale)
-    grouped = (reshape(x, (batch, key.shape[1], heads // key.shape[1], *x.shape[2:])) for x in by_head)
-    return [
-        by_query,
-        *(merge_axes(reduce_sum(x, [2]), 1, 3) for x in grouped),
-        None,
-        None,
-        _by_scores(operands, scale)[1],
-    ]
+    operands, types = (*inputs, peak, total, g, offset), [(x.shape, x.dtype) for x in (query, key, value)]
+    gradients = several_results(ATTENTION_GRADIENT, operands, *types, scale=scale)
+    return [*gradients, None, None, _by_scores(operands, scale)[1]]
 
 
 _ALL = 2**31 - 1

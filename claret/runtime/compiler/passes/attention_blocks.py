@@ -47,7 +47,7 @@ def _results(node: Node, attrs: dict[str, object]) -> list[Node]:
         if node.op is ATTENTION:
             shapes = [(*part.shape[:3], size) for size in (value.shape[3], 1, 1)]
         else:
-            shapes = [(*part.shape[:2], *x.shape[2:]) for x in inputs[:3]]
+            shapes = [x.shape for x in inputs[:3]]
         blocks.append(several_results(node.op, inputs, *((shape, node.dtype) for shape in shapes), **attrs))
     return [
         functools.reduce(operator.add, parts) if at and node.op is ATTENTION_GRADIENT else ir.concat(parts, 2)
