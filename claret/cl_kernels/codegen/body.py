@@ -66,11 +66,6 @@ class Store(Sink):
 
 
 @dataclass(frozen=True)
-class Accumulate(Sink):
-    """Hands the value to the template's ACCUMULATE."""
-
-
-@dataclass(frozen=True)
 class Flag(Sink):
     """Where `value` is true, or is a float that would overflow as float16, lower the run's status word to `code`."""
 

@@ -153,8 +153,11 @@ class KernelBuilder:
             return self.load(view, address)
         return f"WIDE(load_whole_{_kind(view)}_)({self._vector_at(view, address)})"
 
-    def prefetch(self, view: View, indices: Indices) -> str:
-        return f"PREFETCH({self.pointer(view.storage)} + ({self.address(view, indices).position}));"
+    def prefetch(self, views: Iterable[View], indices: Indices) -> str:
+        """Of those that stream from memory."""
+        streamed = (x for x in dict.fromkeys(views) if not (x.repeats or x.storage.iota or x.storage.blocks))
+        places = (f"{self.pointer(x.storage)} + ({self.address(x, indices).position})" for x in streamed)
+        return " ".join(f"PREFETCH({place});" for place in places)
 
     def store(self, view: View, address: Address, value: str) -> str:
         pointer, position, stride = self.pointer(view.storage, write=True), address.position, address.lane_stride

@@ -87,6 +87,21 @@
 #define OPAQUE(pointer)
 #endif
 
+// Runs STATEMENTS on each vector of the columns. Without mask registers a short vector costs a branch for each load and
+// store, so the last one has its own copy.
+#if defined(__AVX512F__)
+#define HAS_MASKS 1
+#else
+#define HAS_MASKS 0
+#endif
+#define EACH_VECTOR_OF(first, end, STATEMENTS) { \
+    idx col = first, slot = 0; \
+    if (W > 1 && !HAS_MASKS) { \
+        NO_UNROLL for (; col + W <= (end); col += W, slot++) { const int lanes = W; STATEMENTS } \
+        if (col < (end)) { const int lanes = ((end) - col) & (W - 1); STATEMENTS } \
+    } else NO_UNROLL for (; col < (end); col += W, slot++) { const int lanes = LEAST((end) - col, W); STATEMENTS } \
+}
+
 typedef float floats1;
 typedef int ints1;
 typedef uint uints1;

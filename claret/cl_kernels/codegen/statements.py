@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from claret.cl_kernels.codegen.body import Accumulate, Apply, Body, Expr, Flag, Load, Scalar, Sink, Store, Take, ordered
+from claret.cl_kernels.codegen.body import Apply, Body, Expr, Flag, Load, Scalar, Sink, Store, Take, ordered
 from claret.cl_kernels.codegen.builder import Indices, KernelBuilder
 from claret.cl_kernels.codegen.types import HALF_OVERFLOW, VECTOR_TYPES, c_literal, c_type
 from claret.geometry import BOOL, FLOAT16
@@ -47,8 +47,6 @@ class Statements:
             if isinstance(sink, Flag):
                 failed = value if sink.value.dtype == BOOL else _overflows_half(value)
                 self.add(self._kernel.flag(sink.status, sink.code, failed))
-            elif isinstance(sink, Accumulate):
-                self.add(f"ACCUMULATE({value});")
             elif isinstance(sink, Store):
                 address = self._kernel.address(sink.view, self._indices)
                 if sink.part_stride:

@@ -128,6 +128,9 @@ class View:
         """Whether the view is its whole storage, in some order of the axes."""
         return same(self.size, self.storage.size) and same(self.offset, 0) and not self.repeats
 
+    def varies_only_along(self, axis: int) -> bool:
+        return all(at == axis or extent == 1 or not self.strides[at] for at, extent in enumerate(self.shape))
+
     def is_same(self, other: "View") -> bool:
         """Whether two views of one shape reach the same element from every position."""
         moves = zip(self.shape, self.strides, other.strides, strict=True)

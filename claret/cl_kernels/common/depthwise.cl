@@ -8,6 +8,7 @@
 #define ONE_RUN(X_EXISTS, RESULT_EXISTS) { \
         const int lanes = WHOLE_VECTORS ? W : LEAST(col_count - col, W); \
         FLOATS sums[RUN]; \
+        FETCH_NEXT_LINE \
         EACH(n, RUN) sums[n] = 0; \
         EACH_LINE(ky, TAPS_Y) { \
             const idx sy = y * STRIDE_Y + ky * DILATION_Y - pad_Y; \

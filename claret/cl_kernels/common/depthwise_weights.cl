@@ -23,6 +23,14 @@ KERNEL {
         if (!EXISTS(sz, Z)) continue;
         NO_UNROLL for (idx x = 0; x < x_count; x++) {
             const FLOATS gradient = GRADIENT;
+            if (col % 16 == 0) {  // its vectors lie a pixel apart, which the hardware does not foresee
+                const idx next = y + 1;
+                { const idx y = next; FETCH_GRADIENT }
+                UNROLL for (int n = 0; n < STRIDE_Y * STRIDE_X; n++) {
+                    const idx sy = SOURCE(next, TAPS_Y - 1, Y) - n / STRIDE_X, sx = x * STRIDE_X + n % STRIDE_X;
+                    FETCH_PIXEL
+                }
+            }
             UNROLL_TAPS for (int ky = 0; ky < TAPS_Y; ky++) {
                 const idx sy = SOURCE(y, ky, Y);
                 if (!EXISTS(sy, Y)) continue;

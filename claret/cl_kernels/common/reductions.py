@@ -9,13 +9,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from claret.cl_kernels.backend import Recorder
-from claret.cl_kernels.codegen.body import Apply, Body, Expr, Load, Reduce, Sink, Store, load, ordered
+from claret.cl_kernels.codegen.body import Apply, Body, Expr, Reduce, Sink, Store, load, ordered
 from claret.cl_kernels.codegen.builder import Indices, KernelBuilder, count
 from claret.cl_kernels.codegen.statements import Statements, width_for
 from claret.cl_kernels.codegen.types import COMBINE_MACROS, c_identity, c_type
 from claret.cl_kernels.codegen.view import Run, View, merge_axes
+from claret.cl_kernels.common import moments
 from claret.geometry import Axes, ceil_div
-from claret.symbolic import arange, is_symbolic, largest, same, smallest
+from claret.symbolic import arange, is_symbolic, largest, smallest
 
 _LONGEST_WHOLE_ROW = 65536
 _LONGEST_COLUMN_PART = 512
@@ -44,8 +45,8 @@ def reduce(recorder: Recorder, body: Body, operand: View, axes: Axes, unsplit: b
     result = operand.take(kept)
     if not result.size:
         return
-    if parts_sums := _sums_from_an_epilogue(recorder, body, operand, result):
-        finish(recorder, body, parts_sums, kept)
+    if known := moments.terms(recorder, body, result):
+        _combine(recorder, body, *known, kept)
         return
     views = [operand, *body.views()]
     reduced = merge_axes([axis for axis in operand.order if axis in axes], views)
@@ -86,26 +87,6 @@ def reduce(recorder: Recorder, body: Body, operand: View, axes: Axes, unsplit: b
     finish(recorder, Body(tuple(only.finish)), partials, kept)
 
 
-def column_sums(recorder: Recorder, stored: View, parts: int) -> View:
-    """Where a GEMM leaves the sums over each part of its result's rows. A later reduction then only adds those."""
-    recorder.copies["column sums", stored.storage] = View.fresh((parts, stored.shape[-1]), stored.dtype)
-    return recorder.copies["column sums", stored.storage]
-
-
-def _sums_from_an_epilogue(recorder: Recorder, body: Body, operand: View, result: View) -> dict[Expr, View]:
-    if not (sums := recorder.copies.get(("column sums", operand.storage))) or not all(x.per_result for x in body.sinks):
-        return {}
-    total, *others = (expr for expr in body.expressions() if isinstance(expr, Reduce))
-    is_plain = total.combine == "sum" and type(term := total.operands[0]) is Load and term.view == operand
-    by_channel = operand.innermost == 1 and same((result.size, result.shape[1]), (sums.shape[1],) * 2)
-    is_whole = same(operand.size, operand.storage.size) and not operand.repeats and operand.strides[1] == 1
-    if others or not (is_plain and by_channel and is_whole):
-        return {}
-    partials = sums.reshape((sums.shape[0], *result.shape))
-    assert partials is not None
-    return {total: partials}
-
-
 def first_part(partials: View) -> View:
     return replace(partials, shape=partials.shape[1:], strides=partials.strides[1:])
 
@@ -115,12 +96,16 @@ def finish(recorder: Recorder, body: Body, partials: Mapping[Expr, View], kept: 
 
     `kept` cuts the body's views down to the shape of one part.
     """
-    if not body.sinks:
-        return
-    leader = next(iter(partials.values()))
+    if body.sinks:
+        _combine(recorder, body, next(iter(partials.values())), {x: load(view) for x, view in partials.items()}, kept)
+
+
+def _combine(
+    recorder: Recorder, body: Body, leader: View, terms: Mapping[Expr, Expr], kept: list[range] | None
+) -> None:
     totals = {
-        expr: Reduce(expr.dtype, expr.combine if isinstance(expr, Reduce) else "sum", operands=(load(view),))
-        for expr, view in partials.items()
+        expr: Reduce(expr.dtype, expr.combine if isinstance(expr, Reduce) else "sum", operands=(term,))
+        for expr, term in terms.items()
     }
     body = body.rearranged(lambda view: (view.take(kept) if kept else view).broadcast(leader.shape), totals)
     others = merge_axes([axis for axis in leader.order if axis], [leader, *body.views()])

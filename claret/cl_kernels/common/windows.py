@@ -14,6 +14,7 @@ from claret.symbolic import largest, smallest
 
 MAX_SPATIAL_RANK = 3
 PLANE = {0: "image", 2: "y", 3: "x", 1: COLUMN}  # the templates' names for the axes of a result
+SOURCE_PLANE = PLANE | {2: "sy", 3: "sx"}
 _MOST_UNROLLED_TAPS = 49
 _LARGEST_WHOLE_HALF = 2048
 _LONGEST_PART = 2048  # pixels in one partial sum of a weight gradient
@@ -42,6 +43,8 @@ def depthwise_weight_gradient(recorder: Recorder, body: Body, x: View, gradient:
 
     kernel = start_kernel(recorder, "common/depthwise_weights.cl", window, x.shape, gradient.shape[2:], lanes)
     kernel.sizes(image_count=x.shape[0], line_block=line_block)
+    kernel.define(FETCH_PIXEL=kernel.prefetch([x], _indices(x.ndim, "s")))
+    kernel.define(FETCH_GRADIENT=kernel.prefetch([gradient], _indices(x.ndim, "")))
     kernel.define(PIXEL=pixel(kernel, x, "s"), GRADIENT=pixel(kernel, gradient, ""))
     address = kernel.address(partials, {0: "part", 1: COLUMN} | _spatial(partials.ndim, x.ndim - 2, "k"))
     kernel.define_macro("STORE(value)", kernel.store(partials, address, "value"))

@@ -24,7 +24,7 @@ KERNEL {
     EACH_VECTOR(TOTALS(RESET))
     NO_UNROLL for (idx row = part * row_block; row < row_end; row++) {
         SPLIT_ROW
-        EACH_VECTOR(SWEEP)
+        EACH_VECTOR_OF(col_first, col_end, SWEEP)
     }
     EACH_VECTOR(FINISH)
     END

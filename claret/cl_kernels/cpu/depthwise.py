@@ -4,10 +4,12 @@ from claret.cl_kernels.backend import Recorder
 from claret.cl_kernels.codegen.body import Body
 from claret.cl_kernels.codegen.statements import epilogue
 from claret.cl_kernels.codegen.view import View
-from claret.cl_kernels.common import windows
-from claret.geometry import Window
+from claret.cl_kernels.common import moments, windows
+from claret.geometry import Window, ceil_div, channels_last
+from claret.symbolic import largest, smallest
 
 _WIDEST_UNROLLED_SPAN = 7
+_SUMMED_FLOATS = 16384  # in one block of the result, which is read again from the cache
 
 
 def is_small(window: Window) -> bool:
@@ -24,4 +26,12 @@ def launch(recorder: Recorder, body: Body, x: View, weight: View, window: Window
         kernel.fixed_strides = frozenset({"sx", "kx", "ky"})
     kernel.define(PIXEL=windows.pixel(kernel, x, "s"), FACTOR=windows.factor(kernel, weight))
     kernel.define(FINISH=epilogue(kernel, body, windows.PLANE))
-    kernel.launch(x.shape[0] * positions[0])
+    kernel.define(FETCH_PIXEL=kernel.prefetch([x], windows.SOURCE_PLANE))
+    kernel.define(FETCH_FOR_FINISH=kernel.prefetch(body.views(), windows.PLANE))
+    lines, line_block = x.shape[0] * positions[0], 1
+    if summed := moments.summed(body.rearranged(lambda view: view.permute(channels_last(4)))):
+        fitting = _SUMMED_FLOATS // (positions[1] * x.shape[1])
+        line_block = largest(1, smallest(fitting, lines // (4 * recorder.target.compute_units)))
+        moments.define(recorder, kernel, summed, ceil_div(lines, line_block))
+    kernel.sizes(line_count=lines, line_block=line_block)
+    kernel.launch(ceil_div(lines, line_block))

@@ -9,12 +9,13 @@
 // With B_PACKED, b already lies in panels. Otherwise the work-item packs each block itself. With DOT, an
 // element is a word of narrow values.
 
+#include "cpu/moments.cl"
+
 #define PANEL (TILE_VECTORS * W)
 #define EACH_VECTOR(VECTORS) UNROLL for (int v = 0; v < VECTORS; v++)
 #define EACH_ROW(ROWS) UNROLL for (int r = 0; r < ROWS; r++)
 #define ROW_OF(r) A_ROW(LEAST(top + r, row_end - 1))  // past the end, the last row is repeated
 #define EACH_PANEL NO_UNROLL for (idx panel = 0; panel * PANEL < cols; panel++)
-#define ACCUMULATE(value) column_sums[v] += value
 #define PACKED(k, v) blocks[(v) / TILE_VECTORS][(k) * TILE_VECTORS + (v) % TILE_VECTORS]
 #define SHORT_ROWS ((2 * TILE_ROWS + 2) / 3)
 
@@ -51,7 +52,8 @@
 #define CARRY(sum, earlier) (INTEGER ? AS_FLOAT(AS_INT(sum) + AS_INT(earlier)) : sum + earlier)
 
 #define ONE_STEP(k, ROWS, VECTORS) { \
-    const idx at = STEP(k); \
+    idx at = STEP(k); \
+    if (!A_IS_NARROW && !A_IS_PLAIN) { OPAQUE(at); } \
     FLOATS line[VECTORS]; \
     EACH_VECTOR(VECTORS) line[v] = block[v]; \
     block += TILE_VECTORS; \
@@ -91,10 +93,6 @@ KERNEL {
     const bool narrower = LAST_VECTORS < TILE_VECTORS && (uint)(cols - 1) % PANEL < LAST_VECTORS * W;  // its last panel
     __global const A_TYPE *a = A + A_BATCH(batch);
     FLOATS partial[MAX_ROWS + TILE_ROWS][MAX_PANELS * TILE_VECTORS];  // the sums over earlier blocks of k
-#ifdef COLUMN_SUMS
-    FLOATS column_sums[MAX_PANELS * TILE_VECTORS];
-    EACH_VECTOR(MAX_PANELS * TILE_VECTORS) column_sums[v] = 0;
-#endif
 
     idx k0 = k_first;
     do {
@@ -221,9 +219,6 @@ KERNEL {
         }
         k0 += steps;
     } while (k0 < k_end);
-#ifdef COLUMN_SUMS
-    NO_UNROLL for (idx v = 0; v * W < cols; v++)
-        WIDE(store_float_)(COLUMN_SUMS + row_at * col_count + col_first + v * W, 1, LEAST(cols - v * W, W), column_sums[v]);
-#endif
+    STORE_MOMENTS(row_at, row_first, row_end, col_first, col_first + cols)
     END
 }

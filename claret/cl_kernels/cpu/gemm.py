@@ -5,12 +5,12 @@ import math
 from dataclasses import replace
 
 from claret.cl_kernels.backend import Recorder
-from claret.cl_kernels.codegen.body import Accumulate, Body, Store
+from claret.cl_kernels.codegen.body import Body
 from claret.cl_kernels.codegen.builder import Address, KernelBuilder
 from claret.cl_kernels.codegen.gemm import Gemm
 from claret.cl_kernels.codegen.types import STORED_AS
 from claret.cl_kernels.codegen.view import View, merge_axes
-from claret.cl_kernels.common import gemm, maps, reductions
+from claret.cl_kernels.common import gemm, maps, moments
 from claret.cl_kernels.cpu import tiles
 from claret.geometry import FLOAT32, ceil_div
 from claret.symbolic import derived, is_symbolic, same
@@ -47,10 +47,7 @@ def _rereads_from_memory(work: Gemm, panel: int) -> bool:
 def _start(recorder: Recorder, body: Body, work: Gemm, split_k: int, template: str = "cpu/gemm.cl") -> KernelBuilder:
     kernel = recorder.kernel(template)
     indices = gemm.define_loops(kernel, body, work)
-    streamed = (
-        view for view in dict.fromkeys(body.views()) if not (view.repeats or view.storage.iota or view.storage.blocks)
-    )
-    kernel.define(FETCH_FOR_EPILOGUE=" ".join(kernel.prefetch(view, indices) for view in streamed))
+    kernel.define(FETCH_FOR_EPILOGUE=kernel.prefetch(body.views(), indices))
     gemm.define_sums(kernel, body, work, split_k)
     return kernel
 
@@ -119,8 +116,7 @@ def _launch_tiles(recorder: Recorder, body: Body, work: Gemm, split_k: int, pack
     left = replace(work, a=_in_strips(recorder, work))
     left = replace(left, a=_widened(recorder, left))
 
-    summed = next((x for x in body.sinks if isinstance(x, Store) and _can_sum(x, work)), None)
-    kernel = _start(recorder, Body((*body.sinks, Accumulate(summed.value))) if summed else body, work, split_k)
+    kernel = _start(recorder, body, work, split_k)
     _define_operands(kernel, left, panels)
     if left.a.storage.stored_dtype != FLOAT32:
         _define_widening(kernel, left, split_k)
@@ -134,20 +130,13 @@ def _launch_tiles(recorder: Recorder, body: Body, work: Gemm, split_k: int, pack
     row_block = derived(row_block_for, work.rows, tile_rows, others, cores)
     is_whole = work.fixed_cols and not (work.long_k or is_symbolic(work.k) or work.k % _STEPS_AT_ONCE)
     kernel.define(MAX_PANELS=most, AT_ONCE=_STEPS_AT_ONCE, WHOLE_STEPS=is_whole)
+    kernel.define(A_IS_PLAIN=_is_contiguous(left.a, left.a_k_axes))
     part_k = ceil_div(work.k, split_k) or 1
     k_block = ceil_div(part_k, ceil_div(part_k, max_k) * width) * width
     kernel.sizes(row_block=row_block, panel_block=panel_block, k_block=k_block)
-    if summed:
-        sums = reductions.column_sums(recorder, summed.view, ceil_div(work.rows, row_block))
-        kernel.define(COLUMN_SUMS=kernel.pointer(sums.storage, write=True))
+    if same(work.batches, 1) and (summed := moments.summed(body)):
+        moments.define(recorder, kernel, summed, ceil_div(work.rows, row_block))
     kernel.launch(others * ceil_div(work.rows, row_block), shape_key=recorder.shape_key(work))
-
-
-def _can_sum(store: Store, work: Gemm) -> bool:
-    """Whether its columns are whole channels."""
-    view = store.view
-    is_whole = same(work.batches, 1) and same(view.size, view.storage.size) and same(view.strides[-1], 1)
-    return store.is_summed and is_whole and view.storage.stored_dtype == FLOAT32
 
 
 def _widened(recorder: Recorder, work: Gemm) -> View:

@@ -8,11 +8,6 @@ KERNEL {
     PEEL(row_at, outer, BLOCKS(row_count, row_block));
     SPLIT_OUTER
     const idx row_end = LEAST((row_at + 1) * row_block, row_count), col_end = LEAST((col_at + 1) * col_block, col_count);
-    NO_UNROLL for (idx row = row_at * row_block; row < row_end; row++) {
-        NO_UNROLL for (idx col = col_at * col_block; col < col_end; col += W) {
-            const int lanes = LEAST(col_end - col, W);
-            BODY
-        }
-    }
+    NO_UNROLL for (idx row = row_at * row_block; row < row_end; row++) EACH_VECTOR_OF(col_at * col_block, col_end, BODY)
     END
 }

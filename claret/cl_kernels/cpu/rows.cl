@@ -21,10 +21,7 @@
     TOTALS_##n(DECLARE) \
     for (idx outer = outer_first; outer < outer_end; outer++) { \
         SPLIT_OUTER \
-        NO_UNROLL for (idx col = col_first; col < col_end; col += W) { \
-            const int lanes = LEAST(col_end - col, W); \
-            SWEEP_##n \
-        } \
+        EACH_VECTOR_OF(col_first, col_end, SWEEP_##n) \
     } \
     TOTALS_##n(FOLD) \
     { const int lanes = 1; const idx col = 0; FINISH_##n }

@@ -44,15 +44,17 @@ KERNEL {
         idx k = 0;
         do {
             OPAQUE(factors);
-            const idx at = A_K(k);
-            FLOATS line[TILE_VECTORS];
-            EACH(v, TILE_VECTORS) line[v] = *factors++;
-            EACH(r, TILE_ROWS) {
-                const float factor = JOIN(JOIN(load_, A_TYPE), _1)(rows[r] + at);
-                EACH(v, TILE_VECTORS) sums[r][v] += factor * line[v];
-                EACH(v, TILE_VECTORS) KEEP_IN_ORDER(sums[r][v]);
+            EACH(n, AT_ONCE) {
+                const idx at = A_K(k + n);
+                FLOATS line[TILE_VECTORS];
+                EACH(v, TILE_VECTORS) line[v] = *factors++;
+                EACH(r, TILE_ROWS) {
+                    const float factor = JOIN(JOIN(load_, A_TYPE), _1)(rows[r] + at);
+                    EACH(v, TILE_VECTORS) sums[r][v] += factor * line[v];
+                    EACH(v, TILE_VECTORS) KEEP_IN_ORDER(sums[r][v]);
+                }
             }
-        } while (++k < k_count);
+        } while ((k += AT_ONCE) < k_count);
 
         FLOATS *slots[TILE_ROWS];
         EACH(r, TILE_ROWS) {

@@ -42,7 +42,7 @@ def can_fuse(width: int, producer: FusedOp, consumer: FusedOp) -> bool:
         and first.weight.invariant
         and first.weight.size // channels <= _LONGEST_K
         and channels % width == 0
-        and all(_is_by_channel(view) for view in producer.body.views()[1:])
+        and all(view.varies_only_along(1) for view in producer.body.views()[1:])
         and depthwise.is_small(window)
         and _lines_that_fit(second) >= smallest(_positions(second)[0], max(1, _repeated(window) * _LEAST_REUSE))
     )
@@ -59,6 +59,7 @@ def launch(recorder: Recorder, producer: FusedOp, consumer: FusedOp) -> None:
 
     kernel = windows.start_kernel(recorder, "cpu/separable.cl", second.window, second.x.shape, positions)
     kernel.define(TILE_ROWS=8 if width == 16 else 6, TILE_VECTORS=vectors)
+    kernel.define(AT_ONCE=next(steps for steps in (4, 3, 1) if work.k % steps == 0))
     kernel.define(STRIP_PIXELS=_STRIP_PIXELS, RUN=_RUN, B=kernel.pointer(panels.storage))
     kernel.define(A=kernel.pointer(work.a.storage), A_TYPE=STORED_AS[work.a.storage.stored_dtype])
     define_offset(kernel, "A_ROW", work.a, work.row_axes)
@@ -75,10 +76,6 @@ def launch(recorder: Recorder, producer: FusedOp, consumer: FusedOp) -> None:
     kernel.sizes(k_count=work.k, a_start=work.a.offset, pitch=_pitch(second), y_block=y_block)
     kernel.sizes(line_reciprocal=ceil_div(2**24, second.x.shape[3]))  # exact for the pixels of a strip
     kernel.launch(others * ceil_div(positions[0], y_block))
-
-
-def _is_by_channel(view: View) -> bool:
-    return all(axis == 1 or extent == 1 or not view.strides[axis] for axis, extent in enumerate(view.shape))
 
 
 def _layer(conv: FusedOp) -> Layer:

@@ -4,6 +4,8 @@ typedef WIDE(float) FLOATS;
 typedef WIDE(int) INTS;
 typedef WIDE(uint) UINTS;
 typedef FLOATS WIDE(unaligned_floats) __attribute__((aligned(4)));
+typedef float4 unaligned_four __attribute__((aligned(4)));
+typedef float2 unaligned_two __attribute__((aligned(4)));
 typedef float __attribute__((may_alias)) any_float;
 typedef int __attribute__((may_alias)) any_int;
 typedef union { FLOATS all; float lane[W]; } WIDE(float_lanes);
@@ -35,6 +37,12 @@ INLINE void WIDE(store_float_)(__global float *to, idx stride, int lanes, FLOATS
             *(__global WIDE(unaligned_floats) *)to = value;
             return;
         }
+#if W == 8  // AMD's masked store is slower than these
+        if (lanes & 4) *(__global unaligned_four *)to = value.lo, value.lo = value.hi, to += 4;
+        if (lanes & 2) *(__global unaligned_two *)to = value.s01, value.s01 = value.s23, to += 2;
+        if (lanes & 1) *to = value.s0;
+        return;
+#endif
 #endif
     }
     WIDE(float_lanes) source;

@@ -2,6 +2,7 @@
 
 #include "common/depthwise.cl"
 
+#define FETCH_NEXT_LINE
 #define EACH_LINE(name, count) NO_UNROLL for (int name = 0; name < count; name++)
 
 KERNEL {
