@@ -178,11 +178,13 @@ class _Closure(Deferred):
 def table_of(entries: Sequence[int]) -> Deferred:
     """An int32 vector. A long one has few distinct sizes, so each is read once."""
     sizes = {x.number: x for x in entries if isinstance(x, SymInt)}
-    places = {number: at for at, number in enumerate(sizes, 1)}
+    places = {number: at for at, number in enumerate(sizes)}
     fixed = np.array([0 if isinstance(x, SymInt) else x for x in entries], np.int32)
-    picks = np.array([places[x.number] if isinstance(x, SymInt) else 0 for x in entries], np.int32)
-    return Deferred(_filled_table, (fixed.tobytes(), picks.tobytes(), *sizes.values()))
+    picks = np.array([(at, places[x.number]) for at, x in enumerate(entries) if isinstance(x, SymInt)], np.intp)
+    return Deferred(_filled_table, (fixed.tobytes(), picks.T.tobytes(), *sizes.values()))
 
 
 def _filled_table(fixed: bytes, picks: bytes, *sizes: int) -> NDArray[np.int32]:
-    return np.frombuffer(fixed, np.int32) + np.array((0, *sizes), np.int32)[np.frombuffer(picks, np.int32)]
+    table, (positions, chosen) = np.frombuffer(fixed, np.int32).copy(), np.frombuffer(picks, np.intp).reshape(2, -1)
+    table[positions] = np.array(sizes, np.int32)[chosen]
+    return table

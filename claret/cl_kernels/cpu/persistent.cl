@@ -19,7 +19,8 @@
 
 // `only` is a step to run alone, for a profile, or -1.
 __kernel __attribute__((reqd_work_group_size(1, 1, 1)))
-void NAME(const int only, __global const int *plan, __global int *progress, PARAMETERS) {
+void NAME(const int only, const int start, __global const int *plans, __global int *progress, PARAMETERS) {
+    __global const int *plan = plans + start;
     __global void *const buffers[] = {BUFFERS};
     const int workers = get_global_size(0), worker = get_global_id(0);
     const int step_first = only < 0 ? 0 : only, step_end = only < 0 ? plan[0] : only + 1;
@@ -29,10 +30,10 @@ void NAME(const int only, __global const int *plan, __global int *progress, PARA
         const idx items = record[1];
         NO_UNROLL for (int turn = 0; turn < workers && READ(COUNTER(step, workers)) < items; turn++) {
             const int owner = (worker + turn) % workers;
-            const idx start = items * owner / workers, share = items * (owner + 1) / workers - start;
+            const idx base = items * owner / workers, share = items * (owner + 1) / workers - base;
             for (idx left; (left = share - READ(COUNTER(step, owner))) > 0;) {
-                const idx count = (left + 3) / 4, first = start + ADD(COUNTER(step, owner), (int)count);
-                const idx end = LEAST(first + count, start + share);
+                const idx count = (left + 3) / 4, first = base + ADD(COUNTER(step, owner), (int)count);
+                const idx end = LEAST(first + count, base + share);
                 if (first >= end) break;
                 switch (record[0]) { CASES }
                 ADD(COUNTER(step, workers), (int)(end - first));

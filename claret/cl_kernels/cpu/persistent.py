@@ -4,6 +4,8 @@ import bisect
 import hashlib
 from collections.abc import Iterable, Iterator, Sequence
 
+import numpy as np
+
 from claret.cl_kernels.backend import Batcher
 from claret.cl_kernels.codegen import source
 from claret.cl_kernels.codegen.launch import EVERY_STEP, Launch
@@ -12,7 +14,7 @@ from claret.geometry import INT32
 from claret.symbolic import hint
 
 _MOST_BUFFERS = 124  # OpenCL promises room for 128 pointers
-_MOST_STEPS = 64
+_MOST_STEPS = 192
 _COUNTER_SPACING = 32  # LINE in persistent.cl
 _ENOUGH_FLOPS = 500_000_000  # for each core; beside these, one more launch costs nothing
 _FEWEST_LAUNCHES, _FEWEST_WEIGHT_BYTES = 16, 2**17
@@ -52,14 +54,25 @@ class PersistentKernels(Batcher):
             self._programs += map(_Program, _halves(own))
 
     def join(self, launches: Sequence[Launch]) -> Iterator[Launch]:
+        """The joined launches share one table, so that a new size takes one upload."""
+        runs, table, starts = list(self._runs(launches)), list[int](), []
+        for program, steps in runs:
+            starts.append(len(table))
+            table += _plan(program, steps) if program else []
+        plans = Storage.of_sizes(table)
+        for (program, steps), start in zip(runs, starts, strict=True):
+            yield self._joined(program, steps, plans, start) if program else steps[0]
+
+    def _runs(self, launches: Sequence[Launch]) -> Iterator[tuple[_Program | None, list[Launch]]]:
+        """A launch that no program holds stays single."""
         start = 0
         while start < len(launches):
             ends = {program: program.reach(launches, start) for program in self._programs}
             if (end := max(ends.values(), default=start)) == start:
-                yield launches[start]
+                yield None, [launches[start]]
             else:
                 program = max(ends, key=ends.__getitem__)
-                yield from (self._joined(program, steps) for steps in self._within_limits(launches[start:end]))
+                yield from ((program, steps) for steps in self._within_limits(launches[start:end]))
             start = max(end, start + 1)
 
     def _within_limits(self, launches: Sequence[Launch]) -> Iterator[list[Launch]]:
@@ -77,16 +90,24 @@ class PersistentKernels(Batcher):
             buffers.update(_operands(launch))
         yield steps
 
-    def _joined(self, program: _Program, steps: list[Launch]) -> Launch:
-        buffers = list(dict.fromkeys(storage for step in steps for storage in _operands(step)))
-        plan = [len(steps), *[0] * len(steps)]
-        for at, step in enumerate(steps):
-            plan[1 + at] = len(plan)
-            plan += [program.kinds[step.name], step.groups, *map(buffers.index, _operands(step)), *step.sizes]
+    def _joined(self, program: _Program, steps: list[Launch], plans: Storage, start: int) -> Launch:
+        buffers = _buffers(steps)
         unused = [None] * (_MOST_BUFFERS - len(buffers))
-        arguments = (EVERY_STEP, Storage.of_sizes(plan), self.counters, *buffers, *unused)
+        arguments = (EVERY_STEP, np.int32(start), plans, self.counters, *buffers, *unused)
         writes = tuple(dict.fromkeys(storage for step in steps for storage in step.writes))
         return Launch(program.name, program.source, arguments, writes, self._workers, 1, steps=tuple(steps))
+
+
+def _buffers(steps: Sequence[Launch]) -> list[Storage]:
+    return list(dict.fromkeys(storage for step in steps for storage in _operands(step)))
+
+
+def _plan(program: _Program, steps: Sequence[Launch]) -> list[int]:
+    buffers, plan = _buffers(steps), [len(steps), *[0] * len(steps)]
+    for at, step in enumerate(steps):
+        plan[1 + at] = len(plan)
+        plan += [program.kinds[step.name], step.groups, *map(buffers.index, _operands(step)), *step.sizes]
+    return plan
 
 
 def _halves(launches: Sequence[Launch]) -> list[Sequence[Launch]]:

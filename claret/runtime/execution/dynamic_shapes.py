@@ -1,11 +1,13 @@
 """Finds the plan that serves an input's sizes, among those that were made with symbolic ones."""
 
+import functools
 import logging
 from collections.abc import Container, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from claret.errors import InputError
-from claret.geometry import Array, Shape
+from claret.geometry import Array, DType, Shape
 from claret.runtime.execution.replay import Feeds
 from claret.runtime.ir.evaluate import LeafReader, Probe, evaluate
 from claret.runtime.ir.leaves import INPUT
@@ -17,6 +19,8 @@ _log = logging.getLogger("claret")
 _MOST_FAMILIES = 256
 _LARGEST_SETTING = 64  # elements
 
+Declared = tuple[int | str | None, ...] | None
+
 
 class GraphBreakError(Exception):
     """A plan with a graph break has fixed shapes."""
@@ -24,17 +28,25 @@ class GraphBreakError(Exception):
 
 @dataclass(frozen=True)
 class DynamicAxes:
-    declared: Mapping[str, Sequence[int | str | None] | None]
+    declared: Mapping[str, Declared]
     prefix: str  # of other inputs, such as labels, all of whose axes are dynamic if some of the model's are
 
-    def of(self, inputs: Feeds) -> list[tuple[str, int]]:
-        """Extents of 0 and 1 stay fixed, since they decide so much: what broadcasts, and which kernels run."""
-        found: list[tuple[str, int]] = []
-        for name, x in inputs.items():
-            if name in self.declared or (found and name.startswith(self.prefix)):
-                declared = self.declared.get(name) or [None] * len(x.shape)
-                found += [(name, at) for at, n in enumerate(x.shape) if n > 1 and n != declared[at]]
-        return found
+    def of(self, inputs: Sequence[tuple[str, Shape, DType]]) -> tuple[list[tuple[str, Shape, DType]], Shape]:
+        """The inputs with -1 for each dynamic extent, and those extents."""
+        general, sizes = [], list[int]()
+        for name, shape, dtype in inputs:
+            if name in self.declared or (sizes and name.startswith(self.prefix)):
+                shape, own = _without_dynamic(shape, self.declared.get(name))
+                sizes += own
+            general.append((name, shape, dtype))
+        return general, tuple(sizes)
+
+
+@functools.lru_cache(16)  # a decoder's caches have one shape
+def _without_dynamic(shape: Shape, declared: Declared) -> tuple[Shape, Shape]:
+    """Extents of 0 and 1 stay fixed, since they decide so much: what broadcasts, and which kernels run."""
+    general = tuple(-1 if n > 1 and not (declared and n == declared[at]) else n for at, n in enumerate(shape))
+    return general, tuple(n for n, kept in zip(shape, general, strict=True) if kept < 0)
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,20 +96,17 @@ class GeneralPlans:
         self._last: tuple[Hashable, Scope] | None = None
 
     def find(
-        self, signature: tuple[Hashable, ...], inputs: Feeds, dynamic: DynamicAxes, read: LeafReader
+        self, signature: tuple[Any, ...], inputs: Feeds, dynamic: DynamicAxes, read: LeafReader
     ) -> Scope | None:
         """That of the plan for this run, which may yet have to be made. None for a plan with fixed shapes."""
         last, self._last = self._last, None
         if last and last[0] == signature and last[1] in self._planned and not last[1].objection(None, read):
             self._last = last
             return last[1]
-        if signature in self._planned or not (places := dynamic.of(inputs)):
+        general, sizes = dynamic.of(signature[1:])
+        if not sizes or signature in self._planned:
             return None
-        shapes = {name: list(x.shape) for name, x in inputs.items()}
-        sizes = tuple(shapes[name][axis] for name, axis in places)
-        for name, axis in places:
-            shapes[name][axis] = -1
-        family = (signature[0], *((name, *shape, inputs[name].dtype) for name, shape in shapes.items()))
+        family = (signature[0], *general)
         if (scopes := self._families.get(family, [])) is None:
             return None
         scopes[:], causes = (scope for scope in scopes if scope in self._planned), []
@@ -108,7 +117,7 @@ class GeneralPlans:
             causes.append(cause)
         if causes:
             _log.info("%s needs a new plan for %s", causes[0], _described(inputs))
-        return _new_scope(family, places, sizes, shapes)
+        return _new_scope(family, sizes, {name: list(shape) for name, shape, _ in general})
 
     def add(self, scope: Scope) -> None:
         scope.env.freeze()
@@ -126,8 +135,9 @@ class GeneralPlans:
             del self._families[next(iter(self._families))]
 
 
-def _new_scope(family: Hashable, places: list[tuple[str, int]], sizes: Shape, shapes: dict[str, list[int]]) -> Scope:
+def _new_scope(family: Hashable, sizes: Shape, shapes: dict[str, list[int]]) -> Scope:
     """Inputs that agree along an axis get one symbol there, so that their shapes are seen to be equal."""
+    places = [(name, axis) for name, shape in shapes.items() for axis, extent in enumerate(shape) if extent < 0]
     env, shared = ShapeEnv(sizes, current_origin), dict[tuple[int, int], int]()
     for (name, axis), size, symbol in zip(places, sizes, env.symbols, strict=True):
         shapes[name][axis] = shared.setdefault((axis, size), symbol)

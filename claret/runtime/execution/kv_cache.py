@@ -49,9 +49,9 @@ class StateValues:
         return self._caches[name].shape if name in self._caches else None
 
     def blank(self, name: str) -> Array:
-        return blank(
-            self.shape(name) or (), self._loose[name].dtype if name in self._loose else self._caches[name].leaf.dtype
-        )
+        if (value := self._loose.get(name)) is not None:
+            return blank(tuple(value.shape), value.dtype)
+        return blank((cache := self._caches[name]).shape or (), cache.leaf.dtype)
 
     def clear(self, name: str) -> None:
         self._loose.pop(name, None)

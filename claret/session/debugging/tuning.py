@@ -88,15 +88,23 @@ def tune(
             trials[tile] = work.time(dict.fromkeys(trials[()], tile).get)
         except DeviceError as error:
             report.rejected[tile] = str(error)
-    best: dict[str, Tile] = {}
-    for key, again in work.time(lambda _: None).items():  # once more, since a device speeds up as it warms
-        default = min(again.seconds, trials[()][key].seconds)
-        others = {tile: trial[key].seconds for tile, trial in trials.items() if trial[key].kernels != again.kernels}
-        seconds, best[key] = min([(default * (1 - _LEAST_GAIN), ()), *((time, tile) for tile, time in others.items())])
+    best = {key: _fastest(trials, key) for key in trials[()]}
+    # A busy machine can make any tile look good once, so a winner has to win again.
+    winners, defaults = work.time(best.get), work.time(lambda _: None)
+    for key, tile in best.items():
+        default = min(defaults[key].seconds, trials[()][key].seconds)
+        seconds = max(winners[key].seconds, trials[tile][key].seconds)
+        best[key] = tile if seconds < default * (1 - _LEAST_GAIN) else ()
         report.shapes.append(TunedShape(key, best[key] or None, default, seconds if best[key] else default))
     if best and not store_tiles(work.device, best):
         raise InputError(f"cannot write the tuning to {cache.folder()}; set CLARET_CACHE_DIR to a writable folder")
     return report
+
+
+def _fastest(trials: Mapping[Tile, Mapping[str, _Timing]], key: str) -> Tile:
+    """Among the tiles that give other kernels than the default does."""
+    others = (tile for tile, trial in trials.items() if trial[key].kernels != trials[()][key].kernels)
+    return min(others, key=lambda tile: trials[tile][key].seconds, default=())
 
 
 class _Work:
