@@ -173,6 +173,10 @@ class Backend(ABC):
         """Whether its GEMM gains by rounding its operands to this type."""
         return False
 
+    def widens_first(self, op: str, operands: Sequence[Tensor]) -> Sequence[int]:
+        """The positions of the operands that it would copy to float32, if they were stored in 16 bits."""
+        return ()
+
     def integer_dot(self) -> IntegerDot | None:
         return self.proven_path(IntegerDot)
 

@@ -45,6 +45,11 @@ class CpuBackend(CommonBackend):
     def multiplies_in(self, operands: OperandType) -> bool:
         return self.float_dot(operands) is not None
 
+    def widens_first(self, op: str, operands: Sequence[Tensor]) -> Sequence[int]:
+        if op == "matmul":
+            return [0] if len(operands[1].shape) == 2 and gemm.repays_a_copy(operands[1].shape[1]) else []
+        return range(len(operands)) if op in _ATTENTION else ()
+
     def panel_width(self, cols: int) -> int:
         return tiles.for_columns(self, cols).vectors * self.vector_width
 

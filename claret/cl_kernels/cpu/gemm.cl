@@ -27,6 +27,12 @@
 #define FETCH_AHEAD
 #endif
 
+#if B_IN_PLACE
+#define LINE(v) WIDE(JOIN(JOIN(load_, B_TYPE), _))(block + v * W, 1, W)
+#else
+#define LINE(v) ((const FLOATS *)block)[v]
+#endif
+
 #ifdef DOT
 #define MULTIPLY_ADD(sum, factor, line) DOT(sum, (FLOATS)factor, line)
 #else
@@ -55,8 +61,8 @@
     idx at = STEP(k); \
     if (!A_IS_NARROW && !A_IS_PLAIN) { OPAQUE(at); } \
     FLOATS line[VECTORS]; \
-    EACH_VECTOR(VECTORS) line[v] = block[v]; \
-    block += TILE_VECTORS; \
+    EACH_VECTOR(VECTORS) line[v] = LINE(v); \
+    block += PANEL; \
     EACH_ROW(ROWS) { \
         const float factor = rows[r][at]; \
         EACH_VECTOR(VECTORS) MULTIPLY_ADD(sums[r][v], factor, line[v]) \
@@ -191,9 +197,9 @@ KERNEL {
                 __global const B_TYPE *ahead = B + next_at + panel * k_count * PANEL + LEAST(tile * (steps / AT_ONCE) * pace, steps * PANEL);
 #endif
 #if B_IN_PLACE
-                __global const FLOATS *block = (__global const FLOATS *)(B + packed_at + panel * k_count * PANEL);
+                __global const B_TYPE *block = B + packed_at + panel * k_count * PANEL;
 #else
-                const FLOATS *block = blocks[panel];
+                const any_float *block = (const any_float *)blocks[panel];
 #endif
                 FLOATS (*own)[MAX_PANELS * TILE_VECTORS] = (FLOATS (*)[MAX_PANELS * TILE_VECTORS])(*kept + panel * TILE_VECTORS);
                 if (narrower && (panel + 1) * PANEL > cols) TILE(TILE_ROWS, LAST_VECTORS)

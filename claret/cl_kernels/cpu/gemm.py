@@ -12,7 +12,7 @@ from claret.cl_kernels.codegen.types import STORED_AS
 from claret.cl_kernels.codegen.view import View, merge_axes
 from claret.cl_kernels.common import gemm, maps, moments
 from claret.cl_kernels.cpu import tiles
-from claret.geometry import FLOAT32, ceil_div
+from claret.geometry import FLOAT16, FLOAT32, ceil_div
 from claret.symbolic import derived, is_symbolic, same
 
 MAX_ROWS = 288
@@ -78,8 +78,7 @@ def _define_operands(kernel: KernelBuilder, work: Gemm, panels: View | None) -> 
     if panels is None:
         _define_strided_b(kernel, work)
     else:
-        kernel.define(B=kernel.pointer(panels.storage), B_IN_PLACE=panels.dtype == FLOAT32)
-        kernel.define(B_TYPE=STORED_AS[panels.storage.stored_dtype])
+        kernel.define(B=kernel.pointer(panels.storage), B_TYPE=STORED_AS[panels.storage.stored_dtype])
 
 
 def _launch_gemv(recorder: Recorder, body: Body, work: Gemm) -> None:
@@ -118,6 +117,9 @@ def _launch_tiles(recorder: Recorder, body: Body, work: Gemm, split_k: int, pack
 
     kernel = _start(recorder, body, work, split_k)
     _define_operands(kernel, left, panels)
+    # AMD's cores widen float16 on pipes that do not multiply, so there it costs less than a pass of its own.
+    in_place = (FLOAT32, FLOAT16) if "AMD" in recorder.target.vendor else (FLOAT32,)
+    kernel.define(B_IN_PLACE=panels is not None and panels.storage.stored_dtype in in_place)
     if left.a.storage.stored_dtype != FLOAT32:
         _define_widening(kernel, left, split_k)
     kernel.define(TILE_ROWS=tile_rows, TILE_VECTORS=vectors, MAX_ROWS=MAX_ROWS, MAX_K=f"({max_k} + W)")
@@ -139,6 +141,10 @@ def _launch_tiles(recorder: Recorder, body: Body, work: Gemm, split_k: int, pack
     kernel.launch(others * ceil_div(work.rows, row_block), shape_key=recorder.shape_key(work))
 
 
+def repays_a_copy(cols: int) -> bool:
+    return not is_symbolic(cols) and cols >= _COLS_TO_REPAY_A_COPY
+
+
 def _widened(recorder: Recorder, work: Gemm) -> View:
     """A narrow `a` as floats, unless the kernel can afford to widen its tiles again for each panel."""
     a = work.a
@@ -148,7 +154,7 @@ def _widened(recorder: Recorder, work: Gemm) -> View:
     if not _is_contiguous(a, work.a_k_axes):
         is_few = not is_symbolic(work.cols) and work.cols <= gemm.FEW_COLUMNS
         return a if is_few else replace(a, storage=maps.in_float32(recorder, whole).storage)
-    if not work.fixed_cols or work.cols < _COLS_TO_REPAY_A_COPY:
+    if not work.fixed_cols or not repays_a_copy(work.cols):
         return a
     # The copy is not shared, or it would last until the backward pass.
     maps.copy(recorder, whole, wide := View.fresh(whole.shape, FLOAT32))
@@ -231,7 +237,7 @@ def _define_strided_b(kernel: KernelBuilder, work: Gemm) -> None:
     inner = merge_axes(work.b_k_axes, [b])[-1:]
     contiguous = b.strides[-1] == 1 or work.cols == 1
     transposed = not contiguous and any(b.strides[run.axis] == 1 for run in inner)
-    kernel.define(B_TRANSPOSED=transposed, B_IN_PLACE=False)
+    kernel.define(B_TRANSPOSED=transposed)
     kernel.define(B_COL_STRIDE="1" if contiguous else kernel.size(b.strides[-1]))
     if not (b.storage.blocks or b.storage.iota) and (contiguous or transposed):
         kernel.define(B_AHEAD=kernel.pointer(b.storage))

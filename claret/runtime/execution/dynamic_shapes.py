@@ -95,9 +95,7 @@ class GeneralPlans:
         self._families: dict[Hashable, list[Scope] | None] = {}  # None where symbolic sizes do not serve
         self._last: tuple[Hashable, Scope] | None = None
 
-    def find(
-        self, signature: tuple[Any, ...], inputs: Feeds, dynamic: DynamicAxes, read: LeafReader
-    ) -> Scope | None:
+    def find(self, signature: tuple[Any, ...], inputs: Feeds, dynamic: DynamicAxes, read: LeafReader) -> Scope | None:
         """That of the plan for this run, which may yet have to be made. None for a plan with fixed shapes."""
         last, self._last = self._last, None
         if last and last[0] == signature and last[1] in self._planned and not last[1].objection(None, read):

@@ -42,7 +42,10 @@ def narrow(graph: Graph, backend: Backend | None) -> Graph:
     nodes, storage = graph.nodes(), _STORAGE.get(graph.precision)
     varying, large = _varying_and_large(graph, nodes)
     angles = _angles(nodes)
-    chosen = _activations(graph, nodes, varying, large | angles) if storage else set()
+    widened = (
+        _widened_at_once(graph, nodes, backend) if backend and not backend.multiplies_in(graph.precision) else set()
+    )
+    chosen = _activations(graph, nodes, varying, large | angles | widened) if storage else set()
 
     def change(node: Node, old: Node) -> Node:
         node = replace(node, stored_as=storage) if old in chosen and not node.stored_as else node
@@ -118,6 +121,16 @@ def _angles(nodes: list[Node]) -> set[Node]:
         if node.op.name in ("sin", "cos") or (node in angles and node.op.kind is not Kind.FUSION_ROOT):
             angles.update(node.inputs)
     return angles
+
+
+def _widened_at_once(graph: Graph, nodes: list[Node], backend: Backend) -> set[Node]:
+    """Where a kernel needs a float32 copy, 16 bits only cost time, unless the value waits for the backward pass."""
+    forward, copied, waiting = set(forward_pass(graph)), set[Node](), set[Node]()
+    for node in nodes:
+        copied.update(before_views(node.inputs[at]) for at in backend.widens_first(node.op.name, node.inputs))
+        if node not in forward:
+            waiting.update(forward.intersection(map(before_views, node.inputs)))
+    return copied - waiting
 
 
 def _activations(graph: Graph, nodes: list[Node], varying: set[Node], wide: set[Node]) -> set[Node]:
