@@ -6,7 +6,8 @@ the compiled kernel, serves every size. Only the structure of the work is compil
 
 import hashlib
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import PurePath
 
@@ -50,6 +51,13 @@ class KernelBuilder:
         self._end: list[str] = []
         self._pointers: dict[Storage, str] = {}
         self._written: dict[Storage, None] = {}
+
+    @contextmanager
+    def at_width(self, width: int) -> Iterator[None]:
+        """For code that the template runs with another W."""
+        usual, self.width = self.width, width
+        yield
+        self.width = usual
 
     def define(self, **macros: str | int) -> None:
         for name, value in macros.items():
@@ -171,8 +179,10 @@ class KernelBuilder:
     def flag(self, status: View, code: int, failed: str) -> str:
         """Failures collect in a register, and reach memory once, when the work-item ends."""
         name = f"failed{len(self._end)}"
-        self._begin.append(f"INTS {name} = 0;")
-        self._end.append(f"if (ANY({name})) atomic_min({self.pointer(status.storage, True)}, (int){self.size(code)});")
+        self._begin.append(f"ints{self.width} {name} = 0;")
+        self._end.append(
+            f"if (ANY_{self.width}({name})) atomic_min({self.pointer(status.storage, True)}, (int){self.size(code)});"
+        )
         return f"{name} |= {failed} & ACTIVE;"
 
     def skip_unless_clear(self, status: View) -> None:

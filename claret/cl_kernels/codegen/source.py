@@ -37,9 +37,10 @@ def as_functions(kernels: str) -> str:
 
 
 @functools.cache
-def preamble(opening: str, vectors_path: str, vector_width: int) -> str:
+def preamble(opening: str, vectors_path: str, *widths: int) -> str:
     """`opening` defines `idx`, the type of positions, and any switches of the files that follow."""
     parts = [opening, read("codegen/prelude.cl"), read("codegen/entry.cl")]
-    if vector_width > 1:
-        parts += [instantiate(path, {"W": str(vector_width)}) for path in (vectors_path, "codegen/blocks.cl")]
-    return "".join(parts + [instantiate("codegen/math.cl", {"W": str(width)}) for width in sorted({1, vector_width})])
+    for width in sorted({1, *widths}):
+        paths = [vectors_path, "codegen/blocks.cl"] * (width > 1) + ["codegen/math.cl"]
+        parts += [instantiate(path, {"W": str(width)}) for path in paths]
+    return "".join(parts)

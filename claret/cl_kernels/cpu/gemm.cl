@@ -209,19 +209,24 @@ KERNEL {
 
             // Tile by tile, so that the stores drain while the next one is multiplied. From memory rather than from
             // registers, so that the epilogue is compiled once, not for each vector.
+#undef W
+#define W EPILOGUE_W
             if (last) NO_UNROLL for (idx row = top; row < bottom; row++) {
                 SPLIT_ROW
                 NO_UNROLL for (idx v = 0; v * W < cols; v++) {
                     const idx col = col_first + v * W;
                     const int lanes = WHOLE_VECTORS ? W : LEAST(cols - v * W, W);
+                    const FLOATS sum = ((const WIDE(unaligned_floats) *)kept[row - top])[v];
 #if INTEGER
-                    const ROOT_TYPE root = CAST(ROOT_TYPE, AS_INT(kept[row - top][v]));
+                    const ROOT_TYPE root = CAST(ROOT_TYPE, AS_INT(sum));
 #else
-                    const FLOATS root = kept[row - top][v];
+                    const FLOATS root = sum;
 #endif
                     EPILOGUE
                 }
             }
+#undef W
+#define W TILE_W
         }
         k0 += steps;
     } while (k0 < k_end);

@@ -5,7 +5,7 @@ import math
 from dataclasses import replace
 
 from claret.cl_kernels.backend import Recorder
-from claret.cl_kernels.codegen.body import Body
+from claret.cl_kernels.codegen.body import Apply, Body
 from claret.cl_kernels.codegen.builder import Address, KernelBuilder
 from claret.cl_kernels.codegen.gemm import Gemm
 from claret.cl_kernels.codegen.types import STORED_AS
@@ -46,10 +46,21 @@ def _rereads_from_memory(work: Gemm, panel: int) -> bool:
 
 def _start(recorder: Recorder, body: Body, work: Gemm, split_k: int, template: str = "cpu/gemm.cl") -> KernelBuilder:
     kernel = recorder.kernel(template)
-    indices = gemm.define_loops(kernel, body, work)
-    kernel.define(FETCH_FOR_EPILOGUE=kernel.prefetch(body.views(), indices))
-    gemm.define_sums(kernel, body, work, split_k)
+    kernel.define(TILE_W=kernel.width)
+    with kernel.at_width(_epilogue_width(kernel.width, body, work) if template == "cpu/gemm.cl" else kernel.width):
+        indices = gemm.define_loops(kernel, body, work)
+        kernel.define(EPILOGUE_W=kernel.width, FETCH_FOR_EPILOGUE=kernel.prefetch(body.views(), indices))
+        gemm.define_sums(kernel, body, work, split_k)
     return kernel
+
+
+def _epilogue_width(width: int, body: Body, work: Gemm) -> int:
+    """An exponential is a long chain of steps that wait for each other, so two vectors go through it side by side."""
+    codes = "".join(x.code for x in body.expressions() if isinstance(x, Apply))
+    is_long = any(f"WIDE({name}_)" in codes for name in ("exp", "erf", "sigmoid", "tanh")) and "sqrt_" not in codes
+    is_whole = work.fixed_cols and not is_symbolic(work.cols) and work.cols % _LINE == 0
+    is_plain = all(view.storage.blocks is None for view in body.views())
+    return 16 if width == 8 and is_long and is_whole and is_plain else width
 
 
 def _launch(recorder: Recorder, body: Body, work: Gemm, split_k: int) -> None:

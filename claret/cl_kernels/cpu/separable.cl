@@ -19,17 +19,12 @@ KERNEL {
     FLOATS strip[STRIP_PIXELS + REACH][TILE_VECTORS];  // a short last run reads into the padding
     FLOATS taps[TILE_VECTORS][TAPS_Y][TAPS_X];
 
-    NO_UNROLL for (idx y = top; y < bottom; y++) {
-        const idx skipped = (uint)y < (uint)source_Y ? source_X : 0;
-        NO_UNROLL for (idx x = 0; x < pitch - skipped; x++)
-            EACH(v, TILE_VECTORS) strip[(y - top) * pitch + x + (x < pad_X ? 0 : skipped)][v] = 0;
-    }
-
     __global const FLOATS *block = (__global const FLOATS *)B + panel * k_count * TILE_VECTORS;
     const idx y_inside = top < 0 ? 0 : top, row_first = (image * source_Y + y_inside) * source_X;
     const idx rows_inside = (LEAST(bottom, source_Y) - y_inside) * source_X;
     const idx fetched = BLOCKS(k_count, BLOCKS(rows_inside > 0 ? rows_inside : 1, TILE_ROWS));
     __global const FLOATS *ahead = block + k_count * TILE_VECTORS;
+    FLOATS *corner = strip[(y_inside - top) * pitch + pad_X];
     NO_UNROLL for (idx row = 0; row < rows_inside; row += TILE_ROWS) {
         // Each tile fetches a share of the next panel, so that weights stream in while we multiply.
         NO_UNROLL for (idx k = 0; k < fetched; k++, ahead += TILE_VECTORS) PREFETCH(ahead);
@@ -56,16 +51,19 @@ KERNEL {
             }
         } while ((k += AT_ONCE) < k_count);
 
-        FLOATS *slots[TILE_ROWS];
         EACH(r, TILE_ROWS) {
-            const idx pixel = LEAST(row + r, rows_inside - 1), line = pixel * line_reciprocal >> 24;
-            slots[r] = strip[(y_inside - top) * pitch + pad_X + pixel + line * (pitch - source_X)];
+            FLOATS *slot = corner + PLACE(LEAST(row + r, rows_inside - 1));
+            EACH(v, TILE_VECTORS) {
+                const idx col = panel * PANEL + v * W;
+                const FLOATS root = sums[r][v];
+                MIDDLE(slot[v])
+            }
         }
-        EACH(v, TILE_VECTORS) EACH(r, TILE_ROWS) {
-            const idx col = panel * PANEL + v * W;
-            const FLOATS root = sums[r][v];
-            MIDDLE(slots[r][v])
-        }
+    }
+    NO_UNROLL for (idx y = top; y < bottom; y++) {
+        const idx skipped = (uint)y < (uint)source_Y ? source_X : 0;
+        NO_UNROLL for (idx x = 0; x < pitch - skipped; x++)
+            EACH(v, TILE_VECTORS) strip[(y - top) * pitch + x + (x < pad_X ? 0 : skipped)][v] = 0;
     }
 
     NO_UNROLL for (int v = 0; v < TILE_VECTORS; v++) {
@@ -74,6 +72,11 @@ KERNEL {
     }
     NO_UNROLL for (idx y = y_first; y < y_end; y++) {
         NO_UNROLL for (idx first = 0; first < x_count; first += RUN) {
+            // The next line of results lies in short pieces, which the hardware does not foresee.
+            EACH(n, RUN) EACH(line, BLOCKS(PANEL, 16)) {
+                const idx col = panel * PANEL + 16 * line, x = first + n, next = y + 1;
+                { const idx y = next; FETCH_FOR_FINISH }
+            }
             NO_UNROLL for (int v = 0; v < TILE_VECTORS; v++) {
                 const idx col = panel * PANEL + v * W;
                 const FLOATS *pixels = &strip[(y - y_first) * STRIDE_Y * pitch + first * STRIDE_X][v];

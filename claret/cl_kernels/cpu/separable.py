@@ -68,13 +68,16 @@ def launch(recorder: Recorder, producer: FusedOp, consumer: FusedOp) -> None:
     middle.add(f"slot = {middle.value(producer.body.sinks[0].value)};")
     kernel.define_macro("MIDDLE(slot)", middle.finishing(()))
     kernel.define(FINISH=epilogue(kernel, consumer.body, windows.PLANE))
+    kernel.define(FETCH_FOR_FINISH=kernel.prefetch(consumer.body.views(), windows.PLANE))
     kernel.define(FACTOR=windows.factor(kernel, second.weight))
 
     others = images * channels // panel
     strips = largest(ceil_div(positions[0], _lines_that_fit(second)), ceil_div(recorder.target.compute_units, others))
     y_block = ceil_div(positions[0], strips)
     kernel.sizes(k_count=work.k, a_start=work.a.offset, pitch=_pitch(second), y_block=y_block)
-    kernel.sizes(line_reciprocal=ceil_div(2**24, second.x.shape[3]))  # exact for the pixels of a strip
+    lines = (y_block - 1) * second.window.strides[0] + second.window.spans[0]
+    places = View(work.a.storage, (lines, second.x.shape[3]), (_pitch(second) * vectors, vectors)).offsets([0, 1])
+    kernel.define_macro("PLACE(pixel)", kernel.lookup(places, "pixel"))
     kernel.launch(others * ceil_div(positions[0], y_block))
 
 

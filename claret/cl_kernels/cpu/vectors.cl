@@ -163,13 +163,18 @@ INLINE void WIDE(store_uchar_)(__global uchar *to, idx stride, int lanes, INTS v
 #define EVEN_GROUPS(a, b) (FLOATS)(a.s0123, a.s89ab, b.s0123, b.s89ab)
 #define ODD_GROUPS(a, b) (FLOATS)(a.s4567, a.scdef, b.s4567, b.scdef)
 #endif
+#if W == 16 && !defined(__AVX512F__)
+#define PIN(vector)
+#else
+#define PIN KEEP_IN_ORDER  // LLVM would merge the steps into longer sequences
+#endif
 #define SEPARATE(block, count, stride, EVEN, ODD) UNROLL for (int span = 1; span < count; span *= 2) { \
     FLOATS next[count]; \
     UNROLL for (int i = 0; i < count / 2; i++) { \
         FLOATS a = (block)[2 * i * stride], b = (block)[(2 * i + 1) * stride]; \
         next[i] = EVEN(a, b), next[i + count / 2] = ODD(a, b); \
     } \
-    UNROLL for (int i = 0; i < count; i++) { KEEP_IN_ORDER(next[i]); (block)[i * stride] = next[i]; } \
+    UNROLL for (int i = 0; i < count; i++) { PIN(next[i]); (block)[i * stride] = next[i]; } \
 }
 
 // Separating even from odd elements log2(n) times transposes n x n of them: first the groups, and then each group.
