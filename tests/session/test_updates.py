@@ -13,7 +13,7 @@ from claret.runtime.execution.state import StateStore
 from claret.runtime.model.formats.claret_file import Extras
 from claret.session.core.core import SessionCore
 from claret.session.training.fit import Means
-from tests.support.models import assert_weights_equal, mlp, normal, on_numpy_and_opencl
+from tests.support.models import assert_weights_equal, mlp, model, normal, on_numpy_and_opencl
 
 X, LABELS = normal(20, 5), np.arange(20) % 3
 
@@ -154,3 +154,21 @@ def test_nan_in_the_validation_data_loses_no_checkpoint_and_stops_nothing(tmp_pa
 @pytest.mark.parametrize("metric", [metrics.Accuracy(), metrics.TopKAccuracy(2)])
 def test_scores_with_a_nan_are_a_wrong_answer(metric):
     assert metric.measure(np.float32([[np.nan, np.nan, np.nan], [3, 2, 1]]), np.array([0, 0])) == (1, 2)
+
+
+@pytest.mark.parametrize("kernels", ["cpu", "gpu"])
+@pytest.mark.parametrize("clip_norm", [None, 1e9])
+def test_an_embedding_is_updated_without_a_gradient_of_its_size(kernels, clip_norm):
+    table = normal(4099, 67)
+    lookup = model("(int64[N, 3] ids) => (float[N, 3, 67] y) { y = Gather(table, ids) }", table=table)
+    options = {"device": "opencl", "kernels": kernels, "clip_norm": clip_norm}
+    with claret.TrainSession(lookup, losses.MSE(), optim.SGD(50, momentum=0.5), **options) as session:
+        expected, velocity = table.astype(np.float64), 0
+        for ids in [[0, 7, 7], [4098, -1, 0]], [[5, 7, -4099], [9, 9, 9], [1, 2, 3]]:
+            targets, gradient = normal(len(ids), 3, 67), np.zeros_like(expected)
+            np.add.at(gradient, np.array(ids), 2 * (expected[ids] - targets) / targets.size)
+            velocity = 0.5 * velocity + gradient
+            expected -= 50 * velocity
+            session.step(np.array(ids), targets)
+        assert (session.memory().peak < 2.5 * table.nbytes) == (clip_norm is None)
+        np.testing.assert_allclose(session.weights()["table"], expected, atol=1e-5)

@@ -8,12 +8,14 @@ from claret.geometry import FLOAT32, Padding, Shape
 from claret.symbolic import arange, counted
 
 
-def elementwise(recorder: Recorder, body: Body, shape: Shape, status: View | None = None) -> None:
-    """Loops follow the first view that does not repeat. Given a status word, nothing runs once a check has failed."""
+def elementwise(
+    recorder: Recorder, body: Body, shape: Shape, status: View | None = None, leader: View | None = None
+) -> None:
+    """Loops follow the leader, or the first view that does not repeat. Given a status word, nothing runs once a check has failed."""
     if 0 in shape:
         return
     views = body.views() or [View.fresh(shape, body.sinks[0].value.dtype)]
-    leader = next((view for view in views if not view.repeats), views[0])
+    leader = leader or next((view for view in views if not view.repeats), views[0])
     runs = merge_axes(leader.order, views)
     choosers = [expr.indices for expr in body.expressions() if isinstance(expr, Take)]
     choosers += [sink.shift[0] for sink in body.sinks if isinstance(sink, Store) and sink.shift]
@@ -26,9 +28,9 @@ def elementwise(recorder: Recorder, body: Body, shape: Shape, status: View | Non
     backend.launch_map(recorder, kernel, body, runs)
 
 
-def copy(recorder: Recorder, source: View, target: View) -> None:
+def copy(recorder: Recorder, source: View, target: View, leader: View | None = None) -> None:
     """It widens a narrow weight for a target of floats."""
-    elementwise(recorder, Body((Store(Load(target.dtype, source), target),)), target.shape)
+    elementwise(recorder, Body((Store(Load(target.dtype, source), target),)), target.shape, leader=leader)
 
 
 def in_float32(recorder: Recorder, x: View) -> View:

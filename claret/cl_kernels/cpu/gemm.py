@@ -196,7 +196,7 @@ def _in_strips(recorder: Recorder, work: Gemm) -> View:
     if (key := ("strips", source, axis)) not in recorder.copies:
         order = (*range(axis + 1), *range(axis + 2, source.ndim), axis + 1)
         recorder.copies[key] = View.fresh(source.shape, FLOAT32, order)
-        maps.copy(recorder, source, recorder.copies[key])
+        maps.copy(recorder, source, recorder.copies[key], leader=source)  # which comes from memory
     return recorder.copies[key]
 
 

@@ -12,6 +12,7 @@ from claret.runtime.compiler.passes import (
     autodiff,
     composites,
     concat_in_place,
+    embedding_gradients,
     integers,
     loss_pieces,
     narrow_weights,
@@ -92,7 +93,8 @@ def simplified(graph: Graph, keeps_whole: Callable[[Node], bool] = lambda _: Fal
 
 
 def placed(graph: Graph, policy: Policy) -> tuple[Graph, list[Placement]]:
-    graph, placements = place(simplified(graph, functools.partial(can_keep_whole, policy=policy)), policy)
+    graph = simplified(graph, functools.partial(can_keep_whole, policy=policy))
+    graph, placements = place(embedding_gradients.keep_used_rows(graph) if policy.backend else graph, policy)
     if not (backend := policy.backend):
         return precision.rounded(precision.narrow(graph, None)), placements
     return narrow_weights.read_directly(

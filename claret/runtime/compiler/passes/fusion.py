@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from claret.cl_kernels.backend import Backend
 from claret.cl_kernels.codegen.types import VECTOR_TYPES
 from claret.geometry import Axes, Shape
+from claret.runtime.compiler.passes.embedding_gradients import reads_used_rows
 from claret.runtime.compiler.passes.layout import Layout
 from claret.runtime.ir.graph import Graph, readers
 from claret.runtime.ir.node import Kind, Node
@@ -114,7 +115,9 @@ def _choose_materialized(
     materialized: dict[Node, Expression] = {}
     sole_consumers: set[Node] = set()  # of a fusion root: storing one instead of the root is free
     for node in nodes:
-        if node.op.kind is Kind.FUSION_ROOT:
+        if node.on_device and reads_used_rows(node) and node not in updates and all(x in private for x in users[node]):
+            inlined[node] = Expression(frozenset([node]), frozenset(node.inputs))
+        elif node.op.kind is Kind.FUSION_ROOT:
             sole_consumers.add(node)
         if not node.on_device or node.op.kind not in (Kind.ELEMENTWISE, Kind.REDUCTION):
             continue
