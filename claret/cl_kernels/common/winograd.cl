@@ -18,6 +18,10 @@ KERNEL {
     const float matrix[SIDE_OUT][SIDE_IN] = MATRIX;
     NO_UNROLL for (idx col = col_at * col_block; col < LEAST((col_at + 1) * col_block, col_count); col += W) {
         const int lanes = WHOLE_VECTORS ? W : LEAST(col_count - col, W);
+        if (col % 16 == 0) {  // the planes are too many streams for the hardware to follow
+            const idx next = col + 32;
+            NO_UNROLL for (int i = 0; i < STEP + 2; i++) EACH(j, STEP + 2) { const idx col = next; FETCH }
+        }
         FLOATS halfway[SIDE_OUT][SIDE_IN], result[SIDE_OUT][SIDE_OUT];
         EACH(j, SIDE_IN) {
             FLOATS line[SIDE_IN];

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from dataclasses import replace
 
 import numpy as np
 
@@ -10,13 +11,14 @@ from claret.cl_kernels.codegen.body import Body, storing_root
 from claret.cl_kernels.codegen.builder import COLUMN, KernelBuilder
 from claret.cl_kernels.codegen.gemm import Gemm
 from claret.cl_kernels.codegen.statements import epilogue
-from claret.cl_kernels.codegen.view import View
+from claret.cl_kernels.codegen.view import Storage, View
 from claret.cl_kernels.common.gemm import FEW_COLUMNS, gemm
 from claret.geometry import FLOAT32, Array, Shape, Window, ceil_div
 from claret.symbolic import cheapest
 
 _POINTS = {2: (0, 1, -1), 4: (0, 1, -1, 0.5, -2)}  # and infinity; these keep the rounding errors small
 _LEAST_GAIN = 1.15
+_GAP = 16  # floats
 _HELD = 72  # values in a transform
 _PIXELS = {0: "image", 1: COLUMN, 2: "y", 3: "x"}
 _TILES = {0: "i", 1: "j", 2: "image", 3: "tile_y", 4: "tile_x", 5: COLUMN}
@@ -57,7 +59,7 @@ def conv(recorder: Recorder, body: Body, x: View, weight: View, window: Window, 
         by_channel = weight.permute((1, 0, 2, 3))
         factors = _as_matrices(_spread(recorder, for_weight, side, by_channel, (0, 0), (x.shape[1], 1, 1)))
     patches = _spread(recorder, for_input, side, x, tuple(before for before, _ in window.pads), tiles)
-    products = View.fresh((*patches.shape[:-1], filters), FLOAT32)
+    products = _planes((*patches.shape[:-1], filters))
     gemm(recorder, storing_root(products), Gemm(patches, factors, batch_rank=2))
     _collect(recorder, body, for_result, products, window.positions(x.shape[2:]))
 
@@ -68,7 +70,7 @@ def weight_gradient(recorder: Recorder, body: Body, x: View, gradient: View, win
     tiles = _tiles(x.shape[0], gradient.shape[2:], side)
     patches = _as_matrices(_spread(recorder, for_input, side, x, tuple(before for before, _ in window.pads), tiles))
     gradients = _as_matrices(_spread(recorder, for_result.T, side, gradient, (0, 0), tiles))
-    sums = View.fresh((*patches.shape[:2], x.shape[1], 1, 1, gradient.shape[1]), FLOAT32)
+    sums = _planes((*patches.shape[:2], x.shape[1], 1, 1, gradient.shape[1]))
     work = Gemm(patches.permute((0, 1, 3, 2)), gradients, batch_rank=2, long_k=True)
     gemm(recorder, storing_root(_as_matrices(sums)), work)
     _collect(recorder, body.rearranged(lambda view: view.permute((1, 0, 2, 3))), for_weight.T, sums, window.kernel)
@@ -76,6 +78,13 @@ def weight_gradient(recorder: Recorder, body: Body, x: View, gradient: View, win
 
 def _tiles(images: int, extents: Shape, side: int) -> Shape:
     return (images, *(ceil_div(extent, side) for extent in extents))
+
+
+def _planes(shape: Shape, invariant: bool = False) -> View:
+    """A transform touches all planes at one position. A gap after each keeps those out of one set of the cache."""
+    pitch = math.prod(shape[2:]) + _GAP
+    dense = View.over(Storage(FLOAT32, shape[0] * shape[1] * pitch, invariant), shape)
+    return replace(dense, strides=(shape[1] * pitch, pitch, *dense.strides[2:]))
 
 
 def _as_matrices(transformed: View) -> View:
@@ -87,18 +96,21 @@ def _as_matrices(transformed: View) -> View:
 def _collect(recorder: Recorder, body: Body, matrix: Array, products: View, extents: Shape) -> None:
     kernel = _start(recorder, matrix, len(matrix), (0, 0))
     kernel.sizes(height=extents[0], width=extents[1])
-    kernel.define(LOAD=kernel.load(products, kernel.address(products, _TILES)))
+    kernel.define(
+        LOAD=kernel.load(products, kernel.address(products, _TILES)), FETCH=kernel.prefetch([products], _TILES)
+    )
     kernel.define(EMIT=f"if (y < height && x < width) {epilogue(kernel, body, _PIXELS)}")
     _launch(recorder, kernel, products.shape)
 
 
 def _spread(recorder: Recorder, matrix: Array, side: int, source: View, pads: Shape, tiles: Shape) -> View:
-    target = View.fresh((side + 2, side + 2, *tiles, source.shape[1]), FLOAT32, invariant=source.invariant)
+    target = _planes((side + 2, side + 2, *tiles, source.shape[1]), source.invariant)
     kernel = _start(recorder, matrix, side, pads)
     kernel.sizes(height=source.shape[2], width=source.shape[3])
     pixel = kernel.load(source, kernel.address(source, _PIXELS))
     kernel.define(LOAD=f"((uint)y < (uint)height && (uint)x < (uint)width ? {pixel} : (FLOATS)0)")
     kernel.define(EMIT=kernel.store(target, kernel.address(target, _TILES), "root"))
+    kernel.define(FETCH=kernel.prefetch([target], _TILES))
     _launch(recorder, kernel, target.shape)
     return target
 

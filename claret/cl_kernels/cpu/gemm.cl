@@ -39,10 +39,13 @@
 #define MULTIPLY_ADD(sum, factor, line) sum += factor * line;
 #endif
 
-#if A_IS_NARROW  // a tile's rows are widened in vectors, rather than one factor at a time
+// A tile's rows are copied, in vectors, if they are narrow or if each step of k would reach another cache line.
+#if A_IS_COPIED
 #define DECLARE_ROWS(ROWS) const any_float *rows[ROWS]
-#define ROW_START(r) ((const any_float *)widened[r])
-#define STEP(k) (k)
+#define COPIED(r, k) ((any_float *)copied)[A_ALONG_K ? (r) * MAX_K + (k) : (k) * COPIED_ROWS + (r)]
+#define COPIED_ROWS (BLOCKS(TILE_ROWS, W) * W)
+#define ROW_START(r) &COPIED(r, 0)
+#define STEP(k) (A_ALONG_K ? (k) : (k) * COPIED_ROWS)
 #define LOAD_A(at, lanes) WIDE(JOIN(JOIN(load_, A_TYPE), _))(a + (at), 1, lanes)
 #else
 #define DECLARE_ROWS(ROWS) __global const float *rows[ROWS]
@@ -59,7 +62,7 @@
 
 #define ONE_STEP(k, ROWS, VECTORS) { \
     idx at = STEP(k); \
-    if (!A_IS_NARROW && !A_IS_PLAIN) { OPAQUE(at); } \
+    if (!A_IS_COPIED && !A_IS_PLAIN) { OPAQUE(at); } \
     FLOATS line[VECTORS]; \
     EACH_VECTOR(VECTORS) line[v] = LINE(v); \
     block += PANEL; \
@@ -159,24 +162,24 @@ KERNEL {
             bottom = LEAST(top + (shorter ? SHORT_ROWS : TILE_ROWS), row_end);
             // With nothing to carry, all tiles share one place, which stays in cache.
             FLOATS (*kept)[MAX_PANELS * TILE_VECTORS] = partial + (last && k0 == k_first ? 0 : top - row_first);
-#if A_IS_NARROW
-            FLOATS widened[TILE_ROWS][MAX_K / W];
-            NO_UNROLL for (idx k = 0; k < steps; k += W) {
-                const idx count = LEAST(steps - k, W);
-                if (A_ALONG_K) {
-                    EACH_ROW(TILE_ROWS) widened[r][k / W] = LOAD_A(ROW_OF(r) + A_K(k0 + k), count);
-                } else if (TILE_ROWS <= W && top - QUOTIENT(top, a_run) * a_run + W <= a_run) {
-                    FLOATS square[W];
-                    UNROLL for (int i = 0; i < W; i++) square[i] = LOAD_A(A_ROW(top) + A_K(k0 + k + LEAST(i, count - 1)), W);
-                    WIDE(transpose_)(square);
-                    EACH_ROW(TILE_ROWS) widened[r][k / W] = square[r % W];
-                } else NO_UNROLL for (idx r = 0; r < TILE_ROWS; r++) NO_UNROLL for (idx i = k; i < k + count; i++) {
-                    ((any_float *)widened[r])[i] = JOIN(JOIN(load_, A_TYPE), _1)(a + ROW_OF(r) + A_K(k0 + i));
-                }
+#if A_IS_COPIED
+            FLOATS copied[MAX_K * ((TILE_ROWS + W - 1) / W)];
+            const idx along = top - QUOTIENT(top, a_run) * a_run;
+            if (A_ALONG_K) NO_UNROLL for (idx k = 0; k < steps; k += W) {
+                EACH_ROW(TILE_ROWS) *(FLOATS *)&COPIED(r, k) = LOAD_A(ROW_OF(r) + A_K(k0 + k), LEAST(steps - k, W));
+            } else if (along + COPIED_ROWS <= a_run) NO_UNROLL for (idx k = 0, corner = A_ROW(top); k < steps; k++) {
+                const idx at = corner + A_K(k0 + k);
+                EACH_VECTOR(COPIED_ROWS / W) *(FLOATS *)&COPIED(v * W, k) = LOAD_A(at + v * W, W);
+                PREFETCH(a + at + LINE_FLOATS);
+            } else NO_UNROLL for (idx k = 0; k < steps; k++) {
+                EACH_ROW(TILE_ROWS) COPIED(r, k) = JOIN(JOIN(load_, A_TYPE), _1)(a + ROW_OF(r) + A_K(k0 + k));
             }
 #endif
             DECLARE_ROWS(TILE_ROWS);
-            EACH_ROW(TILE_ROWS) { rows[r] = ROW_START(r); OPAQUE(rows[r]); }
+            EACH_ROW(TILE_ROWS) {
+                rows[r] = ROW_START(r);
+                if (!A_IS_COPIED) { OPAQUE(rows[r]); }
+            }
             EACH_PANEL {
 #ifdef B_AHEAD  // each tile fetches a share of the next block, or of the next work-item's first
                 const idx next = last ? k_first : k0 + steps, count = LEAST(k_end - next, k_block);

@@ -82,7 +82,7 @@ def _launch(recorder: Recorder, body: Body, work: Gemm, split_k: int) -> None:
 
 def _define_operands(kernel: KernelBuilder, work: Gemm, panels: View | None) -> None:
     kernel.define(A=kernel.pointer(work.a.storage), B_PACKED=panels is not None)
-    kernel.define(A_TYPE=STORED_AS[work.a.storage.stored_dtype], A_IS_NARROW=work.a.storage.stored_dtype != FLOAT32)
+    kernel.define(A_TYPE=STORED_AS[work.a.storage.stored_dtype])
     load = kernel.load_as_float(panels or work.b, Address("(at)", "(stride)", "(lanes)"))
     kernel.define_macro("LOAD_B(at, stride, lanes)", load)
     gemm.define_a(kernel, work)
@@ -131,8 +131,7 @@ def _launch_tiles(recorder: Recorder, body: Body, work: Gemm, split_k: int, pack
     # AMD's cores widen float16 on pipes that do not multiply, so there it costs less than a pass of its own.
     in_place = (FLOAT32, FLOAT16) if "AMD" in recorder.target.vendor else (FLOAT32,)
     kernel.define(B_IN_PLACE=panels is not None and panels.storage.stored_dtype in in_place)
-    if left.a.storage.stored_dtype != FLOAT32:
-        _define_widening(kernel, left, split_k)
+    _define_copying(kernel, left, split_k, panel)
     kernel.define(TILE_ROWS=tile_rows, TILE_VECTORS=vectors, MAX_ROWS=MAX_ROWS, MAX_K=f"({max_k} + W)")
     kernel.define(WHOLE_VECTORS=work.fixed_cols and work.cols % width == 0, LINE_FLOATS=_LINE)
     spare = -ceil_div(work.cols, width) % vectors if work.fixed_cols else 0
@@ -172,15 +171,20 @@ def _widened(recorder: Recorder, work: Gemm) -> View:
     return replace(a, storage=wide.storage)
 
 
-def _define_widening(kernel: KernelBuilder, work: Gemm, split_k: int) -> None:
+def _define_copying(kernel: KernelBuilder, work: Gemm, split_k: int, panel: int) -> None:
     """Vectors are loaded along K, or else along runs of `a_run` rows."""
 
     def contiguous_run(axes: range) -> int:
         return next((run.extent for run in merge_axes(axes, [work.a])[-1:] if same(work.a.strides[run.axis], 1)), 0)
 
-    run = contiguous_run(work.a_k_axes)
-    kernel.define(A_ALONG_K=same(run, work.k) or bool(run > 0 and run % kernel.width == 0 and split_k == 1))
-    kernel.sizes(a_run=contiguous_run(work.row_axes) or 1)
+    run, row_run = contiguous_run(work.a_k_axes), contiguous_run(work.row_axes)
+    are_windows = len(merge_axes(work.a_k_axes, [work.a])) > 1  # too large to copy whole, as `_in_strips` does
+    is_reused = work.fixed_cols and not is_symbolic(work.cols, row_run) and work.cols > 2 * panel
+    is_copied = work.a.storage.stored_dtype != FLOAT32 or (are_windows and is_reused and row_run >= 2 * _LINE)
+    kernel.define(A_IS_COPIED=is_copied)
+    if is_copied:
+        kernel.define(A_ALONG_K=same(run, work.k) or bool(run > 0 and run % kernel.width == 0 and split_k == 1))
+        kernel.sizes(a_run=row_run or 1)
 
 
 def _in_strips(recorder: Recorder, work: Gemm) -> View:
