@@ -5,7 +5,7 @@ import pytest
 from scipy import signal, special
 
 from claret.runtime import ir
-from tests.kernels.cases import window
+from tests.kernels.cases import channels_last, window
 from tests.support import graphs
 from tests.support.models import normal
 
@@ -49,6 +49,22 @@ def test_normalization_survives_a_large_mean(backend):
     (got,) = graphs.run_once(backend, lambda x: ir.normalize(x, [1], 1e-5), [x])
     wide = x.astype(np.float64)
     np.testing.assert_allclose(got, (wide - wide.mean(1, keepdims=True)) / wide.std(1, keepdims=True), atol=1e-3)
+
+
+@everywhere
+@pytest.mark.parametrize("groups", [1, 19])
+def test_moments_after_a_convolution_survive_a_large_mean_and_an_outlier(backend, groups):
+    x, weight = normal(5, 23, 21, 19), normal(19, 19 // groups, 1, 1)
+    x[0, 0, 0] = 40
+
+    def build(x, weight):
+        y = ir.conv(channels_last(x), weight, window((1, 1)), groups) + 3000
+        return [y, *ir.moments(y, (0, 2, 3))]
+
+    y, mean, variance = graphs.run_once(backend, build, [x, weight])
+    np.testing.assert_allclose(mean.ravel(), y.mean((0, 2, 3), np.float64), rtol=1e-5)
+    # About the mean that was found, since float32 cannot hold the true one.
+    np.testing.assert_allclose(variance.ravel(), np.square(y.astype(np.float64) - mean).mean((0, 2, 3)), rtol=5e-5)
 
 
 @everywhere

@@ -31,7 +31,16 @@ def test_matches_float64(case, backend):
 
 @pytest.mark.parametrize(
     "name",
-    ["logic", "softmax-1", "matmul-transposed", "matmul-packed", "matmul-one-row", "conv-depthwise", "conv-separable"],
+    [
+        "logic",
+        "softmax-1",
+        "matmul-transposed",
+        "matmul-packed",
+        "matmul-one-row",
+        "conv-depthwise",
+        "conv-separable",
+        "attention-window",
+    ],
 )
 @pytest.mark.parametrize(
     ("backend", "target"),
@@ -42,17 +51,19 @@ def test_matches_float64(case, backend):
     ],
     ids=str,
 )
-def test_matches_on_other_hardware(name, backend, target):
+def test_matches_on_other_hardware(name, backend, target, vector_width):
     if target.get("vector_width", 0) > devices.choose("opencl").verdict.widest_vector:
-        pytest.skip("this driver's compiler has no vectors that wide")
+        vector_width(target["vector_width"])
     compare(next(case for case in CASES if case.name == name), backend, **target)
 
 
 @pytest.mark.parametrize("backend", graphs.BACKENDS)
 def test_every_tile_that_the_tuner_may_choose(backend):
     case = Case("tiles", ir.matmul, [[(140, 44), (44, 132)], [(13, 37), (37, 61)]], backward=False)
+    long_epilogue = Case("tiles", lambda a, b: ir.erf(ir.matmul(a, b) / 9), [[(13, 8), (8, 176)]], backward=False)
     for tile in backend_for(devices.choose("opencl"), backend).tile_choices():
         compare(case, backend, tuned=lambda _, tile=tile: tile)
+        compare(long_epilogue, backend, tuned=lambda _, tile=tile: tile)
 
 
 @pytest.mark.parametrize("case", [case for case in CASES if case.backward], ids=lambda case: case.name)

@@ -167,14 +167,20 @@ def test_a_depthwise_convolution_joins_the_one_before_it_unless_that_has_another
     assert traffic["enqueue"] == launches
 
 
-def test_a_convolution_sums_its_channels_for_the_mean_after_it():
-    text = """(float[N, 4, H, 30] x) => (float[N, 21, H, 30] y) {
-        c = Conv(x, w, b)
+@pytest.mark.parametrize(("groups", "taps"), [(1, 1), (21, 3)])
+def test_a_convolution_leaves_the_moments_for_the_mean_and_variance_after_it(groups, taps):
+    text = f"""(float[N, 4, H, 30] x) => (float[N, 21, H, 30] y) {{
+        wide = Conv(x, first)
+        c = Conv<group = {groups}, auto_pad = "SAME_UPPER">(wide, w, b)
         mean = ReduceMean<axes = [0, 2, 3]>(c)
-        y = Sub(c, mean)
-    }"""
-    session = claret.Session(proto := model(text, w=(21, 4, 1, 1), b=(21,)), "opencl", "cpu")
+        centred = Sub(c, mean)
+        squares = Mul(centred, centred)
+        variance = ReduceMean<axes = [0, 2, 3]>(squares)
+        y = Div(centred, variance)
+    }}"""
+    proto = model(text, first=(21, 4, 1, 1), w=(21, 21 // groups, taps, taps), b=(21,))
+    session = claret.Session(proto, "opencl", "cpu")
     for x in normal(3, 4, 11, 30), normal(2, 4, 2, 30), normal(5, 4, 40, 30):
         with session.trace() as timeline:
             np.testing.assert_allclose(session.run(x)["y"], serve(proto, {"x": x})[0], atol=1e-5)
-    assert [span.buffer_bytes < x.nbytes for span in timeline.spans if "columns" in span.name] == [True]
+    assert [span.buffer_bytes < x.nbytes for span in timeline.spans if "columns" in span.name] == [True, True]

@@ -49,6 +49,20 @@ def test_a_broken_gradient_kernel_is_named(sabotage):
     assert (first.node, first.stage, first.tensor) == ("filtered", "gradient", "taps")
 
 
+def test_a_tile_that_wins_only_once_is_not_kept(monkeypatch, tmp_path):
+    time, seen = tuner._Work.time, set()
+    monkeypatch.setattr(tuning.cache, "folder", lambda: tmp_path)
+
+    def lucky_at_first(self, tuned):
+        found = time(self, tuned)
+        seconds = {key: 0.5 if tuned(key) and (key, tuned(key)) not in seen else 1 for key in found}
+        seen.update((key, tuned(key)) for key in found)
+        return {key: tuner._Timing(seconds[key], x.kernels) for key, x in found.items()}
+
+    monkeypatch.setattr(tuner._Work, "time", lucky_at_first)
+    assert [item.tile for item in claret.tune(mlp(), normal(9, 5), kernels="cpu", repeats=1).shapes] == [None, None]
+
+
 def test_tuned_tiles_are_checked_stored_and_used(monkeypatch, tmp_path, sabotage):
     time = tuner._Work.time
     monkeypatch.setattr(tuning.cache, "folder", lambda: tmp_path)

@@ -11,7 +11,10 @@ from claret.symbolic import arange, counted
 def elementwise(
     recorder: Recorder, body: Body, shape: Shape, status: View | None = None, leader: View | None = None
 ) -> None:
-    """Loops follow the leader, or the first view that does not repeat. Given a status word, nothing runs once a check has failed."""
+    """Loops follow the leader, or the first view that does not repeat.
+
+    Given a status word, nothing runs once a check has failed.
+    """
     if 0 in shape:
         return
     views = body.views() or [View.fresh(shape, body.sinks[0].value.dtype)]

@@ -21,7 +21,7 @@ def summed(body: Body) -> View | None:
 
 def define(recorder: Recorder, kernel: KernelBuilder, stored: View, parts: int) -> None:
     """For a template that includes moments.cl."""
-    recorder.copies["moments", stored.storage] = moments = View.fresh((parts, 3, stored.shape[-1]), FLOAT32)
+    recorder.copies["moments", stored.storage] = moments = View.fresh((parts, 5, stored.shape[-1]), FLOAT32)
     kernel.define(
         SUMMED=kernel.pointer(stored.storage, write=True), MOMENTS=kernel.pointer(moments.storage, write=True)
     )
@@ -37,7 +37,8 @@ def terms(recorder: Recorder, body: Body, result: View) -> tuple[View, dict[Expr
     if not (by_channel and operand.is_whole and operand.strides[1] == 1):
         return None
     shape, strides = (moments.shape[0], *result.shape), (moments.strides[0], 0, 1, *[0] * (result.ndim - 2))
-    sums, squares, counts = (load(View(moments.storage, shape, strides, at * moments.strides[1])) for at in range(3))
+    planes = (View(moments.storage, shape, strides, at * moments.strides[1]) for at in range(moments.shape[1]))
+    sums, squares, counts, means, rests = map(load, planes)
     found: dict[Expr, Expr] = {}
     for total in (expr for expr in body.expressions() if isinstance(expr, Reduce)):
         if total.combine != "sum":
@@ -46,7 +47,7 @@ def terms(recorder: Recorder, body: Body, result: View) -> tuple[View, dict[Expr
             found[total] = sums
         elif centre := _centre(total.operands[0], operand):
             moved = Body((Sink(centre),)).rearranged(lambda view: replace(view, shape=result.shape).broadcast(shape))
-            gap = Apply(FLOAT32, "{0} / {1} - {2}", operands=(sums, counts, moved.sinks[0].value))
+            gap = Apply(FLOAT32, "{0} - {1} + {2}", operands=(means, moved.sinks[0].value, rests))
             found[total] = Apply(FLOAT32, "({0} < 0 ? ({T})0 : {0}) + {1} * {2} * {2}", operands=(squares, counts, gap))
         else:
             return None

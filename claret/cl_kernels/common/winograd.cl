@@ -1,7 +1,7 @@
 // One of the three transforms of Winograd's convolution: MATRIX * tile * MATRIX transposed, for each channel.
 //
 // MATRIX has SIDE_OUT rows of SIDE_IN numbers. LOAD gives the tile's element (i, j), and EMIT takes `root` as the
-// result's. A work-item owns one tile and col_block channels; lanes run along the channels.
+// result's. FETCH prefetches from plane (i, j). A work-item owns one tile and col_block channels; lanes run along the channels.
 
 #define EACH(name, count) UNROLL for (int name = 0; name < count; name++)
 #define WEIGH(sum, row, TERM) \

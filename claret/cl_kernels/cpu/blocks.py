@@ -6,7 +6,7 @@ from claret.cl_kernels.codegen.builder import Address
 from claret.cl_kernels.codegen.gemm import Gemm
 from claret.cl_kernels.codegen.view import Blocks, View
 from claret.cl_kernels.common import gemm
-from claret.cl_kernels.cpu.gemm import MAX_ROWS, row_block_for
+from claret.cl_kernels.cpu.tiles import MAX_ROWS, row_block_for
 from claret.geometry import INT32, ceil_div
 from claret.symbolic import derived
 

@@ -16,7 +16,6 @@
 #define EACH_ROW(ROWS) UNROLL for (int r = 0; r < ROWS; r++)
 #define ROW_OF(r) A_ROW(LEAST(top + r, row_end - 1))  // past the end, the last row is repeated
 #define EACH_PANEL NO_UNROLL for (idx panel = 0; panel * PANEL < cols; panel++)
-#define PACKED(k, v) blocks[(v) / TILE_VECTORS][(k) * TILE_VECTORS + (v) % TILE_VECTORS]
 #define SHORT_ROWS ((2 * TILE_ROWS + 2) / 3)
 
 // The tiles share the fetching of the next block, so that weights stream in evenly while we multiply.
@@ -59,6 +58,7 @@
 #define SETTLE(sum)
 #endif
 #define CARRY(sum, earlier) (INTEGER ? AS_FLOAT(AS_INT(sum) + AS_INT(earlier)) : sum + earlier)
+#define KEPT(r, v) kept[r][panel * TILE_VECTORS + v]
 
 #define ONE_STEP(k, ROWS, VECTORS) { \
     idx at = STEP(k); \
@@ -84,8 +84,8 @@
     } \
     if (!WHOLE_STEPS) NO_UNROLL for (; k < steps; k++) ONE_STEP(k, ROWS, VECTORS) \
     EACH_ROW(ROWS) EACH_VECTOR(VECTORS) SETTLE(sums[r][v]); \
-    if (k0 > k_first) EACH_ROW(ROWS) EACH_VECTOR(VECTORS) sums[r][v] = CARRY(sums[r][v], own[r][v]); \
-    EACH_ROW(ROWS) EACH_VECTOR(VECTORS) own[r][v] = sums[r][v]; \
+    if (k0 > k_first) EACH_ROW(ROWS) EACH_VECTOR(VECTORS) sums[r][v] = CARRY(sums[r][v], KEPT(r, v)); \
+    EACH_ROW(ROWS) EACH_VECTOR(VECTORS) KEPT(r, v) = sums[r][v]; \
 }
 
 KERNEL {
@@ -115,44 +115,7 @@ KERNEL {
         const idx b = B_BATCH(batch) + col_first * B_COL_STRIDE;
 #endif
 #if !B_IN_PLACE
-        FLOATS blocks[MAX_PANELS][MAX_K * TILE_VECTORS];
-#endif
-#if B_IN_PLACE
-#elif B_PACKED
-        EACH_PANEL for (idx at = 0; at < steps * TILE_VECTORS; at++)
-            blocks[panel][at] = LOAD_B(packed_at + panel * k_count * PANEL + at * W, 1, W);
-#elif B_TRANSPOSED
-        // b is contiguous along k, in runs of b_run: turn W x W squares in registers.
-        NO_UNROLL for (uint v = 0; v < BLOCKS(cols, PANEL) * TILE_VECTORS; v++) {
-            NO_UNROLL for (idx k = 0, count, along = k0 - QUOTIENT(k0, b_run) * b_run; k < steps; k += count) {
-                count = LEAST(LEAST(steps - k, W), b_run - along);
-                along = along + count < b_run ? along + count : 0;
-                const idx corner = b + B_K(k0 + k);
-                FLOATS square[W];
-                idx at = corner + LEAST(v * W, cols - 1) * B_COL_STRIDE;
-                if (count == W && (v + 1) * W <= cols) {
-#ifdef B_AHEAD
-                    if (k + 3 * LINE_FLOATS < steps) UNROLL for (int i = 0; i < W / 2; i++) PREFETCH(B_AHEAD + b + B_K(k0 + k + 3 * LINE_FLOATS) + (v * W + i + (k & W) / 2) * B_COL_STRIDE);
-#endif
-                    UNROLL for (int i = 0; i < W; i++, at += B_COL_STRIDE) square[i] = LOAD_B(at, 1, W);
-                } else UNROLL for (int i = 0; i < W; i++) {
-                    square[i] = LOAD_B(at, 1, count);
-                    at += v * W + i + 1 < cols ? B_COL_STRIDE : 0;
-                }
-                WIDE(transpose_)(square);
-                // Rows past `count` are overwritten by the next square, or lie in the block's padding.
-                UNROLL for (int i = 0; i < W; i++) PACKED(k + i, v) = square[i];
-            }
-        }
-#else
-        NO_UNROLL for (idx k = 0; k < steps; k++) {
-            const idx line = b + B_K(k0 + k);
-            if (cols == MAX_PANELS * PANEL) UNROLL for (int v = 0; v < MAX_PANELS * TILE_VECTORS; v++)
-                PACKED(k, v) = LOAD_B(line + v * W * B_COL_STRIDE, B_COL_STRIDE, W);
-            else NO_UNROLL for (uint v = 0; v < BLOCKS(cols, PANEL) * TILE_VECTORS; v++) PACKED(k, v) = v * W < cols
-                ? LOAD_B(line + v * W * B_COL_STRIDE, B_COL_STRIDE, WHOLE_VECTORS ? W : LEAST(cols - v * W, W))
-                : (FLOATS)0;
-        }
+#include "cpu/gemm_pack_b.cl"
 #endif
         NO_UNROLL for (idx top = row_first, bottom, tile = 0; top < row_end; top = bottom, tile++) {
             // Where the rows run out, one or two shorter tiles waste less.
@@ -163,17 +126,7 @@ KERNEL {
             // With nothing to carry, all tiles share one place, which stays in cache.
             FLOATS (*kept)[MAX_PANELS * TILE_VECTORS] = partial + (last && k0 == k_first ? 0 : top - row_first);
 #if A_IS_COPIED
-            FLOATS copied[MAX_K * ((TILE_ROWS + W - 1) / W)];
-            const idx along = top - QUOTIENT(top, a_run) * a_run;
-            if (A_ALONG_K) NO_UNROLL for (idx k = 0; k < steps; k += W) {
-                EACH_ROW(TILE_ROWS) *(FLOATS *)&COPIED(r, k) = LOAD_A(ROW_OF(r) + A_K(k0 + k), LEAST(steps - k, W));
-            } else if (along + COPIED_ROWS <= a_run) NO_UNROLL for (idx k = 0, corner = A_ROW(top); k < steps; k++) {
-                const idx at = corner + A_K(k0 + k);
-                EACH_VECTOR(COPIED_ROWS / W) *(FLOATS *)&COPIED(v * W, k) = LOAD_A(at + v * W, W);
-                PREFETCH(a + at + LINE_FLOATS);
-            } else NO_UNROLL for (idx k = 0; k < steps; k++) {
-                EACH_ROW(TILE_ROWS) COPIED(r, k) = JOIN(JOIN(load_, A_TYPE), _1)(a + ROW_OF(r) + A_K(k0 + k));
-            }
+#include "cpu/gemm_copy_a.cl"
 #endif
             DECLARE_ROWS(TILE_ROWS);
             EACH_ROW(TILE_ROWS) {
@@ -184,7 +137,8 @@ KERNEL {
 #ifdef B_AHEAD  // each tile fetches a share of the next block, or of the next work-item's first
                 const idx next = last ? k_first : k0 + steps, count = LEAST(k_end - next, k_block);
                 const idx corner = b + (panel + (last ? panel_block : 0)) * PANEL * B_COL_STRIDE;
-                NO_UNROLL for (idx k = tile * (B_TRANSPOSED ? LINE_FLOATS : 1); k < count; k += tiles * (B_TRANSPOSED ? LINE_FLOATS : 1))
+                const idx down = B_TRANSPOSED ? LINE_FLOATS : 1;
+                NO_UNROLL for (idx k = tile * down; k < count; k += tiles * down)
                     NO_UNROLL for (idx col = 0; col < PANEL; col += B_TRANSPOSED ? 1 : LINE_FLOATS)
                         PREFETCH(B_AHEAD + corner + B_K(next + k) + col * B_COL_STRIDE);
 #endif
@@ -197,21 +151,21 @@ KERNEL {
                     }
                 }
 #if B_PACKED
-                __global const B_TYPE *ahead = B + next_at + panel * k_count * PANEL + LEAST(tile * (steps / AT_ONCE) * pace, steps * PANEL);
+                const idx fetched = LEAST(tile * (steps / AT_ONCE) * pace, steps * PANEL);
+                __global const B_TYPE *ahead = B + next_at + panel * k_count * PANEL + fetched;
 #endif
 #if B_IN_PLACE
                 __global const B_TYPE *block = B + packed_at + panel * k_count * PANEL;
 #else
                 const any_float *block = (const any_float *)blocks[panel];
 #endif
-                FLOATS (*own)[MAX_PANELS * TILE_VECTORS] = (FLOATS (*)[MAX_PANELS * TILE_VECTORS])(*kept + panel * TILE_VECTORS);
                 if (narrower && (panel + 1) * PANEL > cols) TILE(TILE_ROWS, LAST_VECTORS)
                 else if (shorter) TILE(SHORT_ROWS, TILE_VECTORS)
                 else TILE(TILE_ROWS, TILE_VECTORS)
             }
 
             // Tile by tile, so that the stores drain while the next one is multiplied. From memory rather than from
-            // registers, so that the epilogue is compiled once, not for each vector.
+            // registers, so that the epilogue is compiled once, not for each vector. Its vectors may be wider.
 #undef W
 #define W EPILOGUE_W
             if (last) NO_UNROLL for (idx row = top; row < bottom; row++) {

@@ -1,6 +1,5 @@
 """GEMM on a CPU: register tiles over packed panels, and two kernels for a single row."""
 
-import functools
 import math
 from dataclasses import replace
 
@@ -12,10 +11,10 @@ from claret.cl_kernels.codegen.types import STORED_AS
 from claret.cl_kernels.codegen.view import View, merge_axes
 from claret.cl_kernels.common import gemm, maps, moments
 from claret.cl_kernels.cpu import tiles
+from claret.cl_kernels.cpu.tiles import MAX_ROWS
 from claret.geometry import FLOAT16, FLOAT32, ceil_div
 from claret.symbolic import derived, is_symbolic, same
 
-MAX_ROWS = 288
 _MAX_COLS, _MAX_K = 64, 640  # a block of `b` and the next one fit the second cache
 _STEPS_AT_ONCE = 4
 _LINE = 16  # floats in a cache line
@@ -44,23 +43,23 @@ def _rereads_from_memory(work: Gemm, panel: int) -> bool:
     )
 
 
-def _start(recorder: Recorder, body: Body, work: Gemm, split_k: int, template: str = "cpu/gemm.cl") -> KernelBuilder:
+def _start(
+    recorder: Recorder, template: str, body: Body, work: Gemm, split_k: int = 1, epilogue_width: int = 0
+) -> KernelBuilder:
     kernel = recorder.kernel(template)
-    kernel.define(TILE_W=kernel.width)
-    with kernel.at_width(_epilogue_width(kernel.width, body, work) if template == "cpu/gemm.cl" else kernel.width):
+    with kernel.at_width(epilogue_width or kernel.width):
         indices = gemm.define_loops(kernel, body, work)
-        kernel.define(EPILOGUE_W=kernel.width, FETCH_FOR_EPILOGUE=kernel.prefetch(body.views(), indices))
+        kernel.define(FETCH_FOR_EPILOGUE=kernel.prefetch(body.views(), indices))
         gemm.define_sums(kernel, body, work, split_k)
     return kernel
 
 
-def _epilogue_width(width: int, body: Body, work: Gemm) -> int:
+def _epilogue_width(width: int, panel: int, body: Body, work: Gemm) -> int:
     """An exponential is a long chain of steps that wait for each other, so two vectors go through it side by side."""
     codes = "".join(x.code for x in body.expressions() if isinstance(x, Apply))
     is_long = any(f"WIDE({name}_)" in codes for name in ("exp", "erf", "sigmoid", "tanh")) and "sqrt_" not in codes
-    is_whole = work.fixed_cols and not is_symbolic(work.cols) and work.cols % _LINE == 0
-    is_plain = all(view.storage.blocks is None for view in body.views())
-    return 16 if width == 8 and is_long and is_whole and is_plain else width
+    is_whole = work.fixed_cols and not is_symbolic(work.cols) and work.cols % 16 == 0 and panel % 16 == 0
+    return 16 if width == 8 and is_long and is_whole else width
 
 
 def _launch(recorder: Recorder, body: Body, work: Gemm, split_k: int) -> None:
@@ -97,7 +96,7 @@ def _launch_gemv(recorder: Recorder, body: Body, work: Gemm) -> None:
     vectors = tiles.choose(recorder.backend, work).vectors
     panels = packed_panels(recorder, work, vectors * width)
     streams = _GEMV_SUMS // vectors
-    kernel = _start(recorder, body, work, 1, "cpu/gemv.cl")
+    kernel = _start(recorder, "cpu/gemv.cl", body, work)
     _define_operands(kernel, work, panels)
     kernel.define(TILE_VECTORS=vectors, STREAMS=streams)
     kernel.launch(work.batches * ceil_div(panels.shape[-2], streams), shape_key=recorder.shape_key(work))
@@ -112,7 +111,7 @@ def _is_contiguous(view: View, axes: range) -> bool:
 
 
 def _launch_gemv_unpacked(recorder: Recorder, body: Body, work: Gemm) -> None:
-    kernel = _start(recorder, body, work, 1, "cpu/gemv_unpacked.cl")
+    kernel = _start(recorder, "cpu/gemv_unpacked.cl", body, work)
     _define_operands(kernel, work, None)
     kernel.define(TILE_VECTORS=(vectors := min(8, _HEAD_SIZE // kernel.width)))
     kernel.launch(work.batches * ceil_div(work.cols, vectors * kernel.width))
@@ -126,7 +125,9 @@ def _launch_tiles(recorder: Recorder, body: Body, work: Gemm, split_k: int, pack
     left = replace(work, a=_in_strips(recorder, work))
     left = replace(left, a=_widened(recorder, left))
 
-    kernel = _start(recorder, body, work, split_k)
+    epilogue_width = _epilogue_width(width, panel, body, work)
+    kernel = _start(recorder, "cpu/gemm.cl", body, work, split_k, epilogue_width)
+    kernel.define(TILE_W=width, EPILOGUE_W=epilogue_width)
     _define_operands(kernel, left, panels)
     # AMD's cores widen float16 on pipes that do not multiply, so there it costs less than a pass of its own.
     in_place = (FLOAT32, FLOAT16) if "AMD" in recorder.target.vendor else (FLOAT32,)
@@ -137,9 +138,9 @@ def _launch_tiles(recorder: Recorder, body: Body, work: Gemm, split_k: int, pack
     spare = -ceil_div(work.cols, width) % vectors if work.fixed_cols else 0
     kernel.define(LAST_VECTORS=vectors - spare)
     most, cores, panel_count = ceil_div(_MAX_COLS, panel), recorder.target.compute_units, ceil_div(work.cols, panel)
-    panel_block = derived(_panel_block_for, work.rows, tile_rows, panel_count, most, work.batches * split_k, cores)
+    panel_block = derived(tiles.panel_block_for, work.rows, tile_rows, panel_count, most, work.batches * split_k, cores)
     others = work.batches * split_k * ceil_div(panel_count, panel_block)
-    row_block = derived(row_block_for, work.rows, tile_rows, others, cores)
+    row_block = derived(tiles.row_block_for, work.rows, tile_rows, others, cores)
     is_whole = work.fixed_cols and not (work.long_k or is_symbolic(work.k) or work.k % _STEPS_AT_ONCE)
     kernel.define(MAX_PANELS=most, AT_ONCE=_STEPS_AT_ONCE, WHOLE_STEPS=is_whole)
     kernel.define(A_IS_PLAIN=_is_contiguous(left.a, left.a_k_axes))
@@ -202,27 +203,6 @@ def _in_strips(recorder: Recorder, work: Gemm) -> View:
         recorder.copies[key] = View.fresh(source.shape, FLOAT32, order)
         maps.copy(recorder, source, recorder.copies[key], leader=source)  # which comes from memory
     return recorder.copies[key]
-
-
-@functools.lru_cache(4096)
-def _panel_block_for(rows: int, tile_rows: int, panels: int, most: int, others: int, cores: int) -> int:
-    """More panels share each tile's rows, but leave fewer work-items to spread over the cores."""
-
-    def time(size: int) -> float:
-        items = others * ceil_div(panels, size)
-        row_block = row_block_for(rows, tile_rows, items, cores)
-        turns = ceil_div(items * ceil_div(rows, row_block), cores)
-        return (turns + 0.25) * (row_block + tile_rows) * (size + 0.15)
-
-    return min(range(1, min(most, panels) + 1), key=time, default=1)
-
-
-def row_block_for(rows: int, tile_rows: int, others: int, cores: int) -> int:
-    """The block of rows that lets the busiest core finish first. Each block also pays for one pass over its panel."""
-    count = ceil_div(rows, tile_rows)
-    fewest = ceil_div(count, MAX_ROWS // tile_rows)
-    choices = [ceil_div(count, blocks) for blocks in range(fewest, fewest + cores)]
-    return tile_rows * min(choices, key=lambda size: ceil_div(others * ceil_div(count, size), cores) * (size + 1))
 
 
 def packed_panels(recorder: Recorder, work: Gemm, panel: int) -> View:

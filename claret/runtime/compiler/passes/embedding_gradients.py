@@ -23,9 +23,7 @@ def keep_used_rows(graph: Graph) -> Graph:
     for node in reversed(nodes):
         if any(user in read_whole or user.op.kind is not Kind.ELEMENTWISE for user in users[node]):
             read_whole.add(node)
-    return rewrite(
-        graph, lambda node, old: _by_table(*node.inputs, node) if _is_sparse(old) and old not in read_whole else node
-    )
+    return rewrite(graph, lambda node, old: _by_table(node) if _is_sparse(old) and old not in read_whole else node)
 
 
 def reads_used_rows(node: Node) -> bool:
@@ -38,8 +36,9 @@ def _is_sparse(node: Node) -> bool:
     return node.size >= _SMALLEST_TABLE and 0 < hint(node.inputs[1].size) * _ROWS_FOR_EACH_INDEX <= node.shape[0]
 
 
-def _by_table(updates: Node, indices: Node, whole: Node) -> Node:
+def _by_table(whole: Node) -> Node:
     """A row's place is the position of its last index, counted from 1."""
+    updates, indices = whole.inputs
     places = ir.maximum(ir.scatter(ir.iota(indices.shape) + 1, indices, 0, whole.shape[0], "max"), 0)
     used = ir.scatter(updates, ir.gather(places, indices, 0), 0, indices.size + 1)
     return ir.gather(used, places, 0)
