@@ -26,6 +26,7 @@ from claret.runtime.execution import engine, proofs
 UNITS = 132
 LAUNCH_SECONDS = 6e-6
 BYTES_A_SECOND = 0.8 * 3.35e12  # an assumed share of the data sheet's rate
+ATTENTION_FLOPS = 0.4 * 67e12  # its tiles are smaller than a GEMM's
 FLOPS = {"gpu_gemm": 0.7 * 67e12, "gpu_mma": 0.3 * 989e12}  # likewise; mma.sync cannot reach Hopper's peak
 
 
@@ -55,6 +56,8 @@ def cost(launch: Launch) -> tuple[str, float]:
     if template in FLOPS:
         flops = 2 * math.prod(map(int, launch.shape_key().split()[-1].split("x")))
         terms["arithmetic"] = flops / FLOPS[template] * math.ceil(launch.groups / UNITS) * UNITS / launch.groups
+    elif template.startswith("gpu_attention"):  # the two gradient kernels do 7 products where the definition has 4
+        terms["arithmetic"] = launch.flops * (1.75 if "gradient" in template else 1) / ATTENTION_FLOPS
     return max(terms.items(), key=lambda term: term[1])
 
 

@@ -15,6 +15,7 @@ from gpu_compilers import CLANG, compile_for
 import claret
 from claret.cl_kernels.gpu import known_devices
 from claret.runtime import ir
+from claret.runtime.ir.attention import attention
 from claret.runtime.opencl import devices
 from claret.runtime.opencl.targets import target_of
 from tests.kernels.cases import CASES, PADS, channels_last, window
@@ -29,6 +30,7 @@ DEVICES = {
     "gfx1100": "amd-rdna3-rocm",
 }
 HOT = ("matmul", "conv", "softmax", "log_softmax", "normalize", "reduce", "max-pool", "sum-pool", "scatter", "gather")
+HOT += ("attention",)
 MULTIPLIES = ("FFMA", "HMMA", "v_fma", "v_pk_fma", "v_dual_fma", "v_mfma", "v_wmma")
 
 
@@ -43,6 +45,10 @@ def two_convs(x, w):
 
 def of_narrow_operands(a, b):
     return ir.matmul(ir.matmul(a, b), ir.matmul(b, a))
+
+
+def causal_attention(query, key, value):
+    return attention(query, key, value, 0.125, end=ir.positions(query.shape[2], 2, 4) + 1).values
 
 
 def deep_network():
@@ -62,6 +68,8 @@ LAYERS = {
     "float16 3x3 convolution": (two_convs, IMAGES, "float16"),
     "bfloat16 matmul": (of_narrow_operands, SQUARES, "bfloat16"),
     "tf32 matmul": (ir.matmul, SQUARES, "tf32"),
+    "attention, heads of 64": (causal_attention, [(8, 12, 512, 64)] * 3, "float32"),
+    "attention, heads of 128": (causal_attention, [(8, 12, 512, 128)] * 3, "float32"),
     "addition": (lambda a, b: a + b, SQUARES, "float32"),
 }
 LEAST_SHARES = {"float32 matmul": 0.85, "float32 3x3 convolution": 0.75, "float16 matmul": 0.35}  # on sm_80

@@ -54,6 +54,8 @@ def for_amd(architecture, path):
     switches += ("isa_version_90a", "wavefrontsize64_on") if is_cdna else ("isa_version_1030", "wavefrontsize64_off")
     names = "opencl", "ocml", "ockl", *(f"oclc_{switch}" for switch in switches)
     target = "-target", "amdgcn-amd-amdhsa", f"-mcpu={architecture}", "-nogpulib"
+    if not is_cdna:  # LLVM 15 alone keeps gfx11 to half of its registers
+        target += "-mllvm", "-amdgpu-limit-to-128-vgprs=false"
     listing = clang(path, [ROCM_LIBRARIES / f"{name}.bc" for name in names], *target).read_text()
     return {
         name: Kernel(

@@ -203,7 +203,7 @@ class Backend(ABC):
         """The columns in each panel, if its GEMM packs a weight into panels and takes one that is so already."""
         return 0
 
-    def keeps_whole(self, op: str, operands: Sequence[Tensor]) -> bool:
+    def keeps_whole(self, op: str, operands: Sequence[Tensor], precision: OperandType = "float32") -> bool:
         """Whether it has a kernel for an opaque op that can also be expanded into its parts."""
         return False
 

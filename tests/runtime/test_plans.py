@@ -70,7 +70,7 @@ def test_work_after_a_convolution_joins_its_kernel(kernels, traffic):
 @backends
 def test_softmax_and_layer_norm_are_one_kernel_each_and_views_are_free(kernels, traffic):
     second_run(claret.Session(attention(), "opencl", kernels), normal(2, 5, 8), traffic)
-    assert traffic["enqueue"] == {"cpu": 3, "gpu": 7}[kernels]  # a CPU fuses attention
+    assert traffic["enqueue"] == 3
 
 
 def test_a_step_copies_in_the_batch_and_reads_back_the_loss(traffic):

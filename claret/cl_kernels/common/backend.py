@@ -33,6 +33,11 @@ class CommonBackend(Backend):
         "custom": custom.custom,
         "dequantize_blocks": lambda *_, **__: None,  # its readers do that
     }
+    # Called with the recorder, the results that are used, the operands' views and the mapping of attributes.
+    attention_ops: ClassVar[Launchers] = {}
+
+    def widens_first(self, op: str, operands: Sequence[Tensor]) -> Sequence[int]:
+        return range(len(operands)) if op in self.attention_ops else ()
 
     def obstacle(self, op: str, result: Tensor, operands: Sequence[Tensor], attrs: Mapping[str, Any]) -> str:
         if op in self.fusion_roots and operands[0].dtype != FLOAT32:
@@ -64,7 +69,10 @@ class CommonBackend(Backend):
         operands: Sequence[View],
         attrs: Mapping[str, Any],
     ) -> None:
-        self.opaque_ops[op](recorder, results[0], *operands, **attrs)
+        if op in self.attention_ops:
+            self.attention_ops[op](recorder, results, operands, attrs)
+        else:
+            self.opaque_ops[op](recorder, results[0], *operands, **attrs)
 
     def launch_elementwise(self, recorder: Recorder, body: Body, shape: Shape, status: View | None = None) -> None:
         maps.elementwise(recorder, body, shape, status)

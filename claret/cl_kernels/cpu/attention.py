@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from claret.cl_kernels.backend import Recorder, Tensor
-from claret.cl_kernels.codegen.body import storing_root
 from claret.cl_kernels.codegen.builder import KernelBuilder
 from claret.cl_kernels.codegen.view import View
-from claret.cl_kernels.common import maps, reductions
-from claret.geometry import FLOAT32, ceil_div
+from claret.cl_kernels.common import attention
+from claret.cl_kernels.common.attention import Results
+from claret.geometry import ceil_div
 from claret.symbolic import derived, is_symbolic, same
 
 _LARGEST_HEAD = 512
@@ -19,50 +19,26 @@ _MOST_PARTS = 16
 
 def suits(operands: Sequence[Tensor]) -> bool:
     """A single query would leave all lanes but one idle."""
-    query, key, value = operands[:3]
-    fixed = query.shape[1], query.shape[3]  # a cache may give the others as named axes, which a guard then fixes
-    if (
-        query.dtype != FLOAT32
-        or is_symbolic(fixed)
-        or 0 in query.shape + value.shape
-        or max(fixed[1], value.shape[3]) > _LARGEST_HEAD
-    ):
-        return False
-    return not same(query.shape[1] // key.shape[1] * query.shape[2], 1)
+    query, key = operands[:2]
+    return attention.can_compile(operands, _LARGEST_HEAD) and not same(
+        query.shape[1] // key.shape[1] * query.shape[2], 1
+    )
 
 
-def forward(
-    recorder: Recorder, results: Mapping[int, View], operands: Sequence[View], attrs: Mapping[str, Any]
-) -> None:
-    query, key, value = operands[:3]
-    kernel, groups = _start(recorder, "cpu/attention.cl", operands, attrs["scale"])
-    for at, (name, size) in enumerate({"OUT": value.shape[3], "PEAK": 1, "TOTAL": 1}.items()):
-        _define(kernel, name, results.get(at) or View.fresh((*query.shape[:3], size), FLOAT32), write=True)
-    kernel.define(ZERO_IF_BLIND=attrs["zero_if_blind"])
-    kernel.launch(query.shape[0] * key.shape[1] * groups)
+def forward(recorder: Recorder, results: Results, operands: Sequence[View], attrs: Mapping[str, Any]) -> None:
+    kernel, heads, groups = _start(recorder, "cpu/attention.cl", operands, attrs)
+    attention.define_results(kernel, results, operands)
+    kernel.launch(heads * groups)
 
 
-def gradient(
-    recorder: Recorder, results: Mapping[int, View], operands: Sequence[View], attrs: Mapping[str, Any]
-) -> None:
-    query, key, value = operands[:3]
-    kernel, groups = _start(recorder, "cpu/attention_gradient.cl", operands, attrs["scale"])
-    for name, view in zip(("PEAK", "TOTAL", "G", "OFFSET"), operands[6:], strict=True):
-        _define(kernel, name, _as_floats(recorder, view))
-    _define(kernel, "BY_Q", results.get(0) or View.fresh(query.shape, FLOAT32), write=True)
-    heads, cores = query.shape[0] * key.shape[1], recorder.target.compute_units
-    parts = 1 if same(key.shape[1] % cores, 0) else derived(_parts_for, heads, groups, cores)
-    unfinished = []
-    for at, name, x in (1, "BY_K", key), (2, "BY_V", value):
-        partials = View.fresh((parts, *x.shape), FLOAT32)
-        is_final = same(parts, 1) and at in results
-        _define(kernel, name, results[at] if is_final else reductions.first_part(partials), write=True)
-        kernel.sizes(**{f"{name}_part": partials.strides[0]})
-        unfinished += [(storing_root(results[at]), partials)] if at in results and not is_final else []
+def gradient(recorder: Recorder, results: Results, operands: Sequence[View], attrs: Mapping[str, Any]) -> None:
+    kernel, heads, groups = _start(recorder, "cpu/attention_gradient.cl", operands, attrs)
+    attention.define_query_gradient(kernel, results, operands)
+    cores = recorder.target.compute_units
+    parts = 1 if same(operands[1].shape[1] % cores, 0) else derived(_parts_for, heads, groups, cores)
     kernel.sizes(parts=parts)
-    kernel.launch(heads * parts)
-    for body, partials in unfinished:
-        reductions.finish(recorder, body, dict.fromkeys(body.roots(), partials))
+    with attention.key_gradients(recorder, kernel, results, operands, parts):
+        kernel.launch(heads * parts)
 
 
 def _parts_for(heads: int, groups: int, cores: int) -> int:
@@ -77,41 +53,16 @@ def _group_for(rows: int, heads: int, block: int, most: int, cores: int) -> int:
     return block * ceil_div(rows, groups * block)
 
 
-def _start(recorder: Recorder, template: str, operands: Sequence[View], scale: float) -> tuple[KernelBuilder, int]:
-    """With the number of groups for each head of keys."""
-    query, key, value, first, end, bias = operands[:6]
-    kernel, sharing = recorder.kernel(template), query.shape[1] // int(key.shape[1])
-    for name, view in zip("QKV", operands, strict=False):
-        _define(kernel, name, _as_floats(recorder, view))
-    for name, view in ("FIRST", first), ("END_KEY", end):
-        kernel.define_macro(name, kernel.load_one(view, kernel.address(view, {0: "batch", 2: "place"}).position))
-    has_bias = bias.storage.value is None or bool(bias.storage.value.any())
-    if has_bias:
-        _define(kernel, "BIAS", bias := _as_floats(recorder, bias, contiguous=False))
-        kernel.define(BIAS_KEY="1" if same(bias.strides[3], 1) else kernel.size(bias.strides[3]))
-    by_key = not bias.strides[2] and (sharing == 1 or not bias.strides[1])
-    kernel.define(HAS_BIAS=has_bias, BIAS_IS_BY_KEY=by_key, SCALE=kernel.real(scale), SHARING=sharing)
-    rows, depths = sharing * query.shape[2], (query.shape[3], int(value.shape[3]))
+def _start(
+    recorder: Recorder, template: str, operands: Sequence[View], attrs: Mapping[str, Any]
+) -> tuple[KernelBuilder, int, int]:
+    """With the heads of keys in the whole batch, and the groups for each."""
+    query, key, value = operands[:3]
+    kernel = attention.start(recorder, template, attention.in_floats(recorder, operands), attrs)
+    rows, heads = attention.sharing(operands) * query.shape[2], query.shape[0] * key.shape[1]
     vectors = 1 if not is_symbolic(rows) and rows <= kernel.width else 2
-    kernel.define(HEAD_SIZE=depths[0], VALUE_SIZE=depths[1], VECTORS=vectors, TILE=8 if kernel.width == 16 else 6)
-    most = min(max(_GROUP_FLOATS // max(depths) // 32 * 32, 32), _LARGEST_GROUP)
-    kernel.define(MAX_GROUP=most)
-    heads, block = query.shape[0] * key.shape[1], vectors * kernel.width
-    group = derived(_group_for, rows, heads, block, most, recorder.target.compute_units)
-    kernel.sizes(row_count=rows, group=group, key_count=key.shape[2], shared_heads=key.shape[1])
-    return kernel, ceil_div(rows, group)
-
-
-def _define(kernel: KernelBuilder, name: str, view: View, write: bool = False) -> None:
-    kernel.define_macro(f"{name}_data", kernel.pointer(view.storage, write))
-    places = zip(("start", "batch", "head", "row"), (view.offset, *view.strides), strict=False)
-    kernel.sizes(**{f"{name}_{place}": value for place, value in places})
-
-
-def _as_floats(recorder: Recorder, view: View, contiguous: bool = True) -> View:
-    """In float32 memory, and by default with contiguous features."""
-    if not view.storage.stored_as and (not contiguous or same(view.strides[3], 1) or same(view.shape[3], 1)):
-        return view
-    source = view if contiguous else view.without_repeats()
-    maps.copy(recorder, source, copy := View.fresh(source.shape, FLOAT32))
-    return copy.broadcast(view.shape)
+    most = min(max(_GROUP_FLOATS // max(query.shape[3], int(value.shape[3])) // 32 * 32, 32), _LARGEST_GROUP)
+    kernel.define(VECTORS=vectors, TILE=8 if kernel.width == 16 else 6, MAX_GROUP=most)
+    group = derived(_group_for, rows, heads, vectors * kernel.width, most, recorder.target.compute_units)
+    kernel.sizes(row_count=rows, group=group)
+    return kernel, heads, ceil_div(rows, group)

@@ -2,8 +2,6 @@
 // and meets the keys in rounds. Scores have a query in each lane, so that a softmax over the keys is elementwise. A column
 // is BLOCK of those lanes. Whatever is multiplied is first copied to private memory, with zeros for padding, so that
 // every stride is a constant.
-//
-// Each operand X has a pointer X_data and the strides X_batch, X_head and X_row. Its features are contiguous.
 
 #define BLOCK (VECTORS * W)
 #define COLUMNS (MAX_GROUP / BLOCK)

@@ -1,8 +1,8 @@
 """The CPU back end's answers to the compiler."""
 
 import os
-from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from collections.abc import Sequence
+from typing import ClassVar
 
 from claret.cl_kernels.backend import Batcher, FusedOp, Recorder, Reducer, SpecialPath, Tensor, Tile, WinogradCosts
 from claret.cl_kernels.codegen import source
@@ -18,14 +18,13 @@ from claret.cl_kernels.cpu.reductions import GRAIN, CpuReducer
 from claret.geometry import OperandType, Window, ceil_div
 from claret.symbolic import largest
 
-_ATTENTION = {"attention": attention.forward, "attention_gradient": attention.gradient}
-
 
 class CpuBackend(CommonBackend):
     name = "cpu"
     map_template = "cpu/map.cl"
     fusible_pairs = frozenset({("conv", "conv")})
     opaque_ops: ClassVar[Launchers] = {**CommonBackend.opaque_ops, "scatter": scatter.launch}
+    attention_ops: ClassVar[Launchers] = {"attention": attention.forward, "attention_gradient": attention.gradient}
 
     @property
     def vector_width(self) -> int:
@@ -49,26 +48,13 @@ class CpuBackend(CommonBackend):
     def widens_first(self, op: str, operands: Sequence[Tensor]) -> Sequence[int]:
         if op == "matmul":
             return [0] if len(operands[1].shape) == 2 and gemm.repays_a_copy(operands[1].shape[1]) else []
-        return range(len(operands)) if op in _ATTENTION else ()
+        return super().widens_first(op, operands)
 
     def panel_width(self, cols: int) -> int:
         return tiles.for_columns(self, cols).vectors * self.vector_width
 
-    def keeps_whole(self, op: str, operands: Sequence[Tensor]) -> bool:
-        return op in _ATTENTION and attention.suits(operands)
-
-    def launch_opaque(
-        self,
-        recorder: Recorder,
-        op: str,
-        results: Mapping[int, View],
-        operands: Sequence[View],
-        attrs: Mapping[str, Any],
-    ) -> None:
-        if op in _ATTENTION:
-            _ATTENTION[op](recorder, results, operands, attrs)
-        else:
-            super().launch_opaque(recorder, op, results, operands, attrs)
+    def keeps_whole(self, op: str, operands: Sequence[Tensor], precision: OperandType = "float32") -> bool:
+        return op in self.attention_ops and attention.suits(operands)
 
     def can_fuse(self, producer: FusedOp, consumer: FusedOp) -> bool:
         return separable.can_fuse(self.vector_width, producer, consumer)

@@ -10,7 +10,7 @@ from claret.cl_kernels.codegen.builder import KernelBuilder
 from claret.cl_kernels.codegen.gemm import Gemm
 from claret.cl_kernels.codegen.view import Run, View
 from claret.cl_kernels.common.backend import CommonBackend, Launchers
-from claret.cl_kernels.gpu import gemm, maps, scatter, special_paths, tiles
+from claret.cl_kernels.gpu import attention, gemm, maps, scatter, special_paths, tiles
 from claret.cl_kernels.gpu.builder import WIDTH, GpuKernelBuilder
 from claret.cl_kernels.gpu.joining import UpdateJoiner
 from claret.cl_kernels.gpu.reductions import LARGEST_TOTAL, GpuReducer
@@ -28,6 +28,7 @@ class GpuBackend(CommonBackend):
     map_template = "gpu/map.cl"
     pads_in_loads = True
     opaque_ops: ClassVar[Launchers] = {**CommonBackend.opaque_ops, "scatter": scatter.launch}
+    attention_ops: ClassVar[Launchers] = {"attention": attention.forward, "attention_gradient": attention.gradient}
 
     @property
     def vector_width(self) -> int:
@@ -60,6 +61,10 @@ class GpuBackend(CommonBackend):
         if has < _LEAST_LOCAL_MEMORY and op in (*self.fusion_roots, "sum", "max", "min"):
             return f"its kernel needs {_LEAST_LOCAL_MEMORY} bytes of local memory, but the device has {has}"
         return super().obstacle(op, result, operands, attrs)
+
+    def keeps_whole(self, op: str, operands: Sequence[Tensor], precision: OperandType = "float32") -> bool:
+        """Matrix units take attention as GEMMs."""
+        return op in self.attention_ops and attention.suits(self, operands) and not self.multiplies_in(precision)
 
     def batcher(self) -> Batcher:
         return UpdateJoiner(lambda: self.batches_launches and bool(self.proven_path(special_paths.JoinedUpdates)))

@@ -93,7 +93,7 @@ def simplified(graph: Graph, keeps_whole: Callable[[Node], bool] = lambda _: Fal
 
 
 def placed(graph: Graph, policy: Policy) -> tuple[Graph, list[Placement]]:
-    graph = simplified(graph, functools.partial(can_keep_whole, policy=policy))
+    graph = simplified(graph, functools.partial(can_keep_whole, policy=policy, precision=graph.precision))
     graph, placements = place(embedding_gradients.keep_used_rows(graph) if policy.backend else graph, policy)
     if not (backend := policy.backend):
         return precision.rounded(precision.narrow(graph, None)), placements

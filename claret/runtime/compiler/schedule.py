@@ -1,5 +1,6 @@
 """Turns fused groups into an ordered list of launches, transfers and numpy ops."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
@@ -88,10 +89,10 @@ def _sums_channels(total: Node) -> bool:
 
 
 def _credited(launches: list[Launch], nodes: Sequence[Node]) -> list[Launch]:
-    """For profiles. Of several launches, the first GEMM gets the arithmetic, or else the last launch."""
+    """For profiles. Of several launches, the first GEMM gets the arithmetic, or else the one that reads most."""
     origins = tuple(dict.fromkeys((node.origin.node, node.origin.op) for node in nodes if node.origin))
     work = sum(map(flops, nodes))
-    main = next((launch for launch in launches if launch.shape_key is not str), launches[-1] if launches else None)
+    main = max(launches, key=lambda x: math.inf if x.shape_key is not str else len(x.arguments), default=None)
     return [replace(launch, origins=origins, flops=work * (launch is main)) for launch in launches]
 
 

@@ -8,6 +8,7 @@ from claret.cl_kernels.backend import Backend
 from claret.cl_kernels.codegen.types import ELEMENT_TYPES
 from claret.cl_kernels.target import MAX_ELEMENTS
 from claret.errors import DeviceError
+from claret.geometry import OperandType
 from claret.runtime.ir.caches import APPEND
 from claret.runtime.ir.custom import CUSTOM
 from claret.runtime.ir.graph import Graph, readers
@@ -76,12 +77,12 @@ def place(graph: Graph, policy: Policy) -> tuple[Graph, list[Placement]]:
     return _with_transfers(graph, nodes, set(ops).difference(on_host), users), list(records.values())
 
 
-def can_keep_whole(node: Node, policy: Policy) -> bool:
+def can_keep_whole(node: Node, policy: Policy, precision: OperandType) -> bool:
     backend = policy.backend
     return bool(
         backend
         and policy.pin(node) != "cpu"
-        and backend.keeps_whole(node.op.name, node.inputs)
+        and backend.keeps_whole(node.op.name, node.inputs, precision)
         and not _obstacle(node, policy)
     )
 

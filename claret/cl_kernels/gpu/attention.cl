@@ -1,0 +1,39 @@
+// Attention with an online softmax.
+
+#include "gpu/attention_tiles.cl"
+
+// Combines the values of the work-items that have the same queries.
+#define ACROSS_THE_ROW(value, COMBINE) \
+    passed[worker] = value; \
+    SYNC \
+    value = passed[down * ACROSS]; \
+    EACH(n, ACROSS - 1) value = COMBINE(value, passed[down * ACROSS + n + 1]);
+#define HIGHER(a, b) ((b) > (a) ? (b) : (a))
+
+KERNEL {
+    DECLARE_MEMORY
+    __local float4 passed[GROUP_SIZE];
+    BEGIN
+    START_GROUP
+    DECLARE_SUMS(values, VALUE_SIZE)
+    float4 peak = -INFINITY, total = 0;
+    EACH_ROUND {
+        float4 highest = peak;
+        EACH_SCORE(Q, K, WEIGHT(c) = score; highest = HIGHER(highest, score);)
+        ACROSS_THE_ROW(highest, HIGHER)
+        const float4 origin = FINITE_PEAK(highest), shrink = exp(peak - origin);
+        peak = highest, total *= shrink;
+        NO_UNROLL for (uint c = 0; c < 8; c++) total += WEIGHT(c) = exp(WEIGHT(c) - origin);
+        EACH(c, 4 * FEATURE_VECTORS(VALUE_SIZE)) values[c] *= shrink;
+        WEIGHTS_TIMES_ROWS(values, V, VALUE_SIZE)
+    }
+
+    ACROSS_THE_ROW(total, PLUS)
+    const float4 inverse = total == 0 ? (float4)(ZERO_IF_BLIND ? 0 : NAN) : 1 / total;
+    STORE_SUMS(OUT, values, inverse, VALUE_SIZE, 0)
+    EACH(i, 4) if (across == i && top + 4 * down + i < query_count) {
+        *ROW(PEAK, head, top + 4 * down + i) = LANE(peak, i);
+        *ROW(TOTAL, head, top + 4 * down + i) = LANE(total, i);
+    }
+    END
+}

@@ -1,0 +1,43 @@
+// Attention's gradient by the queries. With OWNS_KEYS, one query head's part of those by the keys and the values.
+
+#include "gpu/attention_tiles.cl"
+
+#define MAKE_SHARES(X, Y) EACH_SCORE(X, Y, \
+    GATHER(float, peak, c, *ROW(PEAK, head, place)) \
+    GATHER(float, total, c, *ROW(TOTAL, head, place)) \
+    WEIGHT(c) = total == 0 ? (float4)0 : exp(score - FINITE_PEAK(peak)) / total; \
+)
+// The shares make way for the gradient of the scores.
+#define THROUGH_SOFTMAX(X, Y) \
+    ROWS_TIMES_ROWS(products, X, Y, VALUE_SIZE) \
+    EACH(c, 8) { \
+        GATHER(float, offset, c, *ROW(OFFSET, head, place)) \
+        WEIGHT(c) *= products[c] - offset; \
+    }
+
+KERNEL {
+    DECLARE_MEMORY
+    BEGIN
+    START_GROUP
+    const float4 scale = SCALE, one = 1;
+    DECLARE_SUMS(by_own, HEAD_SIZE)
+#if OWNS_KEYS
+    DECLARE_SUMS(by_values, VALUE_SIZE)
+    EACH_ROUND {
+        MAKE_SHARES(K, Q)
+        WEIGHTS_TIMES_ROWS(by_values, G, VALUE_SIZE)
+        THROUGH_SOFTMAX(V, G)
+        WEIGHTS_TIMES_ROWS(by_own, Q, HEAD_SIZE)
+    }
+    STORE_SUMS(BY_K, by_own, scale, HEAD_SIZE, head % SHARING * BY_K_part)
+    STORE_SUMS(BY_V, by_values, one, VALUE_SIZE, head % SHARING * BY_V_part)
+#else
+    EACH_ROUND {
+        MAKE_SHARES(Q, K)
+        THROUGH_SOFTMAX(G, V)
+        WEIGHTS_TIMES_ROWS(by_own, K, HEAD_SIZE)
+    }
+    STORE_SUMS(BY_Q, by_own, scale, HEAD_SIZE, 0)
+#endif
+    END
+}

@@ -1,0 +1,123 @@
+// What attention and its gradients share. A work-group owns SIDE queries of one head, or with OWNS_KEYS as many keys, and
+// meets the other kind in rounds of SIDE. Each work-item has four of the group's own rows, in the lanes of its vectors,
+// and eight of the others. Every product passes through local memory, SLICE steps at a time.
+
+#define SIDE 64
+#define ACROSS 8
+#define SLICE 16
+#define PITCH (SIDE / 4 + 1)  // in vectors; it keeps a transposing write off a single memory bank
+#define EACH(name, count) UNROLL for (int name = 0; name < (count); name++)
+#define ROW(X, head, row) (X##_data + X##_start + batch * X##_batch + (head) * X##_head + (row) * X##_row)
+#define FEATURE_VECTORS(DEPTH) (((DEPTH) + 4 * ACROSS - 1) / (4 * ACROSS))  // for each work-item
+#define COLUMN(c) ((c) / 4 * 4 * ACROSS + 4 * across + (c) % 4)  // of a work-item's sums
+#define LANE(vector, i) ((i) == 0 ? (vector).x : (i) == 1 ? (vector).y : (i) == 2 ? (vector).z : (vector).w)
+#define SYNC barrier(CLK_LOCAL_MEM_FENCE);
+#define FINITE_PEAK(peak) ((peak) == -INFINITY ? (float4)0 : (peak))
+
+#define PLACE_WORKER(zero) const int worker = get_local_id(0) + (zero), across = worker & ACROSS - 1, down = (uint)worker / ACROSS;
+// The compiler cannot tell that this adds zero. It would keep every product's addresses in registers, and spill the sums.
+#define ANEW(salt) PLACE_WORKER((other0 + (salt)) >> 31)
+
+#define OWN_COUNT (OWNS_KEYS ? key_count : query_count)
+#define OTHER_COUNT (OWNS_KEYS ? query_count : key_count)
+#define OWN_HEAD (OWNS_KEYS ? head / SHARING : head)
+#define OTHER_HEAD (OWNS_KEYS ? head : head / SHARING)
+
+// Declares a vector over the work-item's own rows. VALUE may use `place` and `key`, which stay in range.
+#define GATHER(T, name, c, VALUE) \
+    T name##_lanes[4]; \
+    EACH(i, 4) { \
+        const idx own = LEAST(top + 4 * down + i, OWN_COUNT - 1), other = LEAST(other0 + (idx)COLUMN(c), OTHER_COUNT - 1); \
+        const idx place = OWNS_KEYS ? other : own, key = OWNS_KEYS ? own : other; \
+        name##_lanes[i] = VALUE; \
+    } \
+    const T##4 name = (T##4)(name##_lanes[0], name##_lanes[1], name##_lanes[2], name##_lanes[3]);
+
+// Four features of a row, or zeros past the end.
+#define FETCH(X, head, row, count, d, DEPTH) ((row) < (count) && (d) < DEPTH \
+    ? select((float4)0, load_float_4(ROW(X, head, row) + (d), 1, DEPTH % 4 ? LEAST(DEPTH - (d), 4) : 4), LANE_IDS + (d) < DEPTH) \
+    : (float4)0)
+
+#define MULTIPLY(sums, VECTORS, factors, lines, pitch) \
+    SYNC \
+    NO_UNROLL for (int k0 = 0; k0 < SLICE; k0 += 4) UNROLL_ON_A_GPU for (int k = k0; k < k0 + 4; k++) { \
+        const float4 factor = (factors)[k * PITCH + down]; \
+        EACH(v, VECTORS) { \
+            const float4 line = (lines)[k * (pitch) + v * ACROSS + across]; \
+            EACH(i, 4) sums[4 * v + i] += factor * LANE(line, i); \
+        } \
+    } \
+    SYNC
+
+#define STAGE_TURNED(into, X, head, first, count, DEPTH) EACH(n, SIDE * SLICE / 4 / GROUP_SIZE) { \
+    const int piece = n * GROUP_SIZE + worker, row = piece / (SLICE / 4), k = piece % (SLICE / 4) * 4; \
+    const float4 four = FETCH(X, head, first + row, count, d0 + k, DEPTH); \
+    EACH(i, 4) ((__local float *)(into))[(k + i) * 4 * PITCH + row] = LANE(four, i); \
+}
+
+// sums[c] = the own rows of X times row COLUMN(c) of the round's Y.
+#define ROWS_TIMES_ROWS(sums, X, Y, DEPTH) \
+    EACH(c, 8) sums[c] = 0; \
+    NO_UNROLL for (int d0 = 0; d0 < DEPTH; d0 += SLICE) { \
+        ANEW(d0) \
+        STAGE_TURNED(staged, X, OWN_HEAD, top, OWN_COUNT, DEPTH) \
+        STAGE_TURNED(staged + SLICE * PITCH, Y, OTHER_HEAD, other0, OTHER_COUNT, DEPTH) \
+        MULTIPLY(sums, 2, staged, staged + SLICE * PITCH, PITCH) \
+    }
+
+// sums[c] gains `weights` times feature COLUMN(c) of the round's rows of Y.
+#define WEIGHTS_TIMES_ROWS(sums, Y, DEPTH) \
+    NO_UNROLL for (int done = 0; done < SIDE; done += SLICE) { \
+        ANEW(done) \
+        const int pitch = FEATURE_VECTORS(DEPTH) * ACROSS; \
+        EACH(n, FEATURE_VECTORS(DEPTH)) { \
+            const int piece = n * GROUP_SIZE + worker; \
+            staged[piece] = FETCH(Y, OTHER_HEAD, other0 + done + piece / pitch, OTHER_COUNT, piece % pitch * 4, DEPTH); \
+        } \
+        MULTIPLY(sums, FEATURE_VECTORS(DEPTH), weights + done * PITCH, staged, pitch) \
+    }
+#define WEIGHT(c) weights[COLUMN(c) * PITCH + down]
+
+#define DECLARE_SUMS(sums, DEPTH) float4 sums[4 * FEATURE_VECTORS(DEPTH)]; EACH(c, 4 * FEATURE_VECTORS(DEPTH)) sums[c] = 0;
+#define STORE_SUMS(X, sums, factor, DEPTH, shift) EACH(i, 4) if (top + 4 * down + i < OWN_COUNT) EACH(v, FEATURE_VECTORS(DEPTH)) { \
+    const int d = COLUMN(4 * v); \
+    const float4 four = (float4)(LANE(sums[4 * v], i), LANE(sums[4 * v + 1], i), LANE(sums[4 * v + 2], i), LANE(sums[4 * v + 3], i)); \
+    if (d < DEPTH) store_float_4(ROW(X, OWN_HEAD, top + 4 * down + i) + (shift) + d, 1, LEAST(DEPTH - d, 4), four * LANE(factor, i)); \
+}
+
+#define DECLARE_MEMORY __local float4 staged[2 * SLICE * PITCH], weights[SIDE * PITCH]; __local int2 reach[GROUP_SIZE];
+
+// Finds the group's rows, and the span of the others that any of them meets. The longest causal spans come first.
+#define START_GROUP \
+    PLACE_WORKER(0) \
+    idx batch = GROUP; \
+    PEEL(turn, batch, BLOCKS(OWN_COUNT, SIDE)); \
+    PEEL(head, batch, shared_heads * SHARING); \
+    const idx top = (OWNS_KEYS ? turn : BLOCKS(OWN_COUNT, SIDE) - 1 - turn) * SIDE; \
+    int2 span = (int2)(OTHER_COUNT, 0); \
+    NO_UNROLL for (idx place = (OWNS_KEYS ? 0 : top) + worker; place < (OWNS_KEYS ? query_count : LEAST(top + SIDE, query_count)); place += GROUP_SIZE) { \
+        const idx first = max((idx)FIRST, OWNS_KEYS ? top : 0), end = min((idx)END_KEY, OWNS_KEYS ? min(top + SIDE, key_count) : key_count); \
+        if (first < end) span = (int2)(min(span.x, OWNS_KEYS ? place : first), max(span.y, OWNS_KEYS ? place + 1 : end)); \
+    } \
+    reach[worker] = span; \
+    SYNC \
+    NO_UNROLL for (int at = 0; at < GROUP_SIZE; at++) span = (int2)(min(span.x, reach[at].x), max(span.y, reach[at].y));
+
+#define EACH_ROUND NO_UNROLL for (idx other0 = span.x; other0 < span.y; other0 += SIDE)
+
+#if HAS_BIAS
+#define BIAS_HERE ROW(BIAS, head, place)[key * BIAS_KEY]
+#else
+#define BIAS_HERE 0
+#endif
+// Runs STATEMENTS on each `score`. The products wait in local memory, so that this loop needs few registers.
+#define EACH_SCORE(X, Y, STATEMENTS) \
+    float4 products[8]; \
+    ROWS_TIMES_ROWS(products, X, Y, HEAD_SIZE) \
+    EACH(c, 8) WEIGHT(c) = products[c]; \
+    NO_UNROLL for (uint c = 0; c < 8; c++) { \
+        GATHER(float, bias, c, BIAS_HERE) \
+        GATHER(int, is_visible, c, (FIRST <= key) & (key < END_KEY) & (other0 + (idx)COLUMN(c) < OTHER_COUNT)) \
+        const float4 score = is_visible != 0 ? WEIGHT(c) * SCALE + bias : (float4)-INFINITY; \
+        STATEMENTS \
+    }
