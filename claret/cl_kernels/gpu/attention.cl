@@ -31,7 +31,7 @@ KERNEL {
     ACROSS_THE_ROW(total, PLUS)
     const float4 inverse = total == 0 ? (float4)(ZERO_IF_BLIND ? 0 : NAN) : 1 / total;
     STORE_SUMS(OUT, values, inverse, VALUE_SIZE, 0)
-    EACH(i, 4) if (across == i && top + 4 * down + i < query_count) {
+    if (!across) EACH(i, 4) if (top + 4 * down + i < query_count) {
         *ROW(PEAK, head, top + 4 * down + i) = LANE(peak, i);
         *ROW(TOTAL, head, top + 4 * down + i) = LANE(total, i);
     }
