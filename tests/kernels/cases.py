@@ -346,7 +346,10 @@ CASES = [
     Case(
         "attention-in-groups",  # several groups of queries share each head of keys, in parts
         attend_within,
-        [[(1, 230, 6, 4), (1, 230, 3, 4), (1, 230, 3, 4), np.arange(1, 231, dtype=INT32).reshape(1, 1, -1, 1)]],
+        [
+            [(1, n, 2 * heads, 4), *[(1, n, heads, 4)] * 2, np.arange(1, n + 1, dtype=INT32).reshape(1, 1, -1, 1)]
+            for n, heads in [(230, 3), (67, 1)]
+        ],
         -1,
         1,
     ),

@@ -32,9 +32,9 @@ def check(*work, **settings):
     )
 
 
-@pytest.mark.parametrize("share", range(4))
+@pytest.mark.parametrize("share", range(8))
 def test_the_case_table_is_clean(share):
-    check("table", share, 4)
+    check("table", share, 8)
 
 
 @pytest.mark.parametrize("side", [2, 4])
