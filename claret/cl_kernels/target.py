@@ -21,6 +21,7 @@ class Target:
     subgroup_size: int = 0  # the work-items that run in step; the least, where there is a choice
     extensions: tuple[str, ...] = ()  # of OpenCL; for a CPU, its dot product instructions too
     simulated: bool = False  # whether another driver stands in for it, with its special instructions in plain C
+    avx512: bool = False  # whether its driver can use those registers, if only in functions that ask for them
 
     @property
     def most_floats(self) -> int:

@@ -9,8 +9,10 @@ import pytest
 import claret
 from claret import nn
 from claret.cl_kernels import backends
+from claret.cl_kernels.cpu import special_paths
+from claret.cl_kernels.cpu.backend import CpuBackend
 from claret.runtime import ir
-from claret.runtime.execution import proofs
+from claret.runtime.execution import proofs, trials
 from claret.runtime.opencl import devices
 from claret.runtime.opencl.helpers import Helpers
 from tests.kernels.cases import CASES, Case
@@ -193,3 +195,17 @@ def test_one_launch_updates_many_weights():
         device.step(*batch), host.step(*batch)
     assert 0 < sum(any(node == "optimizer" for node, _ in span.origins) for span in timeline.spans) < 10
     graphs.assert_same(list(device.weights().values()), list(host.weights().values()), 1e-4, floor=1e-5)
+
+
+def test_the_trial_of_an_integer_instruction_runs_each_kernel_and_form(monkeypatch):
+    dot = next(path for path in special_paths.candidates(("avx2",), 8) if path.small_code)
+    monkeypatch.setattr(CpuBackend, "integer_dot", lambda _: dot)
+    launches = graphs.launches_of(lambda: trials.run_trial(graphs.open_engine("cpu").runtime, dot))
+    forms = {
+        (launch.name.rsplit("_", 2)[0], code)
+        for launch in launches
+        for code in (dot.code, dot.small_code)
+        if code in launch.source
+    }
+    small = {(name, dot.small_code) for name in ("cpu_gemm", "cpu_blocks", "cpu_blocks_row")}
+    assert forms == {("cpu_gemm", dot.code), *small}

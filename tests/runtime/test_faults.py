@@ -109,7 +109,7 @@ def test_the_trial_holds_its_context_to_the_end(monkeypatch):
     events, copy = [], cl.enqueue_copy
     monkeypatch.setattr(cl, "Context", Context)
     monkeypatch.setattr(cl, "enqueue_copy", lambda *arguments: (events.append("read"), copy(*arguments)))
-    assert probe.run_kernel(devices.choose("opencl").handle) in (b"8", b"16")
+    assert probe.run_kernel(devices.choose("opencl").handle, probe._KERNEL) in (b"8", b"16")
     assert events == ["read", "released"]
 
 

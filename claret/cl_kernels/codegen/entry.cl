@@ -12,9 +12,9 @@
 #define ITEM item
 #elif defined(CALLS_BODY)  // PoCL compiles three copies of a kernel, but only one of a function that it calls
 #define KERNEL \
-    static __attribute__((noinline)) FOR_ONE_ITEM; \
+    NO_INLINE FOR_ONE_ITEM; \
     SIGNATURE { JOIN(NAME, _item)(ARGUMENTS, get_global_id(0)); } \
-    static FOR_ONE_ITEM
+    NO_INLINE FOR_ONE_ITEM
 #define ITEM item
 #else
 #define KERNEL SIGNATURE

@@ -1,6 +1,28 @@
 // Elementwise functions for vectors of W lanes. A CPU's vectors use inline polynomials, since a built-in is a real
 // call on PoCL. The coefficients are minimax fits, each good to float32.
 
+// Kernels call no built-in on 16 lanes, unless the compiler knows that the processor has them. PoCL would abort.
+#if W == 16 && !defined(__AVX512F__)
+#define CALL(f, x) (FLOATS)(f(x.lo), f(x.hi))
+#define CALL_WITH(f, x, y) (FLOATS)(f(x.lo, y.lo), f(x.hi, y.hi))
+#else
+#define CALL(f, x) f(x)
+#define CALL_WITH(f, x, y) f(x, y)
+#endif
+#define BUILT_IN(f) INLINE FLOATS WIDE(f##_)(FLOATS x) { return CALL(f, x); }
+
+BUILT_IN(log) BUILT_IN(log1p) BUILT_IN(sin) BUILT_IN(cos) BUILT_IN(tan) BUILT_IN(asin) BUILT_IN(acos) BUILT_IN(atan)
+BUILT_IN(sinh) BUILT_IN(cosh) BUILT_IN(asinh) BUILT_IN(acosh) BUILT_IN(atanh)
+INLINE FLOATS WIDE(pow_)(FLOATS x, FLOATS y) { return CALL_WITH(pow, x, y); }
+INLINE FLOATS WIDE(fmod_)(FLOATS x, FLOATS y) { return CALL_WITH(fmod, x, y); }
+
+#if defined(__clang__) && __clang_major__ >= 14 && (defined(__SSE4_1__) || defined(__aarch64__))
+#define INSTRUCTION(f, name) INLINE FLOATS WIDE(f##_)(FLOATS x) { return __builtin_elementwise_##name(x); }
+INSTRUCTION(floor, floor) INSTRUCTION(ceil, ceil) INSTRUCTION(rint, roundeven)
+#else
+BUILT_IN(floor) BUILT_IN(ceil) BUILT_IN(rint)
+#endif
+
 INLINE UINTS WIDE(scramble_)(UINTS bits) {
     bits = (bits ^ (bits >> 16)) * 0x85ebca6bu;
     bits = (bits ^ (bits >> 13)) * 0xc2b2ae35u;
@@ -30,12 +52,14 @@ INLINE FLOATS WIDE(sqrt_)(FLOATS x) {
 INLINE FLOATS WIDE(quotient_)(FLOATS a, FLOATS b) { return a / b; }
 
 INLINE FLOATS WIDE(sqrt_)(FLOATS x) {
-#if W == 16 && defined(__AVX512F__)
+#if W == 16 && HAS_AVX512
     return __builtin_ia32_sqrtps512(x, 4);
+#elif W == 16 && defined(__AVX__)
+    return CALL(__builtin_ia32_sqrtps256, x);
 #elif W == 8 && defined(__AVX__)
     return __builtin_ia32_sqrtps256(x);
 #else
-    return sqrt(x);
+    return CALL(sqrt, x);
 #endif
 }
 

@@ -19,9 +19,22 @@
 #define CAST(T, x) WIDE(CAST_)(T, x)
 #define LANE_IDS WIDE(LANE_IDS_)
 #define ACTIVE (LANE_IDS < lanes)
-#define ANY(x) WIDE(ANY_)(x)
 
-#define INLINE static inline __attribute__((always_inline))
+// A compiler that is older than the processor leaves AVX-512 unused, unless each function asks for it.
+#if defined(ON_AVX512) && defined(__x86_64__) && !defined(__AVX512F__)
+#define FOR_THE_PROCESSOR __attribute__((target("arch=skylake-avx512"), min_vector_width(512)))
+#define HAS_AVX512 1
+#else
+#define FOR_THE_PROCESSOR
+#ifdef __AVX512F__
+#define HAS_AVX512 1
+#else
+#define HAS_AVX512 0
+#endif
+#endif
+
+#define INLINE static inline __attribute__((always_inline)) FOR_THE_PROCESSOR
+#define NO_INLINE static __attribute__((noinline)) FOR_THE_PROCESSOR
 #define UNROLL _Pragma("unroll")
 #define NO_UNROLL _Pragma("unroll 1")
 
@@ -38,12 +51,12 @@
 #define PLUS(a, b) ((a) + (b))
 #define TIMES(a, b) ((a) * (b))
 #define ABSOLUTE_FLOAT(T, a) AS_FLOAT(AS_INT(a) & 0x7fffffff)
-#define ABSOLUTE_INTEGER(T, a) CAST(T, abs(a))
+#define ABSOLUTE_INTEGER(T, a) ((a) < 0 ? -(a) : (a))
 #define SIGN_FLOAT(T, a) ((a) > 0 ? (T)1 : (a) < 0 ? (T)-1 : (a))
-#define SIGN_INTEGER(T, a) ((a) < 0 ? (T)-1 : min((T)(a), (T)1))  // Oclgrind miscompiles the form above for vectors
-#define DIVIDE_INTEGER(T, a, b) ((a) / select((T)(b), (T)1, (T)((b) == 0)))
-#define REMAINDER_FLOAT(T, a, b) fmod(a, b)
-#define REMAINDER_INTEGER(T, a, b) ((a) % select((T)(b), (T)1, (T)(((b) <= 0) & ((b) + 1 >= 0))))  // 0 and -1 can trap
+#define SIGN_INTEGER(T, a) ((((a) > 0) & 1) - (((a) < 0) & 1))  // Oclgrind miscompiles the form above for vectors
+#define DIVIDE_INTEGER(T, a, b) ((a) / ((b) == 0 ? (T)1 : (b)))
+#define REMAINDER_FLOAT(T, a, b) WIDE(fmod_)(a, b)
+#define REMAINDER_INTEGER(T, a, b) ((a) % (((b) <= 0) & ((b) + 1 >= 0) ? (T)1 : (b)))  // 0 and -1 can trap
 
 #define DIVIDE_FLOAT(T, a, b) WIDE(quotient_)(a, b)
 
@@ -57,12 +70,6 @@
 #define PREFETCH(pointer) __builtin_prefetch((const void *)(size_t)(pointer), 0, 2)
 #else
 #define PREFETCH(pointer)
-#endif
-
-#if defined(__clang__) && __clang_major__ >= 14 && (defined(__SSE4_1__) || defined(__aarch64__))
-#define WHOLE(function, instruction, x) __builtin_elementwise_##instruction(x)  // the function is a call on PoCL
-#else
-#define WHOLE(function, instruction, x) function(x)
 #endif
 
 // Pins a value's computation to this place. Without it LLVM hoists a tile's loads together, and runs out of registers.
@@ -89,14 +96,9 @@
 
 // Runs STATEMENTS on each vector of the columns. Without mask registers a short vector costs a branch for each load and
 // store, so the last one has its own copy.
-#if defined(__AVX512F__)
-#define HAS_MASKS 1
-#else
-#define HAS_MASKS 0
-#endif
 #define EACH_VECTOR_OF(first, end, STATEMENTS) { \
     idx col = first, slot = 0; \
-    if (W > 1 && !HAS_MASKS) { \
+    if (W > 1 && !HAS_AVX512) { \
         NO_UNROLL for (; col + W <= (end); col += W, slot++) { const int lanes = W; STATEMENTS } \
         if (col < (end)) { const int lanes = ((end) - col) & (W - 1); STATEMENTS } \
     } else NO_UNROLL for (; col < (end); col += W, slot++) { const int lanes = LEAST((end) - col, W); STATEMENTS } \
@@ -131,7 +133,7 @@ typedef uint uints1;
 #define AS_UINT_16 as_uint16
 #define CAST_16 CONVERT
 #define LANE_IDS_16 ((int16)(LANE_IDS_8, LANE_IDS_8 + 8))
-#define ANY_16 any
+#define ANY_16(x) any((x).lo | (x).hi)
 
 // A separate check reports an index that is out of range; here it only must not leave the buffer.
 INLINE idx clamp_index(long index, idx size) {

@@ -37,7 +37,8 @@ class CpuBackend(CommonBackend):
     @property
     def preamble(self) -> str:
         widths = (8, 16) if self.vector_width == 8 else (self.vector_width,)  # a GEMM's epilogue may take two vectors
-        return source.preamble("#define CALLS_BODY\ntypedef long idx;\n", "cpu/vectors.cl", *widths)
+        opening = "#define ON_AVX512\n" * self.target.avx512 + "#define CALLS_BODY\ntypedef long idx;\n"
+        return source.preamble(opening, "cpu/vectors.cl", *widths)
 
     def special_paths(self) -> Sequence[SpecialPath]:
         return special_paths.candidates(self.target.extensions, self.vector_width)

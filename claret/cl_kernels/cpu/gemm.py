@@ -57,7 +57,7 @@ def _start(
 def _epilogue_width(width: int, panel: int, body: Body, work: Gemm) -> int:
     """An exponential is a long chain of steps that wait for each other, so two vectors go through it side by side."""
     codes = "".join(x.code for x in body.expressions() if isinstance(x, Apply))
-    is_long = any(f"WIDE({name}_)" in codes for name in ("exp", "erf", "sigmoid", "tanh")) and "sqrt_" not in codes
+    is_long = any(f"WIDE({name}_)" in codes for name in ("exp", "erf", "sigmoid", "tanh"))
     is_whole = work.fixed_cols and not is_symbolic(work.cols) and work.cols % 16 == 0 and panel % 16 == 0
     return 16 if width == 8 and is_long and is_whole else width
 

@@ -137,7 +137,7 @@ def _source(name: str, kernels: Sequence[Launch]) -> str:
         parameters = "".join(f"__global void *restrict b{at}, " for at in range(count))
         # Not inlined, since registers are allocated better in a function of its own.
         parts.append(
-            f"{kernel.source.replace(kernel.name, function)}static __attribute__((noinline)) "
+            f"{kernel.source.replace(kernel.name, function)}NO_INLINE "
             f"void {function}({parameters}__global const int *restrict table, idx first, idx end) "
             f"{{ NO_UNROLL for (idx item = first; item < end; item++) {function}_item({names}table, item); }}\n"
         )

@@ -13,7 +13,7 @@ typedef union { INTS all; int lane[W]; } WIDE(int_lanes);
 
 INLINE FLOATS WIDE(load_float_)(__global const float *from, idx stride, int lanes) {
     if (stride == 1) {
-#if W == 16 && defined(__AVX512F__)
+#if W == 16 && HAS_AVX512
         return __builtin_ia32_loadups512_mask((const float *)(size_t)from, (FLOATS)0, (ushort)((1u << (uint)lanes) - 1));
 #else
         if (lanes == W) return *(__global const WIDE(unaligned_floats) *)from;
@@ -29,7 +29,7 @@ INLINE FLOATS WIDE(load_float_)(__global const float *from, idx stride, int lane
 
 INLINE void WIDE(store_float_)(__global float *to, idx stride, int lanes, FLOATS value) {
     if (stride == 1) {
-#if W == 16 && defined(__AVX512F__)
+#if W == 16 && HAS_AVX512
         __builtin_ia32_storeups512_mask((float *)(size_t)to, value, (ushort)((1u << (uint)lanes) - 1));
         return;
 #else
@@ -163,7 +163,7 @@ INLINE void WIDE(store_uchar_)(__global uchar *to, idx stride, int lanes, INTS v
 #define EVEN_GROUPS(a, b) (FLOATS)(a.s0123, a.s89ab, b.s0123, b.s89ab)
 #define ODD_GROUPS(a, b) (FLOATS)(a.s4567, a.scdef, b.s4567, b.scdef)
 #endif
-#if W == 16 && !defined(__AVX512F__)
+#if W == 16 && !HAS_AVX512
 #define PIN(vector)
 #else
 #define PIN KEEP_IN_ORDER  // LLVM would merge the steps into longer sequences

@@ -1,5 +1,6 @@
 """Small graphs that use one special path of a back end, and compare its results with numpy's."""
 
+import math
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
@@ -52,15 +53,23 @@ def _matmul(a: ir.Node, b: ir.Node) -> ir.Graph:
 
 
 def _integers(x: ir.Node) -> ir.Graph:
-    """Bytes by bytes, and by blocks of 4 bits. Each block of the rows reaches 127, so rounding changes nothing."""
-    random = np.random.default_rng(0)
+    """Each kernel that uses the instruction. Each block of the rows reaches 127, so rounding changes nothing."""
+    random, shape = np.random.default_rng(0), (x.shape[1], 72)
     rows = ir.cast(ir.where(x < 0, -127, ir.floor(ir.clip(x, 0, 1) * 64) * 2 - 1), FLOAT32)
-    weight = ir.cast(ir.constant(random.integers(-128, 128, (x.shape[1], 72), np.int8)), FLOAT32)
-    levels = ir.constant(random.integers(0, 256, weight.size // 2, np.uint8))
-    blocks = dequantize_blocks(levels, ir.constant(random.random(weight.size // 32), FLOAT32), 4, 32, 8)
-    by_bytes = ir.matmul(centered(rows + 128, 3, signed=False), centered(weight, 5, signed=True))
-    by_blocks = with_rounded_input(ir.matmul(rows, ir.transposed(ir.reshape(blocks, weight.shape[::-1]))))
-    return ir.Graph({"bytes": ir.with_integer_sums(by_bytes), "blocks": by_blocks})
+    levels = ir.constant(random.integers(0, 256, math.prod(shape) // 2, np.uint8))
+    blocks = dequantize_blocks(levels, ir.constant(random.random(math.prod(shape) // 32), FLOAT32), 4, 32, 8)
+
+    def by_bytes(bound: int, zero: int) -> ir.Node:
+        weight = ir.cast(ir.constant(random.integers(-bound, bound, shape, np.int8)), FLOAT32)
+        product = ir.matmul(centered(rows + 128, 3, signed=False), centered(weight, zero, signed=True))
+        return ir.with_integer_sums(product)
+
+    def by_blocks(rows: ir.Node) -> ir.Node:
+        return with_rounded_input(ir.matmul(rows, ir.transposed(ir.reshape(blocks, shape[::-1]))))
+
+    one_row = ir.take_ranges(rows, [range(1), range(shape[0])])
+    products = {"8 bits": by_bytes(128, 5), "7 bits": by_bytes(64, 0), "blocks": by_blocks(rows)}
+    return ir.Graph(products | {"one row": by_blocks(one_row)})
 
 
 def _reductions(x: ir.Node) -> ir.Graph:

@@ -184,8 +184,8 @@ def _announce(message: str) -> None:
     logging.getLogger("claret").warning("%s", message)
 
 
-def _trial(index: int) -> bytes:
-    return run_kernel(devices()[index].handle)
+def _trial(index: int, source: str) -> bytes:
+    return run_kernel(devices()[index].handle, source)
 
 
 def _ranked(last_resort: bool) -> list[Device]:

@@ -1,5 +1,6 @@
 """Tries a new driver in a process of its own, since a broken one aborts rather than fails."""
 
+import contextlib
 import shutil
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +11,7 @@ from claret.runtime.opencl.helpers import MOST_HELPERS, Job, JobError, helpers_f
 INSTALL = "install your GPU's OpenCL driver, or run `claret driver install` for one for the CPU"
 _PATIENCE = 120  # seconds
 
-# A driver may report 16 lanes for a CPU that its compiler takes for an older one, and then abort on wide built-ins.
+# A driver may report 16 lanes for a CPU that its compiler takes for an older one, as PoCL 3.0 does for a Zen 4.
 _KERNEL = """
 __kernel void widest_vector(__global int *lanes) {
 #if defined(__x86_64__) && !defined(__AVX512F__)
@@ -19,6 +20,14 @@ __kernel void widest_vector(__global int *lanes) {
     *lanes = 16;
 #endif
 }
+"""
+_ASKING_FOR_AVX512 = """
+static __attribute__((noinline, target("arch=skylake-avx512"), min_vector_width(512))) int count(int one) {
+    int16 ones = one;
+    __asm__("vpslld $4,%0,%0" : "+v"(ones));
+    return ones.sf;
+}
+__kernel void widest_vector(__global int *lanes) { *lanes = count(get_global_size(0)); }
 """
 
 
@@ -30,12 +39,13 @@ class Verdict:
 
 def verdict_on(handle: Any, identity: str, trial: Job, index: int) -> Verdict:
     """`trial` calls `run_kernel` on the device with this index. Only success is cached, so a cure works at once."""
-    entry = f"drivers/{cache.key_of(identity, shutil.which('ld'), driver.build_options(handle), _KERNEL)}"
+    lanes, options = handle.native_vector_width_float, driver.build_options(handle)
+    entry = f"drivers/{cache.key_of(identity, lanes, shutil.which('ld'), options, _KERNEL, _ASKING_FOR_AVX512)}"
     if (answer := cache.read(entry)) is None:
         (helpers := helpers_for(identity)).dismiss()  # they have the environment of an earlier time
         try:
             # Every helper makes the trial, since that also gets the slow first compile out of its way.
-            answers = helpers.run(trial, [(index,)] * MOST_HELPERS, _PATIENCE)
+            answers = helpers.run(trial, [(index, _KERNEL)] * MOST_HELPERS, _PATIENCE)
         except TimeoutError:
             return Verdict(f"its driver did not run a small kernel within {_PATIENCE} seconds; {INSTALL}")
         except JobError as error:
@@ -43,6 +53,9 @@ def verdict_on(handle: Any, identity: str, trial: Job, index: int) -> Verdict:
         if not answers:
             return Verdict()
         answer = answers[0]
+        if lanes > int(answer):
+            with contextlib.suppress(TimeoutError, JobError):
+                answer = (helpers.run(trial, [(index, _ASKING_FOR_AVX512)], _PATIENCE) or answers)[0]
         cache.write(entry, answer)
     return Verdict(widest_vector=int(answer))
 
@@ -57,7 +70,7 @@ def _diagnosis(handle: Any, log: str) -> str:
     return f"its driver could not run a small kernel ({last_words}); {INSTALL}"
 
 
-def run_kernel(handle: Any) -> bytes:
+def run_kernel(handle: Any, source: str) -> bytes:
     import numpy as np
     import pyopencl as cl
 
@@ -67,7 +80,7 @@ def run_kernel(handle: Any) -> bytes:
         np.zeros(1, np.int32),
         cl.Buffer(context, cl.mem_flags.WRITE_ONLY, 4),
     )
-    program = driver.build(cl.Program(context, _KERNEL), driver.build_options(handle))
+    program = driver.build(cl.Program(context, source), driver.build_options(handle))
     launch = cl.Kernel(program, "widest_vector")(queue, (1,), (1,), buffer)
     cl.enqueue_copy(queue, lanes, buffer)
     if launch.command_execution_status < 0 or lanes[0] not in (8, 16):

@@ -16,11 +16,12 @@ def target_of(device: Device) -> Target:
     handle = device.handle
     extensions = tuple(handle.extensions.split())
     architecture, subgroup_size = _architecture(handle, extensions)
+    width = min(handle.native_vector_width_float, device.verdict.widest_vector)
     return Target(
         type=device.type,
         vendor=f"{device.vendor} {device.name}",
         compute_units=device.compute_units,
-        vector_width=min(handle.native_vector_width_float, device.verdict.widest_vector),
+        vector_width=width,
         largest_group=device.largest_group,
         local_memory=device.local_memory,
         largest_buffer=device.largest_buffer,
@@ -29,6 +30,7 @@ def target_of(device: Device) -> Target:
         architecture=architecture,
         subgroup_size=subgroup_size,
         extensions=extensions + (_cpu_features() if device.type == "cpu" else ()),
+        avx512=device.type == "cpu" and width == 16,
     )
 
 
