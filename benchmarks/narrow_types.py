@@ -1,10 +1,12 @@
 """What int8, bfloat16 and float16 gain over float32: python benchmarks/narrow_types.py
 
-A time is the tenth percentile of a session's calls. Needs claret, torch and onnxruntime.
+The two sessions of a row take turns, and a time is the tenth percentile of a session's calls.
+Needs claret, torch and onnxruntime.
 """
 
 import os
 import tempfile
+import time
 import timeit
 import warnings
 from pathlib import Path
@@ -16,28 +18,25 @@ from workloads import WORKLOADS
 
 import claret
 
-
-def milliseconds(call, count=30):
-    return sorted(timeit.repeat(call, number=1, repeat=count))[count // 10] * 1e3
+TURNS, CALLS_IN_A_TURN = 10, 4
+PAUSE = 0.05  # seconds, in which onnxruntime's threads stop spinning
 
 
 def in_claret(model, x, precision="float32"):
-    with claret.Session(model, "opencl", precision=precision) as session:
-        return milliseconds(lambda: session.run(x))
+    session = claret.Session(model, "opencl", precision=precision)
+    return lambda: session.run(x)
 
 
 def in_onnxruntime(model, x):
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = os.cpu_count()
     session = onnxruntime.InferenceSession(model.to_bytes(), options)
-    return milliseconds(lambda: session.run(None, {"x": x}))
+    return lambda: session.run(None, {"x": x})
 
 
 def training_step(model, x, labels, precision):
-    with claret.TrainSession(
-        model, optimizer=claret.optim.AdamW(1e-5), device="opencl", precision=precision
-    ) as trainer:
-        return milliseconds(lambda: trainer.step(x, labels), 12)
+    trainer = claret.TrainSession(model, optimizer=claret.optim.AdamW(1e-5), device="opencl", precision=precision)
+    return lambda: trainer.step(x, labels)
 
 
 def prepared(name):
@@ -47,7 +46,13 @@ def prepared(name):
         return claret.load(Path(folder, "model.onnx").read_bytes()), data["x"][0], data["labels"][0]
 
 
-def report(title, wide, narrow):
+def report(title, *calls):
+    times = [[] for _ in calls]
+    for _ in range(TURNS):
+        for call, seconds in zip(calls, times, strict=True):
+            time.sleep(PAUSE)
+            seconds += timeit.repeat(call, number=1, repeat=CALLS_IN_A_TURN)
+    wide, narrow = np.percentile(times, 10, axis=1) * 1e3
     print(f"{title:48} {narrow / wide:.2f}x ({narrow:.1f} / {wide:.1f} ms)", flush=True)
 
 
