@@ -51,19 +51,23 @@
 #define PLUS(a, b) ((a) + (b))
 #define TIMES(a, b) ((a) * (b))
 #define ABSOLUTE_FLOAT(T, a) AS_FLOAT(AS_INT(a) & 0x7fffffff)
-#define ABSOLUTE_INTEGER(T, a) ((a) < 0 ? -(a) : (a))
 #define SIGN_FLOAT(T, a) ((a) > 0 ? (T)1 : (a) < 0 ? (T)-1 : (a))
-#define SIGN_INTEGER(T, a) ((((a) > 0) & 1) - (((a) < 0) & 1))  // Oclgrind miscompiles the form above for vectors
-#define DIVIDE_INTEGER(T, a, b) ((a) / ((b) == 0 ? (T)1 : (b)))
-#define REMAINDER_FLOAT(T, a, b) WIDE(fmod_)(a, b)
-#define REMAINDER_INTEGER(T, a, b) ((a) % (((b) <= 0) & ((b) + 1 >= 0) ? (T)1 : (b)))  // 0 and -1 can trap
-
 #define DIVIDE_FLOAT(T, a, b) WIDE(quotient_)(a, b)
+#define REMAINDER_FLOAT(T, a, b) WIDE(fmod_)(a, b)
+#define DIVIDE_INTEGER(T, a, b) ((a) / ONE_WHERE(T, (b) == 0, b))
+#define REMAINDER_INTEGER(T, a, b) ((a) % ONE_WHERE(T, ((b) <= 0) & ((b) + 1 >= 0), b))  // 0 and -1 can trap
 
+// On PoCL a built-in function is a real call, and may not take 16 lanes. Oclgrind miscompiles the operators.
 #if defined(__clang__) && (defined(__x86_64__) || defined(__aarch64__))
-#define CONVERT(T, x) __builtin_convertvector(x, T)  // convert_T is a real call on PoCL
+#define CONVERT(T, x) __builtin_convertvector(x, T)
+#define ABSOLUTE_INTEGER(T, a) ((a) < 0 ? -(a) : (a))
+#define SIGN_INTEGER SIGN_FLOAT
+#define ONE_WHERE(T, condition, x) ((condition) ? (T)1 : (x))
 #else
 #define CONVERT(T, x) JOIN(convert_, T)(x)
+#define ABSOLUTE_INTEGER(T, a) CAST(T, abs(a))
+#define SIGN_INTEGER(T, a) ((a) < 0 ? (T)-1 : min((T)(a), (T)1))
+#define ONE_WHERE(T, condition, x) select((T)(x), (T)1, (T)(condition))
 #endif
 
 #if defined(__clang__) && (defined(__x86_64__) || defined(__aarch64__))
