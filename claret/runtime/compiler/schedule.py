@@ -17,13 +17,14 @@ from claret.runtime.ir.elementwise import CAST
 from claret.runtime.ir.graph import Graph
 from claret.runtime.ir.indexing import GATHER
 from claret.runtime.ir.leaves import INPUT, StateName
-from claret.runtime.ir.node import Kind, Node, originating
+from claret.runtime.ir.node import Kind, Node, in_order, originating
 from claret.runtime.ir.views import BROADCAST, uniform_value
 from claret.runtime.ir.work import flops, has_inner_loop
 from claret.symbolic import hint, is_symbolic, same
 
 _COMBINES: dict[str, Combine] = {"sum": "sum", "max": "max", "min": "min"}
 _SMALL_INPUT = 2**14  # elements; a larger one shares its memory with others until it is needed
+_MOST_LATE_OUTPUTS = 2**26  # elements in all; beyond that, each gives up its memory as soon as it can
 
 
 @dataclass
@@ -56,7 +57,7 @@ def build_schedule(graph: Graph, layout: Layout, fusion: Fusion, backend: Backen
     pairs = producer_consumer_pairs(graph, fusion, backend.fusible_pairs)
     feeders = {second: first for first, second in pairs if backend.can_fuse(*map(writer.fused_op, (first, second)))}
     joined = set(feeders.values())
-    for group in sorted(fusion.groups, key=lambda group: (not group.invariant, not _is_small_input(group.members[0]))):
+    for group in _ordered(fusion.groups, graph):
         first = group.members[0]
         if not first.on_device or first.op.kind is Kind.TRANSFER:
             schedule.steps.append(first)
@@ -77,8 +78,16 @@ def build_schedule(graph: Graph, layout: Layout, fusion: Fusion, backend: Backen
     return schedule
 
 
+def _ordered(groups: Sequence[Group], graph: Graph) -> list[Group]:
+    """Inputs go first and outputs last, since a transfer between two launches stalls them and keeps them apart."""
+    nodes = graph.nodes()
+    late = set(nodes).difference(in_order([node for node in nodes if node.on_device]))
+    if sum(hint(node.size) for node in late if node.op.kind is Kind.TRANSFER) > _MOST_LATE_OUTPUTS:
+        late.clear()
+    return sorted(groups, key=lambda x: (not x.invariant, not _is_small_input(x.members[0]), x.members[0] in late))
+
+
 def _is_small_input(node: Node) -> bool:
-    """These go first, since an upload between two launches keeps them from being joined."""
     source = node.inputs[0] if node.op.kind is Kind.TRANSFER else node
     return source.op is INPUT and hint(source.size) <= _SMALL_INPUT
 

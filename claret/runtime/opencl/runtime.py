@@ -88,6 +88,7 @@ class Runtime:
         self._in_flight: list[tuple[list[Any], Sequence[Launch | str]]] = []
         self._timed: list[tuple[Any, Span]] = []
         self._slow = self._abandoned = False
+        self._launched = False  # since the last wait that was open to Ctrl-C
         driver.never_release_in_a_fork(self)
 
     def bind(self, launches: Sequence[Launch], buffers: Sequence[Sequence[Buffer | np.generic | None]]) -> Launches:
@@ -107,6 +108,7 @@ class Runtime:
         return Launches(launches, calls)
 
     def enqueue(self, launches: Launches) -> None:
+        self._launched = True
         # No bytecode runs between the launches. That is fast, and Ctrl-C cannot cut a weight update in two.
         if self.timeline is None:
             self._in_flight.append((list(itertools.starmap(self._launch, launches.calls)), launches.described))
@@ -175,10 +177,11 @@ class Runtime:
         return array
 
     def pause_if_slow(self) -> None:
-        if self._slow:
+        if self._slow and self._launched:
             marker = self._cl.enqueue_marker(self._current_queue)
             self._current_queue.flush()
             events.wait_interruptibly(marker)
+            self._launched = False
 
     def flush(self) -> None:
         self._current_queue.flush()
