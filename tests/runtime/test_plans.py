@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import claret
+from claret.runtime.opencl import devices
 from claret.runtime.opencl.programs import programs_for
 from claret.runtime.opencl.runtime import Runtime
 from tests.support.models import cnn, mlp, model, normal, on_numpy_and_opencl, serve
@@ -22,7 +23,7 @@ def traffic(monkeypatch):
     measures = {
         "enqueue": lambda launches: len(launches.calls),
         "write": lambda _, x: x.nbytes,
-        "read": lambda _, dtype, count: count * dtype.itemsize,
+        "read": lambda _, dtype, count, into=None: count * dtype.itemsize,
     }
     for name, measure in measures.items():
 
@@ -184,3 +185,44 @@ def test_a_convolution_leaves_the_moments_for_the_mean_and_variance_after_it(gro
         with session.trace() as timeline:
             np.testing.assert_allclose(session.run(x)["y"], serve(proto, {"x": x})[0], atol=1e-5)
     assert [span.buffer_bytes < x.nbytes for span in timeline.spans if "columns" in span.name] == [True, True]
+
+
+def test_outputs_are_downloaded_after_the_last_launch(monkeypatch):
+    text = """(float[N, 8] x) => (float[N, 8] early, float[8, N] turned, float[N, 8] y) {
+        early = MatMul(x, w)
+        turned = Transpose(early)
+        y = MatMul(early, w)
+    }"""
+    proto, x, calls = model(text, w=(8, 8)), normal(3, 8), []
+    (session := claret.Session(proto, "opencl")).run(x)
+    for name in "enqueue", "read":
+        method = getattr(Runtime, name)
+        monkeypatch.setattr(
+            Runtime, name, lambda *given, method=method: calls.append(method.__name__) or method(*given)
+        )
+    for got, expected in zip(session.run(x).values(), serve(proto, {"x": x}), strict=True):
+        np.testing.assert_allclose(got, expected, atol=1e-5)
+    assert calls == ["enqueue"] + ["read"] * calls.count("read")
+
+
+@backends
+@pytest.mark.parametrize("rows", ["N", 700])
+def test_a_large_output_belongs_to_its_caller(kernels, rows, monkeypatch):
+    text = f"""(float[{rows}, 8] x) => (float[{rows}, 515] y, float[{rows}, 515] z, float[515, {rows}] turned) {{
+        y = MatMul(x, w)
+        z = Relu(y)
+        turned = Transpose(z)
+    }}"""
+    proto, written, read = model(text, w=(8, 515)), [], Runtime.read
+    monkeypatch.setattr(Runtime, "read", lambda *given: written.append(given[-1]) or read(*given))
+    batches = [normal(size, 8) + at for at, size in enumerate([3, 700, 900, 3, 700] if rows == "N" else [700] * 3)]
+    with claret.Session(proto, "opencl", kernels) as session:
+        results = [session.run(x) for x in batches]
+        session.run(batches[-1])["y"][:] = 0
+        np.testing.assert_array_equal(session.run(batches[-1], on_device=True)["y"], results[-1]["y"])
+    for x, got in zip(batches, results, strict=True):
+        assert not np.shares_memory(got["z"], got["turned"])
+        for mine, theirs in zip(got.values(), serve(proto, {"x": x}), strict=True):
+            np.testing.assert_allclose(mine, theirs, atol=1e-4)
+    is_written_directly = any(np.shares_memory(results[-1]["y"], x) for x in written if isinstance(x, np.ndarray))
+    assert is_written_directly == (devices.choose("opencl").type == "cpu")

@@ -1,9 +1,10 @@
 """Gives a schedule's storages their buffers, and its launches their kernels and arguments."""
 
+import contextlib
 import functools
 import itertools
-from collections import defaultdict
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,17 +14,21 @@ import xxhash
 from claret.cl_kernels.backend import Batcher
 from claret.cl_kernels.codegen.launch import Launch
 from claret.cl_kernels.codegen.view import Storage, View
+from claret.geometry import Array
 from claret.runtime.compiler.passes.layout import Layout
 from claret.runtime.compiler.schedule import Schedule
 from claret.runtime.execution.shared import SharedBuffers
 from claret.runtime.execution.sized_buffers import SizeTables, Temporaries
 from claret.runtime.execution.state import StateStore
+from claret.runtime.ir.host import DOWNLOAD
 from claret.runtime.ir.leaves import StateName
 from claret.runtime.ir.node import Kind, Node
 from claret.runtime.model.payloads import content_key
 from claret.runtime.opencl.allocator import Buffer
 from claret.runtime.opencl.runtime import Launches, Runtime
 from claret.symbolic import ShapeEnv, hint
+
+_LARGE_OUTPUT = 2**20  # bytes; a smaller one is copied in less time than it takes to make a buffer
 
 
 @dataclass(frozen=True)
@@ -71,6 +76,14 @@ class Binding:
         self._temporaries = Temporaries(
             [[x for x in use if x in used and x not in kept and not x.deferred] for use in uses], shared
         )
+        downloads = [x for x in steps if isinstance(x, Node) and x.op is DOWNLOAD]
+        copies = Counter(_device_side(x, layout).storage for x in downloads)
+        self._results = {
+            storage: node
+            for node in downloads
+            if copies[storage := _device_side(node, layout).storage] == 1 and not (storage in kept or storage.deferred)
+        }
+        self._lent: dict[Storage, Buffer] = {}  # they outlast a run that is interrupted, whose kernels go on
         self._flops = sum(launch.flops for launch in schedule.each_run)
         try:
             self._place_kept()
@@ -109,6 +122,23 @@ class Binding:
                     buffer.stamp = versions[buffer]
         self._prepared_at = clock.changes
         self._watched = [x for x in self._watched if self._store.may_change(self._sources[x])]
+
+    @contextlib.contextmanager
+    def writing_to_arrays(self, staying: Collection[Node]) -> Iterator[dict[Node, Array]]:
+        """On a CPU, the arrays that this run's kernels write its large downloads into, which spares a copy."""
+        allocator, arrays, own = self._runtime.allocator, dict[Node, Array](), dict[Storage, Buffer]()
+        try:
+            for storage, node in self._results.items() if self._runtime.timeline is None else ():
+                nbytes = hint(storage.nbytes)
+                if nbytes >= _LARGE_OUTPUT and node not in staying and allocator.shares_memory(nbytes):
+                    arrays[node], self._lent[storage] = allocator.host_buffer(node.dtype, hint(storage.size))
+                    own[storage] = self.buffers[storage]
+                    self._point(storage, self._lent[storage])
+            yield arrays
+            self._lent.clear()
+        finally:
+            for storage, buffer in own.items():
+                self._point(storage, buffer)
 
     def release(self) -> None:
         for held in self._held.values():
@@ -186,7 +216,9 @@ class Binding:
         bound = self._runtime.bind(launches, arguments)
         for launch, (kernel, _, _) in zip(launches, bound.calls, strict=True):
             for position, argument in enumerate(launch.arguments):
-                if isinstance(argument, Storage) and (self._env or argument in self._sources):
+                if isinstance(argument, Storage) and (
+                    self._env or argument in self._sources or argument in self._results
+                ):
                     self._readers[argument].append((kernel, position))
         return bound
 

@@ -112,6 +112,7 @@ class DeviceReplay(HostReplay):
         self._committed = [name for update in graph.updates for name, x in update.items() if x.on_device]
         self._last_launches = next((step for step in reversed(binding.steps) if isinstance(step, Launches)), None)
         self._arriving: set[Node] = set()
+        self._arrays: dict[Node, Array] = {}  # of downloads that the kernels write where they belong
         self._last_time: tuple[float, int] | None = None  # the seconds and flops of the last run, if it succeeded
         self._tried_at = -1  # the state's moves, when the commit was last tried
         self._commits_unseen = False  # whether the commit follows the other launches without a wait
@@ -129,7 +130,8 @@ class DeviceReplay(HostReplay):
             self._commits_unseen = is_tried and not (slow or options.timeline) and self._runtime.device.type == "gpu"
             if self._has_status:
                 self._runtime.write(self.binding.status, _CLEAR)
-            outputs = super().run(inputs, options)
+            with self.binding.writing_to_arrays(self._kept) as self._arrays:
+                outputs = super().run(inputs, options)
         self._last_time = time.perf_counter() - began, flops
         return outputs
 
@@ -155,7 +157,7 @@ class DeviceReplay(HostReplay):
         elif node in self._kept:
             values[node] = runtime.keep(buffer, view.dtype, view.shape)
         else:
-            values[node] = view.arrange(runtime.read(buffer, view.dtype, view.size))
+            values[node] = view.arrange(runtime.read(buffer, view.dtype, view.size, self._arrays.pop(node, None)))
             self._arriving.add(node)
 
     def _conclude(self, values: _Values) -> int:

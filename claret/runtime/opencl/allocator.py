@@ -18,6 +18,7 @@ from claret.runtime.opencl.devices import Device
 
 _SMALLEST_BUFFER = 256  # OpenCL has no empty buffers
 _HUGE_PAGE = 2 << 20
+_CACHE_LINES = 128  # bytes in a pair, to which drivers align their own buffers
 _SMALLEST_BORROWED, _ALIGNMENT = 1 << 16, 16  # no kernel assumes more alignment of a stored tensor
 
 
@@ -83,16 +84,21 @@ class Allocator:
     def borrow(self, array: Array) -> Buffer | None:
         """On a CPU, a buffer that is the array itself, which spares a copy. Nothing may write to either."""
         is_usable = array.flags.c_contiguous and array.ctypes.data % _ALIGNMENT == 0
-        is_worthwhile = _SMALLEST_BORROWED <= array.nbytes <= self._device.largest_buffer and not self._device.is_part
-        if self._device.type != "cpu" or not (is_usable and is_worthwhile):
+        if not (is_usable and array.nbytes >= _SMALLEST_BORROWED and self.shares_memory(array.nbytes)):
             return None
-        flags = self._cl.mem_flags.READ_ONLY | self._cl.mem_flags.USE_HOST_PTR
-        with events.reporting(self._device):
-            handle = self._cl.Buffer(self._queue.context, flags, hostbuf=array)
-        self.adopt(buffer := Buffer(handle, array.nbytes, is_borrowed=True))
-        # The handle keeps the array alive, and after Ctrl-C a kernel may still be reading it.
-        weakref.finalize(buffer, lambda queue, _: queue.finish(), self._queue, handle).atexit = False
+        self.adopt(buffer := self._over(array, self._cl.mem_flags.READ_ONLY))
         return buffer
+
+    def shares_memory(self, nbytes: int) -> bool:
+        """Whether an array of this size can be a buffer."""
+        return self._device.type == "cpu" and not self._device.is_part and nbytes <= self._device.largest_buffer
+
+    def host_buffer(self, dtype: DType, count: int) -> tuple[Array, Buffer]:
+        """A new array, and a buffer through which kernels write it. That is not counted as device memory."""
+        nbytes = count * dtype.itemsize
+        memory = np.empty(nbytes + _CACHE_LINES, np.uint8)
+        array = memory[-memory.ctypes.data % _CACHE_LINES :][:nbytes].view(dtype)
+        return array, self._over(array, self._cl.mem_flags.READ_WRITE)
 
     def unpooled(self, nbytes: int) -> Any:
         """A driver's buffer, which is freed with its last reference."""
@@ -148,6 +154,14 @@ class Allocator:
             finally:
                 unmapped = mapping.base.release(self._queue)
             events.complete(self._device, "a transfer (unmapping a buffer)", unmapped)
+
+    def _over(self, array: Array, access: int) -> Buffer:
+        with events.reporting(self._device):
+            handle = self._cl.Buffer(self._queue.context, access | self._cl.mem_flags.USE_HOST_PTR, hostbuf=array)
+        buffer = Buffer(handle, array.nbytes, is_borrowed=True)
+        # The handle keeps the array alive, and after Ctrl-C a kernel may still be using it.
+        weakref.finalize(buffer, lambda queue, _: queue.finish(), self._queue, handle).atexit = False
+        return buffer
 
     def _create(self, size: int) -> Any:
         shortage = f"{self._device} is out of memory: {size:,} more bytes are needed, with {self._live_bytes:,} in use"

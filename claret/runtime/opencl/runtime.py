@@ -168,9 +168,9 @@ class Runtime:
             self._copy_on_device(kept.handle, buffer.handle, nbytes)
         return kept
 
-    def read(self, buffer: Buffer, dtype: DType, count: int) -> Array:
-        """The array is filled by the time that `finish` returns."""
-        array = np.empty(count, dtype)
+    def read(self, buffer: Buffer, dtype: DType, count: int, into: Array | None = None) -> Array:
+        """The array is filled by the time that `finish` returns. Nothing is copied into a buffer's own array."""
+        array = np.empty(count, dtype) if into is None else into
         if count:
             self.pause_if_slow()  # nothing can interrupt the wait for a copy in flight, not even the process's exit
             self._track(self._cl.enqueue_copy(self._current_queue, array, buffer.handle, is_blocking=False), "download")
