@@ -68,12 +68,13 @@ class Batcher:
     def consider(self, launches: Sequence[Launch], state: Iterable[Storage]) -> None:
         """Hears of all launches that a new plan makes on each run, before `join` does."""
 
-    def join(self, launches: Sequence[Launch]) -> Iterator[Launch]:
+    def join(self, launches: Sequence[Launch], slots: Mapping[Storage, int]) -> Iterator[Launch]:
+        """Storages with one slot always have one buffer, so a single argument may stand for them."""
         return iter(launches)
 
     def join_independent(self, launches: Sequence[Launch]) -> Iterator[Launch]:
         """For elementwise launches that may run in any order."""
-        return self.join(launches)
+        return self.join(launches, {})
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import bisect
 import hashlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -14,10 +14,12 @@ from claret.geometry import INT32
 from claret.symbolic import hint
 
 _MOST_BUFFERS = 124  # OpenCL promises room for 128 pointers
-_MOST_STEPS = 192
+_MOST_STEPS = 320
 _COUNTER_SPACING = 32  # LINE in persistent.cl
 _ENOUGH_FLOPS = 500_000_000  # for each core; beside these, one more launch costs nothing
 _FEWEST_LAUNCHES, _FEWEST_WEIGHT_BYTES = 16, 2**17
+
+_Slots = Mapping[Storage, int]
 
 
 class _Program:
@@ -53,17 +55,17 @@ class PersistentKernels(Batcher):
         if single >= _FEWEST_LAUNCHES and sum(x.nbytes for x in weights) >= _FEWEST_WEIGHT_BYTES:
             self._programs += map(_Program, _halves(own))
 
-    def join(self, launches: Sequence[Launch]) -> Iterator[Launch]:
+    def join(self, launches: Sequence[Launch], slots: _Slots) -> Iterator[Launch]:
         """The joined launches share one table, so that a new size takes one upload."""
-        runs, table, starts = list(self._runs(launches)), list[int](), []
+        runs, table, starts = list(self._runs(launches, slots)), list[int](), []
         for program, steps in runs:
             starts.append(len(table))
-            table += _plan(program, steps) if program else []
+            table += _plan(program, steps, slots) if program else []
         plans = Storage.of_sizes(table)
         for (program, steps), start in zip(runs, starts, strict=True):
-            yield self._joined(program, steps, plans, start) if program else steps[0]
+            yield self._joined(program, steps, slots, (np.int32(start), plans)) if program else steps[0]
 
-    def _runs(self, launches: Sequence[Launch]) -> Iterator[tuple[_Program | None, list[Launch]]]:
+    def _runs(self, launches: Sequence[Launch], slots: _Slots) -> Iterator[tuple[_Program | None, list[Launch]]]:
         """A launch that no program holds stays single."""
         start = 0
         while start < len(launches):
@@ -72,41 +74,43 @@ class PersistentKernels(Batcher):
                 yield None, [launches[start]]
             else:
                 program = max(ends, key=ends.__getitem__)
-                yield from ((program, steps) for steps in self._within_limits(launches[start:end]))
+                yield from ((program, steps) for steps in self._within_limits(launches[start:end], slots))
             start = max(end, start + 1)
 
-    def _within_limits(self, launches: Sequence[Launch]) -> Iterator[list[Launch]]:
-        steps: list[Launch] = []
-        buffers: set[Storage] = set()
+    def _within_limits(self, launches: Sequence[Launch], slots: _Slots) -> Iterator[list[Launch]]:
+        steps, buffers, flops = list[Launch](), set[Storage | int](), 0
         for launch in launches:
+            own = _buffers([launch], slots)
             if steps and (
                 len(steps) == _MOST_STEPS
-                or len(buffers.union(_operands(launch))) > _MOST_BUFFERS
-                or sum(hint(step.flops) for step in steps) > _ENOUGH_FLOPS * self._workers
+                or len(buffers.union(own)) > _MOST_BUFFERS
+                or flops > _ENOUGH_FLOPS * self._workers
             ):
                 yield steps
-                steps, buffers = [], set()
+                steps, buffers, flops = [], set(), 0
             steps.append(launch)
-            buffers.update(_operands(launch))
+            buffers.update(own)
+            flops += hint(launch.flops)
         yield steps
 
-    def _joined(self, program: _Program, steps: list[Launch], plans: Storage, start: int) -> Launch:
-        buffers = _buffers(steps)
-        unused = [None] * (_MOST_BUFFERS - len(buffers))
-        arguments = (EVERY_STEP, np.int32(start), plans, self.counters, *buffers, *unused)
+    def _joined(self, program: _Program, steps: list[Launch], slots: _Slots, plan: tuple[np.int32, Storage]) -> Launch:
+        buffers = _buffers(steps, slots).values()
+        arguments = (EVERY_STEP, *plan, self.counters, *buffers, *[None] * (_MOST_BUFFERS - len(buffers)))
         writes = tuple(dict.fromkeys(storage for step in steps for storage in step.writes))
         return Launch(program.name, program.source, arguments, writes, self._workers, 1, steps=tuple(steps))
 
 
-def _buffers(steps: Sequence[Launch]) -> list[Storage]:
-    return list(dict.fromkeys(storage for step in steps for storage in _operands(step)))
+def _buffers(steps: Sequence[Launch], slots: _Slots) -> dict[Storage | int, Storage]:
+    """One storage for each buffer, by its slot if it has one."""
+    return {slots.get(storage, storage): storage for step in steps for storage in _operands(step)}
 
 
-def _plan(program: _Program, steps: Sequence[Launch]) -> list[int]:
-    buffers, plan = _buffers(steps), [len(steps), *[0] * len(steps)]
+def _plan(program: _Program, steps: Sequence[Launch], slots: _Slots) -> list[int]:
+    places, plan = {key: at for at, key in enumerate(_buffers(steps, slots))}, [len(steps), *[0] * len(steps)]
     for at, step in enumerate(steps):
         plan[1 + at] = len(plan)
-        plan += [program.kinds[step.name], step.groups, *map(buffers.index, _operands(step)), *step.sizes]
+        operands = (places[slots.get(storage, storage)] for storage in _operands(step))
+        plan += [program.kinds[step.name], step.groups, *operands, *step.sizes]
     return plan
 
 

@@ -54,7 +54,16 @@ class Binding:
         self._panels = layout.panels
         self._env, self._sized_for = env, tuple[int, ...]()
         self._states, self._runtime, self._store, self._shared = layout.states, runtime, store, shared
-        steps, commit = list(_joined(schedule.steps, batcher)), list(batcher.join_independent(schedule.commit))
+        states = {view.storage for view in layout.states.values()}
+        kept = {*states, schedule.status.storage}
+        uses = (_touched(step, layout) for step in (*schedule.steps, *schedule.commit))
+        self._temporaries = Temporaries(
+            [[x for x in use if not (x in kept or x.invariant or x.deferred)] for use in uses], shared
+        )
+        slots = self._temporaries.slots
+        self._results = {x: node for x, node in _downloaded_once(schedule, layout).items() if x in slots}
+        steps = list(_joined(schedule.steps, batcher, {x: at for x, at in slots.items() if x not in self._results}))
+        commit = list(batcher.join_independent(schedule.commit))
         self.launches = [*schedule.prepare, *(x for x in steps if isinstance(x, Launch)), *commit]
         runtime.programs.build(runtime.backend, self.launches)
         self.buffers: dict[Storage, Buffer] = {}
@@ -64,25 +73,12 @@ class Binding:
         self._prepacking, self._prepared_at = schedule.prepare, -1
         self._watched: list[Storage] = []  # the prepacked tensors that may be out of date
 
-        uses = [_touched(step, layout) for step in (*schedule.steps, *schedule.commit)]
         transferred = (_touched(step, layout) for step in steps if isinstance(step, Node))
         used = dict.fromkeys(itertools.chain(*transferred, *(launch.storages for launch in self.launches)))
-        states = {view.storage for view in layout.states.values()}
         self._written = {storage for launch in self.launches for storage in launch.writes} & states
         self._invariant = {x: _initial_key(x) for x in used if x.invariant and x not in states}
         self._sources = self._find_sources()
-        kept = {*states, *self._invariant, schedule.status.storage, batcher.counters}
         self._tables = SizeTables([x for x in used if x.deferred], runtime)
-        self._temporaries = Temporaries(
-            [[x for x in use if x in used and x not in kept and not x.deferred] for use in uses], shared
-        )
-        downloads = [x for x in steps if isinstance(x, Node) and x.op is DOWNLOAD]
-        copies = Counter(_device_side(x, layout).storage for x in downloads)
-        self._results = {
-            storage: node
-            for node in downloads
-            if copies[storage := _device_side(node, layout).storage] == 1 and not (storage in kept or storage.deferred)
-        }
         self._lent: dict[Storage, Buffer] = {}  # they outlast a run that is interrupted, whose kernels go on
         self._flops = sum(launch.flops for launch in schedule.each_run)
         try:
@@ -230,10 +226,16 @@ class Binding:
                 yield Transfer(node, _device_side(node, layout)) if node.op.kind is Kind.TRANSFER else node
 
 
-def _joined(steps: list[Launch | Node], batcher: Batcher) -> Iterator[Launch | Node]:
+def _joined(steps: list[Launch | Node], batcher: Batcher, slots: dict[Storage, int]) -> Iterator[Launch | Node]:
     for _, (*run,) in itertools.groupby(steps, lambda step: isinstance(step, Launch)):
-        yield from batcher.join([step for step in run if isinstance(step, Launch)])
+        yield from batcher.join([step for step in run if isinstance(step, Launch)], slots)
         yield from (step for step in run if isinstance(step, Node))
+
+
+def _downloaded_once(schedule: Schedule, layout: Layout) -> dict[Storage, Node]:
+    downloads = {x: _device_side(x, layout).storage for x in schedule.steps if isinstance(x, Node) and x.op is DOWNLOAD}
+    copies = Counter(downloads.values())
+    return {storage: node for node, storage in downloads.items() if copies[storage] == 1}
 
 
 def _touched(step: Launch | Node, layout: Layout) -> tuple[Storage, ...]:

@@ -19,9 +19,9 @@ class Temporaries:
     def __init__(self, uses: Sequence[Sequence[Storage]], shared: SharedBuffers) -> None:
         self._shared, self._held = shared, list[Buffer]()
         self._buffers: dict[Storage, Buffer] = {}
-        self._slots, sizes = assign_slots(uses)
+        self.slots, sizes = assign_slots(uses)
         self._needs: list[dict[object, int]] = [{} for _ in sizes]
-        for storage, slot in self._slots.items():
+        for storage, slot in self.slots.items():
             self._needs[slot][structure(storage.nbytes)] = storage.nbytes
 
     def placed(self) -> dict[Storage, Buffer]:
@@ -41,7 +41,7 @@ class Temporaries:
         except BaseException:
             self._shared.release(taken)
             raise
-        self._buffers = {storage: held[slot] for storage, slot in self._slots.items()}
+        self._buffers = {storage: held[slot] for storage, slot in self.slots.items()}
         self._held = held
         return self._buffers
 
