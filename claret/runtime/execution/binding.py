@@ -89,7 +89,8 @@ class Binding:
                 if (counters := batcher.counters) and counters in used:
                     own, clear = f"counters of {id(shared)}", functools.partial(self._fill, counters)
                     self.buffers[counters] = shared.keyed(own, counters.nbytes, self._held[None], clear)
-            self.buffers |= self._temporaries.placed() | self._tables.placed()
+            self._pointed_at = self._temporaries.placed()
+            self.buffers |= self._pointed_at | self._tables.placed()
             self._prepare = [self._bound(launch) for launch in schedule.prepare]
             self.steps = list(self._bound_steps(steps, layout))
             self.commit = self._bound(*commit)
@@ -148,10 +149,12 @@ class Binding:
 
     def _resize(self, sizes: tuple[int, ...]) -> None:
         self._sized_for = ()
-        for part in self._temporaries, self._tables:
-            for storage, buffer in part.placed().items():
-                if self.buffers[storage] is not buffer:
-                    self._point(storage, buffer)
+        temporaries = self._temporaries.placed()
+        moved = self._tables.placed() | ({} if temporaries is self._pointed_at else temporaries)
+        for storage, buffer in moved.items():
+            if self.buffers[storage] is not buffer:
+                self._point(storage, buffer)
+        self._pointed_at = temporaries
         self._tables.upload()
         for launches in (*self.steps, self.commit):
             if isinstance(launches, Launches):

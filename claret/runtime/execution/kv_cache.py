@@ -1,6 +1,7 @@
 """Holds recurrent state and KV caches between runs."""
 
 import functools
+import itertools
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -105,12 +106,12 @@ class StateValues:
 
     @contextmanager
     def appending(self, caches: list[Cache], engine: Engine) -> Iterator[list[int]]:
-        """The block fills the list with the caches' new lengths."""
+        """The block fills the list with the caches' new lengths, or with one for all."""
         for cache in caches:
             cache.spoiled = True
         yield (lengths := list[int]())
         engine.store.note_device_writes(cache.key for cache in caches)
-        for cache, length in zip(caches, lengths, strict=True):
+        for cache, length in zip(caches, itertools.cycle(lengths)):
             assert cache.shape is not None
             cache.shape, cache.spoiled = ir.replaced(cache.shape, cache.axis, length), False
 

@@ -22,7 +22,7 @@ from claret.runtime.execution.kv_cache import Cache, Replay, StateValues
 from claret.runtime.execution.replay import Feeds, read_leaf
 from claret.runtime.ir.evaluate import Probe, evaluate
 from claret.runtime.model.model import Model
-from claret.symbolic import hint
+from claret.symbolic import hint, same
 
 _LEAST_ROOM = 256  # positions
 _LENGTHS = "\0lengths"
@@ -124,7 +124,8 @@ class RecurrentState:
                 raise _CacheFullError(hint(length))
             lengths.append(length)
         graph = cache_in_place.appending(graph, {self._inputs[name]: cache.leaf for name, cache in caches.items()})
-        return replace(graph, outputs=graph.outputs | {_LENGTHS: ir.constant(lengths)})
+        distinct = lengths[:1] if all(same(length, lengths[0]) for length in lengths) else lengths
+        return replace(graph, outputs=graph.outputs | {_LENGTHS: ir.constant(distinct)})
 
     def _check_limits(self, name: str, shape: Shape, length: int) -> None:
         if self._max_length and length > self._max_length:

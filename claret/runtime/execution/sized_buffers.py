@@ -25,7 +25,7 @@ class Temporaries:
             self._needs[slot][structure(storage.nbytes)] = storage.nbytes
 
     def placed(self) -> dict[Storage, Buffer]:
-        """For the sizes of this run."""
+        """For the sizes of this run. It is the same object as the last time, unless a buffer has changed."""
         sizes = [max(map(hint, needs.values())) for needs in self._needs]
         if self._held:
             pairs = list(zip(sizes, (buffer.nbytes for buffer in self._held), strict=True))
