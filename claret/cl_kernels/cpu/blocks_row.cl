@@ -9,9 +9,12 @@
 #define AHEAD 1024  // words
 #define PLANE(n) ((__global const FLOATS *)A)[at / W * (PARTS + 2) + (n)]
 #define EACH_COLUMN UNROLL for (int c = 0; c < TOGETHER; c++)
-#define SPREAD(into, source, count) \
-    WIDE(float_lanes) into; \
-    UNROLL for (int i = 0; i < W; i++) into.lane[i] = (source + columns[c] * block_count + at / BLOCK_WORDS)[LEAST(i, count - 1) / BLOCK_WORDS];
+// Gives each word its block's value. In a short last step, one masked load replaces a load for each lane.
+#define SPREAD(into, source, count) WIDE(float_lanes) into; { \
+    __global const float *from = (__global const float *)source + columns[c] * block_count + (uint)at / BLOCK_WORDS; \
+    const WIDE(float_lanes) few = {WIDE(load_float_)(from, 1, BLOCKS(count, BLOCK_WORDS))}; \
+    UNROLL for (int i = 0; i < W; i++) into.lane[i] = count == W ? from[i / BLOCK_WORDS] : few.lane[i / BLOCK_WORDS]; \
+}
 
 #define STEP(count) EACH_COLUMN { \
     const INTS levels = WIDE(load_int_)(first + (columns[c] - columns[0]) * words + at, 1, count); \
@@ -42,7 +45,7 @@ KERNEL {
             PREFETCH(SCALES + columns[0] * block_count + (AHEAD + at * TOGETHER) / BLOCK_WORDS);
             STEP(W)
         }
-        if (at < words) STEP(words - at)
+        if (at < words) STEP(((words - at) & (W - 1)))
         EACH_COLUMN square[done + c] = totals[c];
     }
     WIDE(transpose_)(square);
