@@ -16,7 +16,11 @@
     UNROLL for (int i = 0; i < W; i++) into.lane[i] = count == W ? from[i / BLOCK_WORDS] : few.lane[i / BLOCK_WORDS]; \
 }
 
-#define STEP(count) EACH_COLUMN { \
+#define FETCH_AHEAD \
+    UNROLL for (int line = 0; line < TOGETHER * W; line += 16) PREFETCH(first + AHEAD + at * TOGETHER + line); \
+    PREFETCH(SCALES + columns[0] * block_count + (AHEAD + at * TOGETHER) / BLOCK_WORDS);
+
+#define STEP(count) FETCH_AHEAD EACH_COLUMN { \
     const INTS levels = WIDE(load_int_)(first + (columns[c] - columns[0]) * words + at, 1, count); \
     FLOATS sum = HAS_ZEROS ? 0 : PLANE(PARTS + 1); \
     UNROLL for (int p = 0; p < PARTS; p++) { \
@@ -40,12 +44,8 @@ KERNEL {
         FLOATS totals[TOGETHER];
         EACH_COLUMN columns[c] = col + LEAST(done + c, lanes - 1), totals[c] = 0;
         __global const int *first = (__global const int *)LEVELS + columns[0] * words;
-        NO_UNROLL for (; at + W <= words; at += W) {
-            UNROLL for (int line = 0; line < TOGETHER * W; line += 16) PREFETCH(first + AHEAD + at * TOGETHER + line);
-            PREFETCH(SCALES + columns[0] * block_count + (AHEAD + at * TOGETHER) / BLOCK_WORDS);
-            STEP(W)
-        }
-        if (at < words) STEP(((words - at) & (W - 1)))
+        NO_UNROLL for (; at + W <= words; at += W) { STEP(W) }
+        if (at < words) { STEP(((words - at) & (W - 1))) }
         EACH_COLUMN square[done + c] = totals[c];
     }
     WIDE(transpose_)(square);
