@@ -55,10 +55,10 @@ def seconds_of(work: Callable[[], object]) -> float:
     return time.perf_counter() - began
 
 
-def measure_limits() -> tuple[float, float]:
+def measure_limits(lanes: int) -> tuple[float, float]:
     """FLOPs and bytes for each second, at best."""
     with claret.OpenCLRuntime() as runtime:
-        cores, lanes = runtime.device.compute_units, runtime.device.handle.native_vector_width_float
+        cores = runtime.device.compute_units
         runtime.load_source("probes", f"#define SUMS {SUMS}\n#define VECTOR float{lanes}\n{PROBES}")
         data = runtime.malloc(STREAMED_BYTES)
         runtime.map_buffer(data, np.float32)[:] = 0.5
@@ -116,7 +116,8 @@ def main() -> None:
     parser.add_argument("--workloads", default="workloads", help="module that defines WORKLOADS")
     args = parser.parse_args()
     warnings.simplefilter("ignore")
-    peak, bandwidth = measure_limits()
+    # A driver may split 16 lanes in two, and then has too few registers for the sums.
+    peak, bandwidth = np.max([measure_limits(lanes) for lanes in (4, 8, 16)], axis=0)
     print(f"Peak {peak / 1e9:.0f} GFLOP/s, bandwidth {bandwidth / 1e9:.0f} GB/s. Cells are time / floor, in ms.\n")
     print(f"| Workload | {' | '.join(KINDS)} | Whole call | Share of peak (by definition) |")
     print("|---" * (len(KINDS) + 3) + "|")
