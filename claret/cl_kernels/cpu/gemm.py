@@ -20,6 +20,7 @@ _STEPS_AT_ONCE = 4
 _LINE = 16  # floats in a cache line
 _COLS_TO_REPAY_A_COPY = 384
 _GEMV_SUMS = 12  # vectors
+_GEMV_COLUMNS = 96  # for a work-item; with more, a narrow layer does not divide evenly among the cores
 _HEAD_SIZE = 64  # the usual width of a cache of values
 _LONGEST_CACHED_K = 4096  # MAX_ROWS rows of it fit the last cache
 _EXACT_K = 256  # float32 adds this many products of bytes without rounding
@@ -95,7 +96,7 @@ def _launch_gemv(recorder: Recorder, body: Body, work: Gemm) -> None:
     width = recorder.backend.vector_width
     vectors = tiles.choose(recorder.backend, work).vectors
     panels = packed_panels(recorder, work, vectors * width)
-    streams = _GEMV_SUMS // vectors
+    streams = min(_GEMV_SUMS, _GEMV_COLUMNS // width) // vectors
     kernel = _start(recorder, "cpu/gemv.cl", body, work)
     _define_operands(kernel, work, panels)
     kernel.define(TILE_VECTORS=vectors, STREAMS=streams)
