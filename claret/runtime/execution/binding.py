@@ -61,7 +61,7 @@ class Binding:
             [[x for x in use if not (x in kept or x.invariant or x.deferred)] for use in uses], shared
         )
         slots = self._temporaries.slots
-        self._results = {x: node for x, node in _downloaded_once(schedule, layout).items() if x in slots}
+        self._results = {x: node for x, node in _last_downloads(schedule, layout).items() if x in slots}
         steps = list(_joined(schedule.steps, batcher, {x: at for x, at in slots.items() if x not in self._results}))
         commit = list(batcher.join_independent(schedule.commit))
         self.launches = [*schedule.prepare, *(x for x in steps if isinstance(x, Launch)), *commit]
@@ -235,10 +235,12 @@ def _joined(steps: list[Launch | Node], batcher: Batcher, slots: dict[Storage, i
         yield from (step for step in run if isinstance(step, Node))
 
 
-def _downloaded_once(schedule: Schedule, layout: Layout) -> dict[Storage, Node]:
+def _last_downloads(schedule: Schedule, layout: Layout) -> dict[Storage, Node]:
+    """Those after the last launch, with a storage to themselves. Earlier ones are dropped once they have been read."""
     downloads = {x: _device_side(x, layout).storage for x in schedule.steps if isinstance(x, Node) and x.op is DOWNLOAD}
     copies = Counter(downloads.values())
-    return {storage: node for node, storage in downloads.items() if copies[storage] == 1}
+    last = set(itertools.takewhile(lambda step: isinstance(step, Node), reversed(schedule.steps)))
+    return {storage: node for node, storage in downloads.items() if node in last and copies[storage] == 1}
 
 
 def _touched(step: Launch | Node, layout: Layout) -> tuple[Storage, ...]:
