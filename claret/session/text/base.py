@@ -2,6 +2,7 @@
 
 import os
 import re
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -95,6 +96,7 @@ class TokenProgress(ProgressBar):
 class TextModel(ABC):
     def __init__(self, folder: Folder, model: Model, adapter: FilePath | None, options: dict[str, Any]) -> None:
         self.folder, self.tokenizer, self._options = folder, Tokenizer(folder), options
+        self._lock = threading.RLock()  # held by whatever uses or changes the sessions
         self._model, self._sessions, self._trained = model, list[Session](), list[str]()
         self._swapped: dict[str, Any] = {}  # what the sessions have in place of the model's own values
         if adapter is not None:
@@ -110,28 +112,30 @@ class TextModel(ABC):
 
     def load_adapter(self, path: FilePath | None) -> None:
         """Use the adapter in PEFT's folder, or with None use none. One for the same layers compiles nothing."""
-        if path is None:
-            values = {x.up: np.zeros(self._model.weights[x.up].shape) for x in adapters.adapters_of(self._model)}
-        else:
-            folder = Path(path) if os.path.isdir(path) else Path(path).parent
-            if not os.path.exists(path):
-                raise InputError(f"there is no adapter at {os.fspath(path)}")
-            model = self._with_room_for(adapters.PeftAdapter.read(folder))
-            values = adapters.read_weights(folder, model)
-            load(model, values)  # so that an error comes before any change
-            if model is not self._model:
-                self._adopt(load(model, self._swapped))
-        for session in self._sessions:
-            session.update_weights({name: x for name, x in values.items() if name in session.core.model.weights})
-        self._swapped |= values
+        with self._lock:
+            if path is None:
+                values = {x.up: np.zeros(self._model.weights[x.up].shape) for x in adapters.adapters_of(self._model)}
+            else:
+                folder = Path(path) if os.path.isdir(path) else Path(path).parent
+                if not os.path.exists(path):
+                    raise InputError(f"there is no adapter at {os.fspath(path)}")
+                model = self._with_room_for(adapters.PeftAdapter.read(folder))
+                values = adapters.read_weights(folder, model)
+                load(model, values)  # so that an error comes before any change
+                if model is not self._model:
+                    self._adopt(load(model, self._swapped))
+            for session in self._sessions:
+                session.update_weights({name: x for name, x in values.items() if name in session.core.model.weights})
+            self._swapped |= values
 
     def save(self, folder: FilePath) -> None:
         """Write a folder like the one that was read, with the adapters merged wherever the weights are floats."""
-        model = self.model
-        if lora.adapter_names(model):
-            names = (name for name, weight in model.weights.items() if weight.role is not Role.CONSTANT)
-            model = merge(model, Fetched.by(model.values, names))[0]
-        self._write(folder, model)
+        with self._lock:
+            model = self.model
+            if lora.adapter_names(model):
+                names = (name for name, weight in model.weights.items() if weight.role is not Role.CONSTANT)
+                model = merge(model, Fetched.by(model.values, names))[0]
+            self._write(folder, model)
 
     def save_adapter(self, folder: FilePath) -> None:
         """Write the adapters as PEFT's folder."""
@@ -142,8 +146,9 @@ class TextModel(ABC):
 
     def close(self) -> None:
         """Release the device's memory. The next use takes it again."""
-        while self._sessions:
-            self._sessions.pop().close()
+        with self._lock:
+            while self._sessions:
+                self._sessions.pop().close()
 
     def __enter__(self) -> Self:
         return self
@@ -153,8 +158,9 @@ class TextModel(ABC):
 
     def adopt(self, trainer: TrainSession) -> None:
         """Go on with the weights that a session has trained for one of this model's tasks."""
-        self._adopt(trainer.model)
-        self._trained = trainer.trainable
+        with self._lock:
+            self._adopt(trainer.model)
+            self._trained = trainer.trainable
 
     @abstractmethod
     def _write(self, folder: FilePath, model: Model) -> None: ...
@@ -199,8 +205,7 @@ class TextModel(ABC):
         max_steps, given, shows = (options.pop(name, None) for name in ("max_steps", "callbacks", "progress"))
         callbacks: list[Callback] = [CosineLR()] if given is None else list(given)
         rate = 0 if lr is None and options.get("optimizer") else lr
-        self.close()
-        with TrainSession(task.model, **task.completed(self._options | options, rate)) as trainer:
+        with self._lock, self._open_trainer(task, options, rate) as trainer:
             callbacks += [TokenProgress(task.data)] if shows else []
             size = batch_size or task.batch_size
             history = trainer.fit(
@@ -208,3 +213,7 @@ class TextModel(ABC):
             )
             self.adopt(trainer)
         return history
+
+    def _open_trainer(self, task: Task, options: dict[str, Any], rate: float | None) -> TrainSession:
+        self.close()
+        return TrainSession(task.model, **task.completed(self._options | options, rate))
