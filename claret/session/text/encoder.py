@@ -155,7 +155,7 @@ class TextEncoder(TextModel):
     def _write(self, folder: FilePath, model: Model) -> None:
         if classes := self.classes:
             labels = {"id2label": dict(enumerate(classes)), "label2id": {name: at for at, name in enumerate(classes)}}
-            self.folder.write(folder, {self.folder.file: model}, labels)
+            self.folder.write(folder, {self.folder.file: model}, {"config.json": labels})
         else:
             self.folder.write(folder, {self.folder.file: _unpooled(model)})
 

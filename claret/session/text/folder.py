@@ -56,15 +56,20 @@ class Folder:
         ]:
             raise InputError(f"{folder} holds another model, {others[0].name}; choose an empty folder")
 
-    def write(self, target: FilePath, models: Mapping[Path, Model], config: Mapping[str, Any] | None = None) -> None:
-        """A folder like this one, with these models in place of its files. `config` changes entries of config.json."""
+    def write(
+        self, target: FilePath, models: Mapping[Path, Model], changes: Mapping[str, Mapping[str, Any]] | None = None
+    ) -> None:
+        """A folder like this one, with these models in place of its files.
+
+        `changes` gives new entries for JSON files, by their names. A file that the folder lacks is made.
+        """
         self.check_target(target)
         for file, model in models.items():
             make_folder((path := Path(target, self._inside(file))).parent)
             model.save(path)
         contents = {name: path.read_bytes() for name in sources.COMPANIONS if (path := self.root / name).is_file()}
-        if config:
-            contents["config.json"] = json.dumps(self.json("config.json") | dict(config), indent=2).encode()
+        for name, entries in (changes or {}).items():
+            contents[name] = json.dumps(self.json(name) | dict(entries), indent=2).encode()
         for name, data in contents.items():
             make_folder(Path(target, name).parent)
             with replacing(Path(target, name)) as out:
