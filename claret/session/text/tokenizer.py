@@ -77,11 +77,28 @@ class Tokenizer:
         except jinja2.TemplateError as error:
             raise ModelError(f"the chat template in {self._folder.root} is damaged: {error}") from error
 
-    def render(self, messages: Messages, opens_answer: bool) -> str:
+    @property
+    def truncation_side(self) -> str:
+        """Where a long text loses its tokens: "right" or "left"."""
+        return str(self.settings.get("truncation_side") or "right")
+
+    @functools.cached_property
+    def turn_end_ids(self) -> list[int]:
+        """The tokens with which the chat template ends an assistant's turn."""
+        chat = [{"role": "user", "content": "Question"}, {"role": "assistant", "content": "Answer"}]
+        try:
+            after = self.render(chat, opens_answer=False).rpartition("Answer")[2]
+        except InputError:
+            return []
+        added = self.library.get_added_tokens_decoder()
+        return [x for x in self.encode(after, special=False).ids if x in added and added[x].special][:1]
+
+    def render(self, messages: Messages, opens_answer: bool, tools: Any = None, **switches: Any) -> str:
         if not self.template:
             raise InputError(f"{self._folder.root} has no chat template, so it takes plain text and no messages")
         try:
-            return self.template.render(messages=list(messages), add_generation_prompt=opens_answer, **self.special)
+            given = {"messages": list(messages), "tools": tools, "add_generation_prompt": opens_answer}
+            return self.template.render(self.special | {"documents": None} | switches | given)
         except (jinja2.TemplateError, TypeError, OverflowError) as error:
             raise InputError(f"the chat template cannot take these messages: {error}") from error
 
