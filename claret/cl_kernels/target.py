@@ -18,9 +18,10 @@ class Target:
     exact_division: bool  # whether division and square roots can be rounded correctly
     coherent_groups: bool  # whether work-groups see each other's stores within a launch
     architecture: str = ""  # such as sm_90 or gfx1100
-    subgroup_size: int = 0  # the work-items that run in step; the least, where there is a choice
+    subgroup_size: int = 0  # as the driver suggests it; a compiler may pick another for a kernel that demands none
     extensions: tuple[str, ...] = ()  # of OpenCL; for a CPU, its dot product instructions too
     simulated: bool = False  # whether another driver stands in for it, with its special instructions in plain C
+    simulated_lanes: int = 0  # the narrowest sub-group that the simulated device's compiler may pick
     avx512: bool = False  # whether its driver can use those registers, if only in functions that ask for them
 
     @property

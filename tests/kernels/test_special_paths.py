@@ -2,6 +2,7 @@
 
 import re
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -11,6 +12,8 @@ from claret import nn
 from claret.cl_kernels import backends
 from claret.cl_kernels.cpu import special_paths
 from claret.cl_kernels.cpu.backend import CpuBackend
+from claret.cl_kernels.gpu import special_paths as gpu_paths
+from claret.cl_kernels.gpu.backend import GpuBackend
 from claret.runtime import ir
 from claret.runtime.execution import proofs, trials
 from claret.runtime.opencl import devices
@@ -87,6 +90,38 @@ def test_every_listed_device_has_kernels_within_its_limits(device):
     assert max(launch.group_size for launch in launches) <= target.largest_group
     has_units = re.match(r"nvidia|amd-(rdna[34]|mi)|intel-arc", device)
     assert any("mma" in launch.name for launch in launches) == bool(has_units)
+
+
+def wide_sums(x):
+    return [ir.reduce_sum(x, [0]), ir.reduce_sum(x, [1])]
+
+
+@pytest.mark.parametrize("device", ["intel-iris-xe", "amd-rdna2-rocm", "amd-mi100"])
+def test_shuffles_stay_within_the_narrowest_sub_group(device, monkeypatch):
+    """The driver suggests twice that size, which a kernel must not rely on."""
+    x = normal(300, 900)
+    want = [x.sum(0, keepdims=True), x.sum(1, keepdims=True)]
+
+    def use(paths):
+        monkeypatch.setattr(GpuBackend, "special_paths", lambda backend: paths(backend.target))
+        return graphs.run_once("gpu", wide_sums, [x], simulate=device)
+
+    def too_wide(target):
+        shuffle = gpu_paths.candidates(target)[0]
+        return [replace(shuffle, lanes=2 * shuffle.lanes)]
+
+    got = use(lambda target: gpu_paths.candidates(replace(target, subgroup_size=2 * target.subgroup_size)))
+    graphs.assert_same(got, want)
+    assert any(np.isnan(sums).all() for sums in use(too_wide))
+
+
+def test_a_matrix_unit_of_another_width_fails_in_simulation(monkeypatch):
+    monkeypatch.setattr(
+        GpuBackend, "special_paths", lambda x: gpu_paths.candidates(replace(x.target, subgroup_size=16))
+    )
+    arrays = [normal(72, 37), normal(37, 72)]
+    (product,) = graphs.run_once("gpu", ir.matmul, arrays, precision="bfloat16", simulate="intel-arc-a580")
+    assert np.isnan(product).all()
 
 
 def small_resnet():

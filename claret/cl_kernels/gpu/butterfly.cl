@@ -1,5 +1,6 @@
 // Combines the values of work-items whose numbers differ in some bits, and leaves the total with each of them.
-// Within a sub-group of SHUFFLE_LANES, values move by a shuffle. Further apart, they go through local memory.
+// Within SHUFFLE_LANES, values move by a shuffle. Further apart, they go through local memory. No sub-group size is
+// demanded, so SHUFFLE_LANES must not exceed the narrowest. In a simulation, SIMULATED is that width.
 
 #define SCRATCH __local uint4 scratch[(GROUP_SIZE * LARGEST_TOTAL + 15) / 16];
 #define THROUGH_MEMORY(T, value, span) { \
@@ -11,8 +12,8 @@
 
 #if SHUFFLE_LANES == 1
 #define SHUFFLE(word, span)
-#elif SIMULATED
-#define SHUFFLE(word, span) THROUGH_MEMORY(uint, word, span)
+#elif SIMULATED  // a lane outside the sub-group gives an undefined value
+#define SHUFFLE(word, span) { THROUGH_MEMORY(uint, word, span) if (span >= SIMULATED) word = 0x7fc00000u; }
 #elif defined(NVIDIA)
 #define SHUFFLE(word, span) __asm__ volatile("shfl.sync.bfly.b32 %0, %0, %1, 31, 0xffffffff;" : "+r"(word) : "r"(span));
 #elif defined(AMD)

@@ -16,7 +16,7 @@ class _Gpu(NamedTuple):
     largest_group: int
     local_kib: int
     architecture: str = ""
-    subgroup_size: int = 0
+    subgroup_size: int = 0  # the narrowest that its compiler may pick
     extensions: tuple[str, ...] = ()
 
 
@@ -35,9 +35,9 @@ GPUS = {
     "amd-mi300x": _Gpu(_AMD, 304, 256, 64, "gfx942", 64),
     "intel-arc-a580": _Gpu(_INTEL, 384, 1024, 64, "", 8, _MATRICES),
     "intel-arc-b580": _Gpu(_INTEL, 160, 1024, 128, "", 16, _MATRICES),
-    "intel-hd-630": _Gpu(_INTEL, 24, 256, 64, "", 16, _SUBGROUPS),
-    "intel-uhd-770": _Gpu(_INTEL, 32, 512, 64, "", 16, _SUBGROUPS),
-    "intel-iris-xe": _Gpu(_INTEL, 96, 512, 64, "", 16, _SUBGROUPS),
+    "intel-hd-630": _Gpu(_INTEL, 24, 256, 64, "", 8, _SUBGROUPS),
+    "intel-uhd-770": _Gpu(_INTEL, 32, 512, 64, "", 8, _SUBGROUPS),
+    "intel-iris-xe": _Gpu(_INTEL, 96, 512, 64, "", 8, _SUBGROUPS),
     "apple-m1": _Gpu("Apple", 8, 256, 32),
     "apple-m4": _Gpu("Apple", 8, 256, 32),
     "adreno-650": _Gpu("QUALCOMM Adreno", 3, 1024, 32),
@@ -51,4 +51,5 @@ GPUS = {
 def simulated(real: Target, name: str) -> Target:
     """The real device keeps its own arithmetic and its largest buffer."""
     described = GPUS[name]._asdict()
-    return replace(real, type="gpu", simulated=True, local_memory=1024 * described.pop("local_kib"), **described)
+    described["local_memory"] = 1024 * described.pop("local_kib")
+    return replace(real, type="gpu", simulated=True, simulated_lanes=GPUS[name].subgroup_size, **described)

@@ -80,6 +80,8 @@
 #if defined(AMD) && !SIMULATED
 #pragma OPENCL EXTENSION cl_khr_fp16 : enable
 #endif
+// Intel's compiler is told the size. NVIDIA's warps and CDNA's waves have only one, and RDNA's _w32 built-ins do not
+// build for waves of 64.
 #if defined(INTEL) && !SIMULATED
 #define ON_SUBGROUPS __attribute__((intel_reqd_sub_group_size(SUBGROUP)))
 #else

@@ -1,5 +1,6 @@
 // Matrix instructions in plain OpenCL C, for any driver. The lanes lay their fragments out in local memory as
 // matrix_units.cl says that the hardware reads them, and each lane then makes its own sums.
+// SIMULATED is the width of the device's sub-groups. A kernel that was laid out for another gets NaN.
 
 #if PER_WORD == 1
 #define VALUE_OF(words, e) as_float((words)[e] & 0xffffe000u)
@@ -22,6 +23,7 @@
         __local const float *row = A_matrix[warp][i * UNIT_M + SUM_ROW(lane, e)]; \
         __local const float *col = B_matrix[warp][j * UNIT_N + SUM_COL(lane, e)]; \
         for (int step = 0; step < UNIT_K; step++) sums[i][j][e] += row[step] * col[step]; \
+        if (SUBGROUP != SIMULATED) sums[i][j][e] = NAN; \
     } \
     barrier(CLK_LOCAL_MEM_FENCE);
 

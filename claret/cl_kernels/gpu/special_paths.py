@@ -14,6 +14,7 @@ Macros = dict[str, str | int]
 
 _PTX_TYPES = {"float16": "f16", "bfloat16": "bf16", "tf32": "tf32"}
 _16_BITS: tuple[OperandType, ...] = ("float16", "bfloat16")
+_INTEL_SHUFFLE_LANES = 8  # its compiler picks 8, 16 or 32 for each kernel, and demanding more makes some spill
 
 
 @dataclass(frozen=True)
@@ -25,24 +26,28 @@ class JoinedUpdates(SpecialPath):
 
 @dataclass(frozen=True)
 class Shuffle(SpecialPath):
+    """A reduction demands no sub-group size, so `lanes` is the least that the maker's compiler can pick."""
+
     trial: ClassVar[str] = "reductions"
 
     vendor: str
     lanes: int
-    simulated: bool
+    simulated_lanes: int  # 0 on a real device
 
     @property
     def macros(self) -> Macros:
-        return {self.vendor: 1, "SHUFFLE_LANES": self.lanes, "SIMULATED": self.simulated}
+        return {self.vendor: 1, "SHUFFLE_LANES": self.lanes, "SIMULATED": self.simulated_lanes}
 
 
 @dataclass(frozen=True)
 class MatrixUnit(SpecialPath):
+    """Its kernel demands sub-groups of `lanes`, and does not build without them."""
+
     trial: ClassVar[str] = "matmul"
 
     vendor: str
     lanes: int
-    simulated: bool
+    simulated_lanes: int  # 0 on a real device
     shape: tuple[int, int, int]  # M, N and K
     instruction: str
     copies: int = 1  # how many lanes hold each element of an operand
@@ -55,7 +60,8 @@ class MatrixUnit(SpecialPath):
     @property
     def macros(self) -> Macros:
         is_bf16 = self.operands == "bfloat16"
-        macros: Macros = {self.vendor: 1, "SUBGROUP": self.lanes, "SIMULATED": self.simulated, "COPIES": self.copies}
+        macros: Macros = {self.vendor: 1, "SUBGROUP": self.lanes, "COPIES": self.copies}
+        macros |= {"SIMULATED": self.simulated_lanes}
         macros |= {f"UNIT_{axis}": extent for axis, extent in zip("MNK", self.shape, strict=True)}
         macros |= {"INSTRUCTION": self.instruction, "HAS_LDMATRIX": self.has_ldmatrix, "IS_BF16": is_bf16}
         return macros | {"PTX_TYPE": f'"{_PTX_TYPES[self.operands]}"', "ELEMENT_TYPE": "short" if is_bf16 else "half"}
@@ -70,7 +76,8 @@ def candidates(target: Target) -> list[SpecialPath]:
 def _nvidia(target: Target) -> list[SpecialPath]:
     if not target.architecture.startswith("sm_"):
         return []
-    capability, common = int(target.architecture[3:]), ("NVIDIA", 32, target.simulated)
+    capability = int(target.architecture[3:])
+    common = "NVIDIA", 32, target.simulated_lanes
     steps: dict[OperandType, int] = {"float16": 8} if capability >= 75 else {}
     steps |= {"float16": 16, "bfloat16": 16, "tf32": 8} if capability >= 80 else {}
     paths: list[SpecialPath] = [Shuffle("shfl.sync in reductions", "float32", *common)]
@@ -84,10 +91,11 @@ def _nvidia(target: Target) -> list[SpecialPath]:
 def _amd(target: Target) -> list[SpecialPath]:
     if not (chip := target.architecture).startswith("gfx"):
         return []
-    common = "AMD", target.subgroup_size, target.simulated
+    # RDNA runs waves of 32 or 64, whichever its driver reports, and in both ds_bpermute reaches 32 lanes.
+    common = "AMD", 32 if chip.startswith("gfx1") else 64, target.simulated_lanes
     builtins: dict[OperandType, str] = {}
     if chip.startswith(("gfx11", "gfx12")):
-        ending = "_gfx12" * chip.startswith("gfx12")
+        ending = "_gfx12" if chip.startswith("gfx12") else ""
         builtins = {kind: f"wmma_f32_16x16x16_{_PTX_TYPES[kind]}_w32{ending}" for kind in _16_BITS}
     elif chip.startswith(("gfx908", "gfx90a", "gfx94", "gfx95")):
         builtins = {"float16": "mfma_f32_16x16x16f16"}
@@ -103,10 +111,13 @@ def _amd(target: Target) -> list[SpecialPath]:
 def _intel(target: Target) -> list[SpecialPath]:
     if "cl_intel_subgroups" not in target.extensions or target.type != "gpu" or not target.subgroup_size:
         return []
-    common = "INTEL", target.subgroup_size, target.simulated
-    paths: list[SpecialPath] = [Shuffle("sub-group shuffles in reductions", "float32", *common)]
+    shuffle = Shuffle(
+        "sub-group shuffles in reductions", "float32", "INTEL", _INTEL_SHUFFLE_LANES, target.simulated_lanes
+    )
+    paths: list[SpecialPath] = [shuffle]
+    common = "INTEL", target.subgroup_size, target.simulated_lanes
     for kind in _16_BITS if "cl_intel_subgroup_matrix_multiply_accumulate" in target.extensions else ():
-        function = f"intel_sub_group_{f'{_PTX_TYPES[kind]}_' * 2}matrix_mad_k16"
+        function = f"intel_sub_group_{_PTX_TYPES[kind]}_{_PTX_TYPES[kind]}_matrix_mad_k16"
         paths.append(MatrixUnit(f"matrix_mad on {kind}", kind, *common, (8, target.subgroup_size, 16), function))
     return paths
 

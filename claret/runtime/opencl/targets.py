@@ -57,6 +57,6 @@ def _architecture(handle: Any, extensions: tuple[str, ...]) -> tuple[str, int]:
     except cl.Error:
         pass
     if "cl_intel_required_subgroup_size" in extensions:
-        # pyopencl cannot ask for the sizes. Every Intel GPU has 16, and only matrix units of 8 lanes can be split.
-        return "", 8 if "cl_intel_subgroup_split_matrix_multiply_accumulate" in extensions else 16
+        # pyopencl cannot ask for the sizes. The GPUs that have no sub-groups of 8 are those that multiply TF32.
+        return "", 16 if "cl_intel_subgroup_matrix_multiply_accumulate_tf32" in extensions else 8
     return "", 0
