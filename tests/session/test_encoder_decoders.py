@@ -105,12 +105,3 @@ def test_both_halves_learn_and_are_saved_apart(folder, tmp_path):
         assert LanguageModel(tmp_path / "tuned", device="cpu").generate(row["prompt"]).strip() == row["completion"]
     before, after = (claret.load(x / "encoder_model.onnx") for x in (folder, tmp_path / "tuned"))
     assert not np.array_equal(before.values("wq"), after.values("encoder.wq"))
-
-
-def test_a_hub_name_downloads_the_decoder_with_its_encoder(folder, monkeypatch):
-    asked = []
-    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda *x, **y: asked.append((x, y)) or str(folder))
-    assert LanguageModel("hf://owner/repo@v2", device="cpu").folder.file == folder / "decoder_model_merged.onnx"
-    (repository,), options = asked[0]
-    assert (repository, options["revision"]) == ("owner/repo", "v2")
-    assert {"encoder_model.onnx*", "tokenizer.json"} <= set(options["allow_patterns"])

@@ -6,11 +6,13 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+from google.protobuf.message import DecodeError
 from onnx import TensorProto
 from onnx.external_data_helper import ExternalDataInfo, uses_external_data
 
 from claret.geometry import Array
 from claret.runtime.model import payloads as stores
+from claret.runtime.model.files import mapped
 
 _SHARED_BLOBS_MARKER = ".huggingface-shared-blobs"
 
@@ -39,6 +41,24 @@ def read(proto: onnx.ModelProto, path: Path, payloads: dict[str, Array]) -> None
             stores.set_bytes(tensor, bytes_of(tensor), payloads)
 
 
+def files_of(path: Path) -> set[Path]:
+    """The data files that the model at `path` names inside its folder. What is no ONNX file names none."""
+    contents = mapped(path) if path.is_file() else b""
+    if contents.find(b"location") < 0:  # spares parsing the weights
+        return set()
+    try:
+        proto = onnx.ModelProto.FromString(contents[:])
+    except (DecodeError, UnicodeDecodeError):
+        return set()
+    tensors = filter(uses_external_data, (*_other_tensors(proto), *stores.tensors_in(proto)))
+    locations = {str(entry.value) for tensor in tensors for entry in tensor.external_data if entry.key == "location"}
+    return {path.parent / os.path.normpath(location) for location in locations if not _is_outside(location)}
+
+
+def _is_outside(location: str) -> bool:
+    return bool(Path(location).anchor) or os.pardir in Path(os.path.normpath(location)).parts
+
+
 def _own_folders(path: Path) -> list[Path]:
     """Where the model's data may lie. A snapshot in Hugging Face's cache links to its repository's or shared blobs."""
     folder = Path(os.path.realpath(path.parent))
@@ -52,7 +72,7 @@ def _own_folders(path: Path) -> list[Path]:
 
 def _resolved(location: str, path: Path, folders: list[Path]) -> Path:
     """Beside the model's path or, if that is a link, beside its target."""
-    if Path(location).anchor or os.pardir in Path(os.path.normpath(location)).parts:
+    if _is_outside(location):
         raise ValueError(f"{location!r} is outside the model's folder")
     named = next(filter(os.path.lexists, (folder / location for folder in folders[:2])), path.parent / location)
     file = Path(os.path.realpath(named))

@@ -52,14 +52,14 @@ def to_bytes(skeleton: onnx.ModelProto, payloads: Payloads) -> bytes:
     return buffer.getvalue()
 
 
-def write(path: FilePath, skeleton: onnx.ModelProto, payloads: Payloads) -> None:
-    """A data file is named after its contents and written first, so the old model stays whole until it is replaced."""
+def write(path: FilePath, skeleton: onnx.ModelProto, payloads: Payloads, data_name: str | None = None) -> None:
+    """By default a data file is named after its contents, so the old model stays whole until it is replaced."""
     if _size(skeleton, payloads) <= LARGEST_FILE:
         with replacing(path) as file:
             _write_whole(file, skeleton, payloads)
         return
     target, used = Path(os.path.realpath(path)), stores.used_by(skeleton, payloads)
-    data = target.with_name(f"{target.name}.{stores.content_key(np.array(list(used)))[:16]}.data")
+    data = target.with_name(data_name or f"{target.name}.{stores.content_key(np.array(list(used)))[:16]}.data")
     contents = _serialized(_with_external_data(skeleton, used, data))
     with replacing(path) as file:
         file.write(contents)
