@@ -13,6 +13,7 @@ from contextlib import AbstractContextManager
 from dataclasses import replace
 
 from claret.geometry import Array
+from claret.runtime.model.mapping import file_behind
 from claret.runtime.opencl.allocator import Allocator, Buffer, MemoryUse
 
 
@@ -52,6 +53,8 @@ class SharedBuffers:
         same_as: Array | None = None,
     ) -> Buffer:  # fmt: skip
         """Call it inside `filling`. `same_as` is an array that has the contents already, and never changes."""
+        if (file := file_behind(same_as)) is not None and self.allocator.shares_memory(nbytes):
+            key = (key, file.identity)  # the buffer may be the file itself, which other files' sessions do not watch
         if (buffer := self._keyed.buffers.get(key)) is None:
             buffer = (None if same_as is None else self.allocator.borrow(same_as)) or self._filled(nbytes, fill)
             self._keyed.buffers[key], self._keyed.holders[buffer] = buffer, weakref.WeakSet()

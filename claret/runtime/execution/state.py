@@ -2,6 +2,7 @@
 
 import functools
 import uuid
+import weakref
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import TypeVar
@@ -15,6 +16,7 @@ from claret.runtime.compiler.passes.panels import Panels
 from claret.runtime.compiler.pipeline import ResidentState
 from claret.runtime.execution.shared import SharedBuffers
 from claret.runtime.ir.leaves import StateName
+from claret.runtime.model.mapping import MappedFile, check_readable, file_behind
 from claret.runtime.opencl.allocator import Buffer
 
 _Name = TypeVar("_Name", bound=StateName)
@@ -28,6 +30,7 @@ class Clock:
     moves: int = 0  # how often some state has left its buffer
     commits: int = 0  # how often a run has begun to write state
     failure: str = ""  # why the state is neither that before an update nor that after it
+    files: weakref.WeakSet[MappedFile] = field(default_factory=weakref.WeakSet)  # those that runs may read in place
 
 
 @dataclass(eq=False)
@@ -44,6 +47,7 @@ class Slot:
     panels: Panels | None = None  # if the view is of those
     held: list[Buffer] = field(default_factory=list)
     users: int = 1
+    file: MappedFile | None = None  # the file that the device copy is a view of
 
 
 class StateStore:
@@ -57,6 +61,15 @@ class StateStore:
     def check_consistent(self) -> None:
         if self.clock.failure:
             raise DeviceError(f"{self.clock.failure}, so the weights are lost; load a checkpoint in a new session")
+
+    def watch_files(self, arrays: Iterable[object]) -> None:
+        """Has `check_files` cover the mapped files that these are views of, for as long as they stay mapped."""
+        self.clock.files.update(file for file in map(file_behind, arrays) if file is not None)
+
+    def check_files(self) -> None:
+        if self.clock.files:
+            for file in self.clock.files:
+                file.check()
 
     def resident(self) -> ResidentState:
         orders = {name: slot.view.order for name, slot in self.slots.items() if slot.view}
@@ -86,7 +99,9 @@ class StateStore:
         self.check_consistent()
         slot = self.slots[name]
         if slot.host is not None:
+            check_readable(slot.host)
             return np.array(slot.host, order="C")
+        check_readable(slot.file)
         assert self._shared is not None
         assert slot.view is not None
         with self._shared.allocator.mapped(slot.held[0], slot.dtype, slot.view.size) as mapping:
@@ -109,9 +124,10 @@ class StateStore:
             slot.view, slot.panels = view, panels
             is_as_it_came = not (slot.private or panels) and view.order == tuple(range(view.ndim))
             upload = functools.partial(self._upload, slot)
-            self._shared.keyed(
+            buffer = self._shared.keyed(
                 self.key(name), view.storage.nbytes, slot.held, upload, slot.host if is_as_it_came else None
             )
+            slot.file = file_behind(slot.host) if buffer.is_borrowed else None
             slot.host = None
         return slot.held[0]
 
@@ -164,6 +180,7 @@ class StateStore:
         slot.host, slot.token, slot.private = value, token or uuid.uuid4().hex, token is None
 
     def _vacate(self, slot: Slot) -> None:
+        slot.file = None
         if self._shared and slot.held:
             self._shared.release(slot.held)
             self.clock.moves += 1

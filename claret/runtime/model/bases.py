@@ -10,6 +10,7 @@ import onnx
 from claret.errors import ModelError
 from claret.runtime.model import payloads as stores
 from claret.runtime.model.cutting import keep_only
+from claret.runtime.model.files import FilePath
 from claret.runtime.model.payloads import Payloads
 
 _METADATA = "claret.base"
@@ -28,12 +29,26 @@ def without(skeleton: onnx.ModelProto, base: Payloads, path: str) -> onnx.ModelP
     return result
 
 
-def path_of(skeleton: onnx.ModelProto, folder: Path | None) -> str | None:
-    """That of the base, if the file has one."""
+def name_for(base: FilePath, checkpoint: FilePath | None) -> str:
+    """The base's path as the checkpoint records it: relative to itself, so that the two can move together."""
+    if os.fspath(base).startswith("hf:"):
+        return os.fspath(base)
+    path = Path(base).absolute()
+    path = path.parent.resolve() / path.name  # a link in the hub's cache has a better name than its target
+    if checkpoint is None or path.anchor != Path(checkpoint).resolve().anchor:
+        return str(path)
+    return Path(os.path.relpath(path, Path(checkpoint).resolve().parent)).as_posix()
+
+
+def path_of(skeleton: onnx.ModelProto, checkpoint: Path | None) -> str | None:
+    """The base's path, if the file has one. It starts at the file's real folder, or else at that of a link to it."""
     if not (record := next((x.value for x in skeleton.metadata_props if x.key == _METADATA), None)):
         return None
     path = str(json.loads(record)["path"])
-    return path if path.startswith("hf:") else os.path.join(folder or "", path)
+    if path.startswith("hf:") or checkpoint is None:
+        return path
+    beside_target = checkpoint.resolve().parent / path
+    return str(beside_target if beside_target.exists() else checkpoint.parent / path)
 
 
 def restore(skeleton: onnx.ModelProto, payloads: Payloads, base: Payloads, name: str) -> Payloads:

@@ -1,17 +1,17 @@
 """Telling model files apart, and writing any file so that a failure leaves the old one whole."""
 
-import mmap
 import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
 from claret.errors import InputError, ModelError
+from claret.runtime.model.mapping import MappedFile
 
 FilePath = str | os.PathLike[str]
-Contents = bytes | mmap.mmap
+Contents = bytes | MappedFile
 
 FORMATS = ("onnx", "claret")
 
@@ -37,7 +37,7 @@ def mapped(path: FilePath) -> Contents:
     try:
         with open(path, "rb") as file:
             try:
-                return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+                return MappedFile(file.fileno(), os.fspath(path))
             except (ValueError, OSError):  # it is empty, or a pipe
                 return file.read()
     except OSError as error:
@@ -78,6 +78,26 @@ def check_writable(path: FilePath) -> None:
         raise InputError(f"cannot write {target}: the folder {target.parent} does not exist")
     if not os.access(target.parent, os.W_OK):
         raise InputError(f"cannot write {target}: the folder {target.parent} is read-only")
+
+
+def is_same_file(first: FilePath, second: FilePath) -> bool:
+    """By any spelling or link, and also if it does not exist yet."""
+    try:
+        return os.path.samefile(first, second)
+    except OSError:
+        return os.path.realpath(first) == os.path.realpath(second)
+
+
+def check_outputs(outputs: Iterable[FilePath | None], inputs: Iterable[FilePath | None] = ()) -> None:
+    """Refuses a job's outputs if one would replace an input or another output. Folders and devices may be shared."""
+    taken = [(path, "is read") for path in inputs if path]
+    for output in filter(None, outputs):
+        if not (os.path.isfile(output) or Path(output).suffix):
+            continue
+        for other, use in taken:
+            if is_same_file(output, other):
+                raise InputError(f"cannot write {os.fspath(output)}: it {use} by the same command; choose another name")
+        taken.append((output, "is written twice"))
 
 
 def make_folder(path: FilePath) -> None:

@@ -20,6 +20,7 @@ from claret.runtime.model import payloads as stores
 from claret.runtime.model.files import Contents, FilePath
 from claret.runtime.model.formats import claret_file, onnx_file
 from claret.runtime.model.formats.claret_file import Extras
+from claret.runtime.model.origins import origin_at
 from claret.runtime.model.payloads import Payloads
 from claret.runtime.model.roles import find_weights
 from claret.runtime.model.structure import Structure, opsets_of
@@ -73,12 +74,12 @@ class Model:
 
     def draft(self) -> "Model":
         """A copy whose skeleton may be edited, and then be made a model again by `rebuilt`."""
-        return Model(stores.copied(self.skeleton), self.payloads)
+        return self._derive(stores.copied(self.skeleton), self.payloads)
 
     def rebuilt(self) -> "Model":
         added: dict[str, Array] = {}
         skeleton = stores.split(self.skeleton, added)
-        return Model(skeleton, stores.used_by(skeleton, ChainMap(added, self.payloads)))  # type: ignore[arg-type]
+        return self._derive(skeleton, stores.used_by(skeleton, ChainMap(added, self.payloads)))  # type: ignore[arg-type]
 
     def with_weights(self, values: Mapping[str, Array]) -> "Model":
         """The same graph with other values for these weights. It keeps no array of a `Fetched`; see `in_memory`."""
@@ -88,21 +89,21 @@ class Model:
                 deferred |= stores.defer(draft.weights[name].tensor, functools.partial(values.__getitem__, name))
             else:
                 stores.overwrite(draft.weights[name].tensor, values[name], added)
-        return Model(draft.skeleton, stores.used_by(draft.skeleton, ChainMap(added, deferred, self.payloads)))  # type: ignore[arg-type]
+        return self._derive(draft.skeleton, stores.used_by(draft.skeleton, ChainMap(added, deferred, self.payloads)))  # type: ignore[arg-type]
 
     def in_memory(self) -> "Model":
         """With every weight fetched, so that its source is free to change."""
-        return Model(self.skeleton, {key: np.asarray(raw) for key, raw in self.payloads.items()})
+        return self._derive(self.skeleton, {key: np.asarray(raw) for key, raw in self.payloads.items()})
 
     def with_metadata(self, entries: Mapping[str, str]) -> "Model":
         """The same model, with these metadata properties added or replaced."""
         onnx.helper.set_model_props(skeleton := stores.copied(self.skeleton), self.metadata | dict(entries))
-        return Model(skeleton, self.payloads, extras=Extras(mindspore=self.extras.mindspore))
+        return Model(skeleton, self.payloads, extras=self.extras.source_only())
 
     def cut(self, outputs: str | Sequence[str]) -> "Model":
         """The part that computes these tensors, which become its outputs. The rest is dropped."""
         skeleton = cutting.cut(self.skeleton, [outputs] if isinstance(outputs, str) else list(outputs))
-        return Model(skeleton, stores.used_by(skeleton, self.payloads))
+        return self._derive(skeleton, stores.used_by(skeleton, self.payloads))
 
     def to_proto(self) -> onnx.ModelProto:
         """As one message, with its weights inside."""
@@ -117,15 +118,19 @@ class Model:
 
     def save(self, path: FilePath, format: str | None = None) -> None:
         """Write an .onnx or .claret file. If that fails, a file that was there stays as it was."""
+        self.extras.origin.check_unneeded(path)
         if files.format_for(path, format) == "onnx":
             onnx_file.write(path, self.skeleton, self.payloads)
             return
         with files.replacing(path) as file:
             claret_file.write(file, self.skeleton, self.payloads, self.extras)
 
+    def _derive(self, skeleton: onnx.ModelProto, payloads: Payloads) -> "Model":
+        return Model(skeleton, payloads, extras=Extras(origin=self.extras.origin))
+
 
 def _some(names: list[str]) -> str:
-    return ", ".join(names[:4]) + f" and {len(names) - 4} more" * (len(names) > 4)
+    return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
 
 
 ModelSource = Model | FilePath | bytes | bytearray | memoryview | onnx.ModelProto
@@ -153,20 +158,29 @@ def load(source: ModelSource, weights: Mapping[str, ArrayLike] | None = None) ->
         payloads = dict(source.payloads) if isinstance(source, Model) else {}
         stores.supply(proto, weights or {}, added := dict[str, Array]())
         skeleton = stores.split(proto, added)
-        return _checked(skeleton, stores.used_by(skeleton, payloads | added), "the model")
-    contents, name, folder = contents_of(source)
+        extras = Extras(origin=source.extras.origin) if isinstance(source, Model) else None
+        return _checked(skeleton, stores.used_by(skeleton, payloads | added), "the model", extras)
+    contents, name, path = contents_of(source)
     if contents[: len(claret_file.MAGIC)] == claret_file.MAGIC:
-        skeleton, mapped, extras = claret_file.read(contents, name)
-        if base := bases.path_of(skeleton, folder):
-            mapped = bases.restore(skeleton, mapped, _base_at(base, name).payloads, name)
-        return load(_checked(skeleton, mapped, name, extras), weights)
+        return load(_read_claret(contents, name, path), weights)
     if contents[4:8] == b"MSL2":
         from claret.runtime.model.formats.mindspore.graph import read_network
 
         model = load(read_network(contents := contents[:], name), weights)
-        return Model(model.skeleton, model.payloads, extras=Extras(mindspore=(contents, None)))
+        return Model(model.skeleton, model.payloads, extras=Extras(mindspore=(contents, None), origin=origin_at(path)))
     files.refuse_other_formats(contents, name)
-    return _checked(*onnx_file.read(contents, name, folder, weights or {}), name)
+    skeleton, stored, data_files = onnx_file.read(contents, name, path, weights or {})
+    return _checked(skeleton, stored, name, Extras(origin=origin_at(path, data_files)))
+
+
+def _read_claret(contents: Contents, name: str, path: Path | None) -> Model:
+    skeleton, payloads, extras = claret_file.read(contents, name)
+    needed = []
+    if base_path := bases.path_of(skeleton, path):
+        base = _base_at(base_path, name)
+        payloads = bases.restore(skeleton, payloads, base.payloads, name)
+        needed = base.extras.origin.files
+    return _checked(skeleton, payloads, name, replace(extras, origin=origin_at(path, needed)))
 
 
 def _base_at(path: str, checkpoint: str) -> Model:
@@ -177,11 +191,11 @@ def _base_at(path: str, checkpoint: str) -> Model:
 
 
 def contents_of(source: object) -> tuple[Contents, str, Path | None]:
-    """With the name for messages, and the folder for external data."""
+    """With the name for messages, and the file's path."""
     if isinstance(source, bytes | bytearray | memoryview):
         return bytes(source), "the model", None
     if isinstance(source, str | os.PathLike):
-        return files.mapped(path := sources.locate(source)), os.fspath(path), path.parent
+        return files.mapped(path := sources.locate(source)), os.fspath(path), path
     raise InputError(
         f"a model must be a path, bytes, an onnx.ModelProto or a claret.Model, not {type(source).__name__}"
     )

@@ -17,6 +17,7 @@ from onnx import TensorProto, numpy_helper
 
 from claret.errors import InputError, ModelError, suggest
 from claret.geometry import Array, DType
+from claret.runtime.model.mapping import check_readable
 from claret.runtime.model.tensors import dtype_of, stored_array, working_dtype
 
 _SMALLEST = 256  # elements; shape inference must be able to read shapes and axes
@@ -33,12 +34,6 @@ class Deferred:
 
     def __array__(self, dtype: DType | None = None, copy: bool | None = None) -> Array:
         return self.fetch()
-
-    def view(self, dtype: DType) -> Array:
-        return self.fetch().view(dtype)
-
-    def tobytes(self) -> bytes:
-        return self.fetch().tobytes()
 
 
 Payloads = Mapping[str, Array | Deferred]  # read-only bytes, laid out as ONNX's raw_data
@@ -78,6 +73,12 @@ def bytes_of(array: Array) -> Array:
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
 
 
+def fetch_bytes(payload: Array | Deferred) -> Array:
+    """A payload's bytes, for reading now."""
+    check_readable(payload)
+    return np.asarray(payload)
+
+
 def key_of(tensor: TensorProto) -> str | None:
     entries = tensor.external_data
     return entries[0].value if entries and entries[0].key == _MARK else None
@@ -107,11 +108,11 @@ def values_of(tensor: TensorProto, payloads: Payloads) -> Array:
         array = stored_array(tensor)
     elif _is_packed(tensor):
         array = stored_array(
-            TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=payloads[key].tobytes())
+            TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=fetch_bytes(payloads[key]).tobytes())
         )
     else:
         check_size(tensor, payloads[key].size)
-        array = payloads[key].view(dtype_of(tensor.data_type)).reshape(tuple(tensor.dims))
+        array = fetch_bytes(payloads[key]).view(dtype_of(tensor.data_type)).reshape(tuple(tensor.dims))
     return array.astype(working_dtype(array.dtype), copy=False)
 
 
@@ -200,7 +201,7 @@ def joined(skeleton: onnx.ModelProto, payloads: Payloads) -> onnx.ModelProto:
         if key := key_of(tensor):
             tensor.ClearField("external_data")
             tensor.ClearField("data_location")
-            tensor.raw_data = payloads[key].tobytes()
+            tensor.raw_data = fetch_bytes(payloads[key]).tobytes()
     return proto
 
 

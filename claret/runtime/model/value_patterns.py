@@ -21,7 +21,7 @@ def stored_values(stored: Stored) -> Array:
     try:
         if (key := payloads.key_of(tensor)) is None:
             return stored_array(tensor)
-        return stored.payloads[key].view(dtype_of(tensor.data_type)).reshape(tuple(tensor.dims))
+        return payloads.fetch_bytes(stored.payloads[key]).view(dtype_of(tensor.data_type)).reshape(tuple(tensor.dims))
     except (KeyError, ValueError, ModelError):
         return np.zeros(0)
 

@@ -8,6 +8,7 @@ from onnx import compose, helper, version_converter
 
 from claret.errors import ClaretError, InputError, ModelError
 from claret.runtime.model import payloads
+from claret.runtime.model.formats.claret_file import Extras
 from claret.runtime.model.model import Model, ModelSource, load
 from claret.runtime.model.tensors import TensorSpec, spec_of
 from claret.session.building.graph import OPSET, Tensor, Writer, named_outputs
@@ -71,7 +72,7 @@ def attach(backbone: ModelSource, head: Head | Model, at: str | list[str] | None
             graph.node.append(helper.make_node("Identity", [value.name], [name]))
             value.name = name
         graph.output.append(value)
-    return Model(skeleton, base.payloads).rebuilt()
+    return Model(skeleton, base.payloads, extras=Extras(origin=base.extras.origin)).rebuilt()
 
 
 def _with_shapes(model: Model) -> list[TensorSpec]:

@@ -58,8 +58,7 @@ def convert(
     if (fold_batch_norm or fuse_activations) and not optimize:
         raise InputError("--fold-batch-norm and --fuse-activations are optimizations, so leave out --no-optimize")
     original, size = claret.load(source), _size_of(source)
-    if original.extras.training and target.exists() and target.samefile(source):
-        raise InputError(f"{source} is a checkpoint, and converting it in place would lose its training state")
+    _check_target(original, source, target)
     model = original.cut(outputs) if outputs else original.rebuilt()
     model, changes = claret.optimize(model, fold_batch_norm, fuse_activations) if optimize else (model, {})
     if format == "safetensors":
@@ -114,6 +113,9 @@ def quantize(
     files.format_for(output, None)
     files.check_writable(output)
     original, size = claret.load(model), _size_of(model)
+    _check_target(original, model, output)
+    files.check_outputs([output], [data])
+    files.check_outputs([profile], [data, output, *original.extras.origin.files])
     statistics = options.numbers(mean), options.numbers(std)
     reading = loading.Reading(label, None, image_size, *statistics, ignore_column or (), encoding)
     dataset = None if data is None else loading.read_dataset(data, original, reading, labelled=label is not None)
@@ -145,6 +147,14 @@ def quantize(
         report.layer_errors(original, result, dataset.take(batches[0])[0]).items(), key=lambda item: -item[1]
     )
     reports.print_table("The layers that lose most (see --keep-float)", [(f"{x:.2%}", node) for node, x in errors[:5]])
+
+
+def _check_target(original: "claret.Model", source: Path, target: Path) -> None:
+    from claret.runtime.model.files import is_same_file
+
+    original.extras.origin.check_unneeded(target)
+    if original.extras.training and is_same_file(source, target):
+        raise InputError(f"{source} is a checkpoint, and converting it in place would lose its training state")
 
 
 def _size_of(model: Path) -> int:

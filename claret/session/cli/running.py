@@ -61,7 +61,7 @@ def run(
     """Run a model on data from a file."""
     import contextlib
 
-    from claret.runtime.model.files import check_writable
+    from claret.runtime.model.files import check_outputs, check_writable
     from claret.session.cli import reports
     from claret.session.core.batches import joined
     from claret.session.datasets import arrays, loading
@@ -72,6 +72,7 @@ def run(
 
     for path in filter(None, (output, trace)):
         check_writable(path)
+    check_outputs([output, trace], [model, input, dump])
     if text or is_text_job(model, input):
         from claret.session.cli.text_answers import answer_rows
 
@@ -84,6 +85,7 @@ def run(
     if adapter:
         raise InputError("--adapter is for text models; export any other with its adapters merged")
     loaded = claret.load(model)
+    check_outputs([output, trace], loaded.extras.origin.files)
     statistics = options.numbers(mean), options.numbers(std)
     reading = loading.Reading(label, None, image_size, *statistics, ignore_column or (), encoding)
     data, classes = (
@@ -141,7 +143,7 @@ def bench(
     """Time a model's runs or training steps, as a whole and node by node."""
     import numpy as np
 
-    from claret.runtime.model.files import check_writable, replacing
+    from claret.runtime.model.files import check_outputs, check_writable, replacing
     from claret.session.cli import data, reports
     from claret.session.debugging import benchmark
 
@@ -150,6 +152,7 @@ def bench(
     if expected and not input:
         raise InputError("--expected needs the --input that gives those outputs")
     loaded = claret.load(model)
+    check_outputs([json_file, trace], [input, expected, *loaded.extras.origin.files])
     inputs = data.read_or_make_inputs(input, shape, loaded, encoding)
     settings: dict[str, Any] = {
         "device": device,

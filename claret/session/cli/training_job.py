@@ -16,8 +16,9 @@ import typer
 from claret import callbacks, losses, metrics, optim
 from claret.errors import ClaretError, InputError, warn
 from claret.geometry import Array, ceil_div
-from claret.runtime.model.files import FORMATS, check_writable, format_for
+from claret.runtime.model.files import FORMATS, check_outputs, check_writable, format_for
 from claret.runtime.model.model import Model, load
+from claret.runtime.model.origins import Origin
 from claret.runtime.model.training_form import for_training
 from claret.session.building.heads import with_classes
 from claret.session.cli import advice, reports
@@ -62,6 +63,19 @@ class Files:
             format_for(self.checkpoint, None, ("claret",))
         if self.plot:
             new_figure(self.plot)
+
+    def check_against(self, origin: Origin, labels: Path | None) -> None:
+        """Refuses to write over what the run reads. It may replace its model, and the checkpoint that it resumes."""
+        extras = [self.adapter, self.history, self.plot]
+        check_outputs([self.output, self.checkpoint, *extras], [self.data, self.validation, labels])
+        check_outputs([self.output, *extras], [self.resume])
+        check_outputs(extras, [self.model, origin.path])
+        if not self.resume:
+            check_outputs([self.checkpoint], [self.model])
+        if self.adapter:  # which is of no use without its base
+            check_outputs([self.output], [origin.path])
+        for path in filter(None, [self.output, self.checkpoint, *extras]):
+            origin.check_unneeded(path)
 
 
 @dataclass(frozen=True)
@@ -112,6 +126,7 @@ class Job:
             if saved := load(files.resume) if files.resume else None:
                 self._take_seed_from(saved)
             model, data, held_out = self._read(saved)
+            files.check_against(model.extras.origin, self._reading.labels_file)
             choice = advice.Choice() if files.resume else self._choose(model)
         shared: dict[str, Any] = {"device": self._device, "comm": self._comm, "seed": self._seed}
         with (

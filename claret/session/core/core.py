@@ -26,7 +26,7 @@ from claret.runtime.lowering.context import RUN_COUNT, Context, Training, Watche
 from claret.runtime.lowering.support import check_supported
 from claret.runtime.lowering.values import Value, flatten, unflatten
 from claret.runtime.model.files import FilePath
-from claret.runtime.model.formats.claret_file import Extras
+from claret.runtime.model.mapping import check_readable
 from claret.runtime.model.model import Model, ModelSource, load
 from claret.runtime.model.payloads import Fetched
 from claret.runtime.opencl.devices import Device
@@ -83,7 +83,8 @@ class SessionCore:
         self.runs, self._closed, self._last_shapes = 0, False, dict[str, tuple[int, ...]]()
         self._overflowed = frozenset[ir.Origin | None]()  # the nodes whose results float16 could not hold
         self.metadata: dict[str, str] = {}  # joins the model's own in every snapshot
-        self.writes_files, self.source = True, Extras(mindspore=loaded.extras.mindspore)
+        self.writes_files = True
+        self.source = loaded.extras.source_only()
         self.for_export: Callable[[], tuple[Model, Fetched]] | None = None  # in place of `snapshot`
         self.after_reshape: Callable[[list[str]], None] = lambda names: None
 
@@ -100,6 +101,8 @@ class SessionCore:
         self._adopt_model()
         if use_binaries and (runtime := self.engine.runtime):
             binaries = loaded.extras.programs.get(runtime.device.identity, {})
+            for binary in binaries.values():
+                check_readable(binary)
             runtime.programs.adopt({kernels: bytes(binary) for kernels, binary in binaries.items()})
 
     def run(self, inputs: Inputs, on_device: bool | Collection[str] = False) -> Outputs:
@@ -139,6 +142,10 @@ class SessionCore:
         values = Fetched.by(self.weights.copy_of, self.weights.names)
         model = self.model.with_weights(values)
         return model.with_metadata(self.metadata) if self.metadata else model, values
+
+    def note_saved(self, path: FilePath, needed: Sequence[FilePath]) -> None:
+        """From now on, the session does not overwrite what this file needs."""
+        self.source = replace(self.source, origin=self.source.origin.with_file(path, needed))
 
     def update_weights(self, weights: NewWeights) -> None:
         with self.using():
@@ -193,9 +200,12 @@ class SessionCore:
 
             while True:
                 try:
-                    return engine.run(
+                    engine.store.check_files()
+                    results = engine.run(
                         (cache_key, self._observers), traced, feeds, next_inputs, self._dynamic if dynamic else None
                     )
+                    engine.store.check_files()  # one may have been overwritten meanwhile
+                    return results
                 except MemoryError as error:
                     raise DeviceError(f"the host is out of memory ({error}); try a smaller batch") from error
                 except HalfOverflowError as error:

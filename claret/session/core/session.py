@@ -229,6 +229,8 @@ class Session:
         if path is not None and not self.core.writes_files:
             return None
         with self.core.using():
+            if path is not None:
+                self.core.source.origin.check_unneeded(path)
             model, values = (self.core.for_export or self.core.snapshot)()
             if format != "ms":
                 model = with_free_batch(model) if dynamic_batch else model

@@ -52,6 +52,7 @@ class Weights:
             group.weights |= {x: (store.slots[x], tokens[x]) for x in values if x not in linked and group.shares(x)}
         store.frozen |= {name for name in values if not (group and group.shares(name))}
         self.adopt(model)
+        store.watch_files([*values.values(), *self.model.payloads.values()])
 
     def adopt(self, model: Model) -> None:
         others = (stored.tensor for name, stored in model.structure.stored.items() if name not in self.names)

@@ -5,13 +5,14 @@ import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
 from claret.errors import InputError
 from claret.geometry import Array
 from claret.runtime.model.files import replacing
+from claret.runtime.model.mapping import MappedFile
 
 _DAMAGE = (
     ValueError,
@@ -30,7 +31,7 @@ def read_arrays(path: Path) -> dict[str, Array]:
     try:
         with path.open("rb") as file:
             if (start := file.read(6)) == b"\x93NUMPY":
-                return {path.stem: np.load(path, mmap_mode="r")}
+                return {path.stem: _map_array(path, file)}
             if not start.startswith(b"PK"):
                 raise InputError(f"{path} is not an .npz, .npy or .csv file, an image or a folder of images")
             file.seek(0)
@@ -42,6 +43,12 @@ def read_arrays(path: Path) -> dict[str, Array]:
     if not all(isinstance(x, np.ndarray) for x in arrays.values()):
         raise InputError(f"{path} is a zip archive, but not an .npz; if it is a spreadsheet, save it as CSV")
     return arrays
+
+
+def _map_array(path: Path, file: BinaryIO) -> Array:
+    """Over a mapping of claret's own, which can tell whether the file has been overwritten."""
+    layout = np.load(path, mmap_mode="r")
+    return np.ndarray(layout.shape, layout.dtype, MappedFile(file.fileno(), str(path)), layout.offset, layout.strides)
 
 
 def write_arrays(path: Path, outputs: Mapping[str, Any]) -> None:

@@ -12,6 +12,7 @@ import numpy as np
 
 from claret.errors import InputError, ModelError, suggest, warn
 from claret.geometry import Array
+from claret.runtime.model.mapping import check_readable
 from claret.runtime.model.model import Model
 from claret.runtime.model.tensors import TensorSpec
 from claret.session.datasets import image_files, images
@@ -77,6 +78,7 @@ def _from_arrays(path: Path, model: Model, reading: Reading) -> Dataset:
     """By name; but where the model has one input and the file one candidate, the name does not matter."""
     arrays, label, names = read_arrays(path), reading.label or LABELS, [spec.name for spec in model.inputs]
     labels = next(iter(read_arrays(reading.labels_file).values()), None) if reading.labels_file else arrays.get(label)
+    labels = None if labels is None else np.require(labels, requirements="O")  # a copy, if they are mapped
     if len(names) == len(candidates := [name for name in arrays if name != label]) == 1:
         arrays = {names[0]: arrays[candidates[0]]}
     if missing := [spec.name for spec in model.inputs if spec.name not in arrays and not spec.optional]:
@@ -88,6 +90,8 @@ def _in_memory(inputs: dict[str, Array], labels: Array | None, **more: Any) -> D
     def at(rows: Any) -> dict[str, Array]:
         if not isinstance(rows, slice) and (odd := [name for name, x in inputs.items() if x.ndim and len(x) != count]):
             raise InputError(f"the input {odd[0]!r} has {len(inputs[odd[0]])} samples, but another has {count}")
+        for array in inputs.values():
+            check_readable(array)
         return {name: x[rows] if x.ndim else x for name, x in inputs.items()}
 
     count = next((len(x) for x in inputs.values() if x.ndim), 0)

@@ -8,6 +8,7 @@ import numpy as np
 
 from claret.errors import ClaretError
 from claret.geometry import Array
+from claret.runtime.model.mapping import check_readable
 from claret.session.core.arrays import Outputs
 from claret.session.core.batches import joined, rows_of
 from claret.session.core.session import Session
@@ -30,7 +31,13 @@ def run_in_batches(session: Session, inputs: Mapping[str, Array], batch_size: in
         session, inputs, count, size
     ):
         return session.run(inputs)
-    return joined(session.run(rows_of(inputs, slice(at, at + size))) for at in range(0, count, size))
+    return joined(session.run(_batch(inputs, slice(at, at + size))) for at in range(0, count, size))
+
+
+def _batch(inputs: Mapping[str, Array], rows: slice) -> Mapping[str, Array]:
+    for array in inputs.values():
+        check_readable(array)
+    return rows_of(inputs, rows)
 
 
 def _rows_are_independent(session: Session, inputs: Mapping[str, Array], count: int, size: int) -> bool:

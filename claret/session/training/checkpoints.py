@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import os
 from collections.abc import Container, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,12 +14,13 @@ import numpy as np
 from claret.errors import InputError, ModelError
 from claret.runtime.ir.leaves import StateKey
 from claret.runtime.model import bases
-from claret.runtime.model.files import FilePath
+from claret.runtime.model.files import FilePath, is_same_file
 from claret.runtime.model.formats.claret_file import Extras, TrainingState
 from claret.runtime.model.model import Model, ModelSource, contents_of, load
 from claret.runtime.model.payloads import Fetched, used_by
 from claret.runtime.model.tensors import working_dtype
 from claret.session.core.core import SessionCore
+from claret.session.core.exporting import deliver
 from claret.session.training import composed_losses, losses, optimizers
 from claret.session.training.learner import Learner
 from claret.session.training.scaling import LossScale
@@ -54,13 +56,41 @@ def capture(
     return Model(model.skeleton, model.payloads, extras=Extras(state))
 
 
-def referring_to(model: Model, base: FilePath, path: FilePath | None) -> Model:
-    """The base is named relative to the checkpoint, so that the two can move together."""
-    name = os.fspath(base)
-    if not name.startswith("hf:"):
-        name = os.path.relpath(name, os.path.dirname(os.path.abspath(path))) if path else os.path.abspath(name)
-    skeleton = bases.without(model.skeleton, load(base).payloads, name)
-    return Model(skeleton, used_by(skeleton, model.payloads), extras=model.extras)
+def write(core: SessionCore, checkpoint: Model, path: FilePath | None, base: FilePath | None) -> bytes | None:
+    """Leaves out the weights that `base` has. Without a path, the bytes are returned."""
+    needed = []
+    if base:
+        base_model = load(base)
+        needed = base_model.extras.origin.files
+        skeleton = bases.without(checkpoint.skeleton, base_model.payloads, bases.name_for(base, path))
+        checkpoint = Model(skeleton, used_by(skeleton, checkpoint.payloads), extras=checkpoint.extras)
+    if path is None:
+        return checkpoint.to_bytes("claret")
+    _check_spares(core, path, needed)
+    checkpoint.save(path)
+    core.note_saved(path, needed)
+    return None
+
+
+def check_target(core: SessionCore, path: FilePath, base: FilePath | None) -> None:
+    """Refuses before a run what `write` would refuse during it."""
+    _check_spares(core, path, load(base).extras.origin.files if base else [])
+
+
+def write_adapter(core: SessionCore, contents: bytes, path: FilePath) -> None:
+    needed = list(filter(None, [core.source.origin.path]))
+    _check_spares(core, path, needed)
+    deliver(contents, path)
+    core.note_saved(path, needed)
+
+
+def _check_spares(core: SessionCore, path: FilePath, needed: list[Path]) -> None:
+    if any(is_same_file(path, file) for file in needed):
+        raise InputError(
+            f"cannot write {os.fspath(path)}: it holds the base weights, which the new file leaves out; "
+            "choose another name"
+        )
+    core.source.origin.check_unneeded(path)
 
 
 @contextlib.contextmanager

@@ -11,6 +11,7 @@ from claret.errors import InputError, suggest, warn
 from claret.geometry import Array
 from claret.runtime.model.files import FilePath, check_writable
 from claret.session.core.options import check_choice, check_real, check_whole
+from claret.session.training import checkpoints
 from claret.session.training.callbacks import Callback, Progress, describe
 from claret.session.training.metrics import Accuracy, Metric
 
@@ -208,6 +209,7 @@ class Checkpoint(Callback):
     def on_train_begin(self, progress: Progress) -> None:
         if progress.is_chief:
             check_writable(self._path_for(progress))
+            checkpoints.check_target(progress.session.core, self._path_for(progress), self._base)
 
     def on_step_end(self, progress: Progress) -> None:
         if self._unit == "step" and progress.total_steps % self._every == 0:

@@ -14,7 +14,6 @@ from claret.geometry import Array, ceil_div
 from claret.runtime.lowering.support import may_have_gradient
 from claret.runtime.model import files, ties
 from claret.runtime.model.files import FilePath
-from claret.runtime.model.formats.claret_file import Extras
 from claret.runtime.model.merged import find_merges
 from claret.runtime.model.model import Model, ModelSource, load
 from claret.runtime.model.payloads import Fetched
@@ -24,7 +23,6 @@ from claret.runtime.opencl import devices
 from claret.session.core import adapters as adapter_files
 from claret.session.core.arrays import Inputs
 from claret.session.core.core import SessionCore
-from claret.session.core.exporting import deliver
 from claret.session.core.observing import Handle
 from claret.session.core.options import check_choice, check_real, check_whole
 from claret.session.core.session import Session
@@ -143,7 +141,7 @@ class TrainSession(Session):
                 prepared, constants=chosen, precisions=("float32", "tf32", "bfloat16", "mixed"), **options
             )
             self.core.writes_files, self.core.for_export = self._writes_files, self._for_export
-            self.core.source = Extras(mindspore=source.extras.mindspore)
+            self.core.source = source.extras.source_only()
 
             with self.core.using():
                 self._learner = Learner(
@@ -416,11 +414,7 @@ class TrainSession(Session):
             options = {"trainable": self.trainable, "seed": self.seed}
             progress = {"random": self._random.bit_generator.state, "fit": position}
             model = checkpoints.capture(self.core, self._learner, self._loss, options, progress)
-            model = checkpoints.referring_to(model, base, path) if base else model
-            if path is None:
-                return model.to_bytes("claret")
-            model.save(path)
-        return None
+            return checkpoints.write(self.core, model, path, base)
 
     def adapter(self, merged: bool = False) -> dict[str, Array]:
         """The LoRA weights. With `merged`: the base weights that they change, for a session on the base model."""
@@ -444,7 +438,7 @@ class TrainSession(Session):
         if self._writes_files and format == "peft":
             adapter_files.write_peft(path, self.adapter(), self.core.model)
         elif self._writes_files:
-            deliver(adapter_files.to_bytes(self.adapter(), self.core.model), path)
+            checkpoints.write_adapter(self.core, adapter_files.to_bytes(self.adapter(), self.core.model), path)
 
     def close(self) -> None:
         super().close()

@@ -24,6 +24,8 @@ from claret.geometry import Array, ceil_div
 from claret.runtime.model import payloads as stores
 from claret.runtime.model.files import Contents
 from claret.runtime.model.formats.claret_graph import Decoder, Encoder, each, schema, table_of
+from claret.runtime.model.mapping import MappedFile, check_readable
+from claret.runtime.model.origins import Origin
 from claret.runtime.model.payloads import Payloads
 
 MAGIC = b"\x89CLARET\n"
@@ -53,9 +55,12 @@ class TrainingState:
 class Extras:
     training: TrainingState | None = None
     programs: Mapping[str, Mapping[tuple[str, ...], Any]] = field(default_factory=dict)  # by device and kernel keys
-    mindspore: tuple[bytes, Sequence[str] | None] | None = (
-        None  # the .ms file that it was read from, and its loss names
-    )
+    mindspore: tuple[bytes, Sequence[str] | None] | None = None  # the .ms file that it came from, and its loss names
+    origin: Origin = field(default_factory=Origin)
+
+    def source_only(self) -> "Extras":
+        """What stays true of a model that is made from this one."""
+        return Extras(mindspore=self.mindspore, origin=self.origin)
 
 
 def _lazy(makers: Mapping[Any, Callable[[], Array]]) -> Mapping[Any, Array]:
@@ -77,6 +82,7 @@ def write(file: BinaryIO, skeleton: onnx.ModelProto, payloads: Payloads, extras:
     root.programs = []
     for device, binaries in extras.programs.items():
         for kernels, binary in binaries.items():
+            check_readable(binary)
             raw = np.frombuffer(binary, np.uint8)
             blobs[key := stores.content_key(raw)] = raw
             root.programs.append(table_of("Program", device=device, kernels=list(kernels), blob=encoder.blob(key)))
@@ -90,7 +96,7 @@ def write(file: BinaryIO, skeleton: onnx.ModelProto, payloads: Payloads, extras:
     metadata = bytes(builder.Output())
     header = _HEADER.pack(MAGIC, VERSION, len(metadata), _aligned(_METADATA_AT + len(metadata)) + end)
     head = memoryview(header + xxhash.xxh3_128_digest(header + metadata) + metadata)
-    for part in itertools.chain([head], (np.asarray(blobs[key]).data for key in encoder.blobs)):
+    for part in itertools.chain([head], (stores.fetch_bytes(blobs[key]).data for key in encoder.blobs)):
         file.write(part)
         file.write(bytes(-len(part) % _ALIGNMENT))
 
@@ -100,7 +106,7 @@ def read(contents: Contents, name: str) -> tuple[onnx.ModelProto, Payloads, Extr
     start = _aligned(_METADATA_AT + len(metadata))
 
     def blob(key: str, offset: int, raw: Array) -> Array:
-        if stores.content_key(raw) != key:
+        if stores.content_key(stores.fetch_bytes(raw)) != key:
             raise ModelError(f"{name} is damaged: the {raw.size:,} bytes at {offset:,} do not match their checksum")
         return raw
 
@@ -112,6 +118,8 @@ def read(contents: Contents, name: str) -> tuple[onnx.ModelProto, Payloads, Extr
         for item in each(root, "Blobs"):
             at = start + item.Offset()
             places.append((item.Checksum().decode(), at, np.frombuffer(source[at : at + item.Size()], np.uint8)))
+        if isinstance(contents, MappedFile):
+            contents.checksums = {(at, at + raw.size): key for key, at, raw in places}
         payloads = _lazy({place[0]: functools.partial(blob, *place) for place in places})
         decoder, programs = Decoder([key for key, *_ in places]), dict[str, dict[tuple[str, ...], Any]]()
         for program in each(root, "Programs"):

@@ -17,8 +17,11 @@ from claret.runtime.model.files import mapped
 _SHARED_BLOBS_MARKER = ".huggingface-shared-blobs"
 
 
-def read(proto: onnx.ModelProto, path: Path, payloads: dict[str, Array]) -> None:
-    """`path` is that of the model's file. onnx's own reader refuses every link, and copies each tensor twice."""
+def read(proto: onnx.ModelProto, path: Path, payloads: dict[str, Array]) -> list[Path]:
+    """Returns the files that it read. `path` is that of the model's file.
+
+    onnx's own reader refuses every link, and copies each tensor twice.
+    """
     folders, files = _own_folders(path), dict[str, Path]()
 
     def bytes_of(tensor: TensorProto) -> Array:
@@ -39,6 +42,7 @@ def read(proto: onnx.ModelProto, path: Path, payloads: dict[str, Array]) -> None
     for tensor in filter(uses_external_data, stores.tensors_in(proto)):
         if stores.key_of(tensor) not in payloads:  # or else the caller has supplied it
             stores.set_bytes(tensor, bytes_of(tensor), payloads)
+    return list(files.values())
 
 
 def files_of(path: Path) -> set[Path]:

@@ -2,7 +2,6 @@
 
 import glob
 import io
-import mmap
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -16,9 +15,10 @@ from numpy.typing import ArrayLike
 from claret.errors import ModelError
 from claret.geometry import Array
 from claret.runtime.model import payloads as stores
-from claret.runtime.model.files import Contents, FilePath, replacing
+from claret.runtime.model.files import Contents, FilePath, mapped, replacing
 from claret.runtime.model.formats import external_data
 from claret.runtime.model.formats.splicing import spliced
+from claret.runtime.model.mapping import MappedFile
 from claret.runtime.model.payloads import Payloads
 
 LARGEST_FILE = 2**31 - 2**20  # protobuf's limit, less room for the lengths of the tensors
@@ -26,23 +26,24 @@ _ALIGNMENT = 4096
 
 
 def read(
-    contents: Contents, name: str, folder: Path | None, weights: Mapping[str, ArrayLike]
-) -> tuple[onnx.ModelProto, Payloads]:
-    """With a `folder`, `name` is the path of the file in it."""
+    contents: Contents, name: str, path: Path | None, weights: Mapping[str, ArrayLike]
+) -> tuple[onnx.ModelProto, Payloads, list[Path]]:
+    """The skeleton, the payloads, and the files that held external data."""
     try:
         with memoryview(contents) as view:
             proto = onnx.ModelProto.FromString(view)
     except (DecodeError, UnicodeDecodeError) as error:
         raise ModelError(f"{name} is not an ONNX model, or is cut short: {error}") from error
-    if isinstance(contents, mmap.mmap):
+    if isinstance(contents, MappedFile):
         contents.close()  # or its pages would be a third copy of the weights
     stores.supply(proto, weights, payloads := dict[str, Array]())
-    if folder is not None:
+    data_files = []
+    if path is not None:
         try:
-            external_data.read(proto, folder / Path(name).name, payloads)
+            data_files = external_data.read(proto, path, payloads)
         except (OSError, ValueError, TypeError, OverflowError) as error:
             raise ModelError(f"cannot read the external data of {name}: {error}") from error
-    return stores.split(proto, payloads), payloads
+    return stores.split(proto, payloads), payloads, data_files
 
 
 def to_bytes(skeleton: onnx.ModelProto, payloads: Payloads) -> bytes:
@@ -64,8 +65,17 @@ def write(path: FilePath, skeleton: onnx.ModelProto, payloads: Payloads, data_na
     with replacing(path) as file:
         file.write(contents)
     for old in target.parent.glob(f"{glob.escape(target.name)}.{'[0-9a-f]' * 16}.data"):
-        if old != data:
+        if old != data and not _is_named_by_a_model(old):
             old.unlink(missing_ok=True)
+
+
+def _is_named_by_a_model(data: Path) -> bool:
+    """Whether a file beside it has it as external data, as a renamed or copied model does."""
+    models = (x for x in data.parent.iterdir() if ".onnx" in x.name.lower() and x.suffix != ".data" and x.is_file())
+    try:
+        return any(mapped(model).find(os.fsencode(data.name)) >= 0 for model in models)
+    except ModelError:
+        return True
 
 
 def _write_whole(file: BinaryIO, skeleton: onnx.ModelProto, payloads: Payloads) -> None:
@@ -77,7 +87,7 @@ def _write_whole(file: BinaryIO, skeleton: onnx.ModelProto, payloads: Payloads) 
             tensor.ClearField("data_location")
             tensor.raw_data = marker + key.encode()
     for part in spliced(_serialized(proto), marker, lambda key: payloads[key.decode()]):
-        file.write(part if isinstance(part, bytes) else np.asarray(part).data)
+        file.write(part if isinstance(part, bytes) else stores.fetch_bytes(part).data)
 
 
 def _with_external_data(skeleton: onnx.ModelProto, used: Payloads, data: Path) -> onnx.ModelProto:
@@ -86,7 +96,7 @@ def _with_external_data(skeleton: onnx.ModelProto, used: Payloads, data: Path) -
         for key, raw in used.items():
             file.write(bytes(-file.tell() % _ALIGNMENT))
             offsets[key] = file.tell()
-            file.write(np.asarray(raw).data)
+            file.write(stores.fetch_bytes(raw).data)
     for tensor in stores.tensors_in(proto):
         if found := stores.key_of(tensor):
             del tensor.external_data[:]

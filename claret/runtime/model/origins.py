@@ -1,0 +1,48 @@
+"""Remembers which saved files need which others, so that a write cannot take the weights from under one."""
+
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import NamedTuple
+
+from claret.errors import InputError
+from claret.runtime.model.files import FilePath, is_same_file
+
+
+class Dependency(NamedTuple):
+    dependent: Path  # a model, a checkpoint or an adapter
+    needed: Path  # its external data or its base
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The file that a model came from, and the dependencies among the files that it was read from or saved to."""
+
+    path: Path | None = None
+    dependencies: tuple[Dependency, ...] = ()
+
+    @property
+    def files(self) -> list[Path]:
+        """The model's own, and all that is needed."""
+        return list(filter(None, [self.path, *(dependency.needed for dependency in self.dependencies)]))
+
+    def check_unneeded(self, target: FilePath) -> None:
+        """Call it before writing to `target`."""
+        for dependent, needed in self.dependencies:
+            if is_same_file(target, needed) and dependent.exists():
+                raise InputError(
+                    f"cannot write {os.fspath(target)}: {dependent} needs the weights in it; choose another name"
+                )
+
+    def with_file(self, path: FilePath, needed: Iterable[FilePath]) -> "Origin":
+        """Notes what a file needs, in place of what it needed before."""
+        dependent = Path(path).resolve()
+        others = [dependency for dependency in self.dependencies if dependency.dependent != dependent]
+        own = [Dependency(dependent, Path(file).resolve()) for file in needed]
+        return replace(self, dependencies=(*others, *own))
+
+
+def origin_at(path: FilePath | None, needed: Iterable[FilePath] = ()) -> Origin:
+    """That of a model which has just been read."""
+    return Origin() if path is None else Origin(Path(path).resolve()).with_file(path, needed)
