@@ -77,8 +77,8 @@ def folder(tmp_path):
     return folder
 
 
-def served_answer(folder, prompt, most=6):
-    ids, answer = np.array([language.tokenizer().encode(prompt).ids]), [0]
+def served_answer(folder, prompt, most=6, start=(0,)):
+    ids, answer = np.array([language.tokenizer().encode(prompt).ids]), list(start)
     (states,) = serve(folder / "encoder_model.onnx", {"input_ids": ids, "attention_mask": np.ones_like(ids)})
     given = {"encoder_hidden_states": states, "encoder_attention_mask": np.ones_like(ids), "use_cache_branch": [False]}
     given |= dict.fromkeys((NAMES["own"], NAMES["cross"]), np.zeros((1, 1, 0, WIDTH), np.float32))
@@ -94,6 +94,13 @@ def test_each_answer_of_a_batch_is_onnxruntimes(folder, device):
     with LanguageModel(folder, device=device) as tuned:
         answers = tuned.generate(prompts, max_new_tokens=6)
     assert [answer.strip() for answer in answers] == [served_answer(folder, prompt) for prompt in prompts]
+
+
+def test_an_answer_begins_with_the_published_start_and_first_token(folder):
+    (folder / "generation_config.json").write_text(json.dumps({"decoder_start_token_id": 3, "forced_bos_token_id": 9}))
+    answer = LanguageModel(folder, device="cpu").generate("my parcel", max_new_tokens=6)
+    assert answer == served_answer(folder, "my parcel", start=[3, 9])
+    assert answer != served_answer(folder, "my parcel", start=[0, 9])
 
 
 def test_both_halves_learn_and_are_saved_apart(folder, tmp_path):

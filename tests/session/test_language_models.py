@@ -68,6 +68,7 @@ def test_sampling_follows_its_seed_alone_and_in_a_batch(folder):
         ({"temperature": 1}, [0.1, 0.5, 0.15, 0.25]),
         ({"top_k": 2}, [0, 2 / 3, 0, 1 / 3]),
         ({"top_p": 0.8}, [0, 5 / 9, 1.5 / 9, 2.5 / 9]),
+        ({"min_p": 0.4}, [0, 2 / 3, 0, 1 / 3]),
         ({"temperature": 0.5, "top_k": 2}, [0, 0.8, 0, 0.2]),
     ],
 )

@@ -44,9 +44,10 @@ class Decoder:
         has_positions = not self.pads_on_the_left or "position_ids" in self._specs or ENCODER_MASK in self._specs
         # One scale for a whole batch would make a row's result depend on the others.
         mixes_rows = not kinds.isdisjoint(("DynamicQuantizeLinear", "DynamicQuantizeMatMul"))
-        self.takes_batches = (
-            has_positions and not mixes_rows and not self._specs.keys().isdisjoint(("attention_mask", ENCODER_MASK))
-        )
+        has_mask = not self._specs.keys().isdisjoint(("attention_mask", ENCODER_MASK))
+        self.takes_batches = has_positions and has_mask and not mixes_rows
+        shape = next(spec.shape for spec in model.outputs if spec.name == "logits") or ()
+        self.scores_only_last = len(shape) == 2 or (len(shape) == 3 and shape[1] == 1)
 
     def inputs(self, ids: Array, mask: Array, **more: Array) -> dict[str, Array]:
         """`mask` covers the cached positions too. If there are none, the caches are given empty."""

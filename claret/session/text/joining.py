@@ -1,4 +1,4 @@
-"""Joins an encoder's file and its decoder's into one model, so that they train together, and parts them again."""
+"""Joins an encoder's file and its decoder's into one model, so that they train together, and splits them again."""
 
 import onnx
 from onnx import compose, helper
@@ -13,7 +13,7 @@ _INPUTS = {"input_ids": ENCODER_IDS, "attention_mask": ENCODER_MASK}
 _ENCODER_OUTPUT = "claret.encoder_output"  # in the metadata
 
 
-def joined(encoder: Model, decoder: Model) -> Model:
+def join(encoder: Model, decoder: Model) -> Model:
     """The encoder's names get the prefix that its layers have in PyTorch, so that adapters match."""
     if sorted(spec.name for spec in encoder.inputs) != sorted(_INPUTS) or encoder.opsets[""] != decoder.opsets[""]:
         raise ModelError("the encoder must take input_ids and attention_mask, and have its decoder's opset")
@@ -40,7 +40,7 @@ def joined(encoder: Model, decoder: Model) -> Model:
     return model.with_metadata({_ENCODER_OUTPUT: output.removeprefix(prefix)})
 
 
-def parted(model: Model) -> tuple[Model | None, Model]:
+def split(model: Model) -> tuple[Model | None, Model]:
     """The encoder, if it has one, and the decoder."""
     if not (output := model.metadata.get(_ENCODER_OUTPUT)):
         return None, model

@@ -1,24 +1,26 @@
 """LanguageModel: generates text, and learns from it."""
 
-import time
+import contextlib
+import functools
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, overload
 
 import numpy as np
 
-from claret.errors import InputError, ModelError, suggest
-from claret.geometry import Array
+from claret.errors import ClaretError, InputError, ModelError
 from claret.runtime.model.files import FilePath
 from claret.runtime.model.model import Model, load
 from claret.session.core.options import check_whole
 from claret.session.text import joining
 from claret.session.text.base import Task, TextModel
-from claret.session.text.decoder import ENCODER_MASK, ENCODER_STATES, Decoder
-from claret.session.text.examples import IGNORED, Texts, checked_messages, examples_of, mask_of, padded
+from claret.session.text.decoder import ENCODER_STATES, Decoder
+from claret.session.text.detokenizer import Detokenizer
+from claret.session.text.examples import IGNORED, Texts, checked_messages, examples_of, padded
 from claret.session.text.folder import Folder
+from claret.session.text.generation import Answer, Runtime, Stream, Usage, decode
+from claret.session.text.generation_config import GenerationConfig
+from claret.session.text.generation_settings import combine_settings
 from claret.session.text.rows import Data, Row, read_rows
-from claret.session.text.sampling import Sampling
 from claret.session.text.tokenizer import Messages
 from claret.session.training.history import History
 from claret.session.training.losses import CrossEntropy
@@ -27,18 +29,10 @@ _LONGEST_ROW = 2048  # tokens, by default
 _BATCH_SIZE = 4
 
 
-@dataclass
-class Usage:
-    """Of the last call that generated."""
-
-    prompt_tokens: int = 0
-    new_tokens: int = 0
-    prompt_seconds: float = 0.0  # until the first new token
-    tokens_per_second: float = 0.0  # from the time that most later tokens took
-
-
 class LanguageModel(TextModel):
     """A decoder or an encoder-decoder, as onnxruntime-genai, optimum or transformers.js writes it.
+
+    Calls from several threads take turns.
 
     Args:
         folder: A folder, one of its ONNX files, or `hf://OWNER/REPO/PATH`.
@@ -57,16 +51,16 @@ class LanguageModel(TextModel):
     def __init__(self, folder: FilePath, adapter: FilePath | None = None, **options: Any) -> None:
         place = Folder(folder)
         model = load(place.file)
-        self._start: int | None = None
-        if any(spec.name == ENCODER_STATES for spec in model.inputs):
+        self._has_encoder = any(spec.name == ENCODER_STATES for spec in model.inputs)
+        if self._has_encoder:
             if place.encoder_file == place.file or not place.encoder_file.is_file():
                 raise ModelError(f"{place.file} needs an encoder, but there is no encoder_model.onnx beside it")
-            model = joining.joined(load(place.encoder_file), model)
-            self._start = place.setting("decoder_start_token_id", "pad_token_id") or 0
+            model = joining.join(load(place.encoder_file), model)
         Decoder(model, place)
+        self._config = GenerationConfig(place)
+        self._stream: Stream | None = None  # whose answer the caches hold
         super().__init__(place, model, adapter, options)
-        ends = [*np.ravel(place.setting("eos_token_id")).tolist(), self.tokenizer.id_of("eos_token")]
-        self._ends, self.usage = [end for end in ends if end is not None], Usage()
+        self.usage = Usage()
         self.context_length: int = place.setting("context_length", "max_position_embeddings", "n_positions") or 2**31
 
     @overload
@@ -81,34 +75,41 @@ class LanguageModel(TextModel):
             prompt: A user's message, or a list of `{"role": ..., "content": ...}`.
             batch_size: How many prompts run together.
             chat: False continues a text as it is, without the model's chat template.
-            **settings: `max_new_tokens` (256); `stop`, strings that end the answer; and `temperature`, `top_k`, `top_p`
-                and `seed`. With none of those three, or a temperature of 0, the likeliest token is taken.
+            **settings: `max_new_tokens`; `stop`, strings that end the answer; `repetition_penalty`; and `temperature`,
+                `top_k`, `top_p`, `min_p` and `seed`. With none of those four, or a temperature of 0, the likeliest
+                token is taken. The model's generation_config.json gives the defaults; without it, an answer has up to
+                256 tokens.
 
         Raises:
             InputError: A prompt is empty, or longer than the model's context.
+            ModelError: The model's generation settings ask for something that claret does not support.
         """
         is_one = isinstance(prompt, str) or (len(prompt) > 0 and isinstance(prompt[0], Mapping))
-        prompts, sampling = [self._tokens(x, chat) for x in ([prompt] if is_one else prompt)], _sampling(settings)
-        size = check_whole("batch_size", batch_size, 1) if self._decoder().takes_batches else 1
-        answers, order = [""] * len(prompts), sorted(range(len(prompts)), key=lambda at: len(prompts[at]))
-        self.usage = Usage()
-        for rows in (order[at : at + size] for at in range(0, len(order), size)):
-            for row, text in self._continued([prompts[at] for at in rows], sampling):
-                answers[rows[row]] = text
-        return answers[0] if is_one else answers
+        check_whole("batch_size", batch_size, 1)
+        answers = self._begin_answers([prompt] if is_one else prompt, chat, settings)
+        waiting = sorted(answers, key=lambda answer: len(answer.prompt))
+        with self._take_turn():
+            self.usage = Usage()
+            while waiting:
+                size = batch_size if self._open_runtime().interface.takes_batches else 1
+                for _ in decode(waiting[:size], self._open_runtime, self.usage):
+                    pass
+                del waiting[:size]
+        texts = [answer.text for answer in answers]
+        return texts[0] if is_one else texts
 
     def stream(self, prompt: str | Messages, *, chat: bool = True, **settings: Any) -> Iterator[str]:
-        """The answer to one prompt, piece by piece. It takes the settings of `generate`."""
-        tokens, sampling, self.usage = self._tokens(prompt, chat), _sampling(settings), Usage()
+        """The answer to one prompt, piece by piece. It takes the settings of `generate`.
 
-        def pieces() -> Iterator[str]:
-            shown = 0
-            for _, text in self._continued([tokens], sampling):
-                if len(text) > shown:
-                    yield text[shown:]
-                    shown = len(text)
+        Another call that needs the model first completes this answer, whose rest then waits to be read.
+        """
+        (answer,) = self._begin_answers([prompt], chat, settings)
+        return self._read_stream(answer)
 
-        return pieces()
+    def load_adapter(self, path: FilePath | None) -> None:
+        """Use the adapter in PEFT's folder, or with None use none. One for the same layers compiles nothing."""
+        with self._take_turn():
+            super().load_adapter(path)
 
     def fit(
         self,
@@ -135,7 +136,8 @@ class LanguageModel(TextModel):
             InputError: A row is malformed. The message gives its line.
         """
         rows = read_rows(data), None if validation is None else read_rows(validation)
-        return self._fit(self.task(*rows, max_length), epochs, batch_size, lr, options)
+        with self._take_turn():
+            return self._fit(self.task(*rows, max_length), epochs, batch_size, lr, options)
 
     def task(self, rows: list[Row], held_out: list[Row] | None, max_length: int | None) -> Task:
         """What `fit` gives its TrainSession."""
@@ -144,6 +146,11 @@ class LanguageModel(TextModel):
         limit = min(self.context_length, check_whole("max_length", max_length or _LONGEST_ROW, 1))
         model = self.model
         decoder = Decoder(model, self.folder)
+        if decoder.scores_only_last:
+            raise ModelError(
+                f"{self.folder.file} gives the logits of its last token only, and training needs those of every token; "
+                "export it again, without the builder's prune_lm_head"
+            )
 
         def samples(rows: list[Row]) -> Texts:
             found = examples_of(rows, self.tokenizer, self._ends[-1], self._start, limit)
@@ -157,82 +164,89 @@ class LanguageModel(TextModel):
         loss = CrossEntropy(axis=-1, output="logits")
         return Task(model, loss, samples(rows), samples(held_out) if held_out else None, _BATCH_SIZE, prefers_lora=True)
 
+    @functools.cached_property
+    def _published_settings(self) -> dict[str, Any]:
+        return self._config.read()
+
+    @functools.cached_property
+    def _ends(self) -> list[int]:
+        """The tokens that end any text. The last is the one that training appends."""
+        own = self.tokenizer.id_of("eos_token")
+        return self._config.end_ids if own is None else [*self._config.end_ids, own]
+
+    @functools.cached_property
+    def _start(self) -> int | None:
+        return self._config.start_id if self._has_encoder else None
+
     def _write(self, folder: FilePath, model: Model) -> None:
-        encoder, decoder = joining.parted(model)
-        self.folder.write(
-            folder, {self.folder.file: decoder} | ({self.folder.encoder_file: encoder} if encoder else {})
-        )
+        encoder, decoder = joining.split(model)
+        models = {self.folder.file: decoder} | ({self.folder.encoder_file: encoder} if encoder else {})
+        ends = list(self._ends)
+        with contextlib.suppress(ClaretError):  # a damaged template must not cost a model that learnt plain text
+            ends += self.tokenizer.turn_end_ids
+        self.folder.write(folder, models, self._config.changes_for(list(dict.fromkeys(ends))))
 
-    def _decoder(self) -> Decoder:
+    @contextlib.contextmanager
+    def _take_turn(self) -> Iterator[None]:
+        """An open stream is completed first, so that all of its answer comes from its own caches and weights."""
+        with self._lock:
+            if self._stream:
+                self._stream.finish()
+                self._stream = None
+            yield
+
+    def _read_stream(self, answer: Answer) -> Iterator[str]:
+        usage = Usage()
+        stream = Stream(decode([answer], self._open_runtime, usage))
+        with self._take_turn():
+            self.usage = usage
+            self._stream = stream
+        shown = 0
+        is_open = True
+        try:
+            while is_open:
+                with self._lock:
+                    stream.advance()
+                    is_open = stream.is_open
+                    piece = answer.text[shown:]
+                if piece:
+                    shown += len(piece)
+                    yield piece
+        finally:
+            stream.is_open = False  # the garbage collector may come here, so this takes no lock
+        if stream.error:
+            raise stream.error
+
+    def _open_runtime(self) -> Runtime:
         if not self._sessions:
-            encoder, decoder = joining.parted(self.model)
-            self._interface = Decoder(decoder, self.folder)
-            self._open((decoder, self._interface.caches), *[(encoder, None)] if encoder else [])
-        return self._interface
+            encoder, decoder = joining.split(self.model)
+            interface = Decoder(decoder, self.folder)
+            models = [(decoder, interface.caches), (encoder, None)] if encoder else [(decoder, interface.caches)]
+            self._open(*models)
+            self._runtime = Runtime(interface, self._sessions[0], self._sessions[1] if encoder else None)
+        return self._runtime
 
-    def _tokens(self, prompt: str | Messages, chat: bool) -> list[int]:
-        if isinstance(prompt, str) and not (chat and self.tokenizer.template):
+    def _begin_answers(self, prompts: Sequence[str | Messages], chat: bool, arguments: dict[str, Any]) -> list[Answer]:
+        settings = combine_settings(self._published_settings, arguments)
+        detokenizer = Detokenizer(self.tokenizer, settings.stop)
+        answers = []
+        for prompt in prompts:
+            is_chat = not isinstance(prompt, str) or bool(chat and self.tokenizer.template)
+            ids = self._encode_prompt(prompt, is_chat)
+            first = ids if self._start is None else [self._start]
+            ends = [*self._ends, *self.tokenizer.turn_end_ids] if is_chat else self._ends
+            context = [] if is_chat or self._has_encoder else detokenizer.context_of(ids)
+            answers.append(Answer(ids, first, ends, context, detokenizer, settings, self.context_length))
+        return answers
+
+    def _encode_prompt(self, prompt: str | Messages, is_chat: bool) -> list[int]:
+        if isinstance(prompt, str) and not is_chat:
             ids = self.tokenizer.encode(prompt).ids
         else:
             messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else checked_messages(prompt)
             ids = self.tokenizer.encode(self.tokenizer.render(messages, opens_answer=True), special=False).ids
-        if not 0 < len(ids) < self.context_length:
-            raise InputError(
-                f"a prompt must have from 1 to {self.context_length - 1:,} tokens, but one has {len(ids):,}"
-            )
+        # A decoder needs a place for the answer's first token.
+        longest = self.context_length if self._has_encoder else self.context_length - 1
+        if not 0 < len(ids) <= longest:
+            raise InputError(f"a prompt must have from 1 to {longest:,} tokens, but one has {len(ids):,}")
         return list(ids)
-
-    def _continued(self, prompts: list[list[int]], sampling: Sampling) -> Iterator[tuple[int, str]]:
-        """After each token: its row, and that row's text so far."""
-        began, decoder, more = time.perf_counter(), self._decoder(), dict[str, Any]()
-        self.usage.prompt_tokens += sum(map(len, prompts))
-        self._sessions[0].reset_state()
-        if self._start is not None:
-            more[ENCODER_MASK] = mask_of(prompts)
-            given = {"input_ids": padded(prompts, 0), "attention_mask": more[ENCODER_MASK]}
-            more[ENCODER_STATES] = next(iter(self._sessions[1].run(given).values()))
-            prompts = [[self._start]] * len(prompts)
-        on_the_left, count = decoder.pads_on_the_left, len(prompts)
-        ids, mask = padded(prompts, 0, on_the_left), mask_of(prompts, on_the_left)
-        last: Array = np.array([-1 if on_the_left else len(prompt) - 1 for prompt in prompts])
-        randoms = [np.random.default_rng(sampling.seed) for _ in prompts]
-        answers, times = {row: list[int]() for row in range(count)}, list[float]()
-        self._turn = turn = object()
-        while answers:
-            if self._turn is not turn:
-                raise InputError("another call has generated since this stream's last piece, so it cannot go on")
-            logits = self._sessions[0].run(decoder.inputs(ids, mask, **more))["logits"][np.arange(count), last]
-            times.append(time.perf_counter() - began)
-            self._note(times, len(answers))
-            tokens = np.zeros((count, 1), np.int64)
-            for row, answer in list(answers.items()):
-                tokens[row] = token = sampling.pick(logits[row], randoms[row])
-                answer += [token] * (token not in self._ends)
-                is_full = len(answer) >= min(sampling.max_new_tokens, self.context_length - len(prompts[row]))
-                text, has_ended = sampling.settled(self._text(prompts[row], answer), is_full or token in self._ends)
-                if has_ended:
-                    del answers[row]
-                yield row, text
-            # A row that has ended is masked, so that its positions stay within the context.
-            mask = np.hstack([mask, [[int(row in answers)] for row in range(count)]])
-            ids, last = tokens if decoder.caches else np.hstack([ids, tokens]), np.full(count, -1)
-            began = time.perf_counter()
-
-    def _text(self, prompt: list[int], answer: list[int]) -> str:
-        """Some tokenizers drop a text's first space, which a continuation needs."""
-        before = self.tokenizer.decode(prompt[-1:]) if not self.tokenizer.template else ""
-        whole = self.tokenizer.decode([*prompt[-1:], *answer]) if before else ""
-        return whole[len(before) :] if before and whole.startswith(before) else self.tokenizer.decode(answer)
-
-    def _note(self, times: list[float], rows: int) -> None:
-        self.usage.new_tokens += rows
-        if len(times) == 1:
-            self.usage.prompt_seconds += times[0]
-        else:
-            self.usage.tokens_per_second = rows / float(np.median(times[1:][-100:]))
-
-
-def _sampling(settings: dict[str, Any]) -> Sampling:
-    if strays := [name for name in settings if name not in Sampling.__annotations__]:
-        raise InputError(f"there is no setting {strays[0]!r}; {suggest(strays[0], Sampling.__annotations__)}")
-    return Sampling(**settings)

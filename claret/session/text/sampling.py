@@ -1,60 +1,97 @@
-"""Picks the next token, and decides how much of an answer is final."""
+"""Picks the next token from its scores."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from claret.errors import InputError, NonFiniteError
 from claret.geometry import Array
-from claret.session.core.options import check_real, check_whole
+
+_TOP_H_CANDIDATES = 100  # as in transformers
 
 
 @dataclass(frozen=True)
 class Sampling:
-    max_new_tokens: int = 256
-    temperature: float | None = None
-    top_k: int | None = None
-    top_p: float | None = None
+    """The filters have their names and their order from transformers. A temperature of 0 is greedy."""
+
+    temperature: float = 1.0
+    top_h: float | None = None
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    typical_p: float = 1.0
+    epsilon_cutoff: float = 0.0
+    eta_cutoff: float = 0.0
     seed: int | None = None
-    stop: Sequence[str] | str = ()
 
-    def __post_init__(self) -> None:
-        check_whole("max_new_tokens", self.max_new_tokens, 1)
-        check_real("temperature", self.temperature or 0)
-        check_real("top_p", self.top_p or 0, at_most=1)
-        check_whole("top_k", self.top_k or 0, 0)
-        check_whole("seed", self.seed or 0, 0)
-        if not all(isinstance(text, str) and text for text in self._stops):
-            raise InputError(f"stop must be strings that are not empty, but is {self.stop!r}")
-
-    @property
-    def _stops(self) -> Sequence[str]:
-        return [self.stop] if isinstance(self.stop, str) else self.stop or ()
-
-    def pick(self, logits: Array, random: np.random.Generator) -> int:
-        if not np.isfinite(logits.max()):
-            raise NonFiniteError("the model's logits are NaN or infinite, so it has no next token")
-        top_k, temperature = self.top_k or len(logits), self.temperature
-        if temperature is None:
-            temperature = 1.0 if self.top_k or self.top_p is not None else 0.0
-        if not temperature:
-            return int(logits.argmax())
-        tokens = np.argpartition(-logits, top_k)[:top_k] if top_k < len(logits) else np.arange(len(logits))
-        shares = np.exp((logits[tokens].astype(float) - logits.max()) / temperature)
-        if self.top_p is not None:
-            order = np.argsort(-shares)
-            order = order[: 1 + np.searchsorted(shares[order].cumsum(), self.top_p * shares.sum())]
-            tokens, shares = tokens[order], shares[order]
+    def pick(self, scores: Array, random: np.random.Generator) -> int:
+        if not self.temperature:
+            return int(scores.argmax())
+        tokens, probabilities = self.distribution(scores)
         # Noise for each token, so that a rounding error in the logits seldom changes the choice.
-        return int(tokens[(shares / random.standard_exponential(len(logits))[tokens]).argmax()])
+        noise = random.standard_exponential(len(scores))
+        return int(tokens[(probabilities / noise[tokens]).argmax()])
 
-    def settled(self, text: str, is_last: bool) -> tuple[str, bool]:
-        """The part that later tokens cannot change, and whether a stop string has ended it."""
-        if found := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
-            return text[: min(found)], True
-        if is_last:
-            return text, True
-        text = text.rstrip("\N{REPLACEMENT CHARACTER}")  # the first bytes of a character
-        held = max((n for stop in self._stops for n in range(1, len(stop)) if text.endswith(stop[:n])), default=0)
-        return text[: len(text) - held], False
+    def distribution(self, scores: Array) -> tuple[Array, Array]:
+        """The tokens that may be drawn, and their probabilities."""
+        tokens = np.arange(len(scores))
+        probabilities = _normalize(np.exp((scores.astype(float) - scores.max()) / self.temperature))
+        for name, choose in _FILTERS.items():
+            if (value := getattr(self, name)) != getattr(Sampling, name):  # a default filters nothing
+                kept = choose(probabilities, value)
+                tokens = tokens[kept]
+                probabilities = _normalize(probabilities[kept])
+        return tokens, probabilities
+
+
+def _normalize(weights: Array) -> Array:
+    return np.asarray(weights / weights.sum())
+
+
+def _surprisal(probabilities: Array) -> Array:
+    return np.asarray(-np.log(np.maximum(probabilities, np.finfo(float).tiny)))
+
+
+def _top_k(probabilities: Array, count: int) -> Array:
+    return np.argpartition(-probabilities, min(count, len(probabilities)) - 1)[:count]
+
+
+def _top_p(probabilities: Array, mass: float) -> Array:
+    order = np.argsort(-probabilities)
+    return order[: 1 + np.searchsorted(probabilities[order].cumsum(), mass)]
+
+
+def _top_h(probabilities: Array, share: float) -> Array:
+    """The likeliest tokens, up to a share of the entropy."""
+    order = np.argsort(-probabilities)[:_TOP_H_CANDIDATES]
+    candidates = _normalize(probabilities[order])
+    entropies = (candidates * _surprisal(candidates)).cumsum()
+    return order[: max(1, np.count_nonzero(entropies <= share * entropies[-1]))]
+
+
+def _min_p(probabilities: Array, share: float) -> Array:
+    return np.flatnonzero(probabilities >= share * probabilities.max())
+
+
+def _typical(probabilities: Array, mass: float) -> Array:
+    """The tokens whose surprisal is nearest to the entropy."""
+    surprisal = _surprisal(probabilities)
+    order = np.argsort(abs(surprisal - probabilities @ surprisal))
+    return order[: 1 + np.searchsorted(probabilities[order].cumsum(), mass)]
+
+
+def _epsilon(probabilities: Array, least: float) -> Array:
+    return np.flatnonzero(probabilities >= min(least, probabilities.max()))
+
+
+def _eta(probabilities: Array, least: float) -> Array:
+    entropy = probabilities @ _surprisal(probabilities)
+    return _epsilon(probabilities, min(least, least**0.5 * np.exp(-entropy)))
+
+
+# Each gives the indices of the probabilities that stay.
+_FILTERS: dict[str, Callable[[Array, Any], Array]] = {
+    "top_h": _top_h, "top_k": _top_k, "top_p": _top_p, "min_p": _min_p, "typical_p": _typical,
+    "epsilon_cutoff": _epsilon, "eta_cutoff": _eta,
+}  # fmt: skip
