@@ -103,7 +103,8 @@ def test_metrics_of_one_column_are_binary():
     assert (got["f1"], got["auc"]) == pytest.approx(want)
 
 
-def test_keep_best_watches_what_it_names(tmp_path):
+@pytest.mark.parametrize("option", ["keep_best", "monitor"])
+def test_keep_best_watches_what_it_names(tmp_path, option):
     values = iter([0.2, 0.9, 0.5])
 
     class Rigged(callbacks.Callback):
@@ -111,7 +112,7 @@ def test_keep_best_watches_what_it_names(tmp_path):
             progress.logs["val_accuracy"] = next(values)
             seen.append(progress.session.weights()["fc1.bias"])
 
-    seen, keeper = [], callbacks.Checkpoint(tmp_path / "best.claret", keep_best="val_accuracy")
+    seen, keeper = [], callbacks.Checkpoint(tmp_path / "best.claret", **{option: "val_accuracy"})
     trainer().fit(X, LABELS, validation=(X, LABELS), metrics=[metrics.Accuracy()], callbacks=[Rigged(), keeper])
     np.testing.assert_array_equal(claret.load(tmp_path / "best.claret").values("fc1.bias"), seen[1])
 

@@ -16,7 +16,7 @@ from claret.session.training.callbacks import Callback, Progress, describe
 from claret.session.training.metrics import Accuracy, Metric
 
 Mode = Literal["auto", "min", "max"]
-_HIGHER_IS_BETTER = re.compile(r"accuracy|(^|_)(f1|precision|recall|auc)($|_)")
+_HIGHER_IS_BETTER = re.compile(r"(?i)accuracy|(^|_)(acc|f1|precision|recall|auc|auroc|r2|m?iou|dice|bleu|mcc)($|_)")
 
 
 class LossMonitor(Callback):
@@ -167,7 +167,7 @@ class Checkpoint(Callback):
         every: How many epochs or steps lie between two saves.
         unit: "epoch" or "step".
         keep_best: True, or a figure's name, saves only after an epoch that has improved it.
-        monitor: That figure. By default the validation loss, or else the loss.
+        monitor: That figure, which implies `keep_best`. By default the validation loss, or else the loss.
         mode: "min", "max", or "auto" to go by the figure's name.
         base: As in `TrainSession.save`.
 
@@ -185,18 +185,20 @@ class Checkpoint(Callback):
         path: FilePath,
         every: int = 1,
         unit: Literal["epoch", "step"] = "epoch",
-        keep_best: bool | str = False,
+        keep_best: bool | str | None = None,
         monitor: str | None = None,
         mode: Mode = "auto",
         base: FilePath | None = None,
     ) -> None:
         self._path, self._every = os.fspath(path), check_whole("every", every, 1)
+        if keep_best is None:
+            keep_best = bool(monitor)
         self._unit = check_choice("unit", unit, ["epoch"] if keep_best else ["epoch", "step"])
         named = keep_best if isinstance(keep_best, str) else None
         if named and monitor not in (None, named):
             raise InputError(f"keep_best names {named!r}, but monitor names {monitor!r}; give only one")
         if monitor and not keep_best:
-            warn(f"monitor={monitor!r} has no effect without keep_best=True")
+            warn(f"monitor={monitor!r} has no effect with keep_best=False")
         self._record, self._base = _Record(named or monitor, mode) if keep_best else None, base
 
     def state(self) -> dict[str, Any]:
