@@ -22,7 +22,7 @@ def table(labels):
     return "\n".join(["a,b,c,d,e,label", *rows])
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
 def test_small_files_are_read_in_their_encoding(tmp_path, encoding):
     words = WESTERN + ["Ã£", "кошка", "上下不三", "🙂"] * (encoding != "cp1252")
     for seed in range(TRIALS * 5):
@@ -64,6 +64,13 @@ def test_every_command_that_reads_a_table_takes_its_encoding(command, tmp_path, 
     onnx.save(mlp(), tmp_path / "model.onnx")
     (tmp_path / "data.csv").write_bytes(table(["dog", "café"]).encode("cp1252"))
     assert "line 3 is not text in the encoding ascii" in command(f"{line} data.csv --encoding ascii")[0]
+
+
+@pytest.mark.parametrize("contents", ["a,b\n1,2".encode("utf-16-le"), b"PK\x03\x04\0\0\xe9", b"\x81\x8d"])
+def test_what_is_no_text_is_refused(tmp_path, contents):
+    (tmp_path / "data.csv").write_bytes(contents)
+    with pytest.raises(claret.InputError, match=r"data\.csv is not text in UTF-8"):
+        read_text(tmp_path / "data.csv")
 
 
 def test_an_unknown_encoding_is_refused(tmp_path):

@@ -1,5 +1,7 @@
 """CSV files, image folders, odd arrays and limits."""
 
+import csv
+import io
 import json
 import random
 import signal
@@ -34,11 +36,87 @@ def test_a_table_reads_the_same_however_it_is_saved(tmp_path):
         rows.insert(choose.randrange(1, 8), [""] * choose.choice([1, 4]))
         rows[:0] = choose.choice([[], [["My data"]], [["My data", "", "", ""], [""] * 4]])
         text = choose.choice(["\n", "\r\n", "\r"]).join(delimiter.join(row) for row in rows)
-        table = table_of(tmp_path, text.encode(choose.choice(["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "cp1252"])))
+        table = table_of(tmp_path, text.encode(choose.choice(["utf-8", "utf-8-sig", "utf-16", "cp1252"])))
         assert (table.numbers([0, 1, 2]).tolist(), table.texts(table.column("Kind"))) == (
             values.tolist(),
             ["café"] * 6,
         ), seed
+
+
+def rows_of(table):
+    return [table.header, *map(list, zip(*(column.to_pylist() for column in table.cells.columns), strict=True))]
+
+
+TEXTS = [
+    "SELECT {} FROM t;",
+    "ls | head {}",
+    "a={};b=2",
+    "{}|y|z",
+    "good, {} film",
+    "x\t{}",
+    "    return {}",
+    "{} \n\tb; c\n",
+    'say "{}"',
+]
+
+
+@pytest.mark.parametrize("delimiter", ",;\t|")
+@pytest.mark.parametrize("title", ["", "My chats\n", "Export, May; v2\nBy me, at home\n\n"])
+@pytest.mark.parametrize("header", [["text"], ["Prompt", "Completion"], ["question", "context", "answer"]])
+def test_texts_come_back_as_they_were_written(tmp_path, delimiter, title, header):
+    for pattern in TEXTS:
+        rows = [header, *([pattern.format(name + letter) for name in header] for letter in "abcdefg")]
+        csv.writer(file := io.StringIO(), delimiter=delimiter).writerows([*([x] for x in title.splitlines()), *rows])
+        assert rows_of(table_of(tmp_path, file.getvalue().encode())) == rows, pattern
+
+
+@pytest.mark.parametrize(
+    ("text", "rows"),
+    [
+        ("command\nls | head\ncat | wc\n", [["command"], ["ls | head"], ["cat | wc"]]),
+        ("review\ngood; fun\nbad\nlong\n", [["review"], ["good; fun"], ["bad"], ["long"]]),
+        ("x\n1,5\n2,5\n", [["x"], ["1,5"], ["2,5"]]),
+        ("Chats\nq;a\nhi;yes\nho;no\n", [["q", "a"], ["hi", "yes"], ["ho", "no"]]),
+        ('a, b\nx , "  y, z"\n', [["a", "b"], ["x", "  y, z"]]),
+        ('a\tb\n"Up" is good\t5" tall\n', [["a", "b"], ['"Up" is good', '5" tall']]),
+        ("a,b (x|y)\nu,x|y\nv,x\nw,y|x|z\n", [["a", "b (x|y)"], ["u", "x|y"], ["v", "x"], ["w", "y|x|z"]]),
+        ("sep=:\na:b\nx,y:z\n", [["a", "b"], ["x,y", "z"]]),
+    ],
+)
+def test_tables_as_people_type_them(tmp_path, text, rows):
+    assert rows_of(table_of(tmp_path, text.encode())) == rows
+
+
+@pytest.mark.parametrize("word", ["word ", "word,\n"])
+def test_a_cell_may_be_long(tmp_path, monkeypatch, word):
+    monkeypatch.setattr(csv_table, "_BLOCK_BYTES", 1000)
+    rows, limit = [["text", "label"], [word * 30_000, "long"], ["a", "short"]], csv.field_size_limit()
+    csv.writer(file := io.StringIO()).writerows(rows)
+    assert rows_of(table_of(tmp_path, file.getvalue().encode())) == rows
+    assert csv.field_size_limit() == limit
+
+
+@pytest.mark.parametrize(
+    ("text", "values"),
+    [
+        ("day;a\n01.02.2024;1,5\n02.02.2024;1.200,5\n", [1.5, 1200.5]),
+        ('version,a\n1.2.3,1.5\n1.2.4,"1,200.5"\n', [1.5, 1200.5]),
+        ("id;a\nx;1,200\ny;12%\n", [1.2, 0.12]),
+        ("id,a\nx, 1.200\ny,TRUE\n", [1.2, 1]),
+    ],
+)
+def test_numbers_as_spreadsheets_spell_them(tmp_path, text, values):
+    assert table_of(tmp_path, text.encode()).numbers([1])[:, 0].tolist() == values
+
+
+def test_columns_are_not_taken_in_an_order_that_their_names_deny(tmp_path):
+    known = claret.load(mlp()).with_metadata({"claret.columns": json.dumps(list("abcde"))})
+    (tmp_path / "data.csv").write_text("e_,d,c,b,a,label\n1,2,3,4,5,0\n")
+    with pytest.raises(claret.InputError, match=r"column 'e'.*another order"):
+        claret.data.Table(tmp_path / "data.csv", known)
+    (tmp_path / "data.csv").write_text("a,b,c,d,e_,label\n1,2,3,4,5,0\n")
+    with pytest.warns(UserWarning, match="taken in order"):
+        claret.data.Table(tmp_path / "data.csv", known)
 
 
 @pytest.mark.filterwarnings("ignore:.*is not UTF-8")
@@ -69,7 +147,8 @@ def test_a_damaged_table_is_an_input_error_or_a_table(tmp_path):
         ("a,b\n1,2\n3,inf\n", "row 3, column 2.*not a finite one"),
         ("a,b\n1,2\n3,4,5\n", "row 3 has a value past column 2"),
         ('a,b\n1,2\n3,"4\n5,6\n', "row 3 opens a quote that is never closed"),
-        ("a,b\n1.5,2.5\n3.5,4\0\n", "line 3 holds a zero byte"),
+        ("a,b\n1.5,2.5\n3.5,4\0\n", "is not text in UTF-8"),
+        ('a,b\n1,"2\n3,"4"\n', "row 2 opens a quote"),
     ],
 )
 def test_a_doubtful_cell_is_named(tmp_path, text, message):
@@ -89,6 +168,8 @@ def test_labels_are_text_unless_all_are_numbers(tmp_path):
     assert table_of(tmp_path, b"1,NA\n2,EU\n3,EU\n4,007\n").labels(1).tolist() == ["NA", "EU", "EU", "007"]
     with pytest.warns(UserWarning, match=r"row 3, column 2 \('b'\) holds '\(4\)'.*names of classes"):
         assert table_of(tmp_path, b"a,b\n1,2\n3,(4)\n5,6\n").labels(1).tolist() == ["2", "(4)", "6"]
+    with pytest.raises(claret.InputError, match=r"row 3, column 2.*'2\.5 kg'"):
+        table_of(tmp_path, b"a,b\n1,1.5\n3,2.5 kg\n5,6\n").labels(1)
     with pytest.raises(claret.InputError, match=r"row 3, column 2.*'NaN'"):
         table_of(tmp_path, b"a,b\n1,2\n3,NaN\n").labels(1)
 
@@ -152,6 +233,64 @@ def test_every_kind_of_image_gives_the_same_pixels(tmp_path, mode):
     np.testing.assert_allclose(
         Preparation(2, 3, 3, "NCHW", [0.5], [2]).apply(tmp_path / "image.png"), [(grey / 255 - 0.5) / 2] * 3, atol=1e-6
     )
+
+
+GREY = np.uint8([[0, 51, 102], [153, 204, 255]])
+WIDE = {
+    "8 bits": GREY,
+    "16 bits": GREY.astype("<u2") * 257,
+    "big-endian": (GREY.astype("u2") * 257).astype(">u2"),
+    "32 bits": GREY.astype("i4"),
+    "floats to 1": GREY.astype("f4") / 255,
+    "floats to 255": GREY.astype("f4"),
+    "colour": np.stack([GREY] * 3, -1),
+    "with alpha": np.stack([GREY] * 3 + [np.full_like(GREY, 255)], -1),
+}
+# By EXIF's orientation: how a camera stores an upright picture.
+STORED = {
+    1: np.copy,
+    2: np.fliplr,
+    3: lambda x: np.rot90(x, 2),
+    4: np.flipud,
+    5: lambda x: x.swapaxes(0, 1),
+    6: np.rot90,
+}
+STORED |= {7: lambda x: np.rot90(x, 2).swapaxes(0, 1), 8: lambda x: np.rot90(x, -1)}
+
+
+def grey_of(path, mean=0, std=1):
+    return Preparation(2, 3, 1, "NHW", [mean], [std]).apply(path)
+
+
+@pytest.mark.parametrize("kind", WIDE)
+@pytest.mark.parametrize("compression", [None, "tiff_lzw"])
+def test_a_tiff_of_any_depth_stands_upright(tmp_path, kind, compression):
+    for orientation, store in STORED.items():
+        Image.fromarray(store(WIDE[kind])).save(
+            tmp_path / "a.tif", tiffinfo={274: orientation}, compression=compression
+        )
+        np.testing.assert_allclose(grey_of(tmp_path / "a.tif"), GREY / 255, atol=1e-6, err_msg=orientation)
+
+
+def test_other_depths_and_formats(tmp_path):
+    (tmp_path / "10.pgm").write_bytes(b"P5 3 2 1020\n" + (GREY.astype("u2") * 4).astype(">u2").tobytes())
+    Image.fromarray(~WIDE["16 bits"]).save(tmp_path / "white_is_0.tif", tiffinfo={262: 0})
+    Image.fromarray(np.where(GREY == 255, 7, WIDE["16 bits"])).save(tmp_path / "clear.png", transparency=7)
+    tiff = io.BytesIO()
+    Image.fromarray(WIDE["16 bits"]).save(tiff, "TIFF")
+    packed = bytes.fromhex("".join("".join(f"{x * 4095 // 255:03x}" for x in row) + "0" for row in GREY.tolist()))
+    twelve = tiff.getvalue().replace(b"\2\1\3\0\1\0\0\0\x10", b"\2\1\3\0\1\0\0\0\x0c")  # BitsPerSample
+    (tmp_path / "12.tif").write_bytes(twelve.replace(WIDE["16 bits"].tobytes(), packed.ljust(12)))
+    for path in tmp_path.iterdir():
+        np.testing.assert_allclose(grey_of(path), GREY / 255, atol=1e-4, err_msg=path.name)
+
+
+@pytest.mark.parametrize("dtype", ["i4", "f4"])
+def test_an_image_of_unknown_range_needs_its_statistics(tmp_path, dtype):
+    Image.fromarray(GREY.astype(dtype) * 10 - 1000).save(tmp_path / "scan.tif")
+    with pytest.raises(claret.InputError, match=r"scan\.tif has values from -1000 to 1550.*--mean -1000 --std 2550"):
+        grey_of(tmp_path / "scan.tif")
+    np.testing.assert_allclose(grey_of(tmp_path / "scan.tif", -1000, 2550), GREY / 255, atol=1e-6)
 
 
 def test_a_folder_of_images_trains_and_a_photo_gets_its_class(command, tmp_path):

@@ -13,8 +13,7 @@ from claret.errors import InputError, warn
 from claret.runtime.model.files import FilePath
 
 # Left to choose among all encodings, charset-normalizer garbles small Western files.
-_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
-_BYTES_TO_RANK = 4096
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
 _NUMBER = re.compile(r"[-+]\d+\.?\d*(e[-+]?\d+)?")
 
 
@@ -34,23 +33,17 @@ def read_text(path: FilePath, encoding: str | None = None, remedy: str = "save i
         contents = Path(path).read_bytes()
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from error
-    if contents.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
-        raise InputError(f"{path} is not a text file: it is a spreadsheet or an archive; save it as CSV or other text")
-
-    taken = encoding or _detected(contents)
-    is_guess = not encoding and not taken.startswith("utf")
     try:
-        text = contents.decode(taken, "replace" if is_guess else "strict").removeprefix("\ufeff")
+        text = contents.decode(encoding).removeprefix("\ufeff") if encoding else _decode(contents, path, remedy)
     except UnicodeDecodeError as error:
-        line = _last_line(error.object[: error.start].decode(taken, "replace"))
-        raise InputError(f"{path}: line {line} is not text in the encoding {taken}; {remedy}") from error
+        line = contents.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{path}: line {line} is not text in the encoding {encoding}; {remedy}") from error
     except (LookupError, ValueError) as error:
-        raise InputError(f"the encoding {taken!r} is unknown; give one like utf-8, cp1251, gbk or shift-jis") from error
-    if "\0" in text:
-        line = _last_line(text[: text.index("\0")])
-        raise InputError(f"{path}: line {line} holds a zero byte, so it is not text in the encoding {taken}; {remedy}")
-    if is_guess:
-        warn(f"{path} is not UTF-8, and was read in the encoding {taken} (Western); if that garbles it, {remedy}")
+        raise InputError(f"the encoding {encoding!r} is unknown; give one like utf-8, cp1251 or gbk") from error
+    if text is None or "\0" in text:
+        raise InputError(
+            f"{path} is not text in {encoding or 'UTF-8'}; if it is a spreadsheet, save it as CSV, or else {remedy}"
+        )
     return text
 
 
@@ -64,20 +57,9 @@ def read_json(path: FilePath) -> dict[str, Any]:
     return found
 
 
-def _detected(contents: bytes) -> str:
-    """Of the encodings that fit, the one that shows most delimiters and fewest zeros.
-
-    The library's own order is made for prose, and takes some small tables for Chinese in UTF-16.
-    """
+def _decode(contents: bytes, path: FilePath, remedy: str) -> str | None:
     matches = charset_normalizer.from_bytes(contents, threshold=math.inf, cp_isolation=_ENCODINGS)
-    has_mark = {"cp1252": False} | {match.encoding: match.bom for match in matches}
-
-    def rank(encoding: str) -> tuple[bool, float, bool]:
-        start = contents[:_BYTES_TO_RANK].decode(encoding, "replace")
-        return has_mark[encoding], sum(map(start.count, "\r\n\t,;:")) / (1 + start.count("\0")), encoding == "utf_8"
-
-    return max(has_mark, key=rank).replace("_", "-")
-
-
-def _last_line(text: str) -> int:
-    return 1 + text.count("\n") + text.count("\r") - text.count("\r\n")
+    match = min(matches, key=lambda match: _ENCODINGS.index(match.encoding), default=None)
+    if match and match.encoding == "cp1252" and b"\0" not in contents:
+        warn(f"{path} is not UTF-8, and was read in the encoding cp1252 (Western); if that garbles it, {remedy}")
+    return None if match is None else str(match)

@@ -1,5 +1,6 @@
 """Conversions to and from Arrow. pyarrow's own import pandas wherever it is installed, which takes 0.3 s."""
 
+from collections.abc import Sequence
 from typing import TypeAlias
 
 import numpy as np
@@ -10,7 +11,7 @@ from claret.geometry import Array
 Column: TypeAlias = pa.Array | pa.ChunkedArray
 
 
-def from_texts(texts: list[str]) -> pa.Array:
+def from_texts(texts: Sequence[str]) -> pa.Array:
     encoded = [text.encode() for text in texts]
     offsets = np.cumsum([0, *map(len, encoded)], dtype=np.int32)
     return pa.StringArray.from_buffers(len(texts), pa.py_buffer(offsets), pa.py_buffer(b"".join(encoded)))

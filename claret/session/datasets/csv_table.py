@@ -1,19 +1,11 @@
-"""Reads a CSV file as spreadsheets save it. Rows and columns in messages count from 1, as in the spreadsheet.
-
-The first rows show the delimiter, the titles and the header. Arrow reads the rest, and keeps the cells as text.
-"""
+"""Reads a CSV file as spreadsheets save it. Rows and columns in messages count from 1, as in the spreadsheet."""
 
 import contextlib
 import csv
 import functools
-import io
 import itertools
-import re
-from collections import Counter
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -25,25 +17,18 @@ from claret.geometry import Array
 from claret.session.core.text_files import folded, read_text
 from claret.session.datasets import numerals
 from claret.session.datasets.arrow import from_texts, to_numpy
+from claret.session.datasets.csv_layout import Layout, allowing_long_cells, find_layout, lines_of
 
-_DELIMITERS = "\t;,|"
-_ROWS_TO_SNIFF = 200
-_BYTES_TO_SNIFF, _FEWEST_TO_SNIFF = 2**20, 8
 _BLOCK_BYTES = 2**22
 _BLOCK_BYTES_PER_COLUMN = 2**10  # each column of each block has a fixed cost, and a block must hold a whole row
-
-
-class _Row(NamedTuple):
-    number: int
-    start: int  # in the file's bytes
-    cells: list[str]
+_BLOCK_CELLS = 2**16
 
 
 @dataclass(frozen=True, eq=False)
 class Table:
     path: Path
     header: list[str]  # empty if the file has none
-    cells: pa.Table
+    cells: pa.Table  # as text, with any indentation
     delimiter: str
     row_numbers: Array  # in the spreadsheet, where there may be titles and margins too
     column_numbers: list[int]
@@ -74,8 +59,10 @@ class Table:
             return self.numbers([column])[:, 0]
         if numeric.mean() > 0.5:
             row = int(numeric.argmin())
-            fault = f"holds {cells[row].as_py()!r}, which is not a number, so all labels are read as names of classes"
-            warn(str(self.problem(self.row_numbers[row], column, fault)))
+            fault = f"holds {cells[row].as_py()!r}, which is not a number"
+            if (np.nan_to_num(numerals.values(cells, self._decimal_mark)) % 1).any():  # no classes, but measurements
+                raise self.problem(self.row_numbers[row], column, fault)
+            warn(f"{self.problem(self.row_numbers[row], column, fault)}, so all labels are read as names of classes")
         return np.array(self.texts(column))
 
     def numbers(self, columns: list[int]) -> Array:
@@ -103,10 +90,11 @@ class Table:
 
     @functools.cached_property
     def _decimal_mark(self) -> str:
-        return numerals.decimal_mark(self.cells.to_batches(), self.delimiter)
+        return numerals.decimal_mark(self.cells.columns, self.delimiter)
 
     def _filled(self, column: int) -> pa.ChunkedArray:
-        cells = self.cells.column(column)
+        """The cells without surrounding spaces. None may be empty."""
+        cells = pc.utf8_trim_whitespace(self.cells.column(column))
         if not (filled := to_numpy(_are_filled(cells))).all():
             raise self.problem(self.row_numbers[filled.argmin()], column, "is empty")
         return cells
@@ -114,124 +102,55 @@ class Table:
 
 def read_table(path: Path, encoding: str | None = None) -> Table:
     contents = read_text(path, encoding, "name its encoding with --encoding").encode()
-    try:
-        declared = re.match(rb'"?sep=([^\r\n"\x80-\xff])"?[ \t]*[\r\n]', contents, re.IGNORECASE)
-        delimiter = declared[1].decode() if declared else max(_DELIMITERS, key=functools.partial(_regularity, contents))
-        first_rows = _first_rows(contents, delimiter)[bool(declared) :]
-        if not first_rows:
-            raise InputError(f"{path} holds no rows")
-        header, body = _header_and_body(first_rows)
-        if not body:
-            hint = f"; is its encoding really {encoding}?" if encoding else ""
-            raise InputError(f"{path} has a header, but no rows{hint}")
-        cells = _read_cells(contents, delimiter, body[0], max(len(header), *(len(row.cells) for row in body)))
-    except (csv.Error, pa.ArrowInvalid) as error:
-        raise InputError(f"{path} is not a CSV file: {error}") from error
-    last_cell = next(filter(None, (column[-1].as_py() for column in reversed(cells.columns))), "")
-    if re.search("[\r\n]", last_cell) and not contents.rstrip(b" \t\r\n" + delimiter.encode()).endswith(b'"'):
-        raise InputError(f"{path}: row {body[0].number + len(cells) - 1} opens a quote that is never closed")
+    with allowing_long_cells():
+        layout = find_layout(contents, path)
+        cells = _read_plain_rows(contents, layout) or _read_rows(contents, layout, path)
     del contents
     pa.default_memory_pool().release_unused()
-    return _without_margins(path, header, cells, delimiter, body[0].number)
+    return _without_margins(path, layout.header, cells, layout.delimiter, layout.first_row)
 
 
-def _lines(contents: bytes, start: int = 0) -> Iterator[str]:
-    (file := io.BytesIO(contents)).seek(start)
-    return io.TextIOWrapper(file, "utf-8", newline="")
+def _read_plain_rows(contents: bytes, layout: Layout) -> pa.Table | None:
+    """Arrow is several times faster than `csv`, but needs rows of one width, and passes over faulty quotes."""
+    if layout.is_padded or contents.find(b'"', layout.start) >= 0:
+        return None
+    names = [str(at) for at in range(layout.width)]
+    block_size = min(max(_BLOCK_BYTES, layout.width * _BLOCK_BYTES_PER_COLUMN), 2**30)
+    with contextlib.suppress(pa.ArrowInvalid):
+        return pyarrow.csv.read_csv(
+            pa.py_buffer(contents).slice(layout.start),
+            pyarrow.csv.ReadOptions(column_names=names, block_size=block_size, use_threads=False),
+            pyarrow.csv.ParseOptions(delimiter=layout.delimiter, ignore_empty_lines=False),
+            pyarrow.csv.ConvertOptions(check_utf8=False, column_types=dict.fromkeys(names, pa.string())),
+        )
+    return None
 
 
-def _records(lines: Iterator[str], delimiter: str, first_row: int = 1) -> Iterator[tuple[list[str], int]]:
-    """Each row's cells, with the count of lines read so far."""
-    reader, row = csv.reader(lines, delimiter=delimiter, skipinitialspace=True), first_row
+def _read_rows(contents: bytes, layout: Layout, path: Path, quote: str | None = '"') -> pa.Table:
+    """Short rows are filled up. One more column has what long rows hold past the width."""
+    lines, width = lines_of(contents, layout.start), layout.width
+    reader = csv.reader(
+        lines, delimiter=layout.delimiter, quotechar=quote, skipinitialspace=layout.is_padded, strict=True
+    )
+    numbers = itertools.count(layout.first_row)
+    rows = (
+        [*cells[:width], *[""] * (width - len(cells)), "".join(cells[width:])]
+        for cells, _ in zip(reader, numbers, strict=False)
+    )
+    batches = []
     try:
-        for cells in reader:
-            yield cells, reader.line_num
-            row += 1
+        while block := list(itertools.islice(rows, 1 + _BLOCK_CELLS // width)):
+            columns = map(from_texts, zip(*block, strict=True))
+            trimmed = map(pc.utf8_rtrim_whitespace, columns) if layout.is_padded else columns
+            batches.append(pa.record_batch(list(trimmed), [str(at) for at in range(width + 1)]))
     except csv.Error as error:
-        raise csv.Error(f"row {row} may open a quote that is never closed ({error})") from error
-
-
-def _first_rows(contents: bytes, delimiter: str) -> list[_Row]:
-    """Without the empty ones."""
-    lines, passed = itertools.tee(_lines(contents))
-    rows, start, line_count = list[_Row](), 0, 0
-    for number, (cells, end) in enumerate(_records(lines, delimiter), 1):
-        if any(cells := [cell.strip() for cell in cells]):
-            rows.append(_Row(number, start, cells))
-        if len(rows) >= (_ROWS_TO_SNIFF if start < _BYTES_TO_SNIFF else _FEWEST_TO_SNIFF):
-            break
-        start += len("".join(itertools.islice(passed, end - line_count)).encode())
-        line_count = end
-    return rows
-
-
-def _regularity(contents: bytes, delimiter: str) -> int:
-    """How many of the first rows have the commonest width. A comma counts for less, since it may be decimal."""
-    try:
-        widths = Counter(len(row.cells) for row in _first_rows(contents, delimiter))
-    except csv.Error:
-        return 0
-    if widths[1] > widths.total() / 2:
-        return 0
-    return max((count for width, count in widths.items() if width > 1), default=0) * (1 if delimiter == "," else 2)
-
-
-def _header_and_body(rows: list[_Row]) -> tuple[list[str], list[_Row]]:
-    """The header is empty if there is none. Titles above it are dropped."""
-    usual = Counter(sum(map(bool, row.cells)) for row in rows).most_common(1)[0][0]
-    while len(rows) > 1 and _is_title(rows[0].cells, rows[1].cells, usual):
-        rows = rows[1:]
-    first = rows[0].cells
-    if _are_all_numbers(first) or (len(rows) > 1 and _is_like(first, rows[1].cells)):
-        return [], rows
-    return first[: max(at + 1 for at, title in enumerate(first) if title)], rows[1:]
-
-
-def _is_title(cells: list[str], below: list[str], usual: int) -> bool:
-    count = sum(map(bool, cells))
-    return count < usual and not _are_all_numbers(cells) and (not any(_are_numbers(below)) or count == 1 < usual - 1)
-
-
-def _is_like(first: list[str], second: list[str]) -> bool:
-    """Whether two rows have their numbers in the same columns, and so are both data."""
-    return any(_are_numbers(first)) and any(
-        _are_numbers(first, with_gaps) == _are_numbers(second, with_gaps) for with_gaps in (True, False)
-    )
-
-
-def _are_all_numbers(cells: list[str]) -> bool:
-    return all(_are_numbers([cell for cell in cells if cell]))
-
-
-def _are_numbers(cells: list[str], with_gaps: bool = True) -> list[bool]:
-    return list(numerals.are_numbers(from_texts(cells), with_gaps).tolist())
-
-
-def _read_cells(contents: bytes, delimiter: str, first: _Row, width: int) -> pa.Table:
-    """Arrow needs rows of one width, and no space before an opening quote. Other files are written again to suit it."""
-    if not re.search(rb' "(?<=[\r\n %b] ")' % re.escape(delimiter.encode()), contents):
-        with contextlib.suppress(pa.ArrowInvalid):
-            return _parsed(memoryview(contents)[first.start :], delimiter, width)
-    with io.TextIOWrapper(even := io.BytesIO(), "utf-8", newline="") as file:
-        writer = csv.writer(file)
-        for cells, _ in _records(_lines(contents, first.start), delimiter, first.number):
-            writer.writerow([*cells[:width], *[""] * (width - len(cells)), "".join(cells[width:])])
-        file.flush()
-        return _parsed(even.getvalue(), ",", width + 1)
-
-
-def _parsed(contents: bytes | memoryview, delimiter: str, width: int) -> pa.Table:
-    names = [str(at) for at in range(width)]
-    block_size = min(max(_BLOCK_BYTES, width * _BLOCK_BYTES_PER_COLUMN), 2**30)
-    batches = pyarrow.csv.open_csv(
-        pa.py_buffer(contents),
-        pyarrow.csv.ReadOptions(column_names=names, block_size=block_size, use_threads=False),
-        pyarrow.csv.ParseOptions(delimiter=delimiter, newlines_in_values=True, ignore_empty_lines=False),
-        pyarrow.csv.ConvertOptions(check_utf8=False, column_types=dict.fromkeys(names, pa.string())),
-    )
-    return pa.Table.from_batches(
-        [pa.record_batch(list(map(pc.utf8_trim_whitespace, batch.columns)), names) for batch in batches]
-    )
+        if quote and layout.delimiter == "\t":  # many TSV files quote nothing, so their quotes are text
+            return _read_rows(contents, layout, path, None)
+        raise InputError(
+            f"{path}: row {next(numbers)} opens a quote that is never closed, or that ends before its cell does; "
+            'write a quote within a quoted cell twice, as in "a ""b"" c"'
+        ) from error
+    return pa.Table.from_batches(batches)
 
 
 def _without_margins(path: Path, header: list[str], cells: pa.Table, delimiter: str, first_row: int) -> Table:
@@ -250,4 +169,4 @@ def _without_margins(path: Path, header: list[str], cells: pa.Table, delimiter: 
 
 
 def _are_filled(cells: pa.ChunkedArray) -> pa.ChunkedArray:
-    return pc.binary_length(cells).cast(pa.bool_())
+    return pc.and_not(pc.binary_length(cells).cast(pa.bool_()), pc.utf8_is_space(cells))

@@ -2,11 +2,12 @@
 
 import functools
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from PIL import Image
+from PIL import Image, UnidentifiedImageError
 
 from claret.errors import InputError
 
@@ -38,12 +39,19 @@ def is_hidden(name: str) -> bool:
     return name.startswith(".") or name == "__MACOSX"
 
 
-def open_image(path: Path) -> Any:
+@contextmanager
+def open_image(path: Path) -> Iterator[Any]:
     """Reads only its header. Its format need not be the one that its name says."""
     named = _formats_by_suffix().get(path.suffix.lower())
-    formats: Sequence[str] = [*_COMMON, *filter(None, [named]), *{"AVIF"}.intersection(Image.OPEN)]
+    formats = [*_COMMON, *filter(None, [named]), *{"AVIF"}.intersection(Image.OPEN)]
     try:
-        return Image.open(path, formats=list(formats))
+        # Given a name, Pillow maps an uncompressed TIFF, and then scrambles one that is turned.
+        with path.open("rb") as file, Image.open(file, formats=formats) as image:
+            yield image
+    except UnidentifiedImageError as error:
+        raise InputError(
+            f"cannot read the image {path}: Pillow does not know its format or its pixels' type"
+        ) from error
     except _OPEN_ERRORS as error:
         raise InputError(f"cannot read the image {path}: {getattr(error, 'strerror', None) or error}") from error
 

@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps
 
 from claret.errors import InputError
 from claret.geometry import FLOAT32, Array
@@ -18,6 +19,8 @@ _IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 _USUAL_SIZE = 224
 _CHANNELS = (1, 3)
 _UNCHANGED = Change()
+_WHITE_IS_ZERO = 0
+_MOST_OVERSHOOT = 2  # of floats that run from 0 to 1, after sharpening or resampling
 _WEIGHT_POSITIONS = {"Conv": 1, "ConvInteger": 1, "QLinearConv": 3}
 _ARITHMETIC = ("Add", "Sub", "Mul", "Div")
 _KEEP_SHAPE = ("Cast", "Identity", "DequantizeLinear", "QuantizeLinear", "DynamicQuantizeLinear")
@@ -104,15 +107,42 @@ def _first_convolution(model: Model, name: str) -> tuple[str, int] | None:
 def _pixels(path: Path, want: Preparation, change: Change) -> Array:
     """(height, width, channels), from 0 to 1."""
     with open_image(path) as file:
-        try:
-            image = ImageOps.exif_transpose(file)
-            resizing = (want.width, want.height), Image.Resampling.BILINEAR, change.box(*image.size)
-            if image.mode.startswith("I") or image.mode == "F":  # Pillow would clip these to 8 bits
-                grey = Image.fromarray(np.asarray(image, FLOAT32) / (1 if image.mode == "F" else 65535))
-                return np.repeat(np.asarray(grey.resize(*resizing))[..., None], want.channels, 2)
-            if image.has_transparency_data:
-                image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-            image = image.convert("RGB" if want.channels == 3 else "L").resize(*resizing)
-        except (OSError, ValueError, SyntaxError) as error:
-            raise InputError(f"the image {path} is damaged: {error}") from error
+        image = ImageOps.exif_transpose(file)
+        resizing = (want.width, want.height), Image.Resampling.BILINEAR, change.box(*image.size)
+        if image.mode.startswith(("I", "F")):  # Pillow would clip these to 8 bits
+            grey = Image.fromarray(_wide_grey(file, np.asarray(image, FLOAT32), want, path))
+            return np.repeat(np.asarray(grey.resize(*resizing))[..., None], want.channels, 2)
+        if image.has_transparency_data:
+            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        if image.mode == "LAB":  # which Pillow turns into nothing else
+            image = image.convert("RGB")
+        image = image.convert("RGB" if want.channels == 3 else "L").resize(*resizing)
     return np.asarray(np.asarray(image, FLOAT32).reshape(want.height, want.width, -1) / 255)
+
+
+def _wide_grey(file: Any, values: Array, want: Preparation, path: Path) -> Array:
+    """Grey of more than 8 bits, from 0 for black to 1 for white."""
+    tags = getattr(file, "tag_v2", {})
+    if file.mode.startswith("I;16") or (file.mode == "I" and file.format in ("PNG", "PPM")):
+        white = 2 ** tags.get(ExifTags.Base.BitsPerSample, [16])[0] - 1
+    else:
+        white = _unstated_white(values, file.mode == "F", want, path)
+    grey: Array = np.where(values == file.info.get("transparency"), 1, values / FLOAT32.type(white))
+    return 1 - grey if tags.get(ExifTags.Base.PhotometricInterpretation) == _WHITE_IS_ZERO else grey
+
+
+def _unstated_white(values: Array, is_float: bool, want: Preparation, path: Path) -> int:
+    """The value of white among floats, or signed or 32-bit integers, whose files do not say it."""
+    low, high = values.min(), values.max()
+    if not np.isfinite([low, high]).all():
+        raise InputError(f"the image {path} has pixels that are NaN or infinite")
+    if max(want.std) > 1:  # so the statistics are in the file's own units
+        return 1
+    if is_float and low >= -1 and high < _MOST_OVERSHOOT:
+        return 1
+    if low >= 0 and high <= 255 and not (values % 1).any():
+        return 255
+    raise InputError(
+        f"the image {path} has values from {low:g} to {high:g}, and does not say which is white; "
+        f"save it with 8 or 16 bits, or give statistics in its units, such as --mean {low:g} --std {high - low:g}"
+    )

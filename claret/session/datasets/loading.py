@@ -115,7 +115,10 @@ def read_csv(path: Path, model: Model, reading: Reading, labelled: bool) -> Data
     columns = list(map(table.column, known)) if by_name else [at for at in range(table.width) if at not in unused]
     if known and table.header and not by_name:
         missing = next(name for name in known if not table.has(name) or table.column(name) in unused)
-        warn(f"the model was trained with a column {missing!r}, which {path} lacks, so columns are taken in order")
+        lack = f"the model was trained with a column {missing!r}, which {path} lacks"
+        if any(table.has(name) and columns[at : at + 1] != [table.column(name)] for at, name in enumerate(known)):
+            raise InputError(f"{lack}, and its other columns are in another order; {suggest(missing, table.header)}")
+        warn(f"{lack}, so columns are taken in order")
     metadata = {COLUMNS: json.dumps(known if by_name else [table.header[at] for at in columns])} if table.header else {}
     return _in_memory({model.inputs[0].name: _shaped(table, model.inputs[0], columns)}, labels, metadata=metadata)
 
@@ -149,7 +152,8 @@ def read_images(path: Path, model: Model, reading: Reading, labelled: bool) -> D
     if not files:
         raise InputError(f"{path} holds no images" + " in sub-folders, one for each class" * labelled)
     for file in files:
-        image_files.open_image(file).close()
+        with image_files.open_image(file):
+            pass  # a file that is no image is refused before the work begins
     labels = np.array([file.relative_to(path).parts[0] for file in files]) if files == in_classes else None
     if labelled and labels is not None:
         _warn_of_empty_classes(path, set(labels.tolist()))

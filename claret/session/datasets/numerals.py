@@ -1,7 +1,7 @@
 """Numbers as spreadsheets spell them: decimal commas, thousands separators, percentages, TRUE and FALSE."""
 
 import contextlib
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -24,26 +24,16 @@ def are_numbers(cells: Column, with_gaps: bool = True) -> Array:
     return found | _matches(plain, _NOT_FINITE) if with_gaps and found.any() else found
 
 
-def decimal_mark(batches: Iterable[pa.RecordBatch], delimiter: str) -> str:
-    """What the first number that leaves no doubt uses. Empty where only the likes of 1,234 are there to go by."""
-    doubtful = set[str]()
-    for batch in batches:
-        cells = pa.concat_arrays(batch.columns)
-        if _all(pc.ascii_is_decimal(cells)):
-            continue
-        places = pc.indices_nonzero(pc.match_substring_regex(cells, "[.,]"))
-        marked = _plain(cells.take(places))
-        like_thousands = _fullmatch(marked, _LIKE_THOUSANDS)
-        certain = np.flatnonzero(_matches(marked, _NUMBER) & ~to_numpy(like_thousands))
-        if len(certain):
-            rows = to_numpy(places)[certain] % len(batch)
-            number = marked[certain[rows.argmin()]].as_py()
-            last = max(".,", key=number.rfind)
-            return last if number.count(last) == 1 else _OTHER_MARK[last]
-        doubtful |= {mark for mark in ".," if _contains(marked.filter(like_thousands), mark)}
-    if "," not in doubtful:
+def decimal_mark(columns: Sequence[pa.ChunkedArray], delimiter: str) -> str:
+    """The mark that more numbers fit. Empty where only the likes of 1,234 are there to go by."""
+    if not any(_contains(column, ",") for column in columns):
         return "."
-    return "," if delimiter == ";" and doubtful == {","} else ""
+    cells = pa.chunked_array([chunk for column in columns for chunk in column.chunks])
+    plain = _plain(pc.utf8_trim_whitespace(cells.filter(pc.match_substring_regex(cells, "[.,]"))))
+    points, commas = (_matches(plain, _grammar(mark)).sum() for mark in ".,")
+    if points != commas:
+        return "." if points > commas else ","
+    return "," if delimiter == ";" and commas else ""
 
 
 def values(cells: Column, mark: str) -> Array:
@@ -71,15 +61,19 @@ def fault(cell: Column, mark: str) -> str:
         return "is too large"
     if not mark and _contains(plain, ","):
         return "may have a decimal comma or a thousands separator; save the file without such separators"
-    remedy = "; save the file without thousands separators" * _all(_fullmatch(plain, _LIKE_THOUSANDS))
+    remedy = "; save the file without thousands separators" if _all(_fullmatch(plain, _LIKE_THOUSANDS)) else ""
     return f"does not fit the decimal {'comma' if mark == ',' else 'point'} of the other numbers{remedy}"
 
 
-def _fit(plain: Column, mark: str) -> Column:
-    """Which are numbers with this decimal mark. Without one, no comma is allowed."""
+def _grammar(mark: str) -> str:
+    """That of numbers with this decimal mark. Without one, no comma is allowed."""
     decimal = mark or "."
     whole = rf"\d+|[1-9]\d{{0,2}}([{_OTHER_MARK[mark]}]\d{{3}})+" if mark else r"\d+"
-    fit = _fullmatch(plain, rf"[+-]?(({whole})([{decimal}]\d*)?|[{decimal}]\d+)(e[+-]?\d+)?%?")
+    return rf"[+-]?(({whole})([{decimal}]\d*)?|[{decimal}]\d+)(e[+-]?\d+)?%?"
+
+
+def _fit(plain: Column, mark: str) -> Column:
+    fit = _fullmatch(plain, _grammar(mark))
     if mark == ",":  # a lone 1.234 may as well come from a program that writes decimal points
         return pc.and_not(fit, pc.and_(_fullmatch(plain, _LIKE_THOUSANDS), pc.match_substring(plain, ".")))
     return fit
