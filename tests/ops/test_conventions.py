@@ -4,14 +4,14 @@ import itertools
 
 import numpy as np
 import pytest
-from onnx import helper
+from onnx import AttributeProto, helper
 
 import claret
 from tests.support.models import normal, serve
 
 
-def assert_like_onnxruntime(op_type, inputs, outputs=1, opset=19, **attributes):
-    """`op_type` may start with a domain. An input that is None is left out."""
+def one_node(op_type, inputs, outputs=1, opset=19, **attributes):
+    """A model and its feeds. `op_type` may start with a domain. An input that is None is left out."""
     domain, _, name = op_type.rpartition(".")
     results = [f"y{at}" for at in range(outputs)]
     feeds = {f"x{at}": x for at, x in enumerate(inputs) if x is not None}
@@ -25,7 +25,12 @@ def assert_like_onnxruntime(op_type, inputs, outputs=1, opset=19, **attributes):
         ],
         list(map(helper.make_empty_tensor_value_info, results)),
     )
-    proto = helper.make_model(graph, ir_version=9, opset_imports=[helper.make_opsetid(domain, 1 if domain else opset)])
+    opsets = [helper.make_opsetid(domain, 1 if domain else opset)]
+    return helper.make_model(graph, ir_version=9, opset_imports=opsets), feeds
+
+
+def assert_like_onnxruntime(op_type, inputs, outputs=1, opset=19, **attributes):
+    proto, feeds = one_node(op_type, inputs, outputs, opset, **attributes)
     described = f"{[x if x.size < 9 else x.shape for x in feeds.values()]} {attributes}"
     for got, want in zip(claret.Session(proto, "cpu").run(feeds).values(), serve(proto, feeds), strict=True):
         if want.dtype.kind == "f":
@@ -81,6 +86,41 @@ def test_unidirectional_attention(queries, keys, past, padded):
 def test_unidirectional_attention_with_projections(past):
     inputs = [normal(2, 3, 8), normal(8, 24) / 3, normal(24), None, normal(2, 2, 2, past, 4) if past else None]
     assert_like_onnxruntime("com.microsoft.Attention", inputs, 1 + bool(past), num_heads=2, unidirectional=1)
+
+
+def test_packed_weights_that_are_not_prepacked():
+    inputs = [normal(2, 16), np.arange(32, dtype=np.uint8).reshape(4, 1, 8), normal(4, 1)]
+    sizes = {"K": 16, "N": 4, "block_size": 16}
+    assert_like_onnxruntime("com.microsoft.MatMulNBits", inputs, **sizes, weight_prepacked=0)
+    proto, feeds = one_node("com.microsoft.MatMulNBits", inputs, **sizes, weight_prepacked=1)
+    with pytest.raises(claret.ModelError, match="weight_prepacked=1"):
+        claret.Session(proto, "cpu").run(feeds)
+
+
+def test_a_fused_activations_parameters_go_by_name():
+    a, b = normal(3, 4), normal(4, 5)
+    proto, feeds = one_node("com.microsoft.FusedGemm", [a, b], activation="HardSigmoid", activation_beta=0.1)
+    np.testing.assert_allclose(claret.Session(proto, "cpu").run(feeds)["y0"], np.clip(a @ b / 5 + 0.1, 0, 1), atol=1e-6)
+
+
+def test_mean_variance_normalization_with_no_axes_takes_all():
+    proto, feeds = one_node("MeanVarianceNormalization", [x := normal(2, 3)])
+    proto.graph.node[0].attribute.append(helper.make_attribute("axes", [], attr_type=AttributeProto.INTS))
+    np.testing.assert_allclose(claret.Session(proto, "cpu").run(feeds)["y0"], (x - x.mean()) / x.std(), atol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8, np.int32, np.int64, np.uint64])
+def test_the_mean_of_scattered_integers_does_not_overflow(dtype):
+    """The first target gets more updates than a byte can count."""
+    low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+    x, updates, indices = [high, low, 7], [high - 1] * 300 + [low + 1, low], [0] * 300 + [1, 1]
+    inputs = [np.array(x, dtype), np.int64(indices), np.array(updates, dtype)]
+    proto, feeds = one_node("ScatterElements", inputs, opset=29, reduction="mean")
+    assert claret.Session(proto, "cpu").run(feeds)["y0"].tolist() == [high - 1, low, 7]
+
+
+def test_the_mean_of_large_integers():
+    assert_like_onnxruntime("ReduceMean", [np.int32([[2**30, 2**30 + 4, 2**30], [-7, 0, 0]]), np.int64([1])])
 
 
 def class_labels(kind, count, ints="classlabels_ints"):

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 
 from claret.cpu_kernels import reductions as kernels
-from claret.geometry import Axes
+from claret.geometry import INT64, Axes
 from claret.runtime.ir.elementwise import cast, equal
 from claret.runtime.ir.leaves import computed
 from claret.runtime.ir.node import BUILDERS, Kind, Node, Primitive
@@ -28,7 +28,8 @@ def reduce_mean(x: Node, axes: Iterable[int]) -> Node:
     count = math.prod(x.shape[axis] for axis in reduced)
     if x.dtype.kind == "f":
         return reduce_sum(x, reduced) * computed((1,) * x.ndim, x.dtype, _reciprocal, count)
-    return reduce_sum(x, reduced) / count
+    wide = x if x.dtype.itemsize == INT64.itemsize else cast(x, INT64)  # the sum may not fit where the mean does
+    return cast(reduce_sum(wide, reduced) / count, x.dtype)
 
 
 def _reciprocal(count: int) -> float:

@@ -92,8 +92,14 @@ def _check_bits(bits: int) -> None:
 def matmul_packed(
     context: Context, x: Node, packed: Node, scales: Node, zeros: Node | None = None, groups: Node | None = None,
     bias: Node | None = None, *, K: int, N: int, block_size: int, bits: int = 4, accuracy_level: int = 0,
+    weight_prepacked: int = 0,
 ) -> Node:  # fmt: skip
     _check_bits(bits)
+    if weight_prepacked:
+        raise UnsupportedError(f"weight_prepacked={weight_prepacked}, which is a layout of onnxruntime's CUDA kernels")
+    if not packed.size:  # a projection that is left out
+        y = ir.full((*x.shape[:-1], N), 0, x.dtype)
+        return y + bias if bias else y
     scales = ir.reshape(scales, (N, count := ceil_div(K, block_size)))
     if zeros:
         zeros = ir.reshape(zeros, (N, zeros.size // N))

@@ -95,9 +95,9 @@ def fused_matmul(
 
 @lowers("com.microsoft.FusedGemm")
 def fused_gemm(context: Context, *inputs: Node, activation: str = "", **attributes: Any) -> Node:
-    keys = ("activation_alpha", "activation_beta", "activation_gamma")
-    parameters = [attributes.pop(key) for key in keys if key in attributes]
-    return _activated(gemm(context, *inputs, **attributes), activation, parameters)
+    keys = [key for key in attributes if key.startswith("activation_")]
+    parameters = {key.removeprefix("activation_"): attributes.pop(key) for key in keys}
+    return _activated(gemm(context, *inputs, **attributes), activation, **parameters)
 
 
 @lowers("com.microsoft.FusedConv")
@@ -105,12 +105,12 @@ def fused_conv(
     context: Context, x: Node, weight: Node, bias: Node | None = None, skip: Node | None = None, *,
     activation: str = "", activation_params: Sequence[float] = (), **attributes: Any,
 ) -> Node:  # fmt: skip
-    return _activated(_plus(conv(context, x, weight, bias, **attributes), skip), activation, activation_params)
+    return _activated(_plus(conv(context, x, weight, bias, **attributes), skip), activation, *activation_params)
 
 
-def _activated(x: Node, activation: str, parameters: Sequence[float]) -> Node:
-    clip = ir.hard_tanh if list(parameters) == [0, 6] else ir.clip
+def _activated(x: Node, activation: str, *parameters: float, **named: float) -> Node:
+    clip = ir.hard_tanh if parameters == (0, 6) else ir.clip
     functions: dict[str, Callable[..., Node]] = {**ACTIVATIONS, "Clip": clip, "": _plus}
     if activation not in functions:
         raise UnsupportedError(f"the activation {activation}")
-    return functions[activation](x, *parameters)
+    return functions[activation](x, *parameters, **named)

@@ -108,7 +108,7 @@ def rms_norm(
 
 @lowers("MeanVarianceNormalization")
 def mean_variance_norm(context: Context, x: Node, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9) -> Node:
-    mean, variance = ir.moments(x, tuple(context.axes(axes, x.ndim)))
+    mean, variance = ir.moments(x, tuple(context.axes(axes, x.ndim) or range(x.ndim)))
     return (x - mean) / (root(variance, 2) + epsilon)
 
 

@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Callable
 
-from claret.geometry import BOOL, INT32, Combine
+from claret.geometry import BOOL, INT32, INT64, Combine
 from claret.runtime import ir
 from claret.runtime.ir import Node
 from claret.runtime.lowering.context import Context
@@ -27,16 +27,30 @@ def written(rows: Node, targets: Node, updates: Node, reduction: str = "none") -
         writers = ir.scatter(ir.iota(targets.shape), targets, 0, size, "max")
         return ir.where(ir.along(writers, 0, rows.ndim) >= 0, ir.gather(updates, writers, 0), rows)
     if reduction == "mean":
-        ones = ir.full(targets.shape, 1, rows.dtype)
-        sums, counts = (
-            written(rows, targets, updates, "add"),
-            ir.along(ir.scatter(ones, targets, 0, size), 0, rows.ndim) + 1,
-        )
-        return (sums if rows.dtype.kind == "f" else sums - ir.modulo(sums, counts)) / counts
+        return _averaged(rows, targets, updates)
     if rows.dtype == BOOL:
         return written(ir.cast(rows, INT32), targets, ir.cast(updates, INT32), reduction) > 0
     combine, merge = _REDUCTIONS[reduction]
     return merge(rows, ir.scatter(updates, targets, 0, size, combine))
+
+
+def _averaged(rows: Node, targets: Node, updates: Node) -> Node:
+    """Integers round down. Their quotients and remainders are added apart, so that no sum leaves its type."""
+    counts = ir.along(ir.scatter(ir.full(targets.shape, 1, INT32), targets, 0, rows.shape[0]), 0, rows.ndim) + 1
+    if rows.dtype.kind == "f":
+        return written(rows, targets, updates, "add") / ir.cast(counts, rows.dtype)
+    wide = rows.dtype if rows.dtype.itemsize == INT64.itemsize else INT64
+    counts = ir.cast(counts, wide)
+    operands = (ir.cast(rows, wide), counts), (ir.cast(updates, wide), ir.gather(counts, targets, 0))
+    quotients, remainders = zip(*(_divmod(x, divisor) for x, divisor in operands), strict=True)
+    whole, rest = (written(own, targets, others, "add") for own, others in (quotients, remainders))
+    return ir.cast(whole + rest / counts, rows.dtype)
+
+
+def _divmod(x: Node, divisor: Node) -> tuple[Node, Node]:
+    """For a positive divisor. The division of integers truncates."""
+    truncated = x / divisor
+    return truncated - ir.cast(x < truncated * divisor, x.dtype), ir.modulo(x, divisor)
 
 
 @lowers("ScatterElements", "Scatter")
