@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-MAX_ELEMENTS = 2**31 - 1  # extents, strides and offsets are passed as int32
+MAX_ELEMENTS = 2**31 - 2**20  # positions are int32, and the last tile or work-group reaches past the end
 
 
 @dataclass(frozen=True)

@@ -49,6 +49,7 @@ def start(recorder: Recorder, template: str, operands: Sequence[View], attrs: Ma
         _define(kernel, "BIAS", bias)
         kernel.define(BIAS_KEY="1" if same(bias.strides[3], 1) else kernel.size(bias.strides[3]))
     kernel.define(HAS_BIAS=has_bias, BIAS_IS_BY_KEY=not bias.strides[2] and (heads == 1 or not bias.strides[1]))
+    kernel.define(BIAS_MASKS=attrs["bias_masks"])
     kernel.define(SCALE=kernel.real(attrs["scale"]), ZERO_IF_BLIND=attrs.get("zero_if_blind", False))
     kernel.define(SHARING=heads, HEAD_SIZE=query.shape[3], VALUE_SIZE=int(value.shape[3]))
     kernel.sizes(key_count=key.shape[2], shared_heads=key.shape[1])

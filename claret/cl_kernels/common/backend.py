@@ -42,7 +42,7 @@ class CommonBackend(Backend):
     def obstacle(self, op: str, result: Tensor, operands: Sequence[Tensor], attrs: Mapping[str, Any]) -> str:
         if op in self.fusion_roots and operands[0].dtype != FLOAT32:
             return f"the OpenCL {op} kernel takes float32, not {result.dtype}"
-        if "window" in attrs and _padded_size(operands[0], attrs) * result.dtype.itemsize > self.target.largest_buffer:
+        if "window" in attrs and _padded_size(operands[0], attrs) > self.target.most_floats:
             return "its padded input is larger than one device buffer can be"
         if "window" in attrs and len(result.shape) - 2 > windows.MAX_SPATIAL_RANK:
             return f"the OpenCL kernels slide over at most {windows.MAX_SPATIAL_RANK} axes"

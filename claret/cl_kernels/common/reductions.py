@@ -66,7 +66,7 @@ def reduce(recorder: Recorder, body: Body, operand: View, axes: Axes, unsplit: b
         shortest = recorder.backend.reducer().shortest_part
         wanted = smallest(4 * recorder.target.compute_units, operand.size // _PART_ELEMENTS, count(reduced) // shortest)
         block = largest(1, smallest(_LONGEST_COLUMN_PART, ceil_div(count(reduced), largest(1, wanted))))
-        most_parts = largest(1, recorder.target.largest_buffer // (result.size * operand.dtype.itemsize))
+        most_parts = largest(1, recorder.target.most_floats // (result.size * ceil_div(operand.dtype.itemsize, 4)))
         block = largest(block, ceil_div(count(reduced), most_parts))
         parts = ceil_div(count(reduced), block) or 1
 

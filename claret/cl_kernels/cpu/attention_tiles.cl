@@ -122,16 +122,21 @@
         CLEAR_ROW(value_rows[key], VALUE_SIZE) \
     }
 
+#if BIAS_MASKS
+#define ADD_TO(score, bias) score = (FLOATS)(bias) == -INFINITY ? (FLOATS)-INFINITY : score + (bias);
+#else
+#define ADD_TO(score, bias) score += bias;
+#endif
 #if !HAS_BIAS
 #define ADD_BIAS
 #elif BIAS_IS_BY_KEY
-#define ADD_BIAS EACH_SCORE scores[key][OWN(v)] += ROW(BIAS, heads[0], 0)[(key0 + key) * BIAS_KEY];
+#define ADD_BIAS EACH_SCORE ADD_TO(scores[key][OWN(v)], ROW(BIAS, heads[0], 0)[(key0 + key) * BIAS_KEY])
 #else
 #define ADD_BIAS { \
     FLOATS bias[KEYS][VECTORS]; \
     LOOP(v, VECTORS, 1) LOOP(key, seen[column], W) \
         TURN(bias, key, v, WIDE(load_float_)(OF_LANE(BIAS) + (key0 + key) * BIAS_KEY, BIAS_KEY, LEAST(keys - key, W))) \
-    EACH_SCORE scores[key][OWN(v)] += bias[key][v]; \
+    EACH_SCORE ADD_TO(scores[key][OWN(v)], bias[key][v]) \
 }
 #endif
 

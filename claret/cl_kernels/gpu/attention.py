@@ -23,6 +23,12 @@ def suits(backend: Backend, operands: Sequence[Tensor]) -> bool:
     )
 
 
+def partials_size(operands: Sequence[Tensor]) -> int:
+    """The gradient by the keys or the values has a part for each query head."""
+    query, key, value = operands[:3]
+    return query.shape[0] * query.shape[1] * key.shape[2] * max(key.shape[3], value.shape[3])
+
+
 def forward(recorder: Recorder, results: Results, operands: Sequence[View], attrs: Mapping[str, Any]) -> None:
     batch, heads, queries, _ = operands[0].shape
     kernel = attention.start(recorder, "gpu/attention.cl", attention.in_floats(recorder, operands), attrs)

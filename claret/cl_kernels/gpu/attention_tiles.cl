@@ -118,6 +118,7 @@
     NO_UNROLL for (uint c = 0; c < 8; c++) { \
         GATHER(float, bias, c, BIAS_HERE) \
         GATHER(int, is_visible, c, (FIRST <= key) & (key < END_KEY) & (other0 + (idx)COLUMN(c) < OTHER_COUNT)) \
-        const float4 score = is_visible != 0 ? WEIGHT(c) * SCALE + bias : (float4)-INFINITY; \
+        const int4 is_masked = BIAS_MASKS ? bias == -INFINITY : (int4)0; \
+        const float4 score = (is_visible & ~is_masked) != 0 ? WEIGHT(c) * SCALE + bias : (float4)-INFINITY; \
         STATEMENTS \
     }

@@ -64,6 +64,8 @@ class GpuBackend(CommonBackend):
 
     def keeps_whole(self, op: str, operands: Sequence[Tensor], precision: OperandType = "float32") -> bool:
         """Matrix units take attention as GEMMs."""
+        if op == "attention_gradient" and attention.partials_size(operands) > self.target.most_floats:
+            return False
         return op in self.attention_ops and attention.suits(self, operands) and not self.multiplies_in(precision)
 
     def batcher(self) -> Batcher:

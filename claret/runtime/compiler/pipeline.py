@@ -1,10 +1,13 @@
 """The compiler's passes, in order."""
 
 import functools
+import math
 from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from claret import limits
 from claret.cl_kernels.backend import Backend
+from claret.errors import InputError
 from claret.geometry import Axes
 from claret.runtime.compiler.passes import (
     attention,
@@ -28,7 +31,10 @@ from claret.runtime.compiler.passes.placement import Placement, Policy, can_keep
 from claret.runtime.compiler.schedule import Schedule, build_schedule
 from claret.runtime.ir.graph import Graph
 from claret.runtime.ir.leaves import StateName
-from claret.runtime.ir.node import Node
+from claret.runtime.ir.node import Kind, Node
+from claret.runtime.ir.views import RESHAPE
+from claret.runtime.ir.work import too_large
+from claret.symbolic import hint
 
 
 @dataclass(frozen=True)
@@ -89,7 +95,17 @@ def simplified(graph: Graph, keeps_whole: Callable[[Node], bool] = lambda _: Fal
     graph = simplify.expand(attention_blocks.in_blocks(graph, keeps_whole), keeps_whole)
     for run in SIMPLIFICATION:
         graph = run(graph)
+    _check_sizes(graph)
     return graph
+
+
+def _check_sizes(graph: Graph) -> None:
+    """Only now is it known which results take memory. A hint serves, since the tracer has guarded the limit."""
+    outputs = set(graph.outputs.values())
+    for node in graph.nodes():
+        is_stored = node in outputs or node.op.kind not in (Kind.LEAF, Kind.VIEW) or node.op is RESHAPE
+        if is_stored and math.prod(map(hint, node.shape)) * node.dtype.itemsize > limits.max_tensor_bytes:
+            raise InputError(f"{node.origin}: {too_large(node)}")
 
 
 def placed(graph: Graph, policy: Policy) -> tuple[Graph, list[Placement]]:

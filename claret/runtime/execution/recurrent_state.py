@@ -114,7 +114,7 @@ class RecurrentState:
                 length = error.length
 
     def _appending(self, trace: Trace, feeds: Feeds, caches: Mapping[str, Cache], probe: Probe) -> ir.Graph:
-        graph, lengths = trace(feeds, probe), []
+        graph, lengths = trace(feeds, replace(probe, holds_caches=True)), []
         if cache_in_place.appended_axes(graph, self._inputs) != self._axes:
             raise _NotAppendedError
         for name, cache in caches.items():
@@ -146,4 +146,4 @@ def _settings_probe(feeds: Feeds, engine: Engine) -> Probe:
             raise _NotAppendedError
         return evaluate(node, read)
 
-    return Probe(read, measure)
+    return Probe(read, measure, holds_caches=True)

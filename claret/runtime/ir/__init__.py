@@ -53,7 +53,7 @@ from claret.runtime.ir.elementwise import (
 from claret.runtime.ir.graph import Check, Graph, reject
 from claret.runtime.ir.host import boxed, host_call, host_results
 from claret.runtime.ir.indexing import argsort, gather, random_uniform, scatter
-from claret.runtime.ir.leaves import computed, constant, iota, placeholder, state
+from claret.runtime.ir.leaves import check_indexable, computed, constant, iota, placeholder, state
 from claret.runtime.ir.node import Kind, Node, Origin, ShapeError, originating
 from claret.runtime.ir.products import matmul, transposed, with_integer_sums
 from claret.runtime.ir.reductions import reduce_max, reduce_mean, reduce_min, reduce_sum, total
@@ -87,13 +87,13 @@ from claret.runtime.ir.windows import conv, conv_input_gradient, max_pool, sum_p
 __all__ = [
     "Check", "Graph", "Kind", "Node", "Origin", "ShapeError", "absolute", "acos", "acosh", "along", "argsort", "asin",
     "asinh", "atan", "atanh", "axis_of", "bit_and", "bit_or", "bit_xor", "bitcast", "boxed", "broadcast", "cast",
-    "cast_exact", "ceil", "clip", "common_shape", "computed", "concat", "constant", "conv", "conv_input_gradient",
-    "cos", "cosh", "equal", "erf", "exp", "expm1", "flip", "floor", "full", "gather", "hard_tanh", "host_call",
-    "host_results", "in_place_of", "iota", "log", "log1p", "log_softmax", "matmul", "max_pool", "maximum", "merge_axes",
-    "minimum", "mix", "modulo", "moments", "move_axis", "multiply_add", "non_finite", "normalize", "originating", "pad",
-    "pad_axis", "permute", "placeholder", "positions", "power", "random_uniform", "reduce_max", "reduce_mean",
-    "reduce_min", "reduce_sum", "reject", "relu", "remainder", "replaced", "reshape", "rint", "scatter", "select",
-    "shift_left", "shift_right", "sigmoid", "sign", "sin", "sinh", "softmax", "softplus", "split", "sqrt", "squeeze",
-    "stack", "state", "straight_through", "sum_pool", "take_range", "take_ranges", "tan", "tanh", "total", "transposed",
-    "unsqueeze", "where", "with_integer_sums",
+    "cast_exact", "ceil", "check_indexable", "clip", "common_shape", "computed", "concat", "constant", "conv",
+    "conv_input_gradient", "cos", "cosh", "equal", "erf", "exp", "expm1", "flip", "floor", "full", "gather",
+    "hard_tanh", "host_call", "host_results", "in_place_of", "iota", "log", "log1p", "log_softmax", "matmul",
+    "max_pool", "maximum", "merge_axes", "minimum", "mix", "modulo", "moments", "move_axis", "multiply_add",
+    "non_finite", "normalize", "originating", "pad", "pad_axis", "permute", "placeholder", "positions", "power",
+    "random_uniform", "reduce_max", "reduce_mean", "reduce_min", "reduce_sum", "reject", "relu", "remainder",
+    "replaced", "reshape", "rint", "scatter", "select", "shift_left", "shift_right", "sigmoid", "sign", "sin", "sinh",
+    "softmax", "softplus", "split", "sqrt", "squeeze", "stack", "state", "straight_through", "sum_pool", "take_range",
+    "take_ranges", "tan", "tanh", "total", "transposed", "unsqueeze", "where", "with_integer_sums",
 ]  # fmt: skip

@@ -6,10 +6,10 @@ shape (batch, 1, position, 1); and a bias of the scores' shape. The gradient tak
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from claret.geometry import INT32
-from claret.runtime.ir.elementwise import equal, exp, where
+from claret.runtime.ir.elementwise import equal, exp, tanh, where
 from claret.runtime.ir.node import Kind, Node, Primitive, ShapeError, several_results
 from claret.runtime.ir.products import matmul, transposed
 from claret.runtime.ir.reductions import reduce_max, reduce_sum
@@ -24,9 +24,13 @@ class Attended(NamedTuple):
 
 def attention(
     query: Node, key: Node, value: Node, scale: float, bias: Node | None = None, first: Node | None = None,
-    end: Node | None = None, zero_if_blind: bool = False,
+    end: Node | None = None, zero_if_blind: bool = False, softcap: float = 0.0, bias_masks: bool = False,
 ) -> Attended:  # fmt: skip
-    """A query that sees no key gives NaN, as a softmax does, unless `zero_if_blind`."""
+    """A query that sees no key gives NaN, as a softmax does, unless `zero_if_blind`.
+
+    `softcap` bounds the scores by a tanh before the bias is added. With `bias_masks`, a bias of -inf replaces its
+    score, which may then be NaN or infinite.
+    """
     (batch, heads, length, depth), keys = query.shape, key.shape[2]
     fits = key.shape[:3] == value.shape[:3] and (batch, depth) == (key.shape[0], key.shape[3])
     if not fits or heads % key.shape[1] or len({query.dtype, key.dtype, value.dtype}) > 1:
@@ -36,7 +40,8 @@ def attention(
     )
     inputs = query, key, value, *bounds, broadcast(bias or full((), 0, query.dtype), (batch, heads, length, keys))
     types = [((batch, heads, length, size), query.dtype) for size in (value.shape[3], 1, 1)]
-    return Attended(*several_results(ATTENTION, inputs, *types, scale=scale, zero_if_blind=zero_if_blind))
+    scoring = {"scale": scale, "softcap": softcap, "bias_masks": bias_masks}
+    return Attended(*several_results(ATTENTION, inputs, *types, zero_if_blind=zero_if_blind, **scoring))
 
 
 def by_group(a: Node, b: Node) -> Node:
@@ -52,8 +57,14 @@ def _stacked(x: Node, groups: int) -> Node:
     return x if heads == groups else reshape(x, (batch, groups, heads // groups * rows, depth))
 
 
-def _scores(query: Node, key: Node, first: Node, end: Node, bias: Node, scale: float) -> Node:
-    scores, keys = by_group(query, transposed(key)) * scale + bias, positions(key.shape[2], 3, 4)
+def _products(query: Node, key: Node, scale: float, softcap: float) -> Node:
+    products = by_group(query, transposed(key))
+    return tanh(products * (scale / softcap)) * softcap if softcap else products * scale
+
+
+def _scores(products: Node, first: Node, end: Node, bias: Node, bias_masks: bool) -> Node:
+    scores = where(equal(bias, -math.inf), -math.inf, products + bias) if bias_masks else products + bias
+    keys = positions(scores.shape[3], 3, 4)
     if uniform_value(first) != 0:
         scores = where(keys >= first, scores, -math.inf)
     return scores if uniform_value(end) == _ALL else where(keys < end, scores, -math.inf)
@@ -68,32 +79,28 @@ def _shares(scores: Node, peak: Node, total: Node) -> Node:
 
 
 def _attention(
-    query: Node,
-    key: Node,
-    value: Node,
-    first: Node,
-    end: Node,
-    bias: Node,
-    scale: float,
-    zero_if_blind: bool,
-    result: int,
-) -> Node:
-    scores = _scores(query, key, first, end, bias, scale)
+    query: Node, key: Node, value: Node, first: Node, end: Node, bias: Node, *, scale: float, softcap: float,
+    bias_masks: bool, zero_if_blind: bool, result: int,
+) -> Node:  # fmt: skip
+    scores = _scores(_products(query, key, scale, softcap), first, end, bias, bias_masks)
     total = reduce_sum(_weights(scores, peak := reduce_max(scores, [3])), [3])
     values = by_group(_shares(scores, peak, total), value)
     return (values if zero_if_blind else where(equal(total, 0), math.nan, values), peak, total)[result]
 
 
-def _by_scores(inputs: tuple[Node, ...], scale: float) -> tuple[Node, Node]:
-    """The shares, and the gradient of the scores."""
+def _by_scores(inputs: tuple[Node, ...], scale: float, softcap: float, bias_masks: bool) -> tuple[Node, Node, Node]:
+    """The shares, and the gradients of the scores after and before the softcap."""
     query, key, value, first, end, bias, peak, total, g, offset = inputs
-    shares = _shares(_scores(query, key, first, end, bias, scale), peak, total)
-    return shares, shares * (by_group(g, transposed(value)) - offset)
+    products = _products(query, key, scale, softcap)
+    shares = _shares(_scores(products, first, end, bias, bias_masks), peak, total)
+    by_scores = shares * (by_group(g, transposed(value)) - offset)
+    return shares, by_scores, by_scores * (1 - products * products / softcap**2) if softcap else by_scores
 
 
-def _attention_gradient(*inputs: Node, scale: float, result: int) -> Node:
+def _attention_gradient(*inputs: Node, scale: float, result: int, **scoring: Any) -> Node:
     """By the query, the key or the value."""
-    (shares, by_scores), (query, key), g = _by_scores(inputs, scale), inputs[:2], inputs[-2]
+    query, key, *_, g, _offset = inputs
+    shares, _by_bias, by_scores = _by_scores(inputs, scale, **scoring)
     if result == 0:
         return by_group(by_scores, key) * scale
     weights, rows = (_stacked(x, key.shape[1]) for x in ((by_scores, query) if result == 1 else (shares, g)))
@@ -102,19 +109,21 @@ def _attention_gradient(*inputs: Node, scale: float, result: int) -> Node:
 
 
 def _attention_derivative(
-    g: Node, y: Node, *inputs: Node, scale: float, zero_if_blind: bool, result: int
+    g: Node, y: Node, *inputs: Node, zero_if_blind: bool, result: int, **scoring: Any
 ) -> list[Node | None]:
     if result == 1:
         return [None] * len(inputs)
     query, key, value, first, end, bias = inputs
-    values, peak, total = attention(query, key, value, scale, bias, first, end, zero_if_blind)
+    values, peak, total = attention(
+        query, key, value, bias=bias, first=first, end=end, zero_if_blind=zero_if_blind, **scoring
+    )
     if result:
         g, offset = full(values.shape, 0, g.dtype), -g * total
     else:
         offset = where(equal(total, 0), 0, reduce_sum(g * y, [3]))
     operands, types = (*inputs, peak, total, g, offset), [(x.shape, x.dtype) for x in (query, key, value)]
-    gradients = several_results(ATTENTION_GRADIENT, operands, *types, scale=scale)
-    return [*gradients, None, None, _by_scores(operands, scale)[1]]
+    gradients = several_results(ATTENTION_GRADIENT, operands, *types, **scoring)
+    return [*gradients, None, None, _by_scores(operands, **scoring)[1]]
 
 
 _ALL = 2**31 - 1

@@ -19,6 +19,7 @@ class Probe:
     read: LeafReader  # the plan must be right whatever this gives
     measure: Callable[[Node], Array]  # the plan is used only for runs in which this gives the same
     shapes: Mapping[str, Shape] = field(default_factory=dict)  # of the inputs that have symbolic ones
+    holds_caches: bool = False  # whether the KV caches are the session's own, which it lets grow
 
 
 def compute(node: Node, inputs: list[Array]) -> Array:

@@ -5,7 +5,7 @@ import numpy as np
 from claret.cpu_kernels import movement
 from claret.geometry import INT32, Combine, DType, Shape
 from claret.runtime.ir.elementwise import cast, equal, maximum, mix, where
-from claret.runtime.ir.leaves import iota
+from claret.runtime.ir.leaves import check_indexable, iota
 from claret.runtime.ir.node import Kind, Node, Primitive, ShapeError
 
 
@@ -27,6 +27,7 @@ def scatter(updates: Node, indices: Node, axis: int, size: int, combine: Combine
 
 def argsort(x: Node, descending: bool = False) -> Node:
     """The int32 positions that order the last axis. Equal values keep their order, and NaN is the largest."""
+    check_indexable(x.shape[-1:])
     return Node(ARGSORT, (x,), x.shape, INT32, {"descending": descending})
 
 

@@ -1,5 +1,6 @@
 """Nodes with no inputs."""
 
+import math
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
@@ -7,7 +8,7 @@ import numpy as np
 
 from claret.cpu_kernels import movement
 from claret.geometry import INT32, INT64, Array, DType, Shape
-from claret.runtime.ir.node import Kind, Node, Primitive
+from claret.runtime.ir.node import Kind, Node, Primitive, ShapeError
 from claret.symbolic import Deferred, SymInt, current, is_symbolic
 
 INPUT = Primitive("input", Kind.LEAF)
@@ -70,6 +71,13 @@ def _shaped(shape: Shape, dtype: DType, function: Callable[..., Any], *arguments
     return np.asarray(function(*arguments), dtype).reshape(shape)
 
 
+def check_indexable(shape: Shape) -> None:
+    """Positions are int32."""
+    if math.prod(shape) >= 2**31:
+        raise ShapeError(f"it would number the elements of {list(shape)}, but positions must stay below 2^31")
+
+
 def iota(shape: Shape) -> Node:
     """Each element's row-major position. On a device it takes no memory."""
+    check_indexable(shape)
     return Node(IOTA, (), shape, INT32, {"shape": shape})

@@ -2,6 +2,7 @@
 
 import math
 
+from claret import limits
 from claret.runtime.ir.attention import ATTENTION, ATTENTION_GRADIENT
 from claret.runtime.ir.indexing import GATHER
 from claret.runtime.ir.node import Kind, Node
@@ -29,3 +30,13 @@ def flops(node: Node) -> int:
     first, second = node.inputs
     result, weight = {CONV: (node, second), CONV_INPUT_GRADIENT: (first, second)}.get(node.op, (second, node))
     return 2 * result.size * math.prod(weight.shape[1:])
+
+
+def is_too_large(node: Node) -> bool:
+    return node.size * node.dtype.itemsize > limits.max_tensor_bytes
+
+
+def too_large(node: Node) -> str:
+    """The message that refuses a node."""
+    nbytes = node.size * node.dtype.itemsize
+    return limits.exceeded("max_tensor_bytes", f"its result {list(node.shape)} needs {nbytes:,} bytes")

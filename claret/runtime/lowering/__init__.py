@@ -5,9 +5,9 @@ import importlib
 from claret.runtime.lowering.functions import register_function_ops
 
 _FAMILIES = (
-    "activations", "arithmetic", "attention", "blocks", "casts", "control", "convolution", "fused", "indexing", "maps",
-    "normalization", "pooling", "products", "qoperators", "quantization", "random", "recurrent", "reductions",
-    "reference", "resize", "sampling", "scatter", "selection", "sequences", "shapes", "signal",
+    "activations", "arithmetic", "attention", "blocks", "casts", "control", "convolution", "fused", "grouped_attention",
+    "indexing", "maps", "normalization", "pooling", "products", "qoperators", "quantization", "random", "recurrent",
+    "reductions", "reference", "resize", "sampling", "scatter", "selection", "sequences", "shapes", "signal",
 )  # fmt: skip
 
 for _family in _FAMILIES:

@@ -13,32 +13,28 @@ from claret.geometry import INT32
 from claret.runtime import ir
 from claret.runtime.ir import Node
 from claret.runtime.ir.attention import attention, by_group
-from claret.runtime.ir.caches import continued
 from claret.runtime.lowering.context import Context
 from claret.runtime.lowering.functions import through_body
-from claret.runtime.lowering.reductions import log_sum_exp
 from claret.runtime.lowering.registry import UnsupportedError, lowers
-from claret.runtime.lowering.scatter import tensor_scatter
 from claret.runtime.lowering.tracer import Subgraph
 from claret.runtime.lowering.values import Value, tensor
-from claret.symbolic import arange
 
 
-def _heads(x: Node, count: int) -> Node:
+def split_heads(x: Node, count: int) -> Node:
     batch, length, width = x.shape
     return ir.move_axis(ir.reshape(x, (batch, length, count, width // count)), 2, 1)
 
 
-def _joined(heads: Node) -> Node:
+def join_heads(heads: Node) -> Node:
     return ir.merge_axes(ir.move_axis(heads, 1, 2), 2)
 
 
-def _scale(query: Node, given: float | None) -> float:
+def score_scale(query: Node, given: float | None) -> float:
     return given or 1 / math.sqrt(query.shape[-1])
 
 
 def _scores(query: Node, key: Node, scale: float | None) -> Node:
-    return by_group(query, ir.transposed(key)) * _scale(query, scale)
+    return by_group(query, ir.transposed(key)) * score_scale(query, scale)
 
 
 @lowers("Attention")
@@ -49,13 +45,14 @@ def standard_attention(
     softcap: float = 0.0, softmax_precision: int | None = None, qk_matmul_output_mode: int = 0,
 ) -> list[Value]:  # fmt: skip
     """Its function body would make a mask of every query by every key. That serves only where scores are needed."""
-    needs_scores = softcap or any(context.node.outputs[3:]) or softmax_precision == onnx.TensorProto.DOUBLE
+    needs_scores = any(context.node.outputs[3:]) or softmax_precision == onnx.TensorProto.DOUBLE
     if needs_scores or (mask and mask.dtype.kind not in "bf"):
         given = [query, key, value, mask, past_key, past_value, lengths]
         return through_body(context, *given[: len(context.node.inputs)])
     is_flat = query.ndim == 3
     if is_flat:
-        query, key, value = _heads(query, q_num_heads), _heads(key, kv_num_heads), _heads(value, kv_num_heads)
+        query = split_heads(query, q_num_heads)
+        key, value = (split_heads(x, kv_num_heads) for x in (key, value))
     places = ir.positions(query.shape[2], 2, 4)
     counts = lengths and ir.reshape(ir.cast(lengths, INT32), (lengths.size, 1, 1, 1))
     if past_key and past_value:
@@ -68,11 +65,14 @@ def standard_attention(
         end = ir.minimum(end, places + (reach + 1)) if end else places + (reach + 1)
     if mask:
         mask = mask if mask.dtype.kind == "f" else ir.where(mask, 0, ir.constant(-math.inf, query.dtype))
-        if mask.shape[-1] < key.shape[2]:  # the other keys are hidden
+        broadcasts = not mask.ndim or (context.opset < 24 and mask.shape[-1] == 1)
+        if not broadcasts and mask.shape[-1] < key.shape[2]:  # the other keys are hidden
             hidden = ir.full((*mask.shape[:-1], key.shape[2] - mask.shape[-1]), -math.inf, mask.dtype)
             mask = ir.concat([mask, hidden], mask.ndim - 1)
-    heads = attention(query, key, value, _scale(query, scale), mask, first, end, zero_if_blind=True).values
-    return [_joined(heads) if is_flat else heads, key, value]
+    heads = attention(
+        query, key, value, score_scale(query, scale), mask, first, end, zero_if_blind=True, softcap=softcap
+    ).values
+    return [join_heads(heads) if is_flat else heads, key, value]
 
 
 @lowers("ai.onnx.preview.FlexAttention")
@@ -103,7 +103,7 @@ def _attend(
     if unidirectional:  # as in onnxruntime, the last query sees every key, even if there are more keys than queries
         queries = ir.positions(length, 2, 4)
         end = ir.where(ir.equal(queries, length - 1), key.shape[2], queries + (past_length + 1))
-    return _joined(attention(query, key, value, _scale(query, scale), bias, end=end).values)
+    return join_heads(attention(query, key, value, score_scale(query, scale), bias, end=end).values)
 
 
 def _attended(mask: Node, batch: int, keys: Node) -> Node:
@@ -133,7 +133,7 @@ def attention_of_projection(
     if do_rotary or past_present_share_buffer:
         raise UnsupportedError("do_rotary or past_present_share_buffer")
     parts = ir.split(projected, 2, qkv_hidden_sizes or [projected.shape[2] // 3] * 3)
-    query, key, value = (_heads(part, num_heads) for part in parts)
+    query, key, value = (split_heads(part, num_heads) for part in parts)
     if past is not None:
         key, value = ir.concat([ir.select(past, 0, 0), key], 2), ir.concat([ir.select(past, 0, 1), value], 2)
     earlier = past.shape[3] if past else 0
@@ -148,7 +148,7 @@ def multi_head_attention(
     past_value: Node | None = None, *shared_buffer: Node | None, num_heads: int, **options: float,
 ) -> list[Node]:  # fmt: skip
     if shared_buffer:
-        raise UnsupportedError("a past that shares its buffer with the present")
+        raise UnsupportedError("the inputs past_sequence_length and cache_indirection")
     # A tensor of rank 5 packs several operands: (batch, position, head, operand, feature).
     given = [x for x in (query, key, value) if x]
     parts = [
@@ -159,7 +159,7 @@ def multi_head_attention(
     if bias is not None:  # keys and values that come as heads have theirs already
         biases = ir.split(bias, 0, [parts[0].shape[2]] * 2 + [bias.size - 2 * parts[0].shape[2]])
         parts = [part + shift if part.ndim == 3 else part for part, shift in zip(parts, biases, strict=True)]
-    query, key, value = (_heads(part, num_heads) if part.ndim == 3 else part for part in parts)
+    query, key, value = (split_heads(part, num_heads) if part.ndim == 3 else part for part in parts)
     if past_key and past_value:
         key, value = ir.concat([past_key, key], 2), ir.concat([past_value, value], 2)
     past_length = past_key.shape[2] if past_key else 0
@@ -167,73 +167,24 @@ def multi_head_attention(
     return [y, key, value]
 
 
-@lowers("com.microsoft.GroupQueryAttention")
-def group_query_attention(
-    context: Context, query: Node, key: Node | None, value: Node | None, past_key: Node | None, past_value: Node | None,
-    last_positions: Node, total_length: Node, cos: Node | None = None, sin: Node | None = None,
-    position_ids: Node | None = None, attention_bias: Node | None = None, sinks: Node | None = None,
-    *newer_inputs: Node | None, num_heads: int, kv_num_heads: int, scale: float | None = None,
-    softcap: float = 0.0, local_window_size: int = -1, do_rotary: int = 0, rotary_interleaved: int = 0,
-    smooth_softmax: int = 0, qk_output: int = 0,
-) -> list[Node]:  # fmt: skip
-    if newer_inputs:
-        raise UnsupportedError("a quantized cache")
-    if key and value:
-        query, key, value = _heads(query, num_heads), _heads(key, kv_num_heads), _heads(value, kv_num_heads)
-    else:
-        query, key, value = ir.split(_heads(query, num_heads + 2 * kv_num_heads), 1, [num_heads, *[kv_num_heads] * 2])
-    length, total = query.shape[2], context.number(total_length)
-    ends = ir.merge_axes(ir.cast(last_positions, INT32), 0) + 1
-    starts = (
-        ir.full(ends.shape, 0, INT32) if length == total else ends - length
-    )  # a first prompt is padded on the right
-    positions = ir.unsqueeze(starts, 1) + ir.positions(length, 1, 2)
-    if do_rotary:
-        tables = (tensor(cos), tensor(sin))
-        query, key = (
-            _rotated(context, x, position_ids or positions, *tables, rotary_interleaved) for x in (query, key)
-        )
-
-    def cached(past: Node | None, new: Node) -> Node:
-        past = past or ir.take_range(new, 2, range(0))
-        if past.shape[2] + length != total:  # the past is a buffer that the present shares
-            return tensor_scatter(context, ir.pad_axis(past, 2, 0, max(0, total - past.shape[2])), new, starts, axis=2)
-        present = continued(past, new, ir.where(is_wrong, past.shape[2], starts), 2)
-        return present if past.shape[2] else new
-
-    is_wrong = (starts < 0) | (starts > total - length)
-    context.refuse_where(is_wrong, last_positions, lambda: f"seqlens_k must be from {length - 1} to {total - 1}")
-    key, value = cached(past_key, key), cached(past_value, value)
-    keys, values = (ir.take_range(x, 2, arange(total)) for x in (key, value))
-    end = ir.unsqueeze(ir.unsqueeze(positions, 1), 3) + 1
-    first = end - local_window_size if local_window_size > 0 else ir.constant(0, INT32)
-    if softcap:
-        scores, places = ir.tanh(_scores(query, keys, scale) / softcap) * softcap, ir.positions(total, 3, 4)
-        scores = ir.where((places >= first) & (places < end), scores + (attention_bias or 0), -math.inf)
-        y, logarithm = by_group(ir.softmax(scores, [3]), values), log_sum_exp(scores, [3])
-    else:
-        y, peak, weight = attention(query, keys, values, _scale(query, scale), attention_bias, first, end)
-        logarithm = peak + ir.log(weight)
-    if sinks or smooth_softmax > 0:  # a sink is one more score, whose value is zero
-        y = y * ir.sigmoid(logarithm - ir.along(sinks, 1, 4) if sinks else logarithm)
-    return [_joined(y), key, value]
-
-
 @lowers("com.microsoft.RotaryEmbedding")
 def rotary_embedding(
     context: Context, x: Node, positions: Node, cos: Node, sin: Node, *, interleaved: int = 0, num_heads: int = 0,
     rotary_embedding_dim: int = 0, scale: float = 1.0, is_packed_batching: int = 0,
 ) -> Node:  # fmt: skip
-    heads = x if x.ndim == 4 else _heads(x, num_heads or x.shape[2] // (2 * cos.shape[1]))
+    """onnxruntime's kernels read `scale`, and never apply it."""
+    if is_packed_batching:
+        raise UnsupportedError("is_packed_batching")
+    heads = x if x.ndim == 4 else split_heads(x, num_heads or x.shape[2] // (2 * cos.shape[1]))
     if positions.ndim < 2:  # only the first is given
         positions = ir.cast(positions, INT32) + ir.positions(heads.shape[2], 1, 2)
     if rotary_embedding_dim:
         cos, sin = (ir.take_range(table, 1, range(rotary_embedding_dim // 2)) for table in (cos, sin))
-    turned = _rotated(context, heads, positions, cos, sin, interleaved)
-    return turned if x.ndim == 4 else _joined(turned)
+    turned = rotate(context, heads, positions, cos, sin, interleaved)
+    return turned if x.ndim == 4 else join_heads(turned)
 
 
-def _rotated(context: Context, heads: Node, positions: Node, cos: Node, sin: Node, interleaved: int) -> Node:
+def rotate(context: Context, heads: Node, positions: Node, cos: Node, sin: Node, interleaved: int) -> Node:
     rows, pairs = context.checked_indices(positions, cos.shape[0]), cos.shape[1]
     cos, sin = (ir.unsqueeze(ir.gather(table, rows, 0), 1) for table in (cos, sin))
     halves = (

@@ -113,6 +113,7 @@ class Context:
         """Indices into an axis of this size, as int32 that count from its start. One out of range fails the run."""
         if indices.dtype.kind not in "iu":
             raise ir.ShapeError(f"indices must be integers, but are {indices.dtype}")
+        ir.check_indexable((size,))
         wide = ir.cast(indices, INT64)
         self.refuse_where(
             (wide < -size) | (wide >= size), indices, lambda: f"indices must be from {-size} to {size - 1}"

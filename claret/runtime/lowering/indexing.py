@@ -1,6 +1,5 @@
 """Ops that pick elements by index or by position."""
 
-import math
 from collections.abc import Sequence
 
 from claret.geometry import INT32, INT64, Shape
@@ -14,8 +13,7 @@ from claret.runtime.model.tensors import dtype_of
 
 def flat_position(coordinates: Sequence[Node], extents: Shape) -> Node:
     """The row-major position of int32 coordinates, which broadcast together."""
-    if math.prod(extents) >= 2**31:
-        raise ir.ShapeError(f"a tensor of shape {list(extents)} has too many elements to index")
+    ir.check_indexable(extents)
     position = ir.constant(0, INT32)
     for coordinate, extent in zip(coordinates, extents, strict=True):
         position = position * extent + coordinate

@@ -34,6 +34,7 @@ def _rounded_up(window: Window, extents: Shape) -> Window:
 
 def _visited(window: Window, extents: Shape) -> Array:
     """For each tap and each window: the row-major position of its pixel, or the number of pixels for padding."""
+    ir.check_indexable(extents)
     count, rank = math.prod(extents), len(extents)
     frame = np.pad(np.arange(count, dtype=INT32).reshape(extents), window.pads, constant_values=count)
     steps = tuple(slice(None, None, step) for step in window.strides + window.dilations)

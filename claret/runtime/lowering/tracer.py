@@ -7,6 +7,9 @@ from claret import limits
 from claret.errors import InputError, ModelError
 from claret.runtime import ir
 from claret.runtime.ir import Node, Origin
+from claret.runtime.ir.products import MATMUL
+from claret.runtime.ir.views import BROADCAST
+from claret.runtime.ir.work import is_too_large, too_large
 from claret.runtime.lowering.context import Context
 from claret.runtime.lowering.registry import LOWERINGS, Lowering, UnsupportedError
 from claret.runtime.lowering.values import Value
@@ -101,12 +104,15 @@ def _check_limits(context: Context, origin: Origin, results: list[Value]) -> Non
             limits.exceeded("max_nodes", f"with its loops unrolled, the model has {context.lowered:,} nodes")
         )
     for y in results:
-        if isinstance(y, Node) and (nbytes := y.size * y.dtype.itemsize) > limits.max_tensor_bytes:
-            raise ir.ShapeError(
-                limits.exceeded("max_tensor_bytes", f"its result {list(y.shape)} needs {nbytes:,} bytes")
-            )
+        if isinstance(y, Node) and is_too_large(y) and (context.is_fixed(y) or not _may_stay_unstored(y)):
+            raise ir.ShapeError(too_large(y))
         if isinstance(y, Node) and (y.ndim > _HIGHEST_RANK or any(extent < 0 for extent in y.shape)):
             raise ir.ShapeError(f"its result would have the impossible shape {list(y.shape)}")
+
+
+def _may_stay_unstored(y: Node) -> bool:
+    """Attention's scores and masks, or logits that only a loss reads. The compiler refuses what is left of them."""
+    return y.op in (MATMUL, BROADCAST) or any(map(is_too_large, y.inputs))
 
 
 def trace(

@@ -1,6 +1,7 @@
 """Finds attention where it is spelled out in matmuls and a softmax."""
 
 import math
+from typing import NamedTuple
 
 from claret.runtime import ir
 from claret.runtime.compiler.rewrite import Rules, op, value
@@ -14,6 +15,13 @@ from claret.symbolic import same
 _MOST_STEPS = 8  # between the scores' matmul and the softmax
 
 
+class _Scores(NamedTuple):
+    product: Node
+    scale: float = 1.0
+    bias: Node | None = None  # not yet broadcast
+    bias_masks: bool = False
+
+
 def _attention(shares: Node, values: Node) -> Node | None:
     guarded = _without_nan_guard(shares)
     softmax = guarded or shares
@@ -21,11 +29,12 @@ def _attention(shares: Node, values: Node) -> Node | None:
         return None
     if values.ndim != softmax.ndim or not (parts := _taken_apart(softmax.inputs[0], _MOST_STEPS)):
         return None
-    product, scale, bias = parts
+    product, scale, bias, bias_masks = parts
     query, key, values = map(_with_heads, (product.inputs[0], ir.transposed(product.inputs[1]), values))
     if _unrepeated(key).shape[1] == _unrepeated(values).shape[1]:
         key, values = _unrepeated(key), _unrepeated(values)
-    result = attention(query, key, values, scale, bias and _with_heads(bias), zero_if_blind=bool(guarded)).values
+    bias = bias and _with_heads(bias)
+    result = attention(query, key, values, scale, bias, zero_if_blind=bool(guarded), bias_masks=bias_masks).values
     return result if softmax.ndim == 4 else ir.squeeze(result, [1])
 
 
@@ -42,23 +51,26 @@ def _without_nan_guard(shares: Node) -> Node | None:
     return source if is_guard and condition.inputs[0].inputs == (source, source) else None
 
 
-def _taken_apart(scores: Node, steps: int) -> tuple[Node, float, Node | None] | None:
-    """As a matmul, its factor, and a bias."""
+def _taken_apart(scores: Node, steps: int) -> _Scores | None:
     if scores.op is MATMUL:
-        return (scores, 1.0, None) if scores.inputs[1].ndim == scores.ndim else None
+        return _Scores(scores) if scores.inputs[1].ndim == scores.ndim else None
     name, inputs = scores.op.name, scores.inputs
     for at in {"add": (0, 1), "multiply": (0, 1), "divide": (0,), "where": (1, 2)}.get(name, ()) if steps else ():
         if not (parts := _taken_apart(inputs[at], steps - 1)):
             continue
-        (product, scale, bias), other = parts, inputs[3 - at if name == "where" else 1 - at]
+        other = _before_broadcast(inputs[3 - at if name == "where" else 1 - at])
         if name == "add":
-            return product, scale, bias + other if bias else other
+            return parts._replace(bias=parts.bias + other if parts.bias else other)
         if name == "where" and _number(other) == -math.inf:
-            mask = ir.where(inputs[0], *(other, 0) if at == 2 else (0, other))
-            return product, scale, bias + mask if bias else mask
-        if name != "where" and not bias and (factor := _number(other)) and math.isfinite(factor):
-            return product, scale * factor if name == "multiply" else scale / factor, None
+            branches = (other, parts.bias or 0) if at == 2 else (parts.bias or 0, other)
+            return parts._replace(bias=ir.where(_before_broadcast(inputs[0]), *branches), bias_masks=True)
+        if name != "where" and not parts.bias and (factor := _number(other)) and math.isfinite(factor):
+            return parts._replace(scale=parts.scale * factor if name == "multiply" else parts.scale / factor)
     return None
+
+
+def _before_broadcast(x: Node) -> Node:
+    return x.inputs[0] if x.op is BROADCAST else x
 
 
 def _number(x: Node) -> float | None:

@@ -1,6 +1,7 @@
 """Where no kernel fuses attention, takes its queries block by block, so that memory stays linear in the length."""
 
 import functools
+import math
 import operator
 from collections.abc import Callable, Hashable
 from dataclasses import replace
@@ -13,12 +14,13 @@ from claret.runtime.ir.node import Node, several_results
 from claret.runtime.ir.views import equal_parts, take_before_broadcast
 
 _LARGEST_BLOCK = 512  # queries
+_MOST_SCORES = 2**27  # in a block, which must fit a buffer of any device
 
 
 def in_blocks(graph: Graph, keeps_whole: Callable[[Node], bool]) -> Graph:
     def is_long(node: Node) -> bool:
         is_attention = node.op in (ATTENTION, ATTENTION_GRADIENT)
-        return is_attention and not keeps_whole(node) and node.inputs[0].shape[2] > _LARGEST_BLOCK
+        return is_attention and not keeps_whole(node) and not _fits(node, 1)
 
     done: dict[Hashable, list[Node]] = {}
 
@@ -34,11 +36,19 @@ def in_blocks(graph: Graph, keeps_whole: Callable[[Node], bool]) -> Graph:
     return rewrite(graph, change) if any(map(is_long, graph.nodes())) else graph
 
 
+def _fits(node: Node, count: int) -> bool:
+    """Whether that many blocks are small enough, or as small as can be."""
+    query, key = node.inputs[:2]
+    if query.shape[2] > count * _LARGEST_BLOCK:
+        return False
+    return math.prod(query.shape[:3]) * key.shape[2] <= count * _MOST_SCORES or query.shape[2] < 2 * count
+
+
 def _results(node: Node, attrs: dict[str, object]) -> list[Node]:
     """A block's three results are made together, so that its scores can go before the next block's come."""
     query, key, value, *others = node.inputs
     count, blocks = 2, []
-    while query.shape[2] > count * _LARGEST_BLOCK:
+    while not _fits(node, count):
         count *= 2
     for rows in equal_parts(query.shape[2], count):
         # Marked, or the backward pass would keep the forward pass's scores rather than compute them again.

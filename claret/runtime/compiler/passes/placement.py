@@ -56,6 +56,9 @@ def place(graph: Graph, policy: Policy) -> tuple[Graph, list[Placement]]:
     ops = [node for node in nodes if node.op.kind is not Kind.LEAF]
     requested = {node: "" for node in ops if "requested" in node.attrs}
     on_host = {x: reason for x in ops if x not in requested and (reason := _obstacle(x, policy))}
+    for node in {x for x in on_host if x.op is BROADCAST}.difference(graph.results()):
+        if all(user.op.expand and user not in on_host for user in users[node]):  # attention never writes its mask out
+            del on_host[node]
     if on_host and not policy.fallback:
         raise DeviceError(_refusal("fallback=False, but these would run on numpy", on_host))
     pins = {node: pin for node in ops if (pin := policy.pin(node))} if policy.pins else {}
@@ -82,6 +85,7 @@ def can_keep_whole(node: Node, policy: Policy, precision: OperandType) -> bool:
     return bool(
         backend
         and policy.pin(node) != "cpu"
+        and not node.attrs.get("softcap")  # which no attention kernel has
         and backend.keeps_whole(node.op.name, node.inputs, precision)
         and not _obstacle(node, policy)
     )
