@@ -1,4 +1,4 @@
-"""Bounds on models and on the kernel cache. Assign to one, or set CLARET_ and its name in capitals."""
+"""Bounds on models, on texts and on the kernel cache. Assign to one, or set CLARET_ and its name in capitals."""
 
 import contextlib
 import os
@@ -33,6 +33,10 @@ max_tensor_bytes = _setting("max_tensor_bytes", _memory())
 max_nodes = _setting("max_nodes", 500_000)  # with functions inlined and loops unrolled
 max_nesting = _setting("max_nesting", 32)  # of subgraphs and function calls
 max_loop_trips = _setting("max_loop_trips", 10_000)
+max_text_chars = _setting("max_text_chars", 10_000_000)  # of a prompt, a row, or a value in a chat template
+max_template_chars = _setting("max_template_chars", 200_000)  # of a chat template's source
+max_template_seconds = _setting("max_template_seconds", 2)  # of processor time, to render one chat
+max_template_bytes = _setting("max_template_bytes", 1 << 28)  # of all the values computed for one chat
 max_cache_bytes = _setting("max_cache_bytes", 1 << 30)  # of compiled kernels on disk
 
 

@@ -1,5 +1,6 @@
 """Reads rows of text from a JSONL, CSV or plain text file, or from a list."""
 
+import functools
 import json
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -28,13 +29,13 @@ class Row:
         return self.get(name) not in (None, "")
 
     def get(self, name: str) -> Any:
-        found = [value for key, value in self.fields.items() if folded(str(key)) == folded(name)]
+        found = self._by_name.get(folded(name), [])
         if len(found) > 1:
             raise self.problem(f"has several fields called {name!r}")
         return found[0] if found else None
 
     def text(self, name: str) -> str:
-        if (value := self.get(name)) is None and folded(name) not in (folded(str(key)) for key in self.fields):
+        if (value := self.get(name)) is None and folded(name) not in self._by_name:
             raise self.problem(f"has no {name!r}; {suggest(name, map(str, self.fields))}")
         if isinstance(value, dict | list):
             raise self.problem(f"has a {type(value).__name__} in {name!r}, which must be text")
@@ -44,6 +45,13 @@ class Row:
 
     def problem(self, text: str) -> InputError:
         return InputError(f"{self.place} {text}")
+
+    @functools.cached_property
+    def _by_name(self) -> dict[str, list[Any]]:
+        values: dict[str, list[Any]] = {}
+        for key, value in self.fields.items():
+            values.setdefault(folded(str(key)), []).append(value)
+        return values
 
 
 def read_rows(data: Data, encoding: str | None = None) -> list[Row]:
