@@ -110,8 +110,8 @@ class Tokenizer:
         prefix = tokenizer_config.target_prefix(self.library, self._folder, self.settings)
         return self.text_ids(text, most) if prefix is None else prefix + self.text_ids(text, most, special=False)
 
-    def decode(self, ids: Sequence[int]) -> str:
-        text = str(self.library.decode(list(ids), skip_special_tokens=True))
+    def decode(self, ids: Sequence[int], keeps_special: bool = False) -> str:
+        text = str(self.library.decode(list(ids), skip_special_tokens=not keeps_special))
         if self.cleans_up_spaces:
             for spaced, joined in _SPACED.items():
                 text = text.replace(spaced, joined)
