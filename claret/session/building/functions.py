@@ -6,14 +6,16 @@ from collections.abc import Sequence
 import numpy as np
 
 from claret.errors import InputError
-from claret.geometry import BOOL
+from claret.geometry import BOOL, INT64
 from claret.runtime import ir
 from claret.runtime.ir import Node
 from claret.session.building.graph import (
     Operand,
     Tensor,
     Writer,
+    as_float,
     as_tensor,
+    broadcasting,
     common_dtype,
     common_shape,
     elementwise,
@@ -98,7 +100,7 @@ def log_softmax(x: Tensor, axis: int = -1) -> Tensor:
     return _along("LogSoftmax", x, axis)
 
 
-def where(condition: Tensor, yes: Operand, no: Operand) -> Tensor:
+def where(condition: Operand, yes: Operand, no: Operand) -> Tensor:
     """`yes` where the condition holds, and `no` elsewhere.
 
     Example:
@@ -106,14 +108,16 @@ def where(condition: Tensor, yes: Operand, no: Operand) -> Tensor:
     """
     if isinstance(condition, Node):
         return in_update("Where", condition, yes, no)
+    if isinstance(condition, bool) and (isinstance(yes, Node) or isinstance(no, Node)):
+        raise InputError("in an optimizer's update, `==` and `!=` do not compare elements; use `abs(a - b) > 0`")
     dtype = common_dtype(yes, no)
-    sources = condition.astype(BOOL), as_tensor(yes, dtype), as_tensor(no, dtype)
-    return Tensor(common_shape(*(x.shape for x in sources)), dtype, sources, lambda w, *names: w.node("Where", *names))
+    sources = as_tensor(condition, BOOL), as_tensor(yes, dtype), as_tensor(no, dtype)
+    return broadcasting(lambda w, *names: w.node("Where", *names), dtype, *sources)
 
 
 def one_hot(indices: Tensor, classes: int) -> Tensor:
     """A 1 at each index and zeros beside it, along a new last axis of `classes` elements. It is float32."""
-    return elementwise("Equal", unsqueeze(indices, -1), np.arange(classes), result=BOOL).astype(np.float32)
+    return (unsqueeze(indices, -1) == np.arange(classes)).astype(np.float32)
 
 
 def sum(x: Tensor, axis: int | Sequence[int] | None = None, keepdims: bool = False) -> Tensor:
@@ -218,9 +222,9 @@ def _along(op_type: str, x: Tensor, axis: int) -> Tensor:
 
 
 def _reduced(op_type: str, since: int, x: Tensor, axis: int | Sequence[int] | None, keepdims: bool) -> Tensor:
-    axes = [
-        axis_of(at, x.ndim) for at in (range(x.ndim) if axis is None else [axis] if isinstance(axis, int) else axis)
-    ]
+    if isinstance(axis, Tensor | float):
+        raise InputError("the second argument is an axis; nn.maximum gives the larger of two values")
+    axes = [axis_of(int(at), x.ndim) for at in (range(x.ndim) if axis is None else np.ravel(axis))]
     shape = tuple(1 if at in axes else extent for at, extent in enumerate(x.shape) if keepdims or at not in axes)
     if isinstance(x, Node):  # in an optimizer's update
         return ir.reshape(_REDUCTIONS[op_type](x, axes), shape)
@@ -228,4 +232,8 @@ def _reduced(op_type: str, since: int, x: Tensor, axis: int | Sequence[int] | No
     def emit(writer: Writer, name: str) -> str:
         return writer.with_axes(op_type, name, axes, since, keepdims=int(keepdims))
 
+    if op_type == "ReduceMean":
+        x = as_float(x)
+    elif x.dtype == BOOL or (op_type == "ReduceSum" and x.dtype.kind in "iu"):  # a count must not overflow
+        x = x.astype(INT64)
     return x.then(emit, shape) if axes else x

@@ -5,9 +5,9 @@ from __future__ import annotations
 import itertools
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, cast
+from typing import Any, NoReturn, cast
 
 import numpy as np
 import onnx
@@ -15,13 +15,20 @@ from numpy.typing import ArrayLike, DTypeLike
 from onnx import helper, numpy_helper
 
 from claret.errors import InputError
-from claret.geometry import BOOL, FLOAT32, Array, DType
+from claret.geometry import BOOL, FLOAT32, INT64, Array, DType
 from claret.runtime.ir import Node, constant
 from claret.runtime.lowering.registry import LOWERINGS
 from claret.runtime.model.model import Model, load
 
 OPSET = 17
 Dims = tuple[int | str | None, ...]  # a dynamic axis is a name, or None
+
+_ON_BOOLEANS = {"And", "Equal", "Not", "Or", "Xor"}
+_AS_LOGIC = {"Add": "Or", "Max": "Or", "Min": "And", "Mul": "And"}  # what numpy makes of these on booleans alone
+_OPPOSITES = {"GreaterOrEqual": "Less", "LessOrEqual": "Greater"}  # for opsets that lack the former
+_ON_FLOATS = {
+    "Div", "Erf", "Exp", "LeakyRelu", "Log", "LogSoftmax", "Sigmoid", "Softmax", "Softplus", "Sqrt", "Tanh",
+}  # fmt: skip
 
 
 class Writer:
@@ -33,6 +40,7 @@ class Writer:
         self.initializers: list[onnx.TensorProto] = []
         self.names: dict[Tensor, str] = {}
         self.lowerings: dict[str, Callable[..., Any]] | None = None  # in a loss: for the nodes that call other losses
+        self.loss_calls: list[tuple[Node, Any]] = []  # the output that each of those got, and how it read it
         self._taken, self._layers, self._counts = set(taken), dict[object, list[str]](), Counter[str]()
 
     def node(self, op_type: str, *inputs: str, **attributes: Any) -> str:
@@ -71,12 +79,9 @@ class Writer:
         return name
 
     def write(self, results: Mapping[str, Tensor]) -> list[onnx.ValueInfoProto]:
-        seen, pending = set(results.values()), list(results.values())
-        while pending:
-            fresh = [x for x in pending.pop().sources if x not in seen]
-            seen.update(fresh)
-            pending += fresh
-        for tensor in sorted(seen - self.names.keys(), key=lambda tensor: tensor.serial):
+        for tensor in tensors_behind(results.values()):
+            if tensor in self.names:
+                continue
             if tensor.emit is None:
                 raise InputError(f"the outputs need the input {tensor.name!r}, which is not among the inputs")
             self.names[tensor] = tensor.emit(self, *(self.names[x] for x in tensor.sources))
@@ -92,6 +97,8 @@ _serials = itertools.count()
 class Tensor:
     """Stands for a tensor while a model or a loss is built. It has numpy's operators, slices and `.T`.
 
+    Comparisons, with `==` and `!=`, go element by element, and `& | ^ ~` combine their results.
+
     Example:
         >>> (rows[:, 1:3] * 2).T.shape
         (2, 'batch')
@@ -102,9 +109,11 @@ class Tensor:
     sources: tuple[Tensor, ...] = field(default=(), repr=False)
     emit: Callable[..., str] | None = field(default=None, repr=False)  # from a Writer and the sources' names to its own
     name: str = ""
+    is_elementwise: bool = field(default=False, repr=False)  # whether it broadcasts its sources to its own shape
     serial: int = field(default_factory=lambda: next(_serials), repr=False)
 
     __array_ufunc__ = None  # so that `array * tensor` comes to __rmul__
+    __hash__ = object.__hash__
 
     @property
     def ndim(self) -> int:
@@ -125,7 +134,9 @@ class Tensor:
     def astype(self, dtype: DTypeLike) -> Tensor:
         """Converted to this type."""
         to = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
-        return self if self.dtype == dtype else self.then(lambda w, x: w.node("Cast", x, to=to), dtype=np.dtype(dtype))
+        if self.dtype == dtype:
+            return self
+        return broadcasting(lambda w, x: w.node("Cast", x, to=to), np.dtype(dtype), self)
 
     @property
     def T(self) -> Tensor:
@@ -134,7 +145,7 @@ class Tensor:
 
     def __getitem__(self, key: Any) -> Tensor:
         items = list(key) if isinstance(key, tuple) else [key]
-        if not all(x is None or x is ... or isinstance(x, int | np.integer | slice) for x in items):
+        if not all(map(_is_index, items)):
             raise InputError(f"a tensor takes numbers, slices, None and ... as indices, but got {key!r}")
         rest = self.ndim - sum(x is not None and x is not ... for x in items)
         if rest < 0 or items.count(...) > 1:
@@ -164,10 +175,13 @@ class Tensor:
         kept = len(range(extent)[item]) if isinstance(extent, int) else None
         return self.then(lambda w, x: w.node("Slice", x, *(w.constant([n]) for n in bounds)), (*before, kept, *after))
 
-    def __iter__(self) -> Iterator[Tensor]:
+    def __len__(self) -> int:
         if not self.ndim or not isinstance(count := self.shape[0], int):
             raise InputError(f"cannot count the rows of a tensor of shape {list(self.shape)}")
-        return (self[at] for at in range(count))
+        return count
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return (self[at] for at in range(len(self)))
 
     def __add__(self, other: Operand) -> Tensor:
         return elementwise("Add", self, other)
@@ -193,14 +207,45 @@ class Tensor:
     def __rtruediv__(self, other: Operand) -> Tensor:
         return elementwise("Div", other, self)
 
+    def __floordiv__(self, other: Operand) -> Tensor:
+        return _floor_divide(self, other)
+
+    def __rfloordiv__(self, other: Operand) -> Tensor:
+        return _floor_divide(other, self)
+
+    def __mod__(self, other: Operand) -> Tensor:
+        return _modulo(self, other)
+
+    def __rmod__(self, other: Operand) -> Tensor:
+        return _modulo(other, self)
+
     def __pow__(self, other: Operand) -> Tensor:
-        return elementwise("Pow", self, other)
+        is_reciprocal = not isinstance(other, Tensor) and (np.asarray(other) < 0).any()
+        return elementwise("Pow", as_float(self) if is_reciprocal else self, other)
+
+    def __rpow__(self, other: Operand) -> Tensor:
+        return elementwise("Pow", other, as_float(self))
+
+    def __matmul__(self, other: Operand) -> Tensor:
+        return _matmul(self, other)
+
+    def __rmatmul__(self, other: Operand) -> Tensor:
+        return _matmul(other, self)
+
+    def __pos__(self) -> Tensor:
+        return self
 
     def __neg__(self) -> Tensor:
         return elementwise("Neg", self)
 
     def __abs__(self) -> Tensor:
         return elementwise("Abs", self)
+
+    def __eq__(self, other: Operand) -> Tensor:  # type: ignore[override]
+        return NotImplemented if other is None else elementwise("Equal", self, other, result=BOOL)
+
+    def __ne__(self, other: Operand) -> Tensor:  # type: ignore[override]
+        return NotImplemented if other is None else ~(self == other)
 
     def __lt__(self, other: Operand) -> Tensor:
         return elementwise("Less", self, other, result=BOOL)
@@ -209,20 +254,38 @@ class Tensor:
         return elementwise("Greater", self, other, result=BOOL)
 
     def __le__(self, other: Operand) -> Tensor:
-        return elementwise("Not", self > other)
+        return elementwise("LessOrEqual", self, other, result=BOOL)
 
     def __ge__(self, other: Operand) -> Tensor:
-        return elementwise("Not", self < other)
+        return elementwise("GreaterOrEqual", self, other, result=BOOL)
 
-    def __bool__(self) -> bool:
-        raise InputError("a tensor has no value while a model is built; use nn.where instead of `if`")
+    def __invert__(self) -> Tensor:
+        return _logical("Not", "~", self)
 
-    def __matmul__(self, other: Operand) -> Tensor:
-        right = as_tensor(other, self.dtype)
-        if min(self.ndim, right.ndim) < 2 or common_shape(self.shape[-1:], right.shape[-2:-1]) != self.shape[-1:]:
-            raise InputError(f"cannot multiply matrices of the shapes {list(self.shape)} and {list(right.shape)}")
-        shape = (*common_shape(self.shape[:-2], right.shape[:-2]), self.shape[-2], right.shape[-1])
-        return Tensor(shape, self.dtype, (self, right), lambda w, a, b: w.node("MatMul", a, b))
+    def __and__(self, other: Operand) -> Tensor:
+        return _logical("And", "&", self, other)
+
+    def __or__(self, other: Operand) -> Tensor:
+        return _logical("Or", "|", self, other)
+
+    def __xor__(self, other: Operand) -> Tensor:
+        return _logical("Xor", "^", self, other)
+
+    __rand__ = __and__
+    __ror__ = __or__
+    __rxor__ = __xor__
+
+    def __bool__(self) -> NoReturn:
+        raise InputError(
+            "a tensor has no value while a model is built; use nn.where instead of `if`, `& | ~` instead of `and`, "
+            "`or`, `not` and `a < x < b`, and nn.maximum or nn.minimum instead of `max` or `min`"
+        )
+
+    def __contains__(self, _: object) -> NoReturn:
+        raise InputError("a tensor has no value while a model is built; use `==` instead of `in`")
+
+    def __array__(self, *_: object, **__: object) -> NoReturn:
+        raise InputError("a tensor has no value while a model is built; use the functions of claret.nn, not numpy's")
 
 
 Operand = Tensor | ArrayLike
@@ -257,10 +320,24 @@ def as_tensor(value: Operand, dtype: DType) -> Tensor:
     return Tensor(array.shape, dtype, (), lambda w: w.constant(array, dtype))
 
 
+def as_float(x: Tensor) -> Tensor:
+    return x if x.dtype.kind == "f" else x.astype(FLOAT32)
+
+
 def common_dtype(*operands: Operand) -> DType:
+    """As in PyTorch: floats outrank integers, and a number or an array widens a tensor only if it must."""
     dtypes = [x.dtype for x in operands if isinstance(x, Tensor)]
-    has_fraction = any(np.asarray(x).dtype.kind == "f" for x in operands if not isinstance(x, Tensor))
-    return next((dtype for dtype in dtypes if dtype.kind == "f"), FLOAT32 if has_fraction or not dtypes else dtypes[0])
+    literals = [np.asarray(x) for x in operands if not isinstance(x, Tensor)]
+    if strays := [x for x in literals if x.dtype.kind in "OSUc"]:
+        raise InputError(f"an operand must be a tensor, a number or an array of numbers, but is {strays[0].tolist()!r}")
+    if floats := [dtype for dtype in dtypes if dtype.kind == "f"]:
+        return np.result_type(*floats)
+    if not dtypes or any(x.dtype.kind == "f" for x in literals):
+        return FLOAT32
+    dtype = np.result_type(*dtypes)
+    if dtype == BOOL:
+        return BOOL if all(x.dtype == BOOL for x in literals) else INT64
+    return dtype if all((x.astype(dtype) == x).all() for x in literals) else INT64
 
 
 def common_shape(*shapes: Dims) -> Dims:
@@ -276,9 +353,73 @@ def elementwise(op_type: str, *operands: Operand, result: DType | None = None, *
     if any(isinstance(x, Node) for x in operands):
         return cast(Tensor, in_update(op_type, *operands, **attributes))
     dtype = common_dtype(*operands)
-    sources = tuple(as_tensor(x, dtype) for x in operands)
-    shape = common_shape(*(x.shape for x in sources))
-    return Tensor(shape, result or dtype, sources, lambda w, *names: w.node(op_type, *names, **attributes))
+    if op_type in _ON_FLOATS and dtype.kind != "f":
+        dtype = FLOAT32
+    elif dtype == BOOL and op_type in _AS_LOGIC and len(operands) == 2:
+        op_type = _AS_LOGIC[op_type]
+    elif dtype == BOOL and op_type not in _ON_BOOLEANS:
+        dtype = INT64
+    sources = (as_tensor(x, dtype) for x in operands)
+
+    def emit(writer: Writer, *names: str) -> str:
+        if writer.opset < 12 and op_type in _OPPOSITES:
+            return writer.node("Not", writer.node(_OPPOSITES[op_type], *names))
+        if writer.opset < 11 and op_type == "Equal" and dtype.kind == "f":
+            return writer.node("Not", writer.node("Or", writer.node("Less", *names), writer.node("Greater", *names)))
+        return writer.node(op_type, *names, **attributes)
+
+    return broadcasting(emit, result or dtype, *sources)
+
+
+def broadcasting(emit: Callable[..., str], dtype: DType, *sources: Tensor) -> Tensor:
+    return Tensor(common_shape(*(x.shape for x in sources)), dtype, sources, emit, is_elementwise=True)
+
+
+def tensors_behind(results: Iterable[Tensor]) -> list[Tensor]:
+    """The results and all that they are made from, each after its sources."""
+    seen = set(results)
+    pending = list(seen)
+    while pending:
+        fresh = [x for x in pending.pop().sources if x not in seen]
+        seen.update(fresh)
+        pending += fresh
+    return sorted(seen, key=lambda tensor: tensor.serial)
+
+
+def _is_index(x: object) -> bool:
+    """numpy takes a bool as a mask."""
+    return x is None or x is ... or (isinstance(x, int | np.integer | slice) and not isinstance(x, bool))
+
+
+def _logical(op_type: str, sign: str, *operands: Operand) -> Tensor:
+    if (dtype := common_dtype(*operands)) != BOOL:
+        raise InputError(f"`{sign}` needs booleans, but gets {dtype}; put comparisons in brackets: (x > 0) & (x < 1)")
+    return elementwise(op_type, *operands)
+
+
+def _floor_divide(dividend: Operand, divisor: Operand) -> Tensor:
+    multiple = elementwise("Sub", dividend, _modulo(dividend, divisor))
+    quotient = broadcasting(
+        lambda w, *names: w.node("Div", *names), multiple.dtype, multiple, as_tensor(divisor, multiple.dtype)
+    )
+    return elementwise("Floor", quotient + 0.5) if quotient.dtype.kind == "f" else quotient
+
+
+def _modulo(dividend: Operand, divisor: Operand) -> Tensor:
+    """The remainder with the sign of the divisor, as in Python. For floats, ONNX has only that of C."""
+    if common_dtype(dividend, divisor).kind != "f":
+        return elementwise("Mod", dividend, divisor)
+    rest = elementwise("Mod", dividend, divisor, fmod=1)
+    return rest + (elementwise("Sign", rest) * divisor < 0).astype(rest.dtype) * divisor
+
+
+def _matmul(first: Operand, second: Operand) -> Tensor:
+    dtype = common_dtype(first, second)
+    left, right = (as_tensor(x, INT64 if dtype == BOOL else dtype) for x in (first, second))
+    if min(left.ndim, right.ndim) < 2 or common_shape(left.shape[-1:], right.shape[-2:-1]) != left.shape[-1:]:
+        raise InputError(f"cannot multiply matrices of the shapes {list(left.shape)} and {list(right.shape)}")
+    shape = (*common_shape(left.shape[:-2], right.shape[:-2]), left.shape[-2], right.shape[-1])
+    return Tensor(shape, left.dtype, (left, right), lambda w, a, b: w.node("MatMul", a, b))
 
 
 def in_update(op_type: str, *operands: Any, **attributes: Any) -> Any:
