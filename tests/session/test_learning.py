@@ -217,3 +217,12 @@ def test_mixed_precision_saves_40_percent_of_the_activations_memory():
             session.step(normal(256, 1, 12, 12), np.arange(256) % 3)
             memory[precision] = session.memory().peak
     assert memory["mixed"] < 0.6 * memory["float32"]
+
+
+@pytest.mark.parametrize("layer", [nn.Dropout(0.5), nn.BatchNorm()], ids=["dropout", "batch-norm"])
+def test_input_gradients_are_those_of_the_served_model(layer):
+    x = nn.Input("x", (None, 5))
+    network = nn.build(x, nn.Sequential(nn.Dense(8), layer, nn.tanh, nn.Dense(1))(x))
+    session = claret.TrainSession(network, losses.ModelOutput(reduction="sum"), device="cpu")
+    above, below = (serve(session.export(), {"x": X + step})[0] for step in (0.01, -0.01))
+    np.testing.assert_allclose(session.input_gradients(X)["x"].sum(1), (above - below)[:, 0] / 0.02, atol=1e-3)

@@ -35,7 +35,8 @@ def dynamo(text, parameters="", buffers="", folded=None, calls=None, opset=20, *
         node.name = f"node_{node.output[0]}"
         if call := (calls or {}).get(node.output[0]):
             module, function, arguments = re.fullmatch(r"(?:(\S+): )?(\w+)\((.*)\)", call).groups("")
-            text = f"call_function[target=torch.ops.aten.{function}.default](args = ({arguments}), kwargs = {{}})"
+            target = f"%{node.output[0]} : [num_users=1] = call_function[target=torch.ops.aten.{function}.default]"
+            text = f"{target}(args = ({arguments}), kwargs = {{}})"
             node.metadata_props.add(key="pkg.torch.onnx.fx_node", value=text)
             node.metadata_props.add(key="pkg.torch.onnx.name_scopes", value=repr(["", module, function]))
     return proto

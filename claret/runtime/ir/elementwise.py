@@ -186,6 +186,10 @@ CAST = Primitive(
 BITCAST = Primitive("bitcast", Kind.ELEMENTWISE, kernels.bitcast, c="as_{T}({0})", cost=0)
 
 
+def tap(x: Node, hook: Callable[[Node], Node | None]) -> Node:
+    return Node(TAP, (x,), x.shape, x.dtype, {"hook": hook})
+
+
 def cast(x: Node, dtype: DType) -> Node:
     if x.dtype == dtype:
         return x

@@ -100,10 +100,10 @@ def _is_coefficient(x: Node) -> bool:
 
 
 def _common_axes(x: Node, parts: tuple[Node, ...], axes: Mapping[Node, set[int]]) -> set[int]:
-    return {moved for axis in set.intersection(*(axes[part] for part in parts)) for moved in _moved(x, axis)}
+    return {moved for axis in set.intersection(*(axes[part] for part in parts)) for moved in moved_axes(x, axis)}
 
 
-def _moved(x: Node, axis: int) -> list[int]:
+def moved_axes(x: Node, axis: int) -> list[int]:
     """The axes of `x` that run along this axis of its first operand."""
     if x.op is PERMUTE:
         return [x.attrs["axes"].index(axis)]

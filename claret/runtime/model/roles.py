@@ -25,6 +25,7 @@ _GENERATED_NAME = re.compile(
     r"^\d+$|^val_\d|^onnx::|(?<![a-z])const|scalar_tensor|lifted_tensor|/[xy](:\d+)?$", re.IGNORECASE
 )
 _TENSORFLOW_OPERAND = re.compile(r"/[xy]:\d+$")
+_TENSORFLOW_FILL = re.compile(r"/(zeros|ones)(_like)?(_\d+)?(:\d+)?$")
 # Words of the last part of a name, as people use them.
 _PARAMETER_WORDS = {
     "alpha", "b", "beta", "bias", "cls", "emb", "embed", "embedding", "embeddings", "gamma", "lambda", "latents",
@@ -213,6 +214,24 @@ def _named_buffer(x: _Tensor) -> Verdict | None:
     return None
 
 
+def _initial_state(x: _Tensor) -> Verdict | None:
+    """Exporters store equal literals once, so other nodes may read it too."""
+    usage = x.file.usage
+    if x.is_module_state or any(map(is_layer_weight, x.readers)):
+        return None
+    if any(map(is_initial_state, x.readers)) and patterns.is_uniform(x.sample):
+        is_also_bias = not x.is_single and any(map(usage.follows_layer, x.readers))
+        if not is_also_bias and (not x.sample.any() or not x.words & _PARAMETER_WORDS):
+            return Verdict(Role.BUFFER, f"an initial state of {'one number' if x.sample.any() else 'zeros'}")
+    if x.words & _PARAMETER_WORDS:
+        return None
+    if x.is_single and usage.is_repeated(x.name) and (is_generated(x.name) or not x.sample.any()):
+        return Verdict(Role.SETTING, "a literal that fills a tensor")
+    if (_TENSORFLOW_FILL.search(x.name) or any(map(usage.is_layer_input, x.readers))) and patterns.is_uniform(x.sample):
+        return Verdict(Role.BUFFER, "a tensor that is filled with one number")
+    return None
+
+
 def _layer_weight(x: _Tensor) -> Verdict | None:
     if use := next(filter(is_layer_weight, x.readers), None):
         if kind_of(use[0]).endswith("Normalization") and x.is_filler:
@@ -230,8 +249,6 @@ def _fixed_table(x: _Tensor) -> Verdict | None:
         return Verdict(Role.BUFFER, "a mask")
     if not x.is_vector and patterns.is_sinusoidal(x.values):
         return Verdict(Role.BUFFER, "a table of sines and cosines", is_guess=bool(x.words & _PARAMETER_WORDS))
-    if x.is_only(is_initial_state) and not x.is_module_state and not x.sample.any():
-        return Verdict(Role.BUFFER, "an initial state of zeros")
     return None
 
 
@@ -288,6 +305,7 @@ _RULES: tuple[Callable[[_Tensor], Verdict | None], ...] = (
     _setting,
     _frequencies,
     _named_buffer,
+    _initial_state,
     _layer_weight,
     _fixed_table,
     _bias,

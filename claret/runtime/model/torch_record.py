@@ -22,6 +22,7 @@ _SIGNATURE_ENTRIES = (
     re.compile(rf"InputKind\.{_KIND}: \d+>, arg=TensorArgument\(name='(?P<argument>\w+)'\), target='(?P<name>[^']*)'"),
 )
 _CALL_PARTS = re.compile(r"target=torch\.ops\.aten\.(\w+)[.\w]*\]\(args = \((.*)\), kwargs")
+_CALL_NAME = re.compile(r"%(\w+) :")
 _QUOTED = re.compile(r"'([^']*)'")
 
 # A value is named after the function that made it.
@@ -124,6 +125,26 @@ def argument_of(op: Op, position: int) -> str | None:
 
 def arguments_of(op: Op) -> list[str]:
     return re.findall(r"%(\w+)", _entry(op.proto.metadata_props, _CALL).partition("args = ")[2])
+
+
+def has_call(op: Op) -> bool:
+    return bool(_entry(op.proto.metadata_props, _CALL))
+
+
+def call_of(op: Op) -> str:
+    """The name that later calls have for the result of the node's call, such as "linear_2"; "" without a record."""
+    name = _CALL_NAME.match(_entry(op.proto.metadata_props, _CALL))
+    return name[1] if name else ""
+
+
+def padding_index_of(op: Op) -> int | None:
+    """The `padding_idx` of an embedding's Gather: -1 if it has none, and None without a record."""
+    call = _CALL_PARTS.search(_entry(op.proto.metadata_props, _CALL))
+    if not call:
+        return None
+    arguments = call[2].split(", ")
+    has_index = call[1] == "embedding" and len(arguments) > 2 and arguments[2].isdecimal()
+    return int(arguments[2]) if has_index else -1
 
 
 def module_of(op: Op) -> str:

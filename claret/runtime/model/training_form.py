@@ -6,7 +6,7 @@ from collections.abc import Callable
 import onnx
 from onnx import helper
 
-from claret.runtime.model import merged
+from claret.runtime.model import gradient_stops, merged
 from claret.runtime.model.dynamo_edits import with_parameters_restored
 from claret.runtime.model.model import Model
 from claret.runtime.model.weights import STATISTIC_INPUTS, final_uses, is_statistic, uses_by_name
@@ -19,6 +19,8 @@ def for_training(model: Model, separate_merged: bool | None = None) -> Model:
     """
     if not {op.op_type for op in model.structure.ops}.isdisjoint(("BatchNormalization", "Dropout")):
         model = _edited(model, _leave_training_mode, _unmerge_statistics, _unshare_statistics)
+    if gradient_stops.unrecorded_padding_rows(model):
+        model = _edited(model, gradient_stops.mark_padding_rows)
     if separate_merged is False:
         return model
     if any(separate_merged or merge.is_accident for merge in merged.find_merges(model)):

@@ -46,7 +46,7 @@ _SCALE_INPUTS = {
 _STATE_INPUTS = {"LSTM": (5, 6), "DynamicQuantizeLSTM": (5, 6), "GRU": (5,), "RNN": (5,)}
 _PRODUCTS = {"Conv", "ConvTranspose", "DeformConv", "Einsum", "FusedConv", "FusedGemm", "FusedMatMul", "Gemm", "MatMul"}
 _INTEGER_PRODUCTS = {"MatMulInteger", "ConvInteger", "DynamicQuantizeLinear"}
-_REARRANGING = PASS_THROUGH | {"Flatten", "Slice", "Split", "Tile", "Transpose"}
+REARRANGING = PASS_THROUGH | {"Flatten", "Slice", "Split", "Tile", "Transpose"}
 _ROUNDING = {"DequantizeLinear", "QuantizeLinear"}
 _RESCALING = {"Add", "Div", "Mul", "Sub"}
 _PREPROCESSING = _RESCALING | {"Cast", "Identity", "Transpose"}
@@ -70,7 +70,35 @@ def is_layer_weight(use: Use) -> bool:
 
 
 def is_initial_state(use: Use) -> bool:
-    return use[1] in _STATE_INPUTS.get(kind_of(use[0]), ()) or use[0].op_type in ("Loop", "Scan")
+    """A recurrent layer's first state, or the first value of something that a loop changes."""
+    op, position = use
+    if op.op_type in ("Loop", "Scan"):
+        return _carried_name(use) is not None and not _is_invariant(use)
+    return position in _STATE_INPUTS.get(kind_of(op), ())
+
+
+def _carried_name(use: Use) -> str | None:
+    """The name that a loop's body has for this input, if each trip hands it on to the next."""
+    op, position = use
+    if op.op_type not in ("Loop", "Scan") or "body" not in op.bodies:
+        return None
+    names = op.bodies["body"].inputs
+    if op.op_type == "Loop":
+        return names[position] if 2 <= position < len(names) else None
+    return names[position] if position < len(names) - op.attributes.get("num_scan_inputs", 0) else None
+
+
+def _is_invariant(use: Use) -> bool:
+    """Whether a loop hands this input on as it is. That is how a weight enters a loop from TensorFlow."""
+    op, position = use
+    if (name := _carried_name(use)) is None:
+        return False
+    body, copies = op.bodies["body"], {name}
+    for inner in body.ops:
+        if inner.op_type == "Identity" and not copies.isdisjoint(inner.inputs):
+            copies.update(inner.outputs)
+    at = position - 1 if op.op_type == "Loop" else position
+    return not copies.isdisjoint(body.outputs[at : at + 1])
 
 
 class Usage:
@@ -80,9 +108,27 @@ class Usage:
 
     def readers(self, name: str) -> list[Use]:
         """The nodes that compute with a tensor's values."""
-        found = final_uses(name, self.uses, _REARRANGING | _ROUNDING)
-        found += [use for use in final_uses(name, self.uses, _REARRANGING) if use[0].op_type in _ROUNDING and use[1]]
-        return [use for use in found if use[0].op_type not in ("Shape", "Size")]
+        found = final_uses(name, self.uses, REARRANGING | _ROUNDING)
+        found += [use for use in final_uses(name, self.uses, REARRANGING) if use[0].op_type in _ROUNDING and use[1]]
+        readers = []
+        for use in found:
+            if _is_invariant(use):
+                readers += self.readers(_carried_name(use) or "")
+            elif use[0].op_type not in ("Shape", "Size"):
+                readers.append(use)
+        return readers
+
+    def is_repeated(self, name: str) -> bool:
+        """Whether a node fills a larger tensor with it."""
+        uses = final_uses(name, self.uses, PASS_THROUGH - {"Concat", "Expand"})
+        return any(op.op_type in ("Expand", "Tile") and position == 0 for op, position in uses)
+
+    def is_layer_input(self, use: Use) -> bool:
+        """Whether a stored matrix is applied to it, as to the first state of a recurrence that was unrolled."""
+        op, position = use
+        if op.op_type not in ("Gemm", "MatMul") or position != 0:
+            return False
+        return self._origin(op.inputs[1], REARRANGING) in self._stored
 
     def is_setting(self, use: Use, is_single: bool) -> bool:
         return use[1] in _SETTING_INPUTS.get(use[0].op_type, ()) or (is_single and self._adds_epsilon(use[0]))
@@ -91,14 +137,14 @@ class Usage:
         op, position = use
         if op.op_type != "Mul":
             return position in _SCALE_INPUTS.get(kind_of(op), ()) or kind_of(op).startswith("QLinear")
-        origin = self._origin(_other_operand(use), _REARRANGING | {"Gather", "Sub"})
+        origin = self._origin(_other_operand(use), REARRANGING | {"Gather", "Sub"})
         if origin in self._stored:
             return dtype_of(self._stored[origin].tensor.data_type).name.removeprefix("u") in ("int8", "int4")
         return origin in self._makers and self._makers[origin].op_type in _INTEGER_PRODUCTS
 
     def follows_layer(self, use: Use) -> bool:
         """Whether it is the bias of a product with a weight, or the scale or bias of a normalization."""
-        through = _REARRANGING | {"Mul"} if use[0].op_type == "Add" else _REARRANGING
+        through = REARRANGING | {"Mul"} if use[0].op_type == "Add" else REARRANGING
         if use[0].op_type not in ("Add", "Mul") or not (layer := self._maker(_other_operand(use), through)):
             return False
         if layer.op_type == "InstanceNormalization":  # as GroupNorm is written
@@ -108,7 +154,7 @@ class Usage:
     def scales_attention(self, use: Use) -> bool:
         if use[0].op_type not in ("Mul", "Div"):
             return False
-        around = [self._maker(_other_operand(use), _REARRANGING), *(op for op, _ in self._later(use[0]))]
+        around = [self._maker(_other_operand(use), REARRANGING), *(op for op, _ in self._later(use[0]))]
         return any(op and self._multiplies_activations(op) for op in around)
 
     def makes_angles(self, use: Use) -> bool:
@@ -126,7 +172,7 @@ class Usage:
             return False
         *steps, origin = self._path(_other_operand(use), _PREPROCESSING)
         operands = (name for step in steps for name in self._makers[step].inputs[1:])
-        return origin in self._inputs and all(self._origin(name, _REARRANGING) in self._stored for name in operands)
+        return origin in self._inputs and all(self._origin(name, REARRANGING) in self._stored for name in operands)
 
     def standardizes_input(self, use: Use) -> bool:
         """Whether it is the mean or the deviation in (x - mean) / deviation."""
@@ -144,7 +190,7 @@ class Usage:
         return bool(later) and all((user.op_type, position) in guarded for user, position in later)
 
     def _multiplies_activations(self, op: Op) -> bool:
-        origins = (self._origin(name, _REARRANGING | _ROUNDING) for name in op.inputs)
+        origins = (self._origin(name, REARRANGING | _ROUNDING) for name in op.inputs)
         return op.op_type in ("MatMul", "Einsum") and not any(name in self._stored for name in origins)
 
     def _later(self, op: Op) -> list[Use]:

@@ -232,10 +232,8 @@ class Job:
         return callbacks.ProgressBar()
 
     def _metrics(self, loss: losses.Loss) -> Sequence[metrics.Metric]:
-        if isinstance(loss, losses.NLL):
-            return [metrics.Accuracy()]
-        thresholds = {losses.BinaryCrossEntropy: 0.5, losses.BCEWithLogits: 0.0}
-        return [metrics.Accuracy(threshold) for kind, threshold in thresholds.items() if isinstance(loss, kind)]
+        has_classes = isinstance(loss, losses.NLL | losses.BinaryCrossEntropy | losses.BCEWithLogits)
+        return [metrics.Accuracy()] if has_classes else []
 
     def _savers(self, session: TrainSession) -> tuple[Callable[[Path], object], Callable[[Path], object]]:
         """For the model, and for its adapters."""

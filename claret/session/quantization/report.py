@@ -14,6 +14,7 @@ from claret.session.core.observing import NodeEvent
 from claret.session.core.session import Session
 from claret.session.quantization.folding import with_folded_batch_norm
 from claret.session.quantization.quantizer import LAYERS
+from claret.session.training.labels import fitting_axes
 from claret.session.training.metrics import Accuracy
 
 
@@ -31,6 +32,8 @@ def compare_outputs(
             want, got = (np.asarray(next(iter(session.run(inputs).values())), float) for session in (before, after))
             squares += np.square(got - want).sum(), np.square(want).sum()
             if labels is not None and (labels == np.rint(labels)).all() and labels.size < want.size:
+                if want.ndim == 3 and len(fitting_axes(want.shape, labels.shape)) > 1:
+                    continue  # no loss says which axis has the classes
                 hits += [Accuracy().measure(output, labels) for output in (want, got)]
     return float(np.sqrt(squares[0] / (squares[1] or 1))), [right / count for right, count in hits if count]
 

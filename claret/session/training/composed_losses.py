@@ -3,10 +3,10 @@
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, cast
 
 from claret.errors import InputError, ModelError, suggest
-from claret.geometry import Array
+from claret.geometry import Array, Shape
 from claret.runtime import ir
 from claret.runtime.ir import Node
 from claret.runtime.ir.evaluate import Probe
@@ -16,9 +16,9 @@ from claret.runtime.lowering.support import check_supported
 from claret.runtime.lowering.values import tensor
 from claret.runtime.model.model import Model
 from claret.runtime.model.tensors import working_dtype
-from claret.session.building.graph import OPSET, Input, Tensor, Writer, build_with
+from claret.session.building.graph import OPSET, Input, Tensor, Writer, build_with, tensors_behind
 from claret.session.core.options import check_real
-from claret.session.training.labels import same_but_for_ones
+from claret.session.training.labels import Convention, same_but_for_ones
 from claret.session.training.losses import Loss, Terms
 from claret.symbolic import fixed
 
@@ -72,7 +72,8 @@ class Custom(Loss):
     """A function of the output and the labels, written with `claret.nn`; or a Model with those two inputs.
 
     It gives a loss for each element, for each sample or for the whole batch, which `reduction` then combines. Other
-    losses may be called inside it. A function of the output alone trains without labels.
+    losses may be called inside it. A function of the output alone trains without labels. Labels of [N] serve
+    for [N, 1], and the other way round; they are broadcast only if the function indexes or reshapes them first.
 
     Example:
         >>> cautious = losses.Custom(lambda y, labels: losses.CrossEntropy()(y, labels) + 0.01 * nn.mean(y**2))
@@ -95,13 +96,8 @@ class Custom(Loss):
         if not isinstance(model, Model):
             if labels.dtype.kind == "f" or labels.shape == output.shape:
                 labels = ir.cast(labels, output.dtype)
-            inputs = [Input(name, fixed(x.shape), x.dtype) for name, x in (("output", output), ("labels", labels))]
-            if not isinstance(result := model(*inputs[: 1 + self.needs_labels]), Tensor):
-                raise InputError(f"a custom loss must return a claret.nn tensor, but gave {type(result).__name__}")
-            if result.size > max(output.size, labels.size) and not same_but_for_ones(output.shape, labels.shape):
-                raise InputError(
-                    f"the loss broadcast the labels {list(labels.shape)} over the output {list(output.shape)}"
-                )
+            inputs, result = self._call(model, output, labels)
+            labels = ir.reshape(labels, cast(Shape, inputs[1].shape))
             model = build_with(writer, inputs, result)
         if len(model.inputs) != 2:
             raise InputError(f"a loss's model needs two inputs, the output and the labels, but has {len(model.inputs)}")
@@ -122,7 +118,75 @@ class Custom(Loss):
                 model.structure, context, lambda op, own: calls.get(op.name, own), origin=ir.Origin("loss", "Custom")
             ).run(model.structure.main, given)[:1]
         )
-        return Terms(ir.total(each), ir.constant(each.size, each.dtype), context.checks)
+        convention = _convention_of(writer.loss_calls, output)
+        return Terms(ir.total(each), ir.constant(each.size, each.dtype), context.checks, convention)
+
+    def _call(self, function: Callable[..., Tensor], output: Node, labels: Node) -> tuple[list[Tensor], Tensor]:
+        """The function's inputs and result, with the labels in the first of their shapes that it does not broadcast."""
+        output_shape, given = fixed(output.shape), fixed(labels.shape)
+        squeezed = (*given[:1], *(extent for extent in given[1:] if extent != 1))
+        shapes = [
+            shape for shape in (given, output_shape, squeezed, (*squeezed[:1], 1)) if same_but_for_ones(shape, given)
+        ]
+        errors = []
+        for shape in dict.fromkeys(shapes):
+            inputs = [Input("output", output_shape, output.dtype), Input("labels", shape, labels.dtype)]
+            try:
+                if not isinstance(result := function(*inputs[: 1 + self.needs_labels]), Tensor):
+                    raise InputError(f"a custom loss must return a claret.nn tensor, but gave {type(result).__name__}")
+                _check_not_repeated(result, *inputs)
+            except InputError as error:
+                errors.append(error)
+            else:
+                _check_not_paired(result, *inputs)
+                return inputs, result
+        raise errors[0]
+
+
+def _check_not_repeated(result: Tensor, output: Tensor, labels: Tensor) -> None:
+    """Refuse a function that repeats the labels to fit the output, unless it has indexed or reshaped them itself."""
+    from_output = _made_from(output, result)
+    like_labels = _made_from(labels, result, lambda x: x.is_elementwise and x.shape == labels.shape)
+    like_labels -= from_output
+    for x in tensors_behind([result]):
+        if x.is_elementwise and x in from_output and x.size > labels.size and not like_labels.isdisjoint(x.sources):
+            raise _broadcast_error(labels, x)
+
+
+def _check_not_paired(result: Tensor, output: Tensor, labels: Tensor) -> None:
+    """Refuse a function that pairs each label with every sample for want of an axis, as [N] does with [N, 1]."""
+    from_output, from_labels = _made_from(output, result), _made_from(labels, result)
+    for x in tensors_behind([result]):
+        grows = x.is_elementwise and x.size > max(y.size for y in x.sources)
+        ranks = {y.ndim for y in x.sources if y in from_output or y in from_labels} - {0}
+        if grows and len(ranks) > 1 and x in from_output and x in from_labels:
+            raise _broadcast_error(labels, x)
+    if result.size > max(output.size, labels.size) and not same_but_for_ones(
+        cast(Shape, output.shape), cast(Shape, labels.shape)
+    ):
+        raise _broadcast_error(labels, result)
+
+
+def _made_from(source: Tensor, result: Tensor, through: Callable[[Tensor], bool] = lambda _: True) -> set[Tensor]:
+    found = {source}
+    for x in tensors_behind([result]):
+        if through(x) and not found.isdisjoint(x.sources):
+            found.add(x)
+    return found
+
+
+def _broadcast_error(labels: Tensor, to: Tensor) -> InputError:
+    return InputError(
+        f"the loss would broadcast the labels {list(labels.shape)} to {list(to.shape)}; give them their axes in the "
+        "function, as in labels[:, None]"
+    )
+
+
+def _convention_of(calls: list[tuple[Node, Convention]], output: Node) -> Convention:
+    """That of a loss which the function calls. One that gets anything but the output tells only of the labels."""
+    own = [convention for given, convention in calls if given is output and convention != Convention()]
+    ignored = [convention.ignore_index for _, convention in calls if convention.ignore_index is not None]
+    return own[0] if own else Convention(ignore_index=ignored[0] if ignored else None)
 
 
 def _refuse(_: Node) -> Array:

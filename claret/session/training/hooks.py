@@ -10,7 +10,7 @@ from claret.errors import InputError
 from claret.geometry import Array
 from claret.runtime import ir
 from claret.runtime.ir import Node
-from claret.runtime.ir.elementwise import TAP
+from claret.runtime.ir.elementwise import tap
 from claret.runtime.ir.host import user_call
 from claret.runtime.lowering.context import Context, Watcher, run_count
 from claret.runtime.lowering.values import Value
@@ -63,7 +63,7 @@ class Tapper(Watcher):
                 if not isinstance(y, Node) or y.dtype.kind != "f":
                     raise InputError(f"{name!r} has a hook, but is not a tensor of floats, so it has no gradient")
                 self.tapped.append(y)
-                outputs[at] = Node(TAP, (y,), y.shape, y.dtype, {"hook": functools.partial(self._through, name)})
+                outputs[at] = tap(y, functools.partial(self._through, name))
         return outputs
 
     def _through(self, name: str, gradient: Node) -> Node:

@@ -5,7 +5,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Container, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -19,6 +19,7 @@ from claret.runtime.ir.evaluate import Probe
 from claret.runtime.ir.graph import SKIPPED
 from claret.runtime.ir.leaves import StateKey, StateName
 from claret.runtime.lowering.context import Context, Training
+from claret.runtime.lowering.values import Value
 from claret.runtime.model.weights import Role
 from claret.session.core.arrays import convert, prepare_inputs
 from claret.session.core.core import LABELS, SessionCore
@@ -28,15 +29,19 @@ from claret.session.training.data import Batch
 from claret.session.training.fit import Lookahead
 from claret.session.training.groups import Groups
 from claret.session.training.hooks import Hooks, Tapper
+from claret.session.training.labels import Convention
 from claret.session.training.losses import Loss
 from claret.session.training.means import BatchResult
 from claret.session.training.optimizers import Optimizer
+from claret.session.training.output_axes import likely_class_axis
 from claret.session.training.process_group import ProcessGroup
 from claret.session.training.scaling import MOST_SKIPS, LossScale
 from claret.session.training.step_graph import DRAWS, SCALE, Updates
+from claret.session.training.stops import Stops
 from claret.session.training.updates import ACCUMULATED, MISSED, STEP, Phase, Updater, settings_key
 
 _GRADIENT, _STATISTIC, _OUTPUT, _BATCH_WEIGHT = "\0gradient/", "\0statistic/", "\0output/", "\0batch_weight"
+_KEEP_DETACH = "export with dynamo=True and optimize=False to keep each one"
 
 
 @dataclass(frozen=True)
@@ -65,6 +70,9 @@ class Learner:
         self.dropout_key = self.draws = self.pending = 0  # steps so far, and those not yet applied
         self._core, self._parts, self._trainable, self._ranks = core, parts, dict.fromkeys(trainable), ranks
         self._store, self._settings, self._unreached = core.engine.store, dict[str, float](), set[str]()
+        self._conventions: dict[str, Convention] = {}  # by output, as the losses' traces have found them
+        self._stops = Stops(core.model)
+        self._cancelling: set[str] = set()  # the nodes that a warning has named
         self._prepared: tuple[Batch, dict[str, Array]] | None = None
         self._is_sum, self._attempts = next(iter(parts.values()))[0].reduction == "sum", 0
         self._late = (0, 0)  # how many slots the store had when last counted, and how many of them were MISSED
@@ -77,7 +85,7 @@ class Learner:
         return self._store.clock.commits, self._attempts
 
     def evaluate(self, batch: Batch, outputs: tuple[str, ...]) -> BatchResult:
-        return _result(self._run(PlanKey("evaluate", outputs), batch))
+        return _result(self._run(PlanKey("evaluate", outputs), batch), self._conventions)
 
     def gradients(self, batch: Batch, wanted: tuple[str, ...] = ()) -> dict[str, Array]:
         for halvings in range(MOST_SKIPS):  # where a step would be skipped, a smaller scale still gives an answer
@@ -102,7 +110,7 @@ class Learner:
                 self.draws, self.pending = (self.draws + 1) % 2**31, self.pending + 1 if phase == "accumulate" else 0
             if self.scale:
                 self.scale.note(SKIPPED in results)
-            return _result(results)
+            return _result(results, self._conventions)
 
     def flush(self) -> None:
         """Update with the gradients that have been accumulated, if there are any."""
@@ -135,11 +143,28 @@ class Learner:
         self._store.remove(key for key in self._store.slots if isinstance(key, StateKey) and key.weight in weights)
 
     def warn_of_unreached(self, reached: Container[str]) -> None:
-        """The graph shows most of these. A trace adds those in an untaken branch or behind a flat function."""
-        if unreached := [name for name in self._trainable if name not in reached and name not in self._unreached]:
-            self._unreached.update(unreached)
-            if not self._ranks or not self._ranks.rank:
-                warn(f"no gradient reaches these weights, so they will not change: {unreached}")
+        """The graph shows most of these. A trace adds those in an untaken branch, behind a flat function or a stop."""
+        unreached = [name for name in self._trainable if name not in reached and name not in self._unreached]
+        cancelling = [name for name in self._stops.cancelling if name not in self._cancelling]
+        self._unreached.update(unreached)
+        self._cancelling.update(cancelling)
+        sentences = []
+        if unreached:
+            sentences.append(f"no gradient reaches these weights, so they will not change: {unreached}")
+        if cancelling:
+            sentences.append(
+                f"these nodes add and subtract the same value, whose gradient cancels: {cancelling}. If the source had "
+                f"a `detach` there, the file does not record it; {_KEEP_DETACH}"
+            )
+        self._warn(sentences)
+
+    def warn_of_unclear_detach(self) -> None:
+        if names := self._stops.detached.unclear:
+            self._warn([f"the exporter's optimizer has blurred what `detach` applies to in {names}; {_KEEP_DETACH}"])
+
+    def _warn(self, sentences: list[str]) -> None:
+        if sentences and not (self._ranks and self._ranks.rank):
+            warn("\n".join(sentences))
 
     def _step_together(
         self, ranks: ProcessGroup, phase: Phase, batch: Batch | None, outputs: tuple[str, ...]
@@ -239,10 +264,15 @@ class Learner:
         scale = ir.placeholder(SCALE, (), FLOAT32) if mixed else None
         if plan.kind == "evaluate":
             context, leaves, outputs = self._core.trace(probe, arrays)
+        elif plan.wanted:  # of the model as it is served
+            context, leaves, outputs = self._core.trace(probe, arrays, None, lambda: [Tapper(self.hooks, scale)])
         else:
             training = Training(frozenset(self._trainable), ir.mix(ir.select(draws, 0, 0), ir.select(draws, 0, 1)))
-            context, leaves, outputs = self._core.trace(probe, arrays, training, lambda: [Tapper(self.hooks, scale)])
-        objective = step_graph.objective(self._parts, outputs, leaves)
+            context, leaves, outputs = self._core.trace(
+                probe, arrays, training, lambda: [self._stops, Tapper(self.hooks, scale)]
+            )
+        objective = step_graph.objective(self._parts, outputs, leaves, self._conventions)
+        self._note_conventions(objective.conventions, {name: outputs[name] for name in plan.outputs})
         results = {"loss": objective.value, "weight": objective.weight}
         results |= {_OUTPUT + name: x for name in plan.outputs if isinstance(x := outputs[name], Node)}
         if plan.kind == "evaluate":
@@ -263,11 +293,22 @@ class Learner:
         updates = (*context.updates, *self._updates(plan.kind, weights, gradients, objective.weight))
         return context.graph(results, checks, updates=updates, volatile=self._volatile(updates), **options)
 
+    def _note_conventions(self, found: Mapping[str, Convention], watched: Mapping[str, Value]) -> None:
+        """Metrics need the class axis of the `watched` outputs even under a loss that has none."""
+        for name in {*found, *watched}:
+            convention = found.get(name, Convention())
+            axis = convention.axis
+            if axis is None and name in self._conventions:
+                axis = self._conventions[name].axis
+            if axis is None and isinstance(output := watched.get(name), Node):
+                axis = likely_class_axis(output)
+            self._conventions[name] = replace(convention, axis=axis)
+
     def _differentiate(
         self, context: Context, loss: Node, leaves: Mapping[str, Node], wanted: tuple[str, ...], scale: Node | None
     ) -> dict[str, Node]:
-        tapper, returned = context.watchers[0], wanted or tuple(self._trainable)
-        assert isinstance(tapper, Tapper)
+        tapper = next(watcher for watcher in context.watchers if isinstance(watcher, Tapper))
+        returned = wanted or tuple(self._trainable)
         names = list(dict.fromkeys([*returned, *sorted(self.hooks.names.intersection(leaves))]))
         with ir.originating(loss.origin):
             scaled = loss * ir.cast(scale, loss.dtype) if scale else loss
@@ -286,9 +327,10 @@ class Learner:
         if wanted:
             return {name: gradients.get(name) or ir.full(leaves[name].shape, 0, leaves[name].dtype) for name in wanted}
         if not (gradients := {name: gradients[name] for name in returned if name in gradients}):
-            raise ModelError(
-                f"no trainable weight affects the output {next(iter(self._parts))!r} in a way that has a gradient"
-            )
+            cancelling = list(self._stops.cancelling)
+            cause = f"; it cancels in {cancelling}. If that had a `detach`, {_KEEP_DETACH}" if cancelling else ""
+            output = next(iter(self._parts))
+            raise ModelError(f"no trainable weight affects the output {output!r} in a way that has a gradient{cause}")
         self.warn_of_unreached(gradients)
         return gradients
 
@@ -297,7 +339,7 @@ def _named(prefix: str, values: Mapping[str, Any]) -> dict[str, Any]:
     return {name.removeprefix(prefix): value for name, value in values.items() if name.startswith(prefix)}
 
 
-def _result(results: Mapping[str, Any]) -> BatchResult:
+def _result(results: Mapping[str, Any], conventions: Mapping[str, Convention]) -> BatchResult:
     loss = float(results["loss"])
     counts = math.isfinite(loss) or SKIPPED not in results
-    return BatchResult(loss, float(results["weight"]) * counts, _named(_OUTPUT, results))
+    return BatchResult(loss, float(results["weight"]) * counts, _named(_OUTPUT, results), conventions)

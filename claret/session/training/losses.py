@@ -1,9 +1,10 @@
 """Losses, as graphs that join the model's, so that they run on its device."""
 
+import functools
 import math
 from abc import ABC, abstractmethod
-from dataclasses import KW_ONLY, dataclass, field
-from typing import Literal, cast
+from dataclasses import KW_ONLY, dataclass, field, replace
+from typing import Literal, Self, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -17,7 +18,8 @@ from claret.runtime.lowering.context import Context
 from claret.session.building.graph import Tensor, Writer
 from claret.session.core.arrays import as_array
 from claret.session.core.options import check_real
-from claret.session.training.labels import class_axis, same_but_for_ones
+from claret.session.training.labels import Convention, class_axis, fitting_axes, same_but_for_ones
+from claret.session.training.output_axes import likely_class_axis
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,7 @@ class Terms:
     total: Node
     count: Node
     checks: list[Check] = field(default_factory=list)
+    convention: Convention = field(default_factory=Convention)
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,18 +60,23 @@ class Loss(ABC):
     def terms(self, output: Node, labels: Node) -> Terms:
         """Labels are int32, or of the output's type."""
 
+    def after(self, earlier: Convention, output: Node, labels: Node) -> Self:
+        """This loss, with what an earlier batch has shown and this one leaves open."""
+        return self
+
     def __call__(self, output: Tensor, labels: Tensor | None = None) -> Tensor:
         """Its value, inside the function of a `losses.Custom`."""
 
-        def lower(context: Context, given: Node, wanted: Node) -> Node:
+        def lower(writer: Writer, context: Context, given: Node, wanted: Node) -> Node:
             terms = self.terms(given, ir.cast(wanted, given.dtype if wanted.dtype.kind == "f" else INT32))
             context.checks += terms.checks
+            writer.loss_calls.append((given, terms.convention))
             return terms.total if self.reduction == "sum" else terms.total / ir.where(terms.count > 0, terms.count, 1)
 
         def emit(writer: Writer, *names: str) -> str:
             if writer.lowerings is None:
                 raise InputError("a loss can be called only inside the function of a losses.Custom")
-            writer.lowerings[name := writer.node("Sum", *names)] = lower
+            writer.lowerings[name := writer.node("Sum", *names)] = functools.partial(lower, writer)
             return name
 
         sources = (output, output if labels is None and not self.needs_labels else labels)
@@ -90,13 +98,17 @@ class _Pointwise(Loss):
             raise InputError(f"labels must have the output's shape {list(output.shape)}, but have {list(labels.shape)}")
         targets = ir.cast(ir.reshape(labels, output.shape), output.dtype)
         count = ir.constant(output.size, output.dtype)
-        return Terms(ir.total(self._each(output, targets)), count, self._checks(output, targets))
+        convention = Convention(threshold=self._threshold(output))
+        return Terms(ir.total(self._each(output, targets)), count, self._checks(output, targets), convention)
 
     @abstractmethod
     def _each(self, output: Node, targets: Node) -> Node: ...
 
     def _checks(self, output: Node, targets: Node) -> list[Check]:
         return []
+
+    def _threshold(self, output: Node) -> float | None:
+        return None
 
 
 @dataclass(frozen=True, eq=False)
@@ -167,6 +179,9 @@ class BinaryCrossEntropy(_Pointwise):
         problem = "BinaryCrossEntropy needs outputs from 0 to 1 (use BCEWithLogits for logits)"
         return [_probabilities(targets, "labels must be from 0 to 1"), _probabilities(output, problem)]
 
+    def _threshold(self, output: Node) -> float:
+        return 0.5
+
 
 @dataclass(frozen=True, eq=False)
 class BCEWithLogits(_Pointwise):
@@ -187,6 +202,9 @@ class BCEWithLogits(_Pointwise):
         logits, positive = logits_of_sigmoid(output) or output, _weighted(targets, self.pos_weight, "pos_weight")
         return _weighted(positive * ir.softplus(-logits) + (1 - targets) * ir.softplus(logits), self.weight, "weight")
 
+    def _threshold(self, output: Node) -> float:
+        return 0.5 if logits_of_sigmoid(output) else 0.0
+
 
 @dataclass(frozen=True, eq=False)
 class NLL(Loss):
@@ -195,7 +213,7 @@ class NLL(Loss):
     Args:
         weight: A factor for each class.
         ignore_index: A label that does not count.
-        axis: That of the classes. By default 1, or the last if only that fits the labels.
+        axis: That of the classes. By default 1 or the last, as the labels' shape or else the model shows.
 
     Example:
         >>> loss = losses.NLL(weight=[1.0, 2.0, 0.5])
@@ -207,7 +225,18 @@ class NLL(Loss):
     axis: int | None = None
 
     def terms(self, output: Node, labels: Node) -> Terms:
-        return self._terms(output, labels, class_axis(output.shape, labels.shape, self.axis), 0)
+        return self._terms(output, labels, self._class_axis(output, labels), 0)
+
+    def after(self, earlier: Convention, output: Node, labels: Node) -> Self:
+        is_open = earlier.axis is not None and len(fitting_axes(output.shape, labels.shape, self.axis)) > 1
+        return replace(self, axis=earlier.axis) if is_open else self
+
+    def _class_axis(self, output: Node, labels: Node) -> int:
+        if len(axes := fitting_axes(output.shape, labels.shape, self.axis)) == 1:
+            return axes[0]
+        if labels.shape == output.shape and len(softmax_axes(output)) > 1:  # a heat map, whose channels count apart
+            return 1
+        return class_axis(output.shape, labels.shape, likely=likely_class_axis(output))
 
     def _terms(self, logarithms: Node, labels: Node, axis: int, smoothing: float) -> Terms:
         shape, dtype = logarithms.shape, logarithms.dtype
@@ -233,7 +262,7 @@ class NLL(Loss):
             checks = [ir.reject(counted & ~valid, labels, f"labels must be class indices from 0 to {classes - 1}")]
         # A class that is masked with -inf, and not asked for, must add 0 rather than NaN.
         surprise = ir.where(ir.equal(shares, 0), 0, logarithms * shares * weights)
-        return Terms(-ir.total(surprise), count, checks)
+        return Terms(-ir.total(surprise), count, checks, Convention(axis, self.ignore_index))
 
 
 @dataclass(frozen=True, eq=False)
@@ -256,11 +285,8 @@ class CrossEntropy(NLL):
         check_real("label_smoothing", self.label_smoothing, at_most=1)
 
     def terms(self, output: Node, labels: Node) -> Terms:
-        axis, normalized = class_axis(output.shape, labels.shape, self.axis), softmax_axes(output)
+        axis, normalized = self._class_axis(output, labels), softmax_axes(output)
         soft = labels.shape == output.shape
-        last_fits = self.axis is None and (soft or same_but_for_ones(output.shape[:-1], labels.shape))
-        if last_fits and normalized == {output.ndim - 1}:  # the Softmax tells which of two axes holds the classes
-            axis = output.ndim - 1
         is_softmax = axis in normalized or (soft and normalized)  # a heat map's Softmax runs over its pixels
         logarithms = log_probabilities(output, axis) if is_softmax else ir.log_softmax(output, [axis])
         return self._terms(logarithms, labels, axis, self.label_smoothing)

@@ -8,6 +8,7 @@ import numpy as np
 
 from claret.geometry import Array
 from claret.session.training.data import Batch
+from claret.session.training.labels import Convention
 from claret.session.training.metrics import Metric
 from claret.session.training.process_group import ProcessGroup
 
@@ -17,6 +18,7 @@ class BatchResult:
     loss: float
     weight: float  # of this loss in the mean over batches
     outputs: Mapping[str, Array]
+    conventions: Mapping[str, Convention]  # by output
 
 
 class Means:
@@ -34,7 +36,9 @@ class Means:
         sums = np.zeros_like(self.sums)
         if result.weight:
             sums[0] = result.loss * result.weight, result.weight
-        for at, (metric, output) in enumerate(self._metrics):
+        for at, (unbound, output) in enumerate(self._metrics):
+            metric = unbound.under(result.conventions.get(output, Convention()))
+            self._metrics[at] = metric, output
             given = result.outputs[output], batch.labels.get(output, np.zeros(0))
             sums[at + 1] = metric.measure(*given)
             if kept := metric.keep(*given, self._kept[at]):

@@ -13,6 +13,12 @@ from claret.runtime.model.weights import Role, Weight
 Patterns = Sequence[str] | str | None
 
 _MOST_NAMED = 20
+_QUANTIZED_WEIGHT_INPUTS = {
+    **dict.fromkeys(["DequantizeLinear", "GatherBlockQuantized"], 0),
+    **dict.fromkeys(["ConvInteger", "MatMulBnb4", "MatMulInteger", "MatMulNBits", "QAttention"], 1),
+    **dict.fromkeys(["DynamicQuantizeLSTM", "DynamicQuantizeMatMul", "MatMulIntegerToFloat"], 1),
+    **dict.fromkeys(["QGemm", "QLinearConv", "QLinearMatMul"], 3),
+}
 
 
 def select_trainable(model: Model, trainable: Patterns, frozen: Patterns, adapters: Sequence[str] = ()) -> list[str]:
@@ -73,6 +79,11 @@ def select(
 
     undecided = [model.weights[name] for name in _by_default(model, trainable, bool(adapters)) if name not in fixed]
     guesses = [*_guessed_roles(undecided, chosen), *_guessed_merges(merges, chosen)]
+    if trainable is None and not adapters and (quantized := _quantized_weights(model)):
+        guesses.append(
+            f"These are stored as integers, so their layers do not train: {_some(quantized)}. Pass `lora` (--lora) to "
+            'adapt those layers, or trainable=["*"] to train only the floating-point weights.'
+        )
     if tie_weights is None and (pairs := [" = ".join(tie.names) for tie in found if tie.is_guess]):
         guesses.append(
             f"These look like one weight stored twice, and are tied: {_some(pairs, '; ')}. Pass tie_weights=False "
@@ -138,6 +149,16 @@ def _guessed_roles(weights: Sequence[Weight], chosen: set[str]) -> list[str]:
             "agree."
         )
     return lines
+
+
+def _quantized_weights(model: Model) -> list[str]:
+    stored, names = model.structure.stored, dict[str, None]()
+    for op in model.structure.ops:
+        position = _QUANTIZED_WEIGHT_INPUTS.get(op.op_type, len(op.inputs))
+        for name in op.inputs[position : position + 1]:
+            if name in stored and (op.op_type != "DequantizeLinear" or len(stored[name].tensor.dims) > 1):
+                names[name] = None
+    return list(names)
 
 
 def _guessed_merges(merges: Sequence[Merge], chosen: set[str]) -> list[str]:

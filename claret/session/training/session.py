@@ -166,6 +166,7 @@ class TrainSession(Session):
                 super().update_weights(weights)
             if self._writes_files:
                 warn_of([*selection.guesses, *kept])
+            self._learner.warn_of_unclear_detach()
             reached = set[str]().union(*(may_have_gradient(self.core.model, name) for name in parts))
             if not reached.isdisjoint(chosen):  # else the first step is an error
                 self._learner.warn_of_unreached(reached)
@@ -258,7 +259,7 @@ class TrainSession(Session):
         return self._gradients(self._batch(inputs, labels))
 
     def input_gradients(self, inputs: Inputs, labels: Labels = None) -> dict[str, Array]:
-        """The same for the model's floating-point inputs."""
+        """The loss's gradients by the floating-point inputs, of the model as it is served: in evaluation mode."""
         floats = [
             spec
             for spec in self.core.model.inputs

@@ -9,26 +9,12 @@ import numpy as np
 from claret.errors import InputError
 from claret.geometry import Array
 from claret.session.core.options import check_choice
-from claret.session.training.labels import class_axis, same_but_for_ones
-from claret.session.training.metrics import Metric
+from claret.session.training.metrics import ClassMetric
 
 
-class _SetMetric(Metric):
+class _SetMetric(ClassMetric):
     def measure(self, output: Array, labels: Array) -> tuple[float, int]:
         return 0.0, 0
-
-    def _by_column(self, output: Array, labels: Array) -> tuple[Array, Array]:
-        """For a yes or no in each element."""
-        if not same_but_for_ones(output.shape, labels.shape):
-            raise InputError(f"{self.name} needs labels of shape {list(output.shape)}, not {list(labels.shape)}")
-        scores, truth = (np.moveaxis(np.atleast_2d(x.T).T, 1, -1) for x in (output, labels.reshape(output.shape)))
-        return scores.reshape(-1, scores.shape[-1]), truth.reshape(-1, scores.shape[-1]) > 0.5
-
-    def _by_class(self, output: Array, labels: Array, requested: int | None) -> tuple[Array, Array]:
-        """A row of scores and a class for each sample that counts."""
-        axis = class_axis(output.shape, labels.shape, requested)
-        truth = (labels.argmax(axis) if labels.shape == output.shape else labels).ravel().astype(int)
-        return np.moveaxis(output, axis, -1).reshape(len(truth), -1)[truth >= 0], truth[truth >= 0]
 
 
 @dataclass
@@ -44,28 +30,29 @@ class _Counted(_SetMetric):
         self.average = self.average and check_choice("average", self.average, ("macro", "micro", "weighted", "binary"))
 
     def keep(self, output: Array, labels: Array, earlier: list[tuple[Array, Array]]) -> tuple[Array, Array]:
-        """For each class: its hits, answers and labels. Then whether the output has one column, and whether many."""
-        is_single, is_many = output.size == len(output), self.threshold is not None and output.size != len(output)
-        if is_single or is_many:
+        """For each class: its hits, answers and labels. Then whether the output has one column."""
+        threshold = self._threshold(output, self.threshold)
+        is_single = output.size == len(output)
+        if threshold is not None:
             scores, truth = self._by_column(output, labels)
-            answers = scores > (0.5 if self.threshold is None else self.threshold)
+            answers = scores > threshold
             answers, truth = (np.hstack([~x, x]) if is_single else x for x in (answers, truth))
             counts = np.stack([(answers & truth).sum(0), answers.sum(0), truth.sum(0)])
         else:
-            scores, truth = self._by_class(output, labels, self.axis)
+            scores, truth = self._by_class(output, labels)
             answers, valid = scores.argmax(1), ~np.isnan(scores).any(1)
             found = truth[(answers == truth) & valid], answers[valid], truth
             counts = np.stack([np.bincount(x, minlength=scores.shape[1]) for x in found])
-        return counts[None], np.array([[is_single, is_many]])
+        return counts[None], np.array([is_single])
 
     def compute(self, first: Array, second: Array) -> float:
-        counts, (is_single, is_many) = first.sum(0), second[0]
+        counts, is_single = first.sum(0), second[0]
         average = self.average or ("binary" if is_single else "macro")
         if average == "binary" and counts.shape[1] != 2:
             raise InputError(f"average='binary' needs two classes, but the output has {counts.shape[1]}")
         if average in ("binary", "micro"):
             counts = counts[:, 1:] if average == "binary" else counts.sum(1, keepdims=True)
-        elif not is_many:
+        else:  # a class that is neither a label nor an answer has no score
             counts = counts[:, counts.any(0)]
         above, below = self._ratio(*counts)
         weights = counts[2] if average == "weighted" else np.ones(len(above))
@@ -80,7 +67,7 @@ class F1(_Counted):
 
     Args:
         average: "macro", "micro", "weighted" or "binary". By default "macro", or for an output of one column "binary".
-        threshold: Makes each element a yes or no of its own. An output of one column implies 0.5; for logits pass 0.
+        threshold: Makes each element a yes or no of its own. By default a binary loss decides.
         axis: That of the classes.
 
     Example:
@@ -120,7 +107,8 @@ class Recall(_Counted):
 class AUC(_SetMetric):
     """The area under the ROC curve: of each class against the rest, averaged over the classes that have both kinds.
 
-    Logits of several classes go through a softmax first. With `multilabel`, each column is a yes or no of its own.
+    Logits of several classes go through a softmax first. With `multilabel` or under a binary loss, each column is a
+    yes or no of its own.
 
     Example:
         >>> list(trainer.evaluate(x, labels, metrics=[metrics.AUC()]))
@@ -132,17 +120,22 @@ class AUC(_SetMetric):
     name: str = "auc"
     output: str | None = None
 
+    @property
+    def _is_multilabel(self) -> bool:
+        return self.multilabel or self._convention.threshold is not None
+
     def keep(self, output: Array, labels: Array, earlier: list[tuple[Array, Array]]) -> tuple[Array, Array]:
         several = labels.shape == output.shape and output.ndim == 2 and ((labels > 0.5).sum(1) != 1).any()
-        if self.multilabel or several or output.size == len(output):
+        several &= self._convention.ignore_index is None  # a loss on classes takes such rows as probabilities
+        if self._is_multilabel or several or output.size == len(output):
             return self._by_column(output, labels)
-        scores, truth = self._by_class(output, labels, self.axis)
+        scores, truth = self._by_class(output, labels)
         return scores, truth[:, None] == np.arange(scores.shape[1])
 
     def compute(self, first: Array, second: Array) -> float:
         from scipy import special, stats
 
-        is_one_of_many = not self.multilabel and first.shape[1] > 1 and (second.sum(1) == 1).all()
+        is_one_of_many = not self._is_multilabel and first.shape[1] > 1 and (second.sum(1) == 1).all()
         if is_one_of_many and not (first.min() >= 0 and np.allclose(first.sum(1), 1, atol=1e-3)):
             first = special.softmax(first.astype(float), 1)
         yes, no = second.sum(0), (~second).sum(0)

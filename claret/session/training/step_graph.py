@@ -12,6 +12,7 @@ from claret.runtime.ir.leaves import StateName
 from claret.runtime.ir.views import PERMUTE, RESHAPE, before_views, uniform_value
 from claret.runtime.lowering.values import Value
 from claret.session.core.core import LABELS
+from claret.session.training.labels import Convention
 from claret.session.training.losses import Loss
 
 # Names of claret's own inputs. No ONNX exporter puts a NUL in a name.
@@ -25,20 +26,25 @@ class Objective:
     value: Node
     weight: Node  # of this batch in a mean over batches
     checks: list[Check]
+    conventions: dict[str, Convention]  # by output
 
 
 def objective(
     parts: Mapping[str, tuple[Loss, float]],
     outputs: Mapping[str, Value],
     leaves: Mapping[str, Node],
+    earlier: Mapping[str, Convention],
 ) -> Objective:
+    conventions = {}
     values, weights, checks = list[Node](), [], []
     for name, (loss, factor) in parts.items():
         if not isinstance(output := outputs[name], Node) or output.dtype.kind != "f":
             kind = output.dtype if isinstance(output, Node) else "not a tensor"
             raise ModelError(f"the output {name!r} is {kind}, but a loss needs floats; name another with `output=`")
         with ir.originating(Origin("loss", type(loss).__name__)):
-            terms = loss.terms(output, leaves[LABELS + name] if loss.needs_labels else output)
+            labels = leaves[LABELS + name] if loss.needs_labels else output
+            terms = loss.after(earlier.get(name, Convention()), output, labels).terms(output, labels)
+            conventions[name] = terms.convention
             count = ir.where(terms.count > 0, terms.count, 1)  # where every label is ignored, the loss is 0
             value = (terms.total if loss.reduction == "sum" else terms.total / count) * factor
             values.append(value + ir.cast(values.pop(), value.dtype) if values else value)
@@ -49,7 +55,7 @@ def objective(
             else:
                 weights.append(terms.count)
             checks += terms.checks
-    return Objective(values[0], weights[0], checks)
+    return Objective(values[0], weights[0], checks, conventions)
 
 
 def finite_checks(loss: Node | None, gradients: Mapping[str, Node], statistics: Updates, skip: bool) -> list[Check]:
