@@ -89,6 +89,7 @@ FIXED = {
 
 @pytest.mark.parametrize("make", [model, traced])
 @pytest.mark.parametrize(("nodes", "values"), FIXED.values(), ids=FIXED)
+@pytest.mark.filterwarnings("ignore:(?s).*stored as integers")
 def test_use_and_values_show_what_is_fixed(nodes, values, make):
     proto = beside_a_layer(make, nodes, t=values)
     assert trainer(proto).trainable == ["w"]
