@@ -1,5 +1,6 @@
 """Generation settings, stops and threads. The expected texts are worked out by hand from a table of scores."""
 
+import itertools
 import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -89,6 +90,7 @@ def test_the_builders_defaults_do_not_hide_the_models_settings(tmp_path):
 def test_the_users_settings_come_before_the_published_ones(tmp_path, command):
     folder = table_folder(tmp_path, generation_config={"repetition_penalty": 2.0, "max_new_tokens": 3})
     assert LanguageModel(folder).generate("one", repetition_penalty=1) == " two three one"
+    assert LanguageModel(folder).generate("one", suppress_tokens=[ID["two"]]) == " good film"
     options = "--repetition-penalty 1 --max-new-tokens 4 --min-p 0.9"
     assert command(f"generate base --prompt one {options}")[1] == " two three one two\n"
 
@@ -151,6 +153,25 @@ def test_a_continuation_keeps_its_first_space_and_its_characters_whole(tmp_path)
     pieces.save(str(folder / "tokenizer.json"))
     assert LanguageModel(folder).generate(["a", "aé"], chat=False) == [" b", "µ b"]
     assert list(LanguageModel(folder).stream("aé", chat=False)) == ["µ", " b"]
+
+
+def test_spaces_are_cleaned_up_in_a_stream_too(tmp_path):
+    words = ["<pad>", "<end>", "a", "it", "'", "s", "long", "n't", "."]
+    ids = {word: at for at, word in enumerate(words)}
+    folder = write_folder(tmp_path / "base", table_decoder(dict(itertools.pairwise([*words[2:], "<end>"])), ids))
+    tokenizers.Tokenizer(tokenizers.models.WordLevel(ids, "<pad>")).save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text(json.dumps({"clean_up_tokenization_spaces": True}))
+    assert LanguageModel(folder).generate("a") == "".join(LanguageModel(folder).stream("a")) == " it's longn't."
+
+
+def test_tools_and_switches_reach_the_template(tmp_path):
+    template = "{{ messages[0].content }} {{ tools[0].function.name if tools }} {{ last }}"
+    model = LanguageModel(table_folder(tmp_path, template))
+    assert model.generate("bad") == "film"
+    assert model.generate("bad", tools=[{"type": "function", "function": {"name": "very"}}]) == "good film"
+    assert "".join(model.stream("bad", chat_template_kwargs={"last": "a"})) == "very good film"
+    with pytest.raises(claret.InputError, match="chat template"):
+        model.generate("bad", chat=False, chat_template_kwargs={"last": "a"})
 
 
 @pytest.mark.parametrize("form", [language.fused_decoder, language.decomposed_decoder])

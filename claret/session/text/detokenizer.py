@@ -1,20 +1,22 @@
 """Turns an answer's tokens into text, and finds its stop strings."""
 
+import re
 from collections.abc import Sequence
 
 from claret.session.text.tokenizer import Tokenizer
 
 _PARTIAL = "\N{REPLACEMENT CHARACTER}"  # the first bytes of a character
 _LONGEST_CONTEXT = 8  # tokens, which is enough to hold a whole character
+_SHORT_WORDS = re.compile(r"( \S{0,2})+\Z")  # which may yet lose their spaces, as " n" does in "n't"
 
 
 class Detokenizer:
     """Decodes the answers of one call, which leave out special tokens and end before any string of `stop`."""
 
     def __init__(self, tokenizer: Tokenizer, stop: Sequence[str]) -> None:
-        self._library = tokenizer.library
+        self._tokenizer = tokenizer
         self._stop = stop
-        special = {at: x.content for at, x in self._library.get_added_tokens_decoder().items() if x.special}
+        special = {at: x.content for at, x in tokenizer.library.get_added_tokens_decoder().items() if x.special}
         # A special token that is part of a stop string stays in the text until that has been searched.
         self._searched = [text for text in special.values() if any(text in string for string in stop)]
         self._skipped = {at for at, text in special.items() if text not in self._searched}
@@ -43,6 +45,8 @@ class Detokenizer:
         text = self._decode_after(context, answer)
         if not has_ended:
             text = text.rstrip(_PARTIAL)
+            if self._tokenizer.cleans_up_spaces:
+                text = _SHORT_WORDS.sub("", text)
             begun = (count for x in self._stop for count in range(1, len(x)) if text.endswith(x[:count]))
             text = text[: len(text) - max(begun, default=0)]
         text = text[: min((text.index(string) for string in self._stop if string in text), default=len(text))]
@@ -57,4 +61,4 @@ class Detokenizer:
         return whole.removeprefix(before) if whole.startswith(before) else self._decode(tokens)
 
     def _decode(self, tokens: list[int]) -> str:
-        return str(self._library.decode(tokens, skip_special_tokens=False))
+        return self._tokenizer.decode(tokens, keeps_special=True)

@@ -12,8 +12,6 @@ from claret.session.text.sampling import Sampling
 
 DEFAULT_NEW_TOKENS = 256
 
-_ARGUMENTS = "max_new_tokens", "stop", "repetition_penalty", "temperature", "top_k", "top_p", "min_p", "seed"
-
 
 @dataclass(frozen=True)
 class GenerationSettings:
@@ -53,13 +51,13 @@ class GenerationSettings:
 
 def combine_settings(published: Mapping[str, Any], arguments: Mapping[str, Any]) -> GenerationSettings:
     """An argument that is None counts as not given."""
-    if strays := [name for name in arguments if name not in _ARGUMENTS]:
-        raise InputError(f"there is no setting {strays[0]!r}; {suggest(strays[0], _ARGUMENTS)}")
+    if strays := [name for name in arguments if name not in CHECKS]:
+        raise InputError(f"there is no setting {strays[0]!r}; {suggest(strays[0], CHECKS)}")
     given = {name: check_setting(name, value) for name, value in arguments.items() if value is not None}
     settings = {**published, **given}
-    if not (given.get("top_k") or given.keys() & {"temperature", "top_p", "min_p"}):
-        settings["temperature"] = 0
     drawing = {field.name: settings.pop(field.name) for field in fields(Sampling) if field.name in settings}
+    if not (given.get("top_k") or given.keys() & (drawing.keys() - {"top_k", "seed"})):
+        drawing["temperature"] = 0
     return GenerationSettings(Sampling(**drawing), **settings)
 
 

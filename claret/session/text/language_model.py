@@ -7,21 +7,22 @@ from typing import Any, overload
 
 import numpy as np
 
-from claret.errors import ClaretError, InputError, ModelError
+from claret.errors import InputError, ModelError
 from claret.runtime.model.files import FilePath
 from claret.runtime.model.model import Model, load
 from claret.session.core.options import check_whole
 from claret.session.text import joining
 from claret.session.text.base import Task, TextModel
+from claret.session.text.chat_template import Messages
+from claret.session.text.chats import checked_messages, checked_tools
 from claret.session.text.decoder import ENCODER_STATES, Decoder
 from claret.session.text.detokenizer import Detokenizer
-from claret.session.text.examples import IGNORED, Texts, checked_messages, examples_of, padded
+from claret.session.text.examples import IGNORED, Texts, examples_of, padded
 from claret.session.text.folder import Folder
 from claret.session.text.generation import Answer, Runtime, Stream, Usage, decode
 from claret.session.text.generation_config import GenerationConfig
 from claret.session.text.generation_settings import combine_settings
 from claret.session.text.rows import Data, Row, read_rows
-from claret.session.text.tokenizer import Messages
 from claret.session.training.history import History
 from claret.session.training.losses import CrossEntropy
 
@@ -78,7 +79,7 @@ class LanguageModel(TextModel):
             **settings: `max_new_tokens`; `stop`, strings that end the answer; `repetition_penalty`; and `temperature`,
                 `top_k`, `top_p`, `min_p` and `seed`. With none of those four, or a temperature of 0, the likeliest
                 token is taken. The model's generation_config.json gives the defaults; without it, an answer has up to
-                256 tokens.
+                256 tokens. `tools` and `chat_template_kwargs` go to the chat template.
 
         Raises:
             InputError: A prompt is empty, or longer than the model's context.
@@ -159,6 +160,7 @@ class LanguageModel(TextModel):
                 np.arange(len(found)),
                 token_counts=np.array([len(x.ids) - 1 + len(x.source) for x in found]),
                 labels_at=lambda at: padded([found[x].labels[1:] for x in at], IGNORED),
+                groups=np.array([x.row for x in found]),
             )
 
         loss = CrossEntropy(axis=-1, output="logits")
@@ -181,10 +183,8 @@ class LanguageModel(TextModel):
     def _write(self, folder: FilePath, model: Model) -> None:
         encoder, decoder = joining.split(model)
         models = {self.folder.file: decoder} | ({self.folder.encoder_file: encoder} if encoder else {})
-        ends = list(self._ends)
-        with contextlib.suppress(ClaretError):  # a damaged template must not cost a model that learnt plain text
-            ends += self.tokenizer.turn_end_ids
-        self.folder.write(folder, models, self._config.changes_for(list(dict.fromkeys(ends))))
+        ends = list(dict.fromkeys([*self._ends, *self.tokenizer.turn_end_ids]))
+        self.folder.write(folder, models, self._config.changes_for(ends))
 
     @contextlib.contextmanager
     def _take_turn(self) -> Iterator[None]:
@@ -227,26 +227,37 @@ class LanguageModel(TextModel):
         return self._runtime
 
     def _begin_answers(self, prompts: Sequence[str | Messages], chat: bool, arguments: dict[str, Any]) -> list[Answer]:
+        tools = checked_tools(arguments.pop("tools", None) or [])
+        switches = arguments.pop("chat_template_kwargs", None) or {}
+        if not isinstance(switches, Mapping):
+            raise InputError(f"chat_template_kwargs must be a dict, but is {switches!r:.80}")
         settings = combine_settings(self._published_settings, arguments)
         detokenizer = Detokenizer(self.tokenizer, settings.stop)
         answers = []
         for prompt in prompts:
             is_chat = not isinstance(prompt, str) or bool(chat and self.tokenizer.template)
-            ids = self._encode_prompt(prompt, is_chat)
+            ids = self._encode_prompt(prompt, is_chat, tools, switches)
             first = ids if self._start is None else [self._start]
             ends = [*self._ends, *self.tokenizer.turn_end_ids] if is_chat else self._ends
             context = [] if is_chat or self._has_encoder else detokenizer.context_of(ids)
             answers.append(Answer(ids, first, ends, context, detokenizer, settings, self.context_length))
         return answers
 
-    def _encode_prompt(self, prompt: str | Messages, is_chat: bool) -> list[int]:
+    def _encode_prompt(
+        self, prompt: str | Messages, is_chat: bool, tools: list[Any], switches: Mapping[str, Any]
+    ) -> list[int]:
         if isinstance(prompt, str) and not is_chat:
-            ids = self.tokenizer.encode(prompt).ids
+            if tools or switches:
+                raise InputError("tools and chat_template_kwargs need a chat template, but the prompt is plain text")
+            text = prompt
         else:
             messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else checked_messages(prompt)
-            ids = self.tokenizer.encode(self.tokenizer.render(messages, opens_answer=True), special=False).ids
+            text = self.tokenizer.require_template().render(messages, True, tools or switches.get("tools"), switches)
+        ids = self.tokenizer.text_ids(text, self.context_length, special=not is_chat)
         # A decoder needs a place for the answer's first token.
         longest = self.context_length if self._has_encoder else self.context_length - 1
         if not 0 < len(ids) <= longest:
-            raise InputError(f"a prompt must have from 1 to {longest:,} tokens, but one has {len(ids):,}")
-        return list(ids)
+            raise InputError(
+                f"a prompt must have from 1 to {longest:,} tokens, but one has {'more' if ids else 'none'}"
+            )
+        return ids
