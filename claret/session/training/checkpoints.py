@@ -5,13 +5,15 @@ import contextlib
 import dataclasses
 import functools
 import os
-from collections.abc import Container, Iterator, Mapping
+from collections import ChainMap
+from collections.abc import Callable, Container, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from claret.errors import InputError, ModelError
+from claret.geometry import Array, DType
 from claret.runtime.ir.leaves import StateKey
 from claret.runtime.model import bases
 from claret.runtime.model.files import FilePath, is_same_file
@@ -33,6 +35,7 @@ _KINDS: dict[str, Any] = {
     if isinstance(kind, type) and issubclass(kind, losses.Loss | optimizers.Optimizer) and not name.startswith("_")
 }
 _EXACT = "exact"  # the float32 value of a weight that the file stores in a narrower type
+KEPT_WEIGHTS = "kept_weights"  # the entry of a callback's state that holds earlier values of the session's weights
 
 
 def capture(
@@ -41,7 +44,10 @@ def capture(
     """The result reads its tensors from the session, so it must be written before the session goes on."""
     (model, values), store = core.snapshot(), core.engine.store
     keys = (key for key in store.slots if isinstance(key, StateKey) and key.detail is None)
-    rounded = (name for name, x in model.weights.items() if name in values and x.dtype != working_dtype(x.dtype))
+    narrow = {
+        name: x.dtype for name, x in model.weights.items() if name in values and x.dtype != working_dtype(x.dtype)
+    }
+    rounded = (name for name, dtype in narrow.items() if not _fits(values[name], dtype))
     tensors = Fetched({_tensor_name(key): functools.partial(store.copy_of, key) for key in keys})
     tensors |= Fetched({f"{_EXACT}/{name}": functools.partial(values.__getitem__, name) for name in rounded})
     options = options | {"accumulate": learner.accumulate, "clip_norm": learner.clip_norm, "precision": core.precision}
@@ -53,7 +59,49 @@ def capture(
         "loss_scale": learner.scale and dataclasses.asdict(learner.scale),
     }
     state = TrainingState(_described(loss), _described(learner.optimizer), options, progress, tensors)
-    return Model(model.skeleton, model.payloads, extras=Extras(state))
+    return Model(model.skeleton, model.payloads, extras=Extras(_store_kept_weights(state, values)))
+
+
+def _fits(values: Array, dtype: DType) -> bool:
+    with np.errstate(over="ignore"):
+        return np.array_equal(values.astype(dtype).astype(values.dtype), values)
+
+
+def _store_kept_weights(state: TrainingState, current: Mapping[str, Array]) -> TrainingState:
+    """Callbacks' states keep only their names. Those that differ from the current weights join the tensors."""
+    kept: dict[str, Array] = {}
+
+    def store(prefix: str, weights: Mapping[str, Array]) -> list[str]:
+        kept.update({prefix + name: x for name, x in weights.items() if not np.array_equal(x, current[name])})
+        return list(weights)
+
+    progress = _map_kept_weights(state.progress, store)
+    tensors = ChainMap(kept, state.tensors)  # type: ignore[arg-type]
+    return dataclasses.replace(state, progress=progress, tensors=tensors)
+
+
+def _fetch_kept_weights(state: TrainingState, model: Model) -> TrainingState:
+    """Undoes `_store_kept_weights`."""
+
+    def value_of(prefix: str, name: str) -> Array:
+        stored = next((key for key in (prefix + name, f"{_EXACT}/{name}") if key in state.tensors), None)
+        return state.tensors[stored] if stored else model.values(name)
+
+    with validating({}):
+        progress = _map_kept_weights(state.progress, lambda prefix, names: {x: value_of(prefix, x) for x in names})
+    others = (name for name in state.tensors if not name.startswith(KEPT_WEIGHTS))
+    return dataclasses.replace(state, progress=progress, tensors=Fetched.by(state.tensors.__getitem__, others))
+
+
+def _map_kept_weights(progress: Mapping[str, Any], change: Callable[[str, Any], Any]) -> dict[str, Any]:
+    """`change` gets the prefix of a callback's tensors, and its entry."""
+    if not (position := progress.get("fit")):
+        return dict(progress)
+    callbacks = [
+        [kind, own | {KEPT_WEIGHTS: change(f"{KEPT_WEIGHTS}{at}/", own[KEPT_WEIGHTS])} if KEPT_WEIGHTS in own else own]
+        for at, (kind, own) in enumerate(position["callbacks"])
+    ]
+    return {**progress, "fit": position | {"callbacks": callbacks}}
 
 
 def write(core: SessionCore, checkpoint: Model, path: FilePath | None, base: FilePath | None) -> bytes | None:
@@ -173,7 +221,7 @@ def read(source: ModelSource, loss_names: Any) -> tuple[Model, TrainingState]:
         raise ModelError(
             "the file holds a model but no training state; open it with TrainSession(model, loss, optimizer)"
         )
-    return model, state_found
+    return model, _fetch_kept_weights(state_found, model)
 
 
 def _described(item: Any) -> Any:

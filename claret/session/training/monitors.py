@@ -135,10 +135,12 @@ class EarlyStopping(Callback):
         self.best_epoch, self.restored = 0, False
 
     def state(self) -> dict[str, Any]:
-        return {"best": self._record.best, "waited": self._waited, "best_epoch": self.best_epoch}
+        state = {"best": self._record.best, "waited": self._waited, "best_epoch": self.best_epoch}
+        return {**state, checkpoints.KEPT_WEIGHTS: self._weights}
 
     def restore(self, state: dict[str, Any]) -> None:
         self._record.best, self._waited, self.best_epoch = state["best"], state["waited"], state["best_epoch"]
+        self._weights = state.get(checkpoints.KEPT_WEIGHTS, {}) if self._restore_best else {}
 
     def on_train_begin(self, progress: Progress) -> None:
         self._record.best, self._waited, self._weights = math.inf, 0, {}
