@@ -176,6 +176,8 @@ def test_external_data_outlives_other_writes(monkeypatch):
         "run run.claret --input data.npz --output base.claret",
         "bench base.claret --input data.npz --json data.npz",
         "convert run.claret base.claret",
+        "convert base.claret base.claret --weights int8",
+        "quantize base.claret --weights-only --output base.claret",
         "quantize run.claret --weights-only --output base.claret",
         "quantize base.claret --data data.npz --profile data.npz",
         "train base.claret --data data.npz --history data.npz",

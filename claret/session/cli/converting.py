@@ -58,7 +58,7 @@ def convert(
     if (fold_batch_norm or fuse_activations) and not optimize:
         raise InputError("--fold-batch-norm and --fuse-activations are optimizations, so leave out --no-optimize")
     original, size = claret.load(source), _size_of(source)
-    _check_target(original, source, target)
+    _check_target(original, source, target, is_lossy=bool(outputs or weights or fold_batch_norm))
     model = original.cut(outputs) if outputs else original.rebuilt()
     model, changes = claret.optimize(model, fold_batch_norm, fuse_activations) if optimize else (model, {})
     if format == "safetensors":
@@ -113,7 +113,7 @@ def quantize(
     files.format_for(output, None)
     files.check_writable(output)
     original, size = claret.load(model), _size_of(model)
-    _check_target(original, model, output)
+    _check_target(original, model, output, is_lossy=True)
     files.check_outputs([output], [data])
     files.check_outputs([profile], [data, output, *original.extras.origin.files])
     statistics = options.numbers(mean), options.numbers(std)
@@ -149,12 +149,16 @@ def quantize(
     reports.print_table("The layers that lose most (see --keep-float)", [(f"{x:.2%}", node) for node, x in errors[:5]])
 
 
-def _check_target(original: "claret.Model", source: Path, target: Path) -> None:
+def _check_target(original: "claret.Model", source: Path, target: Path, is_lossy: bool) -> None:
     from claret.runtime.model.files import is_same_file
 
     original.extras.origin.check_unneeded(target)
     if original.extras.training and is_same_file(source, target):
         raise InputError(f"{source} is a checkpoint, and converting it in place would lose its training state")
+    if is_lossy and is_same_file(source, target):
+        raise InputError(
+            f"cannot write {target}: the original could not be made again from the result; choose another name"
+        )
 
 
 def _size_of(model: Path) -> int:
