@@ -102,6 +102,7 @@ def test_a_cell_may_be_long(tmp_path, monkeypatch, word):
         ("day;a\n01.02.2024;1,5\n02.02.2024;1.200,5\n", [1.5, 1200.5]),
         ('version,a\n1.2.3,1.5\n1.2.4,"1,200.5"\n', [1.5, 1200.5]),
         ("id;a\nx;1,200\ny;12%\n", [1.2, 0.12]),
+        ("id;a\nx, y;1.200\nz;3.125\n", [1.2, 3.125]),
         ("id,a\nx, 1.200\ny,TRUE\n", [1.2, 1]),
     ],
 )
@@ -147,7 +148,7 @@ def test_a_damaged_table_is_an_input_error_or_a_table(tmp_path):
         ("a,b\n1,2\n3,inf\n", "row 3, column 2.*not a finite one"),
         ("a,b\n1,2\n3,4,5\n", "row 3 has a value past column 2"),
         ('a,b\n1,2\n3,"4\n5,6\n', "row 3 opens a quote that is never closed"),
-        ("a,b\n1.5,2.5\n3.5,4\0\n", "is not text in UTF-8"),
+        ("a,b\n1.5,2.5\n3.5,4\0\n", "line 3 holds a zero byte"),
         ('a,b\n1,"2\n3,"4"\n', "row 2 opens a quote"),
     ],
 )

@@ -40,10 +40,11 @@ def read_text(path: FilePath, encoding: str | None = None, remedy: str = "save i
         raise InputError(f"{path}: line {line} is not text in the encoding {encoding}; {remedy}") from error
     except (LookupError, ValueError) as error:
         raise InputError(f"the encoding {encoding!r} is unknown; give one like utf-8, cp1251 or gbk") from error
-    if text is None or "\0" in text:
-        raise InputError(
-            f"{path} is not text in {encoding or 'UTF-8'}; if it is a spreadsheet, save it as CSV, or else {remedy}"
-        )
+    if text is None:
+        raise InputError(f"{path} is not text in UTF-8; if it is a spreadsheet, save it as CSV, or else {remedy}")
+    if (zero := text.find("\0")) >= 0:
+        line = text.count("\n", 0, zero) + 1
+        raise InputError(f"{path} is not text in {encoding or 'UTF-8'}: line {line} holds a zero byte; {remedy}")
     return text
 
 

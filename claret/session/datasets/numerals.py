@@ -33,7 +33,8 @@ def decimal_mark(columns: Sequence[pa.ChunkedArray], delimiter: str) -> str:
     points, commas = (_matches(plain, _grammar(mark)).sum() for mark in ".,")
     if points != commas:
         return "." if points > commas else ","
-    return "," if delimiter == ";" and commas else ""
+    has_commas = _contains(plain.filter(_fullmatch(plain, _NUMBER)), ",")
+    return "," if delimiter == ";" and has_commas else ""
 
 
 def values(cells: Column, mark: str) -> Array:
