@@ -6,8 +6,6 @@ import sys
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from claret.errors import InputError
 from claret.runtime.model.files import replacing
 from claret.session.cli import reports
@@ -24,21 +22,23 @@ _TABLES, _ARRAYS = (".csv", ".tsv"), (".npy", ".npz")
 def answer_rows(
     model: TextEncoder | LanguageModel, rows: list[Row], text: list[str], output: Path | None, batch_size: int | None
 ) -> None:
-    suffix, is_encoder = output.suffix.lower() if output else ".csv", isinstance(model, TextEncoder)
-    if suffix not in (allowed := _TABLES + _ARRAYS * is_encoder):
+    suffix = output.suffix.lower() if output else ".csv"
+    is_encoder = isinstance(model, TextEncoder)
+    if suffix not in (allowed := _TABLES + _ARRAYS if is_encoder else _TABLES):
         raise InputError(f"cannot tell a format from the name {output}: end it in {' or '.join(allowed)}")
     usual = (loading.stored(model.model, COLUMNS) or []) if is_encoder else ["prompt"]
     fields = text_fields(rows[0], text or (usual if all(map(rows[0].has, usual)) else []), 1, ["label"])
+    if len(fields) > (2 if is_encoder else 1):
+        raise InputError(f"this model takes {'one or two texts' if is_encoder else 'one text'} a row, not {fields}")
     results: dict[str, Any]
     if isinstance(model, LanguageModel):
         results = {"answer": model.generate([row.text(fields[0]) for row in rows], batch_size=batch_size or 8)}
     else:
-        values = model.outputs_for(rows, batch_size or 32, fields)
+        values, results = model.answers(rows, fields, batch_size or 32)
         if output and suffix in _ARRAYS:
-            arrays.write_arrays(output, {"logits" if model.classes else "embedding": values})
+            arrays.write_arrays(output, {"logits" if model.has_head else "embedding": values})
             print(f"wrote {output}")
             return
-        results = _columns(values, model.classes)
     table = _table(rows, results, "\t" if suffix == ".tsv" else ",")
     if not output:
         print("\n".join(map(reports.printable, table.splitlines())) if sys.stdout.isatty() else table.rstrip())
@@ -48,20 +48,12 @@ def answer_rows(
     print(f"wrote {output}")
 
 
-def _columns(values: Any, classes: list[str]) -> dict[str, Any]:
-    if not classes:
-        return {f"embedding_{at}": column for at, column in enumerate(values.T)}
-    if len(classes) == 1:  # such as a reranker
-        return {"score": values[:, 0]}
-    shares = np.exp(values - values.max(1, keepdims=True))
-    return {"label": [classes[at] for at in values.argmax(1)], "score": 1 / shares.sum(1)}
-
-
 def _table(rows: list[Row], results: dict[str, Any], delimiter: str) -> str:
     """The rows' own fields come first. One that has a result's name is kept under another."""
     own = list(dict.fromkeys(name for row in rows for name in row.fields))
+    taken = set(map(folded, results))
     writer = csv.writer(text := io.StringIO(), delimiter=delimiter)
-    writer.writerow(map(as_cell, [*(f"given_{name}" if folded(name) in results else name for name in own), *results]))
+    writer.writerow(map(as_cell, [*(f"given_{name}" if folded(name) in taken else name for name in own), *results]))
     for at, row in enumerate(rows):
         cells = [*(row.fields.get(name, "") for name in own), *(column[at] for column in results.values())]
         writer.writerow(as_cell(str(cell)) for cell in cells)

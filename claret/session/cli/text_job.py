@@ -14,7 +14,7 @@ from claret.session.cli.training_job import Files, Job, Settings
 from claret.session.datasets.dataset import Dataset
 from claret.session.datasets.loading import Reading
 from claret.session.text.base import Task, TokenProgress
-from claret.session.text.encoder import TextEncoder
+from claret.session.text.encoder import USUAL_LABELS, TextEncoder
 from claret.session.text.examples import Texts
 from claret.session.text.opening import open_text_model
 from claret.session.text.rows import Row, read_rows
@@ -55,10 +55,9 @@ class TextJob(Job):
 
     def _task_for(self, rows: list[Row], held_out: list[Row] | None) -> Task:
         model, loss = self._model, self._options["loss"]
-        is_encoder, is_contrastive = isinstance(model, TextEncoder), isinstance(loss, losses.Contrastive)
-        if type(loss) is not losses.CrossEntropy and not (is_encoder and is_contrastive):
-            raise InputError(f"this model trains with --loss cross-entropy{' or contrastive' * is_encoder}")
         if not isinstance(model, TextEncoder):
+            if loss and type(loss) is not losses.CrossEntropy:
+                raise InputError("this model trains with --loss cross-entropy")
             if self._reading.label or len(self._text) > 1:
                 raise InputError("a language model learns from `messages`, `prompt` and `completion`, or one --text")
             rows, held_out = (
@@ -66,17 +65,16 @@ class TextJob(Job):
                 for part in (rows, held_out)
             )
             return model.task(rows, held_out, self._max_length)
-        label = None if is_contrastive else self._reading.label or next(filter(rows[0].has, ("label", "labels")), None)
+        is_contrastive = isinstance(loss, losses.Contrastive)
+        label = None if is_contrastive else self._reading.label or next(filter(rows[0].has, USUAL_LABELS), None)
         if not (label or is_contrastive):
             raise InputError("name the column of labels with --label, or pass --loss contrastive for pairs of texts")
-        keeps_head = self._settings.replace_head is False and bool(model.classes)
-        task = model.task(rows, held_out, self._max_length, self._text, label, self._seed, keeps_head)
-        if (
-            task.fresh
-            and model.classes
-            and not self._wants_new_head(len(model.classes), len(task.data.classes), list(task.data.classes))
-        ):
-            raise InputError("the data has other classes than the model, so it needs a new head")
+        keeps_head = self._settings.replace_head is False and model.has_head
+        task = model.task(rows, held_out, self._max_length, self._text, label, self._seed, keeps_head, loss)
+        if task.fresh and model.has_head and not self._settings.replace_head:
+            known, classes = model.classes, list(task.data.classes)
+            if not (known and classes and self._wants_new_head(len(known), len(classes), classes)):
+                raise InputError("the model's head cannot learn these labels; pass --replace-head to give it a new one")
         return task
 
     def _choose(self, model: Model) -> advice.Choice:

@@ -42,7 +42,9 @@ def train(
     output: Annotated[
         Path | None, typer.Option(help="The file to write, or a text model's folder. Default: tuned.onnx, or tuned.")
     ] = None,
-    loss: LossName = LossName.CrossEntropy,
+    loss: Annotated[
+        LossName | None, typer.Option(help="Default: cross-entropy, or for a text encoder what its labels call for.")
+    ] = None,
     optimizer: OptimizerName = OptimizerName.Adam,
     lr: Annotated[
         float | None, typer.Option(help="The learning rate. Default: 0.001, or less for networks that need it.")
@@ -133,9 +135,11 @@ def train(
         lora = ["all-linear"]
     if adapter and not (lora or resume):
         raise InputError("--adapter needs --lora")
+    if not is_text:
+        loss = loss or LossName.CrossEntropy
     given = {"lr": lr, "momentum": momentum, "weight_decay": weight_decay}
     session = {
-        "loss": getattr(claret.losses, loss.name)(),
+        "loss": getattr(claret.losses, loss.name)() if loss else None,
         "optimizer": getattr(claret.optim, optimizer.name)(**{key: x for key, x in given.items() if x is not None}),
         "lora": claret.LoRA(lora, lora_rank, lora_alpha, lora_dropout) if lora else None,
         "trainable": trainable or None,

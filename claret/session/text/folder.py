@@ -95,7 +95,7 @@ class Folder:
         contents = {self._inside(path): path.read_bytes() for path in _companions(self.top)}
         contents |= {self._inside(path): data for path, data in (files or {}).items()}
         for name, entries in (changes or {}).items():
-            for path in {self.root / name, *filter(Path.is_file, [self.top / name])}:
+            for path in [x for x in (self.root / name, self.top / name) if x.is_file()] or [self.root / name]:
                 contents[self._inside(path)] = _json_bytes((read_json(path) if path.is_file() else {}) | dict(entries))
         earlier = _model_files(Path(target), [Path(target, self._inside(file)) for file in models])
         with replacing_files(target, earlier) as draft:

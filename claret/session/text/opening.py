@@ -28,7 +28,10 @@ def open_text_model(source: FilePath, adapter: FilePath | None = None, **options
     # Every `claret run` and `claret train` asks is_text_job, but only a text job needs tokenizers and jinja2.
     from claret.session.text.decoder import is_decoder
     from claret.session.text.encoder import TextEncoder
+    from claret.session.text.encoder_graph import STATES
     from claret.session.text.language_model import LanguageModel
 
     folder = Folder(source)
-    return (LanguageModel if is_decoder(load(folder.file), folder) else TextEncoder)(folder.file, adapter, **options)
+    model = load(folder.file)
+    generates = is_decoder(model, folder) and model.outputs[0].name not in STATES
+    return (LanguageModel if generates else TextEncoder)(folder.file, adapter, **options)
