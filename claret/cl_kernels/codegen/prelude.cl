@@ -1,10 +1,11 @@
 // Macros for every kernel. W, the vector width, is defined for each kernel separately and may be 1.
 //
-// Every template receives these from Python:
-//   KERNEL      the kernel's signature
-//   ITEM, GROUP the work-item's number, and its group's
-//   BEGIN, END  its first and last statements; BEGIN declares the run-time sizes
-//   SPLIT_X     for each loop variable x: its index along each axis that it stands for
+// Every template may use these, and its header lists the other macros that it takes from Python:
+//   KERNEL, NAME, PARAMETERS, ARGUMENTS: the kernel's signature, and its parts
+//   ITEM, GROUP, GROUP_SIZE: the work-item's number, its group's, and the work-items in a group
+//   BEGIN, END: its first and last statements; BEGIN declares the run-time sizes
+// A header has brackets around a macro that may be left undefined, and _n for any number. An included file has its own.
+// SPLIT_X declares the index of the loop variable x along each axis that it stands for.
 // Generated loads and stores handle `lanes` elements, from the column `col` on.
 
 #define JOIN_NOW(a, b) a##b

@@ -23,8 +23,20 @@ def digest() -> str:
     return hashlib.blake2b(b"".join(map(Path.read_bytes, files))).hexdigest()
 
 
+@functools.cache
+def header(path: str) -> dict[str, bool]:
+    """The macros that a template takes, and whether each is required."""
+    lines = re.findall(r"^//   (.+?):", read(path), re.MULTILINE)
+    return {name.strip("[]"): not name.startswith("[") for line in lines for name in line.split(", ")}
+
+
 def instantiate(path: str, defines: dict[str, str]) -> str:
     """A file between its macros and their removal, so that several instances can share a program."""
+    given = {signature.partition("(")[0] for signature in defines}
+    required = (name for name, is_required in header(path).items() if is_required)
+    # The preprocessor would read a missing switch as 0.
+    if missing := [name for name in required if name.replace("_n", "_0") not in given]:
+        raise TypeError(f"{path} takes the macros {', '.join(missing)}, which its launcher has not defined")
     text = "".join(f"#define {name} {value}\n" for name, value in defines.items()) + read(path)
     defined = dict.fromkeys(re.findall(r"^#define (\w+)", text, re.MULTILINE))
     return text + "".join(f"#undef {name}\n" for name in defined)

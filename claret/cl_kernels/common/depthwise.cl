@@ -1,5 +1,10 @@
 // Depthwise convolution over two spatial axes, for one vector of channels. The names are those of window.cl.
 // RUN neighbouring results share each weight and each pixel that is loaded. Pixels outside the source count as zeros.
+//
+// Takes:
+//   TAPS_Y, TAPS_X, STRIDE_Y, STRIDE_X, DILATION_Y, DILATION_X: the window
+//   WHOLE_VECTORS: whether W divides the number of columns
+//   PIXEL, FACTOR, FINISH: the source at (sy, sx), the weight at (ky, kx), and the work on each `root`
 
 #define RUN 4
 #define REACH ((RUN - 1) * STRIDE_X + (TAPS_X - 1) * DILATION_X + 1)

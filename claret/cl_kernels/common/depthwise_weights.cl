@@ -1,5 +1,12 @@
 // Partial sums for the weight gradient of a depthwise convolution.
 // A work-item owns W channels, one depth tap and a run of the gradient's lines, with an accumulator for each tap.
+//
+// Takes:
+//   TAPS_Z, TAPS_Y, TAPS_X, STRIDE_Z, STRIDE_Y, STRIDE_X, DILATION_Z, DILATION_Y, DILATION_X: the window
+//   UNROLL_TAPS: UNROLL or NO_UNROLL
+//   WHOLE_VECTORS: whether W divides the number of columns
+//   PIXEL, GRADIENT, FETCH_PIXEL, FETCH_GRADIENT: load and prefetch the source and the gradient
+//   STORE: (value) is this part's sum for the tap (kz, ky, kx)
 
 #define SOURCE(at, k, AXIS) (at * STRIDE_##AXIS + (k) * DILATION_##AXIS - pad_##AXIS)
 #define EXISTS(at, AXIS) ((uint)(at) < (uint)source_##AXIS)

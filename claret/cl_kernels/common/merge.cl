@@ -1,5 +1,9 @@
 // One round of a stable merge sort of positions. Along each row, sorted runs of `run` positions merge in pairs.
 // Each element finds its place by a binary search of the other run, so work-items need no barriers.
+//
+// Takes:
+//   VALUE, SPLIT_ROW, KEY: the keys' type, and the key at a (place) of the row
+//   POSITION, STORE: load a (place) of the last round's order, and store (place, value) in this one's
 
 // NaN is the largest value.
 #define BELOW(a, b) ((a) < (b) || ((b) != (b) && (a) == (a)))

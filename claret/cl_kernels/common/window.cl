@@ -3,6 +3,12 @@
 // For each result pixel (image, z, y, x) it runs START, then TAP for each tap (kz, ky, kx) whose source pixel
 // (sz, sy, sx) exists, then FINISH. With TRANSPOSED, the sources are the windows that cover the pixel, which gives the
 // gradients as sums without atomics. Lanes run along the channels.
+//
+// Takes:
+//   TAPS_Z, TAPS_Y, TAPS_X, STRIDE_Z, STRIDE_Y, STRIDE_X, DILATION_Z, DILATION_Y, DILATION_X: the window
+//   UNROLL_TAPS: UNROLL or NO_UNROLL
+//   WHOLE_VECTORS: whether W divides the number of columns
+//   TRANSPOSED, START, TAP, FINISH: as above
 
 #if TRANSPOSED
 #define REACH(at, k, AXIS) (at + pad_##AXIS - (k) * DILATION_##AXIS)

@@ -2,6 +2,12 @@
 //
 // MATRIX has SIDE_OUT rows of SIDE_IN numbers. LOAD gives the tile's element (i, j), and EMIT takes `root` as the
 // result's. FETCH prefetches from plane (i, j). A work-item owns one tile and col_block channels; lanes run along the channels.
+//
+// Takes:
+//   MATRIX, SIDE_OUT, SIDE_IN, LOAD, EMIT, FETCH: as above
+//   STEP: the pixels from one tile to the next
+//   UNROLL_RESULT: UNROLL or NO_UNROLL
+//   WHOLE_VECTORS: whether W divides the number of columns
 
 #define EACH(name, count) UNROLL for (int name = 0; name < count; name++)
 #define WEIGH(sum, row, TERM) \

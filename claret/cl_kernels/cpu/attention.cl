@@ -1,4 +1,8 @@
 // Attention with an online softmax. A work-item owns one group of queries.
+//
+// Takes:
+//   OUT_data, PEAK_data, TOTAL_data: pointers to the results
+//   ZERO_IF_BLIND: whether a fully masked query gives 0 rather than NaN
 
 #include "cpu/attention_tiles.cl"
 

@@ -1,5 +1,9 @@
 // Attention's gradients, with the scores made again. The groups of one head of keys are dealt out to `parts` work-items.
 // Each adds up its own part of the gradients by the keys and the values.
+//
+// Takes:
+//   PEAK_data, TOTAL_data, G_data, OFFSET_data: pointers to two results of attention, to the gradient and to its offset
+//   BY_Q_data, BY_K_data, BY_V_data: pointers to the results
 
 #include "cpu/attention_tiles.cl"
 

@@ -2,6 +2,15 @@
 // and meets the keys in rounds. Scores have a query in each lane, so that a softmax over the keys is elementwise. A column
 // is BLOCK of those lanes. Whatever is multiplied is first copied to private memory, with zeros for padding, so that
 // every stride is a constant.
+//
+// Takes:
+//   Q_data, K_data, V_data: pointers to the queries, keys and values
+//   HEAD_SIZE, VALUE_SIZE, SHARING: the features of a key and of a value, and the query heads for each head of keys
+//   SCALE, FIRST, END_KEY: the scores' factor, and the visible keys of the query at (batch, place)
+//   HAS_BIAS, [BIAS_data], [BIAS_KEY]: whether there is a bias, its pointer, and its stride along the keys
+//   BIAS_MASKS: whether a bias of -inf replaces its score
+//   BIAS_IS_BY_KEY: whether all of a group's queries have the same bias
+//   TILE, VECTORS, MAX_GROUP: the rows and vectors of sums in registers, and the most queries in a group
 
 #define BLOCK (VECTORS * W)
 #define COLUMNS (MAX_GROUP / BLOCK)

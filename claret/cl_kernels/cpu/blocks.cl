@@ -2,6 +2,14 @@
 //
 // The weights are read as the file holds them, column by column, so there is no second copy. A work-item turns its
 // panel's words in registers, widens them to bytes, and then multiplies all its rows by those.
+//
+// Takes:
+//   A, LEVELS, SCALES, ZEROS: pointers to the rounded rows, and to the parts of the weights
+//   BITS, BLOCK, HAS_ZEROS: of a weight; the weights in a block; whether each block has its own zero
+//   DOT: (sum, a, b) adds the products of each word's bytes
+//   SPLIT_ROW, EPILOGUE: the work on each `root`
+//   TILE_ROWS, TILE_VECTORS: the sums in registers
+//   MAX_ROWS, MAX_K: the largest block of a work-item
 
 #define PANEL (TILE_VECTORS * W)
 #define RECORD (BLOCK / 4 + 2)

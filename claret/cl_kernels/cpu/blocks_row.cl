@@ -2,6 +2,12 @@
 // vector holds W words of one column, and the lanes are added up at the column's end.
 //
 // A has a plane for each of the row's PARTS, one for its scales and one for its sums, in step with a column's words.
+//
+// Takes:
+//   A, LEVELS, SCALES, ZEROS: pointers to the rounded rows, and to the parts of the weights
+//   BITS, BLOCK, HAS_ZEROS: of a weight; the weights in a block; whether each block has its own zero
+//   DOT: (sum, a, b) adds the products of each word's bytes
+//   SPLIT_ROW, EPILOGUE: the work on each `root`
 
 #define PARTS (8 / BITS)
 #define BLOCK_WORDS (BLOCK * BITS / 32)

@@ -1,6 +1,10 @@
 // Reductions that keep the axis that is innermost in memory, such as BatchNorm's statistics and bias gradients.
 // A work-item streams one part of the rows, with an accumulator for each of its COL_BLOCK columns.
-// TOTALS lists the accumulators, SWEEP is the work at each position, and FINISH the work for each column.
+//
+// Takes:
+//   TOTALS: (X) calls X(type, name, identity, COMBINE) for each accumulator
+//   SPLIT_OUTER, SPLIT_ROW, SWEEP, FINISH: the work at each position, and for each column
+//   COL_BLOCK: the columns of a work-item
 
 #define TOTAL(name) name[slot]
 #define DECLARE(T, name, identity, COMBINE) T name[COL_BLOCK / W];

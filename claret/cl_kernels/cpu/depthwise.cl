@@ -1,4 +1,7 @@
 // Depthwise convolution. A work-item owns line_block lines of the result.
+//
+// Takes:
+//   FETCH_PIXEL, FETCH_FOR_FINISH: prefetch the source, and what FINISH reads
 
 #include "common/depthwise.cl"
 #include "cpu/moments.cl"

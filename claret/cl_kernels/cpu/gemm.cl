@@ -8,6 +8,20 @@
 //
 // With B_PACKED, b already lies in panels. Otherwise the work-item packs each block itself. With DOT, an
 // element is a word of narrow values.
+//
+// Takes:
+//   A, A_TYPE, A_BATCH, A_ROW, A_K: a's pointer, element type and offsets
+//   A_IS_PLAIN, A_IS_COPIED, [A_ALONG_K]: whether a is contiguous in k; copied tile by tile; and then, along k
+//   LOAD_B, B_PACKED, B_IN_PLACE: loads (at, stride, lanes); whether b lies in panels; and is read from them with no copy
+//   [B], [B_TYPE]: the panels' pointer and element type
+//   [B_BATCH], [B_K], [B_COL_STRIDE], [B_TRANSPOSED], [B_AHEAD]: for other b, its offsets, order, and pointer to prefetch
+//   TILE_ROWS, TILE_VECTORS, LAST_VECTORS: the sums in registers, and their vectors in the last panel
+//   MAX_ROWS, MAX_PANELS, MAX_K: the largest block of a work-item
+//   AT_ONCE, WHOLE_STEPS: the unrolled steps of k, and whether they divide it
+//   TILE_W, EPILOGUE_W, WHOLE_VECTORS: W in the tiles and after them, and whether that divides the number of columns
+//   LINE_FLOATS: in a cache line
+//   INTEGER, [DOT]: whether the sums are integers; (sum, a, b) adds the products of each word's values
+//   ROOT_TYPE, SPLIT_BATCH, SPLIT_ROW, EPILOGUE, FETCH_FOR_EPILOGUE: the work on each `root`, and its prefetches
 
 #include "cpu/moments.cl"
 

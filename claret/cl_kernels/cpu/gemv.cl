@@ -1,5 +1,9 @@
-// One row times packed panels; the macros are those of gemm.cl. Its speed is that of memory, and a core fetches
+// One row times packed panels. Its speed is that of memory, and a core fetches
 // several streams faster than one, so a work-item walks STREAMS panels side by side.
+//
+// Takes:
+//   A, A_TYPE, A_BATCH, A_K, LOAD_B, SPLIT_BATCH, EPILOGUE: as in gemm.cl
+//   TILE_VECTORS, STREAMS: the vectors across a panel, and the panels of a work-item
 
 #define PANEL (TILE_VECTORS * W)
 #define EACH_SUM UNROLL for (int s = 0; s < STREAMS; s++) UNROLL for (int v = 0; v < TILE_VECTORS; v++)

@@ -1,5 +1,9 @@
 // One row times a matrix that is read where it lies, as a KV cache is: packing would cost more than the product.
-// The macros are those of gemm.cl. A work-item owns TILE_VECTORS vectors of the result.
+// A work-item owns TILE_VECTORS vectors of the result.
+//
+// Takes:
+//   A, A_TYPE, A_BATCH, A_K, TILE_VECTORS, SPLIT_BATCH, EPILOGUE: as in gemm.cl
+//   LOAD_B, B_BATCH, B_K, B_COL_STRIDE, B_TRANSPOSED: likewise
 
 #define PANEL (TILE_VECTORS * W)
 #define LOAD_A WIDE(JOIN(JOIN(load_, A_TYPE), _))

@@ -1,4 +1,7 @@
 // Runs BODY at every position of (outer, row, col). A work-item owns row_block x col_block positions.
+//
+// Takes:
+//   SPLIT_OUTER, BODY: the work at each position
 
 KERNEL {
     BEGIN

@@ -1,5 +1,8 @@
 // Sums up the columns of a block that a work-item has just stored in SUMMED, while it is still in cache. For each column,
 // MOMENTS gets the sum, the squared distances from the block's own mean, the number of rows, and that mean in two terms.
+//
+// Takes:
+//   [SUMMED], [MOMENTS]: pointers; without them, STORE_MOMENTS does nothing
 
 #ifdef MOMENTS
 // In four chains, so that the additions do not wait for each other.

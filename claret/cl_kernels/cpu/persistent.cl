@@ -3,6 +3,9 @@
 // plan[0] counts the steps, and plan[1 + step] is where a step's record starts: its kind, its number of items, and its
 // arguments. A worker does its own share of a step's items, helps with the others' shares, and then waits for the items
 // that are in hand. It never waits for an item that nobody has taken, so any number of workers, run in any order, ends.
+//
+// Takes:
+//   BUFFERS, CASES: the names of the PARAMETERS, and for each kind of step a case that runs its items
 
 #define LINE 32  // ints; each counter has cache lines of its own
 #define COUNTER(step, n) (progress + (1 + (step) * (workers + 1) + (n)) * LINE)

@@ -1,5 +1,11 @@
 // Rounds each block of a row to signed bytes, for blocks.cl. Its record ends with its scale, and SUM_FACTOR times
 // the sum of its bytes.
+//
+// Takes:
+//   LOAD_A, A_BATCH, A_ROW, A_K: loads (at), and the offsets that lead there
+//   ROUNDED, [PLANES]: pointers to the records, and to a single row's planes
+//   BITS, BLOCK, SUM_FACTOR: of the weights that the rows will meet
+//   ROWS: of a work-item
 
 #define FOLD(x, COMBINE) UNROLL for (int span = 1; span < 16; span *= 2) \
     x = COMBINE(((int16)(x.even, x.even)), ((int16)(x.odd, x.odd)))

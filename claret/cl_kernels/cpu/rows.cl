@@ -1,8 +1,13 @@
 // Reductions along the axis that is innermost in memory. A work-item owns a few rows, or one part of a long row.
 //
-// A row is the positions (outer, col). PASSES calls PASS(n) for each sweep over it. TOTALS_n lists the sweep's
-// accumulators, SWEEP_n is its work at each position, and FINISH_n its work for the row. A later sweep sees the totals
-// of earlier ones while the row is still in cache, so softmax and layer normalization are one kernel each.
+// A row is the positions (outer, col). A later sweep over it sees the totals of earlier ones while the row is still in
+// cache, so softmax and layer normalization are one kernel each.
+//
+// Takes:
+//   PASSES: calls PASS(n) for each sweep
+//   TOTALS_n: (X) calls X(type, name, identity, COMBINE) for each accumulator of sweep n
+//   SPLIT_ROW, SPLIT_OUTER, SWEEP_n, FINISH_n: its work at each position, and for the row
+//   KEPT, LONGEST_ROW: the rows of values that one sweep keeps for the next, and their greatest length
 
 #define TOTAL(name) name
 #define DECLARE(T, name, identity, COMBINE) T name = (T)(identity);

@@ -1,6 +1,11 @@
 // Combines each update with the row that its index names.
 // A work-item owns a block of the result's rows and columns, and reads every index in order. That needs no atomics
 // and gives the same bits on every run.
+//
+// Takes:
+//   VALUE, IDENTITY, COMBINE: the element type, the value of a row without updates, and how two values join
+//   SPLIT_OUTER, SPLIT_ENTRY, UPDATE, STORE: load an update, and store a (value) in the result
+//   INDEX, TOTAL: load the entry's index, and the result so far
 
 KERNEL {
     BEGIN

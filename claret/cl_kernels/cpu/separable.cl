@@ -3,6 +3,13 @@
 // A work-item owns one panel of channels and y_block lines of the result. It computes the lines of the first result
 // that those need, as gemm.cl would, into `strip`, with zeros for padding. MIDDLE is the work on each `root` of
 // the first convolution. The second one has the names of window.cl.
+//
+// Takes:
+//   A, A_TYPE, A_ROW, A_K, B, TILE_ROWS, TILE_VECTORS, AT_ONCE: as in gemm.cl
+//   MIDDLE, PLACE, STRIP_PIXELS: fills a (slot) of the strip; the slot of a (pixel); the number of slots
+//   TAPS_Y, TAPS_X, STRIDE_Y, STRIDE_X, DILATION_Y, DILATION_X: the window
+//   RUN, FACTOR: the results that share each weight, and the weight at (ky, kx)
+//   FINISH, FETCH_FOR_FINISH: the work on each `root` of the second convolution, and its prefetches
 
 #define PANEL (TILE_VECTORS * W)
 #define REACH ((RUN - 1) * STRIDE_X + (TAPS_X - 1) * DILATION_X + 1)

@@ -1,4 +1,8 @@
 // Attention with an online softmax.
+//
+// Takes:
+//   OUT_data, PEAK_data, TOTAL_data: pointers to the results
+//   ZERO_IF_BLIND: whether a fully masked query gives 0 rather than NaN
 
 #include "gpu/attention_tiles.cl"
 

@@ -1,4 +1,8 @@
 // Attention's gradient by the queries. With OWNS_KEYS, one query head's part of those by the keys and the values.
+//
+// Takes:
+//   PEAK_data, TOTAL_data, G_data, OFFSET_data: pointers to two results of attention, to the gradient and to its offset
+//   [BY_Q_data], [BY_K_data], [BY_V_data]: pointers to the results
 
 #include "gpu/attention_tiles.cl"
 

@@ -1,6 +1,14 @@
 // What attention and its gradients share. A work-group owns SIDE queries of one head, or with OWNS_KEYS as many keys, and
 // meets the other kind in rounds of SIDE. Each work-item has four of the group's own rows, in the lanes of its vectors,
 // and eight of the others. Every product passes through local memory, SLICE steps at a time.
+//
+// Takes:
+//   Q_data, K_data, V_data: pointers to the queries, keys and values
+//   HEAD_SIZE, VALUE_SIZE, SHARING: the features of a key and of a value, and the query heads for each head of keys
+//   SCALE, FIRST, END_KEY: the scores' factor, and the visible keys of the query at (batch, place)
+//   HAS_BIAS, [BIAS_data], [BIAS_KEY]: whether there is a bias, its pointer, and its stride along the keys
+//   BIAS_MASKS: whether a bias of -inf replaces its score
+//   OWNS_KEYS: as above
 
 #define SIDE 64
 #define ACROSS 8

@@ -1,6 +1,10 @@
 // Combines the values of work-items whose numbers differ in some bits, and leaves the total with each of them.
 // Within SHUFFLE_LANES, values move by a shuffle. Further apart, they go through local memory. No sub-group size is
 // demanded, so SHUFFLE_LANES must not exceed the narrowest. In a simulation, SIMULATED is that width.
+//
+// Takes:
+//   LARGEST_TOTAL: in bytes
+//   SHUFFLE_LANES, [SIMULATED], [NVIDIA], [AMD]: 1 for no shuffle; without a maker, the shuffle is Intel's
 
 #define SCRATCH __local uint4 scratch[(GROUP_SIZE * LARGEST_TOTAL + 15) / 16];
 #define THROUGH_MEMORY(T, value, span) { \

@@ -1,5 +1,9 @@
-// Reductions that keep the axis that is innermost in memory. The macros are those of cpu/columns.cl.
+// Reductions that keep the axis that is innermost in memory.
 // A work-group owns 2^across_bits neighbouring vectors, and deals one part of the rows among its work-items.
+//
+// Takes:
+//   TOTALS: (X) calls X(type, name, identity, COMBINE) for each accumulator
+//   SPLIT_OUTER, SPLIT_ROW, SWEEP, FINISH: the work at each position, and for each column
 
 #include "gpu/butterfly.cl"
 

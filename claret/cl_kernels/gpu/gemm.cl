@@ -2,6 +2,10 @@
 //
 // A work-group has DOWN x ACROSS work-items, each with ITEM_ROWS x ITEM_COLS sums in registers. Local memory holds
 // two tiles of each operand, so that a round can read one while it fills the other, and needs one barrier.
+//
+// Takes:
+//   DOWN, ACROSS, ITEM_ROWS, ITEM_COLS: as above
+//   INTEGER, [DOT]: whether the sums are integers; (sum, a, b) adds the products of each word's bytes
 
 #define A_SIDE (DOWN * ITEM_ROWS)
 #define B_SIDE (ACROSS * ITEM_COLS)

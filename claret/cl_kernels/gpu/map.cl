@@ -1,4 +1,8 @@
 // Runs BODY at every position of (row, col). A work-group owns `block` vectors, and deals them out in turn.
+//
+// Takes:
+//   HAS_ROWS: whether there is more than one
+//   SPLIT_ROW, BODY: the work at each position
 
 #define EACH_VECTOR(LANES) \
     NO_UNROLL for (uint at = first; at < end; at += GROUP_SIZE) { \

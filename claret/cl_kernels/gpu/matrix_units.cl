@@ -3,6 +3,12 @@
 // MULTIPLY(c, a, b) adds a UNIT_M x UNIT_K matrix times a UNIT_K x UNIT_N one to the float32 sums. Each lane holds
 // A_ELEMENTS and B_ELEMENTS of the operands, packed into uint words, and SUM_ELEMENTS of the sums. The other macros say
 // which row (for B: column) and step of K the element e of lane l is.
+//
+// Takes:
+//   [NVIDIA], [AMD], [INTEL], INSTRUCTION: the maker, and its instruction or built-in function
+//   UNIT_M, UNIT_N, UNIT_K, SUBGROUP, COPIES: its shape, its lanes, and how many of them hold each element of an operand
+//   IS_BF16, PTX_TYPE, ELEMENT_TYPE: the operands' type
+//   SIMULATED: 0, or the width of the simulated device's sub-groups
 
 #define PER_WORD (PIECE / 4)
 #define A_UNIT_SIDE UNIT_M

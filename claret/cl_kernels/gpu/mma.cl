@@ -1,5 +1,11 @@
 // The GEMM of gemm.cl on matrix units. A work-group has DOWN x ACROSS sub-groups, or warps, each with WARP_ROWS x
 // WARP_COLS sums. Operands are rounded on their way into local memory, and keep the order that they have in global memory.
+//
+// Takes:
+//   DOWN, ACROSS, WARP_ROWS, WARP_COLS: as above
+//   A_AS_WORDS, B_AS_WORDS: round a piece (x) for the matrix unit
+//   HAS_LDMATRIX: whether NVIDIA's instruction loads the fragments
+//   CHECK_OPERANDS: reports a `largest` operand that float16 cannot hold
 
 #define A_SIDE (DOWN * WARP_ROWS)
 #define B_SIDE (ACROSS * WARP_COLS)

@@ -1,5 +1,11 @@
-// Reductions along the axis that is innermost in memory. The macros are those of cpu/rows.cl.
+// Reductions along the axis that is innermost in memory.
 // A row, or one part of a long row, belongs to 2^worker_bits work-items, which read neighbouring vectors.
+//
+// Takes:
+//   PASSES: calls PASS(n) for each sweep
+//   TOTALS_n: (X) calls X(type, name, identity, COMBINE) for each accumulator of sweep n
+//   SPLIT_ROW, SPLIT_OUTER, SWEEP_n, FINISH_n: its work at each position, and for the row
+//   HAS_OUTER: whether a row spans more than one run of columns
 
 #include "gpu/butterfly.cl"
 

@@ -1,5 +1,10 @@
 // Combines each update with the row that its index names. A work-item owns one element of the result, and finds its
 // updates by a binary search of the sorted indices. The sort is stable, so every run gives the same bits.
+//
+// Takes:
+//   VALUE, IDENTITY, COMBINE: the element type, the value of a row without updates, and how two values join
+//   SPLIT_OUTER, SPLIT_ENTRY, UPDATE, STORE: load an update, and store a (value) in the result
+//   SORTED, ROW_OF: the entry at a (place) of the order, and the row of an (entry)
 
 KERNEL {
     BEGIN
