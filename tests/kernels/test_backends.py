@@ -142,7 +142,7 @@ def test_a_spelled_out_layer_norm_is_recognized(monkeypatch, square, axis):
     np.testing.assert_allclose(trainer().run(x)["y"], serve(network, {"x": x})[0], atol=1e-5)
     got = trainer().gradients(x, labels)["w"]
     assert bool(found) == (axis == 1)
-    monkeypatch.setattr(pipeline, "BEFORE_DIFFERENTIATION", [])
+    monkeypatch.setattr(pipeline, "PASSES", [each for each in pipeline.PASSES if each.stage != "recognize"])
     np.testing.assert_allclose(got, trainer().gradients(x, labels)["w"], atol=1e-5)
 
 
@@ -151,7 +151,8 @@ def test_a_pass_before_differentiation_gives_its_primitives_gradient(monkeypatch
     network = model("(float[N, 2] x) => (float[N, 2] y) { t = Mul(x, w) e = Exp(t) y = Log(e) }", w=np.float32([1, 2]))
     x, labels = np.float32([[100, 1]]), np.zeros((1, 2), np.float32)
     cancel = Rules((op("log", op("exp", value("x"))), lambda x: x))
-    monkeypatch.setattr(pipeline, "BEFORE_DIFFERENTIATION", [cancel])
+    added = pipeline.Pass("recognize", "cancel", lambda graph, _: cancel(graph))
+    monkeypatch.setattr(pipeline, "PASSES", [added, *pipeline.PASSES])
     session = claret.TrainSession(network, claret.losses.MSE(), trainable=["w"], device="cpu")
     assert session.run(x)["y"].tolist() == [[100, 2]]
     assert session.gradients(x, labels)["w"].tolist() == [10000, 2]

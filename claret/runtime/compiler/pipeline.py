@@ -1,11 +1,11 @@
 """The compiler's passes, in order."""
 
-import functools
-import math
+import os
+import sys
 from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
 
-from claret import limits
 from claret.cl_kernels.backend import Backend
 from claret.errors import InputError
 from claret.geometry import Axes
@@ -16,111 +16,127 @@ from claret.runtime.compiler.passes import (
     composites,
     concat_in_place,
     embedding_gradients,
+    fusion,
     integers,
+    layout,
     loss_pieces,
     narrow_weights,
     panels,
+    placement,
     precision,
     recomputation,
     simplify,
-)
-from claret.runtime.compiler.passes.fusion import Fusion, fuse
-from claret.runtime.compiler.passes.layout import Layout, lay_out
+)  # fmt: skip
+from claret.runtime.compiler.passes.fusion import Fusion
+from claret.runtime.compiler.passes.layout import Layout
 from claret.runtime.compiler.passes.panels import Panels
-from claret.runtime.compiler.passes.placement import Placement, Policy, can_keep_whole, place
+from claret.runtime.compiler.passes.placement import Placement, Policy
 from claret.runtime.compiler.schedule import Schedule, build_schedule
 from claret.runtime.ir.graph import Graph
 from claret.runtime.ir.leaves import StateName
-from claret.runtime.ir.node import Kind, Node
-from claret.runtime.ir.views import RESHAPE
-from claret.runtime.ir.work import too_large
-from claret.symbolic import hint
+from claret.runtime.ir.node import Node
+from claret.runtime.ir.printer import format_graph
+
+Stage = Literal["recognize", "differentiate", "simplify", "place", "schedule"]
 
 
 @dataclass(frozen=True)
 class ResidentState:
     """How the state that is on the device lies there, which a new plan must accept."""
 
-    orders: Mapping[StateName, Axes]
-    panels: Mapping[StateName, Panels]
-    may_pack: Container[StateName]  # weights that are not there yet, and will not be trained
+    orders: Mapping[StateName, Axes] = field(default_factory=dict)
+    panels: Mapping[StateName, Panels] = field(default_factory=dict)
+    may_pack: Container[StateName] = ()  # weights that are not there yet, and will not be trained
 
 
 @dataclass(frozen=True)
-class Annotations:
-    """What the passes for a device find out about a graph. Each fills in its own part."""
+class Compilation:
+    """What the passes are told, and what they find out. Each fills in its own part."""
 
-    backend: Backend
-    state: ResidentState
+    policy: Policy = field(default_factory=lambda: Policy(None))
+    state: ResidentState = field(default_factory=ResidentState)
+    placements: list[Placement] = field(default_factory=list)
     layout: Layout = field(default_factory=Layout)
     fusion: Fusion = field(default_factory=Fusion)
 
+    @property
+    def backend(self) -> Backend:
+        assert self.policy.backend
+        return self.policy.backend
 
-# These see the model as it was lowered, in inference and in training alike. A primitive that one of them puts in
-# place of a pattern is differentiated by its own rule.
-BEFORE_DIFFERENTIATION: list[Callable[[Graph], Graph]] = [composites.recognize, attention.recognize]
 
-# These run for numpy too.
-SIMPLIFICATION: list[Callable[[Graph], Graph]] = [
-    simplify.fold,
-    simplify.merge_duplicates,
-    simplify.drop_impossible_checks,
-    recomputation.recompute,
-    loss_pieces.in_pieces,
-    narrow_weights.widen_late,
-]
+class Pass(NamedTuple):
+    stage: Stage
+    name: str
+    run: Callable[[Graph, Compilation], Graph]
+    only_for: Literal["opencl", "numpy"] | None = None
 
-# These run after placement.
-FOR_A_DEVICE: list[Callable[[Graph, Annotations], Graph]] = [
-    lambda graph, found: panels.use_panels(graph, found.backend, found.state.may_pack, found.layout.panels),
-    lambda graph, found: lay_out(graph, found.backend, found.state.orders, found.layout),
-    lambda graph, found: concat_in_place.move_parts(graph, found.layout),
-    lambda graph, found: fuse(graph, found.backend, found.layout, found.fusion),
-    lambda graph, found: precision.with_overflow_checks(graph, found.fusion),
+
+PASSES = [
+    Pass("recognize", "composites", lambda g, _: composites.recognize(g)),
+    Pass("recognize", "attention", lambda g, _: attention.recognize(g)),
+    Pass("differentiate", "autodiff", lambda g, _: autodiff.differentiate(g)),
+    Pass("simplify", "attention_blocks", lambda g, c: attention_blocks.in_blocks(g, c.policy)),
+    Pass("simplify", "expand", lambda g, c: simplify.expand(g, c.policy)),
+    Pass("simplify", "fold", lambda g, _: simplify.fold(g)),
+    Pass("simplify", "merge_duplicates", lambda g, _: simplify.merge_duplicates(g)),
+    Pass("simplify", "drop_impossible_checks", lambda g, _: simplify.drop_impossible_checks(g)),
+    Pass("simplify", "recompute", lambda g, _: recomputation.recompute(g)),
+    Pass("simplify", "chunk_loss", lambda g, _: loss_pieces.in_pieces(g)),
+    Pass("simplify", "widen_late", lambda g, _: narrow_weights.widen_late(g)),
+    Pass("simplify", "check_sizes", lambda g, _: simplify.check_sizes(g)),
+    Pass("place", "sparse_gradients", lambda g, _: embedding_gradients.keep_used_rows(g), "opencl"),
+    Pass("place", "place", lambda g, c: placement.place(g, c.policy, c.placements)),
+    Pass("place", "integers", lambda g, c: integers.stay_in_integers(g, c.backend), "opencl"),
+    Pass("place", "narrow", lambda g, c: precision.narrow(g, c.policy.backend)),
+    Pass("place", "round", lambda g, _: precision.rounded(g), "numpy"),
+    Pass("place", "half_weights", lambda g, _: narrow_weights.read_directly(g), "opencl"),
+    Pass("schedule", "panels", lambda g, c: panels.use_panels(g, c.backend, c.state.may_pack, c.layout.panels)),
+    Pass("schedule", "layout", lambda g, c: layout.lay_out(g, c.backend, c.state.orders, c.layout)),
+    Pass("schedule", "concat_in_place", lambda g, c: concat_in_place.move_parts(g, c.layout)),
+    Pass("schedule", "fuse", lambda g, c: fusion.fuse(g, c.backend, c.layout, c.fusion)),
+    Pass("schedule", "overflow_checks", lambda g, c: precision.with_overflow_checks(g, c.fusion)),
 ]
 
 
 def differentiate(result: Node, sources: Sequence[Node]) -> list[Node | None]:
     """The gradient of the sum of `result` by each source, or None where the result does not depend on it."""
-    graph = Graph({str(at): node for at, node in enumerate([result, *sources])})
-    for run in BEFORE_DIFFERENTIATION:
-        graph = run(graph)
-    result, *sources = graph.outputs.values()
-    return autodiff.gradients(result, sources)
+    graph = Graph({"result": result} | {str(at): source for at, source in enumerate(sources)})
+    gradients = _run(graph, Compilation(), "recognize", "differentiate").outputs
+    return [gradients.get(str(at)) for at in range(len(sources))]
 
 
-def simplified(graph: Graph, keeps_whole: Callable[[Node], bool] = lambda _: False) -> Graph:
-    for run in BEFORE_DIFFERENTIATION:
-        graph = run(graph)
-    graph = simplify.expand(attention_blocks.in_blocks(graph, keeps_whole), keeps_whole)
-    for run in SIMPLIFICATION:
-        graph = run(graph)
-    _check_sizes(graph)
-    return graph
-
-
-def _check_sizes(graph: Graph) -> None:
-    """Only now is it known which results take memory. A hint serves, since the tracer has guarded the limit."""
-    outputs = set(graph.outputs.values())
-    for node in graph.nodes():
-        is_stored = node in outputs or node.op.kind not in (Kind.LEAF, Kind.VIEW) or node.op is RESHAPE
-        if is_stored and math.prod(map(hint, node.shape)) * node.dtype.itemsize > limits.max_tensor_bytes:
-            raise InputError(f"{node.origin}: {too_large(node)}")
+def simplified(graph: Graph) -> Graph:
+    return _run(graph, Compilation(), "recognize", "simplify")
 
 
 def placed(graph: Graph, policy: Policy) -> tuple[Graph, list[Placement]]:
-    graph = simplified(graph, functools.partial(can_keep_whole, policy=policy, precision=graph.precision))
-    graph, placements = place(embedding_gradients.keep_used_rows(graph) if policy.backend else graph, policy)
-    if not (backend := policy.backend):
-        return precision.rounded(precision.narrow(graph, None)), placements
-    return narrow_weights.read_directly(
-        precision.narrow(integers.stay_in_integers(graph, backend), backend)
-    ), placements
+    compilation = Compilation(policy)
+    return _run(graph, compilation, "recognize", "simplify", "place"), compilation.placements
 
 
 def scheduled(graph: Graph, backend: Backend, state: ResidentState) -> tuple[Graph, Layout, Schedule]:
     """`graph` has been placed."""
-    found = Annotations(backend, state, Layout(panels=dict(state.panels)))
-    for run in FOR_A_DEVICE:
-        graph = run(graph, found)
-    return graph, found.layout, build_schedule(graph, found.layout, found.fusion, backend)
+    compilation = Compilation(Policy(backend), state, layout=Layout(panels=dict(state.panels)))
+    graph = _run(graph, compilation, "schedule")
+    return graph, compilation.layout, build_schedule(graph, compilation.layout, compilation.fusion, backend)
+
+
+def _run(graph: Graph, compilation: Compilation, *stages: Stage) -> Graph:
+    printed, device = _names_to_print(), "opencl" if compilation.policy.backend else "numpy"
+    if "lowering" in printed and "recognize" in stages:
+        print(f"# after lowering\n{format_graph(graph)}\n", file=sys.stderr)
+    for each in PASSES:
+        if each.stage in stages and each.only_for in (None, device):
+            graph = each.run(graph, compilation)
+            if each.name in printed:
+                print(f"# after {each.name}\n{format_graph(graph)}\n", file=sys.stderr)
+    return graph
+
+
+def _names_to_print() -> list[str]:
+    wanted = os.environ.get("CLARET_PRINT_IR", "").replace(",", " ").split()
+    names = ["lowering", *(each.name for each in PASSES)]
+    if unknown := set(wanted).difference(names, ["all"]):
+        raise InputError(f"CLARET_PRINT_IR names {min(unknown)!r}, but may name all, {', '.join(names)}")
+    return names if "all" in wanted else wanted

@@ -14,7 +14,7 @@ import numpy as np
 from claret.errors import InputError
 from claret.geometry import Array, Shape
 from claret.runtime import ir
-from claret.runtime.compiler.passes import cache_in_place
+from claret.runtime.execution import cache_in_place
 from claret.runtime.execution.dynamic_shapes import is_setting
 from claret.runtime.execution.engine import Engine, RetryError
 from claret.runtime.execution.initial_state import InitialState, Trace

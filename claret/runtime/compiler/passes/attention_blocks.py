@@ -3,10 +3,11 @@
 import functools
 import math
 import operator
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from dataclasses import replace
 
 from claret.runtime import ir
+from claret.runtime.compiler.passes.placement import Policy, has_fused_kernel
 from claret.runtime.compiler.rewrite import rewrite
 from claret.runtime.ir.attention import ATTENTION, ATTENTION_GRADIENT
 from claret.runtime.ir.graph import Graph
@@ -17,10 +18,10 @@ _LARGEST_BLOCK = 512  # queries
 _MOST_SCORES = 2**27  # in a block, which must fit a buffer of any device
 
 
-def in_blocks(graph: Graph, keeps_whole: Callable[[Node], bool]) -> Graph:
+def in_blocks(graph: Graph, policy: Policy) -> Graph:
     def is_long(node: Node) -> bool:
         is_attention = node.op in (ATTENTION, ATTENTION_GRADIENT)
-        return is_attention and not keeps_whole(node) and not _fits(node, 1)
+        return is_attention and not has_fused_kernel(node, policy, graph.precision) and not _fits(node, 1)
 
     done: dict[Hashable, list[Node]] = {}
 

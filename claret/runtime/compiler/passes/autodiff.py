@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from claret.errors import ModelError
 from claret.geometry import FLOAT16, FLOAT32, FLOAT64
 from claret.runtime import ir
+from claret.runtime.ir.graph import Graph
 from claret.runtime.ir.node import Kind, Node, in_order
 from claret.runtime.ir.products import MATMUL
 from claret.runtime.ir.views import PAD
@@ -15,6 +16,13 @@ from claret.symbolic import hint
 
 _FLOATS = (FLOAT16, FLOAT32, FLOAT64)
 _SHORT_K, _MANY_MATMULS = 128, 4
+
+
+def differentiate(graph: Graph) -> Graph:
+    """Replaces each output but the first by the first one's gradient by it, and drops those that have none."""
+    result, *sources = graph.outputs.values()
+    found = zip(list(graph.outputs)[1:], gradients(result, sources), strict=True)
+    return Graph({name: gradient for name, gradient in found if gradient})
 
 
 def gradients(result: Node, sources: Sequence[Node]) -> list[Node | None]:

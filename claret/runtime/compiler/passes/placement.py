@@ -50,7 +50,8 @@ class Policy:
         return self.pins.get(node.origin.node, self.pins.get(node.origin.op)) if node.origin else None
 
 
-def place(graph: Graph, policy: Policy) -> tuple[Graph, list[Placement]]:
+def place(graph: Graph, policy: Policy, placements: list[Placement]) -> Graph:
+    """Fills in `placements`."""
     nodes = graph.nodes()
     users = readers(nodes)
     ops = [node for node in nodes if node.op.kind is not Kind.LEAF]
@@ -77,10 +78,11 @@ def place(graph: Graph, policy: Policy) -> tuple[Graph, list[Placement]]:
             reason = on_host.get(node, "it is pinned there" if node in pins else "the device has a kernel for it")
             record = Placement(origin.node, origin.op, "cpu" if node in on_host else "opencl", reason)
             records.setdefault((origin.node, origin.op, node in on_host), record)
-    return _with_transfers(graph, nodes, set(ops).difference(on_host), users), list(records.values())
+    placements.extend(records.values())
+    return _with_transfers(graph, nodes, set(ops).difference(on_host), users)
 
 
-def can_keep_whole(node: Node, policy: Policy, precision: OperandType) -> bool:
+def has_fused_kernel(node: Node, policy: Policy, precision: OperandType) -> bool:
     backend = policy.backend
     return bool(
         backend

@@ -1,13 +1,17 @@
 """Expands composite primitives, folds constants, drops needless work and merges duplicates."""
 
-from collections.abc import Callable, Hashable
+import math
+from collections.abc import Hashable
 from dataclasses import replace
 
 import numpy as np
 
+from claret import limits
+from claret.errors import InputError
 from claret.geometry import Array
 from claret.runtime import ir
 from claret.runtime.compiler.passes.narrow_weights import widens_weight
+from claret.runtime.compiler.passes.placement import Policy, has_fused_kernel
 from claret.runtime.compiler.rewrite import Pattern, Rules, filled, op, rewrite, value
 from claret.runtime.ir.evaluate import compute
 from claret.runtime.ir.graph import Graph, readers
@@ -15,7 +19,8 @@ from claret.runtime.ir.leaves import CONSTANT
 from claret.runtime.ir.node import Kind, Node
 from claret.runtime.ir.quantized import DEQUANTIZE
 from claret.runtime.ir.views import BROADCAST, PERMUTE, RESHAPE, uniform_value
-from claret.symbolic import is_symbolic, same, structure
+from claret.runtime.ir.work import too_large
+from claret.symbolic import hint, is_symbolic, same, structure
 
 _LARGEST_COMPARED_CONSTANT = 4096
 
@@ -33,11 +38,11 @@ _IDENTITIES = Rules(
 )
 
 
-def expand(graph: Graph, keeps_whole: Callable[[Node], bool]) -> Graph:
+def expand(graph: Graph, policy: Policy) -> Graph:
     """Composites, and the opaque ops for which there is no kernel."""
 
     def expanded(node: Node, _: Node) -> Node:
-        if not node.op.expand or (node.op.kind is Kind.OPAQUE and keeps_whole(node)):
+        if not node.op.expand or (node.op.kind is Kind.OPAQUE and has_fused_kernel(node, policy, graph.precision)):
             return node
         return node.op.expand(*node.inputs, **node.attrs)
 
@@ -49,6 +54,16 @@ def fold(graph: Graph) -> Graph:
     users = readers(graph.nodes())
     with np.errstate(all="ignore"):
         return rewrite(graph, lambda node, old: _reduced(node, all(len(users[x]) == 1 for x in old.inputs[:1])))
+
+
+def check_sizes(graph: Graph) -> Graph:
+    """Only now is it known which results take memory. A hint serves, since the tracer has guarded the limit."""
+    outputs = set(graph.outputs.values())
+    for node in graph.nodes():
+        is_stored = node in outputs or node.op.kind not in (Kind.LEAF, Kind.VIEW) or node.op is RESHAPE
+        if is_stored and math.prod(map(hint, node.shape)) * node.dtype.itemsize > limits.max_tensor_bytes:
+            raise InputError(f"{node.origin}: {too_large(node)}")
+    return graph
 
 
 def merge_duplicates(graph: Graph) -> Graph:
