@@ -32,6 +32,8 @@ nav:
       - weights.md
       - building.md
       - text.md
+      - generating.md
+      - encoders.md
       - quantization.md
       - serving.md
       - files.md

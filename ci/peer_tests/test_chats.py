@@ -13,7 +13,7 @@ import transformers
 import trl
 
 import claret
-from claret.session.text.examples import IGNORED, examples_of
+from claret.session.text.examples import IGNORED, Example, examples_of
 from claret.session.text.folder import Folder
 from claret.session.text.rows import read_rows
 from claret.session.text.tokenizer import Tokenizer
@@ -172,7 +172,7 @@ def test_the_labels_are_trls_assistant_mask(template, tokenizers_for):
     )
     found = theirs.apply_chat_template(row["messages"], return_assistant_tokens_mask=True, return_dict=True)
     masked = [x if counts else IGNORED for x, counts in zip(found["input_ids"], found["assistant_masks"], strict=True)]
-    want = learnt_runs(type("Example", (), {"ids": found["input_ids"], "labels": masked}))
+    want = learnt_runs(Example(found["input_ids"], masked))
     got = [run for example in examples_for(ours, row) for run in learnt_runs(example)]
     assert len(got) == len(want)
     for (_, learnt), (_, marked) in zip(got, want, strict=True):

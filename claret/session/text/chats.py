@@ -136,7 +136,7 @@ def _messages_in(row: Row, name: str, role: str) -> Messages:
 
 
 def _system_message(row: Row, first: Message) -> Messages:
-    name = next((x for x in ("system", "system_prompt") if row.has(x) and str(row.get(x)).strip()), None)
+    name = next((x for x in ("system", "system_prompt") if row.has(x)), None)
     if name is None:
         return []
     if first["role"] != "system":
@@ -174,5 +174,5 @@ def _check_loss_fields(row: Row) -> None:
         raise row.problem(f"has `{name}`, but claret finds the tokens to learn itself; remove that field")
     if row.has("labels") and row.has("input_ids"):
         raise row.problem("has `input_ids` and `labels`, but claret makes both itself; remove those fields")
-    if name := next((x for x in _ROW_WEIGHTS if row.has(x) and str(row.get(x)) not in ("1", "1.0")), None):
+    if name := next((x for x in _ROW_WEIGHTS if row.has(x) and str(row.get(x)).strip() not in ("1", "1.0")), None):
         raise row.problem(f"has a `{name}` other than 1, but claret weighs all rows alike; remove that field")

@@ -12,11 +12,9 @@ from claret.geometry import Array
 from claret.session.datasets.dataset import Dataset
 from claret.session.text.answers import Answer, find_answer, find_omissions
 from claret.session.text.chat_template import text_of
-from claret.session.text.chats import Chat, chat_of, checked_messages
+from claret.session.text.chats import Chat, chat_of
 from claret.session.text.rows import Row
 from claret.session.text.tokenizer import Tokenizer
-
-__all__ = ["IGNORED", "Texts", "checked_messages", "examples_of", "mask_of", "padded", "report_long_rows"]
 
 IGNORED = -100
 

@@ -2,11 +2,14 @@
 
 import functools
 import json
+import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from claret.errors import InputError, suggest
 from claret.runtime.model.files import FilePath
@@ -26,7 +29,8 @@ class Row:
     fields: Mapping[str, Any]
 
     def has(self, name: str) -> bool:
-        return self.get(name) not in (None, "")
+        value = self.get(name)
+        return bool(value.strip()) if isinstance(value, str) else value is not None
 
     def get(self, name: str) -> Any:
         found = self._by_name.get(folded(name), [])
@@ -50,7 +54,10 @@ class Row:
     def _by_name(self) -> dict[str, list[Any]]:
         values: dict[str, list[Any]] = {}
         for key, value in self.fields.items():
-            values.setdefault(folded(str(key)), []).append(value)
+            try:
+                values.setdefault(folded(str(key)), []).append(_plain_value(value))
+            except RecursionError:
+                raise self.problem(f"is nested too deeply in {key!r}") from None
         return values
 
 
@@ -80,6 +87,17 @@ def text_fields(row: Row, named: Sequence[str], count: int, ignored: Sequence[st
             f"name the {'column' if count == 1 else 'two columns'} of text with --text; {suggest('', others)}"
         )
     return others
+
+
+def _plain_value(value: Any) -> Any:
+    """pandas gives NaN for an empty cell, and arrays for lists."""
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, list):
+        return [_plain_value(x) for x in value]
+    if isinstance(value, dict):
+        return {key: _plain_value(x) for key, x in value.items()}
+    return None if isinstance(value, float) and math.isnan(value) else value
 
 
 def _row(place: str, item: Any) -> Row:

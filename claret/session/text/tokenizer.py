@@ -16,8 +16,6 @@ from claret.session.text.chat_template import ChatTemplate, Messages, read_chat_
 from claret.session.text.folder import Folder
 from claret.session.text.turn_ends import TurnEnd, find_turn_end
 
-__all__ = ["Messages", "Tokenizer"]
-
 # What clean_up_tokenization_spaces replaces, in this order.
 _SPACED = {f" {x}": x for x in ".?!,"} | {" ' ": "'"} | {f" {x}": x for x in ("n't", "'m", "'s", "'ve", "'re")}
 # A noncharacter. Inside a control token it hides that token, and the normalizer then removes it.

@@ -1,6 +1,8 @@
 """Reads tokenizer_config.json and its older companions, and applies them to tokenizer.json as transformers does."""
 
-from collections.abc import Mapping
+import contextlib
+import json
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import tokenizers
@@ -29,7 +31,7 @@ KEYS = SettingsKeys(
         "max_length", "stride", "truncation_strategy", "padding", "truncation", "return_tensors", "name_or_path",
         "backend", "files_loaded", "is_local", "local_files_only", "from_slow", "use_fast", "verbose", "init_inputs",
         "trust_remote_code", "revision", "device_map", "torch_dtype", "_commit_hash", "_from_auto", "auto_map",
-        "processor_class", "special_tokens_map_file", "full_tokenizer_file", "vocab_size",
+        "processor_class", "special_tokens_map_file", "full_tokenizer_file", "vocab_size", "tokenizer",
         # What tokenizer.json was made from, and so holds.
         "tokenizer_file", "tokenizer_object", "gguf_file", "vocab", "vocab_file", "merges", "merges_file", "unk_id",
         "post_processor", "tokenizer_padding", "tokenizer_truncation", "add_bos_token", "add_eos_token", "extra_ids",
@@ -39,9 +41,12 @@ KEYS = SettingsKeys(
         # For tokenizers written in Python, for offsets, and for methods that claret does not have.
         "errors", "do_basic_tokenize", "never_split", "sp_model_kwargs", "spaces_between_special_tokens",
         "use_default_system_prompt", "trim_offsets", "normalizer_file", "response_template", "response_schema",
+        "special_tokens_pattern", "token_type_ids_include_special_tokens", "grounded_generation_template",
+        "tool_use_template",
         # For inputs that no text model of claret's takes: boxes, markup and entities.
         "cls_token_box", "sep_token_box", "pad_token_box", "pad_token_label", "only_label_first_subword", "tags_dict",
         "max_depth", "max_width", "pad_width", "entity_vocab", "max_entity_length", "max_mention_length",
+        "entity_token_1", "entity_token_2", "entity_vocab_file",
     },
     refused={"language": (), "task": (), "predict_timestamps": (False,)},
 )  # fmt: skip
@@ -131,13 +136,7 @@ def apply_class_settings(library: tokenizers.Tokenizer, folder: Folder, settings
         if model_type in (None, "llama"):
             _set_llama_spaces(library, settings)
     elif family != "T5" and isinstance(wants_space := settings.get("add_prefix_space"), bool):
-        for step in _steps(library.pre_tokenizer):
-            if isinstance(step, pre_tokenizers.ByteLevel):
-                step.add_prefix_space = wants_space
-        for step in *_steps(library.pre_tokenizer), library.decoder:
-            is_metaspace = isinstance(step, pre_tokenizers.Metaspace | decoders.Metaspace)
-            if is_metaspace and wants_space == (step.prepend_scheme == "never"):
-                step.prepend_scheme = "always" if wants_space else "never"
+        _set_prefix_space(library, wants_space)
     _set_source_language(library, folder, settings)
 
 
@@ -168,16 +167,33 @@ def _family(settings: Mapping[str, Any]) -> str:
     return str(settings.get("tokenizer_class") or "").removesuffix("Fast").removesuffix("Tokenizer")
 
 
-def _steps(step: Any) -> list[Any]:
-    is_sequence = isinstance(step, pre_tokenizers.Sequence)
-    return list(step) if is_sequence else [step]
+@contextlib.contextmanager
+def _editing(library: tokenizers.Tokenizer, part: str) -> Iterator[list[dict[str, Any]]]:
+    """The steps of the "pre_tokenizer" or the "decoder" as JSON, since older versions cannot edit a sequence's."""
+    found = getattr(library, part)
+    if found is None:
+        yield []
+        return
+    state = json.loads(found.__getstate__())
+    yield state.get("pretokenizers") or state.get("decoders") or [state]
+    found.__setstate__(json.dumps(state).encode())
+    setattr(library, part, found)
 
 
 def _use_tekken_pattern(library: tokenizers.Tokenizer) -> None:
-    first, *rest = _steps(library.pre_tokenizer)
-    if isinstance(first, pre_tokenizers.Split):
-        split = pre_tokenizers.Split(tokenizers.Regex(_TEKKEN_PATTERN), "isolated")
-        library.pre_tokenizer = pre_tokenizers.Sequence([split, *rest])
+    with _editing(library, "pre_tokenizer") as steps:
+        if steps and steps[0]["type"] == "Split":
+            steps[0] |= {"pattern": {"Regex": _TEKKEN_PATTERN}, "behavior": "Isolated", "invert": False}
+
+
+def _set_prefix_space(library: tokenizers.Tokenizer, wants_space: bool) -> None:
+    for part in "pre_tokenizer", "decoder":
+        with _editing(library, part) as steps:
+            for step in steps:
+                if step["type"] == "ByteLevel":
+                    step["add_prefix_space"] = wants_space
+                elif step["type"] == "Metaspace" and wants_space == (step["prepend_scheme"] == "never"):
+                    step["prepend_scheme"] = "always" if wants_space else "never"
 
 
 def _set_normalizer(library: tokenizers.Tokenizer, folder: Folder, settings: Mapping[str, Any]) -> None:
