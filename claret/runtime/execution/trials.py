@@ -12,7 +12,7 @@ from claret.errors import DeviceError
 from claret.geometry import FLOAT32, FLOAT64, Array, DType, OperandType, Shape
 from claret.runtime import ir
 from claret.runtime.execution.engine import Engine, Workspace
-from claret.runtime.ir.products import with_rounded_input
+from claret.runtime.ir.matmuls import with_rounded_input
 from claret.runtime.ir.quantized import centered, dequantize_blocks
 from claret.runtime.opencl.runtime import Runtime
 

@@ -54,8 +54,8 @@ from claret.runtime.ir.graph import Check, Graph, reject
 from claret.runtime.ir.host import boxed, host_call, host_results
 from claret.runtime.ir.indexing import argsort, gather, random_uniform, scatter
 from claret.runtime.ir.leaves import check_indexable, computed, constant, iota, placeholder, state
+from claret.runtime.ir.matmuls import matmul, transposed, with_integer_sums
 from claret.runtime.ir.node import Kind, Node, Origin, ShapeError, originating
-from claret.runtime.ir.products import matmul, transposed, with_integer_sums
 from claret.runtime.ir.reductions import reduce_max, reduce_mean, reduce_min, reduce_sum, total
 from claret.runtime.ir.rows import log_softmax, moments, normalize, softmax
 from claret.runtime.ir.views import (

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 from claret.geometry import INT32
 from claret.runtime.ir.elementwise import equal, exp, tanh, where
+from claret.runtime.ir.matmuls import matmul, transposed
 from claret.runtime.ir.node import Kind, Node, Primitive, ShapeError, several_results
-from claret.runtime.ir.products import matmul, transposed
 from claret.runtime.ir.reductions import reduce_max, reduce_sum
 from claret.runtime.ir.views import broadcast, full, positions, reshape, uniform_value
 

@@ -2,8 +2,8 @@
 
 from claret.cpu_kernels import convolution, windows
 from claret.geometry import Shape, Window
+from claret.runtime.ir.matmuls import exact_for_integers
 from claret.runtime.ir.node import Kind, Node, Primitive, ShapeError
-from claret.runtime.ir.products import exact_for_integers
 from claret.runtime.ir.views import full
 
 

@@ -5,8 +5,8 @@ import math
 from claret import limits
 from claret.runtime.ir.attention import ATTENTION, ATTENTION_GRADIENT
 from claret.runtime.ir.indexing import GATHER
+from claret.runtime.ir.matmuls import MATMUL
 from claret.runtime.ir.node import Kind, Node
-from claret.runtime.ir.products import MATMUL
 from claret.runtime.ir.windows import CONV, CONV_INPUT_GRADIENT, CONV_WEIGHT_GRADIENT
 
 GEMMS = (MATMUL, CONV, CONV_INPUT_GRADIENT, CONV_WEIGHT_GRADIENT)

@@ -6,10 +6,10 @@ from claret.runtime.lowering.functions import register_function_ops
 
 _FAMILIES = (
     "activations", "arithmetic", "attention", "blocks", "casts", "control", "convolution", "fused", "grouped_attention",
-    "indexing", "maps", "normalization", "pooling", "products", "qoperators", "quantization", "random", "recurrent",
+    "indexing", "maps", "matmul", "normalization", "pooling", "qoperators", "quantization", "random", "recurrent",
     "reductions", "reference", "resize", "sampling", "scatter", "selection", "sequences", "shapes", "signal",
 )  # fmt: skip
 
 for _family in _FAMILIES:
-    importlib.import_module(f"{__name__}.{_family}")
+    importlib.import_module(f"{__name__}.ops.{_family}")
 register_function_ops()

@@ -7,7 +7,7 @@ from claret import limits
 from claret.errors import InputError, ModelError
 from claret.runtime import ir
 from claret.runtime.ir import Node, Origin
-from claret.runtime.ir.products import MATMUL
+from claret.runtime.ir.matmuls import MATMUL
 from claret.runtime.ir.views import BROADCAST
 from claret.runtime.ir.work import is_too_large, too_large
 from claret.runtime.lowering.context import Context

@@ -6,9 +6,9 @@ from claret.runtime import ir
 from claret.runtime.ir import Node
 from claret.runtime.ir.indexing import GATHER
 from claret.runtime.ir.leaves import INPUT, STATE
+from claret.runtime.ir.matmuls import MATMUL
 from claret.runtime.ir.node import Kind, in_order
 from claret.runtime.ir.probabilities import moved_axes, softmax_axes
-from claret.runtime.ir.products import MATMUL
 from claret.runtime.ir.windows import CONV, CONV_INPUT_GRADIENT
 from claret.symbolic import is_symbolic
 

@@ -6,8 +6,8 @@ from typing import NamedTuple
 from claret.runtime import ir
 from claret.runtime.compiler.rewrite import Rules, op, value
 from claret.runtime.ir.attention import attention
+from claret.runtime.ir.matmuls import MATMUL
 from claret.runtime.ir.node import Node
-from claret.runtime.ir.products import MATMUL
 from claret.runtime.ir.rows import SOFTMAX
 from claret.runtime.ir.views import BROADCAST, RESHAPE, before_views, uniform_value
 from claret.symbolic import same

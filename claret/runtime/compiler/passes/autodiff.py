@@ -9,8 +9,8 @@ from claret.errors import ModelError
 from claret.geometry import FLOAT16, FLOAT32, FLOAT64
 from claret.runtime import ir
 from claret.runtime.ir.graph import Graph
+from claret.runtime.ir.matmuls import MATMUL
 from claret.runtime.ir.node import Kind, Node, in_order
-from claret.runtime.ir.products import MATMUL
 from claret.runtime.ir.views import PAD
 from claret.symbolic import hint
 

@@ -12,8 +12,8 @@ from claret.runtime.ir.elementwise import CAST, COPY
 from claret.runtime.ir.evaluate import evaluate
 from claret.runtime.ir.graph import Graph
 from claret.runtime.ir.leaves import CONSTANT
+from claret.runtime.ir.matmuls import MATMUL
 from claret.runtime.ir.node import Kind, Node, in_order
-from claret.runtime.ir.products import MATMUL
 from claret.runtime.ir.quantized import CENTERED
 from claret.runtime.ir.views import BROADCAST, PAD, PERMUTE, before_views
 from claret.runtime.ir.windows import CONV

@@ -20,8 +20,8 @@ from claret.runtime.ir.graph import Graph
 from claret.runtime.ir.host import DOWNLOAD, UPLOAD
 from claret.runtime.ir.indexing import GATHER
 from claret.runtime.ir.leaves import COMPUTED, CONSTANT, IOTA, STATE, StateKey, StateName
+from claret.runtime.ir.matmuls import MATMUL
 from claret.runtime.ir.node import Kind, Node
-from claret.runtime.ir.products import MATMUL
 from claret.runtime.ir.quantized import DEQUANTIZE
 from claret.runtime.ir.views import BROADCAST, PERMUTE, RESHAPE
 from claret.runtime.ir.windows import CONV, CONV_INPUT_GRADIENT, CONV_WEIGHT_GRADIENT

@@ -7,8 +7,8 @@ from dataclasses import replace
 from claret.runtime import ir
 from claret.runtime.compiler.passes.recomputation import forward_pass
 from claret.runtime.ir.graph import Graph
+from claret.runtime.ir.matmuls import MATMUL
 from claret.runtime.ir.node import Kind, Node
-from claret.runtime.ir.products import MATMUL
 from claret.runtime.ir.reductions import SUM
 from claret.runtime.ir.views import BROADCAST, equal_parts, take_before_broadcast
 from claret.symbolic import is_symbolic, length, same

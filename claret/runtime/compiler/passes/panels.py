@@ -12,8 +12,8 @@ from claret.runtime.compiler.rewrite import on_device, rewrite
 from claret.runtime.ir.graph import Graph
 from claret.runtime.ir.indexing import GATHER
 from claret.runtime.ir.leaves import STATE, StateName
+from claret.runtime.ir.matmuls import MATMUL
 from claret.runtime.ir.node import Node
-from claret.runtime.ir.products import MATMUL
 from claret.runtime.ir.views import PERMUTE
 
 _SMALLEST_MATRIX = 2**17  # elements

@@ -6,12 +6,12 @@ from typing import Any
 from claret.geometry import INT32
 from claret.runtime import ir
 from claret.runtime.ir import Node
-from claret.runtime.lowering.activations import ACTIVATIONS, gelu, swish
 from claret.runtime.lowering.context import Context
-from claret.runtime.lowering.convolution import conv
-from claret.runtime.lowering.indexing import gather
-from claret.runtime.lowering.normalization import layer_norm, rms_norm
-from claret.runtime.lowering.products import gemm
+from claret.runtime.lowering.ops.activations import ACTIVATIONS, gelu, swish
+from claret.runtime.lowering.ops.convolution import conv
+from claret.runtime.lowering.ops.indexing import gather
+from claret.runtime.lowering.ops.matmul import gemm
+from claret.runtime.lowering.ops.normalization import layer_norm, rms_norm
 from claret.runtime.lowering.registry import UnsupportedError, lower_directly, lowers
 from claret.runtime.lowering.values import Value
 from claret.symbolic import arange

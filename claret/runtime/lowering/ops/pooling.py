@@ -11,10 +11,10 @@ from claret.geometry import FLOAT32, INT32, INT64, Array, Shape, Window, ceil_di
 from claret.runtime import ir
 from claret.runtime.ir import Node
 from claret.runtime.lowering.context import Context
-from claret.runtime.lowering.convolution import window_for
-from claret.runtime.lowering.reductions import norm, root
+from claret.runtime.lowering.ops.convolution import window_for
+from claret.runtime.lowering.ops.reductions import norm, root
+from claret.runtime.lowering.ops.scatter import written
 from claret.runtime.lowering.registry import lower_directly, lowers
-from claret.runtime.lowering.scatter import written
 
 lower_directly(
     GlobalAveragePool=lambda x: ir.reduce_mean(x, range(2, x.ndim)),

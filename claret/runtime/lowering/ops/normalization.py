@@ -9,7 +9,7 @@ from claret.errors import InputError
 from claret.runtime import ir
 from claret.runtime.ir import Node
 from claret.runtime.lowering.context import Context
-from claret.runtime.lowering.reductions import norm, root
+from claret.runtime.lowering.ops.reductions import norm, root
 from claret.runtime.lowering.registry import lowers
 
 

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from claret.geometry import BOOL, FLOAT32, INT32, DType, Shape
 from claret.runtime import ir
 from claret.runtime.ir import Node
-from claret.runtime.lowering.casts import converted
 from claret.runtime.lowering.context import Context
-from claret.runtime.lowering.reductions import first_extremum
+from claret.runtime.lowering.ops.casts import converted
+from claret.runtime.lowering.ops.reductions import first_extremum
 from claret.runtime.lowering.registry import UnsupportedError, lowers
 from claret.runtime.model.tensors import dtype_of, working_dtype
 

@@ -7,7 +7,7 @@ from claret.geometry import BOOL, INT32, INT64, Combine
 from claret.runtime import ir
 from claret.runtime.ir import Node
 from claret.runtime.lowering.context import Context
-from claret.runtime.lowering.indexing import element_positions, take_along, tuple_positions
+from claret.runtime.lowering.ops.indexing import element_positions, take_along, tuple_positions
 from claret.runtime.lowering.registry import lowers
 
 _REDUCTIONS: dict[str, tuple[Combine, Callable[[Node, Node], Node]]] = {

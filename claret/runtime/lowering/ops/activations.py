@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from claret.runtime import ir
 from claret.runtime.ir import Node
 from claret.runtime.lowering.context import Context
-from claret.runtime.lowering.reductions import first_extremum
+from claret.runtime.lowering.ops.reductions import first_extremum
 from claret.runtime.lowering.registry import lower_directly, lowers
 
 

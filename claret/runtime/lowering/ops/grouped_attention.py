@@ -5,11 +5,11 @@ from claret.runtime import ir
 from claret.runtime.ir import Node
 from claret.runtime.ir.attention import attention
 from claret.runtime.ir.caches import continued, take_positions
-from claret.runtime.lowering.attention import join_heads, rotate, score_scale, split_heads
 from claret.runtime.lowering.context import Context
-from claret.runtime.lowering.normalization import rms_norm
+from claret.runtime.lowering.ops.attention import join_heads, rotate, score_scale, split_heads
+from claret.runtime.lowering.ops.normalization import rms_norm
+from claret.runtime.lowering.ops.scatter import tensor_scatter
 from claret.runtime.lowering.registry import UnsupportedError, lowers
-from claret.runtime.lowering.scatter import tensor_scatter
 from claret.runtime.lowering.values import tensor
 from claret.symbolic import arange
 

@@ -13,8 +13,8 @@ from claret.geometry import INT32
 from claret.runtime import ir
 from claret.runtime.ir import Node
 from claret.runtime.lowering.context import Context
-from claret.runtime.lowering.convolution import window_for, with_bias
-from claret.runtime.lowering.indexing import flat_position
+from claret.runtime.lowering.ops.convolution import window_for, with_bias
+from claret.runtime.lowering.ops.indexing import flat_position
 from claret.runtime.lowering.registry import UnsupportedError, lowers
 
 Taps = list[tuple[Node, Node]]  # along one axis: whole-numbered positions, each with its weight

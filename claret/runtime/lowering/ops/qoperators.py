@@ -6,12 +6,12 @@ from typing import Any
 from claret.geometry import FLOAT32, INT32
 from claret.runtime import ir
 from claret.runtime.ir import Node
-from claret.runtime.lowering.activations import ACTIVATIONS
-from claret.runtime.lowering.attention import attention_of_projection
 from claret.runtime.lowering.context import Context
-from claret.runtime.lowering.fused import embed_layer_norm
-from claret.runtime.lowering.pooling import average_pool
-from claret.runtime.lowering.quantization import (
+from claret.runtime.lowering.ops.activations import ACTIVATIONS
+from claret.runtime.lowering.ops.attention import attention_of_projection
+from claret.runtime.lowering.ops.fused import embed_layer_norm
+from claret.runtime.lowering.ops.pooling import average_pool
+from claret.runtime.lowering.ops.quantization import (
     conv_quantized,
     dequantize,
     integer_matmul,
@@ -19,7 +19,7 @@ from claret.runtime.lowering.quantization import (
     quantize,
     spread,
 )
-from claret.runtime.lowering.recurrent import lstm
+from claret.runtime.lowering.ops.recurrent import lstm
 from claret.runtime.lowering.registry import lowers
 from claret.runtime.lowering.values import tensor
 

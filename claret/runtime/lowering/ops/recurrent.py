@@ -7,8 +7,8 @@ from typing import Any
 
 from claret.runtime import ir
 from claret.runtime.ir import Node
-from claret.runtime.lowering.activations import ACTIVATIONS
 from claret.runtime.lowering.context import Context
+from claret.runtime.lowering.ops.activations import ACTIVATIONS
 from claret.runtime.lowering.registry import UnsupportedError, lowers
 
 Activation = Callable[[Node], Node]

@@ -10,7 +10,7 @@ from claret.geometry import BOOL, FLOAT32, INT32, INT64, Array
 from claret.runtime import ir
 from claret.runtime.ir import Node
 from claret.runtime.lowering.context import Context
-from claret.runtime.lowering.indexing import take_along
+from claret.runtime.lowering.ops.indexing import take_along
 from claret.runtime.lowering.registry import lowers
 
 _NO_KERNEL = "it has only a numpy kernel"

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from claret.geometry import INT32, INT64, Shape
 from claret.runtime import ir
 from claret.runtime.ir import Node
-from claret.runtime.lowering.casts import converted
 from claret.runtime.lowering.context import Context
+from claret.runtime.lowering.ops.casts import converted
 from claret.runtime.lowering.registry import lowers
 from claret.runtime.model.tensors import dtype_of
 

@@ -11,9 +11,9 @@ from claret.errors import ClaretError, ModelError
 from claret.geometry import FLOAT32, OBJECT, Array, Shape
 from claret.runtime import ir
 from claret.runtime.ir import Node
-from claret.runtime.lowering.classifiers import CORRECTIONS
 from claret.runtime.lowering.context import Context
-from claret.runtime.lowering.maps import category_mapper
+from claret.runtime.lowering.ops.classifiers import CORRECTIONS
+from claret.runtime.lowering.ops.maps import category_mapper
 from claret.runtime.lowering.registry import lowers
 from claret.runtime.model.structure import Op
 from claret.runtime.model.tensors import working_dtype

@@ -16,7 +16,7 @@ from claret.runtime.ir.node import in_order
 from claret.runtime.ir.probabilities import log_of_sigmoid, log_of_softmax
 from claret.runtime.ir.views import before_views
 from claret.runtime.lowering.context import Context
-from claret.runtime.lowering.reductions import log_sum_exp
+from claret.runtime.lowering.ops.reductions import log_sum_exp
 from claret.runtime.lowering.registry import lower_directly, lower_without_gradient, lowers
 
 

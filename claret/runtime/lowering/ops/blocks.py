@@ -11,10 +11,10 @@ from claret.geometry import FLOAT32, INT32, Array, ceil_div
 from claret.runtime import ir
 from claret.runtime.ir import Node
 from claret.runtime.ir.leaves import CONSTANT
-from claret.runtime.ir.products import with_rounded_input
+from claret.runtime.ir.matmuls import with_rounded_input
 from claret.runtime.ir.quantized import dequantize_blocks
-from claret.runtime.lowering.casts import converted
 from claret.runtime.lowering.context import Context
+from claret.runtime.lowering.ops.casts import converted
 from claret.runtime.lowering.registry import UnsupportedError, lowers
 
 _UINT8 = np.dtype(np.uint8)

@@ -11,10 +11,10 @@ from claret.geometry import FLOAT32, FLOAT64, INT32, DType
 from claret.runtime import ir
 from claret.runtime.ir import Node
 from claret.runtime.ir.quantized import centered
-from claret.runtime.lowering import blocks
-from claret.runtime.lowering.casts import converted
 from claret.runtime.lowering.context import Context
-from claret.runtime.lowering.convolution import window_for, with_bias
+from claret.runtime.lowering.ops import blocks
+from claret.runtime.lowering.ops.casts import converted
+from claret.runtime.lowering.ops.convolution import window_for, with_bias
 from claret.runtime.lowering.registry import lowers
 from claret.runtime.model.tensors import dtype_of
 

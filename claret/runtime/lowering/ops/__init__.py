@@ -1,0 +1,1 @@
+"""The lowerings of ONNX ops, with a module for each family."""
