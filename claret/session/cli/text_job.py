@@ -79,7 +79,8 @@ class TextJob(Job):
 
     def _choose(self, model: Model) -> advice.Choice:
         given, self._options = self._options, self._task.completed(self._options, self._settings.lr)
-        chosen = ["--lora all-linear"] * (not given["lora"] and "lora" in self._options)
+        is_default_lora = not given["lora"] and not given["trainable"] and "lora" in self._options
+        chosen = ["--lora all-linear"] if is_default_lora else []
         chosen += [f"--lr {self._options['optimizer'].lr:g}"] * (self._settings.lr is None)
         if chosen:
             self._say(f"chose {' '.join(chosen)}, for a pretrained transformer")

@@ -18,7 +18,7 @@ from claret.runtime.model.model import Model
 from claret.runtime.model.tensors import working_dtype
 from claret.runtime.model.weight_storage import can_hold
 from claret.runtime.model.weights import Role
-from claret.session.core import adapters
+from claret.session.core.adapters.files import read_weights
 from claret.session.core.arrays import as_array, convert
 from claret.session.core.group import Group
 
@@ -68,7 +68,9 @@ class Weights:
         return self._store.copy_of(name)
 
     def read(self, weights: NewWeights) -> Mapping[str, ArrayLike]:
-        return adapters.read_weights(weights, self.model) if isinstance(weights, str | bytes | os.PathLike) else weights
+        if not isinstance(weights, str | bytes | os.PathLike):
+            return weights
+        return read_weights(weights, self.model, payloads.Fetched.by(self.copy_of, self.names))
 
     def checked(self, weights: NewWeights) -> dict[str, Array]:
         """Fresh arrays of the right types. Their shapes are not checked."""

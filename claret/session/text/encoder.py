@@ -1,7 +1,7 @@
 """TextEncoder: embeds, classifies or scores texts, and learns to."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,7 +14,7 @@ from claret.runtime.model.model import Model, load
 from claret.session.core.options import check_whole
 from claret.session.datasets import loading
 from claret.session.text.base import Task, TextModel
-from claret.session.text.encoder_graph import SCALE, EncoderGraph, has_modules, with_scale
+from claret.session.text.encoder_graph import SCALE, EncoderGraph, has_modules, with_scale, with_scale_folded
 from claret.session.text.encoder_inputs import EncoderInputs, Tokens, check_inputs
 from claret.session.text.encoder_settings import MODEL_FILE, EncoderSettings
 from claret.session.text.encoder_tasks import Classification, Embedding, Prediction, stated_task
@@ -199,11 +199,15 @@ class TextEncoder(TextModel):
             model = load(model, {x: _overlay(before.values(x), model.values(x)) for x in fresh if x in before.weights})
         return task.finish_head(model, targets), fresh
 
-    def _with_head_for(self, model: Model, count: int) -> Model:
-        scale = json.loads(model.metadata.get(SCALE, "null"))
+    def _with_head_for(self, model: Model, count: int, metadata: Mapping[str, str]) -> Model:
         if self._graph.score_count(model) != count or has_modules(model):
+            numbered = stated_task({}, count, self.folder.root).config()  # the old head's names no longer hold
             model = self._graph.with_head(model, count, 0)[0]
-        return with_scale(model, scale)
+            model = model.with_metadata({CLASSES: "[]", _CONFIG: json.dumps(numbered)})
+        return with_scale(model, json.loads(metadata.get(SCALE, "null")))
+
+    def _for_adapter(self, model: Model) -> Model:
+        return with_scale_folded(model)
 
     def _examples(self, model: Model, sides: Sequence[Sequence[Tokens]]) -> Texts:
         """A batch holds its rows' tokens from each side in turn."""

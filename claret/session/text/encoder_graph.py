@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from claret.errors import ModelError
+from claret.errors import ModelError, warn
 from claret.geometry import Array
 from claret.runtime.model import sources
 from claret.runtime.model.formats import safetensors_file
@@ -15,6 +15,8 @@ from claret.session.building.graph import Tensor
 from claret.session.building.heads import with_classes
 from claret.session.building.layers import Dense
 from claret.session.building.transfer import attach
+from claret.session.core.adapters.parameters import Parameters
+from claret.session.core.adapters.record import adapters_of
 from claret.session.core.text_files import read_json
 from claret.session.text.encoder_settings import EncoderSettings
 from claret.session.text.folder import Folder
@@ -161,6 +163,24 @@ def with_scale(model: Model, scale: list[list[float]] | None) -> Model:
         inner = _with_output_name(model.cut(model.outputs[0].name), _UNSCALED)
         model = attach(inner, lambda x: {LOGITS: x.astype(np.float32) * scale[0] + scale[1]})
     return model.with_metadata({SCALE: json.dumps(scale)})
+
+
+def with_scale_folded(model: Model) -> Model:
+    """The model, with the factors and offsets of `with_scale` in its last layer, which is all that PyTorch has."""
+    if not (scale := json.loads(model.metadata.get(SCALE, "null"))):
+        return model
+    factors, offsets = np.asarray(scale)
+    inner = with_scale(model, None)
+    parameters = Parameters(inner)
+    last = list(parameters.layers)[-1]
+    matrix, bias = (parameters.by_name.get(f"{last}.{name}") for name in ("weight", "bias"))
+    if not (matrix and matrix.is_plain and bias) or matrix.shape[0] != len(factors):
+        warn(f"the layer {last!r} cannot hold the scale of the model's numbers, so PEFT will give them unscaled")
+        return model
+    values = {x.up: inner.values(x.up) * factors for x in adapters_of(inner) if x.module == last}
+    values |= {matrix.weight: np.array(inner.values(matrix.weight))}
+    matrix.view(values[matrix.weight])[...] *= factors[:, None]
+    return load(inner, values | {bias.weight: inner.values(bias.weight) * factors + offsets})
 
 
 def _needs_own_modules(folder: Path) -> bool:

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -12,12 +12,14 @@ from claret.errors import InputError
 from claret.geometry import Shape
 from claret.runtime.model.editing import Editor
 from claret.runtime.model.model import Model
-from claret.session.core.adapters import Adapter, adapters_of, recorded
+from claret.session.core.adapters.layers import ATTENTION, EMBEDDINGS, REQUANTIZING, Finder, Layer, Part
+from claret.session.core.adapters.record import Adapter, adapters_of, metadata_for
 from claret.session.core.options import check_real, check_whole
-from claret.session.training.lora_layers import ATTENTION, REQUANTIZING, Finder, Layer, Part
 from claret.session.training.selection import matches
 
 ALL_LINEAR = "all-linear"
+
+_Place = tuple[Hashable, Shape]  # a layer's identity, and the columns of one of its parts
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,7 @@ class LoRA:
     Args:
         targets: Glob patterns over the names of matmul, convolution and fused attention nodes, of their weights, or of
             their PyTorch modules. A module's last name, such as "q_proj", serves too, and "all-linear" stands for
-            every matmul but the one that makes the logits.
+            every matmul but the one that makes the logits. An embedding is chosen only by a name without wildcards.
         rank: The width of the thin matrices.
         alpha: By default the rank.
         dropout: The share of an adapter's inputs that a training step drops.
@@ -50,32 +52,38 @@ def adapter_names(model: Model) -> list[str]:
     return list(dict.fromkeys(name for adapter in adapters_of(model) for name in (adapter.down, adapter.up)))
 
 
-def layers_of(editor: Editor, finder: Finder) -> list[Layer]:
-    """Without the adapters' own."""
-    return [layer for layer in finder.layers(editor.ops) if ".lora_" not in layer.op.outputs[0] + layer.op.inputs[1]]
+def quantized_layers(model: Model) -> list[Layer]:
+    """Those that only an adapter can change."""
+    finder = Finder(model)
+    return [x for x in finder.layers(list(model.structure.main.walk())) if x.is_quantized and x.kind not in EMBEDDINGS]
 
 
 def adapt(model: Model, lora: LoRA, random: np.random.Generator) -> Model:
     """The adapters add nothing at first."""
     if not isinstance(lora, LoRA):
         raise InputError(f"lora must be a claret.LoRA, but is {lora!r}")
-    editor = Editor(model)
-    writer = _Writer(editor, lora, random)
-    layers, adapters = layers_of(editor, writer.finder), adapters_of(model)
-    chosen = _chosen(layers, lora.targets, writer.finder)
-    for layer in layers:
-        if parts := [part for part in layer.parts if (layer.identity, part.columns) in chosen]:
-            adapters += writer.add(layer, parts)
-    return editor.finish().with_metadata(recorded(adapters))
+    writer = _Writer(Editor(model), lora, random)
+    return writer.finish(_choose(writer.layers, lora.targets, writer.finder))
 
 
-def _chosen(layers: list[Layer], targets: Sequence[str] | str, finder: Finder) -> set[tuple[Hashable, Shape]]:
+def adapt_modules(model: Model, modules: Collection[str], lora: LoRA) -> Model:
+    """As `adapt`, for the modules of exactly these names."""
+    writer = _Writer(Editor(model), lora, np.random.default_rng(0))
+    return writer.finish(
+        {(x.identity, part.columns) for x in writer.layers for part in x.parts if part.module in modules}
+    )
+
+
+def _choose(layers: list[Layer], targets: Sequence[str] | str, finder: Finder) -> set[_Place]:
     def names_of(layer: Layer, part: Part) -> list[str]:
+        names = [*layer.names, part.module, part.module.rpartition(".")[2]]
+        if layer.kind in EMBEDDINGS:
+            return [name for name in names if name in patterns]
         is_inner = layer.kind != "Conv" and finder.uses[layer.op.outputs[0]] and not part.module.endswith("lm_head")
-        return [*layer.names, part.module, part.module.rpartition(".")[2], *[ALL_LINEAR] * bool(is_inner)]
+        return [*names, ALL_LINEAR] if is_inner else names
 
     places = [((x.identity, part.columns), x, part) for x in layers for part in x.parts]
-    patterns, chosen = [targets] if isinstance(targets, str) else targets, set[tuple[Hashable, Shape]]()
+    patterns, chosen = [targets] if isinstance(targets, str) else list(targets), set[_Place]()
     known = list(dict.fromkeys(name for _, layer, part in places for name in names_of(layer, part)))
     for pattern, found in matches("LoRA", patterns, known, "MatMul, Gemm or Conv with a weight").items():
         names = set(found) - {ALL_LINEAR} if pattern != ALL_LINEAR else {pattern}
@@ -89,8 +97,16 @@ class _Writer:
         self._rank, self._dropout = check_whole("rank", lora.rank, 1), check_real("dropout", lora.dropout, below=1)
         self._scale = 1.0 if lora.alpha is None else check_real("alpha", lora.alpha) / self._rank
         self._made: dict[Hashable, Adapter] = {}
+        self.layers = self.finder.layers(editor.ops)
 
-    def add(self, layer: Layer, parts: list[Part]) -> list[Adapter]:
+    def finish(self, chosen: set[_Place]) -> Model:
+        adapters = adapters_of(self._editor.model)
+        for layer in self.layers:
+            if parts := [part for part in layer.parts if (layer.identity, part.columns) in chosen]:
+                adapters += self._add(layer, parts)
+        return self._editor.finish().with_metadata(metadata_for(adapters))
+
+    def _add(self, layer: Layer, parts: list[Part]) -> list[Adapter]:
         stem = layer.weight if len(self.finder.uses[layer.weight]) == 1 else layer.op.name
         adapters = [self._weights(layer, part, stem) for part in parts]
         down, up = self._joined(layer, adapters, stem)
@@ -105,8 +121,8 @@ class _Writer:
                 down_shape = (self._rank * layer.op.attributes.get("group", 1), *window)
                 up_shape, inputs = (filters, self._rank, *[1] * len(window[1:])), math.prod(window)
             else:
-                inputs, width = layer.shape[0], len(range(*part.columns or layer.shape[1:]))
-                down_shape, up_shape = (inputs, self._rank), (self._rank, width)
+                inputs = 1 if layer.kind in EMBEDDINGS else layer.shape[0]
+                down_shape, up_shape = (layer.shape[0], self._rank), (self._rank, layer.width_of(part))
             own, bound = f"{stem}.{part.module.rpartition('.')[2]}" if part.columns else stem, 1 / math.sqrt(inputs)
             down = self._editor.weight(
                 f"{own}.lora_A", self._random.uniform(-bound, bound, down_shape).astype(layer.dtype)
@@ -166,7 +182,10 @@ class _Writer:
         result, base = last.proto.output[0], editor.name(f"{last.proto.output[0]}.base")
         last.proto.output[0] = base
         kind, settings = ("Conv", op.attributes) if layer.kind == "Conv" else ("MatMul", {})
-        thin = editor.node(kind, [self._dropped(x, stem), down], f"{stem}.lora_down", **settings)
+        if layer.kind in EMBEDDINGS:
+            thin = editor.node("Gather", [down, op.proto.input[1]], f"{stem}.lora_down")
+        else:
+            thin = editor.node(kind, [self._dropped(x, stem), down], f"{stem}.lora_down", **settings)
         groups = {"group": settings.get("group", 1)} if kind == "Conv" else {}
         change = editor.node(kind, [self._scaled(thin, layer, stem), up], f"{stem}.lora_up", **groups)
         if grid:

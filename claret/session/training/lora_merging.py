@@ -13,10 +13,11 @@ from claret.runtime.model.editing import Editor
 from claret.runtime.model.model import Model
 from claret.runtime.model.payloads import Fetched
 from claret.runtime.model.structure import Op
-from claret.session.core.adapters import METADATA, Adapter, adapters_of, recorded
-from claret.session.training.lora_layers import EXACT, Finder, permutation
+from claret.session.core.adapters.layers import EXACT, Finder, permutation
+from claret.session.core.adapters.record import METADATA, Adapter, adapters_of, metadata_for
 
-_OPERAND = {"MatMul": 1, "Gemm": 1, "Conv": 1, "Identity": 0}  # the last hands a fused attention its weight
+# The last hands a fused attention its weight.
+_OPERAND = {"MatMul": 1, "Gemm": 1, "Conv": 1, "Gather": 0, "Identity": 0}
 
 
 def merge(model: Model, values: Mapping[str, Array]) -> tuple[Model, Fetched]:
@@ -45,7 +46,14 @@ def merge(model: Model, values: Mapping[str, Array]) -> tuple[Model, Fetched]:
             addition.output[0] = editor.name("unused")
     keep_only(editor.model.skeleton.metadata_props, lambda entry: entry.key != METADATA)
     result = editor.finish().with_weights(merged := Fetched(merges))
-    return result.with_metadata(recorded(kept)) if kept else result, merged
+    if not kept:
+        return result, merged
+    result = result.with_metadata(metadata_for(kept))
+    if {x.base for x in kept}.isdisjoint(x.result for x in adapters_of(model) if x not in kept):
+        return result, merged
+    # An adapter from an earlier round of training now stands next to its layer.
+    result, more = merge(result, Fetched.by(values.__getitem__, values) | merged)
+    return result, merged | more
 
 
 def _widen_exactly(editor: Editor, op: Op) -> None:

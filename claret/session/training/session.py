@@ -20,7 +20,8 @@ from claret.runtime.model.payloads import Fetched
 from claret.runtime.model.training_form import for_training
 from claret.runtime.model.weights import Role
 from claret.runtime.opencl import devices
-from claret.session.core import adapters as adapter_files
+from claret.session.core.adapters import files as adapter_files
+from claret.session.core.adapters import to_peft
 from claret.session.core.arrays import Inputs
 from claret.session.core.core import SessionCore
 from claret.session.core.observing import Handle
@@ -437,7 +438,8 @@ class TrainSession(Session):
         is_folder = os.path.isdir(path) or os.fspath(path).endswith(("/", os.sep))
         format = check_choice("format", format or ("peft" if is_folder else "safetensors"), ("safetensors", "peft"))
         if self._writes_files and format == "peft":
-            adapter_files.write_peft(path, self.adapter(), self.core.model)
+            with self.core.using():
+                to_peft.write(path, self._folded()[0], self.adapter().keys())
         elif self._writes_files:
             checkpoints.write_adapter(self.core, adapter_files.to_bytes(self.adapter(), self.core.model), path)
 

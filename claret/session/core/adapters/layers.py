@@ -12,8 +12,11 @@ from claret.runtime.model.model import Model
 from claret.runtime.model.structure import Body, Op
 from claret.runtime.model.tensors import dtype_of
 from claret.runtime.model.weights import final_uses, uses_by_name
-from claret.session.core.adapters import PACKED, Adapter
+from claret.session.core.adapters.record import Adapter
 
+# PyTorch layers that an exporter may write as several, with their parts in order.
+PACKED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
+EMBEDDINGS = ("Gather", "GatherBlockQuantized")
 EXACT = ("Identity", "Cast", "Transpose")
 ATTENTION = ("Attention", "QAttention")  # onnxruntime's, which multiply by their weight themselves
 REQUANTIZING = ("QLinearMatMul", "QGemm")
@@ -35,11 +38,14 @@ class Part:
 class Layer:
     op: Op
     weight: str
-    shape: Shape  # of a convolution's weight; otherwise the inputs' and the outputs' number
+    shape: (
+        Shape  # of a convolution's weight; otherwise the inputs' and the outputs' number, or a table's rows and width
+    )
     dtype: DType
     path: list[Op]  # from the op back to the weight
     parts: list[Part]
     identity: Hashable  # the same for one layer in both branches of an If
+    is_named: bool  # the file tells PyTorch's name for it
 
     @property
     def kind(self) -> str:
@@ -48,6 +54,25 @@ class Layer:
     @property
     def names(self) -> list[str]:
         return [self.weight, self.op.name]
+
+    @property
+    def is_quantized(self) -> bool:
+        is_float_op = self.kind in ("MatMul", "Gemm", "Conv", "Attention", "Gather")
+        return not is_float_op or any(step.op_type == "DequantizeLinear" for step in self.path)
+
+    @property
+    def is_conv1d(self) -> bool:
+        """Whether it is GPT-2's kind of linear layer, whose weight has a row for each input."""
+        is_turned = self.op.attributes.get("transB") or any(step.op_type == "Transpose" for step in self.path)
+        return self.kind == "Gemm" and not is_turned and self.weight.endswith(".weight")
+
+    @property
+    def has_folded_norm(self) -> bool:
+        """By the names that PyTorch's exporters give to what they fold from a convolution and its BatchNorm."""
+        return self.kind == "Conv" and (self.weight.startswith("onnx::") or self.op.inputs[-1].endswith("weight_bias"))
+
+    def width_of(self, part: Part) -> int:
+        return self.shape[0] if self.kind == "Conv" else len(range(*part.columns or self.shape[1:]))
 
 
 class Finder:
@@ -59,14 +84,16 @@ class Finder:
             self._bodies |= dict.fromkeys(body.ops, body)
 
     def layers(self, ops: list[Op]) -> list[Layer]:
+        """Without the adapters' own."""
         found, seen = [], Counter[tuple[str, Body]]()
         for op in ops:
-            if described := self._described(op):
+            if (described := self._describe(op)) and ".lora_" not in op.outputs[0] + described[0]:
                 weight, shape, dtype, path = described
                 seen[place := (weight, self._bodies[op])] += 1
-                module = self._module(op, weight)
+                module = self._module(op, weight) or op.name
                 identity = module if op.proto.name.count("/") > 1 else (weight, seen[place])
-                found.append(Layer(op, weight, shape, dtype, path, self._parts(op, module, shape), identity))
+                is_named = module != op.name and op.proto.op_type not in ATTENTION
+                found.append(Layer(op, weight, shape, dtype, path, self._parts(op, module, shape), identity, is_named))
         return found
 
     def behind(self, name: str) -> tuple[str, list[Op]]:
@@ -84,16 +111,19 @@ class Finder:
             op = self.uses[op.outputs[0]][0][0]
         return op
 
-    def _described(self, op: Op) -> tuple[str, Shape, DType, list[Op]] | None:
+    def _describe(self, op: Op) -> tuple[str, Shape, DType, list[Op]] | None:
         kind = op.proto.op_type
-        if kind not in _LAYERS and op.op_type != "com.microsoft.Attention":
+        if kind == "GatherBlockQuantized":
+            return self._describe_packed_table(op)
+        is_lookup = kind == "Gather" and not op.attributes.get("axis") and op.inputs[1] not in self._stored
+        if kind not in _LAYERS and not is_lookup and op.op_type != "com.microsoft.Attention":
             return None
         if (
             kind in _OF_ROUNDED_INPUT
             and getattr(self.makers.get(op.inputs[0]), "op_type", "") != "DynamicQuantizeLinear"
         ):
             return None
-        name, path = self.behind(op.inputs[3 if kind in REQUANTIZING else 1])
+        name, path = self.behind(op.inputs[0 if is_lookup else 3 if kind in REQUANTIZING else 1])
         if name not in self._stored:
             return None
         shape, dtype = tuple(self._stored[name].tensor.dims), self._type_of(name)
@@ -108,12 +138,25 @@ class Finder:
                 dtype = dtype_of(to)
             elif step.op_type == "DequantizeLinear":
                 dtype = self._type_of(step.inputs[1])
+        if is_lookup and "float" not in dtype.name:
+            return None
         return (
             name,
             shape[::-1] if op.attributes.get("transB") else shape,
             dtype if "float" in dtype.name else FLOAT32,
             path,
         )
+
+    def _describe_packed_table(self, op: Op) -> tuple[str, Shape, DType, list[Op]] | None:
+        """A table that is tied to a head is a Reshape of that layer's quantized values."""
+        reshape = self.makers.get(op.inputs[0])
+        names = reshape.inputs if reshape and reshape.op_type == "Reshape" else op.inputs[:1]
+        if op.attributes.get("gather_axis") or not self._stored.keys() >= set(names):
+            return None
+        shape = self._stored[names[1]].array.tolist() if names[1:] else list(self._stored[names[0]].tensor.dims)
+        per_element = 8 // op.attributes.get("bits", 4) if self._type_of(names[0]).name == "uint8" else 1
+        dtype = self._type_of(self.behind(op.inputs[2])[0])
+        return (names[0], (shape[0], shape[1] * per_element), dtype, []) if len(shape) == 2 else None
 
     def _type_of(self, name: str) -> DType:
         return dtype_of(self._stored[name].tensor.data_type) if name in self._stored else FLOAT32
@@ -124,10 +167,10 @@ class Finder:
             steps = [step.strip(".") for step in op.proto.name.split("/")[:-1] if step]
             name = ".".join(x for x, inner in itertools.pairwise([*steps, ""]) if not inner.startswith(f"{x}."))
         elif re.fullmatch(r"\[('[\w.]*', )+'[\w.]*'\]", scopes):
-            name = ast.literal_eval(scopes)[-2] or op.name
+            name = ast.literal_eval(scopes)[-2]
         else:
             named = re.fullmatch(r"(.+)\.weight(_\w+)?", weight)
-            name = named[1] if named and len(self.uses[weight]) == 1 else op.name
+            name = named[1] if named and len(self.uses[weight]) == 1 else ""
         for pattern, replacement in _BUILDERS_NAMES.items():
             name = re.sub(pattern, replacement, name)
         return name
@@ -135,6 +178,8 @@ class Finder:
     def _parts(self, op: Op, module: str, shape: Shape) -> list[Part]:
         """Q, K and V each have their own, where an attention op takes them from this one layer."""
         parent, _, last = module.rpartition(".")
+        if op.proto.op_type in EMBEDDINGS:
+            return [Part(module)]
         if op.proto.op_type in ATTENTION:
             modules = [f"{module}.{part}" for part in ("query", "key", "value")]
             sizes = op.attributes.get("qkv_hidden_sizes") or [shape[1] // 3] * 3

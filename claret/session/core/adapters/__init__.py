@@ -1,0 +1,1 @@
+"""LoRA adapters: their place in a graph, and the files that hold them."""

@@ -1,0 +1,51 @@
+"""A session's files of weights: safetensors under the graph's own names, or PEFT's folder."""
+
+import json
+import os
+from collections.abc import Mapping
+
+from claret.errors import InputError
+from claret.geometry import FLOAT32, Array
+from claret.runtime.model.files import FilePath
+from claret.runtime.model.formats import safetensors_file
+from claret.runtime.model.model import Model
+from claret.session.core.adapters import from_peft, peft_folder
+from claret.session.core.adapters.parameters import Parameters
+from claret.session.core.adapters.record import adapters_of, values_for
+
+_SCALES = "claret.lora_scales"
+
+
+def to_bytes(weights: Mapping[str, Array], model: Model) -> bytes:
+    return safetensors_file.to_bytes(weights, {_SCALES: json.dumps({x.up: x.scale for x in adapters_of(model)})})
+
+
+def read_weights(source: FilePath | bytes, model: Model, current: Mapping[str, Array]) -> dict[str, Array]:
+    """The values under the model's names, given its `current` ones. An adapter keeps the strength that it had."""
+    if not isinstance(source, bytes) and os.path.isdir(source):
+        source = peft_folder.weights_file(source)
+    values, adapters = safetensors_file.read(source), adapters_of(model)
+    if not isinstance(source, bytes) and any(map(peft_folder.is_matrix, values.keys() - model.weights.keys())):
+        return _read_peft(source, model, current)
+    scales = json.loads(safetensors_file.metadata(source).get(_SCALES, "{}"))
+    for x in adapters:
+        if f"{x.whole}.lora_B" in values and x.up not in values:
+            values[x.down] = values[f"{x.whole}.lora_A"]
+            values[x.up] = values[f"{x.whole}.lora_B"][:, slice(*x.columns)]
+    for x in {x.up: x for x in adapters}.values():
+        if x.up in values and x.scale and scales.get(x.up, x.scale) != x.scale:
+            values[x.up] = values[x.up].astype(FLOAT32) * (scales[x.up] / x.scale)
+    split = {f"{x.whole}.lora_{side}" for x in adapters if x.whole for side in "AB"}
+    return {name: x for name, x in values.items() if name not in split}
+
+
+def _read_peft(file: FilePath, model: Model, current: Mapping[str, Array]) -> dict[str, Array]:
+    adapter, parameters = peft_folder.read(file), Parameters(model)
+    placed = from_peft.place(adapter, parameters, current)
+    try:
+        matrices = values_for(placed.changes, model)
+    except InputError as error:
+        if not adapter.start:
+            raise
+        raise InputError(f"{error}; init_lora_weights={adapter.start!r} takes twice the rank r") from error
+    return matrices | from_peft.whole_weights(placed, parameters, current)
