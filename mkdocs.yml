@@ -33,6 +33,7 @@ nav:
       - building.md
       - text.md
       - generating.md
+      - adapters.md
       - encoders.md
       - quantization.md
       - serving.md

@@ -163,6 +163,42 @@ def test_each_answer_is_learnt_after_transformers_prompt(template, tokenizers_fo
     assert any(compared)
 
 
+def odd_chats():
+    """A greeting, two answers in a row, a late system message, a question at the end, and a call with words."""
+    question, answer, *later = make_chat("turns", 0)["messages"][:4]
+    system = make_chat("system", 0)["messages"][0]
+    plain = [
+        [answer, *later],
+        [system, answer, *later],
+        [question, answer, later[1]],
+        [question, answer, system, *later],
+        [question, answer, later[0]],
+    ]
+    asked, call, result, last = make_chat("call", 0)["messages"][:4]
+    with_tools = [
+        [system, asked, call | {"content": answer["content"]}, result, last],
+        [asked, call | {"reasoning_content": "r123456q"}, result | {"content": {"text": result["content"]}}, last],
+    ]
+    return [{"messages": x} for x in plain] + [{"messages": x, "tools": TOOLS} for x in with_tools]
+
+
+@pytest.mark.parametrize("template", [x for x in TEMPLATES if not x.stem.endswith("_training")], ids=lambda x: x.stem)
+def test_an_odd_chat_teaches_only_its_answers_or_is_refused(template, tokenizers_for):
+    ours, theirs, _ = tokenizers_for(template)
+    for row in odd_chats():
+        try:
+            labels = [x for example in examples_for(ours, row) for x in example.labels if x != IGNORED]
+        except claret.InputError as error:
+            if "chat template" not in str(error):
+                raise
+            continue
+        learnt = words_of(theirs.decode(labels), "ustac")
+        answers = [x for x in row["messages"] if x["role"] == "assistant"]
+        needed = [word for x in answers for word in words_of(x.get("tool_calls") or x["content"], "ac")]
+        assert len(learnt) == len(set(learnt)), row
+        assert set(needed) <= set(learnt) <= set(words_of(answers, "ac")), row
+
+
 @pytest.mark.parametrize("template", [x for x in TEMPLATES if x.stem.endswith("_training")], ids=lambda x: x.stem)
 def test_the_labels_are_trls_assistant_mask(template, tokenizers_for):
     """TRL's marks differ from template to template in whether they hold the role's header and trailing spaces."""

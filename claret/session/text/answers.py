@@ -48,16 +48,10 @@ def find_answer(template: ChatTemplate, chat: Chat, at: int) -> Answer:
 
 
 def _answer(template: ChatTemplate, chat: Chat, at: int, switches: Mapping[str, Any]) -> Answer | None:
-    through = template.render(chat.messages[: at + 1], False, chat.tools, switches)
     if at == 0:
-        # Few templates take an empty chat, so a greeting's prompt ends with the usual opening.
-        closed, opened = (template.render([QUESTION], x, chat.tools, switches) for x in (False, True))
-        opening = opened[len(os.path.commonprefix([closed, opened])) :]  # noqa: RUF071
-        if not opening or opening not in through:
-            return None
-        before, _, rest = through.partition(opening)
-        return _with_reasoning(Answer(before + opening, rest), chat.messages[0])
+        return _greeting(template, chat, switches)
     prompt = template.render(chat.messages[:at], True, chat.tools, switches)
+    through = template.render(chat.messages[: at + 1], False, chat.tools, switches)
     if through.startswith(prompt):
         text: str | None = through[len(prompt) :]
     else:
@@ -65,6 +59,18 @@ def _answer(template: ChatTemplate, chat: Chat, at: int, switches: Mapping[str, 
     if text is None or not through.endswith(text):
         return None
     return _with_reasoning(Answer(prompt, text), chat.messages[at])
+
+
+def _greeting(template: ChatTemplate, chat: Chat, switches: Mapping[str, Any]) -> Answer | None:
+    """An answer that opens the chat. Few templates take no messages, so it is written as if after a question."""
+    answer = _answer(template, replace(chat, messages=[QUESTION, chat.messages[0]]), 1, switches)
+    if answer is None:
+        return None
+    closed = template.render([QUESTION], False, chat.tools, switches)
+    opening = answer.prompt[len(os.path.commonprefix([closed, answer.prompt])) :]  # noqa: RUF071
+    alone = template.render(chat.messages[:1], False, chat.tools, switches)
+    starts = [opening[: x.end()] for x in _PIECE.finditer(opening) if opening[: x.end()] in alone]
+    return replace(answer, prompt=alone.partition(starts[-1])[0] + opening) if starts else None
 
 
 def _after_last_message(template: ChatTemplate, chat: Chat, at: int) -> str | None:
