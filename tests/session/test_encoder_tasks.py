@@ -217,3 +217,16 @@ def test_the_command_takes_the_loss_and_asks_before_replacing_a_head(folder, com
     assert "--replace-head" in str(command(f"{train} --loss mse"))
     assert not command(f"{train} --loss mse --replace-head")[0]
     np.testing.assert_allclose(TextEncoder(tmp_path / "tuned").score(TEXTS), 2000, atol=50)
+
+
+def test_a_very_long_pair_is_cut_as_a_shorter_one(folder):
+    encoder = with_head(folder, 2, MOODS | {"max_position_embeddings": 8})
+    with pytest.warns(UserWarning, match="longer than 8"):
+        long, short = encoder.score([("a film " * 10**6, "very bad " * 10**6), ("a film a film", "very bad very bad")])
+    np.testing.assert_allclose(long, short, atol=1e-6)
+
+
+def test_classes_that_were_trained_as_exclusive_stay_so(folder):
+    with_head(folder, 3, TOPICS).model.with_metadata({"claret.classes": '["a", "b", "c"]'}).save(folder / "model.onnx")
+    (folder / "sentence_bert_config.json").write_text('{"transformer_task": "sequence-classification"}')
+    assert TextEncoder(folder).classify(TEXTS) == ["abc"[at] for at in served_logits(folder).argmax(1)]

@@ -114,6 +114,14 @@ def test_a_graph_with_its_modules_inside_stays_in_step_with_their_files(folder):
     assert_directions(TextEncoder(folder).embed(TEXTS), [serve_text(folder, text)[1] for text in TEXTS])
 
 
+def test_a_graph_that_pools_by_itself_cannot_leave_out_a_prompt(folder):
+    write_modules(folder, Pooling={"pooling_mode": "cls", "include_prompt": False})
+    nn.attach(folder / "model.onnx", lambda x: {"sentence_embedding": x[:, 0]}).save(folder / "model.onnx")
+    assert_directions(TextEncoder(folder).embed(TEXTS), [serve_text(folder, text)[0] for text in TEXTS])
+    with pytest.raises(claret.ModelError, match="include_prompt"):
+        TextEncoder(folder).embed(TEXTS, prompt="help ")
+
+
 def test_a_reranker_whose_head_is_a_module(folder):
     scores = {"out_features": 1, "module_output_name": "scores", "activation_function": "torch.nn.Identity"}
     write_dense(folder, DENSE | scores)
@@ -203,3 +211,16 @@ def test_an_unknown_key_gets_a_warning(folder):
     write_modules(folder, Pooling={"pooling_mode_median": True})
     with pytest.warns(UserWarning, match="pooling_mode_median"):
         TextEncoder(folder)
+
+
+@pytest.mark.parametrize("labels", [None, [["a", "b"], ["c"]], [1200.5, 300]])
+def test_an_adapter_brings_its_modules_or_its_head(folder, labels):
+    write_dense(folder)
+    rows = [{"text": pair["a"], "y": y} for pair, y in zip(PAIRS, labels, strict=True)] if labels else PAIRS
+    encoder = TextEncoder(folder)
+    encoder.fit(rows, label="y" if labels else None, lr=0.01, lora=claret.LoRA("all-linear"))
+    encoder.save_adapter(adapter := folder.with_name("adapter"), base="owner/model")
+    loaded, answer = TextEncoder(folder, adapter), TextEncoder.score if labels else TextEncoder.embed
+    np.testing.assert_allclose(answer(loaded, TEXTS), answer(encoder, TEXTS), rtol=1e-4, atol=1e-5)
+    loaded.load_adapter(None)
+    assert_directions(loaded.embed(TEXTS), np.tanh(dense_outputs(folder)))

@@ -14,7 +14,7 @@ from claret.session.cli.training_job import Files, Job, Settings
 from claret.session.datasets.dataset import Dataset
 from claret.session.datasets.loading import Reading
 from claret.session.text.base import Task, TokenProgress
-from claret.session.text.encoder import USUAL_LABELS, TextEncoder
+from claret.session.text.encoder import TextEncoder
 from claret.session.text.examples import Texts
 from claret.session.text.opening import open_text_model
 from claret.session.text.rows import Row, read_rows
@@ -66,7 +66,7 @@ class TextJob(Job):
             )
             return model.task(rows, held_out, self._max_length)
         is_contrastive = isinstance(loss, losses.Contrastive)
-        label = None if is_contrastive else self._reading.label or next(filter(rows[0].has, USUAL_LABELS), None)
+        label = None if is_contrastive else self._reading.label or next(filter(rows[0].has, ("label", "labels")), None)
         if not (label or is_contrastive):
             raise InputError("name the column of labels with --label, or pass --loss contrastive for pairs of texts")
         keeps_head = self._settings.replace_head is False and model.has_head

@@ -27,8 +27,7 @@ from claret.session.training.data import CLASSES, COLUMNS
 from claret.session.training.history import History
 from claret.session.training.losses import Contrastive, Loss
 
-USUAL_LABELS = "label", "labels", "score"
-
+_USUAL_LABELS = "label", "labels", "score"
 _CONFIG = "claret.config"  # in the metadata: the entries that training has changed in config.json, until it is saved
 _BATCH_SIZE = 16
 
@@ -169,7 +168,7 @@ class TextEncoder(TextModel):
         prompt_names: list[str],
     ) -> Task:  # fmt: skip
         self._check_embeds()
-        if loss is None and (column := next(filter(rows[0].has, USUAL_LABELS), None)):
+        if loss is None and (column := next(filter(rows[0].has, _USUAL_LABELS), None)):
             raise InputError(
                 f"the rows have a {column!r}; pass label={column!r} to learn it, or loss=losses.Contrastive() if the "
                 "two texts of every row belong together"
@@ -225,6 +224,8 @@ class TextEncoder(TextModel):
         config = self._settings.config | json.loads(self._model.metadata.get(_CONFIG, "{}"))
         if classes := loading.stored(self._model, CLASSES):
             config |= {"id2label": {str(at): name for at, name in enumerate(classes)}}
+            if _CONFIG not in self._model.metadata:  # any other training of classes gives each text one
+                config |= {"problem_type": None}
         return stated_task(config, count, self.folder.root / "config.json")
 
     def _prediction(self) -> Prediction:

@@ -17,7 +17,6 @@ from claret.session.building.layers import Dense
 from claret.session.building.transfer import attach
 from claret.session.core.adapters.parameters import Parameters
 from claret.session.core.adapters.record import adapters_of
-from claret.session.core.text_files import read_json
 from claret.session.text.encoder_settings import EncoderSettings
 from claret.session.text.folder import Folder
 from claret.session.text.sentence_modules import (
@@ -56,14 +55,14 @@ class EncoderGraph:
         self._states = next((name for name in STATES if name in outputs), outputs[0])
         has_tokens = len(model.outputs[outputs.index(self._states)].shape or range(3)) == 3
         self._has_head = not self._has_embedding and self._is_classifier(model)
-        if self._has_embedding and not (has_tokens and _needs_own_modules(folder.top)):
-            self._states, has_tokens = EMBEDDING, False
-        is_complete = not settings.has_own_head if self._has_head else not has_tokens
-        self.modules = [] if is_complete else read_modules(folder.top, settings.default_pooling)
-        if self._has_head and self.modules:
-            raise ModelError(f"{folder.top} lists the module {self.modules[0].name} after a classifier's logits")
-        self._gives_scores = any(module.output == SCORES for module in self.modules)
-        self._excludes_prompt = any(isinstance(x, Pooling) and not x.includes_prompt for x in self.modules)
+        # A graph's own pooling counts the prompt, and training its own layers would outdate the modules' files.
+        has_weights = any(x.name == sources.MODULE_WEIGHTS and x.is_file() for x in sources.module_files(folder.top))
+        if self._has_embedding and not (has_tokens and (has_weights or settings.excludes_prompt)):
+            self._states = EMBEDDING
+            has_tokens = False
+        if self._has_head and settings.has_own_head and (later := sources.read_modules(folder.top)[1:]):
+            raise ModelError(f"{folder.top} lists the module {later[0]['type']} after a classifier's logits")
+        self.modules = read_modules(folder.top, settings.default_pooling) if has_tokens and not self._has_head else []
 
     def score_count(self, model: Model) -> int:
         """The number of logits for each text; 0 for a model that embeds."""
@@ -79,10 +78,10 @@ class EncoderGraph:
         """The model that runs and trains. Its output is the logits, or else embeddings of length 1."""
         if has_modules(model) or self.score_count(model):
             return model
-        if self._gives_scores:
-            return self._attach(model, self.modules, SCORES, lambda x: {SCORES: x})
-        if self._excludes_prompt:
+        if self.modules and self._settings.excludes_prompt:
             model = _with_pooling_mask(model)
+        if any(module.output == SCORES for module in self.modules):
+            return self._attach(model, self.modules, SCORES, lambda x: {SCORES: x})
         width = self._settings.truncate_dim
         return self._attach(model, self.modules, EMBEDDING, lambda x: {_UNIT_EMBEDDING: unit_length(x[:, :width])})
 
@@ -183,12 +182,6 @@ def with_scale_folded(model: Model) -> Model:
     return load(inner, values | {bias.weight: inner.values(bias.weight) * factors + offsets})
 
 
-def _needs_own_modules(folder: Path) -> bool:
-    """Whether a graph's own pooling will not do: it counts the prompt, and training it leaves the modules' files."""
-    files = [file for file in sources.module_files(folder) if file.is_file()]
-    return any(x.name == sources.MODULE_WEIGHTS or read_json(x).get("include_prompt") is False for x in files)
-
-
 def has_modules(model: Model) -> bool:
     return _attached_output(model) in (_UNIT_EMBEDDING, SCORES)
 
@@ -201,14 +194,14 @@ def _attached_output(model: Model) -> str:
 
 
 def _weights_of(module: Module, model: Model) -> dict[str, Array]:
-    if not has_modules(model):
-        return module.weights
-    return {key: model.values(_name_in(model, f"{module.name}.{key}")) for key in module.weights}
+    """As the model has them, or else as they were read."""
+    names = {key: _name_in(model, f"{module.name}.{key}") for key in module.weights}
+    return module.weights | {key: model.values(name) for key, name in names.items() if name}
 
 
 def _name_in(model: Model, name: str) -> str:
-    """`attach` has put a prefix before it."""
-    return next(full for full in model.weights if full.endswith(f"head.{name}"))
+    """With the prefix that `attach` has put before it; empty if the model lacks it."""
+    return next((full for full in model.weights if full.endswith(f"head.{name}")), "")
 
 
 def _with_pooling_mask(model: Model) -> Model:

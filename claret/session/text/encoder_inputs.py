@@ -1,5 +1,6 @@
 """Turns rows of text into an encoder's inputs."""
 
+import functools
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ from claret.session.text.sentence_modules import MASK, POOLING_MASK
 from claret.session.text.tokenizer import Tokenizer
 
 _INPUTS = "input_ids", MASK, "token_type_ids", "position_ids"
+_PAIR_MARGIN = 8  # the longer text of a pair keeps the odd token, so both are shortened only when far too long
 
 
 def check_inputs(model: Model, file: Path) -> None:
@@ -60,15 +62,11 @@ class EncoderInputs:
 
     def encode(self, rows: list[Row], fields: Sequence[str], limit: int, prompt: str) -> list[Tokens]:
         """Without `fields`, all those of a row are text. The prompt goes before the first."""
-        tokenizer, side = self._tokenizer, self._tokenizer.truncation_side
-        texts = ([row.text(name) for name in fields or row.fields] for row in rows)
+        tokenizer = self._tokenizer
         with self._lock:
             tokenizer.library.no_truncation()
-            parts = [
-                (prompt + first, rest[0]) if rest else (tokenizer.shorten(prompt + first, limit, side), None)
-                for first, *rest in texts
-            ]
-            tokenizer.library.enable_truncation(limit, direction=side)
+            parts = [self._texts(row, fields, limit, prompt) for row in rows]
+            tokenizer.library.enable_truncation(limit, direction=tokenizer.truncation_side)
             found = [tokenizer.encode(first, second) for first, second in parts]
             prompt_length = self._prompt_length(prompt)
         cut = [row.place for row, encoding in zip(rows, found, strict=True) if encoding.overflowing]
@@ -78,6 +76,12 @@ class EncoderInputs:
         return [Tokens(x.ids, x.type_ids, min(prompt_length, len(x.ids) - 1)) for x in found]
 
     def batch(self, model: Model, rows: Sequence[Tokens]) -> dict[str, Array]:
+        skips_prompt = self._settings.excludes_prompt and any(tokens.prompt_length for tokens in rows)
+        if skips_prompt and all(spec.name != POOLING_MASK for spec in model.inputs):
+            raise ModelError(
+                "the folder sets include_prompt to false, but the graph's own pooling would count the prompt; "
+                "export it with its token embeddings"
+            )
         ids = [tokens.ids for tokens in rows]
         mask = mask_of(ids)
         positions = mask.cumsum(1) - 1
@@ -91,6 +95,13 @@ class EncoderInputs:
         }
         caches = {x.name: cache for x in model.inputs if (cache := _empty_cache(x, len(rows))) is not None}
         return {spec.name: known[spec.name] for spec in model.inputs if spec.name not in caches} | caches
+
+    def _texts(self, row: Row, fields: Sequence[str], limit: int, prompt: str) -> tuple[str, str | None]:
+        shorten = functools.partial(self._tokenizer.shorten, side=self._tokenizer.truncation_side)
+        first, *rest = (row.text(name) for name in fields or row.fields)
+        if not rest:
+            return shorten(prompt + first, limit), None
+        return shorten(prompt + first, limit * _PAIR_MARGIN), shorten(rest[0], limit * _PAIR_MARGIN)
 
     def _prompt_length(self, prompt: str) -> int:
         """With the special tokens before it, and without one that ends a text."""

@@ -45,6 +45,7 @@ class EncoderSettings:
 
     Attributes:
         config: config.json, with a cross-encoder's activation from sentence-transformers' own file.
+        excludes_prompt: Whether the pooling leaves out a prompt's tokens.
         first_position: The position id of a text's first token.
     """
 
@@ -65,6 +66,9 @@ class EncoderSettings:
         has_offset = self.config.get("model_type") in _OFFSET_FAMILIES
         self.first_position: int = self.config.get("pad_token_id", 1) + 1 if has_offset else 0
         self._prompts = self._read_prompts()
+        places = [folder.top / entry["path"] for entry in sources.read_modules(folder.top)[1:]]
+        files = (place / "config.json" for place in places or [folder.top / "1_Pooling"])
+        self.excludes_prompt = any(read_json(x).get("include_prompt") is False for x in files if x.is_file())
 
     @property
     def architecture(self) -> str:

@@ -107,7 +107,6 @@ class Pooling(Module):
     def __init__(self, name: str, folder: Path, settings: Mapping[str, Any]) -> None:
         super().__init__(name, folder, settings)
         self.input = TOKENS
-        self.includes_prompt = bool(settings.get("include_prompt", True))
         flagged = [mode for mode, flag in _POOLING_FLAGS.items() if settings.get(flag)]
         modes = settings.get("pooling_mode") or flagged or "mean"
         self._modes = [str(mode) for mode in (modes if isinstance(modes, list) else [modes])]
