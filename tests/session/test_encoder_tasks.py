@@ -176,7 +176,8 @@ def test_numbered_classes_are_in_the_order_of_their_numbers(folder):
         (["0.5", "0.25", "n/a", "1"], "'n/a'"),
         (["0,5", "0,25", "3", "1,75"], "'0,5'"),
         (["a", "", "b", "a"], "row 2 has nothing"),
-        ([0.5, float("nan"), 1, 2], "row 2 has nan"),
+        ([0.5, float("nan"), 1, 2], "row 2 has nothing"),
+        ([0.5, float("inf"), 1, 2], "row 2 has inf"),
     ],
 )
 def test_labels_that_could_mean_two_things_stop_the_job(folder, labels, words):

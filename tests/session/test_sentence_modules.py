@@ -213,6 +213,7 @@ def test_an_unknown_key_gets_a_warning(folder):
         TextEncoder(folder)
 
 
+@pytest.mark.filterwarnings("ignore:.*PEFT will not")  # the layers have no names from PyTorch
 @pytest.mark.parametrize("labels", [None, [["a", "b"], ["c"]], [1200.5, 300]])
 def test_an_adapter_brings_its_modules_or_its_head(folder, labels):
     write_dense(folder)
