@@ -37,7 +37,8 @@ NETS = {  # those named "built" come from onnxruntime-genai's builder, and the o
     "built qwen2": lambda: tf.Qwen2ForCausalLM(
         tf.Qwen2Config(**SIZES, num_key_value_heads=1, tie_word_embeddings=True)
     ),
-    "built phi": lambda: tf.PhiForCausalLM(tf.PhiConfig(**SIZES | {"hidden_size": 64}, hidden_act="gelu")),
+    # The builder does not read Phi's layer_norm_eps, and takes 1e-6.
+    "built phi": lambda: tf.PhiForCausalLM(tf.PhiConfig(**SIZES | {"hidden_size": 64}, layer_norm_eps=1e-6)),
     "built phi3": lambda: tf.Phi3ForCausalLM(tf.Phi3Config(**SIZES, original_max_position_embeddings=64)),
 }
 IDS = np.array([[5, 9, 3, 17, 30, 8]])

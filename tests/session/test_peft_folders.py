@@ -316,3 +316,21 @@ def test_a_written_target_matches_no_other_layer(tmp_path):
     session = claret.TrainSession(nested("first/fc", "fc"), lora=claret.LoRA("w1"), device="cpu")
     session.save_adapter(tmp_path / "a", "peft")
     assert read_peft(tmp_path / "a")[1]["target_modules"] == "fc"  # as a string, it must match the whole name
+
+
+def test_pefts_adapter_reaches_each_call_of_a_layer(tmp_path):
+    proto, (tensors, change), x = nested("fc", "fc_1").to_proto(), matrices("fc", 4, 4), normal(3, 4)
+    proto.graph.node[2].input[1] = "w0"
+    session = claret.TrainSession(base := claret.load(proto), lora=claret.LoRA("w0", 2), device="cpu")
+    session.update_weights(write_peft(tmp_path / "a", tensors))
+    assert error(session.run(x)["y"], serve(plus(base, {"w0": change}).to_proto(), {"x": x})[0]) < 1e-5
+    with pytest.warns(UserWarning, match="PEFT will not"):
+        session.save_adapter(tmp_path / "b", "peft")
+
+
+def test_a_repository_with_pytorchs_weights_is_the_base_whatever_its_config_says(tmp_path):
+    folder = folder_of(decoder(), tmp_path / "models--owner--chat/snapshots" / ("a" * 40), _name_or_path="owner/base")
+    (folder / "model.safetensors").touch()
+    open_model(folder, write_peft(tmp_path / "a", three_layers()[0])).save_adapter(tmp_path / "b")
+    config = read_peft(tmp_path / "b")[1]
+    assert (config["base_model_name_or_path"], config["revision"]) == ("owner/chat", "a" * 40)

@@ -52,7 +52,8 @@ def place(adapter: PeftAdapter, parameters: Parameters, values: Mapping[str, Arr
                 "adapter before the export"
             )
         for own, up in zip(modules, _split(change.up, [parameters.widths[x] for x in modules]), strict=True):
-            changes |= dict.fromkeys([own, *([] if is_own else parameters.later_uses(own))], replace(change, up=up))
+            others = [] if is_own else [x for x in parameters.uses_of(own) if x not in changes]
+            changes |= dict.fromkeys([own, *others], replace(change, up=up))
     if not changes:
         raise InputError(f"the adapter is only for {next(iter(adapter.layers))!r}, which the model lacks")
     for name, value in adapter.tensors.items():

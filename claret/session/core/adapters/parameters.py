@@ -16,6 +16,7 @@ CLASSIFIERS = ("classifier", "pre_classifier", "score")
 ATTACHED_HEAD = "head"  # as `nn.attach` names it
 
 _HEADS = (*CLASSIFIERS, ATTACHED_HEAD, "lm_head", "cls", "qa_outputs")
+_CALL_NUMBER = re.compile(r"_\d+(?=\.|$)")
 
 # onnxruntime-genai's builder gives every family the names of a Llama. These tables lead back to transformers' names.
 _BUILDERS_NODE = re.compile(r"/model/layers\.\d+/attn/")
@@ -126,11 +127,13 @@ class Parameters:
         packed = next((x for x, parts in PACKED.items() if child in parts), None)
         return f"{parent}{dot}{packed}.{last}" if packed and is_packed else name
 
-    def later_uses(self, module: str) -> list[str]:
-        """TorchScript's exporter numbers a module each time that it is called again."""
+    def uses_of(self, module: str) -> list[str]:
+        """All names of a module. TorchScript's exporter numbers it each time that it is called again."""
         weight = self.by_name.get(f"{module}.weight")
-        others = (x.removesuffix(".weight") for x in self._sharers[weight.weight, weight.rows]) if weight else ()
-        return [x for x in others if x != module and re.sub(r"_\d+(?=\.|$)", "", x) == module]
+        names = [x.removesuffix(".weight") for x in self._sharers[weight.weight, weight.rows]] if weight else [module]
+        return [
+            x for x in names if x == module or _CALL_NUMBER.sub("", x) == module or _CALL_NUMBER.sub("", module) == x
+        ]
 
     def _matrix(self, layer: Layer, part: Part) -> Parameter:
         op, shape = layer.op, layer.shape

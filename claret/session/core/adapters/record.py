@@ -65,7 +65,10 @@ def changes_of(model: Model) -> dict[str, LowRank]:
     for module, stacks in stacks_of(model).items():
         first, *others = (LowRank.sum(list(map(change, stack))) for stack in stacks)
         if not all(np.array_equal(x.down, first.down) and np.array_equal(x.up, first.up) for x in others):
-            raise InputError(f"each use of {module!r} has an adapter of its own, but PEFT has one for a module")
+            raise InputError(
+                f"each use of {module!r} has an adapter of its own, but PEFT has one for a module; "
+                "save them as safetensors"
+            )
         changes[module] = first
     return changes
 

@@ -72,7 +72,7 @@ def write(
     covered = {parameters.by_name[name].weight for name in tensors}
     covered |= {name for x in adapters_of(model) for name in (x.down, x.up)}
     rest = {name: model.values(name) for name in trained if name in model.weights and name not in covered}
-    _warn_of_unknown_names([*(x for x in changes if not _is_known(x, parameters)), *rest])
+    _warn_of_unknown_names([*(x for x in changes if not _fits_peft(x, parameters)), *rest])
     layers = {x.removeprefix(wrapper): change for x, change in _pytorch_layers(changes, parameters).items()}
     tensors = {x.removeprefix(wrapper): value for x, value in _pytorch_tensors(tensors, parameters).items()}
     adapter = PeftAdapter(layers, tensors | rest, config, {WRITER: "claret", **(metadata or {})})
@@ -97,16 +97,19 @@ def _value_of(name: str, parameters: Parameters, model: Model) -> Array:
     return parameter.view(model.values(parameter.weight)).astype(FLOAT32)
 
 
-def _is_known(module: str, parameters: Parameters) -> bool:
-    layers = parameters.layers.get(module)
-    return bool(layers and layers[0].is_named and not layers[0].has_folded_norm and parameters.has_pytorchs_layers)
+def _fits_peft(module: str, parameters: Parameters) -> bool:
+    if not (layers := parameters.layers.get(module)) or not parameters.has_pytorchs_layers:
+        return False
+    layer = layers[0]
+    is_grouped = layer.op.attributes.get("group", 1) > 1  # PEFT's first matrix reads every group
+    return layer.is_named and not (layer.has_folded_norm or is_grouped or parameters.uses_of(module)[1:])
 
 
 def _warn_of_unknown_names(names: list[str]) -> None:
     if names:
         warn(
-            f"the model's file does not show what PyTorch has in place of {len(names)} of the adapter's layers and "
-            f"weights, such as {names[0]!r}; claret loads this adapter whole, but PEFT will not"
+            f"{len(names)} of the adapter's layers and weights, such as {names[0]!r}, have no known counterpart in "
+            "PEFT; claret loads this adapter whole, but PEFT will not"
         )
 
 
