@@ -21,7 +21,7 @@ from gpu_workloads import WORKLOADS
 from race import open_session, prepare
 
 from claret.cl_kernels.codegen.launch import Launch
-from claret.runtime.execution import engine, proofs
+from claret.runtime.execution import engine, self_tests
 
 UNITS = 132
 LAUNCH_SECONDS = 6e-6
@@ -39,7 +39,7 @@ def launches_of(folder: Path, optimizer: str | None, mixed: bool) -> list[Launch
         steps = [step for step in schedule.steps if isinstance(step, Launch)]
         raise PlannedError([*steps, *others[-2].join_independent(schedule.commit)])
 
-    with mock.patch.object(engine, "Binding", stop), mock.patch.object(proofs, "_fault_of", return_value=""):
+    with mock.patch.object(engine, "Binding", stop), mock.patch.object(self_tests, "_failure_of", return_value=""):
         session, step = open_session(folder, optimizer, "opencl", mixed)
         with session, np.load(folder / "data.npz") as data:
             try:

@@ -72,14 +72,14 @@ LAYERS = {
     "attention, heads of 128": (causal_attention, [(8, 12, 512, 128)] * 3, "float32"),
     "addition": (lambda a, b: a + b, SQUARES, "float32"),
 }
-LEAST_SHARES = {"float32 matmul": 0.85, "float32 3x3 convolution": 0.75, "float16 matmul": 0.35}  # on sm_80
+LEAST_FRACTIONS = {"float32 matmul": 0.85, "float32 3x3 convolution": 0.75, "float16 matmul": 0.35}  # on sm_80
 MOST_FOR_AN_ADDITION = 5  # instructions for each element
 
 
 def program_for(architecture):
     """Its source, and the name of each layer's kernel."""
     target = replace(
-        known_devices.simulated(target_of(devices.choose("opencl")), DEVICES[architecture]), simulated=False
+        known_devices.simulate(target_of(devices.choose("opencl")), DEVICES[architecture]), simulated=False
     )
     engine, launches, shown = graphs.open_engine("gpu", **vars(target)), [], {}
     for title, (build, shapes, precision) in LAYERS.items():
@@ -118,8 +118,8 @@ def report(architecture, kernels, shown):
             figure, missed = f"{len(loop) / 4:.2f} an element", len(loop) / 4 > MOST_FOR_AN_ADDITION
         else:
             loop = max(kernel.loops, key=lambda loop: (multiplies(loop), len(loop)))
-            share = multiplies(loop) / len(loop)
-            figure, missed = f"{share:.1%} multiplies", share < LEAST_SHARES.get(title, 0)
+            fraction = multiplies(loop) / len(loop)
+            figure, missed = f"{fraction:.1%} multiplies", fraction < LEAST_FRACTIONS.get(title, 0)
         missed &= architecture == "sm_80"
         mix = ", ".join(f"{count} {opcode}" for opcode, count in Counter(loop).most_common(6))
         print(f"  {title:26} {kernel.registers:3} registers, {kernel.occupancy:4.0%} occupancy, {figure}")

@@ -18,7 +18,7 @@ NVIDIA_UNITS = {"sm_75": (1024, 64), "sm_80": (2048, 164), "sm_90": (2048, 228)}
 class Kernel:
     registers: int
     scratch: int  # bytes of stack and spills
-    occupancy: float  # the share of a compute unit's work-items that can be resident
+    occupancy: float  # the fraction of a compute unit's work-items that can be resident
     loops: list[list[str]]  # the opcodes of each loop, with those of the loops inside it
 
 

@@ -64,7 +64,7 @@ class TiedTransformer(nn.Module):
         return self.norm(self.mlp(x)).mean(1) @ self.embedding.weight.T
 
 
-def normalized(inputs, outputs, size, activation, **options):
+def conv_with_norm(inputs, outputs, size, activation, **options):
     return (
         nn.Conv2d(inputs, outputs, size, padding=size // 2, bias=False, **options),
         nn.BatchNorm2d(outputs),
@@ -79,9 +79,9 @@ def classifier(width):
 def networks():
     """Each with its name, and a sample's shape."""
     yield "mlp", nn.Sequential(nn.Linear(7, 9), nn.Tanh(), nn.Linear(9, 2), nn.Sigmoid()), (7,)
-    block = Residual(*normalized(5, 5, 3, nn.ReLU()))
-    yield "residual_cnn", nn.Sequential(*normalized(2, 5, 3, nn.ReLU(), stride=2), block, *classifier(5)), (2, 9, 7)
-    layers = *normalized(2, 8, 1, nn.Hardswish()), *normalized(8, 8, 3, nn.ReLU6(), stride=2, groups=8)
+    block = Residual(*conv_with_norm(5, 5, 3, nn.ReLU()))
+    yield "residual_cnn", nn.Sequential(*conv_with_norm(2, 5, 3, nn.ReLU(), stride=2), block, *classifier(5)), (2, 9, 7)
+    layers = *conv_with_norm(2, 8, 1, nn.Hardswish()), *conv_with_norm(8, 8, 3, nn.ReLU6(), stride=2, groups=8)
     yield "mobile_block", nn.Sequential(*layers, *classifier(8)), (2, 8, 8)
     yield "unet", UNet(), (2, 6, 8)
     yield "lstm", Recurrent(), (5, 3)

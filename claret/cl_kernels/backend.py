@@ -78,20 +78,20 @@ class Batcher:
 
 
 @dataclass(frozen=True)
-class SpecialPath:
-    """Something beyond portable OpenCL, which a device must get right in a trial before it is used."""
+class Intrinsic:
+    """Something beyond portable OpenCL, which a device must get right in a self-test before it is used."""
 
-    trial: ClassVar[str]  # the kind of work that uses it: "matmul", "integers", "reductions" or "updates"
+    self_test: ClassVar[str]  # the kind of work that uses it: "matmul", "integers", "reductions" or "updates"
 
     name: str
     operands: OperandType
 
 
 @dataclass(frozen=True)
-class DotProduct(SpecialPath):
+class DotProduct(Intrinsic):
     """An instruction that adds the products of the narrow values in two 32-bit words to a sum."""
 
-    trial: ClassVar[str] = "matmul"
+    self_test: ClassVar[str] = "matmul"
 
     left: DType
     right: DType
@@ -104,7 +104,7 @@ class DotProduct(SpecialPath):
 
 @dataclass(frozen=True)
 class IntegerDot(DotProduct):
-    trial: ClassVar[str] = "integers"
+    self_test: ClassVar[str] = "integers"
 
     small_code: str = ""  # if `code` takes no bytes: the same for bytes whose pairs of products fit 16 bits
 
@@ -115,7 +115,7 @@ class IntegerDot(DotProduct):
         return self
 
 
-_Path = TypeVar("_Path", bound=SpecialPath)
+_Intrinsic = TypeVar("_Intrinsic", bound=Intrinsic)
 
 
 @dataclass(frozen=True)
@@ -132,7 +132,7 @@ class Backend(ABC):
     tuned: Callable[[str], Tile | None] = lambda shape_key: None
     user_options: str = ""  # for the OpenCL compiler
     batches_launches: bool = True
-    fault_of: Callable[[SpecialPath], str] = lambda path: "it has not been tried"  # empty once it has been proved
+    self_test_failure: Callable[[Intrinsic], str] = lambda intrinsic: "it has not been tested"  # empty if passed
 
     # How its kernels are compiled.
 
@@ -159,14 +159,16 @@ class Backend(ABC):
         """The vector width for a kernel that keeps so many in registers."""
         return self.vector_width
 
-    def special_paths(self) -> Sequence[SpecialPath]:
-        """Where several serve one end, the best comes first."""
+    def intrinsics(self) -> Sequence[Intrinsic]:
+        """The intrinsics that the device may have. Where several serve one end, the best comes first."""
         return ()
 
-    def proven_path(self, kind: type[_Path], suits: Callable[[_Path], bool] = lambda _: True) -> _Path | None:
-        """A path is tried only when it is first wanted."""
-        wanted = (path for path in self.special_paths() if isinstance(path, kind) and suits(path))
-        return next((path for path in wanted if not self.fault_of(path)), None)
+    def usable_intrinsic(
+        self, kind: type[_Intrinsic], suits: Callable[[_Intrinsic], bool] = lambda _: True
+    ) -> _Intrinsic | None:
+        """The best intrinsic of this kind that passes its self-test, which runs only when it is first wanted."""
+        wanted = (intrinsic for intrinsic in self.intrinsics() if isinstance(intrinsic, kind) and suits(intrinsic))
+        return next((intrinsic for intrinsic in wanted if not self.self_test_failure(intrinsic)), None)
 
     # The compiler's questions.
 
@@ -179,13 +181,15 @@ class Backend(ABC):
         return ()
 
     def integer_dot(self) -> IntegerDot | None:
-        return self.proven_path(IntegerDot)
+        return self.usable_intrinsic(IntegerDot)
 
     def float_dot(self, operands: OperandType) -> DotProduct | None:
-        return None if operands == "float32" else self.proven_path(DotProduct, lambda dot: dot.operands == operands)
+        return (
+            None if operands == "float32" else self.usable_intrinsic(DotProduct, lambda dot: dot.operands == operands)
+        )
 
     @abstractmethod
-    def obstacle(self, op: str, result: Tensor, operands: Sequence[Tensor], attrs: Mapping[str, Any]) -> str:
+    def unsupported_reason(self, op: str, result: Tensor, operands: Sequence[Tensor], attrs: Mapping[str, Any]) -> str:
         """Why it has no kernel for a primitive; empty if it has one."""
 
     @abstractmethod
@@ -197,14 +201,14 @@ class Backend(ABC):
         """The layout that it prefers for a convolution's weight."""
 
     @abstractmethod
-    def can_sweep_again(self, operand: View, axes: Axes) -> bool:
+    def allows_another_pass(self, operand: View, axes: Axes) -> bool:
         """Whether a reduction's kernel can pass over its operand again, once it has the totals."""
 
     def panel_width(self, cols: int) -> int:
         """The columns in each panel, if its GEMM packs a weight into panels and takes one that is so already."""
         return 0
 
-    def keeps_whole(self, op: str, operands: Sequence[Tensor], precision: OperandType = "float32") -> bool:
+    def has_fused_kernel(self, op: str, operands: Sequence[Tensor], precision: OperandType = "float32") -> bool:
         """Whether it has a kernel for an opaque op that can also be expanded into its parts."""
         return False
 
@@ -285,7 +289,7 @@ class Reducer(ABC):
     rows_template: ClassVar[str]  # along the innermost axis
     columns_template: ClassVar[str]  # along other axes
     shortest_part: ClassVar[int]  # of a column
-    keeps_exponentials: ClassVar[bool]  # from one sweep of a row to the next, rather than computing them again
+    keeps_exponentials: ClassVar[bool]  # from one pass over a row to the next, rather than computing them again
 
     @abstractmethod
     def launch_rows(self, kernel: KernelBuilder, rows: int, parts: tuple[int, int], part: tuple[int, int]) -> None:

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable
 
-from claret.cl_kernels.backend import Backend, SpecialPath, Tile
+from claret.cl_kernels.backend import Backend, Intrinsic, Tile
 from claret.cl_kernels.cpu.backend import CpuBackend
 from claret.cl_kernels.gpu import known_devices
 from claret.cl_kernels.gpu.backend import GpuBackend
@@ -17,7 +17,7 @@ def create(
     target: Target,
     name: str | None,
     tuned: Callable[[str], Tile | None] = Backend.tuned,
-    fault_of: Callable[[SpecialPath], str] = Backend.fault_of,
+    self_test_failure: Callable[[Intrinsic], str] = Backend.self_test_failure,
     simulate: str | None = None,
 ) -> Backend:
     """Without a name, the device's type decides. The GPU back end can take the device for one to `simulate`."""
@@ -25,5 +25,10 @@ def create(
     options = ""
     if simulate and issubclass(kind, GpuBackend):
         options = "-cl-opt-disable" * (target.type == "cpu")  # PoCL can take minutes to optimize one such kernel
-        target = known_devices.simulated(target, simulate)
-    return kind(target, tuned, os.environ.get(f"CLARET_{kind.name.upper()}_BUILD_OPTIONS", options), fault_of=fault_of)
+        target = known_devices.simulate(target, simulate)
+    return kind(
+        target,
+        tuned,
+        os.environ.get(f"CLARET_{kind.name.upper()}_BUILD_OPTIONS", options),
+        self_test_failure=self_test_failure,
+    )

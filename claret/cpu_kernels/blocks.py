@@ -1,4 +1,4 @@
-"""Levels of 2, 4 or 8 bits that share bytes, with a scale for each block of them."""
+"""Quantized values of 2, 4 or 8 bits that share bytes, with a scale for each block of them."""
 
 import functools
 
@@ -7,18 +7,20 @@ import numpy as np
 from claret.geometry import Array
 
 
-def pack(levels: Array, bits: int) -> Array:
+def pack(quantized: Array, bits: int) -> Array:
     """Along the last axis, low bits first."""
     each = 8 // bits
-    return functools.reduce(np.bitwise_or, (levels[..., at::each].astype(np.uint8) << at * bits for at in range(each)))
+    return functools.reduce(
+        np.bitwise_or, (quantized[..., at::each].astype(np.uint8) << at * bits for at in range(each))
+    )
 
 
 def dequantize(
     packed: Array, scales: Array, extra: Array | None = None, *, bits: int, block_size: int, zero: float | None
 ) -> Array:
-    """`extra` holds the blocks' zeros if `zero` is None, and otherwise the value of each level."""
-    levels = np.arange(256)[:, None] >> np.arange(0, 8, bits) & 2**bits - 1
-    by_byte = levels if zero is None else levels - zero if extra is None else extra[levels]
+    """`extra` holds the blocks' zeros if `zero` is None, and otherwise the float for each quantized value."""
+    quantized = np.arange(256)[:, None] >> np.arange(0, 8, bits) & 2**bits - 1
+    by_byte = quantized if zero is None else quantized - zero if extra is None else extra[quantized]
     values = by_byte.astype(scales.dtype).take(packed, 0).reshape(-1, block_size)
     if zero is None and extra is not None:
         values -= extra[:, None]

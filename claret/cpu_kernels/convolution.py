@@ -1,4 +1,4 @@
-"""Convolution and its two gradients, as BLAS products over unfolded windows.
+"""Convolution and its two gradients, as BLAS matmuls over unfolded windows.
 
 Results are channels-last in memory, which numpy's ufuncs preserve, so a network does not transpose between layers.
 """
@@ -8,7 +8,7 @@ import math
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from claret.cpu_kernels.windows import interior, padded, padded_zeros, taps
+from claret.cpu_kernels.windows import interior, pad_image, padded_zeros, taps
 from claret.geometry import Array, Shape, Window, filters_last, inverse
 
 
@@ -20,7 +20,7 @@ def conv(x: Array, weight: Array, window: Window, groups: int) -> Array:
         labels = list(range(windows.ndim))
         kept = [*labels[: x.ndim - 1], labels[-1]]
         return np.moveaxis(np.asarray(np.einsum(windows, labels, per_tap, labels[x.ndim - 1 :], kept)), -1, 1)
-    product = _unfolded(windows, window, groups) @ _weight_matrices(weight, groups)
+    product = _unfold(windows, window, groups) @ _weight_matrices(weight, groups)
     return np.moveaxis(product.swapaxes(0, 1).reshape(len(x), *positions, len(weight)), -1, 1)
 
 
@@ -48,7 +48,7 @@ def conv_weight_gradient(x: Array, gradient: Array, window: Window, groups: int)
         sums = np.einsum(windows, labels, pixels, [*labels[: x.ndim - 1], labels[-1]], [0, *labels[x.ndim - 1 :]])
         product = sums.sum(0)
     else:
-        product = (_unfolded(windows, window, groups).swapaxes(1, 2) @ _pixel_matrices(gradient, groups)).swapaxes(0, 1)
+        product = (_unfold(windows, window, groups).swapaxes(1, 2) @ _pixel_matrices(gradient, groups)).swapaxes(0, 1)
     return np.asarray(product).reshape(*window.kernel, shape[1], shape[0]).transpose(inverse(filters_last(x.ndim)))
 
 
@@ -58,14 +58,14 @@ def _is_depthwise(weight_shape: Shape, groups: int) -> bool:
 
 def _windows(x: Array, window: Window) -> Array:
     """A view with the axes (N, *positions, *kernel, C)."""
-    frame = padded(x, window)
+    frame = pad_image(x, window)
     spatial = frame.strides[1:-1]
     steps = [pitch * step for pitch, step in zip(spatial * 2, window.strides + window.dilations, strict=True)]
     shape = (len(x), *window.positions(x.shape[2:]), *window.kernel, x.shape[1])
     return as_strided(frame, shape, (frame.strides[0], *steps, frame.strides[-1]), writeable=False)
 
 
-def _unfolded(windows: Array, window: Window, groups: int) -> Array:
+def _unfold(windows: Array, window: Window, groups: int) -> Array:
     """(groups, pixels, taps x channels of a group)."""
     pixels, channels = math.prod(windows.shape[: 1 + len(window.kernel)]), windows.shape[-1] // groups
     by_group = np.moveaxis(windows.reshape(*windows.shape[:-1], groups, channels), -2, 0)

@@ -30,14 +30,14 @@ def concat(*parts: Array, axis: int) -> Array:
 
 
 def gather(x: Array, indices: Array, axis: int) -> Array:
-    return np.take(x, _clamped(indices, x.shape[axis]), axis)
+    return np.take(x, _clamp(indices, x.shape[axis]), axis)
 
 
 def scatter(updates: Array, indices: Array, axis: int, size: int, combine: Combine) -> Array:
     shape = (*updates.shape[:axis], size, *updates.shape[axis + indices.ndim :])
     total = np.full(shape, identity_of(combine, updates.dtype), updates.dtype)
     entries = np.moveaxis(updates, range(axis, axis + indices.ndim), range(indices.ndim))
-    _UFUNCS[combine].at(np.moveaxis(total, axis, 0), _clamped(indices, size), entries)
+    _UFUNCS[combine].at(np.moveaxis(total, axis, 0), _clamp(indices, size), entries)
     return total
 
 
@@ -47,7 +47,7 @@ def argsort(x: Array, descending: bool) -> Array:
     return np.argsort(x, stable=True).astype(np.int32)
 
 
-def _clamped(indices: Array, size: int) -> Array:
+def _clamp(indices: Array, size: int) -> Array:
     """Negative indices count from the end. A separate check reports those out of range; here they only do no harm."""
     wide = indices.astype(np.int64, copy=False)
     return np.asarray(np.clip(np.where(wide < 0, wide + size, wide), 0, size - 1))

@@ -1,4 +1,4 @@
-"""Reductions and the matrix product."""
+"""Reductions and matmul."""
 
 import math
 

@@ -7,7 +7,7 @@ import numpy as np
 from claret.geometry import Array, Shape, Window
 
 
-def padded(x: Array, window: Window, fill: float = 0) -> Array:
+def pad_image(x: Array, window: Window, fill: float = 0) -> Array:
     """An (N, C, *spatial) array as (N, *spatial, C), with the window's padding around it."""
     if not any(map(any, window.pads)):
         return np.moveaxis(x, 1, -1)
@@ -24,7 +24,7 @@ def padded_zeros(shape: Shape, window: Window, like: Array) -> Array:
 
 
 def interior(frame: Array, window: Window) -> Array:
-    """The inverse of `padded`, as a view."""
+    """The inverse of `pad_image`, as a view."""
     spans = zip(frame.shape[1:-1], window.pads, strict=True)
     inside = (slice(before, extent - after) for extent, (before, after) in spans)
     return np.moveaxis(frame[:, *inside], -1, 1)
@@ -39,7 +39,7 @@ def taps(frame: Array, window: Window, positions: Shape) -> Iterator[tuple[Shape
 
 
 def max_pool(x: Array, window: Window) -> Array:
-    visits = taps(padded(x, window, -np.inf), window, window.positions(x.shape[2:]))
+    visits = taps(pad_image(x, window, -np.inf), window, window.positions(x.shape[2:]))
     largest = next(visits)[1].copy()
     for _, pixels in visits:
         np.maximum(largest, pixels, out=largest)
@@ -49,7 +49,7 @@ def max_pool(x: Array, window: Window) -> Array:
 def max_pool_gradient(x: Array, gradient: Array, window: Window) -> Array:
     """Each window's gradient goes to the first of its largest pixels."""
     largest, remaining = np.moveaxis(max_pool(x, window), 1, -1), np.moveaxis(gradient, 1, -1)
-    frame, total = padded(x, window, -np.inf), padded_zeros(x.shape, window, gradient)
+    frame, total = pad_image(x, window, -np.inf), padded_zeros(x.shape, window, gradient)
     positions = gradient.shape[2:]
     for (_, pixels), (_, sums) in zip(taps(frame, window, positions), taps(total, window, positions), strict=True):
         wins = pixels == largest

@@ -36,14 +36,6 @@ class Timeline:
 
     spans: list[Span] = field(default_factory=list)
 
-    @contextmanager
-    def timing(
-        self, activity: Activity, name: str, origins: tuple[tuple[str, str], ...] = (), flops: int = 0
-    ) -> Iterator[None]:
-        start = time.perf_counter_ns()
-        yield
-        self.spans.append(Span(activity, name, start, time.perf_counter_ns() - start, origins, flops))
-
     def save(self, path: FilePath) -> None:
         """As a Chrome trace, which Perfetto opens."""
         first, tracks = min((span.start for span in self.spans), default=0), get_args(Activity)
@@ -60,3 +52,12 @@ class Timeline:
             )
         with replacing(path) as file:
             file.write(json.dumps({"traceEvents": events, "displayTimeUnit": "ms"}).encode())
+
+
+@contextmanager
+def record_span(
+    timeline: Timeline, activity: Activity, name: str, origins: tuple[tuple[str, str], ...] = (), flops: int = 0
+) -> Iterator[None]:
+    start = time.perf_counter_ns()
+    yield
+    timeline.spans.append(Span(activity, name, start, time.perf_counter_ns() - start, origins, flops))

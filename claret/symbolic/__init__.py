@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from claret.symbolic.ranges import SymRange, arange, counted, length, sliced
+from claret.symbolic.ranges import SymRange, arange, counted_range, length, slice_range
 from claret.symbolic.sizes import Guard, ShapeEnv, SymInt, hint
 
 __all__ = [
@@ -19,7 +19,7 @@ __all__ = [
     "all_divisible",
     "arange",
     "cheapest",
-    "counted",
+    "counted_range",
     "current",
     "derived",
     "fixed",
@@ -28,7 +28,7 @@ __all__ = [
     "largest",
     "length",
     "same",
-    "sliced",
+    "slice_range",
     "smallest",
     "structure",
     "table_of",
@@ -61,20 +61,20 @@ def is_symbolic(*values: Any) -> bool:
     return next(_symbols_in(values), None) is not None
 
 
-def _mapped(x: Any, change: Callable[[SymInt], Any]) -> Any:
+def _map_sizes(x: Any, change: Callable[[SymInt], Any]) -> Any:
     if isinstance(x, SymInt):
         return change(x)
     if type(x) is tuple:  # the usual case, in every run at a new size
-        return tuple([part if type(part) in (int, bytes) else _mapped(part, change) for part in x])
+        return tuple([part if type(part) in (int, bytes) else _map_sizes(part, change) for part in x])
     if not is_symbolic(x):
         return x
-    parts = [_mapped(part, change) for part in _parts(x)]
+    parts = [_map_sizes(part, change) for part in _parts(x)]
     if isinstance(x, dict):
         return dict(zip(x, parts, strict=True))
     return (
         type(x)(parts)
         if isinstance(x, tuple | list)
-        else counted(*parts)
+        else counted_range(*parts)
         if isinstance(x, SymRange)
         else type(x)(*parts)
     )
@@ -82,12 +82,12 @@ def _mapped(x: Any, change: Callable[[SymInt], Any]) -> Any:
 
 def current(x: _T) -> _T:
     """`hint`, for every size in a structure."""
-    return _mapped(x, hint)  # type: ignore[no-any-return]
+    return _map_sizes(x, hint)  # type: ignore[no-any-return]
 
 
-def fixed(x: _T) -> _T:
+def specialize(x: _T) -> _T:
     """The same, under guards that those sizes do not change."""
-    return _mapped(x, int)  # type: ignore[no-any-return]
+    return _map_sizes(x, int)  # type: ignore[no-any-return]
 
 
 def structure(x: Any) -> Hashable:
@@ -106,7 +106,7 @@ def same(a: Any, b: Any) -> bool:
     return a is b or not (isinstance(a, SymInt) or isinstance(b, SymInt) or a != b)
 
 
-def derived(function: Callable[..., int], *arguments: Any) -> int:
+def derive(function: Callable[..., int], *arguments: Any) -> int:
     """A pure function's result, which is computed again for each size. Its other arguments must be hashable."""
     if (first := next(_symbols_in(arguments), None)) is None or first.env.is_frozen:
         return function(*current(arguments))
@@ -122,7 +122,7 @@ def cheapest(costs: Callable[..., Mapping[_T, float]], *arguments: Any) -> _T:
     """
     now = costs(*current(arguments))
     choice = min(now, key=now.__getitem__)
-    bool(derived(_is_good, costs, choice, *arguments))
+    bool(derive(_is_good, costs, choice, *arguments))
     return choice
 
 
@@ -135,7 +135,7 @@ def _is_good(costs: Callable[..., Mapping[Any, float]], choice: Any, *arguments:
 def all_divisible(divisor: int, *sizes: int) -> int:
     """1 or 0."""
     rests = [rest for size in sizes if not same(rest := size % divisor, 0)]
-    return 0 if any(type(rest) is int for rest in rests) else derived(_all_zero, *rests)
+    return 0 if any(type(rest) is int for rest in rests) else derive(_all_zero, *rests)
 
 
 def _all_zero(*numbers: int) -> int:
@@ -143,11 +143,11 @@ def _all_zero(*numbers: int) -> int:
 
 
 def largest(*sizes: int) -> int:
-    return derived(max, *sizes)
+    return derive(max, *sizes)
 
 
 def smallest(*sizes: int) -> int:
-    return derived(min, *sizes)
+    return derive(min, *sizes)
 
 
 class Deferred:
@@ -158,7 +158,7 @@ class Deferred:
 
     def __call__(self) -> Any:
         """Outside a frozen environment, it fixes the sizes."""
-        return self.function(*fixed(self.arguments))
+        return self.function(*specialize(self.arguments))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Deferred) and self._key == other._key
@@ -172,7 +172,7 @@ class _Closure(Deferred):
 
     def __call__(self, *sizes: int) -> Any:
         given = iter(sizes)
-        return self.function(*_mapped(self.arguments, lambda _: next(given)))
+        return self.function(*_map_sizes(self.arguments, lambda _: next(given)))
 
 
 def table_of(entries: Sequence[int]) -> Deferred:

@@ -50,7 +50,7 @@ class SymRange:
             return max(given + self.count, min(ends)) if given < 0 else min(given, max(ends))
 
         kept = arange(bound(key.start, ends[0]), bound(key.stop, ends[1]), step)
-        return counted(self.start + kept.start * self.step, length(kept), step * self.step)
+        return counted_range(self.start + kept.start * self.step, length(kept), step * self.step)
 
 
 def arange(*bounds: int) -> range:
@@ -58,10 +58,10 @@ def arange(*bounds: int) -> range:
     if not any(isinstance(x, SymInt) for x in bounds):
         return range(*bounds)
     start, stop, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
-    return counted(start, max(-((start - stop) // step), 0), step)
+    return counted_range(start, max(-((start - stop) // step), 0), step)
 
 
-def counted(start: int, count: int, step: int = 1) -> range:
+def counted_range(start: int, count: int, step: int = 1) -> range:
     if any(isinstance(x, SymInt) for x in (start, count, step)):
         return cast(range, SymRange(start, count, step))
     return range(start, start + count * step, step)
@@ -71,6 +71,6 @@ def length(positions: range) -> int:
     return positions.count if isinstance(positions, SymRange) else len(positions)
 
 
-def sliced(positions: range, key: slice) -> range:
+def slice_range(positions: range, key: slice) -> range:
     """Python's own ranges take only plain integers in a slice."""
     return cast(range, SymRange(positions.start, length(positions), positions.step)[key])

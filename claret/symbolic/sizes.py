@@ -80,21 +80,21 @@ class ShapeEnv:
     def _arithmetic(self, operation: Callable[[Any, Any], int], a: int, b: int) -> int:
         left, right, value = _polynomial(a), _polynomial(b), operation(hint(a), hint(b))
         if operation is operator.mul:
-            return self._interned(polynomials.multiply(left, right), value)
+            return self._intern(polynomials.multiply(left, right), value)
         if operation is operator.mod:
             return a - a // b * b
         if operation is not operator.floordiv:
-            return self._interned(polynomials.add(left, right, operation(0, 1)), value)
+            return self._intern(polynomials.add(left, right, operation(0, 1)), value)
         bool(b)  # it must stay other than zero
         quotient, rest = polynomials.divide(left, right)
         if not rest:
-            return self._interned(quotient, value)
+            return self._intern(quotient, value)
         if isinstance(b, SymInt) or not quotient:
             return self.call(operator.floordiv, (a, b))
         whole = sum(x * np.prod([self.values[n] for n in term], dtype=object) for term, x in quotient.items())
-        return self._interned(quotient, whole) + self._interned(rest, hint(a) - whole * b) // b
+        return self._intern(quotient, whole) + self._intern(rest, hint(a) - whole * b) // b
 
-    def _interned(self, polynomial: Polynomial, value: int) -> int:
+    def _intern(self, polynomial: Polynomial, value: int) -> int:
         if not any(polynomial):
             return value
         if (key := frozenset(polynomial.items())) not in self._known:

@@ -8,8 +8,8 @@ import numpy as np
 from claret.geometry import FLOAT16, FLOAT32, INT32, INT64, Window
 from claret.runtime import ir
 from claret.runtime.ir.attention import attention
-from claret.runtime.ir.caches import continued
-from claret.runtime.ir.quantized import centered, dequantize_blocks
+from claret.runtime.ir.caches import continue_cache
+from claret.runtime.ir.quantized import center, dequantize_blocks
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,7 @@ def separable(second):
 
 def attend(query, key, value, bias=None, first=None, end=None):
     """The peak has no gradient, and the total that goes with it makes up for that."""
-    values, peak, total = attention(query, key, value, 0.4, bias, first, end, zero_if_blind=True)
+    values, peak, total = attention(query, key, value, 0.4, bias, first, end, zero_if_fully_masked=True)
     return [values, ir.where(total > 0, peak, 0) + ir.log(ir.where(total > 0, total, 1))]
 
 
@@ -241,12 +241,12 @@ CASES = [
     Case("matmul-one-column", ir.matmul, [[(13, 37), (37,)], [(3, 5), (5, 0)]]),
     Case(
         "matmul-transposed",
-        lambda a, b: ir.matmul(ir.transposed(a), ir.transposed(b)),
+        lambda a, b: ir.matmul(ir.transpose(a), ir.transpose(b)),
         [[(37, 13), (29, 37)], [(600, 7), (29, 600)]],
     ),
     Case(
         "matmul-one-row",
-        lambda a, b, c: [ir.tanh(ir.matmul(a, b) / 99), ir.matmul(a, ir.transposed(c))],
+        lambda a, b, c: [ir.tanh(ir.matmul(a, b) / 99), ir.matmul(a, ir.transpose(c))],
         [
             [(3, 1, 37), (3, 37, 149), (3, 149, 37)],
             [(2, 1, 600), (2, 600, 5), (2, 5, 600)],
@@ -259,7 +259,7 @@ CASES = [
     Case("matmul-batched", ir.matmul, [[(2, 3, 7, 19), (3, 19, 35)], [(0, 3, 7, 19), (3, 19, 35)]]),
     Case(
         "matmul-into-transposed",
-        lambda a, b: ir.reshape(ir.transposed(ir.matmul(a, b)), (3, 35 * 7)),
+        lambda a, b: ir.reshape(ir.transpose(ir.matmul(a, b)), (3, 35 * 7)),
         [[(3, 7, 19), (3, 19, 35)]],
         backward=False,
     ),
@@ -356,10 +356,10 @@ CASES = [
     Case("attention-wide", attend, [[(1, 1, 70, 200), (1, 1, 50, 200), (1, 1, 50, 130)]], -0.3, 0.3),
     Case(
         "cache-continued",
-        lambda past, new, starts: continued(past, new, starts, 2),
+        lambda past, new, starts: continue_cache(past, new, starts, 2),
         [[(2, 3, 5, 4), (2, 3, 2, 4), np.int32([5, 1])]],
     ),
-    Case("centered", lambda x, zero: centered(x, zero, signed=True), TWO[:2]),
+    Case("centered", lambda x, zero: center(x, zero, signed=True), TWO[:2]),
     Case(
         "dequantize-blocks",
         lambda levels, scales, zeros: dequantize_blocks(levels, scales, 4, 16, zeros),

@@ -57,8 +57,8 @@ def toy(tmp_path, monkeypatch):
         name = "toy"
         pads_in_loads = False
 
-        def obstacle(self, op, result, operands, attrs):
-            return "it is only a toy" if op == "sum" else super().obstacle(op, result, operands, attrs)
+        def unsupported_reason(self, op, result, operands, attrs):
+            return "it is only a toy" if op == "sum" else super().unsupported_reason(op, result, operands, attrs)
 
         def image_order(self, rank):
             return tuple(range(rank))
@@ -116,7 +116,7 @@ def test_one_launch_makes_several_results(toy, monkeypatch, options):
 def test_a_recomputed_node_is_not_merged():
     x = ir.placeholder("x", (2,), FLOAT32)
     graph = ir.Graph({"a": ir.exp(x), "b": ir.exp(x), "c": dataclasses.replace(ir.exp(x), recomputed=True)})
-    a, b, c = pipeline.simplified(graph).outputs.values()
+    a, b, c = pipeline.simplify_graph(graph).outputs.values()
     assert a is b is not c
 
 

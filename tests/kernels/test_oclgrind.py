@@ -43,7 +43,7 @@ def test_winograd_and_its_gradients_are_clean(side):
 
 
 @pytest.mark.parametrize("device", ["nvidia-h100", "amd-mi250x", "intel-arc-b580"])
-def test_the_simulated_special_paths_are_clean(device):
+def test_the_simulated_intrinsics_are_clean(device):
     check("special", device, LOCAL_MEM_SIZE="131072")  # the simulation keeps fragments there
 
 

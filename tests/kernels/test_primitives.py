@@ -6,7 +6,7 @@ import pytest
 from claret.geometry import FLOAT32, FLOAT64
 from claret.runtime import ir
 from claret.runtime.compiler.passes import autodiff
-from claret.runtime.execution.proofs import backend_for
+from claret.runtime.execution.self_tests import backend_for
 from claret.runtime.ir.node import PRIMITIVES, Kind, in_order
 from claret.runtime.opencl import devices
 from tests.kernels.cases import CASES, Case
@@ -52,7 +52,7 @@ def test_matches_float64(case, backend):
     ids=str,
 )
 def test_matches_on_other_hardware(name, backend, target, vector_width):
-    if target.get("vector_width", 0) > devices.choose("opencl").verdict.widest_vector:
+    if target.get("vector_width", 0) > devices.choose("opencl").widest_vector:
         vector_width(target["vector_width"])
     compare(next(case for case in CASES if case.name == name), backend, **target)
 

@@ -50,7 +50,7 @@ def run_winograd(side):
 
 def run_special(device):
     def build(a, b):
-        return ir.softmax(ir.matmul(ir.transposed(product := ir.matmul(a, b)), product) / 99, [1])
+        return ir.softmax(ir.matmul(ir.transpose(product := ir.matmul(a, b)), product) / 99, [1])
 
     arrays = [normal(19, 5), normal(5, 24)]
     got = graphs.run_once("gpu", build, arrays, precision="float16", simulate=device)

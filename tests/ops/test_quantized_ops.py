@@ -128,7 +128,7 @@ def test_an_integer_product_is_exact_with_a_gpus_dot_instruction(monkeypatch):
 
 
 def test_an_integer_product_is_exact_on_a_cpu_without_dot_instructions(monkeypatch):
-    monkeypatch.setattr("claret.cl_kernels.cpu.special_paths.candidates", lambda *_: [])
+    monkeypatch.setattr("claret.cl_kernels.cpu.intrinsics.candidates", lambda *_: [])
     proto, a, want = integer_product(np.uint8, np.int8)
     np.testing.assert_array_equal(claret.Session(proto, devices.choose("opencl"), "cpu").run(a)["y"], want)
 

@@ -8,7 +8,7 @@ from claret.cl_kernels.codegen.view import Storage
 from claret.geometry import FLOAT32
 from claret.runtime.compiler.memory import assign_slots
 from claret.runtime.execution import engine
-from claret.runtime.execution.proofs import backend_for
+from claret.runtime.execution.self_tests import backend_for
 from claret.runtime.opencl import devices
 from claret.runtime.opencl.runtime import Runtime
 from tests.support.models import mlp, model, normal
@@ -34,9 +34,9 @@ def test_a_freed_buffer_is_reused_and_counted():
 def test_what_is_mapped_for_writing_can_be_read_back():
     allocator, values = allocator_with(), normal(100)
     buffer = allocator.allocate(values.nbytes)
-    with allocator.mapped(buffer, FLOAT32, 100, write=True) as mapping:
+    with allocator.map_buffer(buffer, FLOAT32, 100, write=True) as mapping:
         mapping[:] = values
-    with allocator.mapped(buffer, FLOAT32, 100) as mapping:
+    with allocator.map_buffer(buffer, FLOAT32, 100) as mapping:
         np.testing.assert_array_equal(mapping, values)
 
 

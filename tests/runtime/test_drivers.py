@@ -17,7 +17,7 @@ import pytest
 
 import claret
 from claret.runtime.opencl import devices, hardware, icd
-from claret.runtime.opencl.probe import Verdict
+from claret.runtime.opencl.probe import SelfTestResult
 from tests.support.models import mlp
 from tests.support.processes import NO_DRIVER, python
 
@@ -27,7 +27,7 @@ linux_only = pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc"
 def device(name, type, vendor="", compute_units=8, discrete=False, problem="", **more):
     fields = {"name": name, "type": type, "vendor": vendor, "compute_units": compute_units, "discrete": discrete}
     made = dataclasses.replace(claret.devices()[0], **{"platform": vendor} | fields | more)
-    made.__dict__["verdict"] = Verdict(problem)
+    made.__dict__["_self_test"] = SelfTestResult(problem)
     return made
 
 

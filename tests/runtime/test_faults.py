@@ -10,6 +10,7 @@ import pytest
 
 import claret
 from claret.runtime.opencl import cache, devices, probe
+from claret.runtime.opencl.devices import handle_of
 from claret.runtime.opencl.helpers import MOST_HELPERS, helpers_for
 from claret.runtime.opencl.programs import ProgramCache
 from tests.support.models import mlp
@@ -62,7 +63,7 @@ def test_no_cache_need_be_writable(tmp_path):
     assert builds(HOME=blocked, XDG_CACHE_HOME=blocked, CLARET_CACHE_DIR=blocked, POCL_CACHE_DIR=blocked) == 1
 
 
-def test_a_driver_that_fails_its_trial_is_reported_with_the_cure(monkeypatch, tmp_path):
+def test_a_driver_that_fails_its_self_test_is_reported_with_the_cure(monkeypatch, tmp_path):
     monkeypatch.setenv("CLARET_CACHE_DIR", str(tmp_path))
     crash = [
         sys.executable,
@@ -71,22 +72,25 @@ def test_a_driver_that_fails_its_trial_is_reported_with_the_cure(monkeypatch, tm
     ]
     monkeypatch.setattr(probe.driver, "start_helper", lambda *_, **streams: subprocess.Popen(crash, **streams))
     device = claret.devices()[0]
-    assert "claret driver install" in probe.verdict_on(device.handle, device.identity, devices._trial, 0).problem
+    assert (
+        "claret driver install"
+        in probe.self_test_result(handle_of(device), device.identity, devices._run_self_test, 0).problem
+    )
 
 
-def test_a_driver_that_hangs_in_its_trial_is_given_up(monkeypatch, tmp_path):
+def test_a_driver_that_hangs_in_its_self_test_is_given_up(monkeypatch, tmp_path):
     monkeypatch.setenv("CLARET_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(probe, "_PATIENCE", 0.1)
+    monkeypatch.setattr(probe, "_TIMEOUT", 0.1)
     hang = [sys.executable, "-c", "import time; time.sleep(600)"]
     monkeypatch.setattr(probe.driver, "start_helper", lambda *_, **streams: subprocess.Popen(hang, **streams))
     device = claret.devices()[0]
     assert (
         "did not run a small kernel within 0.1"
-        in probe.verdict_on(device.handle, device.identity, devices._trial, 0).problem
+        in probe.self_test_result(handle_of(device), device.identity, devices._run_self_test, 0).problem
     )
 
 
-def test_the_helpers_of_the_trial_go_on_to_compile(monkeypatch, tmp_path):
+def test_the_helpers_of_the_self_test_go_on_to_compile(monkeypatch, tmp_path):
     def start_and_count(*arguments, **streams):
         started.append(start(*arguments, **streams))
         return started[-1]
@@ -94,12 +98,15 @@ def test_the_helpers_of_the_trial_go_on_to_compile(monkeypatch, tmp_path):
     device, started, start = devices.choose("opencl"), [], probe.driver.start_helper
     monkeypatch.setenv("CLARET_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(probe.driver, "start_helper", start_and_count)
-    assert probe.verdict_on(device.handle, device.identity, devices._trial, device.index) == device.verdict
+    assert (
+        probe.self_test_result(handle_of(device), device.identity, devices._run_self_test, device.index)
+        == device._self_test
+    )
     (programs := ProgramCache(device)).standalone("__kernel void set(__global int *x) { *x = 2; }")
     assert (programs.builds, len(started)) == (1, MOST_HELPERS)
 
 
-def test_the_trial_holds_its_context_to_the_end(monkeypatch):
+def test_the_self_test_holds_its_context_to_the_end(monkeypatch):
     import pyopencl as cl
 
     class Context(cl.Context):
@@ -109,7 +116,7 @@ def test_the_trial_holds_its_context_to_the_end(monkeypatch):
     events, copy = [], cl.enqueue_copy
     monkeypatch.setattr(cl, "Context", Context)
     monkeypatch.setattr(cl, "enqueue_copy", lambda *arguments: (events.append("read"), copy(*arguments)))
-    assert probe.run_kernel(devices.choose("opencl").handle, probe._KERNEL) in (b"8", b"16")
+    assert probe.run_kernel(handle_of(devices.choose("opencl")), probe._KERNEL) in (b"8", b"16")
     assert events == ["read", "released"]
 
 

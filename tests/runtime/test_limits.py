@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import claret
-from claret.runtime.execution.proofs import backend_for
+from claret.runtime.execution.self_tests import backend_for
 from claret.runtime.opencl import devices
 from claret.runtime.opencl.programs import ProgramCache
 from claret.runtime.opencl.runtime import Runtime
@@ -41,7 +41,9 @@ def test_kernels_keep_to_the_limits(simulate, launches, group, local):
     assert group // 2 <= max(launch.group_size for launch in launches) <= group
     for launch in launches:
         kernel = runtime.programs.kernel(runtime.backend, launch)
-        used = kernel.get_work_group_info(runtime._cl.kernel_work_group_info.LOCAL_MEM_SIZE, runtime.device.handle)
+        used = kernel.get_work_group_info(
+            runtime._cl.kernel_work_group_info.LOCAL_MEM_SIZE, devices.handle_of(runtime.device)
+        )
         assert used <= local
 
 

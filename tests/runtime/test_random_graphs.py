@@ -45,7 +45,7 @@ def random_graph(seed, x, weight):
         lambda x: ir.concat([x, ir.tanh(x)], choose.randrange(4)),
         lambda x: ir.gather(x, ir.constant([0, -1, 0]), choose.randrange(4)),
         lambda x: ir.matmul(x, ir.reshape(weights(1, 1, x.shape[3], 5), (x.shape[3], 5))),
-        lambda x: ir.matmul(x, ir.transposed(ir.tanh(x))) * 0.2,
+        lambda x: ir.matmul(x, ir.transpose(ir.tanh(x))) * 0.2,
         lambda x: ir.conv(x, weights(4, x.shape[1], 3, 2), sliding, 1),
         lambda x: ir.conv(x, weights(x.shape[1], 1, 3, 2), sliding, x.shape[1]),
     ]

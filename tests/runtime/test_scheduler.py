@@ -73,7 +73,7 @@ def test_a_tensor_too_large_for_the_device_goes_to_numpy(simulate):
 
 def test_a_python_function_runs_between_kernels():
     def build(x):
-        return ir.exp(ir.host_call(np.sort, [ir.transposed(x * 2)], x.shape[::-1], x.dtype))
+        return ir.exp(ir.host_call(np.sort, [ir.transpose(x * 2)], x.shape[::-1], x.dtype))
 
     x = normal(300, 200)
     (got,) = graphs.run(graphs.open_engine("cpu", fallback=True), build, [x])

@@ -174,7 +174,7 @@ def test_recomputing_drops_what_the_forward_pass_dropped():
     assert_weights_equal(*(session.gradients(normal(6, 8), normal(6, 8, seed=1)) for session in sessions))
 
 
-def test_a_large_vocabularys_loss_is_made_in_pieces():
+def test_a_large_vocabularys_loss_is_made_in_chunks():
     rows, classes = 1024, 32768
     proto = model(
         f"(float[N, 16] x) => (float[N, {classes}] y) {{ h = MatMul(x, w)  y = MatMul(h, head) }}",

@@ -2,7 +2,7 @@ import pytest
 
 import claret
 from claret.cl_kernels.codegen import source
-from claret.runtime.execution.proofs import backend_for
+from claret.runtime.execution.self_tests import backend_for
 from claret.runtime.opencl import devices, tuning
 from claret.session.debugging import tuning as tuner
 from tests.support.models import mlp, model, normal

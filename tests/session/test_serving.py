@@ -129,7 +129,7 @@ def test_submit_copies_sequences_and_strings():
 
 def test_each_memory_node_gets_its_own_copy(monkeypatch):
     device = devices.choose("opencl")
-    if device.type != "cpu" or device.handle.partition_max_sub_devices < 2:
+    if device.type != "cpu" or devices.handle_of(device).partition_max_sub_devices < 2:
         pytest.skip("the device cannot be divided")
     monkeypatch.setattr(devices, "_numa_partition", lambda: [0x1086, device.compute_units // 2])  # equally
     monkeypatch.setattr(devices, "_numa_parts", devices._numa_parts.__wrapped__)

@@ -20,7 +20,7 @@ BACKENDS = ["cpu", "gpu"]
 
 
 def open_engine(backend, fallback=False, tuned=lambda _: None, simulate=None, **target):
-    """`backend` None is numpy. Keywords override what the device can do. Special paths are used without a trial."""
+    """`backend` None is numpy. Keywords override what the device can do. Intrinsics are used without a self-test."""
     if backend is None:
         return Engine(Workspace(None))
     device = devices.choose("opencl")
@@ -112,6 +112,6 @@ def assert_same(got, want, tolerance=1e-5, floor=1e-7):
 
 def poisoned_allocate(allocator, nbytes, allocate=Allocator.allocate):
     buffer = allocate(allocator, nbytes)
-    with allocator.mapped(buffer, np.dtype(np.uint8), buffer.nbytes, write=True) as mapping:
+    with allocator.map_buffer(buffer, np.dtype(np.uint8), buffer.nbytes, write=True) as mapping:
         mapping.fill(0xFF)
     return buffer

@@ -80,7 +80,7 @@ class Body:
     sinks: tuple[Sink, ...]
 
     def expressions(self) -> list[Expr]:
-        return ordered(sink.value for sink in self.sinks)
+        return topological_order(sink.value for sink in self.sinks)
 
     def views(self) -> list[View]:
         """Stores come first."""
@@ -97,10 +97,10 @@ class Body:
     def per_result(self) -> "Body":
         return Body(tuple(replace(sink, per_result=True) for sink in self.sinks))
 
-    def rearranged(self, change: Callable[[View], View], substitutes: Mapping[Expr, Expr] | None = None) -> "Body":
+    def rearrange(self, change: Callable[[View], View], substitutes: Mapping[Expr, Expr] | None = None) -> "Body":
         """The same work over other loops. Substitutes go in as they are."""
         new = dict(substitutes or {})
-        for expr in ordered((sink.value for sink in self.sinks), stop=new.__contains__):
+        for expr in topological_order((sink.value for sink in self.sinks), stop=new.__contains__):
             if expr in new:
                 continue
             if isinstance(expr, Take):
@@ -121,19 +121,19 @@ def load(view: View) -> Load:
     return Load(view.dtype, view)
 
 
-def gathered(x: View, indices: View, axis: int) -> Take:
+def take_expression(x: View, indices: View, axis: int) -> Take:
     """A gather as an expression, so that it shares a kernel with the work on its result."""
-    shape = _spliced(x.shape, axis, indices.shape)
-    source = replace(x, shape=shape, strides=_spliced(x.strides, axis, (0,) * indices.ndim))
-    chooser = replace(indices, shape=shape, strides=_spliced((0,) * x.ndim, axis, indices.strides))
+    shape = _splice(x.shape, axis, indices.shape)
+    source = replace(x, shape=shape, strides=_splice(x.strides, axis, (0,) * indices.ndim))
+    chooser = replace(indices, shape=shape, strides=_splice((0,) * x.ndim, axis, indices.strides))
     return Take(x.dtype, source, chooser, x.shape[axis], x.strides[axis])
 
 
-def _spliced(values: Shape, axis: int, middle: Sequence[int]) -> Shape:
+def _splice(values: Shape, axis: int, middle: Sequence[int]) -> Shape:
     return (*values[:axis], *middle, *values[axis + 1 :])
 
 
-def ordered(results: Iterable[Expr], stop: Callable[[Expr], bool] = lambda _: False) -> list[Expr]:
+def topological_order(results: Iterable[Expr], stop: Callable[[Expr], bool] = lambda _: False) -> list[Expr]:
     """Operands before their users. Expressions that `stop` accepts are listed, but not looked into."""
     done: dict[Expr, None] = {}
     pending = list(results)[::-1]

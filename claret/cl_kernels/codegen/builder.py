@@ -159,7 +159,7 @@ class KernelBuilder:
             return f"(FLOATS)(float){self.load_one(view, address.position)}"
         if view.dtype.kind == "f":
             return self.load(view, address)
-        return f"WIDE(load_whole_{_kind(view)}_)({self._vector_at(view, address)})"
+        return f"WIDE(load_integer_{_kind(view)}_)({self._vector_at(view, address)})"
 
     def prefetch(self, views: Iterable[View], indices: Indices) -> str:
         """Of those that stream from memory."""
@@ -214,9 +214,9 @@ class KernelBuilder:
         return f"{self.pointer(view.storage)} + ({address.position}), {address.lane_stride}, {address.lanes}"
 
     def _blocks(self, blocks: Blocks) -> str:
-        levels, scales, extra = (self.pointer(blocks.parts[at]) for at in (0, 1, -1))
+        quantized, scales, extra = (self.pointer(blocks.parts[at]) for at in (0, 1, -1))
         kind = "OWN_ZEROS" if blocks.zero is None else "CODES" if blocks.has_codes else "ONE_ZERO"
-        return f"{levels}, {scales}, {extra}, {kind}, {blocks.zero or 0}, {blocks.bits}, {blocks.block_size}"
+        return f"{quantized}, {scales}, {extra}, {kind}, {blocks.zero or 0}, {blocks.bits}, {blocks.block_size}"
 
     def _slot(self, value: int) -> str:
         self._table.append(value)
@@ -234,9 +234,9 @@ def count(runs: Iterable[Run]) -> int:
 
 
 def _kind(view: View) -> str:
-    """Whole numbers that stand for floats have loads and stores of their own."""
+    """Integers that stand for floats have loads and stores of their own."""
     narrow = view.storage.stored_as
-    return "whole_" * bool(narrow and narrow.kind in "iu") + STORED_AS[view.storage.stored_dtype]
+    return "integer_" * bool(narrow and narrow.kind in "iu") + STORED_AS[view.storage.stored_dtype]
 
 
 def _is_narrow(view: View) -> bool:

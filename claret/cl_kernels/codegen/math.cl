@@ -91,8 +91,8 @@ INLINE FLOATS WIDE(split_exp_)(FLOATS x, float least, float most, INTS *n) {
     x = x < least ? (FLOATS)least : x;
     x = x > most ? (FLOATS)most : x;
     const FLOATS shifted = x * 1.442695041f + ROUNDER;
-    const FLOATS whole = shifted - ROUNDER;
-    const FLOATS r = (x - whole * 0.693359375f) + whole * 2.12194440e-4f;  // ln 2 in two parts
+    const FLOATS integer = shifted - ROUNDER;
+    const FLOATS r = (x - integer * 0.693359375f) + integer * 2.12194440e-4f;  // ln 2 in two parts
     *n = AS_INT(shifted) - as_int(ROUNDER);
     return WIDE(small_expm1_)(r) + 1;
 }

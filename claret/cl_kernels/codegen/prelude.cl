@@ -164,22 +164,22 @@ typedef ushort bf16;
 INLINE float load_bf16_1(__global const bf16 *from) { return as_float((uint)*from << 16); }
 INLINE void store_bf16_1(__global bf16 *to, float value) { *to = ROUND_TO_BF16(as_uint(value)); }
 
-// Floats that are whole numbers, held in a narrow integer type.
-#define EACH_WHOLE_TYPE(DEFINE) DEFINE(char) DEFINE(uchar) DEFINE(short)
-#define ONE_WHOLE(T) \
-    INLINE float load_whole_##T##_1(__global const T *from) { return *from; } \
-    INLINE void store_whole_##T##_1(__global T *to, float value) { *to = (T)(int)value; }
-EACH_WHOLE_TYPE(ONE_WHOLE)
+// Floats that are integers, held in a narrow integer type.
+#define EACH_INTEGER_TYPE(DEFINE) DEFINE(char) DEFINE(uchar) DEFINE(short)
+#define ONE_INTEGER(T) \
+    INLINE float load_integer_##T##_1(__global const T *from) { return *from; } \
+    INLINE void store_integer_##T##_1(__global T *to, float value) { *to = (T)(int)value; }
+EACH_INTEGER_TYPE(ONE_INTEGER)
 
-// An element of a block-quantized tensor. `extra` holds a zero for each block, or the value of each level.
+// An element of a block-quantized tensor. `extra` holds a zero for each block, or the float for each quantized value.
 #define ONE_ZERO 0
 #define OWN_ZEROS 1
 #define CODES 2
-#define BLOCK_PARAMETERS __global const uchar *levels, __global const float *scales, __global const float *extra, \
+#define BLOCK_PARAMETERS __global const uchar *quantized, __global const float *scales, __global const float *extra, \
     const int kind, const float zero, const uint bits, const uint block_size
 INLINE float load_blocks_1(BLOCK_PARAMETERS, uint at) {
-    const uint each = 8 / bits, level = levels[at / each] >> at % each * bits & (1 << bits) - 1, block = at / block_size;
-    return (kind == CODES ? extra[level] : level - (kind == OWN_ZEROS ? extra[block] : zero)) * scales[block];
+    const uint each = 8 / bits, q = quantized[at / each] >> at % each * bits & (1 << bits) - 1, block = at / block_size;
+    return (kind == CODES ? extra[q] : q - (kind == OWN_ZEROS ? extra[block] : zero)) * scales[block];
 }
 
 INLINE float round_to_half(float x) {

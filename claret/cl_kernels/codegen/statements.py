@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from claret.cl_kernels.codegen.body import Apply, Body, Expr, Flag, Load, Scalar, Sink, Store, Take, ordered
+from claret.cl_kernels.codegen.body import Apply, Body, Expr, Flag, Load, Scalar, Sink, Store, Take, topological_order
 from claret.cl_kernels.codegen.builder import Indices, KernelBuilder
 from claret.cl_kernels.codegen.types import HALF_OVERFLOW, VECTOR_TYPES, c_literal, c_type
 from claret.geometry import BOOL, FLOAT16
@@ -14,7 +14,7 @@ def width_for(vector_width: int, body: Body) -> int:
 
 def epilogue(kernel: KernelBuilder, body: Body, indices: Indices) -> str:
     """The whole body, for a template that leaves its result in a variable called `root`."""
-    return Statements(kernel, indices, dict.fromkeys(body.roots(), "root")).finishing(body.sinks)
+    return Statements(kernel, indices, dict.fromkeys(body.roots(), "root")).finish(body.sinks)
 
 
 def _overflows_half(value: str) -> str:
@@ -31,7 +31,7 @@ class Statements:
         self._lines: list[str] = []
 
     def value(self, result: Expr) -> str:
-        for expr in ordered([result], stop=self._names.__contains__):
+        for expr in topological_order([result], stop=self._names.__contains__):
             if expr not in self._names:
                 name = f"t{len(self._names)}"
                 self.add(f"const {c_type(expr.dtype, self._kernel.width)} {name} = {self._code(expr)};")
@@ -41,7 +41,7 @@ class Statements:
     def add(self, line: str) -> None:
         self._lines.append(line)
 
-    def finishing(self, sinks: Sequence[Sink]) -> str:
+    def finish(self, sinks: Sequence[Sink]) -> str:
         """The block, ended by these sinks. Every load precedes every store, so state can be updated in place."""
         for sink, value in [(sink, self.value(sink.value)) for sink in sinks]:
             if isinstance(sink, Flag):

@@ -15,9 +15,9 @@ from claret.symbolic import Deferred, arange, is_symbolic, length, same, table_o
 
 @dataclass(frozen=True)
 class Blocks:
-    """Levels of a few bits, with a scale for each block of them."""
+    """Quantized values of a few bits, with a scale for each block of them."""
 
-    parts: tuple["Storage", ...]  # the packed levels, the scales, and perhaps the zeros or each level's value
+    parts: tuple["Storage", ...]  # the packed values, the scales, and perhaps the zeros or each value's float
     bits: int
     block_size: int
     zero: float | None  # None where each block has its own
@@ -50,20 +50,20 @@ class Storage:
         return self.size * self.stored_dtype.itemsize
 
     @staticmethod
-    def holding(value: Array) -> "Storage":
+    def from_array(value: Array) -> "Storage":
         return Storage(value.dtype, value.size, invariant=True, value=np.ravel(value))
 
     @staticmethod
-    def computed(dtype: DType, size: int, function: Callable[..., Array], *arguments: Any) -> "Storage":
+    def from_function(dtype: DType, size: int, function: Callable[..., Array], *arguments: Any) -> "Storage":
         if is_symbolic(arguments):
             return Storage(dtype, size, deferred=Deferred(function, arguments))
-        return Storage.holding(function(*arguments))
+        return Storage.from_array(function(*arguments))
 
     @staticmethod
     def of_sizes(sizes: Sequence[int]) -> "Storage":
         if is_symbolic(sizes):
             return Storage(INT32, len(sizes), deferred=table_of(sizes))
-        return Storage.holding(np.array(sizes, INT32))
+        return Storage.from_array(np.array(sizes, INT32))
 
 
 @dataclass(frozen=True)
@@ -189,7 +189,7 @@ class View:
     def offsets(self, axes: Sequence[int]) -> Storage:
         """How far each position of these axes, in row-major order, lies from the first."""
         extents, strides = (tuple(values[axis] for axis in axes) for values in (self.shape, self.strides))
-        return Storage.computed(INT32, math.prod(extents), _offsets, extents, strides)
+        return Storage.from_function(INT32, math.prod(extents), _offsets, extents, strides)
 
     def arrange(self, flat: Array) -> Array:
         """A host copy of the storage, seen as this view. The view must be whole."""

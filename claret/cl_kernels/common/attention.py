@@ -25,7 +25,7 @@ def can_compile(operands: Sequence[Tensor], largest_head: int) -> bool:
     return is_plain and max(query.shape[3], value.shape[3]) <= largest_head
 
 
-def sharing(operands: Sequence[Tensor]) -> int:
+def heads_per_key(operands: Sequence[Tensor]) -> int:
     """The query heads for each head of keys."""
     return operands[0].shape[1] // int(operands[1].shape[1])
 
@@ -38,9 +38,9 @@ def in_floats(recorder: Recorder, operands: Sequence[View]) -> list[View]:
 def start(recorder: Recorder, template: str, operands: Sequence[View], attrs: Mapping[str, Any]) -> KernelBuilder:
     """`operands` are from `in_floats`. FIRST and END_KEY give the bounds of the query at (batch, place)."""
     query, key, value, first, end, bias, *arriving = operands
-    kernel, heads = recorder.kernel(template), sharing(operands)
+    kernel, heads = recorder.kernel(template), heads_per_key(operands)
     for name, view in zip(
-        ("Q", "K", "V", "PEAK", "TOTAL", "G", "OFFSET"), (query, key, value, *arriving), strict=False
+        ("Q", "K", "V", "ROW_MAX", "TOTAL", "G", "OFFSET"), (query, key, value, *arriving), strict=False
     ):
         _define(kernel, name, view)
     for name, view in ("FIRST", first), ("END_KEY", end):
@@ -50,7 +50,7 @@ def start(recorder: Recorder, template: str, operands: Sequence[View], attrs: Ma
         kernel.define(BIAS_KEY="1" if same(bias.strides[3], 1) else kernel.size(bias.strides[3]))
     kernel.define(HAS_BIAS=has_bias, BIAS_IS_BY_KEY=not bias.strides[2] and (heads == 1 or not bias.strides[1]))
     kernel.define(BIAS_MASKS=attrs["bias_masks"])
-    kernel.define(SCALE=kernel.real(attrs["scale"]), ZERO_IF_BLIND=attrs.get("zero_if_blind", False))
+    kernel.define(SCALE=kernel.real(attrs["scale"]), ZERO_IF_FULLY_MASKED=attrs.get("zero_if_fully_masked", False))
     kernel.define(SHARING=heads, HEAD_SIZE=query.shape[3], VALUE_SIZE=int(value.shape[3]))
     kernel.sizes(key_count=key.shape[2], shared_heads=key.shape[1])
     return kernel
@@ -58,7 +58,7 @@ def start(recorder: Recorder, template: str, operands: Sequence[View], attrs: Ma
 
 def define_results(kernel: KernelBuilder, results: Results, operands: Sequence[View]) -> None:
     query, _, value = operands[:3]
-    for at, (name, size) in enumerate({"OUT": value.shape[3], "PEAK": 1, "TOTAL": 1}.items()):
+    for at, (name, size) in enumerate({"OUT": value.shape[3], "ROW_MAX": 1, "TOTAL": 1}.items()):
         _define(kernel, name, results.get(at) or View.fresh((*query.shape[:3], size), FLOAT32), write=True)
 
 

@@ -39,7 +39,7 @@ class CommonBackend(Backend):
     def widens_first(self, op: str, operands: Sequence[Tensor]) -> Sequence[int]:
         return range(len(operands)) if op in self.attention_ops else ()
 
-    def obstacle(self, op: str, result: Tensor, operands: Sequence[Tensor], attrs: Mapping[str, Any]) -> str:
+    def unsupported_reason(self, op: str, result: Tensor, operands: Sequence[Tensor], attrs: Mapping[str, Any]) -> str:
         if op in self.fusion_roots and operands[0].dtype != FLOAT32:
             return f"the OpenCL {op} kernel takes float32, not {result.dtype}"
         if "window" in attrs and _padded_size(operands[0], attrs) > self.target.most_floats:
@@ -54,8 +54,8 @@ class CommonBackend(Backend):
     def filter_order(self, rank: int) -> Axes:
         return filters_last(rank)
 
-    def can_sweep_again(self, operand: View, axes: Axes) -> bool:
-        return reductions.keeps_whole_rows(operand, axes)
+    def allows_another_pass(self, operand: View, axes: Axes) -> bool:
+        return reductions.row_fits_one_group(operand, axes)
 
     def launch_fused(self, recorder: Recorder, *ops: FusedOp) -> None:
         (op,) = ops

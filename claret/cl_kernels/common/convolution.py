@@ -13,7 +13,7 @@ from claret.cl_kernels.common import windows, winograd
 from claret.cl_kernels.common.gemm import FEW_COLUMNS, gemm
 from claret.cl_kernels.common.words import words
 from claret.geometry import OperandType, Padding, Shape, Window
-from claret.symbolic import arange, counted, largest, length
+from claret.symbolic import arange, counted_range, largest, length
 
 Masks = tuple[AxisMask | None, ...]
 
@@ -43,7 +43,7 @@ def conv(
     if dot and x.size and weight.shape[1] % dot.count == 0:
         x, weight, code = words(recorder, x, 1, dot.left), words(recorder, weight, 1, dot.right), dot.code
     work = replace(as_gemm(recorder, x, weight, window, groups), integer=integer, operands=operands, dot=code)
-    gemm(recorder, body.rearranged(lambda view: _by_pixel(view, groups)), work)
+    gemm(recorder, body.rearrange(lambda view: _by_pixel(view, groups)), work)
 
 
 def as_gemm(recorder: Recorder, x: View, weight: View, window: Window, groups: int) -> Gemm:
@@ -71,7 +71,7 @@ def conv_weight_gradient(
     by_tap = (0, *range(x.ndim, pixels.ndim), *range(1, x.ndim))
     masks = tuple(masks[axis] for axis in by_tap if masks)
     work = Gemm(pixels.permute(by_tap), _by_pixel(gradient, groups), 1, long_k=True, operands=operands, a_masks=masks)
-    gemm(recorder, body.rearranged(lambda view: _by_filter(view, groups)), work)
+    gemm(recorder, body.rearrange(lambda view: _by_filter(view, groups)), work)
 
 
 def conv_input_gradient(
@@ -102,12 +102,14 @@ def conv_input_gradient(
     pads = tuple(_margins(phases, extent) for phases, extent in zip(by_axis, gradient.shape[2:], strict=True))
     frame, corner = _frame(recorder, gradient, pads, window, shape[1])
     for phases in itertools.product(*by_axis):
-        positions = [counted(phase.first + at, length(phase.pixels)) for phase, at in zip(phases, corner, strict=True)]
+        positions = [
+            counted_range(phase.first + at, length(phase.pixels)) for phase, at in zip(phases, corner, strict=True)
+        ]
         a, masks = _windows(frame, groups, positions, [range(0, -x.back * len(x.taps), -x.back) for x in phases])
         taps = weight.take([*map(range, weight.shape[:2]), *(phase.taps for phase in phases)]).split_axis(0, groups)
         work = Gemm(a, taps.permute((0, *range(3, taps.ndim), 1, 2)), batch_rank=1, operands=operands, a_masks=masks)
         pixels = [*map(arange, shape[:2]), *(phase.pixels for phase in phases)]
-        gemm(recorder, body.rearranged(functools.partial(_phase_by_pixel, pixels, groups)), work)
+        gemm(recorder, body.rearrange(functools.partial(_phase_by_pixel, pixels, groups)), work)
 
 
 @dataclass(frozen=True)
@@ -155,7 +157,7 @@ def _frame(recorder: Recorder, x: View, pads: Padding, window: Window, filters: 
     """`x` where the GEMM's loads supply the padding, else a padded copy; and where in it the first pixel of `x` is."""
     if recorder.backend.pads_in_loads and sum(window.kernel) <= _MASK_BITS:
         return x, (0,) * len(pads)
-    return windows.padded(recorder, x, pads, as_stored=filters <= FEW_COLUMNS), tuple(before for before, _ in pads)
+    return windows.pad_image(recorder, x, pads, as_stored=filters <= FEW_COLUMNS), tuple(before for before, _ in pads)
 
 
 def _input_windows(recorder: Recorder, x: View, window: Window, groups: int, filters: int) -> tuple[View, Masks]:
@@ -165,7 +167,7 @@ def _input_windows(recorder: Recorder, x: View, window: Window, groups: int, fil
     return _windows(
         frame,
         groups,
-        [counted(start, count, stride) for start, count, stride in positions],
+        [counted_range(start, count, stride) for start, count, stride in positions],
         [range(0, span, dilation) for span, dilation in zip(window.spans, window.dilations, strict=True)],
     )
 

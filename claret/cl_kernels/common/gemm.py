@@ -44,7 +44,7 @@ def matmul(
     if a.ndim == b.ndim and b.shape[-1] > 1 and is_transposed and not (integer_dot or is_narrow):
         # Compute the result's transpose: stores are fast only along the columns.
         swap = (*range(a.ndim - 2), a.ndim - 1, a.ndim - 2)
-        a, b, body = b.permute(swap), a.permute(swap), body.rearranged(lambda view: view.permute(swap))
+        a, b, body = b.permute(swap), a.permute(swap), body.rearrange(lambda view: view.permute(swap))
     dot = integer_dot or (None if is_narrow or integer else backend.float_dot(operands))
     work = _in_words(recorder, a, b, dot) if dot and a.size and a.shape[-1] % dot.count == 0 else Gemm(a, b, b.ndim - 2)
     single = b.ndim == 2
@@ -77,7 +77,7 @@ def gemm(recorder: Recorder, body: Body, work: Gemm) -> None:
         recorder.backend.launch_gemm(recorder, body, work)
 
 
-def with_split_k(
+def choose_split_k(
     recorder: Recorder,
     body: Body,
     work: Gemm,
@@ -93,10 +93,10 @@ def with_split_k(
         return
     most = recorder.target.most_floats // (work.batches * work.rows * work.cols)
     split_k = largest(1, smallest(choose(wanted, tiles), work.k // _SHORTEST_PART, most))
-    in_parts(recorder, body, work, split_k, lambda storing: launch(recorder, storing, work, split_k))
+    launch_split_k(recorder, body, work, split_k, lambda storing: launch(recorder, storing, work, split_k))
 
 
-def in_parts(recorder: Recorder, body: Body, work: Gemm, split_k: int, launch: Callable[[Body], None]) -> None:
+def launch_split_k(recorder: Recorder, body: Body, work: Gemm, split_k: int, launch: Callable[[Body], None]) -> None:
     """`launch` gets a body that stores each part's sums. A second kernel adds them in order, and runs `body`."""
     partials = View.fresh((split_k, *work.result_shape), FLOAT32)
     launch(storing_root(first_part(partials), partials.strides[0]))

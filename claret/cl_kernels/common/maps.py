@@ -5,7 +5,7 @@ from claret.cl_kernels.codegen.body import Body, Load, Scalar, Store, Take, load
 from claret.cl_kernels.codegen.statements import width_for
 from claret.cl_kernels.codegen.view import View, merge_axes
 from claret.geometry import FLOAT32, Padding, Shape
-from claret.symbolic import arange, counted
+from claret.symbolic import arange, counted_range
 
 
 def elementwise(
@@ -56,14 +56,14 @@ def pad(recorder: Recorder, result: View, x: View, fill: View | None = None, *, 
         copy(recorder, fill.broadcast(result.shape), result)
     else:
         clear(recorder, result)
-    inside = [counted(before, extent) for extent, (before, _) in zip(x.shape, pads, strict=True)]
+    inside = [counted_range(before, extent) for extent, (before, _) in zip(x.shape, pads, strict=True)]
     copy(recorder, x, result.take(inside))
 
 
 def concat(recorder: Recorder, result: View, *parts: View, axis: int) -> None:
     start = 0
     for part in parts:
-        place = result.take_along(axis, counted(start, part.shape[axis]))
+        place = result.take_along(axis, counted_range(start, part.shape[axis]))
         if not part.is_same(place):  # the kernel that made it may have written it there
             copy(recorder, part, place)
         start += part.shape[axis]

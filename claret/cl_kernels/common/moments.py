@@ -3,14 +3,14 @@
 from dataclasses import replace
 
 from claret.cl_kernels.backend import Recorder
-from claret.cl_kernels.codegen.body import Apply, Body, Expr, Load, Reduce, Sink, Store, load, ordered
+from claret.cl_kernels.codegen.body import Apply, Body, Expr, Load, Reduce, Sink, Store, load, topological_order
 from claret.cl_kernels.codegen.builder import KernelBuilder
 from claret.cl_kernels.codegen.view import View, merge_axes
 from claret.geometry import FLOAT32
 from claret.symbolic import same
 
 
-def summed(body: Body) -> View | None:
+def result_to_sum(body: Body) -> View | None:
     """The result whose last axis a later kernel sums for, if it is a whole row-major array of float32."""
     for view in (sink.view for sink in body.sinks if isinstance(sink, Store) and sink.is_summed):
         runs = merge_axes(range(view.ndim), [view])
@@ -46,7 +46,7 @@ def terms(recorder: Recorder, body: Body, result: View) -> tuple[View, dict[Expr
         if _reads(total.operands[0], operand):
             found[total] = sums
         elif centre := _centre(total.operands[0], operand):
-            moved = Body((Sink(centre),)).rearranged(lambda view: replace(view, shape=result.shape).broadcast(shape))
+            moved = Body((Sink(centre),)).rearrange(lambda view: replace(view, shape=result.shape).broadcast(shape))
             gap = Apply(FLOAT32, "{0} - {1} + {2}", operands=(means, moved.sinks[0].value, rests))
             found[total] = Apply(FLOAT32, "({0} < 0 ? ({T})0 : {0}) + {1} * {2} * {2}", operands=(squares, counts, gap))
         else:
@@ -65,6 +65,6 @@ def _centre(term: Expr, operand: View) -> Expr | None:
     gap = term.operands[0]
     if not (isinstance(gap, Apply) and gap.code == "{0} - {1}" and _reads(gap.operands[0], operand)):
         return None
-    sources, views = ordered(gap.operands[1:]), Body((Sink(gap.operands[1]),)).views()
+    sources, views = topological_order(gap.operands[1:]), Body((Sink(gap.operands[1]),)).views()
     varies = any(isinstance(x, Reduce) for x in sources) or not all(view.varies_only_along(1) for view in views)
     return None if varies else gap.operands[1]

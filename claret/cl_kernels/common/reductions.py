@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from claret.cl_kernels.backend import Recorder
-from claret.cl_kernels.codegen.body import Apply, Body, Expr, Reduce, Sink, Store, load, ordered
+from claret.cl_kernels.codegen.body import Apply, Body, Expr, Reduce, Sink, Store, load, topological_order
 from claret.cl_kernels.codegen.builder import Indices, KernelBuilder, count
 from claret.cl_kernels.codegen.statements import Statements, width_for
 from claret.cl_kernels.codegen.types import COMBINE_MACROS, c_identity, c_type
@@ -25,15 +25,15 @@ _PART_ELEMENTS = 8192
 
 @dataclass(frozen=True)
 class _Pass:
-    """One sweep over the reduced axes, and what follows it for each result."""
+    """One pass over the reduced axes, and what follows it for each result."""
 
     totals: list[Reduce] = field(default_factory=list)
-    sweep: list[Sink] = field(default_factory=list)
+    per_position: list[Sink] = field(default_factory=list)
     finish: list[Sink] = field(default_factory=list)
 
 
-def keeps_whole_rows(operand: View, axes: Axes) -> bool:
-    """Whether one work-item or group sees all of a row, so that its kernel may sweep the row again."""
+def row_fits_one_group(operand: View, axes: Axes) -> bool:
+    """Whether one work-item or group sees all of a row, so that its kernel may pass over the row again."""
     size = math.prod(operand.shape[axis] for axis in axes)
     grows_with_the_batch = 0 in axes and len(axes) > 1 and is_symbolic(size)  # and would soon need another plan
     return operand.innermost in axes and not grows_with_the_batch and size <= _LONGEST_WHOLE_ROW
@@ -51,7 +51,7 @@ def reduce(recorder: Recorder, body: Body, operand: View, axes: Axes, unsplit: b
     views = [operand, *body.views()]
     reduced = merge_axes([axis for axis in operand.order if axis in axes], views)
     others = merge_axes([axis for axis in operand.order if axis not in axes], views)
-    if keeps_whole_rows(operand, axes):
+    if row_fits_one_group(operand, axes):
         _rows(recorder, body, others, reduced, count(reduced[:-1]) or 1, reduced[-1].extent or 1)
         return
 
@@ -79,7 +79,7 @@ def reduce(recorder: Recorder, body: Body, operand: View, axes: Axes, unsplit: b
         Store(total, first_part(view).broadcast(operand.shape), view.strides[0], per_result=True)
         for total, view in partials.items()
     ]
-    first_stage = Body((*only.sweep, *stores))
+    first_stage = Body((*only.per_position, *stores))
     if by_rows:
         _rows(recorder, first_stage, others, reduced, block, _PART_ELEMENTS)
     else:
@@ -107,13 +107,13 @@ def _combine(
         expr: Reduce(expr.dtype, expr.combine if isinstance(expr, Reduce) else "sum", operands=(term,))
         for expr, term in terms.items()
     }
-    body = body.rearranged(lambda view: (view.take(kept) if kept else view).broadcast(leader.shape), totals)
+    body = body.rearrange(lambda view: (view.take(kept) if kept else view).broadcast(leader.shape), totals)
     others = merge_axes([axis for axis in leader.order if axis], [leader, *body.views()])
     _columns(recorder, body.per_result(), others, [Run(leader.shape[0], 0)], leader.shape[0])
 
 
 def _passes(body: Body) -> list[_Pass]:
-    """Each piece of work goes into the first sweep in which the totals that it needs are known."""
+    """Each piece of work goes into the first pass in which the totals that it needs are known."""
     waits: dict[Expr, int] = {}
     for expr in body.expressions():
         waits[expr] = max((waits[operand] for operand in expr.operands), default=0) + isinstance(expr, Reduce)
@@ -123,7 +123,7 @@ def _passes(body: Body) -> list[_Pass]:
         if isinstance(expr, Reduce):
             passes[wait - 1].totals.append(expr)
     for sink, turn in zip(body.sinks, turns, strict=True):
-        (passes[turn].finish if sink.per_result else passes[turn].sweep).append(sink)
+        (passes[turn].finish if sink.per_result else passes[turn].per_position).append(sink)
     return passes
 
 
@@ -170,35 +170,35 @@ def _define_pass(
     known: dict[Expr, str],
     kept: dict[Expr, str],
 ) -> None:
-    """Define TOTALS, SWEEP and FINISH, and add the pass's totals to `known`."""
-    sweep, filled = Statements(kernel, indices, known), _swept(stage).intersection(kept).difference(known)
+    """Define TOTALS, PASS_BODY and FINISH, and add the pass's totals to `known`."""
+    statements, filled = Statements(kernel, indices, known), _pass_values(stage).intersection(kept).difference(known)
     for expr in (expr for expr in kept if expr in filled):
-        sweep.add(f"{kept[expr]} = {sweep.value(expr)};")
+        statements.add(f"{kept[expr]} = {statements.value(expr)};")
     listed = []
     for total in stage.totals:
         name, wide = f"total{len(known)}", c_type(total.dtype, kernel.width)
         identity, combine = c_identity(total.combine, total.dtype), COMBINE_MACROS[total.combine]
         listed.append(f"X({wide}, {name}, {identity}, {combine})")
-        term = f"(ACTIVE ? {sweep.value(total.operands[0])} : ({wide})({identity}))"
-        sweep.add(f"TOTAL({name}) = {combine}(TOTAL({name}), {term});")
+        term = f"(ACTIVE ? {statements.value(total.operands[0])} : ({wide})({identity}))"
+        statements.add(f"TOTAL({name}) = {combine}(TOTAL({name}), {term});")
         known[total] = f"TOTAL({name})"
     kernel.define_macro(f"TOTALS{suffix}(X)", " ".join(listed))
-    kernel.define_macro(f"SWEEP{suffix}", sweep.finishing(stage.sweep))
-    swept = {run.axis for run in reduced}
-    others = {axis: index for axis, index in indices.items() if axis not in swept}
-    kernel.define_macro(f"FINISH{suffix}", Statements(kernel, others, known).finishing(stage.finish))
+    kernel.define_macro(f"PASS_BODY{suffix}", statements.finish(stage.per_position))
+    reduced_axes = {run.axis for run in reduced}
+    others = {axis: index for axis, index in indices.items() if axis not in reduced_axes}
+    kernel.define_macro(f"FINISH{suffix}", Statements(kernel, others, known).finish(stage.finish))
     known |= {expr: kept[expr] for expr in kept if expr in filled}
 
 
-def _swept(stage: _Pass) -> set[Expr]:
-    """What a sweep computes at each position."""
-    results = [*(total.operands[0] for total in stage.totals), *(sink.value for sink in stage.sweep)]
-    return set(ordered(results, stop=lambda expr: isinstance(expr, Reduce)))
+def _pass_values(stage: _Pass) -> set[Expr]:
+    """What a pass computes at each position."""
+    results = [*(total.operands[0] for total in stage.totals), *(sink.value for sink in stage.per_position)]
+    return set(topological_order(results, stop=lambda expr: isinstance(expr, Reduce)))
 
 
 def _exponentials_used_twice(passes: list[_Pass]) -> list[Expr]:
-    sweeps, finishing = list(map(_swept, passes)), (sink.value for stage in passes for sink in stage.finish)
-    per_row = set(ordered(finishing, stop=lambda expr: isinstance(expr, Reduce)))
-    every = ordered(sink.value for stage in passes for sink in (*stage.sweep, *stage.finish))
+    by_pass, finishing = list(map(_pass_values, passes)), (sink.value for stage in passes for sink in stage.finish)
+    per_row = set(topological_order(finishing, stop=lambda expr: isinstance(expr, Reduce)))
+    every = topological_order(sink.value for stage in passes for sink in (*stage.per_position, *stage.finish))
     costly: list[Expr] = [x for x in every if isinstance(x, Apply) and "exp_" in x.code and x not in per_row]
-    return [expr for expr in costly if sum(expr in sweep for sweep in sweeps) > 1][:1]
+    return [expr for expr in costly if sum(expr in values for values in by_pass) > 1][:1]

@@ -16,7 +16,7 @@ MAX_SPATIAL_RANK = 3
 PLANE = {0: "image", 2: "y", 3: "x", 1: COLUMN}  # the templates' names for the axes of a result
 SOURCE_PLANE = PLANE | {2: "sy", 3: "sx"}
 _MOST_UNROLLED_TAPS = 49
-_LARGEST_WHOLE_HALF = 2048
+_LARGEST_INTEGER_IN_HALF = 2048
 _LONGEST_PART = 2048  # pixels in one partial sum of a weight gradient
 
 
@@ -61,7 +61,7 @@ def max_pool(recorder: Recorder, body: Body, x: View, window: Window) -> None:
 
 def max_pool_gradient(recorder: Recorder, body: Body, x: View, gradient: View, window: Window) -> None:
     """First note which tap wins each window; then each pixel collects from the windows that it won."""
-    narrow = FLOAT16 if x.storage.stored_as and math.prod(window.kernel) <= _LARGEST_WHOLE_HALF else None
+    narrow = FLOAT16 if x.storage.stored_as and math.prod(window.kernel) <= _LARGEST_INTEGER_IN_HALF else None
     winners = View.fresh(gradient.shape, FLOAT32, channels_last(x.ndim), stored_as=narrow)
     kernel = start_kernel(recorder, "common/window.cl", window, x.shape, gradient.shape[2:])
     tap = (
@@ -75,7 +75,7 @@ def max_pool_gradient(recorder: Recorder, body: Body, x: View, gradient: View, w
     _slide(recorder, kernel, body, x.shape, "FLOATS root = 0;", tap, transposed=True)
 
 
-def padded(recorder: Recorder, x: View, pads: Padding, as_stored: bool = False) -> View:
+def pad_image(recorder: Recorder, x: View, pads: Padding, as_stored: bool = False) -> View:
     """`x` with zeros around its spatial axes. A convolution and its weight gradient share the copy."""
     if not any(map(any, pads)):
         return x

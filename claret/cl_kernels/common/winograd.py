@@ -73,7 +73,7 @@ def weight_gradient(recorder: Recorder, body: Body, x: View, gradient: View, win
     sums = _planes((*patches.shape[:2], x.shape[1], 1, 1, gradient.shape[1]))
     work = Gemm(patches.permute((0, 1, 3, 2)), gradients, batch_rank=2, long_k=True)
     gemm(recorder, storing_root(_as_matrices(sums)), work)
-    _collect(recorder, body.rearranged(lambda view: view.permute((1, 0, 2, 3))), for_weight.T, sums, window.kernel)
+    _collect(recorder, body.rearrange(lambda view: view.permute((1, 0, 2, 3))), for_weight.T, sums, window.kernel)
 
 
 def _tiles(images: int, extents: Shape, side: int) -> Shape:

@@ -8,7 +8,7 @@ from claret.cl_kernels.codegen.body import Apply, Body, Load, Store
 from claret.cl_kernels.codegen.view import Storage, View
 from claret.cl_kernels.common import maps
 from claret.geometry import FLOAT32, INT32, DType
-from claret.symbolic import all_divisible, counted, same
+from claret.symbolic import all_divisible, counted_range, same
 
 
 def words(recorder: Recorder, x: View, axis: int, element: DType, row_major: bool = False) -> View:
@@ -20,7 +20,7 @@ def words(recorder: Recorder, x: View, axis: int, element: DType, row_major: boo
             recorder.copies[key] = View.fresh(shape, FLOAT32, None if row_major else x.order, x.invariant)
             _interleave(recorder, x, axis, element, recorder.copies[key])
         else:
-            narrow = x if _lies_in_words(x, axis, element) else _narrowed(recorder, x, element)
+            narrow = x if _lies_in_words(x, axis, element) else _narrow_copy(recorder, x, element)
             storage = Storage(FLOAT32, narrow.storage.size // count, narrow.invariant, alias_of=narrow.storage)
             strides = tuple(1 if at == axis else stride // count for at, stride in enumerate(narrow.strides))
             recorder.copies[key] = View(storage, shape, strides, narrow.offset // count)
@@ -33,7 +33,7 @@ def _lies_in_words(x: View, axis: int, element: DType) -> bool:
     return x.storage.stored_dtype == element and same(x.strides[axis], 1) and is_aligned
 
 
-def _narrowed(recorder: Recorder, x: View, element: DType) -> View:
+def _narrow_copy(recorder: Recorder, x: View, element: DType) -> View:
     maps.copy(recorder, x, narrow := View.fresh(x.shape, FLOAT32, x.order, x.invariant, element))
     return narrow
 
@@ -41,7 +41,7 @@ def _narrowed(recorder: Recorder, x: View, element: DType) -> View:
 def _interleave(recorder: Recorder, x: View, axis: int, element: DType, result: View) -> None:
     count, bits = 4 // element.itemsize, 8 * element.itemsize
     code = "CAST({T}, {0})" if element.kind in "iu" else "AS_INT(ROUND_TO_BF16(AS_UINT({0})))"
-    sources = (x.take_along(axis, counted(at, result.shape[axis], count)) for at in range(count))
+    sources = (x.take_along(axis, counted_range(at, result.shape[axis], count)) for at in range(count))
     fields = tuple(Apply(INT32, code, operands=(Load(FLOAT32, source),)) for source in sources)
     joined = " | ".join(f"({{{at}}} & {2**bits - 1}) << {at * bits}" for at in range(count))
     maps.elementwise(

@@ -1,8 +1,8 @@
 // Attention with an online softmax. A work-item owns one group of queries.
 //
 // Takes:
-//   OUT_data, PEAK_data, TOTAL_data: pointers to the results
-//   ZERO_IF_BLIND: whether a fully masked query gives 0 rather than NaN
+//   OUT_data, ROW_MAX_data, TOTAL_data: pointers to the results
+//   ZERO_IF_FULLY_MASKED: whether a fully masked query gives 0 rather than NaN
 
 #include "cpu/attention_tiles.cl"
 
@@ -17,33 +17,33 @@ KERNEL {
     START_GROUP
     const idx fetched = BLOCKS(KEYS, columns);
 
-    FLOATS values[MAX_GROUP + TILE][PITCH(VALUE_SIZE)], peak[LANE_PITCH], total[LANE_PITCH], shrink[LANE_PITCH];
+    FLOATS values[MAX_GROUP + TILE][PITCH(VALUE_SIZE)], row_max[LANE_PITCH], total[LANE_PITCH], shrink[LANE_PITCH];
     LOOP(lane, live + TILE, 1) CLEAR_ROW(values[lane], VALUE_SIZE)
-    LOOP(v, LANE_PITCH, 1) peak[v] = -INFINITY, total[v] = 0, shrink[v] = 0;
+    LOOP(v, LANE_PITCH, 1) row_max[v] = -INFINITY, total[v] = 0, shrink[v] = 0;
     EACH_ROUND {
         LOAD_KEYS
         LOOP(column, columns, 1) {
             MAKE_SCORES
             FLOATS highest[VECTORS], origin[VECTORS], added[VECTORS];
-            EACH(v, VECTORS) highest[v] = peak[OWN(v)];
+            EACH(v, VECTORS) highest[v] = row_max[OWN(v)];
             EACH_SCORE highest[v] = scores[key][OWN(v)] > highest[v] ? scores[key][OWN(v)] : highest[v];
-            EACH(v, VECTORS) origin[v] = FINITE_PEAK(highest[v]), added[v] = 0;
+            EACH(v, VECTORS) origin[v] = FINITE_MAX(highest[v]), added[v] = 0;
             LOOP(key, seen[column], 1) {
                 FETCH_NEXT_ROUND
                 EACH(v, VECTORS) added[v] += scores[key][OWN(v)] = EXP(scores[key][OWN(v)] - origin[v]);
             }
             EACH(v, VECTORS) {
-                shrink[OWN(v)] = EXP(peak[OWN(v)] - origin[v]);
-                total[OWN(v)] = total[OWN(v)] * shrink[OWN(v)] + added[v], peak[OWN(v)] = highest[v];
+                shrink[OWN(v)] = EXP(row_max[OWN(v)] - origin[v]);
+                total[OWN(v)] = total[OWN(v)] * shrink[OWN(v)] + added[v], row_max[OWN(v)] = highest[v];
             }
         }
         OVER_KEYS(values, LANES(shrink)[lane + i], scores, value_rows, VALUE_SIZE)
     }
 
-    LOOP(v, columns * VECTORS, 1) shrink[v] = total[v] == 0 ? (FLOATS)(ZERO_IF_BLIND ? 0 : NAN) : 1 / total[v];
+    LOOP(v, columns * VECTORS, 1) shrink[v] = total[v] == 0 ? (FLOATS)(ZERO_IF_FULLY_MASKED ? 0 : NAN) : 1 / total[v];
     LOOP(lane, live, 1) {
         STORE_ROW(OF_LANE(OUT), values[lane], VALUE_SIZE, LANES(shrink)[lane])
-        *OF_LANE(PEAK) = LANES(peak)[lane], *OF_LANE(TOTAL) = LANES(total)[lane];
+        *OF_LANE(ROW_MAX) = LANES(row_max)[lane], *OF_LANE(TOTAL) = LANES(total)[lane];
     }
     END
 }

@@ -9,7 +9,7 @@ from claret.cl_kernels.codegen.view import View
 from claret.cl_kernels.common import attention
 from claret.cl_kernels.common.attention import Results
 from claret.geometry import ceil_div
-from claret.symbolic import derived, is_symbolic, same
+from claret.symbolic import derive, is_symbolic, same
 
 _LARGEST_HEAD = 512
 _LARGEST_GROUP = 192  # queries
@@ -35,7 +35,7 @@ def gradient(recorder: Recorder, results: Results, operands: Sequence[View], att
     kernel, heads, groups = _start(recorder, "cpu/attention_gradient.cl", operands, attrs)
     attention.define_query_gradient(kernel, results, operands)
     cores = recorder.target.compute_units
-    parts = 1 if same(operands[1].shape[1] % cores, 0) else derived(_parts_for, heads, groups, cores)
+    parts = 1 if same(operands[1].shape[1] % cores, 0) else derive(_parts_for, heads, groups, cores)
     kernel.sizes(parts=parts)
     with attention.key_gradients(recorder, kernel, results, operands, parts):
         kernel.launch(heads * parts)
@@ -59,10 +59,10 @@ def _start(
     """With the heads of keys in the whole batch, and the groups for each."""
     query, key, value = operands[:3]
     kernel = attention.start(recorder, template, attention.in_floats(recorder, operands), attrs)
-    rows, heads = attention.sharing(operands) * query.shape[2], query.shape[0] * key.shape[1]
+    rows, heads = attention.heads_per_key(operands) * query.shape[2], query.shape[0] * key.shape[1]
     vectors = 1 if not is_symbolic(rows) and rows <= kernel.width else 2
     most = min(max(_GROUP_FLOATS // max(query.shape[3], int(value.shape[3])) // 32 * 32, 32), _LARGEST_GROUP)
     kernel.define(VECTORS=vectors, TILE=8 if kernel.width == 16 else 6, MAX_GROUP=most)
-    group = derived(_group_for, rows, heads, vectors * kernel.width, most, recorder.target.compute_units)
+    group = derive(_group_for, rows, heads, vectors * kernel.width, most, recorder.target.compute_units)
     kernel.sizes(row_count=rows, group=group)
     return kernel, heads, ceil_div(rows, group)

@@ -2,7 +2,7 @@
 // Each adds up its own part of the gradients by the keys and the values.
 //
 // Takes:
-//   PEAK_data, TOTAL_data, G_data, OFFSET_data: pointers to two results of attention, to the gradient and to its offset
+//   ROW_MAX_data, TOTAL_data, G_data, OFFSET_data: pointers to two results of attention, to the gradient and to its offset
 //   BY_Q_data, BY_K_data, BY_V_data: pointers to the results
 
 #include "cpu/attention_tiles.cl"
@@ -10,23 +10,23 @@
 #define OF_PART(X, key) (ROW(X, shared_head, key) + part * X##_part)
 
 // Each key's row of X gains the sum over the lanes of weights[key][lane] times the lane's row.
-#define ADD_TO_KEYS(X, weights, rows, DEPTH) \
+#define ADD_TO_KEYS(X, weights, rows, DIM) \
     LOOP(key, keys, TILE) { \
         idx first = 0; \
         while (first < live && seen[(uint)first / BLOCK] <= key) first += BLOCK; \
         if (first >= live) break; \
-        EACH(i, TILE) FETCH_ROW(OF_PART(X, key0 + key + i), DEPTH) \
-        LOOP(at, BLOCKS(DEPTH, W), 2) { \
-            MULTIPLY(live - first, LANES(weights[key]) + first, LANE_PITCH * W, 1, rows[first] + at, PITCH(DEPTH), 2) \
+        EACH(i, TILE) FETCH_ROW(OF_PART(X, key0 + key + i), DIM) \
+        LOOP(at, BLOCKS(DIM, W), 2) { \
+            MULTIPLY(live - first, LANES(weights[key]) + first, LANE_PITCH * W, 1, rows[first] + at, PITCH(DIM), 2) \
             __global float *to = OF_PART(X, key0 + key) + at * W; \
-            EACH(i, TILE) if (key + i < keys) EACH(v, 2) if (DEPTH % SPAN == 0 || (at + v) * W < DEPTH) { \
-                const int lanes = LANES_OF(DEPTH, (at + v) * W); \
+            EACH(i, TILE) if (key + i < keys) EACH(v, 2) if (DIM % SPAN == 0 || (at + v) * W < DIM) { \
+                const int lanes = LANES_OF(DIM, (at + v) * W); \
                 __global float *own = to + i * X##_row + v * W; \
                 WIDE(store_float_)(own, 1, lanes, WIDE(load_float_)(own, 1, lanes) + sums[i][v]); \
             } \
         } \
     }
-#define CLEAR(X, DEPTH) LOOP(key, key_count, 1) EACH_VECTOR(DEPTH) WIDE(store_float_)(OF_PART(X, key) + d, 1, LANES_OF(DEPTH, d), (FLOATS)0);
+#define CLEAR(X, DIM) LOOP(key, key_count, 1) EACH_VECTOR(DIM) WIDE(store_float_)(OF_PART(X, key) + d, 1, LANES_OF(DIM, d), (FLOATS)0);
 
 KERNEL {
     BEGIN
@@ -39,10 +39,10 @@ KERNEL {
         START_GROUP
         const idx fetched = BLOCKS(KEYS, columns);
         FLOATS by_query[MAX_GROUP + TILE][PITCH(HEAD_SIZE)], by_scores[KEYS][LANE_PITCH];
-        FLOATS peak[LANE_PITCH], inverse[LANE_PITCH], offset[LANE_PITCH];
+        FLOATS row_max[LANE_PITCH], inverse[LANE_PITCH], offset[LANE_PITCH];
         LOOP(lane, columns * BLOCK, 1) {
             // A lane past the last query gets no weight.
-            LANES(peak)[lane] = lane < live ? *OF_LANE(PEAK) : INFINITY, LANES(offset)[lane] = *OF_LANE(OFFSET);
+            LANES(row_max)[lane] = lane < live ? *OF_LANE(ROW_MAX) : INFINITY, LANES(offset)[lane] = *OF_LANE(OFFSET);
             LANES(inverse)[lane] = *OF_LANE(TOTAL) == 0 ? 0 : 1 / *OF_LANE(TOTAL);
             FETCH_ROW(OF_LANE(G), VALUE_SIZE)
         }
@@ -57,7 +57,7 @@ KERNEL {
                 TIMES_KEYS(by_scores, value_rows, arriving, VALUE_SIZE)
                 CLEAR_UNSEEN(by_scores)
                 FLOATS origin[VECTORS], mean[VECTORS];
-                EACH(v, VECTORS) origin[v] = FINITE_PEAK(peak[OWN(v)]), mean[v] = offset[OWN(v)] * inverse[OWN(v)];
+                EACH(v, VECTORS) origin[v] = FINITE_MAX(row_max[OWN(v)]), mean[v] = offset[OWN(v)] * inverse[OWN(v)];
                 LOOP(key, seen[column], 1) {
                     FETCH_NEXT_ROUND
                     EACH(v, VECTORS) {

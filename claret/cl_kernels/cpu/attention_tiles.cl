@@ -16,9 +16,9 @@
 #define COLUMNS (MAX_GROUP / BLOCK)
 #define KEYS 48  // in one round
 #define SPAN (2 * W)  // the features in a tile
-#define AT_ONCE 4  // steps of a product
+#define AT_ONCE 4  // steps of a matmul
 #define PADDED(count, multiple) (((count) + (multiple) - 1) / (multiple) * (multiple))
-#define PITCH(DEPTH) (PADDED(DEPTH, SPAN) / W)
+#define PITCH(DIM) (PADDED(DIM, SPAN) / W)
 #define LANE_PITCH ((MAX_GROUP + 16) / W)  // with room for a last tile, and so that rows spread over the cache's sets
 #define EACH(name, count) UNROLL for (int name = 0; name < (count); name++)
 #define LOOP(name, count, step) NO_UNROLL for (idx name = 0; name < (count); name += (step))
@@ -51,34 +51,34 @@
     }
 
 // into[key][lane] = the key's row times the lane's features, for one column.
-#define TIMES_KEYS(into, rows, features, DEPTH) \
+#define TIMES_KEYS(into, rows, features, DIM) \
     LOOP(key, seen[column], TILE) { \
-        MULTIPLY(DEPTH, LANES(rows[key]), PITCH(DEPTH) * W, 1, features[column][0], VECTORS, VECTORS) \
+        MULTIPLY(DIM, LANES(rows[key]), PITCH(DIM) * W, 1, features[column][0], VECTORS, VECTORS) \
         EACH(i, TILE) EACH(v, VECTORS) into[key + i][OWN(v)] = sums[i][v]; \
     }
 
 // into[lane] = into[lane] * KEEP + the sum over the keys of weights[key][lane] times the key's row.
-#define OVER_KEYS(into, KEEP, weights, rows, DEPTH) \
+#define OVER_KEYS(into, KEEP, weights, rows, DIM) \
     LOOP(lane, live, TILE) { \
         const idx count = LARGER(seen[(uint)lane / BLOCK], seen[(uint)LEAST(lane + TILE - 1, live - 1) / BLOCK]); \
-        LOOP(at, BLOCKS(DEPTH, W), 2) { \
-            MULTIPLY(count, LANES(weights) + lane, 1, LANE_PITCH * W, rows[0] + at, PITCH(DEPTH), 2) \
+        LOOP(at, BLOCKS(DIM, W), 2) { \
+            MULTIPLY(count, LANES(weights) + lane, 1, LANE_PITCH * W, rows[0] + at, PITCH(DIM), 2) \
             EACH(i, TILE) EACH(v, 2) into[lane + i][at + v] = into[lane + i][at + v] * (KEEP) + sums[i][v]; \
         } \
     }
 
-#define LANES_OF(DEPTH, d) (DEPTH % W ? LEAST(DEPTH - (d), W) : W)
-#define EACH_VECTOR(DEPTH) _Pragma("unroll 8") for (int d = 0; d < DEPTH; d += W)
-#define LOAD_ROW(into, from, DEPTH, factor) { \
-    EACH_VECTOR(DEPTH) { \
-        const int lanes = LANES_OF(DEPTH, d); \
+#define LANES_OF(DIM, d) (DIM % W ? LEAST(DIM - (d), W) : W)
+#define EACH_VECTOR(DIM) _Pragma("unroll 8") for (int d = 0; d < DIM; d += W)
+#define LOAD_ROW(into, from, DIM, factor) { \
+    EACH_VECTOR(DIM) { \
+        const int lanes = LANES_OF(DIM, d); \
         into[d / W] = ACTIVE ? WIDE(load_float_)(from + d, 1, lanes) * (factor) : (FLOATS)0; \
     } \
-    if (BLOCKS(DEPTH, W) % 2) into[BLOCKS(DEPTH, W)] = 0; \
+    if (BLOCKS(DIM, W) % 2) into[BLOCKS(DIM, W)] = 0; \
 }
-#define CLEAR_ROW(into, DEPTH) EACH_VECTOR(PADDED(DEPTH, SPAN)) into[d / W] = 0;
-#define STORE_ROW(to, from, DEPTH, factor) EACH_VECTOR(DEPTH) WIDE(store_float_)(to + d, 1, LANES_OF(DEPTH, d), from[d / W] * (factor));
-#define FETCH_ROW(from, DEPTH) for (int d = 0; d < DEPTH; d += 16) PREFETCH(from + d);
+#define CLEAR_ROW(into, DIM) EACH_VECTOR(PADDED(DIM, SPAN)) into[d / W] = 0;
+#define STORE_ROW(to, from, DIM, factor) EACH_VECTOR(DIM) WIDE(store_float_)(to + d, 1, LANES_OF(DIM, d), from[d / W] * (factor));
+#define FETCH_ROW(from, DIM) for (int d = 0; d < DIM; d += 16) PREFETCH(from + d);
 
 // Turns a square of the lanes' rows into into[feature][v].
 #define TURN(into, at, v, ROW_OF_LANE) { \
@@ -88,10 +88,10 @@
     EACH(i, W) into[at + i][v] = square[i]; \
 }
 // Declares the lanes' rows of X, times `factor`, both as they lie and with the lanes along the vectors.
-#define LOAD_LANES(rows, features, X, DEPTH, factor) \
-    FLOATS rows[MAX_GROUP + TILE][PITCH(DEPTH)], features[COLUMNS][PADDED(DEPTH, W)][VECTORS]; \
-    LOOP(lane, columns * BLOCK, 1) if (lane < live) LOAD_ROW(rows[lane], OF_LANE(X), DEPTH, factor) else CLEAR_ROW(rows[lane], DEPTH) \
-    LOOP(column, columns, 1) LOOP(v, VECTORS, 1) LOOP(d, DEPTH, W) TURN(features[column], d, v, rows[lane][d / W])
+#define LOAD_LANES(rows, features, X, DIM, factor) \
+    FLOATS rows[MAX_GROUP + TILE][PITCH(DIM)], features[COLUMNS][PADDED(DIM, W)][VECTORS]; \
+    LOOP(lane, columns * BLOCK, 1) if (lane < live) LOAD_ROW(rows[lane], OF_LANE(X), DIM, factor) else CLEAR_ROW(rows[lane], DIM) \
+    LOOP(column, columns, 1) LOOP(v, VECTORS, 1) LOOP(d, DIM, W) TURN(features[column], d, v, rows[lane][d / W])
 
 // Gives each lane its query and the keys that it sees. Lanes past the last query have its place.
 #define START_GROUP \
@@ -177,4 +177,4 @@ INLINE FLOATS JOIN(NAME, _exp)(FLOATS x) {
     return ((tail * r + 6.931469776e-1f) * r + 1) * AS_FLOAT((AS_INT(shifted) << 23) & (bounded > -60.0f));
 }
 #define EXP JOIN(NAME, _exp)
-#define FINITE_PEAK(peak) ((peak) == -INFINITY ? (FLOATS)0 : (peak))
+#define FINITE_MAX(row_max) ((row_max) == -INFINITY ? (FLOATS)0 : (row_max))

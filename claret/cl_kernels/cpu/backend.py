@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from typing import ClassVar
 
-from claret.cl_kernels.backend import Batcher, FusedOp, Recorder, Reducer, SpecialPath, Tensor, Tile, WinogradCosts
+from claret.cl_kernels.backend import Batcher, FusedOp, Intrinsic, Recorder, Reducer, Tensor, Tile, WinogradCosts
 from claret.cl_kernels.codegen import source
 from claret.cl_kernels.codegen.body import Body
 from claret.cl_kernels.codegen.builder import KernelBuilder, count
@@ -12,7 +12,7 @@ from claret.cl_kernels.codegen.gemm import Gemm
 from claret.cl_kernels.codegen.statements import epilogue
 from claret.cl_kernels.codegen.view import Run, View
 from claret.cl_kernels.common.backend import CommonBackend, Launchers
-from claret.cl_kernels.cpu import attention, blocks, depthwise, gemm, scatter, separable, special_paths, tiles
+from claret.cl_kernels.cpu import attention, blocks, depthwise, gemm, intrinsics, scatter, separable, tiles
 from claret.cl_kernels.cpu.persistent import PersistentKernels
 from claret.cl_kernels.cpu.reductions import GRAIN, CpuReducer
 from claret.geometry import OperandType, Window, ceil_div
@@ -40,8 +40,8 @@ class CpuBackend(CommonBackend):
         opening = "#define ON_AVX512\n" * self.target.avx512 + "#define CALLS_BODY\ntypedef long idx;\n"
         return source.preamble(opening, "cpu/vectors.cl", *widths)
 
-    def special_paths(self) -> Sequence[SpecialPath]:
-        return special_paths.candidates(self.target.extensions, self.vector_width)
+    def intrinsics(self) -> Sequence[Intrinsic]:
+        return intrinsics.candidates(self.target.extensions, self.vector_width)
 
     def multiplies_in(self, operands: OperandType) -> bool:
         return self.float_dot(operands) is not None
@@ -54,7 +54,7 @@ class CpuBackend(CommonBackend):
     def panel_width(self, cols: int) -> int:
         return tiles.for_columns(self, cols).vectors * self.vector_width
 
-    def keeps_whole(self, op: str, operands: Sequence[Tensor], precision: OperandType = "float32") -> bool:
+    def has_fused_kernel(self, op: str, operands: Sequence[Tensor], precision: OperandType = "float32") -> bool:
         return op in self.attention_ops and attention.suits(operands)
 
     def can_fuse(self, producer: FusedOp, consumer: FusedOp) -> bool:

@@ -4,7 +4,7 @@
 // panel's words in registers, widens them to bytes, and then multiplies all its rows by those.
 //
 // Takes:
-//   A, LEVELS, SCALES, ZEROS: pointers to the rounded rows, and to the parts of the weights
+//   A, QUANTIZED, SCALES, ZEROS: pointers to the rounded rows, and to the parts of the weights
 //   BITS, BLOCK, HAS_ZEROS: of a weight; the weights in a block; whether each block has its own zero
 //   DOT: (sum, a, b) adds the products of each word's bytes
 //   SPLIT_ROW, EPILOGUE: the work on each `root`
@@ -48,7 +48,7 @@ KERNEL {
 
     NO_UNROLL for (idx k0 = 0; k0 < k_count; k0 += k_block) {
         const idx steps = LEAST(k_count - k0, k_block), blocks = steps / BLOCK;
-        TURN(LEVELS, k_count * BITS / 32, k0 * BITS / 32, steps * BITS / 32, KEEP_BYTES)
+        TURN(QUANTIZED, k_count * BITS / 32, k0 * BITS / 32, steps * BITS / 32, KEEP_BYTES)
         TURN(SCALES, block_count, k0 / BLOCK, blocks, scales[at][v] = value)
         if (HAS_ZEROS) TURN(ZEROS, block_count, k0 / BLOCK, blocks, zeros[at][v] = value)
 

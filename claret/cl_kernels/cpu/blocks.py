@@ -8,7 +8,7 @@ from claret.cl_kernels.codegen.view import Blocks, View
 from claret.cl_kernels.common import gemm
 from claret.cl_kernels.cpu.tiles import MAX_ROWS, row_block_for
 from claret.geometry import INT32, ceil_div
-from claret.symbolic import derived
+from claret.symbolic import derive
 
 _LONGEST_K = 1024  # that is unpacked at once
 _ROWS_FOR_AN_ITEM = 8
@@ -29,11 +29,11 @@ def launch(recorder: Recorder, body: Body, work: Gemm, dot: str) -> None:
     blocks = work.b.storage.blocks
     assert blocks
     one_row = bool(work.rows == 1)
-    rounded = _rounded(recorder, work, blocks, one_row)
+    rounded = _round_rows(recorder, work, blocks, one_row)
     kernel = recorder.kernel("cpu/blocks_row.cl" if one_row else "cpu/blocks.cl")
     gemm.define_loops(kernel, body, work)
-    levels, scales, zeros = (kernel.pointer(blocks.parts[at]) for at in (0, 1, -1))
-    kernel.define(A=kernel.pointer(rounded.storage), LEVELS=levels, SCALES=scales, ZEROS=zeros)
+    quantized, scales, zeros = (kernel.pointer(blocks.parts[at]) for at in (0, 1, -1))
+    kernel.define(A=kernel.pointer(rounded.storage), QUANTIZED=quantized, SCALES=scales, ZEROS=zeros)
     kernel.define(BITS=blocks.bits, BLOCK=blocks.block_size, HAS_ZEROS=blocks.zero is None)
     kernel.define_macro("DOT(sum, a, b)", dot)
     kernel.sizes(k_count=work.k)
@@ -43,13 +43,13 @@ def launch(recorder: Recorder, body: Body, work: Gemm, dot: str) -> None:
     tile_rows, vectors = (6, 4) if kernel.width == 16 else (4, 2)
     kernel.define(TILE_ROWS=tile_rows, TILE_VECTORS=vectors, MAX_ROWS=MAX_ROWS, MAX_K=_LONGEST_K)
     panels, step = ceil_div(work.cols, vectors * kernel.width), max(blocks.block_size, 8 * kernel.width)
-    row_block = derived(row_block_for, work.rows, tile_rows, panels, recorder.target.compute_units)
+    row_block = derive(row_block_for, work.rows, tile_rows, panels, recorder.target.compute_units)
     k_block = ceil_div(work.k, ceil_div(work.k, _LONGEST_K) * step) * step
     kernel.sizes(k_block=k_block, row_block=row_block)
     kernel.launch(panels * ceil_div(work.rows, row_block))
 
 
-def _rounded(recorder: Recorder, work: Gemm, blocks: Blocks, in_planes: bool) -> View:
+def _round_rows(recorder: Recorder, work: Gemm, blocks: Blocks, in_planes: bool) -> View:
     """For each row and block: its bytes, its scale, and the sum of its bytes. Layers with one input share them."""
     if (key := ("rounded", work.a, blocks.bits, blocks.block_size, blocks.zero)) not in recorder.copies:
         count, kernel = work.k // blocks.block_size, recorder.kernel("cpu/round_rows.cl")

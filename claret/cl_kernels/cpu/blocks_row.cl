@@ -4,7 +4,7 @@
 // A has a plane for each of the row's PARTS, one for its scales and one for its sums, in step with a column's words.
 //
 // Takes:
-//   A, LEVELS, SCALES, ZEROS: pointers to the rounded rows, and to the parts of the weights
+//   A, QUANTIZED, SCALES, ZEROS: pointers to the rounded rows, and to the parts of the weights
 //   BITS, BLOCK, HAS_ZEROS: of a weight; the weights in a block; whether each block has its own zero
 //   DOT: (sum, a, b) adds the products of each word's bytes
 //   SPLIT_ROW, EPILOGUE: the work on each `root`
@@ -27,10 +27,10 @@
     PREFETCH(SCALES + columns[0] * block_count + (AHEAD + at * TOGETHER) / BLOCK_WORDS);
 
 #define STEP(count) FETCH_AHEAD EACH_COLUMN { \
-    const INTS levels = WIDE(load_int_)(first + (columns[c] - columns[0]) * words + at, 1, count); \
+    const INTS quantized = WIDE(load_int_)(first + (columns[c] - columns[0]) * words + at, 1, count); \
     FLOATS sum = HAS_ZEROS ? 0 : PLANE(PARTS + 1); \
     UNROLL for (int p = 0; p < PARTS; p++) { \
-        const FLOATS bytes = AS_FLOAT(BITS == 4 ? levels >> 4 * p & 0x0f0f0f0f : levels), factor = PLANE(p); \
+        const FLOATS bytes = AS_FLOAT(BITS == 4 ? quantized >> 4 * p & 0x0f0f0f0f : quantized), factor = PLANE(p); \
         DOT(sum, bytes, factor) \
     } \
     sum = CONVERT(WIDE(float), AS_INT(sum)); \
@@ -49,7 +49,7 @@ KERNEL {
         idx columns[TOGETHER], at = 0;
         FLOATS totals[TOGETHER];
         EACH_COLUMN columns[c] = col + LEAST(done + c, lanes - 1), totals[c] = 0;
-        __global const int *first = (__global const int *)LEVELS + columns[0] * words;
+        __global const int *first = (__global const int *)QUANTIZED + columns[0] * words;
         NO_UNROLL for (; at + W <= words; at += W) { STEP(W) }
         if (at < words) { STEP(((words - at) & (W - 1))) }
         EACH_COLUMN square[done + c] = totals[c];

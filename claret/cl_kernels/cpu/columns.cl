@@ -3,7 +3,7 @@
 //
 // Takes:
 //   TOTALS: (X) calls X(type, name, identity, COMBINE) for each accumulator
-//   SPLIT_OUTER, SPLIT_ROW, SWEEP, FINISH: the work at each position, and for each column
+//   SPLIT_OUTER, SPLIT_ROW, PASS_BODY, FINISH: the work at each position, and for each column
 //   COL_BLOCK: the columns of a work-item
 
 #define TOTAL(name) name[slot]
@@ -28,7 +28,7 @@ KERNEL {
     EACH_VECTOR(TOTALS(RESET))
     NO_UNROLL for (idx row = part * row_block; row < row_end; row++) {
         SPLIT_ROW
-        EACH_VECTOR_OF(col_first, col_end, SWEEP)
+        EACH_VECTOR_OF(col_first, col_end, PASS_BODY)
     }
     EACH_VECTOR(FINISH)
     END

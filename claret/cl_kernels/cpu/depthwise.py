@@ -29,7 +29,7 @@ def launch(recorder: Recorder, body: Body, x: View, weight: View, window: Window
     kernel.define(FETCH_PIXEL=kernel.prefetch([x], windows.SOURCE_PLANE))
     kernel.define(FETCH_FOR_FINISH=kernel.prefetch(body.views(), windows.PLANE))
     lines, line_block = x.shape[0] * positions[0], 1
-    if summed := moments.summed(body.rearranged(lambda view: view.permute(channels_last(4)))):
+    if summed := moments.result_to_sum(body.rearrange(lambda view: view.permute(channels_last(4)))):
         fitting = _SUMMED_FLOATS // (positions[1] * x.shape[1])
         line_block = largest(1, smallest(fitting, lines // (4 * recorder.target.compute_units)))
         moments.define(recorder, kernel, summed, ceil_div(lines, line_block))

@@ -13,7 +13,7 @@ from claret.cl_kernels.common import gemm, maps, moments
 from claret.cl_kernels.cpu import tiles
 from claret.cl_kernels.cpu.tiles import MAX_ROWS
 from claret.geometry import FLOAT16, FLOAT32, ceil_div
-from claret.symbolic import derived, is_symbolic, same
+from claret.symbolic import derive, is_symbolic, same
 
 _MAX_COLS, _MAX_K = 64, 640  # a block of `b` and the next one fit the second cache
 _STEPS_AT_ONCE = 4
@@ -31,9 +31,9 @@ def launch(recorder: Recorder, body: Body, work: Gemm) -> None:
     tile = MAX_ROWS, tiles.choose(recorder.backend, work).vectors * recorder.backend.vector_width
     if _rereads_from_memory(work, tile[1]):
         split_k = ceil_div(work.k, _LONGEST_CACHED_K)
-        gemm.in_parts(recorder, body, work, split_k, lambda storing: _launch(recorder, storing, work, split_k))
+        gemm.launch_split_k(recorder, body, work, split_k, lambda storing: _launch(recorder, storing, work, split_k))
         return
-    gemm.with_split_k(recorder, body, work, tile, lambda wanted, count: wanted // math.gcd(wanted, count), _launch)
+    gemm.choose_split_k(recorder, body, work, tile, lambda wanted, count: wanted // math.gcd(wanted, count), _launch)
 
 
 def _rereads_from_memory(work: Gemm, panel: int) -> bool:
@@ -124,7 +124,7 @@ def _launch_tiles(recorder: Recorder, body: Body, work: Gemm, split_k: int, pack
     panel, max_k = vectors * width, _EXACT_K if work.integer and not work.dot else _MAX_K
     panels = packed_panels(recorder, work, panel) if packed else None
     left = replace(work, a=_in_strips(recorder, work))
-    left = replace(left, a=_widened(recorder, left))
+    left = replace(left, a=_widen(recorder, left))
 
     epilogue_width = _epilogue_width(width, panel, body, work)
     kernel = _start(recorder, "cpu/gemm.cl", body, work, split_k, epilogue_width)
@@ -139,16 +139,16 @@ def _launch_tiles(recorder: Recorder, body: Body, work: Gemm, split_k: int, pack
     spare = -ceil_div(work.cols, width) % vectors if work.fixed_cols else 0
     kernel.define(LAST_VECTORS=vectors - spare)
     most, cores, panel_count = ceil_div(_MAX_COLS, panel), recorder.target.compute_units, ceil_div(work.cols, panel)
-    panel_block = derived(tiles.panel_block_for, work.rows, tile_rows, panel_count, most, work.batches * split_k, cores)
+    panel_block = derive(tiles.panel_block_for, work.rows, tile_rows, panel_count, most, work.batches * split_k, cores)
     others = work.batches * split_k * ceil_div(panel_count, panel_block)
-    row_block = derived(tiles.row_block_for, work.rows, tile_rows, others, cores)
+    row_block = derive(tiles.row_block_for, work.rows, tile_rows, others, cores)
     is_whole = work.fixed_cols and not (work.long_k or is_symbolic(work.k) or work.k % _STEPS_AT_ONCE)
     kernel.define(MAX_PANELS=most, AT_ONCE=_STEPS_AT_ONCE, WHOLE_STEPS=is_whole)
     kernel.define(A_IS_PLAIN=_is_contiguous(left.a, left.a_k_axes))
     part_k = ceil_div(work.k, split_k) or 1
     k_block = ceil_div(part_k, ceil_div(part_k, max_k) * width) * width
     kernel.sizes(row_block=row_block, panel_block=panel_block, k_block=k_block)
-    if same(work.batches, 1) and (summed := moments.summed(body)):
+    if same(work.batches, 1) and (summed := moments.result_to_sum(body)):
         moments.define(recorder, kernel, summed, ceil_div(work.rows, row_block))
     kernel.launch(others * ceil_div(work.rows, row_block), shape_key=recorder.shape_key(work))
 
@@ -157,7 +157,7 @@ def repays_a_copy(cols: int) -> bool:
     return not is_symbolic(cols) and cols >= _COLS_TO_REPAY_A_COPY
 
 
-def _widened(recorder: Recorder, work: Gemm) -> View:
+def _widen(recorder: Recorder, work: Gemm) -> View:
     """A narrow `a` as floats, unless the kernel can afford to widen its tiles again for each panel."""
     a = work.a
     if a.storage.stored_dtype == FLOAT32:

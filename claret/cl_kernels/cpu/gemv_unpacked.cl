@@ -1,4 +1,4 @@
-// One row times a matrix that is read where it lies, as a KV cache is: packing would cost more than the product.
+// One row times a matrix that is read where it lies, as a KV cache is: packing would cost more than the matmul.
 // A work-item owns TILE_VECTORS vectors of the result.
 //
 // Takes:

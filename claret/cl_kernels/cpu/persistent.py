@@ -63,7 +63,7 @@ class PersistentKernels(Batcher):
             table += _plan(program, steps, slots) if program else []
         plans = Storage.of_sizes(table)
         for (program, steps), start in zip(runs, starts, strict=True):
-            yield self._joined(program, steps, slots, (np.int32(start), plans)) if program else steps[0]
+            yield self._join_steps(program, steps, slots, (np.int32(start), plans)) if program else steps[0]
 
     def _runs(self, launches: Sequence[Launch], slots: _Slots) -> Iterator[tuple[_Program | None, list[Launch]]]:
         """A launch that no program holds stays single."""
@@ -93,7 +93,9 @@ class PersistentKernels(Batcher):
             flops += hint(launch.flops)
         yield steps
 
-    def _joined(self, program: _Program, steps: list[Launch], slots: _Slots, plan: tuple[np.int32, Storage]) -> Launch:
+    def _join_steps(
+        self, program: _Program, steps: list[Launch], slots: _Slots, plan: tuple[np.int32, Storage]
+    ) -> Launch:
         buffers = _buffers(steps, slots).values()
         arguments = (EVERY_STEP, *plan, self.counters, *buffers, *[None] * (_MOST_BUFFERS - len(buffers)))
         writes = tuple(dict.fromkeys(storage for step in steps for storage in step.writes))

@@ -10,7 +10,7 @@
 #define FOLD(x, COMBINE) UNROLL for (int span = 1; span < 16; span *= 2) \
     x = COMBINE(((int16)(x.even, x.even)), ((int16)(x.odd, x.odd)))
 #define HIGHER(a, b) ((a) > (b) ? (a) : (b))
-#define ROUNDER 12582912.0f  // adding it leaves the nearest whole number in a float's low bits
+#define ROUNDER 12582912.0f  // adding it leaves the nearest integer in a float's low bits
 
 KERNEL {
     BEGIN
@@ -19,17 +19,17 @@ KERNEL {
             __global int *record = ROUNDED + (row * block_count + block) * (BLOCK / 4 + 2);
             union { FLOATS part[BLOCK / W]; float16 all[BLOCK / 16]; } x;
             for (int i = 0; i < BLOCK / W; i++) x.part[i] = LOAD_A(A_BATCH(0) + A_ROW(row) + A_K(block * BLOCK + i * W));
-            int16 peak = 0, sum = 0;  // as bits, among which NaN is the highest
-            for (int i = 0; i < BLOCK / 16; i++) peak = HIGHER(peak, as_int16(x.all[i]) & 0x7fffffff);
-            FOLD(peak, HIGHER);
-            const float largest = as_float(peak.s0), inverse = largest > 1e-36f ? 127 / largest : 0;
+            int16 max_bits = 0, sum = 0;  // as bits, among which NaN is the highest
+            for (int i = 0; i < BLOCK / 16; i++) max_bits = HIGHER(max_bits, as_int16(x.all[i]) & 0x7fffffff);
+            FOLD(max_bits, HIGHER);
+            const float largest = as_float(max_bits.s0), inverse = largest > 1e-36f ? 127 / largest : 0;
             for (int i = 0; i < BLOCK / 16; i++) {
-                int16 level = as_int16(x.all[i] * inverse + ROUNDER) - as_int(ROUNDER);
-                sum += level;
-                // A word of weights gives first its even levels, and then its odd ones.
-                if (BITS == 4) level = (int16)(level.lo.even, level.lo.odd, level.hi.even, level.hi.odd);
+                int16 q = as_int16(x.all[i] * inverse + ROUNDER) - as_int(ROUNDER);
+                sum += q;
+                // A word of weights gives first its even values, and then its odd ones.
+                if (BITS == 4) q = (int16)(q.lo.even, q.lo.odd, q.hi.even, q.hi.odd);
                 typedef char16 unaligned __attribute__((aligned(4)));
-                *(__global unaligned *)(record + 4 * i) = CONVERT(char16, level);
+                *(__global unaligned *)(record + 4 * i) = CONVERT(char16, q);
             }
             FOLD(sum, PLUS);
             record[BLOCK / 4] = as_int(largest * (1.0f / 127));

@@ -1,13 +1,13 @@
 // Reductions along the axis that is innermost in memory. A work-item owns a few rows, or one part of a long row.
 //
-// A row is the positions (outer, col). A later sweep over it sees the totals of earlier ones while the row is still in
+// A row is the positions (outer, col). A later pass over it sees the totals of earlier ones while the row is still in
 // cache, so softmax and layer normalization are one kernel each.
 //
 // Takes:
-//   PASSES: calls PASS(n) for each sweep
-//   TOTALS_n: (X) calls X(type, name, identity, COMBINE) for each accumulator of sweep n
-//   SPLIT_ROW, SPLIT_OUTER, SWEEP_n, FINISH_n: its work at each position, and for the row
-//   KEPT, LONGEST_ROW: the rows of values that one sweep keeps for the next, and their greatest length
+//   PASSES: calls PASS(n) for each pass
+//   TOTALS_n: (X) calls X(type, name, identity, COMBINE) for each accumulator of pass n
+//   SPLIT_ROW, SPLIT_OUTER, PASS_BODY_n, FINISH_n: its work at each position, and for the row
+//   KEPT, LONGEST_ROW: the rows of values that one pass keeps for the next, and their greatest length
 
 #define TOTAL(name) name
 #define DECLARE(T, name, identity, COMBINE) T name = (T)(identity);
@@ -26,7 +26,7 @@
     TOTALS_##n(DECLARE) \
     for (idx outer = outer_first; outer < outer_end; outer++) { \
         SPLIT_OUTER \
-        EACH_VECTOR_OF(col_first, col_end, SWEEP_##n) \
+        EACH_VECTOR_OF(col_first, col_end, PASS_BODY_##n) \
     } \
     TOTALS_##n(FOLD) \
     { const int lanes = 1; const idx col = 0; FINISH_##n }

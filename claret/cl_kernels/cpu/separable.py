@@ -44,7 +44,7 @@ def can_fuse(width: int, producer: FusedOp, consumer: FusedOp) -> bool:
         and channels % width == 0
         and all(view.varies_only_along(1) for view in producer.body.views()[1:])
         and depthwise.is_small(window)
-        and _lines_that_fit(second) >= smallest(_positions(second)[0], max(1, _repeated(window) * _LEAST_REUSE))
+        and _lines_that_fit(second) >= smallest(_positions(second)[0], max(1, _overlap(window) * _LEAST_REUSE))
     )
 
 
@@ -66,7 +66,7 @@ def launch(recorder: Recorder, producer: FusedOp, consumer: FusedOp) -> None:
     define_offset(kernel, "A_K", work.a, work.a_k_axes)
     middle = Statements(kernel, {1: COLUMN}, dict.fromkeys(producer.body.roots(), "root"))
     middle.add(f"slot = {middle.value(producer.body.sinks[0].value)};")
-    kernel.define_macro("MIDDLE(slot)", middle.finishing(()))
+    kernel.define_macro("MIDDLE(slot)", middle.finish(()))
     kernel.define(FINISH=epilogue(kernel, consumer.body, windows.PLANE))
     kernel.define(FETCH_FOR_FINISH=kernel.prefetch(consumer.body.views(), windows.PLANE))
     kernel.define(FACTOR=windows.factor(kernel, second.weight))
@@ -94,7 +94,7 @@ def _pitch(layer: Layer) -> int:
     return layer.x.shape[3] + sum(layer.window.pads[1])
 
 
-def _repeated(window: Window) -> int:
+def _overlap(window: Window) -> int:
     return max(0, window.spans[0] - window.strides[0])
 
 

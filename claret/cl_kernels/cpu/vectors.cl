@@ -112,21 +112,21 @@ INLINE void WIDE(store_bf16_)(__global bf16 *to, idx stride, int lanes, FLOATS v
     }
 }
 
-#define WHOLE_VECTORS_OF(T) \
+#define INTEGER_VECTORS_OF(T) \
     typedef WIDE(T) WIDE(unaligned_##T) __attribute__((aligned(1))); \
-    INLINE FLOATS WIDE(load_whole_##T##_)(__global const T *from, idx stride, int lanes) { \
+    INLINE FLOATS WIDE(load_integer_##T##_)(__global const T *from, idx stride, int lanes) { \
         if (stride == 1 && lanes == W) return CONVERT(WIDE(float), *(__global const WIDE(unaligned_##T) *)from); \
         WIDE(float_lanes) result; \
         UNROLL for (int i = 0; i < W; i++) result.lane[i] = from[(i < lanes ? i : 0) * stride]; \
         return result.all; \
     } \
-    INLINE void WIDE(store_whole_##T##_)(__global T *to, idx stride, int lanes, FLOATS value) { \
+    INLINE void WIDE(store_integer_##T##_)(__global T *to, idx stride, int lanes, FLOATS value) { \
         WIDE(int_lanes) source; \
         source.all = CONVERT(WIDE(int), value); \
         if (stride == 1 && lanes == W) *(__global WIDE(unaligned_##T) *)to = CONVERT(WIDE(T), source.all); \
         else NO_UNROLL for (int i = 0; i < lanes; i++) to[i * stride] = source.lane[i]; \
     }
-EACH_WHOLE_TYPE(WHOLE_VECTORS_OF)
+EACH_INTEGER_TYPE(INTEGER_VECTORS_OF)
 
 // A bool is a byte in memory, and 0 or -1 in a lane.
 INLINE INTS WIDE(load_uchar_)(__global const uchar *from, idx stride, int lanes) {

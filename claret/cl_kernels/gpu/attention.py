@@ -46,7 +46,7 @@ def gradient(recorder: Recorder, results: Results, operands: Sequence[View], att
         kernel.define(OWNS_KEYS=owns_keys)
         kernel.sizes(query_count=queries)
         if owns_keys:
-            with attention.key_gradients(recorder, kernel, results, operands, attention.sharing(operands)):
+            with attention.key_gradients(recorder, kernel, results, operands, attention.heads_per_key(operands)):
                 kernel.launch(batch * heads * ceil_div(operands[1].shape[2], _SIDE), _GROUP_SIZE)
         else:
             attention.define_query_gradient(kernel, results, operands)

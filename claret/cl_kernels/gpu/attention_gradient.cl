@@ -1,17 +1,17 @@
 // Attention's gradient by the queries. With OWNS_KEYS, one query head's part of those by the keys and the values.
 //
 // Takes:
-//   PEAK_data, TOTAL_data, G_data, OFFSET_data: pointers to two results of attention, to the gradient and to its offset
+//   ROW_MAX_data, TOTAL_data, G_data, OFFSET_data: pointers to two results of attention, to the gradient and to its offset
 //   [BY_Q_data], [BY_K_data], [BY_V_data]: pointers to the results
 
 #include "gpu/attention_tiles.cl"
 
-#define MAKE_SHARES(X, Y) EACH_SCORE(X, Y, \
-    GATHER(float, peak, c, *ROW(PEAK, head, place)) \
+#define MAKE_PROBABILITIES(X, Y) EACH_SCORE(X, Y, \
+    GATHER(float, row_max, c, *ROW(ROW_MAX, head, place)) \
     GATHER(float, total, c, *ROW(TOTAL, head, place)) \
-    WEIGHT(c) = total == 0 ? (float4)0 : exp(score - FINITE_PEAK(peak)) / total; \
+    WEIGHT(c) = total == 0 ? (float4)0 : exp(score - FINITE_MAX(row_max)) / total; \
 )
-// The shares make way for the gradient of the scores.
+// The probabilities make way for the gradient of the scores.
 #define THROUGH_SOFTMAX(X, Y) \
     ROWS_TIMES_ROWS(products, X, Y, VALUE_SIZE) \
     EACH(c, 8) { \
@@ -28,7 +28,7 @@ KERNEL {
 #if OWNS_KEYS
     DECLARE_SUMS(by_values, VALUE_SIZE)
     EACH_ROUND {
-        MAKE_SHARES(K, Q)
+        MAKE_PROBABILITIES(K, Q)
         WEIGHTS_TIMES_ROWS(by_values, G, VALUE_SIZE)
         THROUGH_SOFTMAX(V, G)
         WEIGHTS_TIMES_ROWS(by_own, Q, HEAD_SIZE)
@@ -37,7 +37,7 @@ KERNEL {
     STORE_SUMS(BY_V, by_values, one, VALUE_SIZE, head % SHARING * BY_V_part)
 #else
     EACH_ROUND {
-        MAKE_SHARES(Q, K)
+        MAKE_PROBABILITIES(Q, K)
         THROUGH_SOFTMAX(G, V)
         WEIGHTS_TIMES_ROWS(by_own, K, HEAD_SIZE)
     }

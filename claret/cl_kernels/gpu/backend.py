@@ -3,14 +3,14 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
-from claret.cl_kernels.backend import Batcher, Recorder, Reducer, SpecialPath, Tensor, Tile, WinogradCosts
+from claret.cl_kernels.backend import Batcher, Intrinsic, Recorder, Reducer, Tensor, Tile, WinogradCosts
 from claret.cl_kernels.codegen import source
 from claret.cl_kernels.codegen.body import Body
 from claret.cl_kernels.codegen.builder import KernelBuilder
 from claret.cl_kernels.codegen.gemm import Gemm
 from claret.cl_kernels.codegen.view import Run, View
 from claret.cl_kernels.common.backend import CommonBackend, Launchers
-from claret.cl_kernels.gpu import attention, gemm, maps, scatter, special_paths, tiles
+from claret.cl_kernels.gpu import attention, gemm, intrinsics, maps, scatter, tiles
 from claret.cl_kernels.gpu.builder import WIDTH, GpuKernelBuilder
 from claret.cl_kernels.gpu.joining import UpdateJoiner
 from claret.cl_kernels.gpu.reductions import LARGEST_TOTAL, GpuReducer
@@ -50,26 +50,26 @@ class GpuBackend(CommonBackend):
     def width_holding(self, vectors: int) -> int:
         return WIDTH if vectors <= _MOST_VECTORS_HELD else 1
 
-    def special_paths(self) -> Sequence[SpecialPath]:
-        return special_paths.candidates(self.target)
+    def intrinsics(self) -> Sequence[Intrinsic]:
+        return intrinsics.candidates(self.target)
 
     def multiplies_in(self, operands: OperandType) -> bool:
         return gemm.matrix_unit(self, operands) is not None
 
-    def obstacle(self, op: str, result: Tensor, operands: Sequence[Tensor], attrs: Mapping[str, Any]) -> str:
+    def unsupported_reason(self, op: str, result: Tensor, operands: Sequence[Tensor], attrs: Mapping[str, Any]) -> str:
         has = self.target.local_memory
         if has < _LEAST_LOCAL_MEMORY and op in (*self.fusion_roots, "sum", "max", "min"):
             return f"its kernel needs {_LEAST_LOCAL_MEMORY} bytes of local memory, but the device has {has}"
-        return super().obstacle(op, result, operands, attrs)
+        return super().unsupported_reason(op, result, operands, attrs)
 
-    def keeps_whole(self, op: str, operands: Sequence[Tensor], precision: OperandType = "float32") -> bool:
+    def has_fused_kernel(self, op: str, operands: Sequence[Tensor], precision: OperandType = "float32") -> bool:
         """Matrix units take attention as GEMMs."""
         if op == "attention_gradient" and attention.partials_size(operands) > self.target.most_floats:
             return False
         return op in self.attention_ops and attention.suits(self, operands) and not self.multiplies_in(precision)
 
     def batcher(self) -> Batcher:
-        return UpdateJoiner(lambda: self.batches_launches and bool(self.proven_path(special_paths.JoinedUpdates)))
+        return UpdateJoiner(lambda: self.batches_launches and bool(self.usable_intrinsic(intrinsics.JoinedUpdates)))
 
     def tile_choices(self, operands: OperandType = "float32") -> list[Tile]:
         return list(tiles.choices(self, gemm.matrix_unit(self, operands), lean=True))

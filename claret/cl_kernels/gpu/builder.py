@@ -6,7 +6,7 @@ import numpy as np
 
 from claret.cl_kernels.codegen.builder import COLUMN, Address, Indices, KernelBuilder
 from claret.cl_kernels.codegen.view import View
-from claret.symbolic import all_divisible, derived, same
+from claret.symbolic import all_divisible, derive, same
 
 WIDTH = 4
 
@@ -16,7 +16,7 @@ class GpuKernelBuilder(KernelBuilder):
         """Granlund and Montgomery's method, which holds for every dividend below 2^31."""
         for name, value in values.items():
             self.sizes(
-                **{name: value, f"{name}_magic": derived(_magic, value), f"{name}_shift": derived(bits_for, value)}
+                **{name: value, f"{name}_magic": derive(_magic, value), f"{name}_shift": derive(bits_for, value)}
             )
 
     def quotient(self, dividend: str, divisor: str) -> str:

@@ -3,7 +3,7 @@
 //
 // Takes:
 //   TOTALS: (X) calls X(type, name, identity, COMBINE) for each accumulator
-//   SPLIT_OUTER, SPLIT_ROW, SWEEP, FINISH: the work at each position, and for each column
+//   SPLIT_OUTER, SPLIT_ROW, PASS_BODY, FINISH: the work at each position, and for each column
 
 #include "gpu/butterfly.cl"
 
@@ -24,7 +24,7 @@ KERNEL {
     TOTALS(DECLARE)
     NO_UNROLL for (idx row = part * row_block + (worker >> across_bits); row < row_end; row += down) {
         SPLIT_ROW
-        SWEEP
+        PASS_BODY
     }
     TOTALS(FOLD)
     if (worker < across && col < col_count) FINISH

@@ -15,7 +15,7 @@ from claret.cl_kernels.codegen.types import HALF_OVERFLOW
 from claret.cl_kernels.codegen.view import Storage, View, merge_axes
 from claret.cl_kernels.common import gemm, reductions
 from claret.cl_kernels.gpu import tiles
-from claret.cl_kernels.gpu.special_paths import MatrixUnit
+from claret.cl_kernels.gpu.intrinsics import MatrixUnit
 from claret.geometry import FLOAT32, INT32, Array, OperandType, Shape, ceil_div
 from claret.symbolic import all_divisible, is_symbolic, same
 
@@ -52,7 +52,9 @@ class _Operand:
 
 
 def matrix_unit(backend: Backend, operands: OperandType) -> MatrixUnit | None:
-    return backend.proven_path(MatrixUnit, lambda unit: unit.operands == operands and unit.lanes <= backend.group_size)
+    return backend.usable_intrinsic(
+        MatrixUnit, lambda unit: unit.operands == operands and unit.lanes <= backend.group_size
+    )
 
 
 def launch(recorder: Recorder, body: Body, work: Gemm) -> None:
@@ -94,7 +96,7 @@ def launch(recorder: Recorder, body: Body, work: Gemm) -> None:
     if split_k == 1:
         launch_tiles(body)
     else:
-        gemm.in_parts(recorder, body, work, split_k, launch_tiles)
+        gemm.launch_split_k(recorder, body, work, split_k, launch_tiles)
 
 
 def _operand_check(kernel: KernelBuilder, overflow: Flag | None) -> str:
@@ -112,7 +114,7 @@ def _launch_gemv(recorder: Recorder, body: Body, work: Gemm) -> None:
     a = over_b(work.a, [*(work.a.strides[axis] for axis in work.a_k_axes), 0])
     product = Apply(FLOAT32, "{0} * {1}", operands=(Load(FLOAT32, a), Load(FLOAT32, b)))
     totals: dict[Expr, Expr] = dict.fromkeys(body.roots(), Reduce(FLOAT32, "sum", operands=(product,)))
-    body = body.rearranged(lambda view: over_b(view, [*[0] * len(k_axes), view.strides[-1]]), totals)
+    body = body.rearrange(lambda view: over_b(view, [*[0] * len(k_axes), view.strides[-1]]), totals)
     unsplit = work.fixed_cols and not is_symbolic(work.k) and work.k <= _LONGEST_UNSPLIT_GEMV
     reductions.reduce(recorder, body.per_result(), b, k_axes, unsplit)
 
@@ -130,7 +132,7 @@ def _define_offsets(kernel: KernelBuilder, operand: _Operand, work: Gemm) -> Non
 
 def _masks_over(operand: _Operand, axes: Sequence[int]) -> Storage:
     masks, extents = tuple(operand.masks[at] for at in axes), tuple(operand.view.shape[at] for at in axes)
-    return Storage.computed(INT32, math.prod(extents), _combined_bits, masks, extents)
+    return Storage.from_function(INT32, math.prod(extents), _combined_bits, masks, extents)
 
 
 def _combined_bits(masks: Sequence[AxisMask | None], extents: Shape) -> Array:

@@ -26,10 +26,10 @@ class UpdateJoiner(Batcher):
         for launch in launches:
             by_kernel[launch.name].append(launch)
         for alike in by_kernel.values():
-            yield from _joined(alike) if len(alike) >= _FEWEST_LAUNCHES and self._is_allowed() else alike
+            yield from _join(alike) if len(alike) >= _FEWEST_LAUNCHES and self._is_allowed() else alike
 
 
-def _joined(launches: list[Launch]) -> Iterator[Launch]:
+def _join(launches: list[Launch]) -> Iterator[Launch]:
     first = launches[0]
     own = [at for at, x in enumerate(first.arguments) if any(other.arguments[at] is not x for other in launches)]
     shared = [at for at in range(len(first.arguments)) if at not in own]
@@ -39,7 +39,7 @@ def _joined(launches: list[Launch]) -> Iterator[Launch]:
     for number in range(ceil_div(len(launches), slots)):
         steps = launches[number * slots : (number + 1) * slots]
         *starts, groups = itertools.accumulate((step.groups for step in steps), initial=0)
-        table = Storage.holding(np.array(starts + [groups] * (padded - len(steps)), INT32))
+        table = Storage.from_array(np.array(starts + [groups] * (padded - len(steps)), INT32))
         filled = steps + steps[-1:] * (slots - len(steps))  # not every driver takes a null pointer
         arguments = (table, *(first.arguments[at] for at in shared), *(x.arguments[at] for x in filled for at in own))
         writes = tuple(storage for step in steps for storage in step.writes)

@@ -48,7 +48,7 @@ GPUS = {
 }
 
 
-def simulated(real: Target, name: str) -> Target:
+def simulate(real: Target, name: str) -> Target:
     """The real device keeps its own arithmetic and its largest buffer."""
     described = GPUS[name]._asdict()
     described["local_memory"] = 1024 * described.pop("local_kib")

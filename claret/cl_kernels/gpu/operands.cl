@@ -5,7 +5,7 @@
 // An element is a convolution's padding, and so zero, where X_ROW_MASK and X_K_MASK have a bit in common.
 //
 // Takes:
-//   TILE_K, PIECE, A_ALONG_K, B_ALONG_K, A_VECTORS, B_VECTORS: the tiles' depth, and how their pieces lie
+//   TILE_K, PIECE, A_ALONG_K, B_ALONG_K, A_VECTORS, B_VECTORS: the tiles' K, and how their pieces lie
 //   A_BATCH, A_ROW, A_K, B_BATCH, B_ROW, B_K, A_K_IN_TABLE, B_K_IN_TABLE: offsets, and whether X_K reads a table
 //   A_ROW_MASK, A_K_MASK, B_ROW_MASK, B_K_MASK: the padding
 //   A_ONE, A_VECTOR, B_ONE, B_VECTOR: load an element and a piece (at) an offset

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from claret.cl_kernels.backend import Backend, Reducer
 from claret.cl_kernels.codegen.builder import KernelBuilder
 from claret.cl_kernels.gpu.builder import bits_for
-from claret.cl_kernels.gpu.special_paths import Shuffle
+from claret.cl_kernels.gpu.intrinsics import Shuffle
 from claret.geometry import ceil_div
-from claret.symbolic import derived
+from claret.symbolic import derive
 
 LARGEST_TOTAL = 16  # bytes: a vector
 _ROW_GROUP = 128
@@ -26,20 +26,20 @@ class GpuReducer(Reducer):
     def launch_rows(self, kernel: KernelBuilder, rows: int, parts: tuple[int, int], part: tuple[int, int]) -> None:
         """The order of a sum depends on the row's length alone, so a sample gets the same bits in any batch."""
         group_size, vectors = min(self.backend.group_size, _ROW_GROUP), part[0] * ceil_div(part[1], kernel.width)
-        kernel.sizes(worker_bits=(bits := derived(_row_bits, vectors, group_size)))
+        kernel.sizes(worker_bits=(bits := derive(_row_bits, vectors, group_size)))
         kernel.divisors(row_parts=parts[0] * parts[1], line_parts=parts[1])
         self._launch(
-            kernel, ceil_div(rows * parts[0] * parts[1], derived(operator.rshift, group_size, bits)), group_size
+            kernel, ceil_div(rows * parts[0] * parts[1], derive(operator.rshift, group_size, bits)), group_size
         )
 
     def launch_columns(self, kernel: KernelBuilder, sets: int, rows: int, cols: int) -> None:
         group_size, vectors = self.backend.group_size, ceil_div(cols, kernel.width)
-        bits = derived(_column_bits, rows, vectors, group_size)
-        kernel.sizes(across_bits=bits, col_blocks=(blocks := ceil_div(vectors, derived(operator.lshift, 1, bits))))
+        bits = derive(_column_bits, rows, vectors, group_size)
+        kernel.sizes(across_bits=bits, col_blocks=(blocks := ceil_div(vectors, derive(operator.lshift, 1, bits))))
         self._launch(kernel, sets * blocks, group_size)
 
     def _launch(self, kernel: KernelBuilder, groups: int, group_size: int) -> None:
-        shuffle = self.backend.proven_path(Shuffle, lambda path: path.lanes <= group_size)
+        shuffle = self.backend.usable_intrinsic(Shuffle, lambda intrinsic: intrinsic.lanes <= group_size)
         kernel.define(LARGEST_TOTAL=LARGEST_TOTAL, **shuffle.macros if shuffle else {"SHUFFLE_LANES": 1})
         kernel.launch(groups, group_size)
 

@@ -2,9 +2,9 @@
 // A row, or one part of a long row, belongs to 2^worker_bits work-items, which read neighbouring vectors.
 //
 // Takes:
-//   PASSES: calls PASS(n) for each sweep
-//   TOTALS_n: (X) calls X(type, name, identity, COMBINE) for each accumulator of sweep n
-//   SPLIT_ROW, SPLIT_OUTER, SWEEP_n, FINISH_n: its work at each position, and for the row
+//   PASSES: calls PASS(n) for each pass
+//   TOTALS_n: (X) calls X(type, name, identity, COMBINE) for each accumulator of pass n
+//   SPLIT_ROW, SPLIT_OUTER, PASS_BODY_n, FINISH_n: its work at each position, and for the row
 //   HAS_OUTER: whether a row spans more than one run of columns
 
 #include "gpu/butterfly.cl"
@@ -29,7 +29,7 @@
         const idx outer = outer_first + passed, col = col_first + (at - passed * vectors) * W; \
         const int lanes = LEAST(col_end - col, W); \
         SPLIT_OUTER \
-        SWEEP_##n \
+        PASS_BODY_##n \
     } \
     TOTALS_##n(FOLD) \
     if (exists && place == 0) { const int lanes = 1; const idx col = 0; FINISH_##n }

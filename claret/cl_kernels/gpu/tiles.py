@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from claret.cl_kernels.backend import Backend, Tile
 from claret.cl_kernels.codegen.gemm import Gemm
-from claret.cl_kernels.gpu.special_paths import MatrixUnit
+from claret.cl_kernels.gpu.intrinsics import MatrixUnit
 from claret.cl_kernels.target import Target
 from claret.geometry import ceil_div
 from claret.symbolic import cheapest, hint, is_symbolic
@@ -72,7 +72,7 @@ def choices(backend: Backend, unit: MatrixUnit | None = None, lean: bool = False
         tiles = _NVIDIA[not lean :] if unit.vendor == "NVIDIA" else _BY_LANES[unit.lanes]
         halves = 1 if unit.vendor != "NVIDIA" and unit.lanes == 32 and not lean else 2  # or RDNA's registers spill
         tiles = [tile._replace(k=tile.k * halves // unit.element_bytes) for tile in tiles]
-    return list(dict.fromkeys(_fitted(tile, backend, unit) for tile in tiles))
+    return list(dict.fromkeys(_fit(tile, backend, unit) for tile in tiles))
 
 
 def choose(backend: Backend, work: Gemm, tiles: list[GpuTile], unit: MatrixUnit | None) -> tuple[GpuTile, int]:
@@ -114,14 +114,14 @@ def _cycles(
     return cycles
 
 
-def _fitted(tile: GpuTile, backend: Backend, unit: MatrixUnit | None) -> GpuTile:
-    def halved() -> GpuTile:
+def _fit(tile: GpuTile, backend: Backend, unit: MatrixUnit | None) -> GpuTile:
+    def halve() -> GpuTile:
         taller = tile.down >= tile.across
         return tile._replace(down=tile.down // 2) if taller else tile._replace(across=tile.across // 2)
 
     least_k = 32 // unit.element_bytes if unit else 4
     while tile.group_size(unit) > backend.group_size and tile.down * tile.across > 1:
-        tile = halved()
+        tile = halve()
     while tile.local_bytes(unit) > backend.target.local_memory and (tile.k > least_k or tile.down * tile.across > 1):
-        tile = tile._replace(k=tile.k // 2) if tile.k > least_k else halved()
+        tile = tile._replace(k=tile.k // 2) if tile.k > least_k else halve()
     return tile

@@ -36,10 +36,10 @@ LOADER(float, float, 4, float4, GET, READ(float4))
 STORER(float, float, 4, float4, PUT, WRITE(float4) = value)
 LOADER(int, int, 4, int4, GET, READ(int4))
 STORER(int, int, 4, int4, PUT, WRITE(int4) = value)
-#define WHOLE_VECTORS_OF(T) \
-    LOADER(whole_##T, T, sizeof(T), float4, load_whole_##T##_1, CONVERT(float4, READ(T##4))) \
-    STORER(whole_##T, T, sizeof(T), float4, store_whole_##T##_1, WRITE(T##4) = CONVERT(T##4, CONVERT(int4, value)))
-EACH_WHOLE_TYPE(WHOLE_VECTORS_OF)
+#define INTEGER_VECTORS_OF(T) \
+    LOADER(integer_##T, T, sizeof(T), float4, load_integer_##T##_1, CONVERT(float4, READ(T##4))) \
+    STORER(integer_##T, T, sizeof(T), float4, store_integer_##T##_1, WRITE(T##4) = CONVERT(T##4, CONVERT(int4, value)))
+EACH_INTEGER_TYPE(INTEGER_VECTORS_OF)
 
 // Through integers, since a driver's vloada_half4 may read the halves one by one.
 INLINE float4 widen_halves(uint2 bits) { return vload_half4(0, (const __private half *)&bits); }

@@ -19,7 +19,7 @@ from claret.runtime.compiler.passes import (
     fusion,
     integers,
     layout,
-    loss_pieces,
+    loss_chunks,
     narrow_weights,
     panels,
     placement,
@@ -82,14 +82,14 @@ PASSES = [
     Pass("simplify", "merge_duplicates", lambda g, _: simplify.merge_duplicates(g)),
     Pass("simplify", "drop_impossible_checks", lambda g, _: simplify.drop_impossible_checks(g)),
     Pass("simplify", "recompute", lambda g, _: recomputation.recompute(g)),
-    Pass("simplify", "chunk_loss", lambda g, _: loss_pieces.in_pieces(g)),
+    Pass("simplify", "chunk_loss", lambda g, _: loss_chunks.chunk_loss(g)),
     Pass("simplify", "widen_late", lambda g, _: narrow_weights.widen_late(g)),
     Pass("simplify", "check_sizes", lambda g, _: simplify.check_sizes(g)),
     Pass("place", "sparse_gradients", lambda g, _: embedding_gradients.keep_used_rows(g), "opencl"),
     Pass("place", "place", lambda g, c: placement.place(g, c.policy, c.placements)),
     Pass("place", "integers", lambda g, c: integers.stay_in_integers(g, c.backend), "opencl"),
     Pass("place", "narrow", lambda g, c: precision.narrow(g, c.policy.backend)),
-    Pass("place", "round", lambda g, _: precision.rounded(g), "numpy"),
+    Pass("place", "round", lambda g, _: precision.round_activations(g), "numpy"),
     Pass("place", "half_weights", lambda g, _: narrow_weights.read_directly(g), "opencl"),
     Pass("schedule", "panels", lambda g, c: panels.use_panels(g, c.backend, c.state.may_pack, c.layout.panels)),
     Pass("schedule", "layout", lambda g, c: layout.lay_out(g, c.backend, c.state.orders, c.layout)),
@@ -106,16 +106,16 @@ def differentiate(result: Node, sources: Sequence[Node]) -> list[Node | None]:
     return [gradients.get(str(at)) for at in range(len(sources))]
 
 
-def simplified(graph: Graph) -> Graph:
+def simplify_graph(graph: Graph) -> Graph:
     return _run(graph, Compilation(), "recognize", "simplify")
 
 
-def placed(graph: Graph, policy: Policy) -> tuple[Graph, list[Placement]]:
+def place_graph(graph: Graph, policy: Policy) -> tuple[Graph, list[Placement]]:
     compilation = Compilation(policy)
     return _run(graph, compilation, "recognize", "simplify", "place"), compilation.placements
 
 
-def scheduled(graph: Graph, backend: Backend, state: ResidentState) -> tuple[Graph, Layout, Schedule]:
+def schedule_graph(graph: Graph, backend: Backend, state: ResidentState) -> tuple[Graph, Layout, Schedule]:
     """`graph` has been placed."""
     compilation = Compilation(Policy(backend), state, layout=Layout(panels=dict(state.panels)))
     graph = _run(graph, compilation, "schedule")

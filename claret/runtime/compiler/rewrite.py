@@ -36,7 +36,7 @@ def value(name: str) -> Pattern:
     return Pattern(name=name)
 
 
-def filled(number: float) -> Pattern:
+def uniform(number: float) -> Pattern:
     """A constant whose elements all have this value."""
     return Pattern(where=lambda node: uniform_value(before_views(node)) == number)
 

@@ -44,7 +44,7 @@ def build_schedule(graph: Graph, layout: Layout, fusion: Fusion, backend: Backen
     writer = _KernelWriter(graph, layout, fusion, recorder, schedule.status)
 
     def drain(nodes: Sequence[Node] = (), invariant: bool = False) -> None:
-        for launch in _credited(recorder.launches, nodes):
+        for launch in _with_origins(recorder.launches, nodes):
             for storage in launch.writes if invariant else ():
                 storage.invariant = True
             if all(storage.invariant for storage in launch.writes):
@@ -57,28 +57,28 @@ def build_schedule(graph: Graph, layout: Layout, fusion: Fusion, backend: Backen
     pairs = producer_consumer_pairs(graph, fusion, backend.fusible_pairs)
     feeders = {second: first for first, second in pairs if backend.can_fuse(*map(writer.fused_op, (first, second)))}
     joined = set(feeders.values())
-    for group in _ordered(fusion.groups, graph):
+    for group in _launch_order(fusion.groups, graph):
         first = group.members[0]
         if not first.on_device or first.op.kind is Kind.TRANSFER:
             schedule.steps.append(first)
         elif feeder := feeders.get(group):
             backend.launch_fused(recorder, writer.fused_op(feeder), writer.fused_op(group))
-            drain([node for part in (feeder, group) for node in part.members + writer.inlined_into(part)])
+            drain([node for part in (feeder, group) for node in part.members + writer.inlined_ops(part)])
         elif group not in joined:
             with originating(first.origin):
                 writer.write(group)
-            drain(group.members + writer.inlined_into(group), group.invariant)
+            drain(group.members + writer.inlined_ops(group), group.invariant)
     updates = [writer.update_body(update) for update in graph.updates]
     drain()
     for update, body in zip(graph.updates, updates, strict=True):
         if body.sinks:
             backend.launch_elementwise(recorder, body, body.views()[0].shape, schedule.status)
-            schedule.commit += _credited(recorder.launches, list(update.values()))
+            schedule.commit += _with_origins(recorder.launches, list(update.values()))
             recorder.launches.clear()
     return schedule
 
 
-def _ordered(groups: Sequence[Group], graph: Graph) -> list[Group]:
+def _launch_order(groups: Sequence[Group], graph: Graph) -> list[Group]:
     """Inputs go first and outputs last, since a transfer between two launches stalls them and keeps them apart."""
     nodes = graph.nodes()
     late = set(nodes).difference(in_order([node for node in nodes if node.on_device]))
@@ -97,7 +97,7 @@ def _sums_channels(total: Node) -> bool:
     return total.op.name == "sum" and source.ndim > 2 and total.attrs["axes"] == (0, *range(2, source.ndim))
 
 
-def _credited(launches: list[Launch], nodes: Sequence[Node]) -> list[Launch]:
+def _with_origins(launches: list[Launch], nodes: Sequence[Node]) -> list[Launch]:
     """For profiles. Of several launches, the first GEMM gets the arithmetic, or else the one that reads most."""
     origins = tuple(dict.fromkeys((node.origin.node, node.origin.op) for node in nodes if node.origin))
     work = sum(map(flops, nodes))
@@ -131,7 +131,7 @@ class _KernelWriter:
         root = group.members[0]
         return FusedOp(root.op.name, self._operands(root), root.attrs, self._body(group))
 
-    def inlined_into(self, group: Group) -> list[Node]:
+    def inlined_ops(self, group: Group) -> list[Node]:
         inlined = self._fusion.inlined
         ops = {op for node in group.members for x in node.inputs if x in inlined for op in inlined[x].ops}
         return sorted(ops, key=lambda node: node.serial)
@@ -161,7 +161,7 @@ class _KernelWriter:
         known: dict[Node, Expr] = {}
         sinks: list[Sink] = []
         for node in group.members:
-            known[node] = value = self._computed(node, group.shape, known)
+            known[node] = value = self._expression_of(node, group.shape, known)
             per_result = not same(node.shape, group.shape)
             if node in self._fusion.stored:
                 view = self._views[node].broadcast(group.shape)
@@ -170,10 +170,10 @@ class _KernelWriter:
                 sinks.append(Flag(value, self._status, self._codes[node], per_result=per_result))
         return Body(tuple(sinks))
 
-    def _computed(self, node: Node, shape: Shape, known: dict[Node, Expr]) -> Expr:
+    def _expression_of(self, node: Node, shape: Shape, known: dict[Node, Expr]) -> Expr:
         if node.op is GATHER:
             x, indices = self._operands(node)
-            return expr.gathered(x, indices, node.attrs["axis"])
+            return expr.take_expression(x, indices, node.attrs["axis"])
         if node.op.kind is Kind.FUSION_ROOT:
             return expr.Root(node.dtype)
         if node.op is CAST and node.dtype == FLOAT32 and node.inputs[0].dtype in LOADED_AS_FLOAT:
@@ -191,7 +191,7 @@ class _KernelWriter:
             return expr.Scalar(node.dtype, value)  # one for each use, so that equal values do not change the source
         if node not in known:
             if node in self._fusion.inlined:
-                known[node] = self._computed(node, shape, known)
+                known[node] = self._expression_of(node, shape, known)
             elif node.op is BROADCAST and node.inputs[0] in known:
                 known[node] = known[node.inputs[0]]
             else:

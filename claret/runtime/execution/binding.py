@@ -56,13 +56,15 @@ class Binding:
         self._states, self._runtime, self._store, self._shared = layout.states, runtime, store, shared
         states = {view.storage for view in layout.states.values()}
         kept = {*states, schedule.status.storage}
-        uses = (_touched(step, layout) for step in (*schedule.steps, *schedule.commit))
+        uses = (_storages_of(step, layout) for step in (*schedule.steps, *schedule.commit))
         self._temporaries = Temporaries(
             [[x for x in use if not (x in kept or x.invariant or x.deferred)] for use in uses], shared
         )
         slots = self._temporaries.slots
         self._results = {x: node for x, node in _last_downloads(schedule, layout).items() if x in slots}
-        steps = list(_joined(schedule.steps, batcher, {x: at for x, at in slots.items() if x not in self._results}))
+        steps = list(
+            _join_launches(schedule.steps, batcher, {x: at for x, at in slots.items() if x not in self._results})
+        )
         commit = list(batcher.join_independent(schedule.commit))
         self.launches = [*schedule.prepare, *(x for x in steps if isinstance(x, Launch)), *commit]
         runtime.programs.build(runtime.backend, self.launches)
@@ -73,7 +75,7 @@ class Binding:
         self._prepacking, self._prepared_at = schedule.prepare, -1
         self._watched: list[Storage] = []  # the prepacked tensors that may be out of date
 
-        transferred = (_touched(step, layout) for step in steps if isinstance(step, Node))
+        transferred = (_storages_of(step, layout) for step in steps if isinstance(step, Node))
         used = dict.fromkeys(itertools.chain(*transferred, *(launch.storages for launch in self.launches)))
         self._written = {storage for launch in self.launches for storage in launch.writes} & states
         self._invariant = {x: _initial_key(x) for x in used if x.invariant and x not in states}
@@ -85,15 +87,15 @@ class Binding:
             self._place_kept()
             own = f"status of {id(shared)}"
             with shared.filling():
-                self.status = self.buffers[schedule.status.storage] = shared.keyed(own, 4, self._held[None])
+                self.status = self.buffers[schedule.status.storage] = shared.keyed_buffer(own, 4, self._held[None])
                 if (counters := batcher.counters) and counters in used:
                     own, clear = f"counters of {id(shared)}", functools.partial(self._fill, counters)
-                    self.buffers[counters] = shared.keyed(own, counters.nbytes, self._held[None], clear)
-            self._pointed_at = self._temporaries.placed()
-            self.buffers |= self._pointed_at | self._tables.placed()
-            self._prepare = [self._bound(launch) for launch in schedule.prepare]
+                    self.buffers[counters] = shared.keyed_buffer(own, counters.nbytes, self._held[None], clear)
+            self._pointed_at = self._temporaries.current_buffers()
+            self.buffers |= self._pointed_at | self._tables.current_buffers()
+            self._prepare = [self._bind(launch) for launch in schedule.prepare]
             self.steps = list(self._bound_steps(steps, layout))
-            self.commit = self._bound(*commit)
+            self.commit = self._bind(*commit)
         except BaseException:
             self.release()
             raise
@@ -149,8 +151,8 @@ class Binding:
 
     def _resize(self, sizes: tuple[int, ...]) -> None:
         self._sized_for = ()
-        temporaries = self._temporaries.placed()
-        moved = self._tables.placed() | ({} if temporaries is self._pointed_at else temporaries)
+        temporaries = self._temporaries.current_buffers()
+        moved = self._tables.current_buffers() | ({} if temporaries is self._pointed_at else temporaries)
         for storage, buffer in moved.items():
             if self.buffers[storage] is not buffer:
                 self._point(storage, buffer)
@@ -185,7 +187,7 @@ class Binding:
                 if self._keys.get(storage) != keys[storage]:
                     fill = None if storage.value is None else functools.partial(self._fill, storage)
                     held = list[Buffer]()
-                    buffer = self._shared.keyed(keys[storage], storage.nbytes, held, fill, same_as=storage.value)
+                    buffer = self._shared.keyed_buffer(keys[storage], storage.nbytes, held, fill, same_as=storage.value)
                     self._switch(storage, buffer, held)
                     self._keys[storage] = keys[storage]
         self._placed_at = self._store.clock.moves
@@ -197,7 +199,7 @@ class Binding:
         self._held[storage] = held
 
     def _fill(self, storage: Storage, buffer: Buffer) -> None:
-        with self._shared.allocator.mapped(buffer, storage.dtype, storage.size, write=True) as mapping:
+        with self._shared.allocator.map_buffer(buffer, storage.dtype, storage.size, write=True) as mapping:
             mapping[:] = 0 if storage.value is None else storage.value
 
     def _find_sources(self) -> dict[Storage, frozenset[StateName]]:
@@ -208,7 +210,7 @@ class Binding:
             sources |= dict.fromkeys(launch.writes, names)
         return sources
 
-    def _bound(self, *launches: Launch) -> Launches:
+    def _bind(self, *launches: Launch) -> Launches:
         arguments = [
             [self.buffers[x] if isinstance(x, Storage) else x for x in launch.arguments] for launch in launches
         ]
@@ -224,12 +226,12 @@ class Binding:
     def _bound_steps(self, steps: list[Launch | Node], layout: Layout) -> Iterator[Step]:
         for is_launch, run in itertools.groupby(steps, lambda step: isinstance(step, Launch)):
             if is_launch:
-                yield self._bound(*(step for step in run if isinstance(step, Launch)))
+                yield self._bind(*(step for step in run if isinstance(step, Launch)))
             for node in (step for step in run if isinstance(step, Node)):
                 yield Transfer(node, _device_side(node, layout)) if node.op.kind is Kind.TRANSFER else node
 
 
-def _joined(steps: list[Launch | Node], batcher: Batcher, slots: dict[Storage, int]) -> Iterator[Launch | Node]:
+def _join_launches(steps: list[Launch | Node], batcher: Batcher, slots: dict[Storage, int]) -> Iterator[Launch | Node]:
     for _, (*run,) in itertools.groupby(steps, lambda step: isinstance(step, Launch)):
         yield from batcher.join([step for step in run if isinstance(step, Launch)], slots)
         yield from (step for step in run if isinstance(step, Node))
@@ -243,7 +245,7 @@ def _last_downloads(schedule: Schedule, layout: Layout) -> dict[Storage, Node]:
     return {storage: node for node, storage in downloads.items() if node in last and copies[storage] == 1}
 
 
-def _touched(step: Launch | Node, layout: Layout) -> tuple[Storage, ...]:
+def _storages_of(step: Launch | Node, layout: Layout) -> tuple[Storage, ...]:
     if isinstance(step, Launch):
         return step.storages
     return (_device_side(step, layout).storage,) if step.op.kind is Kind.TRANSFER else ()

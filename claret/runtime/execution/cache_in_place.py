@@ -24,7 +24,7 @@ def appended_axes(graph: Graph, pairs: Mapping[str, str]) -> dict[str, int]:
     return found
 
 
-def appending(graph: Graph, caches: Mapping[str, Node]) -> Graph:
+def with_appends(graph: Graph, caches: Mapping[str, Node]) -> Graph:
     """The graph with these outputs written into caches, instead of being returned."""
     joins, new = {graph.outputs[name]: cache for name, cache in caches.items()}, dict[Node, Node]()
     writes = []
@@ -32,7 +32,7 @@ def appending(graph: Graph, caches: Mapping[str, Node]) -> Graph:
         with ir.originating(node.origin):
             new[node] = node.with_inputs(new[source] for source in node.inputs)
             if node in joins:
-                writes.append(_written(joins[node], new[node]))
+                writes.append(_write(joins[node], new[node]))
                 new[node] = ir.take_ranges(writes[-1], list(map(arange, node.shape)))
     graph = graph.with_results(new.__getitem__)
     outputs = {name: node for name, node in graph.outputs.items() if name not in caches}
@@ -43,7 +43,7 @@ def appending(graph: Graph, caches: Mapping[str, Node]) -> Graph:
     return replace(graph, outputs=outputs, volatile=graph.volatile | names, resident=graph.resident - caches.keys())
 
 
-def _written(cache: Node, join: Node) -> Node:
+def _write(cache: Node, join: Node) -> Node:
     (past, *rest), axis = join.inputs, join.attrs["axis"]
     if join.op is CONTINUE:
         return append(cache, rest[0], ir.along(rest[1], 0, cache.ndim), axis)

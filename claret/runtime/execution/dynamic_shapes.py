@@ -16,7 +16,7 @@ from claret.runtime.lowering.context import RUN_COUNT
 from claret.symbolic import ShapeEnv, is_symbolic
 
 _log = logging.getLogger("claret")
-_MOST_FAMILIES = 256
+_MOST_SIGNATURES = 256
 _LARGEST_SETTING = 64  # elements
 
 Declared = tuple[int | str | None, ...] | None
@@ -50,10 +50,10 @@ def _without_dynamic(shape: Shape, declared: Declared) -> tuple[Shape, Shape]:
 
 
 @dataclass(frozen=True, eq=False)
-class Scope:
+class Specialization:
     """The runs that one plan serves."""
 
-    family: Hashable
+    dynamic_signature: Hashable
     env: ShapeEnv
     shapes: dict[str, Shape]
     values: list[tuple[Node, bytes, Origin | None]] = field(default_factory=list)  # that its trace has needed
@@ -67,7 +67,7 @@ class Scope:
 
         return Probe(read, measure, self.shapes)
 
-    def objection(self, sizes: Shape | None, read: LeafReader) -> object:
+    def failed_guard(self, sizes: Shape | None, read: LeafReader) -> object:
         """What keeps the plan from serving this run, if anything does. Otherwise its sizes are set."""
         if sizes and (guard := self.env.resize(sizes)):
             return guard.cause or "the compiler"
@@ -88,60 +88,65 @@ def _is_light(node: Node) -> bool:
 
 
 class GeneralPlans:
-    """A family is a signature without its dynamic extents. It has a plan for each way that its guards have gone."""
+    """The plans for each dynamic signature (one without its dynamic extents): one for each way its guards have gone."""
 
     def __init__(self, planned: Container[Hashable]) -> None:
         self._planned = planned
-        self._families: dict[Hashable, list[Scope] | None] = {}  # None where symbolic sizes do not serve
-        self._last: tuple[Hashable, Scope] | None = None
+        self._by_signature: dict[Hashable, list[Specialization] | None] = {}  # None where symbolic sizes do not serve
+        self._last: tuple[Hashable, Specialization] | None = None
 
-    def find(self, signature: tuple[Any, ...], inputs: Feeds, dynamic: DynamicAxes, read: LeafReader) -> Scope | None:
-        """That of the plan for this run, which may yet have to be made. None for a plan with fixed shapes."""
+    def find(
+        self, signature: tuple[Any, ...], inputs: Feeds, dynamic: DynamicAxes, read: LeafReader
+    ) -> Specialization | None:
+        """The specialization for this run, whose plan may yet have to be made. None for a plan with fixed shapes."""
         last, self._last = self._last, None
-        if last and last[0] == signature and last[1] in self._planned and not last[1].objection(None, read):
+        if last and last[0] == signature and last[1] in self._planned and not last[1].failed_guard(None, read):
             self._last = last
             return last[1]
         general, sizes = dynamic.of(signature[1:])
         if not sizes or signature in self._planned:
             return None
-        family = (signature[0], *general)
-        if (scopes := self._families.get(family, [])) is None:
+        dynamic_signature = (signature[0], *general)
+        if (candidates := self._by_signature.get(dynamic_signature, [])) is None:
             return None
-        scopes[:], causes = (scope for scope in scopes if scope in self._planned), []
-        for scope in scopes:
-            if not (cause := scope.objection(sizes, read)):
-                self._last = signature, scope
-                return scope
+        candidates[:], causes = (specialization for specialization in candidates if specialization in self._planned), []
+        for specialization in candidates:
+            if not (cause := specialization.failed_guard(sizes, read)):
+                self._last = signature, specialization
+                return specialization
             causes.append(cause)
         if causes:
-            _log.info("%s needs a new plan for %s", causes[0], _described(inputs))
-        return _new_scope(family, sizes, {name: list(shape) for name, shape, _ in general})
+            _log.info("%s needs a new plan for %s", causes[0], _describe(inputs))
+        return _new_specialization(dynamic_signature, sizes, {name: list(shape) for name, shape, _ in general})
 
-    def add(self, scope: Scope) -> None:
-        scope.env.freeze()
-        self._remember(scope.family, [scope, *(self._families.get(scope.family) or ())])
+    def add(self, specialization: Specialization) -> None:
+        specialization.env.freeze()
+        self._remember(
+            specialization.dynamic_signature,
+            [specialization, *(self._by_signature.get(specialization.dynamic_signature) or ())],
+        )
 
-    def give_up(self, scope: Scope, error: Exception) -> None:
-        """For the whole family, unless these inputs may be at fault."""
-        if not self._families.get(scope.family) and not isinstance(error, InputError):
+    def give_up(self, specialization: Specialization, error: Exception) -> None:
+        """Use fixed shapes for this dynamic signature from now on, unless these inputs may be at fault."""
+        if not self._by_signature.get(specialization.dynamic_signature) and not isinstance(error, InputError):
             _log.info("each size needs a plan of its own: %s", error)
-            self._remember(scope.family, None)
+            self._remember(specialization.dynamic_signature, None)
 
-    def _remember(self, family: Hashable, scopes: list[Scope] | None) -> None:
-        self._families[family] = scopes
-        if len(self._families) > _MOST_FAMILIES:
-            del self._families[next(iter(self._families))]
+    def _remember(self, dynamic_signature: Hashable, candidates: list[Specialization] | None) -> None:
+        self._by_signature[dynamic_signature] = candidates
+        if len(self._by_signature) > _MOST_SIGNATURES:
+            del self._by_signature[next(iter(self._by_signature))]
 
 
-def _new_scope(family: Hashable, sizes: Shape, shapes: dict[str, list[int]]) -> Scope:
+def _new_specialization(dynamic_signature: Hashable, sizes: Shape, shapes: dict[str, list[int]]) -> Specialization:
     """Inputs that agree along an axis get one symbol there, so that their shapes are seen to be equal."""
     places = [(name, axis) for name, shape in shapes.items() for axis, extent in enumerate(shape) if extent < 0]
     env, shared = ShapeEnv(sizes, current_origin), dict[tuple[int, int], int]()
     for (name, axis), size, symbol in zip(places, sizes, env.symbols, strict=True):
         shapes[name][axis] = shared.setdefault((axis, size), symbol)
         bool(symbol == shapes[name][axis])
-    return Scope(family, env, {name: tuple(shapes[name]) for name, _ in places})
+    return Specialization(dynamic_signature, env, {name: tuple(shapes[name]) for name, _ in places})
 
 
-def _described(inputs: Feeds) -> str:
+def _describe(inputs: Feeds) -> str:
     return ", ".join([f"{name} {list(x.shape)}" for name, x in inputs.items() if not name.startswith("\0")][:3])

@@ -18,7 +18,7 @@ from claret.geometry import INT32, Array, Shape
 from claret.runtime.compiler import pipeline
 from claret.runtime.compiler.passes.placement import Pins, Placement, Policy
 from claret.runtime.execution.binding import Binding
-from claret.runtime.execution.dynamic_shapes import DynamicAxes, GeneralPlans, Scope
+from claret.runtime.execution.dynamic_shapes import DynamicAxes, GeneralPlans, Specialization
 from claret.runtime.execution.graph_breaks import Compiler, GraphBreaker, Path, Plan, Segment
 from claret.runtime.execution.replay import DeviceReplay, Feeds, HostReplay, RunOptions, read_leaf
 from claret.runtime.execution.shared import SharedBuffers
@@ -29,7 +29,7 @@ from claret.runtime.lowering.context import RUN_COUNT
 from claret.runtime.opencl import driver
 from claret.runtime.opencl.allocator import MemoryUse
 from claret.runtime.opencl.runtime import GroupTooLargeError, Runtime
-from claret.runtime.timeline import Timeline
+from claret.runtime.timeline import Timeline, record_span
 from claret.symbolic import ShapeEnv
 
 MOST_PLANS = 32
@@ -102,10 +102,15 @@ class Engine:
             self.runtime.timeline = self.timeline
         signature = (cache_key, *((name, array.shape, array.dtype) for name, array in inputs.items()))
         read = functools.partial(read_leaf, inputs=inputs, store=self.store)
-        scope = self._general.find(signature, inputs, dynamic, read) if dynamic else None
-        if scope and scope not in self._roots:
-            self._plan_for_all_sizes(scope, trace, read)
-        path = Path(self._roots, scope if scope in self._roots else signature, inputs, RunOptions(self.timeline))
+        specialization = self._general.find(signature, inputs, dynamic, read) if dynamic else None
+        if specialization and specialization not in self._roots:
+            self._plan_for_all_sizes(specialization, trace, read)
+        path = Path(
+            self._roots,
+            specialization if specialization in self._roots else signature,
+            inputs,
+            RunOptions(self.timeline),
+        )
         try:
             while (segment := path.ahead) and segment.guard:
                 path.enter(segment)
@@ -127,16 +132,16 @@ class Engine:
     def preview(self, trace: Tracer, inputs: Feeds) -> list[Placement]:
         """Where a run would place each node. No kernel is compiled; guards are computed on numpy."""
 
-        def placed(graph: Graph) -> Plan:
-            return replace(self._compile_for_host(graph), placements=pipeline.placed(graph, self._policy)[1])
+        def compile_with_placements(graph: Graph) -> Plan:
+            return replace(self._compile_for_host(graph), placements=pipeline.place_graph(graph, self._policy)[1])
 
-        path = _trial_path(inputs)
-        self._trace(trace, path, Compiler(placed, self._compile_for_host))
+        path = _scratch_path(inputs)
+        self._trace(trace, path, Compiler(compile_with_placements, self._compile_for_host))
         return _placements(path.segments)
 
     def output_shapes(self, trace: Tracer, inputs: Feeds) -> dict[str, Shape]:
         """Nothing is planned but the guards, which are computed on numpy."""
-        path = _trial_path(inputs)
+        path = _scratch_path(inputs)
         breaker = GraphBreaker(path, Compiler(self._compile_for_host, self._compile_for_host))
         with _without_cycle_collection():
             return {name: x.shape for name, x in trace(self._probe(path, breaker)).outputs.items()}
@@ -153,20 +158,20 @@ class Engine:
             self.workspace.leave()
 
     def _planning(self) -> AbstractContextManager[None]:
-        return self.timeline.timing("compile", "plan and compile") if self.timeline else nullcontext()
+        return record_span(self.timeline, "compile", "plan and compile") if self.timeline else nullcontext()
 
-    def _plan_for_all_sizes(self, scope: Scope, trace: Tracer, read: LeafReader) -> None:
+    def _plan_for_all_sizes(self, specialization: Specialization, trace: Tracer, read: LeafReader) -> None:
         """It makes none where it takes fixed shapes to go on, or to say what is wrong."""
         try:
             with self._planning(), _without_cycle_collection():
-                plan = self._compile(trace(scope.probe(read)), scope.env)
+                plan = self._compile(trace(specialization.probe(read)), specialization.env)
         except (DeviceError, Warning, RetryError):
             raise
         except Exception as error:
-            self._general.give_up(scope, error)
+            self._general.give_up(specialization, error)
         else:
-            self._general.add(scope)
-            self._roots[scope] = Segment(plan)
+            self._general.add(specialization)
+            self._roots[specialization] = Segment(plan)
 
     def _trace(self, trace: Tracer, path: Path, compiler: Compiler) -> None:
         breaker = GraphBreaker(path, compiler)
@@ -182,18 +187,18 @@ class Engine:
         return Policy(backend, self.workspace.no_device, self._fallback, self._pins)
 
     def _compile_for_host(self, traced: Graph) -> Plan:
-        graph = pipeline.simplified(traced)
+        graph = pipeline.simplify_graph(traced)
         return Plan(HostReplay(graph, graph.nodes(), self.store), [])
 
     def _compile(self, traced: Graph, env: ShapeEnv | None = None) -> Plan:
-        graph, placements = pipeline.placed(traced, self._policy)
+        graph, placements = pipeline.place_graph(traced, self._policy)
         runtime, shared = self.runtime, self.workspace.shared
         if runtime is None or shared is None:
             return Plan(HostReplay(graph, graph.nodes(), self.store), placements)
         backend = runtime.backend
         if self.store.unpack(graph.volatile):
             self.forget_plans()
-        graph, layout, schedule = pipeline.scheduled(graph, backend, self.store.resident())
+        graph, layout, schedule = pipeline.schedule_graph(graph, backend, self.store.resident())
         batcher = self._batchers.setdefault(bool(graph.updates), backend.batcher())
         batcher.consider(schedule.each_run, (view.storage for view in layout.states.values()))
         try:
@@ -219,7 +224,7 @@ def _without_cycle_collection() -> Iterator[None]:
             gc.enable()
 
 
-def _trial_path(inputs: Feeds) -> Path:
+def _scratch_path(inputs: Feeds) -> Path:
     """One that joins none of the session's plans."""
     return Path({}, None, {RUN_COUNT: np.zeros((), INT32), **inputs})
 

@@ -9,7 +9,7 @@ from claret.errors import ClaretError, InputError
 from claret.geometry import Array, Shape
 from claret.runtime import ir
 from claret.runtime.execution.engine import Engine
-from claret.runtime.execution.kv_cache import blank
+from claret.runtime.execution.kv_cache import placeholder
 from claret.runtime.execution.replay import Feeds
 from claret.runtime.ir.evaluate import Probe
 from claret.runtime.ir.views import JoinError
@@ -54,7 +54,7 @@ class InitialState:
     def _first_that_fits(self, guesses: list[dict[str, Shape]], feeds: Feeds, trace: Trace) -> dict[str, Shape]:
         failure: Exception | None = None
         for shapes in (guesses := list(guesses)):
-            zeros = {name: blank(shape, working_dtype(self._specs[name].dtype)) for name, shape in shapes.items()}
+            zeros = {name: placeholder(shape, working_dtype(self._specs[name].dtype)) for name, shape in shapes.items()}
             try:
                 outputs = self._engine.output_shapes(functools.partial(trace, {**feeds, **zeros}), {**feeds, **zeros})
             except ClaretError as error:
@@ -74,13 +74,13 @@ class InitialState:
         """With the open axes, such as a head's size, as the model has them in what it appends."""
         past, new = error.shapes
 
-        def corrected(name: str, shape: Shape) -> Shape:
+        def correct_shape(name: str, shape: Shape) -> Shape:
             if shape != past or len(new) != len(past) or past[error.axis]:
                 return shape
             axes = enumerate(self._specs[name].shape or ())
             return tuple(past[at] if at == error.axis or isinstance(axis, int) else new[at] for at, axis in axes)
 
-        return {name: corrected(name, shape) for name, shape in shapes.items()}
+        return {name: correct_shape(name, shape) for name, shape in shapes.items()}
 
 
 def _guess(spec: TensorSpec, attempt: int, named: Mapping[str, int], batch: int) -> Shape:

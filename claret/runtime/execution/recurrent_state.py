@@ -61,7 +61,7 @@ class RecurrentState:
         self._first.forget()
 
     def read(self, replay: Replay) -> dict[str, Array]:
-        return {name: np.array(x) for name, x in self._values.loose(self.pairs, self._engine, replay).items()}
+        return {name: np.array(x) for name, x in self._values.uncached(self.pairs, self._engine, replay).items()}
 
     def run(self, given: Feeds, trace: Trace, replay: Replay, cache_key: Hashable) -> dict[str, Any]:
         """The state changes only if the run succeeds."""
@@ -73,7 +73,7 @@ class RecurrentState:
             except _NotAppendedError:
                 self._axes = {}
         if results is None:
-            held = self._values.loose([name for name in self._inputs if name not in given], self._engine, replay)
+            held = self._values.uncached([name for name in self._inputs if name not in given], self._engine, replay)
             feeds = held | dict(given)
             feeds = dict.fromkeys(self._inputs) | feeds | self._first.zeros(feeds, trace)  # one order, for one plan
             results = replay(cache_key, functools.partial(trace, feeds), feeds, dynamic=True)
@@ -93,27 +93,31 @@ class RecurrentState:
         return results
 
     def _run_in_place(self, given: Feeds, trace: Trace, replay: Replay, cache_key: Hashable) -> dict[str, Any]:
-        blanks = {name: self._values.blank(name) for name in self._inputs}
+        placeholders = {name: self._values.placeholder(name) for name in self._inputs}
         if self._axes is None:
-            feeds = {**given, **blanks}
+            feeds = {**given, **placeholders}
             self._axes = cache_in_place.appended_axes(trace(feeds, _settings_probe(feeds, self._engine)), self._inputs)
         if not (axes := self._axes):
             raise _NotAppendedError
-        length = max(blanks[name].shape[axis] for name, axis in axes.items()) + 1
+        length = max(placeholders[name].shape[axis] for name, axis in axes.items()) + 1
         while True:
             room = self._max_length or max(_LEAST_ROOM, 1 << (length - 1).bit_length())
-            caches = self._values.cached(axes, room, self._max_batch, self._engine, replay)
-            loose = self._values.loose([name for name in self._inputs if name not in caches], self._engine, replay)
-            feeds, key = {**given, **blanks, **loose}, (cache_key, *(cache.key for cache in caches.values()))
+            caches = self._values.to_caches(axes, room, self._max_batch, self._engine, replay)
+            uncached = self._values.uncached(
+                [name for name in self._inputs if name not in caches], self._engine, replay
+            )
+            feeds, key = {**given, **placeholders, **uncached}, (cache_key, *(cache.key for cache in caches.values()))
             try:
                 with self._values.appending(list(caches.values()), self._engine) as lengths:
-                    results = replay(key, functools.partial(self._appending, trace, feeds, caches), feeds, dynamic=True)
+                    results = replay(
+                        key, functools.partial(self._trace_with_appends, trace, feeds, caches), feeds, dynamic=True
+                    )
                     lengths += results[_LENGTHS].tolist()
                 return results
             except _CacheFullError as error:
                 length = error.length
 
-    def _appending(self, trace: Trace, feeds: Feeds, caches: Mapping[str, Cache], probe: Probe) -> ir.Graph:
+    def _trace_with_appends(self, trace: Trace, feeds: Feeds, caches: Mapping[str, Cache], probe: Probe) -> ir.Graph:
         graph, lengths = trace(feeds, replace(probe, holds_caches=True)), []
         if cache_in_place.appended_axes(graph, self._inputs) != self._axes:
             raise _NotAppendedError
@@ -123,7 +127,7 @@ class RecurrentState:
             if length > cache.leaf.shape[cache.axis]:
                 raise _CacheFullError(hint(length))
             lengths.append(length)
-        graph = cache_in_place.appending(graph, {self._inputs[name]: cache.leaf for name, cache in caches.items()})
+        graph = cache_in_place.with_appends(graph, {self._inputs[name]: cache.leaf for name, cache in caches.items()})
         distinct = lengths[:1] if all(same(length, lengths[0]) for length in lengths) else lengths
         return replace(graph, outputs=graph.outputs | {_LENGTHS: ir.constant(distinct)})
 

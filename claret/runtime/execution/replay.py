@@ -20,7 +20,7 @@ from claret.runtime.ir.node import Kind, Node
 from claret.runtime.ir.work import flops
 from claret.runtime.opencl.resident import DeviceArray
 from claret.runtime.opencl.runtime import Launches, PartialCommitError, Runtime
-from claret.runtime.timeline import Timeline
+from claret.runtime.timeline import Timeline, record_span
 
 Feeds = Mapping[str, Any]  # arrays and DeviceArrays
 _Values = dict[Node, Any]
@@ -78,7 +78,7 @@ class HostReplay:
             outputs[SKIPPED] = True
         elif self._updates:
             self._store.clock.commits += 1
-            self._store.assign({name: _owned(values[node]) for name, node in self._updates.items()})
+            self._store.assign({name: _own_copy(values[node]) for name, node in self._updates.items()})
         return outputs
 
     def release(self) -> None:
@@ -92,7 +92,7 @@ class HostReplay:
             values[step] = self._store.on_host(step.attrs["name"])
         elif options.timeline and step.op.kind not in (Kind.LEAF, Kind.VIEW):
             origins = ((step.origin.node, step.origin.op),) if step.origin else ()
-            with options.timeline.timing("numpy", step.op.name, origins, flops(step)):
+            with record_span(options.timeline, "numpy", step.op.name, origins, flops(step)):
                 values[step] = compute(step, [np.asarray(values[source]) for source in step.inputs])
         else:
             values[step] = compute(step, [np.asarray(values[source]) for source in step.inputs])
@@ -218,6 +218,6 @@ def _fresh(value: Any, is_new: bool) -> Any:
     return value if isinstance(value, DeviceArray) else np.array(value, order="C", copy=None if is_new else True)
 
 
-def _owned(value: Array) -> Array:
+def _own_copy(value: Array) -> Array:
     """A view may look into a caller's input."""
     return value if value.flags.owndata else value.copy(order="K")

@@ -48,7 +48,7 @@ class SharedBuffers:
         """Other sessions see a keyed buffer only once it has its contents."""
         return self._keyed.lock
 
-    def keyed(
+    def keyed_buffer(
         self, key: Hashable, nbytes: int, held: list[Buffer], fill: Callable[[Buffer], None] | None = None,
         same_as: Array | None = None,
     ) -> Buffer:  # fmt: skip
@@ -56,7 +56,7 @@ class SharedBuffers:
         if (file := file_behind(same_as)) is not None and self.allocator.shares_memory(nbytes):
             key = (key, file.identity)  # the buffer may be the file itself, which other files' sessions do not watch
         if (buffer := self._keyed.buffers.get(key)) is None:
-            buffer = (None if same_as is None else self.allocator.borrow(same_as)) or self._filled(nbytes, fill)
+            buffer = (None if same_as is None else self.allocator.borrow(same_as)) or self._new_buffer(nbytes, fill)
             self._keyed.buffers[key], self._keyed.holders[buffer] = buffer, weakref.WeakSet()
         elif buffer not in self._keys:
             self.allocator.adopt(buffer)
@@ -90,7 +90,7 @@ class SharedBuffers:
     def close(self) -> None:
         self.release(list(self._users.elements()))
 
-    def _filled(self, nbytes: int, fill: Callable[[Buffer], None] | None) -> Buffer:
+    def _new_buffer(self, nbytes: int, fill: Callable[[Buffer], None] | None) -> Buffer:
         buffer = self.allocator.allocate(nbytes)
         try:
             if fill:

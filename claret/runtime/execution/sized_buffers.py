@@ -24,7 +24,7 @@ class Temporaries:
         for storage, slot in self.slots.items():
             self._needs[slot][structure(storage.nbytes)] = storage.nbytes
 
-    def placed(self) -> dict[Storage, Buffer]:
+    def current_buffers(self) -> dict[Storage, Buffer]:
         """For the sizes of this run. It is the same object as the last time, unless a buffer has changed."""
         sizes = [max(map(hint, needs.values())) for needs in self._needs]
         if self._held:
@@ -59,7 +59,7 @@ class SizeTables:
             assert storage.deferred
             self._users[storage.deferred].append(storage)
 
-    def placed(self) -> dict[Storage, Buffer]:
+    def current_buffers(self) -> dict[Storage, Buffer]:
         allocator = self._runtime.allocator
         for table, users in self._users.items():
             old, nbytes = self._buffers.get(table), hint(users[0].nbytes)

@@ -104,9 +104,9 @@ class StateStore:
         check_readable(slot.file)
         assert self._shared is not None
         assert slot.view is not None
-        with self._shared.allocator.mapped(slot.held[0], slot.dtype, slot.view.size) as mapping:
+        with self._shared.allocator.map_buffer(slot.held[0], slot.dtype, slot.view.size) as mapping:
             stored = slot.view.arrange(mapping)
-            return np.array(slot.panels.unpacked(stored, slot.shape) if slot.panels else stored, order="C")
+            return np.array(slot.panels.unpack(stored, slot.shape) if slot.panels else stored, order="C")
 
     def on_host(self, name: StateName) -> Array:
         """The store's own array, which nobody may change."""
@@ -124,7 +124,7 @@ class StateStore:
             slot.view, slot.panels = view, panels
             is_as_it_came = not (slot.private or panels) and view.order == tuple(range(view.ndim))
             upload = functools.partial(self._upload, slot)
-            buffer = self._shared.keyed(
+            buffer = self._shared.keyed_buffer(
                 self.key(name), view.storage.nbytes, slot.held, upload, slot.host if is_as_it_came else None
             )
             slot.file = file_behind(slot.host) if buffer.is_borrowed else None
@@ -188,7 +188,7 @@ class StateStore:
     def _upload(self, slot: Slot, buffer: Buffer) -> None:
         assert self._shared is not None
         assert slot.view is not None
-        with self._shared.allocator.mapped(buffer, slot.dtype, slot.view.size, write=True) as mapping:
+        with self._shared.allocator.map_buffer(buffer, slot.dtype, slot.view.size, write=True) as mapping:
             assert slot.host is not None
             if slot.panels:
                 slot.panels.pack(slot.host, slot.view.arrange(mapping))

@@ -10,29 +10,29 @@ from typing import Any, NamedTuple
 
 from claret.geometry import INT32
 from claret.runtime.ir.elementwise import equal, exp, tanh, where
-from claret.runtime.ir.matmuls import matmul, transposed
+from claret.runtime.ir.matmuls import matmul, transpose
 from claret.runtime.ir.node import Kind, Node, Primitive, ShapeError, several_results
 from claret.runtime.ir.reductions import reduce_max, reduce_sum
 from claret.runtime.ir.views import broadcast, full, positions, reshape, uniform_value
 
 
-class Attended(NamedTuple):
+class AttentionResults(NamedTuple):
     values: Node
-    peak: Node  # each query's largest score, which carries no gradient
-    total: Node  # its sum of exp(score - peak)
+    row_max: Node  # each query's largest score, which carries no gradient
+    total: Node  # its sum of exp(score - row_max)
 
 
 def attention(
     query: Node, key: Node, value: Node, scale: float, bias: Node | None = None, first: Node | None = None,
-    end: Node | None = None, zero_if_blind: bool = False, softcap: float = 0.0, bias_masks: bool = False,
-) -> Attended:  # fmt: skip
-    """A query that sees no key gives NaN, as a softmax does, unless `zero_if_blind`.
+    end: Node | None = None, zero_if_fully_masked: bool = False, softcap: float = 0.0, bias_masks: bool = False,
+) -> AttentionResults:  # fmt: skip
+    """A fully masked query gives NaN, as a softmax does, unless `zero_if_fully_masked`.
 
     `softcap` bounds the scores by a tanh before the bias is added. With `bias_masks`, a bias of -inf replaces its
     score, which may then be NaN or infinite.
     """
-    (batch, heads, length, depth), keys = query.shape, key.shape[2]
-    fits = key.shape[:3] == value.shape[:3] and (batch, depth) == (key.shape[0], key.shape[3])
+    (batch, heads, length, head_size), keys = query.shape, key.shape[2]
+    fits = key.shape[:3] == value.shape[:3] and (batch, head_size) == (key.shape[0], key.shape[3])
     if not fits or heads % key.shape[1] or len({query.dtype, key.dtype, value.dtype}) > 1:
         raise ShapeError(f"the query, key and value {[list(x.shape) for x in (query, key, value)]} do not fit together")
     bounds = (
@@ -41,24 +41,26 @@ def attention(
     inputs = query, key, value, *bounds, broadcast(bias or full((), 0, query.dtype), (batch, heads, length, keys))
     types = [((batch, heads, length, size), query.dtype) for size in (value.shape[3], 1, 1)]
     scoring = {"scale": scale, "softcap": softcap, "bias_masks": bias_masks}
-    return Attended(*several_results(ATTENTION, inputs, *types, zero_if_blind=zero_if_blind, **scoring))
+    return AttentionResults(
+        *several_results(ATTENTION, inputs, *types, zero_if_fully_masked=zero_if_fully_masked, **scoring)
+    )
 
 
 def by_group(a: Node, b: Node) -> Node:
     """A matmul in which consecutive heads of `a` may share one head of `b`."""
     if a.shape[1] == b.shape[1]:
         return matmul(a, b)
-    return reshape(matmul(_stacked(a, b.shape[1]), b), (*a.shape[:3], b.shape[-1]))
+    return reshape(matmul(_stack_heads(a, b.shape[1]), b), (*a.shape[:3], b.shape[-1]))
 
 
-def _stacked(x: Node, groups: int) -> Node:
+def _stack_heads(x: Node, groups: int) -> Node:
     """The rows of each group's heads, one head after the other."""
-    batch, heads, rows, depth = x.shape
-    return x if heads == groups else reshape(x, (batch, groups, heads // groups * rows, depth))
+    batch, heads, rows, head_size = x.shape
+    return x if heads == groups else reshape(x, (batch, groups, heads // groups * rows, head_size))
 
 
 def _products(query: Node, key: Node, scale: float, softcap: float) -> Node:
-    products = by_group(query, transposed(key))
+    products = by_group(query, transpose(key))
     return tanh(products * (scale / softcap)) * softcap if softcap else products * scale
 
 
@@ -70,58 +72,58 @@ def _scores(products: Node, first: Node, end: Node, bias: Node, bias_masks: bool
     return scores if uniform_value(end) == _ALL else where(keys < end, scores, -math.inf)
 
 
-def _weights(scores: Node, peak: Node) -> Node:
-    return exp(scores - where(equal(peak, -math.inf), 0, peak))
+def _weights(scores: Node, row_max: Node) -> Node:
+    return exp(scores - where(equal(row_max, -math.inf), 0, row_max))
 
 
-def _shares(scores: Node, peak: Node, total: Node) -> Node:
-    return _weights(scores, peak) * where(equal(total, 0), 0, 1 / total)
+def _probabilities(scores: Node, row_max: Node, total: Node) -> Node:
+    return _weights(scores, row_max) * where(equal(total, 0), 0, 1 / total)
 
 
 def _attention(
     query: Node, key: Node, value: Node, first: Node, end: Node, bias: Node, *, scale: float, softcap: float,
-    bias_masks: bool, zero_if_blind: bool, result: int,
+    bias_masks: bool, zero_if_fully_masked: bool, result: int,
 ) -> Node:  # fmt: skip
     scores = _scores(_products(query, key, scale, softcap), first, end, bias, bias_masks)
-    total = reduce_sum(_weights(scores, peak := reduce_max(scores, [3])), [3])
-    values = by_group(_shares(scores, peak, total), value)
-    return (values if zero_if_blind else where(equal(total, 0), math.nan, values), peak, total)[result]
+    total = reduce_sum(_weights(scores, row_max := reduce_max(scores, [3])), [3])
+    values = by_group(_probabilities(scores, row_max, total), value)
+    return (values if zero_if_fully_masked else where(equal(total, 0), math.nan, values), row_max, total)[result]
 
 
 def _by_scores(inputs: tuple[Node, ...], scale: float, softcap: float, bias_masks: bool) -> tuple[Node, Node, Node]:
-    """The shares, and the gradients of the scores after and before the softcap."""
-    query, key, value, first, end, bias, peak, total, g, offset = inputs
+    """The probabilities, and the gradients of the scores after and before the softcap."""
+    query, key, value, first, end, bias, row_max, total, g, offset = inputs
     products = _products(query, key, scale, softcap)
-    shares = _shares(_scores(products, first, end, bias, bias_masks), peak, total)
-    by_scores = shares * (by_group(g, transposed(value)) - offset)
-    return shares, by_scores, by_scores * (1 - products * products / softcap**2) if softcap else by_scores
+    probabilities = _probabilities(_scores(products, first, end, bias, bias_masks), row_max, total)
+    by_scores = probabilities * (by_group(g, transpose(value)) - offset)
+    return probabilities, by_scores, by_scores * (1 - products * products / softcap**2) if softcap else by_scores
 
 
 def _attention_gradient(*inputs: Node, scale: float, result: int, **scoring: Any) -> Node:
     """By the query, the key or the value."""
     query, key, *_, g, _offset = inputs
-    shares, _by_bias, by_scores = _by_scores(inputs, scale, **scoring)
+    probabilities, _by_bias, by_scores = _by_scores(inputs, scale, **scoring)
     if result == 0:
         return by_group(by_scores, key) * scale
-    weights, rows = (_stacked(x, key.shape[1]) for x in ((by_scores, query) if result == 1 else (shares, g)))
-    sums = matmul(transposed(weights), rows)
+    weights, rows = (_stack_heads(x, key.shape[1]) for x in ((by_scores, query) if result == 1 else (probabilities, g)))
+    sums = matmul(transpose(weights), rows)
     return sums * scale if result == 1 else sums
 
 
 def _attention_derivative(
-    g: Node, y: Node, *inputs: Node, zero_if_blind: bool, result: int, **scoring: Any
+    g: Node, y: Node, *inputs: Node, zero_if_fully_masked: bool, result: int, **scoring: Any
 ) -> list[Node | None]:
     if result == 1:
         return [None] * len(inputs)
     query, key, value, first, end, bias = inputs
-    values, peak, total = attention(
-        query, key, value, bias=bias, first=first, end=end, zero_if_blind=zero_if_blind, **scoring
+    values, row_max, total = attention(
+        query, key, value, bias=bias, first=first, end=end, zero_if_fully_masked=zero_if_fully_masked, **scoring
     )
     if result:
         g, offset = full(values.shape, 0, g.dtype), -g * total
     else:
         offset = where(equal(total, 0), 0, reduce_sum(g * y, [3]))
-    operands, types = (*inputs, peak, total, g, offset), [(x.shape, x.dtype) for x in (query, key, value)]
+    operands, types = (*inputs, row_max, total, g, offset), [(x.shape, x.dtype) for x in (query, key, value)]
     gradients = several_results(ATTENTION_GRADIENT, operands, *types, **scoring)
     return [*gradients, None, None, _by_scores(operands, **scoring)[1]]
 

@@ -19,7 +19,7 @@ def append(cache: Node, new: Node, starts: Node, axis: int) -> Node:
     return Node(APPEND, (cache, new, starts), cache.shape, cache.dtype, {"axis": axis}, origin=None)
 
 
-def continued(past: Node, new: Node, starts: Node, axis: int) -> Node:
+def continue_cache(past: Node, new: Node, starts: Node, axis: int) -> Node:
     """A concat in which each sample's new positions begin at its own start, which is at most the past's length."""
     shape = concat([past, new], axis).shape
     return Node(CONTINUE, (past, new, starts), shape, past.dtype, {"axis": axis})

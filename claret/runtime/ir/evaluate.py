@@ -7,7 +7,7 @@ import numpy as np
 
 from claret.geometry import Array, Shape
 from claret.runtime.ir.node import Node, Values
-from claret.symbolic import fixed
+from claret.symbolic import specialize
 
 LeafReader = Callable[[Node], Array]  # gives the current value of an input or of state
 
@@ -25,7 +25,7 @@ class Probe:
 def compute(node: Node, inputs: list[Array]) -> Array:
     """One primitive on numpy. Callers silence floating-point warnings, since NaN and infinity are ordinary values."""
     assert node.op.numpy is not None, f"{node.op} has no numpy kernel"
-    return np.asarray(node.op.numpy(*inputs, **fixed(node.attrs)), node.dtype)
+    return np.asarray(node.op.numpy(*inputs, **specialize(node.attrs)), node.dtype)
 
 
 def evaluate(result: Node, read: LeafReader, known: Values | None = None) -> Array:

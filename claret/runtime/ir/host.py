@@ -33,16 +33,16 @@ def host_results(
     function: Callable[..., Sequence[Array]], inputs: Sequence[Node], value: Callable[[Node], Array], reason: str
 ) -> list[Node]:
     """The results of a host function whose shapes depend on its data. `value` reads a node during the trace."""
-    call = host_call(lambda *arrays: boxed(function(*arrays)), inputs, (), OBJECT, reason)
-    described = host_call(lambda box: boxed(tuple((x.shape, x.dtype) for x in box.item())), [call], (), OBJECT, reason)
+    call = host_call(lambda *arrays: box(function(*arrays)), inputs, (), OBJECT, reason)
+    described = host_call(lambda held: box(tuple((x.shape, x.dtype) for x in held.item())), [call], (), OBJECT, reason)
     return [
-        host_call(lambda box, at=at: box.item()[at], [call], shape, dtype, reason)
+        host_call(lambda held, at=at: held.item()[at], [call], shape, dtype, reason)
         for at, (shape, dtype) in enumerate(value(described).item())
     ]
 
 
-def boxed(item: object) -> Array:
+def box(item: object) -> Array:
     """Any Python object as a tensor of rank 0."""
-    box = np.empty((), OBJECT)
-    box[()] = item
-    return box
+    held = np.empty((), OBJECT)
+    held[()] = item
+    return held

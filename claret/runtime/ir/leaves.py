@@ -49,17 +49,17 @@ def constant(value: Any, dtype: DType | None = None) -> Node:
     return Node(CONSTANT, (), array.shape, array.dtype, {"value": array})
 
 
-def computed(shape: Shape, dtype: DType, function: Callable[..., Any], *arguments: Any) -> Node:
+def from_sizes(shape: Shape, dtype: DType, function: Callable[..., Any], *arguments: Any) -> Node:
     """A pure function of sizes, which the host evaluates again when they change."""
     if not is_symbolic(shape, arguments):
-        return constant(_shaped(shape, dtype, function, *arguments))
+        return constant(_as_array(shape, dtype, function, *arguments))
     function(*current(arguments))  # so that an error in it comes now
-    return Node(COMPUTED, (), shape, dtype, {"deferred": Deferred(_shaped, (shape, dtype, function, *arguments))})
+    return Node(COMPUTED, (), shape, dtype, {"deferred": Deferred(_as_array, (shape, dtype, function, *arguments))})
 
 
 def tensor_of_sizes(values: tuple[int, ...], shape: Shape, dtype: DType) -> Node:
     """`values` are its elements in row-major order. Shape arithmetic can read them back with `sizes_in`."""
-    return computed(shape, dtype, tuple, values)
+    return from_sizes(shape, dtype, tuple, values)
 
 
 def sizes_in(node: Node) -> tuple[int, ...] | None:
@@ -67,7 +67,7 @@ def sizes_in(node: Node) -> tuple[int, ...] | None:
     return arguments[3] if arguments and arguments[2] is tuple else None
 
 
-def _shaped(shape: Shape, dtype: DType, function: Callable[..., Any], *arguments: Any) -> Array:
+def _as_array(shape: Shape, dtype: DType, function: Callable[..., Any], *arguments: Any) -> Array:
     return np.asarray(function(*arguments), dtype).reshape(shape)
 
 

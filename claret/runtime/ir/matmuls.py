@@ -1,4 +1,4 @@
-"""The matrix product."""
+"""Matrix multiplication."""
 
 from collections.abc import Callable
 from typing import Any
@@ -31,7 +31,7 @@ def with_integer_sums(product: Node) -> Node:
 
 
 def with_rounded_input(product: Node) -> Node:
-    """A matmul by blocks of levels, whose first operand a back end may round to bytes, block by block."""
+    """A matmul by a block-quantized weight, whose first operand a back end may round to bytes, block by block."""
     if product.op.kind is Kind.VIEW:
         return product.with_inputs([with_rounded_input(product.inputs[0])])
     return Node(product.op, product.inputs, product.shape, product.dtype, {"may_round": True})
@@ -44,15 +44,15 @@ def exact_for_integers(kernel: Callable[..., Array]) -> Callable[..., Array]:
     return run
 
 
-def transposed(x: Node) -> Node:
+def transpose(x: Node) -> Node:
     return move_axis(x, -1, -2)
 
 
 def _matmul_derivative(gradient: Node, _: Node, a: Node, b: Node, **__: bool) -> list[Node]:
-    by_a = matmul(gradient, transposed(b))
+    by_a = matmul(gradient, transpose(b))
     if b.ndim == 2:
         a, gradient = merge_axes(a, 0, -1), merge_axes(gradient, 0, -1)
-    return [by_a, matmul(transposed(a), gradient)]
+    return [by_a, matmul(transpose(a), gradient)]
 
 
 MATMUL = Primitive("matmul", Kind.FUSION_ROOT, exact_for_integers(kernels.matmul), _matmul_derivative)

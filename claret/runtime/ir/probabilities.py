@@ -25,10 +25,10 @@ def softmax_axes(x: Node) -> set[int]:
             logarithms[node] = set(node.attrs["axes"])
         elif as_log := _as_log_softmax(node):
             probabilities[node] = set(as_log.attrs["axes"]) if as_log.op is LOG_SOFTMAX else logarithms[as_log]
-        elif parts := _rearranged(node):
+        elif parts := _rearranged_sources(node):
             logarithms[node] = _common_axes(node, parts, logarithms)
             probabilities[node] = _common_axes(node, parts, probabilities)
-        elif parts := _averaged(node):
+        elif parts := _averaged_sources(node):
             probabilities[node] = _common_axes(node, parts, probabilities)
     return probabilities[x]
 
@@ -60,7 +60,7 @@ def _behind(
     """
     if found := exact(x):
         return found
-    if not depth or not (parts := _rearranged(x)):
+    if not depth or not (parts := _rearranged_sources(x)):
         return None
     sources = []
     for source in parts:
@@ -74,7 +74,7 @@ def _behind(
     return Node(x.op, (*sources, *x.inputs[len(sources) :]), x.shape, x.dtype, x.attrs)
 
 
-def _rearranged(x: Node) -> tuple[Node, ...]:
+def _rearranged_sources(x: Node) -> tuple[Node, ...]:
     """The nodes whose values `x` only moves or converts."""
     converts = x.op.name == "straight_through" or (x.op is CAST and x.inputs[0].dtype.kind == x.dtype.kind)
     if converts or x.op.kind is Kind.VIEW or x.op in (GATHER, TAP):
@@ -82,7 +82,7 @@ def _rearranged(x: Node) -> tuple[Node, ...]:
     return x.inputs if x.op is CONCAT else ()
 
 
-def _averaged(x: Node) -> tuple[Node, ...]:
+def _averaged_sources(x: Node) -> tuple[Node, ...]:
     """The nodes that `x` adds up, scales or clips, as a mean, a pool or an interpolation does."""
     if x.op.name in ("add", "multiply", "maximum"):
         return tuple(operand for operand in x.inputs if not _is_coefficient(operand))

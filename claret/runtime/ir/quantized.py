@@ -7,22 +7,22 @@ from claret.runtime.ir.reductions import reduce_sum
 from claret.runtime.ir.views import full, reshape
 
 
-def centered(levels: Node, zero: Operand, signed: bool) -> Node:
+def center(quantized: Node, zero: Operand, signed: bool) -> Node:
     """The difference of two floats that hold the values of int8, or else of uint8."""
-    difference = apply(CENTERED, levels, zero)
+    difference = apply(CENTERED, quantized, zero)
     return Node(CENTERED, difference.inputs, difference.shape, difference.dtype, {"signed": signed})
 
 
 def dequantize_blocks(
     packed: Node, scales: Node, bits: int, block_size: int, zeros: Node | float = 0, codes: Node | None = None
 ) -> Node:
-    """A vector of (level - zero) * scale, or with `codes` of codes[level] * scale. On a device it takes no memory.
+    """A vector of (q - zero) * scale, or with `codes` of codes[q] * scale. On a device it takes no memory.
 
-    The levels fill each byte of `packed` from its low bits. Each `block_size` of them have a scale and a zero.
+    The values q fill each byte of `packed` from its low bits. Each `block_size` of them have a scale and a zero.
     """
     count, extra = scales.size * block_size, codes or (zeros if isinstance(zeros, Node) else None)
     if packed.size * 8 != count * bits or (isinstance(zeros, Node) and zeros.size != scales.size):
-        raise ShapeError(f"{packed.size} bytes are not {scales.size} blocks of {block_size} levels of {bits} bits")
+        raise ShapeError(f"{packed.size} bytes are not {scales.size} blocks of {block_size} values of {bits} bits")
     inputs = tuple(reshape(x, (x.size,)) for x in (packed, scales, extra) if x)
     zero = None if isinstance(zeros, Node) else zeros
     return Node(DEQUANTIZE, inputs, (count,), scales.dtype, {"bits": bits, "block_size": block_size, "zero": zero})

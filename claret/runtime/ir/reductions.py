@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from claret.cpu_kernels import reductions as kernels
 from claret.geometry import INT64, Axes
 from claret.runtime.ir.elementwise import cast, equal
-from claret.runtime.ir.leaves import computed
+from claret.runtime.ir.leaves import from_sizes
 from claret.runtime.ir.node import BUILDERS, Kind, Node, Primitive
 from claret.runtime.ir.views import broadcast, reshape
 
@@ -27,7 +27,7 @@ def reduce_mean(x: Node, axes: Iterable[int]) -> Node:
     reduced = tuple(axes)
     count = math.prod(x.shape[axis] for axis in reduced)
     if x.dtype.kind == "f":
-        return reduce_sum(x, reduced) * computed((1,) * x.ndim, x.dtype, _reciprocal, count)
+        return reduce_sum(x, reduced) * from_sizes((1,) * x.ndim, x.dtype, _reciprocal, count)
     wide = x if x.dtype.itemsize == INT64.itemsize else cast(x, INT64)  # the sum may not fit where the mean does
     return cast(reduce_sum(wide, reduced) / count, x.dtype)
 

@@ -39,16 +39,16 @@ def _softmax(x: Node, axes: Axes) -> Node:
 
 def _softmax_derivative(g: Node, y: Node, _: Node, axes: Axes) -> list[Node]:
     # A fully masked row is NaN, and attention then replaces it by zeros. Its gradient must not be 0 * NaN.
-    shares = where(equal(y, y), y, 0)
-    return [shares * (g - reduce_sum(g * shares, axes))]
+    probabilities = where(equal(y, y), y, 0)
+    return [probabilities * (g - reduce_sum(g * probabilities, axes))]
 
 
 def _log_softmax(x: Node, axes: Axes) -> Node:
     """The largest term, 1, stays out of the sum, where it would swallow the small loss of a confident answer."""
     shifted = x - reduce_max(x, axes)
-    is_peak = equal(shifted, 0)
-    other_peaks = reduce_sum(cast(is_peak, x.dtype), axes) - 1
-    return shifted - log1p(reduce_sum(where(is_peak, 0, exp(shifted)), axes) + other_peaks)
+    is_max = equal(shifted, 0)
+    other_maxima = reduce_sum(cast(is_max, x.dtype), axes) - 1
+    return shifted - log1p(reduce_sum(where(is_max, 0, exp(shifted)), axes) + other_maxima)
 
 
 def _log_softmax_derivative(g: Node, y: Node, _: Node, axes: Axes) -> list[Node]:

@@ -10,7 +10,7 @@ from claret.cpu_kernels import movement
 from claret.geometry import Axes, DType, Padding, Shape, inverse
 from claret.runtime.ir.leaves import CONSTANT, constant, iota, tensor_of_sizes
 from claret.runtime.ir.node import BUILDERS, Kind, Node, Primitive, ShapeError
-from claret.symbolic import SymInt, arange, counted, length, same
+from claret.symbolic import SymInt, arange, counted_range, length, same
 
 
 class JoinError(ShapeError):
@@ -28,7 +28,7 @@ def axis_of(axis: int, rank: int) -> int:
     return axis % rank
 
 
-def replaced(shape: Shape, axis: int, extent: int) -> Shape:
+def with_extent(shape: Shape, axis: int, extent: int) -> Shape:
     return (*shape[:axis], extent, *shape[axis + 1 :])
 
 
@@ -74,12 +74,12 @@ def merge_axes(x: Node, start: int, stop: int | None = None) -> Node:
 
 def along(vector: Node, axis: int, rank: int) -> Node:
     """A vector shaped to broadcast along one axis of a tensor of this rank."""
-    return reshape(vector, replaced((1,) * rank, axis, vector.size))
+    return reshape(vector, with_extent((1,) * rank, axis, vector.size))
 
 
 def positions(extent: int, axis: int, rank: int) -> Node:
     """0, 1, 2 ... as int32, shaped to broadcast along one axis."""
-    return iota(replaced((1,) * rank, axis, extent))
+    return iota(with_extent((1,) * rank, axis, extent))
 
 
 def broadcast(x: Node, shape: Sequence[int]) -> Node:
@@ -147,7 +147,7 @@ def take_before_broadcast(x: Node, axis: int, kept: range) -> Node:
     if x.op is not BROADCAST:
         return take_range(x, axis, kept)
     source = x.inputs[0] if same(x.inputs[0].shape[axis], 1) else take_range(x.inputs[0], axis, kept)
-    return broadcast(source, replaced(x.shape, axis, length(kept)))
+    return broadcast(source, with_extent(x.shape, axis, length(kept)))
 
 
 def equal_parts(extent: int, count: int) -> list[range]:
@@ -160,7 +160,7 @@ def flip(x: Node, axis: int) -> Node:
 
 def select(x: Node, axis: int, position: int) -> Node:
     """One position along an axis, without that axis."""
-    return squeeze(take_range(x, axis, counted(position, 1)), [axis])
+    return squeeze(take_range(x, axis, counted_range(position, 1)), [axis])
 
 
 def split(x: Node, axis: int, sizes: Sequence[int]) -> list[Node]:
@@ -185,15 +185,15 @@ def pad_axis(x: Node, axis: int, before: int, after: int) -> Node:
 def concat(parts: Sequence[Node], axis: int) -> Node:
     first = parts[0]
     for part in parts:
-        if (part.ndim, part.dtype, replaced(part.shape, axis, 0)) != (
+        if (part.ndim, part.dtype, with_extent(part.shape, axis, 0)) != (
             first.ndim,
             first.dtype,
-            replaced(first.shape, axis, 0),
+            with_extent(first.shape, axis, 0),
         ):
             raise JoinError(first, part, axis)
     if len(parts) == 1:
         return first
-    shape = replaced(first.shape, axis, sum(part.shape[axis] for part in parts))
+    shape = with_extent(first.shape, axis, sum(part.shape[axis] for part in parts))
     return Node(CONCAT, tuple(parts), shape, first.dtype, {"axis": axis})
 
 
@@ -226,11 +226,11 @@ def _spread(x: Node, axis: int, step: int) -> Node:
     """`step - 1` zeros between neighbours along an axis."""
     count = x.shape[axis]
     runs = pad_axis(unsqueeze(x, axis + 1), axis + 1, 0, step - 1)
-    return take_range(reshape(runs, replaced(x.shape, axis, count * step)), axis, arange((count - 1) * step + 1))
+    return take_range(reshape(runs, with_extent(x.shape, axis, count * step)), axis, arange((count - 1) * step + 1))
 
 
 def _pad_derivative(gradient: Node, _: Node, x: Node, pads: Padding) -> list[Node]:
-    inside = [counted(before, extent) for extent, (before, _) in zip(x.shape, pads, strict=True)]
+    inside = [counted_range(before, extent) for extent, (before, _) in zip(x.shape, pads, strict=True)]
     return [take_ranges(gradient, inside)]
 
 

@@ -23,7 +23,7 @@ from claret.runtime.lowering.context import Context
 from claret.runtime.lowering.stretching import Batch, Calls, Recorder, Stretcher
 from claret.runtime.lowering.values import Value
 from claret.runtime.model.model import Model
-from claret.symbolic import fixed
+from claret.symbolic import specialize
 
 _MOST_VERDICTS = 32
 
@@ -74,7 +74,7 @@ class BatchTracer:
         self, batch: Batch, probe: Probe, inputs: Mapping[str, Value], weights: Mapping[str, Node]
     ) -> Calls | None:
         key = tuple(
-            fixed(x.shape[name in batch.names :]) if isinstance(x, Node) else None for name, x in inputs.items()
+            specialize(x.shape[name in batch.names :]) if isinstance(x, Node) else None for name, x in inputs.items()
         )
         if (batch.names, key) in self._verdicts:
             return self._verdicts[batch.names, key]

@@ -87,10 +87,10 @@ class Context:
         return [int(value) for value in (self.value(values).ravel() if isinstance(values, Node) else values)]
 
     def exactly(self, node: Node) -> list[int]:
-        """Its elements, if they are whole numbers that follow from symbolic sizes; otherwise none."""
+        """Its elements, if they are integers that follow from symbolic sizes; otherwise none."""
         return self._arithmetic.exactly(node) if self.probe.shapes else []
 
-    def folded(self, value: Value) -> Value:
+    def fold(self, value: Value) -> Value:
         """Arithmetic on symbolic sizes as one leaf, which is a constant if it has lost them."""
         if isinstance(value, Node) and value.inputs and (exact := self.exactly(value)):
             return tensor_of_sizes(tuple(exact), value.shape, value.dtype)

@@ -61,7 +61,7 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
 
 
 class ShapeArithmetic:
-    """It holds arrays of Python integers, for floats too while they are whole. Anything else is left to the run."""
+    """It holds arrays of Python integers, also for floats without a fraction. Anything else is left to the run."""
 
     def __init__(self) -> None:
         self._values: dict[Node, Array | None] = {}
@@ -85,36 +85,36 @@ class ShapeArithmetic:
         if node.dtype.kind not in "biuf":
             return None
         if sizes := sizes_in(node):
-            return _boxed(sizes, node)
+            return _object_array(sizes, node)
         if node.op is CONSTANT:
             stored = node.attrs["value"]
             return (
-                _boxed(list(map(int, stored.flat)), node)
+                _object_array(list(map(int, stored.flat)), node)
                 if np.isfinite(stored).all() and (stored == np.floor(stored)).all()
                 else None
             )
         if node.op.name == "gather":
             inputs[1] = np.array(list(map(int, inputs[1].flat)), np.int64).reshape(inputs[1].shape)
         if node.op.kind is Kind.VIEW or node.op.name in ("concat", "gather"):
-            return _rearranged(node, inputs)
+            return _rearrange(node, inputs)
         function = (
             _divide_floats if (node.op.name, node.dtype.kind) == ("divide", "f") else _ELEMENTWISE.get(node.op.name)
         )
         if function is None:
             return None
-        return _boxed(
+        return _object_array(
             [_within(function(*operands), node.dtype) for operands in zip(*(x.flat for x in inputs), strict=True)], node
         )
 
 
-def _rearranged(node: Node, inputs: list[Array]) -> Array:
+def _rearrange(node: Node, inputs: list[Array]) -> Array:
     """By their numbers, since numpy would ask a lone symbolic size for its value."""
     moved = inputs[:1] if node.op.name == "gather" else inputs
     elements = [element for x in moved for element in x.flat]
     starts = np.cumsum([0, *(x.size for x in moved)])
     numbers = [start + np.arange(x.size).reshape(x.shape) for start, x in zip(starts, moved, strict=False)]
     picks = compute(Node(node.op, (), node.shape, starts.dtype, node.attrs), [*numbers, *inputs[len(moved) :]])
-    return _boxed([elements[at] for at in picks.flat], node)
+    return _object_array([elements[at] for at in picks.flat], node)
 
 
 def _within(value: int, dtype: DType) -> int:
@@ -125,5 +125,5 @@ def _within(value: int, dtype: DType) -> int:
     return int(value) if isinstance(value, bool) else value
 
 
-def _boxed(elements: Any, node: Node) -> Array:
+def _object_array(elements: Any, node: Node) -> Array:
     return np.fromiter(elements, OBJECT, math.prod(node.shape)).reshape(node.shape)

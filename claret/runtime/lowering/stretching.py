@@ -94,11 +94,11 @@ def _stretched_shape(call: _Call, axis: int, batch: Batch) -> Shape | None:
     for place in outermost, innermost:
         for at, extent in enumerate(result):
             if (before[at], extent) == (place, batch.native):
-                return ir.replaced(result, at, batch.size)
+                return ir.with_extent(result, at, batch.size)
     if call.target is None or -1 in call.target or 0 in call.target:
         return None
     merged = max((at for at in range(len(result) - 1) if before[at] <= outermost), default=None)
-    return None if merged is None else ir.replaced(result, merged, result[merged] * batch.size // batch.native)
+    return None if merged is None else ir.with_extent(result, merged, result[merged] * batch.size // batch.native)
 
 
 _Operands = list[Any]
@@ -106,7 +106,7 @@ _Operands = list[Any]
 
 def _resize_sizes(context: Context, inputs: _Operands, _: list[int | None], axis: int) -> _Operands:
     if len(inputs) == 4 and inputs[3].size == inputs[0].ndim:
-        inputs[3] = ir.constant(ir.replaced(tuple(context.ints(inputs[3])), axis, inputs[0].shape[axis]), INT64)
+        inputs[3] = ir.constant(ir.with_extent(tuple(context.ints(inputs[3])), axis, inputs[0].shape[axis]), INT64)
     return inputs
 
 
@@ -148,7 +148,7 @@ def _for_every_sample(x: Node, axis: int, size: int) -> Node:
     first = ir.take_range(x, axis, range(1))
     if x.dtype.kind == "f":
         first = ir.straight_through(ir.reduce_mean(x, [axis]), first)
-    return ir.broadcast(first, ir.replaced(x.shape, axis, size))
+    return ir.broadcast(first, ir.with_extent(x.shape, axis, size))
 
 
 _BAKED: dict[str, Any] = {

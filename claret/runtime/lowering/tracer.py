@@ -91,7 +91,7 @@ class Tracer:
             raise ModelError(f"{origin}: claret does not support its output {op.outputs[len(results)]!r}")
         with ir.originating(origin):
             _check_limits(context, origin, results)
-            results = list(map(context.folded, results))
+            results = list(map(context.fold, results))
         for watcher in watchers:
             results = watcher.after(context, inputs, results)
         return results

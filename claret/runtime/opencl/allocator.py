@@ -100,7 +100,7 @@ class Allocator:
         array = memory[-memory.ctypes.data % _CACHE_LINES :][:nbytes].view(dtype)
         return array, self._over(array, self._cl.mem_flags.READ_WRITE)
 
-    def unpooled(self, nbytes: int) -> Any:
+    def allocate_unpooled(self, nbytes: int) -> Any:
         """A driver's buffer, which is freed with its last reference."""
         return self._create(max(nbytes, _SMALLEST_BUFFER))
 
@@ -136,7 +136,7 @@ class Allocator:
         self.trim()
 
     @contextmanager
-    def mapped(self, buffer: Buffer, dtype: DType, count: int, write: bool = False) -> Iterator[Array]:
+    def map_buffer(self, buffer: Buffer, dtype: DType, count: int, write: bool = False) -> Iterator[Array]:
         """The buffer's first elements as an array, valid inside the block. With `write`, overwrite all of it.
 
         After the block, every queue sees what was written.
@@ -172,7 +172,7 @@ class Allocator:
         try:
             handle = self._cl.Buffer(self._queue.context, self._flags, size)
             if self._device.type == "cpu" and size >= _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
-                with self.mapped(Buffer(handle, size), np.dtype(np.uint8), size, write=True) as memory:
+                with self.map_buffer(Buffer(handle, size), np.dtype(np.uint8), size, write=True) as memory:
                     _ask_for_huge_pages(memory)
             if self._device.is_part:  # a page lands on the node whose thread touches it first
                 touched = self._cl.enqueue_fill_buffer(self._queue, handle, np.zeros(1, np.uint8), 0, size)

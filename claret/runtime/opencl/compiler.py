@@ -6,7 +6,7 @@ from typing import Any
 
 from claret.errors import DeviceError
 from claret.runtime.opencl import driver
-from claret.runtime.opencl.devices import Device, devices
+from claret.runtime.opencl.devices import Device, devices, handle_of
 from claret.runtime.opencl.helpers import CrashError, JobError, helpers_for
 
 
@@ -30,7 +30,7 @@ def _compile(identity: str, text: str, options: str) -> bytes:
 
 @functools.cache
 def _context(identity: str) -> Any:
-    handle = next((device.handle for device in devices() if device.identity == identity), None)
+    handle = next((handle_of(device) for device in devices() if device.identity == identity), None)
     import pyopencl as cl  # only now: `devices` imports it with the right settings
 
     return handle and cl.Context([handle])

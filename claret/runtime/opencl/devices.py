@@ -12,7 +12,7 @@ from typing import Any, Literal
 
 from claret.errors import DeviceError, InputError
 from claret.runtime.opencl import cache, driver
-from claret.runtime.opencl.probe import INSTALL, Verdict, run_kernel, verdict_on
+from claret.runtime.opencl.probe import INSTALL, SelfTestResult, run_kernel, self_test_result
 
 NUMPY_COST = "numpy takes 4 to 6 times as long as OpenCL on the same CPU"
 
@@ -49,7 +49,7 @@ class Device:
     largest_group: int  # work-items
     local_memory: int  # bytes
     discrete: bool  # whether it has memory of its own
-    handle: Any = field(repr=False, compare=False)
+    _handle: Any = field(repr=False, compare=False)
     is_part: bool = field(default=False, repr=False)  # whether it is one NUMA node of a CPU
 
     @property
@@ -76,16 +76,23 @@ class Device:
     @functools.cached_property
     def identity(self) -> str:
         """Equal where binaries and tuning carry over. PoCL's version names the CPU that it compiles for."""
-        return cache.key_of(self.handle.platform.version, self.name, self.handle.version, self.driver, _cpu_flags(self))
+        return cache.key_of(
+            self._handle.platform.version, self.name, self._handle.version, self.driver, _cpu_flags(self)
+        )
 
     @functools.cached_property
-    def verdict(self) -> Verdict:
-        return verdict_on(self.handle, self.identity, _trial, self.index)
+    def _self_test(self) -> SelfTestResult:
+        return self_test_result(self._handle, self.identity, _run_self_test, self.index)
 
     @property
     def problem(self) -> str:
         """Why it cannot run kernels, with the cure; empty if it can."""
-        return self.verdict.problem
+        return self._self_test.problem
+
+    @property
+    def widest_vector(self) -> int:
+        """The most floats in a SIMD register that its driver can compile for."""
+        return self._self_test.widest_vector
 
     def __str__(self) -> str:
         return f"{self.id} ({self.name})"
@@ -101,6 +108,11 @@ def devices() -> list[Device]:
     return list(_discover()[0])
 
 
+def handle_of(device: Device) -> Any:
+    """pyopencl's object for a device."""
+    return device._handle  # noqa: SLF001
+
+
 def why_no_device() -> str:
     found, reason = _discover()
     problems = (f"{x}: {x.problem or f'it is no real GPU or CPU; {INSTALL}'}" for x in found if not x.is_simulator)
@@ -109,7 +121,7 @@ def why_no_device() -> str:
 
 def best(last_resort: bool = False) -> Device | None:
     """The first that works. A driver is tried only if all better ones have failed."""
-    return next((device for device in _ranked(last_resort) if not device.problem), None)
+    return next((device for device in _ranking(last_resort) if not device.problem), None)
 
 
 def resolve(request: str | None) -> str:
@@ -135,7 +147,7 @@ def choose(request: str) -> Device | None:
             raise DeviceError(f"{found[index]} cannot be used: {found[index].problem}")
         return found[index]
     if chosen := best(last_resort=request == "opencl"):
-        if chosen.type != "gpu" and (first := _ranked(True)[0]).type == "gpu" and first.problem:
+        if chosen.type != "gpu" and (first := _ranking(True)[0]).type == "gpu" and first.problem:
             _announce(f"claret is running on {chosen}, because {first} cannot be used: {first.problem}")
         return chosen
     if request == "opencl":
@@ -165,11 +177,11 @@ def _numa_parts(device: Device) -> tuple[Device, ...]:
     import pyopencl as cl
 
     try:
-        handles = device.handle.create_sub_devices(_numa_partition())
+        handles = handle_of(device).create_sub_devices(_numa_partition())
     except cl.Error:  # one node, or a driver that cannot tell
         return ()
     return tuple(
-        replace(device, handle=handle, compute_units=handle.max_compute_units, is_part=True) for handle in handles
+        replace(device, _handle=handle, compute_units=handle.max_compute_units, is_part=True) for handle in handles
     )
 
 
@@ -184,11 +196,11 @@ def _announce(message: str) -> None:
     logging.getLogger("claret").warning("%s", message)
 
 
-def _trial(index: int, source: str) -> bytes:
-    return run_kernel(devices()[index].handle, source)
+def _run_self_test(index: int, source: str) -> bytes:
+    return run_kernel(handle_of(devices()[index]), source)
 
 
-def _ranked(last_resort: bool) -> list[Device]:
+def _ranking(last_resort: bool) -> list[Device]:
     real = (device for device in devices() if not device.is_simulator and (last_resort or not device.is_last_resort))
     return sorted(real, key=_merit, reverse=True)
 
@@ -247,7 +259,7 @@ def _discover_once() -> tuple[tuple[Device, ...], str]:
                 largest_group=min(handle.max_work_group_size, handle.max_work_item_sizes[0]),
                 local_memory=handle.local_mem_size,
                 discrete=not is_cpu and not handle.host_unified_memory,
-                handle=handle,
+                _handle=handle,
             )
             found.append(device)
     found.sort(key=lambda device: device.is_simulator)  # installing a simulator must not renumber the rest

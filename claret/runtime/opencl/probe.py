@@ -1,4 +1,4 @@
-"""Tries a new driver in a process of its own, since a broken one aborts rather than fails."""
+"""A new driver's self-test. It runs in a process of its own, since a broken one aborts rather than fails."""
 
 import contextlib
 import shutil
@@ -9,7 +9,7 @@ from claret.runtime.opencl import cache, driver
 from claret.runtime.opencl.helpers import MOST_HELPERS, Job, JobError, helpers_for
 
 INSTALL = "install your GPU's OpenCL driver, or run `claret driver install` for one for the CPU"
-_PATIENCE = 120  # seconds
+_TIMEOUT = 120  # seconds
 
 # A driver may report 16 lanes for a CPU that its compiler takes for an older one, as PoCL 3.0 does for a Zen 4.
 _KERNEL = """
@@ -32,32 +32,32 @@ __kernel void widest_vector(__global int *lanes) { *lanes = count(get_global_siz
 
 
 @dataclass(frozen=True)
-class Verdict:
+class SelfTestResult:
     problem: str = ""  # why the device cannot run kernels, with the cure
     widest_vector: int = 8  # floats, as far as the compiler is concerned
 
 
-def verdict_on(handle: Any, identity: str, trial: Job, index: int) -> Verdict:
-    """`trial` calls `run_kernel` on the device with this index. Only success is cached, so a cure works at once."""
+def self_test_result(handle: Any, identity: str, job: Job, index: int) -> SelfTestResult:
+    """Test a driver by `job`, which calls `run_kernel` there. Only success is cached, so a cure works at once."""
     lanes, options = handle.native_vector_width_float, driver.build_options(handle)
     entry = f"drivers/{cache.key_of(identity, lanes, shutil.which('ld'), options, _KERNEL, _ASKING_FOR_AVX512)}"
     if (answer := cache.read(entry)) is None:
         (helpers := helpers_for(identity)).dismiss()  # they have the environment of an earlier time
         try:
-            # Every helper makes the trial, since that also gets the slow first compile out of its way.
-            answers = helpers.run(trial, [(index, _KERNEL)] * MOST_HELPERS, _PATIENCE)
+            # Every helper runs the test, since that also gets the slow first compile out of its way.
+            answers = helpers.run(job, [(index, _KERNEL)] * MOST_HELPERS, _TIMEOUT)
         except TimeoutError:
-            return Verdict(f"its driver did not run a small kernel within {_PATIENCE} seconds; {INSTALL}")
+            return SelfTestResult(f"its driver did not run a small kernel within {_TIMEOUT} seconds; {INSTALL}")
         except JobError as error:
-            return Verdict(_diagnosis(handle, str(error)))
+            return SelfTestResult(_diagnosis(handle, str(error)))
         if not answers:
-            return Verdict()
+            return SelfTestResult()
         answer = answers[0]
         if lanes > int(answer):
             with contextlib.suppress(TimeoutError, JobError):
-                answer = (helpers.run(trial, [(index, _ASKING_FOR_AVX512)], _PATIENCE) or answers)[0]
+                answer = (helpers.run(job, [(index, _ASKING_FOR_AVX512)], _TIMEOUT) or answers)[0]
         cache.write(entry, answer)
-    return Verdict(widest_vector=int(answer))
+    return SelfTestResult(widest_vector=int(answer))
 
 
 def _diagnosis(handle: Any, log: str) -> str:

@@ -18,7 +18,7 @@ from claret.errors import DeviceError
 from claret.geometry import ceil_div
 from claret.runtime.opencl import cache, driver
 from claret.runtime.opencl.compiler import compile_binaries
-from claret.runtime.opencl.devices import Device
+from claret.runtime.opencl.devices import Device, handle_of
 from claret.runtime.opencl.helpers import MOST_HELPERS
 
 _ROOM_TO_COMPILE = 8 << 20  # bytes
@@ -30,9 +30,9 @@ class ProgramCache:
         import pyopencl as cl
 
         self._cl, self._device = cl, device
-        self.context = cl.Context([device.handle])
-        self._options = driver.build_options(device.handle)
-        self._users_options = driver.build_options(device.handle, standalone=True)
+        self.context = cl.Context([handle_of(device)])
+        self._options = driver.build_options(handle_of(device))
+        self._users_options = driver.build_options(handle_of(device), standalone=True)
         self.builds = 0  # how often kernels were compiled, as opposed to loaded
         self._programs: dict[str, Any] = {}  # by kernel key
         self._loaded: dict[str, Any] = {}  # by the digest of the binary
@@ -49,7 +49,7 @@ class ProgramCache:
                 self._compile({(key,): new.pop(key).source}, self._users_options)
             if new:
                 self._compile(
-                    {share: backend.preamble + "".join(new[key].source for key in share) for share in _shares(new)},
+                    {group: backend.preamble + "".join(new[key].source for key in group) for group in _partition(new)},
                     f"{self._options} {backend.build_options}",
                 )
 
@@ -112,7 +112,7 @@ class ProgramCache:
             driver.check_room(2 * len(binary))  # many small files take more than their sum
         try:
             return binary and driver.build(
-                self._cl.Program(self.context, [self._device.handle], [binary]), self._options
+                self._cl.Program(self.context, [handle_of(self._device)], [binary]), self._options
             )
         except self._cl.Error:
             return None
@@ -129,14 +129,14 @@ class ProgramCache:
         return f"programs/{self._device.identity}/{name}"
 
 
-def _shares(launches: Mapping[str, Launch]) -> list[tuple[str, ...]]:
+def _partition(launches: Mapping[str, Launch]) -> list[tuple[str, ...]]:
     """The keys for each helper, so that all have about as much source to compile."""
     kernels = sum(len(launch.steps) or 1 for launch in launches.values())
     count = min(MOST_HELPERS, ceil_div(kernels, source.KERNELS_WORTH_A_PROGRAM))
-    shares: list[list[str]] = [[] for _ in range(count)]
+    groups: list[list[str]] = [[] for _ in range(count)]
     for key in sorted(launches, key=lambda key: (-len(launches[key].source), key)):
-        min(shares, key=lambda share: sum(len(launches[other].source) for other in share)).append(key)
-    return [tuple(share) for share in shares if share]
+        min(groups, key=lambda group: sum(len(launches[other].source) for other in group)).append(key)
+    return [tuple(group) for group in groups if group]
 
 
 @functools.lru_cache(4096)
@@ -150,6 +150,6 @@ _opening = threading.Lock()
 
 def programs_for(device: Device) -> ProgramCache:
     with _opening:
-        if (key := device.handle.int_ptr) not in _caches:
+        if (key := handle_of(device).int_ptr) not in _caches:
             _caches[key] = ProgramCache(device)
         return _caches[key]

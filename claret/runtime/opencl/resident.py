@@ -24,7 +24,7 @@ class DeviceArray:
 
     shape: Shape
     dtype: DType
-    handle: Any = field(repr=False)
+    _handle: Any = field(repr=False)
 
     @property
     def ndim(self) -> int:
@@ -43,9 +43,9 @@ class DeviceArray:
         driver.check_not_forked()
         array = np.empty(self.shape, self.dtype)
         if array.size:
-            device = self.handle.context.devices[0].name
+            device = self._handle.context.devices[0].name
             with events.reporting(device):
-                copy = cl.enqueue_copy(cl.CommandQueue(self.handle.context), array, self.handle)
+                copy = cl.enqueue_copy(cl.CommandQueue(self._handle.context), array, self._handle)
                 events.complete(device, "a transfer (download)", copy)
         return array
 
@@ -58,3 +58,8 @@ class DeviceArray:
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return np.empty(0).__dlpack_device__()
+
+
+def buffer_of(array: DeviceArray) -> Any:
+    """pyopencl's buffer behind an array."""
+    return array._handle  # noqa: SLF001

@@ -17,9 +17,9 @@ from claret.errors import DeviceError, InputError
 from claret.geometry import Array, DType, Shape
 from claret.runtime.opencl import driver, events
 from claret.runtime.opencl.allocator import Allocator, Buffer
-from claret.runtime.opencl.devices import Device
+from claret.runtime.opencl.devices import Device, handle_of
 from claret.runtime.opencl.programs import programs_for
-from claret.runtime.opencl.resident import DeviceArray
+from claret.runtime.opencl.resident import DeviceArray, buffer_of
 from claret.runtime.opencl.uploads import Uploader
 from claret.runtime.timeline import Span, Timeline
 from claret.symbolic import current, hint
@@ -151,8 +151,8 @@ class Runtime:
         """The value must stay unchanged until `finish`."""
         if not value.nbytes:
             return
-        if isinstance(value, DeviceArray) and value.handle.context == self.programs.context:
-            self._copy_on_device(buffer.handle, value.handle, value.nbytes)
+        if isinstance(value, DeviceArray) and buffer_of(value).context == self.programs.context:
+            self._copy_on_device(buffer.handle, buffer_of(value), value.nbytes)
         elif self.uploader:
             for event in self.uploader.write(self._current_queue, buffer, np.ascontiguousarray(value)):
                 self._track(event, "upload")
@@ -163,9 +163,9 @@ class Runtime:
     def keep(self, buffer: Buffer, dtype: DType, shape: Shape) -> DeviceArray:
         """A copy that stays on the device, and is ready by the time that `finish` returns."""
         nbytes = math.prod(shape) * dtype.itemsize
-        kept = DeviceArray(current(shape), dtype, self.allocator.unpooled(nbytes))
+        kept = DeviceArray(current(shape), dtype, self.allocator.allocate_unpooled(nbytes))
         if nbytes:
-            self._copy_on_device(kept.handle, buffer.handle, nbytes)
+            self._copy_on_device(buffer_of(kept), buffer.handle, nbytes)
         return kept
 
     def read(self, buffer: Buffer, dtype: DType, count: int, into: Array | None = None) -> Array:
@@ -264,7 +264,7 @@ class Runtime:
             self._timed.append((event, Span("transfer", direction, time.perf_counter_ns(), 0)))
 
     def _largest_group_of(self, kernel: Any) -> int:
-        return int(kernel.get_work_group_info(self._cl.kernel_work_group_info.WORK_GROUP_SIZE, self.device.handle))
+        return int(kernel.get_work_group_info(self._cl.kernel_work_group_info.WORK_GROUP_SIZE, handle_of(self.device)))
 
 
 def _call(kernel: Any, launch: Launch) -> Call:

@@ -5,7 +5,7 @@ import platform
 from typing import Any
 
 from claret.cl_kernels.target import Target
-from claret.runtime.opencl.devices import Device
+from claret.runtime.opencl.devices import Device, handle_of
 
 _X86_FEATURES, _ARM_FEATURES = ("avx2", "avx_vnni", "avx512_vnni", "avx512_bf16"), ("asimddp", "bf16")
 
@@ -13,10 +13,10 @@ _X86_FEATURES, _ARM_FEATURES = ("avx2", "avx_vnni", "avx512_vnni", "avx512_bf16"
 def target_of(device: Device) -> Target:
     import pyopencl as cl
 
-    handle = device.handle
+    handle = handle_of(device)
     extensions = tuple(handle.extensions.split())
     architecture, subgroup_size = _architecture(handle, extensions)
-    width = min(handle.native_vector_width_float, device.verdict.widest_vector)
+    width = min(handle.native_vector_width_float, device.widest_vector)
     return Target(
         type=device.type,
         vendor=f"{device.vendor} {device.name}",
@@ -36,7 +36,7 @@ def target_of(device: Device) -> Target:
 
 @functools.cache
 def _cpu_features() -> tuple[str, ...]:
-    """Where the system does not list them, each that the processor might have is left to its trial."""
+    """Where the system does not list them, each that the processor might have is left to its self-test."""
     try:
         with open("/proc/cpuinfo", encoding="utf-8") as file:
             listed = next((line.split() for line in file if line.startswith(("flags", "Features"))), [])

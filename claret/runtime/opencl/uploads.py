@@ -13,7 +13,7 @@ from claret.runtime.opencl.allocator import Allocator, Buffer
 from claret.runtime.opencl.devices import Device
 
 _SMALLEST_PINNED = 4096  # bytes; a driver copies less than this into the command itself
-_PIECE = 4 << 20  # bytes; the device reads one while the host fills the next
+_CHUNK = 4 << 20  # bytes; the device reads one while the host fills the next
 
 
 @dataclass(eq=False)
@@ -64,9 +64,9 @@ class Uploader:
             yield self._copy(queue, buffer, array)
         else:
             data = array.reshape(-1).view(np.uint8)
-            for start in range(0, data.size, _PIECE):
-                self._busy.append(slot := self._pinned_copy(piece := data[start : start + _PIECE]))
-                yield self._copy(queue, buffer, slot.mapping[: piece.size], start)
+            for start in range(0, data.size, _CHUNK):
+                self._busy.append(slot := self._pinned_copy(chunk := data[start : start + _CHUNK]))
+                yield self._copy(queue, buffer, slot.mapping[: chunk.size], start)
                 queue.flush()
 
     def recycle(self) -> None:

@@ -39,8 +39,8 @@ class DeviceBuffer:
     """Device memory from `OpenCLRuntime.malloc`."""
 
     nbytes: int
-    pooled: Buffer = field(repr=False)
-    mapping: Any = field(default=None, repr=False)
+    _pooled: Buffer = field(repr=False)
+    _mapping: Any = field(default=None, repr=False)
 
 
 @dataclass(eq=False)
@@ -50,7 +50,7 @@ class DeviceImage:
     width: int
     height: int
     dtype: DType
-    handle: Any = field(repr=False)
+    _handle: Any = field(repr=False)
 
 
 @dataclass(eq=False)
@@ -58,8 +58,8 @@ class DeviceKernel:
     """A kernel from `OpenCLRuntime.build_kernel`, with the arguments that have been set."""
 
     name: str
-    handle: Any = field(repr=False)
-    arguments: dict[int, object] = field(default_factory=dict, repr=False)
+    _handle: Any = field(repr=False)
+    _arguments: dict[int, object] = field(default_factory=dict, repr=False)
 
 
 class OpenCLRuntime:
@@ -95,7 +95,7 @@ class OpenCLRuntime:
     @functools.cached_property
     def limits(self) -> DeviceLimits:
         """What the device can do."""
-        device, handle = self.device, self.device.handle
+        device, handle = self.device, devices.handle_of(self.device)
         return DeviceLimits(
             device.compute_units,
             device.memory,
@@ -133,12 +133,12 @@ class OpenCLRuntime:
         local_bytes: int = 0,
     ) -> None:  # fmt: skip
         """A buffer, an image, a numpy scalar, or with `local_bytes` that much local memory."""
-        if not 0 <= index < kernel.handle.num_args:
-            raise InputError(f"{kernel.name} has {kernel.handle.num_args} parameters, so none with the index {index}")
+        if not 0 <= index < kernel._handle.num_args:
+            raise InputError(f"{kernel.name} has {kernel._handle.num_args} parameters, so none with the index {index}")
         argument: Any = value
         if isinstance(value, DeviceBuffer | DeviceImage):
             self._check_live(value)
-            argument = value.pooled.handle if isinstance(value, DeviceBuffer) else value.handle
+            argument = value._pooled.handle if isinstance(value, DeviceBuffer) else value._handle
         elif value is None and 0 < local_bytes <= self.device.local_memory:
             argument = self._cl.LocalMemory(local_bytes)
         elif not isinstance(value, np.generic):
@@ -147,24 +147,24 @@ class OpenCLRuntime:
                 f"{self.device.local_memory} local_bytes, but is {value or local_bytes!r}"
             )
         with self._calling():
-            kernel.handle.set_arg(index, argument)
-        kernel.arguments[index] = value
+            kernel._handle.set_arg(index, argument)
+        kernel._arguments[index] = value
 
     def run_kernel(
         self, kernel: DeviceKernel, global_size: Sequence[int], local_size: Sequence[int] | None = None
     ) -> None:
         """Enqueue it and return. `sync`, mapping and reading wait for it."""
-        for index in range(kernel.handle.num_args):
-            if index not in kernel.arguments:
+        for index in range(kernel._handle.num_args):
+            if index not in kernel._arguments:
                 raise InputError(f"the argument {index} of {kernel.name} has not been set")
-            if isinstance(value := kernel.arguments[index], DeviceBuffer | DeviceImage):
+            if isinstance(value := kernel._arguments[index], DeviceBuffer | DeviceImage):
                 self._check_live(value)
-            if isinstance(value, DeviceBuffer) and value.mapping is not None:
+            if isinstance(value, DeviceBuffer) and value._mapping is not None:
                 raise InputError(f"the argument {index} of {kernel.name} is still mapped")
         with self._calling():
             if all(global_size):
                 local = tuple(local_size) if local_size else None
-                event = self._cl.enqueue_nd_range_kernel(self._queue, kernel.handle, tuple(global_size), local)
+                event = self._cl.enqueue_nd_range_kernel(self._queue, kernel._handle, tuple(global_size), local)
                 self._in_flight.append((kernel.name, event))
 
     def sync(self) -> None:
@@ -206,32 +206,32 @@ class OpenCLRuntime:
         self._check_live(memory)
         with self._calling():
             if isinstance(memory, DeviceImage):
-                memory.handle.release()
-            elif memory.mapping is not None:
+                memory._handle.release()
+            elif memory._mapping is not None:
                 raise InputError("the buffer is still mapped")
             else:
-                self._allocator.free(memory.pooled)
+                self._allocator.free(memory._pooled)
         self._live.remove(memory)
 
     def map_buffer(self, buffer: DeviceBuffer, dtype: DTypeLike = np.uint8) -> Array:
         """The buffer as a flat array, to read and write until `unmap_buffer`. It must not be used after that."""
         self._check_live(buffer)
-        if buffer.mapping is not None:
+        if buffer._mapping is not None:
             raise InputError("the buffer is already mapped")
         self.sync()
         flags, count = self._cl.map_flags.READ | self._cl.map_flags.WRITE, buffer.nbytes // np.dtype(dtype).itemsize
         with self._calling():
-            mapping, event = self._cl.enqueue_map_buffer(self._queue, buffer.pooled.handle, flags, 0, count, dtype)
+            mapping, event = self._cl.enqueue_map_buffer(self._queue, buffer._pooled.handle, flags, 0, count, dtype)
             events.complete(self.device, "mapping a buffer", event)
-        buffer.mapping = mapping
-        return np.asarray(buffer.mapping)
+        buffer._mapping = mapping
+        return np.asarray(buffer._mapping)
 
     def unmap_buffer(self, buffer: DeviceBuffer) -> None:
         """Hand a mapped buffer back to the device."""
-        if buffer.mapping is None:
+        if buffer._mapping is None:
             raise InputError("the buffer is not mapped")
         with self._calling():
-            event, buffer.mapping = buffer.mapping.base.release(self._queue), None
+            event, buffer._mapping = buffer._mapping.base.release(self._queue), None
             events.complete(self.device, "unmapping a buffer", event)
 
     def write_image(self, image: DeviceImage, pixels: ArrayLike) -> None:
@@ -240,14 +240,14 @@ class OpenCLRuntime:
         array, shape = np.ascontiguousarray(pixels, image.dtype), [image.height, image.width, _CHANNELS]
         if list(array.shape) != shape:
             raise InputError(f"the pixels must have the shape {shape}, but have {list(array.shape)}")
-        self._copy_image(image, image.handle, array)
+        self._copy_image(image, image._handle, array)
 
     def read_image(self, image: DeviceImage) -> Array:
         """Its pixels, as (height, width, 4)."""
         self._check_live(image)
         self.sync()
         array = np.empty((image.height, image.width, _CHANNELS), image.dtype)
-        self._copy_image(image, array, image.handle)
+        self._copy_image(image, array, image._handle)
         return array
 
     def close(self) -> None:
@@ -255,7 +255,7 @@ class OpenCLRuntime:
         if self._closed or driver.is_forked():
             return
         for memory in list(self._live):
-            if isinstance(memory, DeviceBuffer) and memory.mapping is not None:
+            if isinstance(memory, DeviceBuffer) and memory._mapping is not None:
                 self.unmap_buffer(memory)
             self.free(memory)
         self._allocator.close()

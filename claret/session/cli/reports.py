@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from claret.cl_kernels.backend import Backend
-from claret.runtime.execution.proofs import backend_for
+from claret.runtime.execution.self_tests import backend_for
 from claret.runtime.opencl import devices, hardware
 
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ def print_devices() -> None:
         if device.problem:
             print(f"{'':9} cannot be used: {device.problem}")
         elif not device.is_simulator:
-            for line in _special_paths(backend_for(device, None)):
+            for line in _intrinsics(backend_for(device, None)):
                 print(f"{'':9} {line}", flush=True)
     print(f"{'cpu':9} numpy {np.__version__}{'' if default else '  (default)'}")
     if all(device.is_simulator for device in found):
@@ -39,19 +39,19 @@ def print_devices() -> None:
     print_gpus_without_a_driver()
 
 
-def _special_paths(backend: Backend) -> Iterator[str]:
-    """Those that have not been tried yet are tried now."""
+def _intrinsics(backend: Backend) -> Iterator[str]:
+    """A line for each intrinsic. A self-test that is still due runs now."""
     if backend.target.simulated:
         yield f"simulating {os.environ['CLARET_SIMULATE']}"
     served = set()
-    for path in backend.special_paths():
-        if (purpose := (path.trial, path.operands)) in served:
+    for intrinsic in backend.intrinsics():
+        if (purpose := (intrinsic.self_test, intrinsic.operands)) in served:
             continue
-        if fault := backend.fault_of(path):
-            yield f"does not use {path.name}: {printable(fault)}"
+        if failure := backend.self_test_failure(intrinsic):
+            yield f"does not use {intrinsic.name}: {printable(failure)}"
         else:
             served.add(purpose)
-            yield f"uses {path.name}: it matched numpy here"
+            yield f"uses {intrinsic.name}: it matched numpy here"
 
 
 def print_gpus_without_a_driver() -> None:

@@ -148,7 +148,7 @@ def _prepared(spec: TensorSpec, value: Any) -> Array | tuple[Array, ...] | None:
         if not isinstance(value, Mapping):
             raise InputError(f"{what} must be a dict, but is {type(value).__name__}")
         entries = convert(as_tensor(spec, list(value.values())), spec.dtype, what)
-        return ir.boxed(TypedMap(dict(zip(value, entries.tolist(), strict=True)), spec.dtype))
+        return ir.box(TypedMap(dict(zip(value, entries.tolist(), strict=True)), spec.dtype))
     if spec.kind != "tensor":
         if not isinstance(value, list | tuple):
             raise InputError(f"{what} must be a list of arrays, but is {type(value).__name__}")

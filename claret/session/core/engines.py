@@ -7,7 +7,7 @@ from claret.cl_kernels.backends import BACKENDS
 from claret.errors import DeviceError, InputError, suggest
 from claret.runtime.compiler.passes.placement import Pins
 from claret.runtime.execution.engine import Engine, Workspace
-from claret.runtime.execution.proofs import backend_for
+from claret.runtime.execution.self_tests import backend_for
 from claret.runtime.model.model import Model
 from claret.runtime.opencl import devices
 from claret.runtime.opencl.devices import Device

@@ -20,7 +20,7 @@ from claret.session.building.graph import OPSET, Input, Tensor, Writer, build_wi
 from claret.session.core.options import check_real
 from claret.session.training.labels import Convention, same_but_for_ones
 from claret.session.training.losses import Loss, Terms
-from claret.symbolic import fixed
+from claret.symbolic import specialize
 
 
 @dataclass(frozen=True, eq=False)
@@ -123,7 +123,7 @@ class Custom(Loss):
 
     def _call(self, function: Callable[..., Tensor], output: Node, labels: Node) -> tuple[list[Tensor], Tensor]:
         """The function's inputs and result, with the labels in the first of their shapes that it does not broadcast."""
-        output_shape, given = fixed(output.shape), fixed(labels.shape)
+        output_shape, given = specialize(output.shape), specialize(labels.shape)
         squeezed = (*given[:1], *(extent for extent in given[1:] if extent != 1))
         shapes = [
             shape for shape in (given, output_shape, squeezed, (*squeezed[:1], 1)) if same_but_for_ones(shape, given)

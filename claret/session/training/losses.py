@@ -253,7 +253,7 @@ class NLL(Loss):
             count = ir.constant(math.prod(shape) // classes, dtype)
             checks = [_probabilities(labels, "labels of the output's shape must be probabilities, from 0 to 1")]
         else:
-            labels = ir.reshape(labels, ir.replaced(shape, axis, 1))
+            labels = ir.reshape(labels, ir.with_extent(shape, axis, 1))
             indices, counted = ir.cast(labels, INT32), ~ir.equal(labels, self.ignore_index)
             hits = ir.cast(ir.equal(ir.positions(classes, axis, len(shape)), indices) & counted, dtype)
             shares = hits * (1 - smoothing) + ir.cast(counted, dtype) * (smoothing / classes) if smoothing else hits
@@ -314,7 +314,7 @@ class Contrastive(Loss):
             raise InputError(f"Contrastive needs an even number of embeddings, but the output is {list(output.shape)}")
         count, lengths = output.shape[0] // 2, ir.sqrt(ir.maximum(ir.reduce_sum(output * output, [1]), 1e-24))
         firsts, seconds = ir.split(output / lengths, 0, [count, output.shape[0] - count])
-        logarithms = ir.log_softmax(ir.matmul(firsts, ir.transposed(seconds)) * check_real("scale", self.scale), [1])
+        logarithms = ir.log_softmax(ir.matmul(firsts, ir.transpose(seconds)) * check_real("scale", self.scale), [1])
         is_pair = ir.equal(ir.positions(count, 0, 2), ir.positions(count, 1, 2))
         return Terms(-ir.total(ir.where(is_pair, logarithms, 0)), ir.constant(count, output.dtype))
 

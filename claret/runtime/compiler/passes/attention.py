@@ -16,25 +16,27 @@ _MOST_STEPS = 8  # between the scores' matmul and the softmax
 
 
 class _Scores(NamedTuple):
-    product: Node
+    matmul: Node
     scale: float = 1.0
     bias: Node | None = None  # not yet broadcast
     bias_masks: bool = False
 
 
-def _attention(shares: Node, values: Node) -> Node | None:
-    guarded = _without_nan_guard(shares)
-    softmax = guarded or shares
+def _attention(probabilities: Node, values: Node) -> Node | None:
+    guarded = _without_nan_guard(probabilities)
+    softmax = guarded or probabilities
     if softmax.op is not SOFTMAX or softmax.attrs["axes"] != (softmax.ndim - 1,) or softmax.ndim not in (3, 4):
         return None
     if values.ndim != softmax.ndim or not (parts := _taken_apart(softmax.inputs[0], _MOST_STEPS)):
         return None
-    product, scale, bias, bias_masks = parts
-    query, key, values = map(_with_heads, (product.inputs[0], ir.transposed(product.inputs[1]), values))
-    if _unrepeated(key).shape[1] == _unrepeated(values).shape[1]:
-        key, values = _unrepeated(key), _unrepeated(values)
+    matmul, scale, bias, bias_masks = parts
+    query, key, values = map(_with_heads, (matmul.inputs[0], ir.transpose(matmul.inputs[1]), values))
+    if _undo_repeat(key).shape[1] == _undo_repeat(values).shape[1]:
+        key, values = _undo_repeat(key), _undo_repeat(values)
     bias = bias and _with_heads(bias)
-    result = attention(query, key, values, scale, bias, zero_if_blind=bool(guarded), bias_masks=bias_masks).values
+    result = attention(
+        query, key, values, scale, bias, zero_if_fully_masked=bool(guarded), bias_masks=bias_masks
+    ).values
     return result if softmax.ndim == 4 else ir.squeeze(result, [1])
 
 
@@ -42,11 +44,11 @@ def _with_heads(x: Node) -> Node:
     return x if x.ndim == 4 else ir.unsqueeze(x, 1)
 
 
-def _without_nan_guard(shares: Node) -> Node | None:
+def _without_nan_guard(probabilities: Node) -> Node | None:
     """Exporters put zeros for the NaN of a row that is wholly masked."""
-    if shares.op.name != "where" or _number(shares.inputs[1]) != 0:
+    if probabilities.op.name != "where" or _number(probabilities.inputs[1]) != 0:
         return None
-    condition, _, source = shares.inputs
+    condition, _, source = probabilities.inputs
     is_guard = condition.op.name == "not" and condition.inputs[0].op.name == "equal"
     return source if is_guard and condition.inputs[0].inputs == (source, source) else None
 
@@ -77,7 +79,7 @@ def _number(x: Node) -> float | None:
     return None if (number := uniform_value(before_views(x))) is None else float(number)
 
 
-def _unrepeated(heads: Node) -> Node:
+def _undo_repeat(heads: Node) -> Node:
     """Exporters repeat each head of keys and values for the query heads that share it."""
     if heads.op is RESHAPE and (spread := heads.inputs[0]).op is BROADCAST and spread.ndim == 5:
         source = spread.inputs[0]
@@ -86,4 +88,4 @@ def _unrepeated(heads: Node) -> Node:
     return heads
 
 
-recognize = Rules((op("matmul", op("softmax where", name="shares"), value("values")), _attention))
+recognize = Rules((op("matmul", op("softmax where", name="probabilities"), value("values")), _attention))

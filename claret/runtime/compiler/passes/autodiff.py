@@ -55,7 +55,7 @@ def _by_inputs(node: Node, gradient: Node) -> Sequence[Node | None]:
 
 
 def _sum(terms: list[Node]) -> Node:
-    return _tiled(terms) or functools.reduce(operator.add, _with_one_matmul(terms))
+    return _concat_of_slices(terms) or functools.reduce(operator.add, _with_one_matmul(terms))
 
 
 def _with_one_matmul(terms: list[Node]) -> list[Node]:
@@ -65,13 +65,13 @@ def _with_one_matmul(terms: list[Node]) -> list[Node]:
     ]
     if len(short) < _MANY_MATMULS:
         return terms
-    lefts = ir.concat([ir.transposed(term.inputs[0]) for term in short], 0)
-    joint = ir.matmul(ir.transposed(lefts), ir.concat([term.inputs[1] for term in short], 0))
+    lefts = ir.concat([ir.transpose(term.inputs[0]) for term in short], 0)
+    joint = ir.matmul(ir.transpose(lefts), ir.concat([term.inputs[1] for term in short], 0))
     joined = set(short)
     return [joint, *(term for term in terms if term not in joined)]
 
 
-def _tiled(terms: list[Node]) -> Node | None:
+def _concat_of_slices(terms: list[Node]) -> Node | None:
     """The gradients of slices that tile an axis are one concat, not a sum of mostly zeros."""
     if len(terms) < 2 or any(term.op is not PAD for term in terms):
         return None

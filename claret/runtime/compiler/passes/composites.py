@@ -3,7 +3,7 @@
 import math
 
 from claret.runtime import ir
-from claret.runtime.compiler.rewrite import Pattern, Rules, filled, op, value
+from claret.runtime.compiler.rewrite import Pattern, Rules, op, uniform, value
 from claret.runtime.ir.node import Node
 from claret.runtime.ir.views import before_views, uniform_value
 from claret.symbolic import is_symbolic
@@ -30,6 +30,6 @@ def _layer_norm(square: Pattern) -> Pattern:
 _CENTERED = op("subtract", value("x"), op("broadcast", _mean(value("x"), "mean")))
 
 recognize = Rules(
-    (_layer_norm(op("power", _CENTERED, filled(2))), _normalize),
+    (_layer_norm(op("power", _CENTERED, uniform(2))), _normalize),
     (_layer_norm(op("multiply", _CENTERED, _CENTERED)), _normalize),
 )

@@ -9,7 +9,7 @@ from claret.runtime.compiler.passes.layout import Layout
 from claret.runtime.ir.graph import Graph, readers
 from claret.runtime.ir.node import Kind, Node
 from claret.runtime.ir.views import CONCAT
-from claret.symbolic import counted, same
+from claret.symbolic import counted_range, same
 
 
 def move_parts(graph: Graph, layout: Layout) -> Graph:
@@ -24,7 +24,7 @@ def move_parts(graph: Graph, layout: Layout) -> Graph:
     for concat in (node for node in reversed(nodes) if node.op is CONCAT and node.on_device):
         axis, start = concat.attrs["axis"], 0
         for part in concat.inputs:
-            old, new = views[part], views[concat].take_along(axis, counted(start, part.shape[axis]))
+            old, new = views[part], views[concat].take_along(axis, counted_range(start, part.shape[axis]))
             start += part.shape[axis]
             sharing = viewers[old.storage]
             if not _can_move(old, new) or not results.isdisjoint(sharing):

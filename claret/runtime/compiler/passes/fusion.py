@@ -229,7 +229,7 @@ class _Grouper:
         return node.on_device and self._layout.views[node].storage.invariant
 
     def _host_for(self, node: Node, expression: Expression) -> Group | None:
-        """The last kernel that the node depends on, or a later one that makes the same sweep over the same data."""
+        """The last kernel that the node depends on, or a later one that makes the same pass over the same data."""
         invariant = self._is_invariant(node)  # invariant kernels all run before the others
         producers = [group for read in expression.reads if (group := self.owner(read)) and group.invariant == invariant]
         last = max(producers, key=lambda group: group.position, default=None)
@@ -252,8 +252,8 @@ class _Grouper:
             return False
         first = group.reduction
         if node.op.kind is Kind.REDUCTION:
-            same_sweep = first.attrs == node.attrs if first else group.members[0].op.kind is Kind.ELEMENTWISE
-            if not same_sweep or not same(node.inputs[0].shape, group.shape):
+            same_pass = first.attrs == node.attrs if first else group.members[0].op.kind is Kind.ELEMENTWISE
+            if not same_pass or not same(node.inputs[0].shape, group.shape):
                 return False
         elif not same(node.shape, group.shape) and not (first and same(node.shape, first.shape)):
             return False
@@ -263,6 +263,6 @@ class _Grouper:
                 spreads_total = read.op is BROADCAST and read.inputs[0] is base(read) and same(read.shape, group.shape)
                 if not (first and spreads_total and same(read.inputs[0].shape, first.shape)):
                     return False
-                if not self._backend.can_sweep_again(self._layout.views[first.inputs[0]], first.attrs["axes"]):
+                if not self._backend.allows_another_pass(self._layout.views[first.inputs[0]], first.attrs["axes"]):
                     return False
         return True

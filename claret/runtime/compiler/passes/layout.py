@@ -34,7 +34,7 @@ class Layout:
     states: dict[StateName, View] = field(default_factory=dict)  # what the plan reads or writes on the device
     panels: dict[StateName, Panels] = field(default_factory=dict)
 
-    def copied(self, source: Node, order: Axes | None, invariant: bool) -> Node:
+    def add_copy(self, source: Node, order: Axes | None, invariant: bool) -> Node:
         stored_as = self.views[source].storage.stored_as
         node = Node(COPY, (source,), source.shape, source.dtype, {}, source.origin, True, stored_as)
         self.views[node] = View.fresh(node.shape, node.dtype, order, invariant, stored_as)
@@ -59,12 +59,12 @@ def lay_out(graph: Graph, backend: Backend, resident: Mapping[StateName, Axes], 
         inputs = [new[source] for source in old.inputs]
         for at, x in enumerate(inputs):
             if x.on_device and _needs_copy(old, at, layout.views[x], old in kept):
-                inputs[at] = layout.copied(x, None, layout.views[x].invariant)
+                inputs[at] = layout.add_copy(x, None, layout.views[x].invariant)
         new[old] = node = old.with_inputs(inputs)
         if node.on_device:
             layout.views[node] = _view(node, backend, layout, preferred.get(old))
             if old in failures:  # a node of its own, since a check runs every time and is never stored
-                flags[old] = layout.copied(node, layout.views[node].order, invariant=False)
+                flags[old] = layout.add_copy(node, layout.views[node].order, invariant=False)
     checks = tuple(replace(check, failed=flags.get(check.failed, new[check.failed])) for check in graph.checks)
     return replace(graph.with_results(new.__getitem__), checks=checks)
 
@@ -82,7 +82,7 @@ def _view(node: Node, backend: Backend, layout: Layout, wanted: Axes | None) -> 
     if node.op is STATE:
         return layout.states[node.attrs["name"]]
     if node.op is CONSTANT:
-        return View.over(Storage.holding(node.attrs["value"]), node.shape)
+        return View.over(Storage.from_array(node.attrs["value"]), node.shape)
     if node.op is COMPUTED:
         return View.over(Storage(node.dtype, node.size, deferred=node.attrs["deferred"]), node.shape)
     if node.op is IOTA:
@@ -91,7 +91,7 @@ def _view(node: Node, backend: Backend, layout: Layout, wanted: Axes | None) -> 
         return View.fresh(node.shape, node.dtype)
     sources = [layout.views[source] for source in node.inputs]
     if node.op.kind is Kind.VIEW:
-        return _folded(node, sources[0])
+        return _fold_view(node, sources[0])
     if node.op is APPEND:
         return sources[0]
     if node.op is DEQUANTIZE:
@@ -101,7 +101,7 @@ def _view(node: Node, backend: Backend, layout: Layout, wanted: Axes | None) -> 
     return View.fresh(node.shape, node.dtype, _order(node, backend, sources, wanted), invariant, node.stored_as)
 
 
-def _folded(node: Node, source: View) -> View:
+def _fold_view(node: Node, source: View) -> View:
     if node.op is PERMUTE:
         return source.permute(node.attrs["axes"])
     if node.op is BROADCAST:

@@ -33,15 +33,15 @@ def read_directly(graph: Graph) -> Graph:
         cast = before_views(node.inputs[1]) if node.op in GEMMS and node.on_device else None
         return bool(cast and cast.on_device and widens_weight(cast) and cast.inputs[0].dtype == FLOAT16)
 
-    def unwidened(node: Node) -> Node:
+    def in_float16(node: Node) -> Node:
         if node.op is CAST:
             return node.inputs[0]
-        return replace(node.with_inputs([unwidened(node.inputs[0])]), dtype=FLOAT16)
+        return replace(node.with_inputs([in_float16(node.inputs[0])]), dtype=FLOAT16)
 
     if not any(map(has_half_weight, graph.nodes())):
         return graph
     return rewrite(
-        graph, lambda x, _: x.with_inputs([x.inputs[0], unwidened(x.inputs[1])]) if has_half_weight(x) else x
+        graph, lambda x, _: x.with_inputs([x.inputs[0], in_float16(x.inputs[1])]) if has_half_weight(x) else x
     )
 
 
@@ -73,20 +73,20 @@ def widen_late(graph: Graph) -> Graph:
             copies[node] = replace(copy, recomputed=True)
         return copies.get(result) or new[result]
 
-    def gathered(table: Node, gather: Node) -> Node:
+    def gather_first(table: Node, gather: Node) -> Node:
         """Rows are picked first and widened after."""
         if (value := uniform_value(table)) is not None:
             return ir.full(gather.shape, value.item(), table.dtype)
         if table in wide and table.op.kind is Kind.ELEMENTWISE:
             return Node(
-                table.op, tuple(gathered(x, gather) for x in table.inputs), gather.shape, table.dtype, table.attrs
+                table.op, tuple(gather_first(x, gather) for x in table.inputs), gather.shape, table.dtype, table.attrs
             )
         return ir.gather(afresh(table), new[gather.inputs[1]], gather.attrs["axis"])
 
     for node in nodes:
         if node.op is GATHER and node.inputs[0] in wide:
             with ir.originating(node.origin):
-                new[node] = gathered(node.inputs[0], node)
+                new[node] = gather_first(node.inputs[0], node)
         else:
             new[node] = node.with_inputs([new[x] if node in wide else afresh(x) for x in node.inputs])
     return graph.with_results(new.__getitem__)

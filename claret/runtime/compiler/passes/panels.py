@@ -36,7 +36,7 @@ class Panels:
             part = columns[:, at * self.width : (at + 1) * self.width]
             panel[:, : part.shape[1]] = part
 
-    def unpacked(self, panels: Array, shape: Shape) -> Array:
+    def unpack(self, panels: Array, shape: Shape) -> Array:
         columns = panels.transpose(1, 0, 2).reshape(panels.shape[1], -1)[:, : shape[self.axis]]
         return np.moveaxis(columns, 1, self.axis)
 
@@ -75,7 +75,7 @@ def use_panels(graph: Graph, backend: Backend, free: Container[StateName], chose
             return (
                 node
                 if cuts_columns or node.attrs["axis"]
-                else _gathered(leaf, node.inputs[1], old.inputs[0].shape[0], node)
+                else _gather_columns(leaf, node.inputs[1], old.inputs[0].shape[0], node)
             )
         if not cuts_columns and found[0].shape[panels.axis] % panels.width:
             return node
@@ -92,7 +92,7 @@ def _matrix(x: Node) -> tuple[Node, int] | None:
     return (leaf, int(leaf is x)) if leaf.op is STATE and leaf.ndim == 2 and leaf.dtype in (FLOAT32, FLOAT16) else None
 
 
-def _gathered(leaf: Node, indices: Node, count: int, gather: Node) -> Node:
+def _gather_columns(leaf: Node, indices: Node, count: int, gather: Node) -> Node:
     """Whole columns, as of an embedding that is tied to the last layer."""
     _, rows, width = leaf.shape
     wanted = ir.cast(ir.clip(ir.where(indices < 0, indices + count, indices), 0, count - 1), INT32)

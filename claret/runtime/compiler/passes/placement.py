@@ -56,7 +56,7 @@ def place(graph: Graph, policy: Policy, placements: list[Placement]) -> Graph:
     users = readers(nodes)
     ops = [node for node in nodes if node.op.kind is not Kind.LEAF]
     requested = {node: "" for node in ops if "requested" in node.attrs}
-    on_host = {x: reason for x in ops if x not in requested and (reason := _obstacle(x, policy))}
+    on_host = {x: reason for x in ops if x not in requested and (reason := _unsupported_reason(x, policy))}
     for node in {x for x in on_host if x.op is BROADCAST}.difference(graph.results()):
         if all(user.op.expand and user not in on_host for user in users[node]):  # attention never writes its mask out
             del on_host[node]
@@ -88,12 +88,12 @@ def has_fused_kernel(node: Node, policy: Policy, precision: OperandType) -> bool
         backend
         and policy.pin(node) != "cpu"
         and not node.attrs.get("softcap")  # which no attention kernel has
-        and backend.keeps_whole(node.op.name, node.inputs, precision)
-        and not _obstacle(node, policy)
+        and backend.has_fused_kernel(node.op.name, node.inputs, precision)
+        and not _unsupported_reason(node, policy)
     )
 
 
-def _obstacle(node: Node, policy: Policy) -> str:
+def _unsupported_reason(node: Node, policy: Policy) -> str:
     """Why the device cannot run a node; empty if it can."""
     if not (backend := policy.backend):
         return policy.no_device
@@ -109,7 +109,7 @@ def _obstacle(node: Node, policy: Policy) -> str:
         nbytes = 0 if before_views(tensor).op is DEQUANTIZE else stored.size * tensor.dtype.itemsize
         if (stored if node.op.expand else tensor).size > MAX_ELEMENTS or nbytes > backend.target.largest_buffer:
             return f"a tensor of shape {list(tensor.shape)} is larger than one device buffer can be"
-    return backend.obstacle(node.op.name, node, node.inputs, node.attrs)
+    return backend.unsupported_reason(node.op.name, node, node.inputs, node.attrs)
 
 
 def _refusal(problem: str, on_host: dict[Node, str]) -> str:

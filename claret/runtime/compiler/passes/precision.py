@@ -43,7 +43,7 @@ def narrow(graph: Graph, backend: Backend | None) -> Graph:
     varying, large = _varying_and_large(graph, nodes)
     angles = _angles(nodes)
     widened = (
-        _widened_at_once(graph, nodes, backend) if backend and not backend.multiplies_in(graph.precision) else set()
+        _nodes_to_keep_wide(graph, nodes, backend) if backend and not backend.multiplies_in(graph.precision) else set()
     )
     chosen = _activations(graph, nodes, varying, large | angles | widened) if storage else set()
 
@@ -79,7 +79,7 @@ def with_overflow_checks(graph: Graph, fusion: Fusion) -> Graph:
     return replace(graph, checks=(*(_check(node, node) for node in checked), *graph.checks))
 
 
-def rounded(graph: Graph) -> Graph:
+def round_activations(graph: Graph) -> Graph:
     """numpy stores nothing in 16 bits, but rounds each fusion root, so values overflow where they would on a device."""
     if graph.precision not in _STORAGE:
         return graph
@@ -123,7 +123,7 @@ def _angles(nodes: list[Node]) -> set[Node]:
     return angles
 
 
-def _widened_at_once(graph: Graph, nodes: list[Node], backend: Backend) -> set[Node]:
+def _nodes_to_keep_wide(graph: Graph, nodes: list[Node], backend: Backend) -> set[Node]:
     """Where a kernel needs a float32 copy, 16 bits only cost time, unless the value waits for the backward pass."""
     forward, copied, waiting = set(forward_pass(graph)), set[Node](), set[Node]()
     for node in nodes:

@@ -12,7 +12,7 @@ from claret.geometry import Array
 from claret.runtime import ir
 from claret.runtime.compiler.passes.narrow_weights import widens_weight
 from claret.runtime.compiler.passes.placement import Policy, has_fused_kernel
-from claret.runtime.compiler.rewrite import Pattern, Rules, filled, op, rewrite, value
+from claret.runtime.compiler.rewrite import Pattern, Rules, op, rewrite, uniform, value
 from claret.runtime.ir.evaluate import compute
 from claret.runtime.ir.graph import Graph, readers
 from claret.runtime.ir.leaves import CONSTANT
@@ -27,33 +27,33 @@ _LARGEST_COMPARED_CONSTANT = 4096
 _X, _VARYING = value("x"), Pattern(name="x", where=lambda node: uniform_value(node) is None)
 _IDENTITIES = Rules(
     (op("straight_through tap", name="node"), lambda node: node.inputs[-1]),  # the gradient has been taken by now
-    (op("where", filled(True), _X, Pattern()), lambda x: x),
-    (op("where", filled(False), Pattern(), _X), lambda x: x),
-    (op("add subtract", _X, filled(0)), lambda x: x),
-    (op("add", filled(0), _X), lambda x: x),
-    (op("multiply divide power", _X, filled(1)), lambda x: x),
-    (op("multiply", filled(1), _X), lambda x: x),
-    (op("power", _VARYING, filled(2)), lambda x: _folded(x * x)),
-    (op("power", _VARYING, filled(3)), lambda x: _folded(_folded(x * x) * x)),
+    (op("where", uniform(True), _X, Pattern()), lambda x: x),
+    (op("where", uniform(False), Pattern(), _X), lambda x: x),
+    (op("add subtract", _X, uniform(0)), lambda x: x),
+    (op("add", uniform(0), _X), lambda x: x),
+    (op("multiply divide power", _X, uniform(1)), lambda x: x),
+    (op("multiply", uniform(1), _X), lambda x: x),
+    (op("power", _VARYING, uniform(2)), lambda x: _fold_constants(x * x)),
+    (op("power", _VARYING, uniform(3)), lambda x: _fold_constants(_fold_constants(x * x) * x)),
 )
 
 
 def expand(graph: Graph, policy: Policy) -> Graph:
     """Composites, and the opaque ops for which there is no kernel."""
 
-    def expanded(node: Node, _: Node) -> Node:
+    def expand_node(node: Node, _: Node) -> Node:
         if not node.op.expand or (node.op.kind is Kind.OPAQUE and has_fused_kernel(node, policy, graph.precision)):
             return node
         return node.op.expand(*node.inputs, **node.attrs)
 
-    return rewrite(graph, expanded)
+    return rewrite(graph, expand_node)
 
 
 def fold(graph: Graph) -> Graph:
     """Folds constants, merges views of views, and applies algebraic identities."""
     users = readers(graph.nodes())
     with np.errstate(all="ignore"):
-        return rewrite(graph, lambda node, old: _reduced(node, all(len(users[x]) == 1 for x in old.inputs[:1])))
+        return rewrite(graph, lambda node, old: _simplify_node(node, all(len(users[x]) == 1 for x in old.inputs[:1])))
 
 
 def check_sizes(graph: Graph) -> Graph:
@@ -81,13 +81,13 @@ def _is_never(failed: Node) -> bool:
     return source.op is CONSTANT and not (source.attrs["value"].any() and failed.size)
 
 
-def _reduced(node: Node, sole_reader: bool) -> Node:
+def _simplify_node(node: Node, sole_reader: bool) -> Node:
     if node.op.kind is Kind.VIEW:
         node = _rebuilt_view(node, node.inputs[0])
     elif node.op.kind is Kind.ELEMENTWISE:
         simpler = _IDENTITIES.replacement(node) or _before_broadcast(node)
-        return simpler or _folded(_scaled_early(node) if sole_reader else node)
-    return _folded(node)
+        return simpler or _fold_constants(_scaled_early(node) if sole_reader else node)
+    return _fold_constants(node)
 
 
 def _rebuilt_view(view: Node, source: Node) -> Node:
@@ -99,22 +99,22 @@ def _rebuilt_view(view: Node, source: Node) -> Node:
     return ir.broadcast(source, view.shape) if view.op is BROADCAST else view
 
 
-def _stored(node: Node) -> Array | None:
+def _constant_value(node: Node) -> Array | None:
     """A constant's value. A broadcast constant stays one, since writing it out would cost memory."""
     source = node.inputs[0] if node.op is BROADCAST else node
     return np.broadcast_to(source.attrs["value"], node.shape) if source.op is CONSTANT else None
 
 
-def _folded(node: Node) -> Node:
+def _fold_constants(node: Node) -> Node:
     if widens_weight(node) or node.op.expand or node.op is DEQUANTIZE:
         return node
     if node.op is BROADCAST:
-        return node.with_inputs([_folded(node.inputs[0])]) if node.inputs[0].op is RESHAPE else node
+        return node.with_inputs([_fold_constants(node.inputs[0])]) if node.inputs[0].op is RESHAPE else node
     if node.op.kind is Kind.VIEW and (fill := uniform_value(node.inputs[0])) is not None:
         return ir.broadcast(ir.constant(np.full((1,) * node.ndim, fill, node.dtype)), node.shape)
     if is_symbolic(node.shape, node.attrs, *(source.shape for source in node.inputs)):
         return node
-    values = [stored for source in node.inputs if (stored := _stored(source)) is not None]
+    values = [stored for source in node.inputs if (stored := _constant_value(source)) is not None]
     return ir.constant(compute(node, values)) if node.inputs and len(values) == len(node.inputs) else node
 
 
@@ -126,7 +126,7 @@ def _before_broadcast(node: Node) -> Node | None:
     if same(shape, node.shape):
         return None
     inputs = tuple(ir.broadcast(source.inputs[0], shape) for source in node.inputs)
-    return ir.broadcast(_folded(Node(node.op, inputs, shape, node.dtype, node.attrs)), node.shape)
+    return ir.broadcast(_fold_constants(Node(node.op, inputs, shape, node.dtype, node.attrs)), node.shape)
 
 
 def _scaled_early(node: Node) -> Node:

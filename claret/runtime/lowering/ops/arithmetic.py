@@ -20,7 +20,7 @@ from claret.runtime.lowering.ops.reductions import log_sum_exp
 from claret.runtime.lowering.registry import lower_directly, lower_without_gradient, lowers
 
 
-def _folding(combine: Callable[[Node, Node], Node]) -> Callable[..., Node]:
+def _variadic(combine: Callable[[Node, Node], Node]) -> Callable[..., Node]:
     return lambda *operands: functools.reduce(combine, operands)
 
 
@@ -71,10 +71,10 @@ lower_directly(
     Log1p=_in_floats(ir.log1p),
     Expm1=_in_floats(ir.expm1),
     Erf=_in_floats(ir.erf),
-    Sum=_folding(operator.add),
+    Sum=_variadic(operator.add),
     Mean=lambda *operands: functools.reduce(operator.add, operands) / len(operands),
-    Max=_folding(ir.maximum),
-    Min=_folding(ir.minimum),
+    Max=_variadic(ir.maximum),
+    Min=_variadic(ir.minimum),
 )
 lower_without_gradient(
     Sign=ir.sign,
@@ -121,11 +121,11 @@ def bit_shift(_: Context, x: Node, amount: Node, *, direction: str) -> Node:
 @lowers("Where")
 def where(context: Context, condition: Node, x: Node, y: Node) -> Node:
     if context.training:
-        x, y = _guarded(x, condition), _guarded(y, ~condition)
+        x, y = _guard_branch(x, condition), _guard_branch(y, ~condition)
     return ir.where(condition, x, y)
 
 
-def _guarded(branch: Node, taken: Node) -> Node:
+def _guard_branch(branch: Node, taken: Node) -> Node:
     """Exporters spell sinc and divide_no_nan with a quotient that is not taken at 0. Its gradient would be 0 / 0."""
     if branch.op.name != "divide" or before_views(branch.inputs[1]).size == 1:
         return branch

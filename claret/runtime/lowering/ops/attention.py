@@ -34,7 +34,7 @@ def score_scale(query: Node, given: float | None) -> float:
 
 
 def _scores(query: Node, key: Node, scale: float | None) -> Node:
-    return by_group(query, ir.transposed(key)) * score_scale(query, scale)
+    return by_group(query, ir.transpose(key)) * score_scale(query, scale)
 
 
 @lowers("Attention")
@@ -70,7 +70,7 @@ def standard_attention(
             hidden = ir.full((*mask.shape[:-1], key.shape[2] - mask.shape[-1]), -math.inf, mask.dtype)
             mask = ir.concat([mask, hidden], mask.ndim - 1)
     heads = attention(
-        query, key, value, score_scale(query, scale), mask, first, end, zero_if_blind=True, softcap=softcap
+        query, key, value, score_scale(query, scale), mask, first, end, zero_if_fully_masked=True, softcap=softcap
     ).values
     return [join_heads(heads) if is_flat else heads, key, value]
 
@@ -88,8 +88,8 @@ def flex_attention(
     softmax_precision: int | None = None,
 ) -> Node:
     scores = _scores(query, key, scale)
-    shares = ir.softmax(tensor(*score_mod(scores)) if score_mod else scores, [3])
-    return by_group(ir.cast(tensor(*prob_mod(shares)) if prob_mod else shares, value.dtype), value)
+    probabilities = ir.softmax(tensor(*score_mod(scores)) if score_mod else scores, [3])
+    return by_group(ir.cast(tensor(*prob_mod(probabilities)) if prob_mod else probabilities, value.dtype), value)
 
 
 def _attend(
@@ -98,7 +98,7 @@ def _attend(
 ) -> Node:  # fmt: skip
     (batch, _, length, _), keys, end = query.shape, ir.positions(key.shape[2], 3, 4), None
     if mask is not None:
-        filtered = ir.where(_attended(mask, batch, keys), 0, ir.constant(mask_filter_value, query.dtype))
+        filtered = ir.where(_key_mask(mask, batch, keys), 0, ir.constant(mask_filter_value, query.dtype))
         bias = bias + filtered if bias else filtered
     if unidirectional:  # as in onnxruntime, the last query sees every key, even if there are more keys than queries
         queries = ir.positions(length, 2, 4)
@@ -106,7 +106,7 @@ def _attend(
     return join_heads(attention(query, key, value, score_scale(query, scale), bias, end=end).values)
 
 
-def _attended(mask: Node, batch: int, keys: Node) -> Node:
+def _key_mask(mask: Node, batch: int, keys: Node) -> Node:
     """From each sample's length, its end and start, or a flag for each key or each pair of query and key."""
     if mask.ndim in (2, 3):
         return ir.unsqueeze(mask if mask.ndim == 3 else ir.unsqueeze(mask, 1), 1) > 0

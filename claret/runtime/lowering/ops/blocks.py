@@ -14,7 +14,7 @@ from claret.runtime.ir.leaves import CONSTANT
 from claret.runtime.ir.matmuls import with_rounded_input
 from claret.runtime.ir.quantized import dequantize_blocks
 from claret.runtime.lowering.context import Context
-from claret.runtime.lowering.ops.casts import converted
+from claret.runtime.lowering.ops.casts import convert
 from claret.runtime.lowering.registry import UnsupportedError, lowers
 
 _UINT8 = np.dtype(np.uint8)
@@ -41,7 +41,7 @@ def _once(constant: Node, rewrite: Callable[[Array], Array], *how: Hashable) -> 
 def in_bytes(x: Node) -> Node:
     """A constant of narrower integers, as int8."""
     is_narrow = x.op is CONSTANT and x.dtype.name in _INTEGERS[:4]
-    return _once(x, lambda levels: levels.astype(np.int8)) if is_narrow else x
+    return _once(x, lambda quantized: quantized.astype(np.int8)) if is_narrow else x
 
 
 def kept_packed(x: Node, scales: Node, zeros: Node | None, axis: int, block_size: int) -> Node | None:
@@ -50,18 +50,18 @@ def kept_packed(x: Node, scales: Node, zeros: Node | None, axis: int, block_size
         return None
     axis, limits = ir.axis_of(axis, x.ndim), ml_dtypes.iinfo(x.dtype)  # type: ignore[no-untyped-call]
     extent = x.shape[axis]
-    if scales.dtype != FLOAT32 or scales.shape != ir.replaced(x.shape, axis, ceil_div(extent, block_size)):
+    if scales.dtype != FLOAT32 or scales.shape != ir.with_extent(x.shape, axis, ceil_div(extent, block_size)):
         return None
 
-    def packed(levels: Array) -> Array:
-        rows = np.moveaxis(levels.astype(np.int16) - limits.min, axis, -1)
+    def pack_rows(quantized: Array) -> Array:
+        rows = np.moveaxis(quantized.astype(np.int16) - limits.min, axis, -1)
         return np.ascontiguousarray(
             pack(np.pad(rows, [(0, 0)] * (x.ndim - 1) + [(0, -extent % block_size)]), limits.bits)
         )
 
     shifts = ir.move_axis(_as_floats(zeros) - limits.min, axis, -1) if zeros else -limits.min
-    levels, scales = _once(x, packed, axis, block_size), ir.move_axis(scales, axis, -1)
-    return ir.move_axis(_rows(levels, scales, shifts, limits.bits, block_size, extent), -1, axis)
+    quantized, scales = _once(x, pack_rows, axis, block_size), ir.move_axis(scales, axis, -1)
+    return ir.move_axis(_rows(quantized, scales, shifts, limits.bits, block_size, extent), -1, axis)
 
 
 def _rows(packed: Node, scales: Node, zeros: Node | float, bits: int, block_size: int, extent: int) -> Node:
@@ -71,21 +71,21 @@ def _rows(packed: Node, scales: Node, zeros: Node | float, bits: int, block_size
     return ir.take_range(rows, rows.ndim - 1, range(extent))
 
 
-def _as_floats(levels: Node) -> Node:
+def _as_floats(quantized: Node) -> Node:
     """Through int32, so that they are folded to a constant and not widened at each run."""
-    return ir.cast(converted(levels, INT32), FLOAT32)
+    return ir.cast(convert(quantized, INT32), FLOAT32)
 
 
-def _unpacked(packed: Node, bits: int, extent: int) -> Node:
+def _unpack(packed: Node, bits: int, extent: int) -> Node:
     """As floats, along the last axis."""
     fields = ir.shift_right(ir.unsqueeze(packed, -1), ir.constant(range(0, 8, bits), _UINT8))
-    levels = ir.merge_axes(ir.bit_and(fields, 2**bits - 1), packed.ndim - 1)
-    return _as_floats(ir.take_range(levels, levels.ndim - 1, range(extent)))
+    quantized = ir.merge_axes(ir.bit_and(fields, 2**bits - 1), packed.ndim - 1)
+    return _as_floats(ir.take_range(quantized, quantized.ndim - 1, range(extent)))
 
 
 def _check_bits(bits: int) -> None:
     if bits not in (2, 4, 8):
-        raise UnsupportedError(f"levels of {bits} bits")
+        raise UnsupportedError(f"quantized values of {bits} bits")
 
 
 @lowers("com.microsoft.MatMulNBits")
@@ -103,14 +103,14 @@ def matmul_packed(
     scales = ir.reshape(scales, (N, count := ceil_div(K, block_size)))
     if zeros:
         zeros = ir.reshape(zeros, (N, zeros.size // N))
-        zeros = _unpacked(zeros, bits, count) if zeros.dtype == _UINT8 else zeros
+        zeros = _unpack(zeros, bits, count) if zeros.dtype == _UINT8 else zeros
     if groups:  # each row of the weight names its block
         picks = context.checked_indices(ir.take_range(groups, 0, range(K)), count)
-        levels = _rows(packed, ir.full(scales.shape, 1, FLOAT32), 0, bits, block_size, K)
-        weight = (levels - (ir.gather(zeros, picks, 1) if zeros else 2 ** (bits - 1))) * ir.gather(scales, picks, 1)
+        quantized = _rows(packed, ir.full(scales.shape, 1, FLOAT32), 0, bits, block_size, K)
+        weight = (quantized - (ir.gather(zeros, picks, 1) if zeros else 2 ** (bits - 1))) * ir.gather(scales, picks, 1)
     else:
         weight = _rows(packed, scales, zeros or 2 ** (bits - 1), bits, block_size, K)
-    y = ir.matmul(x, ir.transposed(weight))
+    y = ir.matmul(x, ir.transpose(weight))
     y = with_rounded_input(y) if accuracy_level == _IN_BYTES else y
     return y + bias if bias else y
 
@@ -122,13 +122,13 @@ def matmul_bnb4(
 ) -> Node:  # fmt: skip
     """Its bytes are filled from the high bits, and its blocks run on from row to row."""
     if packed.op is CONSTANT:
-        swapped = _once(packed, lambda levels: levels << 4 | levels >> 4)
+        swapped = _once(packed, lambda quantized: quantized << 4 | quantized >> 4)
     else:
         swapped = ir.bit_or(ir.shift_left(packed, 4), ir.shift_right(packed, 4))
-    levels = ir.pad_axis(ir.reshape(swapped, (packed.size,)), 0, 0, scales.size * block_size // 2 - packed.size)
-    flat = dequantize_blocks(levels, scales, 4, block_size, codes=ir.constant(_BNB4_CODES[quant_type], FLOAT32))
+    quantized = ir.pad_axis(ir.reshape(swapped, (packed.size,)), 0, 0, scales.size * block_size // 2 - packed.size)
+    flat = dequantize_blocks(quantized, scales, 4, block_size, codes=ir.constant(_BNB4_CODES[quant_type], FLOAT32))
     weight = ir.reshape(ir.take_range(flat, 0, range(N * K)), (N, K))
-    return ir.matmul(x, ir.transposed(weight) if transB else weight)
+    return ir.matmul(x, ir.transpose(weight) if transB else weight)
 
 
 @lowers("com.microsoft.GatherBlockQuantized")
@@ -141,9 +141,9 @@ def gather_packed(
         floats = kept_packed(table, scales, zeros, along, block_size)
     elif along == table.ndim - 1:
         _check_bits(bits)
-        shifts = _unpacked(zeros, bits, scales.shape[-1]) if zeros else 2 ** (bits - 1)
-        levels = ir.pad_axis(table, along, 0, scales.shape[-1] * block_size * bits // 8 - table.shape[-1])
-        floats = _rows(levels, scales, shifts, bits, block_size, table.shape[-1] * 8 // bits)
+        shifts = _unpack(zeros, bits, scales.shape[-1]) if zeros else 2 ** (bits - 1)
+        quantized = ir.pad_axis(table, along, 0, scales.shape[-1] * block_size * bits // 8 - table.shape[-1])
+        floats = _rows(quantized, scales, shifts, bits, block_size, table.shape[-1] * 8 // bits)
     else:
         floats = None
     if not floats:

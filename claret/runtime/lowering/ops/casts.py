@@ -16,12 +16,12 @@ from claret.runtime.model.tensors import dtype_of, working_dtype
 
 @lowers("Cast")
 def cast(_: Context, x: Node, *, to: int, saturate: int = 1, round_mode: str = "up") -> Node:
-    return converted(x, dtype_of(to), saturate, round_mode)
+    return convert(x, dtype_of(to), saturate, round_mode)
 
 
 @lowers("CastLike")
 def cast_like(_: Context, x: Node, like: Node, *, saturate: int = 1, round_mode: str = "up") -> Node:
-    return converted(x, like.dtype, saturate, round_mode)
+    return convert(x, like.dtype, saturate, round_mode)
 
 
 @lowers("BitCast", gradient=False)
@@ -35,12 +35,12 @@ def bit_cast(_: Context, x: Node, *, to: int) -> Node:
     return ir.host_call(lambda a: a.astype(source).view(dtype), [x], x.shape, working_dtype(dtype), _reason(x, dtype))
 
 
-def converted(x: Node, dtype: DType, saturate: int = 1, round_mode: str = "up") -> Node:
+def convert(x: Node, dtype: DType, saturate: int = 1, round_mode: str = "up") -> Node:
     if x.dtype == dtype:
         return x
     if not _is_plain(x.dtype) or not _is_plain(working_dtype(dtype)):
-        convert = functools.partial(_convert, dtype=dtype, saturate=bool(saturate), round_mode=round_mode)
-        return ir.host_call(convert, [x], x.shape, working_dtype(dtype), _reason(x, dtype))
+        on_host = functools.partial(_convert, dtype=dtype, saturate=bool(saturate), round_mode=round_mode)
+        return ir.host_call(on_host, [x], x.shape, working_dtype(dtype), _reason(x, dtype))
     if dtype == working_dtype(dtype):
         return ir.cast(x, dtype)
     # The gradient stays in float32, where small values survive.
@@ -69,7 +69,7 @@ def _convert(x: Array, dtype: DType, saturate: bool, round_mode: str) -> Array:
     if dtype == OBJECT:
         return x.astype(np.uint8 if x.dtype.kind == "b" else x.dtype).astype(str).astype(OBJECT)
     if x.dtype == OBJECT:
-        x = _parsed(x, dtype)
+        x = _parse(x, dtype)
     elif not _is_plain(x.dtype):
         x = x.astype(FLOAT32)
     if dtype.name == "float8_e8m0fnu":
@@ -79,9 +79,9 @@ def _convert(x: Array, dtype: DType, saturate: bool, round_mode: str) -> Array:
     return x.astype(dtype)
 
 
-def _parsed(texts: Array, dtype: DType) -> Array:
+def _parse(texts: Array, dtype: DType) -> Array:
     try:
-        whole = dtype.kind in "iu" and all(text.lstrip("+-").isdigit() for text in texts.flat)
-        return texts.astype(str).astype(dtype if whole else np.float64)
+        is_integer = dtype.kind in "iu" and all(text.lstrip("+-").isdigit() for text in texts.flat)
+        return texts.astype(str).astype(dtype if is_integer else np.float64)
     except (ValueError, OverflowError) as error:
         raise InputError(f"a string cannot be cast to {dtype}: {error}") from error

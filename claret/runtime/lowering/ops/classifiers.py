@@ -69,17 +69,17 @@ def _class_probabilities(first_wins: Array, count: int) -> Array:
     beats[:, first, second] = np.clip(first_wins, _LEAST_PAIRWISE_PROBABILITY, 1 - _LEAST_PAIRWISE_PROBABILITY)
     beats[:, second, first] = 1 - beats[:, first, second]
     form = np.eye(count) * (beats**2).sum(1, keepdims=True) - beats * beats.swapaxes(1, 2)
-    shares = np.full(beats.shape[:2], 1 / count)
+    probabilities = np.full(beats.shape[:2], 1 / count)
 
     def residuals() -> Array:
-        products = np.einsum("nij,nj->ni", form, shares)
-        return np.asarray((shares * products).sum(1, keepdims=True) - products)
+        products = np.einsum("nij,nj->ni", form, probabilities)
+        return np.asarray((probabilities * products).sum(1, keepdims=True) - products)
 
     for _ in range(max(_MOST_ROUNDS, count)):
         unsettled = np.abs(residuals()).max(1) >= _TOLERANCE / count
         if not unsettled.any():
             break
         for at in range(count):
-            shares[:, at] += unsettled * residuals()[:, at] / form[:, at, at]
-            shares /= shares.sum(1, keepdims=True)
-    return shares
+            probabilities[:, at] += unsettled * residuals()[:, at] / form[:, at, at]
+            probabilities /= probabilities.sum(1, keepdims=True)
+    return probabilities

@@ -33,7 +33,7 @@ def loop(
         condition, *results = body(ir.constant(trip, INT64), still_going, *carried)
         going, carried = tensor(condition), results[: len(carried)]
         trips.append(results[len(carried) :])
-    return [*carried, *_stacked(trips, body, 1 + len(carried))]
+    return [*carried, *_stack_trips(trips, body, 1 + len(carried))]
 
 
 @lowers("Scan")
@@ -77,7 +77,7 @@ def _scan(inputs: list[Node], body: Subgraph, states: int, directions: Sequence[
         results = body(*carried, *(ir.select(x, 0, trip) for x in scanned))
         carried = list(map(tensor, results[:states]))
         trips.append(results[states:])
-    return carried + _stacked(trips, body, states)
+    return carried + _stack_trips(trips, body, states)
 
 
 def _scan_each_sample(
@@ -97,7 +97,7 @@ def _scan_each_sample(
     return [ir.stack(parts, 0) for parts in zip(*samples, strict=True)]
 
 
-def _stacked(trips: list[Sequence[Value]], body: Subgraph, first: int) -> list[Node]:
+def _stack_trips(trips: list[Sequence[Value]], body: Subgraph, first: int) -> list[Node]:
     """The body's outputs from `first` on, over all trips. With no trips, only their declared types are known."""
     if trips:
         return [ir.stack(list(map(tensor, parts)), 0) for parts in zip(*trips, strict=True)]

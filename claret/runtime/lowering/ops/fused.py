@@ -86,18 +86,18 @@ def fused_matmul(
     _: Context, a: Node, b: Node, *, alpha: float = 1.0, transA: int = 0, transB: int = 0, transBatchA: int = 0,
     transBatchB: int = 0,
 ) -> Node:  # fmt: skip
-    def arranged(x: Node, transpose: int, batch_second: int) -> Node:
+    def arrange(x: Node, transpose: int, batch_second: int) -> Node:
         x = ir.move_axis(x, 0, -2) if batch_second else x
-        return ir.transposed(x) if transpose and x.ndim > 1 else x
+        return ir.transpose(x) if transpose and x.ndim > 1 else x
 
-    return ir.matmul(arranged(a, transA, transBatchA), arranged(b, transB, transBatchB)) * alpha
+    return ir.matmul(arrange(a, transA, transBatchA), arrange(b, transB, transBatchB)) * alpha
 
 
 @lowers("com.microsoft.FusedGemm")
 def fused_gemm(context: Context, *inputs: Node, activation: str = "", **attributes: Any) -> Node:
     keys = [key for key in attributes if key.startswith("activation_")]
     parameters = {key.removeprefix("activation_"): attributes.pop(key) for key in keys}
-    return _activated(gemm(context, *inputs, **attributes), activation, **parameters)
+    return _activate(gemm(context, *inputs, **attributes), activation, **parameters)
 
 
 @lowers("com.microsoft.FusedConv")
@@ -105,10 +105,10 @@ def fused_conv(
     context: Context, x: Node, weight: Node, bias: Node | None = None, skip: Node | None = None, *,
     activation: str = "", activation_params: Sequence[float] = (), **attributes: Any,
 ) -> Node:  # fmt: skip
-    return _activated(_plus(conv(context, x, weight, bias, **attributes), skip), activation, *activation_params)
+    return _activate(_plus(conv(context, x, weight, bias, **attributes), skip), activation, *activation_params)
 
 
-def _activated(x: Node, activation: str, *parameters: float, **named: float) -> Node:
+def _activate(x: Node, activation: str, *parameters: float, **named: float) -> Node:
     clip = ir.hard_tanh if parameters == (0, 6) else ir.clip
     functions: dict[str, Callable[..., Node]] = {**ACTIVATIONS, "Clip": clip, "": _plus}
     if activation not in functions:

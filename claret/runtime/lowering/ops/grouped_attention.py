@@ -4,7 +4,7 @@ from claret.geometry import INT32
 from claret.runtime import ir
 from claret.runtime.ir import Node
 from claret.runtime.ir.attention import attention
-from claret.runtime.ir.caches import continued, take_positions
+from claret.runtime.ir.caches import continue_cache, take_positions
 from claret.runtime.lowering.context import Context
 from claret.runtime.lowering.ops.attention import join_heads, rotate, score_scale, split_heads
 from claret.runtime.lowering.ops.normalization import rms_norm
@@ -72,9 +72,9 @@ def group_query_attention(
     grows = capacity + length == total and has_new_keys
     # A cache that the session writes in place need not evict, and one that is shorter than the window cannot.
     if sliding_window_cache and not (grows and context.probe.holds_caches) and 0 < local_window_size <= capacity:
-        evicted, evicted_next = (_evicted(x, capacity, local_window_size) for x in (starts, ends))
+        evicted, evicted_next = (_evicted_count(x, capacity, local_window_size) for x in (starts, ends))
         evicted = evicted if has_new_keys else evicted_next
-        visible = [continued(past, new, starts - evicted, 2) for past, new in pairs]
+        visible = [continue_cache(past, new, starts - evicted, 2) for past, new in pairs]
         kept = ir.along(evicted_next - evicted, 0, 3) + ir.positions(capacity, 2, 3)
         presents = [take_positions(x, kept, 2) for x in visible]
         positions = positions - ir.unsqueeze(evicted, 1)
@@ -87,30 +87,30 @@ def group_query_attention(
             if query_lengths:
                 context.refuse_where(starts > capacity, starts, lambda: f"the past holds only {capacity} positions")
                 safe_starts = ir.minimum(safe_starts, capacity)
-            presents = [continued(past, new, safe_starts, 2) if capacity else new for past, new in pairs]
+            presents = [continue_cache(past, new, safe_starts, 2) if capacity else new for past, new in pairs]
         else:  # the past is a buffer that the present shares
-            presents = [_written(context, past, new, starts, total) for past, new in pairs]
+            presents = [_write_cache(context, past, new, starts, total) for past, new in pairs]
         visible = [ir.take_range(x, 2, arange(total)) for x in presents]
 
     end = ir.unsqueeze(ir.unsqueeze(positions, 1), 3) + 1 if causal else ir.along(ends, 0, 4)
     first = end - local_window_size if causal and local_window_size > 0 else None
     keys, values = visible
-    y, peak, weight = attention(
+    y, row_max, weight = attention(
         query, keys, values, score_scale(query, scale), attention_bias, first, end, softcap=max(softcap, 0)
     )
     if sinks or smooth_softmax == 1:  # a sink is one more score, whose value is zero
-        logarithm = peak + ir.log(weight)
+        logarithm = row_max + ir.log(weight)
         y = y * ir.sigmoid(logarithm - ir.along(sinks, 1, 4) if sinks else logarithm)
     return [join_heads(y), *presents]
 
 
-def _evicted(lengths: Node, capacity: int, window: int) -> Node:
+def _evicted_count(lengths: Node, capacity: int, window: int) -> Node:
     """The positions that have left a full cache. As many go at once as the window can spare."""
     step = capacity - window + 1
     surplus = ir.maximum(lengths - capacity, 0)
     return surplus + ir.modulo(-surplus, step)
 
 
-def _written(context: Context, past: Node, new: Node, starts: Node, total: int) -> Node:
+def _write_cache(context: Context, past: Node, new: Node, starts: Node, total: int) -> Node:
     buffer = ir.pad_axis(past, 2, 0, max(0, total - past.shape[2]))
     return tensor_scatter(context, buffer, new, starts, axis=2)

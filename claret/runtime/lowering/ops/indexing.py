@@ -6,7 +6,7 @@ from claret.geometry import INT32, INT64, Shape
 from claret.runtime import ir
 from claret.runtime.ir import Node
 from claret.runtime.lowering.context import Context
-from claret.runtime.lowering.ops.casts import converted
+from claret.runtime.lowering.ops.casts import convert
 from claret.runtime.lowering.registry import lowers
 from claret.runtime.model.tensors import dtype_of
 
@@ -91,7 +91,7 @@ def triangle(_: Context, x: Node, k: Node | None = None, *, upper: int = 1) -> N
 
 @lowers("EyeLike", gradient=False)
 def eye_like(_: Context, x: Node, *, dtype: int | None = None, k: int = 0) -> Node:
-    return converted(ir.equal(_diagonals(x), k), x.dtype if dtype is None else dtype_of(dtype))
+    return convert(ir.equal(_diagonals(x), k), x.dtype if dtype is None else dtype_of(dtype))
 
 
 def _diagonals(x: Node) -> Node:

@@ -21,10 +21,10 @@ def zip_map(
     if rows.shape[1] != len(labels):
         raise ir.ShapeError(f"{len(labels)} labels do not fit {list(x.shape)}")
 
-    def zipped(scores: Array) -> Array:
+    def to_dicts(scores: Array) -> Array:
         return np.array([dict(zip(labels, row, strict=True)) for row in scores.tolist()], OBJECT)
 
-    return ir.host_call(zipped, [rows], rows.shape[:1], OBJECT, _REASON)
+    return ir.host_call(to_dicts, [rows], rows.shape[:1], OBJECT, _REASON)
 
 
 @lowers("ai.onnx.ml.DictVectorizer", route="numpy", gradient=False)

@@ -1,4 +1,4 @@
-"""Matrix products, Einsum and the determinant."""
+"""MatMul, Gemm, Einsum and the determinant."""
 
 import functools
 import math
@@ -30,7 +30,7 @@ def gemm(
 ) -> Node:
     if b.ndim != 2:
         raise ir.ShapeError(f"its second operand must be a matrix, but is {list(b.shape)}")
-    product = ir.matmul(ir.transposed(a) if transA and a.ndim > 1 else a, ir.transposed(b) if transB else b) * alpha
+    product = ir.matmul(ir.transpose(a) if transA and a.ndim > 1 else a, ir.transpose(b) if transB else b) * alpha
     return product if c is None or not beta else product + ir.broadcast(c * beta, product.shape)
 
 
@@ -44,12 +44,12 @@ class _Term:
     def extent(self, label: Label) -> int:
         return self.x.shape[self.labels.index(label)] if label in self.labels else 1
 
-    def grouped(self, *groups: list[Label]) -> Node:
+    def group_axes(self, *groups: list[Label]) -> Node:
         """With one axis for each group of labels."""
         order = [self.labels.index(label) for group in groups for label in group if label in self.labels]
         return ir.reshape(ir.permute(self.x, order), [math.prod(map(self.extent, group)) for group in groups])
 
-    def keeping(self, needed: set[Label]) -> "_Term":
+    def reduce_to(self, needed: set[Label]) -> "_Term":
         """Summed over the other labels, and without the axes that would only broadcast."""
         gone = [axis for axis, label in enumerate(self.labels) if label not in needed or self.x.shape[axis] == 1]
         labels = tuple(label for axis, label in enumerate(self.labels) if axis not in gone)
@@ -71,8 +71,8 @@ def einsum(_: Context, *operands: Node, equation: str) -> Node:
     result, *others = map(_diagonal, map(_Term, operands, labelled))
     while others:
         other = others.pop(0)
-        result = _contracted(result, other, {*wanted, *(label for term in others for label in term.labels)})
-    return result.keeping(set(wanted)).grouped(*([label] for label in wanted))
+        result = _contract(result, other, {*wanted, *(label for term in others for label in term.labels)})
+    return result.reduce_to(set(wanted)).group_axes(*([label] for label in wanted))
 
 
 def _labels(text: str, rank: int) -> tuple[Label, ...]:
@@ -96,14 +96,14 @@ def _diagonal(term: _Term) -> _Term:
     return term
 
 
-def _contracted(first: _Term, second: _Term, needed: set[Label]) -> _Term:
-    first, second = first.keeping({*needed, *second.labels}), second.keeping({*needed, *first.labels})
+def _contract(first: _Term, second: _Term, needed: set[Label]) -> _Term:
+    first, second = first.reduce_to({*needed, *second.labels}), second.reduce_to({*needed, *first.labels})
     shared = [label for label in first.labels if label in second.labels]
-    batch, depth = [label for label in shared if label in needed], [label for label in shared if label not in needed]
+    batch, k_labels = [label for label in shared if label in needed], [label for label in shared if label not in needed]
     rows, columns = ([label for label in term.labels if label not in shared] for term in (first, second))
     stacks = [[label] for label in batch]
-    multiply = ir.matmul if depth else Node.__mul__
-    product = multiply(first.grouped(*stacks, rows, depth), second.grouped(*stacks, depth, columns))
+    multiply = ir.matmul if k_labels else Node.__mul__
+    product = multiply(first.group_axes(*stacks, rows, k_labels), second.group_axes(*stacks, k_labels, columns))
     shape = [*map(first.extent, batch + rows), *map(second.extent, columns)]
     return _Term(ir.reshape(product, shape), (*batch, *rows, *columns))
 

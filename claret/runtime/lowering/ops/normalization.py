@@ -59,7 +59,7 @@ def batch_norm(
                 f"{context.origin} needs at least 2 values for each channel to train, but its input has the shape "
                 f"{list(x.shape)}; use a larger batch, or freeze its scale and bias"
             )
-        unbiased = batch_variance * ir.computed((1,), batch_variance.dtype, operator.truediv, count, count - 1)
+        unbiased = batch_variance * ir.from_sizes((1,), batch_variance.dtype, operator.truediv, count, count - 1)
         context.update({mean: lambda old: blend(old, batch_mean), variance: lambda old: blend(old, unbiased)})
     y = _affine(ir.normalize(x, axes, epsilon), scale, bias)
     return [y, blend(mean, batch_mean), blend(variance, batch_variance), batch_mean, batch_variance]

@@ -13,7 +13,7 @@ from claret.runtime.ir import Node
 from claret.runtime.lowering.context import Context
 from claret.runtime.lowering.ops.convolution import window_for
 from claret.runtime.lowering.ops.reductions import norm, root
-from claret.runtime.lowering.ops.scatter import written
+from claret.runtime.lowering.ops.scatter import write_rows
 from claret.runtime.lowering.registry import lower_directly, lowers
 
 lower_directly(
@@ -23,7 +23,7 @@ lower_directly(
 )
 
 
-def _rounded_up(window: Window, extents: Shape) -> Window:
+def _ceil_mode_window(window: Window, extents: Shape) -> Window:
     """With padding for one more window where part of it overhangs, unless it would start in the padding."""
     pads = []
     for extent, (before, after), span, stride in zip(extents, window.pads, window.spans, window.strides, strict=True):
@@ -32,7 +32,7 @@ def _rounded_up(window: Window, extents: Shape) -> Window:
     return replace(window, pads=tuple(pads))
 
 
-def _visited(window: Window, extents: Shape) -> Array:
+def _tap_positions(window: Window, extents: Shape) -> Array:
     """For each tap and each window: the row-major position of its pixel, or the number of pixels for padding."""
     ir.check_indexable(extents)
     count, rank = math.prod(extents), len(extents)
@@ -45,13 +45,13 @@ def _visited(window: Window, extents: Shape) -> Array:
 @lowers("MaxPool")
 def max_pool(context: Context, x: Node, *, ceil_mode: int = 0, storage_order: int = 0, **sliding: Any) -> list[Node]:
     window, extents = window_for(x, **sliding), x.shape[2:]
-    window = _rounded_up(window, extents) if ceil_mode else window
+    window = _ceil_mode_window(window, extents) if ceil_mode else window
     floats = x if x.dtype.kind == "f" else ir.cast(x, FLOAT32)  # exact: the op takes only 8-bit integers
     largest = ir.max_pool(floats, window)
     if not any(context.node.outputs[1:]):
         return [ir.cast(largest, x.dtype)]
 
-    count, visited = math.prod(extents), ir.constant(_visited(window, extents))
+    count, visited = math.prod(extents), ir.constant(_tap_positions(window, extents))
     wins = ir.equal(ir.gather(ir.merge_axes(floats, 2), visited, 2), ir.unsqueeze(largest, 2))
     pixels = ir.squeeze(ir.reduce_min(ir.where(wins, visited, count), [2]), [2])
     if storage_order:
@@ -69,14 +69,14 @@ def max_unpool(context: Context, x: Node, indices: Node, output_shape: Node | No
     shape = inferred if output_shape is None else context.ints(output_shape)
     zeros = ir.full((math.prod(shape),), 0, x.dtype)
     targets = context.checked_indices(ir.merge_axes(indices, 0), zeros.size)
-    return ir.reshape(written(zeros, targets, ir.merge_axes(x, 0)), shape)
+    return ir.reshape(write_rows(zeros, targets, ir.merge_axes(x, 0)), shape)
 
 
 @lowers("Col2Im")
 def col2im(context: Context, columns: Node, image_shape: Node, block_shape: Node, **sliding: Any) -> Node:
     extents, block = tuple(context.ints(image_shape)), context.ints(block_shape)
     shape, count = (columns.shape[0], columns.shape[1] // math.prod(block), *extents), math.prod(extents)
-    visited = _visited(window_for(ir.full(shape, 0, columns.dtype), block, **sliding), extents).ravel()
+    visited = _tap_positions(window_for(ir.full(shape, 0, columns.dtype), block, **sliding), extents).ravel()
     sums = ir.scatter(ir.reshape(columns, (*shape[:2], visited.size)), ir.constant(visited), 2, count + 1)
     return ir.reshape(ir.take_range(sums, 2, range(count)), shape)
 
@@ -84,20 +84,22 @@ def col2im(context: Context, columns: Node, image_shape: Node, block_shape: Node
 @lowers("LpPool")
 def lp_pool(_: Context, x: Node, *, p: int = 2, ceil_mode: int = 0, **sliding: Any) -> Node:
     window = window_for(x, **sliding)
-    return root(ir.sum_pool(ir.power(ir.absolute(x), p), _rounded_up(window, x.shape[2:]) if ceil_mode else window), p)
+    return root(
+        ir.sum_pool(ir.power(ir.absolute(x), p), _ceil_mode_window(window, x.shape[2:]) if ceil_mode else window), p
+    )
 
 
 @lowers("AveragePool")
 def average_pool(_: Context, x: Node, *, ceil_mode: int = 0, count_include_pad: int = 0, **sliding: Any) -> Node:
     window = window_for(x, **sliding)
-    sums = ir.sum_pool(x, _rounded_up(window, x.shape[2:]) if ceil_mode else window)
+    sums = ir.sum_pool(x, _ceil_mode_window(window, x.shape[2:]) if ceil_mode else window)
     if not (ceil_mode or (any(map(any, window.pads)) and not count_include_pad)):
         return sums * (1 / math.prod(window.kernel))
     positions = sums.shape[2:]
-    return sums * ir.computed(positions, x.dtype, _shares, window, x.shape[2:], positions, count_include_pad)
+    return sums * ir.from_sizes(positions, x.dtype, _inverse_counts, window, x.shape[2:], positions, count_include_pad)
 
 
-def _shares(window: Window, extents: Shape, positions: Shape, count_include_pad: int) -> Array:
+def _inverse_counts(window: Window, extents: Shape, positions: Shape, count_include_pad: int) -> Array:
     """What each pixel of each window counts for."""
     counts = []
     for axis, (before, after) in enumerate(window.pads):

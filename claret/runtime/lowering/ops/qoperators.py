@@ -97,7 +97,7 @@ def gemm(
     bias: Node | None = None, scale: Node | None = None, zero: Node | None = None, *, alpha: float = 1.0,
     transA: int = 0, transB: int = 0,
 ) -> Node:  # fmt: skip
-    a, b = ir.transposed(a) if transA else a, ir.transposed(b) if transB else b
+    a, b = ir.transpose(a) if transA else a, ir.transpose(b) if transB else b
     sums = ir.cast(integer_matmul(a, b, a_zero, b_zero), FLOAT32)
     y = (sums + ir.cast(bias, FLOAT32) if bias else sums) * (a_scale * spread(b_scale, b, 1) * alpha)
     return _like(a, context, y, scale, zero) if scale else y
@@ -130,7 +130,7 @@ def quantized_lstm(context: Context, x: Node, *operands: Node | None, **attribut
 
     def floats(weight: Node | None, scale: Node | None, zero: Node | None) -> Node:
         scale, zero = (ir.reshape(y, (y.shape[0], 1, y.size // y.shape[0])) for y in map(tensor, (scale, zero)))
-        return ir.transposed(dequantize(context, tensor(weight), scale, zero))
+        return ir.transpose(dequantize(context, tensor(weight), scale, zero))
 
     weights = floats(operands[0], *operands[7:9]), floats(operands[1], *operands[9:11])
     return lstm(context, x, *weights, *operands[2:7], **attributes)

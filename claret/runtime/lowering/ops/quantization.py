@@ -1,4 +1,4 @@
-"""Quantized tensors, and products of them. Gradients pass straight through the rounding, but not the clipping."""
+"""Quantized tensors, matmuls and convolutions. Gradients pass straight through rounding, but not clipping."""
 
 import math
 from collections.abc import Callable
@@ -10,16 +10,16 @@ import numpy as np
 from claret.geometry import FLOAT32, FLOAT64, INT32, DType
 from claret.runtime import ir
 from claret.runtime.ir import Node
-from claret.runtime.ir.quantized import centered
+from claret.runtime.ir.quantized import center
 from claret.runtime.lowering.context import Context
 from claret.runtime.lowering.ops import blocks
-from claret.runtime.lowering.ops.casts import converted
+from claret.runtime.lowering.ops.casts import convert
 from claret.runtime.lowering.ops.convolution import window_for, with_bias
 from claret.runtime.lowering.registry import lowers
 from claret.runtime.model.tensors import dtype_of
 
 _UINT8 = np.dtype(np.uint8)
-_DEEPEST_FLOAT32_SUM = 2**24 // 255**2  # float32 adds this many products of bytes exactly
+_LONGEST_FLOAT32_SUM = 2**24 // 255**2  # float32 adds this many products of bytes exactly
 
 
 def spread(values: Node, x: Node, axis: int, block_size: int = 0) -> Node:
@@ -32,12 +32,12 @@ def spread(values: Node, x: Node, axis: int, block_size: int = 0) -> Node:
     return ir.along(values, axis, x.ndim) if values.ndim == 1 else values
 
 
-def _centered(x: Node, zero: Node | None, axis: int, block_size: int = 0, dtype: DType = FLOAT32) -> Node:
+def _subtract_zero(x: Node, zero: Node | None, axis: int, block_size: int = 0, dtype: DType = FLOAT32) -> Node:
     x = blocks.in_bytes(x)
-    shift = zero and spread(converted(zero, dtype), x, axis, block_size)
+    shift = zero and spread(convert(zero, dtype), x, axis, block_size)
     if x.dtype.name in ("int8", "uint8") and dtype == FLOAT32:
-        return centered(converted(x, dtype), shift or 0, signed=x.dtype.kind == "i")
-    return converted(x, dtype) - shift if shift else converted(x, dtype)
+        return center(convert(x, dtype), shift or 0, signed=x.dtype.kind == "i")
+    return convert(x, dtype) - shift if shift else convert(x, dtype)
 
 
 @lowers("QuantizeLinear", "com.microsoft.QuantizeLinear")
@@ -54,15 +54,15 @@ def quantize(
     precision: int = 0,
 ) -> Node:
     dtype = zero.dtype if zero else dtype_of(output_dtype) if output_dtype else _UINT8
-    steps = converted(x, FLOAT32) / spread(converted(scale, FLOAT32), x, axis, block_size)
-    steps = converted(steps, dtype_of(precision)) if precision else steps
-    shift = 0 if zero is None else spread(converted(zero, steps.dtype), x, axis, block_size)
+    steps = convert(x, FLOAT32) / spread(convert(scale, FLOAT32), x, axis, block_size)
+    steps = convert(steps, dtype_of(precision)) if precision else steps
+    shift = 0 if zero is None else spread(convert(zero, steps.dtype), x, axis, block_size)
     if "int" not in dtype.name:
-        return converted(steps + shift, dtype, saturate)
+        return convert(steps + shift, dtype, saturate)
     limits = ml_dtypes.iinfo(dtype)  # type: ignore[no-untyped-call]
     rounded = ir.clip(ir.straight_through(steps, ir.rint(steps)) + shift, limits.min, limits.max)
     is_narrow = dtype.isbuiltin == 1 and dtype.itemsize <= 2 and rounded.dtype == FLOAT32
-    return ir.cast_exact(rounded, dtype) if is_narrow else converted(rounded, dtype)
+    return ir.cast_exact(rounded, dtype) if is_narrow else convert(rounded, dtype)
 
 
 @lowers("DequantizeLinear", "com.microsoft.DequantizeLinear")
@@ -76,10 +76,10 @@ def dequantize(
     block_size: int = 0,
     output_dtype: int = 0,
 ) -> Node:
-    factors = scale if scale.dtype == FLOAT64 else converted(scale, FLOAT32)
+    factors = scale if scale.dtype == FLOAT64 else convert(scale, FLOAT32)
     y = blocks.kept_packed(x, factors, zero, axis, block_size)
-    y = y or _centered(x, zero, axis, block_size, factors.dtype) * spread(factors, x, axis, block_size)
-    return converted(y, dtype_of(output_dtype)) if output_dtype else y
+    y = y or _subtract_zero(x, zero, axis, block_size, factors.dtype) * spread(factors, x, axis, block_size)
+    return convert(y, dtype_of(output_dtype)) if output_dtype else y
 
 
 @lowers("DynamicQuantizeLinear")
@@ -91,23 +91,23 @@ def quantize_dynamically(context: Context, x: Node) -> list[Node]:
     return [quantize(context, x, scale, zero), scale, zero]
 
 
-def _exactly(product: Callable[[Node, Node], Node], a: Node, b: Node, depth: int) -> Node:
-    """A product of centered bytes, as int32."""
-    if depth <= _DEEPEST_FLOAT32_SUM:
+def _exact_sums(product: Callable[[Node, Node], Node], a: Node, b: Node, k: int) -> Node:
+    """A matmul or convolution of centered bytes, as int32."""
+    if k <= _LONGEST_FLOAT32_SUM:
         return ir.cast_exact(product(a, b), INT32)
     return ir.with_integer_sums(product(a, b))
 
 
 def integer_matmul(a: Node, b: Node, a_zero: Node | None, b_zero: Node | None) -> Node:
     if "float" in a.dtype.name:  # QLinearMatMul also takes 8-bit floats
-        return ir.matmul(_centered(a, a_zero, -2), _centered(b, b_zero, -1))
-    return _exactly(ir.matmul, _centered(a, a_zero, -2), _centered(b, b_zero, -1), a.shape[-1])
+        return ir.matmul(_subtract_zero(a, a_zero, -2), _subtract_zero(b, b_zero, -1))
+    return _exact_sums(ir.matmul, _subtract_zero(a, a_zero, -2), _subtract_zero(b, b_zero, -1), a.shape[-1])
 
 
 def _conv(x: Node, weight: Node, x_zero: Node | None, weight_zero: Node | None, group: int = 1, **sliding: Any) -> Node:
     window = window_for(x, **{"kernel_shape": weight.shape[2:], **sliding})
-    operands = _centered(x, x_zero, 1), _centered(weight, weight_zero, 0)
-    return _exactly(lambda a, b: ir.conv(a, b, window, group), *operands, math.prod(weight.shape[1:]))
+    operands = _subtract_zero(x, x_zero, 1), _subtract_zero(weight, weight_zero, 0)
+    return _exact_sums(lambda a, b: ir.conv(a, b, window, group), *operands, math.prod(weight.shape[1:]))
 
 
 @lowers("MatMulInteger")

@@ -7,7 +7,7 @@ from claret.geometry import BOOL, FLOAT32, INT32, DType, Shape
 from claret.runtime import ir
 from claret.runtime.ir import Node
 from claret.runtime.lowering.context import Context
-from claret.runtime.lowering.ops.casts import converted
+from claret.runtime.lowering.ops.casts import convert
 from claret.runtime.lowering.ops.reductions import first_extremum
 from claret.runtime.lowering.registry import UnsupportedError, lowers
 from claret.runtime.model.tensors import dtype_of, working_dtype
@@ -20,15 +20,13 @@ def dropout(
     context: Context, x: Node, ratio: Node | float | None = None, training_mode: Node | None = None, *, seed: int = 0
 ) -> list[Node]:
     """A training step always drops. Elsewhere the file decides."""
-    share = 0.0
+    rate = 0.0
     if context.training or (training_mode is not None and context.value(training_mode).any()):
-        share = context.value(ratio).item() if isinstance(ratio, Node) else 0.5 if ratio is None else ratio
-    if not 0 <= share < 1:
-        raise UnsupportedError(f"the ratio {share}, which must be at least 0 and below 1")
-    kept = (
-        ir.random_uniform(x.shape, context.random_key(seed), x.dtype) >= share if share else ir.full(x.shape, 1, BOOL)
-    )
-    y = ir.where(kept, x * (1 / (1 - share)), 0) if share else x
+        rate = context.value(ratio).item() if isinstance(ratio, Node) else 0.5 if ratio is None else ratio
+    if not 0 <= rate < 1:
+        raise UnsupportedError(f"the ratio {rate}, which must be at least 0 and below 1")
+    kept = ir.random_uniform(x.shape, context.random_key(seed), x.dtype) >= rate if rate else ir.full(x.shape, 1, BOOL)
+    y = ir.where(kept, x * (1 / (1 - rate)), 0) if rate else x
     return [y, kept if context.opset >= 10 else ir.cast(kept, x.dtype)]
 
 
@@ -77,7 +75,7 @@ def random_normal(
 @lowers("Bernoulli", gradient=False)
 def bernoulli(context: Context, chance: Node, *, dtype: int | None = None, seed: float | None = None) -> Node:
     drawn = ir.cast(_uniform(context, chance.shape, seed), chance.dtype) < chance
-    return converted(drawn, dtype_of(dtype) if dtype else chance.dtype)
+    return convert(drawn, dtype_of(dtype) if dtype else chance.dtype)
 
 
 @lowers("Multinomial", gradient=False)

@@ -1,4 +1,4 @@
-"""LSTM, GRU and RNN, unrolled over time. The inputs of all steps are projected in one matrix product."""
+"""LSTM, GRU and RNN, unrolled over time. The inputs of all steps are projected in one matmul."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -74,12 +74,12 @@ def lstm(
         peeps = None if peepholes is None else _gates(ir.select(peepholes, 0, direction.number), 3)
         sums = _gates(ir.matmul(state, direction.recurrence) + direction.bias + projected, 4)
 
-        def opened(number: int, seen: Node) -> Node:
+        def gate_value(number: int, seen: Node) -> Node:
             return gate(sums[number] + peeps[number] * seen if peeps else sums[number])
 
-        admit = opened(0, old)
-        new = (1 - admit if input_forget else opened(2, old)) * old + admit * squash_in(sums[3])
-        return [opened(1, new) * squash_out(new), new]
+        admit = gate_value(0, old)
+        new = (1 - admit if input_forget else gate_value(2, old)) * old + admit * squash_in(sums[3])
+        return [gate_value(1, new) * squash_out(new), new]
 
     return _unroll(context, cell, ["Sigmoid", "Tanh", "Tanh"], x, w, r, b, lengths, [hidden, memory], **attributes)
 
@@ -125,8 +125,8 @@ def _unroll(
     sequences, finals = [], []
     for number in range(directions):
         input_bias, state_bias = _gates(ir.select(biases, 0, number), 2)
-        projected = ir.matmul(x, ir.transposed(ir.select(w, 0, number))) + input_bias
-        way = _Direction(number, ir.transposed(ir.select(r, 0, number)), state_bias, functions[number * each :][:each])
+        projected = ir.matmul(x, ir.transpose(ir.select(w, 0, number))) + input_bias
+        way = _Direction(number, ir.transpose(ir.select(r, 0, number)), state_bias, functions[number * each :][:each])
         states: Sequence[Node] = [ir.select(start, 0, number) for start in starts]
         outputs: dict[int, Node] = {}
         for step in reversed(range(steps)) if number or direction == "reverse" else range(steps):

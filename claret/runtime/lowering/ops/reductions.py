@@ -15,8 +15,8 @@ Reducer = Callable[[Node, Sequence[int]], Node]
 
 
 def log_sum_exp(x: Node, axes: Sequence[int]) -> Node:
-    peak = ir.reduce_max(x, axes)
-    shift = ir.where(ir.non_finite(peak), 0, peak)
+    largest = ir.reduce_max(x, axes)
+    shift = ir.where(ir.non_finite(largest), 0, largest)
     return ir.log(ir.reduce_sum(ir.exp(x - shift), axes)) + shift
 
 
@@ -33,14 +33,14 @@ def _product(x: Node, axes: Sequence[int]) -> Node:
     """By halves, so that the product rule gives the gradient, zeros and all."""
     for axis in axes:
         if not x.shape[axis]:
-            x = ir.full(ir.replaced(x.shape, axis, 1), 1, x.dtype)
+            x = ir.full(ir.with_extent(x.shape, axis, 1), 1, x.dtype)
         while (extent := x.shape[axis]) > 1:
             first, second, odd = ir.split(x, axis, [extent // 2, extent // 2, extent % 2])
             x = ir.concat([first * second, odd], axis) if extent % 2 else first * second
     return x
 
 
-def running(combine: Callable[[Node, Node], Node], x: Node, axis: int) -> Node:
+def prefix_scan(combine: Callable[[Node, Node], Node], x: Node, axis: int) -> Node:
     """Each element combined with all before it, in log2(n) parallel rounds."""
     extent, reach = x.shape[axis], 1
     while reach < extent:
@@ -86,7 +86,7 @@ def _reduce(
     chosen = [] if axes is None else context.axes(axes, x.ndim)
     if not chosen and not noop_with_empty_axes:
         chosen = list(range(x.ndim))
-    return _squeezed(reducer(x, chosen), chosen, keepdims)
+    return _squeeze(reducer(x, chosen), chosen, keepdims)
 
 
 def first_extremum(reducer: Reducer, x: Node, axis: int, last: bool = False) -> Node:
@@ -101,7 +101,7 @@ def _arg_extremum(
     reducer: Reducer, _: Context, x: Node, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
 ) -> Node:
     axis = ir.axis_of(axis, x.ndim)
-    return _squeezed(ir.cast(first_extremum(reducer, x, axis, bool(select_last_index)), INT64), [axis], keepdims)
+    return _squeeze(ir.cast(first_extremum(reducer, x, axis, bool(select_last_index)), INT64), [axis], keepdims)
 
 
 @lowers("CumSum", "CumProd")
@@ -110,13 +110,13 @@ def cumulative(context: Context, x: Node, axis: Node, *, exclusive: int = 0, rev
     combine, identity = (operator.add, 0) if context.node.op_type == "CumSum" else (operator.mul, 1)
     x = ir.flip(x, along) if reverse else x
     if exclusive and x.size:
-        start = ir.full(ir.replaced(x.shape, along, 1), identity, x.dtype)
+        start = ir.full(ir.with_extent(x.shape, along, 1), identity, x.dtype)
         x = ir.concat([start, ir.take_range(x, along, arange(x.shape[along] - 1))], along)
-    totals = running(combine, x, along)
+    totals = prefix_scan(combine, x, along)
     return ir.flip(totals, along) if reverse else totals
 
 
-def _squeezed(x: Node, axes: Sequence[int], keepdims: int) -> Node:
+def _squeeze(x: Node, axes: Sequence[int], keepdims: int) -> Node:
     return x if keepdims else ir.squeeze(x, axes)
 
 

@@ -13,7 +13,7 @@ from claret.runtime import ir
 from claret.runtime.ir import Node
 from claret.runtime.lowering.context import Context
 from claret.runtime.lowering.registry import UnsupportedError, lowers
-from claret.symbolic import derived, is_symbolic
+from claret.symbolic import derive, is_symbolic
 
 _TIE = 1e-6  # a position this close to the middle of two pixels counts as the middle, as in onnxruntime
 
@@ -62,11 +62,11 @@ def resize(
             continue
         sampling = _Sampling(coordinate_transformation_mode, x.shape[axis], count, factor, tuple(bound), precision)
         if mode == "nearest":
-            x = ir.gather(x, ir.computed((count,), INT32, _nearest_positions, sampling, nearest_mode), axis)
+            x = ir.gather(x, ir.from_sizes((count,), INT32, _nearest_positions, sampling, nearest_mode), axis)
         else:
-            x = _interpolated(x, axis, sampling, _Filter(mode, cubic_coeff_a, bool(antialias), bool(exclude_outside)))
+            x = _interpolate(x, axis, sampling, _Filter(mode, cubic_coeff_a, bool(antialias), bool(exclude_outside)))
         if crops:
-            outside = ir.computed((count,), BOOL, _Sampling.outside, sampling)
+            outside = ir.from_sizes((count,), BOOL, _Sampling.outside, sampling)
             x = ir.where(ir.along(outside, axis, x.ndim), extrapolation_value, x)
     return x
 
@@ -103,14 +103,14 @@ class _Filter:
     exclude_outside: bool
 
 
-def _interpolated(x: Node, axis: int, sampling: _Sampling, filter_: _Filter) -> Node:
+def _interpolate(x: Node, axis: int, sampling: _Sampling, filter_: _Filter) -> Node:
     if filter_.mode not in ("linear", "bilinear", "cubic"):
         raise UnsupportedError(f"the mode {filter_.mode!r}")
-    reach, terms = int(derived(_reach, sampling, filter_)), []
+    reach, terms = int(derive(_reach, sampling, filter_)), []
     for tap in range(2 * reach):
         if is_symbolic(sampling) or _tap_weights(sampling, filter_, tap).any():
-            at = ir.computed((sampling.count,), INT32, _tap_positions, sampling, filter_, tap)
-            by = ir.computed((sampling.count,), x.dtype, _tap_weights, sampling, filter_, tap)
+            at = ir.from_sizes((sampling.count,), INT32, _tap_positions, sampling, filter_, tap)
+            by = ir.from_sizes((sampling.count,), x.dtype, _tap_weights, sampling, filter_, tap)
             terms.append(ir.gather(x, at, axis) * ir.along(by, axis, x.ndim))
     return functools.reduce(operator.add, terms)
 
@@ -124,7 +124,7 @@ def _targets(
             raise ValueError("it has neither scales nor sizes")
         stored = context.value(scales)
         pairs = zip(extents, stored, strict=True)
-        return stored.tolist(), [n * int(by) if by.is_integer() else derived(_scaled, n, by) for n, by in pairs]
+        return stored.tolist(), [n * int(by) if by.is_integer() else derive(_scale_extent, n, by) for n, by in pairs]
     counts = context.ints(sizes)
     if len(counts) != len(extents) or not all(extents):
         raise ValueError(f"the extents {extents} cannot become {counts}")
@@ -134,7 +134,7 @@ def _targets(
     return [common] * len(extents), [int(common * extent + 0.5) for extent in extents]
 
 
-def _scaled(extent: int, scale: np.floating) -> int:
+def _scale_extent(extent: int, scale: np.floating) -> int:
     """In the scale's own precision, as exporters and onnxruntime do: 10 * float32(0.7) is 7."""
     return int(scale.dtype.type(extent) * scale)
 

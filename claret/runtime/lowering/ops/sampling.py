@@ -17,7 +17,7 @@ from claret.runtime.lowering.ops.convolution import window_for, with_bias
 from claret.runtime.lowering.ops.indexing import flat_position
 from claret.runtime.lowering.registry import UnsupportedError, lowers
 
-Taps = list[tuple[Node, Node]]  # along one axis: whole-numbered positions, each with its weight
+Taps = list[tuple[Node, Node]]  # along one axis: integer positions, each with its weight
 
 _CUBIC = -0.75
 
@@ -40,7 +40,7 @@ def _zero_outside(taps: Taps, extent: int) -> Taps:
     return [(at, ir.where((at >= 0) & (at < extent), weight, 0)) for at, weight in taps]
 
 
-def _reflected(taps: Taps, extent: int, about_centres: bool) -> Taps:
+def _reflect(taps: Taps, extent: int, about_centres: bool) -> Taps:
     period = max(1, 2 * (extent - about_centres))
     folded = ((ir.modulo(at, period), weight) for at, weight in taps)
     return [(ir.where(at < extent, at, period - (not about_centres) - at), weight) for at, weight in folded]
@@ -55,7 +55,7 @@ def _weighted_pixels(x: Node, images: Node, axes: Sequence[Taps]) -> Iterator[No
         yield ir.gather(pixels, flat_position([images, *places], (x.shape[0], *extents)), 0) * ir.unsqueeze(weight, -1)
 
 
-def _interpolated(x: Node, axes: Sequence[Taps]) -> Node:
+def _interpolate(x: Node, axes: Sequence[Taps]) -> Node:
     """Each image at the positions that share its place in the batch."""
     images = ir.positions(x.shape[0], 0, axes[0][0][0].ndim)
     return ir.move_axis(functools.reduce(operator.add, _weighted_pixels(x, images, axes)), -1, 1)
@@ -74,10 +74,10 @@ def grid_sample(
         padded = {
             "zeros": _zero_outside(taps, extent),
             "border": taps,
-            "reflection": _reflected(taps, extent, bool(align_corners)),
+            "reflection": _reflect(taps, extent, bool(align_corners)),
         }
         axes.append(padded[padding_mode])
-    return ir.cast(_interpolated(floats, axes), x.dtype)
+    return ir.cast(_interpolate(floats, axes), x.dtype)
 
 
 @lowers("DeformConv")
@@ -101,12 +101,12 @@ def deform_conv(
         usual = np.add.outer(tap.ravel() * window.dilations[axis], position.ravel() * window.strides[axis])
         at = ir.select(shifts, 2, axis) + ir.constant(usual - window.pads[axis][0], x.dtype)
         axes.append(_zero_outside(_taps(at), extents[axis]))
-    columns = _interpolated(ir.reshape(x, (batch * offset_group, channels // offset_group, *extents)), axes)
+    columns = _interpolate(ir.reshape(x, (batch * offset_group, channels // offset_group, *extents)), axes)
     if mask is not None:
-        columns = columns * ir.reshape(mask, ir.replaced(columns.shape, 1, 1))
-    depth = channels // group * taps
-    filters = ir.reshape(weight, (group, weight.shape[0] // group, depth))
-    y = ir.matmul(filters, ir.reshape(columns, (batch, group, depth, math.prod(positions))))
+        columns = columns * ir.reshape(mask, ir.with_extent(columns.shape, 1, 1))
+    k = channels // group * taps
+    filters = ir.reshape(weight, (group, weight.shape[0] // group, k))
+    y = ir.matmul(filters, ir.reshape(columns, (batch, group, k, math.prod(positions))))
     return with_bias(ir.reshape(y, (batch, weight.shape[0], *positions)), bias)
 
 

@@ -18,7 +18,7 @@ _REDUCTIONS: dict[str, tuple[Combine, Callable[[Node, Node], Node]]] = {
 }
 
 
-def written(rows: Node, targets: Node, updates: Node, reduction: str = "none") -> Node:
+def write_rows(rows: Node, targets: Node, updates: Node, reduction: str = "none") -> Node:
     """`rows` with each row of `updates` at its target. Without a reduction, the last of several wins."""
     size = rows.shape[0]
     if not updates.size:
@@ -27,23 +27,23 @@ def written(rows: Node, targets: Node, updates: Node, reduction: str = "none") -
         writers = ir.scatter(ir.iota(targets.shape), targets, 0, size, "max")
         return ir.where(ir.along(writers, 0, rows.ndim) >= 0, ir.gather(updates, writers, 0), rows)
     if reduction == "mean":
-        return _averaged(rows, targets, updates)
+        return _average_rows(rows, targets, updates)
     if rows.dtype == BOOL:
-        return written(ir.cast(rows, INT32), targets, ir.cast(updates, INT32), reduction) > 0
+        return write_rows(ir.cast(rows, INT32), targets, ir.cast(updates, INT32), reduction) > 0
     combine, merge = _REDUCTIONS[reduction]
     return merge(rows, ir.scatter(updates, targets, 0, size, combine))
 
 
-def _averaged(rows: Node, targets: Node, updates: Node) -> Node:
+def _average_rows(rows: Node, targets: Node, updates: Node) -> Node:
     """Integers round down. Their quotients and remainders are added apart, so that no sum leaves its type."""
     counts = ir.along(ir.scatter(ir.full(targets.shape, 1, INT32), targets, 0, rows.shape[0]), 0, rows.ndim) + 1
     if rows.dtype.kind == "f":
-        return written(rows, targets, updates, "add") / ir.cast(counts, rows.dtype)
+        return write_rows(rows, targets, updates, "add") / ir.cast(counts, rows.dtype)
     wide = rows.dtype if rows.dtype.itemsize == INT64.itemsize else INT64
     counts = ir.cast(counts, wide)
     operands = (ir.cast(rows, wide), counts), (ir.cast(updates, wide), ir.gather(counts, targets, 0))
     quotients, remainders = zip(*(_divmod(x, divisor) for x, divisor in operands), strict=True)
-    whole, rest = (written(own, targets, others, "add") for own, others in (quotients, remainders))
+    whole, rest = (write_rows(own, targets, others, "add") for own, others in (quotients, remainders))
     return ir.cast(whole + rest / counts, rows.dtype)
 
 
@@ -62,7 +62,7 @@ def scatter_elements(
     axis = ir.axis_of(axis, x.ndim)
     targets = element_positions(x.shape, context.checked_indices(indices, x.shape[axis]), axis)
     rows, targets, entries = (ir.merge_axes(tensor, 0) for tensor in (x, targets, updates))
-    return ir.reshape(written(rows, targets, entries, reduction), x.shape)
+    return ir.reshape(write_rows(rows, targets, entries, reduction), x.shape)
 
 
 @lowers("ScatterND")
@@ -71,7 +71,7 @@ def scatter_nd(context: Context, x: Node, indices: Node, updates: Node, *, reduc
     if updates.shape != targets.shape + x.shape[depth:]:
         raise ir.ShapeError(f"the updates {list(updates.shape)} must be {list(targets.shape + x.shape[depth:])}")
     rows, entries = ir.merge_axes(x, 0, depth), ir.merge_axes(updates, 0, targets.ndim)
-    return ir.reshape(written(rows, ir.merge_axes(targets, 0), entries, reduction), x.shape)
+    return ir.reshape(write_rows(rows, ir.merge_axes(targets, 0), entries, reduction), x.shape)
 
 
 @lowers("TensorScatter")
@@ -80,7 +80,7 @@ def tensor_scatter(
 ) -> Node:
     axis = ir.axis_of(axis, cache.ndim)
     capacity, length = cache.shape[axis], update.shape[axis]
-    if length > capacity or ir.replaced(update.shape, axis, capacity) != cache.shape:
+    if length > capacity or ir.with_extent(update.shape, axis, capacity) != cache.shape:
         raise ir.ShapeError(f"the update {list(update.shape)} does not fit the cache {list(cache.shape)}")
     offsets = ir.positions(capacity, axis, cache.ndim)
     if starts is not None and mode == "circular":

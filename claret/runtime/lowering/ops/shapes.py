@@ -11,7 +11,7 @@ from claret.runtime.ir import Node
 from claret.runtime.lowering.context import Context, Ints
 from claret.runtime.lowering.registry import UnsupportedError, lower_directly, lower_without_gradient, lowers
 from claret.runtime.model.tensors import densify
-from claret.symbolic import arange, counted, is_symbolic, length, sliced
+from claret.symbolic import arange, counted_range, is_symbolic, length, slice_range
 
 lower_directly(
     Identity=lambda x: x,
@@ -48,7 +48,7 @@ def range_(context: Context, start: Node, limit: Node, delta: Node, *, stash_typ
         (count,) = exact
     else:
         count = math.ceil(start.dtype.type(context.value(limit - start).item() / context.value(delta).item()))
-    steps = ir.computed((count := max(count, 0),), start.dtype, np.arange, count)
+    steps = ir.from_sizes((count := max(count, 0),), start.dtype, np.arange, count)
     return ir.reshape(start, ()) + steps * ir.reshape(delta, ())
 
 
@@ -129,8 +129,8 @@ def slice_(
     strides = [1] * len(firsts) if steps is None else context.ints(steps)
     ranges = list(map(arange, x.shape))
     for axis, start, end, step in zip(chosen, firsts, context.ints(ends), strides, strict=True):
-        kept = sliced(ranges[axis], slice(max(start, -x.shape[axis]), end, step))
-        ranges[axis] = kept if kept.step == 1 or length(kept) > 1 else counted(kept.start, length(kept))
+        kept = slice_range(ranges[axis], slice(max(start, -x.shape[axis]), end, step))
+        ranges[axis] = kept if kept.step == 1 or length(kept) > 1 else counted_range(kept.start, length(kept))
     return ir.take_ranges(x, ranges)
 
 
@@ -163,7 +163,7 @@ def pad(
     for axis, side in enumerate(sides):
         if any(side):
             extent = x.shape[axis]
-            x = ir.gather(x, ir.computed((extent + sum(side),), INT32, _padded_positions, extent, side, mode), axis)
+            x = ir.gather(x, ir.from_sizes((extent + sum(side),), INT32, _padded_positions, extent, side, mode), axis)
     return x
 
 

@@ -1,4 +1,4 @@
-"""Fourier transforms, as matrix products. A complex tensor has its real and imaginary parts on the last axis."""
+"""Fourier transforms, as matmuls. A complex tensor has its real and imaginary parts on the last axis."""
 
 import math
 

@@ -4,7 +4,7 @@ import functools
 
 import numpy as np
 
-from claret.cl_kernels.backend import DotProduct, IntegerDot, SpecialPath
+from claret.cl_kernels.backend import DotProduct, IntegerDot, Intrinsic
 from claret.geometry import BFLOAT16
 
 _UINT8, _INT8, _INT16 = map(np.dtype, (np.uint8, np.int8, np.int16))
@@ -14,7 +14,7 @@ def _x86(instruction: str, registers: str = "v") -> str:
     return f'__asm__("{instruction} %2,%1,%0" : "+{registers}"(sum) : "{registers}"(a), "{registers}"(b));'
 
 
-def _added(steps: str, *more: str) -> str:
+def _with_addition(steps: str, *more: str) -> str:
     """`steps` leave pairs in %1. They and the addition are one statement, so that one spare register serves a tile."""
     given = ", ".join(['"v"(a)', '"v"(b)', *more])
     return f'{{ INTS pairs; __asm__("{steps}; vpaddd %1,%0,%0" : "+v"(sum), "=&v"(pairs) : {given}); }}'
@@ -25,12 +25,12 @@ def _arm(instruction: str) -> str:
 
 
 @functools.cache
-def candidates(features: tuple[str, ...], width: int) -> list[SpecialPath]:
-    """`features` has Linux's names. vpmaddubsw would saturate on whole bytes, so AVX2 takes pairs of shorts."""
-    by_shorts = _added("vpmaddwd %3,%2,%1")
-    by_small_bytes = _added("vpmaddubsw %3,%2,%1; vpmaddwd %4,%1,%1", '"v"((INTS)0x10001)')
+def candidates(features: tuple[str, ...], width: int) -> list[Intrinsic]:
+    """`features` has Linux's names. vpmaddubsw would saturate on full 8-bit values, so AVX2 takes pairs of shorts."""
+    by_shorts = _with_addition("vpmaddwd %3,%2,%1")
+    by_small_bytes = _with_addition("vpmaddubsw %3,%2,%1; vpmaddwd %4,%1,%1", '"v"((INTS)0x10001)')
     vex = _x86("%{vex%} vpdpbusd", "x")
-    known: list[tuple[str, tuple[int, ...], SpecialPath]] = [
+    known: list[tuple[str, tuple[int, ...], Intrinsic]] = [
         ("avx512_vnni", (8, 16), IntegerDot("vpdpbusd (AVX-512 VNNI)", "float32", _UINT8, _INT8, _x86("vpdpbusd"))),
         ("avx_vnni", (8,), IntegerDot("vpdpbusd (AVX-VNNI)", "float32", _UINT8, _INT8, vex)),
         ("avx2", (8, 16), IntegerDot("vpmaddwd (AVX2)", "float32", _INT16, _INT16, by_shorts, by_small_bytes)),

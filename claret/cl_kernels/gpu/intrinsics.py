@@ -1,4 +1,4 @@
-"""The instructions beyond portable OpenCL that a device may have. Each is used only once it has been proved there."""
+"""The instructions beyond portable OpenCL that a device may have. Each must pass a self-test there first."""
 
 import functools
 from dataclasses import dataclass, replace
@@ -6,7 +6,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from claret.cl_kernels.backend import IntegerDot, SpecialPath
+from claret.cl_kernels.backend import IntegerDot, Intrinsic
 from claret.cl_kernels.target import Target
 from claret.geometry import OperandType
 
@@ -18,17 +18,17 @@ _INTEL_SHUFFLE_LANES = 8  # its compiler picks 8, 16 or 32 for each kernel, and 
 
 
 @dataclass(frozen=True)
-class JoinedUpdates(SpecialPath):
+class JoinedUpdates(Intrinsic):
     """Some drivers take fewer buffers in one launch than OpenCL promises."""
 
-    trial: ClassVar[str] = "updates"
+    self_test: ClassVar[str] = "updates"
 
 
 @dataclass(frozen=True)
-class Shuffle(SpecialPath):
+class Shuffle(Intrinsic):
     """A reduction demands no sub-group size, so `lanes` is the least that the maker's compiler can pick."""
 
-    trial: ClassVar[str] = "reductions"
+    self_test: ClassVar[str] = "reductions"
 
     vendor: str
     lanes: int
@@ -40,10 +40,10 @@ class Shuffle(SpecialPath):
 
 
 @dataclass(frozen=True)
-class MatrixUnit(SpecialPath):
+class MatrixUnit(Intrinsic):
     """Its kernel demands sub-groups of `lanes`, and does not build without them."""
 
-    trial: ClassVar[str] = "matmul"
+    self_test: ClassVar[str] = "matmul"
 
     vendor: str
     lanes: int
@@ -68,27 +68,27 @@ class MatrixUnit(SpecialPath):
 
 
 @functools.cache
-def candidates(target: Target) -> list[SpecialPath]:
+def candidates(target: Target) -> list[Intrinsic]:
     by_vendor = [*_nvidia(target), *_amd(target), *_intel(target), *_integer_dots(target)]
     return [*by_vendor, JoinedUpdates("one launch for many weights' updates", "float32")]
 
 
-def _nvidia(target: Target) -> list[SpecialPath]:
+def _nvidia(target: Target) -> list[Intrinsic]:
     if not target.architecture.startswith("sm_"):
         return []
     capability = int(target.architecture[3:])
     common = "NVIDIA", 32, target.simulated_lanes
     steps: dict[OperandType, int] = {"float16": 8} if capability >= 75 else {}
     steps |= {"float16": 16, "bfloat16": 16, "tf32": 8} if capability >= 80 else {}
-    paths: list[SpecialPath] = [Shuffle("shfl.sync in reductions", "float32", *common)]
+    found: list[Intrinsic] = [Shuffle("shfl.sync in reductions", "float32", *common)]
     for operands, k in steps.items():
         instruction = f'"mma.sync.aligned.m16n8k{k}.row.col.f32{f".{_PTX_TYPES[operands]}" * 2}.f32"'
         plain = MatrixUnit(f"mma.sync on {operands}", operands, *common, (16, 8, k), instruction)
-        paths += [replace(plain, name=f"{plain.name}, with ldmatrix", has_ldmatrix=True), plain]
-    return paths
+        found += [replace(plain, name=f"{plain.name}, with ldmatrix", has_ldmatrix=True), plain]
+    return found
 
 
-def _amd(target: Target) -> list[SpecialPath]:
+def _amd(target: Target) -> list[Intrinsic]:
     if not (chip := target.architecture).startswith("gfx"):
         return []
     # RDNA runs waves of 32 or 64, whichever its driver reports, and in both ds_bpermute reaches 32 lanes.
@@ -108,21 +108,21 @@ def _amd(target: Target) -> list[SpecialPath]:
     return [Shuffle("ds_bpermute in reductions", "float32", *common), *units]
 
 
-def _intel(target: Target) -> list[SpecialPath]:
+def _intel(target: Target) -> list[Intrinsic]:
     if "cl_intel_subgroups" not in target.extensions or target.type != "gpu" or not target.subgroup_size:
         return []
     shuffle = Shuffle(
         "sub-group shuffles in reductions", "float32", "INTEL", _INTEL_SHUFFLE_LANES, target.simulated_lanes
     )
-    paths: list[SpecialPath] = [shuffle]
+    found: list[Intrinsic] = [shuffle]
     common = "INTEL", target.subgroup_size, target.simulated_lanes
     for kind in _16_BITS if "cl_intel_subgroup_matrix_multiply_accumulate" in target.extensions else ():
         function = f"intel_sub_group_{_PTX_TYPES[kind]}_{_PTX_TYPES[kind]}_matrix_mad_k16"
-        paths.append(MatrixUnit(f"matrix_mad on {kind}", kind, *common, (8, target.subgroup_size, 16), function))
-    return paths
+        found.append(MatrixUnit(f"matrix_mad on {kind}", kind, *common, (8, target.subgroup_size, 16), function))
+    return found
 
 
-def _integer_dots(target: Target) -> list[SpecialPath]:
+def _integer_dots(target: Target) -> list[Intrinsic]:
     """Each takes signed bytes on the right."""
     chip, extensions = target.architecture, target.extensions
     known = [

@@ -1,4 +1,4 @@
-"""Small graphs that use one special path of a back end, and compare its results with numpy's."""
+"""Self-tests: small graphs that use one intrinsic of a back end, and compare its results with numpy's."""
 
 import math
 from collections.abc import Callable
@@ -7,37 +7,37 @@ from dataclasses import replace
 
 import numpy as np
 
-from claret.cl_kernels.backend import SpecialPath
+from claret.cl_kernels.backend import Intrinsic
 from claret.errors import DeviceError
 from claret.geometry import FLOAT32, FLOAT64, Array, DType, OperandType, Shape
 from claret.runtime import ir
 from claret.runtime.execution.engine import Engine, Workspace
 from claret.runtime.ir.matmuls import with_rounded_input
-from claret.runtime.ir.quantized import centered, dequantize_blocks
+from claret.runtime.ir.quantized import center, dequantize_blocks
 from claret.runtime.opencl.runtime import Runtime
 
-# As a share of the largest result: a few roundings. An element in the wrong place is a hundred times as far off.
+# As a fraction of the largest result: a few roundings. An element in the wrong place is a hundred times as far off.
 _TOLERANCES: dict[OperandType, float] = {"float32": 1e-5, "tf32": 2e-3, "float16": 2e-3, "bfloat16": 2e-2}
 
 
-def run_trial(runtime: Runtime, path: SpecialPath) -> None:
-    """Raises if the results are wrong."""
-    want, got = _results(None, path, FLOAT64), _results(runtime, path, FLOAT32)
+def run_self_test(runtime: Runtime, intrinsic: Intrinsic) -> None:
+    """Run an intrinsic's self-test, which raises if the results are wrong."""
+    want, got = _results(None, intrinsic, FLOAT64), _results(runtime, intrinsic, FLOAT32)
     for name, expected in want.items():
         error = np.abs(got[name] - expected).max() / np.abs(expected).max()
-        if not error <= _TOLERANCES[path.operands]:
+        if not error <= _TOLERANCES[intrinsic.operands]:
             raise DeviceError(f"its results differ from numpy's by {error:.2g}")
 
 
-def _results(runtime: Runtime | None, path: SpecialPath, dtype: DType) -> dict[str, Array]:
-    build, shapes = _TRIALS[path.trial]
+def _results(runtime: Runtime | None, intrinsic: Intrinsic, dtype: DType) -> dict[str, Array]:
+    build, shapes = _GRAPHS[intrinsic.self_test]
     random = np.random.default_rng(0)
     arrays = {str(at): random.normal(size=shape).astype(FLOAT32).astype(dtype) for at, shape in enumerate(shapes)}
 
     def trace(_: object) -> ir.Graph:
-        with ir.originating(ir.Origin("trial", path.trial)):
+        with ir.originating(ir.Origin("self-test", intrinsic.self_test)):
             graph = build(*(ir.placeholder(name, x.shape, x.dtype) for name, x in arrays.items()))
-        return replace(graph, precision=path.operands if runtime else "float32")
+        return replace(graph, precision=intrinsic.operands if runtime else "float32")
 
     with closing(Engine(Workspace(runtime), fallback=not runtime)) as engine:
         engine.store.assign({name: x.copy() for name, x in arrays.items()})
@@ -56,16 +56,16 @@ def _integers(x: ir.Node) -> ir.Graph:
     """Each kernel that uses the instruction. Each block of the rows reaches 127, so rounding changes nothing."""
     random, shape = np.random.default_rng(0), (x.shape[1], 72)
     rows = ir.cast(ir.where(x < 0, -127, ir.floor(ir.clip(x, 0, 1) * 64) * 2 - 1), FLOAT32)
-    levels = ir.constant(random.integers(0, 256, math.prod(shape) // 2, np.uint8))
-    blocks = dequantize_blocks(levels, ir.constant(random.random(math.prod(shape) // 32), FLOAT32), 4, 32, 8)
+    quantized = ir.constant(random.integers(0, 256, math.prod(shape) // 2, np.uint8))
+    blocks = dequantize_blocks(quantized, ir.constant(random.random(math.prod(shape) // 32), FLOAT32), 4, 32, 8)
 
     def by_bytes(bound: int, zero: int) -> ir.Node:
         weight = ir.cast(ir.constant(random.integers(-bound, bound, shape, np.int8)), FLOAT32)
-        product = ir.matmul(centered(rows + 128, 3, signed=False), centered(weight, zero, signed=True))
+        product = ir.matmul(center(rows + 128, 3, signed=False), center(weight, zero, signed=True))
         return ir.with_integer_sums(product)
 
     def by_blocks(rows: ir.Node) -> ir.Node:
-        return with_rounded_input(ir.matmul(rows, ir.transposed(ir.reshape(blocks, shape[::-1]))))
+        return with_rounded_input(ir.matmul(rows, ir.transpose(ir.reshape(blocks, shape[::-1]))))
 
     one_row = ir.take_ranges(rows, [range(1), range(shape[0])])
     products = {"8 bits": by_bytes(128, 5), "7 bits": by_bytes(64, 0), "blocks": by_blocks(rows)}
@@ -82,7 +82,7 @@ def _updates(*gradients: ir.Node) -> ir.Graph:
     return ir.Graph({}, updates=tuple({name: x - g * g} for (name, x), g in pairs), volatile=frozenset(weights))
 
 
-_TRIALS: dict[str, tuple[Callable[..., ir.Graph], list[Shape]]] = {
+_GRAPHS: dict[str, tuple[Callable[..., ir.Graph], list[Shape]]] = {
     "matmul": (_matmul, [(150, 75), (75, 136)]),
     "integers": (_integers, [(37, 320)]),
     "reductions": (_reductions, [(70, 2500)]),

@@ -1,4 +1,4 @@
-"""Matrix and shuffle instructions in simulation, and the trials that stand between them and a user's results."""
+"""Matrix and shuffle instructions in simulation, and the self-tests that stand between them and a user's results."""
 
 import re
 import shutil
@@ -10,12 +10,12 @@ import pytest
 import claret
 from claret import nn
 from claret.cl_kernels import backends
-from claret.cl_kernels.cpu import special_paths
+from claret.cl_kernels.cpu import intrinsics
 from claret.cl_kernels.cpu.backend import CpuBackend
-from claret.cl_kernels.gpu import special_paths as gpu_paths
+from claret.cl_kernels.gpu import intrinsics as gpu_intrinsics
 from claret.cl_kernels.gpu.backend import GpuBackend
 from claret.runtime import ir
-from claret.runtime.execution import proofs, trials
+from claret.runtime.execution import self_test_graphs, self_tests
 from claret.runtime.opencl import devices
 from claret.runtime.opencl.helpers import Helpers
 from tests.kernels.cases import CASES, Case
@@ -53,17 +53,17 @@ def compare_exactly(case, simulate, precision):
 def both_layouts(a, b):
     """The first product's result is stored narrow, and the others read it in each layout."""
     square = ir.sign(ir.matmul(a, b))
-    return ir.matmul(square, ir.transposed(square)) + ir.matmul(ir.transposed(square), square)
+    return ir.matmul(square, ir.transpose(square)) + ir.matmul(ir.transpose(square), square)
 
 
 @pytest.mark.parametrize(("device", "precision"), [(name, x) for name, types in WITH_UNITS.items() for x in types])
-def test_each_matrix_unit_is_exact_on_whole_numbers(device, precision):
+def test_each_matrix_unit_is_exact_on_integers(device, precision):
     compare_exactly(Case("", both_layouts, [[(72, 37), (37, 72)], [(21, 5), (5, 21)]]), device, precision)
 
 
 @pytest.mark.parametrize("device", VENDORS[:3])
 @pytest.mark.parametrize("name", ["matmul-batched", "conv-deep", "conv-first-layer", "conv-dilated-grouped"])
-def test_products_and_their_gradients_on_matrix_units(name, device):
+def test_matmuls_and_their_gradients_on_matrix_units(name, device):
     case = BY_NAME[name]
     arrays = next(case.inputs())
     want = graphs.run_once(None, case.build, graphs.widened(arrays), backward=True)
@@ -103,21 +103,21 @@ def test_shuffles_stay_within_the_narrowest_sub_group(device, monkeypatch):
     want = [x.sum(0, keepdims=True), x.sum(1, keepdims=True)]
 
     def use(paths):
-        monkeypatch.setattr(GpuBackend, "special_paths", lambda backend: paths(backend.target))
+        monkeypatch.setattr(GpuBackend, "intrinsics", lambda backend: paths(backend.target))
         return graphs.run_once("gpu", wide_sums, [x], simulate=device)
 
     def too_wide(target):
-        shuffle = gpu_paths.candidates(target)[0]
+        shuffle = gpu_intrinsics.candidates(target)[0]
         return [replace(shuffle, lanes=2 * shuffle.lanes)]
 
-    got = use(lambda target: gpu_paths.candidates(replace(target, subgroup_size=2 * target.subgroup_size)))
+    got = use(lambda target: gpu_intrinsics.candidates(replace(target, subgroup_size=2 * target.subgroup_size)))
     graphs.assert_same(got, want)
     assert any(np.isnan(sums).all() for sums in use(too_wide))
 
 
 def test_a_matrix_unit_of_another_width_fails_in_simulation(monkeypatch):
     monkeypatch.setattr(
-        GpuBackend, "special_paths", lambda x: gpu_paths.candidates(replace(x.target, subgroup_size=16))
+        GpuBackend, "intrinsics", lambda x: gpu_intrinsics.candidates(replace(x.target, subgroup_size=16))
     )
     arrays = [normal(72, 37), normal(37, 72)]
     (product,) = graphs.run_once("gpu", ir.matmul, arrays, precision="bfloat16", simulate="intel-arc-a580")
@@ -160,7 +160,7 @@ def test_an_operand_that_float16_cannot_hold_is_not_rounded(inputs, weights, mon
 BROKEN = """
 import claret
 from claret.session.cli.reports import print_devices
-from tests.kernels.test_special_paths import dense, graphs, normal, serve
+from tests.kernels.test_intrinsics import dense, graphs, normal, serve
 
 x = normal(5, 40)
 with claret.Session(dense(), "opencl", precision="float16") as session, session.trace() as timeline:
@@ -180,8 +180,8 @@ LOAD, MULTIPLY = "const int g = lane / 4, t = lane % 4;", "sums[i][j][e] += row[
     ],
     ids=["wrong", "crashing", "unknown"],
 )
-def test_a_broken_path_gives_way_to_the_next(tmp_path, right, wrong, reason, kernel):
-    """A copy of the package is broken, since the trial runs in a process of its own."""
+def test_a_broken_intrinsic_gives_way_to_the_next(tmp_path, right, wrong, reason, kernel):
+    """A copy of the package is broken, since the self-test runs in a process of its own."""
     if reason == "crashed" and devices.choose("opencl").type != "cpu":
         pytest.skip("only a CPU's driver crashes at a bad address")
     path = shutil.copytree(ROOT / "claret", tmp_path / "claret") / "cl_kernels/gpu/simulation.cl"
@@ -194,24 +194,24 @@ def test_a_broken_path_gives_way_to_the_next(tmp_path, right, wrong, reason, ker
     assert ("uses mma.sync on float16: it matched" in result.stdout) == (kernel == "gpu_mma")
 
 
-def test_a_verdict_is_kept_for_later_processes(monkeypatch):
+def test_a_self_tests_result_is_kept_for_later_processes(monkeypatch):
     monkeypatch.setenv("CLARET_SIMULATE", "nvidia-h100")
-    backend = proofs.backend_for(devices.choose("opencl"), None)
-    shuffle = backend.special_paths()[0]
-    assert backend.fault_of(shuffle) == ""
-    monkeypatch.setattr(proofs, "_faults", {})
+    backend = self_tests.backend_for(devices.choose("opencl"), None)
+    shuffle = backend.intrinsics()[0]
+    assert backend.self_test_failure(shuffle) == ""
+    monkeypatch.setattr(self_tests, "_failures", {})
     monkeypatch.setattr(Helpers, "run", lambda *_: pytest.fail("it was tried again"))
-    assert backend.fault_of(shuffle) == ""
+    assert backend.self_test_failure(shuffle) == ""
 
 
-def test_a_path_that_cannot_be_tried_is_not_used(monkeypatch, tmp_path):
+def test_an_intrinsic_that_cannot_be_tested_is_not_used(monkeypatch, tmp_path):
     monkeypatch.setenv("CLARET_SIMULATE", "amd-mi100")
-    backend = proofs.backend_for(devices.choose("opencl"), None)
+    backend = self_tests.backend_for(devices.choose("opencl"), None)
     monkeypatch.setenv("CLARET_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(proofs, "_faults", {})
+    monkeypatch.setattr(self_tests, "_failures", {})
     monkeypatch.setattr(Helpers, "run", lambda *_: None)
     assert not backend.multiplies_in("float16")
-    assert not (tmp_path / "proofs").exists()
+    assert not (tmp_path / "self_tests").exists()
 
 
 def test_an_unknown_device_cannot_be_simulated(monkeypatch):
@@ -232,10 +232,10 @@ def test_one_launch_updates_many_weights():
     graphs.assert_same(list(device.weights().values()), list(host.weights().values()), 1e-4, floor=1e-5)
 
 
-def test_the_trial_of_an_integer_instruction_runs_each_kernel_and_form(monkeypatch):
-    dot = next(path for path in special_paths.candidates(("avx2",), 8) if path.small_code)
+def test_the_self_test_of_an_integer_instruction_runs_each_kernel_and_form(monkeypatch):
+    dot = next(path for path in intrinsics.candidates(("avx2",), 8) if path.small_code)
     monkeypatch.setattr(CpuBackend, "integer_dot", lambda _: dot)
-    launches = graphs.launches_of(lambda: trials.run_trial(graphs.open_engine("cpu").runtime, dot))
+    launches = graphs.launches_of(lambda: self_test_graphs.run_self_test(graphs.open_engine("cpu").runtime, dot))
     forms = {
         (launch.name.rsplit("_", 2)[0], code)
         for launch in launches

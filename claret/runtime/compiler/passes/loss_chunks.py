@@ -1,4 +1,4 @@
-"""Makes the logits over a large vocabulary, their loss and their gradient for one part of the positions at a time."""
+"""Makes the logits over a large vocabulary, their loss and their gradient for one chunk of the positions at a time."""
 
 import functools
 import operator
@@ -14,12 +14,12 @@ from claret.runtime.ir.views import BROADCAST, equal_parts, take_before_broadcas
 from claret.symbolic import is_symbolic, length, same
 
 _LARGE_VOCABULARY = 8192
-_SMALLEST_PIECE = 256  # rows; each piece reads the last layer's weight again
-_PIECES = (16, 4)
+_SMALLEST_CHUNK = 256  # rows; each chunk reads the last layer's weight again
+_CHUNKS = (16, 4)
 
 
-def in_pieces(graph: Graph) -> Graph:
-    """Not where the last layer trains, since each piece would make a whole gradient of its weight."""
+def chunk_loss(graph: Graph) -> Graph:
+    """The graph with its loss in chunks, unless the last layer trains: each would make its weight's whole gradient."""
     nodes = graph.nodes()
     if not any(map(_is_wide_matmul, nodes)) or len(forward := forward_pass(graph)) == len(nodes):
         return graph
@@ -27,7 +27,7 @@ def in_pieces(graph: Graph) -> Graph:
     if not logits or not (region := _region(logits, nodes, set(graph.results()))):
         return graph
     rows, positions = logits.size // logits.shape[-1], logits.shape[-2]
-    count = next((count for count in _PIECES if rows >= count * _SMALLEST_PIECE and positions >= 2 * count), 0)
+    count = next((count for count in _CHUNKS if rows >= count * _SMALLEST_CHUNK and positions >= 2 * count), 0)
     if not count:
         return graph
 
@@ -39,10 +39,10 @@ def in_pieces(graph: Graph) -> Graph:
             new[node] = node.with_inputs(new[source] for source in node.inputs)
     if any(source in later and source not in region for node in region for source in node.inputs):
         return graph
-    pieces = [_piece(region, new, logits.ndim - 2, kept) for kept in equal_parts(positions, count)]
+    chunks = [_chunk(region, new, logits.ndim - 2, kept) for kept in equal_parts(positions, count)]
     for node in region:
         with ir.originating(node.origin):
-            parts = [piece[node] for piece in pieces]
+            parts = [chunk[node] for chunk in chunks]
             new[node] = functools.reduce(operator.add, parts) if _sums_rows(node) else ir.concat(parts, node.ndim - 2)
     for node in nodes:
         if node not in new:
@@ -76,23 +76,23 @@ def _region(logits: Node, nodes: list[Node], results: set[Node]) -> list[Node]:
     return region if results.isdisjoint(by_row) and all(ends.isdisjoint(x.inputs) for x in region) else []
 
 
-def _piece(region: list[Node], whole: dict[Node, Node], axis: int, kept: range) -> dict[Node, Node]:
-    piece: dict[Node, Node] = {}
+def _chunk(region: list[Node], whole: dict[Node, Node], axis: int, kept: range) -> dict[Node, Node]:
+    chunk: dict[Node, Node] = {}
 
-    def made(node: Node) -> Node:
+    def rebuild(node: Node) -> Node:
         inputs = [whole[x] if at and node.op is MATMUL else part(x) for at, x in enumerate(node.inputs)]
-        shape = node.shape if _sums_rows(node) else ir.replaced(node.shape, axis, length(kept))
+        shape = node.shape if _sums_rows(node) else ir.with_extent(node.shape, axis, length(kept))
         attrs = node.attrs | {"shape": shape} if node.op is BROADCAST else node.attrs
         return replace(node.with_inputs(inputs), shape=shape, attrs=attrs)
 
     def part(node: Node) -> Node:
-        """One-hot labels are made for the piece alone, too."""
-        if node not in piece:
+        """One-hot labels are made for the chunk alone, too."""
+        if node not in chunk:
             is_wide = node.op.kind is Kind.ELEMENTWISE and same(node.shape, region[0].shape)
-            piece[node] = made(node) if is_wide else take_before_broadcast(whole[node], axis, kept)
-        return piece[node]
+            chunk[node] = rebuild(node) if is_wide else take_before_broadcast(whole[node], axis, kept)
+        return chunk[node]
 
     for node in region:
         with ir.originating(node.origin):
-            piece[node] = made(node)
-    return piece
+            chunk[node] = rebuild(node)
+    return chunk
