@@ -1,4 +1,4 @@
-"""Trains small networks in PyTorch, in float64, and records what tests/session/test_pytorch_cases.py compares with.
+"""Trains small networks in PyTorch, in float64, and records what test_pytorch_cases.py compares with.
 
 python ci/record_pytorch.py    # needs torch
 """
@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-FOLDER = Path(__file__).parents[1] / "tests" / "session" / "pytorch_cases"
+FOLDER = Path(__file__).parents[1] / "tests" / "session" / "training" / "pytorch_cases"
 STEPS, BATCH = 6, 4
 LOSSES = {"CrossEntropy": nn.CrossEntropyLoss(), "MSE": nn.MSELoss(), "BinaryCrossEntropy": nn.BCELoss()}
 TRAINING = {

@@ -14,21 +14,21 @@ if TYPE_CHECKING:
     from claret.runtime.opencl.resident import DeviceArray
     from claret.runtime.opencl.wrapper import DeviceBuffer, DeviceImage, DeviceKernel, DeviceLimits, OpenCLRuntime
     from claret.runtime.timeline import Span, Timeline
-    from claret.session.building.custom_ops import CustomKernel, register_op
     from claret.session.core.dumps import Dump
     from claret.session.core.group import Group
     from claret.session.core.observing import Handle, NodeEvent
     from claret.session.core.session import Session
     from claret.session.debugging.comparison import Comparison, compare
     from claret.session.debugging.tuning import Tuning, tune
+    from claret.session.nn.custom_ops import CustomKernel, register_op
     from claret.session.quantization.profile import Profile, calibrate
     from claret.session.quantization.quantizer import quantize
     from claret.session.serving.optimization import optimize
     from claret.session.serving.runner import Runner
-    from claret.session.training.data import Samples
-    from claret.session.training.history import History
+    from claret.session.training.distributed import RankFailedError
+    from claret.session.training.fit.batches import Samples
+    from claret.session.training.fit.history import History
     from claret.session.training.lora import LoRA
-    from claret.session.training.process_group import RankFailedError
     from claret.session.training.session import TrainSession
 
 __version__ = "0.1.0"
@@ -54,7 +54,7 @@ _HOMES = {
     "runtime.opencl.wrapper": ("DeviceBuffer", "DeviceImage", "DeviceKernel", "DeviceLimits", "OpenCLRuntime"),
     "runtime.compiler.passes.placement": ("Placement",),
     "runtime.timeline": ("Span", "Timeline"),
-    "session.building.custom_ops": ("CustomKernel", "register_op"),
+    "session.nn.custom_ops": ("CustomKernel", "register_op"),
     "session.core.dumps": ("Dump",),
     "session.core.group": ("Group",),
     "session.core.session": ("Session",),
@@ -65,11 +65,11 @@ _HOMES = {
     "session.debugging.comparison": ("Comparison", "compare"),
     "session.serving.optimization": ("optimize",),
     "session.debugging.tuning": ("Tuning", "tune"),
-    "session.training.data": ("Samples",),
-    "session.training.history": ("History",),
+    "session.training.fit.batches": ("Samples",),
+    "session.training.fit.history": ("History",),
     "session.training.lora": ("LoRA",),
     "session.training.session": ("TrainSession",),
-    "session.training.process_group": ("RankFailedError",),
+    "session.training.distributed": ("RankFailedError",),
 }
 
 if not TYPE_CHECKING:  # hidden, so that a type checker still reports a misspelt name

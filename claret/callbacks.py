@@ -1,9 +1,15 @@
 """Callbacks for `fit`."""
 
-from claret.session.training.callbacks import Callback, Progress, ProgressBar
-from claret.session.training.monitors import AccuracyMonitor, Checkpoint, EarlyStopping, LossMonitor, TimeMonitor
-from claret.session.training.schedules import CosineLR, LambdaLR, MultiplicativeLR, Schedule, StepLR
-from claret.session.training.tensorboard import TensorBoard
+from claret.session.training.callbacks.base import Callback, Progress, ProgressBar
+from claret.session.training.callbacks.monitors import (
+    AccuracyMonitor,
+    Checkpoint,
+    EarlyStopping,
+    LossMonitor,
+    TimeMonitor,
+)
+from claret.session.training.callbacks.schedules import CosineLR, LambdaLR, MultiplicativeLR, Schedule, StepLR
+from claret.session.training.callbacks.tensorboard import TensorBoard
 
 __all__ = [
     "AccuracyMonitor",

@@ -1,5 +1,5 @@
 """Data sets for `fit` and `evaluate`, read as the command line reads them."""
 
-from claret.session.datasets.readers import ImageFolder, Table
+from claret.session.data.readers import ImageFolder, Table
 
 __all__ = ["ImageFolder", "Table"]

@@ -1,7 +1,7 @@
 """Loss functions, with PyTorch's keywords, defaults and arithmetic."""
 
-from claret.session.training.composed_losses import Custom, ModelOutput, WeightedSum
-from claret.session.training.losses import (
+from claret.session.training.losses.composed import Custom, ModelOutput, WeightedSum
+from claret.session.training.losses.standard import (
     L1,
     MSE,
     NLL,

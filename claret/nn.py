@@ -1,6 +1,6 @@
 """A small builder of models, heads and losses."""
 
-from claret.session.building.functions import (
+from claret.session.nn.functions import (
     concat,
     exp,
     flatten,
@@ -28,8 +28,8 @@ from claret.session.building.functions import (
     unsqueeze,
     where,
 )
-from claret.session.building.graph import Input, Tensor, build
-from claret.session.building.layers import (
+from claret.session.nn.graph import Input, Tensor, build
+from claret.session.nn.layers import (
     AvgPool2d,
     BatchNorm,
     Conv2d,
@@ -41,7 +41,7 @@ from claret.session.building.layers import (
     Sequential,
     global_avg_pool,
 )
-from claret.session.building.transfer import attach
+from claret.session.nn.transfer import attach
 
 __all__ = [
     "AvgPool2d",

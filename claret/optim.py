@@ -1,5 +1,5 @@
 """Optimizers, with PyTorch's keywords, defaults and arithmetic."""
 
-from claret.session.training.optimizers import SGD, Adam, AdamW, Optimizer
+from claret.session.training.optimizers.standard import SGD, Adam, AdamW, Optimizer
 
 __all__ = ["SGD", "Adam", "AdamW", "Optimizer"]

@@ -1,6 +1,6 @@
 """Language models and text encoders, from a folder or a name on the Hugging Face hub."""
 
-from claret.session.text.encoder import TextEncoder
-from claret.session.text.language_model import LanguageModel
+from claret.session.tasks.language_model import LanguageModel
+from claret.session.tasks.text_encoder import TextEncoder
 
 __all__ = ["LanguageModel", "TextEncoder"]

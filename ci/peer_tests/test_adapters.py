@@ -13,7 +13,7 @@ from safetensors.numpy import load_file
 
 import claret
 from claret.session.core.adapters.peft_folder import KEYS
-from claret.session.text.decoder import Decoder
+from claret.session.tasks.generation.decoder import Decoder
 from claret.text import LanguageModel, TextEncoder
 
 pytestmark = pytest.mark.filterwarnings("ignore", "error:.*claret")

@@ -13,10 +13,10 @@ import transformers
 import trl
 
 import claret
-from claret.session.text.examples import IGNORED, Example, examples_of
-from claret.session.text.folder import Folder
-from claret.session.text.rows import read_rows
-from claret.session.text.tokenizer import Tokenizer
+from claret.session.tasks.text.examples import IGNORED, Example, examples_of
+from claret.session.tasks.text.folder import Folder
+from claret.session.tasks.text.rows import read_rows
+from claret.session.tasks.text.tokenizer import Tokenizer
 
 TEMPLATES = sorted((Path(trl.__file__).parent / "chat_templates").glob("*.jinja"))
 KINDS = "single", "turns", "system", "reasoning", "inline_reasoning", "call", "calls", "parts", "no_thinking"

@@ -14,7 +14,8 @@ import transformers
 from sentence_transformers.sentence_transformer import modules
 from sentence_transformers.sentence_transformer.modules.pooling import _LEGACY_POOLING_MODE_KWARGS as POOLING_FLAGS
 
-from claret.session.text import encoder_settings, sentence_modules
+from claret.session.tasks.encoders import sentence_modules
+from claret.session.tasks.encoders import settings as encoder_settings
 from claret.text import TextEncoder
 
 WIDTH = 16

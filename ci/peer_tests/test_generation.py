@@ -10,8 +10,8 @@ import tokenizers
 import torch
 import transformers
 
-from claret.session.text.generation_config import GENERATION_KEYS
-from claret.session.text.sampling import Sampling
+from claret.session.tasks.generation.config import GENERATION_KEYS
+from claret.session.tasks.generation.sampling import Sampling
 from claret.text import LanguageModel
 
 SPECIAL = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>"}

@@ -11,9 +11,9 @@ import tokenizers
 import transformers
 from tokenizers import decoders, normalizers
 
-from claret.session.text.folder import Folder
-from claret.session.text.tokenizer import Tokenizer
-from claret.session.text.tokenizer_config import KEYS
+from claret.session.tasks.text.folder import Folder
+from claret.session.tasks.text.tokenizer import Tokenizer
+from claret.session.tasks.text.tokenizer_config import KEYS
 
 LETTERS = [*string.ascii_letters, *"é雨.,?'<>/_"]
 PIECES = [

@@ -10,7 +10,7 @@ import onnx
 import pytest
 
 import claret
-from claret.session.building import custom_ops
+from claret.session.nn import custom_ops
 from tests.support import language
 
 ROOT = Path(__file__).parents[2]

@@ -17,12 +17,12 @@ from claret.errors import InputError, ModelError
 from claret.geometry import Array
 from claret.runtime.model import bases, cutting, files, sources
 from claret.runtime.model import payloads as stores
+from claret.runtime.model.analysis.roles import find_weights
 from claret.runtime.model.files import Contents, FilePath
 from claret.runtime.model.formats import claret_file, onnx_file
 from claret.runtime.model.formats.claret_file import Extras
 from claret.runtime.model.origins import origin_at
 from claret.runtime.model.payloads import Payloads
-from claret.runtime.model.roles import find_weights
 from claret.runtime.model.structure import Structure, opsets_of
 from claret.runtime.model.tensors import TensorSpec, spec_of
 from claret.runtime.model.weights import Role

@@ -8,9 +8,8 @@ from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any
 
 from claret.errors import ModelError
-from claret.runtime.model import hub
 from claret.runtime.model.files import FilePath
-from claret.runtime.model.formats import external_data
+from claret.runtime.model.formats import external_data, hub
 
 MODULES, MODULE_WEIGHTS = "modules.json", "model.safetensors"
 # sentence-transformers reads the first of these that a folder has.

@@ -12,7 +12,7 @@ import typer
 from claret.errors import ClaretError
 from claret.session.cli import converting, drivers, generating, running, tools, training
 from claret.session.cli.options import DeviceName
-from claret.session.training.interrupts import handling
+from claret.session.training.fit.interrupts import handling
 
 app = typer.Typer(
     help="Run, fine-tune and export ONNX models on any OpenCL device.",

@@ -47,7 +47,7 @@ def convert(
 ) -> None:
     """Convert a model to another format, and print what changed."""
     from claret.runtime.model import files, payloads
-    from claret.runtime.model.weight_storage import stored_as
+    from claret.runtime.model.transforms.weight_storage import stored_as
     from claret.session.cli import data
     from claret.session.core import exporting
 
@@ -104,10 +104,10 @@ def quantize(
     import numpy as np
 
     from claret.runtime.model import files
-    from claret.runtime.model.weight_storage import stored_as
+    from claret.runtime.model.transforms.weight_storage import stored_as
     from claret.session.cli import reports
     from claret.session.core.options import check_choice
-    from claret.session.datasets import loading
+    from claret.session.data import loading
     from claret.session.quantization import report
 
     files.format_for(output, None)

@@ -11,7 +11,7 @@ from claret.errors import InputError
 from claret.geometry import Shape
 from claret.runtime.model.model import Model
 from claret.session.core.samples import sample_inputs
-from claret.session.datasets.loading import Reading, read_dataset
+from claret.session.data.loading import Reading, read_dataset
 
 _SAMPLE_IMAGES = 8
 

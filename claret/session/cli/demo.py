@@ -14,10 +14,10 @@ from claret.geometry import Array
 from claret.runtime.model.files import check_writable, format_for
 from claret.session.cli.reports import device_name
 from claret.session.core.session import Session
-from claret.session.training.callbacks import ProgressBar
-from claret.session.training.losses import CrossEntropy
-from claret.session.training.metrics import Accuracy
-from claret.session.training.optimizers import Adam
+from claret.session.training.callbacks.base import ProgressBar
+from claret.session.training.losses.standard import CrossEntropy
+from claret.session.training.metrics.per_sample import Accuracy
+from claret.session.training.optimizers.standard import Adam
 from claret.session.training.session import TrainSession
 
 _TRAINING_DIGITS = 1440  # of 1,797

@@ -7,10 +7,10 @@ from typing import Any
 
 from claret.errors import ClaretError
 from claret.runtime.lowering.support import may_have_gradient
-from claret.runtime.model.merged import find_merges
 from claret.runtime.model.model import Model
-from claret.runtime.model.ties import find_ties, tied
-from claret.runtime.model.training_form import for_training
+from claret.runtime.model.transforms.merged import find_merges
+from claret.runtime.model.transforms.ties import find_ties, tied
+from claret.runtime.model.transforms.training_form import for_training
 from claret.runtime.model.weights import Role, Weight, final_uses, uses_by_name
 from claret.session.cli.reports import device_name, print_table, printable
 from claret.session.core.session import Session

@@ -64,11 +64,11 @@ def run(
     from claret.runtime.model.files import check_outputs, check_writable
     from claret.session.cli import reports
     from claret.session.core.batches import joined
-    from claret.session.datasets import arrays, loading
+    from claret.session.data import arrays, loading
     from claret.session.serving import batching
-    from claret.session.text.opening import is_text_job, open_text_model
-    from claret.session.text.rows import read_rows
-    from claret.session.training.prefetch import prefetched
+    from claret.session.tasks.opening import is_text_job, open_text_model
+    from claret.session.tasks.text.rows import read_rows
+    from claret.session.training.fit.prefetch import prefetched
 
     for path in filter(None, (output, trace)):
         check_writable(path)
@@ -211,7 +211,7 @@ def bench(
 def _errors(outputs: dict[str, Any], path: Path) -> dict[str, float]:
     import numpy as np
 
-    from claret.session.datasets.arrays import read_arrays
+    from claret.session.data.arrays import read_arrays
 
     wanted = read_arrays(path)
     wanted = dict(zip(outputs, wanted.values(), strict=True)) if len(wanted) == len(outputs) == 1 else wanted

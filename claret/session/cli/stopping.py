@@ -8,9 +8,9 @@ from pathlib import Path
 
 import typer
 
-from claret.session.training.callbacks import Callback, Progress
-from claret.session.training.interrupts import handling
-from claret.session.training.process_group import ProcessGroup
+from claret.session.training.callbacks.base import Callback, Progress
+from claret.session.training.distributed import ProcessGroup
+from claret.session.training.fit.interrupts import handling
 
 
 class SaveOnSignal(Callback):

@@ -10,11 +10,11 @@ from claret.errors import InputError
 from claret.runtime.model.files import replacing
 from claret.session.cli import reports
 from claret.session.core.text_files import as_cell, folded
-from claret.session.datasets import arrays, loading
-from claret.session.text.encoder import TextEncoder
-from claret.session.text.language_model import LanguageModel
-from claret.session.text.rows import Row, text_fields
-from claret.session.training.data import COLUMNS
+from claret.session.data import arrays, loading
+from claret.session.tasks.language_model import LanguageModel
+from claret.session.tasks.text.rows import Row, text_fields
+from claret.session.tasks.text_encoder import TextEncoder
+from claret.session.training.fit.batches import COLUMNS
 
 _TABLES, _ARRAYS = (".csv", ".tsv"), (".npy", ".npz")
 

@@ -11,13 +11,13 @@ from claret.errors import InputError
 from claret.runtime.model.model import Model
 from claret.session.cli import advice
 from claret.session.cli.training_job import Files, Job, Settings
-from claret.session.datasets.dataset import Dataset
-from claret.session.datasets.loading import Reading
-from claret.session.text.base import Task, TokenProgress
-from claret.session.text.encoder import TextEncoder
-from claret.session.text.examples import Texts
-from claret.session.text.opening import open_text_model
-from claret.session.text.rows import Row, read_rows
+from claret.session.data.dataset import Dataset
+from claret.session.data.loading import Reading
+from claret.session.tasks.opening import open_text_model
+from claret.session.tasks.text.examples import Texts
+from claret.session.tasks.text.rows import Row, read_rows
+from claret.session.tasks.text_encoder import TextEncoder
+from claret.session.tasks.text_model import Task, TokenProgress
 from claret.session.training.session import TrainSession
 
 

@@ -123,8 +123,8 @@ def train(
     import claret
     from claret.errors import InputError
     from claret.session.cli.training_job import Files, Job, Settings
-    from claret.session.datasets.loading import Reading
-    from claret.session.text.opening import is_text_job
+    from claret.session.data.loading import Reading
+    from claret.session.tasks.opening import is_text_job
 
     if momentum is not None and optimizer is not OptimizerName.SGD:
         raise InputError(f"--momentum is for --optimizer sgd, not {optimizer}")

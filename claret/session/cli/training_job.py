@@ -19,19 +19,19 @@ from claret.geometry import Array, ceil_div
 from claret.runtime.model.files import FORMATS, check_outputs, check_writable, format_for
 from claret.runtime.model.model import Model, load
 from claret.runtime.model.origins import Origin
-from claret.runtime.model.training_form import for_training
-from claret.session.building.heads import with_classes
+from claret.runtime.model.transforms.training_form import for_training
 from claret.session.cli import advice, reports
 from claret.session.cli.stopping import SaveOnSignal
 from claret.session.core.session import Session
-from claret.session.datasets import loading
-from claret.session.datasets.augmentation import Augmentation
-from claret.session.datasets.dataset import Dataset
-from claret.session.datasets.loading import Reading
+from claret.session.data import loading
+from claret.session.data.augmentation import Augmentation
+from claret.session.data.dataset import Dataset
+from claret.session.data.loading import Reading
+from claret.session.nn.heads import with_classes
 from claret.session.training import checkpoints
-from claret.session.training.history import History, new_figure
+from claret.session.training.distributed import ProcessGroup
+from claret.session.training.fit.history import History, new_figure
 from claret.session.training.lora import adapter_names
-from claret.session.training.process_group import ProcessGroup
 from claret.session.training.selection import select_trainable
 from claret.session.training.session import TrainSession
 

@@ -11,7 +11,7 @@ from claret.runtime.model.files import FilePath
 from claret.runtime.model.formats import safetensors_file
 from claret.runtime.model.formats.claret_file import Extras
 from claret.runtime.model.model import Model
-from claret.runtime.model.weight_storage import stored_as
+from claret.runtime.model.transforms.weight_storage import stored_as
 
 FORMATS = (*files.FORMATS, "safetensors", "ms")
 

@@ -13,9 +13,9 @@ from claret.runtime.lowering import tracer
 from claret.runtime.lowering.batch import BatchTracer
 from claret.runtime.lowering.context import Context, Watcher
 from claret.runtime.lowering.values import Value
-from claret.runtime.model.editing import Editor
 from claret.runtime.model.model import Model
 from claret.runtime.model.structure import Op
+from claret.runtime.model.transforms.editor import Editor
 from claret.session.core.samples import sample_inputs
 
 _SHAPE_INPUTS = {"Reshape": 1, "Expand": 1, "Resize": 3}

@@ -16,7 +16,7 @@ from claret.runtime.model import payloads
 from claret.runtime.model.files import FilePath
 from claret.runtime.model.model import Model
 from claret.runtime.model.tensors import working_dtype
-from claret.runtime.model.weight_storage import can_hold
+from claret.runtime.model.transforms.weight_storage import can_hold
 from claret.runtime.model.weights import Role
 from claret.session.core.adapters.files import read_weights
 from claret.session.core.arrays import as_array, convert

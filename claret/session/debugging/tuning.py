@@ -18,7 +18,7 @@ from claret.runtime.timeline import Timeline
 from claret.session.core.arrays import Inputs
 from claret.session.core.samples import sample_inputs
 from claret.session.core.session import Session
-from claret.session.training.losses import MSE
+from claret.session.training.losses.standard import MSE
 from claret.session.training.session import TrainSession
 
 _LEAST_GAIN = 0.03  # anything less may be noise

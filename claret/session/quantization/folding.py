@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from claret.runtime.model.editing import Editor
 from claret.runtime.model.model import Model
+from claret.runtime.model.transforms.editor import Editor
 from claret.runtime.model.weights import uses_by_name
 
 

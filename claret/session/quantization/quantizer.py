@@ -10,12 +10,12 @@ from onnx import version_converter
 
 from claret.errors import InputError, ModelError
 from claret.geometry import FLOAT32, Array
-from claret.runtime.model.block_storage import in_four_bits
-from claret.runtime.model.editing import Editor
 from claret.runtime.model.files import FilePath
 from claret.runtime.model.model import Model, ModelSource, load
 from claret.runtime.model.structure import Op
-from claret.runtime.model.weight_storage import (
+from claret.runtime.model.transforms.block_storage import in_four_bits
+from claret.runtime.model.transforms.editor import Editor
+from claret.runtime.model.transforms.weight_storage import (
     FIRST_OPSET_WITH_CHANNEL_SCALES,
     can_hold,
     channel_axis,

@@ -14,8 +14,8 @@ from claret.session.core.observing import NodeEvent
 from claret.session.core.session import Session
 from claret.session.quantization.folding import with_folded_batch_norm
 from claret.session.quantization.quantizer import LAYERS
-from claret.session.training.labels import fitting_axes
-from claret.session.training.metrics import Accuracy
+from claret.session.training.losses.labels import fitting_axes
+from claret.session.training.metrics.per_sample import Accuracy
 
 
 def relative_error(got: Array, want: Array) -> float:

@@ -12,10 +12,10 @@ import numpy as np
 from claret.errors import ModelError
 from claret.geometry import Array
 from claret.runtime.model.cutting import keep_only
-from claret.runtime.model.editing import Editor
 from claret.runtime.model.model import Model
 from claret.runtime.model.payloads import Fetched, copied
 from claret.runtime.model.structure import Op
+from claret.runtime.model.transforms.editor import Editor
 from claret.runtime.model.weights import uses_by_name
 
 _METADATA = "claret.batch_norm"

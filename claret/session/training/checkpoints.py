@@ -4,10 +4,8 @@ import base64
 import contextlib
 import dataclasses
 import functools
-import os
 from collections import ChainMap
 from collections.abc import Callable, Container, Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,18 +13,18 @@ import numpy as np
 from claret.errors import InputError, ModelError
 from claret.geometry import Array, DType
 from claret.runtime.ir.leaves import StateKey
-from claret.runtime.model import bases
-from claret.runtime.model.files import FilePath, is_same_file
 from claret.runtime.model.formats.claret_file import Extras, TrainingState
 from claret.runtime.model.model import Model, ModelSource, contents_of, load
-from claret.runtime.model.payloads import Fetched, used_by
+from claret.runtime.model.payloads import Fetched
 from claret.runtime.model.tensors import working_dtype
 from claret.session.core.core import SessionCore
-from claret.session.core.exporting import deliver
-from claret.session.training import composed_losses, losses, optimizers
-from claret.session.training.learner import Learner
-from claret.session.training.scaling import LossScale
-from claret.session.training.updates import ACCUMULATED, MISSED, TOTAL
+from claret.session.training.callbacks.base import KEPT_WEIGHTS
+from claret.session.training.losses import composed as composed_losses
+from claret.session.training.losses import standard as losses
+from claret.session.training.optimizers import standard as optimizers
+from claret.session.training.step.learner import Learner
+from claret.session.training.step.scaling import LossScale
+from claret.session.training.step.updates import ACCUMULATED, MISSED, TOTAL
 
 _KINDS: dict[str, Any] = {
     name: kind
@@ -35,7 +33,6 @@ _KINDS: dict[str, Any] = {
     if isinstance(kind, type) and issubclass(kind, losses.Loss | optimizers.Optimizer) and not name.startswith("_")
 }
 _EXACT = "exact"  # the float32 value of a weight that the file stores in a narrower type
-KEPT_WEIGHTS = "kept_weights"  # the entry of a callback's state that holds earlier values of the session's weights
 
 
 def capture(
@@ -102,43 +99,6 @@ def _map_kept_weights(progress: Mapping[str, Any], change: Callable[[str, Any], 
         for at, (kind, own) in enumerate(position["callbacks"])
     ]
     return {**progress, "fit": position | {"callbacks": callbacks}}
-
-
-def write(core: SessionCore, checkpoint: Model, path: FilePath | None, base: FilePath | None) -> bytes | None:
-    """Leaves out the weights that `base` has. Without a path, the bytes are returned."""
-    needed = []
-    if base:
-        base_model = load(base)
-        needed = base_model.extras.origin.files
-        skeleton = bases.without(checkpoint.skeleton, base_model.payloads, bases.name_for(base, path))
-        checkpoint = Model(skeleton, used_by(skeleton, checkpoint.payloads), extras=checkpoint.extras)
-    if path is None:
-        return checkpoint.to_bytes("claret")
-    _check_spares(core, path, needed)
-    checkpoint.save(path)
-    core.note_saved(path, needed)
-    return None
-
-
-def check_target(core: SessionCore, path: FilePath, base: FilePath | None) -> None:
-    """Refuses before a run what `write` would refuse during it."""
-    _check_spares(core, path, load(base).extras.origin.files if base else [])
-
-
-def write_adapter(core: SessionCore, contents: bytes, path: FilePath) -> None:
-    needed = list(filter(None, [core.source.origin.path]))
-    _check_spares(core, path, needed)
-    deliver(contents, path)
-    core.note_saved(path, needed)
-
-
-def _check_spares(core: SessionCore, path: FilePath, needed: list[Path]) -> None:
-    if any(is_same_file(path, file) for file in needed):
-        raise InputError(
-            f"cannot write {os.fspath(path)}: it holds the base weights, which the new file leaves out; "
-            "choose another name"
-        )
-    core.source.origin.check_unneeded(path)
 
 
 @contextlib.contextmanager

@@ -7,9 +7,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from claret.errors import InputError
-from claret.runtime.model.merged import Merge
 from claret.runtime.model.model import Model
-from claret.runtime.model.ties import Tie, ties_in
+from claret.runtime.model.transforms.merged import Merge
+from claret.runtime.model.transforms.ties import Tie, ties_in
 from claret.runtime.model.weights import Role
 from claret.session.core.arrays import as_array
 

@@ -10,8 +10,8 @@ from onnx import helper, numpy_helper
 
 from claret.errors import InputError
 from claret.geometry import Shape
-from claret.runtime.model.editing import Editor
 from claret.runtime.model.model import Model
+from claret.runtime.model.transforms.editor import Editor
 from claret.session.core.adapters.layers import ATTENTION, EMBEDDINGS, REQUANTIZING, Finder, Layer, Part
 from claret.session.core.adapters.record import Adapter, adapters_of, metadata_for
 from claret.session.core.options import check_real, check_whole

@@ -4,10 +4,10 @@ import numpy as np
 
 from claret.errors import InputError
 from claret.geometry import Array
-from claret.runtime.model.editing import Editor
 from claret.runtime.model.model import Model, load
 from claret.runtime.model.payloads import Fetched, key_of
-from claret.runtime.model.training_form import for_training
+from claret.runtime.model.transforms.editor import Editor
+from claret.runtime.model.transforms.training_form import for_training
 from claret.session.core.adapters import from_peft
 from claret.session.core.adapters.layers import EMBEDDINGS, Finder
 from claret.session.core.adapters.parameters import Parameters, is_head

@@ -9,10 +9,10 @@ import onnx
 
 from claret.geometry import Array
 from claret.runtime.model.cutting import keep_only
-from claret.runtime.model.editing import Editor
 from claret.runtime.model.model import Model
 from claret.runtime.model.payloads import Fetched
 from claret.runtime.model.structure import Op
+from claret.runtime.model.transforms.editor import Editor
 from claret.session.core.adapters.layers import EXACT, Finder, permutation
 from claret.session.core.adapters.record import METADATA, Adapter, adapters_of, metadata_for
 

@@ -17,8 +17,8 @@ from claret.session.core.arrays import prepare_inputs
 from claret.session.core.core import SessionCore
 from claret.session.training import batch_norm
 from claret.session.training.batch_norm import Layer
-from claret.session.training.data import Batch
-from claret.session.training.process_group import ProcessGroup
+from claret.session.training.distributed import ProcessGroup
+from claret.session.training.fit.batches import Batch
 
 CALIBRATION_SAMPLES = 128
 

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from claret.errors import InputError, ModelError, suggest, warn
-from claret.runtime.model import ties
-from claret.runtime.model.merged import Merge, find_merges
 from claret.runtime.model.model import Model
+from claret.runtime.model.transforms import ties
+from claret.runtime.model.transforms.merged import Merge, find_merges
 from claret.runtime.model.weights import Role, Weight
 
 Patterns = Sequence[str] | str | None

@@ -12,12 +12,13 @@ from numpy.typing import ArrayLike
 from claret.errors import InputError, suggest, warn
 from claret.geometry import Array, ceil_div
 from claret.runtime.lowering.support import may_have_gradient
-from claret.runtime.model import files, ties
+from claret.runtime.model import files
 from claret.runtime.model.files import FilePath
-from claret.runtime.model.merged import find_merges
 from claret.runtime.model.model import Model, ModelSource, load
 from claret.runtime.model.payloads import Fetched
-from claret.runtime.model.training_form import for_training
+from claret.runtime.model.transforms import ties
+from claret.runtime.model.transforms.merged import find_merges
+from claret.runtime.model.transforms.training_form import for_training
 from claret.runtime.model.weights import Role
 from claret.runtime.opencl import devices
 from claret.session.core.adapters import files as adapter_files
@@ -28,25 +29,25 @@ from claret.session.core.observing import Handle
 from claret.session.core.options import check_choice, check_real, check_whole
 from claret.session.core.session import Session
 from claret.session.core.weights import NewWeights
-from claret.session.training import batch_norm, checkpoints
+from claret.session.training import batch_norm, checkpoints, saving
 from claret.session.training import lora as adapters
-from claret.session.training.callbacks import Callback, Progress, ProgressBar, warn_of_unknown_events
-from claret.session.training.data import CLASSES, COLUMNS, Batch, Reader, Samples, Source
+from claret.session.training.callbacks.base import Callback, Progress, ProgressBar, warn_of_unknown_events
+from claret.session.training.distributed import ProcessGroup
 from claret.session.training.file_weights import FileWeights
-from claret.session.training.fit import Actions, Fit, Lookahead
-from claret.session.training.history import History
-from claret.session.training.hooks import Hook
-from claret.session.training.learner import Learner
+from claret.session.training.fit.batches import CLASSES, COLUMNS, Batch, Reader, Samples, Source
+from claret.session.training.fit.history import History
+from claret.session.training.fit.loop import Actions, Fit, Lookahead
+from claret.session.training.fit.means import BatchResult, Means
 from claret.session.training.lora import LoRA
 from claret.session.training.lora_merging import merge
-from claret.session.training.losses import CrossEntropy, Loss
-from claret.session.training.means import BatchResult, Means
-from claret.session.training.metrics import Metric
-from claret.session.training.optimizers import Adam, Optimizer
-from claret.session.training.process_group import ProcessGroup
+from claret.session.training.losses.standard import CrossEntropy, Loss
+from claret.session.training.metrics.per_sample import Metric
+from claret.session.training.optimizers.standard import Adam, Optimizer
 from claret.session.training.restored_layers import CALIBRATION_SAMPLES, RestoredLayers
-from claret.session.training.scaling import LossScale
 from claret.session.training.selection import Patterns, kept_for_group, select, warn_of
+from claret.session.training.step.hooks import Hook
+from claret.session.training.step.learner import Learner
+from claret.session.training.step.scaling import LossScale
 
 Labels = ArrayLike | Mapping[str, ArrayLike] | None  # a dict by output for a WeightedSum; None for a ModelOutput
 
@@ -416,7 +417,7 @@ class TrainSession(Session):
             options = {"trainable": self.trainable, "seed": self.seed}
             progress = {"random": self._random.bit_generator.state, "fit": position}
             model = checkpoints.capture(self.core, self._learner, self._loss, options, progress)
-            return checkpoints.write(self.core, model, path, base)
+            return saving.write_checkpoint(self.core, model, path, base)
 
     def adapter(self, merged: bool = False) -> dict[str, Array]:
         """The LoRA weights. With `merged`: the base weights that they change, for a session on the base model."""
@@ -441,7 +442,7 @@ class TrainSession(Session):
             with self.core.using():
                 to_peft.write(path, self._folded()[0], self.adapter().keys())
         elif self._writes_files:
-            checkpoints.write_adapter(self.core, adapter_files.to_bytes(self.adapter(), self.core.model), path)
+            saving.write_adapter(self.core, adapter_files.to_bytes(self.adapter(), self.core.model), path)
 
     def close(self) -> None:
         super().close()

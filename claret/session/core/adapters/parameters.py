@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from claret.geometry import Array, Shape
-from claret.runtime.model.editing import Editor
+from claret.runtime.model.analysis.roles import is_generated
 from claret.runtime.model.model import Model
-from claret.runtime.model.roles import is_generated
+from claret.runtime.model.transforms.editor import Editor
 from claret.session.core.adapters.layers import EMBEDDINGS, EXACT, PACKED, Finder, Layer, Part, permutation
 from claret.session.core.adapters.record import stacks_of
 

@@ -1,0 +1,79 @@
+"""A user's samples, read for a model."""
+
+import copy
+import json
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import numpy as np
+
+from claret.errors import InputError, suggest
+from claret.geometry import Array
+from claret.session.core.options import check_real, check_whole
+from claret.session.core.text_files import folded
+from claret.session.training.fit.batches import CLASSES, Samples
+
+InputsAt = Callable[[Any], dict[str, Array]]  # from rows, or from a slice of everything
+
+
+@dataclass(eq=False, repr=False)
+class Dataset(Samples):
+    inputs_at: InputsAt
+    rows: Array
+    labels: Array | None = None  # numbers or class names, for all rows
+    names: Sequence[str] = ()  # of the samples, where they are files
+    metadata: Mapping[str, str] = field(default_factory=dict)  # how it was prepared
+    skipped: int = 0
+    augmented: Callable[[int], InputsAt] | None = None  # from an epoch's number
+    classes: Sequence[str] = ()  # what the labels stand for, once names have been numbered
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} of {len(self):,} samples>"
+
+    def take(self, rows: Array) -> tuple[dict[str, Array], Array | None]:
+        return self.inputs_at(self.rows[rows]), None if self.labels is None else self.labels[self.rows[rows]]
+
+    def is_thread_safe(self) -> bool:
+        return bool(self.names)  # arrays are, too, but threads would only slow them
+
+    def for_epoch(self, epoch: int) -> Self:
+        return self._with(inputs_at=self.augmented(epoch)) if self.augmented else self
+
+    def model_metadata(self) -> Mapping[str, str]:
+        return {**self.metadata, **({CLASSES: json.dumps(list(self.classes))} if self.classes else {})}
+
+    def class_names(self) -> list[str]:
+        """Empty where the labels are numbers. Spellings that differ only in case are one class."""
+        if self.labels is None or self.labels.dtype.kind != "U":
+            return []
+        texts = dict.fromkeys(self.labels.tolist())
+        return [text for _, text in sorted({folded(text): text for text in reversed(texts)}.items())]
+
+    def classes_given(self, known: Sequence[str]) -> list[str]:
+        """The classes that a model knows, in its order, unless the data has others."""
+        return list(known) if set(map(folded, own := self.class_names())) <= set(map(folded, known)) else own
+
+    def numbered(self, classes: Sequence[str]) -> Self:
+        if self.labels is None or self.labels.dtype.kind != "U":
+            return self
+        numbers = {folded(name): at for at, name in enumerate(classes)}
+        if strays := [name for name in self.class_names() if folded(name) not in numbers]:
+            raise InputError(f"the class {strays[0]!r} is unknown; {suggest(strays[0], classes)}")
+        texts = self.labels.tolist()
+        by_text = {text: numbers[folded(text)] for text in set(texts)}
+        return self._with(labels=np.array([by_text[text] for text in texts]), classes=list(classes))
+
+    def split(self, share: float, seed: int = 0) -> tuple[Self, Self | None]:
+        """The rest, and a random share that is held out; None if that would be empty."""
+        order = np.random.default_rng(check_whole("seed", seed, 0)).permutation(self.rows)
+        if not (count := int(len(self) * check_real("share", share, below=1))):
+            return self, None
+        return self._with(rows=np.sort(order[count:])), self._with(rows=np.sort(order[:count]))
+
+    def _with(self, **changes: Any) -> Self:
+        vars(other := copy.copy(self)).update(changes)
+        return other

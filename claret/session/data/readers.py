@@ -1,0 +1,110 @@
+"""The command line's readers, for Python."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from claret.errors import InputError
+from claret.runtime.model.files import FilePath
+from claret.runtime.model.model import Model, ModelSource, load
+from claret.session.core.options import check_whole
+from claret.session.core.session import Session
+from claret.session.data import loading
+from claret.session.data.augmentation import Augmentation
+from claret.session.data.dataset import Dataset
+from claret.session.data.loading import Reading
+
+
+class ImageFolder(Dataset):
+    """A folder with a sub-folder of images for each class, prepared for a model's input and read batch by batch.
+
+    Args:
+        root: The folder.
+        model: A file, a `Model` or a session. Its metadata gives the defaults below.
+        image_size: The side that images are stretched to.
+        mean: What is subtracted from each channel, on a scale from 0 to 1.
+        std: What each channel is then divided by.
+        classes: Their order. By default the model's, else the alphabet's.
+        augment: Whether `fit` crops each image and varies its brightness and contrast.
+        flip: Whether `fit` mirrors half of them.
+        seed: Fixes those choices.
+
+    Raises:
+        InputError: The folder has no images by class, or one is damaged.
+
+    Example:
+        >>> history = trainer.fit(claret.data.ImageFolder("photos", trainer, augment=True))  # doctest: +SKIP
+    """
+
+    def __init__(
+        self,
+        root: FilePath,
+        model: ModelSource | Session,
+        *,
+        image_size: int | None = None,
+        mean: float | Sequence[float] | None = None,
+        std: float | Sequence[float] | None = None,
+        classes: Sequence[str] | None = None,
+        augment: bool = False,
+        flip: bool = False,
+        seed: int = 0,
+    ) -> None:
+        if not Path(root).is_dir():
+            raise InputError(f"{root} is not a folder")
+        reading = Reading(
+            image_size=None if image_size is None else check_whole("image_size", image_size, 1),
+            mean=_numbers("mean", mean),
+            std=_numbers("std", std),
+            augmentation=Augmentation(augment, flip, check_whole("seed", seed, 0)) if augment or flip else None,
+        )
+        loaded = _model_of(model)
+        super().__init__(**vars(_numbered(loading.read_images(Path(root), loaded, reading, True), loaded, classes)))
+
+
+class Table(Dataset):
+    """A CSV file, whose columns are a model's inputs and its labels.
+
+    Args:
+        path: The file.
+        model: A file, a `Model` or a session. Columns are matched by name to those that its metadata records.
+        label: The column of labels. By default "label" or "labels".
+        ignore_columns: Those to leave out.
+        classes: The order of labels that are text. By default the model's, else the alphabet's.
+        encoding: For a file that is neither UTF-8 nor UTF-16.
+
+    Raises:
+        InputError: A cell is wrong. The message gives its row and column.
+
+    Example:
+        >>> history = trainer.fit(claret.data.Table("data.csv", trainer, label="kind"))
+    """
+
+    def __init__(
+        self,
+        path: FilePath,
+        model: ModelSource | Session,
+        label: str | None = None,
+        *,
+        ignore_columns: Sequence[str] = (),
+        classes: Sequence[str] | None = None,
+        encoding: str | None = None,
+    ) -> None:
+        ignored = [ignore_columns] if isinstance(ignore_columns, str) else ignore_columns
+        reading, loaded = Reading(label, ignored_columns=ignored, encoding=encoding), _model_of(model)
+        super().__init__(**vars(_numbered(loading.read_csv(Path(path), loaded, reading, True), loaded, classes)))
+
+
+def _model_of(source: ModelSource | Session) -> Model:
+    return source.model if isinstance(source, Session) else load(source)
+
+
+def _numbers(name: str, given: float | Sequence[float] | None) -> list[float] | None:
+    try:
+        return None if given is None else [float(x) for x in np.ravel(given)]
+    except (TypeError, ValueError):
+        raise InputError(f"{name} must be a number, or one for each channel, but is {given!r}") from None
+
+
+def _numbered(data: Dataset, model: Model, classes: Sequence[str] | None) -> Dataset:
+    return data.numbered(classes or data.classes_given(loading.stored(model, loading.CLASSES) or []))

@@ -1,0 +1,151 @@
+"""Puts a new head on a backbone."""
+
+from collections.abc import Callable, Mapping
+
+import numpy as np
+import onnx
+from onnx import compose, helper, version_converter
+
+from claret.errors import ClaretError, InputError, ModelError
+from claret.runtime.model import payloads
+from claret.runtime.model.formats.claret_file import Extras
+from claret.runtime.model.model import Model, ModelSource, load
+from claret.runtime.model.tensors import TensorSpec, spec_of
+from claret.session.core.samples import sample_inputs
+from claret.session.core.session import Session
+from claret.session.nn.graph import OPSET, Tensor, Writer, named_outputs
+
+Head = Callable[..., Tensor | Mapping[str, Tensor]]
+
+_PREFIX = "head."
+
+
+def attach(backbone: ModelSource, head: Head | Model, at: str | list[str] | None = None, seed: int = 0) -> Model:
+    """Put a head on a backbone, as one model. `trainable=["head.*"]` then freezes the backbone.
+
+    Args:
+        backbone: A model, as for `Session`.
+        head: A layer, a function of tensors, or a Model with an input for each. Its weights' names get "head." in
+            front.
+        at: The backbone's tensors that the head reads. By default its outputs.
+        seed: Fixes the head's first weights.
+
+    Raises:
+        InputError: The backbone has no such tensor.
+
+    Example:
+        >>> nn.attach("model.onnx", nn.Dense(5), at="relu1").outputs[0].shape
+        ('batch', 5)
+    """
+    base = load(backbone) if at is None else load(backbone).cut(at)
+    opset, specs = base.opsets.get("", OPSET), _with_shapes(base)
+    proto = _converted(head.to_proto(), opset) if isinstance(head, Model) else _written(head, specs, opset, seed)
+    weights = {tensor.name for tensor in proto.graph.initializer}
+    needs = [spec_of(value) for value in proto.graph.input if value.name not in weights]
+    if len(needs) != len(specs) or not all(map(_fits, specs, needs)):
+        has, wants = (", ".join(spec.type_text for spec in group) for group in (specs, needs))
+        raise InputError(f"the backbone gives {has}, but the head takes {wants}")
+
+    skeleton = payloads.copied(base.skeleton)
+    graph, taken = (
+        skeleton.graph,
+        {name for op in base.structure.ops for name in op.outputs} | base.structure.stored.keys(),
+    )
+    taken |= {spec.name for spec in base.inputs}
+    prefix = _PREFIX
+    while any(name.startswith(prefix) for name in taken):  # the backbone has a head already
+        prefix += _PREFIX
+    names, added = [value.name for value in proto.graph.output], compose.add_prefix_graph(proto.graph, prefix)
+    graph.node.extend(
+        helper.make_node("Identity", [x.name], [prefix + y.name]) for x, y in zip(specs, needs, strict=True)
+    )
+    graph.node.extend(added.node)
+    graph.initializer.extend(added.initializer)
+    skeleton.functions.extend(proto.functions)
+    skeleton.opset_import.extend(
+        entry for entry in proto.opset_import if entry.domain and entry.domain not in base.opsets
+    )
+    skeleton.ir_version = max(skeleton.ir_version, 4)
+    del graph.output[:]
+    for name, value in zip(names, added.output, strict=True):
+        if name not in taken:
+            graph.node.append(helper.make_node("Identity", [value.name], [name]))
+            value.name = name
+        graph.output.append(value)
+    return Model(skeleton, base.payloads, extras=Extras(origin=base.extras.origin)).rebuilt()
+
+
+def _with_shapes(model: Model) -> list[TensorSpec]:
+    """Where ONNX cannot infer a shape, two runs of different sizes show which axes are fixed."""
+    if all(
+        spec.shape and all(isinstance(extent, int) for extent in spec.shape[-1:] + spec.shape[1:2])
+        for spec in model.outputs
+    ):
+        return model.outputs
+    runs = []
+    with Session(model, "cpu") as session:
+        for size in 1, 32, 64:
+            shapes = {
+                x.name: tuple(
+                    n if isinstance(n, int) else size if at else min(size, 2) for at, n in enumerate(x.shape or ())
+                )
+                for x in model.inputs
+            }
+            try:
+                runs.append(session.run(sample_inputs(model, shapes)))
+            except ClaretError:
+                continue
+    specs = []
+    for spec in model.outputs:
+        seen = [np.shape(run[spec.name]) for run in runs]
+        if not seen and spec.shape is None:
+            raise ModelError(f"cannot tell the shape of {spec.name!r}: the backbone does not run on made-up inputs")
+        fixed = tuple(n[0] if at and len(set(n)) == 1 else None for at, n in enumerate(zip(*seen, strict=True)))
+        specs.append(TensorSpec(spec.name, fixed, runs[0][spec.name].dtype) if seen else spec)
+    return specs
+
+
+def _written(head: Head, specs: list[TensorSpec], opset: int, seed: int) -> onnx.ModelProto:
+    if not callable(head):
+        raise InputError(f"the head must be a layer, a function or a Model, but is {type(head).__name__}")
+    writer = Writer(opset, seed)
+    inputs = [Tensor(("batch", *(spec.shape or ())[1:]), spec.dtype, name=writer.fresh("input")) for spec in specs]
+    writer.names = {x: x.name for x in inputs}
+    outputs = writer.write({writer.reserve(name): x for name, x in named_outputs(head(*inputs)).items()})
+    return helper.make_model(
+        helper.make_graph(writer.nodes, "head", [x.described(x.name) for x in inputs], outputs, writer.initializers)
+    )
+
+
+def _converted(head: onnx.ModelProto, opset: int) -> onnx.ModelProto:
+    """Most ops mean the same over many opsets, and then there is nothing to convert."""
+    own = next((entry.version for entry in head.opset_import if not entry.domain), opset)
+    nodes = (node for graph in payloads.graphs_in(head.graph) for node in graph.node if not node.domain)
+    if own > opset and all(_reads_alike(node, opset) for node in nodes):
+        return head
+    try:
+        return head if own == opset else version_converter.convert_version(head, opset)
+    except (RuntimeError, version_converter.ConvertError) as error:
+        raise ModelError(
+            f"the head's opset {own} cannot become the backbone's {opset}; pass its layers instead: {error}"
+        ) from error
+
+
+def _reads_alike(node: onnx.NodeProto, opset: int) -> bool:
+    if not onnx.defs.has(node.op_type, opset):
+        return False
+    schema = onnx.defs.get_schema(node.op_type, opset)
+    has_same_form = schema.min_input <= len(node.input) <= schema.max_input and all(
+        x.name in schema.attributes for x in node.attribute
+    )
+    return has_same_form and not (
+        opset < 13 and node.op_type in ("Softmax", "LogSoftmax", "Hardmax") and not node.attribute
+    )
+
+
+def _fits(given: TensorSpec, needed: TensorSpec) -> bool:
+    if given.shape is None or needed.shape is None:
+        return given.dtype == needed.dtype
+    pairs = zip(given.shape[1:], needed.shape[1:], strict=False)
+    agree = all(a == b for a, b in pairs if isinstance(a, int) and isinstance(b, int))
+    return given.dtype == needed.dtype and len(given.shape) == len(needed.shape) and agree

@@ -1,0 +1,1 @@
+"""A text encoder's graph, inputs and settings."""

@@ -1,0 +1,1 @@
+"""Generating text: the decoder, its loop and its settings."""

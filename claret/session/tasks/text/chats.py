@@ -1,0 +1,178 @@
+"""Reads the chat in a row: its messages, its tools, and which answers count."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from claret.errors import InputError
+from claret.session.core.text_files import folded
+from claret.session.tasks.text.chat_template import Message, Messages, function_of, reasoning_of, text_of
+from claret.session.tasks.text.rows import Row
+
+# Masks over another tokenizer's tokens, with which other trainers change the loss.
+_TOKEN_MASKS = "completion_mask", "assistant_masks", "loss_mask"
+_ROW_WEIGHTS = "weight", "sample_weight", "loss_weight"
+_MESSAGE_MASKS = "train", "training", "loss", "loss_mask", "loss_scale", "loss_weight"
+_EXAMPLE = '[{"role": "user", "content": "Hello"}]'
+
+
+@dataclass(frozen=True)
+class Chat:
+    messages: Messages
+    answers: list[int]  # the places of the messages to learn
+    tools: Any = None
+    switches: Mapping[str, Any] = field(default_factory=dict)  # further variables of the template
+
+    @property
+    def is_pair(self) -> bool:
+        """Whether it is one prompt and its completion, which need no template."""
+        roles = [x["role"] for x in self.messages]
+        has_more = self.tools or any(x.get("tool_calls") or reasoning_of(x) for x in self.messages)
+        return roles == ["user", "assistant"] and self.answers == [1] and not has_more
+
+
+def chat_of(row: Row) -> Chat | None:
+    """None for a row of plain `text`."""
+    _check_loss_fields(row)
+    if row.has("messages"):
+        prompt: Messages = []
+        rest = checked_messages(row.get("messages"))
+        if row.has("completion") and rest[-1]["role"] != "assistant":
+            prompt, rest = rest, _messages_in(row, "completion", "assistant")
+    elif row.has("prompt") or row.has("completion"):
+        prompt = _messages_in(row, "prompt", "user")
+        rest = _messages_in(row, "completion", "assistant")
+    elif row.has("text"):
+        return None
+    else:
+        present = [x for x in row.fields if row.has(str(x))]
+        raise row.problem(f"needs `messages`, `prompt` and `completion`, or `text`, but has {present}")
+    if row.has("completion") and folded(str(row.get("label"))) == "false":
+        raise row.problem("has a false `label`, but claret learns every answer as a good one; leave such rows out")
+
+    prompt = [*_system_message(row, [*prompt, *rest][0]), *prompt]
+    answers = [at for at, x in enumerate(rest, len(prompt)) if x["role"] == "assistant" and _counts(x)]
+    messages = [{key: value for key, value in x.items() if key != "weight"} for x in (*prompt, *rest)]
+    switches = dict(_json_field(row, "chat_template_kwargs", dict) or {})
+    if documents := _json_field(row, "documents", list):
+        switches["documents"] = documents
+    tools = _json_field(row, "tools", list) or _json_field(row, "functions", list) or switches.get("tools")
+    for name in "messages", "tools", "add_generation_prompt", "continue_final_message", "chat_template":
+        if switches.pop(name, None) and name != "tools":
+            raise row.problem(f"sets {name} in `chat_template_kwargs`, which claret sets itself")
+    return Chat(messages, answers, checked_tools(tools) if tools else None, switches)
+
+
+def checked_messages(given: Any) -> Messages:
+    """Without the null fields that Arrow gives a message for each field of any other."""
+    try:
+        listed = json.loads(given) if isinstance(given, str) else given
+        messages = [{folded(key): value for key, value in message.items()} for message in listed]
+        is_padded = any(value is None and key != "content" for x in messages for key, value in x.items())
+        if not messages:
+            raise TypeError
+        return [_checked_message(x, is_padded) for x in messages]
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
+        raise InputError(f"messages must be a list like {_EXAMPLE}") from None
+
+
+def checked_tools(tools: Any) -> list[Any]:
+    try:
+        schemas = [json.loads(x) if isinstance(x, str) else x for x in tools]
+    except (ValueError, TypeError, RecursionError):
+        schemas = [None]
+    if not all(isinstance(x, Mapping) for x in schemas):
+        raise InputError(
+            'tools must be a list like [{"type": "function", "function": {"name": ..., "parameters": ...}}]'
+        )
+    return schemas
+
+
+def _checked_message(given: Message, is_padded: bool) -> Message:
+    message = {key: value for key, value in given.items() if value is not None}
+    message["role"] = folded(message["role"])
+    if "function_call" in message:
+        raise InputError("a message has a `function_call`; give it in `tool_calls`")
+    if calls := message.pop("tool_calls", None):
+        listed = json.loads(calls) if isinstance(calls, str) else calls
+        message["tool_calls"] = [_without_nulls(x) if is_padded else x for x in listed]
+        if not all(isinstance(function_of(x).get("name"), str) for x in message["tool_calls"]):
+            raise InputError("a message has a tool call without a `name`")
+    content = message.get("content")
+    if message["role"] == "tool" and content is not None and not _has_text_parts(content):
+        return message  # a tool's result may be any JSON
+    if isinstance(content, list):
+        message["content"] = [_checked_part(x) for x in content]
+    elif not isinstance(content, str) and not (content is None and calls):
+        raise TypeError
+    return message
+
+
+def _has_text_parts(content: Any) -> bool:
+    return isinstance(content, list) and any(isinstance(x, Mapping) and x.get("type") == "text" for x in content)
+
+
+def _checked_part(given: Any) -> Mapping[str, Any]:
+    part: Mapping[str, Any] = _without_nulls({"type": "text", "text": given} if isinstance(given, str) else given)
+    if part["type"] not in ("text", "thinking"):
+        raise InputError(f"a message has a part of the type {part['type']!r}, but the model reads only text")
+    if not isinstance(part[part["type"]], str):
+        raise TypeError
+    return part
+
+
+def _without_nulls(value: Any, kept: tuple[str, ...] = ()) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _without_nulls(x, kept) for key, x in value.items() if x is not None or key in kept}
+    return [_without_nulls(x, kept) for x in value] if isinstance(value, list) else value
+
+
+def _messages_in(row: Row, name: str, role: str) -> Messages:
+    value = row.get(name)
+    if isinstance(value, list):
+        return checked_messages(value)
+    return [{"role": role, "content": row.text(name)}]
+
+
+def _system_message(row: Row, first: Message) -> Messages:
+    name = next((x for x in ("system", "system_prompt") if row.has(x)), None)
+    if name is None:
+        return []
+    if first["role"] != "system":
+        return [{"role": "system", "content": row.text(name)}]
+    if text_of(first).strip() != row.text(name).strip():
+        raise row.problem(f"has a system message, and another text in `{name}`; keep one of them")
+    return []
+
+
+def _json_field(row: Row, name: str, kind: type) -> Any:
+    """A table holds such a field as JSON. In a schema, a `default` of null is meant."""
+    if not row.has(name):
+        return None
+    value = row.get(name)
+    try:
+        value = json.loads(value) if isinstance(value, str) else _without_nulls(value, ("default", "const"))
+    except (ValueError, RecursionError):
+        raise row.problem(f"has no valid JSON in `{name}`") from None
+    if value is not None and not isinstance(value, kind):
+        raise row.problem(f"has a {type(value).__name__} in `{name}`, which must be a {kind.__name__}")
+    return value
+
+
+def _counts(message: Message) -> bool:
+    if name := next((x for x in _MESSAGE_MASKS if message.get(x, 1) != 1), None):
+        raise InputError(f"a message has `{name}`, which claret does not read; give it a `weight` of 0 or 1")
+    weight = message.get("weight", 1)
+    if weight not in (0, 1):
+        raise InputError(f"a message's `weight` must be 0 or 1, but is {weight!r:.40}")
+    return bool(weight)
+
+
+def _check_loss_fields(row: Row) -> None:
+    if name := next((x for x in _TOKEN_MASKS if row.has(x)), None):
+        raise row.problem(f"has `{name}`, but claret finds the tokens to learn itself; remove that field")
+    if row.has("labels") and row.has("input_ids"):
+        raise row.problem("has `input_ids` and `labels`, but claret makes both itself; remove those fields")
+    if name := next((x for x in _ROW_WEIGHTS if row.has(x) and str(row.get(x)).strip() not in ("1", "1.0")), None):
+        raise row.problem(f"has a `{name}` other than 1, but claret weighs all rows alike; remove that field")

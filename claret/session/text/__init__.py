@@ -1,1 +1,0 @@
-"""Language models and text encoders: a thin layer over Session and TrainSession."""

@@ -1,0 +1,1 @@
+"""The epochs of `fit`: batches, the loop and its history."""

@@ -1,0 +1,1 @@
+"""Losses, and how labels line up with outputs."""

@@ -1,0 +1,1 @@
+"""Metrics, computed on the host."""

@@ -1,0 +1,1 @@
+"""One training step: its graph, its update and its hooks."""

@@ -1,0 +1,44 @@
+import numpy as np
+import pytest
+from scipy import special
+
+import claret
+from tests.runtime.lowering.single_ops import CASES
+from tests.support.models import serve
+from tests.support.side_by_side import naming, run_side_by_side
+
+
+def gelu(x):
+    return x * (1 + special.erf(x / np.sqrt(2))) / 2
+
+
+# onnxruntime has these only for CUDA.
+BY_HAND = {
+    "BiasAdd": lambda x, b, k: x + b + k,
+    "BiasSplitGelu": lambda x, b: (x + b)[..., :4] * gelu((x + b)[..., 4:]).astype(np.float32),
+}
+
+
+def assert_matches(name, outputs):
+    proto, inputs = CASES[name]
+    formula = BY_HAND.get(proto.graph.node[-1].op_type)
+    expected = [formula(**inputs)] if formula else serve(proto, inputs)
+    for got, want in zip(outputs, expected, strict=True):
+        if want.dtype.kind == "f":
+            np.testing.assert_allclose(got, want, 1e-4, 1e-5, strict=True)
+        else:
+            np.testing.assert_array_equal(got, want, strict=True)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_numpy_matches_onnxruntime(name):
+    proto, inputs = CASES[name]
+    assert_matches(name, claret.Session(proto, "cpu").run(inputs).values())
+
+
+@pytest.mark.parametrize("kernels", ["cpu", "gpu"])
+def test_opencl_matches_onnxruntime(kernels):
+    results = run_side_by_side(CASES, kernels=kernels)
+    for name in CASES:
+        with naming(name):
+            assert_matches(name, results[name])
