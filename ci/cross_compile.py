@@ -35,7 +35,7 @@ MULTIPLIES = ("FFMA", "HMMA", "v_fma", "v_pk_fma", "v_dual_fma", "v_mfma", "v_wm
 
 
 def strided_conv(x, w):
-    """With a stride, Winograd's method does not take its place."""
+    """A convolution with a stride, so that Winograd's method does not take its place."""
     return ir.conv(channels_last(x), w, window((3, 3), (2, 2), pads=PADS), 1)
 
 
@@ -58,7 +58,8 @@ def deep_network():
     return claret.nn.build(x, y)
 
 
-SQUARES, IMAGES = [(4096, 4096)] * 2, [(64, 56, 56, 256), (256, 256, 3, 3)]
+SQUARES = [(4096, 4096)] * 2
+IMAGES = [(64, 56, 56, 256), (256, 256, 3, 3)]
 # Each is a graph, its inputs' shapes and its precision. The kernel of its last launch is the one that is shown.
 LAYERS = {
     "float32 matmul": (ir.matmul, SQUARES, "float32"),
@@ -81,7 +82,9 @@ def program_for(architecture):
     target = replace(
         known_devices.simulate(target_of(devices.choose("opencl")), DEVICES[architecture]), simulated=False
     )
-    engine, launches, shown = graphs.open_engine("gpu", **vars(target)), [], {}
+    engine = graphs.open_engine("gpu", **vars(target))
+    launches = []
+    shown = {}
     for title, (build, shapes, precision) in LAYERS.items():
         arrays = [np.broadcast_to(np.float32(0), shape) for shape in shapes]
         weights = (1,) if shapes is IMAGES else ()
@@ -104,7 +107,8 @@ def multiplies(loop):
 def report(architecture, kernels, shown):
     """Whether all is well."""
     print(architecture)
-    by_template, well = defaultdict(list), True
+    by_template = defaultdict(list)
+    well = True
     for name, kernel in kernels.items():
         by_template[name.rsplit("_", 2)[0]].append(kernel)
     for template, alike in sorted(by_template.items()):
@@ -115,15 +119,17 @@ def report(architecture, kernels, shown):
         kernel = kernels[name]
         if title == "addition":
             loop = min((loop for loop in kernel.loops if len(loop) > 2), key=len)
-            figure, missed = f"{len(loop) / 4:.2f} an element", len(loop) / 4 > MOST_FOR_AN_ADDITION
+            figure = f"{len(loop) / 4:.2f} an element"
+            missed = len(loop) / 4 > MOST_FOR_AN_ADDITION
         else:
             loop = max(kernel.loops, key=lambda loop: (multiplies(loop), len(loop)))
             fraction = multiplies(loop) / len(loop)
-            figure, missed = f"{fraction:.1%} multiplies", fraction < LEAST_FRACTIONS.get(title, 0)
+            figure = f"{fraction:.1%} multiplies"
+            missed = fraction < LEAST_FRACTIONS.get(title, 0)
         missed &= architecture == "sm_80"
         mix = ", ".join(f"{count} {opcode}" for opcode, count in Counter(loop).most_common(6))
         print(f"  {title:26} {kernel.registers:3} registers, {kernel.occupancy:4.0%} occupancy, {figure}")
-        print(f"  {'':26} {len(loop)} in its loop: {mix}{'; this misses its goal' * missed}")
+        print(f"  {'':26} {len(loop)} in its loop: {mix}{'; this misses its goal' if missed else ''}")
         well &= not missed
     return well
 
@@ -135,7 +141,8 @@ def main():
     args = parser.parse_args()
     if missing := [tool for tool in (CLANG, "ptxas", "nvdisasm") if not shutil.which(tool)]:
         sys.exit(f"Install {' and '.join(missing)}; see ci/cross-compile.")
-    programs, well = {architecture: program_for(architecture) for architecture in args.architectures}, True
+    programs = {architecture: program_for(architecture) for architecture in args.architectures}
+    well = True
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(2) as pool:
         results = pool.map(lambda x: compile_for(x, programs[x][0], args.keep or Path(folder)), programs)
         for (architecture, (_, shown, names)), kernels in zip(programs.items(), results, strict=True):

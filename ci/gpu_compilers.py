@@ -37,7 +37,8 @@ def for_nvidia(architecture, path):
     most_items, local_kib = NVIDIA_UNITS[architecture]
     kernels = {}
     for name, report in re.findall(r"entry function '(\w+)'(.*?Used [^\n]*)", log, re.S):
-        registers, group = number(r"Used (\d+)", report), int(name.split("_")[-2])
+        registers = number(r"Used (\d+)", report)
+        group = int(name.split("_")[-2])
         groups = min(
             65536 // (-registers // 8 * -8 * group), 1024 * local_kib // (number(r"(\d+) bytes smem", report) or 1)
         )
@@ -69,7 +70,9 @@ def for_amd(architecture, path):
 
 
 def loops_of(listing, opcode, branch):
-    opcodes, labels, ends = [], {}, {}
+    opcodes = []
+    labels = {}
+    ends = {}
     for line in listing.splitlines():
         if label := re.match(r"(\.L\w+):", line):
             labels[label[1]] = len(opcodes)

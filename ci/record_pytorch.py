@@ -13,7 +13,8 @@ from torch import nn
 from torch.nn import functional
 
 FOLDER = Path(__file__).parents[1] / "tests" / "session" / "training" / "pytorch_cases"
-STEPS, BATCH = 6, 4
+STEPS = 6
+BATCH = 4
 LOSSES = {"CrossEntropy": nn.CrossEntropyLoss(), "MSE": nn.MSELoss(), "BinaryCrossEntropy": nn.BCELoss()}
 TRAINING = {
     "mlp": ("BinaryCrossEntropy", "SGD", {"lr": 0.1, "momentum": 0.8}),
@@ -33,8 +34,10 @@ class Residual(nn.Sequential):
 class UNet(nn.Module):
     def __init__(self):
         super().__init__()
-        self.first, self.down = nn.Conv2d(2, 4, 3, padding=1), nn.Conv2d(4, 5, 3, padding=1)
-        self.up, self.last = nn.ConvTranspose2d(5, 3, 2, stride=2), nn.Conv2d(7, 1, 1)
+        self.first = nn.Conv2d(2, 4, 3, padding=1)
+        self.down = nn.Conv2d(4, 5, 3, padding=1)
+        self.up = nn.ConvTranspose2d(5, 3, 2, stride=2)
+        self.last = nn.Conv2d(7, 1, 1)
 
     def forward(self, x):
         skip = functional.leaky_relu(self.first(x))
@@ -45,7 +48,8 @@ class UNet(nn.Module):
 class Recurrent(nn.Module):
     def __init__(self):
         super().__init__()
-        self.lstm, self.head = nn.LSTM(3, 4, batch_first=True, bidirectional=True), nn.Linear(8, 3)
+        self.lstm = nn.LSTM(3, 4, batch_first=True, bidirectional=True)
+        self.head = nn.Linear(8, 3)
 
     def forward(self, x):
         return self.head(self.lstm(x)[0].mean(1))
@@ -54,7 +58,9 @@ class Recurrent(nn.Module):
 class TiedTransformer(nn.Module):
     def __init__(self):
         super().__init__()
-        self.embedding, self.qkv, self.norm = nn.Embedding(11, 8), nn.Linear(8, 24, bias=False), nn.LayerNorm(8)
+        self.embedding = nn.Embedding(11, 8)
+        self.qkv = nn.Linear(8, 24, bias=False)
+        self.norm = nn.LayerNorm(8)
         self.mlp = Residual(nn.Linear(8, 12), nn.GELU(), nn.Linear(12, 8))
 
     def forward(self, tokens):
@@ -98,10 +104,13 @@ def record(name, network, shape):
     options = {"input_names": ["x"], "output_names": ["y"], "do_constant_folding": False, "dynamo": False}
     torch.onnx.export(network.eval(), (x[0],), FOLDER / f"{name}.onnx", **options)
 
-    wide, inputs = copy.deepcopy(network).double(), x.double() if x.is_floating_point() else x
+    wide = copy.deepcopy(network).double()
+    inputs = x.double() if x.is_floating_point() else x
     result = wide(inputs[0]).shape
     labels = torch.randint(result[1], (STEPS, BATCH)) if loss == "CrossEntropy" else torch.rand(STEPS, *result)
-    optimizer, losses, gradients = getattr(torch.optim, optimizer_name)(wide.parameters(), **settings), [], {}
+    optimizer = getattr(torch.optim, optimizer_name)(wide.parameters(), **settings)
+    losses = []
+    gradients = {}
     for batch, truth in zip(inputs, labels.double() if labels.is_floating_point() else labels, strict=True):
         optimizer.zero_grad()
         losses.append(LOSSES[loss](wide.train()(batch), truth))

@@ -73,7 +73,7 @@ class Batcher:
         return iter(launches)
 
     def join_independent(self, launches: Sequence[Launch]) -> Iterator[Launch]:
-        """For elementwise launches that may run in any order."""
+        """Join elementwise launches that may run in any order."""
         return self.join(launches, {})
 
 
@@ -106,7 +106,7 @@ class DotProduct(Intrinsic):
 class IntegerDot(DotProduct):
     self_test: ClassVar[str] = "integers"
 
-    small_code: str = ""  # if `code` takes no bytes: the same for bytes whose pairs of products fit 16 bits
+    small_code: str = ""  # if `code` takes no bytes: a statement for bytes whose pairs of products fit 16 bits
 
     def for_right_within(self, low: int, high: int) -> DotProduct:
         """The fastest form for such values in `b`. Most quantizers can leave weights 7 bits for this."""
@@ -221,7 +221,7 @@ class Backend(ABC):
 
     @abstractmethod
     def tile_choices(self, operands: OperandType = "float32") -> list[Tile]:
-        """Those that the tuner tries."""
+        """The tiles that the tuner tries."""
 
     # The compiler's requests for launches.
 
@@ -269,13 +269,13 @@ class Backend(ABC):
     def reducer(self) -> "Reducer": ...
 
     def winograd_costs(self) -> "WinogradCosts | None":
-        """None keeps every convolution to the direct method."""
+        """What Winograd's method costs here. None keeps every convolution to the direct method."""
         return None
 
 
 @dataclass(frozen=True)
 class WinogradCosts:
-    """For each transformed element, in multiply-adds of a GEMM."""
+    """The costs of Winograd's method for each transformed element, in multiply-adds of a GEMM."""
 
     tile: float
     invariant_weight: float

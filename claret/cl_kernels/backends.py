@@ -20,11 +20,11 @@ def create(
     self_test_failure: Callable[[Intrinsic], str] = Backend.self_test_failure,
     simulate: str | None = None,
 ) -> Backend:
-    """Without a name, the device's type decides. The GPU back end can take the device for one to `simulate`."""
+    """The named back end, or the one for the device's type. The GPU back end can `simulate` another device."""
     kind = BACKENDS[name] if name else CpuBackend if target.type == "cpu" and not simulate else GpuBackend
     options = ""
     if simulate and issubclass(kind, GpuBackend):
-        options = "-cl-opt-disable" * (target.type == "cpu")  # PoCL can take minutes to optimize one such kernel
+        options = "-cl-opt-disable" if target.type == "cpu" else ""  # PoCL can take minutes to optimize such a kernel
         target = known_devices.simulate(target, simulate)
     return kind(
         target,

@@ -26,5 +26,5 @@ class Target:
 
     @property
     def most_floats(self) -> int:
-        """In one buffer. A launcher whose scratch memory would be larger takes another method."""
+        """The most floats in one buffer. A launcher that would need more scratch memory takes another method."""
         return min(MAX_ELEMENTS, self.largest_buffer // 4)

@@ -11,7 +11,8 @@ def suppress(boxes: Array, scores: Array, centred: bool, most: int, overlap: flo
     if centred:
         first, second = first - second / 2, first + second / 2
     lows, highs = np.minimum(first, second), np.maximum(first, second)
-    areas, kept = (highs - lows).prod(-1), []
+    areas = (highs - lows).prod(-1)
+    kept = []
     for batch, kind in np.ndindex(*scores.shape[:2]):
         score, low, high, area = scores[batch, kind], lows[batch], highs[batch], areas[batch]
         left = np.flatnonzero(score > least_score)

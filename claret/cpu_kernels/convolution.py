@@ -67,7 +67,8 @@ def _windows(x: Array, window: Window) -> Array:
 
 def _unfold(windows: Array, window: Window, groups: int) -> Array:
     """(groups, pixels, taps x channels of a group)."""
-    pixels, channels = math.prod(windows.shape[: 1 + len(window.kernel)]), windows.shape[-1] // groups
+    pixels = math.prod(windows.shape[: 1 + len(window.kernel)])
+    channels = windows.shape[-1] // groups
     by_group = np.moveaxis(windows.reshape(*windows.shape[:-1], groups, channels), -2, 0)
     return by_group.reshape(groups, pixels, math.prod(window.kernel) * channels)
 

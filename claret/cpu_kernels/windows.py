@@ -49,7 +49,8 @@ def max_pool(x: Array, window: Window) -> Array:
 def max_pool_gradient(x: Array, gradient: Array, window: Window) -> Array:
     """Each window's gradient goes to the first of its largest pixels."""
     largest, remaining = np.moveaxis(max_pool(x, window), 1, -1), np.moveaxis(gradient, 1, -1)
-    frame, total = pad_image(x, window, -np.inf), padded_zeros(x.shape, window, gradient)
+    frame = pad_image(x, window, -np.inf)
+    total = padded_zeros(x.shape, window, gradient)
     positions = gradient.shape[2:]
     for (_, pixels), (_, sums) in zip(taps(frame, window, positions), taps(total, window, positions), strict=True):
         wins = pixels == largest

@@ -37,8 +37,9 @@ class Timeline:
     spans: list[Span] = field(default_factory=list)
 
     def save(self, path: FilePath) -> None:
-        """As a Chrome trace, which Perfetto opens."""
-        first, tracks = min((span.start for span in self.spans), default=0), get_args(Activity)
+        """Write it as a Chrome trace, which Perfetto opens."""
+        first = min((span.start for span in self.spans), default=0)
+        tracks = get_args(Activity)
         events: list[dict[str, object]] = [
             {"ph": "M", "pid": 1, "tid": number, "name": "thread_name", "args": {"name": track}}
             for number, track in enumerate(tracks, 1)

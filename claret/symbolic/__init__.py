@@ -86,7 +86,7 @@ def current(x: _T) -> _T:
 
 
 def specialize(x: _T) -> _T:
-    """The same, under guards that those sizes do not change."""
+    """`x` with plain integers for its symbolic sizes, under guards that those sizes do not change."""
     return _map_sizes(x, int)  # type: ignore[no-any-return]
 
 
@@ -154,7 +154,9 @@ class Deferred:
     """An array that is a pure function of sizes, and is made again for each."""
 
     def __init__(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
-        self.function, self.arguments, self._key = function, arguments, (function, structure(arguments))
+        self.function = function
+        self.arguments = arguments
+        self._key = (function, structure(arguments))
 
     def __call__(self) -> Any:
         """Outside a frozen environment, it fixes the sizes."""
@@ -185,6 +187,7 @@ def table_of(entries: Sequence[int]) -> Deferred:
 
 
 def _filled_table(fixed: bytes, picks: bytes, *sizes: int) -> NDArray[np.int32]:
-    table, (positions, chosen) = np.frombuffer(fixed, np.int32).copy(), np.frombuffer(picks, np.intp).reshape(2, -1)
+    table = np.frombuffer(fixed, np.int32).copy()
+    positions, chosen = np.frombuffer(picks, np.intp).reshape(2, -1)
     table[positions] = np.array(sizes, np.int32)[chosen]
     return table

@@ -18,9 +18,12 @@ def multiply(a: Polynomial, b: Polynomial) -> Polynomial:
 
 def divide(a: Polynomial, b: Polynomial) -> tuple[Polynomial, Polynomial]:
     """A quotient and a rest, such that a = quotient * b + rest. `b` is not zero."""
-    leading, quotient, rest = max(b), dict[Monomial, int](), dict[Monomial, int]()
+    leading = max(b)
+    quotient = dict[Monomial, int]()
+    rest = dict[Monomial, int]()
     while a:
-        coefficient, factors = a[term := max(a)], list(term)
+        coefficient = a[term := max(a)]
+        factors = list(term)
         if coefficient % b[leading] or any(term.count(factor) < leading.count(factor) for factor in leading):
             rest[term], a = coefficient, add(a, {term: coefficient}, -1)
             continue

@@ -31,9 +31,12 @@ class ShapeEnv:
 
     def __init__(self, sizes: Sequence[int], cause: Callable[[], object] = lambda: None) -> None:
         self.values: Sequence[int] = []
-        self.sizes, self.is_frozen = tuple(sizes), False
+        self.sizes = tuple(sizes)
+        self.is_frozen = False
         self.guards: list[Guard] = []
-        self._cause, self._lines, self._names = cause, list[str](), dict[str, Any]()
+        self._cause = cause
+        self._lines = list[str]()
+        self._names = dict[str, Any]()
         self._known: dict[Hashable, Any] = {}
         self.symbols = [self._new(f"sizes[{at}]", size) for at, size in enumerate(sizes)]
 
@@ -49,7 +52,8 @@ class ShapeEnv:
         if sizes != self.sizes:
             if isinstance(result := self._program(sizes), int):
                 return self.guards[result]
-            self.sizes, self.values = sizes, result
+            self.sizes = sizes
+            self.values = result
         return None
 
     def arithmetic(self, operation: Callable[[Any, Any], int], a: int, b: int) -> int:
@@ -78,7 +82,9 @@ class ShapeEnv:
             self.guards.append(Guard(condition, self._cause()))
 
     def _arithmetic(self, operation: Callable[[Any, Any], int], a: int, b: int) -> int:
-        left, right, value = _polynomial(a), _polynomial(b), operation(hint(a), hint(b))
+        left = _polynomial(a)
+        right = _polynomial(b)
+        value = operation(hint(a), hint(b))
         if operation is operator.mul:
             return self._intern(polynomials.multiply(left, right), value)
         if operation is operator.mod:
@@ -151,7 +157,9 @@ class SymInt(int if TYPE_CHECKING else object):  # type: ignore[misc]
     __array_priority__ = 100
 
     def __init__(self, env: ShapeEnv, number: int, polynomial: Polynomial) -> None:
-        self.env, self.number, self.polynomial = env, number, polynomial
+        self.env = env
+        self.number = number
+        self.polynomial = polynomial
 
     @property
     def value(self) -> int:

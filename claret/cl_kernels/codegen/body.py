@@ -98,7 +98,7 @@ class Body:
         return Body(tuple(replace(sink, per_result=True) for sink in self.sinks))
 
     def rearrange(self, change: Callable[[View], View], substitutes: Mapping[Expr, Expr] | None = None) -> "Body":
-        """The same work over other loops. Substitutes go in as they are."""
+        """This body over other loops. Substitutes go in as they are."""
         new = dict(substitutes or {})
         for expr in topological_order((sink.value for sink in self.sinks), stop=new.__contains__):
             if expr in new:

@@ -44,7 +44,9 @@ class KernelBuilder:
         self.width = width
         self.fixed_strides = frozenset[str]()  # the loop variables whose strides are compiled in
         self.has_fixed_alignment = False  # whether weights decide it, so that it can be compiled in
-        self._launches, self._template, self._largest_group = launches, template, largest_group
+        self._launches = launches
+        self._template = template
+        self._largest_group = largest_group
         self._defines: dict[str, str] = {"W": str(width)}
         self._table: list[int] = []
         self._begin: list[str] = []
@@ -54,7 +56,7 @@ class KernelBuilder:
 
     @contextmanager
     def at_width(self, width: int) -> Iterator[None]:
-        """For code that the template runs with another W."""
+        """Set the vector width, for code that the template runs with another W."""
         usual, self.width = self.width, width
         yield
         self.width = usual
@@ -108,19 +110,22 @@ class KernelBuilder:
         indices: dict[int, str] = {}
         for name, runs in groups.items():
             self.sizes(**{f"{name}_count": math.prod(run.extent for run in runs)})
-            split, rest = "", name
+            split = ""
+            rest = name
             for at, run in reversed(list(enumerate(runs))[1:]):
                 self.divisors(**{(extent := f"{name}{at}_count"): run.extent})
                 split += f"const idx {name}_over{at} = {self.quotient(rest, extent)}; "
                 split += f"const idx {name}{at} = {rest} - {name}_over{at} * {extent}; "
-                indices[run.axis], rest = f"{name}{at}", f"{name}_over{at}"
+                indices[run.axis] = f"{name}{at}"
+                rest = f"{name}_over{at}"
             if runs:
                 indices[runs[0].axis] = rest
             self.define_macro(f"SPLIT_{name.upper()}", split)
         return indices
 
     def address(self, view: View, indices: Indices) -> Address:
-        terms, lane_stride = [self.size(view.offset)], "0"
+        terms = [self.size(view.offset)]
+        lane_stride = "0"
         for axis, index in indices.items():
             if stride := view.strides[axis]:
                 factor = (
@@ -142,7 +147,8 @@ class KernelBuilder:
 
     def load(self, view: View, address: Address) -> str:
         """C for the `lanes` elements at an address. Lanes past those hold anything."""
-        position, stride = address.position, address.lane_stride
+        position = address.position
+        stride = address.lane_stride
         first = self.load_one(view, position)
         if self.width == 1:
             return first
@@ -162,13 +168,15 @@ class KernelBuilder:
         return f"WIDE(load_integer_{_kind(view)}_)({self._vector_at(view, address)})"
 
     def prefetch(self, views: Iterable[View], indices: Indices) -> str:
-        """Of those that stream from memory."""
+        """C that prefetches the views that stream from memory."""
         streamed = (x for x in dict.fromkeys(views) if not (x.repeats or x.storage.iota or x.storage.blocks))
         places = (f"{self.pointer(x.storage)} + ({self.address(x, indices).position})" for x in streamed)
         return " ".join(f"PREFETCH({place});" for place in places)
 
     def store(self, view: View, address: Address, value: str) -> str:
-        pointer, position, stride = self.pointer(view.storage, write=True), address.position, address.lane_stride
+        pointer = self.pointer(view.storage, write=True)
+        position = address.position
+        stride = address.lane_stride
         if self.width == 1 or stride == "0":
             first = f"({value}).s0" if self.width > 1 else value
             if _is_narrow(view):
@@ -236,7 +244,7 @@ def count(runs: Iterable[Run]) -> int:
 def _kind(view: View) -> str:
     """Integers that stand for floats have loads and stores of their own."""
     narrow = view.storage.stored_as
-    return "integer_" * bool(narrow and narrow.kind in "iu") + STORED_AS[view.storage.stored_dtype]
+    return ("integer_" if narrow and narrow.kind in "iu" else "") + STORED_AS[view.storage.stored_dtype]
 
 
 def _is_narrow(view: View) -> bool:

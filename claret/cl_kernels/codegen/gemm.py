@@ -86,7 +86,7 @@ class Gemm:
 
     def shape_key(self, backend_name: str) -> str:
         layout = ("T" if self.a.innermost in self.row_axes else "N") + ("N" if self.b.strides[-1] == 1 else "T")
-        kind = f"{backend_name} {layout}{' weight' * self.b.invariant}"
-        kind += " in integers" * bool(self.integer and self.dot)
-        kind += f" {self.operands}" * (self.operands != "float32")
+        kind = f"{backend_name} {layout}{' weight' if self.b.invariant else ''}"
+        kind += " in integers" if self.integer and self.dot else ""
+        kind += f" {self.operands}" if self.operands != "float32" else ""
         return f"{kind} {'x'.join(str(hint(size)) for size in (self.batches, self.rows, self.k, self.cols))}"

@@ -18,7 +18,7 @@ def read(path: str) -> str:
 
 @functools.cache
 def digest() -> str:
-    """Of all that goes into the kernels."""
+    """A hash of all that goes into the kernels."""
     files = sorted(path for path in _PACKAGE.rglob("*") if path.suffix in (".cl", ".py"))
     return hashlib.blake2b(b"".join(map(Path.read_bytes, files))).hexdigest()
 
@@ -53,6 +53,6 @@ def preamble(opening: str, vectors_path: str, *widths: int) -> str:
     """`opening` defines `idx`, the type of positions, and any switches of the files that follow."""
     parts = [opening, read("codegen/prelude.cl"), read("codegen/entry.cl")]
     for width in sorted({1, *widths}):
-        paths = [vectors_path, "codegen/blocks.cl"] * (width > 1) + ["codegen/math.cl"]
+        paths = [vectors_path, "codegen/blocks.cl", "codegen/math.cl"] if width > 1 else ["codegen/math.cl"]
         parts += [instantiate(path, {"W": str(width)}) for path in paths]
     return "".join(parts)

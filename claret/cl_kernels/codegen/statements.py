@@ -26,7 +26,8 @@ class Statements:
     """One C block. `given` names the expressions that the template computes."""
 
     def __init__(self, kernel: KernelBuilder, indices: Indices, given: Mapping[Expr, str]) -> None:
-        self._kernel, self._indices = kernel, indices
+        self._kernel = kernel
+        self._indices = indices
         self._names = dict(given)
         self._lines: list[str] = []
 

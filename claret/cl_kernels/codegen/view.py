@@ -78,7 +78,8 @@ class View:
     @staticmethod
     def over(storage: Storage, shape: Shape, order: Axes | None = None) -> "View":
         """All of a storage, with the axes in `order` from outermost to innermost; row-major by default."""
-        strides, pitch = [0] * len(shape), 1
+        strides = [0] * len(shape)
+        pitch = 1
         for axis in reversed(range(len(shape)) if order is None else order):
             strides[axis] = pitch
             pitch *= shape[axis] or 1
@@ -165,17 +166,20 @@ class View:
 
     def split_axis(self, axis: int, outer: int) -> "View":
         """One axis as two, of which the first has `outer` positions."""
-        inner, stride = self.shape[axis] // outer, self.strides[axis]
+        inner = self.shape[axis] // outer
+        stride = self.strides[axis]
         shape = (*self.shape[:axis], outer, inner, *self.shape[axis + 1 :])
         strides = (*self.strides[:axis], stride * inner, stride, *self.strides[axis + 1 :])
         return View(self.storage, shape, strides, self.offset)
 
     def reshape(self, shape: Shape) -> "View | None":
-        """None where no strides can express the new shape, so that it needs a copy."""
+        """This view in another shape. None where no strides can express that, so that it needs a copy."""
         if self.size == 0:
             return View.over(self.storage, shape)
         runs = merge_axes(range(self.ndim), [self])
-        strides, left, pitch = [], 1, 1
+        strides = []
+        left = 1
+        pitch = 1
         for extent in reversed(shape):
             if left == 1 and extent != 1:
                 run = runs.pop()

@@ -38,7 +38,8 @@ def in_floats(recorder: Recorder, operands: Sequence[View]) -> list[View]:
 def start(recorder: Recorder, template: str, operands: Sequence[View], attrs: Mapping[str, Any]) -> KernelBuilder:
     """`operands` are from `in_floats`. FIRST and END_KEY give the bounds of the query at (batch, place)."""
     query, key, value, first, end, bias, *arriving = operands
-    kernel, heads = recorder.kernel(template), heads_per_key(operands)
+    kernel = recorder.kernel(template)
+    heads = heads_per_key(operands)
     for name, view in zip(
         ("Q", "K", "V", "ROW_MAX", "TOTAL", "G", "OFFSET"), (query, key, value, *arriving), strict=False
     ):

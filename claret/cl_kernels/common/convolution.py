@@ -39,9 +39,12 @@ def conv(
     if side and not integer and _winograd_competes(recorder, operands):
         winograd.conv(recorder, body, x, weight, window, side)
         return
-    dot, code = integer_dot or backend.float_dot(operands), ""
+    dot = integer_dot or backend.float_dot(operands)
+    code = ""
     if dot and x.size and weight.shape[1] % dot.count == 0:
-        x, weight, code = words(recorder, x, 1, dot.left), words(recorder, weight, 1, dot.right), dot.code
+        x = words(recorder, x, 1, dot.left)
+        weight = words(recorder, weight, 1, dot.right)
+        code = dot.code
     work = replace(as_gemm(recorder, x, weight, window, groups), integer=integer, operands=operands, dot=code)
     gemm(recorder, body.rearrange(lambda view: _by_pixel(view, groups)), work)
 
@@ -123,7 +126,9 @@ class _Phase:
 
 
 def _phases(window: Window, axis: int, extent: int) -> list[_Phase]:
-    stride, dilation, size = window.strides[axis], window.dilations[axis], window.kernel[axis]
+    stride = window.strides[axis]
+    dilation = window.dilations[axis]
+    size = window.kernel[axis]
     common = math.gcd(stride, dilation)
     phases = []
     for start in range(min(stride, extent)):
@@ -185,7 +190,8 @@ def _windows(frame: View, groups: int, positions: list[range], taps: list[range]
 
 def _masks(extents: Shape, positions: list[range], taps: list[range]) -> Masks:
     of_positions: list[AxisMask | None] = [None] * len(extents)
-    of_taps, used = list(of_positions), 0
+    of_taps = list(of_positions)
+    used = 0
     for axis, (extent, places, reaches) in enumerate(zip(extents, positions, taps, strict=True)):
         if places[0] + min(reaches) < 0 or places[-1] + max(reaches) >= extent:
             of_positions[axis], of_taps[axis] = (AxisMask(extent, places, reaches, used, x) for x in (False, True))

@@ -32,14 +32,15 @@ def matmul(
     integer_dot: DotProduct | None = None,
     may_round: bool = False,
 ) -> None:
-    """With `panels_for`, `b` is in panels. It gives the result's columns, and whether the panels cut those or K.
+    """Launch a matmul. If `b` is in panels, `panels_for` gives the result's columns, and whether they or K are cut.
 
     With `integer_dot`, the operands' values fit that instruction's types.
     """
     if panels_for:
         gemm(recorder, body, _with_panels(a, b, *panels_for))
         return
-    backend, is_narrow = recorder.backend, b.storage.blocks or b.dtype.itemsize == 1
+    backend = recorder.backend
+    is_narrow = b.storage.blocks or b.dtype.itemsize == 1
     is_transposed = any(view.innermost == a.ndim - 2 for view in body.views()[:1])
     if a.ndim == b.ndim and b.shape[-1] > 1 and is_transposed and not (integer_dot or is_narrow):
         # Compute the result's transpose: stores are fast only along the columns.
@@ -59,7 +60,8 @@ def matmul(
 
 
 def _in_words(recorder: Recorder, a: View, b: View, dot: DotProduct) -> Gemm:
-    a, cols = words(recorder, a, a.ndim - 1, dot.left), b.shape[-1]
+    a = words(recorder, a, a.ndim - 1, dot.left)
+    cols = b.shape[-1]
     if b.ndim == 2 and b.invariant and cols and (width := recorder.backend.panel_width(cols)) and cols % width == 0:
         panels = words(recorder, b.split_axis(1, cols // width).permute((1, 0, 2)), 1, dot.right, row_major=True)
         return replace(_with_panels(a, panels, cols, cuts_columns=True), dot=dot.code)
@@ -105,7 +107,7 @@ def launch_split_k(recorder: Recorder, body: Body, work: Gemm, split_k: int, lau
 
 
 def define_loops(kernel: KernelBuilder, body: Body, work: Gemm) -> Indices:
-    """Also defines the epilogue."""
+    """Define a GEMM's loops and its epilogue."""
     views = body.views() or [View.fresh(work.result_shape, FLOAT32)]
     indices = kernel.loops(
         batch=merge_axes(work.batch_axes, views),

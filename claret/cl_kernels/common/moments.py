@@ -20,7 +20,7 @@ def result_to_sum(body: Body) -> View | None:
 
 
 def define(recorder: Recorder, kernel: KernelBuilder, stored: View, parts: int) -> None:
-    """For a template that includes moments.cl."""
+    """Define the macros that moments.cl takes."""
     recorder.copies["moments", stored.storage] = moments = View.fresh((parts, 5, stored.shape[-1]), FLOAT32)
     kernel.define(
         SUMMED=kernel.pointer(stored.storage, write=True), MOMENTS=kernel.pointer(moments.storage, write=True)
@@ -36,7 +36,8 @@ def terms(recorder: Recorder, body: Body, result: View) -> tuple[View, dict[Expr
     by_channel = operand.innermost == 1 and same((result.size, result.shape[1]), (moments.shape[2],) * 2)
     if not (by_channel and operand.is_whole and operand.strides[1] == 1):
         return None
-    shape, strides = (moments.shape[0], *result.shape), (moments.strides[0], 0, 1, *[0] * (result.ndim - 2))
+    shape = (moments.shape[0], *result.shape)
+    strides = (moments.strides[0], 0, 1, *[0] * (result.ndim - 2))
     planes = (View(moments.storage, shape, strides, at * moments.strides[1]) for at in range(moments.shape[1]))
     sums, squares, counts, means, rests = map(load, planes)
     found: dict[Expr, Expr] = {}
@@ -65,6 +66,7 @@ def _centre(term: Expr, operand: View) -> Expr | None:
     gap = term.operands[0]
     if not (isinstance(gap, Apply) and gap.code == "{0} - {1}" and _reads(gap.operands[0], operand)):
         return None
-    sources, views = topological_order(gap.operands[1:]), Body((Sink(gap.operands[1]),)).views()
+    sources = topological_order(gap.operands[1:])
+    views = Body((Sink(gap.operands[1]),)).views()
     varies = any(isinstance(x, Reduce) for x in sources) or not all(view.varies_only_along(1) for view in views)
     return None if varies else gap.operands[1]

@@ -130,7 +130,9 @@ def _passes(body: Body) -> list[_Pass]:
 def _rows(
     recorder: Recorder, body: Body, rows: list[Run], reduced: list[Run], outer_block: int, col_block: int
 ) -> None:
-    backend, reducer, (*outer, col) = recorder.backend, recorder.backend.reducer(), reduced
+    backend = recorder.backend
+    reducer = recorder.backend.reducer()
+    *outer, col = reduced
     parts = ceil_div(count(outer), outer_block) or 1, ceil_div(col.extent, col_block) or 1
 
     kernel = recorder.kernel(reducer.rows_template, width_for(backend.vector_width, body))
@@ -150,7 +152,10 @@ def _rows(
 
 
 def _columns(recorder: Recorder, body: Body, others: list[Run], rows: list[Run], row_block: int) -> None:
-    backend, reducer, outer, cols = recorder.backend, recorder.backend.reducer(), others[:-1], others[-1:]
+    backend = recorder.backend
+    reducer = recorder.backend.reducer()
+    outer = others[:-1]
+    cols = others[-1:]
     parts = ceil_div(count(rows), row_block) or 1
 
     kernel = recorder.kernel(reducer.columns_template, width_for(backend.vector_width, body))
@@ -171,13 +176,16 @@ def _define_pass(
     kept: dict[Expr, str],
 ) -> None:
     """Define TOTALS, PASS_BODY and FINISH, and add the pass's totals to `known`."""
-    statements, filled = Statements(kernel, indices, known), _pass_values(stage).intersection(kept).difference(known)
+    statements = Statements(kernel, indices, known)
+    filled = _pass_values(stage).intersection(kept).difference(known)
     for expr in (expr for expr in kept if expr in filled):
         statements.add(f"{kept[expr]} = {statements.value(expr)};")
     listed = []
     for total in stage.totals:
-        name, wide = f"total{len(known)}", c_type(total.dtype, kernel.width)
-        identity, combine = c_identity(total.combine, total.dtype), COMBINE_MACROS[total.combine]
+        name = f"total{len(known)}"
+        wide = c_type(total.dtype, kernel.width)
+        identity = c_identity(total.combine, total.dtype)
+        combine = COMBINE_MACROS[total.combine]
         listed.append(f"X({wide}, {name}, {identity}, {combine})")
         term = f"(ACTIVE ? {statements.value(total.operands[0])} : ({wide})({identity}))"
         statements.add(f"TOTAL({name}) = {combine}(TOTAL({name}), {term});")
@@ -197,7 +205,8 @@ def _pass_values(stage: _Pass) -> set[Expr]:
 
 
 def _exponentials_used_twice(passes: list[_Pass]) -> list[Expr]:
-    by_pass, finishing = list(map(_pass_values, passes)), (sink.value for stage in passes for sink in stage.finish)
+    by_pass = list(map(_pass_values, passes))
+    finishing = (sink.value for stage in passes for sink in stage.finish)
     per_row = set(topological_order(finishing, stop=lambda expr: isinstance(expr, Reduce)))
     every = topological_order(sink.value for stage in passes for sink in (*stage.per_position, *stage.finish))
     costly: list[Expr] = [x for x in every if isinstance(x, Apply) and "exp_" in x.code and x not in per_row]

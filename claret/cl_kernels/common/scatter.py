@@ -21,9 +21,11 @@ class Loops:
 
 
 def start(kernel: KernelBuilder, result: View, updates: View, indices: View, axis: int, combine: Combine) -> Loops:
-    size, shape = result.shape[axis], result.shape + indices.shape
+    size = result.shape[axis]
+    shape = result.shape + indices.shape
     entries = list(range(result.ndim, result.ndim + indices.ndim))
-    steps, after = updates.strides, axis + indices.ndim
+    steps = updates.strides
+    after = axis + indices.ndim
     result = replace(result, shape=shape, strides=result.strides + (0,) * indices.ndim)
     updates = replace(updates, shape=shape, strides=(*steps[:axis], 0, *steps[after:], *steps[axis:after]))
     indices = replace(indices, shape=shape, strides=(0,) * (len(shape) - indices.ndim) + indices.strides)

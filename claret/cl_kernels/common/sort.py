@@ -19,7 +19,8 @@ def argsort(recorder: Recorder, result: View, x: View, descending: bool) -> None
 
 def _merge(recorder: Recorder, x: View, source: View, target: View, run: int, descending: bool) -> None:
     kernel = recorder.kernel("common/merge.cl", width=1)
-    rows, length = merge_axes(range(x.ndim - 1), [x, source, target]), x.shape[-1]
+    rows = merge_axes(range(x.ndim - 1), [x, source, target])
+    length = x.shape[-1]
     indices = kernel.loops(row=rows) | {x.ndim - 1: "(place)"}
     kernel.define(VALUE=c_type(x.dtype))
     kernel.define_macro("KEY(place)", kernel.load(x, kernel.address(x, indices)))

@@ -31,8 +31,11 @@ def depthwise_input_gradient(
 
 
 def depthwise_weight_gradient(recorder: Recorder, body: Body, x: View, gradient: View, window: Window) -> None:
-    backend, target, channels = recorder.backend, recorder.target, x.shape[1]
-    lines, width = x.shape[0] * math.prod(gradient.shape[2:-1]), gradient.shape[-1]
+    backend = recorder.backend
+    target = recorder.target
+    channels = x.shape[1]
+    lines = x.shape[0] * math.prod(gradient.shape[2:-1])
+    width = gradient.shape[-1]
     lanes = backend.width_holding(math.prod(window.kernel[-2:]))
     others = ceil_div(channels, lanes) * _in_3d(window.kernel, 1)[0]
     wanted = ceil_div(4 * target.compute_units * backend.group_size, others)

@@ -39,11 +39,13 @@ def tile_side(backend: Backend, x: View, filters: int, window: Window, groups: i
 def _costs(
     each: WinogradCosts, most_floats: int, invariant: bool, filters: int, images: int, channels: int, *extents: int
 ) -> dict[int, float]:
-    """For each pair of channels."""
-    weight, launches = each.invariant_weight if invariant else each.changing_weight, each.launches / channels / filters
+    """The cost of each side of a tile, for each pair of channels."""
+    weight = each.invariant_weight if invariant else each.changing_weight
+    launches = each.launches / channels / filters
     costs = {0: 9 * (images * math.prod(extents) + each.invariant_weight) / _LEAST_GAIN}
     for side in _POINTS:
-        tiles, points = math.prod(_tiles(images, extents, side)), (side + 2) ** 2
+        tiles = math.prod(_tiles(images, extents, side))
+        points = (side + 2) ** 2
         if points * max(tiles * channels, tiles * filters, channels * filters) <= most_floats:
             costs[side] = points * (tiles * (1.1 + each.tile / channels + each.tile / filters) + weight) + launches
     return costs
@@ -51,7 +53,8 @@ def _costs(
 
 def conv(recorder: Recorder, body: Body, x: View, weight: View, window: Window, side: int) -> None:
     for_result, for_weight, for_input = _matrices(side)
-    filters, tiles = weight.shape[0], _tiles(x.shape[0], window.positions(x.shape[2:]), side)
+    filters = weight.shape[0]
+    tiles = _tiles(x.shape[0], window.positions(x.shape[2:]), side)
     if weight.innermost == 1:  # lanes follow the memory
         factors = _as_matrices(_spread(recorder, for_weight, side, weight, (0, 0), (filters, 1, 1)))
         factors = factors.permute((0, 1, 3, 2))
@@ -65,7 +68,7 @@ def conv(recorder: Recorder, body: Body, x: View, weight: View, window: Window, 
 
 
 def weight_gradient(recorder: Recorder, body: Body, x: View, gradient: View, window: Window, side: int) -> None:
-    """The same steps, with those for the result and the weight run backwards."""
+    """Launch the weight's gradient: the convolution's steps, with those for the result and the weight run backwards."""
     for_result, for_weight, for_input = _matrices(side)
     tiles = _tiles(x.shape[0], gradient.shape[2:], side)
     patches = _as_matrices(_spread(recorder, for_input, side, x, tuple(before for before, _ in window.pads), tiles))
@@ -134,7 +137,7 @@ def _launch(recorder: Recorder, kernel: KernelBuilder, shape: Shape) -> None:
 
 @functools.cache
 def _matrices(side: int) -> tuple[Array, Array, Array]:
-    """For the result, the weight and the input, by Toom and Cook's evaluation at the points."""
+    """The transforms of the result, the weight and the input, by Toom and Cook's evaluation at the points."""
     points = np.array(_POINTS[side], float)
 
     def evaluation(terms: int) -> Array:

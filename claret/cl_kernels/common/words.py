@@ -39,7 +39,8 @@ def _narrow_copy(recorder: Recorder, x: View, element: DType) -> View:
 
 
 def _interleave(recorder: Recorder, x: View, axis: int, element: DType, result: View) -> None:
-    count, bits = 4 // element.itemsize, 8 * element.itemsize
+    count = 4 // element.itemsize
+    bits = 8 * element.itemsize
     code = "CAST({T}, {0})" if element.kind in "iu" else "AS_INT(ROUND_TO_BF16(AS_UINT({0})))"
     sources = (x.take_along(axis, counted_range(at, result.shape[axis], count)) for at in range(count))
     fields = tuple(Apply(INT32, code, operands=(Load(FLOAT32, source),)) for source in sources)

@@ -56,10 +56,11 @@ def _group_for(rows: int, heads: int, block: int, most: int, cores: int) -> int:
 def _start(
     recorder: Recorder, template: str, operands: Sequence[View], attrs: Mapping[str, Any]
 ) -> tuple[KernelBuilder, int, int]:
-    """With the heads of keys in the whole batch, and the groups for each."""
+    """An attention kernel, the heads of keys in the whole batch, and the groups for each."""
     query, key, value = operands[:3]
     kernel = attention.start(recorder, template, attention.in_floats(recorder, operands), attrs)
-    rows, heads = attention.heads_per_key(operands) * query.shape[2], query.shape[0] * key.shape[1]
+    rows = attention.heads_per_key(operands) * query.shape[2]
+    heads = query.shape[0] * key.shape[1]
     vectors = 1 if not is_symbolic(rows) and rows <= kernel.width else 2
     most = min(max(_GROUP_FLOATS // max(query.shape[3], int(value.shape[3])) // 32 * 32, 32), _LARGEST_GROUP)
     kernel.define(VECTORS=vectors, TILE=8 if kernel.width == 16 else 6, MAX_GROUP=most)

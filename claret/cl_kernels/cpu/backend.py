@@ -37,7 +37,7 @@ class CpuBackend(CommonBackend):
     @property
     def preamble(self) -> str:
         widths = (8, 16) if self.vector_width == 8 else (self.vector_width,)  # a GEMM's epilogue may take two vectors
-        opening = "#define ON_AVX512\n" * self.target.avx512 + "#define CALLS_BODY\ntypedef long idx;\n"
+        opening = ("#define ON_AVX512\n" if self.target.avx512 else "") + "#define CALLS_BODY\ntypedef long idx;\n"
         return source.preamble(opening, "cpu/vectors.cl", *widths)
 
     def intrinsics(self) -> Sequence[Intrinsic]:

@@ -16,13 +16,16 @@ _ROWS_FOR_AN_ITEM = 8
 
 def dot_for(backend: Backend, work: Gemm) -> str:
     """The instruction to use, if this kernel suits the work."""
-    blocks, b = work.b.storage.blocks, work.b
+    blocks = work.b.storage.blocks
+    b = work.b
     if not (blocks and work.may_round) or blocks.has_codes or blocks.bits < 4 or _LONGEST_K % blocks.block_size:
         return ""
     is_whole = (b.strides, b.offset, work.k % blocks.block_size, blocks.block_size % 16) == ((1, work.k), 0, 0, 0)
     if not is_whole or not (dot := backend.integer_dot()):
         return ""
-    return dot.small_code or dot.code if blocks.bits == 4 else dot.code * (dot.left.kind == "u")
+    if blocks.bits == 4:
+        return dot.small_code or dot.code
+    return dot.code if dot.left.kind == "u" else ""
 
 
 def launch(recorder: Recorder, body: Body, work: Gemm, dot: str) -> None:
@@ -42,7 +45,8 @@ def launch(recorder: Recorder, body: Body, work: Gemm, dot: str) -> None:
         return
     tile_rows, vectors = (6, 4) if kernel.width == 16 else (4, 2)
     kernel.define(TILE_ROWS=tile_rows, TILE_VECTORS=vectors, MAX_ROWS=MAX_ROWS, MAX_K=_LONGEST_K)
-    panels, step = ceil_div(work.cols, vectors * kernel.width), max(blocks.block_size, 8 * kernel.width)
+    panels = ceil_div(work.cols, vectors * kernel.width)
+    step = max(blocks.block_size, 8 * kernel.width)
     row_block = derive(row_block_for, work.rows, tile_rows, panels, recorder.target.compute_units)
     k_block = ceil_div(work.k, ceil_div(work.k, _LONGEST_K) * step) * step
     kernel.sizes(k_block=k_block, row_block=row_block)
@@ -50,9 +54,10 @@ def launch(recorder: Recorder, body: Body, work: Gemm, dot: str) -> None:
 
 
 def _round_rows(recorder: Recorder, work: Gemm, blocks: Blocks, in_planes: bool) -> View:
-    """For each row and block: its bytes, its scale, and the sum of its bytes. Layers with one input share them."""
+    """Round the rows to bytes, with a scale and a sum for each block. Layers with one input share the result."""
     if (key := ("rounded", work.a, blocks.bits, blocks.block_size, blocks.zero)) not in recorder.copies:
-        count, kernel = work.k // blocks.block_size, recorder.kernel("cpu/round_rows.cl")
+        count = work.k // blocks.block_size
+        kernel = recorder.kernel("cpu/round_rows.cl")
         recorder.copies[key] = rounded = View.fresh((work.rows, count, blocks.block_size // 4 + 2), INT32)
         gemm.define_a(kernel, work)
         stride = "1" if work.a.strides[-1] == 1 else kernel.size(work.a.strides[-1])

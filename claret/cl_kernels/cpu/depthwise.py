@@ -28,7 +28,8 @@ def launch(recorder: Recorder, body: Body, x: View, weight: View, window: Window
     kernel.define(FINISH=epilogue(kernel, body, windows.PLANE))
     kernel.define(FETCH_PIXEL=kernel.prefetch([x], windows.SOURCE_PLANE))
     kernel.define(FETCH_FOR_FINISH=kernel.prefetch(body.views(), windows.PLANE))
-    lines, line_block = x.shape[0] * positions[0], 1
+    lines = x.shape[0] * positions[0]
+    line_block = 1
     if summed := moments.result_to_sum(body.rearrange(lambda view: view.permute(channels_last(4)))):
         fitting = _SUMMED_FLOATS // (positions[1] * x.shape[1])
         line_block = largest(1, smallest(fitting, lines // (4 * recorder.target.compute_units)))

@@ -37,7 +37,10 @@ def launch(recorder: Recorder, body: Body, work: Gemm) -> None:
 
 
 def _rereads_from_memory(work: Gemm, panel: int) -> bool:
-    """As in the gradient by a large vocabulary's input. The parts' sums must be small beside the rows themselves."""
+    """Whether K is too long for the rows to stay in cache, as in the gradient by a large vocabulary's input.
+
+    The parts' sums must be small beside the rows themselves.
+    """
     is_plain = work.fixed_cols and not (work.long_k or work.integer or is_symbolic(work.k))
     return (
         is_plain and work.k >= 4 * _LONGEST_CACHED_K and panel < work.cols <= _LONGEST_CACHED_K // 2 and work.rows > 1
@@ -121,7 +124,8 @@ def _launch_gemv_unpacked(recorder: Recorder, body: Body, work: Gemm) -> None:
 def _launch_tiles(recorder: Recorder, body: Body, work: Gemm, split_k: int, packed: bool) -> None:
     width = recorder.backend.vector_width
     tile_rows, vectors = tiles.choose(recorder.backend, work)
-    panel, max_k = vectors * width, _EXACT_K if work.integer and not work.dot else _MAX_K
+    panel = vectors * width
+    max_k = _EXACT_K if work.integer and not work.dot else _MAX_K
     panels = packed_panels(recorder, work, panel) if packed else None
     left = replace(work, a=_in_strips(recorder, work))
     left = replace(left, a=_widen(recorder, left))
@@ -138,7 +142,9 @@ def _launch_tiles(recorder: Recorder, body: Body, work: Gemm, split_k: int, pack
     kernel.define(WHOLE_VECTORS=work.fixed_cols and work.cols % width == 0, LINE_FLOATS=_LINE)
     spare = -ceil_div(work.cols, width) % vectors if work.fixed_cols else 0
     kernel.define(LAST_VECTORS=vectors - spare)
-    most, cores, panel_count = ceil_div(_MAX_COLS, panel), recorder.target.compute_units, ceil_div(work.cols, panel)
+    most = ceil_div(_MAX_COLS, panel)
+    cores = recorder.target.compute_units
+    panel_count = ceil_div(work.cols, panel)
     panel_block = derive(tiles.panel_block_for, work.rows, tile_rows, panel_count, most, work.batches * split_k, cores)
     others = work.batches * split_k * ceil_div(panel_count, panel_block)
     row_block = derive(tiles.row_block_for, work.rows, tile_rows, others, cores)
@@ -194,7 +200,8 @@ def _in_strips(recorder: Recorder, work: Gemm) -> View:
 
     In place, each step of K is a jump, and the lines that a tile visits crowd into a few sets of the cache.
     """
-    a, axis = work.a, work.row_axes.stop - 1
+    a = work.a
+    axis = work.row_axes.stop - 1
     crowded = work.long_k and a.innermost == axis and a.shape[axis] % _LINE == 0
     if not crowded or work.cols < _COLS_TO_REPAY_A_COPY or a.size > a.storage.size:  # windows are never unfolded
         return a
@@ -210,11 +217,13 @@ def packed_panels(recorder: Recorder, work: Gemm, panel: int) -> View:
     """`b` as (*batch, panels, *k, panel), with zeros past the last column. Its readers share the copy."""
     if work.panels:
         return work.panels.permute((1, 0, 2))
-    b, key = work.b, ("panels", work.b, work.batch_rank, panel)
+    b = work.b
+    key = ("panels", work.b, work.batch_rank, panel)
     if key not in recorder.copies:
         whole, rest = divmod(work.cols, panel)
         shape = (*b.shape[:-1], ceil_div(work.cols, panel), panel)
-        last, k_axes = b.ndim - 1, work.b_k_axes
+        last = b.ndim - 1
+        k_axes = work.b_k_axes
         packed = View.fresh(shape, FLOAT32, (*work.batch_axes, last, *k_axes, last + 1), b.invariant)
         if whole:
             source = b.take_along(last, range(whole * panel)).split_axis(last, whole)

@@ -17,7 +17,8 @@ _MOST_BUFFERS = 124  # OpenCL promises room for 128 pointers
 _MOST_STEPS = 320
 _COUNTER_SPACING = 32  # LINE in persistent.cl
 _ENOUGH_FLOPS = 500_000_000  # for each core; beside these, one more launch costs nothing
-_FEWEST_LAUNCHES, _FEWEST_WEIGHT_BYTES = 16, 2**17
+_FEWEST_LAUNCHES = 16
+_FEWEST_WEIGHT_BYTES = 2**17
 
 _Slots = Mapping[Storage, int]
 
@@ -37,7 +38,7 @@ class _Program:
 
 
 class PersistentKernels(Batcher):
-    """Those of one session. A plan adds its own if it would leave many launches single, as decoding does.
+    """A session's persistent kernels. A plan adds its own if it would leave many launches single, as decoding does.
 
     Each is compiled whole, and shared with no other network. So small models, which are many, go without.
     """
@@ -57,7 +58,9 @@ class PersistentKernels(Batcher):
 
     def join(self, launches: Sequence[Launch], slots: _Slots) -> Iterator[Launch]:
         """The joined launches share one table, so that a new size takes one upload."""
-        runs, table, starts = list(self._runs(launches, slots)), list[int](), []
+        runs = list(self._runs(launches, slots))
+        table = list[int]()
+        starts = []
         for program, steps in runs:
             starts.append(len(table))
             table += _plan(program, steps, slots) if program else []
@@ -78,7 +81,9 @@ class PersistentKernels(Batcher):
             start = max(end, start + 1)
 
     def _within_limits(self, launches: Sequence[Launch], slots: _Slots) -> Iterator[list[Launch]]:
-        steps, buffers, flops = list[Launch](), set[Storage | int](), 0
+        steps = list[Launch]()
+        buffers = set[Storage | int]()
+        flops = 0
         for launch in launches:
             own = _buffers([launch], slots)
             if steps and (
@@ -87,7 +92,9 @@ class PersistentKernels(Batcher):
                 or flops > _ENOUGH_FLOPS * self._workers
             ):
                 yield steps
-                steps, buffers, flops = [], set(), 0
+                steps = []
+                buffers = set()
+                flops = 0
             steps.append(launch)
             buffers.update(own)
             flops += hint(launch.flops)
@@ -108,7 +115,8 @@ def _buffers(steps: Sequence[Launch], slots: _Slots) -> dict[Storage | int, Stor
 
 
 def _plan(program: _Program, steps: Sequence[Launch], slots: _Slots) -> list[int]:
-    places, plan = {key: at for at, key in enumerate(_buffers(steps, slots))}, [len(steps), *[0] * len(steps)]
+    places = {key: at for at, key in enumerate(_buffers(steps, slots))}
+    plan = [len(steps), *[0] * len(steps)]
     for at, step in enumerate(steps):
         plan[1 + at] = len(plan)
         operands = (places[slots.get(storage, storage)] for storage in _operands(step))
@@ -131,14 +139,16 @@ def _halves(launches: Sequence[Launch]) -> list[Sequence[Launch]]:
 
 
 def _operands(launch: Launch) -> tuple[Storage, ...]:
-    """Without the table of sizes, which goes into the step's record."""
+    """A launch's storages, without the table of sizes, which goes into the step's record."""
     return launch.storages[:-1]
 
 
 def _source(name: str, kernels: Sequence[Launch]) -> str:
-    parts, cases = [], []
+    parts = []
+    cases = []
     for kind, kernel in enumerate(kernels):
-        count, function = len(_operands(kernel)), f"{name}_{kind}"
+        count = len(_operands(kernel))
+        function = f"{name}_{kind}"
         names = "".join(f"b{at}, " for at in range(count))
         parameters = "".join(f"__global void *restrict b{at}, " for at in range(count))
         # Not inlined, since registers are allocated better in a function of its own.

@@ -12,7 +12,8 @@ _COLUMN_VECTORS = 32
 
 class CpuReducer(Reducer):
     rows_template, columns_template = "cpu/rows.cl", "cpu/columns.cl"
-    shortest_part, keeps_exponentials = 8, True
+    shortest_part = 8
+    keeps_exponentials = True
 
     def launch_rows(self, kernel: KernelBuilder, rows: int, parts: tuple[int, int], part: tuple[int, int]) -> None:
         row_block = largest(1, GRAIN // (part[0] * part[1] or 1)) if same(parts, (1, 1)) else 1

@@ -35,7 +35,8 @@ def can_fuse(width: int, producer: FusedOp, consumer: FusedOp) -> bool:
     first, second = _layer(producer), _layer(consumer)
     if second.x.ndim != 4 or not second.x.size or not first.weight.size:
         return False
-    channels, window = second.x.shape[1], second.window
+    channels = second.x.shape[1]
+    window = second.window
     return (
         (first.groups, second.groups, second.weight.shape[0]) == (1, channels, channels)
         and not (first.integer or second.integer)
@@ -51,8 +52,10 @@ def can_fuse(width: int, producer: FusedOp, consumer: FusedOp) -> bool:
 def launch(recorder: Recorder, producer: FusedOp, consumer: FusedOp) -> None:
     """The producer's body has one sink, whose value is the consumer's input. It is not stored."""
     first, second = _layer(producer), _layer(consumer)
-    width, (images, channels) = recorder.backend.vector_width, second.x.shape[:2]
-    vectors, positions = 1 if channels % (2 * width) else 2, _positions(second)
+    width = recorder.backend.vector_width
+    images, channels = second.x.shape[:2]
+    vectors = 1 if channels % (2 * width) else 2
+    positions = _positions(second)
     panel = vectors * width
     work = convolution.as_gemm(recorder, maps.in_float32(recorder, first.x), first.weight, first.window, 1)
     panels = packed_panels(recorder, work, panel)
@@ -99,5 +102,5 @@ def _overlap(window: Window) -> int:
 
 
 def _lines_that_fit(layer: Layer) -> int:
-    """Of the result."""
+    """The lines of the result whose input fits in one strip."""
     return (_STRIP_PIXELS // _pitch(layer) - layer.window.spans[0]) // layer.window.strides[0] + 1

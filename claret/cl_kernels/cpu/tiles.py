@@ -27,7 +27,8 @@ def costs(backend: Backend) -> dict[CpuTile, float]:
 
 
 def choose(backend: Backend, work: Gemm) -> CpuTile:
-    tiles, tuned = costs(backend), backend.tuned(work.shape_key(backend.name))
+    tiles = costs(backend)
+    tuned = backend.tuned(work.shape_key(backend.name))
     if work.panels:
         tile = next(tile for tile in tiles if tile.vectors * backend.vector_width == work.panels.shape[-1])
     elif tuned in tiles:
@@ -42,7 +43,8 @@ def choose(backend: Backend, work: Gemm) -> CpuTile:
 
 
 def for_columns(backend: Backend, cols: int) -> CpuTile:
-    tiles, needed = costs(backend), ceil_div(cols, backend.vector_width)
+    tiles = costs(backend)
+    needed = ceil_div(cols, backend.vector_width)
     cost = {0: 0.0} | {tile.vectors: tile.vectors * time for tile, time in tiles.items()}
     fitting = [tile for tile in tiles if tile.vectors <= max(needed, 1)]
     return min(fitting, key=lambda tile: needed // tile.vectors * cost[tile.vectors] + cost[needed % tile.vectors])

@@ -40,7 +40,8 @@ def forward(recorder: Recorder, results: Results, operands: Sequence[View], attr
 
 def gradient(recorder: Recorder, results: Results, operands: Sequence[View], attrs: Mapping[str, Any]) -> None:
     """Both kernels make the scores again, since one alone would need float atomics."""
-    (batch, heads, queries, _), operands = operands[0].shape, attention.in_floats(recorder, operands)
+    batch, heads, queries, _ = operands[0].shape
+    operands = attention.in_floats(recorder, operands)
     for owns_keys in sorted({at > 0 for at in results}):
         kernel = attention.start(recorder, "gpu/attention_gradient.cl", operands, attrs)
         kernel.define(OWNS_KEYS=owns_keys)

@@ -45,7 +45,7 @@ class GpuBackend(CommonBackend):
 
     @property
     def build_options(self) -> str:
-        return self.user_options + " -DINEXACT_DIVISION" * (not self.target.exact_division)
+        return self.user_options + ("" if self.target.exact_division else " -DINEXACT_DIVISION")
 
     def width_holding(self, vectors: int) -> int:
         return WIDTH if vectors <= _MOST_VECTORS_HELD else 1

@@ -35,7 +35,7 @@ def vector_starts(view: View, indices: Indices) -> list[int]:
 
 
 def bits_for(count: int) -> int:
-    """Of the least power of two that is at least `count`."""
+    """The exponent of the least power of two that is at least `count`."""
     return (max(1, count) - 1).bit_length()
 
 

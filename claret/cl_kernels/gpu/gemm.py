@@ -40,7 +40,8 @@ class _Operand:
 
     def lies_in_vectors(self, piece: int) -> int:
         """1 if each piece along the contiguous axes is one aligned vector, which is all padding or none."""
-        view, axes = self.view, self.k_axes if self.along_k else self.side
+        view = self.view
+        axes = self.k_axes if self.along_k else self.side
         runs = merge_axes(axes, [view])
         if not runs or view.strides[(inner := runs.pop()).axis] != 1 or (self.masks and self.masks[inner.axis]):
             return 0
@@ -61,7 +62,8 @@ def launch(recorder: Recorder, body: Body, work: Gemm) -> None:
     if work.rows == 1 and work.k > 1 and not (work.integer or work.a_masks):
         _launch_gemv(recorder, body, work)
         return
-    backend, b = recorder.backend, work.b
+    backend = recorder.backend
+    b = work.b
     unit = matrix_unit(backend, work.operands)
     overflow = next((x for x in body.sinks if isinstance(x, Flag) and isinstance(x.value, Root)), None)
     piece = 16 // unit.element_bytes if unit else 4
@@ -106,7 +108,8 @@ def _operand_check(kernel: KernelBuilder, overflow: Flag | None) -> str:
 
 def _launch_gemv(recorder: Recorder, body: Body, work: Gemm) -> None:
     """One row reads each element of `b` once, so it is a reduction over `b`, in whichever layout that has."""
-    b, k_axes = work.b, tuple(work.b_k_axes)
+    b = work.b
+    k_axes = tuple(work.b_k_axes)
 
     def over_b(view: View, strides: Sequence[int]) -> View:
         return View(view.storage, b.shape, (*view.strides[: work.batch_rank], *strides), view.offset)
@@ -120,7 +123,8 @@ def _launch_gemv(recorder: Recorder, body: Body, work: Gemm) -> None:
 
 
 def _define_offsets(kernel: KernelBuilder, operand: _Operand, work: Gemm) -> None:
-    name, view = operand.name, operand.view
+    name = operand.name
+    view = operand.view
     gemm.define_offset(kernel, f"{name}_BATCH", view, work.batch_axes, view.offset)
     for macro, axes in (f"{name}_ROW", operand.side), (f"{name}_K", operand.k_axes):
         gemm.define_offset(kernel, macro, view, axes)
@@ -142,14 +146,18 @@ def _combined_bits(masks: Sequence[AxisMask | None], extents: Shape) -> Array:
 
 def _define_loads(kernel: KernelBuilder, operand: _Operand, unit: MatrixUnit | None, piece: int, fixed: bool) -> None:
     """Where lengths decide the alignment, the kernel asks at run time, so that a new length compiles nothing."""
-    view, in_vectors = operand.view, operand.lies_in_vectors(piece)
+    view = operand.view
+    in_vectors = operand.lies_in_vectors(piece)
     four, more = (kernel.load_as_float(view, Address(at, "1", "ALIGNED_VECTOR")) for at in ("at", "at + 4"))
     if operand.is_of(unit):
         vector = f"(*(__global const uint4 *)({kernel.pointer(view.storage)} + (at)))"
-        held, from_floats, as_words = "uint4", "AS_WORDS(EIGHT_OF(float, x))", "(x)"
+        held = "uint4"
+        from_floats = "AS_WORDS(EIGHT_OF(float, x))"
+        as_words = "(x)"
     else:
         vector, held = (four, "float4") if piece == 4 else (f"(float8)({four}, {more})", "float8")
-        from_floats, as_words = f"{'FOUR' if piece == 4 else 'EIGHT'}_OF(float, x)", "MEASURED_WORDS(x)"
+        from_floats = f"{'FOUR' if piece == 4 else 'EIGHT'}_OF(float, x)"
+        as_words = "MEASURED_WORDS(x)"
     macros: dict[str, str | int] = {
         "VECTORS": in_vectors if fixed and not is_symbolic(in_vectors) else kernel.size(in_vectors),
         "HELD": held,

@@ -124,7 +124,8 @@ def _intel(target: Target) -> list[Intrinsic]:
 
 def _integer_dots(target: Target) -> list[Intrinsic]:
     """Each takes signed bytes on the right."""
-    chip, extensions = target.architecture, target.extensions
+    chip = target.architecture
+    extensions = target.extensions
     known = [
         (chip.startswith("sm_") and int(chip[3:]) >= 61, "dp4a", "uchar",
          '__asm__("dp4a.u32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(a), "r"(b));'),

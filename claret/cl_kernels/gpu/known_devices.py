@@ -5,7 +5,9 @@ from typing import NamedTuple
 
 from claret.cl_kernels.target import Target
 
-_NVIDIA, _AMD, _INTEL = "NVIDIA Corporation", "Advanced Micro Devices, Inc.", "Intel(R) Corporation"
+_NVIDIA = "NVIDIA Corporation"
+_AMD = "Advanced Micro Devices, Inc."
+_INTEL = "Intel(R) Corporation"
 _SUBGROUPS = ("cl_intel_subgroups",)
 _MATRICES = (*_SUBGROUPS, "cl_intel_subgroup_matrix_multiply_accumulate")
 

@@ -14,11 +14,14 @@ from claret.symbolic import all_divisible, largest, smallest
 
 _GROUPS_TO_FILL_A_UNIT = 8
 _MOST_STEPS = 16  # vectors for each work-item, which share its start-up
-_RUN, _LONGEST_REACH = 4, 11  # pixels: as in depthwise.cl, and as many as fit in registers
+_RUN = 4  # pixels, as in depthwise.cl
+_LONGEST_REACH = 11  # pixels, as many as fit in registers
 
 
 def launch_map(recorder: Recorder, kernel: KernelBuilder, body: Body, runs: Sequence[Run]) -> None:
-    rows, cols, group_size = runs[:-1], runs[-1:], recorder.backend.group_size
+    rows = runs[:-1]
+    cols = runs[-1:]
+    group_size = recorder.backend.group_size
     indices = kernel.loops(row=rows, col=cols)
     kernel.define(BODY=epilogue(kernel, body, indices), HAS_ROWS=bool(rows))
     streamed = [x for x in body.views() if any(x.strides[axis] == 1 for axis, i in indices.items() if i == COLUMN)]

@@ -19,13 +19,15 @@ _LINE = 8  # vectors in a cache line
 @dataclass(frozen=True)
 class GpuReducer(Reducer):
     rows_template, columns_template = "gpu/rows.cl", "gpu/columns.cl"
-    shortest_part, keeps_exponentials = 64, False
+    shortest_part = 64
+    keeps_exponentials = False
 
     backend: Backend
 
     def launch_rows(self, kernel: KernelBuilder, rows: int, parts: tuple[int, int], part: tuple[int, int]) -> None:
         """The order of a sum depends on the row's length alone, so a sample gets the same bits in any batch."""
-        group_size, vectors = min(self.backend.group_size, _ROW_GROUP), part[0] * ceil_div(part[1], kernel.width)
+        group_size = min(self.backend.group_size, _ROW_GROUP)
+        vectors = part[0] * ceil_div(part[1], kernel.width)
         kernel.sizes(worker_bits=(bits := derive(_row_bits, vectors, group_size)))
         kernel.divisors(row_parts=parts[0] * parts[1], line_parts=parts[1])
         self._launch(
@@ -33,7 +35,8 @@ class GpuReducer(Reducer):
         )
 
     def launch_columns(self, kernel: KernelBuilder, sets: int, rows: int, cols: int) -> None:
-        group_size, vectors = self.backend.group_size, ceil_div(cols, kernel.width)
+        group_size = self.backend.group_size
+        vectors = ceil_div(cols, kernel.width)
         bits = derive(_column_bits, rows, vectors, group_size)
         kernel.sizes(across_bits=bits, col_blocks=(blocks := ceil_div(vectors, derive(operator.lshift, 1, bits))))
         self._launch(kernel, sets * blocks, group_size)

@@ -31,7 +31,7 @@ class GpuTile(NamedTuple):
         return self.down * self.across * (unit.lanes if unit else 1)
 
     def local_bytes(self, unit: MatrixUnit | None) -> int:
-        """For the layouts that need most."""
+        """The tile's local memory, for the layouts that need most."""
         if not unit:
             return 8 * self.k * (self.rows + self.cols + 8)
         size = unit.element_bytes
@@ -53,11 +53,14 @@ _BY_LANES = {
 _NVIDIA = [GpuTile(2, 2, 64, 64, 32), GpuTile(2, 4, 64, 32, 32), GpuTile(2, 2, 64, 32, 32), GpuTile(2, 2, 32, 32, 32)]
 
 # The cost model counts cycles of a unit with 128 lanes.
-_LANES, _MATRIX_GAIN = 128, 8
+_LANES = 128
+_MATRIX_GAIN = 8
 _SIDE_AT_HALF_SPEED = 32  # a tile's loads weigh as much as its arithmetic at this side
-_ROUND_CYCLES, _GROUPS_AT_ONCE = 600, 2  # a round lasts at least one trip to memory
+_ROUND_CYCLES = 600  # a round lasts at least one trip to memory
+_GROUPS_AT_ONCE = 2
 _EPILOGUE_ROUNDS = 2
-_LAUNCH_CYCLES, _FLOATS_A_CYCLE = 6000, 4
+_LAUNCH_CYCLES = 6000
+_FLOATS_A_CYCLE = 4
 _GROUPS_TO_FILL_A_UNIT = 4
 _SHORTEST_PART = 64  # of K
 _USUAL_SIZES = (8, 256, 128, 128)  # batches, rows, K and columns, where they vary
@@ -65,7 +68,7 @@ _SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256)
 
 
 def choices(backend: Backend, unit: MatrixUnit | None = None, lean: bool = False) -> list[GpuTile]:
-    """With `lean`, both operands are loaded as vectors, and are already of the matrix unit's type."""
+    """The tiles to choose from. With `lean`, both operands load as vectors, and have the matrix unit's type."""
     if not unit:
         tiles = next((x for name, x in _BY_VENDOR.items() if name in backend.target.vendor.lower()), _MEDIUM)
     else:
@@ -79,7 +82,8 @@ def choose(backend: Backend, work: Gemm, tiles: list[GpuTile], unit: MatrixUnit 
     """A tile, and the parts to split K into."""
     tuned: Tile | None = backend.tuned(work.shape_key(backend.name))
     allowed = tuple(tile for tile in tiles if tile == tuned) or tuple(tiles)
-    kind, sizes = (bool(unit), work.integer), (work.batches, work.rows, work.k, work.cols)
+    kind = (bool(unit), work.integer)
+    sizes = (work.batches, work.rows, work.k, work.cols)
     if is_symbolic(sizes):  # another tile would be another kernel, so this one must also serve larger sizes
         usual = (max(hint(x), least) if is_symbolic(x) else x for x, least in zip(sizes, _USUAL_SIZES, strict=True))
         costs = _cycles(backend.target, allowed, *kind, *usual)
@@ -97,7 +101,8 @@ def _cycles(
     k: int,
     cols: int,
 ) -> dict[tuple[GpuTile, int], float]:
-    results, cycles = batches * rows * cols, {}
+    results = batches * rows * cols
+    cycles = {}
     most = 1 if integer else max(1, target.most_floats // results)
     units = target.compute_units / (16 if "intel" in target.vendor.lower() else 1)
     for tile in tiles:
@@ -108,7 +113,7 @@ def _cycles(
             turns = ceil_div(count * split_k, max(1, round(units)))
             busy = turns * with_loads * tile.k / (_LANES * (_MATRIX_GAIN if on_units else 1))
             waiting = ceil_div(turns, _GROUPS_AT_ONCE) * _ROUND_CYCLES
-            finishing = (_LAUNCH_CYCLES + 2 * split_k * results / (_FLOATS_A_CYCLE * units)) * (split_k > 1)
+            finishing = _LAUNCH_CYCLES + 2 * split_k * results / (_FLOATS_A_CYCLE * units) if split_k > 1 else 0
             rounds = ceil_div(k, split_k * tile.k) + _EPILOGUE_ROUNDS
             cycles[tile, split_k] = _LAUNCH_CYCLES + rounds * max(busy, waiting) + finishing
     return cycles

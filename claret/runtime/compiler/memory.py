@@ -11,7 +11,7 @@ _MOST_WASTE = 8
 
 
 def assign_slots(uses: Sequence[Sequence[Storage]]) -> tuple[dict[Storage, int], list[int]]:
-    """From the storages that each step touches to a slot for each storage, and each slot's size in bytes now."""
+    """A slot for each storage, and each slot's size in bytes now. `uses` has the storages that each step touches."""
     last_use = {storage: step for step, storages in enumerate(uses) for storage in storages}
     slots: dict[Storage, int] = {}
     sizes: list[int] = []

@@ -123,7 +123,8 @@ def schedule_graph(graph: Graph, backend: Backend, state: ResidentState) -> tupl
 
 
 def _run(graph: Graph, compilation: Compilation, *stages: Stage) -> Graph:
-    printed, device = _names_to_print(), "opencl" if compilation.policy.backend else "numpy"
+    printed = _names_to_print()
+    device = "opencl" if compilation.policy.backend else "numpy"
     if "lowering" in printed and "recognize" in stages:
         print(f"# after lowering\n{format_graph(graph)}\n", file=sys.stderr)
     for each in PASSES:

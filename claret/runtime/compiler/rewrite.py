@@ -12,7 +12,7 @@ from claret.runtime.ir.views import before_views, uniform_value
 
 @dataclass(frozen=True)
 class Pattern:
-    """Empty `ops` or `inputs` match any. Patterns with one `name` must match one node."""
+    """A shape of graph to find. Empty `ops` or `inputs` match any. Patterns with one `name` must match one node."""
 
     ops: tuple[str, ...] = ()
     inputs: tuple["Pattern", ...] = ()
@@ -72,7 +72,7 @@ def rewrite(graph: Graph, change: Callable[[Node, Node], Node]) -> Graph:
 
 
 def on_device(result: Node) -> Node:
-    """For a pass that follows placement: what it has built on placed nodes goes to the device too."""
+    """Put on the device what a pass after placement has built on placed nodes."""
 
     class Placed:
         def __contains__(self, node: object) -> bool:

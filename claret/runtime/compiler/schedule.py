@@ -40,7 +40,8 @@ class Schedule:
 
 
 def build_schedule(graph: Graph, layout: Layout, fusion: Fusion, backend: Backend) -> Schedule:
-    schedule, recorder = Schedule(), Recorder(backend)
+    schedule = Schedule()
+    recorder = Recorder(backend)
     writer = _KernelWriter(graph, layout, fusion, recorder, schedule.status)
 
     def drain(nodes: Sequence[Node] = (), invariant: bool = False) -> None:
@@ -98,17 +99,20 @@ def _sums_channels(total: Node) -> bool:
 
 
 def _with_origins(launches: list[Launch], nodes: Sequence[Node]) -> list[Launch]:
-    """For profiles. Of several launches, the first GEMM gets the arithmetic, or else the one that reads most."""
+    """The launches with origins, for profiles. The flops go to the first GEMM, or else to the one that reads most."""
     origins = tuple(dict.fromkeys((node.origin.node, node.origin.op) for node in nodes if node.origin))
     work = sum(map(flops, nodes))
     main = max(launches, key=lambda x: math.inf if x.shape_key is not str else len(x.arguments), default=None)
-    return [replace(launch, origins=origins, flops=work * (launch is main)) for launch in launches]
+    return [replace(launch, origins=origins, flops=work if launch is main else 0) for launch in launches]
 
 
 class _KernelWriter:
     def __init__(self, graph: Graph, layout: Layout, fusion: Fusion, recorder: Recorder, status: View) -> None:
-        self._views, self._states = layout.views, layout.states
-        self._fusion, self._recorder, self._status = fusion, recorder, status
+        self._views = layout.views
+        self._states = layout.states
+        self._fusion = fusion
+        self._recorder = recorder
+        self._status = status
         self._codes = {check.failed: code for code, check in reversed(list(enumerate(graph.checks)))}
         self._summed = {x.reduction.inputs[0] for x in fusion.groups if x.reduction and _sums_channels(x.reduction)}
         self._updated = {
@@ -116,7 +120,9 @@ class _KernelWriter:
         }
 
     def write(self, group: Group) -> None:
-        first, recorder, backend = group.members[0], self._recorder, self._recorder.backend
+        first = group.members[0]
+        recorder = self._recorder
+        backend = self._recorder.backend
         if first.op.kind is Kind.OPAQUE:
             results = {node.attrs.get("result", 0): self._views[node] for node in group.members}
             backend.launch_opaque(recorder, first.op.name, results, self._operands(first), first.attrs)

@@ -52,8 +52,12 @@ class Binding:
         env: ShapeEnv | None,
     ) -> None:
         self._panels = layout.panels
-        self._env, self._sized_for = env, tuple[int, ...]()
-        self._states, self._runtime, self._store, self._shared = layout.states, runtime, store, shared
+        self._env = env
+        self._sized_for = tuple[int, ...]()
+        self._states = layout.states
+        self._runtime = runtime
+        self._store = store
+        self._shared = shared
         states = {view.storage for view in layout.states.values()}
         kept = {*states, schedule.status.storage}
         uses = (_storages_of(step, layout) for step in (*schedule.steps, *schedule.commit))
@@ -72,7 +76,8 @@ class Binding:
         self._held: dict[Storage | None, list[Buffer]] = defaultdict(list)
         self._keys: dict[Storage, str] = {}
         self._readers: dict[Storage, list[tuple[Any, int]]] = defaultdict(list)  # kernels, and positions in them
-        self._prepacking, self._prepared_at = schedule.prepare, -1
+        self._prepacking = schedule.prepare
+        self._prepared_at = -1
         self._watched: list[Storage] = []  # the prepacked tensors that may be out of date
 
         transferred = (_storages_of(step, layout) for step in steps if isinstance(step, Node))
@@ -89,7 +94,8 @@ class Binding:
             with shared.filling():
                 self.status = self.buffers[schedule.status.storage] = shared.keyed_buffer(own, 4, self._held[None])
                 if (counters := batcher.counters) and counters in used:
-                    own, clear = f"counters of {id(shared)}", functools.partial(self._fill, counters)
+                    own = f"counters of {id(shared)}"
+                    clear = functools.partial(self._fill, counters)
                     self.buffers[counters] = shared.keyed_buffer(own, counters.nbytes, self._held[None], clear)
             self._pointed_at = self._temporaries.current_buffers()
             self.buffers |= self._pointed_at | self._tables.current_buffers()
@@ -125,7 +131,9 @@ class Binding:
     @contextlib.contextmanager
     def writing_to_arrays(self, staying: Collection[Node]) -> Iterator[dict[Node, Array]]:
         """On a CPU, the arrays that this run's kernels write its large downloads into, which spares a copy."""
-        allocator, arrays, own = self._runtime.allocator, dict[Node, Array](), dict[Storage, Buffer]()
+        allocator = self._runtime.allocator
+        arrays = dict[Node, Array]()
+        own = dict[Storage, Buffer]()
         try:
             for storage, node in self._results.items() if self._runtime.timeline is None else ():
                 nbytes = hint(storage.nbytes)
@@ -203,7 +211,7 @@ class Binding:
             mapping[:] = 0 if storage.value is None else storage.value
 
     def _find_sources(self) -> dict[Storage, frozenset[StateName]]:
-        """For state and prepacked tensors: the names of the state that they come from."""
+        """The names of the state that each state or prepacked tensor comes from."""
         sources = {view.storage: frozenset([name]) for name, view in self._states.items()}
         for launch in self._prepacking:
             names = frozenset[StateName]().union(*(sources.get(storage, ()) for storage in launch.storages))
@@ -238,7 +246,7 @@ def _join_launches(steps: list[Launch | Node], batcher: Batcher, slots: dict[Sto
 
 
 def _last_downloads(schedule: Schedule, layout: Layout) -> dict[Storage, Node]:
-    """Those after the last launch, with a storage to themselves. Earlier ones are dropped once they have been read."""
+    """The downloads after the last launch with a storage to themselves. Earlier ones are dropped once read."""
     downloads = {x: _device_side(x, layout).storage for x in schedule.steps if isinstance(x, Node) and x.op is DOWNLOAD}
     copies = Counter(downloads.values())
     last = set(itertools.takewhile(lambda step: isinstance(step, Node), reversed(schedule.steps)))

@@ -15,7 +15,8 @@ from claret.symbolic import arange
 
 def appended_axes(graph: Graph, pairs: Mapping[str, str]) -> dict[str, int]:
     """The inputs that are only continued along an axis, to become their outputs."""
-    users, found = readers(graph.nodes()), {}
+    users = readers(graph.nodes())
+    found = {}
     for name, output in pairs.items():
         if (joined := graph.outputs[output]).op in (CONCAT, CONTINUE):
             past, *rest = joined.inputs
@@ -26,7 +27,8 @@ def appended_axes(graph: Graph, pairs: Mapping[str, str]) -> dict[str, int]:
 
 def with_appends(graph: Graph, caches: Mapping[str, Node]) -> Graph:
     """The graph with these outputs written into caches, instead of being returned."""
-    joins, new = {graph.outputs[name]: cache for name, cache in caches.items()}, dict[Node, Node]()
+    joins = {graph.outputs[name]: cache for name, cache in caches.items()}
+    new = dict[Node, Node]()
     writes = []
     for node in graph.nodes():
         with ir.originating(node.origin):
@@ -44,7 +46,8 @@ def with_appends(graph: Graph, caches: Mapping[str, Node]) -> Graph:
 
 
 def _write(cache: Node, join: Node) -> Node:
-    (past, *rest), axis = join.inputs, join.attrs["axis"]
+    past, *rest = join.inputs
+    axis = join.attrs["axis"]
     if join.op is CONTINUE:
         return append(cache, rest[0], ir.along(rest[1], 0, cache.ndim), axis)
     return append(cache, ir.concat(rest, axis), ir.constant(past.shape[axis], INT32), axis)

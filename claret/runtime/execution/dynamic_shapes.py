@@ -33,7 +33,8 @@ class DynamicAxes:
 
     def of(self, inputs: Sequence[tuple[str, Shape, DType]]) -> tuple[list[tuple[str, Shape, DType]], Shape]:
         """The inputs with -1 for each dynamic extent, and those extents."""
-        general, sizes = [], list[int]()
+        general = []
+        sizes = list[int]()
         for name, shape, dtype in inputs:
             if name in self.declared or (sizes and name.startswith(self.prefix)):
                 shape, own = _without_dynamic(shape, self.declared.get(name))
@@ -109,7 +110,8 @@ class GeneralPlans:
         dynamic_signature = (signature[0], *general)
         if (candidates := self._by_signature.get(dynamic_signature, [])) is None:
             return None
-        candidates[:], causes = (specialization for specialization in candidates if specialization in self._planned), []
+        candidates[:] = (specialization for specialization in candidates if specialization in self._planned)
+        causes = []
         for specialization in candidates:
             if not (cause := specialization.failed_guard(sizes, read)):
                 self._last = signature, specialization
@@ -141,7 +143,8 @@ class GeneralPlans:
 def _new_specialization(dynamic_signature: Hashable, sizes: Shape, shapes: dict[str, list[int]]) -> Specialization:
     """Inputs that agree along an axis get one symbol there, so that their shapes are seen to be equal."""
     places = [(name, axis) for name, shape in shapes.items() for axis, extent in enumerate(shape) if extent < 0]
-    env, shared = ShapeEnv(sizes, current_origin), dict[tuple[int, int], int]()
+    env = ShapeEnv(sizes, current_origin)
+    shared = dict[tuple[int, int], int]()
     for (name, axis), size, symbol in zip(places, sizes, env.symbols, strict=True):
         shapes[name][axis] = shared.setdefault((axis, size), symbol)
         bool(symbol == shapes[name][axis])

@@ -38,16 +38,19 @@ Tracer = Callable[[Probe], Graph]
 
 
 class RetryError(Exception):
-    """From a trace to the engine's caller, who changes something and runs again."""
+    """A signal from a trace to the engine's caller, who changes something and runs again."""
 
 
 class Workspace:
     """A queue with its memory, or numpy. The engines on one take turns, and the last to close closes it."""
 
     def __init__(self, runtime: Runtime | None, no_device: str = "there is no device") -> None:
-        self.runtime, self.no_device = runtime, no_device
+        self.runtime = runtime
+        self.no_device = no_device
         self.shared = SharedBuffers(runtime.allocator, runtime.programs) if runtime else None
-        self.clock, self.lock, self.users = Clock(), threading.RLock(), 0
+        self.clock = Clock()
+        self.lock = threading.RLock()
+        self.users = 0
         self.closed = False
 
     def leave(self) -> None:
@@ -61,10 +64,12 @@ class Workspace:
 class Engine:
     def __init__(self, workspace: Workspace, fallback: bool = True, pins: Pins | None = None) -> None:
         workspace.users += 1
-        self.workspace, self.runtime = workspace, workspace.runtime
+        self.workspace = workspace
+        self.runtime = workspace.runtime
         self.store = StateStore(workspace.shared, workspace.clock)
         self.timeline: Timeline | None = None
-        self._fallback, self._pins = fallback, pins or {}
+        self._fallback = fallback
+        self._pins = pins or {}
         self._batchers: dict[bool, Batcher] = {}  # for plans that update state, such as steps, and for the others
         self._roots: dict[Hashable, Segment] = {}
         self._paths: OrderedDict[Segment, Path] = OrderedDict()  # by last segment; the most recently used comes last
@@ -73,7 +78,7 @@ class Engine:
 
     @property
     def placements(self) -> list[Placement]:
-        """Those of the last run."""
+        """The placements of the last run."""
         return _placements(self._last_run)
 
     @property
@@ -81,7 +86,7 @@ class Engine:
         return self.workspace.shared.use if self.workspace.shared else MemoryUse()
 
     def launches(self) -> Iterator[Launch]:
-        """Those of every plan."""
+        """The launches of every plan."""
         for segment in {segment for path in self._paths.values() for segment in path.segments}:
             yield from replay.binding.launches if isinstance(replay := segment.plan.replay, DeviceReplay) else ()
 
@@ -112,7 +117,7 @@ class Engine:
             RunOptions(self.timeline),
         )
         try:
-            while (segment := path.ahead) and segment.guard:
+            while (segment := path.next_segment) and segment.guard:
                 path.enter(segment)
             if segment:
                 path.enter(segment)
@@ -122,8 +127,11 @@ class Engine:
         except BaseException:
             _drop(path)
             raise
-        last, feeds, path.feeds = path.segments[-1], path.feeds, {}
-        self._paths[last], self._last_run = path, path.segments
+        last = path.segments[-1]
+        feeds = path.feeds
+        path.feeds = {}
+        self._paths[last] = path
+        self._last_run = path.segments
         self._paths.move_to_end(last)
         if len(self._paths) > MOST_PLANS:
             _drop(self._paths.popitem(last=False)[1])
@@ -192,7 +200,8 @@ class Engine:
 
     def _compile(self, traced: Graph, env: ShapeEnv | None = None) -> Plan:
         graph, placements = pipeline.place_graph(traced, self._policy)
-        runtime, shared = self.runtime, self.workspace.shared
+        runtime = self.runtime
+        shared = self.workspace.shared
         if runtime is None or shared is None:
             return Plan(HostReplay(graph, graph.nodes(), self.store), placements)
         backend = runtime.backend

@@ -60,7 +60,7 @@ class Path:
         self._slots = [(roots, signature)]  # where each segment hangs, and then where the next one does
 
     @property
-    def ahead(self) -> Segment | None:
+    def next_segment(self) -> Segment | None:
         branches, choice = self._slots[-1]
         return branches.get(choice)
 
@@ -85,7 +85,8 @@ class GraphBreaker:
     """Answers one trace's requests for values. The segments that the path already has are not run again."""
 
     def __init__(self, path: Path, compiler: Compiler) -> None:
-        self._path, self._compiler = path, compiler
+        self._path = path
+        self._compiler = compiler
         self._members: list[list[Node]] = []  # of each segment; its guard is the last
         self._owners: dict[Node, tuple[int, int]] = {}  # the segment and position that compute a node
         self._guards: dict[Node, int] = {}
@@ -133,7 +134,8 @@ class GraphBreaker:
         """The graph with constants for the guards before this depth, and inputs for the other work before it."""
         new: dict[Node, Node] = {}
         wanted: dict[int, set[int]] = defaultdict(set)
-        members, pending = set[Node](), list(graph.results())
+        members = set[Node]()
+        pending = list(graph.results())
         while pending:
             node = pending.pop()
             segment, position = self._owners.get(node, (depth, 0))
@@ -155,7 +157,8 @@ class GraphBreaker:
 
     def _hand_on(self, depth: int, positions: set[int]) -> None:
         """What later segments read shows only as they are traced, so a segment may have to be compiled again."""
-        segment, feeds = self._path.segments[depth], self._path.feeds
+        segment = self._path.segments[depth]
+        feeds = self._path.feeds
         if not positions <= segment.handed_on:
             old, segment.plan = segment.plan, self._compile(depth, segment.handed_on | positions)
             segment.handed_on |= positions

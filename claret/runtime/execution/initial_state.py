@@ -22,14 +22,16 @@ Trace = Callable[[Feeds, Probe], ir.Graph]
 
 class InitialState:
     def __init__(self, specs: Mapping[str, TensorSpec], pairs: Mapping[str, str], engine: Engine) -> None:
-        self._specs, self._pairs, self._engine = specs, pairs, engine
+        self._specs = specs
+        self._pairs = pairs
+        self._engine = engine
         self._chosen: dict[Hashable, dict[str, Shape]] = {}  # by the guesses, which a prompt's length does not change
 
     def forget(self) -> None:
         self._chosen.clear()
 
     def zeros(self, feeds: Feeds, trace: Trace) -> dict[str, Array]:
-        """For the state that has no value yet."""
+        """Zeros for the state that has no value yet."""
         if not (missing := [self._specs[name] for name in self._pairs if name not in feeds]):
             return {}
         guesses = self._guesses(missing, feeds)
@@ -61,7 +63,7 @@ class InitialState:
                 failure = failure or error
                 if (
                     isinstance(cause := error.__cause__, JoinError)
-                    and (better := self._joinable(shapes, cause)) not in guesses
+                    and (better := self._joinable_shapes(shapes, cause)) not in guesses
                 ):
                     guesses.insert(guesses.index(shapes) + 1, better)
                 continue
@@ -70,8 +72,8 @@ class InitialState:
         name = next(iter(guesses[0]))
         raise failure or InputError(f"cannot tell the first shape of the state {name!r}; pass a value for it")
 
-    def _joinable(self, shapes: dict[str, Shape], error: JoinError) -> dict[str, Shape]:
-        """With the open axes, such as a head's size, as the model has them in what it appends."""
+    def _joinable_shapes(self, shapes: dict[str, Shape], error: JoinError) -> dict[str, Shape]:
+        """The shapes with their open axes, such as a head's size, as the model has them in what it appends."""
         past, new = error.shapes
 
         def correct_shape(name: str, shape: Shape) -> Shape:
@@ -84,7 +86,7 @@ class InitialState:
 
 
 def _guess(spec: TensorSpec, attempt: int, named: Mapping[str, int], batch: int) -> Shape:
-    """With one free axis empty, or none. An axis that no other input has is tried first."""
+    """A shape with one free axis empty, or none. An axis that no other input has is tried first."""
     axes = list(enumerate(spec.shape or ()))
     free = sorted((at for at, axis in axes if not isinstance(axis, int)), key=lambda at: (axes[at][1] in named, -at))
     choices = [[at] for at in free]

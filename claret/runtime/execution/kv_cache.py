@@ -67,9 +67,10 @@ class StateValues:
         self.clear(name)
         self._uncached[name] = value
 
-    def uncached(self, names: Collection[str], engine: Engine, replay: Replay) -> dict[str, Any]:
-        """Those of the states that are here, as tensors of their own."""
-        live, keys = dict[str, ir.Node](), set[StateKey]()
+    def as_tensors(self, names: Collection[str], engine: Engine, replay: Replay) -> dict[str, Any]:
+        """The named states that are here, as tensors of their own."""
+        live = dict[str, ir.Node]()
+        keys = set[StateKey]()
         for name in names:
             if (cache := self._caches.get(name)) and cache.shape is not None:
                 self._link(cache, engine)
@@ -90,7 +91,8 @@ class StateValues:
         One plan moves them all: a plan for each layer's cache would crowd out the session's others.
         """
         if outside := [name for name, axis in axes.items() if not self._is_ready(name, axis, room)]:
-            values, corners = self.uncached(outside, engine, replay), dict[str, ir.Node]()
+            values = self.as_tensors(outside, engine, replay)
+            corners = dict[str, ir.Node]()
             for name, value in values.items():
                 self.keep(name, value)
                 leaf = self._empty_cache(name, axes[name], room, batch, engine).leaf
@@ -113,7 +115,8 @@ class StateValues:
         engine.store.note_device_writes(cache.key for cache in caches)
         for cache, length in zip(caches, itertools.cycle(lengths)):
             assert cache.shape is not None
-            cache.shape, cache.dirty = ir.with_extent(cache.shape, cache.axis, length), False
+            cache.shape = ir.with_extent(cache.shape, cache.axis, length)
+            cache.dirty = False
 
     def _is_ready(self, name: str, axis: int, room: int) -> bool:
         cache = self._caches.get(name)
@@ -121,7 +124,8 @@ class StateValues:
 
     def _empty_cache(self, name: str, axis: int, room: int, batch: int | None, engine: Engine) -> Cache:
         """A storage of zeros that fits the uncached state."""
-        cache, value = self._caches.get(name), self._uncached[name]
+        cache = self._caches.get(name)
+        value = self._uncached[name]
         size = ir.with_extent(value.shape, 0, batch) if batch and axis else value.shape
         size = ir.with_extent(size, axis, max(room, cache.leaf.shape[axis] if cache else 0))
         key = StateKey("cache", detail=(name, size))

@@ -46,7 +46,9 @@ class RecurrentState:
         values: StateValues,
         limits: tuple[int | None, int | None],
     ) -> None:
-        self.pairs, self._engine, self._values = dict(pairs), engine, values
+        self.pairs = dict(pairs)
+        self._engine = engine
+        self._values = values
         self._max_batch, self._max_length = limits
         self._specs = {spec.name: spec for spec in model.inputs}
         self._inputs = {name: output for name, output in pairs.items() if name in self._specs}
@@ -61,19 +63,21 @@ class RecurrentState:
         self._first.forget()
 
     def read(self, replay: Replay) -> dict[str, Array]:
-        return {name: np.array(x) for name, x in self._values.uncached(self.pairs, self._engine, replay).items()}
+        return {name: np.array(x) for name, x in self._values.as_tensors(self.pairs, self._engine, replay).items()}
 
     def run(self, given: Feeds, trace: Trace, replay: Replay, cache_key: Hashable) -> dict[str, Any]:
         """The state changes only if the run succeeds."""
         shapes = {name: given[name].shape if name in given else self._values.shape(name) for name in self._inputs}
-        results, cached = None, dict[str, int]()
+        results = None
+        cached = dict[str, int]()
         if self._axes != {} and None not in shapes.values() and given.keys().isdisjoint(self._inputs):
             try:
-                results, cached = self._run_in_place(given, trace, replay, cache_key), self._axes or {}
+                results = self._run_in_place(given, trace, replay, cache_key)
+                cached = self._axes or {}
             except _NotAppendedError:
                 self._axes = {}
         if results is None:
-            held = self._values.uncached([name for name in self._inputs if name not in given], self._engine, replay)
+            held = self._values.as_tensors([name for name in self._inputs if name not in given], self._engine, replay)
             feeds = held | dict(given)
             feeds = dict.fromkeys(self._inputs) | feeds | self._first.zeros(feeds, trace)  # one order, for one plan
             results = replay(cache_key, functools.partial(trace, feeds), feeds, dynamic=True)
@@ -103,10 +107,11 @@ class RecurrentState:
         while True:
             room = self._max_length or max(_LEAST_ROOM, 1 << (length - 1).bit_length())
             caches = self._values.to_caches(axes, room, self._max_batch, self._engine, replay)
-            uncached = self._values.uncached(
+            uncached = self._values.as_tensors(
                 [name for name in self._inputs if name not in caches], self._engine, replay
             )
-            feeds, key = {**given, **placeholders, **uncached}, (cache_key, *(cache.key for cache in caches.values()))
+            feeds = {**given, **placeholders, **uncached}
+            key = (cache_key, *(cache.key for cache in caches.values()))
             try:
                 with self._values.appending(list(caches.values()), self._engine) as lengths:
                     results = replay(
@@ -118,7 +123,8 @@ class RecurrentState:
                 length = error.length
 
     def _trace_with_appends(self, trace: Trace, feeds: Feeds, caches: Mapping[str, Cache], probe: Probe) -> ir.Graph:
-        graph, lengths = trace(feeds, replace(probe, holds_caches=True)), []
+        graph = trace(feeds, replace(probe, holds_caches=True))
+        lengths = []
         if cache_in_place.appended_axes(graph, self._inputs) != self._axes:
             raise _NotAppendedError
         for name, cache in caches.items():
@@ -142,7 +148,7 @@ class RecurrentState:
 
 
 def _settings_probe(feeds: Feeds, engine: Engine) -> Probe:
-    """For a trace that knows the caches only by their shapes."""
+    """A probe for a trace that knows the caches only by their shapes."""
     read = functools.partial(read_leaf, inputs=feeds, store=engine.store)
 
     def measure(node: ir.Node) -> Array:

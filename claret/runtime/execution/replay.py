@@ -48,7 +48,8 @@ class HostReplay:
 
     def __init__(self, graph: Graph, steps: Sequence[Step], store: StateStore) -> None:
         self._store = store
-        self._outputs, self._errors = graph.outputs, [check.error for check in graph.checks]
+        self._outputs = graph.outputs
+        self._errors = [check.error for check in graph.checks]
         self._checks = [(code, check.failed) for code, check in enumerate(graph.checks) if not check.failed.on_device]
         self._updates = {name: x for update in graph.updates for name, x in update.items() if not x.on_device}
         self._kept = {node for name in graph.resident if (node := graph.outputs[name]).op is DOWNLOAD}
@@ -107,7 +108,8 @@ class DeviceReplay(HostReplay):
 
     def __init__(self, graph: Graph, binding: Binding, store: StateStore, runtime: Runtime) -> None:
         super().__init__(graph, binding.steps, store)
-        self.binding, self._runtime = binding, runtime
+        self.binding = binding
+        self._runtime = runtime
         self._has_status = bool(binding.commit.calls) or any(check.failed.on_device for check in graph.checks)
         self._committed = [name for update in graph.updates for name, x in update.items() if x.on_device]
         self._last_launches = next((step for step in reversed(binding.steps) if isinstance(step, Launches)), None)
@@ -119,7 +121,10 @@ class DeviceReplay(HostReplay):
         self._checked = {node for _, node in self._checks}
 
     def run(self, inputs: Feeds, options: RunOptions = PLAIN_RUN) -> dict[str, Any]:
-        began, last, self._last_time, flops = time.perf_counter(), self._last_time, None, self.binding.flops + 1
+        began = time.perf_counter()
+        last = self._last_time
+        self._last_time = None
+        flops = self.binding.flops + 1
         slow = not last or last[0] * max(1, flops / last[1]) > _SLOW_SECONDS
         with self._runtime.running(slow):
             self.binding.bring_up_to_date(after_failure=not last)
@@ -151,7 +156,9 @@ class DeviceReplay(HostReplay):
         if not isinstance(step, Transfer):
             super()._execute(step, values, inputs, options)
             return
-        node, view, buffer = step.node, step.view, self.binding.buffers[step.view.storage]
+        node = step.node
+        view = step.view
+        buffer = self.binding.buffers[step.view.storage]
         if node.on_device:
             runtime.write(buffer, values[node.inputs[0]])
         elif node in self._kept:

@@ -54,7 +54,8 @@ def _matmul(a: ir.Node, b: ir.Node) -> ir.Graph:
 
 def _integers(x: ir.Node) -> ir.Graph:
     """Each kernel that uses the instruction. Each block of the rows reaches 127, so rounding changes nothing."""
-    random, shape = np.random.default_rng(0), (x.shape[1], 72)
+    random = np.random.default_rng(0)
+    shape = (x.shape[1], 72)
     rows = ir.cast(ir.where(x < 0, -127, ir.floor(ir.clip(x, 0, 1) * 64) * 2 - 1), FLOAT32)
     quantized = ir.constant(random.integers(0, 256, math.prod(shape) // 2, np.uint8))
     blocks = dequantize_blocks(quantized, ir.constant(random.random(math.prod(shape) // 32), FLOAT32), 4, 32, 8)

@@ -102,7 +102,8 @@ class SharedBuffers:
 
     def _give_up(self, buffer: Buffer) -> None:
         if buffer in self._keys:
-            key, holders = self._keys.pop(buffer), self._keyed.holders[buffer]
+            key = self._keys.pop(buffer)
+            holders = self._keyed.holders[buffer]
             holders.discard(self)
             if holders:
                 self.allocator.disown(buffer)

@@ -17,7 +17,8 @@ class Temporaries:
     """A tensor keeps its slot at every size, since its lifetime is the same."""
 
     def __init__(self, uses: Sequence[Sequence[Storage]], shared: SharedBuffers) -> None:
-        self._shared, self._held = shared, list[Buffer]()
+        self._shared = shared
+        self._held = list[Buffer]()
         self._buffers: dict[Storage, Buffer] = {}
         self.slots, sizes = assign_slots(uses)
         self._needs: list[dict[object, int]] = [{} for _ in sizes]
@@ -25,7 +26,7 @@ class Temporaries:
             self._needs[slot][structure(storage.nbytes)] = storage.nbytes
 
     def current_buffers(self) -> dict[Storage, Buffer]:
-        """For the sizes of this run. It is the same object as the last time, unless a buffer has changed."""
+        """The buffers for this run's sizes. It is the same object as the last time, unless one has changed."""
         sizes = [max(map(hint, needs.values())) for needs in self._needs]
         if self._held:
             pairs = list(zip(sizes, (buffer.nbytes for buffer in self._held), strict=True))
@@ -53,7 +54,8 @@ class SizeTables:
     """Kernels' tables and other functions of sizes. Equal ones, as in the layers of a transformer, share a buffer."""
 
     def __init__(self, storages: Sequence[Storage], runtime: Runtime) -> None:
-        self._runtime, self._buffers = runtime, dict[Deferred, Buffer]()
+        self._runtime = runtime
+        self._buffers = dict[Deferred, Buffer]()
         self._users: dict[Deferred, list[Storage]] = defaultdict(list)
         for storage in storages:
             assert storage.deferred
@@ -62,7 +64,8 @@ class SizeTables:
     def current_buffers(self) -> dict[Storage, Buffer]:
         allocator = self._runtime.allocator
         for table, users in self._users.items():
-            old, nbytes = self._buffers.get(table), hint(users[0].nbytes)
+            old = self._buffers.get(table)
+            nbytes = hint(users[0].nbytes)
             if old is None or old.nbytes < nbytes:
                 self._buffers[table] = allocator.allocate(int(nbytes * _HEADROOM) if old else nbytes)
                 if old:

@@ -52,7 +52,9 @@ class Slot:
 
 class StateStore:
     def __init__(self, shared: SharedBuffers | None, clock: Clock | None = None) -> None:
-        self.clock, self.slots, self._shared = clock or Clock(), dict[StateName, Slot](), shared
+        self.clock = clock or Clock()
+        self.slots = dict[StateName, Slot]()
+        self._shared = shared
         self.frozen: set[StateName] = set()  # the weights that no plan is expected to write
 
     def __contains__(self, name: StateName) -> bool:
@@ -121,7 +123,8 @@ class StateStore:
             self._replace(slot, self.on_host(name), None)
         if not slot.held:
             assert self._shared is not None
-            slot.view, slot.panels = view, panels
+            slot.view = view
+            slot.panels = panels
             is_as_it_came = not (slot.private or panels) and view.order == tuple(range(view.ndim))
             upload = functools.partial(self._upload, slot)
             buffer = self._shared.keyed_buffer(
@@ -158,7 +161,8 @@ class StateStore:
         self.clock.changes += 1
         for name in names:
             if (slot := self.slots[name]).held:
-                slot.host, slot.changed_at = None, self.clock.changes
+                slot.host = None
+                slot.changed_at = self.clock.changes
 
     def link(self, name: StateName, slot: Slot) -> None:
         """Use the slot of another session of the group."""
@@ -176,7 +180,9 @@ class StateStore:
     def _replace(self, slot: Slot, value: Array, token: str | None) -> None:
         self._vacate(slot)
         if slot.shape != value.shape:
-            slot.shape, slot.view, slot.panels = value.shape, None, None
+            slot.shape = value.shape
+            slot.view = None
+            slot.panels = None
         slot.host, slot.token, slot.private = value, token or uuid.uuid4().hex, token is None
 
     def _vacate(self, slot: Slot) -> None:

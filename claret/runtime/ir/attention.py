@@ -31,7 +31,8 @@ def attention(
     `softcap` bounds the scores by a tanh before the bias is added. With `bias_masks`, a bias of -inf replaces its
     score, which may then be NaN or infinite.
     """
-    (batch, heads, length, head_size), keys = query.shape, key.shape[2]
+    batch, heads, length, head_size = query.shape
+    keys = key.shape[2]
     fits = key.shape[:3] == value.shape[:3] and (batch, head_size) == (key.shape[0], key.shape[3])
     if not fits or heads % key.shape[1] or len({query.dtype, key.dtype, value.dtype}) > 1:
         raise ShapeError(f"the query, key and value {[list(x.shape) for x in (query, key, value)]} do not fit together")
@@ -100,7 +101,7 @@ def _by_scores(inputs: tuple[Node, ...], scale: float, softcap: float, bias_mask
 
 
 def _attention_gradient(*inputs: Node, scale: float, result: int, **scoring: Any) -> Node:
-    """By the query, the key or the value."""
+    """Attention's gradient by the query, the key or the value."""
     query, key, *_, g, _offset = inputs
     probabilities, _by_bias, by_scores = _by_scores(inputs, scale, **scoring)
     if result == 0:
@@ -123,7 +124,8 @@ def _attention_derivative(
         g, offset = full(values.shape, 0, g.dtype), -g * total
     else:
         offset = where(equal(total, 0), 0, reduce_sum(g * y, [3]))
-    operands, types = (*inputs, row_max, total, g, offset), [(x.shape, x.dtype) for x in (query, key, value)]
+    operands = (*inputs, row_max, total, g, offset)
+    types = [(x.shape, x.dtype) for x in (query, key, value)]
     gradients = several_results(ATTENTION_GRADIENT, operands, *types, **scoring)
     return [*gradients, None, None, _by_scores(operands, **scoring)[1]]
 

@@ -141,7 +141,7 @@ _at_most = _row(
     "{0} > {1} ? {1} : {0}",
     lambda g, y, x, high: [where(x > high, 0, g), where(x > high, g, 0)],
 )
-# The same two, for activations: a value that lies on the bound gets no gradient.
+# Maximum and minimum for activations: a value that lies on the bound gets no gradient.
 _above = _row(
     "above",
     lambda x, low: np.where(x < low, low, x),
@@ -156,7 +156,7 @@ _below = _row(
 )
 # The value of its second operand, such as a rounded copy, with the gradient of its first.
 straight_through = _row("straight_through", lambda x, shown: shown, "{1}", lambda g, y, x, shown: [g, None], 0)
-# The same, but it is never simplified away, so its result lies in memory as its first operand does.
+# A `straight_through` that is never simplified away, so its result lies in memory as its first operand does.
 in_place_of = _row("in_place_of", lambda x, shown: shown, "{1}", lambda g, y, x, shown: [g, None], 0)
 bit_and = _row("bit_and", np.bitwise_and, "{0} & {1}")
 bit_or = _row("bit_or", np.bitwise_or, "{0} | {1}")
@@ -203,7 +203,7 @@ def cast(x: Node, dtype: DType) -> Node:
 
 
 def cast_exact(x: Node, dtype: DType) -> Node:
-    """For float32 values that the integer type holds exactly. Casting back gives them again, with their gradient."""
+    """Cast float32 values that the integer type holds exactly. Casting back gives them again, with their gradient."""
     return Node(CAST, (x,), x.shape, dtype, {"dtype": dtype, "integer": True})
 
 

@@ -70,7 +70,7 @@ class Graph:
 
 
 def readers(nodes: list[Node]) -> dict[Node, list[Node]]:
-    """For each node, the distinct nodes that read it."""
+    """The distinct nodes that read each node."""
     found: dict[Node, list[Node]] = defaultdict(list)
     for node in nodes:
         for source in dict.fromkeys(node.inputs):

@@ -47,7 +47,8 @@ def _scatter_derivative(
         return [arriving, None]
     if combine == "product":  # the product of the other updates, without dividing by zero
         is_zero = equal(updates, 0)
-        zeros, factors = cast(is_zero, updates.dtype), where(is_zero, 1, updates)
+        zeros = cast(is_zero, updates.dtype)
+        factors = where(is_zero, 1, updates)
         return [where(among_peers(zeros) > zeros, 0, arriving * among_peers(factors, "product") / factors), None]
     wins = cast(equal(updates, gather(y, indices, axis)), updates.dtype)
     return [arriving * wins / maximum(among_peers(wins), 1), None]

@@ -34,7 +34,7 @@ def softmax_axes(x: Node) -> set[int]:
 
 
 def log_probabilities(x: Node, axis: int) -> Node:
-    """For an `x` that has `softmax_axes`. An average has no logits, so its own values serve."""
+    """The logarithm of an `x` that has `softmax_axes`. An average has no logits, so its own values serve."""
     return log_of_softmax(x) or log_softmax(_finite_log(x), [axis])
 
 
@@ -129,7 +129,8 @@ def _as_log_softmax(x: Node) -> Node | None:
     if x.op.name == "exp":
         return x.inputs[0]
     if x.op.name == "divide" and x.inputs[0].op.name == "exp" and x.inputs[1].op is BROADCAST:  # spelled out
-        weights, total = x.inputs[0], x.inputs[1].inputs[0]
+        weights = x.inputs[0]
+        total = x.inputs[1].inputs[0]
         if total.op is SUM and total.inputs[0] is weights:
             return log_softmax(weights.inputs[0], total.attrs["axes"])
     return None

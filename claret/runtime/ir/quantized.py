@@ -20,7 +20,8 @@ def dequantize_blocks(
 
     The values q fill each byte of `packed` from its low bits. Each `block_size` of them have a scale and a zero.
     """
-    count, extra = scales.size * block_size, codes or (zeros if isinstance(zeros, Node) else None)
+    count = scales.size * block_size
+    extra = codes or (zeros if isinstance(zeros, Node) else None)
     if packed.size * 8 != count * bits or (isinstance(zeros, Node) and zeros.size != scales.size):
         raise ShapeError(f"{packed.size} bytes are not {scales.size} blocks of {block_size} values of {bits} bits")
     inputs = tuple(reshape(x, (x.size,)) for x in (packed, scales, extra) if x)

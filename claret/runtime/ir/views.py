@@ -18,7 +18,8 @@ class JoinError(ShapeError):
         super().__init__(
             f"cannot join {first.dtype}{list(first.shape)} and {other.dtype}{list(other.shape)} along axis {axis}"
         )
-        self.shapes, self.axis = (first.shape, other.shape), axis
+        self.shapes = (first.shape, other.shape)
+        self.axis = axis
 
 
 def axis_of(axis: int, rank: int) -> int:
@@ -215,7 +216,8 @@ def _slice_derivative(gradient: Node, _: Node, x: Node, ranges: tuple[range, ...
     pads = []
     for axis, kept in enumerate(ranges):
         if kept.step < 0:
-            gradient, kept = flip(gradient, axis), kept[::-1]
+            gradient = flip(gradient, axis)
+            kept = kept[::-1]
         if kept.step > 1 and length(kept) > 1:
             gradient = _spread(gradient, axis, kept.step)
         pads.append((kept[0], x.shape[axis] - 1 - kept[-1]))

@@ -81,18 +81,18 @@ class Context:
         return number
 
     def ints(self, values: Ints) -> list[int]:
-        """Those that follow from symbolic sizes stay symbolic."""
-        if isinstance(values, Node) and (exact := self.exactly(values)):
+        """The values as integers. Those that follow from symbolic sizes stay symbolic."""
+        if isinstance(values, Node) and (exact := self.symbolic_ints(values)):
             return exact
         return [int(value) for value in (self.value(values).ravel() if isinstance(values, Node) else values)]
 
-    def exactly(self, node: Node) -> list[int]:
-        """Its elements, if they are integers that follow from symbolic sizes; otherwise none."""
-        return self._arithmetic.exactly(node) if self.probe.shapes else []
+    def symbolic_ints(self, node: Node) -> list[int]:
+        """A node's elements, if they are integers that follow from symbolic sizes; otherwise none."""
+        return self._arithmetic.symbolic_ints(node) if self.probe.shapes else []
 
     def fold(self, value: Value) -> Value:
         """Arithmetic on symbolic sizes as one leaf, which is a constant if it has lost them."""
-        if isinstance(value, Node) and value.inputs and (exact := self.exactly(value)):
+        if isinstance(value, Node) and value.inputs and (exact := self.symbolic_ints(value)):
             return tensor_of_sizes(tuple(exact), value.shape, value.dtype)
         return value
 

@@ -67,7 +67,7 @@ class ShapeArithmetic:
         self._values: dict[Node, Array | None] = {}
         self._from_sizes: set[Node] = set()
 
-    def exactly(self, result: Node) -> list[int]:
+    def symbolic_ints(self, result: Node) -> list[int]:
         for node in in_order([result], skip=self._values):
             try:
                 self._values[node] = self._value(node)
@@ -108,7 +108,7 @@ class ShapeArithmetic:
 
 
 def _rearrange(node: Node, inputs: list[Array]) -> Array:
-    """By their numbers, since numpy would ask a lone symbolic size for its value."""
+    """Move the elements by their numbers, since numpy would ask a lone symbolic size for its value."""
     moved = inputs[:1] if node.op.name == "gather" else inputs
     elements = [element for x in moved for element in x.flat]
     starts = np.cumsum([0, *(x.size for x in moved)])

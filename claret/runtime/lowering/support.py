@@ -14,7 +14,8 @@ OLDEST_OPSET = 7
 
 def check_supported(model: Model) -> None:
     """Raise one error that lists every op without a lowering."""
-    opset, newest = model.opsets.get("", OLDEST_OPSET), defs.onnx_opset_version()
+    opset = model.opsets.get("", OLDEST_OPSET)
+    newest = defs.onnx_opset_version()
     if opset > newest:
         raise ModelError(f"the model has opset {opset}, but claret reads opsets {OLDEST_OPSET} to {newest}")
     missing: dict[str, list[str]] = defaultdict(list)
@@ -47,7 +48,8 @@ def may_have_gradient(model: Model, output: str) -> set[str]:
             inside = [name for body in op.bodies.values() for name in body.outputs]
             operands = op.inputs[1:] if op.op_type == "If" else op.inputs
             sources |= dict.fromkeys(op.outputs, (*operands, *inside))
-    reached, pending = set(), [output]
+    reached = set()
+    pending = [output]
     while pending:
         if (name := pending.pop()) and name not in reached:
             reached.add(name)

@@ -40,8 +40,11 @@ class Tracer:
     def __init__(
         self, structure: Structure, context: Context, adapt: Adapter | None = None, origin: Origin | None = None
     ) -> None:
-        """With `origin`, that is what all nodes and errors are credited to."""
-        self._stored, self._context, self._adapt, self._origin = structure.stored, context, adapt, origin
+        """All nodes and errors are credited to `origin`, if it is given."""
+        self._stored = structure.stored
+        self._context = context
+        self._adapt = adapt
+        self._origin = origin
         self._values: dict[str, Value] = {}
 
     def run(self, body: Body, given: Mapping[str, Value]) -> list[Value]:
@@ -63,7 +66,8 @@ class Tracer:
     def _lower(self, op: Op) -> Sequence[Value]:
         context = self._context
         origin = self._origin or Origin(op.name, op.op_type)
-        context.op, context.origin = op, origin
+        context.op = op
+        context.origin = origin
         names = list(op.inputs)
         while names and not names[-1]:
             names.pop()
@@ -132,7 +136,7 @@ def trace(
 
 
 def blame(problem: str, model: Model, inputs: Mapping[str, Value]) -> Exception:
-    """With inputs of exactly the declared shapes, the model is at fault. Otherwise those shapes may be."""
+    """The error for a failed trace. It blames the model if the inputs have the declared shapes, and else those."""
     chosen = [
         f"{spec.name!r} of shape {list(x.shape)} (declared {spec.shape_text})"
         for spec in model.inputs

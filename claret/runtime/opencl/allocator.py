@@ -19,7 +19,8 @@ from claret.runtime.opencl.devices import Device
 _SMALLEST_BUFFER = 256  # OpenCL has no empty buffers
 _HUGE_PAGE = 2 << 20
 _CACHE_LINES = 128  # bytes in a pair, to which drivers align their own buffers
-_SMALLEST_BORROWED, _ALIGNMENT = 1 << 16, 16  # no kernel assumes more alignment of a stored tensor
+_SMALLEST_BORROWED = 1 << 16
+_ALIGNMENT = 16  # no kernel assumes more alignment of a stored tensor
 
 
 @dataclass(eq=False)
@@ -51,7 +52,9 @@ class Allocator:
     def __init__(self, device: Device, queue: Any) -> None:
         import pyopencl as cl
 
-        self._cl, self._device, self._queue = cl, device, queue
+        self._cl = cl
+        self._device = device
+        self._queue = queue
         # Without ALLOC_HOST_PTR a CPU driver allocates at the first launch, where running out is a crash.
         self._flags = cl.mem_flags.READ_WRITE | (cl.mem_flags.ALLOC_HOST_PTR if device.type == "cpu" else 0)
         self._live: set[Buffer] = set()
@@ -188,10 +191,8 @@ class Allocator:
 def _ask_for_huge_pages(memory: Array) -> None:
     """Streaming weights through small pages misses the TLB every 4 KB. This is only advice, as numpy gives too."""
     skipped = -memory.ctypes.data % mmap.PAGESIZE
-    start, length = (
-        ctypes.c_void_p(memory.ctypes.data + skipped),
-        ctypes.c_size_t(memory.size - skipped - mmap.PAGESIZE),
-    )
+    start = ctypes.c_void_p(memory.ctypes.data + skipped)
+    length = ctypes.c_size_t(memory.size - skipped - mmap.PAGESIZE)
     ctypes.CDLL(None).madvise(start, length, mmap.MADV_HUGEPAGE)
 
 

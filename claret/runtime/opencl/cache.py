@@ -30,7 +30,7 @@ def entries(subfolder: str) -> list[str]:
 
 
 def read(name: str) -> bytes | None:
-    """None unless the entry is whole."""
+    """An entry's contents; None if it is missing or damaged."""
     try:
         stored = (folder() / name).read_bytes()
     except OSError:

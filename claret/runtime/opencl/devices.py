@@ -69,13 +69,13 @@ class Device:
 
     @property
     def pocl_version(self) -> tuple[int, ...]:
-        """Empty for any other driver."""
+        """PoCL's major and minor version; empty for any other driver."""
         is_pocl = self.platform == "Portable Computing Language"
         return tuple(map(int, re.findall(r"\d+", self.driver)[:2])) if is_pocl else ()
 
     @functools.cached_property
     def identity(self) -> str:
-        """Equal where binaries and tuning carry over. PoCL's version names the CPU that it compiles for."""
+        """A key that is equal where binaries and tuning carry over. PoCL's version names the CPU it compiles for."""
         return cache.key_of(
             self._handle.platform.version, self.name, self._handle.version, self.driver, _cpu_flags(self)
         )
@@ -217,8 +217,10 @@ def _merit(device: Device) -> tuple[int, ...]:
 
 def _cpu_flags(device: Device) -> str:
     """Machines that share a home folder may have processors with one name and different instructions."""
+    if device.type != "cpu":
+        return ""
     with contextlib.suppress(OSError), open("/proc/cpuinfo", encoding="utf-8") as lines:
-        return next((line for line in lines if line.startswith(("flags", "Features"))), "") * (device.type == "cpu")
+        return next((line for line in lines if line.startswith(("flags", "Features"))), "")
     return ""
 
 

@@ -36,7 +36,8 @@ def loading() -> Iterator[None]:
     PoCL aborts on a damaged file in its cache, so it gets an empty one. claret keeps checksummed binaries instead.
     """
     global _loaded_in
-    _loaded_in, settings = os.getpid(), {"PYOPENCL_NO_CACHE": "1"} | icd.loader_settings()
+    _loaded_in = os.getpid()
+    settings = {"PYOPENCL_NO_CACHE": "1"} | icd.loader_settings()
     if folder := scratch():
         settings["POCL_CACHE_DIR"] = folder
     # Read at each launch. Otherwise PoCL compiles every kernel of a binary again, for its group size.
@@ -65,7 +66,7 @@ def build_options(handle: Any, standalone: bool = False) -> str:
 
 
 def build(program: Any, options: str = "") -> Any:
-    """Without pyopencl's warning about the log, in which some drivers report every success."""
+    """Build a program without pyopencl's warning about the log, in which some drivers report every success."""
     import pyopencl as cl
 
     with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):

@@ -53,7 +53,7 @@ def complete(device: Device | str, what: str, event: Any) -> None:
 
 @contextlib.contextmanager
 def reporting(device: Device | str) -> Iterator[None]:
-    """For the errors that the driver's calls return at once."""
+    """Report as claret's the errors that the driver's calls return at once."""
     import pyopencl as cl
 
     try:

@@ -33,16 +33,17 @@ Job = Callable[..., bytes]  # a module's function, whose arguments JSON can carr
 
 
 class JobError(Exception):
-    """With the driver's words."""
+    """A helper's job has failed. The message is the driver's."""
 
 
 class CrashError(JobError):
-    """With the end of what the helper printed."""
+    """A helper has crashed. The message is the end of what it printed."""
 
 
 class _Helper:
     def __init__(self, process: subprocess.Popen[bytes], log: IO[bytes]) -> None:
-        self._process, self._log = process, log
+        self._process = process
+        self._log = log
 
     def send(self, job: Job, arguments: Sequence[object]) -> None:
         assert self._process.stdin is not None
@@ -162,7 +163,7 @@ def _send(pipe: IO[bytes], message: bytes) -> None:
 
 
 def _receive(pipe: IO[bytes]) -> bytes:
-    """Empty once the other side has gone."""
+    """The next message; empty once the other side has gone."""
     header = pipe.read(_LENGTH.size)
     length = _LENGTH.unpack(header)[0] if len(header) == _LENGTH.size else 0
     return message if len(message := pipe.read(length)) == length else b""

@@ -28,7 +28,9 @@ def install(channel: str, report: Report) -> str:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with filelock.FileLock(folder / "lock"):
-            prefix, staging, downloads = folder / "pocl", folder / "staging", folder / "downloads"
+            prefix = folder / "pocl"
+            staging = folder / "staging"
+            downloads = folder / "downloads"
             shutil.rmtree(staging, ignore_errors=True)  # an interrupted run's; its whole downloads serve again
             report(f"looking up PoCL in {channel}")
             _download(channel, prefix, staging, downloads)
@@ -45,7 +47,7 @@ def install(channel: str, report: Report) -> str:
 
 
 def _download(channel: str, *folders: Path) -> None:
-    """In a helper process, since rattler's threads can crash an interpreter that is exiting."""
+    """Download PoCL in a helper process, since rattler's threads can crash an interpreter that is exiting."""
     helpers = Helpers(quiet=False)
     try:
         if not helpers.run(_solve_and_link, [(channel, *map(str, folders))]):
@@ -60,7 +62,8 @@ def _download(channel: str, *folders: Path) -> None:
 def _solve_and_link(channel: str, prefix: str, staging: str, downloads: str) -> bytes:
     import rattler
 
-    packages, platform = [_PACKAGE], rattler.Platform.current()
+    packages = [_PACKAGE]
+    platform = rattler.Platform.current()
     if platform.is_linux and not shutil.which("ld"):  # PoCL links every kernel, and slim containers have no linker
         packages.append(f"ld_impl_{platform}")
 

@@ -39,7 +39,8 @@ class SelfTestResult:
 
 def self_test_result(handle: Any, identity: str, job: Job, index: int) -> SelfTestResult:
     """Test a driver by `job`, which calls `run_kernel` there. Only success is cached, so a cure works at once."""
-    lanes, options = handle.native_vector_width_float, driver.build_options(handle)
+    lanes = handle.native_vector_width_float
+    options = driver.build_options(handle)
     entry = f"drivers/{cache.key_of(identity, lanes, shutil.which('ld'), options, _KERNEL, _ASKING_FOR_AVX512)}"
     if (answer := cache.read(entry)) is None:
         (helpers := helpers_for(identity)).dismiss()  # they have the environment of an earlier time
@@ -75,11 +76,9 @@ def run_kernel(handle: Any, source: str) -> bytes:
     import pyopencl as cl
 
     context = cl.Context([handle])  # held here: on Intel's driver, a queue does not keep its context usable
-    queue, lanes, buffer = (
-        cl.CommandQueue(context),
-        np.zeros(1, np.int32),
-        cl.Buffer(context, cl.mem_flags.WRITE_ONLY, 4),
-    )
+    queue = cl.CommandQueue(context)
+    lanes = np.zeros(1, np.int32)
+    buffer = cl.Buffer(context, cl.mem_flags.WRITE_ONLY, 4)
     program = driver.build(cl.Program(context, source), driver.build_options(handle))
     launch = cl.Kernel(program, "widest_vector")(queue, (1,), (1,), buffer)
     cl.enqueue_copy(queue, lanes, buffer)

@@ -29,7 +29,8 @@ class ProgramCache:
     def __init__(self, device: Device) -> None:
         import pyopencl as cl
 
-        self._cl, self._device = cl, device
+        self._cl = cl
+        self._device = device
         self.context = cl.Context([handle_of(device)])
         self._options = driver.build_options(handle_of(device))
         self._users_options = driver.build_options(handle_of(device), standalone=True)

@@ -51,12 +51,12 @@ class Launches:
         return [step for launch in self.described for step in launch.steps or [launch]]
 
     def resize(self) -> None:
-        """For the sizes of this run."""
+        """Remake the calls for the sizes of this run."""
         self.calls[:] = (
             _call(kernel, launch) for launch, (kernel, _, _) in zip(self.described, self.calls, strict=True)
         )
 
-    def singly(self) -> Iterator[Call]:
+    def single_calls(self) -> Iterator[Call]:
         """A call for each of the `steps`, to be made before the next is asked for."""
         for launch, call in zip(self.described, self.calls, strict=True):
             if not launch.steps:
@@ -74,7 +74,9 @@ class Runtime:
     def __init__(self, device: Device, backend: Backend) -> None:
         import pyopencl as cl
 
-        self.device, self.backend, self._cl = device, backend, cl
+        self.device = device
+        self.backend = backend
+        self._cl = cl
         self.timeline: Timeline | None = None
         try:
             self.programs = programs_for(device)
@@ -113,7 +115,8 @@ class Runtime:
         if self.timeline is None:
             self._in_flight.append((list(itertools.starmap(self._launch, launches.calls)), launches.described))
             return
-        now, started = time.perf_counter_ns(), list(itertools.starmap(self._timed_launch, launches.singly()))
+        now = time.perf_counter_ns()
+        started = list(itertools.starmap(self._timed_launch, launches.single_calls()))
         self._in_flight.append((started, launches.steps))
         for event, launch in zip(started, launches.steps, strict=True):
             nbytes = sum(storage.nbytes for storage in launch.storages)
@@ -192,8 +195,11 @@ class Runtime:
         try:
             self._current_queue.finish()
         finally:
-            in_flight, timed = self._in_flight, self._timed
-            self._in_flight, self._timed, self._abandoned = [], [], False
+            in_flight = self._in_flight
+            timed = self._timed
+            self._in_flight = []
+            self._timed = []
+            self._abandoned = False
         if self.uploader:
             self.uploader.recycle()
         for ended, described in in_flight:

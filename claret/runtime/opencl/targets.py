@@ -7,7 +7,8 @@ from typing import Any
 from claret.cl_kernels.target import Target
 from claret.runtime.opencl.devices import Device, handle_of
 
-_X86_FEATURES, _ARM_FEATURES = ("avx2", "avx_vnni", "avx512_vnni", "avx512_bf16"), ("asimddp", "bf16")
+_X86_FEATURES = ("avx2", "avx_vnni", "avx512_vnni", "avx512_bf16")
+_ARM_FEATURES = ("asimddp", "bf16")
 
 
 def target_of(device: Device) -> Target:
@@ -46,7 +47,7 @@ def _cpu_features() -> tuple[str, ...]:
 
 
 def _architecture(handle: Any, extensions: tuple[str, ...]) -> tuple[str, int]:
-    """With the size of a sub-group. Each vendor has its own queries."""
+    """The architecture's name and the size of a sub-group. Each vendor has its own queries."""
     import pyopencl as cl
 
     try:

@@ -36,7 +36,9 @@ class Uploader:
     def __init__(self, device: Device, context: Any, allocator: Allocator) -> None:
         import pyopencl as cl
 
-        self._cl, self._device, self._allocator = cl, device, allocator
+        self._cl = cl
+        self._device = device
+        self._allocator = allocator
         self._queue = cl.CommandQueue(context)  # its copies run beside the other queue's kernels
         self._free: list[_Slot] = []
         self._busy: list[_Slot] = []
@@ -48,7 +50,8 @@ class Uploader:
         self._forget_early()
         for array in arrays:
             if array.nbytes >= _SMALLEST_PINNED and array.flags.c_contiguous and id(array) not in self._early:
-                slot, landing = self._pinned_copy(array), self._allocator.allocate(array.nbytes)
+                slot = self._pinned_copy(array)
+                landing = self._allocator.allocate(array.nbytes)
                 arrived = self._copy(self._queue, landing, slot.mapping[: array.nbytes])
                 self._early[id(array)] = _Early(array, slot, landing, arrived)
         self._queue.flush()
@@ -93,7 +96,8 @@ class Uploader:
         return self._cl.enqueue_copy(queue, buffer.handle, array, dst_offset=start, is_blocking=False)
 
     def _pinned_copy(self, array: Array) -> _Slot:
-        cl, size = self._cl, 1 << (array.nbytes - 1).bit_length()
+        cl = self._cl
+        size = 1 << (array.nbytes - 1).bit_length()
         if slot := next((slot for slot in self._free if slot.mapping.size == size), None):
             self._free.remove(slot)
         else:

@@ -82,7 +82,8 @@ class OpenCLRuntime:
             raise InputError("an OpenCLRuntime needs an OpenCL device, but device is 'cpu'")
         import pyopencl as cl
 
-        self.device, self._programs = chosen, programs_for(chosen)
+        self.device = chosen
+        self._programs = programs_for(chosen)
         self._cl: Any = cl
         self._queue = cl.CommandQueue(self._programs.context)
         self._allocator = Allocator(chosen, self._queue)
@@ -95,7 +96,8 @@ class OpenCLRuntime:
     @functools.cached_property
     def limits(self) -> DeviceLimits:
         """What the device can do."""
-        device, handle = self.device, devices.handle_of(self.device)
+        device = self.device
+        handle = devices.handle_of(device)
         return DeviceLimits(
             device.compute_units,
             device.memory,
@@ -110,7 +112,7 @@ class OpenCLRuntime:
         )
 
     def memory(self) -> MemoryUse:
-        """Of the buffers."""
+        """The memory that the buffers take."""
         return self._allocator.use
 
     def load_source(self, program: str, source: str) -> None:
@@ -188,7 +190,9 @@ class OpenCLRuntime:
 
     def malloc_image(self, width: int, height: int, dtype: DTypeLike = np.float32) -> DeviceImage:
         """A 2-D image with four channels. Its contents are undefined."""
-        cl, (widest, tallest), channel = self._cl, self.limits.largest_image, np.dtype(dtype)
+        cl = self._cl
+        widest, tallest = self.limits.largest_image
+        channel = np.dtype(dtype)
         if not (0 < width <= widest and 0 < height <= tallest):
             raise DeviceError(f"{self.device} has images of up to {widest} x {tallest}, not {width} x {height}")
         if channel not in (FLOAT32, FLOAT16):
@@ -219,7 +223,8 @@ class OpenCLRuntime:
         if buffer._mapping is not None:
             raise InputError("the buffer is already mapped")
         self.sync()
-        flags, count = self._cl.map_flags.READ | self._cl.map_flags.WRITE, buffer.nbytes // np.dtype(dtype).itemsize
+        flags = self._cl.map_flags.READ | self._cl.map_flags.WRITE
+        count = buffer.nbytes // np.dtype(dtype).itemsize
         with self._calling():
             mapping, event = self._cl.enqueue_map_buffer(self._queue, buffer._pooled.handle, flags, 0, count, dtype)
             events.complete(self.device, "mapping a buffer", event)
@@ -231,13 +236,15 @@ class OpenCLRuntime:
         if buffer._mapping is None:
             raise InputError("the buffer is not mapped")
         with self._calling():
-            event, buffer._mapping = buffer._mapping.base.release(self._queue), None
+            event = buffer._mapping.base.release(self._queue)
+            buffer._mapping = None
             events.complete(self.device, "unmapping a buffer", event)
 
     def write_image(self, image: DeviceImage, pixels: ArrayLike) -> None:
         """Fill it from an array of (height, width, 4)."""
         self._check_live(image)
-        array, shape = np.ascontiguousarray(pixels, image.dtype), [image.height, image.width, _CHANNELS]
+        array = np.ascontiguousarray(pixels, image.dtype)
+        shape = [image.height, image.width, _CHANNELS]
         if list(array.shape) != shape:
             raise InputError(f"the pixels must have the shape {shape}, but have {list(array.shape)}")
         self._copy_image(image, image._handle, array)

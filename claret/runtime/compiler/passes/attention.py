@@ -27,7 +27,7 @@ def _attention(probabilities: Node, values: Node) -> Node | None:
     softmax = guarded or probabilities
     if softmax.op is not SOFTMAX or softmax.attrs["axes"] != (softmax.ndim - 1,) or softmax.ndim not in (3, 4):
         return None
-    if values.ndim != softmax.ndim or not (parts := _taken_apart(softmax.inputs[0], _MOST_STEPS)):
+    if values.ndim != softmax.ndim or not (parts := _match_scores(softmax.inputs[0], _MOST_STEPS)):
         return None
     matmul, scale, bias, bias_masks = parts
     query, key, values = map(_with_heads, (matmul.inputs[0], ir.transpose(matmul.inputs[1]), values))
@@ -53,12 +53,13 @@ def _without_nan_guard(probabilities: Node) -> Node | None:
     return source if is_guard and condition.inputs[0].inputs == (source, source) else None
 
 
-def _taken_apart(scores: Node, steps: int) -> _Scores | None:
+def _match_scores(scores: Node, steps: int) -> _Scores | None:
     if scores.op is MATMUL:
         return _Scores(scores) if scores.inputs[1].ndim == scores.ndim else None
-    name, inputs = scores.op.name, scores.inputs
+    name = scores.op.name
+    inputs = scores.inputs
     for at in {"add": (0, 1), "multiply": (0, 1), "divide": (0,), "where": (1, 2)}.get(name, ()) if steps else ():
-        if not (parts := _taken_apart(inputs[at], steps - 1)):
+        if not (parts := _match_scores(inputs[at], steps - 1)):
             continue
         other = _before_broadcast(inputs[3 - at if name == "where" else 1 - at])
         if name == "add":

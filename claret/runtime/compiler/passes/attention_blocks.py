@@ -48,7 +48,8 @@ def _fits(node: Node, count: int) -> bool:
 def _results(node: Node, attrs: dict[str, object]) -> list[Node]:
     """A block's three results are made together, so that its scores can go before the next block's come."""
     query, key, value, *others = node.inputs
-    count, blocks = 2, []
+    count = 2
+    blocks = []
     while not _fits(node, count):
         count *= 2
     for rows in equal_parts(query.shape[2], count):

@@ -15,7 +15,8 @@ from claret.runtime.ir.views import PAD
 from claret.symbolic import hint
 
 _FLOATS = (FLOAT16, FLOAT32, FLOAT64)
-_SHORT_K, _MANY_MATMULS = 128, 4
+_SHORT_K = 128
+_MANY_MATMULS = 4
 
 
 def differentiate(graph: Graph) -> Graph:
@@ -27,7 +28,8 @@ def differentiate(graph: Graph) -> Graph:
 
 def gradients(result: Node, sources: Sequence[Node]) -> list[Node | None]:
     """The gradient of the sum of `result` by each source, or None where the result does not depend on it."""
-    nodes, varying = in_order([result]), set(sources)
+    nodes = in_order([result])
+    varying = set(sources)
     for node in nodes:
         # A host function's results pass through an object, and must not drop their gradient unnoticed.
         if (node.dtype in _FLOATS or node.dtype.hasobject) and not varying.isdisjoint(node.inputs):
@@ -78,7 +80,8 @@ def _concat_of_slices(terms: list[Node]) -> Node | None:
     axes = {axis for term in terms for axis, sides in enumerate(term.attrs["pads"]) if any(sides)}
     if len(axes) != 1:
         return None
-    axis, end = axes.pop(), 0
+    axis = axes.pop()
+    end = 0
     terms = sorted(terms, key=lambda term: term.attrs["pads"][axis][0])
     for term in terms:
         if term.attrs["pads"][axis][0] != end:

@@ -14,7 +14,8 @@ def _mean(operand: Pattern, name: str) -> Pattern:
 
 
 def _normalize(x: Node, mean: Node, variance: Node, epsilon: Node, **_: Node) -> Node | None:
-    axes, guard = mean.inputs[0].attrs["axes"], uniform_value(before_views(epsilon))
+    axes = mean.inputs[0].attrs["axes"]
+    guard = uniform_value(before_views(epsilon))
     if is_symbolic([x.shape[axis] for axis in axes]):
         return None
     factor = x.dtype.type(1 / max(1, math.prod(x.shape[axis] for axis in axes)))

@@ -14,15 +14,18 @@ from claret.symbolic import counted_range, same
 
 def move_parts(graph: Graph, layout: Layout) -> Graph:
     """Later concats go first, so that the parts of a part end up in the outermost result."""
-    nodes, views = graph.nodes(), layout.views
-    users, results = readers(nodes), set(graph.results())
+    nodes = graph.nodes()
+    views = layout.views
+    users = readers(nodes)
+    results = set(graph.results())
     viewers: dict[Storage, list[Node]] = defaultdict(list)  # the first one computes it
     for node in nodes:
         if node.on_device:
             viewers[views[node].storage].append(node)
 
     for concat in (node for node in reversed(nodes) if node.op is CONCAT and node.on_device):
-        axis, start = concat.attrs["axis"], 0
+        axis = concat.attrs["axis"]
+        start = 0
         for part in concat.inputs:
             old, new = views[part], views[concat].take_along(axis, counted_range(start, part.shape[axis]))
             start += part.shape[axis]

@@ -15,11 +15,12 @@ _ROWS_FOR_EACH_INDEX = 4
 
 
 def keep_used_rows(graph: Graph) -> Graph:
-    """Only where nothing but the update reads the gradient."""
+    """Keep an embedding's gradient as the rows that were used, where nothing but the update reads it."""
     nodes = graph.nodes()
     if not graph.updates or not any(map(_is_sparse, nodes)):
         return graph
-    users, read_whole = readers(nodes), {*graph.outputs.values(), *(check.failed for check in graph.checks)}
+    users = readers(nodes)
+    read_whole = {*graph.outputs.values(), *(check.failed for check in graph.checks)}
     for node in reversed(nodes):
         if any(user in read_whole or user.op.kind is not Kind.ELEMENTWISE for user in users[node]):
             read_whole.add(node)

@@ -84,9 +84,11 @@ def fuse(graph: Graph, backend: Backend, layout: Layout, fusion: Fusion) -> Grap
 
 def producer_consumer_pairs(graph: Graph, fusion: Fusion, ops: Set[tuple[str, str]]) -> Iterator[tuple[Group, Group]]:
     """Kernels for such ops, where the first one's only result is the second's first operand and has no other use."""
-    users, flags = readers(graph.nodes()), {check.failed for check in graph.checks}
+    users = readers(graph.nodes())
+    flags = {check.failed for check in graph.checks}
     updated = {base(value) for update in graph.updates for value in update.values()}
-    names, makers = {name for pair in ops for name in pair}, dict[Node, Group]()
+    names = {name for pair in ops for name in pair}
+    makers = dict[Node, Group]()
     for group in fusion.groups:
         root = group.members[0]
         if root.op.name not in names or not root.on_device or group.invariant:
@@ -108,7 +110,8 @@ def _choose_materialized(
     graph: Graph, nodes: list[Node], layout: Layout
 ) -> tuple[dict[Node, Expression], dict[Node, Expression]]:
     """The inlined nodes, and the materialized elementwise nodes and reductions."""
-    users, flags = readers(nodes), {check.failed for check in graph.checks}
+    users = readers(nodes)
+    flags = {check.failed for check in graph.checks}
     updates = {value: number for number, update in enumerate(graph.updates) for value in update.values()}
     private = _private_to_updates(nodes, users, updates, flags)
     inlined: dict[Node, Expression] = {}
@@ -165,7 +168,8 @@ def _private_to_updates(
 
 
 def _expression(node: Node, inlined: dict[Node, Expression]) -> Expression:
-    ops, reads = {node}, set[Node]()
+    ops = {node}
+    reads = set[Node]()
     for source in node.inputs:
         if source in inlined:
             ops |= inlined[source].ops
@@ -187,7 +191,9 @@ def _is_cheap(expression: Expression, layout: Layout) -> bool:
 class _Grouper:
     def __init__(self, backend: Backend, layout: Layout, groups: list[Group]) -> None:
         self.groups = groups
-        self._backend, self._layout, self._first_open = backend, layout, 0
+        self._backend = backend
+        self._layout = layout
+        self._first_open = 0
         self._owners: dict[Node, Group] = {}
         self._calls: dict[Hashable, Group] = {}  # of the ops that have several results
         self._reducers: dict[tuple[Node, Axes], Group] = {}  # the last kernel to reduce over these axes of a read

@@ -95,7 +95,8 @@ def _range_of(x: _Quantized) -> tuple[int, int]:
     """The range of its quantized values, as signed bytes."""
     if not (stored := _stored_bytes(x.values)):
         return -128, 127
-    values, shift = before_views(stored).attrs["value"], x.shift_into(np.dtype(np.int8))
+    values = before_views(stored).attrs["value"]
+    shift = x.shift_into(np.dtype(np.int8))
     return int(values.min()) + shift, int(values.max()) + shift
 
 
@@ -125,7 +126,8 @@ def _in_integers(node: Node, a: _Quantized, b: _Quantized, dot: DotProduct, narr
     if (key := (a.values, dot.left)) not in narrowed:
         values = a.values + a_shift if a_shift else a.values
         narrowed[key] = on_device(Node(COPY, (values,), values.shape, FLOAT32, stored_as=dot.left))
-    left, attrs = narrowed[key], dict(node.attrs, integer=True, integer_dot=dot)
+    left = narrowed[key]
+    attrs = dict(node.attrs, integer=True, integer_dot=dot)
     if not (right := _stored_bytes(b.values)):
         right = b.values + b_shift
     elif b_shift:
@@ -149,7 +151,8 @@ def _in_integers(node: Node, a: _Quantized, b: _Quantized, dot: DotProduct, narr
     scales = [x for x in (a.scale, b.scale and by_column(b.scale)) if x]
     scale = scales[0] * scales[1] if len(scales) == 2 else next(iter(scales), None)
     # All that the epilogue reads is placed first, so that it can join the GEMM's kernel.
-    corrections, scale = list(map(on_device, corrections)), scale and on_device(scale)
+    corrections = list(map(on_device, corrections))
+    scale = scale and on_device(scale)
     sums = Node(node.op, (on_device(left), on_device(right)), node.shape, INT32, attrs)
     for correction in corrections:
         sums = sums - correction
@@ -160,10 +163,12 @@ def _by_stored_bytes(node: Node, b: _Quantized) -> Node | None:
     """Floats times a weight of bytes, which the kernel widens as it loads them."""
     if node.op is not MATMUL or b.values.ndim != 2 or not (stored := _stored_bytes(b.values)) or not _is_zero(b.zero):
         return None
-    a, scale = node.inputs[0], b.scale
+    a = node.inputs[0]
+    scale = b.scale
     if scale and scale.shape[0] > 1:  # as in the input's gradient
         if scale.shape[1] > 1:
             return None
-        a, scale = a * ir.transpose(scale), None
+        a = a * ir.transpose(scale)
+        scale = None
     product = Node(MATMUL, (a, stored), node.shape, node.dtype, node.attrs)
     return product * scale if scale else product

@@ -26,12 +26,14 @@ def chunk_loss(graph: Graph) -> Graph:
     logits = next(filter(_is_wide_matmul, reversed(forward)), None)
     if not logits or not (region := _region(logits, nodes, set(graph.results()))):
         return graph
-    rows, positions = logits.size // logits.shape[-1], logits.shape[-2]
+    rows = logits.size // logits.shape[-1]
+    positions = logits.shape[-2]
     count = next((count for count in _CHUNKS if rows >= count * _SMALLEST_CHUNK and positions >= 2 * count), 0)
     if not count:
         return graph
 
-    later, new = set(region), dict[Node, Node]()
+    later = set(region)
+    new = dict[Node, Node]()
     for node in nodes:
         if not later.isdisjoint(node.inputs):
             later.add(node)
@@ -61,7 +63,8 @@ def _sums_rows(node: Node) -> bool:
 
 def _region(logits: Node, nodes: list[Node], results: set[Node]) -> list[Node]:
     """The work on the logits, row by row, up to the loss's sum and the gradient's matmul. Empty if more needs them."""
-    region, by_row = [logits], {logits}
+    region = [logits]
+    by_row = {logits}
     for node in (node for node in nodes if not by_row.isdisjoint(node.inputs)):
         along_rows = node.op.kind is Kind.REDUCTION and node.attrs["axes"] == (node.ndim - 1,)
         spreads = node.op is BROADCAST and same(node.shape, logits.shape)

@@ -46,7 +46,9 @@ def read_directly(graph: Graph) -> Graph:
 
 
 def widen_late(graph: Graph) -> Graph:
-    nodes, varying, wide = graph.nodes(), set[Node](), set[Node]()
+    nodes = graph.nodes()
+    varying = set[Node]()
+    wide = set[Node]()
     for node in nodes:
         if (
             node.op in (INPUT, COMPUTED)
@@ -66,7 +68,7 @@ def widen_late(graph: Graph) -> Graph:
         def __contains__(self, node: object) -> bool:
             return node not in wide
 
-    def afresh(result: Node) -> Node:
+    def duplicate(result: Node) -> Node:
         copies: dict[Node, Node] = {}
         for node in in_order([result], skip=Narrow()):
             copy = node.with_inputs(copies.get(source) or new[source] for source in node.inputs)
@@ -81,12 +83,12 @@ def widen_late(graph: Graph) -> Graph:
             return Node(
                 table.op, tuple(gather_first(x, gather) for x in table.inputs), gather.shape, table.dtype, table.attrs
             )
-        return ir.gather(afresh(table), new[gather.inputs[1]], gather.attrs["axis"])
+        return ir.gather(duplicate(table), new[gather.inputs[1]], gather.attrs["axis"])
 
     for node in nodes:
         if node.op is GATHER and node.inputs[0] in wide:
             with ir.originating(node.origin):
                 new[node] = gather_first(node.inputs[0], node)
         else:
-            new[node] = node.with_inputs([new[x] if node in wide else afresh(x) for x in node.inputs])
+            new[node] = node.with_inputs([new[x] if node in wide else duplicate(x) for x in node.inputs])
     return graph.with_results(new.__getitem__)

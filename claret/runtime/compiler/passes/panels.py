@@ -52,7 +52,8 @@ def use_panels(graph: Graph, backend: Backend, free: Container[StateName], chose
             and (found := _matrix(node.inputs[1]))
         ):
             leaf, axis = found
-            name, width = leaf.attrs["name"], backend.panel_width(leaf.shape[axis])
+            name = leaf.attrs["name"]
+            width = backend.panel_width(leaf.shape[axis])
             if width and name in free and name not in graph.volatile and leaf.size >= _SMALLEST_MATRIX:
                 chosen.setdefault(name, Panels(axis, width))
     if not chosen:
@@ -69,7 +70,8 @@ def use_panels(graph: Graph, backend: Backend, free: Container[StateName], chose
         found = _matrix(old.inputs[node.op is MATMUL]) if node.op in (MATMUL, GATHER) else None
         if not found or found[0] not in packed:
             return node
-        leaf, panels = packed[found[0]], chosen[found[0].attrs["name"]]
+        leaf = packed[found[0]]
+        panels = chosen[found[0].attrs["name"]]
         cuts_columns = found[1] == panels.axis
         if node.op is GATHER:
             return (

@@ -23,7 +23,8 @@ from claret.symbolic import hint
 
 # Rough costs in seconds. They only have to tell a cheap stretch of ops from a dear one.
 _TRANSFER_LATENCY, _TRANSFER_PER_BYTE = 50e-6, 0.25e-9
-_NUMPY_LATENCY, _NUMPY_PER_ELEMENT = 2e-6, 0.5e-9
+_NUMPY_LATENCY = 2e-6
+_NUMPY_PER_ELEMENT = 0.5e-9
 
 Pins = Mapping[str, str]  # from a node's name or an op type to "opencl" or "cpu"
 
@@ -149,7 +150,9 @@ def _not_worth_moving(region: list[Node], on_host: dict[Node, str], users: dict[
     working = sum(
         _NUMPY_LATENCY + max(hint(x.size) for x in (node, *node.inputs)) * _NUMPY_PER_ELEMENT for node in work
     )
-    return "it lies between numpy ops, and copying its tensors would cost more than it does" * (working < copying)
+    return (
+        "it lies between numpy ops, and copying its tensors would cost more than it does" if working < copying else ""
+    )
 
 
 def _with_transfers(graph: Graph, nodes: list[Node], on_device: set[Node], users: dict[Node, list[Node]]) -> Graph:

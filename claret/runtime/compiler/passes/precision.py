@@ -39,7 +39,8 @@ class HalfOverflowError(ClaretError):
 def narrow(graph: Graph, backend: Backend | None) -> Graph:
     if graph.precision == "float32":
         return graph
-    nodes, storage = graph.nodes(), _STORAGE.get(graph.precision)
+    nodes = graph.nodes()
+    storage = _STORAGE.get(graph.precision)
     varying, large = _varying_and_large(graph, nodes)
     angles = _angles(nodes)
     widened = (
@@ -83,7 +84,8 @@ def round_activations(graph: Graph) -> Graph:
     """numpy stores nothing in 16 bits, but rounds each fusion root, so values overflow where they would on a device."""
     if graph.precision not in _STORAGE:
         return graph
-    forward, checks = set(forward_pass(graph)), []
+    forward = set(forward_pass(graph))
+    checks = []
 
     def round_root(node: Node, old: Node) -> Node:
         if not node.stored_as or node.op.kind is not Kind.FUSION_ROOT:
@@ -104,7 +106,8 @@ def _check(failed: Node, node: Node) -> Check:
 
 def _varying_and_large(graph: Graph, nodes: list[Node]) -> tuple[set[Node], set[Node]]:
     """The nodes that depend on an input, and those of them that float16 may not hold."""
-    varying, large = set[Node](), set[Node]()
+    varying = set[Node]()
+    large = set[Node]()
     for node in nodes:
         if (node.op is INPUT and node.ndim) or not varying.isdisjoint(node.inputs):
             varying.add(node)
@@ -125,7 +128,9 @@ def _angles(nodes: list[Node]) -> set[Node]:
 
 def _nodes_to_keep_wide(graph: Graph, nodes: list[Node], backend: Backend) -> set[Node]:
     """Where a kernel needs a float32 copy, 16 bits only cost time, unless the value waits for the backward pass."""
-    forward, copied, waiting = set(forward_pass(graph)), set[Node](), set[Node]()
+    forward = set(forward_pass(graph))
+    copied = set[Node]()
+    waiting = set[Node]()
     for node in nodes:
         copied.update(before_views(node.inputs[at]) for at in backend.widens_first(node.op.name, node.inputs))
         if node not in forward:
@@ -138,7 +143,8 @@ def _activations(graph: Graph, nodes: list[Node], varying: set[Node], wide: set[
 
     That leaves out inputs and masks, statistics, logits, the weights' gradients, and what a softmax reads.
     """
-    users, active = readers(nodes), set[Node]()
+    users = readers(nodes)
+    active = set[Node]()
     for node in (node for node in nodes if node in varying):
         follows = node.op.kind is not Kind.REDUCTION and not active.isdisjoint(node.inputs)
         starts = node.op.kind is Kind.FUSION_ROOT and node.dtype == FLOAT32

@@ -17,9 +17,12 @@ def recompute(graph: Graph) -> Graph:
     """What one stretch hands to a later one is kept. About the square root of the layers' number makes the least."""
     if not graph.recompute:
         return graph
-    nodes, forward = graph.nodes(), _before_the_loss(graph)
+    nodes = graph.nodes()
+    forward = _before_the_loss(graph)
     stretches = _stretches(_activations(forward))
-    users, in_forward, last = readers(forward), set(forward), max(stretches.values(), default=0)
+    users = readers(forward)
+    in_forward = set(forward)
+    last = max(stretches.values(), default=0)
     dropped = {
         node
         for node, stretch in stretches.items()
@@ -43,7 +46,8 @@ def recompute(graph: Graph) -> Graph:
 
 def forward_pass(graph: Graph) -> list[Node]:
     """The nodes that do not depend on the loss."""
-    nodes, later = graph.nodes(), set[Node]()
+    nodes = graph.nodes()
+    later = set[Node]()
     for node in nodes:
         if (node.inputs and node.origin and not in_model(node)) or not later.isdisjoint(node.inputs):
             later.add(node)
@@ -52,7 +56,8 @@ def forward_pass(graph: Graph) -> list[Node]:
 
 def _before_the_loss(graph: Graph) -> list[Node]:
     """The forward pass, without those factors of the backward pass that need no gradient, such as 1 - tanh ** 2."""
-    forward, in_loss = forward_pass(graph), (x for x in graph.nodes() if x.origin and x.origin.node == "loss")
+    forward = forward_pass(graph)
+    in_loss = (x for x in graph.nodes() if x.origin and x.origin.node == "loss")
     needed = set(in_order([*in_loss, *set(graph.results()).intersection(forward)]))
     return [node for node in forward if node in needed]
 
@@ -71,7 +76,8 @@ def _activations(forward: list[Node]) -> list[Node]:
 
 def _stretches(nodes: list[Node]) -> dict[Node, int]:
     """Each has about as many layers as the others, and ends where few values are in use."""
-    places, changes = {node: at for at, node in enumerate(nodes)}, [0] * (len(nodes) + 1)
+    places = {node: at for at, node in enumerate(nodes)}
+    changes = [0] * (len(nodes) + 1)
     for node, users in readers(nodes).items():
         if node in places:
             changes[places[node]] += hint(node.size)

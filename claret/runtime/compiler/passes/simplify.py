@@ -24,7 +24,8 @@ from claret.symbolic import hint, is_symbolic, same, structure
 
 _LARGEST_COMPARED_CONSTANT = 4096
 
-_X, _VARYING = value("x"), Pattern(name="x", where=lambda node: uniform_value(node) is None)
+_X = value("x")
+_VARYING = Pattern(name="x", where=lambda node: uniform_value(node) is None)
 _IDENTITIES = Rules(
     (op("straight_through tap", name="node"), lambda node: node.inputs[-1]),  # the gradient has been taken by now
     (op("where", uniform(True), _X, Pattern()), lambda x: x),
@@ -57,7 +58,7 @@ def fold(graph: Graph) -> Graph:
 
 
 def check_sizes(graph: Graph) -> Graph:
-    """Only now is it known which results take memory. A hint serves, since the tracer has guarded the limit."""
+    """Refuse a stored result that is too large. A hint serves, since the tracer has guarded the limit."""
     outputs = set(graph.outputs.values())
     for node in graph.nodes():
         is_stored = node in outputs or node.op.kind not in (Kind.LEAF, Kind.VIEW) or node.op is RESHAPE
@@ -86,7 +87,7 @@ def _simplify_node(node: Node, sole_reader: bool) -> Node:
         node = _rebuilt_view(node, node.inputs[0])
     elif node.op.kind is Kind.ELEMENTWISE:
         simpler = _IDENTITIES.replacement(node) or _before_broadcast(node)
-        return simpler or _fold_constants(_scaled_early(node) if sole_reader else node)
+        return simpler or _fold_constants(_scale_early(node) if sole_reader else node)
     return _fold_constants(node)
 
 
@@ -129,11 +130,12 @@ def _before_broadcast(node: Node) -> Node | None:
     return ir.broadcast(_fold_constants(Node(node.op, inputs, shape, node.dtype, node.attrs)), node.shape)
 
 
-def _scaled_early(node: Node) -> Node:
+def _scale_early(node: Node) -> Node:
     """A constant factor moves ahead of reshapes and permutes, to join the kernel that makes the values."""
     if node.op.name not in ("multiply", "divide") or (factor := uniform_value(node.inputs[1])) is None:
         return node
-    source, views = node.inputs[0], []
+    source = node.inputs[0]
+    views = []
     while source.op in (RESHAPE, PERMUTE):
         views.append(source)
         source = source.inputs[0]

@@ -96,7 +96,9 @@ def _attend(
     query: Node, key: Node, value: Node, mask: Node | None, bias: Node | None, past_length: int, *,
     scale: float | None = None, unidirectional: int = 0, mask_filter_value: float = -10000.0,
 ) -> Node:  # fmt: skip
-    (batch, _, length, _), keys, end = query.shape, ir.positions(key.shape[2], 3, 4), None
+    batch, _, length, _ = query.shape
+    keys = ir.positions(key.shape[2], 3, 4)
+    end = None
     if mask is not None:
         filtered = ir.where(_key_mask(mask, batch, keys), 0, ir.constant(mask_filter_value, query.dtype))
         bias = bias + filtered if bias else filtered
@@ -107,7 +109,7 @@ def _attend(
 
 
 def _key_mask(mask: Node, batch: int, keys: Node) -> Node:
-    """From each sample's length, its end and start, or a flag for each key or each pair of query and key."""
+    """The keys to attend to, from each sample's length, its end and start, or a flag for each key or each score."""
     if mask.ndim in (2, 3):
         return ir.unsqueeze(mask if mask.ndim == 3 else ir.unsqueeze(mask, 1), 1) > 0
     if mask.shape not in ((batch,), (2 * batch,)):
@@ -185,7 +187,8 @@ def rotary_embedding(
 
 
 def rotate(context: Context, heads: Node, positions: Node, cos: Node, sin: Node, interleaved: int) -> Node:
-    rows, pairs = context.checked_indices(positions, cos.shape[0]), cos.shape[1]
+    rows = context.checked_indices(positions, cos.shape[0])
+    pairs = cos.shape[1]
     cos, sin = (ir.unsqueeze(ir.gather(table, rows, 0), 1) for table in (cos, sin))
     halves = (
         (range(0, 2 * pairs, 2), range(1, 2 * pairs, 2)) if interleaved else (range(pairs), range(pairs, 2 * pairs))

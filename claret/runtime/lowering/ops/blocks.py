@@ -48,7 +48,8 @@ def kept_packed(x: Node, scales: Node, zeros: Node | None, axis: int, block_size
     """The floats of a constant with blocks along any axis. None for anything else."""
     if x.op is not CONSTANT or x.dtype.name not in _INTEGERS or not block_size or block_size % 16 or not x.size:
         return None
-    axis, limits = ir.axis_of(axis, x.ndim), ml_dtypes.iinfo(x.dtype)  # type: ignore[no-untyped-call]
+    axis = ir.axis_of(axis, x.ndim)
+    limits = ml_dtypes.iinfo(x.dtype)  # type: ignore[no-untyped-call]
     extent = x.shape[axis]
     if scales.dtype != FLOAT32 or scales.shape != ir.with_extent(x.shape, axis, ceil_div(extent, block_size)):
         return None
@@ -60,7 +61,8 @@ def kept_packed(x: Node, scales: Node, zeros: Node | None, axis: int, block_size
         )
 
     shifts = ir.move_axis(_as_floats(zeros) - limits.min, axis, -1) if zeros else -limits.min
-    quantized, scales = _once(x, pack_rows, axis, block_size), ir.move_axis(scales, axis, -1)
+    quantized = _once(x, pack_rows, axis, block_size)
+    scales = ir.move_axis(scales, axis, -1)
     return ir.move_axis(_rows(quantized, scales, shifts, limits.bits, block_size, extent), -1, axis)
 
 
@@ -77,7 +79,7 @@ def _as_floats(quantized: Node) -> Node:
 
 
 def _unpack(packed: Node, bits: int, extent: int) -> Node:
-    """As floats, along the last axis."""
+    """The packed values as floats, along the last axis."""
     fields = ir.shift_right(ir.unsqueeze(packed, -1), ir.constant(range(0, 8, bits), _UINT8))
     quantized = ir.merge_axes(ir.bit_and(fields, 2**bits - 1), packed.ndim - 1)
     return _as_floats(ir.take_range(quantized, quantized.ndim - 1, range(extent)))

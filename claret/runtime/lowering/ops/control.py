@@ -24,14 +24,16 @@ def if_(context: Context, condition: Node, *, then_branch: Subgraph, else_branch
 def loop(
     context: Context, most: Node | None = None, going: Node | None = None, *initial: Value, body: Subgraph
 ) -> list[Value]:
-    carried, trips = list(initial), list[Sequence[Value]]()
+    carried = list(initial)
+    trips = list[Sequence[Value]]()
     still_going = ir.full(going.shape if going else (), 1, BOOL)
     for trip in itertools.count() if most is None else range(context.number(most)):
         if going is not None and not context.number(going):
             break
         _check_trips(context, trip + 1)
         condition, *results = body(ir.constant(trip, INT64), still_going, *carried)
-        going, carried = tensor(condition), results[: len(carried)]
+        going = tensor(condition)
+        carried = results[: len(carried)]
         trips.append(results[len(carried) :])
     return [*carried, *_stack_trips(trips, body, 1 + len(carried))]
 
@@ -50,7 +52,8 @@ def scan(
 ) -> list[Node]:
     if context.opset < 9:
         return _scan_each_sample(context, inputs[0], list(map(tensor, inputs[1:])), body, num_scan_inputs, directions)
-    tensors, states = list(map(tensor, inputs)), len(inputs) - num_scan_inputs
+    tensors = list(map(tensor, inputs))
+    states = len(inputs) - num_scan_inputs
     for at, axis in enumerate(scan_input_axes, states):
         tensors[at] = ir.move_axis(tensors[at], ir.axis_of(axis, tensors[at].ndim), 0)
     _check_trips(context, tensors[-1].shape[0])
@@ -84,7 +87,8 @@ def _scan_each_sample(
     context: Context, lengths: Node | None, inputs: list[Node], body: Subgraph, scanned: int, directions: Sequence[int]
 ) -> list[Node]:
     """Opset 8, where every tensor has a batch axis, and each sample a length of its own."""
-    states, (batch, longest, *_) = len(inputs) - scanned, inputs[-1].shape
+    states = len(inputs) - scanned
+    batch, longest, *_ = inputs[-1].shape
     if not batch:
         raise UnsupportedError("an empty batch in opset 8")
     samples = []

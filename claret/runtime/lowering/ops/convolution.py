@@ -20,7 +20,8 @@ def window_for(
     pads: Sequence[int] = (),
     auto_pad: str = "NOTSET",
 ) -> Window:
-    rank, ones = len(kernel_shape), (1,) * len(kernel_shape)
+    rank = len(kernel_shape)
+    ones = (1,) * len(kernel_shape)
     if x.ndim != rank + 2:
         raise ir.ShapeError(f"a {rank}-D window needs an input of rank {rank + 2}, but got {list(x.shape)}")
     sides = tuple(zip(pads[:rank], pads[rank:], strict=True)) if pads and auto_pad != "VALID" else ((0, 0),) * rank

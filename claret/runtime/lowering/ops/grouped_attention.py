@@ -40,7 +40,8 @@ def group_query_attention(
         query = rms_norm(context, query, tensor(query_norm), epsilon=q_norm_epsilon or qk_norm_epsilon)[0]
         key = rms_norm(context, key, tensor(key_norm), epsilon=k_norm_epsilon or qk_norm_epsilon)[0]
 
-    length, total = query.shape[2], context.number(total_length)
+    length = query.shape[2]
+    total = context.number(total_length)
     has_new_keys = key.shape[2] == length  # a layer may only read another's cache
     if not has_new_keys and key.shape[2]:
         raise ir.ShapeError(f"it has {length} queries, but {key.shape[2]} new keys")

@@ -21,7 +21,7 @@ def flat_position(coordinates: Sequence[Node], extents: Shape) -> Node:
 
 
 def element_positions(shape: Shape, indices: Node, axis: int) -> Node:
-    """In a tensor of this shape: the place of each index itself, but along one axis the place that it names."""
+    """Flat positions in a tensor of this shape: each index's own place, but along one axis the place that it names."""
     if indices.ndim != len(shape) or any(n > shape[at] for at, n in enumerate(indices.shape) if at != axis):
         raise ir.ShapeError(f"the indices {list(indices.shape)} do not fit {list(shape)}")
     coordinates = [indices if at == axis else ir.positions(n, at, len(shape)) for at, n in enumerate(indices.shape)]
@@ -35,7 +35,8 @@ def take_along(x: Node, indices: Node, axis: int) -> Node:
 
 def tuple_positions(context: Context, shape: Shape, indices: Node, batch_dims: int = 0) -> tuple[Node, int]:
     """The last axis of `indices` holds coordinates. Gives their position among the leading axes, and their number."""
-    depth, rank = batch_dims + indices.shape[-1], indices.ndim - 1
+    depth = batch_dims + indices.shape[-1]
+    rank = indices.ndim - 1
     if depth > len(shape) or indices.shape[:batch_dims] != shape[:batch_dims]:
         raise ir.ShapeError(f"the indices {list(indices.shape)} do not fit {list(shape)}")
     coordinates = [ir.positions(extent, axis, rank) for axis, extent in enumerate(shape[:batch_dims])]
@@ -70,14 +71,16 @@ def gather_nd(context: Context, x: Node, indices: Node, *, batch_dims: int = 0) 
 def reverse_sequence(context: Context, x: Node, lengths: Node, *, batch_axis: int = 1, time_axis: int = 0) -> Node:
     steps = x.shape[time_axis]
     context.refuse_where((lengths < 0) | (lengths > steps), lengths, lambda: f"lengths must be from 0 to {steps}")
-    ends, times = ir.along(ir.cast(lengths, INT32), batch_axis, 2), ir.positions(steps, time_axis, 2)
+    ends = ir.along(ir.cast(lengths, INT32), batch_axis, 2)
+    times = ir.positions(steps, time_axis, 2)
     sources = ir.broadcast(ir.where(times < ends, ends - 1 - times, times), x.shape[:2])
     return ir.gather(ir.merge_axes(x, 0, 2), element_positions(x.shape[:2], sources, time_axis), 0)
 
 
 @lowers("OneHot")
 def one_hot(context: Context, indices: Node, depth: Node, values: Node, *, axis: int = -1) -> Node:
-    axis, (size,) = ir.axis_of(axis, indices.ndim + 1), context.ints(depth)
+    axis = ir.axis_of(axis, indices.ndim + 1)
+    (size,) = context.ints(depth)
     chosen = ir.cast(ir.unsqueeze(indices, axis), INT64)
     hits = ir.equal(ir.where(chosen < 0, chosen + size, chosen), ir.cast(ir.positions(size, axis, chosen.ndim), INT64))
     return ir.where(hits, ir.select(values, 0, 1), ir.select(values, 0, 0))

@@ -17,7 +17,8 @@ _REASON = "it works on Python objects"
 def zip_map(
     _: Context, x: Node, *, classlabels_int64s: Sequence[int] = (), classlabels_strings: Sequence[str] = ()
 ) -> Node:
-    labels, rows = classlabels_strings or classlabels_int64s, ir.merge_axes(x, 0, -1)
+    labels = classlabels_strings or classlabels_int64s
+    rows = ir.merge_axes(x, 0, -1)
     if rows.shape[1] != len(labels):
         raise ir.ShapeError(f"{len(labels)} labels do not fit {list(x.shape)}")
 

@@ -45,7 +45,7 @@ class _Term:
         return self.x.shape[self.labels.index(label)] if label in self.labels else 1
 
     def group_axes(self, *groups: list[Label]) -> Node:
-        """With one axis for each group of labels."""
+        """The term with one axis for each group of labels."""
         order = [self.labels.index(label) for group in groups for label in group if label in self.labels]
         return ir.reshape(ir.permute(self.x, order), [math.prod(map(self.extent, group)) for group in groups])
 
@@ -87,7 +87,8 @@ def _diagonal(term: _Term) -> _Term:
     """Each label once."""
     while repeated := [label for label, count in Counter(term.labels).items() if count > 1]:
         axes = [axis for axis, label in enumerate(term.labels) if label == repeated[0]][:2]
-        others, extent = [axis for axis in range(term.x.ndim) if axis not in axes], term.x.shape[axes[0]]
+        others = [axis for axis in range(term.x.ndim) if axis not in axes]
+        extent = term.x.shape[axes[0]]
         if term.x.shape[axes[1]] != extent:
             raise ir.ShapeError(f"the label {repeated[0]!r} stands for unequal axes of {list(term.x.shape)}")
         squares = ir.merge_axes(ir.permute(term.x, others + axes), len(others))
@@ -99,7 +100,8 @@ def _diagonal(term: _Term) -> _Term:
 def _contract(first: _Term, second: _Term, needed: set[Label]) -> _Term:
     first, second = first.reduce_to({*needed, *second.labels}), second.reduce_to({*needed, *first.labels})
     shared = [label for label in first.labels if label in second.labels]
-    batch, k_labels = [label for label in shared if label in needed], [label for label in shared if label not in needed]
+    batch = [label for label in shared if label in needed]
+    k_labels = [label for label in shared if label not in needed]
     rows, columns = ([label for label in term.labels if label not in shared] for term in (first, second))
     stacks = [[label] for label in batch]
     multiply = ir.matmul if k_labels else Node.__mul__
@@ -113,7 +115,9 @@ def determinant(_: Context, x: Node) -> Node:
     """Gaussian elimination with partial pivoting, on all matrices at once."""
     if x.ndim < 2 or x.shape[-1] != x.shape[-2]:
         raise ir.ShapeError(f"it needs square matrices, but got {list(x.shape)}")
-    rows, columns, batch = x.ndim - 2, x.ndim - 1, x.shape[:-2]
+    rows = x.ndim - 2
+    columns = x.ndim - 1
+    batch = x.shape[:-2]
     factors = [ir.full((*batch, 1, 1), 1, x.dtype)]
     for size in range(x.shape[-1], 0, -1):
         best = first_extremum(ir.reduce_max, ir.absolute(ir.take_range(x, columns, range(1))), rows)

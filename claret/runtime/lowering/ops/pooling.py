@@ -24,7 +24,7 @@ lower_directly(
 
 
 def _ceil_mode_window(window: Window, extents: Shape) -> Window:
-    """With padding for one more window where part of it overhangs, unless it would start in the padding."""
+    """The window, padded for one more position where part of it overhangs, unless it would start in the padding."""
     pads = []
     for extent, (before, after), span, stride in zip(extents, window.pads, window.spans, window.strides, strict=True):
         last = ceil_div(extent + before + after - span, stride) * stride
@@ -33,9 +33,10 @@ def _ceil_mode_window(window: Window, extents: Shape) -> Window:
 
 
 def _tap_positions(window: Window, extents: Shape) -> Array:
-    """For each tap and each window: the row-major position of its pixel, or the number of pixels for padding."""
+    """The row-major position of the pixel under each tap of each window, or the number of pixels for padding."""
     ir.check_indexable(extents)
-    count, rank = math.prod(extents), len(extents)
+    count = math.prod(extents)
+    rank = len(extents)
     frame = np.pad(np.arange(count, dtype=INT32).reshape(extents), window.pads, constant_values=count)
     steps = tuple(slice(None, None, step) for step in window.strides + window.dilations)
     windows = np.lib.stride_tricks.sliding_window_view(frame, window.spans)[steps]
@@ -44,14 +45,16 @@ def _tap_positions(window: Window, extents: Shape) -> Array:
 
 @lowers("MaxPool")
 def max_pool(context: Context, x: Node, *, ceil_mode: int = 0, storage_order: int = 0, **sliding: Any) -> list[Node]:
-    window, extents = window_for(x, **sliding), x.shape[2:]
+    window = window_for(x, **sliding)
+    extents = x.shape[2:]
     window = _ceil_mode_window(window, extents) if ceil_mode else window
     floats = x if x.dtype.kind == "f" else ir.cast(x, FLOAT32)  # exact: the op takes only 8-bit integers
     largest = ir.max_pool(floats, window)
     if not any(context.node.outputs[1:]):
         return [ir.cast(largest, x.dtype)]
 
-    count, visited = math.prod(extents), ir.constant(_tap_positions(window, extents))
+    count = math.prod(extents)
+    visited = ir.constant(_tap_positions(window, extents))
     wins = ir.equal(ir.gather(ir.merge_axes(floats, 2), visited, 2), ir.unsqueeze(largest, 2))
     pixels = ir.squeeze(ir.reduce_min(ir.where(wins, visited, count), [2]), [2])
     if storage_order:
@@ -74,8 +77,10 @@ def max_unpool(context: Context, x: Node, indices: Node, output_shape: Node | No
 
 @lowers("Col2Im")
 def col2im(context: Context, columns: Node, image_shape: Node, block_shape: Node, **sliding: Any) -> Node:
-    extents, block = tuple(context.ints(image_shape)), context.ints(block_shape)
-    shape, count = (columns.shape[0], columns.shape[1] // math.prod(block), *extents), math.prod(extents)
+    extents = tuple(context.ints(image_shape))
+    block = context.ints(block_shape)
+    shape = (columns.shape[0], columns.shape[1] // math.prod(block), *extents)
+    count = math.prod(extents)
     visited = _tap_positions(window_for(ir.full(shape, 0, columns.dtype), block, **sliding), extents).ravel()
     sums = ir.scatter(ir.reshape(columns, (*shape[:2], visited.size)), ir.constant(visited), 2, count + 1)
     return ir.reshape(ir.take_range(sums, 2, range(count)), shape)
@@ -103,7 +108,8 @@ def _inverse_counts(window: Window, extents: Shape, positions: Shape, count_incl
     """What each pixel of each window counts for."""
     counts = []
     for axis, (before, after) in enumerate(window.pads):
-        starts, extent = np.arange(positions[axis]) * window.strides[axis] - before, extents[axis]
+        starts = np.arange(positions[axis]) * window.strides[axis] - before
+        extent = extents[axis]
         visited = np.add.outer(starts, np.arange(window.kernel[axis]) * window.dilations[axis])
         counts.append((visited < extent + after if count_include_pad else (visited >= 0) & (visited < extent)).sum(1))
     return np.asarray(1 / np.maximum(functools.reduce(np.multiply.outer, counts), 1))

@@ -116,7 +116,10 @@ def attention(
 def embedding(
     context: Context, tokens: Node, segments: Node | None, *operands: Node | None, **attributes: Any
 ) -> list[Node]:
-    tables, mask, scales, zeros = operands[:5], operands[5], operands[6:11], (*operands[11:], *[None] * 5)
+    tables = operands[:5]
+    mask = operands[5]
+    scales = operands[6:11]
+    zeros = (*operands[11:], *[None] * 5)
     words, places, kinds, gain, shift = (
         x and dequantize(context, x, tensor(scale), zero) for x, scale, zero in zip(tables, scales, zeros, strict=False)
     )

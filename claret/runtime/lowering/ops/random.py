@@ -66,9 +66,10 @@ def random_normal(
     scale: float = 1.0,
     seed: float | None = None,
 ) -> Node:
-    """By the Box-Muller transform."""
+    """Normal random numbers, by the Box-Muller transform."""
     extents, result_type = _form(like, shape, dtype)
-    radius, angle = ir.sqrt(ir.log(_uniform(context, extents, seed)) * -2), _uniform(context, extents, seed) * math.tau
+    radius = ir.sqrt(ir.log(_uniform(context, extents, seed)) * -2)
+    angle = _uniform(context, extents, seed) * math.tau
     return ir.cast(radius * ir.cos(angle), result_type) * scale + mean
 
 

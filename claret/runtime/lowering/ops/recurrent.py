@@ -50,7 +50,8 @@ def gru(
     hidden: Node | None = None, *, linear_before_reset: int = 0, **attributes: Any,
 ) -> list[Node]:  # fmt: skip
     def cell(direction: _Direction, projected: Node, states: Sequence[Node]) -> list[Node]:
-        (state,), (gate, squash) = states, direction.activations
+        (state,) = states
+        gate, squash = direction.activations
         for_update, for_reset, for_new = _gates(projected, 3)
         by_update, by_reset, by_new = _gates(ir.matmul(state, direction.recurrence) + direction.bias, 3)
         update, reset = gate(for_update + by_update), gate(for_reset + by_reset)
@@ -70,7 +71,8 @@ def lstm(
     **attributes: Any,
 ) -> list[Node]:  # fmt: skip
     def cell(direction: _Direction, projected: Node, states: Sequence[Node]) -> list[Node]:
-        (state, old), (gate, squash_in, squash_out) = states, direction.activations
+        state, old = states
+        gate, squash_in, squash_out = direction.activations
         peeps = None if peepholes is None else _gates(ir.select(peepholes, 0, direction.number), 3)
         sums = _gates(ir.matmul(state, direction.recurrence) + direction.bias + projected, 4)
 
@@ -110,7 +112,9 @@ def _unroll(
     def time_first(tensor: Node) -> Node:
         return ir.move_axis(tensor, 1, 0) if layout else tensor
 
-    x, (directions, gates, size), each = time_first(x), r.shape, len(usual_activations)
+    x = time_first(x)
+    directions, gates, size = r.shape
+    each = len(usual_activations)
     steps, batch, _ = x.shape
     if not steps:
         raise ir.ShapeError("the sequence is empty")
@@ -122,7 +126,8 @@ def _unroll(
     if any(start.shape != (directions, batch, size) for start in starts):
         raise ir.ShapeError(f"the initial state {list(starts[0].shape)} does not fit a batch of {batch}")
 
-    sequences, finals = [], []
+    sequences = []
+    finals = []
     for number in range(directions):
         input_bias, state_bias = _gates(ir.select(biases, 0, number), 2)
         projected = ir.matmul(x, ir.transpose(ir.select(w, 0, number))) + input_bias
@@ -132,7 +137,8 @@ def _unroll(
         for step in reversed(range(steps)) if number or direction == "reverse" else range(steps):
             advanced = cell(way, ir.select(projected, 0, step), states)
             if lengths is None:
-                states, outputs[step] = advanced, advanced[0]
+                states = advanced
+                outputs[step] = advanced[0]
             else:
                 live = ir.along(lengths, 0, 2) > step
                 states = [ir.where(live, new, old) for new, old in zip(advanced, states, strict=True)]

@@ -30,7 +30,7 @@ def norm(x: Node, axes: Sequence[int], p: int = 2) -> Node:
 
 
 def _product(x: Node, axes: Sequence[int]) -> Node:
-    """By halves, so that the product rule gives the gradient, zeros and all."""
+    """The product over the axes, by halves, so that the product rule gives the gradient, zeros and all."""
     for axis in axes:
         if not x.shape[axis]:
             x = ir.full(ir.with_extent(x.shape, axis, 1), 1, x.dtype)
@@ -42,7 +42,8 @@ def _product(x: Node, axes: Sequence[int]) -> Node:
 
 def prefix_scan(combine: Callable[[Node, Node], Node], x: Node, axis: int) -> Node:
     """Each element combined with all before it, in log2(n) parallel rounds."""
-    extent, reach = x.shape[axis], 1
+    extent = x.shape[axis]
+    reach = 1
     while reach < extent:
         done, later = ir.split(x, axis, [reach, extent - reach])
         x = ir.concat([done, combine(ir.take_range(x, axis, arange(extent - reach)), later)], axis)
@@ -91,7 +92,8 @@ def _reduce(
 
 def first_extremum(reducer: Reducer, x: Node, axis: int, last: bool = False) -> Node:
     """Its int32 position, with the axis kept. NaN wins."""
-    wins, positions = ir.equal(x, reducer(x, [axis])) | ~ir.equal(x, x), ir.positions(x.shape[axis], axis, x.ndim)
+    wins = ir.equal(x, reducer(x, [axis])) | ~ir.equal(x, x)
+    positions = ir.positions(x.shape[axis], axis, x.ndim)
     if last:
         return ir.reduce_max(ir.where(wins, positions, 0), [axis])
     return ir.reduce_min(ir.where(wins, positions, x.shape[axis]), [axis])

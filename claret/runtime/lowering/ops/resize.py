@@ -106,7 +106,8 @@ class _Filter:
 def _interpolate(x: Node, axis: int, sampling: _Sampling, filter_: _Filter) -> Node:
     if filter_.mode not in ("linear", "bilinear", "cubic"):
         raise UnsupportedError(f"the mode {filter_.mode!r}")
-    reach, terms = int(derive(_reach, sampling, filter_)), []
+    reach = int(derive(_reach, sampling, filter_))
+    terms = []
     for tap in range(2 * reach):
         if is_symbolic(sampling) or _tap_weights(sampling, filter_, tap).any():
             at = ir.from_sizes((sampling.count,), INT32, _tap_positions, sampling, filter_, tap)
@@ -135,7 +136,7 @@ def _targets(
 
 
 def _scale_extent(extent: int, scale: np.floating) -> int:
-    """In the scale's own precision, as exporters and onnxruntime do: 10 * float32(0.7) is 7."""
+    """An extent times a scale, in the scale's precision, as in exporters and onnxruntime: 10 * float32(0.7) is 7."""
     return int(scale.dtype.type(extent) * scale)
 
 
@@ -143,7 +144,8 @@ def _sources(
     transformation: str, extent: int, count: int, factor: float, bound: Sequence[float], dtype: DType
 ) -> Array:
     """Where each result lies on the input's axis. The order of the operations is onnxruntime's, to round alike."""
-    at, scale = np.arange(count, dtype=dtype), dtype.type(factor)
+    at = np.arange(count, dtype=dtype)
+    scale = dtype.type(factor)
     match transformation:
         case "asymmetric":
             sources = at / scale
@@ -198,7 +200,9 @@ def _reach(sampling: _Sampling, filter_: _Filter) -> int:
 @functools.lru_cache(8)
 def _taps(sampling: _Sampling, filter_: _Filter) -> tuple[Array, Array]:
     """Positions and weights, by tap and result."""
-    sources, reach, cubic = sampling.sources(), _reach(sampling, filter_), filter_.cubic
+    sources = sampling.sources()
+    reach = _reach(sampling, filter_)
+    cubic = filter_.cubic
     taps = np.floor(sources) + np.arange(1 - reach, reach + 1)[:, None]
     distance = np.abs(taps - sources) * _shrink(sampling, filter_)
     weights = np.maximum(0, 1 - distance)

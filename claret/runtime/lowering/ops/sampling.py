@@ -48,7 +48,8 @@ def _reflect(taps: Taps, extent: int, about_centres: bool) -> Taps:
 
 def _weighted_pixels(x: Node, images: Node, axes: Sequence[Taps]) -> Iterator[Node]:
     """One term, with channels last, for each choice of a tap along every axis. Positions stop at the border."""
-    pixels, extents = ir.merge_axes(ir.move_axis(x, 1, -1), 0, -1), x.shape[2:]
+    pixels = ir.merge_axes(ir.move_axis(x, 1, -1), 0, -1)
+    extents = x.shape[2:]
     for corner in itertools.product(*axes):
         places = [ir.cast(ir.clip(at, 0, extent - 1), INT32) for (at, _), extent in zip(corner, extents, strict=True)]
         weight = functools.reduce(operator.mul, (weight for _, weight in corner))
@@ -67,7 +68,8 @@ def grid_sample(
 ) -> Node:
     if grid.ndim != x.ndim or (grid.shape[0], grid.shape[-1]) != (x.shape[0], x.ndim - 2):
         raise ir.ShapeError(f"the grid {list(grid.shape)} does not fit {list(x.shape)}")
-    floats, axes = x if x.dtype.kind == "f" else ir.cast(x, grid.dtype), []
+    floats = x if x.dtype.kind == "f" else ir.cast(x, grid.dtype)
+    axes = []
     for axis, extent in enumerate(x.shape[2:]):
         unit = ir.cast(ir.select(grid, grid.ndim - 1, x.ndim - 3 - axis), floats.dtype) + 1
         taps = _taps(unit / 2 * (extent - 1) if align_corners else (unit * extent - 1) / 2, mode)
@@ -95,8 +97,11 @@ def deform_conv(
 ) -> Node:
     window = window_for(x, **{"kernel_shape": weight.shape[2:], **sliding})
     batch, channels, *extents = x.shape
-    rank, taps, positions = len(extents), math.prod(window.kernel), window.positions(x.shape[2:])
-    shifts, axes = ir.reshape(offsets, (batch * offset_group, taps, rank, math.prod(positions))), []
+    rank = len(extents)
+    taps = math.prod(window.kernel)
+    positions = window.positions(x.shape[2:])
+    shifts = ir.reshape(offsets, (batch * offset_group, taps, rank, math.prod(positions)))
+    axes = []
     for axis, (tap, position) in enumerate(zip(np.indices(window.kernel), np.indices(positions), strict=True)):
         usual = np.add.outer(tap.ravel() * window.dilations[axis], position.ravel() * window.strides[axis])
         at = ir.select(shifts, 2, axis) + ir.constant(usual - window.pads[axis][0], x.dtype)
@@ -127,7 +132,9 @@ def roi_align(
     """Works over the axes (region, row, column, sample row, sample column)."""
     centred = context.opset >= 16 and coordinate_transformation_mode == "half_pixel"
     corners = regions * spatial_scale - 0.5 * centred
-    axes, counts, taken = [], [], []
+    axes = []
+    counts = []
+    taken = []
     for axis, (bins, extent) in enumerate(zip((output_height, output_width), x.shape[2:], strict=True)):
         start, end = (ir.along(ir.select(corners, 1, column - axis), 0, 5) for column in (1, 3))
         size = (end - start if centred else ir.maximum(end - start, 1)) / bins

@@ -48,7 +48,7 @@ def _average_rows(rows: Node, targets: Node, updates: Node) -> Node:
 
 
 def _divmod(x: Node, divisor: Node) -> tuple[Node, Node]:
-    """For a positive divisor. The division of integers truncates."""
+    """Python's divmod, for a positive divisor. The division of integers truncates."""
     truncated = x / divisor
     return truncated - ir.cast(x < truncated * divisor, x.dtype), ir.modulo(x, divisor)
 
@@ -79,7 +79,8 @@ def tensor_scatter(
     context: Context, cache: Node, update: Node, starts: Node | None = None, *, axis: int = -2, mode: str = "linear"
 ) -> Node:
     axis = ir.axis_of(axis, cache.ndim)
-    capacity, length = cache.shape[axis], update.shape[axis]
+    capacity = cache.shape[axis]
+    length = update.shape[axis]
     if length > capacity or ir.with_extent(update.shape, axis, capacity) != cache.shape:
         raise ir.ShapeError(f"the update {list(update.shape)} does not fit the cache {list(cache.shape)}")
     offsets = ir.positions(capacity, axis, cache.ndim)

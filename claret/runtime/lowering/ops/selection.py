@@ -18,7 +18,8 @@ _NO_KERNEL = "it has only a numpy kernel"
 
 @lowers("TopK")
 def top_k(context: Context, x: Node, k: Node | int, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> list[Node]:
-    axis, count = ir.axis_of(axis, x.ndim), context.number(k) if isinstance(k, Node) else k
+    axis = ir.axis_of(axis, x.ndim)
+    count = context.number(k) if isinstance(k, Node) else k
     if not 0 <= count <= x.shape[axis]:
         raise ir.ShapeError(f"cannot take {count} elements along axis {axis} of {list(x.shape)}")
     order = ir.move_axis(ir.argsort(ir.move_axis(x, axis, -1), bool(largest)), -1, axis)
@@ -27,7 +28,7 @@ def top_k(context: Context, x: Node, k: Node | int, *, axis: int = -1, largest: 
 
 
 def _true_positions(context: Context, flags: Node) -> Node:
-    """Of a vector. Only their number shapes the plan."""
+    """The positions of a vector's true flags. Only their number shapes the plan."""
     ones = ir.cast(flags, INT32)
     return ir.take_range(ir.argsort(ones, descending=True), 0, range(context.number(ir.total(ones))))
 

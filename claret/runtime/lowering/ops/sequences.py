@@ -63,7 +63,8 @@ def split_to_sequence(
     axis = ir.axis_of(axis, x.ndim)
     if split is not None and split.ndim:
         return tuple(ir.split(x, axis, context.ints(split)))
-    size, positions = 1 if split is None else context.number(split), range(x.shape[axis])
+    size = 1 if split is None else context.number(split)
+    positions = range(x.shape[axis])
     parts = (ir.take_range(x, axis, positions[start : start + size]) for start in positions[::size])
     return tuple(part if split or keepdims else ir.squeeze(part, [axis]) for part in parts)
 

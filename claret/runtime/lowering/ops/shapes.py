@@ -41,10 +41,10 @@ def constant_of_shape(context: Context, shape: Node, *, value: Array | None = No
 
 @lowers("Range")
 def range_(context: Context, start: Node, limit: Node, delta: Node, *, stash_type: int = 1) -> Node:
-    """Only the count shapes the plan, so positions that start further on at each call are not traced again."""
+    """Range. Only its count shapes the plan, so positions that start further on at each call are not traced again."""
     if start.dtype.kind == "i":
         count = ceil_div(context.number(limit - start), context.number(delta))
-    elif is_symbolic(exact := context.exactly(limit - start)) and context.value(delta) == 1:
+    elif is_symbolic(exact := context.symbolic_ints(limit - start)) and context.value(delta) == 1:
         (count,) = exact
     else:
         count = math.ceil(start.dtype.type(context.value(limit - start).item() / context.value(delta).item()))
@@ -94,7 +94,8 @@ def tile(context: Context, x: Node, repeats: Node) -> Node:
 @lowers("DepthToSpace")
 def depth_to_space(_: Context, x: Node, *, blocksize: int, mode: str = "DCR") -> Node:
     batch, depth, height, width = x.shape
-    channels, block = depth // blocksize**2, (blocksize, blocksize)
+    channels = depth // blocksize**2
+    block = (blocksize, blocksize)
     parts, order = {"DCR": ((*block, channels), (0, 3, 4, 1, 5, 2)), "CRD": ((channels, *block), (0, 1, 4, 2, 5, 3))}[
         mode
     ]
@@ -113,7 +114,8 @@ def space_to_depth(_: Context, x: Node, *, blocksize: int, mode: str = "DCR") ->
 def split(
     context: Context, x: Node, split: Ints | None = None, *, axis: int = 0, num_outputs: int | None = None
 ) -> list[Node]:
-    axis, parts = ir.axis_of(axis, x.ndim), num_outputs or len(context.node.outputs)
+    axis = ir.axis_of(axis, x.ndim)
+    parts = num_outputs or len(context.node.outputs)
     if split is not None:
         return ir.split(x, axis, context.ints(split))
     size = ceil_div(x.shape[axis], parts)
@@ -144,14 +146,16 @@ def pad(
     *,
     mode: str = "constant",
 ) -> Node:
-    amounts, chosen = context.ints(pads), range(x.ndim) if axes is None else context.axes(axes, x.ndim)
+    amounts = context.ints(pads)
+    chosen = range(x.ndim) if axes is None else context.axes(axes, x.ndim)
     sides = [(0, 0)] * x.ndim
     for axis, before, after in zip(chosen, amounts[: len(chosen)], amounts[len(chosen) :], strict=True):
         kept = arange(max(0, -before), x.shape[axis] - max(0, -after))
         added = x.shape[axis] + before + after - length(kept)  # a crop past the far end eats into that side's padding
         if added < 0:
             raise ir.ShapeError(f"the pads {amounts} remove more than {list(x.shape)} holds")
-        x, first = ir.take_range(x, axis, kept), min(max(0, before), added)
+        x = ir.take_range(x, axis, kept)
+        first = min(max(0, before), added)
         sides[axis] = (first, added - first)
     if mode == "constant":
         fill = (ir.reshape(value, ()) if value.size else 0) if isinstance(value, Node) else value or 0

@@ -26,7 +26,8 @@ def dft(
     if axis is None:
         axis = 1 if context.opset < 20 else -2
     along = ir.axis_of(context.number(axis) if isinstance(axis, Node) else axis, x.ndim)
-    to_real, x = inverse and onesided, ir.move_axis(x, along, -2)
+    to_real = inverse and onesided
+    x = ir.move_axis(x, along, -2)
     size = context.number(length) if length else 2 * (x.shape[-2] - 1) if to_real else x.shape[-2]
     x = ir.take_range(x, x.ndim - 2, range(min(x.shape[-2], size // 2 + 1 if to_real else size)))
     if to_real:  # each frequency stands for its mirror image too
