@@ -13,9 +13,9 @@ import transformers
 import trl
 
 import claret
+from claret.session.data.rows import read_rows
 from claret.session.tasks.text.examples import IGNORED, Example, examples_of
 from claret.session.tasks.text.folder import Folder
-from claret.session.tasks.text.rows import read_rows
 from claret.session.tasks.text.tokenizer import Tokenizer
 
 TEMPLATES = sorted((Path(trl.__file__).parent / "chat_templates").glob("*.jinja"))

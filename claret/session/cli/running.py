@@ -65,9 +65,9 @@ def run(
     from claret.session.cli import reports
     from claret.session.core.batches import joined
     from claret.session.data import arrays, loading
+    from claret.session.data.rows import read_rows
     from claret.session.serving import batching
     from claret.session.tasks.opening import is_text_job, open_text_model
-    from claret.session.tasks.text.rows import read_rows
     from claret.session.training.fit.prefetch import prefetched
 
     for path in filter(None, (output, trace)):

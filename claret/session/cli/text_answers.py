@@ -11,8 +11,8 @@ from claret.runtime.model.files import replacing
 from claret.session.cli import reports
 from claret.session.core.text_files import as_cell, folded
 from claret.session.data import arrays, loading
+from claret.session.data.rows import Row, text_fields
 from claret.session.tasks.language_model import LanguageModel
-from claret.session.tasks.text.rows import Row, text_fields
 from claret.session.tasks.text_encoder import TextEncoder
 from claret.session.training.fit.batches import COLUMNS
 

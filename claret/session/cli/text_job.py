@@ -13,9 +13,9 @@ from claret.session.cli import advice
 from claret.session.cli.training_job import Files, Job, Settings
 from claret.session.data.dataset import Dataset
 from claret.session.data.loading import Reading
+from claret.session.data.rows import Row, read_rows
 from claret.session.tasks.opening import open_text_model
 from claret.session.tasks.text.examples import Texts
-from claret.session.tasks.text.rows import Row, read_rows
 from claret.session.tasks.text_encoder import TextEncoder
 from claret.session.tasks.text_model import Task, TokenProgress
 from claret.session.training.session import TrainSession

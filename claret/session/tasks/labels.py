@@ -11,7 +11,7 @@ import numpy as np
 
 from claret.geometry import Array
 from claret.session.core.text_files import folded
-from claret.session.tasks.text.rows import Row
+from claret.session.data.rows import Row
 
 _SEPARATOR = re.compile("[,;|]")
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)

@@ -11,6 +11,7 @@ from claret.errors import InputError, ModelError
 from claret.runtime.model.files import FilePath
 from claret.runtime.model.model import Model, load
 from claret.session.core.options import check_whole
+from claret.session.data.rows import Data, Row, read_rows
 from claret.session.tasks.generation import joining
 from claret.session.tasks.generation.config import GenerationConfig
 from claret.session.tasks.generation.decoder import ENCODER_STATES, Decoder
@@ -21,7 +22,6 @@ from claret.session.tasks.text.chat_template import Messages
 from claret.session.tasks.text.chats import checked_messages, checked_tools
 from claret.session.tasks.text.examples import IGNORED, Texts, examples_of, padded
 from claret.session.tasks.text.folder import Folder
-from claret.session.tasks.text.rows import Data, Row, read_rows
 from claret.session.tasks.text_model import Task, TextModel
 from claret.session.training.fit.history import History
 from claret.session.training.losses.standard import CrossEntropy

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from claret.runtime.model.files import FilePath
 from claret.runtime.model.model import load
 from claret.runtime.model.sources import locate
-from claret.session.tasks.text import rows
+from claret.session.data import rows
 from claret.session.tasks.text.folder import Folder, tokenizer_folder
 
 if TYPE_CHECKING:

@@ -13,6 +13,7 @@ from claret.runtime.model.files import FilePath
 from claret.runtime.model.model import Model, load
 from claret.session.core.options import check_whole
 from claret.session.data import loading
+from claret.session.data.rows import Data, Row, read_rows, text_fields
 from claret.session.tasks.encoder_tasks import Classification, Embedding, Prediction, stated_task
 from claret.session.tasks.encoders.graph import SCALE, EncoderGraph, has_modules, with_scale, with_scale_folded
 from claret.session.tasks.encoders.inputs import EncoderInputs, Tokens, check_inputs
@@ -21,7 +22,6 @@ from claret.session.tasks.labels import Labels
 from claret.session.tasks.task_choice import choose_task
 from claret.session.tasks.text.examples import Texts
 from claret.session.tasks.text.folder import Folder
-from claret.session.tasks.text.rows import Data, Row, read_rows, text_fields
 from claret.session.tasks.text_model import Task, TextModel
 from claret.session.training.fit.batches import CLASSES, COLUMNS
 from claret.session.training.fit.history import History

@@ -7,9 +7,9 @@ import pytest
 import tokenizers
 
 import claret
+from claret.session.data.rows import read_rows
 from claret.session.tasks.text.examples import IGNORED, Texts, examples_of
 from claret.session.tasks.text.folder import Folder
-from claret.session.tasks.text.rows import read_rows
 from claret.session.tasks.text.tokenizer import Tokenizer
 
 SPECIAL = ["<s>", "</s>", "<end>", "<user>", "<assistant>", "<system>", "<tool>", "<return>"]

@@ -10,9 +10,9 @@ from safetensors import numpy as safetensors
 
 import claret
 from claret.runtime.opencl.programs import programs_for
+from claret.session.data.rows import read_rows
 from claret.session.tasks.generation.sampling import Sampling
 from claret.session.tasks.text.examples import IGNORED, examples_of
-from claret.session.tasks.text.rows import read_rows
 from claret.text import LanguageModel
 from tests.support import language
 from tests.support.language import served_answer, write_folder

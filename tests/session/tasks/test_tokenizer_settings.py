@@ -7,9 +7,9 @@ import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
 import claret
+from claret.session.data.rows import read_rows
 from claret.session.tasks.text.examples import examples_of
 from claret.session.tasks.text.folder import Folder
-from claret.session.tasks.text.rows import read_rows
 from claret.session.tasks.text.tokenizer import Tokenizer
 
 WORDS = ["<unk>", "</s>", "a", "A", "b", ".", "▁a", "Ġa", "eng_Latn", "fra_Latn", "deu_Latn"]

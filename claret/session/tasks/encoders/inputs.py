@@ -13,10 +13,10 @@ from claret.errors import ModelError
 from claret.geometry import Array
 from claret.runtime.model.model import Model
 from claret.runtime.model.tensors import TensorSpec, working_dtype
+from claret.session.data.rows import Row
 from claret.session.tasks.encoders.sentence_modules import MASK, POOLING_MASK
 from claret.session.tasks.encoders.settings import EncoderSettings
 from claret.session.tasks.text.examples import mask_of, padded, report_long_rows
-from claret.session.tasks.text.rows import Row
 from claret.session.tasks.text.tokenizer import Tokenizer
 
 _INPUTS = "input_ids", MASK, "token_type_ids", "position_ids"

@@ -7,8 +7,8 @@ from typing import Any
 
 from claret.errors import InputError
 from claret.session.core.text_files import folded
+from claret.session.data.rows import Row
 from claret.session.tasks.text.chat_template import Message, Messages, function_of, reasoning_of, text_of
-from claret.session.tasks.text.rows import Row
 
 # Masks over another tokenizer's tokens, with which other trainers change the loss.
 _TOKEN_MASKS = "completion_mask", "assistant_masks", "loss_mask"

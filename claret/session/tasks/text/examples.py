@@ -10,10 +10,10 @@ import numpy as np
 from claret.errors import InputError, warn
 from claret.geometry import Array
 from claret.session.data.dataset import Dataset
+from claret.session.data.rows import Row
 from claret.session.tasks.text.answers import Answer, find_answer, find_omissions
 from claret.session.tasks.text.chat_template import text_of
 from claret.session.tasks.text.chats import Chat, chat_of
-from claret.session.tasks.text.rows import Row
 from claret.session.tasks.text.tokenizer import Tokenizer
 
 IGNORED = -100
