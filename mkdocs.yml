@@ -10,7 +10,7 @@ plugins:
       handlers:
         python:
           options:
-            filters: ["!^_", "!^(core|described|draft|emit|join|rebuilt|serial|sources|then)$"]
+            filters: ["!^_", "!^(described|draft|emit|rebuilt|serial|sources|then)$"]
             docstring_options: {warn_missing_types: false}
             docstring_section_style: list
             merge_init_into_class: true

@@ -70,7 +70,7 @@ def start(path=None):
     if path:
         open_session, x, began = claret.Session, np.zeros((1, 3, 224, 224), np.float32), time.perf_counter()
         (session := open_session(path)).run(x)
-        return f"{time.perf_counter() - began:.2f} s and {session.core.engine.runtime.programs.builds} compiles"
+        return f"{time.perf_counter() - began:.2f} s and {session._core.engine.runtime.programs.builds} compiles"
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
         importlib.import_module("race").prepare(
             importlib.import_module("workloads").WORKLOADS["infer-resnet18"], Path(folder)
@@ -79,9 +79,9 @@ def start(path=None):
     with claret.Session(model := claret.load(minilm())) as session:
         for length in range(4, 57):
             if length == 7:
-                builds = session.core.engine.runtime.programs.builds
+                builds = session._core.engine.runtime.programs.builds
             session.run(sample_inputs(model, {"sequence_length": (length,)}))
-        more = session.core.engine.runtime.programs.builds - builds
+        more = session._core.engine.runtime.programs.builds - builds
     return f"ResNet-18: {cold} at first, then {warm}; 50 new lengths: {more} compiles"
 
 

@@ -94,7 +94,7 @@ def program_for(architecture):
     for case in (case for case in CASES if case.name.startswith(HOT)):
         launches += graphs.planned(engine, case.build, next(case.inputs()), case.backward)
     trainer = claret.TrainSession(deep_network(), optimizer=claret.optim.AdamW(), kernels="gpu")
-    trainer.core.engine.runtime.backend = engine.runtime.backend
+    trainer._core.engine.runtime.backend = engine.runtime.backend
     launches += graphs.launches_of(lambda: trainer.step(normal(4, 8), [0, 1, 2, 0]))
     sources = {launch.name: launch.source for launch in launches}
     return engine.runtime.backend.preamble + "".join(sources.values()), shown, set(sources)

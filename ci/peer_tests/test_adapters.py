@@ -12,7 +12,7 @@ import transformers as tf
 from safetensors.numpy import load_file
 
 import claret
-from claret.session.core.adapters.peft_folder import KEYS
+from claret.runtime.model.formats.peft_folder import KEYS
 from claret.session.tasks.generation.decoder import Decoder
 from claret.text import LanguageModel, TextEncoder
 

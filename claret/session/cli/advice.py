@@ -8,8 +8,8 @@ import numpy as np
 
 from claret.geometry import Array
 from claret.runtime.model.model import Model
+from claret.runtime.model.transforms import batch_norm
 from claret.runtime.model.weights import final_uses, uses_by_name
-from claret.session.training import batch_norm
 
 USUAL_RATE = 1e-3
 

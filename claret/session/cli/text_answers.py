@@ -8,8 +8,8 @@ from typing import Any
 
 from claret.errors import InputError
 from claret.runtime.model.files import replacing
+from claret.runtime.model.formats.text_files import as_cell, folded
 from claret.session.cli import reports
-from claret.session.core.text_files import as_cell, folded
 from claret.session.data import arrays, loading
 from claret.session.data.rows import Row, text_fields
 from claret.session.tasks.language_model import LanguageModel

@@ -88,7 +88,7 @@ class SessionCore:
         self.for_export: Callable[[], tuple[Model, Fetched]] | None = None  # in place of `snapshot`
         self.after_reshape: Callable[[list[str]], None] = lambda names: None
 
-        workspace = group.join() if group else open_workspace(device, kernels)
+        workspace = group._join() if group else open_workspace(device, kernels)
         with workspace.lock:
             self.engine = open_engine(workspace, fallback, pins)
             self._state_values = group.state if group else StateValues(workspace)

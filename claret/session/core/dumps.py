@@ -15,9 +15,9 @@ import numpy as np
 
 from claret.errors import InputError, warn
 from claret.runtime.model.files import FilePath, replacing
+from claret.runtime.model.formats.text_files import read_text
 from claret.runtime.model.model import Model
 from claret.session.core.observing import NodeEvent, Observer, chosen_nodes
-from claret.session.core.text_files import read_text
 
 _LONGEST_NAME = 120
 _SECTION = "common_dump_settings"

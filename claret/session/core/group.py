@@ -32,7 +32,7 @@ class Group:
         """Whether the weight of this name is shared."""
         return any(name == pattern or fnmatch.fnmatchcase(name, pattern) for pattern in self._patterns)
 
-    def join(self) -> Workspace:
+    def _join(self) -> Workspace:
         if self.workspace.closed:
             self._open()
         return self.workspace

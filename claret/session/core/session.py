@@ -71,38 +71,38 @@ class Session:
         use_binaries: bool = False,
     ) -> None:
         more: dict[str, Any] = {"group": group, "pin": pin, "dump": dump, "use_binaries": use_binaries}
-        self.core = SessionCore(
+        self._core = SessionCore(
             model, device, kernels, fallback, precision, state, max_length=max_length, max_batch=max_batch, **more
         )
 
     def __repr__(self) -> str:
-        return f"<{type(self).__name__} on {self.device or 'numpy'}, {self.precision}: {repr(self.core.model)[7:-1]}>"
+        return f"<{type(self).__name__} on {self.device or 'numpy'}, {self.precision}: {repr(self._core.model)[7:-1]}>"
 
     @property
     def precision(self) -> str:
         """As it was given."""
-        return self.core.precision
+        return self._core.precision
 
     @property
     def device(self) -> Device | None:
         """The OpenCL device, or None on numpy."""
-        return self.core.engine.runtime.device if self.core.engine.runtime else None
+        return self._core.engine.runtime.device if self._core.engine.runtime else None
 
     @property
     def inputs(self) -> list[TensorSpec]:
         """What `run` needs."""
-        return list(self.core.interface.inputs)
+        return list(self._core.interface.inputs)
 
     @property
     def outputs(self) -> list[TensorSpec]:
         """What `run` gives."""
-        return list(self.core.interface.outputs)
+        return list(self._core.interface.outputs)
 
     @property
     def model(self) -> Model:
         """A new Model, with a copy of the current weights."""
-        with self.core.using():
-            return self.core.snapshot()[0].in_memory()
+        with self._core.using():
+            return self._core.snapshot()[0].in_memory()
 
     def run(self, inputs: Inputs, on_device: bool | Collection[str] = False) -> Outputs:
         """Run the model once.
@@ -117,7 +117,7 @@ class Session:
         Raises:
             InputError: An input is missing, or has the wrong shape or type, or an index is out of range.
         """
-        return self.core.run(inputs, on_device)
+        return self._core.run(inputs, on_device)
 
     def predict(self, inputs: Inputs, batch_size: int = 32) -> Outputs:
         """`run`, batch by batch, with the results joined along their first axis.
@@ -129,28 +129,28 @@ class Session:
             >>> session.predict(x, batch_size=5)["output"].shape
             (12, 3)
         """
-        if self.core.recurrent.pairs:
+        if self._core.recurrent.pairs:
             raise InputError("a session with `state` would carry it from batch to batch; call `run` instead")
-        return batches.predicted(self.run, self.core.interface, inputs, check_whole("batch_size", batch_size, 1))
+        return batches.predicted(self.run, self._core.interface, inputs, check_whole("batch_size", batch_size, 1))
 
     def preview(self, inputs: Inputs) -> list[Placement]:
         """What `placement` would say after a run on these inputs. No kernel is compiled."""
-        arrays = prepare_inputs(self.core.model, inputs)
-        with self.core.using() as engine:
-            return engine.preview(functools.partial(self.core.trace_run, frozenset(), arrays), arrays)
+        arrays = prepare_inputs(self._core.model, inputs)
+        with self._core.using() as engine:
+            return engine.preview(functools.partial(self._core.trace_run, frozenset(), arrays), arrays)
 
     def placement(self) -> list[Placement]:
         """Where each node of the last run or step ran, and why. Nodes that were folded away have no record."""
-        return self.core.engine.placements
+        return self._core.engine.placements
 
     def memory(self) -> MemoryUse:
         """The session's device memory, or its group's; zeros on numpy."""
-        return self.core.engine.memory
+        return self._core.engine.memory
 
     def weights(self) -> dict[str, Array]:
         """Copies of the weights, under the file's names and in its layouts."""
-        with self.core.using():
-            return {name: self.core.weights.copy_of(name) for name in self.core.weights.names}
+        with self._core.using():
+            return {name: self._core.weights.copy_of(name) for name in self._core.weights.names}
 
     def update_weights(self, weights: NewWeights) -> None:
         """Replace some weights: all of them or, after an error, none.
@@ -165,17 +165,17 @@ class Session:
         Example:
             >>> session.update_weights({"dense2.bias": [0.0, 1.0, 2.0]})
         """
-        self.core.update_weights(weights)
+        self._core.update_weights(weights)
 
     def state(self) -> dict[str, Array]:
         """Copies of the state that the next run starts from; none at first."""
-        with self.core.using():
-            return self.core.recurrent.read(self.core.replay)
+        with self._core.using():
+            return self._core.recurrent.read(self._core.replay)
 
     def reset_state(self) -> None:
         """Forget the state, so that the next run starts from zeros and empty caches."""
-        with self.core.using():
-            self.core.recurrent.reset()
+        with self._core.using():
+            self._core.recurrent.reset()
 
     @overload
     def export(
@@ -226,12 +226,12 @@ class Session:
             >>> session.export("half.onnx", weights="float16")
         """
         format = files.format_for(path, format, exporting.FORMATS)
-        if path is not None and not self.core.writes_files:
+        if path is not None and not self._core.writes_files:
             return None
-        with self.core.using():
+        with self._core.using():
             if path is not None:
-                self.core.source.origin.check_unneeded(path)
-            model, values = (self.core.for_export or self.core.snapshot)()
+                self._core.source.origin.check_unneeded(path)
+            model, values = (self._core.for_export or self._core.snapshot)()
             if format != "ms":
                 model = with_free_batch(model) if dynamic_batch else model
                 return exporting.export(model, values, path, format, outputs, weights)
@@ -240,7 +240,7 @@ class Session:
                     "an .ms file keeps its graph and its types, so leave out outputs, weights and dynamic_batch"
                 )
             return exporting.export_mindspore(
-                self.core.source, {x: values[x] for x in values if x in model.weights}, path
+                self._core.source, {x: values[x] for x in values if x in model.weights}, path
             )
 
     def add_node_callback(
@@ -250,7 +250,7 @@ class Session:
         nodes: Collection[str] | None = None,
     ) -> Handle:
         """Have each node, or those with these names or op types, reported with its tensors. They are not fused."""
-        return self.core.observe(Observer(before, after, chosen_nodes(nodes, self.core.model)))
+        return self._core.observe(Observer(before, after, chosen_nodes(nodes, self._core.model)))
 
     @contextmanager
     def trace(self, path: FilePath | None = None) -> Iterator[Timeline]:
@@ -260,17 +260,17 @@ class Session:
             >>> with session.trace("trace.json") as timeline:
             ...     outputs = session.run(x)
         """
-        self.core.engine.timeline = timeline = Timeline()
+        self._core.engine.timeline = timeline = Timeline()
         try:
             yield timeline
         finally:
-            self.core.engine.timeline = None
+            self._core.engine.timeline = None
             if path is not None:
                 timeline.save(path)
 
     def close(self) -> None:
         """Release the weights and all device memory. Closing twice is harmless."""
-        self.core.close()
+        self._core.close()
 
     def __enter__(self) -> Self:
         return self

@@ -16,9 +16,9 @@ from claret.runtime.model import payloads
 from claret.runtime.model.files import FilePath
 from claret.runtime.model.model import Model
 from claret.runtime.model.tensors import working_dtype
+from claret.runtime.model.transforms.lora.files import read_weights
 from claret.runtime.model.transforms.weight_storage import can_hold
 from claret.runtime.model.weights import Role
-from claret.session.core.adapters.files import read_weights
 from claret.session.core.arrays import as_array, convert
 from claret.session.core.group import Group
 

@@ -10,7 +10,7 @@ import yaml
 
 from claret.errors import InputError
 from claret.runtime.model.files import FilePath
-from claret.session.core.text_files import read_text
+from claret.runtime.model.formats.text_files import read_text
 
 
 @dataclass(frozen=True)

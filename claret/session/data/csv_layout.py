@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from claret.errors import InputError
-from claret.session.core.text_files import folded
+from claret.runtime.model.formats.text_files import folded
 from claret.session.data import numerals
 from claret.session.data.arrow import from_texts
 

@@ -14,7 +14,7 @@ import pyarrow.csv
 
 from claret.errors import InputError, suggest, warn
 from claret.geometry import Array
-from claret.session.core.text_files import folded, read_text
+from claret.runtime.model.formats.text_files import folded, read_text
 from claret.session.data import numerals
 from claret.session.data.arrow import from_texts, to_numpy
 from claret.session.data.csv_layout import Layout, allowing_long_cells, find_layout, lines_of

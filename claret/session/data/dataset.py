@@ -10,8 +10,8 @@ import numpy as np
 
 from claret.errors import InputError, suggest
 from claret.geometry import Array
+from claret.runtime.model.formats.text_files import folded
 from claret.session.core.options import check_real, check_whole
-from claret.session.core.text_files import folded
 from claret.session.training.fit.batches import CLASSES, Samples
 
 InputsAt = Callable[[Any], dict[str, Array]]  # from rows, or from a slice of everything

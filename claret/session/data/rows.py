@@ -13,7 +13,7 @@ import numpy as np
 
 from claret.errors import InputError, suggest
 from claret.runtime.model.files import FilePath
-from claret.session.core.text_files import folded, read_text
+from claret.runtime.model.formats.text_files import folded, read_text
 
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 SUFFIXES = (*JSON_SUFFIXES, ".csv", ".tsv", ".txt")

@@ -114,9 +114,9 @@ class _Work:
         self._model, self._inputs, self._training, self._repeats = model, inputs, training, repeats
         self._request, self._options = device, options
         with closing(self._open(device)) as session:
-            if (runtime := session.core.engine.runtime) is None:
+            if (runtime := session._core.engine.runtime) is None:
                 raise InputError(f"there is nothing to tune: device {device!r} is numpy")
-            self.device, self.choices = runtime.device, runtime.backend.tile_choices(session.core.operands)
+            self.device, self.choices = runtime.device, runtime.backend.tile_choices(session._core.operands)
         with Session(model, "cpu") as host:
             self._labels = np.zeros(np.shape(next(iter(host.run(inputs).values()))))
         with closing(self._open("cpu")) as host:
@@ -125,7 +125,7 @@ class _Work:
     def time(self, tuned: Callable[[str], Tile | None]) -> dict[str, _Timing]:
         """By shape, with these tiles. The kernels that finish a GEMM's partial sums count with it."""
         with closing(self._open(self._request)) as session:
-            runtime = session.core.engine.runtime
+            runtime = session._core.engine.runtime
             assert runtime is not None
             runtime.backend = replace(runtime.backend, tuned=tuned, batches_launches=False)
             error = np.linalg.norm(self._results(session) - self._expected) / (np.linalg.norm(self._expected) or 1)
@@ -133,7 +133,7 @@ class _Work:
                 raise DeviceError(f"its results differ from numpy's by {error:.2g}; run `claret compare`")
             samples = defaultdict(list)
             for _ in range(self._repeats):
-                session.core.engine.timeline = timeline = Timeline()
+                session._core.engine.timeline = timeline = Timeline()
                 self._results(session)
                 for key, timing in _by_shape(timeline).items():
                     samples[key].append(timing)

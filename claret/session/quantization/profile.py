@@ -118,7 +118,7 @@ def calibrate(model: ModelSource, batches: Iterable[Inputs], device: str | None 
         note(zip(event.output_names, event.outputs, strict=False))
 
     with Session(loaded, device) as session:
-        session.core.observe(Observer(None, after, with_inputs=False))
+        session._core.observe(Observer(None, after, with_inputs=False))
         for batch in [batches] if isinstance(batches, Mapping) else batches:
             note(prepare_inputs(loaded, batch).items())
             session.run(batch)

@@ -21,7 +21,7 @@ class PreparedModel(base.BackendRep):
     def run(self, inputs: Any, **_: Any) -> tuple[Any, ...]:
         """Inputs by name or in order. The result is a tuple that also takes output names as indices."""
         if isinstance(inputs, list | tuple):
-            model = self.session.core.model
+            model = self.session._core.model
             every = [value.name for value in model.skeleton.graph.input]
             names = every if len(inputs) == len(every) else [spec.name for spec in model.inputs]
             if len(inputs) > len(names):

@@ -12,9 +12,9 @@ def with_binaries(model: Model, inputs: Inputs, device: str) -> Model:
     """The kernels serve other batch sizes and lengths too, except that an extent of 1 may have kernels of its own."""
     with Session(model, device) as session:
         session.run(inputs)
-        if (runtime := session.core.engine.runtime) is None:
+        if (runtime := session._core.engine.runtime) is None:
             raise InputError(f"there is nothing to compile: device {device!r} is numpy")
-        keys = {runtime.programs.key(runtime.backend, launch) for launch in session.core.engine.launches()}
+        keys = {runtime.programs.key(runtime.backend, launch) for launch in session._core.engine.launches()}
         binaries = runtime.programs.binaries(keys)
     if keys - {key for held in binaries for key in held}:
         raise DeviceError(f"{runtime.device} gave no binaries, or claret's cache cannot be written")

@@ -82,8 +82,8 @@ class Runner:
         """Every request sees the weights wholly before or wholly after this."""
         with contextlib.ExitStack() as paused:
             for session in self._sessions:
-                paused.enter_context(session.core.using())
-            for commit in [session.core.prepare_update(weights) for session in self._sessions]:
+                paused.enter_context(session._core.using())
+            for commit in [session._core.prepare_update(weights) for session in self._sessions]:
                 commit()
 
     def weights(self) -> dict[str, Array]:

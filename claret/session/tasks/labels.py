@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from claret.geometry import Array
-from claret.session.core.text_files import folded
+from claret.runtime.model.formats.text_files import folded
 from claret.session.data.rows import Row
 
 _SEPARATOR = re.compile("[,;|]")

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from claret.runtime.model.files import FilePath
 from claret.runtime.model.model import Model
-from claret.session.core.adapters.parameters import ATTACHED_HEAD
-from claret.session.core.adapters.to_peft import Origin
+from claret.runtime.model.transforms.lora.parameters import ATTACHED_HEAD
+from claret.runtime.model.transforms.lora.to_peft import Origin
 from claret.session.tasks.generation.decoder import ENCODER_IDS
 from claret.session.tasks.text.folder import Folder
 

@@ -253,7 +253,7 @@ class TextEncoder(TextModel):
             encoded = self._inputs.encode(rows, fields, self.max_length, prompt)
             order = np.argsort([len(tokens.ids) for tokens in encoded], kind="stable")
             batches = ([encoded[x] for x in order[at : at + size]] for at in range(0, len(order), size))
-            runs = [session.run(self._inputs.batch(session.core.model, batch)) for batch in batches]
+            runs = [session.run(self._inputs.batch(session._core.model, batch)) for batch in batches]
         return np.concatenate([next(iter(outputs.values())) for outputs in runs])[np.argsort(order)]
 
     def _write(self, folder: FilePath, model: Model) -> None:

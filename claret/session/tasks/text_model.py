@@ -13,12 +13,14 @@ from typing import Any, Self
 from claret.errors import InputError, NonFiniteError, warn
 from claret.geometry import Array
 from claret.runtime.model.files import FilePath
+from claret.runtime.model.formats import peft_folder
+from claret.runtime.model.formats.peft_folder import PeftAdapter
 from claret.runtime.model.model import Model
 from claret.runtime.model.payloads import Fetched
 from claret.runtime.model.transforms import ties
+from claret.runtime.model.transforms.lora import to_peft
+from claret.runtime.model.transforms.lora.merging import merge
 from claret.runtime.model.weights import Role
-from claret.session.core.adapters import peft_folder, to_peft
-from claret.session.core.adapters.peft_folder import PeftAdapter
 from claret.session.core.session import Session
 from claret.session.tasks.origin import family_of, origin_of
 from claret.session.tasks.text.examples import Texts
@@ -30,7 +32,6 @@ from claret.session.training.callbacks.schedules import CosineLR
 from claret.session.training.fit.history import History
 from claret.session.training.fit.interrupts import finishing
 from claret.session.training.lora_loading import updates_for, with_adapter, without_adapters
-from claret.session.training.lora_merging import merge
 from claret.session.training.losses.standard import Loss
 from claret.session.training.metrics.per_sample import Metric
 from claret.session.training.optimizers.standard import AdamW, Optimizer
@@ -210,9 +211,9 @@ class TextModel(ABC):
     def adopt(self, trainer: TrainSession) -> None:
         """Go on with the weights that a session has trained for one of this model's tasks."""
         with self._lock:
-            model, adapters = trainer.model, lora.adapter_names(trainer.core.model)
+            model, adapters = trainer.model, lora.adapter_names(trainer._core.model)
             names = [name for name in trainer.trainable if name not in adapters]
-            names += [tie.copy for tie in ties.ties_in(trainer.core.model) if tie.original in names]
+            names += [tie.copy for tie in ties.ties_in(trainer._core.model) if tie.original in names]
             self.close()
             self._model, self._trained = model, list(dict.fromkeys([*self._trained, *names]))
             if not adapters:
@@ -238,7 +239,7 @@ class TextModel(ABC):
     def _update_sessions(self, values: dict[str, Array]) -> None:
         try:
             for session in self._sessions:
-                session.update_weights({name: x for name, x in values.items() if name in session.core.weights.names})
+                session.update_weights({name: x for name, x in values.items() if name in session._core.weights.names})
         except BaseException:  # one session may have the new weights, and another the old
             self.close()
             raise

@@ -10,10 +10,10 @@ from onnx import helper, numpy_helper
 
 from claret.errors import InputError
 from claret.geometry import Shape
+from claret.runtime.model.analysis.layers import ATTENTION, EMBEDDINGS, REQUANTIZING, Finder, Layer, Part
 from claret.runtime.model.model import Model
 from claret.runtime.model.transforms.editor import Editor
-from claret.session.core.adapters.layers import ATTENTION, EMBEDDINGS, REQUANTIZING, Finder, Layer, Part
-from claret.session.core.adapters.record import Adapter, adapters_of, metadata_for
+from claret.runtime.model.transforms.lora.record import Adapter, adapters_of, metadata_for
 from claret.session.core.options import check_real, check_whole
 from claret.session.training.selection import matches
 
@@ -54,7 +54,7 @@ def adapter_names(model: Model) -> list[str]:
 
 def quantized_layers(model: Model) -> list[Layer]:
     """Those that only an adapter can change."""
-    finder = Finder(model)
+    finder = Finder(model.structure)
     return [x for x in finder.layers(list(model.structure.main.walk())) if x.is_quantized and x.kind not in EMBEDDINGS]
 
 
@@ -93,7 +93,7 @@ def _choose(layers: list[Layer], targets: Sequence[str] | str, finder: Finder) -
 
 class _Writer:
     def __init__(self, editor: Editor, lora: LoRA, random: np.random.Generator) -> None:
-        self.finder, self._editor, self._random = Finder(editor.model), editor, random
+        self.finder, self._editor, self._random = Finder(editor.model.structure), editor, random
         self._rank, self._dropout = check_whole("rank", lora.rank, 1), check_real("dropout", lora.dropout, below=1)
         self._scale = 1.0 if lora.alpha is None else check_real("alpha", lora.alpha) / self._rank
         self._made: dict[Hashable, Adapter] = {}

@@ -4,15 +4,15 @@ import numpy as np
 
 from claret.errors import InputError
 from claret.geometry import Array
+from claret.runtime.model.analysis.layers import EMBEDDINGS, Finder
+from claret.runtime.model.formats.peft_folder import PeftAdapter
 from claret.runtime.model.model import Model, load
 from claret.runtime.model.payloads import Fetched, key_of
 from claret.runtime.model.transforms.editor import Editor
+from claret.runtime.model.transforms.lora import from_peft
+from claret.runtime.model.transforms.lora.parameters import Parameters, is_head
+from claret.runtime.model.transforms.lora.record import adapters_of, changes_of, metadata_for, values_for
 from claret.runtime.model.transforms.training_form import for_training
-from claret.session.core.adapters import from_peft
-from claret.session.core.adapters.layers import EMBEDDINGS, Finder
-from claret.session.core.adapters.parameters import Parameters, is_head
-from claret.session.core.adapters.peft_folder import PeftAdapter
-from claret.session.core.adapters.record import adapters_of, changes_of, metadata_for, values_for
 from claret.session.training import lora
 
 
@@ -36,9 +36,9 @@ def without_adapters(model: Model) -> Model:
     if not (adapters := adapters_of(model)):
         return model
     editor = Editor(model)
-    finder = Finder(editor.model)
+    finder = Finder(editor.model.structure)
     for x in {x.base: x for x in adapters}.values():
-        editor.replace(finder.end_of(x), "Identity", [finder.makers[x.base].proto.output[0]])
+        editor.replace(finder.follow(x.base, x.result), "Identity", [finder.makers[x.base].proto.output[0]])
     return editor.finish().with_metadata(metadata_for([]))
 
 

@@ -13,10 +13,10 @@ from claret.runtime.ir import Node
 from claret.runtime.ir.evaluate import Probe
 from claret.runtime.lowering.context import Context, Watcher
 from claret.runtime.lowering.values import Value
+from claret.runtime.model.transforms import batch_norm
+from claret.runtime.model.transforms.batch_norm import Layer
 from claret.session.core.arrays import prepare_inputs
 from claret.session.core.core import SessionCore
-from claret.session.training import batch_norm
-from claret.session.training.batch_norm import Layer
 from claret.session.training.distributed import ProcessGroup
 from claret.session.training.fit.batches import Batch
 

@@ -16,20 +16,21 @@ from claret.runtime.model import files
 from claret.runtime.model.files import FilePath
 from claret.runtime.model.model import Model, ModelSource, load
 from claret.runtime.model.payloads import Fetched
-from claret.runtime.model.transforms import ties
+from claret.runtime.model.transforms import batch_norm, ties
+from claret.runtime.model.transforms.lora import files as adapter_files
+from claret.runtime.model.transforms.lora import to_peft
+from claret.runtime.model.transforms.lora.merging import merge
 from claret.runtime.model.transforms.merged import find_merges
 from claret.runtime.model.transforms.training_form import for_training
 from claret.runtime.model.weights import Role
 from claret.runtime.opencl import devices
-from claret.session.core.adapters import files as adapter_files
-from claret.session.core.adapters import to_peft
 from claret.session.core.arrays import Inputs
 from claret.session.core.core import SessionCore
 from claret.session.core.observing import Handle
 from claret.session.core.options import check_choice, check_real, check_whole
 from claret.session.core.session import Session
 from claret.session.core.weights import NewWeights
-from claret.session.training import batch_norm, checkpoints, saving
+from claret.session.training import checkpoints, saving
 from claret.session.training import lora as adapters
 from claret.session.training.callbacks.base import Callback, Progress, ProgressBar, warn_of_unknown_events
 from claret.session.training.distributed import ProcessGroup
@@ -39,7 +40,6 @@ from claret.session.training.fit.history import History
 from claret.session.training.fit.loop import Actions, Fit, Lookahead
 from claret.session.training.fit.means import BatchResult, Means
 from claret.session.training.lora import LoRA
-from claret.session.training.lora_merging import merge
 from claret.session.training.losses.standard import CrossEntropy, Loss
 from claret.session.training.metrics.per_sample import Metric
 from claret.session.training.optimizers.standard import Adam, Optimizer
@@ -139,15 +139,15 @@ class TrainSession(Session):
                 options["device"] = devices.for_local_rank(
                     devices.resolve(options.get("device")), self._ranks.local_rank
                 )
-            self.core = SessionCore(
+            self._core = SessionCore(
                 prepared, constants=chosen, precisions=("float32", "tf32", "bfloat16", "mixed"), **options
             )
-            self.core.writes_files, self.core.for_export = self._writes_files, self._for_export
-            self.core.source = source.extras.source_only()
+            self._core.writes_files, self._core.for_export = self._writes_files, self._for_export
+            self._core.source = source.extras.source_only()
 
-            with self.core.using():
+            with self._core.using():
                 self._learner = Learner(
-                    self.core,
+                    self._core,
                     parts,
                     optimizer,
                     list(chosen),
@@ -155,21 +155,21 @@ class TrainSession(Session):
                     scale if self.precision == "mixed" else None,
                     self._ranks,
                 )
-            self.core.after_reshape = self._learner.forget_moments
+            self._core.after_reshape = self._learner.forget_moments
             self._learner.dropout_key, self.clip_norm = dropout_key, clip_norm
             self._learner.recompute = bool(recompute)
-            self._reader = Reader(self.core.model, [name for name, (part, _) in parts.items() if part.needs_labels])
+            self._reader = Reader(self._core.model, [name for name, (part, _) in parts.items() if part.needs_labels])
             self._first_output = next(iter(parts))
             self._fit: Fit | None = None
             self._saved_position: dict[str, Any] | None = None
-            self._restored = RestoredLayers(self.core, restored, chosen, self._ranks)
+            self._restored = RestoredLayers(self._core, restored, chosen, self._ranks)
             if self._ranks:
                 self._ranks.broadcast_arrays(weights := super().weights())
                 super().update_weights(weights)
             if self._writes_files:
                 warn_of([*selection.guesses, *kept])
             self._learner.warn_of_unclear_detach()
-            reached = set[str]().union(*(may_have_gradient(self.core.model, name) for name in parts))
+            reached = set[str]().union(*(may_have_gradient(self._core.model, name) for name in parts))
             if not reached.isdisjoint(chosen):  # else the first step is an error
                 self._learner.warn_of_unreached(reached)
 
@@ -186,13 +186,13 @@ class TrainSession(Session):
             session._random.bit_generator.state = state.progress.get("random", session._random.bit_generator.state)
             session._saved_position = state.progress.get("fit")
             checkpoints.restore_progress(session._learner, state.progress, given)
-        checkpoints.restore_tensors(session.core, session._learner, state)
+        checkpoints.restore_tensors(session._core, session._learner, state)
         return session
 
     @property
     def model(self) -> Model:
         """A new Model, with a copy of the current weights."""
-        with self.core.using():
+        with self._core.using():
             return self._folded()[0].in_memory()
 
     @property
@@ -236,10 +236,10 @@ class TrainSession(Session):
 
     def update_weights(self, weights: NewWeights) -> None:
         """As in `Session`. A restored BatchNorm starts afresh when its convolution gets new weights."""
-        with self.core.using():
-            restored, weights = self._restored, self._file_weights.translated(self.core.weights.read(weights))
+        with self._core.using():
+            restored, weights = self._restored, self._file_weights.translated(self._core.weights.read(weights))
             super().update_weights(
-                restored.unfolded(self.core.weights.checked(weights)) if restored.layers else weights
+                restored.unfolded(self._core.weights.checked(weights)) if restored.layers else weights
             )
 
     def step(self, inputs: Inputs, labels: Labels = None) -> float:
@@ -264,7 +264,7 @@ class TrainSession(Session):
         """The loss's gradients by the floating-point inputs, of the model as it is served: in evaluation mode."""
         floats = [
             spec
-            for spec in self.core.model.inputs
+            for spec in self._core.model.inputs
             if "float" in spec.dtype.name and spec.kind == "tensor" and not spec.optional
         ]
         if not floats:
@@ -273,8 +273,8 @@ class TrainSession(Session):
 
     def apply_gradients(self, gradients: Mapping[str, ArrayLike]) -> None:
         """One update of the weights that are named. Over MPI, each rank passes its own, and their mean is applied."""
-        with self._together(), self.core.using() as engine:
-            values = self.core.weights.checked(gradients)
+        with self._together(), self._core.using() as engine:
+            values = self._core.weights.checked(gradients)
             for name, x in values.items():
                 if name not in self._trainable:
                     raise InputError(f"there is a gradient for {name!r}, which is not trainable")
@@ -290,10 +290,10 @@ class TrainSession(Session):
 
     def register_hook(self, name: str, fn: Hook) -> Handle:
         """Call `fn` with the gradient of a weight, an input or any named tensor. It returns a replacement, or None."""
-        roles = self.core.model.weights
-        known = [name for name in self.core.weights.names if roles[name].role is not Role.STATISTIC]
-        known += [spec.name for spec in self.core.model.inputs if "float" in spec.dtype.name]
-        known += [name for op in self.core.model.structure.main.walk() for name in op.outputs if name]
+        roles = self._core.model.weights
+        known = [name for name in self._core.weights.names if roles[name].role is not Role.STATISTIC]
+        known += [spec.name for spec in self._core.model.inputs if "float" in spec.dtype.name]
+        known += [name for op in self._core.model.structure.main.walk() for name in op.outputs if name]
         if name not in known:
             raise InputError(f"the model has no tensor {name!r} with a gradient; {suggest(str(name), known)}")
         if not callable(fn):
@@ -357,7 +357,7 @@ class TrainSession(Session):
             batch_size, ranks = check_whole("batch_size", batch_size, 1), self._ranks
             share = (ranks.rank, ranks.size) if ranks and shard else (0, 1)
             # BatchNorm cannot train on one sample.
-            has_statistics = any(weight.role is Role.STATISTIC for weight in self.core.model.weights.values())
+            has_statistics = any(weight.role is Role.STATISTIC for weight in self._core.model.weights.values())
             source = Source(self._reader, inputs, labels, batch_size, share, 2 * share[1] if has_statistics else 1)
             held_out = None if validation is None else Source(self._reader, *_pair(validation), batch_size, share)
             max_steps = None if max_steps is None else check_whole("max_steps", max_steps, 1)
@@ -373,7 +373,7 @@ class TrainSession(Session):
                 warn_of_unknown_events(callback)
             if held_out and (first := held_out.first()) is not None:  # so that a mistake shows now, not in an hour
                 self._learner.prepare(first)
-            self.core.metadata |= _metadata_of(inputs, validation)
+            self._core.metadata |= _metadata_of(inputs, validation)
 
             watched = self._outputs_for(metrics)
             state = Progress(self, epochs, source.steps, is_chief=self._writes_files, max_steps=max_steps)
@@ -412,19 +412,21 @@ class TrainSession(Session):
         """
         if path is not None and files.format_for(path, None, ("claret",)) and not self._writes_files:
             return None
-        with self.core.using():
+        with self._core.using():
             position = self._fit.position() if self._fit and not self._fit.finished else self._saved_position
             options = {"trainable": self.trainable, "seed": self.seed}
             progress = {"random": self._random.bit_generator.state, "fit": position}
-            model = checkpoints.capture(self.core, self._learner, self._loss, options, progress)
-            return saving.write_checkpoint(self.core, model, path, base)
+            model = checkpoints.capture(self._core, self._learner, self._loss, options, progress)
+            return saving.write_checkpoint(self._core, model, path, base)
 
     def adapter(self, merged: bool = False) -> dict[str, Array]:
         """The LoRA weights. With `merged`: the base weights that they change, for a session on the base model."""
         if not self._adapters:
             raise InputError("the session has no adapters; open it with `lora=`")
-        with self.core.using():
-            own = dict(ties.with_copies(self._file_weights.ties, Fetched.by(self.core.weights.copy_of, self.trainable)))
+        with self._core.using():
+            own = dict(
+                ties.with_copies(self._file_weights.ties, Fetched.by(self._core.weights.copy_of, self.trainable))
+            )
             if not merged:
                 return own
             changed = merge(*self._folded())[1]
@@ -439,10 +441,10 @@ class TrainSession(Session):
         is_folder = os.path.isdir(path) or os.fspath(path).endswith(("/", os.sep))
         format = check_choice("format", format or ("peft" if is_folder else "safetensors"), ("safetensors", "peft"))
         if self._writes_files and format == "peft":
-            with self.core.using():
+            with self._core.using():
                 to_peft.write(path, self._folded()[0], self.adapter().keys())
         elif self._writes_files:
-            saving.write_adapter(self.core, adapter_files.to_bytes(self.adapter(), self.core.model), path)
+            saving.write_adapter(self._core, adapter_files.to_bytes(self.adapter(), self._core.model), path)
 
     def close(self) -> None:
         super().close()
@@ -479,7 +481,7 @@ class TrainSession(Session):
 
     def _folded(self) -> tuple[Model, Fetched]:
         """In the file's form: without restored layers, and with the copies of tied weights."""
-        model, values = batch_norm.fold(*self.core.snapshot()) if self._restored.layers else self.core.snapshot()
+        model, values = batch_norm.fold(*self._core.snapshot()) if self._restored.layers else self._core.snapshot()
         return ties.untied(model), ties.with_copies(self._file_weights.ties, values)
 
     def _for_export(self) -> tuple[Model, Fetched]:
@@ -490,7 +492,7 @@ class TrainSession(Session):
         return model, values | merged
 
     def _outputs_for(self, metrics: Sequence[Metric]) -> tuple[str, ...]:
-        names, outputs = ["loss"], [spec.name for spec in self.core.model.outputs]
+        names, outputs = ["loss"], [spec.name for spec in self._core.model.outputs]
         for metric in metrics:
             if not isinstance(metric, Metric) or metric.name in names:
                 raise InputError(f"metrics must be claret.metrics objects with distinct names, but one is {metric!r}")

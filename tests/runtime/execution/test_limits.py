@@ -37,7 +37,7 @@ def trained_like_numpy(**options):
 @pytest.mark.parametrize(("group", "local"), [(1, 16384), (64, 16384), (256, 16384), (256, 2048)])
 def test_kernels_keep_to_the_limits(simulate, launches, group, local):
     simulate(largest_group=group, local_memory=local)
-    runtime = trained_like_numpy(fallback=False).core.engine.runtime
+    runtime = trained_like_numpy(fallback=False)._core.engine.runtime
     assert group // 2 <= max(launch.group_size for launch in launches) <= group
     for launch in launches:
         kernel = runtime.programs.kernel(runtime.backend, launch)
@@ -75,7 +75,7 @@ def test_a_padded_copy_that_cannot_fit_goes_to_numpy(simulate):
 
 def test_a_kernel_that_allows_only_small_groups_is_planned_again(monkeypatch):
     monkeypatch.setattr(Runtime, "_largest_group_of", lambda *_: 100)
-    assert trained_like_numpy(fallback=False).core.engine.runtime.backend.group_size == 64
+    assert trained_like_numpy(fallback=False)._core.engine.runtime.backend.group_size == 64
 
 
 def test_a_discrete_device_gets_each_batch_during_the_step_before(simulate):
@@ -83,7 +83,7 @@ def test_a_discrete_device_gets_each_batch_during_the_step_before(simulate):
     expected = claret.TrainSession(cnn(), device="opencl").fit(x, labels, epochs=2)
     simulate(discrete=True)
     session = claret.TrainSession(cnn(), device="opencl")
-    uploader, early = session.core.engine.runtime.uploader, []
+    uploader, early = session._core.engine.runtime.uploader, []
     write = uploader.write
     uploader.write = lambda queue, buffer, array: (
         early.append(id(array) in uploader._early) or write(queue, buffer, array)

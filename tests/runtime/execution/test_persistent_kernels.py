@@ -27,7 +27,7 @@ def deep():
 
 
 def launches(session):
-    return [launch for launch in session.core.engine.launches() if launch.steps]
+    return [launch for launch in session._core.engine.launches() if launch.steps]
 
 
 def result(session, x):
@@ -38,7 +38,7 @@ def result(session, x):
 def test_any_number_of_workers_gives_onnxruntimes_result(deep, workers):
     x = normal(700, 48)
     with claret.Session(deep, "opencl") as session:
-        runtime = session.core.engine.runtime
+        runtime = session._core.engine.runtime
         target = dataclasses.replace(runtime.backend.target, compute_units=workers)
         runtime.backend = dataclasses.replace(runtime.backend, target=target)
         results = [result(session, x) for _ in range(3)]
@@ -50,14 +50,14 @@ def test_any_number_of_workers_gives_onnxruntimes_result(deep, workers):
 def test_a_persistent_kernel_follows_new_weights_and_sizes_and_shows_its_steps_in_a_trace(deep):
     with claret.Session(deep, "opencl") as session:
         session.run(normal(5, 48))
-        builds, weights = session.core.engine.runtime.programs.builds, session.weights()
+        builds, weights = session._core.engine.runtime.programs.builds, session.weights()
         session.update_weights({name: weight + 0.01 for name, weight in weights.items()})
         x = normal(9, 48)
         want, first = serve(session.export(), {"x": x})[0], result(session, x)
         with session.trace() as timeline:
             traced = result(session, x)
         assert sum(span.activity == "kernel" for span in timeline.spans) == 40
-        assert session.core.engine.runtime.programs.builds == builds
+        assert session._core.engine.runtime.programs.builds == builds
         for got in first, traced, result(session, x), result(session, x[:1]):  # one row has a kernel of its own
             np.testing.assert_allclose(got, want[: len(got)], 1e-3, 1e-5)
 

@@ -96,7 +96,7 @@ def test_a_cpu_reads_a_weight_where_it_was_loaded_and_training_leaves_that_alone
     want = loaded.values("table")[ids]
     with claret.TrainSession(loaded, claret.losses.MSE(), device="opencl") as session:
         np.testing.assert_array_equal(session.run(ids)["y"], want)
-        (buffer,) = session.core.engine.store.slots["table"].held
+        (buffer,) = session._core.engine.store.slots["table"].held
         assert buffer.is_borrowed == (session.device.type == "cpu")
         session.step(ids, 0 * want)
         assert (session.run(ids)["y"] != want).all()

@@ -21,7 +21,7 @@ import claret, numpy as np
 from tests.support.models import mlp, normal, serve
 session, x = claret.Session(mlp(), "opencl"), normal(3, 5)
 np.testing.assert_allclose(session.run(x)["y"], serve(mlp(), {"x": x})[0], atol=1e-5)
-print(session.core.engine.runtime.programs.builds)
+print(session._core.engine.runtime.programs.builds)
 """
 
 

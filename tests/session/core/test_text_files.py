@@ -10,7 +10,7 @@ import onnx
 import pytest
 
 import claret
-from claret.session.core.text_files import read_text
+from claret.runtime.model.formats.text_files import read_text
 from tests.support import TRIALS
 from tests.support.models import mlp, model, normal
 

@@ -56,7 +56,7 @@ def test_a_head_trains_on_a_frozen_backbone_of_any_opset(opset, as_model):
     )
     assert "fc.weight" not in before
     assert not any("gradient" in span.name for span in timeline.spans)
-    assert not any(getattr(key, "weight", "") == "conv.weight" for key in session.core.engine.store.slots)
+    assert not any(getattr(key, "weight", "") == "conv.weight" for key in session._core.engine.store.slots)
     assert_serves(session, {"x": x})
 
 

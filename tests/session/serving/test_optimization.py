@@ -80,7 +80,7 @@ def test_convert_prints_its_changes_and_can_store_kernels(command, tmp_path, mon
     script = """import claret, sys
 session = claret.Session("out.claret", use_binaries=bool(sys.argv[1]))
 session.run([[0] * 5] * 3)
-print(session.core.engine.runtime.programs.builds)"""
+print(session._core.engine.runtime.programs.builds)"""
     assert [
         python("-c", script, use, cwd=tmp_path, CLARET_CACHE_DIR=str(tmp_path / "cache")).stdout for use in ("yes", "")
     ] == ["0\n", "1\n"]

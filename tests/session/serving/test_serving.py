@@ -201,7 +201,7 @@ def test_a_later_text_is_not_traced_again(monkeypatch, limits):
     session, lengths = claret.Session(decoder(), "opencl", state=STATE, **limits), [100, 1, 1, 40, 1, 1]
     decode([session], decoder(), lengths)
     session.reset_state()
-    monkeypatch.setattr(session.core, "trace", lambda *_: pytest.fail("the model was traced again"))
+    monkeypatch.setattr(session._core, "trace", lambda *_: pytest.fail("the model was traced again"))
     decode([session], decoder(), lengths)
 
 

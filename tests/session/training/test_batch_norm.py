@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 import claret
-from claret.session.training import batch_norm
+from claret.runtime.model.transforms import batch_norm
 from tests.support.models import assert_weights_equal, cnn, folded_cnn, model, normal, on_numpy_and_opencl, serve
 
 X, LABELS = normal(24, 3, 6, 6) * 2 + 1, np.arange(24) % 3

@@ -11,8 +11,8 @@ from claret.geometry import Array
 from claret.runtime.model import sources
 from claret.runtime.model.formats import safetensors_file
 from claret.runtime.model.model import Model, load
-from claret.session.core.adapters.parameters import Parameters
-from claret.session.core.adapters.record import adapters_of
+from claret.runtime.model.transforms.lora.parameters import Parameters
+from claret.runtime.model.transforms.lora.record import adapters_of
 from claret.session.nn.graph import Tensor
 from claret.session.nn.heads import with_classes
 from claret.session.nn.layers import Dense

@@ -11,8 +11,8 @@ from claret.errors import ModelError, suggest
 from claret.geometry import Array
 from claret.runtime.model import sources
 from claret.runtime.model.formats import safetensors_file
-from claret.session.core.settings import SettingsKeys
-from claret.session.core.text_files import read_json
+from claret.runtime.model.formats.settings import SettingsKeys
+from claret.runtime.model.formats.text_files import read_json
 from claret.session.nn import functions, layers
 from claret.session.nn.graph import Tensor, elementwise
 

@@ -4,8 +4,8 @@ from typing import Any
 
 from claret.errors import InputError, ModelError, suggest
 from claret.runtime.model import sources
-from claret.session.core.settings import SettingsKeys
-from claret.session.core.text_files import read_json
+from claret.runtime.model.formats.settings import SettingsKeys
+from claret.runtime.model.formats.text_files import read_json
 from claret.session.tasks.encoders.sentence_modules import SCORES, TOKENS
 from claret.session.tasks.text.folder import Folder
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from claret.errors import InputError, ModelError, warn
-from claret.session.core.settings import SettingsKeys
+from claret.runtime.model.formats.settings import SettingsKeys
 from claret.session.tasks.generation.settings import CHECKS, check_setting
 from claret.session.tasks.text.folder import Folder
 

@@ -9,7 +9,7 @@ import jinja2
 
 from claret import limits
 from claret.errors import ClaretError, InputError, ModelError
-from claret.session.core.text_files import read_text
+from claret.runtime.model.formats.text_files import read_text
 from claret.session.tasks.text.folder import Folder
 from claret.session.tasks.text.sandbox import compile_template, run_template
 

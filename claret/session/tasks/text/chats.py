@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from claret.errors import InputError
-from claret.session.core.text_files import folded
+from claret.runtime.model.formats.text_files import folded
 from claret.session.data.rows import Row
 from claret.session.tasks.text.chat_template import Message, Messages, function_of, reasoning_of, text_of
 

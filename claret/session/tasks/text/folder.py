@@ -11,8 +11,8 @@ from claret.errors import InputError, ModelError
 from claret.runtime.model import sources
 from claret.runtime.model.files import FilePath, make_folder, replacing
 from claret.runtime.model.formats import external_data, onnx_file
+from claret.runtime.model.formats.text_files import read_json
 from claret.runtime.model.model import Model
-from claret.session.core.text_files import read_json
 from claret.session.tasks.text.replacement import replacing_files
 
 _SETTINGS = "generation_config.json", "genai_config.json", "config.json"

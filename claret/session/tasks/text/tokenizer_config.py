@@ -9,7 +9,7 @@ import tokenizers
 from tokenizers import AddedToken, decoders, normalizers, pre_tokenizers, processors
 
 from claret.errors import ModelError
-from claret.session.core.settings import SettingsKeys
+from claret.runtime.model.formats.settings import SettingsKeys
 from claret.session.tasks.text.folder import Folder
 
 FILE = "tokenizer_config.json"

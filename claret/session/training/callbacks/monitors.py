@@ -213,7 +213,7 @@ class Checkpoint(Callback):
     def on_train_begin(self, progress: Progress) -> None:
         if progress.is_chief:
             check_writable(self._path_for(progress))
-            saving.check_target(progress.session.core, self._path_for(progress), self._base)
+            saving.check_target(progress.session._core, self._path_for(progress), self._base)
 
     def on_step_end(self, progress: Progress) -> None:
         if self._unit == "step" and progress.total_steps % self._every == 0:

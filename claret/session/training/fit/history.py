@@ -8,7 +8,7 @@ from typing import Any
 
 from claret.errors import ClaretError, InputError
 from claret.runtime.model.files import FilePath, replacing
-from claret.session.core.text_files import as_cell
+from claret.runtime.model.formats.text_files import as_cell
 
 
 class History(dict[str, list[float]]):

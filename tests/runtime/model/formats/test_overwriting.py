@@ -101,7 +101,7 @@ def test_overwritten_data_is_refused():
     whole = data.inputs_at(slice(None))
     np.testing.assert_array_equal(whole["x"], many)
     with claret.Session(dense(), "cpu") as session:
-        session.add_node_callback(lambda _: np.save("x.npy", -many) if session.core.runs > 3 else None)
+        session.add_node_callback(lambda _: np.save("x.npy", -many) if session._core.runs > 3 else None)
         with pytest.raises(claret.ClaretError, match=r"x\.npy was overwritten"):
             run_in_batches(session, whole, 2)
     np.save("x.npy", X[:1])

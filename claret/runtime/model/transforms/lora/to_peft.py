@@ -9,14 +9,14 @@ import numpy as np
 
 from claret.errors import warn
 from claret.geometry import FLOAT32, Array
+from claret.runtime.model.analysis.layers import EMBEDDINGS
 from claret.runtime.model.files import FilePath
+from claret.runtime.model.formats import peft_folder
+from claret.runtime.model.formats.peft_folder import LowRank, PeftAdapter
 from claret.runtime.model.model import Model
-from claret.session.core.adapters import peft_folder
-from claret.session.core.adapters.from_peft import WRITER
-from claret.session.core.adapters.layers import EMBEDDINGS
-from claret.session.core.adapters.parameters import ATTACHED_HEAD, CLASSIFIERS, Parameters
-from claret.session.core.adapters.peft_folder import LowRank, PeftAdapter
-from claret.session.core.adapters.record import adapters_of, changes_of
+from claret.runtime.model.transforms.lora.from_peft import WRITER
+from claret.runtime.model.transforms.lora.parameters import ATTACHED_HEAD, CLASSIFIERS, Parameters
+from claret.runtime.model.transforms.lora.record import adapters_of, changes_of
 
 # By task: modules that transformers' class holds directly. What stands before them is an exporter's wrapper.
 _TOP_MODULES = {

@@ -6,11 +6,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from claret.geometry import Array, Shape
+from claret.runtime.model.analysis.layers import EMBEDDINGS, EXACT, PACKED, Finder, Layer, Part, permutation
 from claret.runtime.model.analysis.roles import is_generated
 from claret.runtime.model.model import Model
 from claret.runtime.model.transforms.editor import Editor
-from claret.session.core.adapters.layers import EMBEDDINGS, EXACT, PACKED, Finder, Layer, Part, permutation
-from claret.session.core.adapters.record import stacks_of
+from claret.runtime.model.transforms.lora.record import stacks_of
 
 CLASSIFIERS = ("classifier", "pre_classifier", "score")
 ATTACHED_HEAD = "head"  # as `nn.attach` names it
@@ -72,7 +72,7 @@ class Parameters:
     def __init__(self, model: Model, family: str = "") -> None:
         """`family` is transformers' model_type."""
         self.editor, self._family = Editor(model), family
-        self._finder = Finder(self.editor.model)
+        self._finder = Finder(self.editor.model.structure)
         self._is_built = any(_BUILDERS_NODE.match(op.name) for op in self.editor.ops)
         self.layers, self.widths = dict[str, list[Layer]](), dict[str, int]()
         self.by_name: dict[str, Parameter] = {}

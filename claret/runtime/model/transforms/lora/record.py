@@ -9,8 +9,8 @@ import numpy as np
 
 from claret.errors import InputError, suggest
 from claret.geometry import FLOAT32, Array
+from claret.runtime.model.formats.peft_folder import LowRank
 from claret.runtime.model.model import Model
-from claret.session.core.adapters.peft_folder import LowRank
 
 METADATA = "claret.lora"
 

@@ -8,9 +8,9 @@ import numpy as np
 
 from claret.errors import InputError, suggest, warn
 from claret.geometry import FLOAT32, Array
-from claret.session.core.adapters.layers import EMBEDDINGS
-from claret.session.core.adapters.parameters import Parameters, is_head
-from claret.session.core.adapters.peft_folder import LowRank, PeftAdapter
+from claret.runtime.model.analysis.layers import EMBEDDINGS
+from claret.runtime.model.formats.peft_folder import LowRank, PeftAdapter
+from claret.runtime.model.transforms.lora.parameters import Parameters, is_head
 
 WRITER = "claret.writer"  # in the metadata of the adapters that claret writes
 

@@ -8,11 +8,9 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 
 from claret.geometry import FLOAT32, DType, Shape
-from claret.runtime.model.model import Model
-from claret.runtime.model.structure import Body, Op
 from claret.runtime.model.tensors import dtype_of
 from claret.runtime.model.weights import final_uses, uses_by_name
-from claret.session.core.adapters.record import Adapter
+from claret.runtime.structure import Body, Op, Structure
 
 # PyTorch layers that an exporter may write as several, with their parts in order.
 PACKED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
@@ -76,11 +74,11 @@ class Layer:
 
 
 class Finder:
-    def __init__(self, model: Model) -> None:
-        self.makers = {name: op for op in model.structure.main.walk() for name in op.outputs}
-        self.uses, self._stored = uses_by_name(model.structure), model.structure.stored
+    def __init__(self, structure: Structure) -> None:
+        self.makers = {name: op for op in structure.main.walk() for name in op.outputs}
+        self.uses, self._stored = uses_by_name(structure), structure.stored
         self._bodies: dict[Op, Body] = {}
-        for body in [model.structure.main, *(x for op in model.structure.main.walk() for x in op.bodies.values())]:
+        for body in [structure.main, *(x for op in structure.main.walk() for x in op.bodies.values())]:
             self._bodies |= dict.fromkeys(body.ops, body)
 
     def layers(self, ops: list[Op]) -> list[Layer]:
@@ -104,10 +102,10 @@ class Finder:
             name = self.makers[name].inputs[0]
         return name, path
 
-    def end_of(self, adapter: Adapter) -> Op:
-        """The node that makes its result. That name alone would not tell, since an If's branches may both use it."""
-        op = self.uses[adapter.base][0][0]
-        while op.proto.output[0] != adapter.result:
+    def follow(self, start: str, end: str) -> Op:
+        """The node after `start` that makes `end`. That name alone would not tell: an If's branches may both use it."""
+        op = self.uses[start][0][0]
+        while op.proto.output[0] != end:
             op = self.uses[op.outputs[0]][0][0]
         return op
 

@@ -8,13 +8,13 @@ import numpy as np
 import onnx
 
 from claret.geometry import Array
+from claret.runtime.model.analysis.layers import EXACT, Finder, permutation
 from claret.runtime.model.cutting import keep_only
 from claret.runtime.model.model import Model
 from claret.runtime.model.payloads import Fetched
 from claret.runtime.model.structure import Op
 from claret.runtime.model.transforms.editor import Editor
-from claret.session.core.adapters.layers import EXACT, Finder, permutation
-from claret.session.core.adapters.record import METADATA, Adapter, adapters_of, metadata_for
+from claret.runtime.model.transforms.lora.record import METADATA, Adapter, adapters_of, metadata_for
 
 # The last hands a fused attention its weight.
 _OPERAND = {"MatMul": 1, "Gemm": 1, "Conv": 1, "Gather": 0, "Identity": 0}
@@ -23,7 +23,7 @@ _OPERAND = {"MatMul": 1, "Gemm": 1, "Conv": 1, "Gather": 0, "Identity": 0}
 def merge(model: Model, values: Mapping[str, Array]) -> tuple[Model, Fetched]:
     """The model, and the weights that changed. An adapter stays beside a weight that is quantized or shared."""
     editor, merges, kept = Editor(model), {}, []
-    finder, by_op, by_adapters = Finder(editor.model), defaultdict[Op, list[Adapter]](list), defaultdict(list)
+    finder, by_op, by_adapters = Finder(editor.model.structure), defaultdict[Op, list[Adapter]](list), defaultdict(list)
     for adapter in adapters_of(model):
         by_op[finder.makers[adapter.base]].append(adapter)
     for op, adapters in by_op.items():  # the branches of an If share theirs
@@ -42,7 +42,7 @@ def merge(model: Model, values: Mapping[str, Array]) -> tuple[Model, Fetched]:
             continue
         for op, (weight, path) in zip(ops, found, strict=True):
             merges[weight] = functools.partial(_merged, op, weight, path, by_op[op], values)
-            op.proto.output[0] = (addition := finder.end_of(by_op[op][0]).proto).output[0]
+            op.proto.output[0] = (addition := finder.follow(by_op[op][0].base, by_op[op][0].result).proto).output[0]
             addition.output[0] = editor.name("unused")
     keep_only(editor.model.skeleton.metadata_props, lambda entry: entry.key != METADATA)
     result = editor.finish().with_weights(merged := Fetched(merges))

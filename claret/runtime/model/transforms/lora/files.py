@@ -7,11 +7,11 @@ from collections.abc import Mapping
 from claret.errors import InputError
 from claret.geometry import FLOAT32, Array
 from claret.runtime.model.files import FilePath
-from claret.runtime.model.formats import safetensors_file
+from claret.runtime.model.formats import peft_folder, safetensors_file
 from claret.runtime.model.model import Model
-from claret.session.core.adapters import from_peft, peft_folder
-from claret.session.core.adapters.parameters import Parameters
-from claret.session.core.adapters.record import adapters_of, values_for
+from claret.runtime.model.transforms.lora import from_peft
+from claret.runtime.model.transforms.lora.parameters import Parameters
+from claret.runtime.model.transforms.lora.record import adapters_of, values_for
 
 _SCALES = "claret.lora_scales"
 

@@ -15,8 +15,8 @@ from claret.errors import InputError, warn
 from claret.geometry import FLOAT32, Array
 from claret.runtime.model.files import FilePath, make_folder, replacing
 from claret.runtime.model.formats import safetensors_file
-from claret.session.core.settings import SettingsKeys
-from claret.session.core.text_files import read_json
+from claret.runtime.model.formats.settings import SettingsKeys
+from claret.runtime.model.formats.text_files import read_json
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 KEYS = SettingsKeys(
