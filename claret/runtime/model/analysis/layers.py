@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from claret.geometry import FLOAT32, DType, Shape
 from claret.runtime.model.tensors import dtype_of
 from claret.runtime.model.weights import final_uses, uses_by_name
-from claret.runtime.structure import Body, Op, Structure
+from claret.runtime.model.structure import Body, Op, Structure
 
 # PyTorch layers that an exporter may write as several, with their parts in order.
 PACKED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
