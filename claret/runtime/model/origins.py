@@ -21,6 +21,7 @@ class Origin:
 
     path: Path | None = None
     dependencies: tuple[Dependency, ...] = ()
+    folder: Path | None = None  # with its settings; in the hub's cache, `path` follows a link out of it
 
     @property
     def files(self) -> list[Path]:
@@ -45,4 +46,6 @@ class Origin:
 
 def origin_at(path: FilePath | None, needed: Iterable[FilePath] = ()) -> Origin:
     """That of a model which has just been read."""
-    return Origin() if path is None else Origin(Path(path).resolve()).with_file(path, needed)
+    if path is None:
+        return Origin()
+    return Origin(Path(path).resolve(), folder=Path(os.path.abspath(path)).parent).with_file(path, needed)

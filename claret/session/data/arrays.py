@@ -27,13 +27,13 @@ _DAMAGE = (
 
 
 def read_arrays(path: Path) -> dict[str, Array]:
-    """An .npy is mapped, and is called by its file's name."""
+    """The arrays by name. An .npy is mapped, and is called by its file's name."""
     try:
         with path.open("rb") as file:
             if (start := file.read(6)) == b"\x93NUMPY":
                 return {path.stem: _map_array(path, file)}
             if not start.startswith(b"PK"):
-                raise InputError(f"{path} is not an .npz, .npy or .csv file, an image or a folder of images")
+                raise InputError(f"{path} is not an .npz, .npy, .csv or .parquet file, an image or a folder of images")
             file.seek(0)
             arrays = dict(np.load(file))
     except OSError as error:
@@ -46,13 +46,13 @@ def read_arrays(path: Path) -> dict[str, Array]:
 
 
 def _map_array(path: Path, file: BinaryIO) -> Array:
-    """Over a mapping of claret's own, which can tell whether the file has been overwritten."""
+    """The array, over a mapping of claret's own, which can tell whether the file has been overwritten."""
     layout = np.load(path, mmap_mode="r")
     return np.ndarray(layout.shape, layout.dtype, MappedFile(file.fileno(), str(path)), layout.offset, layout.strides)
 
 
 def write_arrays(path: Path, outputs: Mapping[str, Any]) -> None:
-    """An .npz, entry by entry: `np.savez` would take an output called "file" for its own argument."""
+    """Writes an .npz entry by entry: `np.savez` would take an output called "file" for its own argument."""
     entries = dict(entry for item in outputs.items() for entry in _plain_arrays(*item))
     if path.suffix.lower() == ".npy" and len(entries) != 1:
         raise InputError(f"an .npy holds one array, but the outputs are {list(entries)}; write an .npz")

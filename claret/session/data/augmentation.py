@@ -12,18 +12,18 @@ _JITTER = 0.2  # of brightness and contrast
 
 @dataclass(frozen=True)
 class Change:
-    """One image's. By default it changes nothing."""
+    """The random change to one image. By default it changes nothing."""
 
-    crop: tuple[float, float, float, float] = (0, 0, 1, 1)  # left, top, right and bottom, as shares of the sides
+    crop: tuple[float, float, float, float] = (0, 0, 1, 1)  # left, top, right and bottom, as fractions of the sides
     brightness: float = 1
     contrast: float = 1
-    mirrored: bool = False
+    is_mirrored: bool = False
 
     def box(self, width: int, height: int) -> tuple[float, float, float, float]:
         left, top, right, bottom = self.crop
         return left * width, top * height, right * width, bottom * height
 
-    def recolored(self, pixels: Array) -> Array:
+    def recolor(self, pixels: Array) -> Array:
         if self.brightness == self.contrast == 1:
             return pixels
         grey = pixels.mean()
@@ -40,12 +40,12 @@ class Augmentation:
     seed: int
 
     def draw(self, epoch: int, row: int) -> Change:
-        """It depends on nothing else, so that threads, ranks and a resumed run all agree."""
+        """A row's change depends on nothing else, so that threads, ranks and a resumed run all agree."""
         random = np.random.default_rng([self.seed, epoch, row])
-        mirrored = self.flip and random.random() < 0.5
+        is_mirrored = self.flip and random.random() < 0.5
         if not self.crop_and_jitter:
-            return Change(mirrored=mirrored)
+            return Change(is_mirrored=is_mirrored)
         width, height = random.uniform(_SHORTEST_CROP, 1, 2).tolist()
         left, top = random.uniform(0, 1 - width), random.uniform(0, 1 - height)
         brightness, contrast = random.uniform(1 - _JITTER, 1 + _JITTER, 2).tolist()
-        return Change((left, top, min(1, left + width), min(1, top + height)), brightness, contrast, mirrored)
+        return Change((left, top, min(1, left + width), min(1, top + height)), brightness, contrast, is_mirrored)

@@ -8,10 +8,9 @@ from typing import Any, Self
 
 import numpy as np
 
-from claret.errors import InputError, suggest
 from claret.geometry import Array
-from claret.runtime.model.formats.text_files import folded
 from claret.session.core.options import check_real, check_whole
+from claret.session.data.classes import class_numbers, distinct_classes, order_classes
 from claret.session.training.fit.batches import CLASSES, Samples
 
 InputsAt = Callable[[Any], dict[str, Array]]  # from rows, or from a slice of everything
@@ -27,6 +26,7 @@ class Dataset(Samples):
     skipped: int = 0
     augmented: Callable[[int], InputsAt] | None = None  # from an epoch's number
     classes: Sequence[str] = ()  # what the labels stand for, once names have been numbered
+    label_names: Sequence[str] = ()  # the columns that the labels come from
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -47,25 +47,23 @@ class Dataset(Samples):
         return {**self.metadata, **({CLASSES: json.dumps(list(self.classes))} if self.classes else {})}
 
     def class_names(self) -> list[str]:
-        """Empty where the labels are numbers. Spellings that differ only in case are one class."""
+        """The data's classes, or none if the labels are numbers. Spellings that differ only in case are one class."""
         if self.labels is None or self.labels.dtype.kind != "U":
             return []
-        texts = dict.fromkeys(self.labels.tolist())
-        return [text for _, text in sorted({folded(text): text for text in reversed(texts)}.items())]
+        return distinct_classes(self.labels.ravel().tolist())
 
-    def classes_given(self, known: Sequence[str]) -> list[str]:
-        """The classes that a model knows, in its order, unless the data has others."""
-        return list(known) if set(map(folded, own := self.class_names())) <= set(map(folded, known)) else own
+    def classes_given(self, known: Sequence[str], outputs: int | None = None) -> list[str]:
+        """A name for each output of a model that has the `known` classes, once it is trained on this data."""
+        return order_classes(self.class_names(), known, outputs)
 
     def numbered(self, classes: Sequence[str]) -> Self:
+        """The data with each name replaced by its place among the classes."""
         if self.labels is None or self.labels.dtype.kind != "U":
             return self
-        numbers = {folded(name): at for at, name in enumerate(classes)}
-        if strays := [name for name in self.class_names() if folded(name) not in numbers]:
-            raise InputError(f"the class {strays[0]!r} is unknown; {suggest(strays[0], classes)}")
-        texts = self.labels.tolist()
-        by_text = {text: numbers[folded(text)] for text in set(texts)}
-        return self._with(labels=np.array([by_text[text] for text in texts]), classes=list(classes))
+        texts = self.labels.ravel().tolist()
+        numbers = class_numbers(dict.fromkeys(texts), classes)
+        labels = np.array([numbers[text] for text in texts]).reshape(self.labels.shape)
+        return self._with(labels=labels, classes=list(classes))
 
     def split(self, share: float, seed: int = 0) -> tuple[Self, Self | None]:
         """The rest, and a random share that is held out; None if that would be empty."""

@@ -23,16 +23,16 @@ def has_image_suffix(path: Path) -> bool:
 
 
 def find_images(folder: Path) -> tuple[list[Path], int]:
-    """At any depth and through links, in a fixed order; and how many other files there are."""
-    images, others = [], 0
-    for parent, folders, names in os.walk(folder, onerror=_unreadable, followlinks=True):
-        here = Path(parent)
-        above = {x.resolve() for x in (here, *here.parents)}  # a link to one of these would never end
-        folders[:] = [name for name in folders if not is_hidden(name) and (here / name).resolve() not in above]
-        found = [here / name for name in names if not is_hidden(name) and _is_image(here / name)]
-        images += found
-        others += len(names) - len(found)
-    return sorted(images), others
+    """The images at any depth and through links, in a fixed order; and how many other files there are."""
+    files = list(_walk(folder))
+    images = sorted(filter(_is_image, files))
+    return images, len(files) - len(images)
+
+
+def folders_with_images(folder: Path) -> list[Path]:
+    """The sub-folders that hold an image at any depth."""
+    _, names, _ = next(os.walk(folder, onerror=_raise_unreadable))
+    return [folder / x for x in sorted(names) if not is_hidden(x) and any(map(_is_image, _walk(folder / x)))]
 
 
 def is_hidden(name: str) -> bool:
@@ -41,7 +41,7 @@ def is_hidden(name: str) -> bool:
 
 @contextmanager
 def open_image(path: Path) -> Iterator[Any]:
-    """Reads only its header. Its format need not be the one that its name says."""
+    """Reads only the image's header. Its format need not be the one that its name says."""
     named = _formats_by_suffix().get(path.suffix.lower())
     formats = [*_COMMON, *filter(None, [named]), *{"AVIF"}.intersection(Image.OPEN)]
     try:
@@ -58,13 +58,23 @@ def open_image(path: Path) -> Iterator[Any]:
 
 @functools.cache
 def _formats_by_suffix() -> dict[str, str]:
-    """With those of any plugin that the user has registered, such as for HEIC."""
+    """Pillow's formats, with those of any plugin that the user has registered, such as for HEIC."""
     known = Image.registered_extensions().items()
     formats = {suffix: "JPEG" if name == "MPO" else name for suffix, name in known}
     return {suffix: name for suffix, name in formats.items() if name in Image.OPEN and name not in _NOT_DECODED}
 
 
+def _walk(folder: Path) -> Iterator[Path]:
+    for parent, folders, names in os.walk(folder, onerror=_raise_unreadable, followlinks=True):
+        here = Path(parent)
+        above = {x.resolve() for x in (here, *here.parents)}  # a link to one of these would never end
+        folders[:] = [name for name in folders if not is_hidden(name) and (here / name).resolve() not in above]
+        yield from (here / name for name in names)
+
+
 def _is_image(path: Path) -> bool:
+    if is_hidden(path.name):
+        return False
     if has_image_suffix(path):
         return True
     if not path.is_file():
@@ -76,5 +86,5 @@ def _is_image(path: Path) -> bool:
     return True
 
 
-def _unreadable(error: OSError) -> None:
+def _raise_unreadable(error: OSError) -> None:
     raise InputError(f"cannot read {error.filename}: {error.strerror}")

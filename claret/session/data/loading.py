@@ -10,16 +10,19 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from claret.errors import InputError, ModelError, suggest, warn
+from claret.errors import InputError, suggest, warn
 from claret.geometry import Array
 from claret.runtime.model.mapping import check_readable
 from claret.runtime.model.model import Model
 from claret.runtime.model.tensors import TensorSpec
-from claret.session.data import image_files, images
+from claret.session.data import image_files
 from claret.session.data.arrays import read_arrays
 from claret.session.data.augmentation import Augmentation, Change
 from claret.session.data.dataset import Dataset
-from claret.session.data.images import Preparation
+from claret.session.data.image_settings import choose_preparation
+from claret.session.data.model_settings import recorded_names
+from claret.session.data.splits import is_split_name
+from claret.session.data.splits import splits as splits
 from claret.session.training.fit.batches import CLASSES as CLASSES
 from claret.session.training.fit.batches import COLUMNS, IMAGE
 
@@ -28,14 +31,14 @@ if TYPE_CHECKING:
 
 LABELS = "labels"
 
-_TABLE_SUFFIXES = (".csv", ".tsv", ".txt")
+_TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".parquet")
 
 
 @dataclass(frozen=True)
 class Reading:
     """The options for reading data."""
 
-    label: str | None = None  # a table's column, or an array's name
+    label: str | None = None  # an array's name, a table's column, or several as "a,b"
     labels_file: Path | None = None
     image_size: int | None = None
     mean: Sequence[float] | None = None
@@ -46,23 +49,17 @@ class Reading:
 
 
 def stored(model: Model, key: str) -> Any:
-    try:
-        value = json.loads(model.metadata.get(key, "null"))
-        if value is not None and key != IMAGE and not all(isinstance(name, str) for name in value):
-            raise TypeError("it must be a list of names")
-        return Preparation(**value) if value and key == IMAGE else value
-    except (ValueError, TypeError) as error:
-        raise ModelError(f"the model's metadata {key!r} is damaged: {error}") from error
+    return recorded_names(model, key)
 
 
 def read_dataset(path: Path, model: Model, reading: Reading, labelled: bool) -> Dataset:
-    """`labelled` demands labels. Otherwise they are read if they are there."""
+    """The samples in a file or folder. `labelled` demands labels; otherwise they are read if they are there."""
     if path.is_dir() or image_files.has_image_suffix(path):
         data = read_images(path, model, reading, labelled)
     elif reading.augmentation:
         raise InputError(f"--augment and --flip are for a folder of images, but the data is {path}")
     elif path.suffix.lower() in _TABLE_SUFFIXES:
-        data = read_csv(path, model, reading, labelled)
+        data = read_columns(path, model, reading, labelled)
     else:
         data = _from_arrays(path, model, reading)
     if labelled and data.labels is None:
@@ -75,10 +72,14 @@ def read_dataset(path: Path, model: Model, reading: Reading, labelled: bool) -> 
 
 
 def _from_arrays(path: Path, model: Model, reading: Reading) -> Dataset:
-    """By name; but where the model has one input and the file one candidate, the name does not matter."""
-    arrays, label, names = read_arrays(path), reading.label or LABELS, [spec.name for spec in model.inputs]
+    """Arrays are matched to inputs by name, unless the model has one input and the file one array for it."""
+    arrays = read_arrays(path)
+    label = reading.label or LABELS
+    names = [spec.name for spec in model.inputs]
     labels = next(iter(read_arrays(reading.labels_file).values()), None) if reading.labels_file else arrays.get(label)
     labels = None if labels is None else np.require(labels, requirements="O")  # a copy, if they are mapped
+    if labels is not None and labels.dtype.kind == "S":
+        labels = np.char.decode(labels, errors="replace")
     if len(names) == len(candidates := [name for name in arrays if name != label]) == 1:
         arrays = {names[0]: arrays[candidates[0]]}
     if missing := [spec.name for spec in model.inputs if spec.name not in arrays and not spec.optional]:
@@ -98,29 +99,50 @@ def _in_memory(inputs: dict[str, Array], labels: Array | None, **more: Any) -> D
     return Dataset(at, np.arange(count), labels, **more)
 
 
-def read_csv(path: Path, model: Model, reading: Reading, labelled: bool) -> Dataset:
+def read_columns(path: Path, model: Model, reading: Reading, labelled: bool) -> Dataset:
+    """The samples in a CSV or Parquet file."""
     from claret.session.data.csv_table import read_table  # pyarrow takes 0.2 s to import
 
-    table = read_table(path, reading.encoding)
-    if labelled and reading.label is None and not table.has(LABELS) and not table.has("label"):
+    if path.suffix.lower() == ".parquet":
+        from claret.session.data.parquet import read_parquet_table
+
+        table = read_parquet_table(path)
+    else:
+        table = read_table(path, reading.encoding)
+    targets = _label_columns(table, reading.label)
+    if labelled and not targets:
         raise InputError(f"name the column of labels in {table.path} with --label; {suggest('', table.header)}")
-    label = reading.label or next(filter(table.has, (LABELS, "label")), None)
-    target, known = None if label is None else table.column(label), stored(model, COLUMNS)
-    labels = None if target is None else table.labels(target)
+    labels = table.numbers(targets) if len(targets) > 1 else table.labels(targets[0]) if targets else None
+    label_names = [table.header[at] for at in targets]
     if len(model.inputs) > 1 or all(table.has(spec.name) and _width(spec) == 1 for spec in model.inputs):
-        return _in_memory({spec.name: _shaped(table, spec, [table.column(spec.name)]) for spec in model.inputs}, labels)
-    unused = {target, *map(table.column, reading.ignored_columns)}
-    all_there = all(table.has(name) and table.column(name) not in unused for name in known or ())
-    by_name = known and table.header and (all_there or not labelled)
-    columns = list(map(table.column, known)) if by_name else [at for at in range(table.width) if at not in unused]
-    if known and table.header and not by_name:
-        missing = next(name for name in known if not table.has(name) or table.column(name) in unused)
-        lack = f"the model was trained with a column {missing!r}, which {path} lacks"
+        inputs = {spec.name: _input_from(table, spec, [table.column(spec.name)]) for spec in model.inputs}
+        return _in_memory(inputs, labels, label_names=label_names)
+    unused = {*targets, *map(table.column, reading.ignored_columns)}
+    columns, names = _input_columns(table, unused, recorded_names(model, COLUMNS) or [], labelled)
+    inputs = {model.inputs[0].name: _input_from(table, model.inputs[0], columns)}
+    return _in_memory(inputs, labels, label_names=label_names, metadata={COLUMNS: json.dumps(names)} if names else {})
+
+
+def _label_columns(table: "Table", label: str | None) -> list[int]:
+    if not label:
+        return [table.column(name) for name in (LABELS, "label") if table.has(name)][:1]
+    return [table.column(name) for name in ([label] if table.has(label) else label.split(","))]
+
+
+def _input_columns(table: "Table", unused: set[int], known: list[str], labelled: bool) -> tuple[list[int], list[str]]:
+    """The columns of the model's one input, with their names. They are found by the `known` names if they can be."""
+    columns = [at for at in range(table.width) if at not in unused]
+    if not table.header:
+        return columns, []
+    missing = [name for name in known if not table.has(name) or table.column(name) in unused]
+    if known and not (missing and labelled):
+        return list(map(table.column, known)), known
+    if missing:
+        lack = f"the model was trained with a column {missing[0]!r}, which {table.path} lacks"
         if any(table.has(name) and columns[at : at + 1] != [table.column(name)] for at, name in enumerate(known)):
-            raise InputError(f"{lack}, and its other columns are in another order; {suggest(missing, table.header)}")
+            raise InputError(f"{lack}, and its other columns are in another order; {suggest(missing[0], table.header)}")
         warn(f"{lack}, so columns are taken in order")
-    metadata = {COLUMNS: json.dumps(known if by_name else [table.header[at] for at in columns])} if table.header else {}
-    return _in_memory({model.inputs[0].name: _shaped(table, model.inputs[0], columns)}, labels, metadata=metadata)
+    return columns, [table.header[at] for at in columns]
 
 
 def _width(spec: TensorSpec) -> int | None:
@@ -128,14 +150,13 @@ def _width(spec: TensorSpec) -> int | None:
     return math.prod(rest) if spec.shape is not None and len(rest) == len(spec.shape[1:]) else None
 
 
-def _shaped(table: "Table", spec: TensorSpec, columns: list[int]) -> Array:
+def _input_from(table: "Table", spec: TensorSpec, columns: list[int]) -> Array:
     if _width(spec) not in (None, len(columns)):
         titles = f": {', '.join(repr(table.header[at]) for at in columns[:12])}" if table.header else ""
+        advice = "; leave some out with --ignore-column" if titles and len(columns) > (_width(spec) or 0) else ""
         raise InputError(
             f"the input {spec.name!r}, {spec.type_text}, takes {_width(spec)} columns, "
-            f"but {table.path} has {len(columns)}{titles}"
-            + "; leave some out with --ignore-column"
-            * (bool(titles) and len(columns) > (_width(spec) or 0))
+            f"but {table.path} has {len(columns)}{titles}{advice}"
         )
     values = np.array(list(map(table.texts, columns))).T if spec.dtype.hasobject else table.numbers(columns)
     return values.reshape(-1, *map(int, (spec.shape or ())[1:])) if _width(spec) else values  # type: ignore[arg-type]
@@ -144,29 +165,43 @@ def _shaped(table: "Table", spec: TensorSpec, columns: list[int]) -> Array:
 def read_images(path: Path, model: Model, reading: Reading, labelled: bool) -> Dataset:
     if len(model.inputs) != 1:
         raise InputError(f"images need a model with one input, but this one has {[spec.name for spec in model.inputs]}")
-    (spec,), (files, skipped) = model.inputs, image_files.find_images(path) if path.is_dir() else ([path], 0)
-    preparation = images.preparation_for(model, stored(model, IMAGE), reading.image_size, reading.mean, reading.std)
-    in_classes = [file for file in files if file != path and file.parent != path]
+    spec = model.inputs[0]
+    path = splits(path)[0] if labelled else path
+    files, skipped = image_files.find_images(path) if path.is_dir() else ([path], 0)
+    preparation = choose_preparation(model, reading.image_size, reading.mean, reading.std)
     if labelled:
-        files, skipped = in_classes, skipped + len(files) - len(in_classes)
+        in_classes = [file for file in files if path not in (file, file.parent)]
+        skipped += len(files) - len(in_classes)
+        files = in_classes
     if not files:
-        raise InputError(f"{path} holds no images" + " in sub-folders, one for each class" * labelled)
+        raise InputError(f"{path} holds no images{' in sub-folders, one for each class' if labelled else ''}")
     for file in files:
         with image_files.open_image(file):
             pass  # a file that is no image is refused before the work begins
-    labels = np.array([file.relative_to(path).parts[0] for file in files]) if files == in_classes else None
+    labels = _folder_labels([file.relative_to(path).parts[:-1] for file in files], skips_splits=not labelled)
     if labelled and labels is not None:
         _warn_of_empty_classes(path, set(labels.tolist()))
 
     def at(draw: Callable[[int], Change], rows: Any) -> dict[str, Array]:
-        pixels = np.stack([preparation.apply(files[row], draw(row)) for row in np.arange(len(files))[rows]])
+        images = [preparation.apply(files[row], draw(row)) for row in np.arange(len(files))[rows]]
+        if len({image.shape for image in images}) > 1:
+            raise InputError(f"the model's settings leave the images of {path} in several sizes; give --image-size")
+        pixels = np.stack(images)
         return {spec.name: pixels if "float" in spec.dtype.name else np.rint(pixels)}
 
-    plain, metadata = functools.partial(at, lambda _: Change()), {IMAGE: json.dumps(asdict(preparation))}
+    plain = functools.partial(at, lambda _: Change())
+    metadata = {IMAGE: json.dumps(asdict(preparation))}
     data = Dataset(plain, np.arange(len(files)), labels, list(map(str, files)), metadata, skipped)
     if augmentation := reading.augmentation:
         data.augmented = lambda epoch: functools.partial(at, functools.partial(augmentation.draw, epoch))
     return data
+
+
+def _folder_labels(folders: list[tuple[str, ...]], skips_splits: bool) -> Array | None:
+    """Each image's class, from the folders above it; None unless all have one."""
+    if skips_splits and all(names and is_split_name(names[0]) for names in folders):
+        folders = [names[1:] for names in folders]
+    return np.array([names[0] for names in folders]) if all(folders) else None
 
 
 def _warn_of_empty_classes(folder: Path, classes: set[str]) -> None:

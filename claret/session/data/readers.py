@@ -12,6 +12,7 @@ from claret.session.core.options import check_whole
 from claret.session.core.session import Session
 from claret.session.data import loading
 from claret.session.data.augmentation import Augmentation
+from claret.session.data.classes import known_classes, output_count
 from claret.session.data.dataset import Dataset
 from claret.session.data.loading import Reading
 
@@ -20,12 +21,12 @@ class ImageFolder(Dataset):
     """A folder with a sub-folder of images for each class, prepared for a model's input and read batch by batch.
 
     Args:
-        root: The folder.
-        model: A file, a `Model` or a session. Its metadata gives the defaults below.
-        image_size: The side that images are stretched to.
+        root: The folder. If it has a `train` folder of classes, that one is read.
+        model: A file, a `Model` or a session. Its metadata, or else its folder's settings, give the defaults below.
+        image_size: The side of the images that the model gets.
         mean: What is subtracted from each channel, on a scale from 0 to 1.
         std: What each channel is then divided by.
-        classes: Their order. By default the model's, else the alphabet's.
+        classes: Their order. By default the model's, with new ones last; else the alphabet's.
         augment: Whether `fit` crops each image and varies its brightness and contrast.
         flip: Whether `fit` mirrors half of them.
         seed: Fixes those choices.
@@ -59,16 +60,17 @@ class ImageFolder(Dataset):
             augmentation=Augmentation(augment, flip, check_whole("seed", seed, 0)) if augment or flip else None,
         )
         loaded = _model_of(model)
-        super().__init__(**vars(_numbered(loading.read_images(Path(root), loaded, reading, True), loaded, classes)))
+        data = loading.read_images(Path(root), loaded, reading, labelled=True)
+        super().__init__(**vars(_number_labels(data, loaded, classes)))
 
 
 class Table(Dataset):
-    """A CSV file, whose columns are a model's inputs and its labels.
+    """A CSV or Parquet file, whose columns are a model's inputs and its labels.
 
     Args:
         path: The file.
         model: A file, a `Model` or a session. Columns are matched by name to those that its metadata records.
-        label: The column of labels. By default "label" or "labels".
+        label: The column of labels, or several that hold a number each. By default "label" or "labels".
         ignore_columns: Those to leave out.
         classes: The order of labels that are text. By default the model's, else the alphabet's.
         encoding: For a file that is neither UTF-8 nor UTF-16.
@@ -84,15 +86,18 @@ class Table(Dataset):
         self,
         path: FilePath,
         model: ModelSource | Session,
-        label: str | None = None,
+        label: str | Sequence[str] | None = None,
         *,
         ignore_columns: Sequence[str] = (),
         classes: Sequence[str] | None = None,
         encoding: str | None = None,
     ) -> None:
         ignored = [ignore_columns] if isinstance(ignore_columns, str) else ignore_columns
-        reading, loaded = Reading(label, ignored_columns=ignored, encoding=encoding), _model_of(model)
-        super().__init__(**vars(_numbered(loading.read_csv(Path(path), loaded, reading, True), loaded, classes)))
+        columns = label if label is None or isinstance(label, str) else ",".join(label)
+        loaded = _model_of(model)
+        reading = Reading(columns, ignored_columns=ignored, encoding=encoding)
+        data = loading.read_columns(Path(path), loaded, reading, labelled=True)
+        super().__init__(**vars(_number_labels(data, loaded, classes)))
 
 
 def _model_of(source: ModelSource | Session) -> Model:
@@ -106,5 +111,5 @@ def _numbers(name: str, given: float | Sequence[float] | None) -> list[float] | 
         raise InputError(f"{name} must be a number, or one for each channel, but is {given!r}") from None
 
 
-def _numbered(data: Dataset, model: Model, classes: Sequence[str] | None) -> Dataset:
-    return data.numbered(classes or data.classes_given(loading.stored(model, loading.CLASSES) or []))
+def _number_labels(data: Dataset, model: Model, classes: Sequence[str] | None) -> Dataset:
+    return data.numbered(classes or data.classes_given(known_classes(model), output_count(model)))

@@ -1,4 +1,4 @@
-"""Reads rows of text from a JSONL, CSV or plain text file, or from a list."""
+"""Reads rows of text from a JSON, CSV, Parquet or plain text file, or from a list."""
 
 import functools
 import json
@@ -16,14 +16,14 @@ from claret.runtime.model.files import FilePath
 from claret.runtime.model.formats.text_files import folded, read_text
 
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
-SUFFIXES = (*JSON_SUFFIXES, ".csv", ".tsv", ".txt")
+SUFFIXES = (*JSON_SUFFIXES, ".csv", ".tsv", ".txt", ".parquet")
 
 Data = FilePath | Iterable[Mapping[str, Any] | str]
 
 
 @dataclass(frozen=True)
 class Row:
-    """Its fields are found in any letter case."""
+    """A row of the data, and its place for messages. Its fields are found in any letter case."""
 
     place: str
     fields: Mapping[str, Any]
@@ -65,9 +65,11 @@ def read_rows(data: Data, encoding: str | None = None) -> list[Row]:
     if not isinstance(data, str | os.PathLike):
         rows = [_row(f"row {at}", item) for at, item in enumerate(data, 1)]
     elif (suffix := (path := Path(data)).suffix.lower()) not in SUFFIXES:
-        raise InputError(f"cannot tell the format of {path}: end its name in .jsonl, .csv, .tsv or .txt")
+        raise InputError(f"cannot tell the format of {path}: end its name in .jsonl, .csv, .tsv, .parquet or .txt")
     elif suffix in (".csv", ".tsv"):
         rows = _from_table(path, encoding)
+    elif suffix == ".parquet":
+        rows = _from_parquet(path)
     else:
         rows = _from_lines(
             path, read_text(path, encoding, "name its encoding with --encoding"), suffix in JSON_SUFFIXES
@@ -115,11 +117,11 @@ def _from_lines(path: Path, text: str, is_json: bool) -> list[Row]:
     if not is_json:
         return [_row(f"{path}: line {at}", line) for at, line in lines]
     if text.lstrip().startswith("["):
-        return [_row(f"{path}: item {at}", item) for at, item in enumerate(_parsed(path, text, 1), 1)]
-    return [_row(f"{path}: line {at}", _parsed(path, line, at)) for at, line in lines]
+        return [_row(f"{path}: item {at}", item) for at, item in enumerate(_parse_json(path, text, 1), 1)]
+    return [_row(f"{path}: line {at}", _parse_json(path, line, at)) for at, line in lines]
 
 
-def _parsed(path: Path, text: str, first_line: int) -> Any:
+def _parse_json(path: Path, text: str, first_line: int) -> Any:
     try:
         return json.loads(text)
     except json.JSONDecodeError as error:
@@ -128,6 +130,22 @@ def _parsed(path: Path, text: str, first_line: int) -> Any:
         ) from error
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path}: line {first_line} cannot be read: {error}") from error
+
+
+def _from_parquet(path: Path) -> list[Row]:
+    from claret.session.data.parquet import read_parquet  # pyarrow takes 0.2 s to import
+
+    return [
+        Row(f"{path}: row {at}", {name: _without_nulls(value) for name, value in fields.items()})
+        for at, fields in enumerate(read_parquet(path).to_pylist(), 1)
+    ]
+
+
+def _without_nulls(value: Any) -> Any:
+    """Parquet gives each object the keys of all in its column, and a chat template may ask whether a key is there."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(x) for key, x in value.items() if x is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value
 
 
 def _from_table(path: Path, encoding: str | None) -> list[Row]:

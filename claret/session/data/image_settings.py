@@ -1,0 +1,52 @@
+"""Chooses how images are prepared: by the options, the model's metadata, its folder's settings, or its graph."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import replace
+
+from claret.errors import InputError, ModelError
+from claret.runtime.model.model import Model
+from claret.session.data.image_input import find_layout, find_white
+from claret.session.data.image_processors import IMAGENET, read_processor
+from claret.session.data.images import Preparation
+from claret.session.training.fit.batches import IMAGE
+
+_USUAL_SIZE = 224
+_LEAST_UNIT_STD = 1 / 30  # with a smaller one, the pixels that the model gets are still on a scale of 255
+
+
+def choose_preparation(
+    model: Model, size: int | None, mean: Sequence[float] | None, std: Sequence[float] | None
+) -> Preparation:
+    """An option counts first. With all three, the folder's settings are not read."""
+    stated = _recorded_preparation(model) or _first_preparation(model, reads_folder=not (size and mean and std))
+    result = stated.with_size(size, size) if size else stated
+    result = replace(result, mean=mean or result.mean, std=std or result.std)
+    if not {len(result.mean), len(result.std)} <= {1, result.channels} or not all(result.std):
+        raise InputError(f"--mean and --std need one value or {result.channels}, and --std cannot be 0")
+    return result
+
+
+def _recorded_preparation(model: Model) -> Preparation | None:
+    try:
+        entries = json.loads(model.metadata.get(IMAGE, "null"))
+        return Preparation(**entries) if entries else None
+    except (ValueError, TypeError) as error:
+        raise ModelError(f"the model's metadata {IMAGE!r} is damaged: {error}") from error
+
+
+def _first_preparation(model: Model, reads_folder: bool) -> Preparation:
+    """The preparation for a model that records none. Its input's fixed sides count before its folder's."""
+    layout, channels = find_layout(model)
+    sides = {axis: n for axis, n in zip(layout, model.inputs[0].shape or (), strict=False) if isinstance(n, int)}
+    mean, std = IMAGENET if channels == 3 else ((0,), (1,))
+    result = Preparation(sides.get("H", _USUAL_SIZE), sides.get("W", _USUAL_SIZE), channels, layout, mean, std)
+    if reads_folder:
+        result = read_processor(model, result)
+    if "H" in sides or "W" in sides:
+        fallback = sides.get("H") or sides["W"]
+        result = result.with_size(sides.get("H", result.height or fallback), sides.get("W", result.width or fallback))
+    white = find_white(model)
+    if white and max(result.std) > _LEAST_UNIT_STD:
+        result = replace(result, mean=(0,), std=(1 / white,))
+    return result

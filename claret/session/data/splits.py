@@ -1,0 +1,57 @@
+"""Tells the splits of a folder of images, such as train/ and val/, from its classes."""
+
+from pathlib import Path
+
+from claret.errors import InputError, warn
+from claret.runtime.model.formats.text_files import folded
+from claret.session.data.image_files import folders_with_images
+
+_TRAINING = "train", "training"
+_VALIDATION = "val", "valid", "validation", "dev", "eval"
+_TEST = "test", "testing"
+
+
+def is_split_name(name: str) -> bool:
+    return folded(name) in (*_TRAINING, *_VALIDATION, *_TEST)
+
+
+def splits(path: Path) -> tuple[Path, Path | None]:
+    """The data to train on, and that to validate on. A file, or a folder of classes, is all for training."""
+    folders = folders_with_images(path) if path.is_dir() else []
+    named = [folder for folder in folders if is_split_name(folder.name)]
+    others = [folder for folder in folders if folder not in named]
+    training = _find_split(named, _TRAINING)
+    classes = _classes_in(training) if training else set()
+    if not named or (others and not (classes and len(named) > 1)):  # a train is a vehicle, too
+        return path, None
+    if others:
+        raise InputError(
+            f"{path} has the splits {_names(named)}, but also images in {_names(others)}, as if all were classes; "
+            f"move those away, or name {training} as the data"
+        )
+    if not training or not classes:
+        raise InputError(
+            f"{path} holds only {_names(named)}, which look like splits, but no train/ with a sub-folder for each "
+            "class; name the folder that has the classes, or rename these if they are classes"
+        )
+    for kind in _VALIDATION, _TEST:
+        if held_out := _find_split(named, kind):
+            if classes & _classes_in(held_out):
+                return training, held_out
+            warn(f"{held_out} has no sub-folder for any class of {training}, so it is not used")
+    return training, None
+
+
+def _find_split(folders: list[Path], names: tuple[str, ...]) -> Path | None:
+    found = [folder for folder in folders if folded(folder.name) in names]
+    if len(found) > 1:
+        raise InputError(f"{found[0].parent} has {_names(found)} for one split; keep only one of them there")
+    return found[0] if found else None
+
+
+def _classes_in(split: Path) -> set[str]:
+    return {folded(folder.name) for folder in folders_with_images(split)}
+
+
+def _names(folders: list[Path]) -> str:
+    return ", ".join(f"{folder.name}/" for folder in folders[:6])
