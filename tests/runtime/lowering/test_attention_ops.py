@@ -175,3 +175,17 @@ def test_a_key_that_where_masks_may_be_nan(queries, target):
     feeds["keys"][1, :, 4:] = np.nan, np.inf
     feeds["seen"] = np.isfinite(feeds["keys"][:, :1]) & (np.arange(6) != np.arange(queries)[:, None])
     assert_close(run(model(text), feeds, **target)[0], serve(model(text), feeds)[0])
+
+
+def test_a_first_cache_takes_its_head_size_from_the_new_keys():
+    proto, feeds = grouped_node(grouped([3], 3))
+    want = serve(proto, feeds)[0]
+    pasts = [value for value in proto.graph.input if value.name in feeds and not feeds[value.name].size]
+    for past in pasts:
+        for axis, name in (2, "past"), (3, "head_size"):
+            past.type.tensor_type.shape.dim[axis].dim_param = name
+        del feeds[past.name]
+    for present in proto.graph.output[1:]:
+        present.type.tensor_type.ClearField("shape")
+    state = {past.name: present.name for past, present in zip(pasts, proto.graph.output[1:], strict=True)}
+    assert_close(run(proto, feeds, device="cpu", state=state)[0], want)

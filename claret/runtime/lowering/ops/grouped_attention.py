@@ -88,7 +88,8 @@ def group_query_attention(
             if query_lengths:
                 context.refuse_where(starts > capacity, starts, lambda: f"the past holds only {capacity} positions")
                 safe_starts = ir.minimum(safe_starts, capacity)
-            presents = [continue_cache(past, new, safe_starts, 2) if capacity else new for past, new in pairs]
+            presents = [continue_cache(past, new, safe_starts, 2) for past, new in pairs]  # which checks the shapes
+            presents = presents if capacity else [key, value]
         else:  # the past is a buffer that the present shares
             presents = [_write_cache(context, past, new, starts, total) for past, new in pairs]
         visible = [ir.take_range(x, 2, arange(total)) for x in presents]
