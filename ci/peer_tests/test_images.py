@@ -50,13 +50,12 @@ def test_seeded_settings(tmp_path, name):
         "resample": range(6),
         "do_resize": [True, True, False],
         "do_center_crop": [False] if name == "ConvNext" else [True, False, None],
-        "crop_size": [17, 40, {"height": 16, "width": 21}],
         "crop_pct": [0.875, 0.95, 1.0],
         "do_rescale": [True, False],
         "rescale_factor": [1 / 255, 1 / 127.5],
         "rescale_offset": [True, False],
         "include_top": [True, False],
-        "do_normalize": [True, False],
+        "do_normalize": [True, False, None],
         "image_mean": [0.3, [0.1, 0.2, 0.3]],
         "image_std": [0.7, [0.5, 0.6, 0.9]],
         "do_flip_channel_order": [True, False],
@@ -67,6 +66,7 @@ def test_seeded_settings(tmp_path, name):
     for seed in range(25):
         choose = random.Random(seed)
         settings = {key: choose.choice(values) for key, values in choices.items() if choose.random() < 0.7}
+        settings["crop_size"] = choose.choice([17, 40, {"height": 16, "width": 21}])
         settings |= {"size": choose.choice(sizes), "image_processor_type": f"{name}ImageProcessor"}
         (tmp_path / "preprocessor_config.json").write_text(json.dumps(settings))
         assert_same_pixels(tmp_path, name)

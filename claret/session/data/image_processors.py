@@ -102,10 +102,9 @@ def read_processor(model: Model, usual: Preparation) -> Preparation:
         return usual
     settings, file = found
     try:
-        given = {key: value for key, value in settings.items() if value is not None}
         if is_timm:
-            return _from_timm(given, file, usual)
-        return _from_transformers(given, _processor_name(given, file, model), file, usual)
+            return _from_timm({key: value for key, value in settings.items() if value is not None}, file, usual)
+        return _from_transformers(settings, _processor_name(settings, file, model), file, usual)
     except (AttributeError, LookupError, TypeError, ValueError, ArithmeticError) as error:
         problem = f"{error} is missing" if isinstance(error, KeyError) else error
         raise ModelError(
@@ -129,11 +128,12 @@ def _from_transformers(given: Mapping[str, Any], name: str, file: Path, usual: P
     PROCESSOR_KEYS.check(given, file)
     defaults = PROCESSORS.get(name) or _defaults([usual.height, usual.width], _BILINEAR, (usual.mean, usual.std))
     unread = [key for key in _SPECIAL_KEYS if name and key not in defaults]
-    settings = defaults | {key: value for key, value in given.items() if key not in unread}
+    settings = defaults | {key: value for key, value in given.items() if key not in unread}  # a null turns a step off
     if name in _STEPS_LEFT_OUT:
         settings[_STEPS_LEFT_OUT[name]] = False
     is_bgr = bool(settings.get("do_flip_channel_order"))
-    result = replace(usual, resample=int(Resampling(settings["resample"])), is_bgr=is_bgr)
+    resample = _BILINEAR if settings["resample"] is None else Resampling(settings["resample"])
+    result = replace(usual, resample=int(resample), is_bgr=is_bgr)
     return _with_scaling(_with_geometry(result, settings, name), settings)
 
 

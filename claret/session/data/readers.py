@@ -101,7 +101,10 @@ class Table(Dataset):
 
 
 def _model_of(source: ModelSource | Session) -> Model:
-    return source.model if isinstance(source, Session) else load(source)
+    if not isinstance(source, Session):
+        return load(source)
+    model = source.model
+    return Model(model.skeleton, model.payloads, extras=source._core.source.source_only())  # which knows its folder
 
 
 def _numbers(name: str, given: float | Sequence[float] | None) -> list[float] | None:

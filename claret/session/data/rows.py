@@ -135,17 +135,7 @@ def _parse_json(path: Path, text: str, first_line: int) -> Any:
 def _from_parquet(path: Path) -> list[Row]:
     from claret.session.data.parquet import read_parquet  # pyarrow takes 0.2 s to import
 
-    return [
-        Row(f"{path}: row {at}", {name: _without_nulls(value) for name, value in fields.items()})
-        for at, fields in enumerate(read_parquet(path).to_pylist(), 1)
-    ]
-
-
-def _without_nulls(value: Any) -> Any:
-    """Parquet gives each object the keys of all in its column, and a chat template may ask whether a key is there."""
-    if isinstance(value, dict):
-        return {key: _without_nulls(x) for key, x in value.items() if x is not None}
-    return list(map(_without_nulls, value)) if isinstance(value, list) else value
+    return [Row(f"{path}: row {at}", fields) for at, fields in enumerate(read_parquet(path).to_pylist(), 1)]
 
 
 def _from_table(path: Path, encoding: str | None) -> list[Row]:

@@ -185,7 +185,7 @@ def test_a_test_folder_without_classes_is_left_out(tmp_path):
 
 
 def test_rows_of_parquet_are_those_of_json(tmp_path):
-    rows = [{"messages": [{"role": "user", "content": "é"}, {"role": "tool", "name": "f"}], "label": 1}] * 2
+    rows = [{"messages": [{"role": "user", "content": "é"}, {"role": "assistant", "content": "a"}], "label": 1}] * 2
     pyarrow.parquet.write_table(pa.Table.from_pylist(rows), tmp_path / "rows.parquet")
     (tmp_path / "rows.json").write_text(json.dumps(rows, indent=1))
     for name in "rows.parquet", "rows.json":
