@@ -74,12 +74,12 @@ class Model:
 
     def draft(self) -> "Model":
         """A copy whose skeleton may be edited, and then be made a model again by `rebuilt`."""
-        return self._derive(stores.copied(self.skeleton), self.payloads)
+        return derive(self, stores.copied(self.skeleton), self.payloads)
 
     def rebuilt(self) -> "Model":
         added: dict[str, Array] = {}
         skeleton = stores.split(self.skeleton, added)
-        return self._derive(skeleton, stores.used_by(skeleton, ChainMap(added, self.payloads)))  # type: ignore[arg-type]
+        return derive(self, skeleton, stores.used_by(skeleton, ChainMap(added, self.payloads)))  # type: ignore[arg-type]
 
     def with_weights(self, values: Mapping[str, Array]) -> "Model":
         """The same graph with other values for these weights. It keeps no array of a `Fetched`; see `in_memory`."""
@@ -89,11 +89,11 @@ class Model:
                 deferred |= stores.defer(draft.weights[name].tensor, functools.partial(values.__getitem__, name))
             else:
                 stores.overwrite(draft.weights[name].tensor, values[name], added)
-        return self._derive(draft.skeleton, stores.used_by(draft.skeleton, ChainMap(added, deferred, self.payloads)))  # type: ignore[arg-type]
+        return derive(self, draft.skeleton, stores.used_by(draft.skeleton, ChainMap(added, deferred, self.payloads)))  # type: ignore[arg-type]
 
     def in_memory(self) -> "Model":
         """With every weight fetched, so that its source is free to change."""
-        return self._derive(self.skeleton, {key: np.asarray(raw) for key, raw in self.payloads.items()})
+        return derive(self, self.skeleton, {key: np.asarray(raw) for key, raw in self.payloads.items()})
 
     def with_metadata(self, entries: Mapping[str, str]) -> "Model":
         """The same model, with these metadata properties added or replaced."""
@@ -103,7 +103,7 @@ class Model:
     def cut(self, outputs: str | Sequence[str]) -> "Model":
         """The part that computes these tensors, which become its outputs. The rest is dropped."""
         skeleton = cutting.cut(self.skeleton, [outputs] if isinstance(outputs, str) else list(outputs))
-        return self._derive(skeleton, stores.used_by(skeleton, self.payloads))
+        return derive(self, skeleton, stores.used_by(skeleton, self.payloads))
 
     def to_proto(self) -> onnx.ModelProto:
         """As one message, with its weights inside."""
@@ -125,8 +125,10 @@ class Model:
         with files.replacing(path) as file:
             claret_file.write(file, self.skeleton, self.payloads, self.extras)
 
-    def _derive(self, skeleton: onnx.ModelProto, payloads: Payloads) -> "Model":
-        return Model(skeleton, payloads, extras=Extras(origin=self.extras.origin))
+
+def derive(source: Model, skeleton: onnx.ModelProto, payloads: Payloads) -> Model:
+    """A model that was made from `source`, and may read the same files."""
+    return Model(skeleton, payloads, extras=Extras(origin=source.extras.origin))
 
 
 def _some(names: list[str]) -> str:

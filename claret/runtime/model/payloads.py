@@ -88,9 +88,13 @@ def graphs_in(holder: onnx.GraphProto | onnx.FunctionProto) -> Iterator[onnx.Gra
     """The graph itself, and its subgraphs at any depth."""
     yield holder
     for node in holder.node:
-        for attribute in node.attribute:
-            if attribute.HasField("g"):
-                yield from graphs_in(attribute.g)
+        yield from subgraphs_of(node)
+
+
+def subgraphs_of(node: onnx.NodeProto) -> Iterator[onnx.GraphProto | onnx.FunctionProto]:
+    for attribute in node.attribute:
+        if attribute.HasField("g"):
+            yield from graphs_in(attribute.g)
 
 
 def tensors_in(proto: onnx.ModelProto) -> Iterator[TensorProto]:
@@ -130,8 +134,15 @@ def overwrite(tensor: TensorProto, values: Array, payloads: dict[str, Array]) ->
         raise ModelError(
             f"the weight {tensor.name!r} has outgrown {stored.dtype}, the type that the model stores it in"
         )
+    fill(tensor, stored, payloads)
+
+
+def fill(tensor: TensorProto, values: Array, payloads: dict[str, Array]) -> None:
+    """Give a tensor these values, with their type and shape."""
+    tensor.data_type = onnx.helper.np_dtype_to_tensor_dtype(values.dtype)
     tensor.dims[:] = values.shape
-    set_bytes(tensor, bytes_of(stored), payloads)
+    raw = np.frombuffer(numpy_helper.from_array(values).raw_data, np.uint8) if _is_packed(tensor) else bytes_of(values)
+    set_bytes(tensor, raw, payloads)
 
 
 def supply(proto: onnx.ModelProto, weights: Mapping[str, Any], payloads: dict[str, Array]) -> None:
@@ -146,16 +157,11 @@ def supply(proto: onnx.ModelProto, weights: Mapping[str, Any], payloads: dict[st
         fits = ("float" in dtype.name and array.dtype.kind in "fiuV") or np.can_cast(array.dtype, dtype)
         if array.shape != tuple(tensor.dims) or not fits:
             raise InputError(f"{name!r} must be {dtype}{list(tensor.dims)}, but is {array.dtype}{list(array.shape)}")
-        if _is_packed(tensor):
-            set_bytes(tensor, np.frombuffer(numpy_helper.from_array(array.astype(dtype)).raw_data, np.uint8), payloads)
-        else:
-            overwrite(tensor, array, payloads)
+        overwrite(tensor, array, payloads)
 
 
-def defer(tensor: TensorProto, fetch: Callable[[], Array]) -> dict[str, Deferred]:
-    """As `overwrite`, but the payload, if there is one, fetches the values again. They must not change meanwhile."""
-    made: dict[str, Array] = {}
-    overwrite(tensor, fetch(), made)
+def as_deferred(tensor: TensorProto, made: Mapping[str, Array], fetch: Callable[[], Array]) -> dict[str, Deferred]:
+    """In place of the payload that was just `made` for a tensor, one that fetches the same values again."""
     name, dtype = tensor.name, dtype_of(tensor.data_type)
 
     def again(key: str) -> Array:
@@ -166,6 +172,13 @@ def defer(tensor: TensorProto, fetch: Callable[[], Array]) -> dict[str, Deferred
         return raw
 
     return {key: Deferred(raw.size, functools.partial(again, key)) for key, raw in made.items()}
+
+
+def defer(tensor: TensorProto, fetch: Callable[[], Array]) -> dict[str, Deferred]:
+    """As `overwrite`, but the payload, if there is one, fetches the values again. They must not change meanwhile."""
+    made: dict[str, Array] = {}
+    overwrite(tensor, fetch(), made)
+    return as_deferred(tensor, made, fetch)
 
 
 def set_bytes(tensor: TensorProto, raw: Array, payloads: dict[str, Array]) -> None:

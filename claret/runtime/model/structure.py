@@ -13,6 +13,7 @@ from onnx import AttributeProto, helper
 from claret import limits
 from claret.errors import ModelError
 from claret.geometry import Array
+from claret.runtime.model.names import FreshNames
 from claret.runtime.model.payloads import Payloads, values_of
 from claret.runtime.model.tensors import to_array
 
@@ -35,7 +36,7 @@ class Op:
 
     @functools.cached_property
     def attributes(self) -> dict[str, Any]:
-        return {name: _decoded(attribute) for name, attribute in self.settings.items()}
+        return {name: _decode(attribute) for name, attribute in self.settings.items()}
 
     @property
     def reads(self) -> list[str]:
@@ -53,6 +54,16 @@ class Op:
             node.attribute.append(attribute)
             node.attribute[-1].name = name
         return node
+
+
+Use = tuple[Op, int]  # a node, and the position of one of its inputs
+
+
+class Uses(dict[str, list[Use]]):
+    """The uses of each tensor that has any. Another gives an empty list."""
+
+    def __missing__(self, name: str) -> list[Use]:
+        return []
 
 
 @dataclass(frozen=True, eq=False)
@@ -120,10 +131,27 @@ class Structure:
         self.stored: dict[str, Stored] = {}
         self.ops: list[Op] = []  # of all graphs, needed or not
         self._functions = {(_domain(item.domain), item.name, item.overload): item for item in functions}
-        self._taken: dict[str, int] = {}
+        self._names = FreshNames(separator="#")
         self._count: int = 0
         self._stored_names: dict[int, str] = {}  # by the identity of a tensor, which `stored` keeps alive
         self.main = self._body(graph, _Scope(ChainMap(), opsets))
+
+    @property
+    def names(self) -> set[str]:
+        """The names of all tensors."""
+        return self._names.taken
+
+    @functools.cached_property
+    def producers(self) -> dict[str, Op]:
+        return {name: op for op in self.ops for name in op.outputs if name}
+
+    @functools.cached_property
+    def uses(self) -> Uses:
+        uses = Uses()
+        for op in self.ops:
+            for position, name in enumerate(op.inputs):
+                uses.setdefault(name, []).append((op, position))
+        return uses
 
     def _body(self, graph: onnx.GraphProto, scope: _Scope) -> Body:
         for tensor in graph.initializer:
@@ -136,14 +164,15 @@ class Structure:
         inputs = tuple(self._declare(value.name, scope) for value in graph.input if value.name not in held)
         ops = self._ops(nodes, scope)
         outputs = scope.resolve(value.name for value in graph.output)
-        needed = _needed(ops, outputs)
+        needed = _needed_ops(ops, outputs)
         local = {*inputs, *(name for op in needed for name in op.outputs)}
         read = dict.fromkeys(itertools.chain(*(op.reads for op in needed), outputs))
         captures = tuple(name for name in read if name not in local)
         return Body(inputs, outputs, needed, captures, tuple(value.type for value in graph.output))
 
     def _ops(self, nodes: Sequence[onnx.NodeProto], scope: _Scope) -> list[Op]:
-        pending, self._count = [], self._count + len(nodes)
+        pending = []
+        self._count += len(nodes)
         if self._count > limits.max_nodes:
             raise ModelError(limits.exceeded("max_nodes", f"the model has at least {self._count:,} nodes"))
         for node in nodes:  # names first, since a file may list a node before the ones that it reads
@@ -157,19 +186,19 @@ class Structure:
 
         ops = []
         for node, attributes, outputs in pending:
-            name, domain = scope.call + (node.name or next(filter(None, node.output), "")), _domain(node.domain)
-            op_type = f"{domain}.{node.op_type}" if domain else node.op_type
+            name = scope.call + (node.name or next(filter(None, node.output), ""))
+            domain = _domain(node.domain)
             opset = scope.opsets.get(domain, 1 if domain else onnx.defs.onnx_opset_version())
-            op = Op(op_type, name, opset, scope.resolve(node.input), outputs, node, attributes)
+            op = Op(qualified_type(node), name, opset, scope.resolve(node.input), outputs, node, attributes)
             if function := self._functions.get((domain, node.op_type, node.overload)):
-                ops += self._inlined(op, function, scope)
+                ops += self._inline(op, function, scope)
                 continue
             graphs = {key: attributes.pop(key).g for key in list(attributes) if attributes[key].HasField("g")}
             ops.append(replace(op, bodies={key: self._body(graph, scope.inner()) for key, graph in graphs.items()}))
             self.ops.append(ops[-1])
         return ops
 
-    def _inlined(self, call: Op, function: onnx.FunctionProto, outer: _Scope) -> list[Op]:
+    def _inline(self, call: Op, function: onnx.FunctionProto, outer: _Scope) -> list[Op]:
         scope = outer.inner(
             names=ChainMap(
                 {}, dict(zip(function.input, itertools.chain(call.inputs, itertools.repeat("")), strict=False))
@@ -190,27 +219,24 @@ class Structure:
 
     def _store(self, name: str, tensor: onnx.TensorProto, is_initializer: bool, scope: _Scope) -> None:
         if id(tensor) not in self._stored_names:
-            unique = scope.names.maps[0].get(name) or self._unique(scope.function + name)
+            unique = scope.names.maps[0].get(name) or self._names.take(scope.function + name)
             self._stored_names.pop(id(self.stored[unique].tensor) if unique in self.stored else 0, None)
-            self._stored_names[id(tensor)], self.stored[unique] = unique, Stored(tensor, is_initializer, self._payloads)
+            self._stored_names[id(tensor)] = unique
+            self.stored[unique] = Stored(tensor, is_initializer, self._payloads)
         scope.names[name] = self._stored_names[id(tensor)]
 
     def _declare(self, name: str, scope: _Scope) -> str:
-        scope.names[name] = self._unique(scope.call + name)
+        scope.names[name] = self._names.take(scope.call + name)
         return scope.names[name]
-
-    def _unique(self, wanted: str) -> str:
-        name = wanted
-        while name in self._taken:
-            self._taken[wanted] += 1
-            name = f"{wanted}#{self._taken[wanted]}"
-        self._taken[name] = 1
-        return name
 
 
 def opsets_of(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
     """Where a domain is imported twice the last one counts, as in onnxruntime."""
     return {_domain(entry.domain): entry.version for entry in imports}
+
+
+def qualified_type(node: onnx.NodeProto) -> str:
+    return f"{node.domain}.{node.op_type}" if _domain(node.domain) else node.op_type
 
 
 def _domain(name: str) -> str:
@@ -225,7 +251,7 @@ def _attributes(node: onnx.NodeProto, scope: _Scope) -> dict[str, AttributeProto
     return {name: attribute for name, attribute in found.items() if attribute is not None}
 
 
-def _decoded(attribute: AttributeProto) -> Any:
+def _decode(attribute: AttributeProto) -> Any:
     value = helper.get_attribute_value(attribute)
     if attribute.type == AttributeProto.STRING:
         return value.decode()
@@ -234,14 +260,14 @@ def _decoded(attribute: AttributeProto) -> Any:
     return to_array(value) if attribute.type == AttributeProto.TENSOR else value
 
 
-def _needed(ops: list[Op], outputs: Iterable[str]) -> tuple[Op, ...]:
+def _needed_ops(ops: list[Op], outputs: Iterable[str]) -> tuple[Op, ...]:
     """In the file's order wherever that is a valid one."""
-    makers = {name: op for op in ops for name in op.outputs if name}
+    producers = {name: op for op in ops for name in op.outputs if name}
     sources: dict[Op, list[Op]] = {}
-    pending = [makers[name] for name in outputs if name in makers]
+    pending = [producers[name] for name in outputs if name in producers]
     while pending:
         if (op := pending.pop()) not in sources:
-            sources[op] = [makers[name] for name in op.reads if name in makers]
+            sources[op] = [producers[name] for name in op.reads if name in producers]
             pending += sources[op]
 
     done: dict[Op, None] = {}

@@ -1,25 +1,18 @@
 """A model's floating-point tensors, their roles, and the nodes that use them. roles.py decides the roles."""
 
 import functools
-from collections import defaultdict
 from collections.abc import Callable, Container
 from dataclasses import dataclass, field
-from enum import Enum, auto
 from typing import NamedTuple
 
 import onnx
 
 from claret.geometry import DType, Shape
-from claret.runtime.model.structure import Op, Structure
+from claret.runtime.model.declarations import Role as Role
+from claret.runtime.model.structure import Structure
+from claret.runtime.model.structure import Use as Use
+from claret.runtime.model.structure import Uses as Uses
 from claret.runtime.model.tensors import dtype_of
-
-
-class Role(Enum):
-    PARAMETER = auto()  # trains by default
-    STATISTIC = auto()  # BatchNorm's running mean or variance
-    BUFFER = auto()  # data that the model does not learn: a mask, a table of sines, pixel statistics
-    SETTING = auto()  # a literal, or what configures an op: a Clip bound, an epsilon, a quantization scale
-    CONSTANT = auto()  # a Constant node that counts as a weight only if `trainable` names it
 
 
 class Verdict(NamedTuple):
@@ -57,16 +50,9 @@ class Weight:
 STATISTIC_INPUTS = (3, 4)  # of BatchNormalization
 PASS_THROUGH = frozenset({"Identity", "Cast", "CastLike", "Reshape", "Unsqueeze", "Squeeze", "Concat", "Expand"})
 
-Use = tuple[Op, int]
-Uses = dict[str, list[Use]]
-
 
 def uses_by_name(structure: Structure) -> Uses:
-    uses: Uses = defaultdict(list)
-    for op in structure.ops:
-        for position, name in enumerate(op.inputs):
-            uses[name].append((op, position))
-    return uses
+    return structure.uses
 
 
 def final_uses(name: str, uses: Uses, through: Container[str] = PASS_THROUGH) -> list[Use]:

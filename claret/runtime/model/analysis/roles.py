@@ -16,6 +16,7 @@ from claret.geometry import Array
 from claret.runtime.model.analysis import value_patterns as patterns
 from claret.runtime.model.analysis.torch_record import LITERAL, TorchRecord, argument_of
 from claret.runtime.model.analysis.usage import Usage, is_initial_state, is_layer_weight, is_product, kind_of
+from claret.runtime.model.declarations import declared_role
 from claret.runtime.model.structure import Stored, Structure
 from claret.runtime.model.tensors import is_float
 from claret.runtime.model.weights import Role, Use, Verdict, Weight, final_uses, is_statistic
@@ -55,7 +56,7 @@ def is_generated(name: str) -> bool:
 
 def _has_initializers(skeleton: onnx.ModelProto, floats: dict[str, Stored], usage: Usage) -> bool:
     """Some exporters keep every weight in a Constant node. A head, an adapter or a BatchNorm may join such a file."""
-    initializers = [name for name, stored in floats.items() if stored.is_initializer]
+    initializers = [name for name, stored in floats.items() if stored.is_initializer and not declared_role(stored.tensor)]
     if not initializers or is_from_pytorch(skeleton):
         return bool(initializers)
     are_added = all(
@@ -129,6 +130,8 @@ class _Tensor:
 
 
 def _judge(name: str, stored: Stored, file: _File) -> Verdict:
+    if role := declared_role(stored.tensor):
+        return Verdict(role, f"declared as a {role.name.lower()}")
     tensor = _Tensor(name, stored, file, file.usage.readers(name))
     return next(verdict for rule in _RULES if (verdict := rule(tensor)))
 

@@ -1,0 +1,69 @@
+"""What a model states about itself. Each fact is a metadata property of its subject, so edits and files carry it.
+
+analysis/ guesses only what is not declared. Readers of an IR version below 10 skip these properties.
+"""
+
+from collections.abc import Iterable
+from enum import Enum, auto
+
+import onnx
+
+from claret.errors import ModelError
+
+_ROLE = "claret.role"
+_MODULE = "claret.module"
+_CACHE = "claret.cache"
+
+Described = onnx.ModelProto | onnx.GraphProto | onnx.NodeProto | onnx.TensorProto | onnx.ValueInfoProto
+
+
+class Role(Enum):
+    PARAMETER = auto()  # trains by default
+    STATISTIC = auto()  # BatchNorm's running mean or variance
+    BUFFER = auto()  # data that the model does not learn: a mask, a table of sines, pixel statistics
+    SETTING = auto()  # a literal, or what configures an op: a Clip bound, an epsilon, a quantization scale
+    CONSTANT = auto()  # a Constant node that counts as a weight only if `trainable` names it
+
+
+def declare_role(tensor: onnx.TensorProto, role: Role) -> None:
+    set_property(tensor, _ROLE, role.name.lower())
+
+
+def declared_role(tensor: onnx.TensorProto) -> Role | None:
+    text = property_of(tensor, _ROLE)
+    if text and text.upper() not in Role.__members__:
+        roles = ", ".join(Role.__members__).lower()
+        raise ModelError(f"the {_ROLE} of {tensor.name!r} must be one of {roles}, but is {text!r}")
+    return Role[text.upper()] if text else None
+
+
+def declare_module(node: onnx.NodeProto, path: str) -> None:
+    """`path` is the innermost module that the node belongs to, such as "model.layers.0.mlp.up_proj"."""
+    set_property(node, _MODULE, path)
+
+
+def declared_module(node: onnx.NodeProto) -> str:
+    return property_of(node, _MODULE)
+
+
+def declare_cache(value: onnx.ValueInfoProto, output: str) -> None:
+    """The input `value` takes what `output` gave in the run before."""
+    set_property(value, _CACHE, output)
+
+
+def declared_caches(inputs: Iterable[onnx.ValueInfoProto]) -> dict[str, str]:
+    """The output for each of these inputs that is a cache."""
+    return {value.name: output for value in inputs if (output := property_of(value, _CACHE))}
+
+
+def property_of(item: Described, key: str) -> str:
+    return next((entry.value for entry in item.metadata_props if entry.key == key), "")
+
+
+def set_property(item: Described, key: str, value: str | None) -> None:
+    """An empty value removes the property."""
+    for position in reversed(range(len(item.metadata_props))):
+        if item.metadata_props[position].key == key:
+            del item.metadata_props[position]
+    if value:
+        item.metadata_props.add(key=key, value=value)
