@@ -18,7 +18,7 @@ def from_texts(texts: Sequence[str]) -> pa.Array:
 
 
 def to_numpy(column: Column) -> Array:
-    """Of numbers or booleans. The result is read-only."""
+    """A column of numbers or booleans, as a read-only array."""
     if column.type == pa.bool_():
         return to_numpy(column.cast(pa.uint8())).view(np.bool_)
     return np.from_dlpack(column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column)

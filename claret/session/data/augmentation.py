@@ -33,7 +33,7 @@ class Change:
 
 @dataclass(frozen=True)
 class Augmentation:
-    """Mirroring is apart from the rest, since it changes the class of digits, letters and arrows."""
+    """The kinds of change to draw. Mirroring is separate, since it changes the class of digits, letters and arrows."""
 
     crop_and_jitter: bool
     flip: bool

@@ -53,7 +53,7 @@ class _Row(NamedTuple):
 
 
 @contextmanager
-def allowing_long_cells() -> Iterator[None]:
+def allow_long_cells() -> Iterator[None]:
     """Lifts the `csv` module's limit on a cell, which is one setting for the whole process."""
     with _LIMIT_LOCK:
         before = csv.field_size_limit(2**31 - 1)
@@ -64,7 +64,8 @@ def allowing_long_cells() -> Iterator[None]:
 
 
 def lines_of(contents: bytes, start: int = 0) -> Iterator[str]:
-    (file := io.BytesIO(contents)).seek(start)
+    file = io.BytesIO(contents)
+    file.seek(start)
     return io.TextIOWrapper(file, "utf-8", newline="")
 
 
@@ -87,9 +88,10 @@ def find_layout(contents: bytes, path: Path) -> Layout:
 
 
 def _first_rows(contents: bytes, delimiter: str, is_padded: bool = False) -> list[_Row]:
-    """Without the empty ones."""
+    """The file's first rows that are not empty."""
     reader = csv.reader(lines_of(contents), delimiter=delimiter, skipinitialspace=is_padded)
-    rows, lines_above = list[_Row](), 0
+    rows = list[_Row]()
+    lines_above = 0
     for number, cells in enumerate(reader, 1):
         if any(map(str.strip, cells)):
             rows.append(_Row(number, lines_above, cells))

@@ -17,7 +17,7 @@ from claret.geometry import Array
 from claret.runtime.model.formats.text_files import folded, read_text
 from claret.session.data import numerals
 from claret.session.data.arrow import from_texts, to_numpy
-from claret.session.data.csv_layout import Layout, allowing_long_cells, find_layout, lines_of
+from claret.session.data.csv_layout import Layout, allow_long_cells, find_layout, lines_of
 
 _BLOCK_BYTES = 2**22
 _BLOCK_BYTES_PER_COLUMN = 2**10  # each column of each block has a fixed cost, and a block must hold a whole row
@@ -50,31 +50,31 @@ class Table:
         return found[0]
 
     def texts(self, column: int) -> list[str]:
-        return list(self._filled(column).to_pylist())
+        return list(self._filled_cells(column).to_pylist())
 
     def labels(self, column: int) -> Array:
-        """Numbers if all are, else text."""
-        cells = self._filled(column)
+        """The column as numbers if all its cells are, else as text."""
+        cells = self._filled_cells(column)
         if (numeric := numerals.are_numbers(cells)).all():
             return self.numbers([column])[:, 0]
         if numeric.mean() > 0.5:
             row = int(numeric.argmin())
-            fault = f"holds {cells[row].as_py()!r}, which is not a number"
+            reason = f"holds {cells[row].as_py()!r}, which is not a number"
             if (np.nan_to_num(numerals.values(cells, self._decimal_mark)) % 1).any():  # no classes, but measurements
-                raise self.problem(self.row_numbers[row], column, fault)
-            warn(f"{self.problem(self.row_numbers[row], column, fault)}, so all labels are read as names of classes")
+                raise self.problem(self.row_numbers[row], column, reason)
+            warn(f"{self.problem(self.row_numbers[row], column, reason)}, so all labels are read as names of classes")
         return np.array(self.texts(column))
 
     def numbers(self, columns: list[int]) -> Array:
-        """All are finite."""
+        """The values in these columns, which must all be finite."""
         values = np.empty((len(self.row_numbers), len(columns)))
         for at, column in enumerate(columns):
-            cells = self._filled(column)
+            cells = self._filled_cells(column)
             values[:, at] = found = numerals.values(cells, self._decimal_mark)
             if not (finite := np.isfinite(found)).all():
                 row = int(finite.argmin())
-                fault = numerals.fault(cells.slice(row, 1), self._decimal_mark)
-                raise self.problem(self.row_numbers[row], column, f"holds {cells[row].as_py()!r}, which {fault}")
+                reason = numerals.describe_problem(cells.slice(row, 1), self._decimal_mark)
+                raise self.problem(self.row_numbers[row], column, f"holds {cells[row].as_py()!r}, which {reason}")
         return values
 
     def problem(self, row: int, column: int, text: str) -> InputError:
@@ -92,7 +92,7 @@ class Table:
     def _decimal_mark(self) -> str:
         return numerals.decimal_mark(self.cells.columns, self.delimiter)
 
-    def _filled(self, column: int) -> pa.ChunkedArray:
+    def _filled_cells(self, column: int) -> pa.ChunkedArray:
         """The cells without surrounding spaces. None may be empty."""
         cells = pc.utf8_trim_whitespace(self.cells.column(column))
         if not (filled := to_numpy(_are_filled(cells))).all():
@@ -102,7 +102,7 @@ class Table:
 
 def read_table(path: Path, encoding: str | None = None) -> Table:
     contents = read_text(path, encoding, "name its encoding with --encoding").encode()
-    with allowing_long_cells():
+    with allow_long_cells():
         layout = find_layout(contents, path)
         cells = _read_plain_rows(contents, layout) or _read_rows(contents, layout, path)
     del contents
@@ -111,7 +111,7 @@ def read_table(path: Path, encoding: str | None = None) -> Table:
 
 
 def _read_plain_rows(contents: bytes, layout: Layout) -> pa.Table | None:
-    """Arrow is several times faster than `csv`, but needs rows of one width, and passes over faulty quotes."""
+    """The cells, read by Arrow. It is faster than `csv`, but needs rows of one width and passes over bad quotes."""
     if layout.is_padded or contents.find(b'"', layout.start) >= 0:
         return None
     names = [str(at) for at in range(layout.width)]
@@ -127,8 +127,9 @@ def _read_plain_rows(contents: bytes, layout: Layout) -> pa.Table | None:
 
 
 def _read_rows(contents: bytes, layout: Layout, path: Path, quote: str | None = '"') -> pa.Table:
-    """Short rows are filled up. One more column has what long rows hold past the width."""
-    lines, width = lines_of(contents, layout.start), layout.width
+    """The cells, read with `csv`. Short rows are filled up. An extra column has what long ones hold past the width."""
+    lines = lines_of(contents, layout.start)
+    width = layout.width
     reader = csv.reader(
         lines, delimiter=layout.delimiter, quotechar=quote, skipinitialspace=layout.is_padded, strict=True
     )
@@ -155,14 +156,16 @@ def _read_rows(contents: bytes, layout: Layout, path: Path, quote: str | None = 
 
 def _without_margins(path: Path, header: list[str], cells: pa.Table, delimiter: str, first_row: int) -> Table:
     """Drops the empty rows, and the columns without a name that are empty or, as row numbers do, come first."""
-    filled, width = list(map(_are_filled, cells.columns)), len(header) or cells.num_columns
+    filled = list(map(_are_filled, cells.columns))
+    width = len(header) or cells.num_columns
     if filled[width:] and (strays := to_numpy(functools.reduce(pc.or_, filled[width:]))).any():
         row = first_row + strays.argmax()
         raise InputError(f"{path}: row {row} has a value past column {width}, the last that has a name")
     titles = header or [""] * width
     kept = [at for at in range(width) if titles[at] or (pc.any(filled[at]).as_py() and (at or not header))]
     filled_rows = functools.reduce(pc.or_, filled)
-    rows, cells = np.flatnonzero(to_numpy(filled_rows)), cells.select(kept)
+    rows = np.flatnonzero(to_numpy(filled_rows))
+    cells = cells.select(kept)
     cells = cells.slice(0, len(rows)) if rows[-1] < len(rows) else cells.filter(filled_rows)  # a slice is no copy
     titles = [header[at] for at in kept] if header else []
     return Table(path, titles, cells, delimiter, first_row + rows, [at + 1 for at in kept])

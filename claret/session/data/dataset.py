@@ -24,7 +24,7 @@ class Dataset(Samples):
     names: Sequence[str] = ()  # of the samples, where they are files
     metadata: Mapping[str, str] = field(default_factory=dict)  # how it was prepared
     skipped: int = 0
-    augmented: Callable[[int], InputsAt] | None = None  # from an epoch's number
+    inputs_for_epoch: Callable[[int], InputsAt] | None = None  # from an epoch's number
     classes: Sequence[str] = ()  # what the labels stand for, once names have been numbered
     label_names: Sequence[str] = ()  # the columns that the labels come from
 
@@ -41,7 +41,7 @@ class Dataset(Samples):
         return bool(self.names)  # arrays are, too, but threads would only slow them
 
     def for_epoch(self, epoch: int) -> Self:
-        return self._with(inputs_at=self.augmented(epoch)) if self.augmented else self
+        return self._with(inputs_at=self.inputs_for_epoch(epoch)) if self.inputs_for_epoch else self
 
     def model_metadata(self) -> Mapping[str, str]:
         return {**self.metadata, **({CLASSES: json.dumps(list(self.classes))} if self.classes else {})}
@@ -73,5 +73,6 @@ class Dataset(Samples):
         return self._with(rows=np.sort(order[count:])), self._with(rows=np.sort(order[:count]))
 
     def _with(self, **changes: Any) -> Self:
-        vars(other := copy.copy(self)).update(changes)
+        other = copy.copy(self)
+        vars(other).update(changes)
         return other

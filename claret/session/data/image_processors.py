@@ -143,7 +143,7 @@ def _with_geometry(usual: Preparation, settings: Mapping[str, Any], name: str) -
         height, width = crop or (None, None)
         return replace(usual, height=height, width=width, resize="none")
     keeps_ratio, size = _size(settings, "size", settings.get("default_to_square", True))
-    share = settings.get("crop_pct")
+    crop_pct = settings.get("crop_pct")
     if name == "Levit" and keeps_ratio:
         size = _sides(int(256 / 224 * side) for side in size)
     if name == "ConvNext":
@@ -151,12 +151,12 @@ def _with_geometry(usual: Preparation, settings: Mapping[str, Any], name: str) -
             raise ValueError("a crop_size after ConvNeXt's own crop is not supported")
         crop = size
         keeps_ratio = keeps_ratio and size[0] < _CONVNEXT_STRETCHES_FROM
-        share = share if keeps_ratio else None
-    elif share:
+        crop_pct = crop_pct if keeps_ratio else None
+    elif crop_pct:
         keeps_ratio = keeps_ratio or size[0] == size[1]
         crop = crop if name else crop or size
-    if share:
-        size = _sides(int(side / share) for side in size)
+    if crop_pct:
+        size = _sides(int(side / crop_pct) for side in size)
     height, width = crop or ((None, None) if keeps_ratio else size)
     return replace(usual, height=height, width=width, resize="cover" if keeps_ratio else "stretch", resize_to=size)
 

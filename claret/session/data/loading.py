@@ -193,7 +193,7 @@ def read_images(path: Path, model: Model, reading: Reading, labelled: bool) -> D
     metadata = {IMAGE: json.dumps(asdict(preparation))}
     data = Dataset(plain, np.arange(len(files)), labels, list(map(str, files)), metadata, skipped)
     if augmentation := reading.augmentation:
-        data.augmented = lambda epoch: functools.partial(at, functools.partial(augmentation.draw, epoch))
+        data.inputs_for_epoch = lambda epoch: functools.partial(at, functools.partial(augmentation.draw, epoch))
     return data
 
 

@@ -18,7 +18,7 @@ _OTHER_MARK = {".": ",", ",": "."}
 
 
 def are_numbers(cells: Column, with_gaps: bool = True) -> Array:
-    """`with_gaps` counts the likes of NaN too, beside a number. They are then refused, and not taken for names."""
+    """Which cells hold numbers. `with_gaps` counts the likes of NaN beside a number, lest they pass for names."""
     plain = _plain(cells)
     found = _matches(plain, _NUMBER)
     return found | _matches(plain, _NOT_FINITE) if with_gaps and found.any() else found
@@ -38,20 +38,22 @@ def decimal_mark(columns: Sequence[pa.ChunkedArray], delimiter: str) -> str:
 
 
 def values(cells: Column, mark: str) -> Array:
-    """Not finite wherever a cell is at fault."""
+    """The cells' numbers. A cell that holds none gives a value that is not finite."""
     with contextlib.suppress(pa.ArrowInvalid):  # most columns need no more than this
         if mark != ",":
             return _floats(cells)
         if not _contains(cells, "."):
             return _floats(pc.replace_substring(cells, ",", "."))
-    plain, decimal = _plain(cells), mark or "."
-    fit, numbers = _fit(plain, mark), np.full(len(cells), np.nan)
+    plain = _plain(cells)
+    decimal = mark or "."
+    fit = _fit(plain, mark)
+    numbers = np.full(len(cells), np.nan)
     digits = pc.replace_substring(pc.utf8_rtrim(plain.filter(fit), "%"), _OTHER_MARK[decimal], "")
     numbers[to_numpy(fit)] = _floats(pc.replace_substring(digits, decimal, "."))
     return np.where(_matches(plain, ".*%"), numbers / 100, numbers)
 
 
-def fault(cell: Column, mark: str) -> str:
+def describe_problem(cell: Column, mark: str) -> str:
     """Why `values` has no finite number for this one cell."""
     plain = _plain(cell)
     if _all(_fullmatch(plain, _NOT_FINITE)):
@@ -67,10 +69,10 @@ def fault(cell: Column, mark: str) -> str:
 
 
 def _grammar(mark: str) -> str:
-    """That of numbers with this decimal mark. Without one, no comma is allowed."""
+    """The pattern of numbers with this decimal mark. Without one, no comma is allowed."""
     decimal = mark or "."
-    whole = rf"\d+|[1-9]\d{{0,2}}([{_OTHER_MARK[mark]}]\d{{3}})+" if mark else r"\d+"
-    return rf"[+-]?(({whole})([{decimal}]\d*)?|[{decimal}]\d+)(e[+-]?\d+)?%?"
+    integer = rf"\d+|[1-9]\d{{0,2}}([{_OTHER_MARK[mark]}]\d{{3}})+" if mark else r"\d+"
+    return rf"[+-]?(({integer})([{decimal}]\d*)?|[{decimal}]\d+)(e[+-]?\d+)?%?"
 
 
 def _fit(plain: Column, mark: str) -> Column:

@@ -16,7 +16,7 @@ _PROFILED_RUNS = 5
 
 @dataclass(frozen=True)
 class Row:
-    """A kernel's time counts for the first of the nodes that it serves."""
+    """The time of a node or an op type. A kernel's time counts for the first of the nodes that it serves."""
 
     name: str
     op: str
@@ -45,7 +45,8 @@ def measure(session: Session, work: Callable[[], object], warmup: int, runs: int
         began = time.perf_counter()
         work()
         times.append((time.perf_counter() - began) * 1e3)
-    count, steady = min(runs, _PROFILED_RUNS), times[1 + warmup :]
+    count = min(runs, _PROFILED_RUNS)
+    steady = times[1 + warmup :]
     with session.trace() as timeline:
         for _ in range(count):
             work()

@@ -56,8 +56,8 @@ class Comparison:
     """
 
     device: str
-    differences: list[Difference] = field(default_factory=list)  # in the order of the work
-    skipped: str = ""  # why gradients were not compared
+    differences: list[Difference] = field(default_factory=list)
+    skipped: str = ""
 
     @property
     def first_failure(self) -> Difference | None:
@@ -74,7 +74,7 @@ class _Mode:
 
 
 @dataclass(frozen=True)
-class _Seen:
+class _Observation:
     op: Op
     tensor: str
     node: Node
@@ -83,9 +83,10 @@ class _Seen:
 
 class _Recorder(Watcher):
     def __init__(self, mode: _Mode, reference: Mapping[str, Array]) -> None:
-        self.seen: dict[str, _Seen] = {}
+        self.seen: dict[str, _Observation] = {}
         self.handed_on: dict[str, Node] = {}
-        self._mode, self._reference = mode, reference
+        self._mode = mode
+        self._reference = reference
 
     def before(self, context: Context, inputs: list[Value]) -> list[Value]:
         """A node of its own for each use of a tensor, so that a gradient belongs to one op."""
@@ -94,18 +95,20 @@ class _Recorder(Watcher):
         return [ir.straight_through(x, x) if _varies(context, x) and _is_float(x) else x for x in inputs]
 
     def after(self, context: Context, inputs: list[Value], outputs: list[Value]) -> list[Value]:
-        op, keys = context.node, []
+        op = context.node
+        keys = []
         for at, (name, y) in enumerate(zip(op.outputs, outputs, strict=False)):
             if name and isinstance(y, Node) and _varies(context, y):
-                keys.append(key := f"\0output{len(self.seen)}")
-                self.seen[key] = _Seen(op, name, y)
+                key = f"\0output{len(self.seen)}"
+                keys.append(key)
+                self.seen[key] = _Observation(op, name, y)
                 if self._mode.apart:
                     known = key in self._reference and self._reference[key].shape == y.shape
                     outputs[at] = ir.in_place_of(y, ir.placeholder(key, y.shape, y.dtype) if known else y)
                     self.handed_on[key] = outputs[at]  # type: ignore[assignment]
         for name, x in zip(op.inputs, inputs, strict=False):
             if isinstance(x, Node) and _varies(context, x) and _is_float(x):
-                self.seen[f"\0input{len(self.seen)}"] = _Seen(op, name, x, tuple(keys))
+                self.seen[f"\0input{len(self.seen)}"] = _Observation(op, name, x, tuple(keys))
         return outputs
 
 
@@ -117,11 +120,11 @@ def _is_float(x: Value) -> bool:
     return isinstance(x, Node) and x.dtype in (FLOAT32, FLOAT64)
 
 
-class _Examined(SessionCore):
-    seen: dict[str, _Seen]
+class _ObservedCore(SessionCore):
+    seen: dict[str, _Observation]
 
     def examine(self, mode: _Mode, arrays: Mapping[str, Array], reference: Mapping[str, Array]) -> dict[str, Array]:
-        """The gradient of a tensor has its key with a prime."""
+        """The tensors that the mode asks for. The gradient of a tensor has its key with a prime."""
         self.runs = 0  # so that both sides draw the same random numbers
         return self.replay(
             object(), functools.partial(self._trace_mode, mode, arrays, reference), {**arrays, **reference}
@@ -135,7 +138,8 @@ class _Examined(SessionCore):
         context, weights, outputs = self.trace(probe, arrays, training, lambda: [_Recorder(mode, reference)])
         recorder = context.watchers[0]
         assert isinstance(recorder, _Recorder)
-        self.seen, finals = recorder.seen, flatten(outputs, ir.constant(False))
+        self.seen = recorder.seen
+        finals = flatten(outputs, ir.constant(False))
         results = {key: item.node for key, item in self.seen.items() if key.startswith("\0output")}
         if not mode.apart:
             results = {mode.only: results[mode.only]} if mode.only else finals
@@ -179,10 +183,14 @@ def compare(
     """
     loaded = load(model)
     arrays = prepare_inputs(loaded, sample_inputs(loaded) if inputs is None else inputs)
-    with closing(_Examined(loaded, "cpu")) as host, closing(_Examined(loaded, device, kernels, pin=pin)) as other:
+    with (
+        closing(_ObservedCore(loaded, "cpu")) as host,
+        closing(_ObservedCore(loaded, device, kernels, pin=pin)) as other,
+    ):
         if (runtime := other.engine.runtime) is None:
             raise InputError(f"there is nothing to compare numpy with: device {device!r} is numpy too")
-        sides, report = _Sides(host, other, arrays, tolerance), Comparison(str(runtime.device))
+        sides = _Sides(host, other, arrays, tolerance)
+        report = Comparison(str(runtime.device))
         report.differences += sides.node_by_node(_Mode(backward=False))
         if not report.first_failure:
             report.differences += sides.fused_outputs()
@@ -202,8 +210,8 @@ def compare(
 
 @dataclass(frozen=True)
 class _Sides:
-    host: _Examined
-    other: _Examined
+    host: _ObservedCore
+    other: _ObservedCore
     arrays: Mapping[str, Array]
     tolerance: float
 
@@ -212,39 +220,40 @@ class _Sides:
         outputs = {key: want[key] for key in self.host.seen if key in want}
         got = self.other.examine(mode, self.arrays, outputs)
         for key in outputs:
-            yield self._found(key, "output", difference(got[key], want[key]))
+            yield self._record(key, "output", difference(got[key], want[key]))
         for key, item in reversed(self.host.seen.items()):
             if item.results and f"{key}'" in want:
                 # A gradient that is zero on paper holds only rounding errors of the gradient that it came from.
                 floor = max(typical_size(want.get(f"{result}'", np.zeros(1))) for result in item.results)
-                yield self._found(key, "gradient", difference(got[f"{key}'"], want[f"{key}'"], floor + 1e-30))
+                yield self._record(key, "gradient", difference(got[f"{key}'"], want[f"{key}'"], floor + 1e-30))
 
     def fused_outputs(self) -> Iterator[Difference]:
         @functools.cache
         def error(only: str | None) -> float:
-            got, want = self._whole(_Mode(False, apart=False, only=only))
+            got, want = self._run_both(_Mode(False, apart=False, only=only))
             return max((difference(got[key], want[key]) for key in want), default=0)
 
         limit = self.tolerance * _WHOLE_MODEL_MARGIN
-        whole, keys = error(None), [key for key in self.host.seen if key.startswith("\0output")]
+        whole = error(None)
+        keys = [key for key in self.host.seen if key.startswith("\0output")]
         at = bisect.bisect_left(keys, True, key=lambda key: error(key) > limit) if whole > limit else len(keys)
         if keys:
-            yield self._found(
+            yield self._record(
                 keys[min(at, len(keys) - 1)], "fused output", error(keys[at]) if keys[at:] else whole, limit
             )
 
     def fused_gradients(self, mode: _Mode) -> Iterator[Difference]:
-        got, want = self._whole(mode)
+        got, want = self._run_both(mode)
         size = max((float(np.linalg.norm(x)) for key, x in want.items() if key.endswith("'")), default=0) or 1
         for key, item in reversed(self.host.seen.items()):
             if (name := f"{item.tensor}'") in want and np.isfinite(want[name]).all():
                 error = float(np.linalg.norm(got[name] - want[name])) / size
-                yield self._found(key, "fused gradient", error, self.tolerance * _WHOLE_MODEL_MARGIN)
+                yield self._record(key, "fused gradient", error, self.tolerance * _WHOLE_MODEL_MARGIN)
 
-    def _whole(self, mode: _Mode) -> tuple[dict[str, Array], dict[str, Array]]:
+    def _run_both(self, mode: _Mode) -> tuple[dict[str, Array], dict[str, Array]]:
         return self.other.examine(mode, self.arrays, {}), self.host.examine(mode, self.arrays, {})
 
-    def _found(self, key: str, stage: Stage, error: float, limit: float | None = None) -> Difference:
+    def _record(self, key: str, stage: Stage, error: float, limit: float | None = None) -> Difference:
         item = self.host.seen[key]
         return Difference(
             item.op.name, item.op.op_type, stage, item.tensor, error, not error <= (limit or self.tolerance)

@@ -15,7 +15,7 @@ def typical_size(values: Array) -> float:
 
 @np.errstate(all="ignore")
 def difference(got: Array, want: Array, floor: float = _NOISE) -> float:
-    """The largest error, relative to its element plus a typical one. For integers, the share that differ."""
+    """The largest error, relative to its element plus a typical one. For integers, the fraction that differ."""
     if got.shape != want.shape:
         return np.inf
     if want.dtype.kind != "f":

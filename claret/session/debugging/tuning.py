@@ -44,7 +44,7 @@ class Tuning:
     """
 
     shapes: list[TunedShape] = field(default_factory=list)
-    rejected: dict[Tile, str] = field(default_factory=dict)  # with the reason
+    rejected: dict[Tile, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -81,19 +81,21 @@ def tune(
     """
     loaded = load(model)
     inputs = sample_inputs(loaded) if inputs is None else inputs
-    work = _Work(loaded, inputs, device, {"kernels": kernels, "precision": precision}, training, repeats)
-    report, trials = Tuning(), dict[Tile, dict[str, _Timing]]({(): work.time(lambda _: None)})
+    work = _Workload(loaded, inputs, device, {"kernels": kernels, "precision": precision}, training, repeats)
+    report = Tuning()
+    timings: dict[Tile, dict[str, _Timing]] = {(): work.time(lambda _: None)}
     for tile in work.choices:
         try:
-            trials[tile] = work.time(dict.fromkeys(trials[()], tile).get)
+            timings[tile] = work.time(dict.fromkeys(timings[()], tile).get)
         except DeviceError as error:
             report.rejected[tile] = str(error)
-    best = {key: _fastest(trials, key) for key in trials[()]}
+    best = {key: _fastest(timings, key) for key in timings[()]}
     # A busy machine can make any tile look good once, so a winner has to win again.
-    winners, defaults = work.time(best.get), work.time(lambda _: None)
+    winners = work.time(best.get)
+    defaults = work.time(lambda _: None)
     for key, tile in best.items():
-        default = min(defaults[key].seconds, trials[()][key].seconds)
-        seconds = max(winners[key].seconds, trials[tile][key].seconds)
+        default = min(defaults[key].seconds, timings[()][key].seconds)
+        seconds = max(winners[key].seconds, timings[tile][key].seconds)
         best[key] = tile if seconds < default * (1 - _LEAST_GAIN) else ()
         report.shapes.append(TunedShape(key, best[key] or None, default, seconds if best[key] else default))
     if best and not store_tiles(work.device, best):
@@ -101,29 +103,34 @@ def tune(
     return report
 
 
-def _fastest(trials: Mapping[Tile, Mapping[str, _Timing]], key: str) -> Tile:
-    """Among the tiles that give other kernels than the default does."""
-    others = (tile for tile, trial in trials.items() if trial[key].kernels != trials[()][key].kernels)
-    return min(others, key=lambda tile: trials[tile][key].seconds, default=())
+def _fastest(timings: Mapping[Tile, Mapping[str, _Timing]], key: str) -> Tile:
+    """The fastest of the tiles that give other kernels than the default does."""
+    others = (tile for tile, by_shape in timings.items() if by_shape[key].kernels != timings[()][key].kernels)
+    return min(others, key=lambda tile: timings[tile][key].seconds, default=())
 
 
-class _Work:
+class _Workload:
     def __init__(
         self, model: Model, inputs: Inputs, device: str, options: Mapping[str, Any], training: bool, repeats: int
     ) -> None:
-        self._model, self._inputs, self._training, self._repeats = model, inputs, training, repeats
-        self._request, self._options = device, options
+        self._model = model
+        self._inputs = inputs
+        self._training = training
+        self._repeats = repeats
+        self._request = device
+        self._options = options
         with closing(self._open(device)) as session:
             if (runtime := session._core.engine.runtime) is None:
                 raise InputError(f"there is nothing to tune: device {device!r} is numpy")
-            self.device, self.choices = runtime.device, runtime.backend.tile_choices(session._core.operands)
+            self.device = runtime.device
+            self.choices = runtime.backend.tile_choices(session._core.operands)
         with Session(model, "cpu") as host:
             self._labels = np.zeros(np.shape(next(iter(host.run(inputs).values()))))
         with closing(self._open("cpu")) as host:
             self._expected = self._results(host)
 
     def time(self, tuned: Callable[[str], Tile | None]) -> dict[str, _Timing]:
-        """By shape, with these tiles. The kernels that finish a GEMM's partial sums count with it."""
+        """Each shape's timing with these tiles. The kernels that finish a GEMM's partial sums count with it."""
         with closing(self._open(self._request)) as session:
             runtime = session._core.engine.runtime
             assert runtime is not None

@@ -50,7 +50,7 @@ def test_a_broken_gradient_kernel_is_named(sabotage):
 
 
 def test_a_tile_that_wins_only_once_is_not_kept(monkeypatch, tmp_path):
-    time, seen = tuner._Work.time, set()
+    time, seen = tuner._Workload.time, set()
     monkeypatch.setattr(tuning.cache, "folder", lambda: tmp_path)
 
     def lucky_at_first(self, tuned):
@@ -59,17 +59,17 @@ def test_a_tile_that_wins_only_once_is_not_kept(monkeypatch, tmp_path):
         seen.update((key, tuned(key)) for key in found)
         return {key: tuner._Timing(seconds[key], x.kernels) for key, x in found.items()}
 
-    monkeypatch.setattr(tuner._Work, "time", lucky_at_first)
+    monkeypatch.setattr(tuner._Workload, "time", lucky_at_first)
     assert [item.tile for item in claret.tune(mlp(), normal(9, 5), kernels="cpu", repeats=1).shapes] == [None, None]
 
 
 def test_tuned_tiles_are_checked_stored_and_used(monkeypatch, tmp_path, sabotage):
-    time = tuner._Work.time
+    time = tuner._Workload.time
     monkeypatch.setattr(tuning.cache, "folder", lambda: tmp_path)
     sabotage("cpu/gemm.cl", "sum += factor * line", "sum += factor * line * (TILE_VECTORS == 3 ? 2 : 1)")
     # Which tile wins must not hang on the clock: here the more vectors, the faster.
     monkeypatch.setattr(
-        tuner._Work,
+        tuner._Workload,
         "time",
         lambda self, tuned: {
             key: tuner._Timing(1 / (tuned(key) or (0, 1))[1], x.kernels) for key, x in time(self, tuned).items()

@@ -71,8 +71,9 @@ class GenerationConfig:
         has_own_file = (folder.root / _GENERATION).is_file()
         self._file = folder.root / (_GENERATION if has_own_file else _CONFIG)
         self._entries = folder.json(_GENERATION) if has_own_file else _entries_of_model(folder.json(_CONFIG))
-        self._genai_model: dict[str, Any] = folder.json(_GENAI).get("model") or {}
-        self._search: dict[str, Any] = folder.json(_GENAI).get("search") or {}
+        genai = folder.json(_GENAI)
+        self._genai_model: dict[str, Any] = genai.get("model") or {}
+        self._search: dict[str, Any] = genai.get("search") or {}
 
     @property
     def end_ids(self) -> list[int]:

@@ -21,16 +21,19 @@ _KNOWN = (
 
 
 def is_decoder(model: Model, folder: Folder) -> bool:
-    names, kinds = [spec.name for spec in model.inputs], " ".join(folder.setting("architectures") or ())
+    names = [spec.name for spec in model.inputs]
+    architectures = " ".join(folder.setting("architectures") or ())
     if ENCODER_STATES in names or any(name.startswith("past") for name in names):
         return True
-    return any(x.name == "logits" for x in model.outputs) and bool(re.search("ForCausalLM|LMHeadModel", kinds))
+    return any(x.name == "logits" for x in model.outputs) and bool(re.search("ForCausalLM|LMHeadModel", architectures))
 
 
 class Decoder:
     def __init__(self, model: Model, folder: Folder) -> None:
-        self._folder, self._specs = folder, {spec.name: spec for spec in model.inputs}
-        outputs, kinds = [spec.name for spec in model.outputs], {op.proto.op_type for op in model.structure.ops}
+        self._folder = folder
+        self._specs = {spec.name: spec for spec in model.inputs}
+        outputs = [spec.name for spec in model.outputs]
+        op_types = {op.proto.op_type for op in model.structure.ops}
         pasts = (name for name in self._specs if name.startswith("past"))
         self.caches = {name: re.sub("^past(_key_values)?", "present", name) for name in pasts}
         strays = [name for name in self._specs if name not in _KNOWN and self.caches.get(name) not in outputs]
@@ -40,18 +43,19 @@ class Decoder:
             )
             raise ModelError(f"{folder.file} {problem}; a language model takes tokens, a mask, positions and caches")
         # GroupQueryAttention takes each row's length from the mask's sum, and so expects the padding last.
-        self.pads_on_the_left = "GroupQueryAttention" not in kinds
+        self.pads_on_the_left = "GroupQueryAttention" not in op_types
         has_positions = not self.pads_on_the_left or "position_ids" in self._specs or ENCODER_MASK in self._specs
         # One scale for a whole batch would make a row's result depend on the others.
-        mixes_rows = not kinds.isdisjoint(("DynamicQuantizeLinear", "DynamicQuantizeMatMul"))
+        mixes_rows = not op_types.isdisjoint(("DynamicQuantizeLinear", "DynamicQuantizeMatMul"))
         has_mask = not self._specs.keys().isdisjoint(("attention_mask", ENCODER_MASK))
         self.takes_batches = has_positions and has_mask and not mixes_rows
         shape = next(spec.shape for spec in model.outputs if spec.name == "logits") or ()
         self.scores_only_last = len(shape) == 2 or (len(shape) == 3 and shape[1] == 1)
 
     def inputs(self, ids: Array, mask: Array, **more: Array) -> dict[str, Array]:
-        """`mask` covers the cached positions too. If there are none, the caches are given empty."""
-        (rows, count), is_first = ids.shape, ids.shape[1] == mask.shape[1]
+        """The graph's inputs. `mask` covers the cached positions too; if there are none, the caches are empty."""
+        rows, count = ids.shape
+        is_first = ids.shape[1] == mask.shape[1]
         known = {
             "input_ids": ids,
             "attention_mask": mask,
@@ -61,19 +65,21 @@ class Decoder:
             "use_cache_branch": np.array([not is_first]),
             **dict.fromkeys(("num_logits_to_keep", "logits_to_keep"), np.array(0)),
         }
-        empty = {name: self._empty(self._specs[name], rows) for name in self.caches if is_first}
+        empty = {name: self._empty_cache(self._specs[name], rows) for name in self.caches if is_first}
         return {name: x for name, x in (known | more).items() if name in self._specs} | empty
 
     def training_inputs(self, ids: Sequence[Sequence[int]], sources: Sequence[Sequence[int]]) -> dict[str, Array]:
         more = {ENCODER_IDS: padded(sources, 0), ENCODER_MASK: mask_of(sources)} if any(sources) else {}
         return self.inputs(padded(ids, 0), mask_of(ids), **more)
 
-    def _empty(self, spec: TensorSpec, rows: int) -> Array:
-        """The usual axes are (batch, head, position, feature)."""
-        shape, setting = list(spec.shape or [None] * 4), self._folder.setting
+    def _empty_cache(self, spec: TensorSpec, rows: int) -> Array:
+        """A cache of no positions. Its usual axes are (batch, head, position, feature)."""
+        shape = list(spec.shape or [None] * 4)
+        setting = self._folder.setting
         heads = setting("num_attention_heads", "num_heads", "n_head", "decoder_attention_heads")
         width = setting("hidden_size", "d_model", "n_embd")
-        shape[0], shape[-2] = rows, 0
+        shape[0] = rows
+        shape[-2] = 0
         if not isinstance(shape[-1], int):
             shape[-1] = setting("head_size", "head_dim", "d_kv") or (heads and width and width // heads)
         if len(shape) == 4 and not isinstance(shape[1], int):

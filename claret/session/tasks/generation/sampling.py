@@ -13,7 +13,7 @@ _TOP_H_CANDIDATES = 100  # as in transformers
 
 @dataclass(frozen=True)
 class Sampling:
-    """The filters have their names and their order from transformers. A temperature of 0 is greedy."""
+    """How a token is drawn. The filters and their order are those of transformers; a temperature of 0 is greedy."""
 
     temperature: float = 1.0
     top_h: float | None = None
@@ -62,16 +62,16 @@ def _top_p(probabilities: Array, mass: float) -> Array:
     return order[: 1 + np.searchsorted(probabilities[order].cumsum(), mass)]
 
 
-def _top_h(probabilities: Array, share: float) -> Array:
-    """The likeliest tokens, up to a share of the entropy."""
+def _top_h(probabilities: Array, fraction: float) -> Array:
+    """The likeliest tokens, up to a fraction of the entropy."""
     order = np.argsort(-probabilities)[:_TOP_H_CANDIDATES]
     candidates = _normalize(probabilities[order])
     entropies = (candidates * _surprisal(candidates)).cumsum()
-    return order[: max(1, np.count_nonzero(entropies <= share * entropies[-1]))]
+    return order[: max(1, np.count_nonzero(entropies <= fraction * entropies[-1]))]
 
 
-def _min_p(probabilities: Array, share: float) -> Array:
-    return np.flatnonzero(probabilities >= share * probabilities.max())
+def _min_p(probabilities: Array, fraction: float) -> Array:
+    return np.flatnonzero(probabilities >= fraction * probabilities.max())
 
 
 def _typical(probabilities: Array, mass: float) -> Array:

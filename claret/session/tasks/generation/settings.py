@@ -15,7 +15,7 @@ DEFAULT_NEW_TOKENS = 256
 
 @dataclass(frozen=True)
 class GenerationSettings:
-    """The names and meanings are those of transformers, but for `sampling` and `stop`."""
+    """The settings of a call. Their names and meanings are those of transformers, but for `sampling` and `stop`."""
 
     sampling: Sampling
     stop: Sequence[str] = ()  # left out of the answer, unlike `stop_strings`
@@ -50,7 +50,7 @@ class GenerationSettings:
 
 
 def combine_settings(published: Mapping[str, Any], arguments: Mapping[str, Any]) -> GenerationSettings:
-    """An argument that is None counts as not given."""
+    """The arguments over the published settings. One that is None counts as not given."""
     if strays := [name for name in arguments if name not in CHECKS]:
         raise InputError(f"there is no setting {strays[0]!r}; {suggest(strays[0], CHECKS)}")
     given = {name: check_setting(name, value) for name, value in arguments.items() if value is not None}
@@ -70,7 +70,7 @@ def check_setting(name: str, value: Any) -> Any:
 
 
 _check_count = functools.partial(check_whole, least=0)
-_check_share = functools.partial(check_real, at_most=1)
+_check_fraction = functools.partial(check_real, at_most=1)
 
 
 def _check_penalty(name: str, value: Any) -> float:
@@ -97,7 +97,7 @@ def _check_word(name: str, value: Any) -> list[int]:
 
 
 def _check_biases(name: str, value: Any) -> list[tuple[list[int], float]]:
-    """The last entry for a sequence counts."""
+    """Sequences with their biases. The last entry for a sequence counts."""
     biases = {tuple(_check_word(name, word)): float(bias) for word, bias in value}
     if not all(bias < math.inf for bias in biases.values()):
         raise ValueError
@@ -129,11 +129,11 @@ CHECKS: Mapping[str, Callable[[str, Any], Any]] = {
     "suppress_tokens": _check_tokens,
     "begin_suppress_tokens": _check_tokens,
     "temperature": check_real,
-    "top_h": _check_share,
+    "top_h": _check_fraction,
     "top_k": _check_count,
-    "top_p": _check_share,
-    "min_p": _check_share,
-    "typical_p": _check_share,
+    "top_p": _check_fraction,
+    "min_p": _check_fraction,
+    "typical_p": _check_fraction,
     "epsilon_cutoff": check_real,
     "eta_cutoff": check_real,
     "seed": _check_count,

@@ -30,7 +30,7 @@ class Answer:
 
 
 def find_answer(template: ChatTemplate, chat: Chat, at: int) -> Answer:
-    """For the message at that place. One with reasoning gets the prompt of the template's thinking mode."""
+    """The answer for the message at that place. One with reasoning gets the prompt of the template's thinking mode."""
     message = chat.messages[at]
     answer = _answer(template, chat, at, chat.switches)
     is_mode_open = not _THINKING_ON.keys() & chat.switches.keys()
@@ -43,7 +43,7 @@ def find_answer(template: ChatTemplate, chat: Chat, at: int) -> Answer:
             f"{template.name} writes message {at + 1} in a way that does not continue its own prompt for it, "
             "so the answer's tokens cannot be told"
         )
-    _check_whole(template, message, answer.text)
+    _check_complete(template, message, answer.text)
     return answer
 
 
@@ -143,7 +143,7 @@ def find_omissions(chat: Chat, at: int, answer: Answer) -> set[str]:
     return found
 
 
-def _check_whole(template: ChatTemplate, message: Message, text: str) -> None:
+def _check_complete(template: ChatTemplate, message: Message, text: str) -> None:
     """A model must not learn to be silent where the data has an answer."""
     calls = Counter(function_of(call)["name"] for call in message.get("tool_calls", ()))
     if any(text.count(name) < count for name, count in calls.items()):

@@ -41,7 +41,7 @@ _NO_CONTENT: list[Message] = [{}, {"content": ""}, {"content": None}]
 def read_chat_template(
     folder: Folder, settings: Mapping[str, Any], special: Mapping[str, str], protect: Protect | None
 ) -> "ChatTemplate | None":
-    """Files of their own come before the tokenizer's `settings`, and those before a processor's chat_template.json."""
+    """The template in a file of its own, else in the tokenizer's `settings`, else in chat_template.json."""
     files = {x.stem: x for x in (folder.root / "additional_chat_templates").glob("*.jinja")}
     if (default := folder.root / "chat_template.jinja").is_file():
         files["default"] = default
@@ -54,11 +54,8 @@ def read_chat_template(
     sources = found if isinstance(found, dict) else {"default": found}
     if not all(isinstance(x, str) for x in sources.values()):
         raise ModelError(f"the chat template in {folder.root} must be a text, or a list of names and templates")
-    return (
-        ChatTemplate(sources, special, f"the chat template in {folder.root}", protect)
-        if any(sources.values())
-        else None
-    )
+    name = f"the chat template in {folder.root}"
+    return ChatTemplate(sources, special, name, protect) if any(sources.values()) else None
 
 
 def reasoning_of(message: Message) -> Any:
@@ -72,7 +69,7 @@ def function_of(call: Mapping[str, Any]) -> Mapping[str, Any]:
 
 
 class ChatTemplate:
-    """It renders as transformers does, but first gives each message a form that this template can write.
+    """Renders a chat as transformers does, but first gives each message a form that the template can write.
 
     Templates differ in whether they take a content as a text or in parts, and a call's arguments as an object or as
     JSON. Given the other form, many write nothing, or Python's notation for a list.
@@ -92,7 +89,7 @@ class ChatTemplate:
     def render(
         self, messages: Messages, opens_answer: bool, tools: Any = None, switches: Mapping[str, Any] | None = None
     ) -> str:
-        if (length := _length(messages)) > limits.max_text_chars:
+        if (length := sum(len(text_of(x)) for x in messages)) > limits.max_text_chars:
             raise InputError(limits.exceeded("max_text_chars", f"a chat has {length:,} characters"))
         if self._protect:
             # An assistant's own tokens, such as <think>, are what the model wrote or must learn to write.
@@ -182,7 +179,7 @@ class ChatTemplate:
         return self._content_probes[role, in_parts]
 
     def _probe_call(self, content: Message, arguments: Any) -> str:
-        """Empty unless the template writes the call."""
+        """The text of a tool call; empty unless the template writes it."""
         written = self._probe([self._adapt(QUESTION), {**_call(arguments), **content}], TOOLS)
         return written if "zqvalue" in written else ""
 
@@ -194,7 +191,7 @@ class ChatTemplate:
 
     @functools.cached_property
     def _argument_type(self) -> type | None:
-        """None if either serves."""
+        """The type in which the template takes a call's arguments; None if either serves."""
         content = next(iter(self._empty_contents), {})
         from_object = self._probe_call(content, _ARGUMENTS)
         from_json = self._probe_call(content, json.dumps(_ARGUMENTS))
@@ -213,7 +210,3 @@ def text_of(message: Message) -> str:
     if _is_parts(content):
         return "".join(x["text"] for x in content if x["type"] == "text")
     return content if isinstance(content, str) else ""
-
-
-def _length(messages: Messages) -> int:
-    return sum(len(text_of(x)) for x in messages)

@@ -33,13 +33,14 @@ class Chat:
 
 
 def chat_of(row: Row) -> Chat | None:
-    """None for a row of plain `text`."""
+    """The row's chat; None for a row of plain `text`."""
     _check_loss_fields(row)
     if row.has("messages"):
         prompt: Messages = []
         rest = checked_messages(row.get("messages"))
         if row.has("completion") and rest[-1]["role"] != "assistant":
-            prompt, rest = rest, _messages_in(row, "completion", "assistant")
+            prompt = rest
+            rest = _messages_in(row, "completion", "assistant")
     elif row.has("prompt") or row.has("completion"):
         prompt = _messages_in(row, "prompt", "user")
         rest = _messages_in(row, "completion", "assistant")
@@ -65,14 +66,14 @@ def chat_of(row: Row) -> Chat | None:
 
 
 def checked_messages(given: Any) -> Messages:
-    """Without the null fields that Arrow gives a message for each field of any other."""
+    """The messages, without the null fields that Arrow gives each for the fields of the others."""
     try:
         listed = json.loads(given) if isinstance(given, str) else given
         messages = [{folded(key): value for key, value in message.items()} for message in listed]
         is_padded = any(value is None and key != "content" for x in messages for key, value in x.items())
         if not messages:
             raise TypeError
-        return [_checked_message(x, is_padded) for x in messages]
+        return [_check_message(x, is_padded) for x in messages]
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
         raise InputError(f"messages must be a list like {_EXAMPLE}") from None
 
@@ -89,7 +90,7 @@ def checked_tools(tools: Any) -> list[Any]:
     return schemas
 
 
-def _checked_message(given: Message, is_padded: bool) -> Message:
+def _check_message(given: Message, is_padded: bool) -> Message:
     message = {key: value for key, value in given.items() if value is not None}
     message["role"] = folded(message["role"])
     if "function_call" in message:
@@ -103,7 +104,7 @@ def _checked_message(given: Message, is_padded: bool) -> Message:
     if message["role"] == "tool" and content is not None and not _has_text_parts(content):
         return message  # a tool's result may be any JSON
     if isinstance(content, list):
-        message["content"] = [_checked_part(x) for x in content]
+        message["content"] = [_check_part(x) for x in content]
     elif not isinstance(content, str) and not (content is None and calls):
         raise TypeError
     return message
@@ -113,7 +114,7 @@ def _has_text_parts(content: Any) -> bool:
     return isinstance(content, list) and any(isinstance(x, Mapping) and x.get("type") == "text" for x in content)
 
 
-def _checked_part(given: Any) -> Mapping[str, Any]:
+def _check_part(given: Any) -> Mapping[str, Any]:
     part: Mapping[str, Any] = _without_nulls({"type": "text", "text": given} if isinstance(given, str) else given)
     if part["type"] not in ("text", "thinking"):
         raise InputError(f"a message has a part of the type {part['type']!r}, but the model reads only text")
@@ -147,7 +148,7 @@ def _system_message(row: Row, first: Message) -> Messages:
 
 
 def _json_field(row: Row, name: str, kind: type) -> Any:
-    """A table holds such a field as JSON. In a schema, a `default` of null is meant."""
+    """A field's list or object. A table holds it as JSON. In a schema, a `default` of null is meant."""
     if not row.has(name):
         return None
     value = row.get(name)

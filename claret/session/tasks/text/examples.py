@@ -29,7 +29,7 @@ class Example:
 
 @dataclass(eq=False, repr=False)
 class Texts(Dataset):
-    """Its batches are padded to their own longest row."""
+    """Tokenized texts, whose batches are padded to their own longest row."""
 
     token_counts: Array = field(default_factory=lambda: np.zeros(0))
     labels_at: Callable[[Array], Array] | None = None  # where they are padded too
@@ -73,7 +73,7 @@ def report_long_rows(places: Sequence[str], total: int, limit: int, fate: str) -
 
 
 def examples_of(rows: list[Row], tokenizer: Tokenizer, end: int, start: int | None, limit: int) -> list[Example]:
-    """A chat gives several examples where its template rewrites earlier turns.
+    """The examples of all rows. A chat gives several where its template rewrites earlier turns.
 
     Args:
         end: The token that ends an answer, where no template gives one.
@@ -125,7 +125,8 @@ def _encode_row(row: Row, tokenizer: Tokenizer, end: int, start: int | None, lim
             raise row.problem("needs `prompt` and `completion` alone, since the model is an encoder-decoder")
         return _encode_for_encoder_decoder(chat, tokenizer, end, start, limit)
     if chat is None:
-        prompt, answer = [], tokenizer.text_ids(row.text("text"), limit)
+        prompt = []
+        answer = tokenizer.text_ids(row.text("text"), limit)
     elif chat.is_pair and not tokenizer.template:
         prompt = tokenizer.text_ids(text_of(chat.messages[0]), limit)
         answer = tokenizer.text_ids(text_of(chat.messages[1]), limit, special=False)

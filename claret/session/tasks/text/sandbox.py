@@ -122,7 +122,7 @@ def _check_bits(bits: int) -> None:
 
 
 def _check_growth(name: str, subject: Any, arguments: Sequence[Any]) -> None:
-    """For the filters and methods that repeat an argument, or take a width."""
+    """Check the filters and methods that repeat an argument, or take a width."""
     if not arguments:
         return
     size = _budget.get().size
@@ -214,11 +214,11 @@ class _Environment(ImmutableSandboxedEnvironment):
         return result
 
 
-def _bounded_filter(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+def _bound_filter(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
     at = 1 if hasattr(function, "jinja_pass_arg") else 0
 
     @functools.wraps(function)
-    def bounded(*args: Any, **kwargs: Any) -> Any:
+    def run_filter(*args: Any, **kwargs: Any) -> Any:
         budget = _budget.get()
         subject = args[at]
         if name in _ITEM_FILTERS or name == "sum":
@@ -237,16 +237,16 @@ def _bounded_filter(name: str, function: Callable[..., Any]) -> Callable[..., An
             _check_growth(name, subject, arguments)
         return budget.count(function(*args[:at], subject, *args[at + 1 :], **kwargs))
 
-    return bounded
+    return run_filter
 
 
-def _timed_test(function: Callable[..., Any]) -> Callable[..., Any]:
+def _time_test(function: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(function)
-    def timed(*args: Any, **kwargs: Any) -> Any:
+    def run_test(*args: Any, **kwargs: Any) -> Any:
         _budget.get().check_time()
         return function(*args, **kwargs)
 
-    return timed
+    return run_test
 
 
 class _CountResults(NodeTransformer):
@@ -304,7 +304,7 @@ def _output(_: Context, value: Any) -> str:
 def _to_json(
     value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
 ) -> str:
-    """Jinja's own would escape HTML and sort the keys."""
+    """The tojson filter. Jinja's own would escape HTML and sort the keys."""
     deepest = sys.getrecursionlimit()
     _check_size(deepest * (indent if isinstance(indent, int) else len(indent or "")))
     encoder = json.JSONEncoder(ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
@@ -330,9 +330,9 @@ def _environment() -> _Environment:
         finalize=_output,
     )
     filters: dict[str, Any] = environment.filters | {"tojson": _to_json}
-    environment.filters = {name: _bounded_filter(name, x) for name, x in filters.items()}
+    environment.filters = {name: _bound_filter(name, x) for name, x in filters.items()}
     tests: dict[str, Any] = environment.tests
-    environment.tests = {name: _timed_test(x) for name, x in tests.items()}
+    environment.tests = {name: _time_test(x) for name, x in tests.items()}
     del environment.globals["lipsum"]
     environment.globals |= {"namespace": _Namespace, "raise_exception": _raise_exception, "strftime_now": _strftime_now}
     return environment

@@ -50,11 +50,12 @@ class Tokenizer:
             raise ModelError(f"{folder.root / tokenizer_config.FILE} has a malformed setting: {error!r}") from error
 
     def _apply_settings(self) -> None:
-        library, settings = self.library, self.settings
+        library = self.library
+        settings = self.settings
         self.special = {role: str(x.content) for role, x in tokenizer_config.named_tokens(settings).items()}
         tokenizer_config.add_listed_tokens(library, self._folder, settings)
         # A token that only its role adds has no row in the model.
-        self._special_ids = {role: library.token_to_id(text) for role, text in self.special.items()}
+        self._special_ids: dict[str, int | None] = {role: library.token_to_id(x) for role, x in self.special.items()}
         tokenizer_config.add_special_tokens(library, settings)
         tokenizer_config.apply_class_settings(library, self._folder, settings)
         library.encode_special_tokens = bool(settings.get("split_special_tokens"))
@@ -67,9 +68,8 @@ class Tokenizer:
         )
 
     def id_of(self, role: str) -> int | None:
-        """Of a special token, such as "eos_token"."""
-        found: int | None = self._special_ids.get(role)
-        return found
+        """The id of a special token, such as "eos_token"."""
+        return self._special_ids.get(role)
 
     def encode(self, text: str, pair: str | None = None, special: bool = True) -> tokenizers.Encoding:
         if (length := sum(len(x) for x in (text, pair) if isinstance(x, str))) > limits.max_text_chars:
@@ -96,7 +96,8 @@ class Tokenizer:
         A text that has its own start or end token gets no second.
         """
         encoding = self.encode(self.shorten(text, most), special=special)
-        ids, is_added = list(encoding.ids), encoding.special_tokens_mask
+        ids = list(encoding.ids)
+        is_added = encoding.special_tokens_mask
         if len(ids) > 1 and is_added[-1] and not is_added[-2] and ids[-1] == ids[-2]:
             del ids[-1]
         if len(ids) > 1 and is_added[0] and not is_added[1] and ids[0] == ids[1]:

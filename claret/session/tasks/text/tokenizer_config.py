@@ -98,7 +98,7 @@ def named_tokens(settings: Mapping[str, Any]) -> dict[str, AddedToken]:
 
 
 def add_listed_tokens(library: tokenizers.Tokenizer, folder: Folder, settings: Mapping[str, Any]) -> None:
-    """Those that the settings list with their ids."""
+    """Add the tokens that the settings list with their ids."""
     present = {x.content: x for x in library.get_added_tokens_decoder().values()}
     special = {x.content for x in named_tokens(settings).values()}
     if "added_tokens_decoder" in settings:
@@ -114,7 +114,7 @@ def add_listed_tokens(library: tokenizers.Tokenizer, folder: Folder, settings: M
 
 
 def add_special_tokens(library: tokenizers.Tokenizer, settings: Mapping[str, Any]) -> None:
-    """Those that no list has added yet."""
+    """Add the special tokens that no list has added yet."""
     present = {x.content for x in library.get_added_tokens_decoder().values()}
     named = named_tokens(settings)
     usual = [f"{x}_token" for x in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
@@ -123,26 +123,26 @@ def add_special_tokens(library: tokenizers.Tokenizer, settings: Mapping[str, Any
 
 
 def apply_class_settings(library: tokenizers.Tokenizer, folder: Folder, settings: Mapping[str, Any]) -> None:
-    """The settings from which a tokenizer's class builds its steps. They win over tokenizer.json."""
-    family = _family(settings)
+    """Apply the settings from which a tokenizer's class builds its steps. They win over tokenizer.json."""
+    class_name = _class_name(settings)
     model_type = folder.json("config.json").get("model_type")
     if settings.get("fix_mistral_regex") and model_type in _MISTRAL_TYPES:
         _use_tekken_pattern(library)
-    if family in _GENERIC:
+    if class_name in _GENERIC:
         return
     _set_normalizer(library, folder, settings)
-    if family in ("Llama", "CodeLlama"):
+    if class_name in ("Llama", "CodeLlama"):
         # Other kinds of model, such as Phi-3, name this class but need their own tokenizer.json.
         if model_type in (None, "llama"):
             _set_llama_spaces(library, settings)
-    elif family != "T5" and isinstance(wants_space := settings.get("add_prefix_space"), bool):
+    elif class_name != "T5" and isinstance(wants_space := settings.get("add_prefix_space"), bool):
         _set_prefix_space(library, wants_space)
     _set_source_language(library, folder, settings)
 
 
 def target_prefix(library: tokenizers.Tokenizer, folder: Folder, settings: Mapping[str, Any]) -> list[int] | None:
     """The tokens that open a translator's answer; None for other tokenizers."""
-    if _family(settings) not in _LANGUAGES:
+    if _class_name(settings) not in _LANGUAGES:
         return None
     if _puts_language_last(settings):
         return []  # the language is the decoder's start token
@@ -163,12 +163,12 @@ def _unnamed_tokens(settings: Mapping[str, Any]) -> list[AddedToken]:
     return [_token(x, special=True) for x in listed] if isinstance(listed, list) else []
 
 
-def _family(settings: Mapping[str, Any]) -> str:
+def _class_name(settings: Mapping[str, Any]) -> str:
     return str(settings.get("tokenizer_class") or "").removesuffix("Fast").removesuffix("Tokenizer")
 
 
 @contextlib.contextmanager
-def _editing(library: tokenizers.Tokenizer, part: str) -> Iterator[list[dict[str, Any]]]:
+def _edit_steps(library: tokenizers.Tokenizer, part: str) -> Iterator[list[dict[str, Any]]]:
     """The steps of the "pre_tokenizer" or the "decoder" as JSON, since older versions cannot edit a sequence's."""
     found = getattr(library, part)
     if found is None:
@@ -181,14 +181,14 @@ def _editing(library: tokenizers.Tokenizer, part: str) -> Iterator[list[dict[str
 
 
 def _use_tekken_pattern(library: tokenizers.Tokenizer) -> None:
-    with _editing(library, "pre_tokenizer") as steps:
+    with _edit_steps(library, "pre_tokenizer") as steps:
         if steps and steps[0]["type"] == "Split":
             steps[0] |= {"pattern": {"Regex": _TEKKEN_PATTERN}, "behavior": "Isolated", "invert": False}
 
 
 def _set_prefix_space(library: tokenizers.Tokenizer, wants_space: bool) -> None:
     for part in "pre_tokenizer", "decoder":
-        with _editing(library, part) as steps:
+        with _edit_steps(library, part) as steps:
             for step in steps:
                 if step["type"] == "ByteLevel":
                     step["add_prefix_space"] = wants_space
@@ -201,7 +201,7 @@ def _set_normalizer(library: tokenizers.Tokenizer, folder: Folder, settings: Map
     if isinstance(normalizer, normalizers.BertNormalizer):
         for key in _BERT_NORMALIZER.keys() & settings.keys():
             setattr(normalizer, _BERT_NORMALIZER[key], settings[key])
-    elif _family(settings) in _LOWER_CASE_BY_SETTING and isinstance(settings.get("do_lower_case"), bool):
+    elif _class_name(settings) in _LOWER_CASE_BY_SETTING and isinstance(settings.get("do_lower_case"), bool):
         lowers = normalizer is not None and "A" not in normalizer.normalize_str("A")
         if lowers != settings["do_lower_case"]:
             raise ModelError(f"do_lower_case in {folder.root / FILE} contradicts the normalizer of tokenizer.json")
@@ -224,13 +224,13 @@ def _set_llama_spaces(library: tokenizers.Tokenizer, settings: Mapping[str, Any]
 
 
 def _puts_language_last(settings: Mapping[str, Any]) -> bool:
-    return _family(settings) == "MBart" or bool(settings.get("legacy_behaviour"))
+    return _class_name(settings) == "MBart" or bool(settings.get("legacy_behaviour"))
 
 
 def _language_token(
     library: tokenizers.Tokenizer, folder: Folder, settings: Mapping[str, Any], key: str
 ) -> tuple[str, int]:
-    form, default = _LANGUAGES[_family(settings)]
+    form, default = _LANGUAGES[_class_name(settings)]
     token = form.format(settings.get(key) or default)
     if (found := library.token_to_id(token)) is None:
         raise ModelError(f"{key} in {folder.root / FILE} must be a language of the tokenizer, which has no {token}")
@@ -238,7 +238,7 @@ def _language_token(
 
 
 def _set_source_language(library: tokenizers.Tokenizer, folder: Folder, settings: Mapping[str, Any]) -> None:
-    if _family(settings) not in _LANGUAGES:
+    if _class_name(settings) not in _LANGUAGES:
         if settings.get("src_lang"):
             name = settings["tokenizer_class"]
             raise ModelError(f"{folder.root / FILE} sets src_lang, which claret does not support for a {name}")

@@ -22,7 +22,7 @@ from claret.session.tasks.text.chats import Chat
 
 @dataclass(frozen=True)
 class TurnEnd:
-    """Where a template writes no end, the next turn's first token may serve as one, as in GLM's."""
+    """The end of an answer. Where a template writes none, the next turn's first token may serve, as in GLM's."""
 
     stops: Sequence[str]  # the tokens at which the model's settings stop
     token: str = ""  # the end that the template writes, if any
@@ -43,7 +43,7 @@ class TurnEnd:
 def find_turn_end(
     template: ChatTemplate, stops: Sequence[str], special: Sequence[str], others: Sequence[str]
 ) -> TurnEnd:
-    """`special` and `others` are the tokenizer's added tokens."""
+    """How the template ends an answer. `special` and `others` are the tokenizer's added tokens."""
     answer = find_answer(template, Chat([QUESTION, ANSWER], [1]), 1)
     _check_only_answer(template, answer.text)
     closing = answer.text.rpartition(ANSWER["content"])[2]
@@ -80,7 +80,7 @@ def _check_only_answer(template: ChatTemplate, text: str) -> None:
 
 
 def _text_after(template: ChatTemplate, word: str, messages: Messages, tools: object = None) -> str:
-    """Empty if the template refuses the messages."""
+    """What the template writes after the word; empty if it refuses the messages."""
     try:
         return template.render(messages, True, tools).partition(word)[2]
     except InputError:
