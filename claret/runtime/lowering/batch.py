@@ -20,18 +20,20 @@ from claret.runtime.ir.leaves import STATE
 from claret.runtime.ir.node import Values, in_order
 from claret.runtime.lowering import tracer
 from claret.runtime.lowering.context import Context
-from claret.runtime.lowering.stretching import Batch, Calls, Recorder, Stretcher
+from claret.runtime.lowering.stretching import Batch, Calls, Recorder, Stretch, Stretcher
 from claret.runtime.lowering.values import Value
 from claret.runtime.model.model import Model
+from claret.runtime.model.structure import Op
 from claret.symbolic import specialize
 
-_MOST_VERDICTS = 32
+_MOST_CHECKS = 32
 
 
 class BatchTracer:
     def __init__(self, model: Model) -> None:
         self._model = model
-        self._verdicts: dict[Hashable, Calls | None] = {}
+        self.stretches: dict[Op, list[Stretch]] = {}  # of the last trace that needed any
+        self._checked_calls: dict[Hashable, Calls | None] = {}
 
     def trace(
         self, new_context: Callable[[], Context], inputs: Mapping[str, Value], weights: Mapping[str, Node]
@@ -39,23 +41,26 @@ class BatchTracer:
         """The trace's context, and the model's outputs by name."""
         context = new_context()
         probe = context.probe
-        if (batch := self._other_than_declared(inputs)) is None:
+        if (batch := self._undeclared_batch(inputs)) is None:
             try:
                 return context, tracer.trace(self._model, context, inputs, weights)
             except InputError:  # exporters also call an axis dynamic while a 1 is baked in behind it
-                if (batch := self._dynamic(inputs)) is None or not self._stretchable(batch, probe, inputs, weights):
+                if (batch := self._dynamic_batch(inputs)) is None or not self._calls_to_stretch(
+                    batch, probe, inputs, weights
+                ):
                     raise
             context = new_context()
-        if (calls := self._stretchable(batch, probe, inputs, weights)) is None:
-            return context, self._in_parts(batch, context, inputs, weights)
-        return context, tracer.trace(self._model, context, inputs, weights, Stretcher(calls, batch))
+        if (calls := self._calls_to_stretch(batch, probe, inputs, weights)) is None:
+            return context, self._trace_in_parts(batch, context, inputs, weights)
+        self.stretches = {}
+        return context, tracer.trace(self._model, context, inputs, weights, Stretcher(calls, batch, self.stretches))
 
     def _first_axes(self, inputs: Mapping[str, Value]) -> dict[str, tuple[int | str | None, int]]:
-        """Declared and given."""
+        """The declared and the given extent of each input's first axis."""
         tensors = ((spec, x) for spec in self._model.inputs if isinstance(x := inputs[spec.name], Node))
         return {spec.name: (spec.shape[0], x.shape[0]) for spec, x in tensors if spec.shape}
 
-    def _other_than_declared(self, inputs: Mapping[str, Value]) -> Batch | None:
+    def _undeclared_batch(self, inputs: Mapping[str, Value]) -> Batch | None:
         axes = self._first_axes(inputs)
         changes = {(native, size) for native, size in axes.values() if isinstance(native, int) and native != size}
         if not changes:
@@ -65,26 +70,26 @@ class BatchTracer:
             raise tracer.blame("they do not make a batch of one size", self._model, inputs)
         return Batch(frozenset(name for name, (declared, n) in axes.items() if n == size != declared), native, size)
 
-    def _dynamic(self, inputs: Mapping[str, Value]) -> Batch | None:
+    def _dynamic_batch(self, inputs: Mapping[str, Value]) -> Batch | None:
         sizes = {name: n for name, (declared, n) in self._first_axes(inputs).items() if not isinstance(declared, int)}
         size = next(iter(sizes.values()), 1)
         return None if size == 1 else Batch(frozenset(name for name in sizes if sizes[name] == size), 1, size)
 
-    def _stretchable(
+    def _calls_to_stretch(
         self, batch: Batch, probe: Probe, inputs: Mapping[str, Value], weights: Mapping[str, Node]
     ) -> Calls | None:
         key = tuple(
             specialize(x.shape[name in batch.names :]) if isinstance(x, Node) else None for name, x in inputs.items()
         )
-        if (batch.names, key) in self._verdicts:
-            return self._verdicts[batch.names, key]
-        trial = _Trial(self._model, batch, probe.read, inputs, weights)
-        calls = trial.confirmed_calls()
-        if not trial.guards and len(self._verdicts) < _MOST_VERDICTS:
-            self._verdicts[batch.names, key] = calls
+        if (batch.names, key) in self._checked_calls:
+            return self._checked_calls[batch.names, key]
+        test = _SelfTest(self._model, batch, probe.read, inputs, weights)
+        calls = test.confirm_calls()
+        if not test.guards and len(self._checked_calls) < _MOST_CHECKS:
+            self._checked_calls[batch.names, key] = calls
         return calls
 
-    def _in_parts(
+    def _trace_in_parts(
         self, batch: Batch, context: Context, inputs: Mapping[str, Value], weights: Mapping[str, Node]
     ) -> dict[str, Value]:
         def refusal(reason: str) -> Exception:
@@ -95,8 +100,8 @@ class BatchTracer:
             rows = np.arange(start, start + batch.native) % batch.size  # the last part is filled up with repeats
             return _with_batch(inputs, batch, lambda _, x: ir.gather(x, ir.constant(rows, INT32), 0))
 
-        trial = _Trial(self._model, batch, context.probe.read, inputs, weights)
-        if not batch.size or not (batch.native == 1 or trial.keeps_samples_apart()):
+        test = _SelfTest(self._model, batch, context.probe.read, inputs, weights)
+        if not batch.size or not (batch.native == 1 or test.keeps_samples_apart()):
             raise refusal("its samples affect each other")
         traces = [tracer.trace(self._model, context, part(at), weights) for at in range(0, batch.size, batch.native)]
         if context.updates:
@@ -119,7 +124,7 @@ def _with_batch(inputs: Mapping[str, Value], batch: Batch, change: Callable[[str
 
 
 @dataclass
-class _Trial:
+class _SelfTest:
     """Runs two native batches on numpy, apart and together."""
 
     model: Model
@@ -131,8 +136,9 @@ class _Trial:
     _random: np.random.Generator = field(default_factory=lambda: np.random.default_rng(0))
     _known: Values = field(default_factory=dict)
 
-    def confirmed_calls(self) -> Calls | None:
-        native, recorder = self.batch.native, Recorder()
+    def confirm_calls(self) -> Calls | None:
+        native = self.batch.native
+        recorder = Recorder()
         samples = {name: self._samples(self.inputs[name]) for name in sorted(self.batch.names)}
         first = self._run(samples, slice(native), recorder)  # an error here is not about the batch
         try:
@@ -153,7 +159,7 @@ class _Trial:
         return all(x.ndim and y.ndim and _close(x[1:], y[:-1]) for x, y in zip(first, shifted, strict=True))
 
     def _samples(self, x: Value) -> Array:
-        """The caller's own, since only they are sure to be valid; with noise, since zeros would confirm anything."""
+        """The caller's samples, which are sure to be valid, with noise, since zeros would confirm anything."""
         assert isinstance(x, Node)
         rows = np.resize(self.read(x), (2 * self.batch.native, *x.shape[1:]))
         if x.dtype.kind != "f":
@@ -164,8 +170,8 @@ class _Trial:
     def _leaf(self, leaf: Node) -> Array:
         """A head that starts as zeros would hide a mistake too. A zero state must stay the same for every sample."""
         value = self.read(leaf)
-        is_blank = leaf.op is STATE and leaf.ndim > 1 and not value.any()
-        if not is_blank:
+        is_zero = leaf.op is STATE and leaf.ndim > 1 and not value.any()
+        if not is_zero:
             return value
         noise = self._random.random([1 if extent == self.batch.native else extent for extent in leaf.shape])
         return np.broadcast_to(noise, leaf.shape).astype(leaf.dtype)

@@ -13,6 +13,9 @@ from claret.runtime.lowering.context import Context
 from claret.runtime.lowering.registry import Lowering
 from claret.runtime.model.structure import Op
 
+_RECURRENT = ("RNN", "GRU", "LSTM")
+_BAKED = ("Reshape", "Flatten", "Expand", "Resize", "Concat", "Add", "Sub", "Mul", *_RECURRENT)
+
 
 @dataclass(frozen=True)
 class Batch:
@@ -43,7 +46,7 @@ class Recorder:
     _seen: Counter[Op] = field(default_factory=Counter)
 
     def __call__(self, op: Op, lowering: Lowering) -> Lowering:
-        def recorded(context: Context, *inputs: Node | None, **attributes: Any) -> Any:
+        def record(context: Context, *inputs: Node | None, **attributes: Any) -> Any:
             result = lowering(context, *inputs, **attributes)
             self._seen[op] += 1
             shape = result.shape if isinstance(result, Node) else ()
@@ -51,13 +54,24 @@ class Recorder:
             self.calls[op, self._seen[op]] = _Call(shapes, shape, _target(op, context, inputs))
             return result
 
-        return recorded if op.op_type in _BAKED else lowering
+        return record if op.op_type in _BAKED else lowering
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """One input of an op needs this extent on this axis. A trace and an export both follow these."""
+
+    position: int
+    axis: int
+    extent: int
+    is_shape: bool = False  # the input is the result's shape; otherwise it is a tensor that every sample shares
 
 
 @dataclass
 class Stretcher:
     calls: Calls
     batch: Batch
+    stretches: dict[Op, list[Stretch]] = field(default_factory=dict)  # those that have been made
     _seen: Counter[Op] = field(default_factory=Counter)
 
     def __call__(self, op: Op, lowering: Lowering) -> Lowering:
@@ -65,19 +79,44 @@ class Stretcher:
         if (call := self.calls.get((op, self._seen[op]))) is None:
             return lowering
 
-        def stretched(context: Context, *inputs: Any, **attributes: Any) -> Any:
-            if op.op_type == "Expand":
-                return lowering(context, _fitted_to(inputs[0], context.ints(inputs[1]), call, self.batch), inputs[1])
-            axes = list(map(_grown_axis, inputs, call.shapes))
-            axis = next((axis for axis in axes if axis is not None), None)
-            if axis is None or call.target != _target(op, context, inputs):  # or the graph works the shape out itself
-                return lowering(context, *inputs, **attributes)
-            if op.op_type in ("Reshape", "Flatten"):
-                shape = _stretched_shape(call, axis, self.batch)
-                return ir.reshape(inputs[0], shape) if shape else lowering(context, *inputs, **attributes)
-            return lowering(context, *_BAKED[op.op_type](context, list(inputs), axes, axis), **attributes)
+        def lower(context: Context, *given: Any, **attributes: Any) -> Any:
+            inputs = list(given)
+            self.stretches[op] = _guess(op, context, inputs, call, self.batch)
+            for stretch in self.stretches[op]:
+                if op.op_type in ("Reshape", "Flatten"):
+                    return ir.reshape(inputs[0], ir.with_extent(call.result, stretch.axis, stretch.extent))
+                x = inputs[stretch.position]
+                if stretch.is_shape:
+                    x = ir.constant(ir.with_extent(tuple(context.ints(x)), stretch.axis, stretch.extent), INT64)
+                else:
+                    x = _repeat(x, stretch.axis, stretch.extent)
+                inputs[stretch.position] = x
+            return lowering(context, *inputs, **attributes)
 
-        return stretched
+        return lower
+
+
+def _guess(op: Op, context: Context, inputs: list[Any], call: _Call, batch: Batch) -> list[Stretch]:
+    if op.op_type == "Expand":
+        return _guess_expand(inputs[0], context.ints(inputs[1]), call, batch)
+    axes = zip(inputs, map(_grown_axis, inputs, call.shapes), strict=False)
+    grown, axis = next(((x, axis) for x, axis in axes if axis is not None), (inputs[0], None))
+    if axis is None or call.target != _target(op, context, inputs):  # or the graph works the shape out itself
+        return []
+    if op.op_type in ("Reshape", "Flatten"):
+        return _guess_reshape(call, axis, batch)
+    extent = grown.shape[axis]
+    if op.op_type == "Resize":
+        has_sizes = len(inputs) == 4 and inputs[3].size == grown.ndim
+        return [Stretch(3, axis, extent, is_shape=True)] if has_sizes else []
+    if op.op_type == "Concat":  # such as of a class token
+        shared = {} if axis == op.attributes["axis"] % grown.ndim else dict.fromkeys(range(len(inputs)), axis)
+    elif op.op_type in _RECURRENT:  # the lengths and the first states
+        shared = {position: 0 if position == 4 else axis for position, x in enumerate(inputs[4:7], 4) if x}
+    else:  # such as the zero state of a recurrence that the exporter unrolled
+        back = axis - grown.ndim
+        shared = {position: x.ndim + back for position, x in enumerate(inputs) if x.ndim >= -back and x.shape[back] > 1}
+    return [Stretch(position, at, extent) for position, at in shared.items() if inputs[position].shape[at] != extent]
 
 
 def _grown_axis(x: Node | None, native: Shape | None) -> int | None:
@@ -86,77 +125,36 @@ def _grown_axis(x: Node | None, native: Shape | None) -> int | None:
     return next((axis for axis in range(x.ndim) if x.shape[axis] != native[axis]), None)
 
 
-def _stretched_shape(call: _Call, axis: int, batch: Batch) -> Shape | None:
-    """The batch goes where as many elements come before it as did in the input. None leaves the op as it is."""
-    source, result = call.shapes[0] or (), call.result
+def _guess_reshape(call: _Call, axis: int, batch: Batch) -> list[Stretch]:
+    """The batch goes where as many elements come before it as did in the input."""
+    source = call.shapes[0] or ()
+    result = call.result
     before = [math.prod(result[:at]) for at in range(len(result))]
-    outermost, innermost = math.prod(source[:axis]), math.prod(source[: axis + 1]) // batch.native
+    outermost = math.prod(source[:axis])
+    innermost = math.prod(source[: axis + 1]) // batch.native
     for place in outermost, innermost:
         for at, extent in enumerate(result):
             if (before[at], extent) == (place, batch.native):
-                return ir.with_extent(result, at, batch.size)
+                return [Stretch(1, at, batch.size, is_shape=True)]
     if call.target is None or -1 in call.target or 0 in call.target:
-        return None
-    merged = max((at for at in range(len(result) - 1) if before[at] <= outermost), default=None)
-    return None if merged is None else ir.with_extent(result, merged, result[merged] * batch.size // batch.native)
+        return []
+    merged = [at for at in range(len(result) - 1) if before[at] <= outermost]
+    return [Stretch(1, at, result[at] * batch.size // batch.native, is_shape=True) for at in merged[-1:]]
 
 
-_Operands = list[Any]
-
-
-def _resize_sizes(context: Context, inputs: _Operands, _: list[int | None], axis: int) -> _Operands:
-    if len(inputs) == 4 and inputs[3].size == inputs[0].ndim:
-        inputs[3] = ir.constant(ir.with_extent(tuple(context.ints(inputs[3])), axis, inputs[0].shape[axis]), INT64)
-    return inputs
-
-
-def _shared_parts(context: Context, inputs: _Operands, axes: list[int | None], axis: int) -> _Operands:
-    """Such as a class token, which every sample gets."""
-    grown = inputs[axes.index(axis)]
-    if axis == context.node.attributes["axis"] % grown.ndim:
-        return inputs
-    return [_for_every_sample(x, axis, grown.shape[axis]) for x in inputs]
-
-
-def _shared_operands(_: Context, inputs: _Operands, axes: list[int | None], axis: int) -> _Operands:
-    """Such as the zero state of a recurrence that the exporter unrolled."""
-    grown = inputs[axes.index(axis)]
-    back, size = axis - grown.ndim, grown.shape[axis]
-    return [_for_every_sample(x, x.ndim + back, size) if x.ndim >= -back and x.shape[back] > 1 else x for x in inputs]
-
-
-def _fitted_to(x: Node, shape: list[int], call: _Call, batch: Batch) -> Node:
-    """What Expand is given, where the shape follows the batch and the tensor does not, as a zero state may not."""
+def _guess_expand(x: Node, shape: list[int], call: _Call, batch: Batch) -> list[Stretch]:
+    """The shape may follow the batch where the tensor does not, as with a zero state."""
     native_shape = call.target or []
-    for axis in range(-min(x.ndim, len(shape), len(native_shape)), 0):
-        if x.shape[axis] == native_shape[axis] == batch.native > 1 and shape[axis] == batch.size:
-            x = _for_every_sample(x, x.ndim + axis, batch.size)
-    return x
+    return [
+        Stretch(0, x.ndim + axis, batch.size)
+        for axis in range(-min(x.ndim, len(shape), len(native_shape)), 0)
+        if x.shape[axis] == native_shape[axis] == batch.native > 1 and shape[axis] == batch.size
+    ]
 
 
-def _initial_states(_: Context, inputs: _Operands, __: list[int | None], axis: int) -> _Operands:
-    size = inputs[0].shape[axis]
-    lengths = [x and _for_every_sample(x, 0, size) for x in inputs[4:5]]
-    states = [x and _for_every_sample(x, axis, size) for x in inputs[5:7]]
-    return [*inputs[:4], *lengths, *states, *inputs[7:]]
-
-
-def _for_every_sample(x: Node, axis: int, size: int) -> Node:
+def _repeat(x: Node, axis: int, extent: int) -> Node:
     """The file may hold a copy for each sample of its own batch. They share the gradient, so that they stay equal."""
-    if x.shape[axis] == size:
-        return x
     first = ir.take_range(x, axis, range(1))
     if x.dtype.kind == "f":
         first = ir.straight_through(ir.reduce_mean(x, [axis]), first)
-    return ir.broadcast(first, ir.with_extent(x.shape, axis, size))
-
-
-_BAKED: dict[str, Any] = {
-    "Reshape": None,
-    "Flatten": None,
-    "Expand": None,
-    "Resize": _resize_sizes,
-    "Concat": _shared_parts,
-    **dict.fromkeys(("Add", "Sub", "Mul"), _shared_operands),
-    **dict.fromkeys(("RNN", "GRU", "LSTM"), _initial_states),
-}
+    return ir.broadcast(first, ir.with_extent(x.shape, axis, extent))

@@ -9,7 +9,7 @@ from claret.errors import ClaretError
 from claret.runtime.lowering.support import may_have_gradient
 from claret.runtime.model.model import Model
 from claret.runtime.model.transforms.merged import find_merges
-from claret.runtime.model.transforms.ties import find_ties, tied
+from claret.runtime.model.transforms.ties import Ties, find_ties
 from claret.runtime.model.transforms.training_form import for_training
 from claret.runtime.model.weights import Role, Weight, final_uses, uses_by_name
 from claret.session.cli.reports import device_name, print_table, printable
@@ -50,7 +50,7 @@ def _print_weights(model: Model) -> None:
     rows = [(w.name, f"{w.dtype}{list(w.shape)}", status(w), users(w.name), _reason(w)) for w in shown]
     print_table("Weights", rows)
     prepared = for_training(model)
-    trained = tied(prepared, find_ties(prepared))
+    trained = Ties(find_ties(prepared)).apply(prepared)
     learning = set[str]().union(*(may_have_gradient(trained, spec.name) for spec in trained.outputs))
     sizes = [math.prod(x.shape) for x in trained.weights.values() if x.role is Role.PARAMETER and x.name in learning]
     print(f"  {sum(sizes):,} values in {len(sizes):,} tensors train by default")

@@ -35,7 +35,7 @@ class Interface(Protocol):
 
 
 def as_array(value: Any, what: str) -> Array:
-    array = _converted(value, what)
+    array = _convert_values(value, what)
     if array.dtype.kind not in "biuf" and array.dtype.type.__module__ != "ml_dtypes":
         found = f"has the type {array.dtype}" if array.ndim else f"is {type(value).__name__}"
         raise InputError(f"{what} must be an array of numbers, but {found}")
@@ -50,11 +50,11 @@ def copy_of(value: Any, what: str) -> Any:
         return {key: copy_of(item, f"the input {key!r}") for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [copy_of(item, what) for item in value]
-    array = _converted(value, what)
+    array = _convert_values(value, what)
     return value if array.dtype.hasobject and not array.ndim and array.item() is value else array.copy()
 
 
-def _converted(value: Any, what: str) -> Array:
+def _convert_values(value: Any, what: str) -> Array:
     try:
         if hasattr(value, "detach"):  # a PyTorch tensor, which numpy refuses if it needs a gradient or is bfloat16
             value = value.detach().float() if "bfloat16" in str(value.dtype) else value.detach()
@@ -116,31 +116,32 @@ def as_tensor(spec: TensorSpec, value: Any) -> Array:
 
 def prepare_inputs(model: Interface, inputs: Inputs) -> dict[str, Array]:
     """The tensors that a plan takes."""
-    return flatten({spec.name: _prepared(spec, value) for spec, value in by_name(model, inputs).items()}, _MARKER)
+    return flatten({spec.name: _prepare_input(spec, value) for spec, value in by_name(model, inputs).items()}, _MARKER)
 
 
 def present_outputs(model: Interface, results: Mapping[str, Array]) -> Outputs:
     """From the tensors that a plan gives to the types that the model declares."""
 
-    def narrowed(spec: TensorSpec, array: Array) -> Array:
+    def narrow(spec: TensorSpec, array: Array) -> Array:
         if isinstance(array, DeviceArray) or array.dtype == spec.dtype or array.dtype != working_dtype(spec.dtype):
             return array
         with np.errstate(over="ignore"):
             return array.astype(spec.dtype)
 
-    values, outputs = unflatten((spec.name for spec in model.outputs), results), dict[str, Any]()
+    values = unflatten((spec.name for spec in model.outputs), results)
+    outputs = dict[str, Any]()
     for spec in model.outputs:
         value = values[spec.name]
         if isinstance(value, tuple):
-            outputs[spec.name] = [narrowed(spec, item) for item in value]
+            outputs[spec.name] = [narrow(spec, item) for item in value]
         elif value is not None and spec.kind in ("map", "sequence of maps"):
             outputs[spec.name] = value.tolist()
         else:
-            outputs[spec.name] = None if value is None else narrowed(spec, value)
+            outputs[spec.name] = None if value is None else narrow(spec, value)
     return outputs
 
 
-def _prepared(spec: TensorSpec, value: Any) -> Array | tuple[Array, ...] | None:
+def _prepare_input(spec: TensorSpec, value: Any) -> Array | tuple[Array, ...] | None:
     what = f"the input {spec.name!r}"
     if value is None and spec.optional:
         return None

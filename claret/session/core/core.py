@@ -21,6 +21,7 @@ from claret.runtime.execution.kv_cache import StateValues
 from claret.runtime.execution.recurrent_state import RecurrentState
 from claret.runtime.execution.replay import Feeds
 from claret.runtime.ir.evaluate import Probe
+from claret.runtime.ir.leaves import StateKey
 from claret.runtime.lowering.batch import BatchTracer
 from claret.runtime.lowering.context import RUN_COUNT, Context, Training, Watcher
 from claret.runtime.lowering.support import check_supported
@@ -28,7 +29,7 @@ from claret.runtime.lowering.values import Value, flatten, unflatten
 from claret.runtime.model.files import FilePath
 from claret.runtime.model.mapping import check_readable
 from claret.runtime.model.model import Model, ModelSource, load
-from claret.runtime.model.payloads import Fetched
+from claret.runtime.model.transforms.transform import Snapshot, Transform, from_file, to_file
 from claret.runtime.opencl.devices import Device
 from claret.session.core.arrays import Inputs, Interface, Outputs, prepare_inputs, present_outputs
 from claret.session.core.dumps import Dump, Dumper
@@ -44,7 +45,7 @@ LABELS = "\0labels/"  # begins the names of the inputs that hold labels
 
 
 class SessionCore:
-    """It takes the options of `Session`. `constants` names the Constant nodes that count as weights."""
+    """The core takes the options of `Session`. `constants` names the Constant nodes that count as weights."""
 
     def __init__(
         self,
@@ -66,7 +67,8 @@ class SessionCore:
     ) -> None:
         self.precision = check_choice("precision", precision, precisions)
         self.operands = cast(OperandType, "float16" if self.precision == "mixed" else self.precision)
-        loaded, pairs = load(model), state or {}
+        loaded = load(model)
+        pairs = state or {}
         check_supported(loaded)
         check_pairs(pairs, loaded, group is not None)
         limits = [
@@ -77,16 +79,18 @@ class SessionCore:
             raise InputError(
                 "a session in a group runs on the group's device, so pass `device` and `kernels` to the group"
             )
-        dump, pins = dump or os.environ.get("CLARET_DUMP_CONFIG"), checked_pins(pin, loaded)
+        dump = dump or os.environ.get("CLARET_DUMP_CONFIG")
+        pins = checked_pins(pin, loaded)
         self._dumper = Dumper(dump, loaded) if dump else None
         self._observers = (self._dumper.observer,) if self._dumper else tuple[Observer, ...]()
-        self.runs, self._closed, self._last_shapes = 0, False, dict[str, tuple[int, ...]]()
+        self.runs = 0
+        self._closed = False
+        self._last_shapes = dict[str, tuple[int, ...]]()
         self._overflowed = frozenset[ir.Origin | None]()  # the nodes whose results float16 could not hold
         self.metadata: dict[str, str] = {}  # joins the model's own in every snapshot
         self.writes_files = True
         self.source = loaded.extras.source_only()
-        self.for_export: Callable[[], tuple[Model, Fetched]] | None = None  # in place of `snapshot`
-        self.after_reshape: Callable[[list[str]], None] = lambda names: None
+        self.transforms: Sequence[Transform] = ()  # those that have made the model from the file's
 
         workspace = group._join() if group else open_workspace(device, kernels)
         with workspace.lock:
@@ -106,7 +110,8 @@ class SessionCore:
             runtime.programs.adopt({kernels: bytes(binary) for kernels, binary in binaries.items()})
 
     def run(self, inputs: Inputs, on_device: bool | Collection[str] = False) -> Outputs:
-        arrays, names = prepare_inputs(self.interface, inputs), [spec.name for spec in self.interface.outputs]
+        arrays = prepare_inputs(self.interface, inputs)
+        names = [spec.name for spec in self.interface.outputs]
         kept = frozenset(names if on_device is True else [check_choice("on_device", x, names) for x in on_device or ()])
         trace = functools.partial(self.trace_run, kept | set(self.recurrent.pairs.values()))
         with self.using():
@@ -129,7 +134,8 @@ class SessionCore:
 
     def _adopt_model(self) -> None:
         self.model = model = self.weights.model
-        self._tracer, pairs = BatchTracer(model), self.recurrent.pairs
+        self._tracer = BatchTracer(model)
+        pairs = self.recurrent.pairs
         self._dynamic = DynamicAxes({spec.name: spec.shape for spec in model.inputs if spec.kind == "tensor"}, LABELS)
         self.interface: Interface = SimpleNamespace(
             inputs=[spec for spec in model.inputs if spec.name not in pairs],
@@ -137,11 +143,29 @@ class SessionCore:
             outputs=[spec for spec in model.outputs if spec.name not in pairs.values()],
         )
 
-    def snapshot(self) -> tuple[Model, Fetched]:
-        """Both read a weight from the session at each use, so they are good only inside the caller's `using`."""
-        values = Fetched.by(self.weights.copy_of, self.weights.names)
-        model = self.model.with_weights(values)
-        return model.with_metadata(self.metadata) if self.metadata else model, values
+    def snapshot(self) -> Snapshot:
+        """The model as the session runs it. It reads from the session, so it is good only inside `using`."""
+        values = self.weights.current()
+
+        def make_model() -> Model:
+            model = self.model.with_weights(values)
+            return model.with_metadata(self.metadata) if self.metadata else model
+
+        return Snapshot(values, make_model)
+
+    def to_file(self) -> Snapshot:
+        """The snapshot that users see: under the file's names, but with the visible transforms in place."""
+        return to_file([transform for transform in self.transforms if not transform.is_visible], self.snapshot())
+
+    def from_file(self, weights: NewWeights) -> dict[str, Array]:
+        return from_file(self.transforms, self.weights.read(weights), self.weights.current())
+
+    def extend(self, edit: Callable[[Model], Model]) -> None:
+        """Change the graph of an open session, by an edit that may add weights but changes none."""
+        model = edit(self.snapshot().model)
+        added = {name: model.values(name) for name in model.weights if name not in self.model.weights}
+        self.weights.names |= dict.fromkeys(added)
+        self._replace_model(model, added)
 
     def note_saved(self, path: FilePath, needed: Sequence[FilePath]) -> None:
         """From now on, the session does not overwrite what this file needs."""
@@ -152,8 +176,9 @@ class SessionCore:
             self.prepare_update(weights)()
 
     def prepare_update(self, weights: NewWeights) -> Callable[[], None]:
-        """Does all that can fail, and returns the rest."""
-        values, slots = self.weights.checked(weights), self.engine.store.slots
+        """Do the part of an update that can fail, and return the rest."""
+        values = self.weights.check(weights)
+        slots = self.engine.store.slots
         if not (reshaped := [name for name, x in values.items() if x.shape != slots[name].shape]):
             return functools.partial(self.weights.assign, values)
         if shared := [name for name in reshaped if slots[name].users > 1]:
@@ -163,15 +188,18 @@ class SessionCore:
             with closing(SessionCore(model, "cpu")) as trial:
                 return trial.run(sample_inputs(model, self._last_shapes))
 
-        return functools.partial(self._reshape, with_new_shapes(self.snapshot()[0], values, run), values, reshaped)
+        model = with_new_shapes(self.snapshot().model, values, run)
+        return functools.partial(self._replace_model, model, values, reshaped)
 
-    def _reshape(self, model: Model, values: Mapping[str, Array], reshaped: list[str]) -> None:
+    def _replace_model(self, model: Model, values: Mapping[str, Array], reshaped: Collection[str] = ()) -> None:
+        """What an optimizer keeps for a reshaped weight no longer fits, and goes."""
         self.engine.forget_plans()
         self.recurrent.forget_plans()
+        store = self.engine.store
+        store.remove(key for key in store.slots if isinstance(key, StateKey) and key.weight in reshaped)
         self.weights.assign(values)
         self.weights.adopt(model)
         self._adopt_model()
-        self.after_reshape(reshaped)
 
     def observe(self, observer: Observer) -> Handle:
         def remove() -> None:
@@ -195,14 +223,18 @@ class SessionCore:
                 self._dumper.start_run()
             feeds = {**arrays, RUN_COUNT: np.array(self.runs, INT32)}
 
-            def traced(probe: Probe) -> ir.Graph:
+            def trace_graph(probe: Probe) -> ir.Graph:
                 return replace(trace(probe), overflowed=self._overflowed)
 
             while True:
                 try:
                     engine.store.check_files()
                     results = engine.run(
-                        (cache_key, self._observers), traced, feeds, next_inputs, self._dynamic if dynamic else None
+                        (cache_key, self._observers),
+                        trace_graph,
+                        feeds,
+                        next_inputs,
+                        self._dynamic if dynamic else None,
                     )
                     engine.store.check_files()  # one may have been overwritten meanwhile
                     return results

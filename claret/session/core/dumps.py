@@ -47,8 +47,10 @@ class Dump:
     def from_json(path: FilePath) -> "Dump":
         """From a file with MindSpore's `common_dump_settings`."""
         settings = _Settings(path)
-        mode, directions = settings.choice("dump_mode", (0, 1)), settings.choice("input_output", (0, 1, 2))
-        folder, network = Path(settings.text("path")), str(settings.values.get("net_name") or "").strip()
+        mode = settings.choice("dump_mode", (0, 1))
+        directions = settings.choice("input_output", (0, 1, 2))
+        folder = Path(settings.text("path"))
+        network = str(settings.values.get("net_name") or "").strip()
         nodes = settings.names("kernels") if mode == 1 else None
         return Dump(folder / file_name(network) if network else folder, nodes, directions != 2, directions != 1)
 
@@ -57,7 +59,8 @@ class _Settings:
     """The `common_dump_settings` of a JSON file. Keys may be in any letter case."""
 
     def __init__(self, path: FilePath) -> None:
-        self._path, self._text = path, read_text(path)
+        self._path = path
+        self._text = read_text(path)
         try:
             document = json.loads(self._text, object_pairs_hook=self._by_key)
         except json.JSONDecodeError as error:
@@ -65,7 +68,7 @@ class _Settings:
         except (ValueError, RecursionError) as error:
             raise InputError(f"{path} is not JSON that claret reads: {error}") from error
         self.values: dict[str, Any] = document if isinstance(document, dict) else {}
-        if not isinstance(section := self._required(_SECTION), dict):
+        if not isinstance(section := self._require(_SECTION), dict):
             raise self._problem(_SECTION, f"must be an object, but is {section!r}")
         self.values = section
         for key in self.values:  # MindSpore has more keys, so only near misses are reported
@@ -80,16 +83,16 @@ class _Settings:
         raise self._problem(key, f"must be {' or '.join(map(str, choices))}, but is {value!r}")
 
     def text(self, key: str) -> str:
-        if not isinstance(value := self._required(key), str) or "\0" in value:
+        if not isinstance(value := self._require(key), str) or "\0" in value:
             raise self._problem(key, f"must be text, but is {value!r}")
         return value
 
     def names(self, key: str) -> list[str]:
-        if not isinstance(value := self._required(key), list | str):
+        if not isinstance(value := self._require(key), list | str):
             raise self._problem(key, f"must be a list of names, but is {value!r}")
         return [value] if isinstance(value, str) else list(map(str, value))
 
-    def _required(self, key: str) -> Any:
+    def _require(self, key: str) -> Any:
         if key not in self.values:
             raise InputError(f"the dump settings {self._path} lack {key!r}")
         return self.values[key]
@@ -122,7 +125,9 @@ class Dumper:
     def __init__(self, dump: Dump | FilePath, model: Model) -> None:
         self._dump = dump if isinstance(dump, Dump) else Dump.from_json(dump)
         self.observer = Observer(None, self._write, chosen_nodes(self._dump.nodes, model), self._dump.inputs)
-        self._numbers, self._folder, self._calls = itertools.count(), Path(), Counter[str]()
+        self._numbers = itertools.count()
+        self._folder = Path()
+        self._calls = Counter[str]()
 
     def start_run(self) -> None:
         self._calls.clear()

@@ -59,7 +59,8 @@ def check_pairs(pairs: Mapping[str, str], model: Model, in_group: bool) -> None:
             raise InputError(
                 f"state names the output {output!r}, which the model lacks; {suggest(str(output), outputs)}"
             )
-        taken, made = inputs.get(name, outputs[output]), outputs[output]
+        taken = inputs.get(name, outputs[output])
+        made = outputs[output]
         if {taken.kind, made.kind} != {"tensor"} or (taken.dtype != made.dtype and not made.dtype.hasobject):
             raise InputError(
                 f"state needs tensors of one type, but {name!r} is {taken.type_text} and {output!r} {made.type_text}"

@@ -2,8 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 
-import numpy as np
-
 from claret.errors import InputError
 from claret.geometry import Array
 from claret.runtime.model import files, payloads
@@ -11,7 +9,8 @@ from claret.runtime.model.files import FilePath
 from claret.runtime.model.formats import safetensors_file
 from claret.runtime.model.formats.claret_file import Extras
 from claret.runtime.model.model import Model
-from claret.runtime.model.transforms.weight_storage import stored_as
+from claret.runtime.model.transforms.storage import Storage
+from claret.runtime.model.transforms.transform import Snapshot
 
 FORMATS = (*files.FORMATS, "safetensors", "ms")
 
@@ -25,30 +24,23 @@ def export(
     storage: str | None,
 ) -> bytes | None:
     """`values` are the model's weights before its types round them."""
-    if outputs is not None:
-        model = model.cut(outputs)
+    part = model if outputs is None else model.cut(outputs)
+    kept = payloads.Fetched.by(values.__getitem__, (name for name in values if name in part.weights))
+    snapshot = Snapshot(kept, lambda: part)
     storage = storage.lower() if isinstance(storage, str) else storage
-    if format == "safetensors":
-        if storage not in (None, "float32", "float16"):
-            raise InputError(f"safetensors holds weights as 'float32' or 'float16', not {storage!r}")
-
-        def stored(name: str) -> Array:
-            """What float16 cannot hold, such as a mask, keeps its type."""
-            with np.errstate(over="ignore"):
-                narrowed = (x := values[name]).astype(storage or x.dtype, copy=False)
-            return x if narrowed is x or (np.isinf(narrowed) != np.isinf(x)).any() else narrowed
-
-        kept = payloads.Fetched.by(stored, (name for name in values if name in model.weights))
-        if path is None:
-            return safetensors_file.to_bytes(kept)
-        with files.replacing(path) as file:
-            safetensors_file.write(file, kept)
-        return None
+    if format == "safetensors" and storage not in (None, "float32", "float16"):
+        raise InputError(f"safetensors holds weights as 'float32' or 'float16', not {storage!r}")
     if storage is not None:
-        model = stored_as(model, storage, values)
+        snapshot = Storage(storage).to_file(snapshot)
     if path is None:
-        return model.to_bytes(format)
-    model.save(path, format)
+        return (
+            safetensors_file.to_bytes(snapshot.values) if format == "safetensors" else snapshot.model.to_bytes(format)
+        )
+    if format == "safetensors":
+        with files.replacing(path) as file:
+            safetensors_file.write(file, snapshot.values)
+    else:
+        snapshot.model.save(path, format)
     return None
 
 

@@ -25,7 +25,8 @@ class Group:
     """
 
     def __init__(self, device: str | None = None, kernels: str | None = None, share: Sequence[str] | str = "*") -> None:
-        self._options, self._patterns = (device, kernels), [share] if isinstance(share, str) else list(share)
+        self._options = (device, kernels)
+        self._patterns = [share] if isinstance(share, str) else list(share)
         self._open()
 
     def shares(self, name: str) -> bool:

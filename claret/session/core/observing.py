@@ -43,7 +43,8 @@ class Handle:
 
     def remove(self) -> None:
         """Undo it now. A second call is harmless."""
-        undo, self._undo = self._undo, None
+        undo = self._undo
+        self._undo = None
         if undo:
             undo()
 

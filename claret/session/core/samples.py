@@ -15,7 +15,8 @@ def sample_inputs(model: Model, shapes: Mapping[str, Shape] | None = None, seed:
     """Floats are random. Integers are 0, which any table has a row for, or 1 in a mask. Dynamic axes have extent 1,
     unless `shapes` gives an input's shape or, as a tuple of one, the extent of a named axis.
     """
-    given, random = dict(shapes or {}), np.random.default_rng(seed)
+    given = dict(shapes or {})
+    random = np.random.default_rng(seed)
     axes = [extent for spec in model.inputs for extent in spec.shape or () if isinstance(extent, str)]
     known = list(dict.fromkeys([*(spec.name for spec in model.inputs), *axes]))
     for name, shape in list(given.items()):
@@ -32,7 +33,8 @@ def _sample(spec: TensorSpec, given: Mapping[str, Shape], random: np.random.Gene
     if spec.kind == "map":
         return {}
     declared = (given.get(n, (1,))[0] if isinstance(n, str) else 1 if n is None else n for n in spec.shape or ())
-    shape, dtype = given.get(spec.name, tuple(declared)), working_dtype(spec.dtype)
+    shape = given.get(spec.name, tuple(declared))
+    dtype = working_dtype(spec.dtype)
     if dtype.kind == "f":
         array = np.asarray(random.random(shape), dtype)
     else:

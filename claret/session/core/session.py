@@ -12,6 +12,7 @@ from claret.runtime.model import files
 from claret.runtime.model.files import FilePath
 from claret.runtime.model.model import Model, ModelSource
 from claret.runtime.model.tensors import TensorSpec
+from claret.runtime.model.transforms.transform import to_file
 from claret.runtime.opencl.allocator import MemoryUse
 from claret.runtime.opencl.devices import Device
 from claret.runtime.timeline import Timeline
@@ -19,7 +20,7 @@ from claret.session.core import batches, exporting
 from claret.session.core.arrays import Inputs, Outputs, prepare_inputs
 from claret.session.core.core import SessionCore
 from claret.session.core.dumps import Dump
-from claret.session.core.free_batch import with_free_batch
+from claret.session.core.free_batch import FreeBatch
 from claret.session.core.group import Group
 from claret.session.core.observing import Handle, NodeCallback, Observer, chosen_nodes
 from claret.session.core.options import check_whole
@@ -80,7 +81,7 @@ class Session:
 
     @property
     def precision(self) -> str:
-        """As it was given."""
+        """The precision, as it was given."""
         return self._core.precision
 
     @property
@@ -102,7 +103,7 @@ class Session:
     def model(self) -> Model:
         """A new Model, with a copy of the current weights."""
         with self._core.using():
-            return self._core.snapshot()[0].in_memory()
+            return self._core.to_file().model.in_memory()
 
     def run(self, inputs: Inputs, on_device: bool | Collection[str] = False) -> Outputs:
         """Run the model once.
@@ -131,7 +132,7 @@ class Session:
         """
         if self._core.recurrent.pairs:
             raise InputError("a session with `state` would carry it from batch to batch; call `run` instead")
-        return batches.predicted(self.run, self._core.interface, inputs, check_whole("batch_size", batch_size, 1))
+        return batches.predict(self.run, self._core.interface, inputs, check_whole("batch_size", batch_size, 1))
 
     def preview(self, inputs: Inputs) -> list[Placement]:
         """What `placement` would say after a run on these inputs. No kernel is compiled."""
@@ -150,7 +151,7 @@ class Session:
     def weights(self) -> dict[str, Array]:
         """Copies of the weights, under the file's names and in its layouts."""
         with self._core.using():
-            return {name: self._core.weights.copy_of(name) for name in self._core.weights.names}
+            return dict(self._core.to_file().values)
 
     def update_weights(self, weights: NewWeights) -> None:
         """Replace some weights: all of them or, after an error, none.
@@ -165,7 +166,8 @@ class Session:
         Example:
             >>> session.update_weights({"dense2.bias": [0.0, 1.0, 2.0]})
         """
-        self._core.update_weights(weights)
+        with self._core.using():
+            self._core.update_weights(self._core.from_file(weights))
 
     def state(self) -> dict[str, Array]:
         """Copies of the state that the next run starts from; none at first."""
@@ -231,17 +233,16 @@ class Session:
         with self._core.using():
             if path is not None:
                 self._core.source.origin.check_unneeded(path)
-            model, values = (self._core.for_export or self._core.snapshot)()
-            if format != "ms":
-                model = with_free_batch(model) if dynamic_batch else model
-                return exporting.export(model, values, path, format, outputs, weights)
-            if outputs or weights or dynamic_batch:
+            if format == "ms" and (outputs or weights or dynamic_batch):
                 raise InputError(
                     "an .ms file keeps its graph and its types, so leave out outputs, weights and dynamic_batch"
                 )
-            return exporting.export_mindspore(
-                self._core.source, {x: values[x] for x in values if x in model.weights}, path
-            )
+            transforms = [FreeBatch(), *self._core.transforms] if dynamic_batch else self._core.transforms
+            snapshot = to_file(transforms, self._core.snapshot())
+            if format != "ms":
+                return exporting.export(snapshot.model, snapshot.values, path, format, outputs, weights)
+            values = {name: snapshot.values[name] for name in snapshot.values if name in snapshot.model.weights}
+            return exporting.export_mindspore(self._core.source, values, path)
 
     def add_node_callback(
         self,

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Container, Mapping
-from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -35,7 +34,8 @@ class Weights:
         self.names = dict.fromkeys(
             name for name, x in model.weights.items() if x.role is not Role.CONSTANT or name in also
         )
-        self._store, self._half = store, half
+        self._store = store
+        self._half = half
         self._exact: dict[str, Array] = {}  # what was rounded for the store, to be given back as it came
         values = {name: model.values(name) for name in self.names}
         tokens = {
@@ -67,22 +67,24 @@ class Weights:
             return np.array(self._exact[name])
         return self._store.copy_of(name)
 
-    def read(self, weights: NewWeights) -> Mapping[str, ArrayLike]:
-        if not isinstance(weights, str | bytes | os.PathLike):
-            return weights
-        return read_weights(weights, self.model, payloads.Fetched.by(self.copy_of, self.names))
+    def current(self) -> payloads.Fetched:
+        return payloads.Fetched.by(self.copy_of, self.names)
 
-    def checked(self, weights: NewWeights) -> dict[str, Array]:
-        """Fresh arrays of the right types. Their shapes are not checked."""
-        given: Any = self.read(weights)
-        if not isinstance(given, Mapping):
+    def read(self, weights: NewWeights) -> dict[str, Array]:
+        if isinstance(weights, str | bytes | os.PathLike):
+            return read_weights(weights, self.model, self.current())
+        if not isinstance(weights, Mapping):
             raise InputError(f"weights must be a dict by name, or a safetensors file, but is {type(weights).__name__}")
+        return {name: as_array(value, f"the weight {name!r}") for name, value in weights.items()}
+
+    def check(self, weights: NewWeights) -> dict[str, Array]:
+        """Return fresh arrays of the right types. Their shapes are not checked."""
         values = {}
-        for name, value in given.items():
+        for name, value in self.read(weights).items():
             if name not in self.names:
                 raise InputError(f"the model has no weight {name!r}; {suggest(str(name), self.names)}")
-            what, dtype = f"the weight {name!r}", working_dtype(self.model.weights[name].dtype)
-            values[name] = np.array(convert(as_array(value, what), dtype, what), order="C")
+            what = f"the weight {name!r}"
+            values[name] = np.array(convert(value, working_dtype(self.model.weights[name].dtype), what), order="C")
             if self._store.slots[name].dtype == FLOAT16 and not _fits_half(values[name]):
                 raise InputError(f"{what} has values past {_LARGEST_HALF:g}, which precision='float16' cannot hold")
         return values
@@ -91,7 +93,8 @@ class Weights:
         stored = dict(values)
         for name, x in values.items():
             if self._store.slots[name].dtype == FLOAT16 if name in self._store else self._is_halved(x):
-                self._exact[name], stored[name] = x, x.astype(FLOAT16)
+                self._exact[name] = x
+                stored[name] = x.astype(FLOAT16)
         self._store.assign(stored, tokens or {name: payloads.content_key(x) for name, x in values.items()})
 
     def _is_halved(self, value: Array) -> bool:

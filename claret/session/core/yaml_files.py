@@ -23,7 +23,7 @@ class Entry:
     node: yaml.Node
 
     def __getitem__(self, key: str) -> "Entry":
-        """By a key in any letter case."""
+        """The value of a key in any letter case."""
         found = [entry for name, entry in self.entries.items() if name.strip().lower() == key]
         if not found:
             raise self.problem(f"lacks {key!r}")
@@ -65,7 +65,7 @@ def read_yaml(path: FilePath) -> Entry:
     except yaml.MarkedYAMLError as error:
         place = f": line {mark.line + 1}, column {mark.column + 1}" if (mark := error.problem_mark) else ""
         context = f" ({error.context} on line {mark.line + 1})" if (mark := error.context_mark) else ""
-        hint = "; replace tabs and no-break spaces with plain spaces" * ("\t" in text or "\u00a0" in text)
+        hint = "; replace tabs and no-break spaces with plain spaces" if "\t" in text or "\u00a0" in text else ""
         raise InputError(f"{path}{place} is not YAML: {error.problem}{context}{hint}") from error
     except yaml.reader.ReaderError as error:
         line = 1 + text.count("\n", 0, text.find(chr(error.character)))

@@ -19,6 +19,7 @@ from claret.runtime.model.model import Model
 from claret.runtime.model.payloads import Fetched
 from claret.runtime.model.transforms import ties
 from claret.runtime.model.transforms.lora import to_peft
+from claret.runtime.model.transforms.lora.loading import updates_for, with_adapter, without_adapters
 from claret.runtime.model.transforms.lora.merging import merge
 from claret.runtime.model.weights import Role
 from claret.session.core.session import Session
@@ -31,7 +32,6 @@ from claret.session.training.callbacks.base import Callback, Progress, ProgressB
 from claret.session.training.callbacks.schedules import CosineLR
 from claret.session.training.fit.history import History
 from claret.session.training.fit.interrupts import finishing
-from claret.session.training.lora_loading import updates_for, with_adapter, without_adapters
 from claret.session.training.losses.standard import Loss
 from claret.session.training.metrics.per_sample import Metric
 from claret.session.training.optimizers.standard import AdamW, Optimizer

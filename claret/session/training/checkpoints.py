@@ -38,8 +38,11 @@ _EXACT = "exact"  # the float32 value of a weight that the file stores in a narr
 def capture(
     core: SessionCore, learner: Learner, loss: losses.Loss, options: dict[str, Any], progress: dict[str, Any]
 ) -> Model:
-    """The result reads its tensors from the session, so it must be written before the session goes on."""
-    (model, values), store = core.snapshot(), core.engine.store
+    """The checkpoint reads its tensors from the session, so it must be written before the session goes on."""
+    snapshot = core.snapshot()
+    model = snapshot.model
+    values = snapshot.values
+    store = core.engine.store
     keys = (key for key in store.slots if isinstance(key, StateKey) and key.detail is None)
     narrow = {
         name: x.dtype for name, x in model.weights.items() if name in values and x.dtype != working_dtype(x.dtype)
@@ -55,7 +58,7 @@ def capture(
         "dropout_key": learner.dropout_key,
         "loss_scale": learner.scale and dataclasses.asdict(learner.scale),
     }
-    state = TrainingState(_described(loss), _described(learner.optimizer), options, progress, tensors)
+    state = TrainingState(_describe(loss), _describe(learner.optimizer), options, progress, tensors)
     return Model(model.skeleton, model.payloads, extras=Extras(_store_kept_weights(state, values)))
 
 
@@ -113,12 +116,13 @@ def validating(given: Mapping[str, Any]) -> Iterator[None]:
 
 
 def session_options(state: TrainingState, given: dict[str, Any]) -> dict[str, Any]:
-    made = {name: _made(getattr(state, name), name) for name in ("loss", "optimizer") if name not in given}
+    made = {name: _make(getattr(state, name), name) for name in ("loss", "optimizer") if name not in given}
     return state.options | made | {"separate_merged": False, "tie_weights": False} | given
 
 
 def restore_progress(learner: Learner, progress: Mapping[str, Any], given: Container[str]) -> None:
-    learner.draws, learner.pending = progress.get("draws", 0), progress.get("pending", 0)
+    learner.draws = progress.get("draws", 0)
+    learner.pending = progress.get("pending", 0)
     learner.dropout_key = progress.get("dropout_key", learner.dropout_key)
     if "optimizer" not in given:
         _undo_schedule(learner.optimizer, progress.get("fit") or {})
@@ -184,32 +188,32 @@ def read(source: ModelSource, loss_names: Any) -> tuple[Model, TrainingState]:
     return model, _fetch_kept_weights(state_found, model)
 
 
-def _described(item: Any) -> Any:
-    """As JSON can hold it. What it cannot, such as a function, has to be passed to `load` again."""
+def _describe(item: Any) -> Any:
+    """The item as JSON can hold it. What that cannot, such as a function, has to be passed to `load` again."""
     if isinstance(item, losses.Loss | optimizers.Optimizer):
         if _KINDS.get(name := type(item).__name__) is not type(item):
             return {"kind": name, "unsaved": True}
         assert dataclasses.is_dataclass(item)
-        return {"kind": name, "settings": {x.name: _described(getattr(item, x.name)) for x in dataclasses.fields(item)}}
+        return {"kind": name, "settings": {x.name: _describe(getattr(item, x.name)) for x in dataclasses.fields(item)}}
     if isinstance(item, Model):
         return {"onnx": base64.b64encode(item.to_bytes()).decode()}
     if isinstance(item, Mapping):
-        return {"entries": {key: _described(value) for key, value in item.items()}}
+        return {"entries": {key: _describe(value) for key, value in item.items()}}
     if callable(item):
         return {"kind": "function", "unsaved": True}
     return item if item is None or isinstance(item, str) else np.asarray(item).tolist()
 
 
-def _made(described: Any, argument: str) -> Any:
+def _make(described: Any, argument: str) -> Any:
     if not isinstance(described, dict):
         return described
     if "onnx" in described:
         return load(base64.b64decode(described["onnx"]))
     if "entries" in described:
-        return {key: _made(value, argument) for key, value in described["entries"].items()}
+        return {key: _make(value, argument) for key, value in described["entries"].items()}
     if described.get("unsaved"):
         raise InputError(
             f"the saved {argument} has a {described['kind']} of your own, which a file cannot hold; pass `{argument}=`"
         )
-    settings = {key: _made(value, argument) for key, value in described["settings"].items()}
+    settings = {key: _make(value, argument) for key, value in described["settings"].items()}
     return _KINDS[described["kind"]](**settings | ({"betas": tuple(settings["betas"])} if "betas" in settings else {}))

@@ -4,10 +4,10 @@ import fnmatch
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from claret.errors import InputError, ModelError, suggest, warn
+from claret.errors import InputError, ModelError, suggest
 from claret.runtime.model.model import Model
-from claret.runtime.model.transforms import ties
 from claret.runtime.model.transforms.merged import Merge, find_merges
+from claret.runtime.model.transforms.ties import Tie, find_ties
 from claret.runtime.model.weights import Role, Weight
 
 Patterns = Sequence[str] | str | None
@@ -42,7 +42,7 @@ def select_trainable(model: Model, trainable: Patterns, frozen: Patterns, adapte
         fixed = [name for name, role in roles.items() if role in (Role.BUFFER, Role.SETTING)]
         advice = f"; `trainable` can name those that are fixed by default: {_some(fixed)}" if fixed else ""
         raise ModelError(f"the model has no floating-point weights to train{advice}")
-    chosen -= _matched("frozen", frozen, model)
+    chosen -= _matching_weights("frozen", frozen, model)
     if not chosen:
         raise InputError("no weight is left to train: check `trainable` and `frozen`")
     return [name for name in roles if name in chosen]
@@ -50,7 +50,7 @@ def select_trainable(model: Model, trainable: Patterns, frozen: Patterns, adapte
 
 @dataclass(frozen=True)
 class Selection:
-    model: Model  # with its tied weights tied again
+    ties: list[Tie]  # to be made
     trainable: list[str]
     guesses: list[str]  # a sentence on each thing that the file leaves open and no option decides
 
@@ -68,8 +68,9 @@ def select(
     A tied weight trains if either of its names is chosen, and is frozen if either is.
     """
     trainable, frozen = (x if x is None or isinstance(x, str) else list(x) for x in (trainable, frozen))
-    chosen, fixed = set(select_trainable(model, trainable, frozen, adapters)), _matched("frozen", frozen, model)
-    found = [] if tie_weights is False else ties.find_ties(model)
+    chosen = set(select_trainable(model, trainable, frozen, adapters))
+    fixed = _matching_weights("frozen", frozen, model)
+    found = [] if tie_weights is False else find_ties(model)
     wanted = {tie.original for tie in found if not chosen.isdisjoint(tie.names)}
     found = [tie for tie in found if tie.original in wanted]
     held = {tie.original for tie in found if not fixed.isdisjoint(tie.names)}
@@ -90,7 +91,7 @@ def select(
             "(--no-tie-weights) to train each by itself, or True if they are meant to be tied."
         )
     return Selection(
-        ties.tied(model, [tie for tie in found if tie.original not in held]),
+        [tie for tie in found if tie.original not in held],
         [name for name in model.weights if name in chosen],
         guesses,
     )
@@ -99,7 +100,7 @@ def select(
 def kept_for_group(file: Model, separate_merged: bool | None, tie_weights: bool | None) -> list[str]:
     """What a session in a group leaves as the file has it, since the other sessions read those very tensors."""
     names = [merge.name for merge in find_merges(file) if merge.is_accident] if separate_merged is None else []
-    names += [tie.original for tie in ties.find_ties(file)] if tie_weights is None else []
+    names += [tie.original for tie in find_ties(file)] if tie_weights is None else []
     sentence = (
         f"In a group, these merged or twice stored weights train as the file holds them: {_some(names)}. Pass "
         "separate_merged and tie_weights to decide."
@@ -107,13 +108,7 @@ def kept_for_group(file: Model, separate_merged: bool | None, tie_weights: bool 
     return [sentence] if names else []
 
 
-def warn_of(guesses: Sequence[str]) -> None:
-    if guesses:
-        opening = "the file does not show all that is meant to train; `claret inspect` gives each tensor's role."
-        warn("\n".join([opening, *guesses]))
-
-
-def _matched(argument: str, patterns: Patterns, model: Model) -> set[str]:
+def _matching_weights(argument: str, patterns: Patterns, model: Model) -> set[str]:
     return set[str]().union(*matches(argument, () if patterns is None else patterns, list(model.weights)).values())
 
 
@@ -152,7 +147,8 @@ def _guessed_roles(weights: Sequence[Weight], chosen: set[str]) -> list[str]:
 
 
 def _quantized_weights(model: Model) -> list[str]:
-    stored, names = model.structure.stored, dict[str, None]()
+    stored = model.structure.stored
+    names = dict[str, None]()
     for op in model.structure.ops:
         position = _QUANTIZED_WEIGHT_INPUTS.get(op.op_type, len(op.inputs))
         for name in op.inputs[position : position + 1]:
@@ -183,7 +179,8 @@ def _some(items: Sequence[str], separator: str = ", ") -> str:
 def matches(
     argument: str, patterns: Sequence[str] | str, names: list[str], kind: str = "weight"
 ) -> dict[str, list[str]]:
-    found, known = {}, set(names)
+    found = {}
+    known = set(names)
     for pattern in [patterns] if isinstance(patterns, str) else patterns:
         if not isinstance(pattern, str):
             raise InputError(f"{argument} must be a list of name patterns, but holds {pattern!r}")

@@ -2,8 +2,10 @@
 
 import contextlib
 import functools
+import logging
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Self, overload
 
 import numpy as np
@@ -15,13 +17,10 @@ from claret.runtime.lowering.support import may_have_gradient
 from claret.runtime.model import files
 from claret.runtime.model.files import FilePath
 from claret.runtime.model.model import Model, ModelSource, load
-from claret.runtime.model.payloads import Fetched
-from claret.runtime.model.transforms import batch_norm, ties
 from claret.runtime.model.transforms.lora import files as adapter_files
 from claret.runtime.model.transforms.lora import to_peft
 from claret.runtime.model.transforms.lora.merging import merge
-from claret.runtime.model.transforms.merged import find_merges
-from claret.runtime.model.transforms.training_form import for_training
+from claret.runtime.model.transforms.ties import ties_in
 from claret.runtime.model.weights import Role
 from claret.runtime.opencl import devices
 from claret.session.core.arrays import Inputs
@@ -29,27 +28,27 @@ from claret.session.core.core import SessionCore
 from claret.session.core.observing import Handle
 from claret.session.core.options import check_choice, check_real, check_whole
 from claret.session.core.session import Session
-from claret.session.core.weights import NewWeights
-from claret.session.training import checkpoints, saving
-from claret.session.training import lora as adapters
+from claret.session.training import checkpoints, defaults, saving
+from claret.session.training.calibration import CALIBRATION_SAMPLES, calibrate
 from claret.session.training.callbacks.base import Callback, Progress, ProgressBar, warn_of_unknown_events
 from claret.session.training.distributed import ProcessGroup
-from claret.session.training.file_weights import FileWeights
 from claret.session.training.fit.batches import CLASSES, COLUMNS, Batch, Reader, Samples, Source
 from claret.session.training.fit.history import History
 from claret.session.training.fit.loop import Actions, Fit, Lookahead
 from claret.session.training.fit.means import BatchResult, Means
-from claret.session.training.lora import LoRA
+from claret.session.training.lora import LoRA, adapter_names, request_for
 from claret.session.training.losses.standard import CrossEntropy, Loss
 from claret.session.training.metrics.per_sample import Metric
 from claret.session.training.optimizers.standard import Adam, Optimizer
-from claret.session.training.restored_layers import CALIBRATION_SAMPLES, RestoredLayers
-from claret.session.training.selection import Patterns, kept_for_group, select, warn_of
+from claret.session.training.preparation import prepare
+from claret.session.training.selection import Patterns
 from claret.session.training.step.hooks import Hook
 from claret.session.training.step.learner import Learner
 from claret.session.training.step.scaling import LossScale
 
 Labels = ArrayLike | Mapping[str, ArrayLike] | None  # a dict by output for a WeightedSum; None for a ModelOutput
+
+_PRECISIONS = ("float32", "tf32", "bfloat16", "mixed")
 
 
 class TrainSession(Session):
@@ -58,7 +57,7 @@ class TrainSession(Session):
     Args:
         model: As for `Session`.
         loss: By default `CrossEntropy()`.
-        optimizer: By default `Adam()`.
+        optimizer: By default `Adam()`, whose rate `fit` lowers for a pretrained network that needs it.
         trainable: Glob patterns over the names of the weights that train. By default the model's parameters do.
         frozen: Patterns over those that do not.
         accumulate: Updates on every nth step, as one step on the n batches would.
@@ -71,7 +70,7 @@ class TrainSession(Session):
             decides, with a warning where it cannot.
         tie_weights: Whether a weight that the exporter stored twice trains as one. The default is likewise.
         restore_batch_norm: Trains with a BatchNorm after each convolution that has none. `weights`, `model` and
-            `export` fold those away.
+            `export` fold those away. By default `fit` restores them in a deep network that has lost its own.
         recompute: Keeps few activations, and computes the others again in the backward pass.
         **options: Those of `Session`. `precision` is "float32", "tf32", "bfloat16" or "mixed".
 
@@ -101,76 +100,80 @@ class TrainSession(Session):
         loss_scale: float | str = "dynamic",
         separate_merged: bool | None = None,
         tie_weights: bool | None = None,
-        restore_batch_norm: bool = False,
+        restore_batch_norm: bool | None = None,
         recompute: bool = False,
         **options: Any,
     ) -> None:
         self._ranks = None if comm is None else ProcessGroup(comm)
         with self._together():
-            self._loss, optimizer = CrossEntropy() if loss is None else loss, Adam() if optimizer is None else optimizer
+            self._undecided = set[str]()  # the arguments that are left to `fit`
+            if restore_batch_norm is None and not options.get("group"):  # whose other members need the folded weights
+                self._undecided.add("restore_batch_norm")
+            if optimizer is None:
+                self._undecided.add("optimizer")
+                optimizer = Adam()
+            self._loss = CrossEntropy() if loss is None else loss
             if not isinstance(self._loss, Loss):
                 raise InputError(f"loss must be an object from claret.losses, such as CrossEntropy(), but is {loss!r}")
             if not isinstance(optimizer, Optimizer):
                 raise InputError(f"optimizer must be an object from claret.optim, such as Adam(), but is {optimizer!r}")
+            scale = LossScale.of(loss_scale)
+            accumulate = check_whole("accumulate", accumulate, 1)
             seed = check_whole("seed", seed, 0)
             self.seed: int = self._ranks.broadcast(seed) if self._ranks else seed
             self._random = np.random.default_rng(self.seed)
             dropout_key = checkpoints.first_draw(self._random)
-            source, kept = load(model), []
-            if options.get("group"):
-                kept = kept_for_group(source, separate_merged, tie_weights)
-                separate_merged, tie_weights = bool(separate_merged), bool(tie_weights)
-            if separate_merged is None and trainable is None and (lora or adapters.adapter_names(source)):
-                separate_merged = False  # the base is frozen, and adapters go by the file's names
-            prepared, merges = for_training(source, separate_merged), find_merges(source)
-            prepared = prepared if lora is None else adapters.adapt(prepared, lora, self._random)
-            parts, self._adapters = _parts_by_output(self._loss, prepared), adapters.adapter_names(prepared)
-            undecided = merges if separate_merged is None else []
-            selection = select(prepared, undecided, trainable, frozen, self._adapters, tie_weights)
-            prepared, selected = selection.model, selection.trainable
-            self._file_weights = FileWeights.of(source, merges, prepared)
-            prepared = self._with_batch_norm(prepared, selected) if restore_batch_norm else prepared
-            restored = batch_norm.layers_of(prepared)
-            if restored and self._adapters:
-                raise InputError("restored BatchNorm layers change the base weights, so they cannot train beside LoRA")
-            self._trainable = chosen = dict.fromkeys(batch_norm.with_parameters(selected, restored))
-            scale, accumulate = LossScale.of(loss_scale), check_whole("accumulate", accumulate, 1)
-            if self._ranks and not options.get("group"):
-                options["device"] = devices.for_local_rank(
-                    devices.resolve(options.get("device")), self._ranks.local_rank
-                )
-            self._core = SessionCore(
-                prepared, constants=chosen, precisions=("float32", "tf32", "bfloat16", "mixed"), **options
-            )
-            self._core.writes_files, self._core.for_export = self._writes_files, self._for_export
-            self._core.source = source.extras.source_only()
 
+            source = load(model)
+            prepared = prepare(
+                source,
+                trainable,
+                frozen,
+                None if lora is None else request_for(lora, self._random),
+                separate_merged=separate_merged,
+                tie_weights=tie_weights,
+                restore_batch_norm=bool(restore_batch_norm),
+                is_in_group=bool(options.get("group")),
+            )
+            parts = _parts_by_output(self._loss, prepared.model)
+            self._trainable = dict.fromkeys(prepared.trainable)
+            self._restored = prepared.restored
+            self._adapters = adapter_names(prepared.model)
+
+            if self._ranks and not options.get("group"):
+                device = devices.resolve(options.get("device"))
+                options["device"] = devices.for_local_rank(device, self._ranks.local_rank)
+            self._core = SessionCore(prepared.model, constants=self._trainable, precisions=_PRECISIONS, **options)
+            self._core.transforms = prepared.transforms
+            self._core.source = source.extras.source_only()
+            self._core.writes_files = self._writes_files
             with self._core.using():
                 self._learner = Learner(
                     self._core,
                     parts,
                     optimizer,
-                    list(chosen),
+                    self.trainable,
                     accumulate,
                     scale if self.precision == "mixed" else None,
                     self._ranks,
                 )
-            self._core.after_reshape = self._learner.forget_moments
-            self._learner.dropout_key, self.clip_norm = dropout_key, clip_norm
+                if self._ranks:
+                    weights = dict(self._core.weights.current())
+                    self._ranks.broadcast_arrays(weights)
+                    self._core.update_weights(weights)
+            self._learner.dropout_key = dropout_key
             self._learner.recompute = bool(recompute)
+            self.clip_norm = clip_norm
             self._reader = Reader(self._core.model, [name for name, (part, _) in parts.items() if part.needs_labels])
             self._first_output = next(iter(parts))
             self._fit: Fit | None = None
             self._saved_position: dict[str, Any] | None = None
-            self._restored = RestoredLayers(self._core, restored, chosen, self._ranks)
-            if self._ranks:
-                self._ranks.broadcast_arrays(weights := super().weights())
-                super().update_weights(weights)
-            if self._writes_files:
-                warn_of([*selection.guesses, *kept])
+
+            for warning in prepared.warnings if self._writes_files else ():
+                warn(warning)
             self._learner.warn_of_unclear_detach()
             reached = set[str]().union(*(may_have_gradient(self._core.model, name) for name in parts))
-            if not reached.isdisjoint(chosen):  # else the first step is an error
+            if not reached.isdisjoint(self._trainable):  # else the first step is an error
                 self._learner.warn_of_unreached(reached)
 
     @classmethod
@@ -185,24 +188,21 @@ class TrainSession(Session):
             session = cls(model, **checkpoints.session_options(state, given))
             session._random.bit_generator.state = state.progress.get("random", session._random.bit_generator.state)
             session._saved_position = state.progress.get("fit")
+            session._undecided = set(state.progress.get("undecided", ())) - given.keys()
+            if options.get("group"):
+                session._undecided.discard("restore_batch_norm")
             checkpoints.restore_progress(session._learner, state.progress, given)
         checkpoints.restore_tensors(session._core, session._learner, state)
         return session
 
     @property
-    def model(self) -> Model:
-        """A new Model, with a copy of the current weights."""
-        with self._core.using():
-            return self._folded()[0].in_memory()
-
-    @property
     def loss(self) -> Loss:
-        """As it was given."""
+        """The loss, as it was given."""
         return self._loss
 
     @property
     def optimizer(self) -> Optimizer:
-        """Its settings, such as `lr`, may be changed between steps."""
+        """The optimizer. Its settings, such as `lr`, may be changed between steps."""
         return self._learner.optimizer
 
     @property
@@ -221,26 +221,13 @@ class TrainSession(Session):
 
     @property
     def loss_scale(self) -> float:
-        """Its current value; 1 outside mixed precision."""
+        """The current loss scale; 1 outside mixed precision."""
         return self._learner.scale.value if self._learner.scale else 1.0
 
     @property
     def skipped_steps(self) -> int:
         """How many steps in mixed precision have overflowed, and so changed nothing."""
         return self._learner.scale.skipped if self._learner.scale else 0
-
-    def weights(self) -> dict[str, Array]:
-        """Copies of the weights, under the file's names and in its layouts."""
-        folded = batch_norm.fold_weights(self._restored.layers, super().weights())
-        return dict(ties.with_copies(self._file_weights.ties, folded))
-
-    def update_weights(self, weights: NewWeights) -> None:
-        """As in `Session`. A restored BatchNorm starts afresh when its convolution gets new weights."""
-        with self._core.using():
-            restored, weights = self._restored, self._file_weights.translated(self._core.weights.read(weights))
-            super().update_weights(
-                restored.unfolded(self._core.weights.checked(weights)) if restored.layers else weights
-            )
 
     def step(self, inputs: Inputs, labels: Labels = None) -> float:
         """Forward, backward and update. Returns the loss before the update. After an error, nothing has changed.
@@ -274,7 +261,7 @@ class TrainSession(Session):
     def apply_gradients(self, gradients: Mapping[str, ArrayLike]) -> None:
         """One update of the weights that are named. Over MPI, each rank passes its own, and their mean is applied."""
         with self._together(), self._core.using() as engine:
-            values = self._core.weights.checked(gradients)
+            values = self._core.weights.check(gradients)
             for name, x in values.items():
                 if name not in self._trainable:
                     raise InputError(f"there is a gradient for {name!r}, which is not trainable")
@@ -331,6 +318,9 @@ class TrainSession(Session):
     ) -> History:
         """Train on a data set.
 
+        The first call also makes the choices that save a pretrained network, where the session's arguments left them
+        open: `restore_batch_norm`, and the rate of the default optimizer.
+
         Args:
             inputs: Arrays, a `Samples`, or an iterable of batches.
             labels: Those of the arrays. A loss that needs none takes none.
@@ -354,11 +344,15 @@ class TrainSession(Session):
             2
         """
         with self._together():
-            batch_size, ranks = check_whole("batch_size", batch_size, 1), self._ranks
+            ranks = self._ranks
+            batch_size = check_whole("batch_size", batch_size, 1)
             share = (ranks.rank, ranks.size) if ranks and shard else (0, 1)
-            # BatchNorm cannot train on one sample.
-            has_statistics = any(weight.role is Role.STATISTIC for weight in self._core.model.weights.values())
-            source = Source(self._reader, inputs, labels, batch_size, share, 2 * share[1] if has_statistics else 1)
+            source = Source(self._reader, inputs, labels, batch_size, share)
+            if self._undecided:
+                size = source.first_batch_size() if defaults.is_folded(self._core.model) else batch_size
+                self._choose_defaults(size, "optimizer" in self._undecided and self.optimizer.lr == defaults.USUAL_RATE)
+            if any(weight.role is Role.STATISTIC for weight in self._core.model.weights.values()):
+                source.smallest = 2 * share[1]  # BatchNorm cannot train on one sample
             held_out = None if validation is None else Source(self._reader, *_pair(validation), batch_size, share)
             max_steps = None if max_steps is None else check_whole("max_steps", max_steps, 1)
             if epochs is None:
@@ -381,9 +375,10 @@ class TrainSession(Session):
             run = Fit(source, state, Means(metrics, watched), listeners, self._random if shuffle else None, ranks)
             if resume and self._saved_position:
                 run.restore(self._saved_position)
-            self._fit, self._saved_position = run, None
+            self._fit = run
+            self._saved_position = None
             if source.lasts:
-                self._restored.calibrate(source.sample(CALIBRATION_SAMPLES))
+                self._calibrate(source.sample(CALIBRATION_SAMPLES))
             actions = Actions(
                 lambda batch, batches: self._step(batch, watched, batches),
                 self._learner.flush,
@@ -415,7 +410,11 @@ class TrainSession(Session):
         with self._core.using():
             position = self._fit.position() if self._fit and not self._fit.finished else self._saved_position
             options = {"trainable": self.trainable, "seed": self.seed}
-            progress = {"random": self._random.bit_generator.state, "fit": position}
+            progress = {
+                "random": self._random.bit_generator.state,
+                "fit": position,
+                "undecided": sorted(self._undecided),
+            }
             model = checkpoints.capture(self._core, self._learner, self._loss, options, progress)
             return saving.write_checkpoint(self._core, model, path, base)
 
@@ -424,12 +423,12 @@ class TrainSession(Session):
         if not self._adapters:
             raise InputError("the session has no adapters; open it with `lora=`")
         with self._core.using():
-            own = dict(
-                ties.with_copies(self._file_weights.ties, Fetched.by(self._core.weights.copy_of, self.trainable))
-            )
+            snapshot = self._core.to_file()
+            copies = [tie.copy for tie in ties_in(self._core.model) if tie.original in self._trainable]
+            own = {name: snapshot.values[name] for name in (*self._trainable, *copies)}
             if not merged:
                 return own
-            changed = merge(*self._folded())[1]
+            _, changed = merge(snapshot.model, snapshot.values)
             return {name: x for name, x in own.items() if name not in self._adapters} | dict(changed)
 
     def save_adapter(self, path: FilePath, format: str | None = None) -> None:
@@ -442,7 +441,7 @@ class TrainSession(Session):
         format = check_choice("format", format or ("peft" if is_folder else "safetensors"), ("safetensors", "peft"))
         if self._writes_files and format == "peft":
             with self._core.using():
-                to_peft.write(path, self._folded()[0], self.adapter().keys())
+                to_peft.write(path, self._core.to_file().model, self.adapter().keys())
         elif self._writes_files:
             saving.write_adapter(self._core, adapter_files.to_bytes(self.adapter(), self._core.model), path)
 
@@ -462,37 +461,41 @@ class TrainSession(Session):
         return Batch(inputs, self._reader.labels(labels))
 
     def _step(self, batch: Batch | None, outputs: tuple[str, ...] = (), ahead: Lookahead | None = None) -> BatchResult:
-        self._restored.calibrate([batch])
+        self._calibrate([batch])
         return self._learner.step(batch, outputs, ahead)
 
     def _gradients(self, batch: Batch, wanted: tuple[str, ...] = ()) -> dict[str, Array]:
         with self._together() if self._restored.may_be_uncalibrated else contextlib.nullcontext():
-            self._restored.calibrate([batch])
+            self._calibrate([batch])
         return self._learner.gradients(batch, wanted)
 
-    def _with_batch_norm(self, model: Model, trainable: list[str]) -> Model:
-        restored = batch_norm.restore(model, set(trainable))
-        if not batch_norm.layers_of(restored) and self._writes_files:
-            warn(
-                "restore_batch_norm has no effect: no hidden convolution without a normalization has a weight and a "
-                "bias of its own that train"
+    def _calibrate(self, batches: Iterable[Batch | None]) -> None:
+        if self._restored.may_be_uncalibrated:
+            calibrate(self._core, self._restored, self._trainable, batches, self._ranks)
+
+    def _choose_defaults(self, batch_size: int, set_rate: bool) -> defaults.Choice:
+        """Settle what the arguments left open. Every rank calls it, with the size of its own part of a batch."""
+        self._undecided.clear()
+        if self._adapters:
+            return defaults.Choice()
+        with self._together(), self._core.using():
+            batch_size = min(self._ranks.gather(batch_size)) if self._ranks else batch_size
+            restore = bool(self._restored.layers)
+            choice = defaults.choose(
+                self._core.model, self._core.weights.current(), self._trainable, batch_size, restore
             )
-        return restored
-
-    def _folded(self) -> tuple[Model, Fetched]:
-        """In the file's form: without restored layers, and with the copies of tied weights."""
-        model, values = batch_norm.fold(*self._core.snapshot()) if self._restored.layers else self._core.snapshot()
-        return ties.untied(model), ties.with_copies(self._file_weights.ties, values)
-
-    def _for_export(self) -> tuple[Model, Fetched]:
-        model, values = self._folded()
-        if not self._adapters:
-            return model, values
-        model, merged = merge(model, values)
-        return model, values | merged
+        if not isinstance(self.optimizer, Adam):
+            choice = replace(choice, lr=defaults.USUAL_RATE)
+        elif set_rate and choice.kind:
+            self.optimizer.lr = choice.lr
+        if choice.kind:
+            message = "training %s, with restore_batch_norm=%s and lr=%g"
+            logging.getLogger("claret").info(message, choice.kind, choice.restore_batch_norm, self.optimizer.lr)
+        return choice
 
     def _outputs_for(self, metrics: Sequence[Metric]) -> tuple[str, ...]:
-        names, outputs = ["loss"], [spec.name for spec in self._core.model.outputs]
+        names = ["loss"]
+        outputs = [spec.name for spec in self._core.model.outputs]
         for metric in metrics:
             if not isinstance(metric, Metric) or metric.name in names:
                 raise InputError(f"metrics must be claret.metrics objects with distinct names, but one is {metric!r}")

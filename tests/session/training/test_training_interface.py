@@ -231,7 +231,16 @@ def reshaping():
     return model(text, flat=np.int64([1, 6]), w=(6, 6), rows=np.int64([1, 2, 3]), token=(1, 1, 3))
 
 
-@pytest.mark.parametrize(("proto", "x"), [(cnn(1), normal(4, 2, 6, 5)), (reshaping(), normal(4, 2, 3))])
+def recurrent():
+    text = """(float[1, 2, 3] x) => (float[1, 4] y) {
+        t = Transpose<perm = [1, 0, 2]>(x)  all, last = GRU<hidden_size = 4>(t, w, r, , , first)  y = Reshape(last, row)
+    }"""
+    return model(text, w=(1, 12, 3), r=(1, 12, 4), first=(1, 1, 4), row=np.int64([1, -1]))
+
+
+@pytest.mark.parametrize(
+    ("proto", "x"), [(cnn(1), normal(4, 2, 6, 5)), (reshaping(), normal(4, 2, 3)), (recurrent(), normal(4, 2, 3))]
+)
 def test_an_export_may_free_the_batch_axis(proto, x):
     free = claret.Session(proto, "cpu").export(dynamic_batch=True)
     onnx.checker.check_model(free, full_check=True)

@@ -8,9 +8,10 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 
 from claret.geometry import FLOAT32, DType, Shape
-from claret.runtime.model.tensors import dtype_of
-from claret.runtime.model.weights import final_uses, uses_by_name
+from claret.runtime.model.declarations import declared_module
 from claret.runtime.model.structure import Body, Op, Structure
+from claret.runtime.model.tensors import dtype_of
+from claret.runtime.model.weights import final_uses
 
 # PyTorch layers that an exporter may write as several, with their parts in order.
 PACKED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
@@ -20,9 +21,9 @@ ATTENTION = ("Attention", "QAttention")  # onnxruntime's, which multiply by thei
 REQUANTIZING = ("QLinearMatMul", "QGemm")
 
 _HANDS_ON = (*EXACT, "DequantizeLinear", "QuantizeLinear", "Mul")
-_PACKED_LEVELS = ("MatMulNBits", "MatMulBnb4")
+_PACKED_MATMULS = ("MatMulNBits", "MatMulBnb4")
 _OF_ROUNDED_INPUT = ("MatMulInteger", "MatMulIntegerToFloat", "QAttention")
-_LAYERS = ("MatMul", "Gemm", "Conv", "DynamicQuantizeMatMul", *_PACKED_LEVELS, *_OF_ROUNDED_INPUT, *REQUANTIZING)
+_LAYERS = ("MatMul", "Gemm", "Conv", "DynamicQuantizeMatMul", *_PACKED_MATMULS, *_OF_ROUNDED_INPUT, *REQUANTIZING)
 _BUILDERS_NAMES = {r"^(model\.layers\.\d+)\.attn\.": r"\1.self_attn."}  # onnxruntime-genai's, and transformers'
 
 
@@ -36,9 +37,7 @@ class Part:
 class Layer:
     op: Op
     weight: str
-    shape: (
-        Shape  # of a convolution's weight; otherwise the inputs' and the outputs' number, or a table's rows and width
-    )
+    shape: Shape  # a convolution's weight's, a table's, or the numbers of inputs and outputs
     dtype: DType
     path: list[Op]  # from the op back to the weight
     parts: list[Part]
@@ -66,7 +65,7 @@ class Layer:
 
     @property
     def has_folded_norm(self) -> bool:
-        """By the names that PyTorch's exporters give to what they fold from a convolution and its BatchNorm."""
+        """Whether it has the names that PyTorch's exporters give to a convolution with a folded BatchNorm."""
         return self.kind == "Conv" and (self.weight.startswith("onnx::") or self.op.inputs[-1].endswith("weight_bias"))
 
     def width_of(self, part: Part) -> int:
@@ -75,31 +74,38 @@ class Layer:
 
 class Finder:
     def __init__(self, structure: Structure) -> None:
-        self.makers = {name: op for op in structure.main.walk() for name in op.outputs}
-        self.uses, self._stored = uses_by_name(structure), structure.stored
+        self.uses = structure.uses
+        self._producers = structure.producers
+        self._stored = structure.stored
         self._bodies: dict[Op, Body] = {}
         for body in [structure.main, *(x for op in structure.main.walk() for x in op.bodies.values())]:
             self._bodies |= dict.fromkeys(body.ops, body)
 
     def layers(self, ops: list[Op]) -> list[Layer]:
-        """Without the adapters' own."""
-        found, seen = [], Counter[tuple[str, Body]]()
+        """The layers among these ops, without the adapters' own."""
+        found = []
+        seen = Counter[tuple[str, Body]]()
         for op in ops:
             if (described := self._describe(op)) and ".lora_" not in op.outputs[0] + described[0]:
                 weight, shape, dtype, path = described
                 seen[place := (weight, self._bodies[op])] += 1
-                module = self._module(op, weight) or op.name
-                identity = module if op.proto.name.count("/") > 1 else (weight, seen[place])
-                is_named = module != op.name and op.proto.op_type not in ATTENTION
+                identity: Hashable
+                if module := declared_module(op.proto):
+                    identity = (module, weight)
+                    is_named = True
+                else:
+                    module = self._guess_module(op, weight) or op.name
+                    identity = module if op.proto.name.count("/") > 1 else (weight, seen[place])
+                    is_named = module != op.name and op.proto.op_type not in ATTENTION
                 found.append(Layer(op, weight, shape, dtype, path, self._parts(op, module, shape), identity, is_named))
         return found
 
     def behind(self, name: str) -> tuple[str, list[Op]]:
         """The tensor that this one is made from, and the nodes on the way back to it."""
         path = []
-        while name in self.makers and self.makers[name].op_type in _HANDS_ON:
-            path.append(self.makers[name])
-            name = self.makers[name].inputs[0]
+        while name in self._producers and self._producers[name].op_type in _HANDS_ON:
+            path.append(self._producers[name])
+            name = self._producers[name].inputs[0]
         return name, path
 
     def follow(self, start: str, end: str) -> Op:
@@ -118,15 +124,17 @@ class Finder:
             return None
         if (
             kind in _OF_ROUNDED_INPUT
-            and getattr(self.makers.get(op.inputs[0]), "op_type", "") != "DynamicQuantizeLinear"
+            and getattr(self._producers.get(op.inputs[0]), "op_type", "") != "DynamicQuantizeLinear"
         ):
             return None
         name, path = self.behind(op.inputs[0 if is_lookup else 3 if kind in REQUANTIZING else 1])
         if name not in self._stored:
             return None
-        shape, dtype = tuple(self._stored[name].tensor.dims), self._type_of(name)
-        if kind in _PACKED_LEVELS:
-            shape, dtype = (op.attributes["K"], op.attributes["N"]), self._type_of(op.inputs[2])
+        shape = tuple(self._stored[name].tensor.dims)
+        dtype = self._type_of(name)
+        if kind in _PACKED_MATMULS:
+            shape = (op.attributes["K"], op.attributes["N"])
+            dtype = self._type_of(op.inputs[2])
             return name, shape if op.attributes.get("transB", 1) else shape[::-1], dtype, path
         if kind != "Conv" and len(shape) != 2:
             return None
@@ -147,7 +155,7 @@ class Finder:
 
     def _describe_packed_table(self, op: Op) -> tuple[str, Shape, DType, list[Op]] | None:
         """A table that is tied to a head is a Reshape of that layer's quantized values."""
-        reshape = self.makers.get(op.inputs[0])
+        reshape = self._producers.get(op.inputs[0])
         names = reshape.inputs if reshape and reshape.op_type == "Reshape" else op.inputs[:1]
         if op.attributes.get("gather_axis") or not self._stored.keys() >= set(names):
             return None
@@ -159,7 +167,7 @@ class Finder:
     def _type_of(self, name: str) -> DType:
         return dtype_of(self._stored[name].tensor.data_type) if name in self._stored else FLOAT32
 
-    def _module(self, op: Op, weight: str) -> str:
+    def _guess_module(self, op: Op, weight: str) -> str:
         scopes = next((x.value for x in op.proto.metadata_props if x.key == "pkg.torch.onnx.name_scopes"), "")
         if op.proto.name.count("/") > 1:  # a Sequential repeats its name in its children's
             steps = [step.strip(".") for step in op.proto.name.split("/")[:-1] if step]

@@ -18,7 +18,8 @@ from claret.runtime.model.formats import safetensors_file
 from claret.runtime.model.formats.settings import SettingsKeys
 from claret.runtime.model.formats.text_files import read_json
 
-CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+CONFIG = "adapter_config.json"
+WEIGHTS = "adapter_model.safetensors"
 KEYS = SettingsKeys(
     honoured=(
         "peft_type", "r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora", "init_lora_weights",
@@ -131,10 +132,12 @@ def weights_file(path: FilePath) -> Path:
 
 def read(path: FilePath) -> PeftAdapter:
     file = weights_file(path)
-    values, config_file = safetensors_file.read(file), file.with_name(CONFIG)
+    values = safetensors_file.read(file)
+    config_file = file.with_name(CONFIG)
     config = read_json(config_file)
     _check(config, config_file)
-    matrices, tensors = dict[str, dict[str, Array]](), {}
+    matrices = dict[str, dict[str, Array]]()
+    tensors = {}
     embeddings = set()
     for full_name, value in values.items():
         name = full_name.removeprefix(_PREFIX)
@@ -161,7 +164,8 @@ def read(path: FilePath) -> PeftAdapter:
 
 def write(folder: FilePath, adapter: PeftAdapter, other_modules: Collection[str]) -> None:
     """`other_modules` are the model's layers, which no target may match by accident."""
-    layers, tensors = adapter.layers, {}
+    layers = adapter.layers
+    tensors = {}
     for name, value in adapter.tensors.items():
         module, _, last = name.rpartition(".")
         tensors[f"{module}.base_layer.{last}" if module in layers else name] = value
@@ -234,7 +238,8 @@ def _is_target(module: str, config: Mapping[str, Any]) -> bool:
         return True
     if not _is_among(module, targets):
         return False
-    numbers, lists = config.get("layers_to_transform"), config.get("layers_pattern")
+    numbers = config.get("layers_to_transform")
+    lists = config.get("layers_pattern")
     if numbers in (None, []) or isinstance(targets, str) or module in targets:
         return True
     places = [rf"(?:^|\.){x}" for x in ([lists] if isinstance(lists, str) else lists)] if lists else [r"\.[^.]*"]

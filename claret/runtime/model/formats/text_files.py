@@ -18,13 +18,14 @@ _NUMBER = re.compile(r"[-+]\d+\.?\d*(e[-+]?\d+)?")
 
 
 def folded(text: str) -> str:
-    """Equal for names that differ only in letter case, spacing or Unicode form."""
+    """A key that is equal for names that differ only in letter case, spacing or Unicode form."""
     return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
 
 
 def as_cell(text: str) -> str:
-    """For a CSV file. A spreadsheet would run a text that starts like a formula, and is no plain number."""
-    return "'" * (text.startswith(("=", "+", "-", "@", "\t", "\r")) and not _NUMBER.fullmatch(text)) + text
+    """The text for a CSV file. A spreadsheet would run a text that starts like a formula, and is no plain number."""
+    is_formula = text.startswith(("=", "+", "-", "@", "\t", "\r")) and not _NUMBER.fullmatch(text)
+    return f"'{text}" if is_formula else text
 
 
 def read_text(path: FilePath, encoding: str | None = None, remedy: str = "save it as UTF-8") -> str:

@@ -3,7 +3,6 @@
 import re
 
 import numpy as np
-from onnx import helper, numpy_helper
 
 from claret.geometry import Array
 from claret.runtime.model.analysis.roles import is_from_pytorch
@@ -11,25 +10,27 @@ from claret.runtime.model.analysis.torch_record import TorchRecord, argument_of,
 from claret.runtime.model.analysis.usage import is_initial_state
 from claret.runtime.model.analysis.value_patterns import is_uniform, stored_values
 from claret.runtime.model.cutting import keep_only
+from claret.runtime.model.declarations import declared_role
 from claret.runtime.model.model import Model
 from claret.runtime.model.structure import Op
-from claret.runtime.model.transforms.merged import FreshNames
-from claret.runtime.model.weights import Role, uses_by_name
+from claret.runtime.model.transforms.editor import Editor
+from claret.runtime.model.weights import Role
 
 _REPEATING = re.compile(r"(expand|repeat)(_\d+)?")
 _EXPONENTIAL = re.compile(r"exp([_.]\d+)*")
 
 
-def with_parameters_restored(model: Model) -> Model:
+def restore_parameters(model: Model) -> Model:
     record = TorchRecord(model.skeleton.graph)
     searches = _dropped_biases, _repeated_parameters, _exponentials
     if not is_from_pytorch(model.skeleton) or not any(find(model, record) for find in searches):
         return model
-    draft = model.draft()
-    _restore_biases(draft, record)
-    _store_once(draft, record)
-    _store_logarithms(draft, record)
-    return draft.rebuilt()
+    editor = Editor(model)
+    _restore_biases(editor, record)
+    _store_once(editor, record)
+    _store_logarithms(editor, record)
+    editor.put_first()
+    return editor.finish(prune=False)
 
 
 def _dropped_biases(model: Model, record: TorchRecord) -> dict[Op, str]:
@@ -43,26 +44,29 @@ def _dropped_biases(model: Model, record: TorchRecord) -> dict[Op, str]:
     }
 
 
-def _restore_biases(draft: Model, record: TorchRecord) -> None:
+def _restore_biases(editor: Editor, record: TorchRecord) -> None:
     biases = {}
-    for op, name in _dropped_biases(draft, record).items():
-        weight = draft.weights[op.inputs[1]]
+    for op, name in _dropped_biases(editor.model, record).items():
+        weight = editor.model.weights[op.inputs[1]]
         if op.op_type == "ConvTranspose":
             size = weight.shape[1] * op.attributes.get("group", 1)
         else:
             size = weight.shape[0 if op.op_type == "Conv" or op.attributes.get("transB") else 1]
-        biases[name] = numpy_helper.from_array(np.zeros(size, weight.dtype), name)
+        biases[name] = np.zeros(size, weight.dtype)
         op.proto.input.append(name)
-    draft.skeleton.graph.initializer.extend(biases.values())
+    for name, zeros in biases.items():
+        editor.weight(name, zeros, exact=True)
 
 
 def _repeated_parameters(model: Model, record: TorchRecord) -> dict[str, Array]:
     """The exporter folds `token.expand(batch, -1, -1)`, whose rows would then learn apart. For each such: one row."""
     batch = next((spec.shape[0] for spec in model.inputs if spec.shape), None)
-    repeated, uses = {}, uses_by_name(model.structure)
+    uses = model.structure.uses
+    repeated = {}
     for tensor in model.skeleton.graph.initializer:
         name = tensor.name
-        if name in record.kinds or name not in model.weights or model.weights[name].role is not Role.PARAMETER:
+        is_parameter = name in model.weights and model.weights[name].role is Role.PARAMETER
+        if not is_parameter or name in record.kinds or declared_role(tensor):
             continue
         is_state = record.sources(name) and uses[name] and all(map(is_initial_state, uses[name]))
         if not is_state and not any(map(_REPEATING.fullmatch, [name, *record.folded_from(name)])):
@@ -76,23 +80,16 @@ def _repeated_parameters(model: Model, record: TorchRecord) -> dict[str, Array]:
     return repeated
 
 
-def _store_once(draft: Model, record: TorchRecord) -> None:
-    graph, uses, fresh, nodes = draft.skeleton.graph, uses_by_name(draft.structure), FreshNames(draft), []
-    repeated = _repeated_parameters(draft, record)
+def _store_once(editor: Editor, record: TorchRecord) -> None:
+    repeated = _repeated_parameters(editor.model, record)
+    keep_only(editor.graph.value_info, lambda value: value.name not in repeated)
     for name, once in repeated.items():
-        weight, shape, whole = draft.weights[name], fresh.take(f"{name}.shape"), fresh.take(f"{name}.repeated")
-        graph.initializer.append(numpy_helper.from_array(np.array(weight.shape, np.int64), shape))
-        weight.tensor.CopyFrom(numpy_helper.from_array(once, name))
-        nodes.append(helper.make_node("Expand", [name, shape], [whole], whole))
-        for op, position in uses[name]:
-            op.proto.input[position] = whole
-    keep_only(graph.input, lambda value: value.name not in repeated)
-    keep_only(graph.value_info, lambda value: value.name not in repeated)
-    for name in repeated:
+        weight = editor.model.weights[name]
+        shape = editor.weight(f"{name}.shape", np.array(weight.shape, np.int64))
+        editor.set_weight(name, once)
+        editor.redirect(editor.uses[name], editor.node("Expand", [name, shape], f"{name}.repeated"))
         if sources := record.sources(name):
-            note_sources(graph, draft.weights[name].tensor, sources)
-    for node in nodes:
-        graph.node.insert(0, node)
+            note_sources(editor.graph, weight.tensor, sources)
 
 
 def _exponentials(model: Model, record: TorchRecord) -> dict[str, str]:
@@ -106,11 +103,10 @@ def _exponentials(model: Model, record: TorchRecord) -> dict[str, str]:
     }
 
 
-def _store_logarithms(draft: Model, record: TorchRecord) -> None:
-    graph, found = draft.skeleton.graph, _exponentials(draft, record)
-    logarithms = {own: np.log(draft.values(name)).astype(draft.weights[name].dtype) for name, own in found.items()}
-    keep_only(graph.initializer, lambda tensor: tensor.name not in found)
-    keep_only(graph.input, lambda value: value.name not in found)
-    graph.initializer.extend(numpy_helper.from_array(np.asarray(x), name) for name, x in logarithms.items())
+def _store_logarithms(editor: Editor, record: TorchRecord) -> None:
+    found = _exponentials(editor.model, record)
     for name, parameter in found.items():
-        graph.node.insert(0, helper.make_node("Exp", [parameter], [name], name))
+        logarithm = np.log(editor.model.values(name)).astype(editor.model.weights[name].dtype)
+        editor.weight(parameter, logarithm, exact=True)
+        editor.node("Exp", [parameter], name, exact=True)
+    editor.remove_weights(found)

@@ -11,9 +11,10 @@ from claret.runtime.model.analysis.roles import is_from_pytorch
 from claret.runtime.model.analysis.torch_record import TorchRecord, argument_of, arguments_of, call_of, padding_index_of
 from claret.runtime.model.analysis.usage import REARRANGING
 from claret.runtime.model.analysis.value_patterns import stored_values
+from claret.runtime.model.declarations import declared_role
 from claret.runtime.model.model import Model
-from claret.runtime.model.structure import Op
-from claret.runtime.model.weights import Use
+from claret.runtime.model.structure import Op, Use
+from claret.runtime.model.transforms.editor import Editor
 
 _DETACH = re.compile(r"detach(_copy)?_*\d*")
 _OF_LITERAL = re.compile(r"detach_(_\d+)?")  # in place, as `torch.tensor` does it
@@ -32,12 +33,13 @@ def padding_rows(model: Model) -> dict[Op, int]:
     return rows
 
 
-def unrecorded_padding_rows(model: Model) -> dict[Op, int]:
+def _unrecorded_padding_rows(model: Model) -> dict[Op, int]:
     """PyTorch's older exporter drops `padding_idx`. That is the only row of zeros, as the others start random."""
     rows = {}
     for op in _lookups(model) if is_from_pytorch(model.skeleton) else ():
         is_known = padding_index_of(op) is not None or _PADDING_MARK.search(op.proto.doc_string)
-        if is_known or op.inputs[0] not in model.weights or not op.inputs[0].endswith("weight"):
+        weight = model.weights.get(op.inputs[0])
+        if is_known or not weight or declared_role(weight.tensor) or not weight.name.endswith("weight"):
             continue
         table = stored_values(model.structure.stored[op.inputs[0]])
         if table.ndim == 2 and min(table.shape) > 1:
@@ -47,12 +49,14 @@ def unrecorded_padding_rows(model: Model) -> dict[Op, int]:
     return rows
 
 
-def mark_padding_rows(draft: Model) -> bool:
+def mark_padding_rows(model: Model) -> Model:
     """A tied head moves the row away from zero, so a checkpoint needs the mark."""
-    rows = unrecorded_padding_rows(draft)
-    for op, row in rows.items():
+    if not _unrecorded_padding_rows(model):
+        return model
+    editor = Editor(model)
+    for op, row in _unrecorded_padding_rows(editor.model).items():
         op.proto.doc_string = f"{op.proto.doc_string}\nclaret: the padding row is {row}".lstrip()
-    return bool(rows)
+    return editor.finish(prune=False)
 
 
 @dataclass
@@ -66,14 +70,14 @@ def find_detached(model: Model) -> Detached:
 
     A `detach` that only makes an output was meant for serving, and does not count.
     """
-    record, makers = TorchRecord(model.skeleton.graph), _makers(model)
+    record = TorchRecord(model.skeleton.graph)
     calls = defaultdict[tuple[str, ...], list[Op]](list)
     for op in model.structure.main.walk():
         if any(map(_DETACH.fullmatch, arguments := arguments_of(op))):
             calls[call_of(op), *arguments].append(op)
     found = Detached({}, [])
     for (_, *arguments), ops in calls.items():
-        uses = _detached_uses(ops, makers, record)
+        uses = _detached_uses(ops, model.structure.producers, record)
         for op, position in uses:
             found.positions.setdefault(op, []).append(position)
         if not uses and not all(map(_OF_LITERAL.fullmatch, filter(_DETACH.fullmatch, arguments))):
@@ -84,15 +88,17 @@ def find_detached(model: Model) -> Detached:
 
 def _merged_after_detach(model: Model, detached: Mapping[Op, list[int]]) -> list[str]:
     """The nodes that also stand for a second call, which differed from theirs in what it detached, or may have."""
-    makers, behind, merged = _makers(model), set[str](), dict[str, None]()
+    producers = model.structure.producers
+    behind = set[str]()
+    merged = dict[str, None]()
     for op in model.structure.main.walk() if detached else ():
         arguments = arguments_of(op)
-        for maker in (makers[name] for name in op.inputs if name in behind):
-            call = call_of(maker)
-            if call != call_of(op) and call not in arguments and maker.op_type not in REARRANGING:
-                others = set(arguments) - {call_of(makers[name]) for name in op.inputs if name in makers}
+        for producer in (producers[name] for name in op.inputs if name in behind):
+            call = call_of(producer)
+            if call != call_of(op) and call not in arguments and producer.op_type not in REARRANGING:
+                others = set(arguments) - {call_of(producers[name]) for name in op.inputs if name in producers}
                 if _NUMBER.sub("", call) in {_NUMBER.sub("", other) for other in others}:
-                    merged[maker.name] = None
+                    merged[producer.name] = None
         if op in detached or not behind.isdisjoint(op.inputs):
             behind.update(filter(None, op.outputs))
     return list(merged)
@@ -103,11 +109,7 @@ def _lookups(model: Model) -> list[Op]:
     return [op for op in gathers if not op.attributes.get("axis")]
 
 
-def _makers(model: Model) -> dict[str, Op]:
-    return {name: op for op in model.structure.ops for name in op.outputs if name}
-
-
-def _detached_uses(ops: list[Op], makers: Mapping[str, Op], record: TorchRecord) -> list[Use]:
+def _detached_uses(ops: list[Op], producers: Mapping[str, Op], record: TorchRecord) -> list[Use]:
     """The inputs of one call's nodes that were detached.
 
     The optimizer also removes views and copies, so an argument need not name the call that made its input. Inputs that
@@ -118,16 +120,18 @@ def _detached_uses(ops: list[Op], makers: Mapping[str, Op], record: TorchRecord)
     arguments = arguments_of(ops[0])
     if not (missing := {argument for argument in arguments if not _DETACH.fullmatch(argument)}):
         return uses
-    detached, left_over = [], []
+    detached = []
+    left_over = []
     for op, position in uses:
         name = op.inputs[position]
-        source, origins = call_of(makers[name]) if name in makers else "", record.sources(name) or [name]
+        source = call_of(producers[name]) if name in producers else ""
+        origins = record.sources(name) or [name]
         named = next((x for x in arguments if x == source or record.names.get(x, x) in origins), "")
         by_position = argument_of(op, position) or _in_same_order(op, arguments, position)
         argument = source if _DETACH.fullmatch(source) else by_position or named
         if _DETACH.fullmatch(argument):
             detached.append((op, position))
-        elif not argument and (name in makers or record.sources(name)):
+        elif not argument and (name in producers or record.sources(name)):
             left_over.append((op, position))
         missing.discard(argument)
     return detached if missing else detached + left_over

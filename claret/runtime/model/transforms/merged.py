@@ -1,23 +1,21 @@
 """Finds tensors that an exporter stored once because they were equal, and gives each its own copy again."""
 
-import itertools
 import re
 from collections import defaultdict
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass
-
-import onnx
-from onnx import helper
 
 from claret.runtime.model.analysis import torch_record
 from claret.runtime.model.analysis import value_patterns as patterns
 from claret.runtime.model.analysis.roles import is_from_pytorch, is_generated
 from claret.runtime.model.analysis.torch_record import LITERAL, TorchRecord
 from claret.runtime.model.analysis.usage import is_layer_weight
-from claret.runtime.model.cutting import keep_only
+from claret.runtime.model.declarations import declared_role
 from claret.runtime.model.model import Model
-from claret.runtime.model.structure import Op
-from claret.runtime.model.weights import Role, Use, Uses, final_uses, is_statistic, uses_by_name
+from claret.runtime.model.names import FreshNames
+from claret.runtime.model.structure import Op, Use, Uses
+from claret.runtime.model.transforms.editor import Editor
+from claret.runtime.model.weights import Role, final_uses, is_statistic
 
 
 @dataclass(frozen=True)
@@ -38,52 +36,35 @@ class Merge:
 
 
 def find_merges(model: Model) -> list[Merge]:
-    uses, record = uses_by_name(model.structure), TorchRecord(model.skeleton.graph)
-    names = [tensor.name for tensor in model.skeleton.graph.initializer if tensor.name in model.weights]
-    shared = {name: uses[name] for name in names if len(uses[name]) > 1}
-    fresh = FreshNames(model)
+    uses = model.structure.uses
+    record = TorchRecord(model.skeleton.graph)
+    names = [x.name for x in model.skeleton.graph.initializer if x.name in model.weights and not declared_role(x)]
+    shared = Uses({name: uses[name] for name in names if len(uses[name]) > 1})
+    fresh = names_for_copies(model)
     if record and any(map(torch_record.arguments_of, model.structure.ops)):  # an optimizer may have dropped the calls
         return list(_by_record(model, shared, record, fresh))
     return [*_behind_identity(model, shared, uses), *_under_one_name(model, shared, fresh)]
 
 
-def separate(draft: Model, merges: Sequence[Merge]) -> bool:
-    """`merges` were found in this draft."""
-    graph = draft.skeleton.graph
-    for merge in merges:
+def separate(model: Model, find: Callable[[Model], Sequence[Merge]]) -> Model:
+    """Give each part of the merges that `find` finds a weight of its own."""
+    if not find(model):
+        return model
+    editor = Editor(model)
+    for merge in find(editor.model):
         for part in merge.parts:
-            copy = add_copy(draft.skeleton, draft.weights[merge.name].tensor, part.name)
+            copy = editor.copy_weight(merge.name, part.name)
             if part.sources is not None:
-                torch_record.note_sources(graph, copy, part.sources)
-            for op, position in part.uses:
-                op.proto.input[position] = part.name
-    copies = {part.name for merge in merges for part in merge.parts}
-    keep_only(graph.node, lambda node: copies.isdisjoint(node.output))
-    return bool(merges)
+                torch_record.note_sources(editor.graph, copy, part.sources)
+            if part.name in editor.producers:
+                editor.remove(editor.producers[part.name])
+            editor.redirect(part.uses, part.name)
+    return editor.finish(prune=False)
 
 
-def add_copy(proto: onnx.ModelProto, tensor: onnx.TensorProto, name: str) -> onnx.TensorProto:
-    copy: onnx.TensorProto = proto.graph.initializer.add()
-    copy.CopyFrom(tensor)
-    copy.name = name
-    if proto.ir_version < 4:  # until then, every initializer had to be an input too
-        proto.graph.input.append(helper.make_tensor_value_info(name, tensor.data_type, list(tensor.dims)))
-    return copy
-
-
-class FreshNames:
-    def __init__(self, model: Model) -> None:
-        self._taken = {name for op in model.structure.ops for name in (*op.inputs, *op.outputs)}
-        self._taken.update(model.structure.stored, model.structure.main.inputs)
-        self._counts: dict[str, Iterator[int]] = defaultdict(lambda: itertools.count(1))
-
-    def take(self, wanted: str) -> str:
-        """That name if it is free, or else that name with ".1", ".2" and so on."""
-        name = wanted
-        while name in self._taken:
-            name = f"{wanted}.{next(self._counts[wanted])}"
-        self._taken.add(name)
-        return name
+def names_for_copies(model: Model) -> FreshNames:
+    """Copies are numbered ".1", ".2" and so on, as saved files have them."""
+    return FreshNames(model.structure.names, separator=".", first=1)
 
 
 def aliases_of(name: str, uses: Uses, main: Container[Op]) -> list[Op]:
@@ -112,15 +93,18 @@ def _behind_identity(model: Model, shared: Uses, uses: Uses) -> Iterator[Merge]:
         layers = {_scope(op): name for op, _ in uses[name] if op.op_type != "Identity"}
         calls: dict[str, list[Use]] = {}  # for each layer's first alias, the aliases of its later calls
         for alias in sorted(aliases, key=lambda op: len(_reader_scope(op, uses))):
-            scope, own = _reader_scope(alias, uses), alias.outputs[0]
+            scope = _reader_scope(alias, uses)
+            own = alias.outputs[0]
             first_call = re.sub(r"_\d+(?=/|$)", "", scope)
             if is_generated(own) and first_call != scope and first_call in layers:
                 calls.get(layers[first_call], []).append((alias, 0))
             else:
-                layers[scope], calls[own] = own, []
+                layers[scope] = own
+                calls[own] = []
         if calls:
             has_own_names = not any(map(is_generated, calls))
-            is_new, parts = _is_uniform(model, name), [Part(own, later) for own, later in calls.items()]
+            is_new = _is_uniform(model, name)
+            parts = [Part(own, later) for own, later in calls.items()]
             is_accident = is_from_pytorch(model.skeleton) and (has_own_names or has_clones or is_new)
             yield Merge(name, parts, is_accident, is_guess=not (is_accident and has_own_names and is_new))
 
@@ -154,14 +138,16 @@ def _by_record(model: Model, shared: Uses, record: TorchRecord, fresh: FreshName
     """The dynamo exporter merges without an Identity, but each node's call still names what it was given."""
     stored = {source for name in model.weights for source in record.sources(name) or ()}
     called = {record.names.get(x, "") for op in model.structure.ops for x in torch_record.arguments_of(op)}
-    unstored, lost = _parameters_by_module(record, stored), _parameters_by_module(record, stored | called)
+    unstored = _parameters_by_module(record, stored)
+    lost = _parameters_by_module(record, stored | called)
     for name, uses in shared.items():
         if (sources := record.sources(name)) is None:
             sources = [] if model.weights[name].role is not Role.PARAMETER else [name]
         owners: dict[str, str] = {}  # for each value that was folded: the parameter behind it
         groups: dict[str | None, list[Use]] = defaultdict(list)  # by owner; None for the tensor itself
         for use in filter(_can_edit, uses):
-            argument, module = torch_record.argument_of(*use), torch_record.module_of(use[0])
+            argument = torch_record.argument_of(*use)
+            module = torch_record.module_of(use[0])
             owner = record.names.get(argument or "")
             if argument and not owner and argument not in (name, *record.folded_from(name)):
                 candidates = lost[module] or lost[module.rpartition(".")[0]]
@@ -193,7 +179,7 @@ def _parameters_by_module(record: TorchRecord, excluded: Container[str]) -> dict
 
 
 def _can_edit(use: Use) -> bool:
-    """Not so in a function, which several calls may share."""
+    """A node in a function cannot be edited, since several calls may share it."""
     return tuple(use[0].proto.input) == use[0].inputs
 
 

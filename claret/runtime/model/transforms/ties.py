@@ -4,21 +4,23 @@ While they train, a node makes the copy from the original. An export stores the 
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from onnx import helper
 
+from claret.errors import InputError
 from claret.geometry import Array
 from claret.runtime.model.analysis import value_patterns as patterns
 from claret.runtime.model.analysis.roles import is_from_pytorch, is_generated
 from claret.runtime.model.analysis.torch_record import TorchRecord
-from claret.runtime.model.cutting import keep_only
+from claret.runtime.model.declarations import declared_role
 from claret.runtime.model.model import Model
-from claret.runtime.model.payloads import Fetched, copied, used_by
-from claret.runtime.model.transforms.merged import add_copy
-from claret.runtime.model.weights import Role, final_uses, uses_by_name
+from claret.runtime.model.payloads import Fetched
+from claret.runtime.model.transforms.editor import Editor
+from claret.runtime.model.transforms.transform import Snapshot, Transform
+from claret.runtime.model.weights import Role, final_uses
 
 _MARK = "claret: a tied weight"  # on the node that makes a copy, so that a checkpoint keeps its ties
 _MOST_ALIKE = 8  # equal matrices to compare with, which keeps the search linear where layers are clones
@@ -35,15 +37,61 @@ class Tie:
     def names(self) -> tuple[str, str]:
         return self.original, self.copy
 
-    def oriented(self, values: Array) -> Array:
+    def orient(self, values: Array) -> Array:
         """The copy's values from the original's, or the other way round."""
         return np.array(values.T if self.is_transposed else values, order="C")
 
 
+class Ties(Transform):
+    """Makes these ties, beside those that the model has."""
+
+    def __init__(self, ties: Sequence[Tie]) -> None:
+        self._new = ties
+
+    def apply(self, model: Model) -> Model:
+        if self._new:
+            editor = Editor(model)
+            editor.remove_weights(tie.copy for tie in self._new)
+            for tie in reversed(self._new):
+                op_type = "Transpose" if tie.is_transposed else "Identity"
+                editor.add(helper.make_node(op_type, [tie.original], [tie.copy], doc_string=_MARK))
+            editor.put_first()
+            model = editor.finish(prune=False)
+        self._ties = {tie.copy: tie for tie in ties_in(model)}
+        return model
+
+    def to_file(self, snapshot: Snapshot) -> Snapshot:
+        def store_copies(model: Model) -> Model:
+            editor = Editor(model)
+            for tie in self._ties.values():
+                editor.remove(editor.producers[tie.copy])
+                editor.copy_weight(tie.original, tie.copy)
+            return editor.finish(prune=False)
+
+        def copy_of(name: str) -> Array:
+            tie = self._ties[name]
+            return tie.orient(snapshot.values[tie.original])
+
+        return snapshot.edit(store_copies, Fetched.by(copy_of, self._ties)) if self._ties else snapshot
+
+    def from_file(self, weights: dict[str, Array], current: Mapping[str, Array]) -> dict[str, Array]:
+        update = {name: values for name, values in weights.items() if name not in self._ties}
+        for tie in (tie for tie in self._ties.values() if tie.copy in weights):
+            values = tie.orient(weights[tie.copy])
+            if not np.array_equal(update.setdefault(tie.original, values), values, equal_nan=True):
+                raise InputError(
+                    f"the weights {tie.original!r} and {tie.copy!r} are tied, so they must get the same values; "
+                    "to change one alone, open the session with tie_weights=False"
+                )
+        return update
+
+
 def find_ties(model: Model) -> list[Tie]:
     """Matrices that are equal to the bit, and not plain zeros or ones, are not so by chance."""
-    record, uses = TorchRecord(model.skeleton.graph), uses_by_name(model.structure)
-    initializers = {tensor.name for tensor in model.skeleton.graph.initializer} - {x.name for x in model.outputs}
+    record = TorchRecord(model.skeleton.graph)
+    uses = model.structure.uses
+    initializers = {tensor.name for tensor in model.skeleton.graph.initializer if not declared_role(tensor)}
+    initializers -= {spec.name for spec in model.outputs}
     matrices = {
         name: patterns.stored_values(model.structure.stored[name])
         for name, weight in model.weights.items()
@@ -65,7 +113,8 @@ def find_ties(model: Model) -> list[Tie]:
             is_likely = {"Gather"} < {op.op_type for op, _ in readers}  # an embedding and a head
         return Tie(original, copy, is_transposed, is_guess=True) if is_likely else None
 
-    ties, originals = [], defaultdict[object, list[str]](list)
+    ties = []
+    originals = defaultdict[object, list[str]](list)
     for name in sorted(matrices, key=is_generated):
         values = matrices[name]
         # The same for a matrix and its transpose.
@@ -77,39 +126,7 @@ def find_ties(model: Model) -> list[Tie]:
     return ties
 
 
-def tied(model: Model, ties: Sequence[Tie]) -> Model:
-    if not ties:
-        return model
-    skeleton, copies = copied(model.skeleton), {tie.copy for tie in ties}
-    keep_only(skeleton.graph.initializer, lambda tensor: tensor.name not in copies)
-    keep_only(skeleton.graph.input, lambda value: value.name not in copies)
-    for tie in ties:
-        op_type = "Transpose" if tie.is_transposed else "Identity"
-        skeleton.graph.node.insert(0, helper.make_node(op_type, [tie.original], [tie.copy], doc_string=_MARK))
-    return Model(skeleton, used_by(skeleton, model.payloads))
-
-
 def ties_in(model: Model) -> list[Tie]:
-    """Those that `tied` has made."""
+    """The ties that `Ties` has made."""
     made = (op for op in model.structure.ops if op.proto.doc_string == _MARK and op.inputs[0] in model.weights)
     return [Tie(op.inputs[0], op.outputs[0], op.op_type == "Transpose") for op in made]
-
-
-def with_copies(ties: Sequence[Tie], values: Fetched) -> Fetched:
-    return values | _copies([tie for tie in ties if tie.original in values], values.__getitem__)
-
-
-def untied(model: Model) -> Model:
-    """The model with its copies stored again."""
-    if not (ties := ties_in(model)):
-        return model
-    skeleton, copies = copied(model.skeleton), _copies(ties, model.values)
-    keep_only(skeleton.graph.node, lambda node: not any(name in copies for name in node.output))
-    for tie in ties:
-        add_copy(skeleton, model.weights[tie.original].tensor, tie.copy)
-    return Model(skeleton, model.payloads).with_weights(copies)
-
-
-def _copies(ties: Sequence[Tie], values_of: Callable[[str], Array]) -> Fetched:
-    by_copy = {tie.copy: tie for tie in ties}
-    return Fetched.by(lambda name: by_copy[name].oriented(values_of(by_copy[name].original)), by_copy)

@@ -1,15 +1,44 @@
 """The few edits that a file may need before it is trained. Most files need none, and are left as they are."""
 
-import functools
-from collections.abc import Callable
+from collections.abc import Mapping
 
-import onnx
+import numpy as np
 from onnx import helper
 
+from claret.geometry import Array
+from claret.runtime.model.cutting import keep_only
 from claret.runtime.model.model import Model
-from claret.runtime.model.transforms import gradient_stops, merged
-from claret.runtime.model.transforms.dynamo_edits import with_parameters_restored
-from claret.runtime.model.weights import STATISTIC_INPUTS, final_uses, is_statistic, uses_by_name
+from claret.runtime.model.structure import Op
+from claret.runtime.model.transforms.dynamo_edits import restore_parameters
+from claret.runtime.model.transforms.editor import Editor
+from claret.runtime.model.transforms.gradient_stops import mark_padding_rows
+from claret.runtime.model.transforms.merged import Merge, Part, aliases_of, find_merges, names_for_copies, separate
+from claret.runtime.model.transforms.transform import Transform
+from claret.runtime.model.weights import Role, final_uses, is_statistic
+
+
+class TrainingForm(Transform):
+    """Makes the edits of `for_training`. An export keeps them, since weights that have trained apart stay apart."""
+
+    def __init__(self, separate_merged: bool | None) -> None:
+        self._separate_merged = separate_merged
+
+    def apply(self, model: Model) -> Model:
+        result = for_training(model, self._separate_merged)
+        self.merges = find_merges(model)
+        self._names = {name for name, weight in model.weights.items() if weight.role is not Role.CONSTANT}
+        self._copies = {x.name: merge.name for merge in self.merges for x in merge.parts if x.name in result.weights}
+        exponentials = (op for op in result.structure.ops if op.op_type == "Exp" and op.outputs[0] in self._names)
+        self._logarithms = {op.outputs[0]: op.inputs[0] for op in exponentials}
+        return result
+
+    def from_file(self, weights: dict[str, Array], current: Mapping[str, Array]) -> dict[str, Array]:
+        weights = dict(weights)
+        if weights.keys() == self._names:  # as a Session on the file gives them, where one tensor serves every layer
+            weights |= {copy: weights[name] for copy, name in self._copies.items() if name in weights}
+        for name in self._logarithms.keys() & weights.keys():
+            weights[self._logarithms[name]] = np.log(weights.pop(name))
+        return weights
 
 
 def for_training(model: Model, separate_merged: bool | None = None) -> Model:
@@ -17,83 +46,71 @@ def for_training(model: Model, separate_merged: bool | None = None) -> Model:
 
     Unless `separate_merged` is False, it also has the parameters back that the exporter merged, repeated or dropped.
     """
-    if not {op.op_type for op in model.structure.ops}.isdisjoint(("BatchNormalization", "Dropout")):
-        model = _edited(model, _leave_training_mode, _unmerge_statistics, _unshare_statistics)
-    if gradient_stops.unrecorded_padding_rows(model):
-        model = _edited(model, gradient_stops.mark_padding_rows)
+    model = _leave_training_mode(model)
+    model = separate(model, _aliased_statistics)
+    model = separate(model, _shared_statistics)
+    model = mark_padding_rows(model)
     if separate_merged is False:
         return model
-    if any(separate_merged or merge.is_accident for merge in merged.find_merges(model)):
-        model = _edited(model, functools.partial(_unmerge, everything=bool(separate_merged)))
-    return with_parameters_restored(model)
+    model = separate(model, lambda model: [x for x in find_merges(model) if separate_merged or x.is_accident])
+    return restore_parameters(model)
 
 
-def _edited(model: Model, *edits: Callable[[Model], bool]) -> Model:
-    """An edit changes a draft, and says whether there was anything to change."""
-    draft = model.draft()
-    for edit in edits:
-        if edit(draft):
-            model = draft = Model(draft.skeleton, draft.payloads)
-    return model
-
-
-def _initializers(model: Model) -> dict[str, onnx.TensorProto]:
-    return {tensor.name: tensor for tensor in model.skeleton.graph.initializer}
-
-
-def _leave_training_mode(draft: Model) -> bool:
-    structure = draft.structure
-    bodies = [structure.main, *(body for op in structure.ops for body in op.bodies.values())]
-    needed = uses_by_name(structure).keys() | {name for body in bodies for name in body.outputs}
-    changed, dropped = False, set[str]()
-    for op in structure.ops:
+def _leave_training_mode(model: Model) -> Model:
+    if not _ops_in_training_mode(model):
+        return model
+    editor = Editor(model)
+    dropped = set[str]()
+    for op in _ops_in_training_mode(editor.model):
         node = op.proto
-        if op.op_type == "BatchNormalization" and op.outputs[1:] and needed.isdisjoint(filter(None, op.outputs[1:])):
-            dropped.update(op.outputs[1:])
-            del node.output[1:]
-            for attribute in node.attribute:
-                if attribute.name == "training_mode":
-                    attribute.CopyFrom(helper.make_attribute("training_mode", 0))
-            changed = True
-        elif op.op_type == "Dropout" and any(structure.stored[x].array for x in op.inputs[2:] if x in structure.stored):
+        if op.op_type == "Dropout":
             del node.input[2 if node.input[1] else 1 :]
-            changed = True
-    described = draft.skeleton.graph.value_info
-    for position in reversed(range(len(described))):
-        if described[position].name in dropped:
-            del described[position]
-    return changed
+            continue
+        dropped.update(op.outputs[1:])
+        del node.output[1:]
+        for attribute in node.attribute:
+            if attribute.name == "training_mode":
+                attribute.CopyFrom(helper.make_attribute("training_mode", 0))
+    keep_only(editor.graph.value_info, lambda value: value.name not in dropped)
+    return editor.finish(prune=False)
 
 
-def _unmerge_statistics(draft: Model) -> bool:
+def _ops_in_training_mode(model: Model) -> list[Op]:
+    """The ops that were exported for training, except a BatchNorm whose new statistics are read."""
+    structure = model.structure
+    bodies = [structure.main, *(body for op in structure.ops for body in op.bodies.values())]
+    needed = structure.uses.keys() | {name for body in bodies for name in body.outputs}
+
+    def is_training(op: Op) -> bool:
+        if op.op_type == "Dropout":
+            return any(structure.stored[name].array for name in op.inputs[2:] if name in structure.stored)
+        is_norm = op.op_type == "BatchNormalization"
+        return is_norm and len(op.outputs) > 1 and needed.isdisjoint(filter(None, op.outputs[1:]))
+
+    return list(filter(is_training, structure.ops))
+
+
+def _aliased_statistics(model: Model) -> list[Merge]:
     """A statistic is always separated: a new layer's variance equals its scale, but they cannot train as one."""
-    uses, main = uses_by_name(draft.structure), set(draft.structure.main.ops)
-    merges = [
-        merged.Merge(name, [merged.Part(op.outputs[0]) for op in aliases], is_accident=True)
-        for name in _initializers(draft)
-        if (aliases := merged.aliases_of(name, uses, main)) and any(map(is_statistic, final_uses(name, uses)))
+    uses = model.structure.uses
+    main = set(model.structure.main.ops)
+    return [
+        Merge(tensor.name, [Part(op.outputs[0]) for op in aliases], is_accident=True)
+        for tensor in model.skeleton.graph.initializer
+        if (aliases := aliases_of(tensor.name, uses, main)) and any(map(is_statistic, final_uses(tensor.name, uses)))
     ]
-    return merged.separate(draft, merges)
 
 
-def _unshare_statistics(draft: Model) -> bool:
+def _shared_statistics(model: Model) -> list[Merge]:
     """Other exporters use the one name everywhere. Only a layer that is applied twice really shares statistics."""
-    uses, initializers, fresh = uses_by_name(draft.structure), _initializers(draft), merged.FreshNames(draft)
-    renames = [
-        (op.proto, position)
-        for op in draft.structure.ops
-        for position in STATISTIC_INPUTS
+    uses = model.structure.uses
+    initializers = {tensor.name for tensor in model.skeleton.graph.initializer}
+    fresh = names_for_copies(model)
+    return [
+        Merge(name, [Part(fresh.take(name), [(op, position)])], is_accident=True)
+        for op in model.structure.ops
+        for position, name in enumerate(op.inputs)
         if is_statistic((op, position))
-        and position < len(op.inputs)
-        and op.inputs[position] == op.proto.input[position] in initializers
-        and any(at != position or user.inputs[1:] != op.inputs[1:] for user, at in uses[op.inputs[position]])
+        and name == op.proto.input[position] in initializers
+        and any(at != position or user.inputs[1:] != op.inputs[1:] for user, at in uses[name])
     ]
-    for node, position in renames:
-        shared = node.input[position]
-        node.input[position] = fresh.take(shared)
-        merged.add_copy(draft.skeleton, initializers[shared], node.input[position])
-    return bool(renames)
-
-
-def _unmerge(draft: Model, everything: bool) -> bool:
-    return merged.separate(draft, [merge for merge in merged.find_merges(draft) if everything or merge.is_accident])

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sized
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,7 +20,7 @@ _MOST_SORTED = 50  # batches
 
 
 def _is_flag(x: Array) -> bool:
-    """Such as a merged decoder's use_cache_branch."""
+    """Whether an input is no sample but a flag, such as a merged decoder's use_cache_branch."""
     return x.shape == (1,) and x.dtype.kind == "b"
 
 
@@ -133,19 +133,19 @@ class Reader:
 
 
 class Source:
-    """`smallest` is the fewest samples that a last batch may have before it joins the one before."""
+    """A data set as batches.
+
+    Attributes:
+        smallest: The fewest samples that a last batch may have before it joins the one before.
+    """
 
     def __init__(
-        self,
-        reader: Reader,
-        inputs: Any,
-        labels: Any,
-        batch_size: int,
-        share: tuple[int, int] = (0, 1),
-        smallest: int = 1,
+        self, reader: Reader, inputs: Any, labels: Any, batch_size: int, share: tuple[int, int] = (0, 1)
     ) -> None:
-        self._reader, self._batch_size, self._share, self._smallest = reader, batch_size, share, smallest
-        self.steps: int | None = None
+        self.smallest = 1
+        self._reader = reader
+        self._batch_size = batch_size
+        self._share = share
         self._data: Any = inputs
         is_arrays = labels is not None or isinstance(inputs, Mapping) or hasattr(inputs, "__array__")
         if is_arrays and not isinstance(inputs, Samples):
@@ -153,13 +153,26 @@ class Source:
         elif not isinstance(inputs, Samples | Iterable):
             raise InputError(f"the data must be arrays or an iterable of batches, but is {type(inputs).__name__}")
         self._indexed = isinstance(self._data, Batch | Samples)
+        if self._indexed and not len(self._data):
+            raise InputError("the data holds no samples")
+
+    @property
+    def steps(self) -> int | None:
+        """The number of batches in an epoch, if the data says."""
         if self._indexed:
-            if not len(self._data):
-                raise InputError("the data holds no samples")
-            self.steps = len(self._cut(np.arange(len(self._data))))
-        elif isinstance(inputs, Sized):
-            with contextlib.suppress(TypeError):  # a DataLoader over a stream
-                self.steps = len(inputs)
+            return len(self._starts(len(self._data))) + 1
+        with contextlib.suppress(TypeError):  # an iterator, or a DataLoader over a stream
+            return len(self._data)
+        return None
+
+    def first_batch_size(self) -> int:
+        """This rank's part of a first batch. An iterator loses nothing by it."""
+        if self._indexed:
+            return len(self._mine(np.arange(min(self._batch_size, len(self._data)))))
+        items = list(itertools.islice(self._data, 1))
+        if not self.lasts:
+            self._data = itertools.chain(items, self._data)
+        return sum(len(self._part_of(item) or ()) for item in items)
 
     @property
     def lasts(self) -> bool:
@@ -196,8 +209,12 @@ class Source:
         return [batches[at] for at in random.permutation(len(batches))] if random else batches
 
     def _cut(self, order: Array) -> list[Array]:
-        margin = self._smallest - 1 if self._batch_size >= self._smallest else 0
-        return np.split(order, range(self._batch_size, len(order) - margin, self._batch_size))
+        return np.split(order, self._starts(len(order)))
+
+    def _starts(self, count: int) -> range:
+        """Where the batches after the first begin."""
+        margin = self.smallest - 1 if self._batch_size >= self.smallest else 0
+        return range(self._batch_size, count - margin, self._batch_size)
 
     def _mine(self, rows: Array) -> Array:
         rank, size = self._share

@@ -23,7 +23,8 @@ def handling(number: signal.Signals, handler: Callable[..., object]) -> Iterator
 @contextmanager
 def finishing(version: Callable[[], Hashable] | None = None) -> Iterator[None]:
     """Ctrl-C waits for the end of the block once `version` has changed in it; without a `version`, from its start."""
-    usual, first = signal.getsignal(signal.SIGINT), version and version()
+    usual = signal.getsignal(signal.SIGINT)
+    first = version and version()
     if not callable(usual):
         yield
         return

@@ -20,7 +20,8 @@ class Lookahead(Iterator[Batch | None]):
     """Lets a step read the next batch while it waits for the device. A failure to do so waits for that batch's turn."""
 
     def __init__(self, batches: Iterator[Batch | None]) -> None:
-        self._batches, self._ahead = batches, list[Batch | Exception | None]()
+        self._batches = batches
+        self._ahead = list[Batch | Exception | None]()
 
     def peek(self) -> Batch | None:
         if not self._ahead:
@@ -56,8 +57,14 @@ class Fit:
         random: np.random.Generator | None,
         ranks: ProcessGroup | None,
     ) -> None:
-        self.history, self.finished, self._stopped_in_a_step = History(), False, False
-        self._source, self._progress, self._means, self._random, self._ranks = source, progress, means, random, ranks
+        self.history = History()
+        self.finished = False
+        self._stopped_in_a_step = False
+        self._source = source
+        self._progress = progress
+        self._means = means
+        self._random = random
+        self._ranks = ranks
         self._callbacks = sorted(callbacks, key=lambda callback: callback.runs_last)
         self._epochs_done = self._steps_done = 0
         self._note_random_state()
@@ -82,8 +89,10 @@ class Fit:
                 f"the saved run has {position['steps']} batches in an epoch, but this one has {self._source.steps}; "
                 "use the same data and batch size, or pass resume=False"
             )
-        self._epochs_done, self._steps_done = position["epochs_done"], position["steps_done"]
-        self._progress.total_steps, self._saved_callbacks = position["total_steps"], list(position["callbacks"])
+        self._epochs_done = position["epochs_done"]
+        self._steps_done = position["steps_done"]
+        self._progress.total_steps = position["total_steps"]
+        self._saved_callbacks = list(position["callbacks"])
         self.history.update({name: list(values) for name, values in position["history"].items()})
         if np.shape(position["sums"]) == self._means.sums.shape:
             self._means.sums[:] = position["sums"]
@@ -101,7 +110,8 @@ class Fit:
                     self._saved_callbacks.remove(saved)
                     callback.restore(saved[1])
             while self._epochs_done < progress.epochs and not (progress.stop or self._is_at_limit()):
-                progress.epoch, progress.step = self._epochs_done + 1, self._steps_done
+                progress.epoch = self._epochs_done + 1
+                progress.step = self._steps_done
                 progress.logs = self._means.values() if self._steps_done else {}
                 whole = self._tell("on_epoch_begin") and self._run_steps(actions)
                 if whole and not progress.logs:
@@ -153,7 +163,9 @@ class Fit:
 
     def _record(self, result: BatchResult, batch: Batch | None) -> None:
         progress = self._progress
-        self._steps_done, progress.total_steps, progress.loss = progress.step, progress.total_steps + 1, result.loss
+        self._steps_done = progress.step
+        progress.total_steps = progress.total_steps + 1
+        progress.loss = result.loss
         sums = np.zeros_like(self._means.sums) if batch is None else self._means.measure(result, batch)
         self._means.sums += self._ranks.total(sums) if self._ranks else sums
         progress.logs = self._means.values()
@@ -164,7 +176,8 @@ class Fit:
         if whole:
             for name, value in self._progress.logs.items():
                 self.history.setdefault(name, []).append(value)
-            self._epochs_done, self._steps_done = self._progress.epoch, 0
+            self._epochs_done = self._progress.epoch
+            self._steps_done = 0
             self._means.clear()
             self._note_random_state()
 

@@ -30,7 +30,8 @@ class Means:
         self.sums = np.zeros((1 + len(metrics), 2))
 
     def clear(self) -> None:
-        self.sums[:], self._kept = 0, [[] for _ in self._metrics]
+        self.sums[:] = 0
+        self._kept = [[] for _ in self._metrics]
 
     def measure(self, result: BatchResult, batch: Batch) -> Array:
         sums = np.zeros_like(self.sums)
@@ -46,7 +47,7 @@ class Means:
         return sums
 
     def values(self) -> dict[str, float]:
-        """Without the metrics that only the whole set can give."""
+        """The means so far, without the metrics that only the whole set can give."""
         names = ["loss", *(metric.name for metric, _ in self._metrics)]
         shown = zip(names, self.sums, [[], *self._kept], strict=True)
         return {

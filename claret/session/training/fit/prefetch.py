@@ -13,7 +13,8 @@ _THREADS = min(8, os.cpu_count() or 1)
 
 def prefetched(read: Callable[[_Item], _Result], items: Iterable[_Item]) -> Iterator[_Result]:
     """`map`, with a result in the making for each thread. An error comes at its item's turn."""
-    pool, ahead = ThreadPoolExecutor(_THREADS, "claret-reader"), collections.deque[Future[_Result]]()
+    pool = ThreadPoolExecutor(_THREADS, "claret-reader")
+    ahead = collections.deque[Future[_Result]]()
     try:
         for item in items:
             ahead.append(pool.submit(read, item))

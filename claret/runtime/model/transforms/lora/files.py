@@ -24,7 +24,8 @@ def read_weights(source: FilePath | bytes, model: Model, current: Mapping[str, A
     """The values under the model's names, given its `current` ones. An adapter keeps the strength that it had."""
     if not isinstance(source, bytes) and os.path.isdir(source):
         source = peft_folder.weights_file(source)
-    values, adapters = safetensors_file.read(source), adapters_of(model)
+    values = safetensors_file.read(source)
+    adapters = adapters_of(model)
     if not isinstance(source, bytes) and any(map(peft_folder.is_matrix, values.keys() - model.weights.keys())):
         return _read_peft(source, model, current)
     scales = json.loads(safetensors_file.metadata(source).get(_SCALES, "{}"))
@@ -40,7 +41,8 @@ def read_weights(source: FilePath | bytes, model: Model, current: Mapping[str, A
 
 
 def _read_peft(file: FilePath, model: Model, current: Mapping[str, Array]) -> dict[str, Array]:
-    adapter, parameters = peft_folder.read(file), Parameters(model)
+    adapter = peft_folder.read(file)
+    parameters = Parameters(model)
     placed = from_peft.place(adapter, parameters, current)
     try:
         matrices = values_for(placed.changes, model)

@@ -38,7 +38,9 @@ def place(adapter: PeftAdapter, parameters: Parameters, values: Mapping[str, Arr
     # Early versions of claret wrote no modules_to_save, and whole weights as the graph stores them.
     is_early = "modules_to_save" not in adapter.config
     is_own = is_early or WRITER in adapter.metadata
-    changes, tensors, weights = dict[str, LowRank](), dict[str, Array](), dict[str, Array]()
+    changes = dict[str, LowRank]()
+    tensors = dict[str, Array]()
+    weights = dict[str, Array]()
     for module, change in adapter.layers.items():
         if not (names := places(f"{module}.weight")):
             _skip_or_refuse(module, change, parameters)
@@ -98,7 +100,7 @@ def whole_weights(placed: Placed, parameters: Parameters, values: Mapping[str, A
 def _places_for(adapter: PeftAdapter, parameters: Parameters) -> Places:
     """A model may have been exported from inside the adapted one, or around it. Then all names differ alike."""
 
-    def shifted(removed: str, added: str) -> Places:
+    def shift(removed: str, added: str) -> Places:
         def places(name: str) -> list[str]:
             found = parameters.places(added + name.removeprefix(removed)) if name.startswith(removed) else []
             return found or (parameters.places(name) if is_head(name) else [])
@@ -106,15 +108,16 @@ def _places_for(adapter: PeftAdapter, parameters: Parameters) -> Places:
         return places
 
     ours = [x for x, (layer, *_) in parameters.layers.items() if layer.is_named and layer.kind not in EMBEDDINGS]
-    outer, inner = _shared_parents(adapter.layers), _shared_parents(ours)
+    outer = _shared_parents(adapter.layers)
+    inner = _shared_parents(ours)
     if outer and any(module.startswith(outer[-1]) for module in ours):
         outer = []  # the model has that very parent
-    options = [shifted("", ""), *(shifted(x, "") for x in outer), *(shifted("", x) for x in inner)]
+    options = [shift("", ""), *(shift(x, "") for x in outer), *(shift("", x) for x in inner)]
     return min(options, key=lambda places: sum(not places(f"{module}.weight") for module in adapter.layers))
 
 
 def _shared_parents(modules: Iterable[str]) -> list[str]:
-    """Those that hold all the modules but the heads, from the outermost on, each with its dot."""
+    """The parents that hold all the modules but the heads, from the outermost on, each with its dot."""
     paths = [module.split(".")[:-1] for module in modules if not is_head(module)]
     shared = itertools.takewhile(lambda steps: len(set(steps)) == 1, zip(*paths, strict=False))
     return list(itertools.accumulate(f"{steps[0]}." for steps in shared))
@@ -143,7 +146,8 @@ def _split(value: Array, sizes: list[int]) -> list[Array]:
 def _with_start_undone(
     adapter: PeftAdapter, module: str, names: list[str], parameters: Parameters, values: Mapping[str, Array]
 ) -> LowRank:
-    change, parts = adapter.layers[module], []
+    change = adapter.layers[module]
+    parts = []
     for name in names:
         x = parameters.by_name.get(name)
         # PEFT would change an embedding along with a head that is tied to it.

@@ -9,12 +9,11 @@ import onnx
 
 from claret.geometry import Array
 from claret.runtime.model.analysis.layers import EXACT, Finder, permutation
-from claret.runtime.model.cutting import keep_only
 from claret.runtime.model.model import Model
 from claret.runtime.model.payloads import Fetched
 from claret.runtime.model.structure import Op
 from claret.runtime.model.transforms.editor import Editor
-from claret.runtime.model.transforms.lora.record import METADATA, Adapter, adapters_of, metadata_for
+from claret.runtime.model.transforms.lora.record import Adapter, adapters_of, record_adapters
 
 # The last hands a fused attention its weight.
 _OPERAND = {"MatMul": 1, "Gemm": 1, "Conv": 1, "Gather": 0, "Identity": 0}
@@ -22,17 +21,21 @@ _OPERAND = {"MatMul": 1, "Gemm": 1, "Conv": 1, "Gather": 0, "Identity": 0}
 
 def merge(model: Model, values: Mapping[str, Array]) -> tuple[Model, Fetched]:
     """The model, and the weights that changed. An adapter stays beside a weight that is quantized or shared."""
-    editor, merges, kept = Editor(model), {}, []
-    finder, by_op, by_adapters = Finder(editor.model.structure), defaultdict[Op, list[Adapter]](list), defaultdict(list)
+    editor = Editor(model)
+    merges = {}
+    kept = []
+    finder = Finder(editor.model.structure)
+    by_op = defaultdict[Op, list[Adapter]](list)
+    by_adapters = defaultdict(list)
     for adapter in adapters_of(model):
-        by_op[finder.makers[adapter.base]].append(adapter)
+        by_op[editor.producers[adapter.base]].append(adapter)
     for op, adapters in by_op.items():  # the branches of an If share theirs
         by_adapters[tuple(adapter.up for adapter in adapters)].append(op)
     for ops in by_adapters.values():
         found = [finder.behind(op.inputs[_OPERAND[op.op_type]]) for op in ops if op.op_type in _OPERAND]
         steps = {step for _, path in found for step in path}
         readers = {
-            user for name, path in found for x in (name, *(y.outputs[0] for y in path)) for user, _ in finder.uses[x]
+            user for name, path in found for x in (name, *(y.outputs[0] for y in path)) for user, _ in editor.uses[x]
         }
         is_plain = len(found) == len(ops) and all(step.op_type in EXACT for step in steps)
         if not is_plain or any(name not in values for name, _ in found) or not readers <= {*ops, *steps}:
@@ -41,14 +44,13 @@ def merge(model: Model, values: Mapping[str, Array]) -> tuple[Model, Fetched]:
                 _widen_exactly(editor, step)
             continue
         for op, (weight, path) in zip(ops, found, strict=True):
-            merges[weight] = functools.partial(_merged, op, weight, path, by_op[op], values)
-            op.proto.output[0] = (addition := finder.follow(by_op[op][0].base, by_op[op][0].result).proto).output[0]
-            addition.output[0] = editor.name("unused")
-    keep_only(editor.model.skeleton.metadata_props, lambda entry: entry.key != METADATA)
-    result = editor.finish().with_weights(merged := Fetched(merges))
-    if not kept:
-        return result, merged
-    result = result.with_metadata(metadata_for(kept))
+            merges[weight] = functools.partial(_merge_weight, op, weight, path, by_op[op], values)
+            adapter = by_op[op][0]
+            editor.remove(finder.follow(adapter.base, adapter.result))
+            op.proto.output[0] = adapter.result
+    record_adapters(editor, kept)
+    merged = Fetched(merges)
+    result = editor.finish().with_weights(merged)
     if {x.base for x in kept}.isdisjoint(x.result for x in adapters_of(model) if x not in kept):
         return result, merged
     # An adapter from an earlier round of training now stands next to its layer.
@@ -75,7 +77,7 @@ def _widen_exactly(editor: Editor, op: Op) -> None:
         )
 
 
-def _merged(op: Op, weight: str, path: list[Op], adapters: list[Adapter], values: Mapping[str, Array]) -> Array:
+def _merge_weight(op: Op, weight: str, path: list[Op], adapters: list[Adapter], values: Mapping[str, Array]) -> Array:
     merged = seen = np.array(values[weight])
     for step in (step for step in reversed(path) if step.op_type == "Transpose"):
         seen = seen.transpose(permutation(step, seen.ndim))
@@ -83,7 +85,8 @@ def _merged(op: Op, weight: str, path: list[Op], adapters: list[Adapter], values
     for adapter in adapters:
         down, up = values[adapter.down], values[adapter.up]
         if op.op_type == "Conv":
-            groups, rank = op.attributes.get("group", 1), up.shape[1]
+            groups = op.attributes.get("group", 1)
+            rank = up.shape[1]
             seen += (up.reshape(groups, -1, rank) @ down.reshape(groups, rank, -1)).reshape(seen.shape) * adapter.scale
         else:
             columns = slice(*adapter.columns) if adapter.columns else slice(None)

@@ -56,7 +56,7 @@ class Parameter:
     is_named: bool = True  # the file tells PyTorch's name for it
 
     def view(self, stored: Array) -> Array:
-        """In PyTorch's layout, sharing the memory."""
+        """The parameter in PyTorch's layout, sharing the memory."""
         whole = stored.T if self.is_transposed else stored
         return whole[slice(*self.rows)] if self.rows else whole
 
@@ -71,10 +71,12 @@ class Parameters:
 
     def __init__(self, model: Model, family: str = "") -> None:
         """`family` is transformers' model_type."""
-        self.editor, self._family = Editor(model), family
+        self.editor = Editor(model)
+        self._family = family
         self._finder = Finder(self.editor.model.structure)
         self._is_built = any(_BUILDERS_NODE.match(op.name) for op in self.editor.ops)
-        self.layers, self.widths = dict[str, list[Layer]](), dict[str, int]()
+        self.layers = dict[str, list[Layer]]()
+        self.widths = dict[str, int]()
         self.by_name: dict[str, Parameter] = {}
         for layer in self._finder.layers(self.editor.ops):
             for part in layer.parts:
@@ -136,11 +138,13 @@ class Parameters:
         ]
 
     def _matrix(self, layer: Layer, part: Part) -> Parameter:
-        op, shape = layer.op, layer.shape
+        op = layer.op
+        shape = layer.shape
         flips = sum(step.op_type == "Transpose" and permutation(step, 2) == [1, 0] for step in layer.path)
         is_flipped = bool((flips + op.attributes.get("transB", 0)) % 2)
         if not (layer.is_conv1d or layer.kind in ("Conv", *EMBEDDINGS)):
-            shape, is_flipped = (layer.width_of(part), shape[0]), not is_flipped
+            shape = (layer.width_of(part), shape[0])
+            is_flipped = not is_flipped
         is_plain = not layer.is_quantized and all(step.op_type in EXACT for step in layer.path)
         is_plain &= op.attributes.get("alpha", 1) == 1 and not layer.has_folded_norm
         return Parameter(layer.weight, shape, is_flipped, part.columns, is_plain, layer.is_named)

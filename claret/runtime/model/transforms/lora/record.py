@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 
 import numpy as np
@@ -11,8 +11,9 @@ from claret.errors import InputError, suggest
 from claret.geometry import FLOAT32, Array
 from claret.runtime.model.formats.peft_folder import LowRank
 from claret.runtime.model.model import Model
+from claret.runtime.model.transforms.editor import Editor
 
-METADATA = "claret.lora"
+_METADATA = "claret.lora"
 
 
 @dataclass(frozen=True)
@@ -31,17 +32,18 @@ class Adapter:
 
 
 def adapters_of(model: Model) -> list[Adapter]:
-    made = {name for op in model.structure.main.walk() for name in op.outputs} if METADATA in model.metadata else ()
-    return [Adapter(**entry) for entry in json.loads(model.metadata.get(METADATA, "[]")) if entry["base"] in made]
+    entries = json.loads(model.metadata.get(_METADATA, "[]"))
+    return [Adapter(**entry) for entry in entries if entry["base"] in model.structure.producers]
 
 
-def metadata_for(adapters: Iterable[Adapter]) -> dict[str, str]:
-    return {METADATA: json.dumps(list(map(asdict, adapters)))}
+def record_adapters(editor: Editor, adapters: Sequence[Adapter]) -> None:
+    editor.set_metadata(_METADATA, json.dumps(list(map(asdict, adapters))) if adapters else None)
 
 
 def stacks_of(model: Model) -> dict[str, list[list[Adapter]]]:
     """For each module, and each use of it that has matrices of its own: the adapters that add up there."""
-    adapters, stacks = adapters_of(model), defaultdict[tuple[str, str], list[Adapter]](list)
+    adapters = adapters_of(model)
+    stacks = defaultdict[tuple[str, str], list[Adapter]](list)
     results = {x.base: x.result for x in adapters}
     for x in adapters:
         outermost = x.base
@@ -55,10 +57,10 @@ def stacks_of(model: Model) -> dict[str, list[list[Adapter]]]:
 
 
 def changes_of(model: Model) -> dict[str, LowRank]:
-    """By module, what the model's adapters add to its weight."""
+    """What the model's adapters add to each module's weight."""
 
     def change(x: Adapter) -> LowRank:
-        down, up = (_flipped(model.values(name).astype(FLOAT32)) for name in (x.down, x.up))
+        down, up = (_flip(model.values(name).astype(FLOAT32)) for name in (x.down, x.up))
         return LowRank(down, up, x.scale)
 
     changes = {}
@@ -75,7 +77,8 @@ def changes_of(model: Model) -> dict[str, LowRank]:
 
 def values_for(changes: Mapping[str, LowRank], model: Model) -> dict[str, Array]:
     """The values that make the model's adapters add these changes, and its other adapters nothing."""
-    stacks, values = stacks_of(model), dict[str, Array]()
+    stacks = stacks_of(model)
+    values = dict[str, Array]()
     if strays := [module for module in changes if module not in stacks]:
         advice = suggest(strays[0], stacks) if stacks else "open it with `lora=`"
         raise InputError(f"the model has no adapter for {strays[0]!r}; {advice}")
@@ -89,12 +92,13 @@ def values_for(changes: Mapping[str, LowRank], model: Model) -> dict[str, Array]
 
 
 def _spread(change: LowRank, stack: list[Adapter], module: str, model: Model) -> dict[str, Array]:
-    values, start = dict[str, Array](), 0
+    values = dict[str, Array]()
+    start = 0
     for x in stack:
         up_shape = model.weights[x.up].shape
         part = change.components(start, up_shape[0 if len(up_shape) == 2 else 1])
         start += part.rank
-        values |= {x.down: _flipped(part.down), x.up: _flipped(part.up * (part.scale / (x.scale or 1)))}
+        values |= {x.down: _flip(part.down), x.up: _flip(part.up * (part.scale / (x.scale or 1)))}
     if start < change.rank:
         raise InputError(f"the adapter of {module!r} needs a rank of {change.rank}, but the model's has {start}")
     for name, value in values.items():
@@ -105,6 +109,6 @@ def _spread(change: LowRank, stack: list[Adapter], module: str, model: Model) ->
     return values
 
 
-def _flipped(matrix: Array) -> Array:
-    """Between PyTorch's layout and a MatMul's. A convolution's is the same in both."""
+def _flip(matrix: Array) -> Array:
+    """Convert between PyTorch's layout and a MatMul's. A convolution's is the same in both."""
     return matrix.T if matrix.ndim == 2 else matrix

@@ -46,7 +46,8 @@ def write(
 ) -> None:
     """`trained` names the weights that have changed beside the adapters."""
     origin = origin or Origin()
-    parameters, changes = Parameters(model, origin.family), changes_of(model)
+    parameters = Parameters(model, origin.family)
+    changes = changes_of(model)
     config = {"task_type": origin.task, **origin.config, "lora_dropout": max(x.dropout for x in adapters_of(model))}
     wrapper = _wrapper_of(parameters, origin.task)
     # PEFT demands a classifier's whole head and gives it no adapter. An attached head it does not have at all.
@@ -118,7 +119,8 @@ def _pytorch_layers(changes: Mapping[str, LowRank], parameters: Parameters) -> d
     layers = {}
     for name in dict.fromkeys(parameters.pytorch_name(f"{module}.weight") for module in changes):
         modules = [x.removesuffix(".weight") for x in parameters.places(name)]
-        widths, terms = [parameters.widths[module] for module in modules], []
+        widths = [parameters.widths[module] for module in modules]
+        terms = []
         for at, module in enumerate(modules):
             if change := changes.get(module):
                 margins = [(sum(widths[:at]), sum(widths[at + 1 :])), *[(0, 0)] * (change.up.ndim - 1)]

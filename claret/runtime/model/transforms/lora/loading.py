@@ -4,16 +4,16 @@ import numpy as np
 
 from claret.errors import InputError
 from claret.geometry import Array
-from claret.runtime.model.analysis.layers import EMBEDDINGS, Finder
+from claret.runtime.model.analysis.layers import EMBEDDINGS, Finder, Layer
 from claret.runtime.model.formats.peft_folder import PeftAdapter
 from claret.runtime.model.model import Model, load
 from claret.runtime.model.payloads import Fetched, key_of
 from claret.runtime.model.transforms.editor import Editor
 from claret.runtime.model.transforms.lora import from_peft
+from claret.runtime.model.transforms.lora.adding import Place, Request, add_adapters
 from claret.runtime.model.transforms.lora.parameters import Parameters, is_head
-from claret.runtime.model.transforms.lora.record import adapters_of, changes_of, metadata_for, values_for
+from claret.runtime.model.transforms.lora.record import adapters_of, changes_of, record_adapters, values_for
 from claret.runtime.model.transforms.training_form import for_training
-from claret.session.training import lora
 
 
 def with_adapter(model: Model, adapter: PeftAdapter, family: str) -> tuple[Model, list[str]]:
@@ -28,7 +28,11 @@ def with_adapter(model: Model, adapter: PeftAdapter, family: str) -> tuple[Model
     replaced = from_peft.whole_weights(placed, parameters, _values_of(model))
     rank = max(change.rank for change in placed.changes.values())
     scale = abs(next(iter(placed.changes.values())).scale) or 1
-    model = lora.adapt_modules(model, placed.changes, lora.LoRA((), rank, rank * scale))
+
+    def choose(layers: list[Layer], _: Finder) -> set[Place]:
+        return {(x.identity, part.columns) for x in layers for part in x.parts if part.module in placed.changes}
+
+    model = add_adapters(model, Request(choose, rank, scale, dropout=0.0, random=np.random.default_rng(0)))
     return load(model, replaced | values_for(placed.changes, model)), list(replaced)
 
 
@@ -38,8 +42,9 @@ def without_adapters(model: Model) -> Model:
     editor = Editor(model)
     finder = Finder(editor.model.structure)
     for x in {x.base: x for x in adapters}.values():
-        editor.replace(finder.follow(x.base, x.result), "Identity", [finder.makers[x.base].proto.output[0]])
-    return editor.finish().with_metadata(metadata_for([]))
+        editor.replace(finder.follow(x.base, x.result), "Identity", [editor.producers[x.base].proto.output[0]])
+    record_adapters(editor, [])
+    return editor.finish()
 
 
 def updates_for(graph: Model, current: Model, wanted: Model) -> dict[str, Array] | None:
