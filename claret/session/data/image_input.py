@@ -6,7 +6,6 @@ from claret.errors import InputError
 from claret.geometry import Array
 from claret.runtime.model.model import Model
 from claret.runtime.model.structure import Stored, Structure
-from claret.runtime.model.weights import uses_by_name
 
 _CHANNELS = (1, 3)
 _WEIGHT_POSITIONS = {"Conv": 1, "ConvInteger": 1, "QLinearConv": 3}
@@ -47,7 +46,7 @@ def find_white(model: Model) -> int | None:
 
 def _first_arithmetic(model: Model) -> tuple[Array, Array]:
     """The scale and shift, for all channels or for each, that the graph applies before anything else reads a pixel."""
-    uses = uses_by_name(model.structure)
+    uses = model.structure.uses
     scale, shift = np.ones(1), np.zeros(1)
     tensor = model.inputs[0].name
     while len(readers := [use for use in uses[tensor] if use[0].op_type != "Shape"]) == 1:
@@ -70,7 +69,7 @@ def _first_arithmetic(model: Model) -> tuple[Array, Array]:
 
 def _first_convolution(model: Model) -> tuple[str, int] | None:
     """The input's layout and number of channels, as the first convolution that it reaches shows them."""
-    uses = uses_by_name(model.structure)
+    uses = model.structure.uses
     paths = [(model.inputs[0].name, "NCHW")]
     for tensor, layout in paths:
         for op in (op for op, position in uses[tensor] if position == 0 or op.op_type in _ARITHMETIC):
@@ -86,7 +85,6 @@ def _first_convolution(model: Model) -> tuple[str, int] | None:
 
 
 def _stored_behind(structure: Structure, name: str, through: tuple[str, ...]) -> Stored | None:
-    producers = {output: op for op in structure.ops if op.op_type in through for output in op.outputs}
-    while name in producers:
-        name = producers.pop(name).inputs[0]
+    while name in structure.producers and structure.producers[name].op_type in through:
+        name = structure.producers[name].inputs[0]
     return structure.stored.get(name)

@@ -143,7 +143,7 @@ def _with_geometry(usual: Preparation, settings: Mapping[str, Any], name: str) -
         height, width = crop or (None, None)
         return replace(usual, height=height, width=width, resize="none")
     keeps_ratio, size = _size(settings, "size", settings.get("default_to_square", True))
-    crop_pct = settings.get("crop_pct")
+    crop_pct = _crop_pct(settings)
     if name == "Levit" and keeps_ratio:
         size = _sides(int(256 / 224 * side) for side in size)
     if name == "ConvNext":
@@ -195,7 +195,7 @@ def _from_timm(given: Mapping[str, Any], file: Path, usual: Preparation) -> Prep
         mean=_statistics(settings, "mean", usual).tolist(),
         std=_statistics(settings, "std", usual).tolist(),
         resize="stretch" if is_squashed else "cover",
-        resize_to=_sides(int(side / (settings.get("crop_pct") or 0.875)) for side in (height, width)),
+        resize_to=_sides(int(side / (_crop_pct(settings) or 0.875)) for side in (height, width)),
         resample=int(resample),
         rounds_margin=True,
     )
@@ -214,6 +214,13 @@ def _size(settings: Mapping[str, Any], key: str, number_is_square: bool) -> tupl
     if set(entries) == {"shortest_edge"} and key == "size":
         return True, _sides([entries["shortest_edge"]] * 2)
     raise ValueError(f"the {key} {size!r:.80} is not supported")
+
+
+def _crop_pct(settings: Mapping[str, Any]) -> float | None:
+    value = settings.get("crop_pct")
+    if value is None or (isinstance(value, int | float) and 0 < value < np.inf):
+        return value
+    raise ValueError(f"crop_pct must be a number above 0, but is {value!r:.80}")
 
 
 def _sides(given: Any) -> tuple[int, int]:

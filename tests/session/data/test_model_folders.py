@@ -90,7 +90,14 @@ def test_what_a_release_recorded_counts_before_the_folder(tmp_path):
 
 @pytest.mark.parametrize(
     "settings",
-    [{"do_pad": True}, {"size": {"longest_edge": 9}}, {"size": "8"}, {"image_std": [1, 2]}, {"image_std": 0}],
+    [
+        {"do_pad": True},
+        {"crop_pct": "n/a"},
+        {"size": {"longest_edge": 9}},
+        {"size": "8"},
+        {"image_std": [1, 2]},
+        {"image_std": 0},
+    ],
 )
 def test_a_setting_that_cannot_be_honoured_is_named(tmp_path, settings):
     with pytest.raises(claret.ModelError, match=f"preprocessor_config.json.*{next(iter(settings))}"):
