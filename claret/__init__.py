@@ -25,6 +25,8 @@ if TYPE_CHECKING:
     from claret.session.quantization.quantizer import quantize
     from claret.session.serving.optimization import optimize
     from claret.session.serving.runner import Runner
+    from claret.session.tasks.job import train
+    from claret.session.tasks.options import TrainOptions
     from claret.session.training.distributed import RankFailedError
     from claret.session.training.fit.batches import Samples
     from claret.session.training.fit.history import History
@@ -37,9 +39,9 @@ __all__ = [
     "ClaretError", "Comparison", "CustomKernel", "Device", "DeviceArray", "DeviceBuffer", "DeviceError", "DeviceImage",
     "DeviceKernel", "DeviceLimits", "Dump", "Group", "Handle", "History", "InputError", "LoRA", "MemoryUse", "Model",
     "ModelError", "NodeEvent", "NonFiniteError", "OpenCLRuntime", "Placement", "Profile", "RankFailedError", "Runner",
-    "Samples", "Session", "Span", "TensorSpec", "Timeline", "TrainSession", "Tuning", "calibrate", "callbacks",
-    "compare", "data", "devices", "limits", "load", "losses", "metrics", "nn", "onnx_backend", "optim", "optimize",
-    "quantize", "register_op", "text", "tune",
+    "Samples", "Session", "Span", "TensorSpec", "Timeline", "TrainOptions", "TrainSession", "Tuning", "calibrate",
+    "callbacks", "compare", "data", "devices", "limits", "load", "losses", "metrics", "nn", "onnx_backend", "optim",
+    "optimize", "quantize", "register_op", "text", "train", "tune",
 ]  # fmt: skip
 
 # Names load on first use, because importing onnx alone takes a good part of a second.
@@ -65,6 +67,8 @@ _HOMES = {
     "session.debugging.comparison": ("Comparison", "compare"),
     "session.serving.optimization": ("optimize",),
     "session.debugging.tuning": ("Tuning", "tune"),
+    "session.tasks.job": ("train",),
+    "session.tasks.options": ("TrainOptions",),
     "session.training.fit.batches": ("Samples",),
     "session.training.fit.history": ("History",),
     "session.training.lora": ("LoRA",),

@@ -1,26 +1,22 @@
 """`claret convert` and `claret quantize`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 import claret
 from claret.errors import InputError
-from claret.session.cli import options
 from claret.session.cli.options import (
     DeviceName,
     Encoding,
-    IgnoredColumns,
-    ImageSize,
-    Label,
-    Mean,
     ModelPath,
     OpenCLName,
     SampleFile,
     SampleShapes,
-    Std,
+    with_options,
 )
+from claret.session.tasks.options import DataOptions, TrainOptions
 
 _BATCH = 32
 
@@ -79,6 +75,7 @@ def convert(
     print(f"wrote {target}: {nodes}, {size:,} -> {target.stat().st_size:,} bytes{', with kernels' * compile}")
 
 
+@with_options(DataOptions, without=["text", "batch_size"])
 def quantize(
     model: ModelPath,
     output: Annotated[Path, typer.Option(help="The file to write.")] = Path("quantized.onnx"),
@@ -93,12 +90,7 @@ def quantize(
     weights_only: Annotated[bool, typer.Option("--weights-only", help="Leave activations as floats.")] = False,
     samples: Annotated[int, typer.Option(min=1, help="How many to calibrate on.")] = 1024,
     device: DeviceName = None,
-    label: Label = None,
-    image_size: ImageSize = None,
-    mean: Mean = None,
-    std: Std = None,
-    ignore_column: IgnoredColumns = None,
-    encoding: Encoding = None,
+    **options: Any,
 ) -> None:
     """Quantize a model to int8 or int4, and print what that saves and costs."""
     import numpy as np
@@ -109,6 +101,7 @@ def quantize(
     from claret.session.core.options import check_choice
     from claret.session.data import loading
     from claret.session.quantization import report
+    from claret.session.tasks.job_data import reading_for
 
     files.format_for(output, None)
     files.check_writable(output)
@@ -116,9 +109,8 @@ def quantize(
     _check_target(original, model, output, is_lossy=True)
     files.check_outputs([output], [data])
     files.check_outputs([profile], [data, output, *original.extras.origin.files])
-    statistics = options.numbers(mean), options.numbers(std)
-    reading = loading.Reading(label, None, image_size, *statistics, ignore_column or (), encoding)
-    dataset = None if data is None else loading.read_dataset(data, original, reading, labelled=label is not None)
+    reading = reading_for(TrainOptions(**options))
+    dataset = None if data is None else loading.read_dataset(data, original, reading, labelled=bool(reading.label))
     if check_choice("--weights", weights, ("int8", "int4")) == "int4" or weight_bits == 4:
         result = claret.quantize(original, keep_float=keep_float or (), weight_bits=4)
     elif weights_only:

@@ -43,7 +43,7 @@ def _print_weights(model: Model) -> None:
 
     def users(name: str) -> str:
         ops = list(dict.fromkeys(f"{op.op_type} {op.name}" for op, _ in final_uses(name, uses) or uses[name]))
-        text = ", ".join(ops[:_MOST_USERS]) + (f" and {len(ops) - _MOST_USERS} more" * (len(ops) > _MOST_USERS))
+        text = ", ".join(ops[:_MOST_USERS]) + (f" and {len(ops) - _MOST_USERS} more" if len(ops) > _MOST_USERS else "")
         return text or "unused"
 
     shown = [weight for weight in model.weights.values() if weight.role is not Role.CONSTANT or weight.shape]

@@ -1,13 +1,19 @@
 """Options that several commands have."""
 
+import dataclasses
+import inspect
+from collections.abc import Callable, Sequence
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from claret.errors import InputError
 from claret.session.cli.drivers import offer_install
+from claret.session.tasks.options import DataOptions
+
+_Command = Callable[..., None]
 
 
 class BackendName(StrEnum):
@@ -32,25 +38,31 @@ SampleShapes = Annotated[
 ]
 PinOptions = Annotated[list[str] | None, typer.Option(help="Pin a node or an op type to a device: Conv=cpu.")]
 Precision = Annotated[str, typer.Option(help="float32, tf32, bfloat16, float16, or for training mixed.")]
-Label = Annotated[str | None, typer.Option(help="The column of a CSV file, or the array of an .npz, with the labels.")]
-TextColumns = Annotated[list[str] | None, typer.Option(help="The column of text; give it twice for pairs.")]
 Adapter = Annotated[Path | None, typer.Option(help="A folder with a LoRA adapter, as PEFT writes it.")]
-IgnoredColumns = Annotated[
-    list[str] | None, typer.Option(help="A column of a CSV file that is no input, such as an ID.")
-]
-ImageSize = Annotated[int | None, typer.Option(min=1, help="For a model that takes images of any size. Default: 224.")]
-Mean = Annotated[
-    str | None, typer.Option(help="Taken off pixels of 0 to 1, as 0.5 or 0.4,0.5,0.6. Default: ImageNet's for colour.")
-]
 Encoding = Annotated[str | None, typer.Option(help="Of a CSV file, such as cp1251. Default: Unicode, else cp1252.")]
-Std = Annotated[str | None, typer.Option(help="What they are then divided by.")]
 
 
-def numbers(option: str | None) -> list[float] | None:
-    try:
-        return None if option is None else [float(part) for part in option.split(",")]
-    except ValueError:
-        raise InputError(f"--mean and --std take numbers with commas between them, not {option!r}") from None
+def with_options(options: type[DataOptions], without: Sequence[str] = ()) -> Callable[[_Command], _Command]:
+    """Give a command that ends in `**options` an option for each field of the class that has a help text."""
+
+    def decorate(command: _Command) -> _Command:
+        signature = inspect.signature(command)
+        own = [x for x in signature.parameters.values() if x.kind is not x.VAR_KEYWORD]
+        added = [_parameter_for(x) for x in dataclasses.fields(options) if x.metadata and x.name not in without]
+        vars(command)["__signature__"] = signature.replace(parameters=[*own, *added])
+        return command
+
+    return decorate
+
+
+def _parameter_for(field: "dataclasses.Field[Any]") -> inspect.Parameter:
+    """A switch that is off by default has no `--no-` form."""
+    kind = list[str] if field.metadata["kind"] is list else field.metadata["kind"]
+    flags = [f"--{field.name.replace('_', '-')}"] if field.default is False else []
+    choices = "|".join(field.metadata["choices"])
+    option = typer.Option(*flags, help=field.metadata["help"], metavar=f"[{choices}]" if choices else None)
+    annotation = Annotated[kind | None, option]  # type: ignore[valid-type]
+    return inspect.Parameter(field.name, inspect.Parameter.KEYWORD_ONLY, default=field.default, annotation=annotation)
 
 
 def pins(options: list[str] | None) -> dict[str, str]:

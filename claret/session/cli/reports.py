@@ -1,7 +1,6 @@
 """What the commands print."""
 
 import os
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -15,7 +14,6 @@ if TYPE_CHECKING:
     from claret.session.core.session import Session
 
 _WIDEST_COLUMN = 60
-_NO_CLASS = "no class, since its scores are NaN or infinite; check its input"
 
 
 def device_name(session: "Session") -> str:
@@ -83,37 +81,6 @@ def print_outputs(outputs: Mapping[str, Any], with_values: bool) -> None:
                 print(value)
 
 
-def print_classes(outputs: Mapping[str, Any], classes: Sequence[str] | None, samples: Sequence[str]) -> bool:
-    """Each sample's likeliest class, if the first output is a score for each class."""
-    from scipy import special
-
-    scores = next(iter(outputs.values()))
-    if not isinstance(scores, np.ndarray) or scores.ndim < 2 or scores.dtype.kind != "f" or not scores.size:
-        return False
-    scores = scores.reshape(len(scores), -1).astype(float)
-    answered = ~(np.isnan(scores) | np.isposinf(scores)).any(1) & np.isfinite(scores).any(1)
-    are_shares = bool(((scores >= 0) & (scores <= 1))[answered].all())
-    scores[~answered] = 1 / scores.shape[1]
-    if scores.shape[1] == 1 and len(classes or ()) == 2:
-        yes = scores if are_shares else special.expit(scores)
-        scores, are_shares = np.hstack([1 - yes, yes]), True
-    if scores.shape[1] != (len(classes) if classes else max(next(iter(outputs.values())).shape[1:])):
-        return False
-    shares = scores if are_shares and np.allclose(scores.sum(1), 1, atol=1e-2) else special.softmax(scores, 1)
-    for at, best in enumerate(shares.argmax(1)):
-        name = classes[best] if classes else f"class {best}"
-        answer = f"{name} ({shares[at, best]:.1%})" if answered[at] else _NO_CLASS
-        print(printable(f"{samples[at] if samples else f'row {at + 1}'}: {answer}"))
-    return True
-
-
 def print_skipped(count: int) -> None:
     if count:
         print(f"skipped {count} file(s) that are not images of a class")
-
-
-def print_fallbacks(session: "Session") -> None:
-    """On an OpenCL device, say what ran on numpy all the same."""
-    reasons = Counter(record.reason for record in session.placement() if record.device == "cpu")
-    for reason, count in reasons.items() if session.device else ():
-        print(f"{count} node(s) ran on numpy: {reason}")

@@ -9,22 +9,20 @@ import typer
 
 import claret
 from claret.errors import ClaretError, InputError
-from claret.session.cli import options
 from claret.session.cli.options import (
+    Adapter,
     DeviceName,
     Encoding,
-    IgnoredColumns,
-    ImageSize,
     Kernels,
-    Label,
-    Mean,
     ModelPath,
     PinOptions,
     Precision,
     SampleFile,
     SampleShapes,
-    Std,
+    pins,
+    with_options,
 )
+from claret.session.tasks.options import DataOptions, TrainOptions
 
 _TABLE_ROWS = 15
 
@@ -32,13 +30,14 @@ TraceFile = Annotated[Path | None, typer.Option(help="Write a Chrome trace to th
 UseBinaries = Annotated[bool, typer.Option("--use-binaries", help="Trust and run the kernels in a .claret file.")]
 
 
+@with_options(DataOptions)
 def run(
     model: ModelPath,
     input: Annotated[
         Path, typer.Option(help="An .npz with an array for each input; an .npy, CSV file, image or folder.")
     ],
     output: Annotated[
-        Path | None, typer.Option(help="The .npz or .npy to write the outputs to; for texts, a .csv.")
+        Path | None, typer.Option(help="An .npz or .npy for the outputs, or a .csv for the answers.")
     ] = None,
     device: DeviceName = None,
     precision: Precision = "float32",
@@ -48,75 +47,48 @@ def run(
         Path | None, typer.Option(help="A folder for every node's tensors, or a JSON file of settings.")
     ] = None,
     use_binaries: UseBinaries = False,
-    label: Label = None,
-    image_size: ImageSize = None,
-    mean: Mean = None,
-    std: Std = None,
-    ignore_column: IgnoredColumns = None,
-    encoding: Encoding = None,
-    batch_size: Annotated[int | None, typer.Option(min=1, help="Samples for each run. Default: 32 to 1,024.")] = None,
-    text: options.TextColumns = None,
-    adapter: options.Adapter = None,
+    adapter: Adapter = None,
+    **options: Any,
 ) -> None:
     """Run a model on data from a file."""
-    import contextlib
-
     from claret.runtime.model.files import check_outputs, check_writable
-    from claret.session.cli import reports
-    from claret.session.core.batches import joined
-    from claret.session.data import arrays, loading
-    from claret.session.data.rows import read_rows
-    from claret.session.serving import batching
-    from claret.session.tasks.opening import is_text_job, open_text_model
-    from claret.session.training.fit.prefetch import prefetched
+    from claret.session.cli import answers, reports
+    from claret.session.tasks.job_data import JobData
+    from claret.session.tasks.kinds.table import choose_task
+    from claret.session.tasks.pipelines.generator import Generator
+    from claret.session.tasks.pipelines.network import Network
+    from claret.session.tasks.pipelines.opening import is_text_job, open_text_model
 
     for path in filter(None, (output, trace)):
         check_writable(path)
     check_outputs([output, trace], [model, input, dump])
-    if text or is_text_job(model, input):
-        from claret.session.cli.text_answers import answer_rows
-
-        if trace or dump:
-            raise InputError("--trace and --dump take a model's input arrays, not texts")
-        rows = read_rows(input, encoding)
-        with open_text_model(model, adapter, device=device, precision=precision, pin=options.pins(pin)) as text_model:
-            answer_rows(text_model, rows, text or [], output, batch_size)
-        return
-    if adapter:
+    is_text = options["text"] or is_text_job(model, input)
+    if is_text and (trace or dump):
+        raise InputError("--trace and --dump take a model's input arrays, not texts")
+    if adapter and not is_text:
         raise InputError("--adapter is for text models; export any other with its adapters merged")
-    loaded = claret.load(model)
-    check_outputs([output, trace], loaded.extras.origin.files)
-    statistics = options.numbers(mean), options.numbers(std)
-    reading = loading.Reading(label, None, image_size, *statistics, ignore_column or (), encoding)
-    data, classes = (
-        loading.read_dataset(input, loaded, reading, labelled=False),
-        loading.stored(loaded, loading.CLASSES),
-    )
-    settings = dump and (dump if dump.suffix.lower() == ".json" else claret.Dump(dump))
-    more: dict[str, Any] = {"pin": options.pins(pin), "dump": settings, "use_binaries": use_binaries}
+    settings: dict[str, Any] = {"device": device, "precision": precision, "pin": pins(pin)}
+    dumps = dump and (dump if dump.suffix.lower() == ".json" else claret.Dump(dump))
     with (
-        claret.Session(loaded, device, precision=precision, **more) as session,
-        session.trace(trace) if trace else contextlib.nullcontext(),
+        open_text_model(model, adapter, **settings)
+        if is_text
+        else Network(claret.load(model), trace, dump=dumps, use_binaries=use_binaries, **settings) as pipeline
     ):
-        if data.names:
-            size = batch_size or batching.SMALLEST_BATCH
-            batches = prefetched(data.inputs_at, (slice(at, at + size) for at in range(0, len(data), size)))
-            outputs = joined(map(session.run, batches))
-        elif dump:  # which should hold one run, and no trial
-            outputs = session.run(data.inputs_at(slice(None)))
-        else:
-            outputs = batching.run_in_batches(session, data.inputs_at(slice(None)), batch_size)
-    reports.print_skipped(data.skipped)
-    named = (
-        (classes or data.names)
-        and (output is None or data.names)
-        and reports.print_classes(outputs, classes, data.names)
-    )
-    if not named:
-        reports.print_outputs(outputs, with_values=output is None)
-    if output is not None:
-        arrays.write_arrays(output, outputs)
-        print(f"wrote {output}")
+        check_outputs([output, trace], pipeline.model.extras.origin.files)
+        if output:
+            answers.check_format(output, has_arrays=not isinstance(pipeline, Generator))
+        data = JobData(input, pipeline.model, TrainOptions(**options), is_labelled=False)
+        found = choose_task(pipeline, data).answer()
+    if is_text:
+        rows = [row.fields for row in data.rows]
+    else:
+        rows = [{"file": name} for name in data.samples.names]
+        reports.print_skipped(data.samples.skipped)
+        answers.print_lines(found, data.samples.names, is_written=bool(output))
+    if output:
+        answers.write_answers(found, rows, output)
+    elif is_text:
+        answers.print_table(found, rows)
 
 
 def bench(
@@ -193,7 +165,12 @@ def bench(
         )
         for title, rows in ("By op type", result.by_op), ("By node", result.by_node):
             cells = [
-                (f"{x.ms:9.3f} ms", f"{x.gflops:7.1f} GFLOP/s" * bool(x.gflops), x.op, x.name * (x.name != x.op))
+                (
+                    f"{x.ms:9.3f} ms",
+                    f"{x.gflops:7.1f} GFLOP/s" if x.gflops else "",
+                    x.op,
+                    "" if x.name == x.op else x.name,
+                )
                 for x in rows
             ]
             reports.print_table(title, cells[:_TABLE_ROWS])

@@ -1,36 +1,14 @@
 """LanguageModel: generates text, and learns from it."""
 
-import contextlib
-import functools
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, overload
+from typing import Any
 
-import numpy as np
-
-from claret.errors import InputError, ModelError
-from claret.runtime.model.files import FilePath
-from claret.runtime.model.model import Model, load
-from claret.session.core.options import check_whole
-from claret.session.data.rows import Data, Row, read_rows
-from claret.session.tasks.generation import joining
-from claret.session.tasks.generation.config import GenerationConfig
-from claret.session.tasks.generation.decoder import ENCODER_STATES, Decoder
-from claret.session.tasks.generation.detokenizer import Detokenizer
-from claret.session.tasks.generation.loop import Answer, Runtime, Stream, Usage, decode
-from claret.session.tasks.generation.settings import combine_settings
-from claret.session.tasks.text.chat_template import Messages
-from claret.session.tasks.text.chats import checked_messages, checked_tools
-from claret.session.tasks.text.examples import IGNORED, Texts, examples_of, padded
-from claret.session.tasks.text.folder import Folder
-from claret.session.tasks.text_model import Task, TextModel
+from claret.session.data.rows import Data
+from claret.session.tasks.job import Job
+from claret.session.tasks.pipelines.generator import Generator
 from claret.session.training.fit.history import History
-from claret.session.training.losses.standard import CrossEntropy
-
-_LONGEST_ROW = 2048  # tokens, by default
-_BATCH_SIZE = 4
 
 
-class LanguageModel(TextModel):
+class LanguageModel(Generator):
     """A decoder or an encoder-decoder, as onnxruntime-genai, optimum or transformers.js writes it.
 
     Calls from several threads take turns.
@@ -48,69 +26,6 @@ class LanguageModel(TextModel):
         >>> chat.generate("What is the capital of France?")  # doctest: +SKIP
         'The capital of France is Paris.'
     """
-
-    def __init__(self, folder: FilePath, adapter: FilePath | None = None, **options: Any) -> None:
-        place = Folder(folder)
-        model = load(place.file)
-        self._has_encoder = any(spec.name == ENCODER_STATES for spec in model.inputs)
-        if self._has_encoder:
-            if place.encoder_file == place.file or not place.encoder_file.is_file():
-                raise ModelError(f"{place.file} needs an encoder, but there is no encoder_model.onnx beside it")
-            model = joining.join(load(place.encoder_file), model)
-        Decoder(model, place)
-        self._config = GenerationConfig(place)
-        self._stream: Stream | None = None  # whose answer the caches hold
-        super().__init__(place, model, adapter, options)
-        self.usage = Usage()
-        self.context_length: int = place.setting("context_length", "max_position_embeddings", "n_positions") or 2**31
-
-    @overload
-    def generate(self, prompt: str | Messages, **settings: Any) -> str: ...
-    @overload
-    def generate(self, prompt: Sequence[str] | Sequence[Messages], **settings: Any) -> list[str]: ...
-
-    def generate(self, prompt: Any, *, batch_size: int = 8, chat: bool = True, **settings: Any) -> str | list[str]:
-        """The answer to a prompt, or a list of them for a list of prompts. Each is what it would be alone.
-
-        Args:
-            prompt: A user's message, or a list of `{"role": ..., "content": ...}`.
-            batch_size: How many prompts run together.
-            chat: False continues a text as it is, without the model's chat template.
-            **settings: `max_new_tokens`; `stop`, strings that end the answer; `repetition_penalty`; and `temperature`,
-                `top_k`, `top_p`, `min_p` and `seed`. With none of those four, or a temperature of 0, the likeliest
-                token is taken. The model's generation_config.json gives the defaults; without it, an answer has up to
-                256 tokens. `tools` and `chat_template_kwargs` go to the chat template.
-
-        Raises:
-            InputError: A prompt is empty, or longer than the model's context.
-            ModelError: The model's generation settings ask for something that claret does not support.
-        """
-        is_one = isinstance(prompt, str) or (len(prompt) > 0 and isinstance(prompt[0], Mapping))
-        check_whole("batch_size", batch_size, 1)
-        answers = self._begin_answers([prompt] if is_one else prompt, chat, settings)
-        waiting = sorted(answers, key=lambda answer: len(answer.prompt))
-        with self._take_turn():
-            self.usage = Usage()
-            while waiting:
-                size = batch_size if self._open_runtime().interface.takes_batches else 1
-                for _ in decode(waiting[:size], self._open_runtime, self.usage):
-                    pass
-                del waiting[:size]
-        texts = [answer.text for answer in answers]
-        return texts[0] if is_one else texts
-
-    def stream(self, prompt: str | Messages, *, chat: bool = True, **settings: Any) -> Iterator[str]:
-        """The answer to one prompt, piece by piece. It takes the settings of `generate`.
-
-        Another call that needs the model first completes this answer, whose rest then waits to be read.
-        """
-        (answer,) = self._begin_answers([prompt], chat, settings)
-        return self._read_stream(answer)
-
-    def load_adapter(self, path: FilePath | None) -> None:
-        """Use the adapter in PEFT's folder, or with None use none. One for the same layers compiles nothing."""
-        with self._take_turn():
-            super().load_adapter(path)
 
     def fit(
         self,
@@ -131,133 +46,17 @@ class LanguageModel(TextModel):
             data: A JSONL or CSV file, or a list of dicts.
             validation: The same, to be evaluated after each epoch.
             max_length: Where a row is cut, in tokens. By default 2,048.
-            **options: Those of `TrainSession`, such as `lora`; and `max_steps`, `callbacks` and `progress`.
+            **options: Those of `TrainOptions` and of `TrainSession`, such as `lora`, `max_steps` and `progress`.
 
         Raises:
             InputError: A row is malformed. The message gives its line.
         """
-        rows = read_rows(data), None if validation is None else read_rows(validation)
+        named = {
+            "epochs": epochs,
+            "batch_size": batch_size,
+            "lr": lr,
+            "validation_data": validation,
+            "max_length": max_length,
+        }
         with self._take_turn():
-            return self._fit(self.task(*rows, max_length), epochs, batch_size, lr, options)
-
-    def task(self, rows: list[Row], held_out: list[Row] | None, max_length: int | None) -> Task:
-        """What `fit` gives its TrainSession."""
-        if not self._ends:
-            raise ModelError(f"{self.folder.root} names no end token, so an answer's end could not be learnt")
-        limit = min(self.context_length, check_whole("max_length", max_length or _LONGEST_ROW, 1))
-        model = self.model
-        decoder = Decoder(model, self.folder)
-        if decoder.scores_only_last:
-            raise ModelError(
-                f"{self.folder.file} gives the logits of its last token only, and training needs those of every token; "
-                "export it again, without the builder's prune_lm_head"
-            )
-
-        def samples(rows: list[Row]) -> Texts:
-            found = examples_of(rows, self.tokenizer, self._ends[-1], self._start, limit)
-            return Texts(
-                lambda at: decoder.training_inputs([found[x].ids[:-1] for x in at], [found[x].source for x in at]),
-                np.arange(len(found)),
-                token_counts=np.array([len(x.ids) - 1 + len(x.source) for x in found]),
-                labels_at=lambda at: padded([found[x].labels[1:] for x in at], IGNORED),
-                groups=np.array([x.row for x in found]),
-            )
-
-        loss = CrossEntropy(axis=-1, output="logits")
-        return Task(model, loss, samples(rows), samples(held_out) if held_out else None, _BATCH_SIZE, prefers_lora=True)
-
-    @functools.cached_property
-    def _published_settings(self) -> dict[str, Any]:
-        return self._config.read()
-
-    @functools.cached_property
-    def _ends(self) -> list[int]:
-        """The tokens that end any text. The last is the one that training appends."""
-        own = self.tokenizer.id_of("eos_token")
-        return self._config.end_ids if own is None else [*self._config.end_ids, own]
-
-    @functools.cached_property
-    def _start(self) -> int | None:
-        return self._config.start_id if self._has_encoder else None
-
-    def _write(self, folder: FilePath, model: Model) -> None:
-        encoder, decoder = joining.split(model)
-        models = {self.folder.file: decoder} | ({self.folder.encoder_file: encoder} if encoder else {})
-        ends = list(dict.fromkeys([*self._ends, *self.tokenizer.turn_end_ids]))
-        self.folder.write(folder, models, self._config.changes_for(ends))
-
-    @contextlib.contextmanager
-    def _take_turn(self) -> Iterator[None]:
-        """An open stream is completed first, so that all of its answer comes from its own caches and weights."""
-        with self._lock:
-            if self._stream:
-                self._stream.finish()
-                self._stream = None
-            yield
-
-    def _read_stream(self, answer: Answer) -> Iterator[str]:
-        usage = Usage()
-        stream = Stream(decode([answer], self._open_runtime, usage))
-        with self._take_turn():
-            self.usage = usage
-            self._stream = stream
-        shown = 0
-        is_open = True
-        try:
-            while is_open:
-                with self._lock:
-                    stream.advance()
-                    is_open = stream.is_open
-                    piece = answer.text[shown:]
-                if piece:
-                    shown += len(piece)
-                    yield piece
-        finally:
-            stream.is_open = False  # the garbage collector may come here, so this takes no lock
-        if stream.error:
-            raise stream.error
-
-    def _open_runtime(self) -> Runtime:
-        if not self._sessions:
-            encoder, decoder = joining.split(self.model)
-            interface = Decoder(decoder, self.folder)
-            models = [(decoder, interface.caches), (encoder, None)] if encoder else [(decoder, interface.caches)]
-            self._open(*models)
-            self._runtime = Runtime(interface, self._sessions[0], self._sessions[1] if encoder else None)
-        return self._runtime
-
-    def _begin_answers(self, prompts: Sequence[str | Messages], chat: bool, arguments: dict[str, Any]) -> list[Answer]:
-        tools = checked_tools(arguments.pop("tools", None) or [])
-        switches = arguments.pop("chat_template_kwargs", None) or {}
-        if not isinstance(switches, Mapping):
-            raise InputError(f"chat_template_kwargs must be a dict, but is {switches!r:.80}")
-        settings = combine_settings(self._published_settings, arguments)
-        detokenizer = Detokenizer(self.tokenizer, settings.stop)
-        answers = []
-        for prompt in prompts:
-            is_chat = not isinstance(prompt, str) or bool(chat and self.tokenizer.template)
-            ids = self._encode_prompt(prompt, is_chat, tools, switches)
-            first = ids if self._start is None else [self._start]
-            ends = [*self._ends, *self.tokenizer.turn_end_ids] if is_chat else self._ends
-            context = [] if is_chat or self._has_encoder else detokenizer.context_of(ids)
-            answers.append(Answer(ids, first, ends, context, detokenizer, settings, self.context_length))
-        return answers
-
-    def _encode_prompt(
-        self, prompt: str | Messages, is_chat: bool, tools: list[Any], switches: Mapping[str, Any]
-    ) -> list[int]:
-        if isinstance(prompt, str) and not is_chat:
-            if tools or switches:
-                raise InputError("tools and chat_template_kwargs need a chat template, but the prompt is plain text")
-            text = prompt
-        else:
-            messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else checked_messages(prompt)
-            text = self.tokenizer.require_template().render(messages, True, tools or switches.get("tools"), switches)
-        ids = self.tokenizer.text_ids(text, self.context_length, special=not is_chat)
-        # A decoder needs a place for the answer's first token.
-        longest = self.context_length if self._has_encoder else self.context_length - 1
-        if not 0 < len(ids) <= longest:
-            raise InputError(
-                f"a prompt must have from 1 to {longest:,} tokens, but one has {'more' if ids else 'none'}"
-            )
-        return ids
+            return Job(self, data, self._options_for_fit(options | named)).run()

@@ -11,8 +11,7 @@ import pytest
 from PIL import Image
 
 import claret
-from claret.session.cli import advice
-from tests.support.models import assert_weights_equal, cnn, folded_cnn, mlp, model, normal
+from tests.support.models import assert_weights_equal, folded_cnn, mlp, normal
 
 X = normal(200, 5)
 TABLE = "train mlp.onnx --data data.npz --device cpu"
@@ -50,28 +49,6 @@ def test_a_deep_folded_network_gets_its_layers_back_unless_options_say_otherwise
     assert onnx.load("0.onnx").graph.node == folded_cnn(8).graph.node
     assert "chose" not in command(f"{IMAGES} --trainable fc.*")[1]
     assert "chose" not in command(f"{IMAGES} --no-restore-batch-norm --lr 0.01")[1]
-
-
-@pytest.mark.parametrize("network", [mlp(), cnn(), folded_cnn(2)])
-def test_the_defaults_stay_for_networks_that_they_suit(network):
-    loaded = claret.load(network)
-    assert advice.choose(loaded, list(loaded.weights), 32, None) == advice.Choice()
-
-
-@pytest.mark.parametrize(("scale", "rate"), [((600,), 2e-5), (np.ones(600, np.float32), 1e-3)])
-def test_a_transformer_gets_a_lower_rate_only_if_it_has_been_trained(scale, rate):
-    text = """(float[N, 4, 600] x) => (float[N, 4, 600] y) {
-        n = LayerNormalization(x, scale)
-        q = MatMul(n, wq)
-        k = MatMul(n, wk)
-        v = MatMul(n, wv)
-        t = Transpose<perm = [0, 2, 1]>(k)
-        s = MatMul(q, t)
-        a = Softmax(s)
-        y = MatMul(a, v)
-    }"""
-    loaded = claret.load(model(text, scale=scale, wq=(600, 600), wk=(600, 600), wv=(600, 600)))
-    assert advice.choose(loaded, list(loaded.weights), 32, None).lr == rate
 
 
 @pytest.mark.parametrize(

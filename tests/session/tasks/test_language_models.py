@@ -13,6 +13,7 @@ from claret.runtime.opencl.programs import programs_for
 from claret.session.data.rows import read_rows
 from claret.session.tasks.generation.sampling import Sampling
 from claret.session.tasks.text.examples import IGNORED, examples_of
+from claret.session.tasks.text.tokenizer import Tokenizer
 from claret.text import LanguageModel
 from tests.support import language
 from tests.support.language import served_answer, write_folder
@@ -165,6 +166,34 @@ def test_the_commands_tune_a_folder_that_onnxruntime_serves(form, command, tmp_p
     assert not command("run tuned --input rows.jsonl --output answers.csv")[0]
     with (tmp_path / "answers.csv").open() as file:
         assert [row["answer"] for row in csv.DictReader(file)] == [row["completion"] for row in ROWS]
+
+
+def test_python_and_the_command_train_alike(folder, command, tmp_path):
+    write_lines(tmp_path / "rows.jsonl", ROWS)
+    assert not command("train base --data rows.jsonl --lr 0.03 --validation-share 0 --history theirs.csv")[0]
+    LanguageModel(folder).fit(ROWS, lr=0.03).to_csv("fit.csv")
+    claret.train(folder, ROWS, lr=0.03, validation_share=0, output="ours", history="train.csv")
+    assert len({(tmp_path / f"{name}.csv").read_text() for name in ("theirs", "fit", "train")}) == 1
+
+
+def test_run_prompts_with_a_rows_system_message_tools_and_messages(command, monkeypatch, tmp_path):
+    template = "{% for tool in tools or [] %}{{ tool.name }} {% endfor %}" + language.TEMPLATE
+    write_folder(tmp_path / "base", language.fused_decoder(), template)
+    chat = [{"role": role, "content": text} for role, text in [("user", "one"), ("assistant", "two")] * 2]
+    rows = [
+        {"system": "help", "prompt": "my parcel"},
+        {"messages": chat, "tools": [{"name": "desk"}]},
+        {"messages": chat[:1], "weight": 2},
+    ]
+    write_lines(tmp_path / "rows.jsonl", rows)
+    seen = []
+    monkeypatch.setattr(Tokenizer, "text_ids", lambda _, text, *__, **___: seen.append(text) or [4])
+    assert not command("run base --input rows.jsonl")[0]
+    assert {text.strip() for text in seen} == {
+        "<system> help <end> <user> my parcel <end> <assistant>",
+        "desk <user> one <end> <assistant> two <end> <user> one <end> <assistant>",
+        "<user> one <end> <assistant>",
+    }
 
 
 def test_the_models_own_folder_is_never_overwritten(folder):

@@ -1,9 +1,9 @@
-"""An encoder's kinds of job. Each holds its head's outputs, its loss and metrics, and how its answers are read."""
+"""What a head predicts. Each problem type holds its outputs' names, its loss and metrics, and its decoding."""
 
 import itertools
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -13,40 +13,39 @@ from scipy import special
 
 from claret.errors import InputError, ModelError, suggest
 from claret.geometry import Array
-from claret.runtime.model.model import Model
-from claret.session.tasks.encoders.graph import with_scale
 from claret.session.tasks.encoders.sentence_modules import activation_name
-from claret.session.tasks.labels import Labels, class_key, class_names, is_number
+from claret.session.tasks.labels.reading import IGNORED, Labels, class_key, class_names, is_number, numbered_names
 from claret.session.training.losses import standard as losses
 from claret.session.training.metrics import per_sample as metrics
+from claret.session.training.metrics.whole_set import F1
+
+BINARY_LOSSES = losses.BCEWithLogits | losses.BinaryCrossEntropy
 
 _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {"Identity": np.asarray, "Sigmoid": special.expit, "Tanh": np.tanh}
+_NO_CLASS = "no class, since its scores are NaN or infinite; check its input"
 
 
 @dataclass(frozen=True)
-class Embedding:
-    """A vector for each text, learnt from pairs that belong together."""
-
-    def loss(self) -> losses.Loss:
-        return losses.Contrastive()
-
-    def columns(self, outputs: Array) -> dict[str, Any]:
-        return {f"embedding_{at}": column for at, column in enumerate(outputs.T)}
-
-
-@dataclass(frozen=True)
-class Prediction(ABC):
-    """A job with a head. `names` has one for each of its outputs. In a new head, their numbers mean nothing yet."""
+class ProblemType(ABC):
+    """The meaning of a head. `names` has one for each of its outputs. `is_new` says that it needs a new layer."""
 
     PROBLEM_TYPE: ClassVar[str]  # transformers' name
 
     names: Sequence[str]
     is_new: bool = field(default=False, kw_only=True)
 
+    @property
+    def size(self) -> int:
+        return len(self.names)
+
+    @property
+    def is_unnamed(self) -> bool:
+        return list(self.names) == numbered_names(len(self.names))
+
     @classmethod
     @abstractmethod
     def for_labels(cls, labels: Labels, loss: losses.Loss | None) -> Self:
-        """With a new head."""
+        """The problem type of a new head for these labels."""
 
     @abstractmethod
     def targets(self, labels: Labels) -> Array:
@@ -65,17 +64,22 @@ class Prediction(ABC):
     def columns(self, logits: Array) -> dict[str, Any]:
         """The answers, for a table."""
 
+    @abstractmethod
+    def describe(self, logits: Array) -> Iterator[str]:
+        """The answers, for a terminal."""
+
     def continued_on(self, labels: Labels, loss: losses.Loss | None) -> Self:
-        """The job of the same head, once it has trained on these labels."""
+        """The problem type of the same head, once it has trained on these labels."""
         self.targets(labels)
         return self
 
-    def finish_head(self, model: Model, targets: Array) -> Model:
-        """Called on a model whose last layer is new."""
-        return model
+    def logits_of(self, output: Array, ending: str) -> Array:
+        """A row for each sample, without the activation that the model itself ends in."""
+        values = output.reshape(len(output), -1).astype(float)
+        return np.asarray(special.logit(values.clip(1e-12, 1 - 1e-12))) if ending == "Sigmoid" else values
 
     def config(self) -> dict[str, Any]:
-        """Its entries for config.json."""
+        """The head's entries for config.json."""
         return {
             "id2label": {str(at): name for at, name in enumerate(self.names)},
             "label2id": {name: at for at, name in enumerate(self.names)},
@@ -84,63 +88,87 @@ class Prediction(ABC):
 
 
 @dataclass(frozen=True)
-class Classification(Prediction):
+class Classification(ProblemType):
     @abstractmethod
     def classify(self, logits: Array) -> list[Any]: ...
 
     def columns(self, logits: Array) -> dict[str, Any]:
-        return {"label": [self.names[at] for at in logits.argmax(1)], "score": self.scores(logits).max(1)}
+        scores = self.scores(logits)
+        best = scores.max(1)
+        names = ["" if np.isnan(score) else self.names[at] for at, score in zip(scores.argmax(1), best, strict=True)]
+        return {"label": names, "score": best}
 
     def _indices(self, labels: Labels, items: list[list[str]]) -> list[list[int]]:
         """Labels are the classes' names. If a number among them is none, the numbers count the classes from 0."""
         places = {class_key(name): at for at, name in enumerate(self.names)}
-        keys = {text: class_key(text) for row in items for text in row}
+        keys = {text: class_key(text) for text in set(itertools.chain.from_iterable(items))}
+        if labels.are_indices:
+            places[str(IGNORED)] = IGNORED
         numbers = {key for key in keys.values() if is_number(key)}
         counted = {str(at): at for at in range(len(self.names))}
-        if not self.is_new and not numbers <= places.keys() and numbers <= counted.keys():
+        if not self.is_new and not numbers <= places.keys() and numbers - {str(IGNORED)} <= counted.keys():
             places |= counted
-        for row, texts in zip(labels.rows, items, strict=True):
-            if strays := [text for text in texts if keys[text] not in places]:
-                raise row.problem(f"has the unknown class {strays[0]!r}; {suggest(strays[0], self.names)}")
+        if strays := {text for text, key in keys.items() if key not in places}:
+            at, text = next((at, text) for at, row in enumerate(items) for text in row if text in strays)
+            raise labels.problem(at, f"has the unknown class {text!r}; {suggest(text, self.names)}")
         return [[places[keys[text]] for text in row] for row in items]
 
 
 @dataclass(frozen=True)
 class SingleLabel(Classification):
-    """One class for each text."""
+    """One class for each sample. A binary head has one output, the logit of the second of its two classes."""
 
     PROBLEM_TYPE = "single_label_classification"
+
+    is_binary: bool = False
+
+    @property
+    def size(self) -> int:
+        return 1 if self.is_binary else len(self.names)
 
     @classmethod
     def for_labels(cls, labels: Labels, loss: losses.Loss | None) -> Self:
         is_table = labels.table is not None and labels.table.shape[1] > 1
-        names = labels.output_names() if is_table else class_names(labels.singles())
+        names = labels.output_names() if is_table else labels.classes()
         if len(names) < 2:
             raise InputError(f"the data has only the class {names[0]!r}, but a classifier needs two")
-        return cls(names, is_new=True)
+        return cls(names, isinstance(loss, BINARY_LOSSES), is_new=True)
 
     def targets(self, labels: Labels) -> Array:
         table = labels.table_for(self.names)
-        if table is not None and _are_probabilities(table) and np.allclose(table.sum(1), 1, atol=1e-2):
+        if table is not None and are_distributions(table):
             return table.astype(np.float32)
         return np.array(self._indices(labels, [[text] for text in labels.singles()]))[:, 0]
 
     def loss(self) -> losses.Loss:
-        return losses.CrossEntropy()
+        return losses.BCEWithLogits() if self.is_binary else losses.CrossEntropy()
 
     def metrics(self) -> list[metrics.Metric]:
         return [metrics.Accuracy()]
 
     def scores(self, logits: Array) -> Array:
-        return np.asarray(special.softmax(logits, 1))
+        both = np.hstack([np.zeros_like(logits), logits]) if self.is_binary else logits
+        with np.errstate(invalid="ignore"):
+            return np.asarray(special.softmax(both, 1))
 
     def classify(self, logits: Array) -> list[str]:
-        return [self.names[at] for at in logits.argmax(1)]
+        return list(self.columns(logits)["label"])
+
+    def describe(self, logits: Array) -> Iterator[str]:
+        for name, score in zip(*self.columns(logits).values(), strict=True):
+            yield _NO_CLASS if np.isnan(score) else f"{name} ({score:.1%})"
+
+    def logits_of(self, output: Array, ending: str) -> Array:
+        """A softmax shows by its values, also where an exporter has spelled it out."""
+        values = super().logits_of(output, ending)
+        if self.is_binary or ending == "Sigmoid" or not are_distributions(values[np.isfinite(values).all(1)]):
+            return values
+        return np.asarray(np.log(values.clip(1e-30)))
 
 
 @dataclass(frozen=True)
 class MultiLabel(Classification):
-    """Any number of labels for each text, each with a probability of its own."""
+    """Any number of labels for each sample, each with a probability of its own."""
 
     PROBLEM_TYPE = "multi_label_classification"
 
@@ -160,8 +188,8 @@ class MultiLabel(Classification):
                 raise InputError(f"{labels} must be a number from 0 to 1 for each of {list(self.names)}")
             return table.astype(np.float32)
         if labels.table is not None and not labels.are_lists and not self.is_new:
-            raise InputError(f"{labels} are single numbers, but the model gives each text a list of labels")
-        result = np.zeros((len(labels.rows), len(self.names)), np.float32)
+            raise InputError(f"{labels} are single numbers, but the model gives each sample a list of labels")
+        result = np.zeros((len(labels), len(self.names)), np.float32)
         for row, indices in zip(result, self._indices(labels, labels.sets(self.names)), strict=True):
             row[indices] = 1
         return result
@@ -170,7 +198,7 @@ class MultiLabel(Classification):
         return losses.BCEWithLogits()
 
     def metrics(self) -> list[metrics.Metric]:
-        return [metrics.Custom(_f1, "f1")]
+        return [metrics.Accuracy(), F1("micro")]
 
     def scores(self, logits: Array) -> Array:
         return np.asarray(special.expit(logits))
@@ -182,10 +210,15 @@ class MultiLabel(Classification):
         chosen = {"labels": [json.dumps(names, ensure_ascii=False) for names in self.classify(logits)]}
         return super().columns(logits) | chosen | _score_columns(self.names, self.scores(logits))
 
+    def describe(self, logits: Array) -> Iterator[str]:
+        for row in self.scores(logits):
+            found = [f"{name} ({score:.1%})" for name, score in zip(self.names, row, strict=True) if score > 0.5]
+            yield _NO_CLASS if np.isnan(row).any() else ", ".join(found) or "no label"
+
 
 @dataclass(frozen=True)
-class Regression(Prediction):
-    """Numbers for each text, such as a reranker's score.
+class Regression(ProblemType):
+    """Numbers for each sample, such as a reranker's score.
 
     Attributes:
         activation: What makes a score of an output.
@@ -205,7 +238,7 @@ class Regression(Prediction):
     def continued_on(self, labels: Labels, loss: losses.Loss | None) -> Self:
         """A logit stays one, unless the labels are no probabilities or the loss is for plain numbers."""
         targets = self.targets(labels)
-        if isinstance(loss, losses.BCEWithLogits):
+        if isinstance(loss, BINARY_LOSSES):
             return self if self.is_logit else replace(self, activation="Sigmoid", is_logit=True)
         if self.is_logit and loss is None and _are_probabilities(targets):
             return self
@@ -217,19 +250,20 @@ class Regression(Prediction):
             raise InputError(f"{labels} do not give a number for each of the model's outputs, {list(self.names)}")
         return table.astype(np.float32)
 
-    def finish_head(self, model: Model, targets: Array) -> Model:
-        """A new layer gives numbers near 1, and would take long to reach prices or years."""
-        if self.is_logit:
-            return model
-        spread = targets.std(0, dtype=np.float64)
-        return with_scale(model, [np.where(spread > 0, spread, 1).tolist(), targets.mean(0, dtype=np.float64).tolist()])
-
     def loss(self) -> losses.Loss:
         return losses.BCEWithLogits() if self.is_logit else losses.MSE()
 
     def metrics(self) -> list[metrics.Metric]:
-        as_label = _ACTIVATIONS["Sigmoid" if self.is_logit else "Identity"]
-        return [metrics.Custom(lambda logits, targets: abs(as_label(logits) - targets).mean(1), "mae")]
+        return [metrics.Accuracy()] if self.is_logit else [metrics.Custom(_absolute_error, "mae")]
+
+    def logits_of(self, output: Array, ending: str) -> Array:
+        return super().logits_of(output, ending if self.is_logit else "")
+
+    def describe(self, logits: Array) -> Iterator[str]:
+        for row in self.scores(logits).reshape(len(logits), -1):
+            yield ", ".join(
+                f"{x:.6g}" if self.size == 1 else f"{name} {x:.6g}" for name, x in zip(self.names, row, strict=True)
+            )
 
     def scores(self, logits: Array) -> Array:
         return _ACTIVATIONS[self.activation](logits[:, 0] if len(self.names) == 1 else logits)
@@ -246,20 +280,54 @@ class Regression(Prediction):
         }
 
 
-def stated_task(config: Mapping[str, Any], count: int, file: Path) -> Prediction:
-    """The job of a head with `count` outputs, as transformers' pipeline and sentence-transformers read config.json."""
-    named = config.get("id2label") or {}
-    names = [str(named.get(str(at), at)) for at in range(count)]
-    kinds = {kind.PROBLEM_TYPE: kind for kind in (SingleLabel, MultiLabel, Regression)}
-    if (problem_type := config.get("problem_type") or SingleLabel.PROBLEM_TYPE) not in kinds:
-        raise ModelError(f"{file} sets problem_type to {problem_type!r}; {suggest(str(problem_type), kinds)}")
-    if count > 1:
-        return kinds[problem_type](names)
-    is_logit = problem_type != Regression.PROBLEM_TYPE
-    path = (config.get("sentence_transformers") or {}).get("activation_fn")
-    if path := path or config.get("sbert_ce_default_activation_function"):
-        return Regression(names, activation_name(path, _ACTIVATIONS, file), is_logit)
-    return Regression(names, "Sigmoid" if is_logit else "Identity", is_logit)
+@dataclass(frozen=True)
+class Head:
+    """What is known of a model's last layer.
+
+    Attributes:
+        size: The number of its outputs for each sample; 0 for a backbone.
+        config: What config.json or the metadata state of it; None if nothing.
+        file: The place of that statement, for messages.
+        output: The name of the model's output.
+        ending: The type of the op that turns its logits into that output, if one does.
+    """
+
+    size: int
+    config: Mapping[str, Any] | None
+    file: Path
+    output: str
+    ending: str = ""
+
+    @property
+    def stated(self) -> ProblemType | None:
+        """As transformers' pipeline and sentence-transformers read config.json."""
+        if self.config is None or not self.size:
+            return None
+        named = self.config.get("id2label") or {}
+        names = [str(named.get(str(at), f"class {at}" if named else at)) for at in range(self.size)]
+        types = {kind.PROBLEM_TYPE: kind for kind in (SingleLabel, MultiLabel, Regression)}
+        if (problem_type := self.config.get("problem_type") or SingleLabel.PROBLEM_TYPE) not in types:
+            raise ModelError(f"{self.file} sets problem_type to {problem_type!r}; {suggest(str(problem_type), types)}")
+        if self.size > 1:
+            return types[problem_type](names)
+        if len(named) == 2 and self.config.get("problem_type") == SingleLabel.PROBLEM_TYPE:
+            return SingleLabel(list(named.values()), is_binary=True)
+        is_logit = problem_type != Regression.PROBLEM_TYPE
+        path = (self.config.get("sentence_transformers") or {}).get("activation_fn")
+        if path := path or self.config.get("sbert_ce_default_activation_function"):
+            return Regression(names, activation_name(path, _ACTIVATIONS, self.file), is_logit)
+        return Regression(names, "Sigmoid" if is_logit else "Identity", is_logit)
+
+    @property
+    def guessed(self) -> ProblemType:
+        """For the answers of a model that states nothing."""
+        if self.size == 1:
+            return Regression(numbered_names(1))
+        return (MultiLabel if self.ending == "Sigmoid" else SingleLabel)([f"class {at}" for at in range(self.size)])
+
+
+def are_distributions(table: Array) -> bool:
+    return table.shape[1] > 1 and _are_probabilities(table) and np.allclose(table.sum(1), 1, atol=1e-2)
 
 
 def _are_probabilities(table: Array) -> bool:
@@ -275,18 +343,15 @@ def _has_flags(labels: Labels) -> bool:
 def _check_numbers(labels: Labels) -> None:
     if labels.table is not None:
         return
-    for row, items in zip(labels.rows, labels.items, strict=True):
+    for at, items in enumerate(labels.items):
         if not items or len(items) != len(labels.items[0]) or not all(map(is_number, items)):
             found = repr(", ".join(items)) if items else "nothing"
-            raise row.problem(f"has {found:.40} in {labels.columns[0]!r}, where numbers such as 0.5 are needed")
+            raise labels.problem(at, f"has {found:.40} among {labels}, where numbers such as 0.5 are needed")
 
 
 def _score_columns(names: Sequence[str], scores: Array) -> dict[str, Array]:
     return {f"score_{name}": column for name, column in zip(names, scores.T, strict=True)}
 
 
-def _f1(logits: Array, targets: Array) -> float:
-    """Over all pairs of a text and a label. Most are no's, so the share of right answers would say little."""
-    found, wanted = logits > 0, targets > 0.5
-    total = found.sum() + wanted.sum()
-    return float(2 * (found & wanted).sum() / total) if total else 1.0
+def _absolute_error(output: Array, targets: Array) -> Array:
+    return np.asarray(abs(output.reshape(len(output), -1) - targets.reshape(len(output), -1)).mean(1))

@@ -2,16 +2,18 @@
 
 import fnmatch
 import json
+import os
 import re
 import threading
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
-from typing import Any, Self
+from pathlib import Path
+from typing import Any, ClassVar
 
-from claret.errors import InputError, NonFiniteError, warn
+from claret.errors import InputError, warn
 from claret.geometry import Array
+from claret.runtime.model.declarations import Role
 from claret.runtime.model.files import FilePath
 from claret.runtime.model.formats import peft_folder
 from claret.runtime.model.formats.peft_folder import PeftAdapter
@@ -21,78 +23,21 @@ from claret.runtime.model.transforms import ties
 from claret.runtime.model.transforms.lora import to_peft
 from claret.runtime.model.transforms.lora.loading import updates_for, with_adapter, without_adapters
 from claret.runtime.model.transforms.lora.merging import merge
-from claret.runtime.model.weights import Role
 from claret.session.core.session import Session
-from claret.session.tasks.origin import family_of, origin_of
-from claret.session.tasks.text.examples import Texts
+from claret.session.tasks.options import TrainOptions, as_list
+from claret.session.tasks.pipelines.origin import family_of, origin_of
+from claret.session.tasks.pipelines.pipeline import Pipeline
 from claret.session.tasks.text.folder import Folder
 from claret.session.tasks.text.tokenizer import Tokenizer
 from claret.session.training import lora
-from claret.session.training.callbacks.base import Callback, Progress, ProgressBar
-from claret.session.training.callbacks.schedules import CosineLR
-from claret.session.training.fit.history import History
-from claret.session.training.fit.interrupts import finishing
-from claret.session.training.losses.standard import Loss
-from claret.session.training.metrics.per_sample import Metric
-from claret.session.training.optimizers.standard import AdamW, Optimizer
 from claret.session.training.session import TrainSession
 
-CLIP_NORM = 1.0
-
-_LORA_RATE, _FULL_RATE, _HEAD_RATE = 2e-4, 5e-5, 2e-3
+_LORA_RATE = 2e-4
+_FULL_RATE = 5e-5
 # In a saved model's metadata: the weights that differ from the PyTorch model's beside the adapters that it still has.
 # It is null once adapters and weights no longer lead back to that model.
 _TRAINED = "claret.trained"
 _LAST_LAYER = re.compile(r"(^|\.)(classifier|score)(\.out_proj)?\.(bias|weight)$")
-
-
-@dataclass(frozen=True)
-class Task:
-    """What is to be learnt, with the defaults that suit it."""
-
-    model: Model
-    loss: Loss
-    data: Texts
-    held_out: Texts | None
-    batch_size: int
-    prefers_lora: bool
-    metrics: Sequence[Metric] = ()
-    fresh: Sequence[str] = field(default_factory=list)  # the weights of a new head
-
-    def completed(self, options: dict[str, Any], rate: float | None) -> dict[str, Any]:
-        """A TrainSession's options, with defaults for those that are missing or None."""
-        defaults: dict[str, Any] = {"optimizer": AdamW(), "clip_norm": CLIP_NORM}
-        options = defaults | {name: x for name, x in options.items() if x is not None}
-        adapted = lora.adapter_names(self.model)
-        is_chosen = adapted or "lora" in options or "trainable" in options
-        if not is_chosen and (self.prefers_lora or _is_quantized(self.model)):
-            options["lora"] = lora.LoRA(lora.ALL_LINEAR)
-        elif not adapted and "lora" not in options and (fixed := self._quantized_choices(options)):
-            options["lora"] = lora.LoRA(fixed)
-            warn(f"{len(fixed)} of the layers that `trainable` names are quantized, so LoRA adapters train beside them")
-        optimizer: Optimizer = options["optimizer"]
-        has_adapters = bool(adapted) or "lora" in options
-        if rate != 0:
-            optimizer.lr = rate or (_LORA_RATE if has_adapters else _FULL_RATE)
-        if self.fresh and rate is None:
-            optimizer.groups = {name: {"lr": _HEAD_RATE} for name in self.fresh}
-        if self.fresh and (has_adapters or "trainable" in options):
-            given = options.get("trainable", ())
-            options["trainable"] = [*([given] if isinstance(given, str) else given), *self.fresh]
-        return options | {"loss": self.loss}
-
-    def _quantized_choices(self, options: dict[str, Any]) -> list[str]:
-        """The nodes of the quantized layers that `trainable` asks for and `frozen` does not."""
-
-        def is_among(names: list[str], patterns: Sequence[str] | str) -> bool:
-            return any(fnmatch.filter(names, x) for x in ([patterns] if isinstance(patterns, str) else patterns))
-
-        chosen = []
-        for layer in lora.quantized_layers(self.model) if "trainable" in options else ():
-            names = [layer.weight, *(f"{part.module}.weight" for part in layer.parts)]
-            if is_among(names, options["trainable"]) and not is_among(names, options.get("frozen", ())):
-                chosen.append(layer.op.name)
-        return chosen
 
 
 def _is_quantized(model: Model) -> bool:
@@ -105,36 +50,27 @@ def _class_count(adapter: PeftAdapter) -> int:
     return len(found[min(found)]) if found else 0  # a bias comes first, and has no layout
 
 
-class TokenProgress(ProgressBar):
-    """It also shows the tokens per second, without padding."""
+class TextModel(Pipeline):
+    """A model with a tokenizer, which is read from a folder and written as one."""
 
-    def __init__(self, data: Texts) -> None:
-        super().__init__()
-        self._tokens, self._first_step = int(data.lengths().sum()), 0
+    DEFAULTS: ClassVar = {
+        "output": "tuned",
+        "optimizer": "adamw",
+        "schedule": "cosine",
+        "batch_size": 16,
+        "clip_norm": 1.0,
+    }
+    HEAD_RATE = 2e-3
 
-    def on_epoch_begin(self, progress: Progress) -> None:
-        super().on_epoch_begin(progress)
-        self._first_step = progress.step
-
-    def figures(self, progress: Progress, seconds: float) -> str:
-        done = self._tokens * (progress.step - self._first_step) / (progress.steps or 1)
-        return f"{super().figures(progress, seconds)}  {done / seconds:,.0f} tokens/s"
-
-
-class _StepWatch(Callback):
-    has_stepped = False
-
-    def on_step_end(self, progress: Progress) -> None:
-        self.has_stepped = True
-
-
-class TextModel(ABC):
     _head_metadata: Sequence[str] = ()  # the keys of the metadata that describe a head, and so travel with it
 
     def __init__(self, folder: Folder, model: Model, adapter: FilePath | None, options: dict[str, Any]) -> None:
-        self.folder, self.tokenizer, self._options = folder, Tokenizer(folder), options
+        self.folder = folder
+        self.tokenizer = Tokenizer(folder)
+        self._options = options
         self._lock = threading.RLock()  # held by whatever uses or changes the sessions
-        self._model, self._sessions = model, list[Session]()
+        self._model = model
+        self._sessions: list[Session] = []
         self._served = model  # what the sessions were opened on; they may have taken other weights since
         trained = json.loads(model.metadata.get(_TRAINED, "[]"))
         self._is_own_base = trained is None or (_TRAINED in model.metadata and not lora.adapter_names(model))
@@ -148,7 +84,7 @@ class TextModel(ABC):
 
     @property
     def model(self) -> Model:
-        """With its current weights, and any adapters beside them."""
+        """The model with its current weights, and any adapters beside them."""
         return self._model
 
     def load_adapter(self, path: FilePath | None) -> None:
@@ -166,12 +102,14 @@ class TextModel(ABC):
                 self.close()
             else:
                 self._update_sessions(updates)
-            self._model, self._trained = model, trained
+            self._model = model
+            self._trained = trained
 
     def save(self, folder: FilePath) -> None:
         """Write a folder like the one that was read, with the adapters merged wherever the weights are floats."""
         with self._lock:
-            model, trained = self._model, self._trained
+            model = self._model
+            trained = self._trained
             if has_adapters := bool(lora.adapter_names(model)):
                 names = (name for name, weight in model.weights.items() if weight.role is not Role.CONSTANT)
                 model, merged = merge(model, Fetched.by(model.values, names))
@@ -202,25 +140,60 @@ class TextModel(ABC):
             while self._sessions:
                 self._sessions.pop().close()
 
-    def __enter__(self) -> Self:
-        return self
+    def check_options(self, options: TrainOptions) -> None:
+        if options.augment or options.flip or options.restore_batch_norm:
+            raise InputError("--augment, --flip and --restore-batch-norm are for images")
+        if options.output:
+            output = Path(options.output)
+            if output.suffix.lower() in (".onnx", ".claret"):
+                raise InputError(f"a text model is written as a folder, with its tokenizer; try --output {output.stem}")
+            self.folder.check_target(output)
+        for folder in map(Path, filter(None, (options.output, options.adapter))):
+            nearest = next(x for x in (folder, *folder.absolute().parents) if x.exists())
+            if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+                raise InputError(f"cannot write the folder {folder}: {nearest} is a file, or read-only")
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def choose_options(self, options: TrainOptions, prefers_lora: bool) -> dict[str, Any]:
+        chosen: dict[str, Any] = {}
+        has_adapters = options.lora or lora.adapter_names(self._model)
+        if not has_adapters:
+            is_asked = options.adapter or options.lora_rank or options.lora_alpha or options.lora_dropout
+            if is_asked or (options.trainable is None and (prefers_lora or _is_quantized(self._model))):
+                chosen["lora"] = lora.ALL_LINEAR
+            elif fixed := self._quantized_choices(options):
+                chosen["lora"] = fixed
+                warn(f"{len(fixed)} layers that `trainable` names are quantized, so LoRA adapters train beside them")
+        if options.lr is None and isinstance(options.optimizer, str):
+            chosen["lr"] = _LORA_RATE if has_adapters or chosen else _FULL_RATE
+        return chosen
 
     def adopt(self, trainer: TrainSession) -> None:
-        """Go on with the weights that a session has trained for one of this model's tasks."""
+        """Go on with the weights that a session has trained."""
         with self._lock:
-            model, adapters = trainer.model, lora.adapter_names(trainer._core.model)
+            adapters = lora.adapter_names(trainer._core.model)
             names = [name for name in trainer.trainable if name not in adapters]
             names += [tie.copy for tie in ties.ties_in(trainer._core.model) if tie.original in names]
             self.close()
-            self._model, self._trained = model, list(dict.fromkeys([*self._trained, *names]))
+            self._model = trainer.model
+            self._trained = list(dict.fromkeys([*self._trained, *names]))
             if not adapters:
                 self._base = self._model, self._trained
 
     @abstractmethod
     def _write(self, folder: FilePath, model: Model) -> None: ...
+
+    def _quantized_choices(self, options: TrainOptions) -> list[str]:
+        """The nodes of the quantized layers that `trainable` asks for and `freeze` does not."""
+
+        def is_among(names: list[str], patterns: Sequence[str] | None) -> bool:
+            return any(fnmatch.filter(names, pattern) for pattern in as_list(patterns))
+
+        chosen = []
+        for layer in lora.quantized_layers(self._model) if options.trainable else ():
+            names = [layer.weight, *(f"{part.module}.weight" for part in layer.parts)]
+            if is_among(names, options.trainable) and not is_among(names, options.freeze):
+                chosen.append(layer.op.name)
+        return chosen
 
     def _with_head_for(self, model: Model, count: int, metadata: Mapping[str, str]) -> Model:
         """The model with room for an adapter's classifier, which has `count` outputs and this metadata."""
@@ -245,7 +218,7 @@ class TextModel(ABC):
             raise
 
     def _open(self, *models: tuple[Model, dict[str, str] | None]) -> None:
-        """Each with its state."""
+        """Open a session on each model, with its state."""
         with ExitStack() as opened:
             self._sessions = [
                 opened.enter_context(Session(model, state=state, **self._options)) for model, state in models
@@ -253,29 +226,9 @@ class TextModel(ABC):
             opened.pop_all()
         self._served = self._model
 
-    def _fit(
-        self, task: Task, epochs: int | None, batch_size: int | None, lr: float | None, options: dict[str, Any]
-    ) -> History:
-        """`options` are those of TrainSession, and some of its `fit`."""
-        max_steps, given, shows = (options.pop(name, None) for name in ("max_steps", "callbacks", "progress"))
-        callbacks: list[Callback] = [watch := _StepWatch(), *([CosineLR()] if given is None else given)]
-        rate = 0 if lr is None and options.get("optimizer") else lr
-        with self._lock, self._open_trainer(task, options, rate) as trainer:
-            callbacks += [TokenProgress(task.data)] if shows else []
-            size = batch_size or task.batch_size
-            try:
-                history = trainer.fit(
-                    task.data, None, epochs, size, task.held_out, task.metrics, callbacks, max_steps=max_steps
-                )
-            except BaseException as error:
-                if watch.has_stepped and not isinstance(error, NonFiniteError):  # a diverged model is not worth keeping
-                    with finishing():
-                        self.adopt(trainer)
-                raise
-            with finishing():
-                self.adopt(trainer)
-        return history
-
-    def _open_trainer(self, task: Task, options: dict[str, Any], rate: float | None) -> TrainSession:
-        self.close()
-        return TrainSession(task.model, **task.completed(self._options | options, rate))
+    def _options_for_fit(self, keywords: dict[str, Any]) -> TrainOptions:
+        """`fit` is quiet, learns from all rows, and takes the keywords of TrainSession beside those of TrainOptions."""
+        given: dict[str, Any] = {"validation_share": 0, "progress": False} | self._options
+        given |= {"freeze" if name == "frozen" else name: x for name, x in keywords.items() if x is not None}
+        own = {name: given.pop(name) for name in list(given) if name in TrainOptions.__dataclass_fields__}
+        return TrainOptions(**own | {"session": given | own.get("session", {})})

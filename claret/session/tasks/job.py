@@ -1,0 +1,329 @@
+"""The training job, which the command, `claret.train` and the text models' `fit` all run."""
+
+import os
+import sys
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from claret.errors import ClaretError, InputError, NonFiniteError, suggest, warn
+from claret.geometry import Array, ceil_div
+from claret.runtime.model.files import FilePath, check_outputs, check_writable, format_for
+from claret.runtime.model.model import Model, ModelSource, load
+from claret.session.data.dataset import Dataset
+from claret.session.data.rows import Data, Row
+from claret.session.tasks.advice import Outcome
+from claret.session.tasks.job_data import JobData
+from claret.session.tasks.kinds.table import choose_task
+from claret.session.tasks.kinds.task import Task, Training
+from claret.session.tasks.options import LOSSES, OPTIMIZERS, TrainOptions, as_list
+from claret.session.tasks.pipelines.network import Network
+from claret.session.tasks.pipelines.opening import is_text_job, open_text_model
+from claret.session.tasks.pipelines.pipeline import Pipeline
+from claret.session.tasks.progress import StepWatch, TokenProgress, make_schedule
+from claret.session.training import checkpoints
+from claret.session.training.callbacks.base import Callback
+from claret.session.training.callbacks.monitors import Checkpoint, EarlyStopping
+from claret.session.training.defaults import USUAL_RATE, Choice
+from claret.session.training.distributed import ProcessGroup
+from claret.session.training.fit.history import History, new_figure
+from claret.session.training.fit.interrupts import finishing
+from claret.session.training.lora import LoRA, adapter_names
+from claret.session.training.losses import standard as losses
+from claret.session.training.optimizers import standard as optimizers
+from claret.session.training.session import TrainSession
+
+_MPI_SIZES = "PMI_SIZE", "OMPI_COMM_WORLD_SIZE"
+# The options that a TrainSession takes under the same names.
+_SESSION_OPTIONS = "accumulate", "clip_norm", "recompute", "precision", "separate_merged", "tie_weights"
+
+
+def train(model: ModelSource, data: Data, options: TrainOptions | None = None, **keywords: Any) -> History:
+    """Fine-tune a model and write it, as the command `claret train` does and with the same defaults.
+
+    Args:
+        model: A file or a folder, `hf://OWNER/REPO/PATH`, or a `Model`.
+        data: A file or a folder, as for the command. For a text model, a list of dicts serves too.
+        options: The job's options.
+        **keywords: Fields of `TrainOptions`, which count before those of `options`.
+
+    Raises:
+        InputError: An option or the data is wrong, or the model needs `replace_head=True`.
+
+    Example:
+        >>> history = claret.train("model.onnx", "data.npz", epochs=2, output="tuned.onnx", progress=False)
+        >>> list(history)
+        ['loss', 'accuracy', 'val_loss', 'val_accuracy']
+    """
+    if strays := [name for name in keywords if name not in TrainOptions.__dataclass_fields__]:
+        raise InputError(f"there is no option {strays[0]!r}; {suggest(strays[0], TrainOptions.__dataclass_fields__)}")
+    return Job(model, data, replace(options or TrainOptions(), **keywords)).run()
+
+
+class Job:
+    """Prepares a task, trains it, and writes the results.
+
+    Args:
+        model: An open pipeline is trained in place, and is written only if the options name an output.
+        say: Shows a line to the user.
+        confirm: Puts a question to the user, and gives None if there is nobody to ask.
+    """
+
+    def __init__(
+        self, model: ModelSource | Pipeline, data: Data | list[Row], options: TrainOptions,
+        say: Callable[[str], object] = print, confirm: Callable[[str], bool | None] = lambda _: None,
+    ) -> None:  # fmt: skip
+        self._model = model
+        self._data = data
+        comm = options.comm or (None if isinstance(model, Pipeline) else _find_communicator())
+        loss = getattr(losses, LOSSES[options.loss])() if isinstance(options.loss, str) else options.loss
+        if loss is not None and not isinstance(loss, losses.Loss):
+            raise InputError(f"loss must be a name or an object from claret.losses, but is {loss!r}")
+        self.options = replace(options, comm=comm, loss=loss, seed=options.seed or 0)
+        self.ranks = ProcessGroup(comm) if comm else None
+        self._is_chief = not (self.ranks and self.ranks.rank)
+        self._say = say if self._is_chief and options.progress else lambda _: None
+        self._confirm = (lambda _: None) if self.ranks else confirm
+
+    @property
+    def checkpoint_path(self) -> Path:
+        """Where a run that is stopped should be saved."""
+        options = self.options
+        return Path(
+            options.checkpoint or options.resume or Path(options.output or "tuned").with_suffix(".checkpoint.claret")
+        )
+
+    def run(self, *listeners: Callback) -> History:
+        with self.ranks.together() if self.ranks else nullcontext():
+            checkpoint = self._read_checkpoint(self.options.resume) if self.options.resume else None
+            task = self._open_task(checkpoint)
+            training = self._prepare(task, checkpoint)
+        pipeline = task.pipeline
+        pipeline.close()
+        trainer, choice = self._open_trainer(task, training, checkpoint)
+        del checkpoint
+        with trainer:
+            counts = f"{len(training.data):,} samples, {len(training.held_out or ()):,} held out"
+            self._say(f"training {len(trainer.trainable)} weight tensors on {trainer.device or 'numpy'}: {counts}")
+            watch = StepWatch()
+            try:
+                history, epoch = self._fit(trainer, training, [watch, *listeners])
+            except BaseException as error:
+                if watch.has_stepped and not isinstance(error, NonFiniteError):  # a diverged model is not worth keeping
+                    with finishing():
+                        pipeline.adopt(trainer)
+                raise
+            with finishing():
+                pipeline.adopt(trainer)
+            if self._is_chief:
+                self._write(pipeline, history)
+            if self._is_chief and self.options.progress:
+                self._report(trainer, training, {name: x[epoch - 1] for name, x in history.items()}, choice)
+        return history
+
+    def _read_checkpoint(self, path: FilePath) -> Model:
+        """The job takes the checkpoint's loss and seed. Another seed would hold out rows that have been trained on."""
+        checkpoint = load(path)
+        state = checkpoints.read(checkpoint, None)[1]
+        seed = checkpoints.seed_of(checkpoint, self.options.seed or 0)
+        if seed is None:
+            warn(f"{path} was begun with another seed; pass that --seed to hold out the same samples")
+        elif seed != self.options.seed:
+            self._say(f"going on with the checkpoint's seed, {seed}")
+            self.options.seed = seed
+        self.options.loss = checkpoints.session_options(state, {"optimizer": None})["loss"]
+        self._confirm = lambda _: True  # the checkpoint has the head that was agreed to
+        return checkpoint
+
+    def _open_task(self, checkpoint: Model | None) -> Task:
+        model = self._model
+        options = self.options
+        pipeline: Pipeline
+        if isinstance(model, Pipeline):
+            pipeline = model
+        elif isinstance(model, str | os.PathLike) and (options.text or is_text_job(model, self._data)):
+            pipeline = open_text_model(model)
+        else:
+            pipeline = Network(checkpoint or load(model))
+            options = replace(options, replace_head=False, scale=False) if checkpoint else options
+        if pipeline is not model:
+            options = options.with_defaults({"output": pipeline.DEFAULTS["output"]})
+        if self._is_chief:
+            pipeline.check_options(options)
+            self._check_files(options, pipeline.model)
+        task = choose_task(pipeline, JobData(self._data, pipeline.model, options, confirm=self._confirm))
+        defaults = {**pipeline.DEFAULTS, **task.DEFAULTS, "output": None}
+        self.options = options.with_defaults(defaults | ({} if options.callbacks is None else {"schedule": "constant"}))
+        return task
+
+    def _check_files(self, options: TrainOptions, model: Model) -> None:
+        """Refuse to write over what the run reads. It may replace its model, and the checkpoint that it resumes."""
+        for path in filter(None, (options.history, options.plot, options.checkpoint)):
+            check_writable(path)
+        if options.checkpoint:
+            format_for(options.checkpoint, None, ("claret",))
+        if options.plot:
+            new_figure(options.plot)
+        origin = model.extras.origin
+        source, data, validation = (
+            x if isinstance(x, str | os.PathLike) else None for x in (self._model, self._data, options.validation_data)
+        )
+        extras = [options.adapter, options.history, options.plot]
+        check_outputs([options.output, options.checkpoint, *extras], [data, validation, options.labels])
+        check_outputs([options.output, *extras], [options.resume])
+        check_outputs(extras, [source, origin.path])
+        if not options.resume:
+            check_outputs([options.checkpoint], [source])
+        if options.adapter:  # which is of no use without its base
+            check_outputs([options.output], [origin.path])
+        for path in filter(None, [options.output, options.checkpoint, *extras]):
+            origin.check_unneeded(path)
+
+    def _prepare(self, task: Task, checkpoint: Model | None) -> Training:
+        assert not isinstance(self.options.loss, str)
+        training = task.prepare(self.options.loss)
+        if training.data.skipped:
+            self._say(f"skipped {training.data.skipped} file(s) that are not images of a class")
+        if checkpoint and (state := checkpoint.extras.training):
+            if saved := (state.progress.get("fit") or {}).get("history"):  # a history has one set of columns
+                training = replace(training, metrics=[x for x in training.metrics if x.name in saved])
+        else:
+            if training.fresh:
+                self._say(f"replaced the head: {', '.join(training.fresh)}")
+            for note in training.notes:
+                self._say(note)
+        if training.held_out is None:
+            data, held_out = training.data.split(self.options.validation_share, self.options.seed or 0)
+            training = replace(training, data=data, held_out=held_out)
+        return training
+
+    def _open_trainer(self, task: Task, training: Training, checkpoint: Model | None) -> tuple[TrainSession, Choice]:
+        """The session, and what it has chosen for the network. The user hears of all that no option has decided."""
+        options = self.options
+        shared = {"device": options.device, "comm": options.comm, "seed": options.seed, **options.session}
+        if checkpoint:
+            return TrainSession.load(checkpoint, **shared), Choice()
+        chosen = task.pipeline.choose_options(options, task.PREFERS_LORA)
+        options = replace(options, **chosen)
+        optimizer = _make_optimizer(options)
+        if "lr" in chosen and training.fresh and task.pipeline.HEAD_RATE:
+            optimizer.groups = {name: {"lr": task.pipeline.HEAD_RATE} for name in training.fresh}
+        trainable = options.trainable
+        if training.fresh and (trainable is not None or options.lora or adapter_names(training.model)):
+            trainable = [*as_list(trainable), *training.fresh]
+        shared |= {name: value for name in _SESSION_OPTIONS if (value := getattr(options, name)) is not None}
+        trainer = TrainSession(
+            training.model, training.loss, optimizer, trainable, options.freeze, lora=_make_lora(options),
+            restore_batch_norm=options.restore_batch_norm, **shared,
+        )  # fmt: skip
+        sets_rate = options.lr is None and isinstance(options.optimizer, str)
+        choice = trainer._choose_defaults(
+            (options.batch_size or 1) // (self.ranks.size if self.ranks else 1), sets_rate
+        )
+        flags = []
+        if isinstance(chosen.get("lora"), str):
+            flags.append(f"--lora {chosen['lora']}")
+        if options.restore_batch_norm is None and choice.restore_batch_norm:
+            flags.append("--restore-batch-norm")
+        if "lr" in chosen or (sets_rate and choice.lr != USUAL_RATE):
+            flags.append(f"--lr {optimizer.lr:g}")
+        if flags:
+            self._say(f"chose {' '.join(flags)}, for {'a pretrained transformer' if chosen else choice.kind}")
+        return trainer, choice
+
+    def _fit(self, trainer: TrainSession, training: Training, listeners: Sequence[Callback]) -> tuple[History, int]:
+        """The history, and the number of the epoch whose weights the session has."""
+        options = self.options
+        early = EarlyStopping(patience=options.patience, restore_best=True) if options.patience else None
+        own = [
+            TokenProgress(training.data) if options.progress else None,
+            make_schedule(options.schedule, options.warmup_steps),
+            early,
+            Checkpoint(options.checkpoint) if options.checkpoint else None,
+        ]
+        history = trainer.fit(
+            training.data, None, options.epochs, options.batch_size or 1, training.held_out, training.metrics,
+            [*filter(None, own), *listeners, *(options.callbacks or ())], max_steps=options.max_steps,
+        )  # fmt: skip
+        last = len(history.get("loss", ()))
+        if not (early and early.best_epoch):
+            return history, last
+        if last - early.best_epoch >= (options.patience or 0) and last != options.epochs:
+            self._say(f"stopped early, after {options.patience} epoch(s) with no lower loss")
+        if early.restored:
+            self._say(f"kept the weights of epoch {early.best_epoch}, the best")
+            return history, early.best_epoch
+        if early.best_epoch < last:
+            self._say(f"kept the last weights, since the checkpoint lacks those of the best epoch, {early.best_epoch}")
+        return history, last
+
+    def _write(self, pipeline: Pipeline, history: History) -> None:
+        options = self.options
+        writers: list[tuple[FilePath | None, Callable[[FilePath], object]]] = [
+            (options.output, pipeline.save),
+            (options.adapter, pipeline.save_adapter),
+            (options.history, history.to_csv),
+            (options.plot, history.plot),
+        ]
+        for target, write in writers:
+            if target:
+                write(target)
+                self._say(f"wrote {target}")
+
+    def _report(self, trainer: TrainSession, training: Training, figures: dict[str, float], choice: Choice) -> None:
+        """Say what ran on numpy though there is a device, and warn of a classifier that has learnt nothing."""
+        reasons = Counter(record.reason for record in trainer.placement() if record.device == "cpu")
+        for reason, count in reasons.items() if trainer.device else ():
+            self._say(f"{count} node(s) ran on numpy: {reason}")
+        if "accuracy" not in figures:
+            return
+        options = self.options
+        updates = (options.epochs or 3) * ceil_div(len(training.data), (options.batch_size or 1) * options.accumulate)
+        labels = _classes_of(training.data, trainer.loss)
+        held_out = None if training.held_out is None else _classes_of(training.held_out, trainer.loss)
+        outcome = Outcome(figures, labels, held_out, min(updates, options.max_steps or updates), trainer.optimizer.lr)
+        if complaint := outcome.complaint(choice):
+            print(f"warning: {complaint}", file=sys.stderr)
+
+
+def _make_optimizer(options: TrainOptions) -> optimizers.Optimizer:
+    settings = {name: x for name in ("lr", "momentum", "weight_decay") if (x := getattr(options, name)) is not None}
+    if isinstance(options.optimizer, str):
+        optimizer: optimizers.Optimizer = getattr(optimizers, OPTIMIZERS[options.optimizer])(**settings)
+        return optimizer
+    if not isinstance(options.optimizer, optimizers.Optimizer):
+        raise InputError(f"optimizer must be a name or an object from claret.optim, but is {options.optimizer!r}")
+    vars(options.optimizer).update(settings)
+    return options.optimizer
+
+
+def _make_lora(options: TrainOptions) -> LoRA | None:
+    if not options.lora:
+        return None
+    given = {name: x for name in ("rank", "alpha", "dropout") if (x := getattr(options, f"lora_{name}")) is not None}
+    return replace(options.lora if isinstance(options.lora, LoRA) else LoRA(options.lora), **given)
+
+
+def _classes_of(samples: Dataset, loss: losses.Loss) -> Array:
+    assert samples.labels is not None
+    labels = samples.labels[samples.rows]
+    if not isinstance(loss, losses.NLL):
+        return np.asarray(labels > 0.5)
+    is_one_hot = labels.ndim > 1 and labels.shape[1] > 1 and np.allclose(labels.sum(1), 1, atol=1e-2)
+    return np.asarray(labels.argmax(1)) if is_one_hot else labels
+
+
+def _find_communicator() -> Any:
+    """None unless mpiexec has started several ranks."""
+    if all(os.environ.get(name, "1") == "1" for name in _MPI_SIZES):
+        return None
+    try:
+        from mpi4py import MPI
+    except (ImportError, RuntimeError) as error:
+        raise ClaretError(f"training under mpiexec needs mpi4py and an MPI library: {error}") from error
+    return MPI.COMM_WORLD

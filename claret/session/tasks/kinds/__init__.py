@@ -1,0 +1,1 @@
+"""The tasks, each in a file of its own. `table.py` lists them."""

@@ -1,0 +1,101 @@
+"""Completion: a language model learns and writes answers."""
+
+import json
+from collections import defaultdict
+from dataclasses import replace
+from typing import Any, ClassVar
+
+import numpy as np
+
+from claret.errors import InputError, ModelError
+from claret.session.data.rows import Row, text_fields
+from claret.session.tasks.generation.decoder import Decoder
+from claret.session.tasks.kinds.task import Answers, Task, Training
+from claret.session.tasks.options import as_list
+from claret.session.tasks.pipelines.generator import Generator
+from claret.session.tasks.text.chat_template import text_of
+from claret.session.tasks.text.chats import Chat, chat_of
+from claret.session.tasks.text.examples import IGNORED, Texts, examples_of, padded
+from claret.session.training.losses.standard import CrossEntropy, Loss
+
+_LONGEST_ROW = 2048  # tokens, by default
+_CONTEXT_FIELDS = "system", "system_prompt", "tools", "functions", "documents", "chat_template_kwargs"
+
+
+class Completion(Task):
+    DEFAULTS: ClassVar = {"batch_size": 4}
+    PREFERS_LORA = True
+
+    pipeline: Generator
+
+    def is_suitable(self) -> bool:
+        return isinstance(self.pipeline, Generator)
+
+    def prepare(self, loss: Loss | None) -> Training:
+        generator = self.pipeline
+        if loss and type(loss) is not CrossEntropy:
+            raise InputError("this model trains with --loss cross-entropy")
+        if self.options.label or len(as_list(self.options.text)) > 1:
+            raise InputError("a language model learns from `messages`, `prompt` and `completion`, or one --text")
+        if not generator.end_ids:
+            raise ModelError(f"{generator.folder.root} names no end token, so an answer's end could not be learnt")
+        decoder = Decoder(generator.model, generator.folder)
+        if decoder.scores_only_last:
+            raise ModelError(
+                f"{generator.folder.file} gives the logits of its last token only, and training needs those of every "
+                "token; export it again, without the builder's prune_lm_head"
+            )
+        data = self._encode(self.data.rows, decoder)
+        held_out = self._encode(self.data.held_out_rows, decoder) if self.data.held_out_rows else None
+        on_logits = replace(loss if isinstance(loss, CrossEntropy) else CrossEntropy(), axis=-1, output="logits")
+        return Training(generator.model, data, held_out, on_logits)
+
+    def answer(self) -> Answers:
+        """Rows that give the template the same variables are answered together."""
+        chats = [self._read_prompt(row) for row in self.data.rows]
+        groups = defaultdict(list)
+        for at, chat in enumerate(chats):
+            groups[json.dumps([chat.tools, chat.switches], default=str)].append(at)
+        answers: dict[int, str] = {}
+        for places in groups.values():
+            first = chats[places[0]]
+            prompts: Any = [
+                text_of(x.messages[0]) if x.is_pair else x.messages[:-1] for x in (chats[at] for at in places)
+            ]
+            size = self.options.batch_size or 8
+            texts = self.pipeline.generate(
+                prompts, batch_size=size, tools=first.tools, chat_template_kwargs=first.switches
+            )
+            answers.update(zip(places, texts, strict=True))
+        return Answers({}, {"answer": [answers[at] for at in range(len(chats))]})
+
+    def _encode(self, rows: list[Row], decoder: Decoder) -> Texts:
+        generator = self.pipeline
+        if self.options.text:
+            rows = [Row(row.place, {"text": row.text(self.options.text[0])}) for row in rows]
+        limit = min(generator.context_length, self.options.max_length or _LONGEST_ROW)
+        found = examples_of(rows, generator.tokenizer, generator.end_ids[-1], generator.start_id, limit)
+        return Texts(
+            lambda at: decoder.training_inputs([found[x].ids[:-1] for x in at], [found[x].source for x in at]),
+            np.arange(len(found)),
+            token_counts=np.array([len(x.ids) - 1 + len(x.source) for x in found]),
+            labels_at=lambda at: padded([found[x].labels[1:] for x in at], IGNORED),
+            groups=np.array([x.row for x in found]),
+        )
+
+    def _read_prompt(self, row: Row) -> Chat:
+        """The chat that training would read. Its last message is the row's own answer, or a placeholder."""
+        named = as_list(self.options.text) or next(([x] for x in ("messages", "prompt") if row.has(x)), [])
+        name, *others = text_fields(row, named, 1, ["label", *_CONTEXT_FIELDS])
+        if others:
+            raise InputError(f"this model takes one text a row, not {[name, *others]}")
+        fields = {x: row.get(x) for x in _CONTEXT_FIELDS} | {"completion": "-"}
+        prompt = row.get(name) if isinstance(row.get(name), list) else row.text(name)
+        try:
+            chat = chat_of(Row(row.place, fields | {"messages" if name == "messages" else "prompt": prompt}))
+        except InputError as error:
+            raise error if str(error).startswith(row.place) else row.problem(f"cannot be used: {error}") from None
+        assert chat
+        if len(chat.messages) < 2:
+            raise row.problem("has no message to answer")
+        return chat

@@ -1,0 +1,89 @@
+"""Elementwise: a network learns arrays that line up with its output, such as masks, sequences or images."""
+
+import numpy as np
+
+from claret.geometry import Array, Shape
+from claret.session.tasks.kinds.task import Answers, Task, Training
+from claret.session.tasks.labels.choice import confirm_new_head
+from claret.session.tasks.labels.problem_types import BINARY_LOSSES
+from claret.session.tasks.pipelines.network import Network
+from claret.session.training.losses import standard as losses
+from claret.session.training.losses.labels import same_but_for_ones, without
+from claret.session.training.metrics.per_sample import Accuracy
+
+
+class Elementwise(Task):
+    """This task also takes any custom loss, and gives the plain outputs of a network that states no head."""
+
+    pipeline: Network
+
+    def is_suitable(self) -> bool:
+        network = self.pipeline
+        if not isinstance(network, Network):
+            return False
+        if not self.data.is_labelled:
+            return not (network.config or self.data.samples.names) or not network.head(self.data).size
+        labels = self._labels
+        loss = self.options.loss
+        shape = network.output_shape(self.data)
+        if labels.dtype.kind == "U":
+            return False
+        if loss and not isinstance(loss, losses.NLL | losses.MSE | losses.L1 | losses.SmoothL1 | BINARY_LOSSES):
+            return True
+        if network.head(self.data).size:
+            are_weights = isinstance(loss, losses.NLL) and labels.shape[1:] == shape[1:] and not _sum_to_one(labels)
+            return are_weights or sum(extent > 1 for extent in labels.shape[1:]) > 1
+        return labels.size > len(labels) and not (labels.ndim == 2 and network.gives_features)
+
+    def prepare(self, loss: losses.Loss | None) -> Training:
+        network = self.pipeline
+        shape = (len(self._labels), *network.output_shape(self.data)[1:])
+        loss = loss or self._choose_loss(shape)
+        model, fresh = network.model, list[str]()
+        has, needs = self._count_channels(shape, loss)
+        problem = f"the labels need {needs} channels, but the model has {has}"
+        if needs != has and confirm_new_head(self.data, problem, can_keep=False):
+            model, fresh = network.with_channels(has, needs, loss, self.options.seed or 0)
+        metrics = [Accuracy()] if isinstance(loss, losses.NLL | BINARY_LOSSES) else []
+        model = model.with_metadata(self.data.samples.metadata)
+        return Training(model, self.data.samples, self.data.held_out_samples, network.on_output(loss), metrics, fresh)
+
+    def answer(self) -> Answers:
+        return Answers(self.pipeline.run(self.data))
+
+    @property
+    def _labels(self) -> Array:
+        assert self.data.samples.labels is not None
+        return self.data.samples.labels
+
+    def _choose_loss(self, shape: Shape) -> losses.Loss:
+        labels = self._labels
+        are_classes = _class_axis(shape, labels.shape) is not None and not same_but_for_ones(shape, labels.shape)
+        if (are_classes and not (labels % 1).any()) or _sum_to_one(labels):
+            return losses.CrossEntropy()
+        return losses.BCEWithLogits() if np.isin(labels, (0, 1)).all() else losses.MSE()
+
+    def _count_channels(self, shape: Shape, loss: losses.Loss) -> tuple[int, int]:
+        """Those of the model, and those that the labels need. Both are 0 where the shapes do not tell."""
+        labels = self._labels
+        is_replaced = self.options.replace_head
+        if (axis := _class_axis(shape, labels.shape)) is not None and isinstance(loss, losses.NLL):
+            count = int(np.nan_to_num(labels)[labels != loss.ignore_index].max(initial=1)) + 1
+            return shape[axis], count if is_replaced else max(count, shape[axis])
+        if axis is not None and is_replaced:
+            return shape[axis], 1
+        for axis in (1, len(shape) - 1) if labels.ndim == len(shape) > 1 and is_replaced else ():
+            if without(shape, axis) == without(labels.shape, axis):
+                return shape[axis], labels.shape[axis]
+        return 0, 0
+
+
+def _class_axis(output: Shape, labels: Shape) -> int | None:
+    """The axis of the output that the labels lack: the first after the batch, or else the last."""
+    axes = (1, len(output) - 1) if len(output) > 2 else ()
+    return next((axis for axis in axes if without(output, axis) == labels), None)
+
+
+def _sum_to_one(labels: Array) -> bool:
+    axes = [axis for axis in (1, -1) if labels.ndim > 1 and labels.shape[axis] > 1]
+    return labels.min() >= 0 and any(np.allclose(labels.sum(axis), 1, atol=1e-2) for axis in axes)

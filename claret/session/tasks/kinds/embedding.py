@@ -1,0 +1,41 @@
+"""Embedding: an encoder gives each text a vector, and learns from pairs that belong together."""
+
+from claret.errors import InputError
+from claret.session.data.rows import Row, text_fields
+from claret.session.tasks.kinds.task import Answers, Task, Training
+from claret.session.tasks.options import as_list
+from claret.session.tasks.pipelines.encoder import Encoder
+from claret.session.tasks.text.examples import Texts
+from claret.session.training.losses.standard import Contrastive, Loss
+
+
+class Embedding(Task):
+    pipeline: Encoder
+
+    def is_suitable(self) -> bool:
+        """Training on pairs needs its loss, since the second text of a row could be a label too."""
+        if not isinstance(self.pipeline, Encoder):
+            return False
+        if not self.data.is_labelled:
+            return not self.pipeline.has_head
+        return isinstance(self.options.loss, Loss) and not self.options.loss.needs_labels
+
+    def prepare(self, loss: Loss | None) -> Training:
+        encoder = self.pipeline
+        encoder.check_embeds()
+        names = as_list(self.options.prompt_name)
+        fields = text_fields(self.data.rows[0], as_list(self.options.text), 2, as_list(self.options.label))
+        if len(fields) != 2 or len(names) > 2:
+            raise InputError(f"contrastive training takes two texts, each with one prompt at most, not {fields}")
+        prompts = [encoder.settings.prompt(name) for name in names] or [encoder.settings.prompt(None)]
+        model = encoder.graph.with_modules(encoder.model)
+
+        def encode(rows: list[Row]) -> Texts:
+            sides = [([fields[0]], prompts[0]), ([fields[1]], prompts[-1])]
+            return encoder.encode(model, rows, sides, self.options.max_length)
+
+        held_out = encode(self.data.held_out_rows) if self.data.held_out_rows else None
+        return Training(model, encode(self.data.rows), held_out, loss or Contrastive())
+
+    def answer(self) -> Answers:
+        return Answers(self.pipeline.run(self.data))

@@ -1,0 +1,16 @@
+"""The table of tasks."""
+
+from claret.session.tasks.job_data import JobData
+from claret.session.tasks.kinds.completion import Completion
+from claret.session.tasks.kinds.elementwise import Elementwise
+from claret.session.tasks.kinds.embedding import Embedding
+from claret.session.tasks.kinds.prediction import Prediction
+from claret.session.tasks.kinds.task import Task
+from claret.session.tasks.pipelines.pipeline import Pipeline
+
+# The first that is suitable does the job, so a task stands before any more general one.
+TASKS: list[type[Task]] = [Completion, Embedding, Elementwise, Prediction]
+
+
+def choose_task(pipeline: Pipeline, data: JobData) -> Task:
+    return next(task for kind in TASKS if (task := kind(pipeline, data)).is_suitable())

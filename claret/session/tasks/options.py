@@ -1,0 +1,163 @@
+"""The options of a job, for Python and for the command line. It imports nothing heavy, so that --help is quick."""
+
+# ruff: noqa: RUF009
+# `_option` gives a dataclass's field, not a shared value.
+
+import numbers
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+from claret.errors import InputError
+from claret.session.core.options import check_choice, check_real, check_whole
+
+if TYPE_CHECKING:
+    from claret.session.training.callbacks.base import Callback
+    from claret.session.training.lora import LoRA
+    from claret.session.training.losses.standard import Loss
+    from claret.session.training.optimizers.standard import Optimizer
+
+# By their names on the command line: the classes of claret.losses and claret.optim.
+LOSSES = {
+    "cross-entropy": "CrossEntropy", "nll": "NLL", "binary-cross-entropy": "BinaryCrossEntropy",
+    "bce-with-logits": "BCEWithLogits", "mse": "MSE", "l1": "L1", "smooth-l1": "SmoothL1", "contrastive": "Contrastive",
+}  # fmt: skip
+OPTIMIZERS = {"sgd": "SGD", "adam": "Adam", "adamw": "AdamW"}
+_SCHEDULES = "constant", "cosine", "linear"
+
+_File = str | os.PathLike[str] | None
+_Names = Sequence[str] | str | None
+
+
+def _option(kind: type, help: str, default: Any = None, least: int = 1, choices: Sequence[str] = ()) -> Any:
+    """A field that the command line has too. `kind` is its type there, and `least` bounds an integer."""
+    return field(default=default, metadata={"kind": kind, "help": help, "least": least, "choices": choices})
+
+
+@dataclass(kw_only=True)
+class DataOptions:
+    """How a job reads its data."""
+
+    label: _Names = _option(str, "The column, or the array of an .npz, with the labels. Commas part several columns.")
+    text: Sequence[str] = _option(list, "The column of text; give it twice for pairs.")
+    ignore_column: _Names = _option(list, "A column of a table that is no input, such as an ID.")
+    encoding: str | None = _option(str, "Of a CSV file, such as cp1251. Default: Unicode, else cp1252.")
+    image_size: int | None = _option(int, "For a model that takes images of any size. Default: its own, or 224.")
+    mean: Any = _option(str, "Taken off pixels of 0 to 1, as 0.5 or 0.4,0.5,0.6. Default: the model's, or ImageNet's.")
+    std: Any = _option(str, "What they are then divided by.")
+    batch_size: int | None = _option(int, "Samples in a batch. Default: by the model and the job.")
+
+    def __post_init__(self) -> None:
+        for option in fields(self):
+            if (value := getattr(self, option.name)) is not None and option.metadata:
+                setattr(self, option.name, _check_value(option.name, value, option.metadata))
+        self.mean = _parse_numbers("mean", self.mean)
+        self.std = _parse_numbers("std", self.std)
+
+    def with_defaults(self, defaults: Mapping[str, Any]) -> Self:
+        """These options, with a default wherever one is None."""
+        return replace(self, **{name: x for name, x in defaults.items() if getattr(self, name) is None})
+
+
+@dataclass(kw_only=True)
+class TrainOptions(DataOptions):
+    """The options of `claret.train`. Each option of the command `claret train` is a field, as `max_steps` is.
+
+    None leaves a choice to claret. `loss`, `optimizer` and `lora` take objects as well as names. The arguments below
+    are for Python alone.
+
+    Args:
+        callbacks: Objects from `claret.callbacks`. With them, the default schedule is constant.
+        progress: Whether to print the job's choices and figures.
+        prompt_name: For an embedder: the prompt for both texts of a pair, or one for each.
+        comm: An mpi4py communicator. By default that of mpiexec, if it has started several ranks.
+        session: Further arguments of `TrainSession`.
+
+    Raises:
+        InputError: A value is out of range, or no choice of its option.
+
+    Example:
+        >>> claret.TrainOptions(epochs=5, optimizer="AdamW").optimizer
+        'adamw'
+    """
+
+    output: _File = _option(Path, "The file to write, or a text model's folder. Default: tuned.onnx, or tuned.")
+    labels: _File = _option(Path, "An .npy of labels, for --data in an .npy.")
+    validation_share: float = _option(float, "Held out, and evaluated after each epoch.", 0.1)
+    validation_data: Any = _option(Path, "Evaluate this instead, and hold nothing out.")
+    max_length: int | None = _option(int, "Where a row of text is cut, in tokens.")
+    augment: bool = _option(bool, "Crop images at random, and vary their brightness and contrast.", False)
+    flip: bool = _option(bool, "Mirror half of the images, at random.", False)
+    replace_head: bool | None = _option(bool, "Give the model a new last layer for these labels. Default: ask.")
+    scale: bool | None = _option(bool, "Standardize columns and targets inside the model. Default: raw ones.")
+
+    loss: "str | Loss | None" = _option(str, "Default: what the labels call for.", choices=list(LOSSES))
+    optimizer: "str | Optimizer | None" = _option(str, "Default: adam; for text, adamw.", choices=list(OPTIMIZERS))
+    lr: float | None = _option(float, "The learning rate. Default: 0.001, or less for networks that need it.")
+    momentum: float | None = _option(float, "For sgd.")
+    weight_decay: float | None = _option(float, "Default: 0.01 for adamw, else 0.")
+    schedule: str | None = _option(str, "How the rate falls. Default: constant; for text, cosine.", choices=_SCHEDULES)
+    warmup_steps: int = _option(int, "Batches over which the rate rises at first.", 0, least=0)
+    epochs: int | None = _option(int, "Default: 3, or as many as --max-steps needs.")
+    max_steps: int | None = _option(int, "End after so many batches.")
+    patience: int | None = _option(int, "Stop after so many epochs with no lower loss, and keep the best one.")
+    accumulate: int = _option(int, "Batches for each update.", 1)
+    clip_norm: float | None = _option(float, "The largest global norm of the gradients. Default: for text, 1.")
+
+    trainable: Sequence[str] | None = _option(list, "A pattern over the names of weights that train. Default: all.")
+    freeze: Sequence[str] | None = _option(list, "A pattern over those that stay.")
+    lora: "_Names | LoRA" = _option(list, "A pattern over the weights or nodes that get adapters.")
+    lora_rank: int | None = _option(int, "Default: 8.")
+    lora_alpha: float | None = _option(float, "Default: the rank.")
+    lora_dropout: float | None = _option(float, "Default: 0.")
+    restore_batch_norm: bool | None = _option(
+        bool, "Train with the BatchNorm layers that export folded away. Default: in deep networks."
+    )
+    separate_merged: bool | None = _option(bool, "Whether weights that the exporter merged, being equal, train apart.")
+    tie_weights: bool | None = _option(bool, "Whether a weight that the exporter stored twice trains as one.")
+
+    adapter: _File = _option(Path, "Also write the adapters: a file, or for text PEFT's folder.")
+    history: _File = _option(Path, "Write each epoch's figures to this CSV file.")
+    plot: _File = _option(Path, "Draw them in this image file.")
+    checkpoint: _File = _option(Path, "Save this .claret file after each epoch.")
+    resume: _File = _option(Path, "Go on from this checkpoint, with its loss and optimizer.")
+    seed: int | None = _option(int, "Fixes shuffling, Dropout and the held-out share. Default: 0.", least=0)
+    precision: str | None = _option(str, "float32, tf32, bfloat16 or mixed. Default: float32.")
+    recompute: bool = _option(bool, "Save memory: compute activations twice.", False)
+
+    device: str | None = None  # each command declares this one itself, since it may offer a driver
+    callbacks: "Sequence[Callback] | None" = None
+    progress: bool = True
+    prompt_name: _Names = None
+    comm: Any = None
+    session: Mapping[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_real("validation_share", self.validation_share, at_most=0.9)
+        if self.momentum is not None and self.optimizer != "sgd":
+            raise InputError("--momentum is for --optimizer sgd")
+
+
+def as_list(names: _Names) -> list[str]:
+    return [names] if isinstance(names, str) else list(names or ())
+
+
+def _check_value(name: str, value: Any, option: Mapping[str, Any]) -> Any:
+    if option["kind"] is int:
+        return check_whole(name, value, option["least"])
+    if option["kind"] is float:
+        return check_real(name, value)
+    if isinstance(value, str) and option["choices"]:
+        return check_choice(name, value, option["choices"])
+    return [value] if isinstance(value, str) and option["kind"] is list else value
+
+
+def _parse_numbers(name: str, given: Any) -> list[float] | None:
+    parts = given.split(",") if isinstance(given, str) else [given] if isinstance(given, numbers.Real) else given
+    try:
+        return None if parts is None else [float(part) for part in parts]
+    except (TypeError, ValueError):
+        raise InputError(f"--{name} takes numbers with commas between them, not {given!r}") from None

@@ -1,0 +1,1 @@
+"""Models together with the way into their inputs, and the way back into files."""

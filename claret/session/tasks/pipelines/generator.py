@@ -1,0 +1,184 @@
+"""Generator: the pipeline of a language model."""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, overload
+
+from claret.errors import InputError, ModelError
+from claret.runtime.model.files import FilePath
+from claret.runtime.model.model import Model, load
+from claret.session.core.options import check_whole
+from claret.session.tasks.generation import joining
+from claret.session.tasks.generation.config import GenerationConfig
+from claret.session.tasks.generation.decoder import ENCODER_STATES, Decoder
+from claret.session.tasks.generation.detokenizer import Detokenizer
+from claret.session.tasks.generation.loop import Answer, Runtime, Stream, Usage, decode
+from claret.session.tasks.generation.settings import combine_settings
+from claret.session.tasks.pipelines.text_model import TextModel
+from claret.session.tasks.text.chat_template import Messages
+from claret.session.tasks.text.chats import checked_messages, checked_tools
+from claret.session.tasks.text.folder import Folder
+
+
+class Generator(TextModel):
+    """A decoder or an encoder-decoder, with its caches and its generation settings."""
+
+    def __init__(self, folder: FilePath, adapter: FilePath | None = None, **options: Any) -> None:
+        place = Folder(folder)
+        model = load(place.file)
+        self._has_encoder = any(spec.name == ENCODER_STATES for spec in model.inputs)
+        if self._has_encoder:
+            if place.encoder_file == place.file or not place.encoder_file.is_file():
+                raise ModelError(f"{place.file} needs an encoder, but there is no encoder_model.onnx beside it")
+            model = joining.join(load(place.encoder_file), model)
+        Decoder(model, place)
+        self._config = GenerationConfig(place)
+        self._stream: Stream | None = None  # whose answer the caches hold
+        super().__init__(place, model, adapter, options)
+        self.usage = Usage()
+        self.context_length: int = place.setting("context_length", "max_position_embeddings", "n_positions") or 2**31
+
+    @overload
+    def generate(self, prompt: str | Messages, **settings: Any) -> str: ...
+    @overload
+    def generate(self, prompt: Sequence[str] | Sequence[Messages], **settings: Any) -> list[str]: ...
+
+    def generate(self, prompt: Any, *, batch_size: int = 8, chat: bool = True, **settings: Any) -> str | list[str]:
+        """The answer to a prompt, or a list of them for a list of prompts. Each is what it would be alone.
+
+        Args:
+            prompt: A user's message, or a list of `{"role": ..., "content": ...}`.
+            batch_size: How many prompts run together.
+            chat: False continues a text as it is, without the model's chat template.
+            **settings: `max_new_tokens`; `stop`, strings that end the answer; `repetition_penalty`; and `temperature`,
+                `top_k`, `top_p`, `min_p` and `seed`. With none of those four, or a temperature of 0, the likeliest
+                token is taken. The model's generation_config.json gives the defaults; without it, an answer has up to
+                256 tokens. `tools` and `chat_template_kwargs` go to the chat template.
+
+        Raises:
+            InputError: A prompt is empty, or longer than the model's context.
+            ModelError: The model's generation settings ask for something that claret does not support.
+        """
+        is_one = isinstance(prompt, str) or (len(prompt) > 0 and isinstance(prompt[0], Mapping))
+        check_whole("batch_size", batch_size, 1)
+        answers = self._begin_answers([prompt] if is_one else prompt, chat, settings)
+        waiting = sorted(answers, key=lambda answer: len(answer.prompt))
+        with self._take_turn():
+            self.usage = Usage()
+            while waiting:
+                size = batch_size if self._open_runtime().interface.takes_batches else 1
+                for _ in decode(waiting[:size], self._open_runtime, self.usage):
+                    pass
+                del waiting[:size]
+        texts = [answer.text for answer in answers]
+        return texts[0] if is_one else texts
+
+    def stream(self, prompt: str | Messages, *, chat: bool = True, **settings: Any) -> Iterator[str]:
+        """The answer to one prompt, piece by piece. It takes the settings of `generate`.
+
+        Another call that needs the model first completes this answer, whose rest then waits to be read.
+        """
+        (answer,) = self._begin_answers([prompt], chat, settings)
+        return self._read_stream(answer)
+
+    def load_adapter(self, path: FilePath | None) -> None:
+        """Use the adapter in PEFT's folder, or with None use none. One for the same layers compiles nothing."""
+        with self._take_turn():
+            super().load_adapter(path)
+
+    @functools.cached_property
+    def _published_settings(self) -> dict[str, Any]:
+        return self._config.read()
+
+    @functools.cached_property
+    def end_ids(self) -> list[int]:
+        """The tokens that end any text. The last is the one that training appends."""
+        own = self.tokenizer.id_of("eos_token")
+        return self._config.end_ids if own is None else [*self._config.end_ids, own]
+
+    @functools.cached_property
+    def start_id(self) -> int | None:
+        return self._config.start_id if self._has_encoder else None
+
+    def _write(self, folder: FilePath, model: Model) -> None:
+        encoder, decoder = joining.split(model)
+        models = {self.folder.file: decoder} | ({self.folder.encoder_file: encoder} if encoder else {})
+        ends = list(dict.fromkeys([*self.end_ids, *self.tokenizer.turn_end_ids]))
+        self.folder.write(folder, models, self._config.changes_for(ends))
+
+    @contextlib.contextmanager
+    def _take_turn(self) -> Iterator[None]:
+        """An open stream is completed first, so that all of its answer comes from its own caches and weights."""
+        with self._lock:
+            if self._stream:
+                self._stream.finish()
+                self._stream = None
+            yield
+
+    def _read_stream(self, answer: Answer) -> Iterator[str]:
+        usage = Usage()
+        stream = Stream(decode([answer], self._open_runtime, usage))
+        with self._take_turn():
+            self.usage = usage
+            self._stream = stream
+        shown = 0
+        is_open = True
+        try:
+            while is_open:
+                with self._lock:
+                    stream.advance()
+                    is_open = stream.is_open
+                    piece = answer.text[shown:]
+                if piece:
+                    shown += len(piece)
+                    yield piece
+        finally:
+            stream.is_open = False  # the garbage collector may come here, so this takes no lock
+        if stream.error:
+            raise stream.error
+
+    def _open_runtime(self) -> Runtime:
+        if not self._sessions:
+            encoder, decoder = joining.split(self.model)
+            interface = Decoder(decoder, self.folder)
+            models = [(decoder, interface.caches), (encoder, None)] if encoder else [(decoder, interface.caches)]
+            self._open(*models)
+            self._runtime = Runtime(interface, self._sessions[0], self._sessions[1] if encoder else None)
+        return self._runtime
+
+    def _begin_answers(self, prompts: Sequence[str | Messages], chat: bool, arguments: dict[str, Any]) -> list[Answer]:
+        tools = checked_tools(arguments.pop("tools", None) or [])
+        switches = arguments.pop("chat_template_kwargs", None) or {}
+        if not isinstance(switches, Mapping):
+            raise InputError(f"chat_template_kwargs must be a dict, but is {switches!r:.80}")
+        settings = combine_settings(self._published_settings, arguments)
+        detokenizer = Detokenizer(self.tokenizer, settings.stop)
+        answers = []
+        for prompt in prompts:
+            is_chat = not isinstance(prompt, str) or bool(chat and self.tokenizer.template)
+            ids = self._encode_prompt(prompt, is_chat, tools, switches)
+            first = ids if self.start_id is None else [self.start_id]
+            ends = [*self.end_ids, *self.tokenizer.turn_end_ids] if is_chat else self.end_ids
+            context = [] if is_chat or self._has_encoder else detokenizer.context_of(ids)
+            answers.append(Answer(ids, first, ends, context, detokenizer, settings, self.context_length))
+        return answers
+
+    def _encode_prompt(
+        self, prompt: str | Messages, is_chat: bool, tools: list[Any], switches: Mapping[str, Any]
+    ) -> list[int]:
+        if isinstance(prompt, str) and not is_chat:
+            if tools or switches:
+                raise InputError("tools and chat_template_kwargs need a chat template, but the prompt is plain text")
+            text = prompt
+        else:
+            messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else checked_messages(prompt)
+            text = self.tokenizer.require_template().render(messages, True, tools or switches.get("tools"), switches)
+        ids = self.tokenizer.text_ids(text, self.context_length, special=not is_chat)
+        # A decoder needs a place for the answer's first token.
+        longest = self.context_length if self._has_encoder else self.context_length - 1
+        if not 0 < len(ids) <= longest:
+            raise InputError(
+                f"a prompt must have from 1 to {longest:,} tokens, but one has {'more' if ids else 'none'}"
+            )
+        return ids

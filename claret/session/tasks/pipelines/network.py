@@ -1,0 +1,220 @@
+"""Network: a model that takes arrays, tables or images, and is written as one file."""
+
+import contextlib
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+
+from claret.errors import InputError, ModelError
+from claret.geometry import Array, Shape
+from claret.runtime.model.files import FORMATS, FilePath, check_writable, format_for
+from claret.runtime.model.model import Model
+from claret.runtime.model.structure import Op
+from claret.runtime.model.transforms.editor import Editor
+from claret.session.core.batches import joined
+from claret.session.core.session import Session
+from claret.session.data.classes import known_classes
+from claret.session.data.dataset import Dataset
+from claret.session.data.model_settings import find_setting
+from claret.session.nn import functions
+from claret.session.nn.graph import Tensor
+from claret.session.nn.heads import with_classes
+from claret.session.nn.layers import Dense
+from claret.session.nn.transfer import attach
+from claret.session.serving import batching
+from claret.session.tasks.job_data import JobData
+from claret.session.tasks.labels.problem_types import BINARY_LOSSES, Head, ProblemType, SingleLabel
+from claret.session.tasks.labels.reading import ArrayLabels, Labels
+from claret.session.tasks.options import TrainOptions
+from claret.session.tasks.pipelines import scaling
+from claret.session.tasks.pipelines.pipeline import Predictor, head_config
+from claret.session.training import lora
+from claret.session.training.fit.batches import CLASSES
+from claret.session.training.fit.prefetch import prefetched
+from claret.session.training.losses import standard as losses
+from claret.session.training.session import TrainSession
+
+_FEATURES = re.compile(r"last_hidden_state|pooler_output|(\w+_)?(embeds|embeddings?|features?)")  # a backbone's outputs
+_RESHAPING = "Identity", "Cast", "Flatten", "Reshape", "Squeeze", "Unsqueeze", "Transpose"
+_ENDINGS = "Softmax", "LogSoftmax", "Sigmoid"
+
+
+class Network(Predictor):
+    """A model without a tokenizer.
+
+    Args:
+        trace: A file for the Chrome trace of `run`.
+        **options: Those of the `Session` that `run` opens.
+
+    Attributes:
+        config: What the model's metadata and its folder state of its head, in config.json's terms.
+    """
+
+    DEFAULTS: ClassVar = {"output": "tuned.onnx", "optimizer": "adam", "schedule": "constant", "batch_size": 32}
+
+    def __init__(self, model: Model, trace: FilePath | None = None, **options: Any) -> None:
+        self._model = model
+        self._trace = trace
+        self._options = options
+        self._shape: Shape | None = None
+        # skl2onnx puts the label before the probabilities, and transformers the tokens before their pooling.
+        floats = [spec for spec in model.outputs if spec.kind == "tensor" and "float" in spec.dtype.name]
+        pooled = [spec for spec in floats if spec.name == "pooler_output" and _FEATURES.fullmatch(floats[0].name)]
+        self._output = (pooled or floats or model.outputs)[0]
+        self.config = head_config(model, {} if CLASSES in model.metadata else _published_config(model))
+        self.gives_features = bool(_FEATURES.fullmatch(self._output.name)) and not self.config
+
+    @property
+    def model(self) -> Model:
+        return self._model
+
+    def check_options(self, options: TrainOptions) -> None:
+        if options.max_length or isinstance(options.loss, losses.Contrastive):
+            raise InputError(
+                "--max-length and --loss contrastive are for a model with a tokenizer, and a file of texts"
+            )
+        if options.adapter and not (options.lora or options.resume):
+            raise InputError("--adapter needs --lora")
+        format_for(options.output, None, ("onnx", "claret", "ms") if self._model.extras.mindspore else FORMATS)
+        for path in filter(None, (options.output, options.adapter)):
+            check_writable(path)
+
+    def adopt(self, trainer: TrainSession) -> None:
+        self._trainer = trainer
+
+    def save(self, path: FilePath) -> None:
+        self._trainer.export(path)
+
+    def save_adapter(self, path: FilePath) -> None:
+        self._trainer.save_adapter(path)
+
+    def output_shape(self, data: JobData) -> Shape:
+        """For one sample. Where the file leaves an extent open, a run shows it."""
+        if self._shape is None:
+            extents = [x for x in (self._output.shape or ())[1:] if isinstance(x, int)]
+            is_stated = len(extents) + 1 == len(self._output.shape or ())
+            self._shape = (1, *extents) if is_stated else np.shape(self.try_rows(data, np.arange(1)))
+        return self._shape
+
+    def try_rows(self, data: JobData, rows: Array) -> Any:
+        with Session(self._model, "cpu") as session:
+            return session.run(data.samples.take(rows)[0])[self._output.name]
+
+    def head(self, data: JobData) -> Head:
+        shape = self.output_shape(data)
+        is_row = shape[:1] == (1,) and "float" in self._output.dtype.name and sum(x > 1 for x in shape) <= 1
+        size = math.prod(shape) if is_row and self._output.kind == "tensor" else 0
+        labels = data.samples.labels if data.is_labelled else None
+        if self.gives_features and (labels is None or labels.size != size * len(labels)):
+            size = 0
+        count = len(self.config.get("id2label") or ())
+        is_its_own = count in (0, size) or (size, count) == (1, 2) or (CLASSES in self._model.metadata and count < size)
+        ending = _find_ending(self._model, self._output.name)
+        config = self.config if self.config and is_its_own else None
+        return Head(size, config, Path("config.json"), self._output.name, ending.op_type if ending else "")
+
+    def labels(self, data: JobData, with_held_out: bool) -> Labels:
+        parts = [data.samples, data.held_out_samples] if with_held_out else [data.samples]
+        return ArrayLabels([part for part in parts if part is not None])
+
+    def with_head(self, data: JobData, problem: ProblemType) -> tuple[Model, list[str]]:
+        """A backbone whose last layer cannot be replaced gets one more."""
+        seed = data.options.seed or 0
+        if size := self.head(data).size:
+            with contextlib.suppress(ModelError):
+                return self.with_channels(size, problem.size, problem.loss(), seed)
+        layer = Dense(problem.size, name="classifier")
+        model = attach(self._without_ending(None), lambda x: {"logits": layer(_pool(x))}, seed=seed)
+        self._output = model.outputs[0]
+        self._shape = (1, problem.size)
+        return model, [name for name in model.weights if name not in self._model.weights and ".classifier." in name]
+
+    def with_channels(self, old: int, new: int, loss: losses.Loss, seed: int) -> tuple[Model, list[str]]:
+        return with_classes(self._without_ending(loss), old, new, seed)
+
+    def may_scale(self, data: JobData) -> bool:
+        """Not where the options rely on trained weights, or the result must fit the model as it came."""
+        options = data.options
+        model = self._model
+        is_fixed = options.lora or lora.adapter_names(model) or model.extras.mindspore or model.opsets.get("", 7) < 7
+        if is_fixed and options.scale:
+            raise InputError("--scale changes the graph, so it is not for adapters, .ms files or opsets before 7")
+        is_trained = self.config or options.trainable or options.freeze
+        return not (is_fixed or scaling.OUTPUT_WEIGHTS[0] in model.weights) and bool(options.scale or not is_trained)
+
+    def with_output_scale(self, model: Model, mean: Array, std: Array) -> Model:
+        shape = self._row_shape(len(mean))
+        return scaling.with_output_scale(model, self._output.name, mean.reshape(shape), std.reshape(shape))
+
+    def samples(self, model: Model, data: JobData, targets: Array) -> tuple[Dataset, Dataset | None]:
+        if targets.ndim > 1:
+            targets = targets.reshape(-1, *self._row_shape(targets.shape[1]))
+        count = len(data.samples)
+        held_out = data.held_out_samples
+        return replace(data.samples, labels=targets[:count]), held_out and replace(held_out, labels=targets[count:])
+
+    def on_output(self, loss: losses.Loss) -> losses.Loss:
+        is_first = self._output.name == self._model.outputs[0].name
+        return loss if is_first or loss.output else replace(loss, output=self._output.name)
+
+    def run(self, data: JobData) -> Mapping[str, Any]:
+        samples = data.samples
+        with (
+            Session(self._model, **self._options) as session,
+            session.trace(self._trace) if self._trace else contextlib.nullcontext(),
+        ):
+            if samples.names:
+                size = data.options.batch_size or batching.SMALLEST_BATCH
+                batches = prefetched(samples.inputs_at, (slice(at, at + size) for at in range(0, len(samples), size)))
+                return joined(map(session.run, batches))
+            inputs = samples.inputs_at(slice(None))
+            if self._options.get("dump"):  # which should hold one run, and no trial
+                return session.run(inputs)
+            return batching.run_in_batches(session, inputs, data.options.batch_size)
+
+    def _row_shape(self, size: int) -> Shape:
+        """That of one sample's output, which may have further axes of extent 1."""
+        assert self._shape is not None
+        axis = max(1, int(np.argmax(self._shape)))
+        return tuple(size if at == axis else 1 for at in range(1, len(self._shape)))
+
+    def _without_ending(self, loss: losses.Loss | None) -> Model:
+        """The model up to its output, without its old targets' scale or an activation that the loss cannot take."""
+        model = self._model if self._output.name == self._model.outputs[0].name else self._model.cut(self._output.name)
+        editor = Editor(model)
+        removed = [op for op in editor.ops if set(op.inputs) & set(scaling.OUTPUT_WEIGHTS)]
+        if ending := _find_ending(editor.model, self._output.name):
+            suited = BINARY_LOSSES if ending.op_type == "Sigmoid" else losses.NLL
+            if not isinstance(loss, suited):
+                removed.append(ending)
+        for op in removed:
+            editor.replace(op, "Identity", op.inputs[:1])
+        return editor.finish() if removed else model
+
+
+def _published_config(model: Model) -> dict[str, Any]:
+    names = known_classes(model)
+    config = SingleLabel(names).config() if names else {}
+    found = find_setting(model, "config.json", "problem_type")
+    return config | {"problem_type": found[0]} if found else config
+
+
+def _find_ending(model: Model, output: str) -> Op | None:
+    """The activation that turns a head's logits into this output."""
+    op = model.structure.producers.get(output)
+    while op and op.op_type in _RESHAPING:
+        op = model.structure.producers.get(op.inputs[0])
+    return op if op and op.op_type in _ENDINGS else None
+
+
+def _pool(features: Tensor) -> Tensor:
+    """The mean over the pixels of a feature map, or over the tokens of a sequence."""
+    features = features.astype(np.float32)
+    if features.ndim == 3:
+        return functions.mean(features, 1)
+    return functions.mean(features, list(range(2, features.ndim))) if features.ndim > 3 else features

@@ -1,0 +1,36 @@
+"""Opens the pipeline that suits a model and its data."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from claret.runtime.model.files import FilePath
+from claret.runtime.model.model import ModelSource, load
+from claret.runtime.model.sources import locate
+from claret.session.data import rows
+from claret.session.tasks.encoders.graph import STATES
+from claret.session.tasks.generation.decoder import is_decoder
+from claret.session.tasks.pipelines.encoder import Encoder
+from claret.session.tasks.pipelines.generator import Generator
+from claret.session.tasks.text.folder import Folder, tokenizer_folder
+
+
+def is_text_job(source: ModelSource, data: Any) -> bool:
+    """A model with a tokenizer takes any data but arrays as text, so that a file it cannot read is refused by name."""
+    if not isinstance(source, str | os.PathLike):
+        return False
+    suffix = Path(data).suffix.lower() if isinstance(data, str | os.PathLike) else ""
+    if suffix in rows.JSON_SUFFIXES:
+        return True
+    return (
+        suffix not in (".npz", ".npy")
+        and bool(tokenizer_folder(locate(source)))
+        and any(spec.name == "input_ids" for spec in load(source).inputs)
+    )
+
+
+def open_text_model(source: FilePath, adapter: FilePath | None = None, **options: Any) -> Generator | Encoder:
+    folder = Folder(source)
+    model = load(folder.file)
+    generates = is_decoder(model, folder) and model.outputs[0].name not in STATES
+    return (Generator if generates else Encoder)(folder.file, adapter, **options)

@@ -1,0 +1,71 @@
+"""Puts the standardization of a network's columns and targets into its graph, so that any runtime serves raw values."""
+
+import numpy as np
+
+from claret.geometry import Array
+from claret.runtime.model.declarations import Role
+from claret.runtime.model.model import Model
+from claret.runtime.model.tensors import working_dtype
+from claret.runtime.model.transforms.editor import Editor
+from claret.session.data.dataset import Dataset
+
+OUTPUT_WEIGHTS = "claret.output_std", "claret.output_mean"
+
+_MOST_ROWS = 20_000  # that the statistics are taken over
+_LARGEST, _SMALLEST = 10, 1e-2  # the root mean square of a column that needs no scaling
+_PASS_THROUGH = "Identity", "Cast", "Flatten"
+
+
+def read_columns(model: Model, samples: Dataset) -> Array | None:
+    """Some rows of the model's input, if that is a table which goes straight into linear layers."""
+    spec = model.inputs[0]
+    if len(model.inputs) > 1 or len(spec.shape or ()) != 2 or spec.dtype.kind != "f":
+        return None
+    names = [spec.name]
+    for name in names:
+        for op, _ in model.structure.uses[name]:
+            if op.op_type in _PASS_THROUGH:
+                names.append(op.outputs[0])
+            elif op.op_type not in ("Gemm", "MatMul"):
+                return None
+    rows = np.unique(np.linspace(0, len(samples) - 1, _MOST_ROWS).astype(int))
+    columns = samples.take(rows)[0][spec.name]
+    return columns if columns.ndim == 2 and columns.dtype.kind in "fiu" and np.isfinite(columns).all() else None
+
+
+def is_raw(table: Array) -> bool:
+    sizes = np.sqrt(np.square(table, dtype=float).mean(0))
+    return bool(((sizes > _LARGEST) | ((sizes > 0) & (sizes < _SMALLEST))).any())
+
+
+def statistics(table: Array) -> tuple[Array, Array]:
+    """Each column's mean and standard deviation. That of a constant column is 1."""
+    return table.mean(0, dtype=float), np.where(table.max(0) > table.min(0), table.std(0, dtype=float), 1)
+
+
+def with_input_scale(model: Model, mean: Array, std: Array) -> Model:
+    editor = Editor(model)
+    spec = model.inputs[0]
+    result = spec.name
+    for op_type, name, values in ("Sub", "claret.input_mean", mean), ("Div", "claret.input_std", std):
+        weight = editor.weight(name, values.astype(spec.dtype), role=Role.BUFFER)
+        result = editor.node(op_type, [result, weight], f"{name}_applied")
+    editor.redirect(editor.uses[spec.name], result)
+    editor.put_first()
+    return editor.finish()
+
+
+def with_output_scale(model: Model, output: str, mean: Array, std: Array) -> Model:
+    """The output keeps its name. The statistics have its shape, without the batch."""
+    editor = Editor(model)
+    dtype = working_dtype(next(spec.dtype for spec in model.outputs if spec.name == output))
+    factor, offset = (
+        editor.weight(name, values.astype(dtype), exact=True, role=Role.BUFFER)
+        for name, values in zip(OUTPUT_WEIGHTS, (std, mean), strict=True)
+    )
+    last = editor.producers[output]
+    unscaled = editor.name(f"unscaled_{output}")
+    last.proto.output[list(last.proto.output).index(output)] = unscaled
+    editor.node("Add", [editor.node("Mul", [unscaled, factor], f"spread_{output}"), offset], output, exact=True)
+    editor.put_after(last)
+    return editor.finish()

@@ -1,0 +1,249 @@
+"""A network's head, loss, scaling and answers follow from what it states and from its labels."""
+
+import csv
+import json
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from PIL import Image
+from scipy import special
+
+import claret
+from claret import nn
+from claret.session.tasks.kinds import table
+from claret.session.tasks.kinds.elementwise import Elementwise
+from tests.support.models import model, normal, serve
+
+X = normal(200, 4)
+COLOURS = ["red", "green", "blue"]
+
+
+@pytest.fixture(autouse=True)
+def _scratch(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("CLARET_DEVICE", "cpu")
+
+
+def save_network(shape, *layers, output="y"):
+    x = nn.Input("x", (None, *shape))
+    nn.build(x, {output: nn.Sequential(*layers)(x)}).save("m.onnx")
+
+
+def save_mlp(inputs, outputs, *ending):
+    save_network((inputs,), nn.Dense(16), nn.relu, nn.Dense(outputs), *ending)
+
+
+def save_colour_classifier(**config):
+    """Its outputs are red, green and blue."""
+    text = "(float[N, 3, 8, 8] x) => (float[N, 3] y) { p = GlobalAveragePool(x)  f = Flatten(p)  y = Gemm(f, w, b) }"
+    Path("hub").mkdir()
+    onnx.save(model(text, w=np.eye(3, dtype="f") * 2, b=np.zeros(3, "f")), "hub/model.onnx")
+    Path("hub/config.json").write_text(json.dumps(config))
+
+
+def save_images(colour_by_class, root="photos"):
+    for name, colour in colour_by_class.items():
+        Path(root, name).mkdir(parents=True)
+        for at in range(2):
+            Image.new("RGB", (8, 8), colour).save(Path(root, name, f"{at}.png"))
+
+
+def save_table(header, *columns):
+    np.savetxt("d.csv", np.column_stack(columns), "%s", ",", header=header, comments="")
+
+
+def train(data, source="m.onnx", **options):
+    return claret.train(source, data, progress=False, validation_share=0, **options)
+
+
+def served(x, path="tuned.onnx"):
+    return serve(Path(path), {"x": np.float32(x)})[0]
+
+
+def classes():
+    return json.loads(claret.load("tuned.onnx").metadata["claret.classes"])
+
+
+def test_python_and_the_command_write_the_same_file(command):
+    save_mlp(4, 3)
+    np.savez("d.npz", x=X, labels=X[:, :3].argmax(1))
+    assert not command("train m.onnx --data d.npz --schedule cosine --max-steps 9 --output theirs.onnx")[0]
+    claret.train("m.onnx", "d.npz", claret.TrainOptions(schedule="cosine"), max_steps=9)
+    assert Path("tuned.onnx").read_bytes() == Path("theirs.onnx").read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("options", "words"), [({"epoch": 1}, "'epochs'"), ({"epochs": 0}, "at least 1"), ({"loss": "hinge"}, "'mse'")]
+)
+def test_a_wrong_option_is_named(options, words):
+    with pytest.raises(claret.InputError, match=words):
+        claret.train("m.onnx", "d.npz", **options)
+
+
+@pytest.mark.parametrize("folders", [dict(zip(COLOURS, COLOURS, strict=True)), {"1": "green", "2": "blue"}])
+def test_more_training_keeps_and_states_each_outputs_meaning(command, folders):
+    save_colour_classifier(id2label=dict(enumerate(COLOURS)))
+    save_images(folders)
+    assert ": blue (" in command("run hub --input photos")[1]
+    assert train("photos", "hub", replace_head=False, max_steps=1)["accuracy"] == [1]
+    assert classes() == COLOURS
+
+
+def test_a_new_class_follows_the_known_ones_whose_weights_stay():
+    save_colour_classifier(id2label=dict(enumerate(COLOURS)))
+    save_images({name: name for name in ("black", "blue", "red")})
+    with pytest.raises(claret.InputError, match="--replace-head"):
+        train("photos", "hub")
+    train("photos", "hub", replace_head=True, lr=1e-9)
+    x = normal(2, 3, 8, 8)
+    np.testing.assert_allclose(served(x)[:, :3], served(x, "hub/model.onnx"), atol=1e-5)
+    assert classes() == [*COLOURS, "black"]
+
+
+def test_numbered_folders_may_be_outputs_or_classes_of_their_own():
+    save_colour_classifier(id2label=dict(enumerate(COLOURS)))
+    save_images({"1": "green", "2": "blue"})
+    with pytest.raises(claret.InputError, match="--no-replace-head"):
+        train("photos", "hub")
+    train("photos", "hub", replace_head=True)
+    assert classes() == ["1", "2"]
+
+
+def test_a_folders_own_split_is_held_out():
+    save_colour_classifier()
+    for split in "train", "val":
+        save_images({name: name for name in COLOURS}, f"photos/{split}")
+    assert "val_accuracy" in train("photos", "hub")
+    assert classes() == sorted(COLOURS)
+
+
+@pytest.mark.parametrize(
+    ("labels", "each"),
+    [
+        (X[:, :3].argmax(1), lambda y, to: -special.log_softmax(y, 1)[range(len(y)), to]),
+        (np.eye(3)[X[:, :3].argmax(1)], lambda y, to: -(special.log_softmax(y, 1) * to).sum(1)),
+        (X[:, :3] > 0, lambda y, to: np.logaddexp(0, y) - to * y),
+        (X[:, 0] > 0, lambda y, to: np.logaddexp(0, y[:, 0]) - to * y[:, 0]),
+        (X[:, :3], lambda y, to: (y - to) ** 2),
+    ],
+)
+def test_the_loss_follows_from_the_labels(labels, each):
+    save_mlp(4, 1 if labels.shape == (200,) and labels.dtype == bool else 3)
+    np.savez("d.npz", x=X, labels=labels)
+    loss = train("d.npz", epochs=1, batch_size=200)["loss"][0]
+    assert loss == pytest.approx(each(served(X, "m.onnx"), labels).mean(), rel=1e-4)
+
+
+@pytest.mark.parametrize(("outputs", "labels"), [(1, np.arange(200) % 5), (3, 1900 + np.arange(200))])
+def test_whole_numbers_that_could_mean_two_things_stop_the_job(outputs, labels):
+    save_mlp(4, outputs)
+    np.savez("d.npz", x=X, labels=labels)
+    with pytest.raises(claret.InputError, match=r"cross-entropy.*mse"):
+        train("d.npz")
+
+
+def test_several_labels_lose_the_softmax_and_are_answered_by_name(command):
+    save_mlp(4, 3, nn.softmax)
+    save_table("a,b,c,d,p,q,r", X, X[:, :3] > 0)
+    with pytest.raises(claret.InputError, match="--replace-head"):
+        train("d.csv", label=["p", "q", "r"])
+    train("d.csv", label="p,q,r", replace_head=True, lr=0.05, epochs=6)
+    assert np.mean((served(X) > 0) == (X[:, :3] > 0)) > 0.9
+    assert not command("run tuned.onnx --input d.csv --output answers.csv")[0]
+    with Path("answers.csv").open() as file:
+        scores = [[float(row[f"score_{name}"]) for name in "pqr"] for row in csv.DictReader(file)]
+    np.testing.assert_allclose(scores, special.expit(served(X)), atol=1e-5)
+
+
+@pytest.mark.parametrize("ending", [[], [nn.sigmoid]])
+def test_one_output_serves_two_names(command, ending):
+    save_mlp(4, 1, *ending)
+    save_table("a,b,c,d,label", X, np.where(X[:, 0] > 0, "yes", "no"))
+    train("d.csv", lr=0.05)
+    yes = served(X[:1]).item() if ending else special.expit(served(X[:1]).item())
+    want = f"yes ({yes:.1%})" if X[0, 0] > 0 else f"no ({1 - yes:.1%})"
+    assert command("run tuned.onnx --input d.csv")[1].startswith(f"row 1: {want}")
+
+
+def test_raw_columns_and_targets_are_scaled_inside_the_model():
+    x = X * [50, 20, 0.001, 0] + [150, 1990, 0, 7]
+    price = x @ [2000, 1000, -1e7, 0]
+    save_mlp(4, 1)
+    save_table("a,b,c,d,price", x, price)
+    train("d.csv", label="price", lr=0.02, epochs=10)
+    assert np.mean((served(x)[:, 0] - price) ** 2) < price.var() / 20
+    train("d.csv", "tuned.onnx", label="price", output="again.onnx", max_steps=1)
+    first, second = (claret.load(name) for name in ("tuned.onnx", "again.onnx"))
+    assert len(first.structure.ops) == len(second.structure.ops)
+    np.testing.assert_allclose(second.values("claret.input_mean"), x.mean(0), rtol=1e-5)
+    save_table("a,b,c,d,label", x, np.where(X[:, 0] > 0, "large", "small"))
+    assert train("d.csv", "again.onnx", replace_head=True, lr=0.02, epochs=5)["accuracy"][-1] > 0.9
+
+
+def test_a_model_that_knows_its_raw_columns_is_not_scaled():
+    x = X * 50 + 150
+    save_mlp(4, 1)
+    np.savez("d.npz", x=x, labels=served(x, "m.onnx") + normal(200, 1))
+    train("d.npz", lr=1e-9)
+    np.testing.assert_allclose(served(x), served(x, "m.onnx"), atol=1e-2)
+
+
+@pytest.mark.parametrize(
+    "layers",
+    [
+        [nn.Conv2d(8, 4, stride=4), nn.relu, nn.global_avg_pool, nn.Dense(10)],
+        [nn.global_avg_pool, nn.Dense(16), lambda x: x + nn.Dense(16)(x), nn.LayerNorm()],
+        [nn.Conv2d(8, 4, stride=2), nn.relu],
+    ],
+    ids=["patches", "residual", "feature map"],
+)
+def test_a_backbone_with_named_sides_gets_a_head(layers):
+    save_network((3, None, None), *layers)
+    save_images({name: name for name in COLOURS})
+    train("photos", replace_head=True, image_size=8, max_steps=1)
+    assert served(normal(2, 3, 8, 8)).shape == (2, 3)
+
+
+@pytest.mark.parametrize("as_labels", [lambda x: x.argmax(1), lambda x: x > 0, lambda x: x])
+def test_a_head_for_each_pixel_is_replaced(as_labels):
+    x = normal(8, 3, 4, 4)
+    save_network((3, 4, 4), nn.Conv2d(8, 1), nn.relu, nn.Conv2d(10, 1))
+    np.savez("d.npz", x=x, labels=as_labels(x))
+    train("d.npz", replace_head=True, max_steps=1)
+    assert served(x).shape == x.shape
+
+
+def test_the_loss_skips_a_first_output_that_is_the_label():
+    text = """(float[N, 4] x) => (int64[N] label, float[N, 3] p) {
+        z = MatMul(x, w)  p = Softmax(z)  label = ArgMax<axis = 1, keepdims = 0>(p)
+    }"""
+    onnx.save(model(text, w=(4, 3)), "m.onnx")
+    np.savez("d.npz", x=X, labels=X[:, :3].argmax(1))
+    train("d.npz", lr=0.2, epochs=5)
+    assert np.mean(served(X) == X[:, :3].argmax(1)) > 0.8
+
+
+def test_run_gives_a_regressors_number_and_writes_a_table(command):
+    save_network((3, 8, 8), nn.flatten, nn.Dense(1), lambda y: y * 0 + 42.5)
+    save_images({"red": "red"})
+    assert command("run m.onnx --input photos --output a.csv")[1].startswith("photos/red/0.png: 42.5\n")
+    assert Path("a.csv").read_text().splitlines()[:2] == ["file,score", "photos/red/0.png,42.5"]
+    assert "end it in" in command("run m.onnx --input photos --output a.json")[0]
+
+
+def test_a_task_in_the_table_serves_the_command(command, monkeypatch):
+    class Doubling(Elementwise):
+        def is_suitable(self):
+            return True
+
+        def prepare(self, loss):
+            self.data.samples.labels = 2 * X
+            return super().prepare(loss)
+
+    monkeypatch.setattr(table, "TASKS", [Doubling, *table.TASKS])
+    save_network((4,), nn.Dense(4))
+    np.savez("d.npz", x=X, labels=np.zeros(200))
+    assert not command("train m.onnx --data d.npz --lr 0.1 --epochs 20")[0]
+    np.testing.assert_allclose(served(X), 2 * X, atol=0.1)
