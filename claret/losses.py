@@ -1,16 +1,19 @@
 """Loss functions, with PyTorch's keywords, defaults and arithmetic."""
 
+from claret.session.nn.tracing import reject
 from claret.session.training.losses.composed import Custom, ModelOutput, WeightedSum
 from claret.session.training.losses.standard import (
     L1,
     MSE,
     NLL,
+    Batch,
     BCEWithLogits,
     BinaryCrossEntropy,
     Contrastive,
     CrossEntropy,
     Loss,
     SmoothL1,
+    Terms,
 )
 
 __all__ = [
@@ -18,6 +21,7 @@ __all__ = [
     "MSE",
     "NLL",
     "BCEWithLogits",
+    "Batch",
     "BinaryCrossEntropy",
     "Contrastive",
     "CrossEntropy",
@@ -25,5 +29,7 @@ __all__ = [
     "Loss",
     "ModelOutput",
     "SmoothL1",
+    "Terms",
     "WeightedSum",
+    "reject",
 ]

@@ -1,1 +1,1 @@
-"""A small builder of models: `claret.nn`."""
+"""`claret.nn`: the one language of networks, losses and optimizers."""

@@ -13,6 +13,8 @@ from claret.geometry import Array, Shape
 from claret.runtime.ir import Node
 from claret.runtime.ir.custom import CUSTOM
 from claret.runtime.lowering.registry import LOWERINGS, lower_directly
+from claret.session.nn import tracing
+from claret.session.nn.tensor import Tensor
 
 _registered: set[str] = set()
 
@@ -30,7 +32,7 @@ class CustomKernel:
             result is like the first.
         scalars: Gives numpy scalars from the inputs.
         gradient: Gets the result's gradient, the result and the inputs, and returns a gradient or None for each input.
-            It computes with arithmetic operators, and by calling kernels like this one.
+            It computes with `claret.nn`, and by calling kernels like this one.
 
     Example:
         >>> cube = claret.CustomKernel(lambda x: x**3, gradient=lambda g, y, x: [3 * g * x * x])
@@ -41,44 +43,47 @@ class CustomKernel:
     name: str = ""
     result: Callable[..., tuple[Sequence[int], DTypeLike]] | None = None
     scalars: Callable[..., Sequence[np.generic]] | None = None
-    gradient: Callable[..., Sequence[Node | None]] | None = None
+    gradient: Callable[..., Sequence[Tensor | None]] | None = None
 
     def __post_init__(self) -> None:
         if not callable(self.numpy) or bool(self.source) != bool(self.name):
             raise InputError("a CustomKernel needs a numpy function and, for OpenCL, both a source and a kernel's name")
 
-    def __call__(self, *inputs: Node, **attributes: Any) -> Node:
-        shape, dtype = self.result(*inputs, **attributes) if self.result else (inputs[0].shape, inputs[0].dtype)
-        scalars = tuple(self.scalars(*inputs, **attributes)) if self.scalars else ()
-        if strays := [value for value in scalars if not isinstance(value, np.generic)]:
-            raise InputError(
-                f"a kernel's scalars need a size, as np.float32 or np.int32 give, but one is {strays[0]!r}"
-            )
-        attrs = {
-            "function": functools.partial(self._on_numpy, tuple(shape), attributes),
-            "gradient": self.gradient and functools.partial(self._gradients, attributes),
-            "source": self.source,
-            "name": self.name,
-            "scalars": scalars,
-        }
-        return Node(CUSTOM, inputs, tuple(shape), np.dtype(dtype), attrs)
+    def __call__(self, *inputs: Tensor, **attributes: Any) -> Tensor:
+        """Apply the kernel inside a gradient, a loss or an update. A network applies it by `nn.op`."""
+        return tracing.apply(functools.partial(_lower, self, **attributes), *inputs)
 
-    def _on_numpy(self, shape: Shape, attributes: dict[str, Any], *arrays: Array) -> Array:
-        result = np.asarray(self.numpy(*arrays, **attributes))
-        if result.shape != shape:
-            raise InputError(
-                f"a custom op's numpy function must give the shape {list(shape)}, not {list(result.shape)}"
-            )
-        return result
 
-    def _gradients(self, attributes: dict[str, Any], g: Node, y: Node, *inputs: Node) -> Sequence[Node | None]:
-        assert self.gradient is not None
-        found = self.gradient(g, y, *inputs, **attributes)
-        found = [found] if isinstance(found, Node) else found
-        if len(found) != len(inputs) or any(by and by.shape != x.shape for by, x in zip(found, inputs, strict=True)):
-            shapes = [list(x.shape) for x in inputs]
-            raise InputError(f"the gradient of {y.origin} must give None or a tensor for each of the shapes {shapes}")
-        return found
+def _lower(kernel: CustomKernel, /, *inputs: Node, **attributes: Any) -> Node:
+    shape, dtype = kernel.result(*inputs, **attributes) if kernel.result else (inputs[0].shape, inputs[0].dtype)
+    scalars = tuple(kernel.scalars(*inputs, **attributes)) if kernel.scalars else ()
+    if strays := [value for value in scalars if not isinstance(value, np.generic)]:
+        raise InputError(f"a kernel's scalars need a size, as np.float32 or np.int32 give, but one is {strays[0]!r}")
+    attrs = {
+        "function": functools.partial(_compute, functools.partial(kernel.numpy, **attributes), tuple(shape)),
+        "gradient": kernel.gradient and functools.partial(_gradients, functools.partial(kernel.gradient, **attributes)),
+        "source": kernel.source,
+        "name": kernel.name,
+        "scalars": scalars,
+    }
+    return Node(CUSTOM, inputs, tuple(shape), np.dtype(dtype), attrs)
+
+
+def _compute(function: Callable[..., Array], shape: Shape, *arrays: Array) -> Array:
+    result = np.asarray(function(*arrays))
+    if result.shape != shape:
+        raise InputError(f"a custom op's numpy function must give the shape {list(shape)}, not {list(result.shape)}")
+    return result
+
+
+def _gradients(gradient: Callable[..., Sequence[Tensor | None]], g: Node, y: Node, *inputs: Node) -> list[Node | None]:
+    trace = tracing.new_trace()
+    found = gradient(*(tracing.wrap(trace, x) for x in (g, y, *inputs)))
+    nodes = [None if x is None else tracing.unwrap(trace, x) for x in ([found] if isinstance(found, Tensor) else found)]
+    if len(nodes) != len(inputs) or any(by and by.shape != x.shape for by, x in zip(nodes, inputs, strict=True)):
+        shapes = [list(x.shape) for x in inputs]
+        raise InputError(f"the gradient of {y.origin} must give None or a tensor for each of the shapes {shapes}")
+    return nodes
 
 
 def register_op(op_type: str, kernel: CustomKernel, domain: str = "") -> None:
@@ -94,4 +99,4 @@ def register_op(op_type: str, kernel: CustomKernel, domain: str = "") -> None:
         raise InputError(f"claret already has the op {name}; give yours a domain of its own")
     _registered.add(name)
     # Even without a gradient: a step then fails with the node's name, rather than leaving weights behind.
-    lower_directly(**{name: kernel.__call__})
+    lower_directly(**{name: functools.partial(_lower, kernel)})

@@ -3,30 +3,59 @@
 A layer that is called twice shares its weights. They are called `<name>.weight` and so on.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from claret.errors import InputError
-from claret.geometry import Array
+from claret.geometry import DType
+from claret.runtime.model.declarations import Role
 from claret.session.core.options import check_real, check_whole
 from claret.session.nn import functions
-from claret.session.nn.graph import Dims, Tensor, Writer
+from claret.session.nn.expression import Scope, shape_text
+from claret.session.nn.modules import Container, Initial, Module, new_weight
+from claret.session.nn.tensor import Size, Tensor, op
 
 Pair = int | tuple[int, int]
 
 
+class _Layer(Module):
+    """A module that makes its weights when it is first called. Without a name or a parent, it is numbered."""
+
+    name: str | None
+
+    @functools.cached_property
+    def _scope(self) -> Scope:
+        return Scope(self.name or "", kind=type(self).__name__.lower())
+
+    def _weight(
+        self, name: str, shape: tuple[int, ...], dtype: DType, initial: Initial, role: Role = Role.PARAMETER
+    ) -> Tensor:
+        made: dict[tuple[str, DType], Tensor] = vars(self).setdefault("_weights", {})
+        if (name, dtype) not in made:
+            made[name, dtype] = new_weight(Scope(name, self._scope), shape, dtype, initial, role)
+        if (weight := made[name, dtype]).shape != shape:
+            raise InputError(
+                f"this {type(self).__name__} has a {name} of shape {list(weight.shape)}, but its input now needs "
+                f"{list(shape)}"
+            )
+        return weight
+
+
 @dataclass(eq=False)
-class Dense:
-    """A linear layer on the last axis.
+class Dense(_Layer):
+    """A linear layer on the last axis. Its weight has the shape (features, inputs), as in PyTorch's `Linear`.
 
     Args:
         features: The size of the result's last axis.
         bias: Whether to add one.
         name: What its weights' names start with.
+        weight: Another layer's weight to share, such as an `Embedding`'s.
 
     Example:
         >>> nn.Dense(7)(rows).shape
@@ -37,22 +66,23 @@ class Dense:
     bias: bool = True
     _: KW_ONLY
     name: str | None = None
+    weight: Tensor | None = None
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor) -> Tensor:
         shape = check_whole("features", self.features, 1), _extent(self, x, -1)
-
-        def emit(w: Writer, name: str) -> str:
-            weight, *bias = w.weights(self, self.name, x.dtype, **_affine(w, shape, self.bias))
-            if x.ndim == 2 and bias:
-                return w.node("Gemm", name, weight, *bias, transB=1)
-            product = w.node("MatMul", name, w.node("Transpose", weight, perm=[1, 0]))
-            return w.node("Add", product, *bias) if bias else product
-
-        return x.then(emit, (*x.shape[:-1], self.features))
+        weight = self._weight("weight", shape, x.dtype, _uniform(shape)) if self.weight is None else self.weight
+        if weight.shape != shape:
+            raise InputError(
+                f"this Dense needs a weight of shape {list(shape)}, but shares one of {list(weight.shape)}"
+            )
+        if not self.bias:
+            return x @ weight.T
+        bias = self._weight("bias", shape[:1], x.dtype, _uniform(shape))
+        return op("Gemm", x, weight, bias, transB=1) if x.ndim == 2 else x @ weight.T + bias
 
 
 @dataclass(eq=False)
-class Conv2d:
+class Conv2d(_Layer):
     """A convolution on (batch, channels, height, width). A size is a number, or a pair for the two axes.
 
     Args:
@@ -79,25 +109,33 @@ class Conv2d:
     bias: bool = True
     _: KW_ONLY
     name: str | None = None
+    _rank: ClassVar[int] = 2
 
-    def __call__(self, x: Tensor) -> Tensor:
-        inputs, (positions, window) = (
-            _extent(self, x, 1, 4),
-            _window(x, self.kernel_size, self.stride, self.padding, self.dilation),
-        )
+    def forward(self, x: Tensor) -> Tensor:
+        inputs = _extent(self, x, 1, 2 + self._rank)
         if inputs % self.groups or check_whole("channels", self.channels, 1) % self.groups:
             raise InputError(f"{self.groups} groups do not divide {inputs} input and {self.channels} output channels")
+        window = _window(x, self.kernel_size, self.stride, self.padding, self.dilation)
         shape = (self.channels, inputs // self.groups, *window["kernel_shape"])
+        weights = [self._weight("weight", shape, x.dtype, _uniform(shape))]
+        if self.bias:
+            weights.append(self._weight("bias", shape[:1], x.dtype, _uniform(shape)))
+        return op("Conv", x, *weights, group=self.groups, dilations=_per_axis(self.dilation, x), **window)
 
-        def emit(w: Writer, name: str) -> str:
-            weights = w.weights(self, self.name, x.dtype, **_affine(w, shape, self.bias))
-            return w.node("Conv", name, *weights, group=self.groups, dilations=_pair(self.dilation), **window)
 
-        return x.then(emit, (x.shape[0], self.channels, *positions))
+class Conv1d(Conv2d):
+    """A convolution on (batch, channels, length). It takes the arguments of `Conv2d`, each as one number.
+
+    Example:
+        >>> nn.Conv1d(16, 3, stride=2, padding=1)(image[:, :, 0]).shape
+        ('batch', 16, 4)
+    """
+
+    _rank = 1
 
 
 @dataclass(eq=False)
-class BatchNorm:
+class BatchNorm(_Layer):
     """Normalizes each channel on axis 1 over the batch. `momentum` is the share of each new batch, as in PyTorch.
 
     Example:
@@ -109,20 +147,20 @@ class BatchNorm:
     _: KW_ONLY
     name: str | None = None
 
-    def __call__(self, x: Tensor) -> Tensor:
-        size = _extent(self, x, 1)
-        ones, zeros = (lambda: np.ones(size)), (lambda: np.zeros(size))
-
-        def emit(w: Writer, name: str) -> str:
-            weights = w.weights(self, self.name, x.dtype, weight=ones, bias=zeros, running_mean=zeros, running_var=ones)
-            return w.node("BatchNormalization", name, *weights, epsilon=float(self.eps), momentum=1.0 - self.momentum)
-
-        return x.then(emit)
+    def forward(self, x: Tensor) -> Tensor:
+        shape = (_extent(self, x, 1),)
+        weights = [
+            self._weight("weight", shape, x.dtype, 1),
+            self._weight("bias", shape, x.dtype, 0),
+            self._weight("running_mean", shape, x.dtype, 0, Role.STATISTIC),
+            self._weight("running_var", shape, x.dtype, 1, Role.STATISTIC),
+        ]
+        return op("BatchNormalization", x, *weights, epsilon=float(self.eps), momentum=1.0 - self.momentum)
 
 
 @dataclass(eq=False)
-class LayerNorm:
-    """Normalizes over the last axis, and learns a scale and a bias.
+class LayerNorm(_Layer):
+    """Normalizes over the last axis, and learns a scale and, unless `bias` is false, a bias.
 
     Example:
         >>> normalized = nn.LayerNorm()(rows)
@@ -131,24 +169,36 @@ class LayerNorm:
     eps: float = 1e-5
     _: KW_ONLY
     name: str | None = None
+    bias: bool = True
 
-    def __call__(self, x: Tensor) -> Tensor:
-        size = _extent(self, x, -1)
-
-        def emit(w: Writer, name: str) -> str:
-            scale, bias = w.weights(self, self.name, x.dtype, weight=lambda: np.ones(size), bias=lambda: np.zeros(size))
-            if w.opset >= 17:
-                return w.node("LayerNormalization", name, scale, bias, epsilon=float(self.eps))
-            centred = w.node("Sub", name, w.node("ReduceMean", name, axes=[x.ndim - 1]))
-            variance = w.node("ReduceMean", w.node("Mul", centred, centred), axes=[x.ndim - 1])
-            spread = w.node("Sqrt", w.node("Add", variance, w.constant(self.eps, x.dtype)))
-            return w.node("Add", w.node("Mul", w.node("Div", centred, spread), scale), bias)
-
-        return x.then(emit)
+    def forward(self, x: Tensor) -> Tensor:
+        shape = (_extent(self, x, -1),)
+        weights = [self._weight("weight", shape, x.dtype, 1)]
+        if self.bias:
+            weights.append(self._weight("bias", shape, x.dtype, 0))
+        return op("LayerNormalization", x, *weights, epsilon=float(self.eps))
 
 
 @dataclass(eq=False)
-class Embedding:
+class RMSNorm(_Layer):
+    """Divides by the root mean square over the last axis, and scales by its weight plus `offset` (1 in Gemma).
+
+    Example:
+        >>> normalized = nn.RMSNorm(1e-5)(rows)
+    """
+
+    eps: float = 1e-6
+    _: KW_ONLY
+    name: str | None = None
+    offset: float = 0.0
+
+    def forward(self, x: Tensor) -> Tensor:
+        weight = self._weight("weight", (_extent(self, x, -1),), x.dtype, 1 - self.offset)
+        return op("RMSNormalization", x, weight + self.offset if self.offset else weight, epsilon=float(self.eps))
+
+
+@dataclass(eq=False)
+class Embedding(_Layer):
     """A table of `count` rows with `features` elements each, which indices pick from.
 
     Example:
@@ -162,17 +212,16 @@ class Embedding:
     name: str | None = None
     dtype: DTypeLike = np.float32
 
-    def __call__(self, x: Tensor) -> Tensor:
+    @property
+    def weight(self) -> Tensor:
+        """The table, which a `Dense` may share."""
+        shape = check_whole("count", self.count, 1), check_whole("features", self.features, 1)
+        return self._weight("weight", shape, np.dtype(self.dtype), lambda random, size: random.normal(size=size))
+
+    def forward(self, x: Tensor) -> Tensor:
         if x.dtype.kind not in "iu":
             raise InputError(f"Embedding needs integers, but gets {x.dtype}; give nn.Input a dtype")
-
-        def emit(w: Writer, name: str) -> str:
-            (table,) = w.weights(
-                self, self.name, np.dtype(self.dtype), weight=lambda: w.random.normal(size=(self.count, self.features))
-            )
-            return w.node("Gather", table, name)
-
-        return x.astype(np.int64).then(emit, (*x.shape, self.features), np.dtype(self.dtype))
+        return self.weight[x]
 
 
 @dataclass(eq=False)
@@ -186,12 +235,7 @@ class Dropout:
     p: float = 0.5
 
     def __call__(self, x: Tensor) -> Tensor:
-        p = check_real("p", self.p, below=1)
-        return x.then(
-            lambda w, name: (
-                w.node("Dropout", name, ratio=p) if w.opset < 12 else w.node("Dropout", name, w.constant(p, np.float32))
-            )
-        )
+        return op("Dropout", x, ratio=check_real("p", self.p, below=1))
 
 
 @dataclass(eq=False)
@@ -212,8 +256,8 @@ class MaxPool2d:
 
     def _pool(self, x: Tensor, op_type: str, **more: int) -> Tensor:
         _extent(self, x, 1, 4)
-        positions, window = _window(x, self.kernel_size, self.stride or self.kernel_size, self.padding, 1)
-        return x.then(lambda w, name: w.node(op_type, name, **window, **more), (*x.shape[:2], *positions))
+        settings: dict[str, Any] = _window(x, self.kernel_size, self.stride or self.kernel_size, self.padding, 1) | more
+        return op(op_type, x, **settings)
 
 
 class AvgPool2d(MaxPool2d):
@@ -228,8 +272,8 @@ class AvgPool2d(MaxPool2d):
         return self._pool(x, "AveragePool", count_include_pad=1)
 
 
-class Sequential:
-    """Layers and functions, one after another.
+class Sequential(Container):
+    """Layers and functions, one after another. In a `Module` they are named by their positions, as in PyTorch.
 
     Example:
         >>> nn.Sequential(nn.flatten, nn.Dense(32), nn.relu, nn.Dense(10))(image).shape
@@ -260,30 +304,30 @@ def _extent(layer: object, x: Tensor, axis: int, rank: int | None = None) -> int
     if not isinstance(x, Tensor):
         raise InputError(f"{kind} must be called on a claret.nn tensor, not {type(x).__name__}")
     if x.ndim < 2 or x.ndim != (rank or x.ndim) or x.dtype.kind != "f":
-        raise InputError(f"{kind} needs floats with {rank or 'at least 2'} axes, but gets {x.dtype}{list(x.shape)}")
-    if not isinstance(extent := x.shape[axis], int):
-        raise InputError(f"{kind} needs a fixed size on axis {axis}, but gets the shape {list(x.shape)}")
-    if vars(layer).setdefault("_inputs", extent) != extent and hasattr(layer, "name"):
-        raise InputError(f"this {kind} has weights for {vars(layer)['_inputs']} inputs, but is now given {extent}")
-    return extent
+        raise InputError(
+            f"{kind} needs floats with {rank or 'at least 2'} axes, but gets {x.dtype}{shape_text(x.shape)}"
+        )
+    if isinstance(extent := x.shape[axis], Size):
+        raise InputError(f"{kind} needs a fixed size on axis {axis}, but gets the shape {shape_text(x.shape)}")
+    return int(extent)
 
 
-def _affine(writer: Writer, shape: Sequence[int], bias: bool) -> dict[str, Callable[[], Array]]:
+def _uniform(shape: Sequence[int]) -> Initial:
+    """PyTorch's first values for a weight of this shape, and for its bias."""
     bound = 1 / math.sqrt(math.prod(shape[1:]))
-    makers = {"weight": lambda: writer.random.uniform(-bound, bound, shape)}
-    return makers | ({"bias": lambda: writer.random.uniform(-bound, bound, shape[:1])} if bias else {})
+    return lambda random, size: random.uniform(-bound, bound, size)
 
 
-def _pair(value: Pair) -> list[int]:
-    return [value, value] if isinstance(value, int) else list(value)
+def _per_axis(value: Pair, x: Tensor) -> list[int]:
+    values = [int(n) for n in np.ravel(value)]
+    if len(values) not in (1, x.ndim - 2):
+        raise InputError(f"{value} must be one number, or one for each of {x.ndim - 2} axes")
+    return values * (x.ndim - 2) if len(values) == 1 else values
 
 
-def _window(x: Tensor, kernel: Pair, stride: Pair, padding: Pair, dilation: Pair) -> tuple[Dims, dict[str, list[int]]]:
-    axes = zip(x.shape[2:], *map(_pair, (kernel, stride, padding, dilation)), strict=True)
-    positions = tuple(
-        (n + 2 * pad - gap * (size - 1) - 1) // step + 1 if isinstance(n, int) else None
-        for n, size, step, pad, gap in axes
-    )
-    if any(count is not None and count < 1 for count in positions):
-        raise InputError(f"a window of {_pair(kernel)} does not fit in the shape {list(x.shape)}")
-    return positions, {"kernel_shape": _pair(kernel), "strides": _pair(stride), "pads": _pair(padding) * 2}
+def _window(x: Tensor, kernel: Pair, stride: Pair, padding: Pair, dilation: Pair) -> dict[str, Any]:
+    sizes, strides, pads, gaps = (_per_axis(value, x) for value in (kernel, stride, padding, dilation))
+    for extent, size, pad, gap in zip(x.shape[2:], sizes, pads, gaps, strict=True):
+        if not isinstance(extent, Size) and extent + 2 * pad <= gap * (size - 1):
+            raise InputError(f"a window of {sizes} does not fit in the shape {shape_text(x.shape)}")
+    return {"kernel_shape": sizes, "strides": strides, "pads": pads * 2}

@@ -13,7 +13,10 @@ from claret.runtime.model.model import Model, ModelSource, load
 from claret.runtime.model.tensors import TensorSpec, spec_of
 from claret.session.core.samples import sample_inputs
 from claret.session.core.session import Session
-from claret.session.nn.graph import OPSET, Tensor, Writer, named_outputs
+from claret.session.nn.graph import Input, named_outputs
+from claret.session.nn.schemas import OPSET
+from claret.session.nn.tensor import Tensor
+from claret.session.nn.writer import write_model
 
 Head = Callable[..., Tensor | Mapping[str, Tensor]]
 
@@ -108,13 +111,8 @@ def _with_shapes(model: Model) -> list[TensorSpec]:
 def _written(head: Head, specs: list[TensorSpec], opset: int, seed: int) -> onnx.ModelProto:
     if not callable(head):
         raise InputError(f"the head must be a layer, a function or a Model, but is {type(head).__name__}")
-    writer = Writer(opset, seed)
-    inputs = [Tensor(("batch", *(spec.shape or ())[1:]), spec.dtype, name=writer.fresh("input")) for spec in specs]
-    writer.names = {x: x.name for x in inputs}
-    outputs = writer.write({writer.reserve(name): x for name, x in named_outputs(head(*inputs)).items()})
-    return helper.make_model(
-        helper.make_graph(writer.nodes, "head", [x.described(x.name) for x in inputs], outputs, writer.initializers)
-    )
+    inputs = [Input(f"input{at}", ("batch", *(x.shape or ())[1:]), x.dtype) for at, x in enumerate(specs, 1)]
+    return write_model(inputs, named_outputs(head(*inputs)), seed, opset).to_proto()
 
 
 def _converted(head: onnx.ModelProto, opset: int) -> onnx.ModelProto:

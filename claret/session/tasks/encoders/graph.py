@@ -13,9 +13,9 @@ from claret.runtime.model.formats import safetensors_file
 from claret.runtime.model.model import Model, load
 from claret.runtime.model.transforms.lora.parameters import Parameters
 from claret.runtime.model.transforms.lora.record import adapters_of
-from claret.session.nn.graph import Tensor
 from claret.session.nn.heads import with_classes
 from claret.session.nn.layers import Dense
+from claret.session.nn.tensor import Tensor
 from claret.session.nn.transfer import attach
 from claret.session.tasks.encoders.sentence_modules import (
     EMBEDDING,

@@ -14,7 +14,7 @@ from claret.runtime.model.formats import safetensors_file
 from claret.runtime.model.formats.settings import SettingsKeys
 from claret.runtime.model.formats.text_files import read_json
 from claret.session.nn import functions, layers
-from claret.session.nn.graph import Tensor, elementwise
+from claret.session.nn.tensor import Tensor, elementwise, op
 
 # Modules pass tensors by these names. POOLING_MASK, which can leave a prompt out, is claret's own.
 TOKENS, EMBEDDING, SCORES = "token_embeddings", "sentence_embedding", "scores"
@@ -231,4 +231,4 @@ def _settings_in(folder: Path) -> dict[str, Any]:
 
 
 def _running_sum(x: Tensor) -> Tensor:
-    return x.then(lambda writer, name: writer.node("CumSum", name, writer.constant(1)))
+    return op("CumSum", x, 1)

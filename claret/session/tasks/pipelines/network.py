@@ -22,9 +22,9 @@ from claret.session.data.classes import known_classes
 from claret.session.data.dataset import Dataset
 from claret.session.data.model_settings import find_setting
 from claret.session.nn import functions
-from claret.session.nn.graph import Tensor
 from claret.session.nn.heads import with_classes
 from claret.session.nn.layers import Dense
+from claret.session.nn.tensor import Tensor
 from claret.session.nn.transfer import attach
 from claret.session.serving import batching
 from claret.session.tasks.job_data import JobData

@@ -1,44 +1,68 @@
-"""Losses, as graphs that join the model's, so that they run on its device."""
+"""The base of all losses, and the usual ones. They are written in `nn`, and join the model's graph on its device."""
 
-import functools
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field, replace
-from typing import Literal, Self, cast
+from typing import Any, Literal, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from claret.errors import InputError
 from claret.geometry import INT32
-from claret.runtime import ir
-from claret.runtime.ir import Check, Node
 from claret.runtime.ir.probabilities import log_probabilities, logits_of_sigmoid, softmax_axes
-from claret.runtime.lowering.context import Context
 from claret.session.core.arrays import as_array
 from claret.session.core.options import check_real
-from claret.session.nn.graph import Tensor, Writer
+from claret.session.nn import functions as nn
+from claret.session.nn import tracing
+from claret.session.nn.tensor import Tensor, constant
+from claret.session.nn.tracing import reject
 from claret.session.training.losses.labels import Convention, class_axis, fitting_axes, same_but_for_ones
 from claret.session.training.losses.output_axes import likely_class_axis
 
 
 @dataclass(frozen=True)
 class Terms:
-    """The mean loss is `total / count`. They are kept apart so that batches combine exactly."""
+    """What a loss gives. Its mean is `total / count`; the two are kept apart so that batches combine exactly."""
 
-    total: Node
-    count: Node
-    checks: list[Check] = field(default_factory=list)
+    total: Tensor
+    count: Tensor | int
     convention: Convention = field(default_factory=Convention)
 
 
+@dataclass(frozen=True)
+class Batch:
+    """All that a loss may read, as `nn` tensors.
+
+    Attributes:
+        output: The loss's own output.
+        labels: Its labels, or a dict of them if `label_names` has others than the output's name. None without any.
+        outputs: All the model's outputs, by name.
+        inputs: All its inputs.
+    """
+
+    output: Tensor
+    labels: Any
+    outputs: Mapping[str, Tensor]
+    inputs: Mapping[str, Tensor]
+
+
 @dataclass(frozen=True, eq=False)
-class Loss(ABC):
-    """The base of all losses. One may be called on `nn` tensors, inside a `Custom` loss.
+class Loss:
+    """The base of all losses. One may be called on `nn` tensors, inside another loss.
+
+    For a loss of your own, write `terms` with `claret.nn`, or `batch_terms` if it needs more than one output.
 
     Args:
         reduction: "mean" or "sum".
         output: The model's output to compare with the labels. By default the first.
+
+    Example:
+        >>> class Hinge(losses.Loss):
+        ...     def terms(self, output, labels):
+        ...         return losses.Terms(nn.sum(nn.relu(1 - output * labels)), output.size)
+        >>> loss = claret.TrainSession("model.onnx", Hinge()).step(x, np.eye(3)[labels] * 2 - 1)
     """
 
     _: KW_ONLY
@@ -56,58 +80,62 @@ class Loss(ABC):
         """Whether `step` and `fit` must be given labels."""
         return True
 
-    @abstractmethod
-    def terms(self, output: Node, labels: Node) -> Terms:
-        """Labels are int32, or of the output's type."""
+    def label_names(self, output: str) -> list[str]:
+        """The keys of its labels, when they are given as a dict. By default that is its output's name."""
+        return [output] if self.needs_labels else []
 
-    def after(self, earlier: Convention, output: Node, labels: Node) -> Self:
+    def terms(self, output: Tensor, labels: Tensor) -> Terms:
+        """The loss of one output. Labels are int32, or floats; a loss without any gets its output again."""
+        raise InputError(f"a {type(self).__name__} is no loss of a single output, since it has no `terms`")
+
+    def batch_terms(self, batch: Batch) -> Terms:
+        """The loss of a batch. By default it is the `terms` of its own output."""
+        return self.terms(batch.output, batch.output if batch.labels is None else batch.labels)
+
+    def after(self, earlier: Convention, output: Tensor, labels: Tensor) -> Self:
         """This loss, with what an earlier batch has shown and this one leaves open."""
         return self
 
     def __call__(self, output: Tensor, labels: Tensor | None = None) -> Tensor:
-        """Its value, inside the function of a `losses.Custom`."""
-
-        def lower(writer: Writer, context: Context, given: Node, wanted: Node) -> Node:
-            terms = self.terms(given, ir.cast(wanted, given.dtype if wanted.dtype.kind == "f" else INT32))
-            context.checks += terms.checks
-            writer.loss_calls.append((given, terms.convention))
-            return terms.total if self.reduction == "sum" else terms.total / ir.where(terms.count > 0, terms.count, 1)
-
-        def emit(writer: Writer, *names: str) -> str:
-            if writer.lowerings is None:
-                raise InputError("a loss can be called only inside the function of a losses.Custom")
-            writer.lowerings[name := writer.node("Sum", *names)] = functools.partial(lower, writer)
-            return name
-
-        sources = (output, output if labels is None and not self.needs_labels else labels)
-        if not all(isinstance(x, Tensor) for x in sources):
+        """Its value, inside another loss."""
+        labels = output if labels is None and not self.needs_labels else labels
+        if not isinstance(output, Tensor) or not isinstance(labels, Tensor):
             raise InputError("a loss is called on claret.nn tensors, inside a losses.Custom; for arrays use `evaluate`")
-        return Tensor((), output.dtype, cast(tuple[Tensor, ...], sources), emit)
+        trace = tracing.trace_of(output, labels)
+        given, wanted = (tracing.wrap(trace, tracing.unwrap(trace, x)) for x in (output, labels))
+        terms = self.terms(given, wanted.astype(output.dtype if labels.dtype.kind == "f" else INT32))
+        trace.loss_calls.append((tracing.node_of(given), terms.convention))
+        return tracing.wrap(trace, tracing.unwrap(trace, value_of(terms, self.reduction)), [output, labels])
 
     def parts(self) -> list[tuple["Loss", float]]:
         """The losses on single outputs that make up this one, with their factors."""
         return [(self, 1.0)]
 
 
+def value_of(terms: Terms, reduction: str) -> Tensor:
+    """The sum or the mean. Where every label is ignored, the mean is 0."""
+    if not isinstance(terms, Terms) or not isinstance(terms.total, Tensor) or terms.total.ndim:
+        raise InputError(f"a loss must give losses.Terms whose total is one number, but gives {terms!r}")
+    if reduction == "sum":
+        return terms.total
+    count = constant(terms.count, terms.total.dtype)
+    return terms.total / nn.where(count > 0, count, 1)
+
+
 @dataclass(frozen=True, eq=False)
-class _Pointwise(Loss):
+class _Pointwise(Loss, ABC):
     """A loss with one label for each element of the output."""
 
-    def terms(self, output: Node, labels: Node) -> Terms:
+    def terms(self, output: Tensor, labels: Tensor) -> Terms:
         if not same_but_for_ones(output.shape, labels.shape):
             raise InputError(f"labels must have the output's shape {list(output.shape)}, but have {list(labels.shape)}")
-        targets = ir.cast(ir.reshape(labels, output.shape), output.dtype)
-        count = ir.constant(output.size, output.dtype)
-        convention = Convention(threshold=self._threshold(output))
-        return Terms(ir.total(self._each(output, targets)), count, self._checks(output, targets), convention)
+        targets = nn.reshape(labels, output.shape).astype(output.dtype)
+        return Terms(nn.sum(self._each(output, targets)), output.size, Convention(threshold=self._threshold(output)))
 
     @abstractmethod
-    def _each(self, output: Node, targets: Node) -> Node: ...
+    def _each(self, output: Tensor, targets: Tensor) -> Tensor: ...
 
-    def _checks(self, output: Node, targets: Node) -> list[Check]:
-        return []
-
-    def _threshold(self, output: Node) -> float | None:
+    def _threshold(self, output: Tensor) -> float | None:
         return None
 
 
@@ -119,7 +147,7 @@ class MSE(_Pointwise):
         >>> loss = claret.TrainSession("model.onnx", losses.MSE(reduction="sum")).step(x, np.zeros((12, 3)))
     """
 
-    def _each(self, output: Node, targets: Node) -> Node:
+    def _each(self, output: Tensor, targets: Tensor) -> Tensor:
         return (output - targets) * (output - targets)
 
 
@@ -131,8 +159,8 @@ class L1(_Pointwise):
         >>> loss = claret.TrainSession("model.onnx", losses.L1()).step(x, np.zeros((12, 3)))
     """
 
-    def _each(self, output: Node, targets: Node) -> Node:
-        return ir.absolute(output - targets)
+    def _each(self, output: Tensor, targets: Tensor) -> Tensor:
+        return abs(output - targets)
 
 
 @dataclass(frozen=True, eq=False)
@@ -149,11 +177,11 @@ class SmoothL1(_Pointwise):
         super().__post_init__()
         check_real("beta", self.beta)
 
-    def _each(self, output: Node, targets: Node) -> Node:
-        error = ir.absolute(output - targets)
+    def _each(self, output: Tensor, targets: Tensor) -> Tensor:
+        error = abs(output - targets)
         if not self.beta:
             return error
-        return ir.where(error < self.beta, error * error * (0.5 / self.beta), error - 0.5 * self.beta)
+        return nn.where(error < self.beta, error * error * (0.5 / self.beta), error - 0.5 * self.beta)
 
 
 @dataclass(frozen=True, eq=False)
@@ -169,17 +197,16 @@ class BinaryCrossEntropy(_Pointwise):
 
     weight: ArrayLike | None = None
 
-    def _each(self, output: Node, targets: Node) -> Node:
-        above_zero, below_one = output >= float(np.finfo(np.float32).tiny), output < 1
-        log_yes = ir.where(above_zero, ir.log(ir.where(above_zero, output, 1)), -100)
-        log_no = ir.where(below_one, ir.log1p(-ir.where(below_one, output, 0)), -100)
-        return _weighted(-(targets * log_yes + (1 - targets) * log_no), self.weight, "weight")
+    def _each(self, output: Tensor, targets: Tensor) -> Tensor:
+        _check_probabilities(targets, "labels must be from 0 to 1")
+        _check_probabilities(output, "BinaryCrossEntropy needs outputs from 0 to 1 (use BCEWithLogits for logits)")
+        above_zero = output >= float(np.finfo(np.float32).tiny)
+        below_one = output < 1
+        log_yes = nn.where(above_zero, nn.log(nn.where(above_zero, output, 1)), -100)
+        log_no = nn.where(below_one, nn.log1p(-nn.where(below_one, output, 0)), -100)
+        return _apply_weight(-(targets * log_yes + (1 - targets) * log_no), self.weight, "weight")
 
-    def _checks(self, output: Node, targets: Node) -> list[Check]:
-        problem = "BinaryCrossEntropy needs outputs from 0 to 1 (use BCEWithLogits for logits)"
-        return [_probabilities(targets, "labels must be from 0 to 1"), _probabilities(output, problem)]
-
-    def _threshold(self, output: Node) -> float:
+    def _threshold(self, output: Tensor) -> float:
         return 0.5
 
 
@@ -198,12 +225,15 @@ class BCEWithLogits(_Pointwise):
     weight: ArrayLike | None = None
     pos_weight: ArrayLike | None = field(default=None, kw_only=True)
 
-    def _each(self, output: Node, targets: Node) -> Node:
-        logits, positive = logits_of_sigmoid(output) or output, _weighted(targets, self.pos_weight, "pos_weight")
-        return _weighted(positive * ir.softplus(-logits) + (1 - targets) * ir.softplus(logits), self.weight, "weight")
+    def _each(self, output: Tensor, targets: Tensor) -> Tensor:
+        logits = tracing.apply(lambda x: logits_of_sigmoid(x) or x, output)
+        positive = _apply_weight(targets, self.pos_weight, "pos_weight")
+        return _apply_weight(
+            positive * nn.softplus(-logits) + (1 - targets) * nn.softplus(logits), self.weight, "weight"
+        )
 
-    def _threshold(self, output: Node) -> float:
-        return 0.5 if logits_of_sigmoid(output) else 0.0
+    def _threshold(self, output: Tensor) -> float:
+        return 0.5 if logits_of_sigmoid(tracing.node_of(output)) else 0.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -224,45 +254,52 @@ class NLL(Loss):
     ignore_index: int = -100
     axis: int | None = None
 
-    def terms(self, output: Node, labels: Node) -> Terms:
+    def terms(self, output: Tensor, labels: Tensor) -> Terms:
         return self._terms(output, labels, self._class_axis(output, labels), 0)
 
-    def after(self, earlier: Convention, output: Node, labels: Node) -> Self:
+    def after(self, earlier: Convention, output: Tensor, labels: Tensor) -> Self:
         is_open = earlier.axis is not None and len(fitting_axes(output.shape, labels.shape, self.axis)) > 1
         return replace(self, axis=earlier.axis) if is_open else self
 
-    def _class_axis(self, output: Node, labels: Node) -> int:
+    def _class_axis(self, output: Tensor, labels: Tensor) -> int:
         if len(axes := fitting_axes(output.shape, labels.shape, self.axis)) == 1:
             return axes[0]
-        if labels.shape == output.shape and len(softmax_axes(output)) > 1:  # a heat map, whose channels count apart
+        node = tracing.node_of(output)
+        if labels.shape == output.shape and len(softmax_axes(node)) > 1:  # a heat map, whose channels count apart
             return 1
-        return class_axis(output.shape, labels.shape, likely=likely_class_axis(output))
+        return class_axis(output.shape, labels.shape, likely=likely_class_axis(node))
 
-    def _terms(self, logarithms: Node, labels: Node, axis: int, smoothing: float) -> Terms:
-        shape, dtype = logarithms.shape, logarithms.dtype
+    def _terms(self, logarithms: Tensor, labels: Tensor, axis: int, smoothing: float) -> Terms:
+        shape = logarithms.shape
+        dtype = logarithms.dtype
         classes = shape[axis]
-        given = np.ones(classes) if self.weight is None else as_array(self.weight, "weight")
-        if given.shape != (classes,):
-            raise InputError(f"weight must have one value for each of {classes} classes, but has {list(given.shape)}")
-        weights = 1 if self.weight is None else ir.along(ir.constant(given, dtype), axis, len(shape))
+        weights: Tensor | int = 1
+        if self.weight is not None:
+            if (given := as_array(self.weight, "weight")).shape != (classes,):
+                raise InputError(
+                    f"weight must have one value for each of {classes} classes, but has {list(given.shape)}"
+                )
+            weights = constant(given.reshape(-1, *[1] * (len(shape) - 1 - axis)), dtype)
 
+        count: Tensor | int
         if labels.shape == shape:
             if classes == 1:
                 raise InputError(f"the output {list(shape)} has one class; use BCEWithLogits or BinaryCrossEntropy")
-            shares = ir.cast(labels, dtype) * (1 - smoothing) + smoothing / classes
-            count = ir.constant(math.prod(shape) // classes, dtype)
-            checks = [_probabilities(labels, "labels of the output's shape must be probabilities, from 0 to 1")]
+            _check_probabilities(labels, "labels of the output's shape must be probabilities, from 0 to 1")
+            targets = labels.astype(dtype) * (1 - smoothing) + smoothing / classes
+            count = math.prod(shape) // classes
         else:
-            labels = ir.reshape(labels, ir.with_extent(shape, axis, 1))
-            indices, counted = ir.cast(labels, INT32), ~ir.equal(labels, self.ignore_index)
-            hits = ir.cast(ir.equal(ir.positions(classes, axis, len(shape)), indices) & counted, dtype)
-            shares = hits * (1 - smoothing) + ir.cast(counted, dtype) * (smoothing / classes) if smoothing else hits
-            count = ir.total(ir.cast(counted, dtype) if self.weight is None else hits * weights)
-            valid = (labels >= 0) & (labels < classes) & ir.equal(ir.cast(indices, labels.dtype), labels)
-            checks = [ir.reject(counted & ~valid, labels, f"labels must be class indices from 0 to {classes - 1}")]
+            labels = nn.reshape(labels, (*shape[:axis], 1, *shape[axis + 1 :]))
+            indices = labels.astype(INT32)
+            counted = labels != self.ignore_index
+            hits = ((tracing.positions(logarithms, axis) == indices) & counted).astype(dtype)
+            targets = hits * (1 - smoothing) + counted.astype(dtype) * (smoothing / classes) if smoothing else hits
+            count = nn.sum(counted.astype(dtype) if self.weight is None else hits * weights)
+            valid = (labels >= 0) & (labels < classes) & (indices.astype(labels.dtype) == labels)
+            reject(counted & ~valid, labels, f"labels must be class indices from 0 to {classes - 1}")
         # A class that is masked with -inf, and not asked for, must add 0 rather than NaN.
-        surprise = ir.where(ir.equal(shares, 0), 0, logarithms * shares * weights)
-        return Terms(-ir.total(surprise), count, checks, Convention(axis, self.ignore_index))
+        products = nn.where(targets == 0, 0, logarithms * targets * weights)
+        return Terms(-nn.sum(products), count, Convention(axis, self.ignore_index))
 
 
 @dataclass(frozen=True, eq=False)
@@ -284,11 +321,14 @@ class CrossEntropy(NLL):
         super().__post_init__()
         check_real("label_smoothing", self.label_smoothing, at_most=1)
 
-    def terms(self, output: Node, labels: Node) -> Terms:
-        axis, normalized = self._class_axis(output, labels), softmax_axes(output)
-        soft = labels.shape == output.shape
-        is_softmax = axis in normalized or (soft and normalized)  # a heat map's Softmax runs over its pixels
-        logarithms = log_probabilities(output, axis) if is_softmax else ir.log_softmax(output, [axis])
+    def terms(self, output: Tensor, labels: Tensor) -> Terms:
+        axis = self._class_axis(output, labels)
+        normalized = softmax_axes(tracing.node_of(output))
+        is_heat_map = labels.shape == output.shape and normalized  # whose Softmax runs over its pixels
+        if axis in normalized or is_heat_map:
+            logarithms = tracing.apply(lambda x: log_probabilities(x, axis), output)
+        else:
+            logarithms = nn.log_softmax(output, axis)
         return self._terms(logarithms, labels, axis, self.label_smoothing)
 
 
@@ -309,25 +349,25 @@ class Contrastive(Loss):
     def needs_labels(self) -> bool:
         return False
 
-    def terms(self, output: Node, labels: Node) -> Terms:
+    def terms(self, output: Tensor, labels: Tensor) -> Terms:
         if output.ndim != 2 or output.shape[0] % 2:
             raise InputError(f"Contrastive needs an even number of embeddings, but the output is {list(output.shape)}")
-        count, lengths = output.shape[0] // 2, ir.sqrt(ir.maximum(ir.reduce_sum(output * output, [1]), 1e-24))
-        firsts, seconds = ir.split(output / lengths, 0, [count, output.shape[0] - count])
-        logarithms = ir.log_softmax(ir.matmul(firsts, ir.transpose(seconds)) * check_real("scale", self.scale), [1])
-        is_pair = ir.equal(ir.positions(count, 0, 2), ir.positions(count, 1, 2))
-        return Terms(-ir.total(ir.where(is_pair, logarithms, 0)), ir.constant(count, output.dtype))
+        count = output.shape[0] // 2
+        directions = output / nn.sqrt(nn.maximum(nn.sum(output * output, 1, keepdims=True), 1e-24))
+        logarithms = nn.log_softmax(directions[:count] @ directions[count:].T * check_real("scale", self.scale))
+        is_pair = tracing.positions(logarithms, 0) == tracing.positions(logarithms, 1)
+        return Terms(-nn.sum(nn.where(is_pair, logarithms, 0)), count)
 
 
-def _probabilities(values: Node, problem: str) -> Check:
-    return ir.reject((values < 0) | (values > 1), values, problem)
+def _check_probabilities(values: Tensor, problem: str) -> None:
+    reject((values < 0) | (values > 1), values, problem)
 
 
-def _weighted(x: Node, weight: ArrayLike | None, name: str) -> Node:
+def _apply_weight(x: Tensor, weight: ArrayLike | None, name: str) -> Tensor:
     if weight is None:
         return x
-    factors = ir.constant(as_array(weight, name), x.dtype)
-    try:
-        return x * ir.broadcast(factors, x.shape)
-    except ir.ShapeError as error:
-        raise InputError(f"{name} does not fit the output: {error}") from error
+    factors = as_array(weight, name)
+    pairs = zip(factors.shape[::-1], x.shape[::-1], strict=False)
+    if factors.ndim > x.ndim or any(given not in (1, extent) for given, extent in pairs):
+        raise InputError(f"{name} does not fit the output: cannot broadcast {list(factors.shape)} to {list(x.shape)}")
+    return x * factors

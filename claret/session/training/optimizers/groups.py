@@ -10,13 +10,15 @@ from claret.session.training.selection import matches
 
 
 class Groups:
-    """A weight belongs to the first pattern that matches it. Group 0 has the others."""
+    """The groups of an optimizer. A weight belongs to the first pattern that matches it, or else to group 0."""
 
     def __init__(self, optimizer: Optimizer, trainable: Collection[str]) -> None:
         groups = optimizer.groups or {}
         if not isinstance(groups, Mapping) or not all(isinstance(own, Mapping) for own in groups.values()):
             raise InputError(f'groups must be like {{"head.*": {{"lr": 1e-3}}}}, but is {groups!r}')
-        self._patterns, self._trainable, self.optimizers = list(groups), trainable, [optimizer]
+        self.optimizers = [optimizer]
+        self._patterns = list(groups)
+        self._trainable = trainable
         for pattern, own in groups.items():
             known = [name for name in vars(optimizer) if name not in ("groups", "schedule_factor")]
             if strays := [name for name in own if name not in known]:
@@ -36,7 +38,7 @@ class Groups:
         return next(found, 0)
 
     def settings(self) -> dict[str, float]:
-        """A group's have its number and a slash in front."""
+        """The settings of all groups, each with its group's number and a slash in front."""
         return {f"{at}/{name}": x for at, own in enumerate(self.optimizers) for name, x in own.settings().items()}
 
     def structure(self) -> Hashable:

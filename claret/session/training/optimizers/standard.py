@@ -1,4 +1,4 @@
-"""Optimizers, as graphs. Their settings are state on the device, so changing one between steps compiles nothing."""
+"""Optimizers, written in `nn`. Their settings are state on the device, so changing one compiles nothing."""
 
 import math
 import numbers
@@ -8,9 +8,9 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from claret.errors import InputError
-from claret.runtime import ir
-from claret.runtime.ir import Node
 from claret.session.core.options import check_real
+from claret.session.nn import functions as nn
+from claret.session.nn.tensor import Tensor
 
 
 def _is_number(x: object) -> bool:
@@ -59,8 +59,13 @@ class Optimizer(ABC):
 
     @abstractmethod
     def update(
-        self, weight: Node, gradient: Node, moments: Mapping[str, Node], settings: Mapping[str, Node], step: Node
-    ) -> tuple[Node, dict[str, Node]]:
+        self,
+        weight: Tensor,
+        gradient: Tensor,
+        moments: Mapping[str, Tensor],
+        settings: Mapping[str, Tensor],
+        step: Tensor,
+    ) -> tuple[Tensor, dict[str, Tensor]]:
         """The next weight and moments. `step` counts from 1."""
 
 
@@ -106,14 +111,19 @@ class SGD(Optimizer):
         return ["velocity"] if self.momentum else []
 
     def update(
-        self, weight: Node, gradient: Node, moments: Mapping[str, Node], settings: Mapping[str, Node], step: Node
-    ) -> tuple[Node, dict[str, Node]]:
+        self,
+        weight: Tensor,
+        gradient: Tensor,
+        moments: Mapping[str, Tensor],
+        settings: Mapping[str, Tensor],
+        step: Tensor,
+    ) -> tuple[Tensor, dict[str, Tensor]]:
         gradient = -gradient if self.maximize else gradient
         if self.weight_decay:
             gradient = gradient + weight * settings["weight_decay"]
         if not self.momentum:
             return weight - gradient * settings["lr"], {}
-        share = ir.where(step > 1, settings["undamped"], 1) if self.dampening else 1
+        share = nn.where(step > 1, settings["undamped"], 1) if self.dampening else 1
         velocity = moments["velocity"] * settings["momentum"] + gradient * share
         direction = gradient + velocity * settings["momentum"] if self.nesterov else velocity
         return weight - direction * settings["lr"], {"velocity": velocity}
@@ -169,8 +179,13 @@ class Adam(Optimizer):
         return ["mean", "square", "peak"] if self.amsgrad else ["mean", "square"]
 
     def update(
-        self, weight: Node, gradient: Node, moments: Mapping[str, Node], settings: Mapping[str, Node], step: Node
-    ) -> tuple[Node, dict[str, Node]]:
+        self,
+        weight: Tensor,
+        gradient: Tensor,
+        moments: Mapping[str, Tensor],
+        settings: Mapping[str, Tensor],
+        step: Tensor,
+    ) -> tuple[Tensor, dict[str, Tensor]]:
         gradient = -gradient if self.maximize else gradient
         if self.weight_decay and self.decoupled_weight_decay:
             weight = weight * settings["kept"]
@@ -179,12 +194,12 @@ class Adam(Optimizer):
         samples = {"mean": gradient, "square": gradient * gradient}
         new = {name: moments[name] + (x - moments[name]) * settings[f"{name}_rate"] for name, x in samples.items()}
         if self.amsgrad:
-            new["peak"] = ir.maximum(moments["peak"], new["square"])
+            new["peak"] = nn.maximum(moments["peak"], new["square"])
         # 1 - beta ** step, without the cancellation that float32 would suffer for a beta near 1.
-        bias_correction = {name: -ir.expm1(step * settings[f"{name}_log_beta"]) for name in samples}
-        correction = 1 / ir.sqrt(bias_correction["square"])
+        bias_correction = {name: -nn.expm1(step * settings[f"{name}_log_beta"]) for name in samples}
+        correction = 1 / nn.sqrt(bias_correction["square"])
         eps = settings["eps"] * correction if self.eps_before_correction else settings["eps"]
-        spread = ir.sqrt(new.get("peak", new["square"])) * correction + eps
+        spread = nn.sqrt(new.get("peak", new["square"])) * correction + eps
         return weight - new["mean"] / spread * (settings["lr"] / bias_correction["mean"]), new
 
 

@@ -12,8 +12,11 @@ from claret.runtime.ir.leaves import StateName
 from claret.runtime.ir.views import PERMUTE, RESHAPE, before_views, uniform_value
 from claret.runtime.lowering.values import Value
 from claret.session.core.core import LABELS
+from claret.session.nn import tracing
+from claret.session.nn.tensor import constant
 from claret.session.training.losses.labels import Convention
-from claret.session.training.losses.standard import Loss
+from claret.session.training.losses.standard import Batch, Loss, value_of
+from claret.symbolic import is_symbolic
 
 # Names of claret's own inputs. No ONNX exporter puts a NUL in a name.
 DRAWS, SCALE = "\0draws", "\0scale"
@@ -31,31 +34,40 @@ class Objective:
 
 def objective(
     parts: Mapping[str, tuple[Loss, float]],
+    inputs: Mapping[str, Node],
     outputs: Mapping[str, Value],
     leaves: Mapping[str, Node],
     earlier: Mapping[str, Convention],
 ) -> Objective:
+    trace = tracing.new_trace({name: x.shape for name, x in leaves.items() if is_symbolic(x.shape)})
+    given, made = (
+        {name: tracing.wrap(trace, x) for name, x in nodes.items() if isinstance(x, Node)}
+        for nodes in (inputs, outputs)
+    )
     conventions = {}
-    values, weights, checks = list[Node](), [], []
+    values: list[Node] = []  # the running sum
+    weights = []
     for name, (loss, factor) in parts.items():
-        if not isinstance(output := outputs[name], Node) or output.dtype.kind != "f":
-            kind = output.dtype if isinstance(output, Node) else "not a tensor"
+        if name not in made or made[name].dtype.kind != "f":
+            kind = made[name].dtype if name in made else "not a tensor"
             raise ModelError(f"the output {name!r} is {kind}, but a loss needs floats; name another with `output=`")
-        with ir.originating(Origin("loss", type(loss).__name__)):
-            labels = leaves[LABELS + name] if loss.needs_labels else output
-            terms = loss.after(earlier.get(name, Convention()), output, labels).terms(output, labels)
+        trace.context.origin = Origin("loss", type(loss).__name__)
+        with ir.originating(trace.context.origin):
+            labels = {key: tracing.wrap(trace, leaves[LABELS + key]) for key in loss.label_names(name)}
+            batch = Batch(made[name], labels[name] if list(labels) == [name] else labels or None, made, given)
+            loss = loss.after(earlier.get(name, Convention()), batch.output, labels.get(name, batch.output))
+            terms = loss.batch_terms(batch)
+            value = tracing.unwrap(trace, value_of(terms, loss.reduction)) * factor
+            values.append(value + ir.cast(values[-1], value.dtype) if values else value)
             conventions[name] = terms.convention
-            count = ir.where(terms.count > 0, terms.count, 1)  # where every label is ignored, the loss is 0
-            value = (terms.total if loss.reduction == "sum" else terms.total / count) * factor
-            values.append(value + ir.cast(values.pop(), value.dtype) if values else value)
+            count = tracing.unwrap(trace, constant(terms.count, value.dtype))
             if loss.reduction == "sum":
                 weights.append(ir.constant(1, FLOAT32))
-            elif uniform_value(terms.count) == 1:  # one number for the whole batch
+            elif uniform_value(count) == 1:  # one number for the whole batch
                 weights.append(ir.constant(next((x.shape[0] for x in leaves.values() if x.ndim), 1), FLOAT32))
             else:
-                weights.append(terms.count)
-            checks += terms.checks
-    return Objective(values[0], weights[0], checks, conventions)
+                weights.append(count)
+    return Objective(values[-1], weights[0], trace.context.checks, conventions)
 
 
 def finite_checks(loss: Node | None, gradients: Mapping[str, Node], statistics: Updates, skip: bool) -> list[Check]:

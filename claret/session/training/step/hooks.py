@@ -29,11 +29,12 @@ class Hooks:
         return frozenset(name for name, hooks in self._by_name.items() if hooks)
 
     def add(self, name: str, hook: Hook) -> Handle:
-        hooks, key = self._by_name.setdefault(name, {}), object()
+        hooks = self._by_name.setdefault(name, {})
+        key = object()
         hooks[key] = hook
         return Handle(functools.partial(hooks.pop, key))
 
-    def applied(self, name: str, gradient: Node) -> Node:
+    def apply(self, name: str, gradient: Node) -> Node:
         if not self._by_name.get(name):
             return gradient
         return user_call(functools.partial(self._call, name), [gradient, run_count()], gradient.shape, gradient.dtype)
@@ -55,7 +56,9 @@ class Tapper(Watcher):
 
     def __init__(self, hooks: Hooks, scale: Node | None) -> None:
         self.tapped: list[Node] = []
-        self._hooks, self._names, self._scale = hooks, hooks.names, scale
+        self._hooks = hooks
+        self._names = hooks.names
+        self._scale = scale
 
     def after(self, context: Context, inputs: list[Value], outputs: list[Value]) -> list[Value]:
         for at, (name, y) in enumerate(zip(context.node.outputs, outputs, strict=False)):
@@ -63,11 +66,11 @@ class Tapper(Watcher):
                 if not isinstance(y, Node) or y.dtype.kind != "f":
                     raise InputError(f"{name!r} has a hook, but is not a tensor of floats, so it has no gradient")
                 self.tapped.append(y)
-                outputs[at] = tap(y, functools.partial(self._through, name))
+                outputs[at] = tap(y, functools.partial(self._run_hooks, name))
         return outputs
 
-    def _through(self, name: str, gradient: Node) -> Node:
+    def _run_hooks(self, name: str, gradient: Node) -> Node:
         if self._scale is None:
-            return self._hooks.applied(name, gradient)
+            return self._hooks.apply(name, gradient)
         scale = ir.cast(self._scale, gradient.dtype)
-        return self._hooks.applied(name, gradient / scale) * scale
+        return self._hooks.apply(name, gradient / scale) * scale

@@ -64,24 +64,41 @@ class Learner:
         scale: LossScale | None,
         ranks: ProcessGroup | None,
     ) -> None:
-        self.optimizer, self.scale, self.accumulate, self.hooks = optimizer, scale, accumulate, Hooks()
+        self.optimizer = optimizer
+        self.scale = scale
+        self.accumulate = accumulate
+        self.hooks = Hooks()
         self.clip_norm: float | None = None
         self.recompute = False
-        self.dropout_key = self.draws = self.pending = 0  # steps so far, and those not yet applied
-        self._core, self._parts, self._trainable, self._ranks = core, parts, dict.fromkeys(trainable), ranks
-        self._store, self._settings, self._unreached = core.engine.store, dict[str, float](), set[str]()
+        self.dropout_key = 0
+        self.draws = 0  # steps so far
+        self.pending = 0  # steps whose gradients are not yet applied
+        self._core = core
+        self._parts = parts
+        self._trainable = dict.fromkeys(trainable)
+        self._ranks = ranks
+        self._store = core.engine.store
+        self._settings: dict[str, float] = {}
+        self._unreached: set[str] = set()
         self._conventions: dict[str, Convention] = {}  # by output, as the losses' traces have found them
         self._stops = Stops(core.model)
         self._cancelling: set[str] = set()  # the nodes that a warning has named
         self._prepared: tuple[Batch, dict[str, Array]] | None = None
-        self._is_sum, self._attempts = next(iter(parts.values()))[0].reduction == "sum", 0
+        self._is_sum = next(iter(parts.values()))[0].reduction == "sum"
+        self._attempts = 0
         self._late = (0, 0)  # how many slots the store had when last counted, and how many of them were MISSED
         self._groups().check()
         self._store.frozen -= set(trainable)
         self._store.assign({STEP: np.zeros((), INT32)})
 
+    def add_trainable(self, names: Sequence[str]) -> None:
+        """Train these weights too, in the model as the core has it now."""
+        self._trainable |= dict.fromkeys(names)
+        self._store.frozen -= set(names)
+        self._stops = Stops(self._core.model)
+
     def version(self) -> tuple[int, int]:
-        """Changes as soon as a step can no longer be taken back."""
+        """A value that changes as soon as a step can no longer be taken back."""
         return self._store.clock.commits, self._attempts
 
     def evaluate(self, batch: Batch, outputs: tuple[str, ...]) -> BatchResult:
@@ -89,7 +106,9 @@ class Learner:
 
     def gradients(self, batch: Batch, wanted: tuple[str, ...] = ()) -> dict[str, Array]:
         for halvings in range(MOST_SKIPS):  # where a step would be skipped, a smaller scale still gives an answer
-            gradients = _named(_GRADIENT, self._run(PlanKey("gradients", wanted=wanted), batch, shrink=2.0**-halvings))
+            gradients = _with_prefix(
+                _GRADIENT, self._run(PlanKey("gradients", wanted=wanted), batch, shrink=2.0**-halvings)
+            )
             if self.scale is None or all(np.isfinite(x).all() for x in gradients.values()):
                 break
         return gradients
@@ -103,11 +122,12 @@ class Learner:
             else:
                 assert batch is not None
                 results = self._run(
-                    PlanKey(phase, outputs), batch, functools.partial(self._upcoming, batches) if batches else None
+                    PlanKey(phase, outputs), batch, functools.partial(self._next_inputs, batches) if batches else None
                 )
             self._attempts += 1
             if SKIPPED not in results:
-                self.draws, self.pending = (self.draws + 1) % 2**31, self.pending + 1 if phase == "accumulate" else 0
+                self.draws = (self.draws + 1) % 2**31
+                self.pending = self.pending + 1 if phase == "accumulate" else 0
             if self.scale:
                 self.scale.note(SKIPPED in results)
             return _result(results, self._conventions)
@@ -129,8 +149,8 @@ class Learner:
         def trace(_: Probe) -> ir.Graph:
             leaves = {name: ir.placeholder(name, x.shape, x.dtype) for name, x in feeds.items()}
             weights = {name: self._core.weights.leaf(name) for name in self._trainable}
-            given = _named(_GRADIENT, leaves)
-            moved: Updates = [{name: x} for name, x in _named(_STATISTIC, leaves).items()]
+            given = _with_prefix(_GRADIENT, leaves)
+            moved: Updates = [{name: x} for name, x in _with_prefix(_STATISTIC, leaves).items()]
             updates = (*moved, *self._updates(phase, weights, given, leaves[_BATCH_WEIGHT]))
             return ir.Graph(
                 {}, tuple(step_graph.finite_checks(None, given, moved, False)), updates, self._volatile(updates)
@@ -139,11 +159,13 @@ class Learner:
         with self._core.using():
             self._core.replay(("apply", phase, self._structure(phase)), trace, feeds)
 
-    def forget_moments(self, weights: Container[str]) -> None:
-        self._store.remove(key for key in self._store.slots if isinstance(key, StateKey) and key.weight in weights)
-
     def warn_of_unreached(self, reached: Container[str]) -> None:
-        """The graph shows most of these. A trace adds those in an untaken branch, behind a flat function or a stop."""
+        """`reached` has the tensors behind the losses' own outputs. A loss of the whole batch waits for its trace."""
+        if all(type(loss).batch_terms is Loss.batch_terms for loss, _ in self._parts.values()):
+            self._warn_of_unreached(reached)
+
+    def _warn_of_unreached(self, reached: Container[str]) -> None:
+        """A trace also finds the weights in an untaken branch, and those behind a flat function or a stop."""
         unreached = [name for name in self._trainable if name not in reached and name not in self._unreached]
         cancelling = [name for name in self._stops.cancelling if name not in self._cancelling]
         self._unreached.update(unreached)
@@ -177,11 +199,11 @@ class Learner:
             weights = self._core.model.weights
             keys = [_GRADIENT + name for name in self._trainable]
             keys += [_STATISTIC + name for name, weight in weights.items() if weight.role is Role.STATISTIC]
-            share, is_sum = float(results["weight"]), self._is_sum
+            share = float(results["weight"])
             loss, total, skipped, *present = ranks.total(
                 [float(results["loss"]) * share, share, SKIPPED in results, *(key in results for key in keys)]
             )
-            results |= {"loss": loss / (1 if is_sum else total or 1)} | ({SKIPPED: True} if skipped else {})
+            results |= {"loss": loss / (1 if self._is_sum else total or 1)} | ({SKIPPED: True} if skipped else {})
             if not skipped:
                 slots = {
                     key: self._store.slots[key.partition("/")[2]]
@@ -189,12 +211,16 @@ class Learner:
                     if count
                 }
                 mine = {key: results[key] if key in results else np.zeros(x.shape, x.dtype) for key, x in slots.items()}
-                gradients = ranks.weighted_sums(_named(_GRADIENT, mine), 1 if is_sum else share / (total or 1))
-                statistics = ranks.weighted_sums(_named(_STATISTIC, mine), share / total if total else 1 / ranks.size)
+                gradients = ranks.weighted_sums(
+                    _with_prefix(_GRADIENT, mine), 1 if self._is_sum else share / (total or 1)
+                )
+                statistics = ranks.weighted_sums(
+                    _with_prefix(_STATISTIC, mine), share / total if total else 1 / ranks.size
+                )
                 self.apply(phase, gradients, statistics, total)
         return results
 
-    def _upcoming(self, batches: Lookahead) -> list[Array]:
+    def _next_inputs(self, batches: Lookahead) -> list[Array]:
         with contextlib.suppress(ClaretError):  # it comes again at that batch's step
             if (batch := batches.peek()) is not None:
                 self._prepared = batch, self.prepare(batch)
@@ -205,16 +231,16 @@ class Learner:
         prepared, self._prepared = self._prepared, None
         if prepared and prepared[0] is batch:
             return prepared[1]
-        arrays, specs = (
-            prepare_inputs(self._core.model, batch.inputs),
-            {x.name: x for x in self._core.model.outputs},
-        )
+        arrays = prepare_inputs(self._core.model, batch.inputs)
+        dtypes = {x.name: x.dtype for x in self._core.model.outputs}
         for name, labels in batch.labels.items():
             if not labels.size:
                 raise InputError(
                     f"a batch must hold at least one label, but labels have the shape {list(labels.shape)}"
                 )
-            dtype = INT32 if labels.dtype.kind in "biu" else FLOAT64 if specs[name].dtype == FLOAT64 else FLOAT32
+            dtype = (
+                INT32 if labels.dtype.kind in "biu" else FLOAT64 if dtypes.get(name, FLOAT32) == FLOAT64 else FLOAT32
+            )
             arrays[LABELS + name] = convert(labels, dtype, "labels")
         return arrays
 
@@ -230,7 +256,7 @@ class Learner:
             return self._core.replay(key, functools.partial(self._trace, plan, arrays), feeds, upcoming, dynamic=True)
 
     def _structure(self, kind: str) -> object:
-        """Stores the settings, and returns whatever decides the form of an update."""
+        """Store the settings, and return whatever decides the form of an update."""
         settings = (groups := self._groups()).settings()
         settings |= {} if self.clip_norm is None else {"clip_norm": check_real("clip_norm", self.clip_norm)}
         if settings != self._settings:
@@ -259,7 +285,8 @@ class Learner:
         return frozenset(itertools.chain([STEP], self._trainable, *updates))
 
     def _trace(self, plan: PlanKey, arrays: dict[str, Array], probe: Probe) -> ir.Graph:
-        draws, mixed = ir.placeholder(DRAWS, (2,), INT32), self.scale is not None
+        draws = ir.placeholder(DRAWS, (2,), INT32)
+        mixed = self.scale is not None
         options = {"precision": self._core.operands, "recompute": self.recompute}
         scale = ir.placeholder(SCALE, (), FLOAT32) if mixed else None
         if plan.kind == "evaluate":
@@ -271,7 +298,8 @@ class Learner:
             context, leaves, outputs = self._core.trace(
                 probe, arrays, training, lambda: [self._stops, Tapper(self.hooks, scale)]
             )
-        objective = step_graph.objective(self._parts, outputs, leaves, self._conventions)
+        inputs = {spec.name: leaves[spec.name] for spec in self._core.model.inputs if spec.name in leaves}
+        objective = step_graph.objective(self._parts, inputs, outputs, leaves, self._conventions)
         self._note_conventions(objective.conventions, {name: outputs[name] for name in plan.outputs})
         results = {"loss": objective.value, "weight": objective.weight}
         results |= {_OUTPUT + name: x for name in plan.outputs if isinstance(x := outputs[name], Node)}
@@ -318,7 +346,7 @@ class Learner:
         for name, gradient in zip(names, found, strict=False):
             if gradient:
                 with ir.originating(loss.origin):
-                    gradients[name] = self.hooks.applied(
+                    gradients[name] = self.hooks.apply(
                         name, gradient * ir.cast(inverse, gradient.dtype) if inverse else gradient
                     )
         context.effects += [x for name, x in gradients.items() if name not in returned] + [
@@ -331,15 +359,15 @@ class Learner:
             cause = f"; it cancels in {cancelling}. If that had a `detach`, {_KEEP_DETACH}" if cancelling else ""
             output = next(iter(self._parts))
             raise ModelError(f"no trainable weight affects the output {output!r} in a way that has a gradient{cause}")
-        self.warn_of_unreached(gradients)
+        self._warn_of_unreached(gradients)
         return gradients
 
 
-def _named(prefix: str, values: Mapping[str, Any]) -> dict[str, Any]:
+def _with_prefix(prefix: str, values: Mapping[str, Any]) -> dict[str, Any]:
     return {name.removeprefix(prefix): value for name, value in values.items() if name.startswith(prefix)}
 
 
 def _result(results: Mapping[str, Any], conventions: Mapping[str, Convention]) -> BatchResult:
     loss = float(results["loss"])
     counts = math.isfinite(loss) or SKIPPED not in results
-    return BatchResult(loss, float(results["weight"]) * counts, _named(_OUTPUT, results), conventions)
+    return BatchResult(loss, float(results["weight"]) if counts else 0.0, _with_prefix(_OUTPUT, results), conventions)

@@ -27,14 +27,14 @@ class LossScale:
         return LossScale(float(option), dynamic=False)
 
     def note(self, overflowed: bool) -> None:
-        self.clean_steps, self.skipped_in_a_row = (
-            (0, self.skipped_in_a_row + 1) if overflowed else (self.clean_steps + 1, 0)
-        )
+        self.clean_steps = 0 if overflowed else self.clean_steps + 1
+        self.skipped_in_a_row = self.skipped_in_a_row + 1 if overflowed else 0
         self.skipped += overflowed
         if self.dynamic and overflowed:
             self.value = max(self.value / 2, _SMALLEST)
         elif self.dynamic and self.clean_steps >= GROWTH_INTERVAL:
-            self.value, self.clean_steps = min(self.value * 2, _LARGEST), 0
+            self.value = min(self.value * 2, _LARGEST)
+            self.clean_steps = 0
         if self.skipped_in_a_row >= MOST_SKIPS:
             raise NonFiniteError(
                 f"{self.skipped_in_a_row} steps in a row were skipped for NaN or infinity, the last at a loss scale of "

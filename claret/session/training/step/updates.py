@@ -6,12 +6,15 @@ from typing import Literal
 
 import numpy as np
 
+from claret.errors import InputError
 from claret.geometry import FLOAT32, INT32, DType, Shape
 from claret.runtime import ir
 from claret.runtime.execution.state import StateStore
 from claret.runtime.ir import Node, Origin
 from claret.runtime.ir.leaves import StateKey, StateName
+from claret.session.nn import tracing
 from claret.session.training.optimizers.groups import Groups
+from claret.session.training.optimizers.standard import Optimizer
 from claret.session.training.step.graph import Updates
 
 STEP = StateKey("step")  # updates so far
@@ -31,7 +34,7 @@ def settings_key(dtype: DType) -> StateKey:
 
 @dataclass(frozen=True)
 class Updater:
-    """Makes the next value of each weight, with its moments and accumulated gradient. New state starts as zeros."""
+    """The graph of each weight's next value, moments and accumulated gradient. New state starts as zeros."""
 
     groups: Groups
     setting_names: Sequence[str]
@@ -49,14 +52,14 @@ class Updater:
                 for name, weight in weights.items()
                 if name in gradients or StateKey(ACCUMULATED, name) in self.store
             }
-            factor, counts = (ir.constant(1, FLOAT32), {}) if batch_weight is None else self._weighed(batch_weight)
+            factor, counts = (ir.constant(1, FLOAT32), {}) if batch_weight is None else self._batch_factor(batch_weight)
             sums = {
                 name: x + gradients[name] * ir.cast(factor, x.dtype) if name in gradients else x
                 for name, x in held.items()
             }
             if phase == "accumulate":
                 added: Updates = [{StateKey(ACCUMULATED, name): sums[name]} for name in gradients]
-                return added + [counts] * bool(counts)
+                return [*added, counts] if counts else added
             if counts:
                 inverse = 1 / ir.where(counts[TOTAL] > 0, counts[TOTAL], 1)
                 sums = {name: x * ir.cast(inverse, x.dtype) for name, x in sums.items()}
@@ -65,7 +68,7 @@ class Updater:
             }
             return self._learn(weights, sums, cleared) + [{name: ir.constant(0, FLOAT32)} for name in counts]
 
-    def _weighed(self, batch_weight: Node) -> tuple[Node, dict[StateName, Node]]:
+    def _batch_factor(self, batch_weight: Node) -> tuple[Node, dict[StateName, Node]]:
         """This batch's factor, and the next UNIT and TOTAL."""
         unit, total = (self._state(name, (), FLOAT32) for name in (UNIT, TOTAL))
         unit = ir.where(unit > 0, unit, weight := ir.cast(batch_weight, FLOAT32))
@@ -79,7 +82,9 @@ class Updater:
         updates: Updates = [{STEP: step}, *self._count_misses(weights, gradients)]
         shrink = self._shrink(gradients)
         for name, gradient in gradients.items():
-            weight, prefix = weights[name], f"{(number := self.groups.number_of(name))}/"
+            weight = weights[name]
+            number = self.groups.number_of(name)
+            prefix = f"{number}/"
             optimizer = self.groups.optimizers[number]
             keys = {moment: StateKey(moment, name) for moment in optimizer.moment_names()}
             moments = {moment: self._state(key, weight.shape, weight.dtype) for moment, key in keys.items()}
@@ -90,7 +95,7 @@ class Updater:
             settings = {
                 x.removeprefix(prefix): y for x, y in self._settings(weight.dtype).items() if x.startswith(prefix)
             }
-            value, new = optimizer.update(weight, clipped, moments, settings, ir.cast(own_step, weight.dtype))
+            value, new = _trace_update(optimizer, weight, clipped, moments, settings, ir.cast(own_step, weight.dtype))
             changed: dict[StateName, Node] = {name: value}
             changed.update((keys[moment], x) for moment, x in new.items())
             updates.append(changed | also.get(name, {}))
@@ -120,3 +125,30 @@ class Updater:
         if name not in self.store:
             self.store.assign({name: np.zeros(shape, dtype)})
         return ir.state(name, shape, dtype)
+
+
+def _trace_update(
+    optimizer: Optimizer,
+    weight: Node,
+    gradient: Node,
+    moments: Mapping[str, Node],
+    settings: Mapping[str, Node],
+    step: Node,
+) -> tuple[Node, dict[str, Node]]:
+    """The optimizer's `update`, which works on tensors."""
+    trace = tracing.new_trace()
+    value, new = optimizer.update(
+        tracing.wrap(trace, weight),
+        tracing.wrap(trace, gradient),
+        {name: tracing.wrap(trace, x) for name, x in moments.items()},
+        {name: tracing.wrap(trace, x) for name, x in settings.items()},
+        tracing.wrap(trace, step),
+    )
+    for name, x in [("weight", value), *new.items()]:
+        if x.shape != weight.shape or (x is not value and name not in moments):
+            raise InputError(
+                f"update must give the weight and the moments {list(moments)} in the shape {list(weight.shape)}, "
+                f"but gives {name!r} in {list(x.shape)}"
+            )
+    nodes = {name: tracing.unwrap(trace, x.astype(weight.dtype)) for name, x in new.items()}
+    return tracing.unwrap(trace, value.astype(weight.dtype)), nodes

@@ -1,0 +1,61 @@
+"""The parts that many families share. Their attributes have the names that transformers gives them."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from claret.geometry import Array
+from claret.runtime.model.model import Model
+from claret.session.nn import functions
+from claret.session.nn.attention import KVCache
+from claret.session.nn.graph import Input, build
+from claret.session.nn.layers import Dense
+from claret.session.nn.modules import Module
+from claret.session.nn.tensor import Tensor
+from claret.session.nn.weights import Weights
+
+
+class GatedMLP(Module):
+    def __init__(
+        self, width: int, inner_width: int, bias: bool = False, activation: Callable[[Tensor], Tensor] = functions.silu
+    ) -> None:
+        self.gate_proj = Dense(inner_width, bias)
+        self.up_proj = Dense(inner_width, bias)
+        self.down_proj = Dense(width, bias)
+        self.activation = activation
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down_proj(self.activation(self.gate_proj(x)) * self.up_proj(x))
+
+
+def rotary_frequencies(features: int, theta: float) -> Array:
+    """One for each pair of features. They are computed in float32, as checkpoints were trained with them."""
+    return 1 / np.float32(theta) ** (np.arange(0, features, 2, dtype=np.float32) / features)
+
+
+@dataclass(frozen=True)
+class DecoderInputs:
+    ids: Tensor
+    mask: Tensor  # covers the cached positions too
+    positions: Tensor
+    caches: list[KVCache] | list[None]  # one for each layer
+
+
+def build_decoder(
+    network: Callable[[DecoderInputs], Tensor],
+    layer_count: int,
+    weights: Weights | Mapping[str, ArrayLike] | None = None,
+    with_caches: bool = False,
+) -> Model:
+    """A model from `input_ids` and `attention_mask` to `logits`. With caches it takes `position_ids` too."""
+    ids = Input("input_ids", ("batch", "length"), np.int64)
+    mask = Input("attention_mask", ("batch", "total_length" if with_caches else "length"), np.int64)
+    if not with_caches:
+        logits = network(DecoderInputs(ids, mask, functions.arange(ids.shape[1]), [None] * layer_count))
+        return build([ids, mask], {"logits": logits}, weights=weights)
+    positions = Input("position_ids", ("batch", "length"), np.int64)
+    caches = [KVCache(layer) for layer in range(layer_count)]
+    logits = network(DecoderInputs(ids, mask, positions, caches))
+    return build([ids, mask, positions], {"logits": logits}, weights=weights, caches=caches)
