@@ -41,21 +41,21 @@ def calibrate(
     ranks: ProcessGroup | None,
 ) -> None:
     """Give the statistics of these batches to the layers that train and have none yet."""
+    layers = [layer for layer in restored.layers if layer.scale in trainable]
     with core.using():
-        values = core.weights.current()
-        new = [layer for layer in restored.layers if layer.scale in trainable and not layer.is_calibrated(values)]
-        sums = {layer: np.zeros((3, len(values[layer.mean]))) for layer in new}
-        for batch in batches if new else ():
-            if batch is not None:
-                _add_moments(core, batch, sums)
-        update = dict[str, Array]()
-        for layer, own in sums.items():
-            count, total, squares = ranks.total(own) if ranks else own
-            if not np.isfinite(squares).all():
-                raise NonFiniteError(f"{layer.unnormalized!r} is NaN or infinite; check the data for such values")
-            mean = total / count
-            update |= layer.calibrate(values, mean, np.maximum(squares / count - mean**2, 0))
-        core.update_weights(update)
+        values = {name: core.weights.copy_of(name) for layer in layers for name in layer.added}
+    sums = {layer: np.zeros((3, len(values[layer.mean]))) for layer in layers if not layer.is_calibrated(values)}
+    for batch in batches if sums else ():
+        if batch is not None:
+            _add_moments(core, batch, sums)
+    update = dict[str, Array]()
+    for layer, own in sums.items():
+        count, total, squares = ranks.total(own) if ranks else own
+        if not np.isfinite(squares).all():
+            raise NonFiniteError(f"{layer.unnormalized!r} is NaN or infinite; check the data for such values")
+        mean = total / count
+        update |= layer.calibrate(values, mean, np.maximum(squares / count - mean**2, 0))
+    core.update_weights(update)
     restored.may_be_uncalibrated = False
 
 

@@ -106,12 +106,10 @@ class TrainSession(Session):
     ) -> None:
         self._ranks = None if comm is None else ProcessGroup(comm)
         with self._together():
-            self._undecided = set[str]()  # the arguments that are left to `fit`
-            if restore_batch_norm is None and not options.get("group"):  # whose other members need the folded weights
-                self._undecided.add("restore_batch_norm")
-            if optimizer is None:
-                self._undecided.add("optimizer")
-                optimizer = Adam()
+            arguments = {"optimizer": optimizer, "restore_batch_norm": restore_batch_norm}
+            self._undecided = {name for name, value in arguments.items() if value is None}  # and so left to `fit`
+            self._is_in_group = bool(options.get("group"))
+            optimizer = Adam() if optimizer is None else optimizer
             self._loss = CrossEntropy() if loss is None else loss
             if not isinstance(self._loss, Loss):
                 raise InputError(f"loss must be an object from claret.losses, such as CrossEntropy(), but is {loss!r}")
@@ -133,14 +131,14 @@ class TrainSession(Session):
                 separate_merged=separate_merged,
                 tie_weights=tie_weights,
                 restore_batch_norm=bool(restore_batch_norm),
-                is_in_group=bool(options.get("group")),
+                is_in_group=self._is_in_group,
             )
             parts = _parts_by_output(self._loss, prepared.model)
             self._trainable = dict.fromkeys(prepared.trainable)
             self._restored = prepared.restored
             self._adapters = adapter_names(prepared.model)
 
-            if self._ranks and not options.get("group"):
+            if self._ranks and not self._is_in_group:
                 device = devices.resolve(options.get("device"))
                 options["device"] = devices.for_local_rank(device, self._ranks.local_rank)
             self._core = SessionCore(prepared.model, constants=self._trainable, precisions=_PRECISIONS, **options)
@@ -189,8 +187,6 @@ class TrainSession(Session):
             session._random.bit_generator.state = state.progress.get("random", session._random.bit_generator.state)
             session._saved_position = state.progress.get("fit")
             session._undecided = set(state.progress.get("undecided", ())) - given.keys()
-            if options.get("group"):
-                session._undecided.discard("restore_batch_norm")
             checkpoints.restore_progress(session._learner, state.progress, given)
         checkpoints.restore_tensors(session._core, session._learner, state)
         return session
@@ -475,15 +471,21 @@ class TrainSession(Session):
 
     def _choose_defaults(self, batch_size: int, set_rate: bool) -> defaults.Choice:
         """Settle what the arguments left open. Every rank calls it, with the size of its own part of a batch."""
+        # The other members of a group would run the convolutions without their BatchNorm.
+        is_open = "restore_batch_norm" in self._undecided and not (self._restored.layers or self._is_in_group)
         self._undecided.clear()
         if self._adapters:
             return defaults.Choice()
         with self._together(), self._core.using():
             batch_size = min(self._ranks.gather(batch_size)) if self._ranks else batch_size
-            restore = bool(self._restored.layers)
-            choice = defaults.choose(
-                self._core.model, self._core.weights.current(), self._trainable, batch_size, restore
-            )
+            restore = None if is_open else bool(self._restored.layers)
+            values = self._core.weights.current()
+            choice = defaults.choose(self._core.model, values, self._trainable, batch_size, restore)
+            if is_open and choice.restore_batch_norm:
+                self._restored.targets = self._trainable
+                self._core.extend(self._restored.apply)
+                self._trainable = dict.fromkeys(self._restored.with_parameters(self._trainable))
+                self._learner.add_trainable(self.trainable)
         if not isinstance(self.optimizer, Adam):
             choice = replace(choice, lr=defaults.USUAL_RATE)
         elif set_rate and choice.kind:

@@ -109,3 +109,21 @@ except claret.InputError as error:
 """
     result = two_ranks("-c", SCRIPT + script)
     assert (result.returncode, result.stdout.count("every rank needs the same number of batches")) == (0, 2)
+
+
+@pytest.mark.parametrize(("sizes", "is_restored"), [((8, 8), True), ((8, 4), False)])
+def test_all_ranks_make_one_choice_about_batch_norm(two_ranks, tmp_path, sizes, is_restored):
+    onnx.save(folded_cnn(7, 2), tmp_path / "folded.onnx")
+    script = f"""
+import claret, numpy as np
+from mpi4py import MPI
+rank = MPI.COMM_WORLD.rank
+session = claret.TrainSession("folded.onnx", comm=MPI.COMM_WORLD, device="cpu")
+x = np.random.default_rng(rank).normal(size=({sizes}[rank], 3, 2, 2))
+session.fit([(x, np.arange(len(x)) % 3)], shard=False)
+assert ("conv0.bn.weight" in session.trainable) == {is_restored}
+np.savez(f"rank{{rank}}.npz", **session.weights())
+"""
+    result = two_ranks("-c", script)
+    assert result.returncode == 0, result.stderr
+    np.testing.assert_equal(*(dict(np.load(tmp_path / f"rank{rank}.npz")) for rank in (0, 1)))
