@@ -28,6 +28,7 @@ from claret.session.core.core import SessionCore
 from claret.session.core.observing import Handle
 from claret.session.core.options import check_choice, check_real, check_whole
 from claret.session.core.session import Session
+from claret.session.core.weights import NewWeights
 from claret.session.training import checkpoints, defaults, saving
 from claret.session.training.calibration import CALIBRATION_SAMPLES, calibrate
 from claret.session.training.callbacks.base import Callback, Progress, ProgressBar, warn_of_unknown_events
@@ -162,7 +163,8 @@ class TrainSession(Session):
             self._learner.dropout_key = dropout_key
             self._learner.recompute = bool(recompute)
             self.clip_norm = clip_norm
-            self._reader = Reader(self._core.model, [name for name, (part, _) in parts.items() if part.needs_labels])
+            labelled = [key for name, (part, _) in parts.items() for key in part.label_names(name)]
+            self._reader = Reader(self._core.model, labelled)
             self._first_output = next(iter(parts))
             self._fit: Fit | None = None
             self._saved_position: dict[str, Any] | None = None
@@ -224,6 +226,14 @@ class TrainSession(Session):
     def skipped_steps(self) -> int:
         """How many steps in mixed precision have overflowed, and so changed nothing."""
         return self._learner.scale.skipped if self._learner.scale else 0
+
+    def update_weights(self, weights: NewWeights) -> None:
+        """As in `Session`. A restored BatchNorm starts afresh when its convolution gets new weights."""
+        with self._core.using():
+            before = self._core.model
+            super().update_weights(weights)
+            if self._core.model is not before:  # after new shapes, the learner must read the graph again
+                self._learner.add_trainable(self.trainable)
 
     def step(self, inputs: Inputs, labels: Labels = None) -> float:
         """Forward, backward and update. Returns the loss before the update. After an error, nothing has changed.
