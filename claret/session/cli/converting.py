@@ -99,7 +99,7 @@ def quantize(
     from claret.runtime.model.transforms.weight_storage import stored_as
     from claret.session.cli import reports
     from claret.session.core.options import check_choice
-    from claret.session.data import loading
+    from claret.session.data import classes, loading
     from claret.session.quantization import report
     from claret.session.tasks.job_data import reading_for
 
@@ -129,7 +129,12 @@ def quantize(
     print(f"wrote {output}: {size:,} -> {output.stat().st_size:,} bytes ({output.stat().st_size / size:.1%})")
     if not dataset:
         return
-    dataset = dataset.numbered(loading.stored(original, loading.CLASSES) or dataset.class_names())
+    known = classes.known_classes(original)
+    names = classes.order_classes(dataset.class_names(), known, classes.output_count(original))
+    if known and names != known:
+        print("the data has classes that the model does not know, so accuracy is not measured")
+        dataset.labels = None
+    dataset = dataset.number_labels(names)
     batches = np.split(np.arange(len(dataset)), range(_BATCH, len(dataset), _BATCH))
     error, accuracies = report.compare_outputs(original, result, map(dataset.take, batches), device)
     if accuracies:

@@ -10,7 +10,7 @@ import numpy as np
 
 from claret.geometry import Array
 from claret.session.core.options import check_real, check_whole
-from claret.session.data.classes import class_numbers, distinct_classes, order_classes
+from claret.session.data.classes import class_numbers, distinct_classes
 from claret.session.training.fit.batches import CLASSES, Samples
 
 InputsAt = Callable[[Any], dict[str, Array]]  # from rows, or from a slice of everything
@@ -52,11 +52,7 @@ class Dataset(Samples):
             return []
         return distinct_classes(self.labels.ravel().tolist())
 
-    def classes_given(self, known: Sequence[str], outputs: int | None = None) -> list[str]:
-        """A name for each output of a model that has the `known` classes, once it is trained on this data."""
-        return order_classes(self.class_names(), known, outputs)
-
-    def numbered(self, classes: Sequence[str]) -> Self:
+    def number_labels(self, classes: Sequence[str]) -> Self:
         """The data with each name replaced by its place among the classes."""
         if self.labels is None or self.labels.dtype.kind != "U":
             return self

@@ -21,9 +21,7 @@ from claret.session.data.augmentation import Augmentation, Change
 from claret.session.data.dataset import Dataset
 from claret.session.data.image_settings import choose_preparation
 from claret.session.data.model_settings import recorded_names
-from claret.session.data.splits import is_split_name
-from claret.session.data.splits import splits as splits
-from claret.session.training.fit.batches import CLASSES as CLASSES
+from claret.session.data.splits import find_splits, is_split_name
 from claret.session.training.fit.batches import COLUMNS, IMAGE
 
 if TYPE_CHECKING:
@@ -46,10 +44,6 @@ class Reading:
     ignored_columns: Sequence[str] = ()
     encoding: str | None = None
     augmentation: Augmentation | None = None
-
-
-def stored(model: Model, key: str) -> Any:
-    return recorded_names(model, key)
 
 
 def read_dataset(path: Path, model: Model, reading: Reading, labelled: bool) -> Dataset:
@@ -166,7 +160,7 @@ def read_images(path: Path, model: Model, reading: Reading, labelled: bool) -> D
     if len(model.inputs) != 1:
         raise InputError(f"images need a model with one input, but this one has {[spec.name for spec in model.inputs]}")
     spec = model.inputs[0]
-    path = splits(path)[0] if labelled else path
+    path = find_splits(path)[0] if labelled else path
     files, skipped = image_files.find_images(path) if path.is_dir() else ([path], 0)
     preparation = choose_preparation(model, reading.image_size, reading.mean, reading.std)
     if labelled:

@@ -12,7 +12,7 @@ from claret.session.core.options import check_whole
 from claret.session.core.session import Session
 from claret.session.data import loading
 from claret.session.data.augmentation import Augmentation
-from claret.session.data.classes import known_classes, output_count
+from claret.session.data.classes import known_classes, order_classes, output_count
 from claret.session.data.dataset import Dataset
 from claret.session.data.loading import Reading
 
@@ -115,4 +115,4 @@ def _numbers(name: str, given: float | Sequence[float] | None) -> list[float] | 
 
 
 def _number_labels(data: Dataset, model: Model, classes: Sequence[str] | None) -> Dataset:
-    return data.numbered(classes or data.classes_given(known_classes(model), output_count(model)))
+    return data.number_labels(classes or order_classes(data.class_names(), known_classes(model), output_count(model)))

@@ -15,7 +15,7 @@ def is_split_name(name: str) -> bool:
     return folded(name) in (*_TRAINING, *_VALIDATION, *_TEST)
 
 
-def splits(path: Path) -> tuple[Path, Path | None]:
+def find_splits(path: Path) -> tuple[Path, Path | None]:
     """The data to train on, and that to validate on. A file, or a folder of classes, is all for training."""
     folders = folders_with_images(path) if path.is_dir() else []
     named = [folder for folder in folders if is_split_name(folder.name)]

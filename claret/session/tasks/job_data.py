@@ -13,6 +13,7 @@ from claret.session.data import loading
 from claret.session.data.augmentation import Augmentation
 from claret.session.data.dataset import Dataset
 from claret.session.data.rows import Row, read_rows
+from claret.session.data.splits import find_splits
 from claret.session.tasks.options import TrainOptions, as_list
 
 
@@ -53,7 +54,7 @@ class JobData:
     @functools.cached_property
     def held_out_samples(self) -> Dataset | None:
         """Those of the validation data, or of the folder's own split. They are prepared as `samples` are."""
-        if not (source := self.options.validation_data or loading.splits(_as_path(self.source))[1]):
+        if not (source := self.options.validation_data or find_splits(_as_path(self.source))[1]):
             return None
         model = self.model.with_metadata(self.samples.metadata)
         return loading.read_dataset(_as_path(source), model, reading_for(self.options), labelled=True)

@@ -11,7 +11,7 @@ from PIL import Image
 import claret
 from claret.session.data.classes import class_numbers, distinct_classes, known_classes, order_classes
 from claret.session.data.rows import read_rows
-from claret.session.data.splits import splits
+from claret.session.data.splits import find_splits
 from tests.support.models import model
 
 PHOTO = Image.fromarray(np.random.default_rng(0).integers(0, 256, (20, 31, 3), np.uint8))
@@ -176,7 +176,7 @@ def test_a_class_is_found_by_its_name_or_its_number_but_not_guessed():
     ],
 )
 def test_splits_are_told_from_classes(tmp_path, folders, want):
-    assert splits(photos(tmp_path, *folders.split())) == tuple(x if x is None else tmp_path / x for x in want)
+    assert find_splits(photos(tmp_path, *folders.split())) == tuple(x if x is None else tmp_path / x for x in want)
 
 
 @pytest.mark.parametrize("folders", ["train val", "val/a test/a", "train/a val/a cat", "train/a val/a valid/a"])
@@ -189,6 +189,23 @@ def test_a_test_folder_without_classes_is_left_out(tmp_path):
     with pytest.warns(UserWarning, match="not used"):
         data = claret.data.ImageFolder(photos(tmp_path, "train/cat", "train/dog", "test"), classifier())
     assert (data.classes, len(data)) == (["cat", "dog"], 2)
+
+
+def test_the_command_trains_on_splits_and_a_new_class_comes_last(command, tmp_path):
+    publish(tmp_path / "model", preprocessor_config=CONVNEXT, config={"id2label": dict(enumerate("zyx"))})
+    photos(tmp_path / "pets", *(f"{split}/{name}" for split in ("Train", "VALID") for name in "axz"))
+    command("train model --data pets --replace-head --max-steps 1 --device cpu")
+    tuned = claret.load(tmp_path / "tuned.onnx")
+    assert known_classes(tuned) == list("zyxa")
+    np.testing.assert_array_equal(pixels(tmp_path, tuned), pixels(tmp_path, tmp_path / "model"))
+
+
+@pytest.mark.parametrize(("folder", "has_accuracy"), [("x", True), ("unknown", False)])
+def test_quantize_measures_accuracy_only_on_classes_that_the_model_knows(command, tmp_path, folder, has_accuracy):
+    publish(tmp_path / "model", classifier(sides="8, 8"), config={"id2label": dict(enumerate("zyx"))})
+    photos(tmp_path / "pets", folder)
+    status, output = command("quantize model --data pets --output small.onnx --device cpu")
+    assert (status, "accuracy: " in output) == (0, has_accuracy)
 
 
 def test_rows_of_parquet_are_those_of_json(tmp_path):

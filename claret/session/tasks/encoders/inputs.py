@@ -16,7 +16,7 @@ from claret.runtime.model.tensors import TensorSpec, working_dtype
 from claret.session.data.rows import Row
 from claret.session.tasks.encoders.sentence_modules import MASK, POOLING_MASK
 from claret.session.tasks.encoders.settings import EncoderSettings
-from claret.session.tasks.text.examples import mask_of, padded, report_long_rows
+from claret.session.tasks.text.examples import mask_of, pad_rows, report_long_rows
 from claret.session.tasks.text.tokenizer import Tokenizer
 
 _INPUTS = "input_ids", MASK, "token_type_ids", "position_ids"
@@ -87,10 +87,10 @@ class EncoderInputs:
         positions = mask.cumsum(1) - 1
         has_types = self._settings.config.get("type_vocab_size") != 1
         known = {
-            "input_ids": padded(ids, self._tokenizer.id_of("pad_token") or 0),
+            "input_ids": pad_rows(ids, self._tokenizer.id_of("pad_token") or 0),
             MASK: mask,
             POOLING_MASK: mask * (positions >= np.array([[tokens.prompt_length] for tokens in rows])),
-            "token_type_ids": padded([tokens.types for tokens in rows], 0) if has_types else np.zeros_like(mask),
+            "token_type_ids": pad_rows([tokens.types for tokens in rows], 0) if has_types else np.zeros_like(mask),
             "position_ids": positions + self._settings.first_position,
         }
         caches = {x.name: cache for x in model.inputs if (cache := _empty_cache(x, len(rows))) is not None}

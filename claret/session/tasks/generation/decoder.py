@@ -9,7 +9,7 @@ from claret.errors import ModelError
 from claret.geometry import Array
 from claret.runtime.model.model import Model
 from claret.runtime.model.tensors import TensorSpec, working_dtype
-from claret.session.tasks.text.examples import mask_of, padded
+from claret.session.tasks.text.examples import mask_of, pad_rows
 from claret.session.tasks.text.folder import Folder
 
 ENCODER_STATES, ENCODER_MASK, ENCODER_IDS = "encoder_hidden_states", "encoder_attention_mask", "encoder_input_ids"
@@ -69,8 +69,8 @@ class Decoder:
         return {name: x for name, x in (known | more).items() if name in self._specs} | empty
 
     def training_inputs(self, ids: Sequence[Sequence[int]], sources: Sequence[Sequence[int]]) -> dict[str, Array]:
-        more = {ENCODER_IDS: padded(sources, 0), ENCODER_MASK: mask_of(sources)} if any(sources) else {}
-        return self.inputs(padded(ids, 0), mask_of(ids), **more)
+        more = {ENCODER_IDS: pad_rows(sources, 0), ENCODER_MASK: mask_of(sources)} if any(sources) else {}
+        return self.inputs(pad_rows(ids, 0), mask_of(ids), **more)
 
     def _empty_cache(self, spec: TensorSpec, rows: int) -> Array:
         """A cache of no positions. Its usual axes are (batch, head, position, feature)."""

@@ -15,7 +15,7 @@ from claret.session.tasks.generation.decoder import ENCODER_MASK, ENCODER_STATES
 from claret.session.tasks.generation.detokenizer import Detokenizer
 from claret.session.tasks.generation.logits_processing import LogitsProcessor
 from claret.session.tasks.generation.settings import GenerationSettings
-from claret.session.tasks.text.examples import mask_of, padded
+from claret.session.tasks.text.examples import mask_of, pad_rows
 
 _TIMED_STEPS = 100
 
@@ -98,7 +98,7 @@ def decode(answers: Sequence[Answer], open_runtime: Callable[[], Runtime], usage
     interface = runtime.interface
     encoded = _encode(runtime.encoder, [answer.prompt for answer in answers]) if runtime.encoder else {}
     starts = [answer.tokens for answer in answers]
-    ids = padded(starts, 0, interface.pads_on_the_left)
+    ids = pad_rows(starts, 0, interface.pads_on_the_left)
     mask = mask_of(starts, interface.pads_on_the_left)
     last = [-1 if interface.pads_on_the_left or len(x) == ids.shape[1] else len(x) - 1 for x in starts]
     seconds = deque[float](maxlen=_TIMED_STEPS)
@@ -139,7 +139,7 @@ def decode(answers: Sequence[Answer], open_runtime: Callable[[], Runtime], usage
 
 def _encode(encoder: Session, prompts: list[list[int]]) -> dict[str, Array]:
     mask = mask_of(prompts)
-    states, *_ = encoder.run({"input_ids": padded(prompts, 0), "attention_mask": mask}).values()
+    states, *_ = encoder.run({"input_ids": pad_rows(prompts, 0), "attention_mask": mask}).values()
     return {ENCODER_STATES: states, ENCODER_MASK: mask}
 
 

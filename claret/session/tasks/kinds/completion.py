@@ -15,7 +15,7 @@ from claret.session.tasks.options import as_list
 from claret.session.tasks.pipelines.generator import Generator
 from claret.session.tasks.text.chat_template import text_of
 from claret.session.tasks.text.chats import Chat, chat_of
-from claret.session.tasks.text.examples import IGNORED, Texts, examples_of, padded
+from claret.session.tasks.text.examples import IGNORED, Texts, examples_of, pad_rows
 from claret.session.training.losses.standard import CrossEntropy, Loss
 
 _LONGEST_ROW = 2048  # tokens, by default
@@ -79,7 +79,7 @@ class Completion(Task):
             lambda at: decoder.training_inputs([found[x].ids[:-1] for x in at], [found[x].source for x in at]),
             np.arange(len(found)),
             token_counts=np.array([len(x.ids) - 1 + len(x.source) for x in found]),
-            labels_at=lambda at: padded([found[x].labels[1:] for x in at], IGNORED),
+            labels_at=lambda at: pad_rows([found[x].labels[1:] for x in at], IGNORED),
             groups=np.array([x.row for x in found]),
         )
 

@@ -17,7 +17,7 @@ from claret.session.tasks.generation.loop import Answer, Runtime, Stream, Usage,
 from claret.session.tasks.generation.settings import combine_settings
 from claret.session.tasks.pipelines.text_model import TextModel
 from claret.session.tasks.text.chat_template import Messages
-from claret.session.tasks.text.chats import checked_messages, checked_tools
+from claret.session.tasks.text.chats import check_messages, check_tools
 from claret.session.tasks.text.folder import Folder
 
 
@@ -148,7 +148,7 @@ class Generator(TextModel):
         return self._runtime
 
     def _begin_answers(self, prompts: Sequence[str | Messages], chat: bool, arguments: dict[str, Any]) -> list[Answer]:
-        tools = checked_tools(arguments.pop("tools", None) or [])
+        tools = check_tools(arguments.pop("tools", None) or [])
         switches = arguments.pop("chat_template_kwargs", None) or {}
         if not isinstance(switches, Mapping):
             raise InputError(f"chat_template_kwargs must be a dict, but is {switches!r:.80}")
@@ -172,7 +172,7 @@ class Generator(TextModel):
                 raise InputError("tools and chat_template_kwargs need a chat template, but the prompt is plain text")
             text = prompt
         else:
-            messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else checked_messages(prompt)
+            messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else check_messages(prompt)
             text = self.tokenizer.require_template().render(messages, True, tools or switches.get("tools"), switches)
         ids = self.tokenizer.text_ids(text, self.context_length, special=not is_chat)
         # A decoder needs a place for the answer's first token.

@@ -37,7 +37,7 @@ def chat_of(row: Row) -> Chat | None:
     _check_loss_fields(row)
     if row.has("messages"):
         prompt: Messages = []
-        rest = checked_messages(row.get("messages"))
+        rest = check_messages(row.get("messages"))
         if row.has("completion") and rest[-1]["role"] != "assistant":
             prompt = rest
             rest = _messages_in(row, "completion", "assistant")
@@ -62,10 +62,10 @@ def chat_of(row: Row) -> Chat | None:
     for name in "messages", "tools", "add_generation_prompt", "continue_final_message", "chat_template":
         if switches.pop(name, None) and name != "tools":
             raise row.problem(f"sets {name} in `chat_template_kwargs`, which claret sets itself")
-    return Chat(messages, answers, checked_tools(tools) if tools else None, switches)
+    return Chat(messages, answers, check_tools(tools) if tools else None, switches)
 
 
-def checked_messages(given: Any) -> Messages:
+def check_messages(given: Any) -> Messages:
     """The messages, without the null fields that Arrow gives each for the fields of the others."""
     try:
         listed = json.loads(given) if isinstance(given, str) else given
@@ -78,7 +78,7 @@ def checked_messages(given: Any) -> Messages:
         raise InputError(f"messages must be a list like {_EXAMPLE}") from None
 
 
-def checked_tools(tools: Any) -> list[Any]:
+def check_tools(tools: Any) -> list[Any]:
     try:
         schemas = [json.loads(x) if isinstance(x, str) else x for x in tools]
     except (ValueError, TypeError, RecursionError):
@@ -132,7 +132,7 @@ def _without_nulls(value: Any, kept: tuple[str, ...] = ()) -> Any:
 def _messages_in(row: Row, name: str, role: str) -> Messages:
     value = row.get(name)
     if isinstance(value, list):
-        return checked_messages(value)
+        return check_messages(value)
     return [{"role": role, "content": row.text(name)}]
 
 
