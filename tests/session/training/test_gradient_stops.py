@@ -63,6 +63,13 @@ def test_without_a_record_the_only_row_of_zeros_is_for_padding_also_after_it_has
     assert trainer(traced(LOOKUP, table__weight=0 * table)).gradients(TOKENS)["table.weight"][0, 0] == 3
 
 
+def test_the_padding_row_stays_fixed_after_the_table_has_grown():
+    table = normal(5, 3) * np.float32([[0], [1], [1], [1], [1]])
+    session = trainer(traced(LOOKUP, table__weight=table))
+    session.update_weights({"table.weight": np.concatenate([table, normal(1, 3)])})
+    assert session.gradients(TOKENS)["table.weight"][:, 0].tolist() == [0, 0, 1, 1, 1, 0]
+
+
 @on_numpy_and_opencl
 @pytest.mark.parametrize(
     ("nodes", "calls"),
