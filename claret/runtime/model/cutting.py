@@ -7,12 +7,13 @@ from typing import Any
 import onnx
 
 from claret.errors import InputError, suggest
-from claret.runtime.model.payloads import copied, graphs_in
+from claret.runtime.model.payloads import copied, graphs_in, subgraphs_of
 
 
 def cut(skeleton: onnx.ModelProto, outputs: list[str]) -> onnx.ModelProto:
     result = copied(skeleton)
-    graph, described = result.graph, described_tensors(skeleton)
+    graph = result.graph
+    described = _value_infos(skeleton)
     known = dict.fromkeys([*(name for node in graph.node for name in node.output if name), *described])
     if not outputs or len(set(outputs)) != len(outputs):
         raise InputError(f"outputs must name at least one tensor, and each once, but is {outputs}")
@@ -24,7 +25,7 @@ def cut(skeleton: onnx.ModelProto, outputs: list[str]) -> onnx.ModelProto:
     return result
 
 
-def described_tensors(skeleton: onnx.ModelProto) -> dict[str, onnx.ValueInfoProto]:
+def _value_infos(skeleton: onnx.ModelProto) -> dict[str, onnx.ValueInfoProto]:
     """The main graph's tensors whose types ONNX can infer."""
     graph = skeleton.graph
     with contextlib.suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
@@ -38,20 +39,23 @@ def prune(skeleton: onnx.ModelProto, keep_inputs: bool = True) -> None:
     graph = skeleton.graph
     for inner in reversed(list(graphs_in(graph))[1:]):
         _drop_unread_nodes(inner)
-    makers = {name: node for node in graph.node for name in node.output if name}
-    needed, pending = set[str](), [value.name for value in graph.output]
+    producers = {name: node for node in graph.node for name in node.output if name}
+    needed = set[str]()
+    pending = [value.name for value in graph.output]
     while pending:
         if (name := pending.pop()) and name not in needed:
             needed.add(name)
-            pending += reads_of(makers[name]) if name in makers else ()
-    weights, outputs = {tensor.name for tensor in graph.initializer}, {value.name for value in graph.output}
+            pending += reads_of(producers[name]) if name in producers else ()
+    weights = {tensor.name for tensor in graph.initializer}
+    outputs = {value.name for value in graph.output}
     keep_only(graph.node, lambda node: not needed.isdisjoint(node.output))
     keep_only(graph.initializer, lambda tensor: tensor.name in needed)
     keep_only(graph.sparse_initializer, lambda sparse: sparse.values.name in needed)
     keep_only(graph.input, lambda value: value.name in needed or (keep_inputs and value.name not in weights))
     keep_only(graph.value_info, lambda value: value.name in needed and value.name not in outputs)
 
-    functions, bodies = {(x.domain, x.name): x for x in skeleton.functions}, list(graphs_in(graph))
+    functions = {(x.domain, x.name): x for x in skeleton.functions}
+    bodies = list(graphs_in(graph))
     called: set[tuple[str, str]] = set()
     for body in bodies:
         for key in {(node.domain, node.op_type) for node in body.node} & functions.keys() - called:
@@ -61,7 +65,7 @@ def prune(skeleton: onnx.ModelProto, keep_inputs: bool = True) -> None:
 
 
 def _drop_unread_nodes(subgraph: Any) -> None:
-    """Its nodes come before their readers, as ONNX demands."""
+    """A subgraph's nodes come before their readers, as ONNX demands."""
     needed = {value.name for value in subgraph.output}
     for node in reversed(subgraph.node):
         if not needed.isdisjoint(filter(None, node.output)):
@@ -70,8 +74,8 @@ def _drop_unread_nodes(subgraph: Any) -> None:
 
 
 def reads_of(node: onnx.NodeProto) -> list[str]:
-    """Its inputs, and every name that its subgraphs use."""
-    inside = [graph for item in node.attribute if item.HasField("g") for graph in graphs_in(item.g)]
+    """A node's inputs, and every name that its subgraphs use."""
+    inside = list(subgraphs_of(node))
     returned = (value.name for graph in inside for value in graph.output if not isinstance(value, str))
     return [*node.input, *returned, *(name for graph in inside for inner in graph.node for name in inner.input)]
 

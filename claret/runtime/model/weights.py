@@ -1,7 +1,7 @@
 """A model's floating-point tensors, their roles, and the nodes that use them. roles.py decides the roles."""
 
 import functools
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ import onnx
 
 from claret.geometry import DType, Shape
 from claret.runtime.model.declarations import Role as Role
-from claret.runtime.model.structure import Structure
+from claret.runtime.model.structure import Op, Structure
 from claret.runtime.model.structure import Use as Use
 from claret.runtime.model.structure import Uses as Uses
 from claret.runtime.model.tensors import dtype_of
@@ -66,6 +66,15 @@ def final_uses(name: str, uses: Uses, through: Container[str] = PASS_THROUGH) ->
                 names += [output for output in op.outputs if output not in seen]
                 seen.update(op.outputs)
     return found
+
+
+def source_of(name: str, producers: Mapping[str, Op], through: Container[str] = ("Identity",)) -> tuple[str, bool]:
+    """The tensor behind transposes and such ops, and whether a matrix is transposed on the way."""
+    is_transposed = False
+    while (op := producers.get(name)) and (op.op_type in through or op.op_type == "Transpose"):
+        is_transposed ^= op.op_type == "Transpose" and list(op.attributes.get("perm", ())) != [0, 1]
+        name = op.inputs[0]
+    return name, is_transposed
 
 
 def is_statistic(use: Use) -> bool:

@@ -9,6 +9,7 @@ from claret.errors import ClaretError, InputError
 from claret.geometry import Array
 from claret.runtime.model.cutting import keep_only
 from claret.runtime.model.model import Model
+from claret.runtime.model.transforms.editor import Editor
 
 
 def with_new_shapes(model: Model, values: Mapping[str, Array], run: Callable[[Model], Mapping[str, Any]]) -> Model:
@@ -20,25 +21,23 @@ def with_new_shapes(model: Model, values: Mapping[str, Array], run: Callable[[Mo
     )
     if any(len(shape) != values[name].ndim or not values[name].size for name, shape in old.items()):
         raise InputError(f"{change}; a weight keeps its rank, and cannot be empty")
-    draft = model.with_weights(values)
+    changed = model.with_weights(values)
     try:
-        results = run(draft)
+        results = run(changed)
     except ClaretError as error:
         raise InputError(
             f"{change}, and the graph does not hold together with that: {error.__cause__ or error}"
         ) from error
-    before, graph = run(model), draft.skeleton.graph
-    keep_only(graph.value_info, lambda value: value.name in draft.weights)  # an exporter notes their origins there
-    for value in graph.value_info:
-        for declared, extent in zip(value.type.tensor_type.shape.dim, draft.weights[value.name].shape, strict=False):
-            declared.dim_value = extent
-    keep_only(graph.input, lambda value: value.name not in old)
-    draft.skeleton.ir_version = max(draft.skeleton.ir_version, 4)
-    for value in graph.output:
+    before = run(model)
+    editor = Editor(model)
+    keep_only(editor.graph.value_info, lambda value: value.name in model.weights)  # which notes their origins
+    for name in values:
+        editor.set_weight(name, changed.values(name).astype(model.weights[name].dtype, copy=False))
+    for value in editor.graph.output:
         if isinstance(now := results[value.name], np.ndarray):
             for declared, was, extent in zip(
                 value.type.tensor_type.shape.dim, before[value.name].shape, now.shape, strict=False
             ):
                 if declared.dim_value > 0 and was != extent:
                     declared.dim_value = extent
-    return Model(draft.skeleton, draft.payloads)
+    return editor.finish(prune=False)

@@ -4,24 +4,30 @@ import math
 
 import numpy as np
 
-from claret.errors import ModelError
+from claret.errors import InputError, ModelError
 from claret.geometry import Array
 from claret.runtime.model.model import Model
-from claret.runtime.model.structure import Op
 from claret.runtime.model.transforms.weight_storage import channel_axis
-from claret.runtime.model.weights import Role
-from claret.session.core.session import Session
+from claret.runtime.model.weights import Role, source_of
+from claret.session.core.arrays import Outputs
+from claret.session.core.reshaping import with_new_shapes
+from claret.session.nn.transfer import trial_runs
 
 _LAYERS = ("Gemm", "MatMul", "Conv")
+_TRIAL_SIZES = (1, 32, 224)  # a patch embedding needs more than a pixel, and learned positions need their own size
+_NO_LAST_LAYER = "cannot find the model's last layer; give it a head with claret.nn.attach"
 
 
 def with_classes(model: Model, old: int, new: int, seed: int) -> tuple[Model, list[str]]:
     """The model, and the names of the weights that are new: the layer's, and those of anything after it."""
-    makers, random = {name: op for op in model.structure.main.ops for name in op.outputs}, np.random.default_rng(seed)
+    producers = model.structure.producers
+    random = np.random.default_rng(seed)
     values: dict[str, Array] = {}
     name = model.outputs[0].name
-    while op := makers.get(name):
-        sources = [_weight_behind(x, makers, model) for x in op.inputs]
+    while op := producers.get(name):
+        if op.op_type == "LayerNormalization":  # the end of a backbone
+            raise ModelError(_NO_LAST_LAYER)
+        sources = [_weight_behind(x, model) for x in op.inputs]
         for position, (weight, flipped) in enumerate(sources):
             shape = list(model.weights[weight].shape) if weight else []
             if op.op_type in _LAYERS and position == 1 and len(shape) > 1:
@@ -34,17 +40,23 @@ def with_classes(model: Model, old: int, new: int, seed: int) -> tuple[Model, li
                 values[weight] = np.full([new if extent == old else 1 for extent in shape], float(is_factor))
         if op.op_type in _LAYERS:
             break
-        name = next((x for x, (weight, _) in zip(op.inputs, sources, strict=True) if x in makers and not weight), "")
+        name = next((x for x, (weight, _) in zip(op.inputs, sources, strict=True) if x in producers and not weight), "")
     if not op or not any(x.ndim > 1 and x.size > new for x in values.values()):
-        raise ModelError("cannot find the model's last layer; give it a head with claret.nn.attach")
-    with Session(model, "cpu") as session:
-        session.update_weights(values)
-        return session.model, [name for name in values if model.weights[name].role is not Role.STATISTIC]
+        raise ModelError(_NO_LAST_LAYER)
+    try:
+        changed = with_new_shapes(model, values, _run)
+    except InputError as error:
+        raise ModelError(f"{_NO_LAST_LAYER} ({error})") from error
+    return changed, [name for name in values if model.weights[name].role is not Role.STATISTIC]
 
 
-def _weight_behind(name: str, makers: dict[str, Op], model: Model) -> tuple[str, bool]:
-    """With whether it is transposed on the way."""
-    flipped = False
-    while name in makers and makers[name].op_type in ("Identity", "Cast", "Transpose"):
-        name, flipped = makers[name].inputs[0], flipped ^ (makers[name].op_type == "Transpose")
+def _run(model: Model) -> Outputs:
+    for outputs in trial_runs(model, _TRIAL_SIZES):
+        return outputs
+    raise ModelError("it does not run on made-up inputs")
+
+
+def _weight_behind(name: str, model: Model) -> tuple[str, bool]:
+    """The weight that a tensor is made from, if any, and whether it is transposed on the way."""
+    name, flipped = source_of(name, model.structure.producers, ("Identity", "Cast"))
     return name if name in model.weights and model.weights[name].role is not Role.CONSTANT else "", flipped

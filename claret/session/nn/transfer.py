@@ -1,6 +1,7 @@
 """Puts a new head on a backbone."""
 
-from collections.abc import Callable, Mapping
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
 import onnx
@@ -8,9 +9,11 @@ from onnx import compose, helper, version_converter
 
 from claret.errors import ClaretError, InputError, ModelError
 from claret.runtime.model import payloads
-from claret.runtime.model.formats.claret_file import Extras
+from claret.runtime.model.declarations import declare_module, declared_module
 from claret.runtime.model.model import Model, ModelSource, load
 from claret.runtime.model.tensors import TensorSpec, spec_of
+from claret.runtime.model.transforms.editor import Editor
+from claret.session.core.arrays import Outputs
 from claret.session.core.samples import sample_inputs
 from claret.session.core.session import Session
 from claret.session.nn.graph import Input, named_outputs
@@ -42,40 +45,48 @@ def attach(backbone: ModelSource, head: Head | Model, at: str | list[str] | None
     """
     base = load(backbone) if at is None else load(backbone).cut(at)
     opset, specs = base.opsets.get("", OPSET), _with_shapes(base)
-    proto = _converted(head.to_proto(), opset) if isinstance(head, Model) else _written(head, specs, opset, seed)
+    proto = _convert_opset(head.to_proto(), opset) if isinstance(head, Model) else _written(head, specs, opset, seed)
     weights = {tensor.name for tensor in proto.graph.initializer}
     needs = [spec_of(value) for value in proto.graph.input if value.name not in weights]
     if len(needs) != len(specs) or not all(map(_fits, specs, needs)):
         has, wants = (", ".join(spec.type_text for spec in group) for group in (specs, needs))
         raise InputError(f"the backbone gives {has}, but the head takes {wants}")
 
-    skeleton = payloads.copied(base.skeleton)
-    graph, taken = (
-        skeleton.graph,
-        {name for op in base.structure.ops for name in op.outputs} | base.structure.stored.keys(),
-    )
-    taken |= {spec.name for spec in base.inputs}
+    taken = base.structure.names
     prefix = _PREFIX
     while any(name.startswith(prefix) for name in taken):  # the backbone has a head already
         prefix += _PREFIX
-    names, added = [value.name for value in proto.graph.output], compose.add_prefix_graph(proto.graph, prefix)
-    graph.node.extend(
-        helper.make_node("Identity", [x.name], [prefix + y.name]) for x, y in zip(specs, needs, strict=True)
-    )
-    graph.node.extend(added.node)
-    graph.initializer.extend(added.initializer)
-    skeleton.functions.extend(proto.functions)
-    skeleton.opset_import.extend(
-        entry for entry in proto.opset_import if entry.domain and entry.domain not in base.opsets
-    )
-    skeleton.ir_version = max(skeleton.ir_version, 4)
-    del graph.output[:]
-    for name, value in zip(names, added.output, strict=True):
+    names = [value.name for value in proto.graph.output]
+    compose.add_prefix_graph(proto.graph, prefix, inplace=True)
+    for node in proto.graph.node:
+        if module := declared_module(node):
+            declare_module(node, prefix + module)
+
+    editor = Editor(base)
+    editor.import_opset("", opset)
+    editor.add(*(helper.make_node("Identity", [x.name], [prefix + y.name]) for x, y in zip(specs, needs, strict=True)))
+    editor.include(load(proto))
+    editor.set_outputs(proto.graph.output)
+    for name, value in zip(names, editor.graph.output, strict=True):
         if name not in taken:
-            graph.node.append(helper.make_node("Identity", [value.name], [name]))
+            editor.add(helper.make_node("Identity", [value.name], [name]))
             value.name = name
-        graph.output.append(value)
-    return Model(skeleton, base.payloads, extras=Extras(origin=base.extras.origin)).rebuilt()
+    editor.put_last()
+    return editor.finish(prune=False)
+
+
+def trial_runs(model: Model, sizes: tuple[int, ...]) -> Iterator[Outputs]:
+    """The outputs on made-up inputs, for each of these sizes of the open axes that the model takes."""
+    with Session(model, "cpu") as session:
+        for size in sizes:
+            shapes = {
+                x.name: tuple(
+                    n if isinstance(n, int) else size if at else min(size, 2) for at, n in enumerate(x.shape or ())
+                )
+                for x in model.inputs
+            }
+            with contextlib.suppress(ClaretError):
+                yield session.run(sample_inputs(model, shapes))
 
 
 def _with_shapes(model: Model) -> list[TensorSpec]:
@@ -85,19 +96,7 @@ def _with_shapes(model: Model) -> list[TensorSpec]:
         for spec in model.outputs
     ):
         return model.outputs
-    runs = []
-    with Session(model, "cpu") as session:
-        for size in 1, 32, 64:
-            shapes = {
-                x.name: tuple(
-                    n if isinstance(n, int) else size if at else min(size, 2) for at, n in enumerate(x.shape or ())
-                )
-                for x in model.inputs
-            }
-            try:
-                runs.append(session.run(sample_inputs(model, shapes)))
-            except ClaretError:
-                continue
+    runs = list(trial_runs(model, (1, 32, 64)))
     specs = []
     for spec in model.outputs:
         seen = [np.shape(run[spec.name]) for run in runs]
@@ -115,7 +114,7 @@ def _written(head: Head, specs: list[TensorSpec], opset: int, seed: int) -> onnx
     return write_model(inputs, named_outputs(head(*inputs)), seed, opset).to_proto()
 
 
-def _converted(head: onnx.ModelProto, opset: int) -> onnx.ModelProto:
+def _convert_opset(head: onnx.ModelProto, opset: int) -> onnx.ModelProto:
     """Most ops mean the same over many opsets, and then there is nothing to convert."""
     own = next((entry.version for entry in head.opset_import if not entry.domain), opset)
     nodes = (node for graph in payloads.graphs_in(head.graph) for node in graph.node if not node.domain)

@@ -13,15 +13,15 @@ from claret.geometry import FLOAT32, Array
 from claret.runtime.model.files import FilePath
 from claret.runtime.model.model import Model, ModelSource, load
 from claret.runtime.model.structure import Op
-from claret.runtime.model.transforms.block_storage import in_four_bits
+from claret.runtime.model.transforms.block_storage import quantize_to_four_bits
 from claret.runtime.model.transforms.editor import Editor
 from claret.runtime.model.transforms.weight_storage import (
     FIRST_OPSET_WITH_CHANNEL_SCALES,
     can_hold,
     channel_axis,
-    symmetric_levels,
+    quantize_symmetric,
 )
-from claret.runtime.model.weights import Role, uses_by_name
+from claret.runtime.model.weights import Role
 from claret.session.core.options import check_choice, check_real
 from claret.session.quantization.folding import with_folded_batch_norm
 from claret.session.quantization.profile import Profile, profile_for
@@ -43,7 +43,7 @@ class _Settings:
     schema: str
     ranges: str
     percentile: float
-    largest_level: int
+    largest_weight: int
     for_training: bool
 
 
@@ -82,7 +82,7 @@ def quantize(
     names = list(dict.fromkeys(name for op in loaded.structure.ops for name in (op.name, op.op_type)))
     kept = frozenset[str]().union(*matches("keep_float", keep_float, names, "node or op type").values())
     if weight_bits == 4:
-        return in_four_bits(loaded, kept)
+        return quantize_to_four_bits(loaded, kept)
     if not check_real("percentile", percentile, at_most=100) > 50:
         raise InputError(f"percentile must be above 50, such as 99.99, but is {percentile!r}")
     choices = (
@@ -112,14 +112,16 @@ def _with_channel_scales(model: Model) -> Model:
     return load(proto)
 
 
-def _usable(step: float) -> Array:
+def _nonzero_scale(step: float) -> Array:
     return np.array(step if 1e-30 < step < math.inf else 1, FLOAT32)
 
 
 class _Quantizer:
     def __init__(self, editor: Editor, settings: _Settings) -> None:
-        self.editor, self._settings, self._model = editor, settings, editor.model
-        self._makers = {name: op for op in editor.ops for name in op.outputs}
+        self.editor = editor
+        self._settings = settings
+        self._model = editor.model
+        self._producers = editor.producers
         self._main = set(self._model.structure.main.ops)
         self._activations: dict[str, tuple[str, float]] = {}
         self._weights: dict[tuple[str, int, bytes], str] = {}
@@ -136,21 +138,21 @@ class _Quantizer:
         if op.op_type == "Gather":
             if values.size < _SMALLEST_TABLE:
                 return False
-            op.proto.input[0] = self._weight(op, name, values, axis, symmetric_levels(name, values, axis)[1])
+            op.proto.input[0] = self._weight(op, name, values, axis, quantize_symmetric(name, values, axis)[1])
             self.editor.put_before(op)
             return True
         if op.inputs[0] not in self._settings.profile.tensors:  # in a branch that the sample data did not take
             return False
         op.proto.input[0], input_scale = self._activation(op)
         # onnxruntime has no scale for each channel of a stack of matrices.
-        scales = symmetric_levels(
-            name, values, None if op.op_type == "MatMul" and values.ndim > 2 else axis, self._settings.largest_level
+        scales = quantize_symmetric(
+            name, values, None if op.op_type == "MatMul" and values.ndim > 2 else axis, self._settings.largest_weight
         )[1]
         bias = self._values(op.inputs[2]) if op.inputs[2:] and not self._settings.for_training else None
         bias = bias if bias is not None and bias.shape == (scales.size,) else None
         if bias is not None:  # a channel with tiny weights must leave its bias room
             scales = np.maximum(scales, (np.abs(bias) / (input_scale * _LARGEST_BIAS)).reshape(scales.shape))
-        scales = self._fitted(scales)
+        scales = self._fit_schema(scales)
         op.proto.input[1] = self._weight(op, name, values, axis, scales)
         if bias is not None:
             steps = (scales.ravel() * FLOAT32.type(input_scale)).astype(FLOAT32)
@@ -163,13 +165,13 @@ class _Quantizer:
         return True
 
     def _values(self, name: str) -> Array | None:
-        """Of a float32 parameter that is no mask, seen through the nodes that only rearrange it."""
+        """The values of a float32 parameter that is no mask, seen through the nodes that only rearrange it."""
         if weight := self._model.weights.get(name):
             if weight.dtype != FLOAT32 or weight.role is Role.STATISTIC:
                 return None
-            whole = self._model.values(name)
-            return whole if can_hold("int8", whole) else None
-        op, stored = self._makers.get(name), self._model.structure.stored
+            floats = self._model.values(name)
+            return floats if can_hold("int8", floats) else None
+        op, stored = self._producers.get(name), self._model.structure.stored
         if not op or op.op_type not in _REARRANGING or (values := self._values(op.inputs[0])) is None:
             return None
         if op.op_type == "Reshape":
@@ -181,25 +183,29 @@ class _Quantizer:
         return values.transpose(op.attributes.get("perm")) if op.op_type == "Transpose" else values
 
     def _weight(self, op: Op, name: str, values: Array, axis: int, scales: Array) -> str:
-        key, editor = (name, axis, scales.tobytes()), self.editor
+        editor = self.editor
+        key = name, axis, scales.tobytes()
         if op in self._main and key in self._weights:
             return self._weights[key]
         flat = scales.ravel() if scales.size > 1 else scales.reshape(())
         grid = [editor.weight(f"{name}.scale", flat), editor.weight(f"{name}.zero", np.zeros(flat.shape, np.int8))]
         if self._settings.for_training:
-            levels = editor.node(
+            quantized = editor.node(
                 "QuantizeLinear", [op.proto.input[op.inputs.index(name)], *grid], f"{name}.int8", axis=axis
             )
         else:
-            levels = editor.weight(f"{name}.int8", np.rint(values / scales).astype(np.int8))
-        result = editor.node("DequantizeLinear", [levels, *grid], f"{name}.float", axis=axis)
-        self._weights |= {key: result} if op in self._main else {}
+            quantized = editor.weight(f"{name}.int8", np.rint(values / scales).astype(np.int8))
+        result = editor.node("DequantizeLinear", [quantized, *grid], f"{name}.float", axis=axis)
+        if op in self._main:
+            self._weights[key] = result
         return result
 
     def round_results(self, ops: list[Op], layers: list[Op]) -> None:
         """onnxruntime runs a convolution in integers only if its result is rounded too. So are sums of those."""
-        uses, returned = uses_by_name(self._model.structure), {spec.name for spec in self._model.outputs}
-        convolutions, rounded = {op for op in layers if op.op_type == "Conv"}, set[str]()
+        uses = self.editor.uses
+        returned = {spec.name for spec in self._model.outputs}
+        convolutions = {op for op in layers if op.op_type == "Conv"}
+        rounded = set[str]()
         for op in (op for op in ops if op in self._main):
             follows = op.op_type in ("Add", "MaxPool") and rounded.issuperset(op.inputs)
             if op not in convolutions and not follows:
@@ -213,38 +219,40 @@ class _Quantizer:
             rounded.add(name)
             for reader, position in uses[name]:
                 if reader.proto.input[position] == name and reader in self._main:
-                    reader.proto.input[position] = self._rounded(name)[0]
+                    reader.proto.input[position] = self._round_once(name)[0]
                     self.editor.put_after(last)
 
     def _activation(self, op: Op) -> tuple[str, float]:
         name = op.inputs[0]
         if op not in self._main:
             return self._round(name, op.proto.input[0])
-        result = self._rounded(name)
-        if name in self._makers and self._makers[name] in self._main:  # ahead of every reader
-            self.editor.put_after(self._makers[name])
+        result = self._round_once(name)
+        if name in self._producers and self._producers[name] in self._main:  # ahead of every reader
+            self.editor.put_after(self._producers[name])
         return result
 
-    def _rounded(self, name: str) -> tuple[str, float]:
+    def _round_once(self, name: str) -> tuple[str, float]:
         if name not in self._activations:
             self._activations[name] = self._round(name, name)
         return self._activations[name]
 
     def _round(self, name: str, source: str) -> tuple[str, float]:
-        """As uint8, which is what onnxruntime's kernels for x86 take. A symmetric range has its zero at 128."""
-        editor, settings, measured = self.editor, self._settings, name
-        while measured in self._makers and self._makers[measured].op_type == "MaxPool":  # it keeps its input's grid
-            measured = self._makers[measured].inputs[0]
+        """Round a tensor to uint8, which onnxruntime's kernels for x86 take. A symmetric range has its zero at 128."""
+        editor = self.editor
+        settings = self._settings
+        measured = name
+        while measured in self._producers and self._producers[measured].op_type == "MaxPool":  # it keeps its input's grid
+            measured = self._producers[measured].inputs[0]
         low, high = settings.profile.tensors[measured].range(settings.ranges, settings.percentile)
-        is_clipped = measured in self._makers and self._makers[measured].op_type in _CLIPPING and low >= 0
+        is_clipped = measured in self._producers and self._producers[measured].op_type in _CLIPPING and low >= 0
         if settings.schema == "asymmetric" or is_clipped:
-            scale = self._fitted(_usable((high - low) / 255))
+            scale = self._fit_schema(_nonzero_scale((high - low) / 255))
             zero = int(np.clip(np.rint(-low / scale), 0, 255))
         else:
-            scale, zero = self._fitted(_usable(max(-low, high) / 127)), 128
+            scale, zero = self._fit_schema(_nonzero_scale(max(-low, high) / 127)), 128
         grid = [editor.weight(f"{name}.scale", scale), editor.weight(f"{name}.zero", np.uint8(zero))]
-        levels = editor.node("QuantizeLinear", [source, *grid], f"{name}.uint8")
-        return editor.node("DequantizeLinear", [levels, *grid], f"{name}.float"), float(scale)
+        quantized = editor.node("QuantizeLinear", [source, *grid], f"{name}.uint8")
+        return editor.node("DequantizeLinear", [quantized, *grid], f"{name}.float"), float(scale)
 
-    def _fitted(self, scales: Array) -> Array:
+    def _fit_schema(self, scales: Array) -> Array:
         return np.asarray(2 ** np.ceil(np.log2(scales)) if self._settings.schema == "power-of-two" else scales, FLOAT32)

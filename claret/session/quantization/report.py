@@ -6,9 +6,8 @@ import numpy as np
 from onnx import helper
 
 from claret.geometry import Array
-from claret.runtime.model.cutting import keep_only, prune
 from claret.runtime.model.model import Model
-from claret.runtime.model.payloads import copied
+from claret.runtime.model.transforms.editor import Editor
 from claret.session.core.arrays import Inputs
 from claret.session.core.observing import NodeEvent
 from claret.session.core.session import Session
@@ -41,7 +40,7 @@ def compare_outputs(
 def layer_errors(original: Model, quantized: Model, inputs: Inputs) -> dict[str, float]:
     """By node: the error of its output that its own quantizing makes, with the original's tensors going in."""
     seen: dict[str, NodeEvent] = {}
-    made = {name for op in quantized.structure.main.ops for name in op.outputs}
+    made = quantized.structure.producers
     if any(op.op_type == "Conv" and op.outputs[0] not in made for op in original.structure.main.ops):
         original = with_folded_batch_norm(original)
     layers = {op.outputs[0]: op for op in original.structure.main.ops if op.op_type in LAYERS}
@@ -71,12 +70,7 @@ def layer_errors(original: Model, quantized: Model, inputs: Inputs) -> dict[str,
 
 
 def _layer_alone(model: Model, source: str, like: Array, result: str) -> Model:
-    skeleton = copied(model.skeleton)
-    graph = skeleton.graph
-    keep_only(graph.node, lambda node: source not in node.output)
-    keep_only(graph.input, lambda value: value.name != source)
-    graph.input.append(helper.make_tensor_value_info(source, helper.np_dtype_to_tensor_dtype(like.dtype), like.shape))
-    del graph.output[:]
-    graph.output.add(name=result)
-    prune(skeleton, keep_inputs=False)
-    return Model(skeleton, model.payloads)
+    editor = Editor(model)
+    editor.add_input(helper.make_tensor_value_info(source, helper.np_dtype_to_tensor_dtype(like.dtype), like.shape))
+    editor.set_outputs([helper.make_empty_tensor_value_info(result)])
+    return editor.finish(keep_inputs=False)

@@ -1,13 +1,15 @@
 """Gives each stored floating-point tensor a role and a reason.
 
-`_RULES` lists the evidence, strongest first: the exporter's record, then what the graph does with a tensor, then its
-values and its name. The first rule with a verdict decides.
+A declared role stands. For the rest, `_RULES` lists the evidence, strongest first: the exporter's record, then
+what the graph does with a tensor, then its values and its name. The first rule with a verdict decides.
 """
 
 import functools
+import itertools
+import json
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import onnx
@@ -15,11 +17,11 @@ import onnx
 from claret.geometry import Array
 from claret.runtime.model.analysis import value_patterns as patterns
 from claret.runtime.model.analysis.torch_record import LITERAL, TorchRecord, argument_of
-from claret.runtime.model.analysis.usage import Usage, is_initial_state, is_layer_weight, is_product, kind_of
-from claret.runtime.model.declarations import declared_role
-from claret.runtime.model.structure import Stored, Structure
+from claret.runtime.model.analysis.usage import Usage, is_initial_state, is_layer_weight, is_linear, kind_of
+from claret.runtime.model.declarations import Role, declared_role, property_of
+from claret.runtime.model.structure import Stored, Structure, Use
 from claret.runtime.model.tensors import is_float
-from claret.runtime.model.weights import Role, Use, Verdict, Weight, final_uses, is_statistic
+from claret.runtime.model.weights import Verdict, Weight, final_uses, is_statistic
 
 # What exporters call a tensor that has no name in the source code: a literal, or the result of folding.
 _GENERATED_NAME = re.compile(
@@ -40,9 +42,8 @@ def find_weights(skeleton: onnx.ModelProto, structure: Structure) -> dict[str, W
     """A session's own model lacks its weights' values, and may take a buffer for a parameter."""
     floats = {name: stored for name, stored in structure.stored.items() if is_float(stored.tensor)}
     usage = Usage(structure)
-    file = _File(
-        usage, TorchRecord(skeleton.graph), is_from_pytorch(skeleton), _has_initializers(skeleton, floats, usage)
-    )
+    has_initializers = _has_initializers(skeleton, structure, floats, usage)
+    file = _File(usage, TorchRecord(skeleton.graph), is_from_pytorch(skeleton), has_initializers)
     return {name: Weight(name, x.tensor, functools.partial(_judge, name, x, file)) for name, x in floats.items()}
 
 
@@ -54,19 +55,33 @@ def is_generated(name: str) -> bool:
     return bool(_GENERATED_NAME.search(name))
 
 
-def _has_initializers(skeleton: onnx.ModelProto, floats: dict[str, Stored], usage: Usage) -> bool:
-    """Some exporters keep every weight in a Constant node. A head, an adapter or a BatchNorm may join such a file."""
-    initializers = [name for name, stored in floats.items() if stored.is_initializer and not declared_role(stored.tensor)]
+def _has_initializers(skeleton: onnx.ModelProto, structure: Structure, floats: dict[str, Stored], usage: Usage) -> bool:
+    """Whether the exporter kept the weights in initializers. Some keep every weight in a Constant node.
+
+    What was added later does not count. It declares itself, or else is a BatchNorm, is in the record of adapters, or
+    follows the unnamed Identity that joins a head to its backbone.
+    """
+    guessed = {name: stored for name, stored in floats.items() if not declared_role(stored.tensor)}
+    initializers = [name for name, stored in guessed.items() if stored.is_initializer]
     if not initializers or is_from_pytorch(skeleton):
         return bool(initializers)
-    are_added = all(
-        name.startswith("head.")
-        or ".lora_" in name
-        or {op.op_type for op, _ in usage.uses.get(name, ())} == {"BatchNormalization"}
+
+
+    def count_layers(names: Iterable[str]) -> int:
+        return sum(any(map(is_linear, usage.readers(name))) for name in names)
+
+    if not (constant_layers := count_layers(guessed.keys() - initializers)):
+        return True
+    if constant_layers > max(count_layers(initializers), 2):  # more than a fixed filter, even if the Identity is gone
+        return False
+    adapters = property_of(skeleton, "claret.lora")
+    head = set(itertools.dropwhile(lambda op: op.op_type != "Identity" or op.proto.name, structure.ops))
+    return not all(
+        json.dumps(name) in adapters
+        or not guessed[name].tensor.dims
+        or all(op in head or op.op_type == "BatchNormalization" for op, _ in usage.uses[name])
         for name in initializers
     )
-    constants = (name for name, stored in floats.items() if not stored.is_initializer)
-    return not (are_added and any(is_product(use) for name in constants for use in usage.readers(name)))
 
 
 @dataclass(frozen=True)
@@ -100,7 +115,7 @@ class _Tensor:
 
     @functools.cached_property
     def is_in_layer(self) -> bool:
-        return any(is_product(use) or is_layer_weight(use) for use in self.readers)
+        return any(is_linear(use) or is_layer_weight(use) for use in self.readers)
 
     @property
     def is_single(self) -> bool:
@@ -158,7 +173,7 @@ def _additive_mask(x: _Tensor) -> Verdict | None:
     return Verdict(Role.SETTING if x.is_single else Role.BUFFER, "a mask", is_guess)
 
 
-def _recorded(x: _Tensor) -> Verdict | None:
+def _exporter_record(x: _Tensor) -> Verdict | None:
     if not (record := x.file.record):
         return None
     sources = record.sources(x.name)
@@ -240,7 +255,7 @@ def _layer_weight(x: _Tensor) -> Verdict | None:
         if kind_of(use[0]).endswith("Normalization") and x.is_filler:
             return Verdict(Role.BUFFER, "ones or zeros for a normalization without parameters")
         return Verdict(Role.PARAMETER, f"a weight of {kind_of(use[0])}")
-    if use := next(filter(is_product, x.readers), None):
+    if use := next(filter(is_linear, x.readers), None):
         # A fixed filter or projection looks the same, but for its name.
         is_guess = x.is_module_state and not x.words & _PARAMETER_WORDS
         return (is_guess and _round_numbers(x)) or Verdict(Role.PARAMETER, f"a weight of {kind_of(use[0])}", is_guess)
@@ -277,7 +292,7 @@ def _named_parameter(x: _Tensor) -> Verdict | None:
     return Verdict(Role.PARAMETER, "named as a parameter", may_be_fixed_scores)
 
 
-def _scaling(x: _Tensor) -> Verdict | None:
+def _scale(x: _Tensor) -> Verdict | None:
     usage = x.file.usage
     if x.is_single and x.is_only(usage.scales_attention) and patterns.is_root_of_size(x.sample):
         return Verdict(Role.SETTING, "an attention scale", is_guess=x.is_module_state)
@@ -304,7 +319,7 @@ _RULES: tuple[Callable[[_Tensor], Verdict | None], ...] = (
     _statistic,
     _constant_node,
     _additive_mask,
-    _recorded,
+    _exporter_record,
     _setting,
     _frequencies,
     _named_buffer,
@@ -314,7 +329,7 @@ _RULES: tuple[Callable[[_Tensor], Verdict | None], ...] = (
     _bias,
     _literal,
     _named_parameter,
-    _scaling,
+    _scale,
     _round_numbers,
     _anything_else,
 )

@@ -2,9 +2,9 @@
 
 from collections.abc import Container, Iterator
 
-from claret.runtime.model.structure import Op, Structure
+from claret.runtime.model.structure import Op, Structure, Use
 from claret.runtime.model.tensors import dtype_of
-from claret.runtime.model.weights import PASS_THROUGH, Use, final_uses, uses_by_name
+from claret.runtime.model.weights import PASS_THROUGH, final_uses
 
 _SETTING_INPUTS = {
     "Attention": (3,),
@@ -44,8 +44,8 @@ _SCALE_INPUTS = {
     "QuantizeLinear": (1,),
 }
 _STATE_INPUTS = {"LSTM": (5, 6), "DynamicQuantizeLSTM": (5, 6), "GRU": (5,), "RNN": (5,)}
-_PRODUCTS = {"Conv", "ConvTranspose", "DeformConv", "Einsum", "FusedConv", "FusedGemm", "FusedMatMul", "Gemm", "MatMul"}
-_INTEGER_PRODUCTS = {"MatMulInteger", "ConvInteger", "DynamicQuantizeLinear"}
+_LINEAR_OPS = {"Conv", "ConvTranspose", "DeformConv", "Einsum", "FusedConv", "FusedGemm", "FusedMatMul", "Gemm", "MatMul"}
+_INTEGER_OPS = {"MatMulInteger", "ConvInteger", "DynamicQuantizeLinear"}
 REARRANGING = PASS_THROUGH | {"Flatten", "Slice", "Split", "Tile", "Transpose"}
 _ROUNDING = {"DequantizeLinear", "QuantizeLinear"}
 _RESCALING = {"Add", "Div", "Mul", "Sub"}
@@ -57,8 +57,8 @@ def kind_of(op: Op) -> str:
     return op.op_type.rpartition(".")[2]
 
 
-def is_product(use: Use) -> bool:
-    return kind_of(use[0]) in _PRODUCTS
+def is_linear(use: Use) -> bool:
+    return kind_of(use[0]) in _LINEAR_OPS
 
 
 def is_layer_weight(use: Use) -> bool:
@@ -93,7 +93,8 @@ def _is_invariant(use: Use) -> bool:
     op, position = use
     if (name := _carried_name(use)) is None:
         return False
-    body, copies = op.bodies["body"], {name}
+    body = op.bodies["body"]
+    copies = {name}
     for inner in body.ops:
         if inner.op_type == "Identity" and not copies.isdisjoint(inner.inputs):
             copies.update(inner.outputs)
@@ -103,8 +104,10 @@ def _is_invariant(use: Use) -> bool:
 
 class Usage:
     def __init__(self, structure: Structure) -> None:
-        self.uses, self._stored, self._inputs = uses_by_name(structure), structure.stored, set(structure.main.inputs)
-        self._makers = {name: op for op in structure.ops for name in op.outputs if name}
+        self.uses = structure.uses
+        self._producers = structure.producers
+        self._stored = structure.stored
+        self._inputs = set(structure.main.inputs)
 
     def readers(self, name: str) -> list[Use]:
         """The nodes that compute with a tensor's values."""
@@ -140,21 +143,21 @@ class Usage:
         origin = self._origin(_other_operand(use), REARRANGING | {"Gather", "Sub"})
         if origin in self._stored:
             return dtype_of(self._stored[origin].tensor.data_type).name.removeprefix("u") in ("int8", "int4")
-        return origin in self._makers and self._makers[origin].op_type in _INTEGER_PRODUCTS
+        return origin in self._producers and self._producers[origin].op_type in _INTEGER_OPS
 
     def follows_layer(self, use: Use) -> bool:
-        """Whether it is the bias of a product with a weight, or the scale or bias of a normalization."""
+        """Whether it is the bias of a linear layer, or the scale or bias of a normalization."""
         through = REARRANGING | {"Mul"} if use[0].op_type == "Add" else REARRANGING
-        if use[0].op_type not in ("Add", "Mul") or not (layer := self._maker(_other_operand(use), through)):
+        if use[0].op_type not in ("Add", "Mul") or not (layer := self._producer(_other_operand(use), through)):
             return False
         if layer.op_type == "InstanceNormalization":  # as GroupNorm is written
             return True
-        return use[0].op_type == "Add" and kind_of(layer) in _PRODUCTS and not self._multiplies_activations(layer)
+        return use[0].op_type == "Add" and kind_of(layer) in _LINEAR_OPS and not self._multiplies_activations(layer)
 
     def scales_attention(self, use: Use) -> bool:
         if use[0].op_type not in ("Mul", "Div"):
             return False
-        around = [self._maker(_other_operand(use), REARRANGING), *(op for op, _ in self._later(use[0]))]
+        around = [self._producer(_other_operand(use), REARRANGING), *(op for op, _ in self._later(use[0]))]
         return any(op and self._multiplies_activations(op) for op in around)
 
     def makes_angles(self, use: Use) -> bool:
@@ -171,14 +174,14 @@ class Usage:
         if op.op_type not in _RESCALING or (position == 0 and op.op_type in ("Sub", "Div")):
             return False
         *steps, origin = self._path(_other_operand(use), _PREPROCESSING)
-        operands = (name for step in steps for name in self._makers[step].inputs[1:])
+        operands = (name for step in steps for name in self._producers[step].inputs[1:])
         return origin in self._inputs and all(self._origin(name, REARRANGING) in self._stored for name in operands)
 
     def standardizes_input(self, use: Use) -> bool:
         """Whether it is the mean or the deviation in (x - mean) / deviation."""
         if use[0].op_type == "Add" or not self.rescales_input(use):
             return False
-        steps = [use[0], *map(self._makers.get, self._path(_other_operand(use), _PREPROCESSING))]
+        steps = [use[0], *map(self._producers.get, self._path(_other_operand(use), _PREPROCESSING))]
         return any(step and step.op_type == "Sub" for step in steps)
 
     def _adds_epsilon(self, op: Op) -> bool:
@@ -196,8 +199,8 @@ class Usage:
     def _later(self, op: Op) -> list[Use]:
         return [use for name in op.outputs for use in self.readers(name)]
 
-    def _maker(self, name: str, through: Container[str]) -> Op | None:
-        return self._makers.get(self._origin(name, through))
+    def _producer(self, name: str, through: Container[str]) -> Op | None:
+        return self._producers.get(self._origin(name, through))
 
     def _origin(self, name: str, through: Container[str]) -> str:
         return list(self._path(name, through))[-1]
@@ -206,7 +209,7 @@ class Usage:
         """A tensor, and those before it along the first inputs of such ops."""
         for _ in range(_NEARBY):
             yield name
-            if not (op := self._makers.get(name)) or op.op_type not in through or not op.inputs:
+            if not (op := self._producers.get(name)) or op.op_type not in through or not op.inputs:
                 return
             name = op.inputs[0]
 

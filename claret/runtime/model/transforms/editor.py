@@ -24,7 +24,7 @@ class Editor:
         model: The copy. Its analysis, like `ops`, `producers` and `uses`, describes the graph before any edit. Pass
             only its ops to the editor; each one's `proto` may be changed in place.
         ops: Those that can be edited, each after the ones that it reads.
-        graph: The copy's main graph, for changes to its inputs and outputs.
+        graph: The copy's main graph.
     """
 
     def __init__(self, model: Model) -> None:
@@ -92,6 +92,18 @@ class Editor:
             keep_only(graph.initializer, lambda tensor: id(tensor) not in tensors)
         self.remove_inputs(names)
 
+    def add_input(self, value: onnx.ValueInfoProto) -> None:
+        """Make a tensor the last input. A node that made it is removed."""
+        if op := self.producers.get(value.name):
+            self.remove(op)
+        self.remove_inputs([value.name])
+        keep_only(self.graph.value_info, lambda other: other.name != value.name)
+        self.graph.input.append(value)
+
+    def set_outputs(self, values: Iterable[onnx.ValueInfoProto]) -> None:
+        del self.graph.output[:]
+        self.graph.output.extend(values)
+
     def remove_inputs(self, names: Iterable[str]) -> None:
         names = set(names)
         keep_only(self.graph.input, lambda value: value.name not in names)
@@ -108,9 +120,10 @@ class Editor:
 
     def include(self, other: Model) -> None:
         """Take another model's weights, functions and nodes, which wait like those of `node`. Names must not clash."""
-        self.add(*payloads.copied(other.skeleton).graph.node)
+        self.add(*onnx.GraphProto(node=other.skeleton.graph.node).node)
         self.graph.initializer.extend(other.skeleton.graph.initializer)
-        self.model.skeleton.functions.extend(other.skeleton.functions)
+        functions = self.model.skeleton.functions
+        functions.extend([function for function in other.skeleton.functions if function not in functions])
         self._payloads.update(other.payloads)
         self._allow_unlisted_weights()
         for domain, version in other.opsets.items():
@@ -167,7 +180,7 @@ class Editor:
         """Set one of the model's metadata properties, or remove it with None."""
         declarations.set_property(self.model.skeleton, key, value)
 
-    def finish(self, prune: bool = True) -> Model:
+    def finish(self, prune: bool = True, keep_inputs: bool = True) -> Model:
         """The edited model; with `prune`, without whatever nothing reads. The editor is then spent."""
         for graph in reversed(self._graphs):  # inner ones first, since moving a node copies its subgraphs
             nodes = self._surround(graph, [new for old in graph.node for new in self._surround(old, [old])])
@@ -176,7 +189,7 @@ class Editor:
                 del graph.node[:]
                 graph.node.extend(copies.node)
         if prune:
-            cutting.prune(self.model.skeleton)
+            cutting.prune(self.model.skeleton, keep_inputs)
         skeleton = payloads.split(self.model.skeleton, self._payloads)
         return derive(self.model, skeleton, payloads.used_by(skeleton, self.model.payloads))
 

@@ -11,6 +11,7 @@ from claret.geometry import Array
 from claret.runtime.model import sources
 from claret.runtime.model.formats import safetensors_file
 from claret.runtime.model.model import Model, load
+from claret.runtime.model.transforms.editor import Editor
 from claret.runtime.model.transforms.lora.parameters import Parameters
 from claret.runtime.model.transforms.lora.record import adapters_of
 from claret.session.nn.heads import with_classes
@@ -124,7 +125,7 @@ class EncoderGraph:
         kept = [name for name in outputs[: outputs.index(self._states) + 1] if name != EMBEDDING or not self.modules]
         attached = attach(model, build, [self._states, *masks], seed)
         attached = load(attached, {_name_in(attached, name): x for name, x in weights.items()})
-        present = {name for op in attached.structure.main.ops for name in op.outputs}
+        present = attached.structure.producers
         return attached.with_metadata({_OUTPUTS: json.dumps([name for name in kept if name in present])})
 
     def _is_classifier(self, model: Model) -> bool:
@@ -156,7 +157,7 @@ class EncoderGraph:
 
 def with_scale(model: Model, scale: list[list[float]] | None) -> Model:
     """The model, whose last layer is followed by these factors and offsets in place of any earlier ones."""
-    if any(_UNSCALED in op.outputs for op in model.structure.main.ops):
+    if _UNSCALED in model.structure.producers:
         model = _with_output_name(model.cut(_UNSCALED), LOGITS)
     if scale:
         inner = _with_output_name(model.cut(model.outputs[0].name), _UNSCALED)
@@ -205,18 +206,14 @@ def _name_in(model: Model, name: str) -> str:
 
 
 def _with_pooling_mask(model: Model) -> Model:
-    draft = model.draft()
-    inputs = draft.skeleton.graph.input
+    editor = Editor(model)
+    inputs = editor.graph.input
     inputs.append(next(value for value in inputs if value.name == MASK))
     inputs[-1].name = POOLING_MASK
-    return draft.rebuilt()
+    return editor.finish(prune=False)
 
 
 def _with_output_name(model: Model, name: str) -> Model:
-    """For a model with one output, which no node reads."""
-    draft = model.draft()
-    graph = draft.skeleton.graph
-    for node in graph.node:
-        node.output[:] = [name if x == graph.output[0].name else x for x in node.output]
-    graph.output[0].name = name
-    return draft.rebuilt()
+    editor = Editor(model)
+    editor.rename({model.outputs[0].name: name})
+    return editor.finish(prune=False)

@@ -1,4 +1,4 @@
-"""What a decoder's graph takes and gives, read from its inputs' names."""
+"""What a decoder's graph takes and gives, as it declares or as its inputs' names say."""
 
 import re
 from collections.abc import Sequence
@@ -7,6 +7,7 @@ import numpy as np
 
 from claret.errors import ModelError
 from claret.geometry import Array
+from claret.runtime.model.declarations import declared_caches
 from claret.runtime.model.model import Model
 from claret.runtime.model.tensors import TensorSpec, working_dtype
 from claret.session.tasks.text.examples import mask_of, pad_rows
@@ -23,9 +24,15 @@ _KNOWN = (
 def is_decoder(model: Model, folder: Folder) -> bool:
     names = [spec.name for spec in model.inputs]
     architectures = " ".join(folder.setting("architectures") or ())
-    if ENCODER_STATES in names or any(name.startswith("past") for name in names):
+    if ENCODER_STATES in names or _caches_of(model):
         return True
     return any(x.name == "logits" for x in model.outputs) and bool(re.search("ForCausalLM|LMHeadModel", architectures))
+
+
+def _caches_of(model: Model) -> dict[str, str]:
+    pasts = (spec.name for spec in model.inputs if spec.name.startswith("past"))
+    by_name = {name: re.sub("^past(_key_values)?", "present", name) for name in pasts}
+    return declared_caches(model.skeleton.graph.input) or by_name
 
 
 class Decoder:
@@ -34,8 +41,7 @@ class Decoder:
         self._specs = {spec.name: spec for spec in model.inputs}
         outputs = [spec.name for spec in model.outputs]
         op_types = {op.proto.op_type for op in model.structure.ops}
-        pasts = (name for name in self._specs if name.startswith("past"))
-        self.caches = {name: re.sub("^past(_key_values)?", "present", name) for name in pasts}
+        self.caches = _caches_of(model)
         strays = [name for name in self._specs if name not in _KNOWN and self.caches.get(name) not in outputs]
         if strays or "input_ids" not in self._specs or "logits" not in outputs:
             problem = (

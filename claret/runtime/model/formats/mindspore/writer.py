@@ -1,6 +1,5 @@
 """Collects the ONNX graph for some of an .ms file's nodes."""
 
-import itertools
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,8 @@ from onnx import helper, numpy_helper
 from claret.geometry import FLOAT16, FLOAT32, Array
 from claret.runtime.model.formats.mindspore.tables import File, Node
 
-OPSET = 17
+OPSET = 17from claret.runtime.model.names import FreshNames
+
 TO_NCHW, TO_NHWC = [0, 3, 1, 2], [0, 2, 3, 1]
 
 
@@ -23,12 +23,9 @@ class Writer:
         self.file, self.nodes, self.initializers = file, list[onnx.NodeProto](), list[onnx.TensorProto]()
         self.names: dict[int, str] = {}
         self.current: Node | None = None
-        self._trained, self._taken, self._transposes = trained, set[str](), dict[str, tuple[str, list[int]]]()
-
-    def unique(self, wanted: str) -> str:
-        candidates = itertools.chain([wanted], (f"{wanted}_{n}" for n in itertools.count(2)))
-        self._taken.add(name := next(name for name in candidates if name not in self._taken))
-        return name
+        self.unique = FreshNames().take
+        self._trained = trained
+        self._transposes: dict[str, tuple[str, list[int]]] = {}
 
     def name_of(self, index: int) -> str:
         if index not in self.names:
