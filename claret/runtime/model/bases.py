@@ -18,7 +18,7 @@ _METADATA = "claret.base"
 
 def without(skeleton: onnx.ModelProto, base: Payloads, path: str) -> onnx.ModelProto:
     """Each such tensor is left empty, with its shape and its hash in the metadata."""
-    result, missing = stores.copied(skeleton), {}
+    result, missing = stores.copy_proto(skeleton), {}
     for at, tensor in enumerate(stores.tensors_in(result)):
         if (key := stores.key_of(tensor)) and key in base:
             missing[at] = key, list(tensor.dims)

@@ -7,11 +7,11 @@ from typing import Any
 import onnx
 
 from claret.errors import InputError, suggest
-from claret.runtime.model.payloads import copied, graphs_in, subgraphs_of
+from claret.runtime.model.payloads import copy_proto, graphs_in, subgraphs_of
 
 
 def cut(skeleton: onnx.ModelProto, outputs: list[str]) -> onnx.ModelProto:
-    result = copied(skeleton)
+    result = copy_proto(skeleton)
     graph = result.graph
     described = _value_infos(skeleton)
     known = dict.fromkeys([*(name for node in graph.node for name in node.output if name), *described])

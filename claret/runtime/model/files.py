@@ -33,7 +33,7 @@ _BY_FLATBUFFER_IDENTIFIER = {
 _MINDSPORE_ENCRYPTED = (0x7F3A5ED8, 0x7F3A5ED9, 0x7F3A5EDA)  # AES-GCM, AES-CBC and SM4
 
 
-def mapped(path: FilePath) -> Contents:
+def map_file(path: FilePath) -> Contents:
     try:
         with open(path, "rb") as file:
             try:
@@ -81,7 +81,7 @@ def check_writable(path: FilePath) -> None:
 
 
 def is_same_file(first: FilePath, second: FilePath) -> bool:
-    """By any spelling or link, and also if it does not exist yet."""
+    """Whether two paths name one file, by any spelling or link, and also if it does not exist yet."""
     try:
         return os.path.samefile(first, second)
     except OSError:

@@ -8,6 +8,7 @@ from collections import ChainMap
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
@@ -48,7 +49,9 @@ class Model:
             raise ModelError(f"{name} is not a whole ONNX model: it has no graph with outputs")
         if not skeleton.opset_import:
             raise ModelError(f"{name} is not a whole ONNX model: it names no opset, so it may be cut short")
-        self.skeleton, self.payloads, self.extras = skeleton, payloads, extras or Extras()
+        self.skeleton = skeleton
+        self.payloads = payloads
+        self.extras = extras or Extras()
         self.opsets = opsets_of(skeleton.opset_import)
         self.structure = Structure(graph, self.opsets, skeleton.functions, payloads)
         self.weights = find_weights(skeleton, self.structure)
@@ -72,10 +75,6 @@ class Model:
         """An initializer or a Constant, in its working type. The array must not be changed."""
         return stores.values_of(self.structure.stored[name].tensor, self.payloads)
 
-    def draft(self) -> "Model":
-        """A copy whose skeleton may be edited, and then be made a model again by `rebuilt`."""
-        return derive(self, stores.copied(self.skeleton), self.payloads)
-
     def rebuilt(self) -> "Model":
         added: dict[str, Array] = {}
         skeleton = stores.split(self.skeleton, added)
@@ -83,21 +82,23 @@ class Model:
 
     def with_weights(self, values: Mapping[str, Array]) -> "Model":
         """The same graph with other values for these weights. It keeps no array of a `Fetched`; see `in_memory`."""
-        draft, added, deferred = self.draft(), dict[str, Array](), dict[str, stores.Deferred]()
+        skeleton = stores.copy_proto(self.skeleton)
+        stored = Structure(skeleton.graph, self.opsets, skeleton.functions).stored
+        payloads: dict[str, Any] = dict(self.payloads)
         for name in values:
             if isinstance(values, stores.Fetched):
-                deferred |= stores.defer(draft.weights[name].tensor, functools.partial(values.__getitem__, name))
+                payloads |= stores.defer(stored[name].tensor, functools.partial(values.__getitem__, name))
             else:
-                stores.overwrite(draft.weights[name].tensor, values[name], added)
-        return derive(self, draft.skeleton, stores.used_by(draft.skeleton, ChainMap(added, deferred, self.payloads)))  # type: ignore[arg-type]
+                stores.overwrite(stored[name].tensor, values[name], payloads)
+        return derive(self, skeleton, stores.used_by(skeleton, payloads))
 
     def in_memory(self) -> "Model":
-        """With every weight fetched, so that its source is free to change."""
+        """The model with every weight fetched, so that its source is free to change."""
         return derive(self, self.skeleton, {key: np.asarray(raw) for key, raw in self.payloads.items()})
 
     def with_metadata(self, entries: Mapping[str, str]) -> "Model":
         """The same model, with these metadata properties added or replaced."""
-        onnx.helper.set_model_props(skeleton := stores.copied(self.skeleton), self.metadata | dict(entries))
+        onnx.helper.set_model_props(skeleton := stores.copy_proto(self.skeleton), self.metadata | dict(entries))
         return Model(skeleton, self.payloads, extras=self.extras.source_only())
 
     def cut(self, outputs: str | Sequence[str]) -> "Model":
@@ -106,8 +107,8 @@ class Model:
         return derive(self, skeleton, stores.used_by(skeleton, self.payloads))
 
     def to_proto(self) -> onnx.ModelProto:
-        """As one message, with its weights inside."""
-        return stores.joined(self.skeleton, self.payloads)
+        """The model as one message, with its weights inside."""
+        return stores.join(self.skeleton, self.payloads)
 
     def to_bytes(self, format: str = "onnx") -> bytes:
         """The contents of an "onnx" or a "claret" file."""
@@ -156,12 +157,12 @@ def load(source: ModelSource, weights: Mapping[str, ArrayLike] | None = None) ->
     if isinstance(source, Model | onnx.ModelProto):
         if isinstance(source, Model) and not weights:
             return source
-        proto = stores.copied(source.skeleton if isinstance(source, Model) else source)
+        proto = stores.copy_proto(source.skeleton if isinstance(source, Model) else source)
         payloads = dict(source.payloads) if isinstance(source, Model) else {}
         stores.supply(proto, weights or {}, added := dict[str, Array]())
         skeleton = stores.split(proto, added)
         extras = Extras(origin=source.extras.origin) if isinstance(source, Model) else None
-        return _checked(skeleton, stores.used_by(skeleton, payloads | added), "the model", extras)
+        return _make_model(skeleton, stores.used_by(skeleton, payloads | added), "the model", extras)
     contents, name, path = contents_of(source)
     if contents[: len(claret_file.MAGIC)] == claret_file.MAGIC:
         return load(_read_claret(contents, name, path), weights)
@@ -172,7 +173,7 @@ def load(source: ModelSource, weights: Mapping[str, ArrayLike] | None = None) ->
         return Model(model.skeleton, model.payloads, extras=Extras(mindspore=(contents, None), origin=origin_at(path)))
     files.refuse_other_formats(contents, name)
     skeleton, stored, data_files = onnx_file.read(contents, name, path, weights or {})
-    return _checked(skeleton, stored, name, Extras(origin=origin_at(path, data_files)))
+    return _make_model(skeleton, stored, name, Extras(origin=origin_at(path, data_files)))
 
 
 def _read_claret(contents: Contents, name: str, path: Path | None) -> Model:
@@ -182,7 +183,7 @@ def _read_claret(contents: Contents, name: str, path: Path | None) -> Model:
         base = _base_at(base_path, name)
         payloads = bases.restore(skeleton, payloads, base.payloads, name)
         needed = base.extras.origin.files
-    return _checked(skeleton, payloads, name, replace(extras, origin=origin_at(path, needed)))
+    return _make_model(skeleton, payloads, name, replace(extras, origin=origin_at(path, needed)))
 
 
 def _base_at(path: str, checkpoint: str) -> Model:
@@ -193,17 +194,17 @@ def _base_at(path: str, checkpoint: str) -> Model:
 
 
 def contents_of(source: object) -> tuple[Contents, str, Path | None]:
-    """With the name for messages, and the file's path."""
+    """A source's bytes, its name for messages, and its path."""
     if isinstance(source, bytes | bytearray | memoryview):
         return bytes(source), "the model", None
     if isinstance(source, str | os.PathLike):
-        return files.mapped(path := sources.locate(source)), os.fspath(path), path
+        return files.map_file(path := sources.locate(source)), os.fspath(path), path
     raise InputError(
         f"a model must be a path, bytes, an onnx.ModelProto or a claret.Model, not {type(source).__name__}"
     )
 
 
-def _checked(skeleton: onnx.ModelProto, payloads: Payloads, name: str, extras: Extras | None = None) -> Model:
+def _make_model(skeleton: onnx.ModelProto, payloads: Payloads, name: str, extras: Extras | None = None) -> Model:
     try:
         model = Model(skeleton, payloads, name, extras)
     except (TypeError, UnicodeDecodeError) as error:  # protobuf gives bytes for a name that is not UTF-8

@@ -107,7 +107,7 @@ def tensors_in(proto: onnx.ModelProto) -> Iterator[TensorProto]:
 
 
 def values_of(tensor: TensorProto, payloads: Payloads) -> Array:
-    """In their working type. The array may be the payload itself, so nobody may change it."""
+    """A tensor's values, in their working type. The array may be the payload itself, so it must not change."""
     if (key := key_of(tensor)) is None:
         array = stored_array(tensor)
     elif _is_packed(tensor):
@@ -153,7 +153,8 @@ def supply(proto: onnx.ModelProto, weights: Mapping[str, Any], payloads: dict[st
     for name, value in weights.items():
         if name not in tensors:
             raise InputError(f"the model has no initializer {name!r}; {suggest(str(name), tensors)}")
-        array, dtype = np.array(value), dtype_of((tensor := tensors[name]).data_type)
+        array = np.array(value)
+        dtype = dtype_of((tensor := tensors[name]).data_type)
         fits = ("float" in dtype.name and array.dtype.kind in "fiuV") or np.can_cast(array.dtype, dtype)
         if array.shape != tuple(tensor.dims) or not fits:
             raise InputError(f"{name!r} must be {dtype}{list(tensor.dims)}, but is {array.dtype}{list(array.shape)}")
@@ -162,7 +163,8 @@ def supply(proto: onnx.ModelProto, weights: Mapping[str, Any], payloads: dict[st
 
 def as_deferred(tensor: TensorProto, made: Mapping[str, Array], fetch: Callable[[], Array]) -> dict[str, Deferred]:
     """In place of the payload that was just `made` for a tensor, one that fetches the same values again."""
-    name, dtype = tensor.name, dtype_of(tensor.data_type)
+    name = tensor.name
+    dtype = dtype_of(tensor.data_type)
 
     def again(key: str) -> Array:
         raw = bytes_of(fetch().astype(dtype, copy=False))
@@ -175,7 +177,7 @@ def as_deferred(tensor: TensorProto, made: Mapping[str, Array], fetch: Callable[
 
 
 def defer(tensor: TensorProto, fetch: Callable[[], Array]) -> dict[str, Deferred]:
-    """As `overwrite`, but the payload, if there is one, fetches the values again. They must not change meanwhile."""
+    """Overwrite a tensor, with a payload that fetches the values again. They must not change meanwhile."""
     made: dict[str, Array] = {}
     overwrite(tensor, fetch(), made)
     return as_deferred(tensor, made, fetch)
@@ -205,11 +207,11 @@ def split(proto: onnx.ModelProto, payloads: dict[str, Array]) -> onnx.ModelProto
         if math.prod(tensor.dims) >= _SMALLEST and tensor.data_type != TensorProto.STRING and not tensor.external_data:
             raw = tensor.raw_data or numpy_helper.from_array(stored_array(tensor)).raw_data
             set_bytes(tensor, np.frombuffer(raw, np.uint8), payloads)
-    return copied(proto)
+    return copy_proto(proto)
 
 
-def joined(skeleton: onnx.ModelProto, payloads: Payloads) -> onnx.ModelProto:
-    proto = copied(skeleton)
+def join(skeleton: onnx.ModelProto, payloads: Payloads) -> onnx.ModelProto:
+    proto = copy_proto(skeleton)
     for tensor in tensors_in(proto):
         if key := key_of(tensor):
             tensor.ClearField("external_data")
@@ -222,7 +224,7 @@ def used_by(skeleton: onnx.ModelProto, payloads: Payloads) -> dict[str, Array | 
     return {key: payloads[key] for tensor in tensors_in(skeleton) if (key := key_of(tensor))}
 
 
-def copied(proto: onnx.ModelProto) -> onnx.ModelProto:
+def copy_proto(proto: onnx.ModelProto) -> onnx.ModelProto:
     copy = onnx.ModelProto()
     copy.CopyFrom(proto)
     return copy

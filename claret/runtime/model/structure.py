@@ -40,7 +40,7 @@ class Op:
 
     @property
     def reads(self) -> list[str]:
-        """Its inputs, and what its subgraphs take from around them."""
+        """The node's inputs, and what its subgraphs take from around them."""
         return [*filter(None, self.inputs), *(name for body in self.bodies.values() for name in body.captures)]
 
     def standalone(self) -> onnx.NodeProto:
@@ -77,7 +77,7 @@ class Body:
     output_types: tuple[onnx.TypeProto, ...] = ()
 
     def walk(self) -> Iterable[Op]:
-        """Its ops and those of its subgraphs."""
+        """The graph's ops and those of its subgraphs."""
         for op in self.ops:
             yield op
             for body in op.bodies.values():
@@ -261,7 +261,7 @@ def _decode(attribute: AttributeProto) -> Any:
 
 
 def _needed_ops(ops: list[Op], outputs: Iterable[str]) -> tuple[Op, ...]:
-    """In the file's order wherever that is a valid one."""
+    """The ops that the outputs need, in the file's order wherever that is a valid one."""
     producers = {name: op for op in ops for name in op.outputs if name}
     sources: dict[Op, list[Op]] = {}
     pending = [producers[name] for name in outputs if name in producers]

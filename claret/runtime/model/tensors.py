@@ -29,14 +29,14 @@ class TensorSpec:
 
     @property
     def shape_text(self) -> str:
-        """As messages show it, such as "[batch, 4]"."""
+        """The shape as messages show it, such as "[batch, 4]"."""
         if self.shape is None:
             return "[any shape]"
         return f"[{', '.join('?' if extent is None else str(extent) for extent in self.shape)}]"
 
     @property
     def type_text(self) -> str:
-        """Its type, as messages show it."""
+        """The tensor's type, as messages show it."""
         tensor = f"{'string' if self.dtype == OBJECT else self.dtype}{self.shape_text}"
         text = {"tensor": tensor, "sequence": f"sequence of {tensor}"}.get(self.kind, self.kind)
         return f"optional {text}" if self.optional else text

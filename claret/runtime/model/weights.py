@@ -30,7 +30,7 @@ class Weight:
 
     @functools.cached_property
     def verdict(self) -> Verdict:
-        """Found at its first use, since it may need values that an export would have to fetch from a device."""
+        """The role is found at its first use, since it may need values that would have to come from a device."""
         return self.judge()
 
     @property
@@ -43,7 +43,7 @@ class Weight:
 
     @property
     def dtype(self) -> DType:
-        """As the file stores it."""
+        """The type that the file stores."""
         return dtype_of(self.tensor.data_type)
 
 
@@ -57,7 +57,9 @@ def uses_by_name(structure: Structure) -> Uses:
 
 def final_uses(name: str, uses: Uses, through: Container[str] = PASS_THROUGH) -> list[Use]:
     """The uses of a tensor, seen through the nodes that only hand it on."""
-    found, names, seen = [], [name], {name, ""}
+    found = []
+    names = [name]
+    seen = {name, ""}
     for current in names:
         for op, position in uses.get(current, ()):
             if op.op_type not in through:

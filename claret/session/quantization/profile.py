@@ -40,10 +40,10 @@ class Profile:
     source: str = field(default="the profile", compare=False)
 
     def save(self, path: FilePath | None = None) -> None:
-        """As YAML. Without a path it goes to claret's cache, where `quantize` looks for it."""
+        """Write the profile as YAML. Without a path it goes to claret's cache, where `quantize` looks for it."""
         if path is None:
             with contextlib.suppress(OSError):  # `replacing` reports it
-                (path := _cached(self.graph_hash, self.weights_hash)).parent.mkdir(parents=True, exist_ok=True)
+                (path := _cache_path(self.graph_hash, self.weights_hash)).parent.mkdir(parents=True, exist_ok=True)
         tensors = {
             name: {"min": x.low, "max": x.high, "reach": x.reach, "histogram": " ".join(map(str, x.counts.tolist()))}
             for name, x in self.tensors.items()
@@ -107,7 +107,9 @@ def calibrate(model: ModelSource, batches: Iterable[Inputs], device: str | None 
     Example:
         >>> profile = claret.calibrate("model.onnx", [{"x": x[:6]}, {"x": x[6:]}])
     """
-    loaded, tensors, count = load(model), defaultdict[str, Histogram](Histogram), 0
+    loaded = load(model)
+    tensors = defaultdict[str, Histogram](Histogram)
+    count = 0
 
     def note(arrays: Iterable[tuple[str, object]]) -> None:
         for name, array in arrays:
@@ -133,11 +135,11 @@ def calibrate(model: ModelSource, batches: Iterable[Inputs], device: str | None 
 
 def profile_for(model: Model, given: Profile | FilePath | None) -> Profile:
     graph_hash, weights_hash = hashes_of(model)
-    if given is None and not _cached(graph_hash, weights_hash).exists():
+    if given is None and not _cache_path(graph_hash, weights_hash).exists():
         raise InputError(
-            f"there is no profile of this model at {_cached(graph_hash, weights_hash)}; run `calibrate` on it first"
+            f"there is no profile of this model at {_cache_path(graph_hash, weights_hash)}; run `calibrate` on it first"
         )
-    profile = given if isinstance(given, Profile) else Profile.load(given or _cached(graph_hash, weights_hash))
+    profile = given if isinstance(given, Profile) else Profile.load(given or _cache_path(graph_hash, weights_hash))
     if profile.graph_hash != graph_hash:
         raise InputError(
             f"{profile.source} is of another graph ({profile.graph_hash}, not {graph_hash}); calibrate this model"
@@ -161,5 +163,5 @@ def hashes_of(model: Model) -> tuple[str, str]:
     return graph.hexdigest(), weights.hexdigest()
 
 
-def _cached(graph_hash: str, weights_hash: str) -> Path:
+def _cache_path(graph_hash: str, weights_hash: str) -> Path:
     return cache.folder() / "profiles" / f"{graph_hash}{weights_hash}.yaml"

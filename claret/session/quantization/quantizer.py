@@ -13,6 +13,7 @@ from claret.geometry import FLOAT32, Array
 from claret.runtime.model.files import FilePath
 from claret.runtime.model.model import Model, ModelSource, load
 from claret.runtime.model.structure import Op
+from claret.runtime.model.transforms.batch_norm import fold_batch_norm
 from claret.runtime.model.transforms.block_storage import quantize_to_four_bits
 from claret.runtime.model.transforms.editor import Editor
 from claret.runtime.model.transforms.weight_storage import (
@@ -23,7 +24,6 @@ from claret.runtime.model.transforms.weight_storage import (
 )
 from claret.runtime.model.weights import Role
 from claret.session.core.options import check_choice, check_real
-from claret.session.quantization.folding import with_folded_batch_norm
 from claret.session.quantization.profile import Profile, profile_for
 from claret.session.quantization.ranges import METHODS
 from claret.session.training.selection import matches
@@ -91,7 +91,7 @@ def quantize(
     )
     settings = _Settings(profile_for(loaded, profile), *choices, percentile, 2 ** (weight_bits - 1) - 1, for_training)
     loaded = _with_channel_scales(loaded)
-    quantizer = _Quantizer(Editor(loaded if for_training else with_folded_batch_norm(loaded)), settings)
+    quantizer = _Quantizer(Editor(loaded if for_training else fold_batch_norm(loaded)), settings)
     ops = [op for op in quantizer.editor.ops if kept.isdisjoint((op.name, op.op_type))]
     if not (done := [op for op in ops if quantizer.add(op)]):
         raise ModelError("the model has no Conv, Gemm or MatMul with float32 weights to quantize")
@@ -134,7 +134,8 @@ class _Quantizer:
             or values.ndim < 2
         ):
             return False
-        axis, name = channel_axis(op, position, values.ndim), op.inputs[position]
+        axis = channel_axis(op, position, values.ndim)
+        name = op.inputs[position]
         if op.op_type == "Gather":
             if values.size < _SMALLEST_TABLE:
                 return False
@@ -171,7 +172,8 @@ class _Quantizer:
                 return None
             floats = self._model.values(name)
             return floats if can_hold("int8", floats) else None
-        op, stored = self._producers.get(name), self._model.structure.stored
+        op = self._producers.get(name)
+        stored = self._model.structure.stored
         if not op or op.op_type not in _REARRANGING or (values := self._values(op.inputs[0])) is None:
             return None
         if op.op_type == "Reshape":
@@ -241,7 +243,9 @@ class _Quantizer:
         editor = self.editor
         settings = self._settings
         measured = name
-        while measured in self._producers and self._producers[measured].op_type == "MaxPool":  # it keeps its input's grid
+        while (
+            measured in self._producers and self._producers[measured].op_type == "MaxPool"
+        ):  # it keeps its input's grid
             measured = self._producers[measured].inputs[0]
         low, high = settings.profile.tensors[measured].range(settings.ranges, settings.percentile)
         is_clipped = measured in self._producers and self._producers[measured].op_type in _CLIPPING and low >= 0
@@ -249,7 +253,8 @@ class _Quantizer:
             scale = self._fit_schema(_nonzero_scale((high - low) / 255))
             zero = int(np.clip(np.rint(-low / scale), 0, 255))
         else:
-            scale, zero = self._fit_schema(_nonzero_scale(max(-low, high) / 127)), 128
+            scale = self._fit_schema(_nonzero_scale(max(-low, high) / 127))
+            zero = 128
         grid = [editor.weight(f"{name}.scale", scale), editor.weight(f"{name}.zero", np.uint8(zero))]
         quantized = editor.node("QuantizeLinear", [source, *grid], f"{name}.uint8")
         return editor.node("DequantizeLinear", [quantized, *grid], f"{name}.float"), float(scale)

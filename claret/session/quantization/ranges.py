@@ -17,7 +17,7 @@ _LEVELS = 128
 
 @dataclass
 class Histogram:
-    """Its bins cover -reach to reach. When a value lies beyond, the reach doubles and neighbouring bins merge."""
+    """A histogram from -reach to reach. When a value lies beyond, the reach doubles and neighbouring bins merge."""
 
     low: float = math.inf
     high: float = -math.inf
@@ -28,28 +28,33 @@ class Histogram:
         values = tensor[np.abs(tensor) < _MASK_MAGNITUDE]  # without NaN, infinity and the fill of attention masks
         if not values.size:
             return
-        self.low, self.high = min(self.low, float(values.min())), max(self.high, float(values.max()))
+        self.low = min(self.low, float(values.min()))
+        self.high = max(self.high, float(values.max()))
         if not (peak := max(-self.low, self.high)):
             return
         self.reach = self.reach or 2.0 ** math.ceil(math.log2(peak))
         while self.reach < peak:
-            self.reach, self.counts = 2 * self.reach, np.pad(self.counts.reshape(-1, 2).sum(1), BINS // 4)
+            self.reach = 2 * self.reach
+            self.counts = np.pad(self.counts.reshape(-1, 2).sum(1), BINS // 4)
         nonzero = values[values != 0].astype(np.float64)  # zero is exact in every schema, and a ReLU makes so many
         self.counts += np.bincount(
             np.minimum((nonzero / self.reach + 1) * (BINS // 2), BINS - 1).astype(np.intp), minlength=BINS
         )
 
     def range(self, method: str, percentile: float) -> tuple[float, float]:
-        """It always holds zero."""
-        low, high = min(self.low, 0.0), max(self.high, 0.0)
+        """The range to quantize, which always holds zero."""
+        low = min(self.low, 0.0)
+        high = max(self.high, 0.0)
         if method == "min-max" or not self.counts.any():
             return low, high
         width = 2 * self.reach / BINS
         if method == "kl":
             limit = _least_divergent(self.counts[BINS // 2 :] + self.counts[: BINS // 2][::-1]) * width
             return max(low, -limit), min(high, limit)
-        below, tail = np.cumsum(self.counts) / self.counts.sum(), 1 - percentile / 100
-        first, last = np.searchsorted(below, tail, "right"), np.searchsorted(below, 1 - tail) + 1
+        below = np.cumsum(self.counts) / self.counts.sum()
+        tail = 1 - percentile / 100
+        first = np.searchsorted(below, tail, "right")
+        last = np.searchsorted(below, 1 - tail) + 1
         return max(low, min(0.0, float(first * width - self.reach))), min(
             high, max(0.0, float(last * width - self.reach))
         )
@@ -60,7 +65,8 @@ def _least_divergent(magnitudes: Array) -> int:
     used = int(np.flatnonzero(magnitudes)[-1]) + 1
 
     def divergence(kept: int) -> float:
-        seen, level = magnitudes[:kept].astype(float), np.arange(kept) * _LEVELS // kept
+        seen = magnitudes[:kept].astype(float)
+        level = np.arange(kept) * _LEVELS // kept
         clipped = np.append(seen[:-1], magnitudes[kept - 1 :].sum())
         present = clipped > 0
         merged = (np.bincount(level, seen) / np.maximum(np.bincount(level, present), 1))[

@@ -7,11 +7,11 @@ from onnx import helper
 
 from claret.geometry import Array
 from claret.runtime.model.model import Model
+from claret.runtime.model.transforms.batch_norm import fold_batch_norm
 from claret.runtime.model.transforms.editor import Editor
 from claret.session.core.arrays import Inputs
 from claret.session.core.observing import NodeEvent
 from claret.session.core.session import Session
-from claret.session.quantization.folding import with_folded_batch_norm
 from claret.session.quantization.quantizer import LAYERS
 from claret.session.training.losses.labels import fitting_axes
 from claret.session.training.metrics.per_sample import Accuracy
@@ -42,7 +42,7 @@ def layer_errors(original: Model, quantized: Model, inputs: Inputs) -> dict[str,
     seen: dict[str, NodeEvent] = {}
     made = quantized.structure.producers
     if any(op.op_type == "Conv" and op.outputs[0] not in made for op in original.structure.main.ops):
-        original = with_folded_batch_norm(original)
+        original = fold_batch_norm(original)
     layers = {op.outputs[0]: op for op in original.structure.main.ops if op.op_type in LAYERS}
 
     def keep(event: NodeEvent) -> None:
@@ -59,7 +59,8 @@ def layer_errors(original: Model, quantized: Model, inputs: Inputs) -> dict[str,
         session.run(inputs)
     errors = {}
     for name, event in seen.items():
-        (x,), (y,) = event.inputs, event.outputs
+        (x,) = event.inputs
+        (y,) = event.outputs
         assert x is not None
         assert y is not None
         with Session(_layer_alone(quantized, event.input_names[0], x, name), "cpu") as session:

@@ -25,7 +25,8 @@ def run_in_batches(session: Session, inputs: Mapping[str, Array], batch_size: in
     counts = {len(x) for x in inputs.values() if x.ndim}
     if len(counts) != 1:
         return session.run(inputs)
-    count, row = counts.pop(), sum(math.prod(x.shape[1:]) for x in inputs.values())
+    count = counts.pop()
+    row = sum(math.prod(x.shape[1:]) for x in inputs.values())
     size = batch_size or min(max(SMALLEST_BATCH, _BATCH_ELEMENTS // max(row, 1)), _LARGEST_BATCH)
     if count <= size * (1 if batch_size else _FEWEST_BATCHES) or not _rows_are_independent(
         session, inputs, count, size

@@ -15,6 +15,7 @@ from onnxscript.rewriter.rules import common as rules
 
 from claret.errors import ModelError
 from claret.runtime.model.model import Model, ModelSource, load
+from claret.runtime.model.transforms import batch_norm
 from claret.runtime.model.weights import Role
 from claret.session.serving import rewrites
 
@@ -39,34 +40,45 @@ def optimize(
     Example:
         >>> tidy, changes = claret.optimize("model.onnx")
     """
-    loaded, changes = load(model), Counter[str]()
+    tidy, changes = _tidy(load(model), fuse_activations and not fold_batch_norm)
+    if fold_batch_norm:
+        before = _count_batch_norms(tidy)
+        tidy = batch_norm.fold_batch_norm(tidy)
+        changes["BatchNorm nodes folded into a Conv or Gemm"] = before - _count_batch_norms(tidy)
+        if fuse_activations:  # only now does an activation follow its Gemm
+            tidy, more = _tidy(tidy, fuse_activations)
+            changes += more
+    return tidy, dict(+changes)
+
+
+def _count_batch_norms(model: Model) -> int:
+    return sum(op.op_type == "BatchNormalization" for op in model.structure.ops)
+
+
+def _tidy(loaded: Model, fuse_activations: bool) -> tuple[Model, Counter[str]]:
+    changes = Counter[str]()
     learning = {name for name, weight in loaded.weights.items() if weight.role in (Role.PARAMETER, Role.STATISTIC)}
-    batch_norm = [
-        rules.fuse_batchnorm_into_conv_rule,
-        rules.fuse_batchnorm_into_conv_transpose_rule,
-        rules.fuse_batchnorm_into_gemm_rule,
-    ]
     steps: dict[str, Callable[[Any], int]] = {
-        "Dropout nodes removed": _rewriting(rewrites.DROPOUT),
-        "identity nodes removed": _counting_nodes(passes.IdentityEliminationPass()),
-        "dead nodes removed": _counting_nodes(passes.RemoveUnusedNodesPass()),
+        "Dropout nodes removed": _rule_step(rewrites.DROPOUT),
+        "identity nodes removed": _pass_step(passes.IdentityEliminationPass()),
+        "dead nodes removed": _pass_step(passes.RemoveUnusedNodesPass()),
         "nodes folded into constants": lambda graph: _fold(graph, learning),
         "constants shared": lambda graph: _share_constants(graph, learning),
-        "Squeeze + Unsqueeze pairs removed": _rewriting(rewrites.SQUEEZE_UNSQUEEZE),
-        "Unsqueeze + Reshape made one Reshape": _rewriting(rewrites.UNSQUEEZE_RESHAPE),
-        "Reshape-Gather-Reshape made one Gather": _rewriting(rewrites.RESHAPE_GATHER_RESHAPE),
-        "MatMul + bias made one Gemm": _rewriting(
+        "Squeeze + Unsqueeze pairs removed": _rule_step(rewrites.SQUEEZE_UNSQUEEZE),
+        "Unsqueeze + Reshape made one Reshape": _rule_step(rewrites.UNSQUEEZE_RESHAPE),
+        "Reshape-Gather-Reshape made one Gather": _rule_step(rewrites.RESHAPE_GATHER_RESHAPE),
+        "MatMul + bias made one Gemm": _rule_step(
             [rules.transpose_b_matmul_add_to_gemm_rule, rules.matmul_add_to_gemm_rule], _has_no_bias
         ),
-        "BatchNorm nodes folded into a Conv or Gemm": _rewriting(batch_norm * fold_batch_norm),
-        "MatMul + activation made one FusedGemm": _rewriting(rewrites.MATMUL_ACTIVATION * fuse_activations),
     }
+    if fuse_activations:
+        steps["MatMul + activation made one FusedGemm"] = _rule_step(rewrites.MATMUL_ACTIVATION)
     try:
         with _quiet():
             graph = onnx_ir.from_proto(loaded.to_proto())
             passes.TopologicalSortPass()(graph)
             passes.ShapeInferencePass(check_type=False, strict_mode=False)(graph)
-            with _hiding(graph, _is_quantized):
+            with _hide(graph, _is_quantized):
                 for _ in range(_MOST_ROUNDS):
                     changes += (made := Counter({name: step(graph) for name, step in steps.items()}))
                     if not made.total():
@@ -83,16 +95,14 @@ def optimize(
             value.CopyFrom(declared.get(value.name, value))
     del proto.graph.value_info[:]
     proto.ir_version = max(proto.ir_version, 4) if changes.total() > changes["nodes named"] else proto.ir_version
-    return load(proto), dict(+changes)
+    return load(proto), changes
 
 
 def _nodes(graph: Any) -> list[Any]:
     return list(graph.graph.all_nodes())
 
 
-def _counting_nodes(
-    step: Callable[[Any], object], counted: Callable[[Any], bool] = lambda _: True
-) -> Callable[[Any], int]:
+def _pass_step(step: Callable[[Any], object], counted: Callable[[Any], bool] = lambda _: True) -> Callable[[Any], int]:
     def run(graph: Any) -> int:
         before = [node for node in _nodes(graph) if counted(node)]
         step(graph)
@@ -101,10 +111,10 @@ def _counting_nodes(
     return run
 
 
-def _rewriting(chosen: list[Any], spared: Callable[[Any], bool] = lambda _: False) -> Callable[[Any], int]:
+def _rule_step(chosen: list[Any], spared: Callable[[Any], bool] = lambda _: False) -> Callable[[Any], int]:
     def run(graph: Any) -> int:
-        with _hiding(graph, spared):
-            return int(RewriteRuleSet(chosen).apply_to_model(graph)) if chosen else 0
+        with _hide(graph, spared):
+            return int(RewriteRuleSet(chosen).apply_to_model(graph))
 
     return run
 
@@ -113,14 +123,15 @@ def _fold(graph: Any, learning: Container[str]) -> int:
     def may_fold(node: Any) -> bool | None:
         return False if any(x is not None and x.name in learning for x in node.inputs) else None
 
-    return _counting_nodes(
+    return _pass_step(
         lambda _: optimizer.fold_constants(graph, should_fold=may_fold), lambda node: node.op_type != "Constant"
     )(graph)
 
 
 def _share_constants(graph: Any, learning: Container[str]) -> int:
     """Weights that are equal now must stay apart, to train apart."""
-    first, count = dict[object, Any](), 0
+    first = dict[object, Any]()
+    count = 0
     constants = (node.outputs[0] for node in graph.graph if node.op_type == "Constant" and "value" in node.attributes)
     for value in [*graph.graph.initializers.values(), *constants]:
         tensor = onnx_ir.convenience.get_const_tensor(value)
@@ -152,7 +163,7 @@ def _has_no_bias(node: Any) -> bool:
 
 
 @contextlib.contextmanager
-def _hiding(graph: Any, chosen: Callable[[Any], bool]) -> Iterator[None]:
+def _hide(graph: Any, chosen: Callable[[Any], bool]) -> Iterator[None]:
     """No rule or pass knows an op of another domain."""
     hidden = [node for node in _nodes(graph) if not node.domain and chosen(node)]
     had_import = _HIDDEN in graph.opset_imports
@@ -167,7 +178,8 @@ def _hiding(graph: Any, chosen: Callable[[Any], bool]) -> Iterator[None]:
 
 
 def _name_nodes(graph: Any, unnamed: int) -> int:
-    taken, numbers = {node.name for node in _nodes(graph)}, itertools.count()
+    taken = {node.name for node in _nodes(graph)}
+    numbers = itertools.count()
     for node in _nodes(graph):
         if not node.name or node.name.startswith(f"node_{node.op_type}_"):  # onnx_ir's own names are longer
             node.name = next(name for number in numbers if (name := f"n{number}") not in taken)

@@ -69,7 +69,8 @@ def _only_flattens(_: Any, table: Any, indices: Any, flat: Any, picked: Any, res
     if table.shape is None or indices.shape is None or result.shape is None:
         return False
     axis = picked.producer().attributes.get_int("axis", 0) % len(table.shape)
-    wanted, found = [*table.shape[:axis], *indices.shape, *table.shape[axis + 1 :]], list(result.shape)
+    wanted = [*table.shape[:axis], *indices.shape, *table.shape[axis + 1 :]]
+    found = list(result.shape)
     dynamic = [at for at, extent in enumerate(wanted) if not isinstance(extent, int)]
     # With the other axes equal, one dynamic axis is equal too.
     return len(wanted) == len(found) and all(
@@ -88,14 +89,15 @@ RESHAPE_GATHER_RESHAPE = [
 ]
 
 
-def _is_float_matrix_product(_: Any, product: Any, **__: Any) -> bool:
-    node = product.producer()
+def _is_float_gemm(_: Any, matmul: Any, **__: Any) -> bool:
+    node = matmul.producer()
     has_matrices = node.op_type == "Gemm" or all(x.shape is not None and len(x.shape) == 2 for x in node.inputs)
-    return has_matrices and product.dtype == onnx_ir.DataType.FLOAT
+    return has_matrices and matmul.dtype == onnx_ir.DataType.FLOAT
 
 
-def _fused(op: Any, product: Any, result: Any, **_: Any) -> Any:
-    node, activation = product.producer(), result.producer()
+def _fused_gemm(op: Any, matmul: Any, result: Any, **_: Any) -> Any:
+    node = matmul.producer()
+    activation = result.producer()
     slope = (
         {"activation_alpha": activation.attributes.get_float("alpha", 0.01)}
         if activation.op_type == "LeakyRelu"
@@ -106,12 +108,10 @@ def _fused(op: Any, product: Any, result: Any, **_: Any) -> Any:
     )
 
 
-def _product_then(product: str, activation: str) -> Any:
+def _fusion_rule(matmul: str, activation: str) -> Any:
     return RewriteRule(
-        lambda op, x: _any(op, activation, _any(op, product, x, "product"), "result"), _fused, _is_float_matrix_product
+        lambda op, x: _any(op, activation, _any(op, matmul, x, "matmul"), "result"), _fused_gemm, _is_float_gemm
     )
 
 
-MATMUL_ACTIVATION = [
-    _product_then(product, activation) for product in ("Gemm", "MatMul") for activation in _ACTIVATIONS
-]
+MATMUL_ACTIVATION = [_fusion_rule(matmul, activation) for matmul in ("Gemm", "MatMul") for activation in _ACTIVATIONS]

@@ -62,7 +62,8 @@ class Runner:
         for session in self._sessions:
             self._idle.put(session)
         self._room = threading.Semaphore(workers + waiting)
-        self._pool, self._process = ThreadPoolExecutor(workers, "claret"), os.getpid()
+        self._pool = ThreadPoolExecutor(workers, "claret")
+        self._process = os.getpid()
 
     def submit(self, inputs: Inputs) -> "Future[Outputs]":
         """Blocks while the queue is full. Inputs are copied, so the caller may reuse them at once."""

@@ -87,8 +87,9 @@ def test_constant_weights_stay_parameters_under_a_head_that_declares_nothing(joi
 
 def test_a_last_layer_is_replaced_behind_a_patch_embedding_and_not_before_a_layer_norm():
     layers = nn.Conv2d(8, 4, stride=4), nn.global_avg_pool, nn.Dense(10)
-    model, fresh = with_classes(nn.build(nn.Sequential(*layers), {"x": ("n", 3, "h", "w")}), 10, 3, seed=0)
+    images, rows = nn.Input("x", ("n", 3, "h", "w")), nn.Input("rows", ("n", 4))
+    model, fresh = with_classes(nn.build(images, nn.Sequential(*layers)(images)), 10, 3, seed=0)
     assert len(fresh) == 2
     assert run(model, x=np.ones((1, 3, 8, 8), np.float32)).shape == (1, 3)
     with pytest.raises(claret.ModelError, match="last layer"):
-        with_classes(nn.build(nn.Sequential(nn.Dense(10), nn.LayerNorm()), {"x": ("n", 4)}), 10, 3, seed=0)
+        with_classes(nn.build(rows, nn.LayerNorm()(nn.Dense(10)(rows))), 10, 3, seed=0)

@@ -66,7 +66,6 @@ def _has_initializers(skeleton: onnx.ModelProto, structure: Structure, floats: d
     if not initializers or is_from_pytorch(skeleton):
         return bool(initializers)
 
-
     def count_layers(names: Iterable[str]) -> int:
         return sum(any(map(is_linear, usage.readers(name))) for name in names)
 

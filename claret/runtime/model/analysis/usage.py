@@ -44,7 +44,17 @@ _SCALE_INPUTS = {
     "QuantizeLinear": (1,),
 }
 _STATE_INPUTS = {"LSTM": (5, 6), "DynamicQuantizeLSTM": (5, 6), "GRU": (5,), "RNN": (5,)}
-_LINEAR_OPS = {"Conv", "ConvTranspose", "DeformConv", "Einsum", "FusedConv", "FusedGemm", "FusedMatMul", "Gemm", "MatMul"}
+_LINEAR_OPS = {
+    "Conv",
+    "ConvTranspose",
+    "DeformConv",
+    "Einsum",
+    "FusedConv",
+    "FusedGemm",
+    "FusedMatMul",
+    "Gemm",
+    "MatMul",
+}
 _INTEGER_OPS = {"MatMulInteger", "ConvInteger", "DynamicQuantizeLinear"}
 REARRANGING = PASS_THROUGH | {"Flatten", "Slice", "Split", "Tile", "Transpose"}
 _ROUNDING = {"DequantizeLinear", "QuantizeLinear"}

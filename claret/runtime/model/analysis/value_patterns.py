@@ -90,6 +90,7 @@ def _oscillates(rows: Array) -> bool:
     """Whatever its phase, a sinusoid has x[p - 1] + x[p + 1] = c * x[p], with one c for each column."""
     if len(rows) < 4 or rows.size < 16 or np.ptp(rows, axis=0).max() < 0.5:
         return False
-    inner, around = rows[1:-1], rows[:-2] + rows[2:]
+    inner = rows[1:-1]
+    around = rows[:-2] + rows[2:]
     factors = (inner * around).sum(0) / np.maximum(np.square(inner).sum(0), 1e-30)
     return bool(np.abs(around - factors * inner).max() < _TOLERANCE and factors.min() < 2 - _TOLERANCE)

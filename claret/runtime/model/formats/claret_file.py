@@ -69,7 +69,8 @@ def _lazy(makers: Mapping[Any, Callable[[], Array]]) -> Mapping[Any, Array]:
 
 
 def write(file: BinaryIO, skeleton: onnx.ModelProto, payloads: Payloads, extras: Extras) -> None:
-    encoder, blobs = Encoder(), stores.used_by(skeleton, payloads)
+    encoder = Encoder()
+    blobs = stores.used_by(skeleton, payloads)
     root = encoder.model(skeleton)
     if state := extras.training:
         root.training = table_of(
@@ -86,15 +87,16 @@ def write(file: BinaryIO, skeleton: onnx.ModelProto, payloads: Payloads, extras:
             raw = np.frombuffer(binary, np.uint8)
             blobs[key := stores.content_key(raw)] = raw
             root.programs.append(table_of("Program", device=device, kernels=list(kernels), blob=encoder.blob(key)))
-    root.blobs, end = [], 0
+    root.blobs = []
+    end = 0
     for key in encoder.blobs:
         root.blobs.append(table_of("Blob", checksum=key, offset=end, size=blobs[key].size))
-        end += _aligned(blobs[key].size)
+        end += _align(blobs[key].size)
 
     builder = flatbuffers.Builder()
     builder.Finish(root.Pack(builder), file_identifier=b"CLRT")
     metadata = bytes(builder.Output())
-    header = _HEADER.pack(MAGIC, VERSION, len(metadata), _aligned(_METADATA_AT + len(metadata)) + end)
+    header = _HEADER.pack(MAGIC, VERSION, len(metadata), _align(_METADATA_AT + len(metadata)) + end)
     head = memoryview(header + xxhash.xxh3_128_digest(header + metadata) + metadata)
     for part in itertools.chain([head], (stores.fetch_bytes(blobs[key]).data for key in encoder.blobs)):
         file.write(part)
@@ -103,7 +105,7 @@ def write(file: BinaryIO, skeleton: onnx.ModelProto, payloads: Payloads, extras:
 
 def read(contents: Contents, name: str) -> tuple[onnx.ModelProto, Payloads, Extras]:
     metadata = _checked_metadata(contents, name)
-    start = _aligned(_METADATA_AT + len(metadata))
+    start = _align(_METADATA_AT + len(metadata))
 
     def blob(key: str, offset: int, raw: Array) -> Array:
         if stores.content_key(stores.fetch_bytes(raw)) != key:
@@ -121,7 +123,8 @@ def read(contents: Contents, name: str) -> tuple[onnx.ModelProto, Payloads, Extr
         if isinstance(contents, MappedFile):
             contents.checksums = {(at, at + raw.size): key for key, at, raw in places}
         payloads = _lazy({place[0]: functools.partial(blob, *place) for place in places})
-        decoder, programs = Decoder([key for key, *_ in places]), dict[str, dict[tuple[str, ...], Any]]()
+        decoder = Decoder([key for key, *_ in places])
+        programs = dict[str, dict[tuple[str, ...], Any]]()
         for program in each(root, "Programs"):
             kernels = tuple(key.decode() for key in each(program, "Kernels"))
             programs.setdefault(program.Device().decode(), {})[kernels] = functools.partial(
@@ -157,5 +160,5 @@ def _checked_metadata(contents: Contents, name: str) -> bytes:
     return metadata
 
 
-def _aligned(size: int) -> int:
+def _align(size: int) -> int:
     return ceil_div(size, _ALIGNMENT) * _ALIGNMENT

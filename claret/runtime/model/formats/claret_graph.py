@@ -26,7 +26,7 @@ def table_of(kind: str, /, **fields: Any) -> Any:
     return table
 
 
-def _filled(message: Any, *names: str) -> list[str]:
+def _nonempty_fields(message: Any, *names: str) -> list[str]:
     """An empty string stays in `rest`, which tells it from an absent one."""
     return [name for name in names if getattr(message, name)]
 
@@ -54,7 +54,11 @@ class Encoder:
     def tensor(self, tensor: onnx.TensorProto) -> Any:
         key = payloads.key_of(tensor)
         rest = _rest(
-            tensor, "data_type", "dims", *_filled(tensor, "name"), *("external_data", "data_location") * bool(key)
+            tensor,
+            "data_type",
+            "dims",
+            *_nonempty_fields(tensor, "name"),
+            *("external_data", "data_location") * bool(key),
         )
         fields = {"name": tensor.name, "elementType": tensor.data_type, "shape": list(tensor.dims)}
         return table_of("Tensor", **fields, blob=self.blob(key) if key else -1, rest=rest)
@@ -67,7 +71,7 @@ class Encoder:
             outputs=list(map(self._value, graph.output)),
             initializers=list(map(self.tensor, graph.initializer)),
             nodes=self._nodes(graph.node),
-            rest=_rest(graph, "input", "output", "initializer", "node", *_filled(graph, "name")),
+            rest=_rest(graph, "input", "output", "initializer", "node", *_nonempty_fields(graph, "name")),
         )
 
     def _value(self, value: onnx.ValueInfoProto) -> Any:
@@ -107,7 +111,7 @@ class Encoder:
 
         taken = ("op_type", "input", "output", "attribute")
         rests = [
-            b"" if (x := _rest(node, *taken, *_filled(node, "name", "domain"))) is None else x.tobytes()
+            b"" if (x := _rest(node, *taken, *_nonempty_fields(node, "name", "domain"))) is None else x.tobytes()
             for node in nodes
         ]
         return table_of(
@@ -207,7 +211,8 @@ class Decoder:
         def column(field: str, meanings: list[Any] = texts) -> Iterator[Any]:
             return map(meanings.__getitem__, _array(table, field).tolist())
 
-        rests, ends = _array(table, "Rests").tobytes(), np.cumsum(_array(table, "RestSizes")).tolist()
+        rests = _array(table, "Rests").tobytes()
+        ends = np.cumsum(_array(table, "RestSizes")).tolist()
         for op_type, domain, name, inputs, outputs, own, (start, end) in zip(
             column("OpTypes"),
             column("Domains"),

@@ -12,7 +12,7 @@ from onnx.external_data_helper import ExternalDataInfo, uses_external_data
 
 from claret.geometry import Array
 from claret.runtime.model import payloads as stores
-from claret.runtime.model.files import mapped
+from claret.runtime.model.files import map_file
 
 _SHARED_BLOBS_MARKER = ".huggingface-shared-blobs"
 
@@ -22,13 +22,15 @@ def read(proto: onnx.ModelProto, path: Path, payloads: dict[str, Array]) -> list
 
     onnx's own reader refuses every link, and copies each tensor twice.
     """
-    folders, files = _own_folders(path), dict[str, Path]()
+    folders = _own_folders(path)
+    files = dict[str, Path]()
 
     def bytes_of(tensor: TensorProto) -> Array:
         place = ExternalDataInfo(tensor)
         if place.location not in files:
-            files[place.location] = _resolved(place.location, path, folders)
-        file, offset = files[place.location], place.offset or 0
+            files[place.location] = _resolve(place.location, path, folders)
+        file = files[place.location]
+        offset = place.offset or 0
         size = file.stat().st_size
         end = max(size, offset) if place.length is None else offset + place.length
         if not 0 <= offset <= end <= size:
@@ -47,7 +49,7 @@ def read(proto: onnx.ModelProto, path: Path, payloads: dict[str, Array]) -> list
 
 def files_of(path: Path) -> set[Path]:
     """The data files that the model at `path` names inside its folder. What is no ONNX file names none."""
-    contents = mapped(path) if path.is_file() else b""
+    contents = map_file(path) if path.is_file() else b""
     if contents.find(b"location") < 0:  # spares parsing the weights
         return set()
     try:
@@ -74,7 +76,7 @@ def _own_folders(path: Path) -> list[Path]:
     return folders
 
 
-def _resolved(location: str, path: Path, folders: list[Path]) -> Path:
+def _resolve(location: str, path: Path, folders: list[Path]) -> Path:
     """Beside the model's path or, if that is a link, beside its target."""
     if _is_outside(location):
         raise ValueError(f"{location!r} is outside the model's folder")
@@ -88,7 +90,7 @@ def _resolved(location: str, path: Path, folders: list[Path]) -> Path:
 
 
 def _other_tensors(proto: onnx.ModelProto) -> Iterator[TensorProto]:
-    """Those that stay inside the skeleton."""
+    """The tensors that stay inside the skeleton."""
     for graph in (graph for top in (proto.graph, *proto.functions) for graph in stores.graphs_in(top)):
         sparse = list(getattr(graph, "sparse_initializer", ()))
         for node in graph.node:

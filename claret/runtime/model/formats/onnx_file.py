@@ -15,9 +15,9 @@ from numpy.typing import ArrayLike
 from claret.errors import ModelError
 from claret.geometry import Array
 from claret.runtime.model import payloads as stores
-from claret.runtime.model.files import Contents, FilePath, mapped, replacing
+from claret.runtime.model.files import Contents, FilePath, map_file, replacing
 from claret.runtime.model.formats import external_data
-from claret.runtime.model.formats.splicing import spliced
+from claret.runtime.model.formats.splicing import splice
 from claret.runtime.model.mapping import MappedFile
 from claret.runtime.model.payloads import Payloads
 
@@ -59,9 +59,10 @@ def write(path: FilePath, skeleton: onnx.ModelProto, payloads: Payloads, data_na
         with replacing(path) as file:
             _write_whole(file, skeleton, payloads)
         return
-    target, used = Path(os.path.realpath(path)), stores.used_by(skeleton, payloads)
+    target = Path(os.path.realpath(path))
+    used = stores.used_by(skeleton, payloads)
     data = target.with_name(data_name or f"{target.name}.{stores.content_key(np.array(list(used)))[:16]}.data")
-    contents = _serialized(_with_external_data(skeleton, used, data))
+    contents = _serialize(_with_external_data(skeleton, used, data))
     with replacing(path) as file:
         file.write(contents)
     for old in target.parent.glob(f"{glob.escape(target.name)}.{'[0-9a-f]' * 16}.data"):
@@ -73,25 +74,27 @@ def _is_named_by_a_model(data: Path) -> bool:
     """Whether a file beside it has it as external data, as a renamed or copied model does."""
     models = (x for x in data.parent.iterdir() if ".onnx" in x.name.lower() and x.suffix != ".data" and x.is_file())
     try:
-        return any(mapped(model).find(os.fsencode(data.name)) >= 0 for model in models)
+        return any(map_file(model).find(os.fsencode(data.name)) >= 0 for model in models)
     except ModelError:
         return True
 
 
 def _write_whole(file: BinaryIO, skeleton: onnx.ModelProto, payloads: Payloads) -> None:
     """The bytes that protobuf would give. It would hold every tensor three times over to make them."""
-    proto, marker = stores.copied(skeleton), os.urandom(16)
+    proto = stores.copy_proto(skeleton)
+    marker = os.urandom(16)
     for tensor in stores.tensors_in(proto):
         if key := stores.key_of(tensor):
             tensor.ClearField("external_data")
             tensor.ClearField("data_location")
             tensor.raw_data = marker + key.encode()
-    for part in spliced(_serialized(proto), marker, lambda key: payloads[key.decode()]):
+    for part in splice(_serialize(proto), marker, lambda key: payloads[key.decode()]):
         file.write(part if isinstance(part, bytes) else stores.fetch_bytes(part).data)
 
 
 def _with_external_data(skeleton: onnx.ModelProto, used: Payloads, data: Path) -> onnx.ModelProto:
-    offsets, proto = {}, stores.copied(skeleton)
+    offsets = {}
+    proto = stores.copy_proto(skeleton)
     with replacing(data) as file:
         for key, raw in used.items():
             file.write(bytes(-file.tell() % _ALIGNMENT))
@@ -110,7 +113,7 @@ def _size(skeleton: onnx.ModelProto, payloads: Payloads) -> int:
     return int(skeleton.ByteSize()) + sum(payloads[key].size for key in keys)
 
 
-def _serialized(proto: onnx.ModelProto) -> bytes:
+def _serialize(proto: onnx.ModelProto) -> bytes:
     try:
         return bytes(proto.SerializeToString())
     except (EncodeError, ValueError) as error:

@@ -29,12 +29,14 @@ def write(file: BinaryIO, weights: Mapping[str, Array], metadata: Mapping[str, s
     """One tensor at a time, where the library wants all at once. The widest types go first, which aligns them all."""
     kinds = {name: (x.dtype, x.shape) for name, x in weights.items()}
     names = sorted(kinds, key=lambda name: (-kinds[name][0].itemsize, name))
-    header, end = dict[str, object]({"__metadata__": dict(metadata)} if metadata else {}), 0
+    header = dict[str, object]({"__metadata__": dict(metadata)} if metadata else {})
+    end = 0
     for name in names:
         dtype, shape = kinds[name]
         if dtype.name not in _CODES:
             raise InputError(f"the weight {name!r} is {dtype}, which claret does not write as safetensors")
-        start, end = end, end + math.prod(shape) * dtype.itemsize
+        start = end
+        end = end + math.prod(shape) * dtype.itemsize
         header[name] = {"dtype": _CODES[dtype.name], "shape": shape, "data_offsets": [start, end]}
     text = json.dumps(header, ensure_ascii=False, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
@@ -61,6 +63,6 @@ def read(source: FilePath | bytes) -> dict[str, Array]:
 
 
 def metadata(source: FilePath | bytes) -> dict[str, str]:
-    """Of a file that `read` has accepted."""
+    """The metadata of a file that `read` has accepted."""
     with io.BytesIO(source) if isinstance(source, bytes) else open(source, "rb") as file:
         return json.loads(file.read(int.from_bytes(file.read(8), "little"))).get("__metadata__") or {}

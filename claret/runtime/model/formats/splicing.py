@@ -16,11 +16,13 @@ class Sized(Protocol):
 _Value = TypeVar("_Value", bound=Sized)
 
 
-def spliced(message: bytes, marker: bytes, value_for: Callable[[bytes], _Value]) -> list[bytes | _Value]:
+def splice(message: bytes, marker: bytes, value_for: Callable[[bytes], _Value]) -> list[bytes | _Value]:
     """The message in parts. A field that starts with `marker` becomes the value for the rest of that field."""
     if message.startswith(marker):
         return [value_for(message.removeprefix(marker))]
-    parts, done, at = list[bytes | _Value](), 0, 0
+    parts = list[bytes | _Value]()
+    done = 0
+    at = 0
     while (wanted := message.find(marker, at)) >= 0:
         while at <= wanted:  # to the end of the field that holds it
             tag, length_at = _read_varint(message, at)
@@ -30,7 +32,7 @@ def spliced(message: bytes, marker: bytes, value_for: Callable[[bytes], _Value])
                 number, start = _read_varint(message, length_at)
                 at = start if wire_type == _VARINT else start + number
         assert wire_type == _LENGTH_DELIMITED
-        inner = spliced(message[start:at], marker, value_for)
+        inner = splice(message[start:at], marker, value_for)
         parts += [message[done:length_at] + _varint(size_of(inner)), *inner]
         done = at
     return [*parts, message[done:]]

@@ -29,7 +29,7 @@ class Editor:
 
     def __init__(self, model: Model) -> None:
         self._payloads: dict[str, Any] = {}
-        self.model = derive(model, payloads.copied(model.skeleton), ChainMap(self._payloads, model.payloads))  # type: ignore[arg-type]
+        self.model = derive(model, payloads.copy_proto(model.skeleton), ChainMap(self._payloads, model.payloads))  # type: ignore[arg-type]
         self.graph = self.model.skeleton.graph
         self.opset = model.opsets.get("", onnx.defs.onnx_opset_version())
         self.producers = self.model.structure.producers
@@ -52,7 +52,7 @@ class Editor:
 
     def weight(self, wanted: str, values: Array | np.generic, exact: bool = False, role: Role | None = None) -> str:
         """Add an initializer, and return its name. A large array is kept without a copy, so it must not change."""
-        tensor = self.graph.initializer.add(name=wanted if exact else self.name(wanted))
+        tensor: onnx.TensorProto = self.graph.initializer.add(name=wanted if exact else self.name(wanted))
         payloads.fill(tensor, np.asarray(values), self._payloads)
         if role:
             declarations.declare_role(tensor, role)

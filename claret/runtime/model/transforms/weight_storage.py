@@ -90,7 +90,9 @@ def can_hold(storage: str, values: Array) -> bool:
     """
     largest = max(-float(values.min(initial=0)), float(values.max(initial=0)))
     if storage == "int8":
-        return not largest >= _LEAST_MASK_FILL or bool(((abs(values) > largest / 127) & (abs(values) < largest / 2)).any())
+        return not largest >= _LEAST_MASK_FILL or bool(
+            ((abs(values) > largest / 127) & (abs(values) < largest / 2)).any()
+        )
     if largest <= float(np.finfo(storage).max):
         return not 0 < largest < float(np.finfo(storage).smallest_normal)
     with np.errstate(over="ignore"):

@@ -47,12 +47,16 @@ def find_parts(file: File, loss_names: Sequence[str]) -> Parts:
     backward = {
         node for node in file.nodes if "Grad" in node.op or node.name.startswith("Gradients") or node.op in OPTIMIZERS
     }
-    ends = [index for index in file.outputs if index in file.makers and backward.isdisjoint(needed(file, [index]))]
-    if not (found := [index for index in ends if any(map(is_loss, needed(file, [index])))]):
+    ends = [
+        index for index in file.outputs if index in file.makers and backward.isdisjoint(needed_nodes(file, [index]))
+    ]
+    if not (found := [index for index in ends if any(map(is_loss, needed_nodes(file, [index])))]):
         raise ModelError(
             f"the training file has no loss node with any of {list(loss_names)} in its name; pass `loss_names=`"
         )
-    nodes, trained, after = needed(file, found[:1]), trained_weights(file), set[int]()
+    nodes = needed_nodes(file, found[:1])
+    trained = trained_weights(file)
+    after = set[int]()
     learning = set(trained)
     for node in nodes:  # the loss is its named nodes, and whatever follows them
         if is_loss(node) or not after.isdisjoint(node.inputs):
@@ -63,7 +67,7 @@ def find_parts(file: File, loss_names: Sequence[str]) -> Parts:
     predictions = list(
         dict.fromkeys(index for index in reads if index in learning and index in file.makers and index not in after)
     )
-    network_reads = {index for node in needed(file, predictions) for index in node.inputs}
+    network_reads = {index for node in needed_nodes(file, predictions) for index in node.inputs}
     return Parts(
         predictions,
         found[0],
@@ -75,10 +79,11 @@ def trained_weights(file: File) -> list[int]:
     return [node.inputs[0] for node in file.nodes if node.op in OPTIMIZERS]
 
 
-def needed(file: File, outputs: Iterable[int], given: Container[int] = ()) -> list[Node]:
+def needed_nodes(file: File, outputs: Iterable[int], given: Container[int] = ()) -> list[Node]:
     """The nodes that these tensors need, each after the ones that it reads."""
     done: dict[Node, None] = {}
-    entered, pending = set[Node](), [file.makers[index] for index in outputs if index in file.makers]
+    entered = set[Node]()
+    pending = [file.makers[index] for index in outputs if index in file.makers]
     while pending:
         node = pending[-1]
         sources = (file.makers[index] for index in node.inputs if index in file.makers and index not in given)
@@ -93,18 +98,19 @@ def needed(file: File, outputs: Iterable[int], given: Container[int] = ()) -> li
 
 
 def network_of(file: File, parts: Parts) -> tuple[onnx.ModelProto, dict[int, str]]:
-    """With the ONNX name of each tensor."""
-    reads = {index for node in needed(file, parts.predictions) for index in node.inputs}
+    """The converted graph, with the ONNX name of each tensor."""
+    reads = {index for node in needed_nodes(file, parts.predictions) for index in node.inputs}
     inputs = {index: file.tensors[index].name or f"input{at}" for at, index in enumerate(file.inputs) if index in reads}
     outputs = {index: file.tensors[index].name or "output" for index in parts.predictions}
     statistics = {index for node in file.nodes if node.op == "FusedBatchNorm" for index in node.inputs[1:]}
-    return converted(file, inputs, outputs, None if parts.loss is None else {*trained_weights(file), *statistics})
+    return to_onnx(file, inputs, outputs, None if parts.loss is None else {*trained_weights(file), *statistics})
 
 
-def converted(
+def to_onnx(
     file: File, inputs: dict[int, str], outputs: dict[int, str], trained: set[int] | None
 ) -> tuple[onnx.ModelProto, dict[int, str]]:
-    nodes, missing = needed(file, outputs, inputs), defaultdict(list)
+    nodes = needed_nodes(file, outputs, inputs)
+    missing = defaultdict(list)
     for node in nodes:
         if node.op not in CONVERSIONS or node.is_quantized:
             missing["quantized " * node.is_quantized + node.op].append(repr(node.name))
@@ -119,12 +125,12 @@ def converted(
         made = CONVERSIONS[writer.current.op](writer, writer.current.settings, *writer.current.inputs)
         writer.names.update(zip(writer.current.outputs, made if isinstance(made, list) else [made], strict=False))
     writer.nodes += [helper.make_node("Identity", [writer.name_of(index)], [name]) for index, name in results.items()]
-    declared = [_described(file, index, writer.names[index]) for index in inputs]
+    declared = [_value_info(file, index, writer.names[index]) for index in inputs]
     graph = helper.make_graph(
         writer.nodes,
         file.name or "model",
         declared,
-        [_described(file, *item, False) for item in results.items()],
+        [_value_info(file, *item, False) for item in results.items()],
         writer.initializers,
     )
     proto = helper.make_model(
@@ -138,7 +144,7 @@ def converted(
     return proto, writer.names
 
 
-def _described(file: File, index: int, name: str, with_shape: bool = True) -> onnx.ValueInfoProto:
+def _value_info(file: File, index: int, name: str, with_shape: bool = True) -> onnx.ValueInfoProto:
     tensor = file.tensors[index]
     dtype = tensor.dtype if tensor.table.scalar(1, "i") and tensor.dtype != np.float16 else np.dtype(np.float32)
     shape = [extent if extent >= 0 else None for extent in tensor.shape] if with_shape and tensor.shape else None

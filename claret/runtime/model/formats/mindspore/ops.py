@@ -49,7 +49,7 @@ def _unsupported(w: Writer, what: str) -> ModelError:
 
 def _direct(op_type: str, fused_field: int | None, w: Writer, settings: Table, *inputs: int) -> str:
     y = w.node(op_type, *map(w.name_of, inputs))
-    return y if fused_field is None else _activated(w, y, settings.scalar(fused_field, "b"))  # type: ignore[no-any-return]
+    return y if fused_field is None else _activate(w, y, settings.scalar(fused_field, "b"))  # type: ignore[no-any-return]
 
 
 _SAME_NAME = "Abs Ceil Cos Equal Erf Floor Greater Less Log Neg Reciprocal Round Sin Sqrt Where"
@@ -115,7 +115,7 @@ def _filled_like(w: Writer, x: str, value: float) -> Any:
     return w.node("Expand", w.node("CastLike", w.real(value), x), w.node("Shape", x))
 
 
-def _activated(w: Writer, x: str, kind: int, settings: Table | None = None) -> Any:
+def _activate(w: Writer, x: str, kind: int, settings: Table | None = None) -> Any:
     alpha, low, high = (settings.scalar(field, "f", 0.0) if settings else 0.0 for field in (1, 2, 3))
     if kind in (0, 15):
         return x
@@ -139,7 +139,7 @@ def _activated(w: Writer, x: str, kind: int, settings: Table | None = None) -> A
 
 @converts("Activation")
 def activation(w: Writer, settings: Table, x: int) -> Any:
-    return _activated(w, w.name_of(x), settings.scalar(0, "b"), settings)
+    return _activate(w, w.name_of(x), settings.scalar(0, "b"), settings)
 
 
 @converts("Clip")
@@ -194,7 +194,7 @@ def conv(w: Writer, settings: Table, x: int, weight: int, *bias: int) -> Any:
         padding = {"pads": [span // 2 for span in spans] + [span - span // 2 for span in spans]}
     operands = [w.transpose(w.name_of(index), TO_NCHW) for index in (x, weight)]
     y = w.node("Conv", *operands, *map(w.name_of, bias), group=settings.scalar(7, "q") or 1, **window, **padding)
-    return w.transpose(_activated(w, y, settings.scalar(10, "b")), TO_NHWC)
+    return w.transpose(_activate(w, y, settings.scalar(10, "b")), TO_NHWC)
 
 
 def _pool(kind: str, w: Writer, settings: Table, x: int) -> Any:
@@ -212,7 +212,7 @@ def _pool(kind: str, w: Writer, settings: Table, x: int) -> Any:
             **padding,
             **rounding,
         )
-    return w.transpose(_activated(w, y, settings.scalar(7, "b")), TO_NHWC)
+    return w.transpose(_activate(w, y, settings.scalar(7, "b")), TO_NHWC)
 
 
 CONVERSIONS |= {"MaxPoolFusion": functools.partial(_pool, "Max"), "AvgPoolFusion": functools.partial(_pool, "Average")}
@@ -242,12 +242,13 @@ def plain_batch_norm(w: Writer, settings: Table, x: int, mean: int, variance: in
 
 @converts("ScaleFusion")
 def scale(w: Writer, settings: Table, x: int, factor: int, *bias: int) -> Any:
-    axis, rank = settings.scalar(0, "q"), len(w.file.tensors[x].shape) or 4
+    axis = settings.scalar(0, "q")
+    rank = len(w.file.tensors[x].shape) or 4
     after = (rank - axis if axis >= 0 else -axis) - len(w.file.tensors[factor].shape)
     y = w.name_of(x)
     for op_type, operand in zip(("Mul", "Add"), map(w.name_of, (factor, *bias)), strict=False):
         y = w.node(op_type, y, w.node("Unsqueeze", operand, w.constant(range(-after, 0))) if after > 0 else operand)
-    return _activated(w, y, settings.scalar(1, "b"))
+    return _activate(w, y, settings.scalar(1, "b"))
 
 
 @converts("LayerNormFusion")
@@ -262,22 +263,24 @@ def layer_norm(w: Writer, settings: Table, *inputs: int) -> Any:
 
 @converts("MatMulFusion")
 def matmul(w: Writer, settings: Table, a: int, b: int, *bias: int) -> Any:
-    flips, names = [settings.scalar(field, "?") for field in (0, 1)], [w.name_of(a), w.name_of(b)]
+    flips = [settings.scalar(field, "?") for field in (0, 1)]
+    names = [w.name_of(a), w.name_of(b)]
     for at, index in enumerate((a, b)):
         if flips[at] and (rank := len(w.file.tensors[index].shape)):
             names[at] = w.transpose(names[at], [*range(rank - 2), rank - 1, rank - 2])
         elif flips[at]:  # of unknown rank
             names[at] = w.node("Einsum", names[at], equation="...ij->...ji")
     y = w.node("MatMul", *names)
-    return _activated(w, w.node("Add", y, w.name_of(bias[0])) if bias else y, settings.scalar(2, "b"))
+    return _activate(w, w.node("Add", y, w.name_of(bias[0])) if bias else y, settings.scalar(2, "b"))
 
 
 @converts("FullConnection")
 def full_connection(w: Writer, settings: Table, x: int, weight: int, *bias: int) -> Any:
-    depth, axis = w.file.tensors[weight].shape[1], settings.scalar(2, "q")
+    depth = w.file.tensors[weight].shape[1]
+    axis = settings.scalar(2, "q")
     shape = [0] * axis + [depth] if settings.scalar(1, "?") and axis > 1 else [-1, depth]
     y = w.node("MatMul", w.node("Reshape", w.name_of(x), w.constant(shape)), w.transpose(w.name_of(weight), [1, 0]))
-    return _activated(w, w.node("Add", y, w.name_of(bias[0])) if bias else y, settings.scalar(3, "b"))
+    return _activate(w, w.node("Add", y, w.name_of(bias[0])) if bias else y, settings.scalar(3, "b"))
 
 
 @converts("ReduceFusion")
@@ -318,7 +321,9 @@ def stack(w: Writer, settings: Table, *parts: int) -> Any:
 
 @converts("Split")
 def split(w: Writer, settings: Table, x: int) -> Any:
-    sizes, axis, count = settings.ints(1), settings.scalar(2, "q"), settings.scalar(0, "q")
+    sizes = settings.ints(1)
+    axis = settings.scalar(2, "q")
+    count = settings.scalar(0, "q")
     assert w.current is not None
     if not any(sizes):
         return w.node("Split", w.name_of(x), axis=axis, outputs=min(count, len(w.current.outputs)))
@@ -347,7 +352,8 @@ def strided_slice(w: Writer, settings: Table, x: int, begin: int, end: int, *mor
         starts[at] = (0 if step > 0 else _END) if open_start >> at & 1 else starts[at]
         ends[at] = (_END if step > 0 else -_END) if open_end >> at & 1 else ends[at]
         ends[at] = (starts[at] + 1 or _END) if shrink >> at & 1 else ends[at]
-    y, dropped = _slice(w, x, starts, ends, axes, steps), [axis for at, axis in enumerate(axes) if shrink >> at & 1]
+    y = _slice(w, x, starts, ends, axes, steps)
+    dropped = [axis for at, axis in enumerate(axes) if shrink >> at & 1]
     return w.node("Squeeze", y, w.constant(dropped)) if dropped else y
 
 
@@ -387,7 +393,8 @@ def sigmoid_cross_entropy(w: Writer, _: Table, logits: int, labels: int) -> Any:
 
 @converts("SmoothL1Loss")
 def smooth_l1(w: Writer, settings: Table, a: int, b: int) -> Any:
-    beta, error = settings.scalar(0, "f"), w.node("Abs", w.node("Sub", w.name_of(a), w.name_of(b)))
+    beta = settings.scalar(0, "f")
+    error = w.node("Abs", w.node("Sub", w.name_of(a), w.name_of(b)))
     return w.node(
         "Where",
         w.node("Less", error, w.real(beta)),

@@ -55,7 +55,8 @@ class Table:
     """Every read is checked against the file's end, since the format has no checksum and Python no verifier."""
 
     def __init__(self, contents: bytes, position: int) -> None:
-        self._contents, self._position = contents, position
+        self._contents = contents
+        self._position = position
         self._fields = position - self._read("i", position)
 
     def scalar(self, field: int, kind: str, default: Any = 0) -> Any:
@@ -119,7 +120,8 @@ class Tensor:
             return None
         if raw.size != math.prod(self.shape) * self.dtype.itemsize:
             raise ValueError(f"the tensor {self.name!r} of shape {list(self.shape)} has {raw.size} bytes")
-        values, scales = raw.view(self.dtype).reshape(self.shape), [x for x in table.tables(7) if x.scalar(6, "?")]
+        values = raw.view(self.dtype).reshape(self.shape)
+        scales = [x for x in table.tables(7) if x.scalar(6, "?")]
         if not scales or self.dtype.kind == "f":
             return values
         if len(scales) not in (1, self.shape[0], self.shape[-1]):

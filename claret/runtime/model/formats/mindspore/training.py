@@ -38,12 +38,13 @@ def read_training(
         for node, (_, moments, _) in zip(updates, described, strict=True):
             shape = file.tensors[node.inputs[0]].shape  # Lite walks a moment as it walks the weight, whatever its shape
             tensors |= {
-                f"{moment}/{names[node.inputs[0]]}": _stored(file, at).reshape(shape) for moment, at in moments.items()
+                f"{moment}/{names[node.inputs[0]]}": _stored_values(file, at).reshape(shape)
+                for moment, at in moments.items()
             }
         options = {"trainable": [names[node.inputs[0]] for node in updates]}
         has_halves = any(
             node.op == "Cast" and _number(file, node.inputs[1]) == _FLOAT16
-            for node in graph.needed(file, parts.predictions)
+            for node in graph.needed_nodes(file, parts.predictions)
         )
         precision = {"precision": "mixed" if has_halves else "float32"}
         return network, TrainingState(_loss(file, parts), described[0][0], options | precision, {}, tensors)
@@ -55,16 +56,17 @@ def _loss(file: File, parts: Parts) -> dict[str, Any]:
             f"the file's loss reads {len(parts.predictions)} outputs and {len(parts.labels)} labels, but claret takes "
             "over a loss on one of each; check `loss_names`, or open it with TrainSession(model, loss, optimizer)"
         )
-    last, inputs = file.makers[parts.loss], [parts.predictions[0], parts.labels[0]]
+    last = file.makers[parts.loss]
+    inputs = [parts.predictions[0], parts.labels[0]]
     if last.op == "SparseSoftmaxCrossEntropyWithLogits" and last.inputs == inputs:
         return {"kind": "CrossEntropy", "settings": {}}
-    proto, _ = graph.converted(file, dict(zip(inputs, ("output", "labels"), strict=True)), {parts.loss: "loss"}, set())
+    proto, _ = graph.to_onnx(file, dict(zip(inputs, ("output", "labels"), strict=True)), {parts.loss: "loss"}, set())
     proto.graph.input[0].type.tensor_type.ClearField("shape")
     return {"kind": "Custom", "settings": {"function": {"onnx": base64.b64encode(proto.SerializeToString()).decode()}}}
 
 
 def _optimizer(file: File, node: Node) -> tuple[dict[str, Any], dict[str, int], int]:
-    """Its description, the tensors of its moments, and the steps that it has made."""
+    """An optimizer's description, the tensors of its moments, and the steps that it has made."""
 
     def number(position: int) -> float:
         return _number(file, node.inputs[position])
@@ -87,7 +89,7 @@ def _optimizer(file: File, node: Node) -> tuple[dict[str, Any], dict[str, int], 
     return {"kind": "SGD", "settings": settings}, {"velocity": node.inputs[3]}, int(not number(5))
 
 
-def _stored(file: File, index: int) -> Array:
+def _stored_values(file: File, index: int) -> Array:
     if (values := file.tensors[index].values) is None:
         raise ModelError(
             "the file computes its optimizer's settings, such as a schedule, which claret does not take over"
@@ -96,4 +98,4 @@ def _stored(file: File, index: int) -> Array:
 
 
 def _number(file: File, index: int) -> float:
-    return float(_stored(file, index).flat[0])
+    return float(_stored_values(file, index).flat[0])

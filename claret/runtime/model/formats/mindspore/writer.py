@@ -9,9 +9,9 @@ from onnx import helper, numpy_helper
 
 from claret.geometry import FLOAT16, FLOAT32, Array
 from claret.runtime.model.formats.mindspore.tables import File, Node
+from claret.runtime.model.names import FreshNames
 
-OPSET = 17from claret.runtime.model.names import FreshNames
-
+OPSET = 17
 TO_NCHW, TO_NHWC = [0, 3, 1, 2], [0, 2, 3, 1]
 
 
@@ -20,7 +20,9 @@ class Writer:
 
     def __init__(self, file: File, trained: set[int] | None) -> None:
         """`trained` are the tensors that become initializers; by default every float tensor that is not a scalar."""
-        self.file, self.nodes, self.initializers = file, list[onnx.NodeProto](), list[onnx.TensorProto]()
+        self.file = file
+        self.nodes = list[onnx.NodeProto]()
+        self.initializers = list[onnx.TensorProto]()
         self.names: dict[int, str] = {}
         self.current: Node | None = None
         self.unique = FreshNames().take
@@ -29,7 +31,8 @@ class Writer:
 
     def name_of(self, index: int) -> str:
         if index not in self.names:
-            tensor, values = self.file.tensors[index], self.stored(index)
+            tensor = self.file.tensors[index]
+            values = self.stored(index)
             is_weight = values.dtype.kind == "f" and (values.size > 1 or "bias" in tensor.name)
             if is_weight if self._trained is None else index in self._trained:
                 self.names[index] = self.unique(tensor.name or f"tensor{index}")
