@@ -16,6 +16,7 @@ from onnxscript.rewriter.rules import common as rules
 from claret.errors import ModelError
 from claret.runtime.model.model import Model, ModelSource, load
 from claret.runtime.model.transforms import batch_norm
+from claret.runtime.model.transforms.editor import Editor
 from claret.runtime.model.weights import Role
 from claret.session.serving import rewrites
 
@@ -43,12 +44,26 @@ def optimize(
     tidy, changes = _tidy(load(model), fuse_activations and not fold_batch_norm)
     if fold_batch_norm:
         before = _count_batch_norms(tidy)
-        tidy = batch_norm.fold_batch_norm(tidy)
+        tidy = _fold_unquantized_batch_norms(tidy)
         changes["BatchNorm nodes folded into a Conv or Gemm"] = before - _count_batch_norms(tidy)
         if fuse_activations:  # only now does an activation follow its Gemm
             tidy, more = _tidy(tidy, fuse_activations)
             changes += more
     return tidy, dict(+changes)
+
+
+def _fold_unquantized_batch_norms(model: Model) -> Model:
+    editor = Editor(model)
+    for op in editor.ops:
+        before = [editor.producers[name] for name in op.inputs if name in editor.producers]
+        after = [reader for name in op.outputs for reader, _ in editor.uses[name]]
+        if not op.proto.domain and any(other.op_type in _QUANTIZING for other in before + after):
+            op.proto.domain = _HIDDEN
+    editor = Editor(batch_norm.fold_batch_norm(editor.finish()))
+    for op in editor.ops:
+        if op.proto.domain == _HIDDEN:
+            op.proto.ClearField("domain")
+    return editor.finish()
 
 
 def _count_batch_norms(model: Model) -> int:

@@ -93,3 +93,10 @@ def test_a_last_layer_is_replaced_behind_a_patch_embedding_and_not_before_a_laye
     assert run(model, x=np.ones((1, 3, 8, 8), np.float32)).shape == (1, 3)
     with pytest.raises(claret.ModelError, match="last layer"):
         with_classes(nn.build(rows, nn.LayerNorm()(nn.Dense(10)(rows))), 10, 3, seed=0)
+
+
+def test_four_bits_reach_a_weight_behind_a_cast():
+    text = "(float[2, 32] x) => (float[2, 32] y) { c = Cast<to = 1>(w)  t = Transpose(c)  y = MatMul(x, t) }"
+    model = stored_as(claret.load(parse(text, w=W.astype(np.float16))), "int4")
+    assert [op.proto.op_type for op in model.structure.ops] == ["MatMulNBits"]
+    assert np.linalg.norm(run(model, x=X) - X @ W.T) < 0.15 * np.linalg.norm(X @ W.T)

@@ -4,9 +4,10 @@ import numpy as np
 
 from claret.cpu_kernels.blocks import pack
 from claret.errors import ModelError
-from claret.geometry import FLOAT32, Array
+from claret.geometry import FLOAT32, Array, DType
 from claret.runtime.model.model import Model
 from claret.runtime.model.structure import Op
+from claret.runtime.model.tensors import dtype_of
 from claret.runtime.model.transforms.editor import Editor
 from claret.runtime.model.weights import Role, source_of
 
@@ -20,10 +21,11 @@ _SMALLEST = 1024  # elements
 def quantize_to_four_bits(model: Model, keep: frozenset[str] = frozenset()) -> Model:
     """`keep` has names and types of nodes to leave as they are. Layers that share a matrix share its blocks."""
     editor = Editor(model)
-    made: dict[tuple[str, bool], tuple[str, str]] = {}
+    made: dict[tuple[str, bool, DType], tuple[str, str]] = {}
     for op in (op for op in editor.ops if keep.isdisjoint((op.name, op.op_type)) and _is_layer(op)):
         is_table = op.op_type == "Gather"
-        name, is_transposed = source_of(op.inputs[0 if is_table else 1], editor.producers)
+        operand = op.inputs[0 if is_table else 1]
+        name, is_transposed = source_of(operand, editor.producers, ("Identity", "Cast"))
         flipped = is_transposed ^ (not is_table and not op.attributes.get("transB"))
         weight = model.weights.get(name)
         if not weight or weight.role is not Role.PARAMETER or len(weight.shape) != 2:
@@ -31,15 +33,17 @@ def quantize_to_four_bits(model: Model, keep: frozenset[str] = frozenset()) -> M
         rows, k = weight.shape[:: -1 if flipped else 1]
         if rows * k < _SMALLEST:
             continue
-        if weight.dtype.name not in ("float32", "float16") or (is_table and k % BLOCK_SIZE):
+        cast = editor.producers.get(source_of(operand, editor.producers)[0])
+        dtype = dtype_of(cast.attributes["to"]) if cast else weight.dtype
+        if dtype.name not in ("float32", "float16") or (is_table and k % BLOCK_SIZE):
             continue
-        if (name, flipped) not in made:
+        if (name, flipped, dtype) not in made:
             quantized, scales = _quantize_blocks(name, model.values(name).T if flipped else model.values(name))
-            made[name, flipped] = (
+            made[name, flipped, dtype] = (
                 editor.weight(f"{name}_Q4", quantized),
-                editor.weight(f"{name}_scales", scales.astype(weight.dtype)),
+                editor.weight(f"{name}_scales", scales.astype(dtype)),
             )
-        _rewrite(editor, op, *made[name, flipped], rows, k)
+        _rewrite(editor, op, *made[name, flipped, dtype], rows, k)
         editor.import_opset(_DOMAIN, 1)
     return editor.finish()
 
