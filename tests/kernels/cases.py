@@ -10,6 +10,7 @@ from claret.runtime import ir
 from claret.runtime.ir.attention import attention
 from claret.runtime.ir.caches import continue_cache
 from claret.runtime.ir.quantized import center, dequantize_blocks
+from claret.runtime.ir.recurrence import Recurrence
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,25 @@ def recurrence(state, w):
     for _ in range(5):
         state = ir.tanh(ir.matmul(state, w))
     return state
+
+
+def two_stages(matrices, addends, initial, sequence):
+    """Two directions, and states that are a factor, that only the cell reads, and that nothing reads."""
+    size = initial.shape[2]
+    loop = Recurrence(size, [False, True], initial.dtype)
+    first, second, memory, spare = (loop.state(initial * scale) for scale in (1.0, 0.0, -1.0, 2.0))
+    wide, narrow = (ir.split(x, x.ndim - 1, [2 * size, size]) for x in (matrices, addends))
+    gate, value = loop.multiply(first, wide[0] * 0.3, narrow[0])
+    loop.write(second, ir.sigmoid(gate) * first.parts[0])
+    loop.write(memory, ir.where(value > 0, memory.parts[0] * 0.5, ir.tanh(value)))
+    (total,) = loop.multiply(second, wide[1] * 0.3, narrow[1])
+    loop.write(first, ir.tanh(total + memory.parts[0] * loop.read(sequence)[0]))
+    loop.write(spare, total)
+    return loop.run()[:2]
+
+
+def loop_shapes(steps, batch, size):
+    return [(2, size, 3 * size), (steps, batch, 2, 3 * size), (batch, 2, size), (steps, batch, 1, size)]
 
 
 def separable(second):
@@ -333,6 +353,7 @@ CASES = [
     ),
     Case("concat-in-place", nested_concats, [[(2, 4, 3, 5), (7, 5, 1, 1)], [(1, 1, 2, 5), (7, 5, 1, 1)]], -1, 1),
     Case("matmul-recurrent", recurrence, [[(3, 21), (21, 21)], [(1, 21), (21, 21)]], -0.5, 0.5),
+    Case("recurrence", two_stages, [loop_shapes(*x) for x in [(4, 3, 5), (2, 0, 5), (3, 37, 5), (3, 1, 133)]], -1, 1),
     Case("conv-transposed", transposed_conv, [[(2, 6, 3, 5), (6, 5, 4, 3)], [(0, 6, 3, 5), (6, 5, 4, 3)]]),
     # Attention: ragged blocks, shared heads, biases and windows, and queries that see nothing
     Case("attention", attend, [[(2, 2, 37, 19), (2, 2, 70, 19), (2, 2, 70, 5)], [(0, 2, 3, 4)] * 3], -1, 1),

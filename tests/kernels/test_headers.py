@@ -13,7 +13,7 @@ from tests.support.processes import ROOT
 
 FILES = sorted(f"{path.parent.name}/{path.name}" for path in (ROOT / "claret" / "cl_kernels").rglob("*.cl"))
 TEMPLATES = [path for path in FILES if re.search(r"KERNEL \{$|^__kernel", source.read(path), re.MULTILINE)]
-OF_OPENCL = {"INFINITY", "NAN", "CLK_LOCAL_MEM_FENCE", "OPENCL", "EXTENSION"}
+OF_OPENCL = {"INFINITY", "NAN", "CLK_LOCAL_MEM_FENCE", "CLK_GLOBAL_MEM_FENCE", "OPENCL", "EXTENSION"}
 
 
 def code(path):

@@ -40,6 +40,7 @@ def test_matches_float64(case, backend):
         "conv-depthwise",
         "conv-separable",
         "attention-window",
+        "recurrence",
     ],
 )
 @pytest.mark.parametrize(
@@ -112,4 +113,6 @@ def test_the_table_covers_every_primitive_and_derivative():
         "tap",
     }  # they need state or a user's code, and are tested through sessions
     assert PRIMITIVES.keys() - used == not_kernels
-    assert {name for name, op in PRIMITIVES.items() if op.derivative} - not_kernels <= differentiated
+    assert {
+        name for name, op in PRIMITIVES.items() if op.derivative or op.joint_derivative
+    } - not_kernels <= differentiated

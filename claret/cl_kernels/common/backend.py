@@ -34,10 +34,10 @@ class CommonBackend(Backend):
         "dequantize_blocks": lambda *_, **__: None,  # its readers do that
     }
     # Called with the recorder, the results that are used, the operands' views and the mapping of attributes.
-    attention_ops: ClassVar[Launchers] = {}
+    multi_result_ops: ClassVar[Launchers] = {}
 
     def widens_first(self, op: str, operands: Sequence[Tensor]) -> Sequence[int]:
-        return range(len(operands)) if op in self.attention_ops else ()
+        return range(len(operands)) if op in self.multi_result_ops else ()
 
     def unsupported_reason(self, op: str, result: Tensor, operands: Sequence[Tensor], attrs: Mapping[str, Any]) -> str:
         if op in self.fusion_roots and operands[0].dtype != FLOAT32:
@@ -69,8 +69,8 @@ class CommonBackend(Backend):
         operands: Sequence[View],
         attrs: Mapping[str, Any],
     ) -> None:
-        if op in self.attention_ops:
-            self.attention_ops[op](recorder, results, operands, attrs)
+        if op in self.multi_result_ops:
+            self.multi_result_ops[op](recorder, results, operands, attrs)
         else:
             self.opaque_ops[op](recorder, results[0], *operands, **attrs)
 

@@ -12,10 +12,10 @@ from claret.cl_kernels.codegen.gemm import Gemm
 from claret.cl_kernels.codegen.statements import epilogue
 from claret.cl_kernels.codegen.view import Run, View
 from claret.cl_kernels.common.backend import CommonBackend, Launchers
-from claret.cl_kernels.cpu import attention, blocks, depthwise, gemm, intrinsics, scatter, separable, tiles
+from claret.cl_kernels.cpu import attention, blocks, depthwise, gemm, intrinsics, recurrence, scatter, separable, tiles
 from claret.cl_kernels.cpu.persistent import PersistentKernels
 from claret.cl_kernels.cpu.reductions import GRAIN, CpuReducer
-from claret.geometry import OperandType, Window, ceil_div
+from claret.geometry import FLOAT32, OperandType, Window, ceil_div
 from claret.symbolic import largest
 
 
@@ -24,7 +24,11 @@ class CpuBackend(CommonBackend):
     map_template = "cpu/map.cl"
     fusible_pairs = frozenset({("conv", "conv")})
     opaque_ops: ClassVar[Launchers] = {**CommonBackend.opaque_ops, "scatter": scatter.launch}
-    attention_ops: ClassVar[Launchers] = {"attention": attention.forward, "attention_gradient": attention.gradient}
+    multi_result_ops: ClassVar[Launchers] = {
+        "attention": attention.forward,
+        "attention_gradient": attention.gradient,
+        "recurrence": recurrence.launch,
+    }
 
     @property
     def vector_width(self) -> int:
@@ -55,7 +59,9 @@ class CpuBackend(CommonBackend):
         return tiles.for_columns(self, cols).vectors * self.vector_width
 
     def has_fused_kernel(self, op: str, operands: Sequence[Tensor], precision: OperandType = "float32") -> bool:
-        return op in self.attention_ops and attention.suits(operands)
+        if op == "recurrence":
+            return operands[0].dtype == FLOAT32
+        return op in self.multi_result_ops and attention.suits(operands)
 
     def can_fuse(self, producer: FusedOp, consumer: FusedOp) -> bool:
         return separable.can_fuse(self.vector_width, producer, consumer)

@@ -69,7 +69,7 @@ def _epilogue_width(width: int, panel: int, body: Body, work: Gemm) -> int:
 def _launch(recorder: Recorder, body: Body, work: Gemm, split_k: int) -> None:
     width = recorder.backend.vector_width
     recorder.uses[work.b] += 1
-    # A recurrence multiplies by the same matrix at every step, so it pays to pack even one that is trained.
+    # An unrolled loop multiplies by the same matrix in every trip, so it pays to pack even one that is trained.
     packed = work.k > 0 and (work.b.invariant or (work.b.ndim == 2 and recorder.uses[work.b] > 2))
     panel = tiles.choose(recorder.backend, work).vectors * width
     packed = packed and work.batches * work.k * ceil_div(work.cols, panel) * panel <= recorder.target.most_floats

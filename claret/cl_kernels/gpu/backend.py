@@ -10,11 +10,11 @@ from claret.cl_kernels.codegen.builder import KernelBuilder
 from claret.cl_kernels.codegen.gemm import Gemm
 from claret.cl_kernels.codegen.view import Run, View
 from claret.cl_kernels.common.backend import CommonBackend, Launchers
-from claret.cl_kernels.gpu import attention, gemm, intrinsics, maps, scatter, tiles
+from claret.cl_kernels.gpu import attention, gemm, intrinsics, maps, recurrence, scatter, tiles
 from claret.cl_kernels.gpu.builder import WIDTH, GpuKernelBuilder
 from claret.cl_kernels.gpu.joining import UpdateJoiner
 from claret.cl_kernels.gpu.reductions import LARGEST_TOTAL, GpuReducer
-from claret.geometry import OperandType, Window
+from claret.geometry import FLOAT32, OperandType, Window
 
 _LARGEST_GROUP = 256
 _LEAST_LOCAL_MEMORY = 512  # bytes, for the smallest tile
@@ -28,7 +28,11 @@ class GpuBackend(CommonBackend):
     map_template = "gpu/map.cl"
     pads_in_loads = True
     opaque_ops: ClassVar[Launchers] = {**CommonBackend.opaque_ops, "scatter": scatter.launch}
-    attention_ops: ClassVar[Launchers] = {"attention": attention.forward, "attention_gradient": attention.gradient}
+    multi_result_ops: ClassVar[Launchers] = {
+        "attention": attention.forward,
+        "attention_gradient": attention.gradient,
+        "recurrence": recurrence.launch,
+    }
 
     @property
     def vector_width(self) -> int:
@@ -64,9 +68,11 @@ class GpuBackend(CommonBackend):
 
     def has_fused_kernel(self, op: str, operands: Sequence[Tensor], precision: OperandType = "float32") -> bool:
         """Matrix units take attention as GEMMs."""
+        if op == "recurrence":
+            return operands[0].dtype == FLOAT32 and self.target.local_memory >= _LEAST_LOCAL_MEMORY
         if op == "attention_gradient" and attention.partials_size(operands) > self.target.most_floats:
             return False
-        return op in self.attention_ops and attention.suits(self, operands) and not self.multiplies_in(precision)
+        return op in self.multi_result_ops and attention.suits(self, operands) and not self.multiplies_in(precision)
 
     def batcher(self) -> Batcher:
         return UpdateJoiner(lambda: self.batches_launches and bool(self.usable_intrinsic(intrinsics.JoinedUpdates)))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -40,6 +40,8 @@ class Primitive:
     c: str = ""  # an elementwise op in OpenCL C: {0}, {1} are the operands and {T} the result's type
     cost: int = 1  # roughly, in additions; decides between computing a value again and storing it
     expand: Callable[..., Node] | None = None
+    # In place of `derivative`, for all results at once. It takes their gradients by position, and then the inputs.
+    joint_derivative: Callable[..., Sequence[Node | None]] | None = None
 
     def __post_init__(self) -> None:
         PRIMITIVES[self.name] = self
@@ -182,6 +184,13 @@ class ShapeError(ValueError):
 def several_results(op: Primitive, inputs: Sequence[Node], *types: tuple[Shape, DType], **attrs: Any) -> list[Node]:
     """A node for each result of an opaque op, numbered by the attribute `result`. They share their launches."""
     return [Node(op, tuple(inputs), shape, dtype, attrs | {"result": at}) for at, (shape, dtype) in enumerate(types)]
+
+
+def call_of(node: Node) -> Hashable:
+    """What the results of one op have in common. For an op with a single result, it is the node."""
+    if "result" not in node.attrs:
+        return node
+    return node.op, node.inputs, node.recomputed, *(x for x in node.attrs.items() if x[0] != "result")
 
 
 def in_order(results: Iterable[Node], skip: Container[Node] = ()) -> list[Node]:

@@ -7,6 +7,7 @@ from claret.runtime.ir.attention import ATTENTION, ATTENTION_GRADIENT
 from claret.runtime.ir.indexing import GATHER
 from claret.runtime.ir.matmuls import MATMUL
 from claret.runtime.ir.node import Kind, Node
+from claret.runtime.ir.recurrence import RECURRENCE
 from claret.runtime.ir.windows import CONV, CONV_INPUT_GRADIENT, CONV_WEIGHT_GRADIENT
 
 GEMMS = (MATMUL, CONV, CONV_INPUT_GRADIENT, CONV_WEIGHT_GRADIENT)
@@ -18,13 +19,15 @@ def has_inner_loop(node: Node) -> bool:
 
 
 def flops(node: Node) -> int:
-    """The multiplications and additions of a matmul, convolution or attention by its definition; otherwise 0."""
+    """The multiplications and additions of a matmul, convolution, attention or recurrence by definition, or 0."""
     if node.op is MATMUL:
         return 2 * node.size * node.inputs[0].shape[-1]
     if node.op in (ATTENTION, ATTENTION_GRADIENT) and not node.attrs["result"]:
         query, key, value = node.inputs[:3]
         pairs = math.prod(query.shape[:3]) * key.shape[2]
         return 2 * pairs * (query.shape[3] + value.shape[3]) * (1 if node.op is ATTENTION else 2)
+    if node.op is RECURRENCE and not node.attrs["result"]:
+        return 2 * math.prod(node.shape[:2]) * sum(matrix.size for matrix in node.inputs[: len(node.attrs["stages"])])
     if node.op not in GEMMS:
         return 0
     first, second = node.inputs

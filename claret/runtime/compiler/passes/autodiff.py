@@ -3,14 +3,14 @@
 import functools
 import operator
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Mapping, Sequence
 
 from claret.errors import ModelError
 from claret.geometry import FLOAT16, FLOAT32, FLOAT64
 from claret.runtime import ir
 from claret.runtime.ir.graph import Graph
 from claret.runtime.ir.matmuls import MATMUL
-from claret.runtime.ir.node import Kind, Node, in_order
+from claret.runtime.ir.node import Kind, Node, call_of, in_order
 from claret.runtime.ir.views import PAD
 from claret.symbolic import hint
 
@@ -30,7 +30,10 @@ def gradients(result: Node, sources: Sequence[Node]) -> list[Node | None]:
     """The gradient of the sum of `result` by each source, or None where the result does not depend on it."""
     nodes = in_order([result])
     varying = set(sources)
+    calls: dict[Hashable, list[Node]] = defaultdict(list)
     for node in nodes:
+        if node.op.joint_derivative:
+            calls[call_of(node)].append(node)
         # A host function's results pass through an object, and must not drop their gradient unnoticed.
         if (node.dtype in _FLOATS or node.dtype.hasobject) and not varying.isdisjoint(node.inputs):
             varying.add(node)
@@ -41,16 +44,26 @@ def gradients(result: Node, sources: Sequence[Node]) -> list[Node | None]:
         if node not in terms or node not in varying:
             continue
         with ir.originating(node.origin):
-            totals[node] = _sum(terms.pop(node))
-            for source, term in zip(node.inputs, _by_inputs(node, totals[node]), strict=True):
+            # The readers of one result are younger than all results of its op, so they are done.
+            together = [x for x in calls[call_of(node)] if x in terms] if node.op.joint_derivative else [node]
+            totals |= {x: _sum(terms.pop(x)) for x in together}
+            for source, term in zip(node.inputs, _by_inputs(together, totals), strict=True):
                 if term is not None and source in varying:
                     terms[source].append(term)
     return [totals.get(source) for source in sources]
 
 
-def _by_inputs(node: Node, gradient: Node) -> Sequence[Node | None]:
+def _by_inputs(results: Sequence[Node], totals: Mapping[Node, Node]) -> Sequence[Node | None]:
+    node = results[0]
+    if node.op.joint_derivative is not None:
+        by_position: dict[int, Node] = {}
+        for result in results:
+            at = result.attrs["result"]
+            by_position[at] = by_position[at] + totals[result] if at in by_position else totals[result]
+        attrs = {name: value for name, value in node.attrs.items() if name != "result"}
+        return node.op.joint_derivative(by_position, *node.inputs, **attrs)
     if node.op.derivative is not None:
-        return node.op.derivative(gradient, node, *node.inputs, **node.attrs)
+        return node.op.derivative(totals[node], node, *node.inputs, **node.attrs)
     if node.op.kind in (Kind.LEAF, Kind.ELEMENTWISE):  # steps such as floor are flat almost everywhere
         return [None] * len(node.inputs)
     raise ModelError(f"{node.origin or node.op} has no gradient; freeze the weights that come before it")
@@ -61,7 +74,7 @@ def _sum(terms: list[Node]) -> Node:
 
 
 def _with_one_matmul(terms: list[Node]) -> list[Node]:
-    """A weight that every step of a recurrence uses gets one matmul with a long K, rather than one for each step."""
+    """A weight that every trip of an unrolled loop uses gets one matmul with a long K, not one for each trip."""
     short = [
         term for term in terms if term.op is MATMUL and term.ndim == 2 and hint(term.inputs[1].shape[0]) <= _SHORT_K
     ]

@@ -14,7 +14,7 @@ from claret.geometry import Axes, Shape
 from claret.runtime.compiler.passes.embedding_gradients import reads_used_rows
 from claret.runtime.compiler.passes.layout import Layout
 from claret.runtime.ir.graph import Graph, readers
-from claret.runtime.ir.node import Kind, Node
+from claret.runtime.ir.node import Kind, Node, call_of
 from claret.runtime.ir.views import BROADCAST, uniform_value
 from claret.symbolic import same
 
@@ -205,7 +205,7 @@ class _Grouper:
         if "requested" in node.attrs:
             self._first_open = len(self.groups)
         if node.on_device and "result" in node.attrs:
-            call = node.op, node.inputs, node.recomputed, *(x for x in node.attrs.items() if x[0] != "result")
+            call = call_of(node)
             if call not in self._calls:
                 self._calls[call] = self._new_group(node, node.shape, joinable=False)
             self._enter(self._calls[call], node, frozenset(node.inputs))

@@ -23,6 +23,7 @@ from claret.runtime.ir.leaves import COMPUTED, CONSTANT, IOTA, STATE, StateKey, 
 from claret.runtime.ir.matmuls import MATMUL
 from claret.runtime.ir.node import Kind, Node
 from claret.runtime.ir.quantized import DEQUANTIZE
+from claret.runtime.ir.recurrence import RECURRENCE
 from claret.runtime.ir.views import BROADCAST, PERMUTE, RESHAPE
 from claret.runtime.ir.windows import CONV, CONV_INPUT_GRADIENT, CONV_WEIGHT_GRADIENT
 from claret.symbolic import is_symbolic
@@ -114,7 +115,7 @@ def _fold_view(node: Node, source: View) -> View:
 def _order(node: Node, backend: Backend, sources: list[View], wanted: Axes | None) -> Axes | None:
     if node.op is CONV_WEIGHT_GRADIENT:
         return backend.filter_order(node.ndim)
-    if node.op is CUSTOM:
+    if node.op in (CUSTOM, RECURRENCE):
         return None
     if node.op in (ATTENTION, ATTENTION_GRADIENT):  # heads are joined next
         return (0, 2, 1, 3)

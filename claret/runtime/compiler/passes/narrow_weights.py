@@ -1,5 +1,6 @@
 """Keeps int8 and float16 weights narrow in memory. A reader that needs floats gets a copy, while it works."""
 
+from collections.abc import Hashable
 from dataclasses import replace
 
 from claret.geometry import FLOAT16
@@ -9,7 +10,7 @@ from claret.runtime.ir.elementwise import CAST
 from claret.runtime.ir.graph import Graph
 from claret.runtime.ir.indexing import GATHER
 from claret.runtime.ir.leaves import COMPUTED, CONSTANT, INPUT, STATE
-from claret.runtime.ir.node import Kind, Node, in_order
+from claret.runtime.ir.node import Kind, Node, call_of, in_order
 from claret.runtime.ir.views import BROADCAST, before_views, uniform_value
 from claret.runtime.ir.work import GEMMS
 
@@ -63,6 +64,7 @@ def widen_late(graph: Graph) -> Graph:
     if not wide:
         return graph
     new: dict[Node, Node] = {}
+    operands: dict[Hashable, list[Node]] = {}
 
     class Narrow:
         def __contains__(self, node: object) -> bool:
@@ -90,5 +92,7 @@ def widen_late(graph: Graph) -> Graph:
             with ir.originating(node.origin):
                 new[node] = gather_first(node.inputs[0], node)
         else:
-            new[node] = node.with_inputs([new[x] if node in wide else duplicate(x) for x in node.inputs])
+            if (call := call_of(node)) not in operands:
+                operands[call] = [new[x] if node in wide else duplicate(x) for x in node.inputs]
+            new[node] = node.with_inputs(operands[call])
     return graph.with_results(new.__getitem__)

@@ -1,17 +1,17 @@
-"""LSTM, GRU and RNN, unrolled over time. The inputs of all steps are projected in one matmul."""
+"""LSTM, GRU and RNN, as cells of a recurrence. The inputs of all steps and directions are projected in one matmul."""
 
-import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+from claret.geometry import INT32, Shape
 from claret.runtime import ir
 from claret.runtime.ir import Node
+from claret.runtime.ir.recurrence import Recurrence, State, last_step
 from claret.runtime.lowering.context import Context
 from claret.runtime.lowering.ops.activations import ACTIVATIONS
 from claret.runtime.lowering.registry import UnsupportedError, lowers
 
-Activation = Callable[[Node], Node]
 _FUNCTIONS: dict[str, Callable[..., Node]] = {
     **ACTIVATIONS,
     "Affine": lambda x, alpha=1.0, beta=0.0: x * alpha + beta,
@@ -22,15 +22,39 @@ _PARAMETERS = {"LeakyRelu": 1, "Elu": 1, "ThresholdedRelu": 1, "HardSigmoid": 2,
 
 
 @dataclass(frozen=True)
-class _Direction:
-    number: int
-    recurrence: Node  # (hidden, gates x hidden)
-    bias: Node  # of the recurrence
-    activations: Sequence[Activation]
+class _Activation:
+    name: str
+    parameters: dict[str, float]
+    clip: float | None
+
+    def __call__(self, x: Node) -> Node:
+        return _FUNCTIONS[self.name](x if self.clip is None else ir.clip(x, -self.clip, self.clip), **self.parameters)
 
 
-# From a direction, one step's projected input and the states, to the next states. The first state is the output.
-Cell = Callable[[_Direction, Node, Sequence[Node]], Sequence[Node]]
+@dataclass(frozen=True)
+class _Layer:
+    """Directions that run side by side. Their tensors have the axes that `cells.Operands` gives."""
+
+    loop: Recurrence
+    directions: range
+    activations: Sequence[_Activation]
+    states: Sequence[State]  # the first is the output
+    matrix: Node
+    products: Node  # of the inputs and their weight, with the directions and the gates in one axis
+    input_bias: Node
+    state_bias: Node
+    live: Node | None  # 1 within each row's length, and 0 past it
+
+    def projected(self, with_state_bias: bool = True) -> Node:
+        """The bias is added before the reshape, so that it joins the matmul's kernel."""
+        bias = self.input_bias + self.state_bias if with_state_bias else self.input_bias
+        return ir.reshape(self.products + ir.merge_axes(bias, 0), (*self.products.shape[:2], *bias.shape))
+
+    def advance(self, *values: Node) -> None:
+        """Write the states. A row keeps them once its sequence has ended."""
+        for state, value in zip(self.states, values, strict=True):
+            kept = value if self.live is None else ir.where(self.loop.read(self.live)[0] > 0, value, state.parts[0])
+            self.loop.write(state, kept)
 
 
 @lowers("RNN")
@@ -38,10 +62,11 @@ def rnn(
     context: Context, x: Node, w: Node, r: Node, b: Node | None = None, lengths: Node | None = None,
     hidden: Node | None = None, **attributes: Any,
 ) -> list[Node]:  # fmt: skip
-    def cell(direction: _Direction, projected: Node, states: Sequence[Node]) -> list[Node]:
-        return [direction.activations[0](ir.matmul(states[0], direction.recurrence) + direction.bias + projected)]
+    def cell(layer: _Layer) -> None:
+        (total,) = layer.loop.multiply(layer.states[0], layer.matrix, layer.projected())
+        layer.advance(layer.activations[0](total))
 
-    return _unroll(context, cell, ["Tanh"], x, w, r, b, lengths, [hidden], **attributes)
+    return _run_layer(context, cell, 1, ["Tanh"], x, w, r, b, lengths, [hidden], **attributes)
 
 
 @lowers("GRU")
@@ -49,19 +74,32 @@ def gru(
     context: Context, x: Node, w: Node, r: Node, b: Node | None = None, lengths: Node | None = None,
     hidden: Node | None = None, *, linear_before_reset: int = 0, **attributes: Any,
 ) -> list[Node]:  # fmt: skip
-    def cell(direction: _Direction, projected: Node, states: Sequence[Node]) -> list[Node]:
-        (state,) = states
-        gate, squash = direction.activations
-        for_update, for_reset, for_new = _gates(projected, 3)
-        by_update, by_reset, by_new = _gates(ir.matmul(state, direction.recurrence) + direction.bias, 3)
-        update, reset = gate(for_update + by_update), gate(for_reset + by_reset)
-        if linear_before_reset:
-            recalled = reset * by_new
-        else:
-            recalled = ir.matmul(reset * state, _gates(direction.recurrence, 3)[2]) + _gates(direction.bias, 3)[2]
-        return [(1 - update) * squash(for_new + recalled) + update * state]
+    def reset_after_matmul(layer: _Layer) -> None:
+        (state,) = layer.states
+        gate, squash = layer.activations
+        projected = layer.projected(with_state_bias=False)
+        bias = ir.broadcast(layer.state_bias, projected.shape)
+        by_update, by_reset, by_new = layer.loop.multiply(state, layer.matrix, bias)
+        for_update, for_reset, for_new = layer.loop.read(projected)
+        update = gate(for_update + by_update)
+        new = squash(for_new + gate(for_reset + by_reset) * by_new)
+        layer.advance((1 - update) * new + update * state.parts[0])
 
-    return _unroll(context, cell, ["Sigmoid", "Tanh"], x, w, r, b, lengths, [hidden], **attributes)
+    def reset_before_matmul(layer: _Layer) -> None:
+        loop = layer.loop
+        (state,) = layer.states
+        gate, squash = layer.activations
+        size = layer.matrix.shape[1]
+        matrices, addends = (ir.split(x, x.ndim - 1, [2 * size, size]) for x in (layer.matrix, layer.projected()))
+        update, recalled = (loop.state(ir.full(addends[1].shape[1:], 0, x.dtype)) for _ in range(2))
+        for_update, for_reset = loop.multiply(state, matrices[0], addends[0])
+        loop.write(update, gate(for_update))
+        loop.write(recalled, gate(for_reset) * state.parts[0])
+        (for_new,) = loop.multiply(recalled, matrices[1], addends[1])
+        layer.advance((1 - update.parts[0]) * squash(for_new) + update.parts[0] * state.parts[0])
+
+    cell = reset_after_matmul if linear_before_reset else reset_before_matmul
+    return _run_layer(context, cell, 3, ["Sigmoid", "Tanh"], x, w, r, b, lengths, [hidden], **attributes)
 
 
 @lowers("LSTM")
@@ -70,29 +108,31 @@ def lstm(
     hidden: Node | None = None, memory: Node | None = None, peepholes: Node | None = None, *, input_forget: int = 0,
     **attributes: Any,
 ) -> list[Node]:  # fmt: skip
-    def cell(direction: _Direction, projected: Node, states: Sequence[Node]) -> list[Node]:
-        state, old = states
-        gate, squash_in, squash_out = direction.activations
-        peeps = None if peepholes is None else _gates(ir.select(peepholes, 0, direction.number), 3)
-        sums = _gates(ir.matmul(state, direction.recurrence) + direction.bias + projected, 4)
+    def cell(layer: _Layer) -> None:
+        gate, squash_in, squash_out = layer.activations
+        squash_out = replace(squash_out, clip=None)  # as in onnxruntime, only the gates are clipped
+        (old,) = layer.states[1].parts
+        sums = layer.loop.multiply(layer.states[0], layer.matrix, layer.projected())
+        peeps = None
+        if peepholes is not None:
+            _check_shape("the peepholes", peepholes, (r.shape[0], 3 * r.shape[2]))
+            peeps = layer.loop.read(ir.take_range(peepholes, 0, layer.directions))
 
         def gate_value(number: int, seen: Node) -> Node:
             return gate(sums[number] + peeps[number] * seen if peeps else sums[number])
 
         admit = gate_value(0, old)
         new = (1 - admit if input_forget else gate_value(2, old)) * old + admit * squash_in(sums[3])
-        return [gate_value(1, new) * squash_out(new), new]
+        layer.advance(gate_value(1, new) * squash_out(new), new)
 
-    return _unroll(context, cell, ["Sigmoid", "Tanh", "Tanh"], x, w, r, b, lengths, [hidden, memory], **attributes)
-
-
-def _gates(x: Node, count: int) -> list[Node]:
-    return ir.split(x, x.ndim - 1, [x.shape[-1] // count] * count)
+    usual = ["Sigmoid", "Tanh", "Tanh"]
+    return _run_layer(context, cell, 4, usual, x, w, r, b, lengths, [hidden, memory], **attributes)
 
 
-def _unroll(
+def _run_layer(
     context: Context,
-    cell: Cell,
+    cell: Callable[[_Layer], None],
+    gates: int,
     usual_activations: list[str],
     x: Node,
     w: Node,
@@ -109,60 +149,68 @@ def _unroll(
     activation_beta: Sequence[float] = (),
     clip: float | None = None,
 ) -> list[Node]:
-    def time_first(tensor: Node) -> Node:
-        return ir.move_axis(tensor, 1, 0) if layout else tensor
-
-    x = time_first(x)
-    directions, gates, size = r.shape
-    each = len(usual_activations)
-    steps, batch, _ = x.shape
-    if not steps:
-        raise ir.ShapeError("the sequence is empty")
-    functions = _activations(activations or usual_activations * directions, activation_alpha, activation_beta, clip)
+    x = ir.move_axis(x, 1, 0) if layout else x
+    steps, batch, features = x.shape
+    count, width, size = map(int, r.shape)
+    if not steps or not size:
+        raise ir.ShapeError(f"the {'hidden state' if steps else 'sequence'} is empty")
+    biases = ir.full((count, 2 * width), 0, x.dtype) if b is None else b
+    _check_shape("the recurrence's weight", r, (count, gates * size, size))
+    _check_shape("the input's weight", w, (count, width, features))
+    _check_shape("the bias", biases, (count, 2 * width))
+    zeros = ir.full((batch, count, size), 0, x.dtype)
+    starts = [zeros if s is None else s if layout else ir.move_axis(s, 1, 0) for s in initial]
+    for given, start in zip(initial, starts, strict=True):
+        if given and start.shape != zeros.shape:
+            raise ir.ShapeError(f"the initial state {list(given.shape)} does not fit a batch of {batch}")
+    if len({tensor.dtype for tensor in (x, r, *starts)}) > 1:
+        raise ir.ShapeError("the input, the weights and the initial states must have one type")
+    live = None
     if lengths is not None:
-        context.refuse_where((lengths < 0) | (lengths > steps), lengths, f"lengths must be from 0 to {steps}")
-    biases = ir.full((directions, 2 * gates), 0, x.dtype) if b is None else b
-    starts = [ir.full((directions, batch, size), 0, x.dtype) if s is None else time_first(s) for s in initial]
-    if any(start.shape != (directions, batch, size) for start in starts):
-        raise ir.ShapeError(f"the initial state {list(starts[0].shape)} does not fit a batch of {batch}")
+        context.refuse_where((lengths < 0) | (lengths > steps), lengths, lambda: f"lengths must be from 0 to {steps}")
+        is_live = ir.along(ir.cast(lengths, INT32), 1, 4) > ir.positions(steps, 0, 4)
+        live = ir.broadcast(ir.cast(is_live, x.dtype), (steps, batch, 1, size))
 
-    sequences = []
-    finals = []
-    for number in range(directions):
-        input_bias, state_bias = _gates(ir.select(biases, 0, number), 2)
-        projected = ir.matmul(x, ir.transpose(ir.select(w, 0, number))) + input_bias
-        way = _Direction(number, ir.transpose(ir.select(r, 0, number)), state_bias, functions[number * each :][:each])
-        states: Sequence[Node] = [ir.select(start, 0, number) for start in starts]
-        outputs: dict[int, Node] = {}
-        for step in reversed(range(steps)) if number or direction == "reverse" else range(steps):
-            advanced = cell(way, ir.select(projected, 0, step), states)
-            if lengths is None:
-                states = advanced
-                outputs[step] = advanced[0]
-            else:
-                live = ir.along(lengths, 0, 2) > step
-                states = [ir.where(live, new, old) for new, old in zip(advanced, states, strict=True)]
-                outputs[step] = ir.where(live, advanced[0], 0)
-        sequences.append(ir.stack([outputs[step] for step in range(steps)], 0))
-        finals.append(states)
-    y = ir.stack(sequences, 1)
-    return [ir.move_axis(y, 2, 0) if layout else y, *(time_first(ir.stack(s, 0)) for s in zip(*finals, strict=True))]
+    each = len(usual_activations)
+    names = list(activations or usual_activations * count)
+    if len(names) < each * count:
+        raise ir.ShapeError(f"it needs {each * count} activations, but has {len(names)}")
+    functions = _activations(names, activation_alpha, activation_beta, clip)
+    are_alike = functions[:each] * count == functions[: each * count]
+    outputs = []
+    for directions in [range(count)] if are_alike else [range(at, at + 1) for at in range(count)]:
+        reverse = [at > 0 or direction == "reverse" for at in directions]
+        weights = w, ir.reshape(r, (count, width, size)), biases
+        weight, matrix, bias = (ir.take_range(tensor, 0, directions) for tensor in weights)
+        loop = Recurrence(size, reverse, x.dtype)
+        states = [loop.state(ir.take_range(start, 1, directions)) for start in starts]
+        products = ir.matmul(x, ir.transpose(ir.merge_axes(weight, 0, 2)))
+        own = functions[directions.start * each :][:each]
+        input_bias, state_bias = ir.split(bias, 1, [width, width])
+        cell(_Layer(loop, directions, own, states, ir.transpose(matrix), products, input_bias, state_bias, live))
+        histories = loop.run()[: len(states)]
+        outputs.append([histories[0], *(last_step(history, reverse) for history in histories)])
+    y, *finals = (ir.concat(parts, parts[0].ndim - 2) for parts in zip(*outputs, strict=True))
+    if live:
+        y = ir.where(live > 0, y, 0)
+    return [ir.move_axis(tensor, -3, 0 if layout else -2) for tensor in (y, *finals)]
+
+
+def _check_shape(name: str, x: Node, shape: Shape) -> None:
+    if x.shape != shape:
+        raise ir.ShapeError(f"{name} must have the shape {list(shape)}, but has {list(x.shape)}")
 
 
 def _activations(
     names: Sequence[str], alphas: Sequence[float], betas: Sequence[float], clip: float | None
-) -> list[Activation]:
+) -> list[_Activation]:
     """Each function that has parameters takes the next of the listed values."""
     by_name = {name.lower(): name for name in _FUNCTIONS}
     supplies = {"alpha": list(alphas), "beta": list(betas)}
-    functions: list[Activation] = []
+    functions = []
     for given in names:
         if (name := by_name.get(given.lower())) is None:
             raise UnsupportedError(f"the activation {given}")
         keywords = {key: left.pop(0) for key, left in list(supplies.items())[: _PARAMETERS.get(name, 0)] if left}
-        functions.append(functools.partial(_activate, functools.partial(_FUNCTIONS[name], **keywords), clip))
+        functions.append(_Activation(name, keywords, clip))
     return functions
-
-
-def _activate(function: Activation, clip: float | None, x: Node) -> Node:
-    return function(x if clip is None else ir.clip(x, -clip, clip))
