@@ -9,9 +9,7 @@ import onnx
 
 from claret.geometry import DType, Shape
 from claret.runtime.model.declarations import Role as Role
-from claret.runtime.model.structure import Op, Structure
-from claret.runtime.model.structure import Use as Use
-from claret.runtime.model.structure import Uses as Uses
+from claret.runtime.model.structure import Op, Structure, Use, Uses
 from claret.runtime.model.tensors import dtype_of
 
 

@@ -16,7 +16,6 @@ from onnxscript.rewriter.rules import common as rules
 from claret.errors import ModelError
 from claret.runtime.model.model import Model, ModelSource, load
 from claret.runtime.model.transforms import batch_norm
-from claret.runtime.model.transforms.editor import Editor
 from claret.runtime.model.weights import Role
 from claret.session.serving import rewrites
 
@@ -44,7 +43,7 @@ def optimize(
     tidy, changes = _tidy(load(model), fuse_activations and not fold_batch_norm)
     if fold_batch_norm:
         before = _count_batch_norms(tidy)
-        tidy = _fold_unquantized_batch_norms(tidy)
+        tidy = batch_norm.fold_batch_norm(tidy, keep=_near_quantizers(tidy))
         changes["BatchNorm nodes folded into a Conv or Gemm"] = before - _count_batch_norms(tidy)
         if fuse_activations:  # only now does an activation follow its Gemm
             tidy, more = _tidy(tidy, fuse_activations)
@@ -52,18 +51,12 @@ def optimize(
     return tidy, dict(+changes)
 
 
-def _fold_unquantized_batch_norms(model: Model) -> Model:
-    editor = Editor(model)
-    for op in editor.ops:
-        before = [editor.producers[name] for name in op.inputs if name in editor.producers]
-        after = [reader for name in op.outputs for reader, _ in editor.uses[name]]
-        if not op.proto.domain and any(other.op_type in _QUANTIZING for other in before + after):
-            op.proto.domain = _HIDDEN
-    editor = Editor(batch_norm.fold_batch_norm(editor.finish()))
-    for op in editor.ops:
-        if op.proto.domain == _HIDDEN:
-            op.proto.ClearField("domain")
-    return editor.finish()
+def _near_quantizers(model: Model) -> set[str]:
+    """The outputs of the nodes that follow a quantizer, and the inputs of those that feed one."""
+    producers, uses = model.structure.producers, model.structure.uses
+    quantizers = [op for op in model.structure.ops if op.op_type in _QUANTIZING]
+    after = {name for op in quantizers for reader, _ in uses[op.outputs[0]] for name in reader.outputs}
+    return after | {name for op in quantizers if op.inputs[0] in producers for name in producers[op.inputs[0]].inputs}
 
 
 def _count_batch_norms(model: Model) -> int:

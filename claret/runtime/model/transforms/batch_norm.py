@@ -131,11 +131,16 @@ class RestoredBatchNorm(Transform):
         return [*names, *(name for layer in training for name in (layer.scale, layer.shift))]
 
 
-def fold_batch_norm(model: Model) -> Model:
-    """Fold each BatchNorm that is the only reader of a convolution or a Gemm. What remains keeps its name."""
+def fold_batch_norm(model: Model, keep: Container[str] = ()) -> Model:
+    """Fold each BatchNorm that is the only reader of a convolution or a Gemm. What remains keeps its name.
+
+    `keep` has the outputs of layers to leave alone.
+    """
     editor = Editor(model)
     values = Fetched.by(model.values, model.weights)
     for layer in _foldable_layers(editor):
+        if layer.unnormalized in keep:
+            continue
         op = editor.producers[layer.unnormalized]
         inputs = [*op.proto.input, ""][:3]
         folded = [(1, layer.weight, layer.fold_weight(values)), (2, layer.bias, layer.fold_bias(values))]
