@@ -56,7 +56,7 @@ class Progress:
 
 
 class Callback:
-    """Hears the events of `fit`. Override those that you need; any other method named `on_...` gets a warning.
+    """The base of all callbacks. Override the events of `fit` that you need; a misspelt `on_...` gets a warning.
 
     Example:
         >>> class StopWhenGood(callbacks.Callback):
@@ -117,7 +117,8 @@ class ProgressBar(Callback):
             disable=console.is_jupyter or not console.is_terminal,
         )
         self._task = self._bar.add_task("", logs="")
-        self._began, self._notebook = 0.0, _NotebookBar() if console.is_jupyter else None
+        self._began = 0.0
+        self._notebook = _NotebookBar() if console.is_jupyter else None
 
     def figures(self, progress: Progress, seconds: float) -> str:
         """What is shown of an epoch that has lasted so long."""
@@ -169,7 +170,8 @@ class _NotebookBar:
     def hide(self) -> None:
         if self._handle:
             self._handle.update(self._display.HTML(""))
-        self._handle, self._shown_at = None, 0.0
+        self._handle = None
+        self._shown_at = 0.0
 
 
 def _title(progress: Progress) -> str:

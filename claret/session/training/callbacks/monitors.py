@@ -27,7 +27,8 @@ class LossMonitor(Callback):
     """
 
     def __init__(self, every: int = 1) -> None:
-        self.every, self.losses = check_whole("every", every, 1), list[float]()
+        self.every = check_whole("every", every, 1)
+        self.losses = list[float]()
 
     def on_step_end(self, progress: Progress) -> None:
         self.losses.append(progress.loss)
@@ -63,8 +64,10 @@ class AccuracyMonitor(Callback):
     """
 
     def __init__(self, inputs: Any, labels: Any = None, every: int = 1, metric: Metric | None = None) -> None:
-        self.every, self.accuracies = check_whole("every", every, 1), list[float]()
-        self._data, self._metric = (inputs, labels), metric or Accuracy()
+        self.every = check_whole("every", every, 1)
+        self.accuracies = list[float]()
+        self._data = (inputs, labels)
+        self._metric = metric or Accuracy()
 
     def on_epoch_end(self, progress: Progress) -> None:
         if progress.epoch % self.every == 0:
@@ -130,26 +133,34 @@ class EarlyStopping(Callback):
         restore_best: bool = False,
     ) -> None:
         self._record = _Record(monitor, mode, check_real("min_delta", min_delta))
-        self._patience, self._restore_best = check_whole("patience", patience, 0), restore_best
-        self._waited, self._weights = 0, dict[str, Array]()
-        self.best_epoch, self.restored = 0, False
+        self._patience = check_whole("patience", patience, 0)
+        self._restore_best = restore_best
+        self._waited = 0
+        self._weights = dict[str, Array]()
+        self.best_epoch = 0
+        self.restored = False
 
     def state(self) -> dict[str, Any]:
         state = {"best": self._record.best, "waited": self._waited, "best_epoch": self.best_epoch}
         return {**state, KEPT_WEIGHTS: self._weights}
 
     def restore(self, state: dict[str, Any]) -> None:
-        self._record.best, self._waited, self.best_epoch = state["best"], state["waited"], state["best_epoch"]
+        self._record.best = state["best"]
+        self._waited = state["waited"]
+        self.best_epoch = state["best_epoch"]
         self._weights = state.get(KEPT_WEIGHTS, {}) if self._restore_best else {}
 
     def on_train_begin(self, progress: Progress) -> None:
-        self._record.best, self._waited, self._weights = math.inf, 0, {}
+        self._record.best = math.inf
+        self._waited = 0
+        self._weights = {}
 
     def on_epoch_end(self, progress: Progress) -> None:
         if math.isnan(self._record.figure(progress.logs)):
             return
         if self._record.is_beaten_by(progress.logs):
-            self._waited, self.best_epoch = 0, progress.epoch
+            self._waited = 0
+            self.best_epoch = progress.epoch
             self._weights = progress.session.weights() if self._restore_best else {}
         else:
             self._waited += 1
@@ -192,7 +203,8 @@ class Checkpoint(Callback):
         mode: Mode = "auto",
         base: FilePath | None = None,
     ) -> None:
-        self._path, self._every = os.fspath(path), check_whole("every", every, 1)
+        self._path = os.fspath(path)
+        self._every = check_whole("every", every, 1)
         if keep_best is None:
             keep_best = bool(monitor)
         self._unit = check_choice("unit", unit, ["epoch"] if keep_best else ["epoch", "step"])
@@ -201,7 +213,8 @@ class Checkpoint(Callback):
             raise InputError(f"keep_best names {named!r}, but monitor names {monitor!r}; give only one")
         if monitor and not keep_best:
             warn(f"monitor={monitor!r} has no effect with keep_best=False")
-        self._record, self._base = _Record(named or monitor, mode) if keep_best else None, base
+        self._record = _Record(named or monitor, mode) if keep_best else None
+        self._base = base
 
     def state(self) -> dict[str, Any]:
         return {"best": self._record.best if self._record else math.inf}

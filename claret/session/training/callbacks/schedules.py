@@ -20,7 +20,8 @@ class Schedule(Callback, ABC):
     """
 
     def __init__(self, unit: Unit) -> None:
-        self._unit, self._base = check_choice("unit", unit, ("epoch", "step")), math.nan
+        self._unit = check_choice("unit", unit, ("epoch", "step"))
+        self._base = math.nan
 
     @abstractmethod
     def factor(self, done: int, progress: Progress) -> float:
@@ -42,7 +43,8 @@ class Schedule(Callback, ABC):
 
     def on_train_end(self, progress: Progress) -> None:
         if not math.isnan(self._base):
-            progress.session.optimizer.lr, progress.session.optimizer.schedule_factor = self._base, 1.0
+            progress.session.optimizer.lr = self._base
+            progress.session.optimizer.schedule_factor = 1.0
 
 
 class StepLR(Schedule):
@@ -54,7 +56,8 @@ class StepLR(Schedule):
 
     def __init__(self, step_size: int, gamma: float = 0.1, unit: Unit = "epoch") -> None:
         super().__init__(unit)
-        self._step_size, self._gamma = check_whole("step_size", step_size, 1), check_real("gamma", gamma)
+        self._step_size = check_whole("step_size", step_size, 1)
+        self._gamma = check_real("gamma", gamma)
 
     def factor(self, done: int, progress: Progress) -> float:
         return self._gamma ** (done // self._step_size)
@@ -87,7 +90,8 @@ class CosineLR(Schedule):
 
     def __init__(self, warmup_steps: int = 0, total_steps: int | None = None, min_lr: float = 0.0) -> None:
         super().__init__("step")
-        self._warmup, self._floor = check_whole("warmup_steps", warmup_steps, 0), check_real("min_lr", min_lr)
+        self._warmup = check_whole("warmup_steps", warmup_steps, 0)
+        self._floor = check_real("min_lr", min_lr)
         self._total = total_steps and check_whole("total_steps", total_steps, 1)
 
     def factor(self, done: int, progress: Progress) -> float:

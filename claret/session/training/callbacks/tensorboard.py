@@ -17,7 +17,8 @@ class TensorBoard(Callback):
     """
 
     def __init__(self, folder: FilePath, every: int = 1) -> None:
-        self._folder, self._every = os.path.abspath(folder), check_whole("every", every, 1)
+        self._folder = os.path.abspath(folder)
+        self._every = check_whole("every", every, 1)
         self._writer: Any = None
 
     def on_train_begin(self, progress: Progress) -> None:

@@ -193,7 +193,8 @@ class Custom(Metric):
         is_ragged = (first[0].shape[1:], first[1].shape[1:]) != (output.shape[1:], labels.shape[1:])
         if is_ragged or (len(earlier) + 1) * output.nbytes > _MOST_KEPT_BYTES:
             warn(f"the outputs are too large or too uneven to keep, so {self.name} is the mean of its batches' values")
-            self.is_mean, earlier[:] = True, []
+            self.is_mean = True
+            earlier.clear()
             return None
         return output, labels.copy()
 

@@ -18,7 +18,7 @@ class _SetMetric(ClassMetric):
 
 
 @dataclass
-class _Counted(_SetMetric):
+class _CountMetric(_SetMetric):
     average: str | None = None
     threshold: float | None = None
     axis: int | None = None
@@ -40,13 +40,15 @@ class _Counted(_SetMetric):
             counts = np.stack([(answers & truth).sum(0), answers.sum(0), truth.sum(0)])
         else:
             scores, truth = self._by_class(output, labels)
-            answers, valid = scores.argmax(1), ~np.isnan(scores).any(1)
+            answers = scores.argmax(1)
+            valid = ~np.isnan(scores).any(1)
             found = truth[(answers == truth) & valid], answers[valid], truth
             counts = np.stack([np.bincount(x, minlength=scores.shape[1]) for x in found])
         return counts[None], np.array([is_single])
 
     def compute(self, first: Array, second: Array) -> float:
-        counts, is_single = first.sum(0), second[0]
+        counts = first.sum(0)
+        is_single = second[0]
         average = self.average or ("binary" if is_single else "macro")
         if average == "binary" and counts.shape[1] != 2:
             raise InputError(f"average='binary' needs two classes, but the output has {counts.shape[1]}")
@@ -62,7 +64,7 @@ class _Counted(_SetMetric):
     def _ratio(self, hits: Array, answers: Array, labels: Array) -> tuple[Array, Array]: ...
 
 
-class F1(_Counted):
+class F1(_CountMetric):
     """The harmonic mean of precision and recall.
 
     Args:
@@ -79,7 +81,7 @@ class F1(_Counted):
         return 2 * hits, answers + labels
 
 
-class Precision(_Counted):
+class Precision(_CountMetric):
     """The share of a class's answers that are right. It takes the arguments of `F1`.
 
     Example:
@@ -91,7 +93,7 @@ class Precision(_Counted):
         return hits, answers
 
 
-class Recall(_Counted):
+class Recall(_CountMetric):
     """The share of a class's samples that are found. It takes the arguments of `F1`.
 
     Example:
@@ -138,6 +140,8 @@ class AUC(_SetMetric):
         is_one_of_many = not self._is_multilabel and first.shape[1] > 1 and (second.sum(1) == 1).all()
         if is_one_of_many and not (first.min() >= 0 and np.allclose(first.sum(1), 1, atol=1e-3)):
             first = special.softmax(first.astype(float), 1)
-        yes, no = second.sum(0), (~second).sum(0)
-        wins, usable = (stats.rankdata(first, axis=0) * second).sum(0) - yes * (yes + 1) / 2, yes * no > 0
+        yes = second.sum(0)
+        no = (~second).sum(0)
+        wins = (stats.rankdata(first, axis=0) * second).sum(0) - yes * (yes + 1) / 2
+        usable = yes * no > 0
         return float(np.mean(wins[usable] / (yes * no)[usable])) if usable.any() else math.nan

@@ -88,7 +88,9 @@ def _is_rounding(term: Node, x: Node) -> bool:
 
     A scale that is reduced from `x`, such as its largest value, may follow it smoothly.
     """
-    later, smooth, stepped = {x}, {x}, set[Node]()
+    later = {x}
+    smooth = {x}
+    stepped = set[Node]()
     for node in in_order([term]):
         is_flat = node.op.derivative is None or node.dtype.kind != "f"
         if later.isdisjoint(node.inputs):
