@@ -10,7 +10,8 @@ from claret.errors import InputError
 from claret.session.core.options import check_whole
 from claret.session.nn import functions
 from claret.session.nn.expression import INPUT, Expression, shape_text
-from claret.session.nn.tensor import Size, Tensor, constant, dims_of, op_outputs
+from claret.session.nn.sizes import Size, dims_of
+from claret.session.nn.tensor import Tensor, constant, op_outputs
 
 
 def split_heads(x: Tensor, count: int) -> Tensor:

@@ -11,17 +11,8 @@ from claret.errors import InputError
 from claret.geometry import BOOL, INT64
 from claret.session.core.options import check_choice
 from claret.session.nn.expression import common_shape, shape_text
-from claret.session.nn.tensor import (
-    Operand,
-    Size,
-    Tensor,
-    as_float,
-    broadcasting,
-    common_dtype,
-    constant,
-    elementwise,
-    op,
-)
+from claret.session.nn.sizes import Size
+from claret.session.nn.tensor import Operand, Tensor, as_float, broadcasting, common_dtype, constant, elementwise, op
 
 _RESIZE_MODES = {"nearest": "nearest", "bilinear": "linear", "bicubic": "cubic"}  # PyTorch's names, and ONNX's
 

@@ -9,7 +9,8 @@ from claret.errors import InputError, warn
 from claret.runtime.model.model import Model
 from claret.session.nn.attention import KVCache
 from claret.session.nn.expression import INPUT, Expression
-from claret.session.nn.tensor import Tensor, dims_of, expression_of
+from claret.session.nn.sizes import dims_of
+from claret.session.nn.tensor import Tensor, expression_of
 from claret.session.nn.weights import Weights
 from claret.session.nn.writer import write_model
 

@@ -19,7 +19,8 @@ from claret.session.core.options import check_real, check_whole
 from claret.session.nn import functions
 from claret.session.nn.expression import Scope, shape_text
 from claret.session.nn.modules import Container, Initial, Module, new_weight
-from claret.session.nn.tensor import Size, Tensor, op
+from claret.session.nn.sizes import Size
+from claret.session.nn.tensor import Tensor, op
 
 Pair = int | tuple[int, int]
 

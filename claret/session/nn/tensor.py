@@ -1,12 +1,11 @@
-"""The Tensor and its operators, its dynamic sizes, and the one way in which an op is applied."""
+"""The Tensor and its operators, and the one way in which an op is applied."""
 
 from __future__ import annotations
 
 import functools
 import math
-import operator
-from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NoReturn
+from collections.abc import Iterator, Sequence
+from typing import Any, NoReturn
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -14,9 +13,10 @@ from onnx import helper
 
 from claret.errors import InputError
 from claret.geometry import BOOL, FLOAT32, INT64, Array, DType
-from claret.session.nn.expression import LATER_OUTPUT, Dims, Expression, common_shape, shape_text, unknown_size
+from claret.session.nn.expression import LATER_OUTPUT, Dims, Expression, common_shape, shape_text
 from claret.session.nn.lowering import lower
 from claret.session.nn.schemas import infer_types, least_opset
+from claret.session.nn.sizes import Size, dims_of
 from claret.symbolic import SymInt, current, is_symbolic
 
 _ON_BOOLEANS = {"And", "Equal", "Not", "Or", "Xor"}
@@ -217,53 +217,8 @@ class Tensor:
 Operand = Tensor | ArrayLike
 
 
-class Size(int if TYPE_CHECKING else str):  # type: ignore[misc]
-    """The extent of a dynamic axis in a network. It is the axis's name, and computes as the number will."""
-
-    __array_ufunc__ = None
-    _make: Callable[[], Tensor]
-
-    def __new__(cls, name: str, make: Callable[[], Tensor]) -> Size:
-        size: Size = super().__new__(cls, name)
-        vars(size).update(_make=make)
-        return size
-
-    @functools.cached_property
-    def tensor(self) -> Tensor:
-        return self._make()
-
-    def __neg__(self) -> int:
-        return 0 - self
-
-
-def _size_operator(operation: Callable[[Any, Any], Any], sign: str, is_reflected: bool) -> Callable[[Size, Any], Any]:
-    def method(self: Size, other: Any) -> Any:
-        left, right = (other, self) if is_reflected else (self, other)
-
-        def compute() -> Any:
-            return operation(*(x.tensor if isinstance(x, Size) else x for x in (left, right)))
-
-        is_size = isinstance(other, int | np.integer | Size) and sign not in ("/", "**")
-        return Size(f"({left} {sign} {right})", compute) if is_size else compute()
-
-    return method
-
-
-for _name, _sign in dict(add="+", sub="-", mul="*", floordiv="//", mod="%", truediv="/", pow="**").items():  # noqa: C408
-    setattr(Size, f"__{_name}__", _size_operator(getattr(operator, _name), _sign, is_reflected=False))
-    setattr(Size, f"__r{_name}__", _size_operator(getattr(operator, _name), _sign, is_reflected=True))
-
-
 def expression_of(x: Tensor) -> Expression:
     return x._expression  # noqa: SLF001
-
-
-def dims_of(shape: Sequence[int | str | None]) -> Dims:
-    """A shape as an expression holds it."""
-    return tuple(
-        unknown_size() if n is None else str(n) if isinstance(n, str) else n if isinstance(n, SymInt) else int(n)
-        for n in shape
-    )
 
 
 def op(

@@ -11,7 +11,7 @@ from onnx import helper
 from claret.errors import InputError
 from claret.geometry import Array
 from claret.runtime.model import payloads
-from claret.runtime.model.declarations import declare_cache, declare_module, declare_role
+from claret.runtime.model.declarations import Role, declare_cache, declare_module, declare_role
 from claret.runtime.model.model import Model
 from claret.runtime.model.tensors import working_dtype
 from claret.session.nn import functions
@@ -122,6 +122,8 @@ class _Writer:
     def _write_constant(self, value: Array) -> str:
         node = self._add_node("Constant", [], {"value": onnx.TensorProto()})
         payloads.fill(node.attribute[0].t, np.array(value), self.payloads)
+        if value.dtype.kind == "f":
+            declare_role(node.attribute[0].t, Role.CONSTANT)
         return node.name
 
     def _write_weight(self, x: Expression) -> str:

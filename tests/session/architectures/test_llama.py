@@ -1,6 +1,7 @@
 """The Llama, against one in numpy."""
 
 import fnmatch
+from unittest import mock
 
 import numpy as np
 import onnx
@@ -9,6 +10,7 @@ from scipy import special
 
 import claret
 from claret import nn, optim
+from claret.runtime.execution import cache_in_place
 from claret.runtime.model.declarations import declared_caches
 from claret.runtime.model.transforms.weight_storage import stored_as
 from claret.session.architectures import llama
@@ -87,17 +89,16 @@ def empty_caches(model):
 
 
 @on_numpy_and_opencl
-def test_caches_continue_a_prompt_in_place(device):
+def test_caches_continue_a_prompt_in_place(device, monkeypatch):
+    monkeypatch.setattr(cache_in_place, "with_appends", appends := mock.Mock(wraps=cache_in_place.with_appends))
     model = build(with_caches=True)
     session = claret.Session(model, device, state=caches_of(model))
     first, *later = steps()
     with session.trace() as timeline:
         logits = [session.run(inputs)["logits"] for inputs in (first | empty_caches(model), *later)]
     assert_right(np.concatenate(logits, 1), MASK)
-    if device == "opencl":
-        kernels = " ".join(span.name for span in timeline.spans)
-        assert "attention" in kernels
-        assert "append" in kernels
+    assert len(appends.call_args.args[1]) == 4
+    assert device == "cpu" or any("attention" in span.name for span in timeline.spans)
 
 
 def test_caches_continue_a_prompt_in_onnxruntime():

@@ -112,7 +112,7 @@ class Network(nn.Module):
         self.stages.append(nn.Sequential(nn.Dense(3, bias=False), nn.relu, nn.BatchNorm()))
 
     def forward(self, x):
-        return self.stages[0]((x - self.mean) * self.gain_weight)
+        return self.stages[0]((x - self.mean) * self.gain_weight @ normal(4, 4))
 
 
 ROWS = nn.Input("rows", (None, 4))
@@ -123,7 +123,7 @@ def test_a_built_model_declares_its_weights_and_modules():
     trained = ["mean", "stages.0.0.weight", "stages.0.2.weight", "stages.0.2.bias"]
     assert claret.TrainSession(model, device="cpu").trainable == trained
     assert model.weights["gain_weight"].role is Role.BUFFER
-    assert [declared_module(op.proto) for op in model.structure.ops if op.op_type == "MatMul"] == ["stages.0.0"]
+    assert [declared_module(op.proto) for op in model.structure.ops if op.op_type == "MatMul"] == ["", "stages.0.0"]
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float16, ml_dtypes.bfloat16])

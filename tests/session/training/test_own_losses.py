@@ -71,6 +71,20 @@ def test_a_loss_reads_all_outputs_and_inputs():
     np.testing.assert_allclose(session.gradients(x)["w"], x.T @ (2 * (a * b - x) * a) / x.size, 1e-4, 1e-6)
 
 
+def test_preferences_take_several_arrays_of_labels():
+    def dpo(logits, labels):
+        likelihoods = nn.sum(nn.gather(nn.log_softmax(logits), 2, labels["tokens"][..., None]), (1, 2))
+        ratios, half = likelihoods - labels["reference"], logits.shape[0] // 2
+        return nn.softplus(-0.1 * (ratios[:half] - ratios[half:]))
+
+    session = claret.TrainSession(tokens(3), losses.Custom(dpo, labels=["tokens", "reference"]), device="cpu")
+    x, labels = normal(4, 5, 4), {"tokens": np.arange(20).reshape(4, 5) % 3, "reference": normal(4)}
+    ratios = log_likelihood(serve(tokens(3), {"x": x})[0], labels["tokens"]).sum(1) - labels["reference"]
+    want = -special.log_expit(0.1 * (ratios[:2] - ratios[2:])).mean()
+    assert session.step(x, labels) == pytest.approx(want, 1e-5)
+    assert session.evaluate(x, labels)["loss"] < want
+
+
 def test_a_subclass_gives_its_terms_and_checks_its_labels():
     class Hinge(losses.Loss):
         def terms(self, output, labels):
