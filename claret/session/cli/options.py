@@ -60,7 +60,8 @@ def _parameter_for(field: "dataclasses.Field[Any]") -> inspect.Parameter:
     kind = list[str] if field.metadata["kind"] is list else field.metadata["kind"]
     flags = [f"--{field.name.replace('_', '-')}"] if field.default is False else []
     choices = "|".join(field.metadata["choices"])
-    option = typer.Option(*flags, help=field.metadata["help"], metavar=f"[{choices}]" if choices else None)
+    metavar = f"<{choices}>" if choices else "<str>" if field.metadata["kind"] is list else None
+    option = typer.Option(*flags, help=field.metadata["help"], metavar=metavar)
     annotation = Annotated[kind | None, option]  # type: ignore[valid-type]
     return inspect.Parameter(field.name, inspect.Parameter.KEYWORD_ONLY, default=field.default, annotation=annotation)
 

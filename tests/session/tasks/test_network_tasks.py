@@ -182,6 +182,20 @@ def test_raw_columns_and_targets_are_scaled_inside_the_model():
     assert train("d.csv", "again.onnx", replace_head=True, lr=0.02, epochs=5)["accuracy"][-1] > 0.9
 
 
+def test_pixels_that_are_nearly_always_0_are_not_taken_for_a_raw_column():
+    save_mlp(4, 3)
+    np.savez("d.npz", x=X * [1, 1, 1, 0] + np.eye(200, 4, 3) / 255, labels=X[:, :3].argmax(1))
+    train("d.npz", max_steps=1)
+    assert onnx.load("tuned.onnx").graph.node == onnx.load("m.onnx").graph.node
+
+
+def test_scattered_class_numbers_get_an_output_each():
+    save_mlp(4, 3)
+    np.savez("d.npz", x=X, labels=np.where(X[:, 0] > 0, 10**9, 7))
+    train("d.npz", replace_head=True, max_steps=1)
+    assert (classes(), served(X).shape) == (["7", "1000000000"], (200, 2))
+
+
 def test_a_model_that_knows_its_raw_columns_is_not_scaled():
     x = X * 50 + 150
     save_mlp(4, 1)

@@ -18,6 +18,7 @@ from claret.session.data.rows import Row
 
 IGNORED = -100  # the class index of a sample that does not count
 
+_MOST_UNUSED_OUTPUTS = 100  # class numbers that would leave more, such as years, are names
 _SEPARATOR = re.compile("[,;|]")
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
 _TRUTH = {"false": 0.0, "true": 1.0}
@@ -119,11 +120,12 @@ class Labels(ABC):
 
     def classes(self) -> list[str]:
         """The names that a new head needs, for one label a sample."""
-        if self.are_indices and self.table is not None and not self.are_lists:
-            counted = self.table[self.table != IGNORED]
-            if counted.size and counted.min() >= 0 and not (counted % 1).any():
-                return numbered_names(int(counted.max()) + 1)
-        return class_names(self.singles())
+        if not self.are_indices or self.table is None or self.are_lists:
+            return class_names(self.singles())
+        values = np.unique(self.table[self.table != IGNORED]).tolist() or [0]
+        if values[0] >= 0 and values[-1] < max(2 * len(values), _MOST_UNUSED_OUTPUTS) and not any(x % 1 for x in values):
+            return numbered_names(int(values[-1]) + 1)
+        return class_names(map(str, values))
 
 
 class RowLabels(Labels):

@@ -14,6 +14,7 @@ from claret.errors import InputError, ModelError
 from claret.geometry import Array, Shape
 from claret.runtime.model.files import FORMATS, FilePath, check_writable, format_for
 from claret.runtime.model.model import Model
+from claret.runtime.model.tensors import TensorSpec
 from claret.runtime.model.structure import Op
 from claret.runtime.model.transforms.editor import Editor
 from claret.session.core.batches import joined
@@ -62,8 +63,9 @@ class Network(Predictor):
         self._trace = trace
         self._options = options
         self._shape: Shape | None = None
+        self._results: Mapping[str, Any] | None = None
         # skl2onnx puts the label before the probabilities, and transformers the tokens before their pooling.
-        floats = [spec for spec in model.outputs if spec.kind == "tensor" and "float" in spec.dtype.name]
+        floats = [spec for spec in model.outputs if _has_floats(spec)]
         pooled = [spec for spec in floats if spec.name == "pooler_output" and _FEATURES.fullmatch(floats[0].name)]
         self._output = (pooled or floats or model.outputs)[0]
         self.config = head_config(model, {} if CLASSES in model.metadata else _published_config(model))
@@ -78,6 +80,8 @@ class Network(Predictor):
             raise InputError(
                 "--max-length and --loss contrastive are for a model with a tokenizer, and a file of texts"
             )
+        if not _has_floats(self._output):
+            raise ModelError("no output of the model is a tensor of floats; from skl2onnx, export it with zipmap=False")
         if options.adapter and not (options.lora or options.resume):
             raise InputError("--adapter needs --lora")
         format_for(options.output, None, ("onnx", "claret", "ms") if self._model.extras.mindspore else FORMATS)
@@ -94,11 +98,16 @@ class Network(Predictor):
         self._trainer.save_adapter(path)
 
     def output_shape(self, data: JobData) -> Shape:
-        """For one sample. Where the file leaves an extent open, a run shows it."""
+        """The output's shape for one sample. Where the file leaves an extent open, a run shows it."""
         if self._shape is None:
             extents = [x for x in (self._output.shape or ())[1:] if isinstance(x, int)]
-            is_stated = len(extents) + 1 == len(self._output.shape or ())
-            self._shape = (1, *extents) if is_stated else np.shape(self.try_rows(data, np.arange(1)))
+            if len(extents) + 1 == len(self._output.shape or ()):
+                self._shape = (1, *extents)
+            elif data.is_labelled:
+                self._shape = np.shape(self.try_rows(data, np.arange(1)))
+            else:
+                whole = np.shape(self.run(data)[self._output.name])
+                self._shape = (1, *whole[1:]) if whole[:1] == (len(data.samples),) else ()
         return self._shape
 
     def try_rows(self, data: JobData, rows: Array) -> Any:
@@ -106,9 +115,8 @@ class Network(Predictor):
             return session.run(data.samples.take(rows)[0])[self._output.name]
 
     def head(self, data: JobData) -> Head:
-        shape = self.output_shape(data)
-        is_row = shape[:1] == (1,) and "float" in self._output.dtype.name and sum(x > 1 for x in shape) <= 1
-        size = math.prod(shape) if is_row and self._output.kind == "tensor" else 0
+        shape = self.output_shape(data) if _has_floats(self._output) else ()
+        size = math.prod(shape) if shape[:1] == (1,) and sum(extent > 1 for extent in shape) <= 1 else 0
         labels = data.samples.labels if data.is_labelled else None
         if self.gives_features and (labels is None or labels.size != size * len(labels)):
             size = 0
@@ -163,6 +171,11 @@ class Network(Predictor):
         return loss if is_first or loss.output else replace(loss, output=self._output.name)
 
     def run(self, data: JobData) -> Mapping[str, Any]:
+        if self._results is None:
+            self._results = self._run_in_batches(data)
+        return self._results
+
+    def _run_in_batches(self, data: JobData) -> Mapping[str, Any]:
         samples = data.samples
         with (
             Session(self._model, **self._options) as session,
@@ -195,6 +208,10 @@ class Network(Predictor):
         for op in removed:
             editor.replace(op, "Identity", op.inputs[:1])
         return editor.finish() if removed else model
+
+
+def _has_floats(spec: TensorSpec) -> bool:
+    return spec.kind == "tensor" and "float" in spec.dtype.name
 
 
 def _published_config(model: Model) -> dict[str, Any]:

@@ -12,7 +12,8 @@ from claret.session.data.dataset import Dataset
 OUTPUT_WEIGHTS = "claret.output_std", "claret.output_mean"
 
 _MOST_ROWS = 20_000  # that the statistics are taken over
-_LARGEST, _SMALLEST = 10, 1e-2  # the root mean square of a column that needs no scaling
+_LARGEST = 10  # the root mean square of a column that needs no scaling
+_SMALLEST = 1e-2
 _PASS_THROUGH = "Identity", "Cast", "Flatten"
 
 
@@ -34,13 +35,15 @@ def read_columns(model: Model, samples: Dataset) -> Array | None:
 
 
 def is_raw(table: Array) -> bool:
+    """Whether a column is large or tiny. One that is mostly 0, as at the edge of an image, is not tiny."""
     sizes = np.sqrt(np.square(table, dtype=float).mean(0))
-    return bool(((sizes > _LARGEST) | ((sizes > 0) & (sizes < _SMALLEST))).any())
+    return bool(((sizes > _LARGEST) | ((sizes < _SMALLEST) & ((table != 0).mean(0) > 0.5))).any())
 
 
 def statistics(table: Array) -> tuple[Array, Array]:
-    """Each column's mean and standard deviation. That of a constant column is 1."""
-    return table.mean(0, dtype=float), np.where(table.max(0) > table.min(0), table.std(0, dtype=float), 1)
+    """Each column's mean and spread. The spread keeps a rare value from becoming huge, and is 1 for a constant."""
+    extents = table.max(0).astype(float) - table.min(0)
+    return table.mean(0, dtype=float), np.where(extents > 0, np.maximum(table.std(0, dtype=float), extents / _LARGEST), 1)
 
 
 def with_input_scale(model: Model, mean: Array, std: Array) -> Model:

@@ -59,6 +59,7 @@ class TextModel(Pipeline):
         "schedule": "cosine",
         "batch_size": 16,
         "clip_norm": 1.0,
+        "restore_batch_norm": False,
     }
     HEAD_RATE = 2e-3
 
