@@ -43,6 +43,7 @@ def convert(
 ) -> None:
     """Convert a model to another format, and print what changed."""
     from claret.runtime.model import files, payloads
+    from claret.runtime.model.transforms.editor import Editor
     from claret.runtime.model.transforms.weight_storage import stored_as
     from claret.session.cli import data
     from claret.session.core import exporting
@@ -53,9 +54,10 @@ def convert(
         raise InputError(f"--compile needs a .claret file to write, not {target}")
     if (fold_batch_norm or fuse_activations) and not optimize:
         raise InputError("--fold-batch-norm and --fuse-activations are optimizations, so leave out --no-optimize")
-    original, size = claret.load(source), _size_of(source)
+    original = claret.load(source)
+    size = _size_of(source)
     _check_target(original, source, target, is_lossy=bool(outputs or weights or fold_batch_norm))
-    model = original.cut(outputs) if outputs else original.rebuilt()
+    model = original.cut(outputs) if outputs else Editor(original).finish(prune=False)
     model, changes = claret.optimize(model, fold_batch_norm, fuse_activations) if optimize else (model, {})
     if format == "safetensors":
         names = (name for name, weight in model.weights.items() if weight.role.name != "CONSTANT")
@@ -72,7 +74,7 @@ def convert(
     if original.extras.training:
         print("the training state was left out")
     nodes = f"{len(original.structure.ops):,} -> {len(model.structure.ops):,} nodes"
-    print(f"wrote {target}: {nodes}, {size:,} -> {target.stat().st_size:,} bytes{', with kernels' * compile}")
+    print(f"wrote {target}: {nodes}, {size:,} -> {target.stat().st_size:,} bytes{', with kernels' if compile else ''}")
 
 
 @with_options(DataOptions, without=["text", "batch_size"])
@@ -105,7 +107,8 @@ def quantize(
 
     files.format_for(output, None)
     files.check_writable(output)
-    original, size = claret.load(model), _size_of(model)
+    original = claret.load(model)
+    size = _size_of(model)
     _check_target(original, model, output, is_lossy=True)
     files.check_outputs([output], [data])
     files.check_outputs([profile], [data, output, *original.extras.origin.files])
@@ -159,7 +162,7 @@ def _check_target(original: "claret.Model", source: Path, target: Path, is_lossy
 
 
 def _size_of(model: Path) -> int:
-    """With its external data, where that is named after it."""
+    """The file's size with its external data, where that is named after it."""
     from claret.runtime.model.sources import locate
 
     path = locate(model)

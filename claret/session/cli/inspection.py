@@ -11,7 +11,7 @@ from claret.runtime.model.model import Model
 from claret.runtime.model.transforms.merged import find_merges
 from claret.runtime.model.transforms.ties import Ties, find_ties
 from claret.runtime.model.transforms.training_form import for_training
-from claret.runtime.model.weights import Role, Weight, final_uses, uses_by_name
+from claret.runtime.model.weights import Role, Weight, final_uses
 from claret.session.cli.reports import device_name, print_table, printable
 from claret.session.core.session import Session
 
@@ -35,7 +35,7 @@ def print_model(model: Model) -> None:
 
 
 def _print_weights(model: Model) -> None:
-    uses = uses_by_name(model.structure)
+    uses = model.structure.uses
     reached = set[str]().union(*(may_have_gradient(model, spec.name) for spec in model.outputs))
 
     def status(weight: Weight) -> str:

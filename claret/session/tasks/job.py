@@ -137,7 +137,6 @@ class Job:
             self._say(f"going on with the checkpoint's seed, {seed}")
             self.options.seed = seed
         self.options.loss = checkpoints.session_options(state, {"optimizer": None})["loss"]
-        self._confirm = lambda _: True  # the checkpoint has the head that was agreed to
         return checkpoint
 
     def _open_task(self, checkpoint: Model | None) -> Task:
@@ -150,7 +149,9 @@ class Job:
             pipeline = open_text_model(model)
         else:
             pipeline = Network(checkpoint or load(model))
-            options = replace(options, replace_head=False, scale=False) if checkpoint else options
+        if checkpoint:  # whose head, classes and scaling are settled
+            pipeline.resume(checkpoint)
+            options = replace(options, replace_head=False, scale=False)
         if pipeline is not model:
             options = options.with_defaults({"output": pipeline.DEFAULTS["output"]})
         if self._is_chief:

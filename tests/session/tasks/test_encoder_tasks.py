@@ -220,6 +220,16 @@ def test_the_command_takes_the_loss_and_asks_before_replacing_a_head(folder, com
     np.testing.assert_allclose(TextEncoder(tmp_path / "tuned").score(TEXTS), 2000, atol=50)
 
 
+def test_a_resumed_run_keeps_the_checkpoints_order_of_classes(folder, tmp_path):
+    with_head(folder, 2, MOODS)
+    rows = rows_with(["sad", "glad", "glad", "glad"])
+    options = {"label": "y", "schedule": "constant", "progress": False, "output": tmp_path / "tuned"}
+    claret.train(folder, rows, epochs=1, checkpoint=tmp_path / "run.claret", **options)
+    want = claret.train(folder, rows, epochs=2, **options)
+    (folder / "config.json").write_text(json.dumps({"id2label": {"0": "glad", "1": "sad"}}))
+    assert claret.train(folder, rows, epochs=2, resume=tmp_path / "run.claret", **options) == want
+
+
 def test_a_very_long_pair_is_cut_as_a_shorter_one(folder):
     encoder = with_head(folder, 2, MOODS | {"max_position_embeddings": 8})
     with pytest.warns(UserWarning, match="longer than 8"):

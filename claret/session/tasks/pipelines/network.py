@@ -71,10 +71,6 @@ class Network(Predictor):
         self.config = head_config(model, {} if CLASSES in model.metadata else _published_config(model))
         self.gives_features = bool(_FEATURES.fullmatch(self._output.name)) and not self.config
 
-    @property
-    def model(self) -> Model:
-        return self._model
-
     def check_options(self, options: TrainOptions) -> None:
         if options.max_length or isinstance(options.loss, losses.Contrastive):
             raise InputError(

@@ -32,9 +32,17 @@ class Pipeline(ABC):
     DEFAULTS: ClassVar[Mapping[str, Any]]
     HEAD_RATE: ClassVar[float | None] = None
 
+    _model: Model
+
     @property
-    @abstractmethod
-    def model(self) -> Model: ...
+    def model(self) -> Model:
+        """The model with its current weights, and any adapters beside them."""
+        return self._model
+
+    def resume(self, checkpoint: Model) -> None:
+        """Go on with the model of a saved run."""
+        self.close()
+        self._model = checkpoint
 
     @abstractmethod
     def check_options(self, options: TrainOptions) -> None:

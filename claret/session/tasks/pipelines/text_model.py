@@ -83,11 +83,6 @@ class TextModel(Pipeline):
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.folder.file}>"
 
-    @property
-    def model(self) -> Model:
-        """The model with its current weights, and any adapters beside them."""
-        return self._model
-
     def load_adapter(self, path: FilePath | None) -> None:
         """Use the adapter in PEFT's folder, or with None use none. Nothing remains of the last one, not even its head.
 
