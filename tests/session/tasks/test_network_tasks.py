@@ -229,6 +229,13 @@ def test_a_head_for_each_pixel_is_replaced(as_labels):
     assert served(x).shape == x.shape
 
 
+def test_an_output_for_each_time_step_keeps_its_free_length():
+    onnx.save(model("(float[N, T, 4] x) => (float[N, T, 1] y) { y = MatMul(x, w) }", w=(4, 1)), "m.onnx")
+    np.savez("d.npz", x=normal(8, 6, 4), labels=normal(8, 6) * 100)
+    train("d.npz", max_steps=1)
+    assert served(normal(2, 9, 4)).shape == (2, 9, 1)
+
+
 def test_the_loss_skips_a_first_output_that_is_the_label():
     text = """(float[N, 4] x) => (int64[N] label, float[N, 3] p) {
         z = MatMul(x, w)  p = Softmax(z)  label = ArgMax<axis = 1, keepdims = 0>(p)

@@ -123,7 +123,11 @@ class Labels(ABC):
         if not self.are_indices or self.table is None or self.are_lists:
             return class_names(self.singles())
         values = np.unique(self.table[self.table != IGNORED]).tolist() or [0]
-        if values[0] >= 0 and values[-1] < max(2 * len(values), _MOST_UNUSED_OUTPUTS) and not any(x % 1 for x in values):
+        if (
+            values[0] >= 0
+            and values[-1] < max(2 * len(values), _MOST_UNUSED_OUTPUTS)
+            and not any(x % 1 for x in values)
+        ):
             return numbered_names(int(values[-1]) + 1)
         return class_names(map(str, values))
 

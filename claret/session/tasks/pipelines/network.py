@@ -14,8 +14,8 @@ from claret.errors import InputError, ModelError
 from claret.geometry import Array, Shape
 from claret.runtime.model.files import FORMATS, FilePath, check_writable, format_for
 from claret.runtime.model.model import Model
-from claret.runtime.model.tensors import TensorSpec
 from claret.runtime.model.structure import Op
+from claret.runtime.model.tensors import TensorSpec
 from claret.runtime.model.transforms.editor import Editor
 from claret.session.core.batches import joined
 from claret.session.core.session import Session
@@ -111,7 +111,9 @@ class Network(Predictor):
             return session.run(data.samples.take(rows)[0])[self._output.name]
 
     def head(self, data: JobData) -> Head:
-        shape = self.output_shape(data) if _has_floats(self._output) else ()
+        input_axes = {axis for spec in self._model.inputs for axis in spec.shape or () if isinstance(axis, str)}
+        is_fixed = input_axes.isdisjoint((self._output.shape or ())[1:])  # unlike an output for each time step
+        shape = self.output_shape(data) if is_fixed and _has_floats(self._output) else ()
         size = math.prod(shape) if shape[:1] == (1,) and sum(extent > 1 for extent in shape) <= 1 else 0
         labels = data.samples.labels if data.is_labelled else None
         if self.gives_features and (labels is None or labels.size != size * len(labels)):
