@@ -10,7 +10,7 @@ plugins:
       handlers:
         python:
           options:
-            filters: ["!^_", "!^(draft|rebuilt)$"]
+            filters: ["!^_"]
             docstring_options: {warn_missing_types: false}
             docstring_section_style: list
             merge_init_into_class: true

@@ -4,7 +4,6 @@ import functools
 import io
 import math
 import os
-from collections import ChainMap
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -74,11 +73,6 @@ class Model:
     def values(self, name: str) -> Array:
         """An initializer or a Constant, in its working type. The array must not be changed."""
         return stores.values_of(self.structure.stored[name].tensor, self.payloads)
-
-    def rebuilt(self) -> "Model":
-        added: dict[str, Array] = {}
-        skeleton = stores.split(self.skeleton, added)
-        return derive(self, skeleton, stores.used_by(skeleton, ChainMap(added, self.payloads)))  # type: ignore[arg-type]
 
     def with_weights(self, values: Mapping[str, Array]) -> "Model":
         """The same graph with other values for these weights. It keeps no array of a `Fetched`; see `in_memory`."""

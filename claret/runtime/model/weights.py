@@ -9,7 +9,7 @@ import onnx
 
 from claret.geometry import DType, Shape
 from claret.runtime.model.declarations import Role as Role
-from claret.runtime.model.structure import Op, Structure, Use, Uses
+from claret.runtime.model.structure import Op, Use, Uses
 from claret.runtime.model.tensors import dtype_of
 
 
@@ -47,10 +47,6 @@ class Weight:
 
 STATISTIC_INPUTS = (3, 4)  # of BatchNormalization
 PASS_THROUGH = frozenset({"Identity", "Cast", "CastLike", "Reshape", "Unsqueeze", "Squeeze", "Concat", "Expand"})
-
-
-def uses_by_name(structure: Structure) -> Uses:
-    return structure.uses
 
 
 def final_uses(name: str, uses: Uses, through: Container[str] = PASS_THROUGH) -> list[Use]:
