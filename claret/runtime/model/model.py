@@ -18,8 +18,9 @@ from claret.geometry import Array
 from claret.runtime.model import bases, cutting, files, sources
 from claret.runtime.model import payloads as stores
 from claret.runtime.model.analysis.roles import find_weights
+from claret.runtime.model.declarations import property_of
 from claret.runtime.model.files import Contents, FilePath
-from claret.runtime.model.formats import claret_file, onnx_file
+from claret.runtime.model.formats import claret_file, onnx_file, pretrained
 from claret.runtime.model.formats.claret_file import Extras
 from claret.runtime.model.origins import origin_at
 from claret.runtime.model.payloads import Payloads
@@ -134,10 +135,11 @@ ModelSource = Model | FilePath | bytes | bytearray | memoryview | onnx.ModelProt
 
 
 def load(source: ModelSource, weights: Mapping[str, ArrayLike] | None = None) -> Model:
-    """Read a model. Its contents tell the format: ONNX, .claret or MindSpore Lite.
+    """Read a model. Its contents tell the format: ONNX, .claret, MindSpore Lite, or a checkpoint of transformers.
 
     Args:
-        source: A file, a folder with one, `hf://OWNER/REPO/PATH`, a file's bytes or an `onnx.ModelProto`.
+        source: A file, a folder with one or with config.json and safetensors, `hf://OWNER/REPO[/PATH]`, a file's bytes
+            or an `onnx.ModelProto`.
         weights: Values for initializers, by name. Those that an ONNX file keeps as external data are then not read.
 
     Raises:
@@ -158,6 +160,8 @@ def load(source: ModelSource, weights: Mapping[str, ArrayLike] | None = None) ->
         extras = Extras(origin=source.extras.origin) if isinstance(source, Model) else None
         return _make_model(skeleton, stores.used_by(skeleton, payloads | added), "the model", extras)
     contents, name, path = contents_of(source)
+    if path and (checkpoint := sources.read_pretrained(path)):
+        return load(pretrained.architectures().build(checkpoint), weights)
     if contents[: len(claret_file.MAGIC)] == claret_file.MAGIC:
         return load(_read_claret(contents, name, path), weights)
     if contents[4:8] == b"MSL2":
@@ -174,15 +178,15 @@ def _read_claret(contents: Contents, name: str, path: Path | None) -> Model:
     skeleton, payloads, extras = claret_file.read(contents, name)
     needed = []
     if base_path := bases.path_of(skeleton, path):
-        base = _base_at(base_path, name)
+        base = _base_at(base_path, name, is_pretrained=bool(property_of(skeleton, pretrained.METADATA)))
         payloads = bases.restore(skeleton, payloads, base.payloads, name)
         needed = base.extras.origin.files
     return _make_model(skeleton, payloads, name, replace(extras, origin=origin_at(path, needed)))
 
 
-def _base_at(path: str, checkpoint: str) -> Model:
+def _base_at(path: str, checkpoint: str, is_pretrained: bool) -> Model:
     try:
-        return load(path)
+        return load(sources.locate(path, prefers_onnx=not is_pretrained))
     except (ModelError, RecursionError) as error:
         raise ModelError(f"{checkpoint} takes its frozen weights from {path}: {error}") from error
 

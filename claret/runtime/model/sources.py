@@ -9,7 +9,8 @@ from typing import Any
 
 from claret.errors import ModelError
 from claret.runtime.model.files import FilePath
-from claret.runtime.model.formats import external_data, hub
+from claret.runtime.model.formats import external_data, hub, pretrained
+from claret.runtime.model.formats.pretrained import Pretrained
 
 MODULES, MODULE_WEIGHTS = "modules.json", "model.safetensors"
 # sentence-transformers reads the first of these that a folder has.
@@ -27,14 +28,28 @@ COMPANIONS = (
 )  # fmt: skip
 
 _USUAL_NAMES = "model.onnx", "decoder_model_merged.onnx", "decoder_model.onnx"
+_PICKLES = "pytorch_model*.bin", "*.pt", "*.pth", "*.ckpt"
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(?<!\.onnx)(?<!\.claret)(?<!\.ms)(?<!\.gguf)(?<!\.safetensors)")
 
 
-def locate(source: FilePath) -> Path:
-    """The model's file. A path that is no folder is returned as it is."""
+def locate(source: FilePath, prefers_onnx: bool = False) -> Path:
+    """The model's file. A path that is no folder is returned as it is.
+
+    A folder's ONNX file counts before its safetensors; on the hub, only with `prefers_onnx`.
+    """
     if uri := hub.uri_of(source):
-        return _download(uri)
+        return _download(uri, prefers_onnx)
     path = Path(source)
-    return _choose_model(path, models_in(path), os.fspath(source)) if path.is_dir() else path
+    if _HUB_NAME.fullmatch(name := path.as_posix()) and not os.path.lexists(path):
+        raise ModelError(
+            f"cannot read the model {name}: there is no such file or folder. For the Hugging Face hub, write hf://{name}"
+        )
+    return _choose_model(path, [*models_in(path), *path.glob("*")], os.fspath(source)) if path.is_dir() else path
+
+
+def read_pretrained(path: Path) -> Pretrained | None:
+    """The checkpoint that a located file stands for; None for a format that has a graph."""
+    return pretrained.read_folder(path) if pretrained.is_weights(path) else None
 
 
 def encoder_beside(decoder: PurePosixPath | Path) -> str:
@@ -90,23 +105,59 @@ def _choose_model(folder: Path, files: Collection[Path], name: str) -> Path:
     others = [x for x in sorted(files) if x.parent in places and x.match("*.onnx") and not x.match("encoder_*")]
     if len(others) == 1:
         return others[0]
-    listed = ", ".join(x.relative_to(folder).as_posix() for x in others)
-    advice = f"name one of its files: {listed}" if others else "name its file, or export it to ONNX first"
-    raise ModelError(f"{name} has no model.onnx; {advice}")
+    if others:
+        listed = ", ".join(x.relative_to(folder).as_posix() for x in others)
+        raise ModelError(f"{name} has no model.onnx; name one of its files: {listed}")
+    if weights := pretrained.weights_in(transformer_folder(folder), files):
+        return weights
+    raise ModelError(f"{name} has no model.onnx, and {_explain_absence([x for x in files if x.parent == folder])}")
 
 
-def _download(uri: str) -> Path:
+def _explain_absence(files: Collection[Path]) -> str:
+    names = [file.name for file in files]
+    if "adapter_config.json" in names:
+        return "is an adapter; pass its base as the model, and this as the adapter"
+    if pretrained.WEIGHTS in names or pretrained.INDEX in names:
+        return f"no {pretrained.CONFIG} beside its weights"
+    if any(file.match("model-*.safetensors") for file in files):
+        return f"no {pretrained.INDEX} beside its shards"
+    if pickles := [file.name for file in files if any(map(file.match, _PICKLES))]:
+        return (
+            f"no {pretrained.WEIGHTS}. claret does not open {pickles[0]}, since a pickle can run code; "
+            "save the model again with transformers' save_pretrained, or export it to ONNX"
+        )
+    return f"no {pretrained.WEIGHTS}; name its file, or export it to ONNX first"
+
+
+def _choose_on_hub(folder: Path, files: Collection[Path], uri: str, prefers_onnx: bool) -> Path:
+    """A checkpoint that claret cannot build is refused before its weights are fetched, unless there is ONNX too."""
+    if not prefers_onnx and (weights := pretrained.weights_in(transformer_folder(folder), files)):
+        try:
+            pretrained.architectures().find_class(pretrained.read_config(weights.parent), uri)
+        except ModelError:
+            if not any(x.suffix == ".onnx" and x.parent in model_places(folder) for x in files):
+                raise
+        else:
+            return weights
+    return _choose_model(folder, files, uri)
+
+
+def _download(uri: str, prefers_onnx: bool) -> Path:
     """The settings come first, since they name the other files."""
     snapshot = hub.Snapshot(uri, COMPANIONS)
     file = snapshot.path
     if file not in snapshot.files:
         if not any(x.is_relative_to(file) for x in snapshot.files):
             raise ModelError(f"cannot read the model {uri}: there is no such file or folder")
-        file = _choose_model(file, snapshot.files, uri)
+        snapshot.fetch([transformer_folder(file) / pretrained.CONFIG])
+        file = _choose_on_hub(file, snapshot.files, uri, prefers_onnx)
     models = {file, file.with_name(encoder_beside(file))}
     folders = [folder for folder in file.parents if folder.is_relative_to(snapshot.root)]
     folders += map(transformer_folder, list(folders))
     settings = [x for x in snapshot.files if x.parent in folders and x.name in COMPANIONS]
     snapshot.fetch([*models, *settings, *(x for folder in folders for x in module_files(folder))])
-    snapshot.fetch(data for model in models for data in external_data.files_of(model))
+    if pretrained.is_weights(file):
+        snapshot.fetch(pretrained.shards_of(file))
+    else:
+        snapshot.fetch(data for model in models for data in external_data.files_of(model))
     return file

@@ -1,20 +1,18 @@
 """The parts that many families share. Their attributes have the names that transformers gives them."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from claret.geometry import Array
-from claret.runtime.model.model import Model
+from claret.session.architectures.family import Architecture, Graph
 from claret.session.nn import functions
 from claret.session.nn.attention import KVCache
-from claret.session.nn.graph import Input, build
+from claret.session.nn.graph import Input
 from claret.session.nn.layers import Dense
 from claret.session.nn.modules import Module
 from claret.session.nn.tensor import Tensor
-from claret.session.nn.weights import Weights
 
 
 class GatedMLP(Module):
@@ -43,19 +41,22 @@ class DecoderInputs:
     caches: list[KVCache] | list[None]  # one for each layer
 
 
-def build_decoder(
-    network: Callable[[DecoderInputs], Tensor],
-    layer_count: int,
-    weights: Weights | Mapping[str, ArrayLike] | None = None,
-    with_caches: bool = False,
-) -> Model:
-    """A model from `input_ids` and `attention_mask` to `logits`. With caches it takes `position_ids` too."""
-    ids = Input("input_ids", ("batch", "length"), np.int64)
-    mask = Input("attention_mask", ("batch", "total_length" if with_caches else "length"), np.int64)
-    if not with_caches:
-        logits = network(DecoderInputs(ids, mask, functions.arange(ids.shape[1]), [None] * layer_count))
-        return build([ids, mask], {"logits": logits}, weights=weights)
-    positions = Input("position_ids", ("batch", "length"), np.int64)
-    caches = [KVCache(layer) for layer in range(layer_count)]
-    logits = network(DecoderInputs(ids, mask, positions, caches))
-    return build([ids, mask, positions], {"logits": logits}, weights=weights, caches=caches)
+class Decoder(Architecture):
+    """A class whose `forward` takes `DecoderInputs`, and gives the output of this name."""
+
+    output = "logits"
+
+    def forward(self, inputs: DecoderInputs) -> Tensor:
+        raise NotImplementedError
+
+    def graph(self, with_caches: bool) -> Graph:
+        """With caches it takes `position_ids` too."""
+        layers = range(self.config.num_hidden_layers)
+        ids = Input("input_ids", ("batch", "length"), np.int64)
+        mask = Input("attention_mask", ("batch", "total_length" if with_caches else "length"), np.int64)
+        if not with_caches:
+            inputs = DecoderInputs(ids, mask, functions.arange(ids.shape[1]), [None for _ in layers])
+            return Graph([ids, mask], {self.output: self(inputs)})
+        positions = Input("position_ids", ("batch", "length"), np.int64)
+        caches = [KVCache(layer) for layer in layers]
+        return Graph([ids, mask, positions], {self.output: self(DecoderInputs(ids, mask, positions, caches))}, caches)

@@ -1,30 +1,42 @@
 """Llama: pre-norm blocks of grouped attention with rotary positions, and a gated MLP."""
 
 from dataclasses import dataclass
+from typing import Any
 
-from claret.session.architectures.blocks import DecoderInputs, GatedMLP, rotary_frequencies
+from claret.runtime.model.formats.settings import SettingsKeys
+from claret.session.architectures.blocks import Decoder, DecoderInputs, GatedMLP, rotary_frequencies
+from claret.session.architectures.family import Family
 from claret.session.nn.attention import KVCache, Rotary, attention, merge_heads, split_heads
 from claret.session.nn.layers import Dense, Embedding, RMSNorm
 from claret.session.nn.modules import Module
 from claret.session.nn.tensor import Tensor
 
 
-@dataclass(frozen=True)
+@dataclass
 class Config:
     """The settings, by their names in config.json."""
 
-    vocab_size: int
-    hidden_size: int
-    intermediate_size: int
-    num_hidden_layers: int
-    num_attention_heads: int
-    num_key_value_heads: int
-    head_dim: int
+    vocab_size: int = 32000
+    hidden_size: int = 4096
+    intermediate_size: int = 11008
+    num_hidden_layers: int = 32
+    num_attention_heads: int = 32
+    num_key_value_heads: int = 0
+    head_dim: int = 0
     rms_norm_eps: float = 1e-6
     rope_theta: float = 10000.0
     attention_bias: bool = False
     mlp_bias: bool = False
     tie_word_embeddings: bool = False
+    rope_parameters: dict[str, Any] | None = None
+
+    def __post_init__(self) -> None:
+        self.num_key_value_heads = self.num_key_value_heads or self.num_attention_heads
+        self.head_dim = self.head_dim or self.hidden_size // self.num_attention_heads
+        rope = self.rope_parameters or {}
+        if rope.get("rope_type", "default") != "default":
+            raise ValueError(f"the rope_type {rope['rope_type']!r} is not supported")
+        self.rope_theta = rope.get("rope_theta", self.rope_theta)
 
 
 class Attention(Module):
@@ -54,7 +66,9 @@ class Block(Module):
         return x + self.mlp(self.post_attention_layernorm(x))
 
 
-class LlamaModel(Module):
+class LlamaModel(Decoder):
+    output = "last_hidden_state"
+
     def __init__(self, config: Config) -> None:
         self.config = config
         self.embed_tokens = Embedding(config.vocab_size, config.hidden_size)
@@ -69,11 +83,25 @@ class LlamaModel(Module):
         return self.norm(x)
 
 
-class LlamaForCausalLM(Module):
+class LlamaForCausalLM(Decoder):
     def __init__(self, config: Config) -> None:
+        self.config = config
         self.model = LlamaModel(config)
         tied = self.model.embed_tokens.weight if config.tie_word_embeddings else None
         self.lm_head = Dense(config.vocab_size, bias=False, weight=tied)
 
     def forward(self, inputs: DecoderInputs) -> Tensor:
         return self.lm_head(self.model(inputs))
+
+
+FAMILY = Family(
+    Config,
+    {"LlamaModel": LlamaModel, "LlamaForCausalLM": LlamaForCausalLM},
+    prefix="model",
+    keys=SettingsKeys(
+        honoured=["max_position_embeddings"],
+        no_effect=["pretraining_tp", "is_llama_config"],
+        refused={"hidden_act": ["silu"], "rope_scaling": [], "attention_dropout": [0], "rope_interleaved": [False]},
+    ),
+    ties={"lm_head.weight": "model.embed_tokens.weight"},
+)

@@ -14,7 +14,6 @@ from claret.runtime.execution import cache_in_place
 from claret.runtime.model.declarations import declared_caches
 from claret.runtime.model.transforms.weight_storage import stored_as
 from claret.session.architectures import llama
-from claret.session.architectures.blocks import build_decoder
 from tests.support.models import normal, on_numpy_and_opencl, serve
 
 CONFIG = llama.Config(40, 32, 64, 2, 4, 2, 8, rope_theta=100.0, tie_word_embeddings=True)
@@ -57,8 +56,9 @@ def in_numpy(ids):
     return linear(norm(x, "norm"), "embed_tokens")
 
 
-def build(with_caches=False):
-    return build_decoder(llama.LlamaForCausalLM(CONFIG), 2, WEIGHTS, with_caches)
+def build(with_caches=False, config=CONFIG):
+    graph = llama.LlamaForCausalLM(config).graph(with_caches)
+    return nn.build(graph.inputs, graph.outputs, weights=WEIGHTS, caches=graph.caches)
 
 
 def assert_right(logits, mask):
@@ -136,4 +136,4 @@ def test_its_weights_can_be_stored_narrow(storage, op_type, error):
 def test_an_untied_head_has_its_own_weight():
     config = llama.Config(40, 32, 64, 2, 4, 2, 8)
     with pytest.raises(claret.ModelError, match=r"'lm_head\.weight' is missing"):
-        build_decoder(llama.LlamaForCausalLM(config), 2, nn.Weights(WEIGHTS))
+        build(config=config)

@@ -1,0 +1,168 @@
+"""Builds the Model that a checkpoint's settings describe, with the checkpoint's tensors as its weights."""
+
+import dataclasses
+import fnmatch
+import json
+import re
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import numpy as np
+
+from claret.errors import InputError, ModelError, suggest, warn
+from claret.geometry import Shape
+from claret.runtime.model import sources
+from claret.runtime.model.declarations import set_property
+from claret.runtime.model.files import FilePath
+from claret.runtime.model.formats.claret_file import Extras
+from claret.runtime.model.formats.pretrained import CONFIG, METADATA, WEIGHTS, Pretrained
+from claret.runtime.model.model import Model
+from claret.runtime.model.origins import origin_at
+from claret.runtime.model.payloads import Fetched
+from claret.session.architectures.family import Family, Graph
+from claret.session.architectures.table import FAMILIES, family_named
+from claret.session.nn import graph as graphs
+from claret.session.nn.expression import WEIGHT, Scope, expressions_behind
+from claret.session.nn.tensor import expression_of
+from claret.session.nn.weights import Weights
+
+_THROUGH_ONNX = "export it to ONNX, as with `optimum-cli export onnx --model NAME FOLDER`, and pass that folder"
+_COUNTS_LAYERS = re.compile(r"(^n_|^num_).*(layers?|stages)$|^depths$")
+
+
+def find_class(settings: Mapping[str, Any], file: FilePath) -> tuple[Family, str]:
+    """The family and the class that config.json names. Without a name, it is the class that has no head."""
+    model_type = settings.get("model_type")
+    if not isinstance(model_type, str) or model_type not in FAMILIES:
+        what = f"is of the family {model_type!r}, which claret does not build" if model_type else "has no model_type"
+        raise ModelError(f"{file} {what}; {_THROUGH_ONNX}. The families are {', '.join(FAMILIES)}")
+    family = family_named(model_type)
+    named = settings.get("architectures") or [family.base]
+    name = named[0] if isinstance(named, list) else named
+    if not isinstance(name, str) or name not in family.classes:
+        raise ModelError(
+            f"{file} names the class {name}, which claret does not build; {_THROUGH_ONNX}. "
+            f"The classes of {model_type} are {', '.join(family.classes)}"
+        )
+    return family, name
+
+
+def build(source: Pretrained, with_caches: bool = False, architecture: str | None = None, seed: int = 0) -> Model:
+    """The checkpoint's model.
+
+    Args:
+        with_caches: Gives the form that generates text.
+        architecture: A class of the family other than the checkpoint's own. It drops the old head, and what its own
+            head needs and the checkpoint lacks is new, from `seed`.
+    """
+    file = source.path.with_name(CONFIG) if source.path.name.startswith(WEIGHTS) else source.path
+    family, own = find_class(source.config, file)
+    family.check_keys(source.config, file)
+    _check_depth(source, file)
+    config = family.read_config(source.config, file)
+    names = {family.current_name(key): key for key in source.tensors}
+    if _is_bare_embedder(source, family, names):
+        own = family.base
+    name = architecture or own
+    if getattr(config, "tie_word_embeddings", False) and _has_own_head(source, family, names):
+        config = dataclasses.replace(config, tie_word_embeddings=False)
+    graph = make_graph(family, name, config, with_caches, file)
+
+    shapes = weight_shapes(graph)
+    keys = {weight: key for weight in shapes if (key := _find_key(weight, names, family))}
+    missing = [weight for weight in shapes if weight not in keys]
+    new = [weight for weight in missing if name != own and _is_in_head(weight, family, name)]
+    _check_missing([weight for weight in missing if weight not in new], names.keys() - keys.values(), source)
+    _warn_of_unused(names.keys() - keys.values(), family, source, drops_head=name != own)
+    tensors = Fetched.by(lambda weight: source.tensors[names[keys[weight]]], keys)
+    try:
+        model = graphs.build(graph.inputs, graph.outputs, seed, weights=Weights(tensors, new), caches=graph.caches)
+    except ModelError as error:
+        raise ModelError(f"{source.path} does not fit its settings: {error}") from error
+
+    settings = {**source.config, "architectures": [name]}
+    if hasattr(config, "tie_word_embeddings") and settings.get("tie_word_embeddings"):
+        settings["tie_word_embeddings"] = config.tie_word_embeddings
+    settings.pop("_name_or_path", None)  # often a path on the maker's machine
+    set_property(model.skeleton, METADATA, json.dumps(settings))
+    model.extras = Extras(origin=dataclasses.replace(origin_at(source.path, source.shards), folder=source.folder))
+    return model
+
+
+def make_graph(family: Family, name: str, config: Any, with_caches: bool, file: FilePath) -> Graph:
+    try:
+        return family.classes[name](config).graph(with_caches)
+    except (InputError, ValueError, ArithmeticError, LookupError, TypeError) as error:
+        raise ModelError(f"{file} describes no network that claret can build: {error}") from error
+
+
+def weight_shapes(graph: Graph) -> dict[str, Shape]:
+    """The weights that a network needs, in the order of their use."""
+
+    def path(scope: Scope | None) -> str:
+        return ".".join(filter(None, [path(scope.parent), scope.name])) if scope else ""
+
+    expressions = expressions_behind(map(expression_of, graph.outputs.values()))
+    return {path(x.scope): tuple(x.dims) for x in expressions if x.op_type == WEIGHT}  # type: ignore[arg-type]
+
+
+def _find_key(weight: str, names: Collection[str], family: Family) -> str | None:
+    """A checkpoint may have been saved with a head or without, and a tied weight under either of its names."""
+    for name in weight, *(copy for copy, original in family.ties.items() if _is_same(original, weight, family)):
+        for key in name, name.removeprefix(f"{family.prefix}."), f"{family.prefix}.{name}":
+            if key in names:
+                return key
+    return None
+
+
+def _is_same(first: str, second: str, family: Family) -> bool:
+    return first.removeprefix(f"{family.prefix}.") == second.removeprefix(f"{family.prefix}.")
+
+
+def _is_in_head(weight: str, family: Family, architecture: str) -> bool:
+    """A pooler counts, since a checkpoint with another head may have none."""
+    is_outside = architecture != family.base and not weight.startswith(f"{family.prefix}.")
+    return is_outside or "pooler" in weight.split(".")
+
+
+def _is_bare_embedder(source: Pretrained, family: Family, names: Collection[str]) -> bool:
+    """sentence-transformers saves a network without its head, under a config.json that may still name one."""
+    is_listed = any((folder / sources.MODULES).is_file() for folder in (source.folder, source.folder.parent))
+    return is_listed and not any(name.startswith(f"{family.prefix}.") for name in names)
+
+
+def _has_own_head(source: Pretrained, family: Family, names: Mapping[str, str]) -> bool:
+    """transformers ties no two weights that a checkpoint holds with different values."""
+    for copy, original in family.ties.items():
+        keys = [_find_key(name, names, dataclasses.replace(family, ties={})) for name in (copy, original)]
+        if keys[0] and keys[1]:
+            first, second = (np.asarray(source.tensors[names[str(key)]]) for key in keys)
+            if first.shape != second.shape or not all(map(np.array_equal, np.atleast_2d(first), np.atleast_2d(second))):
+                return True
+    return False
+
+
+def _check_depth(source: Pretrained, file: FilePath) -> None:
+    """Each layer has a weight, so a count beyond them is refused before anything is built."""
+    for key, value in source.config.items():
+        counts = value if isinstance(value, list) else [value]
+        if _COUNTS_LAYERS.search(key) and any(isinstance(n, int) and n > len(source.tensors) for n in counts):
+            raise ModelError(f"{file} sets {key} to {value}, but there are only {len(source.tensors):,} weights")
+
+
+def _check_missing(missing: list[str], unused: Collection[str], source: Pretrained) -> None:
+    if missing:
+        more = f" and {len(missing) - 1:,} more" if missing[1:] else ""
+        hint = f"; of those that it has beside, {suggest(missing[0], sorted(unused))}" if unused else ""
+        raise ModelError(f"{source.path} lacks the weight {missing[0]!r}{more}{hint}")
+
+
+def _warn_of_unused(unused: Collection[str], family: Family, source: Pretrained, drops_head: bool) -> None:
+    def is_expected(name: str) -> bool:
+        spellings = name, name.removeprefix(f"{family.prefix}."), f"{family.prefix}.{name}"
+        is_ignored = any(fnmatch.filter(spellings, pattern) for pattern in (*family.ignored_weights, *family.ties))
+        return is_ignored or (drops_head and _is_in_head(name, family, ""))
+
+    if strays := sorted(name for name in unused if not is_expected(name)):
+        listed = ", ".join(strays[:8]) + (", ..." if strays[8:] else "")
+        warn(f"{source.path} has {len(strays):,} weight(s) that its network does not use: {listed}")
