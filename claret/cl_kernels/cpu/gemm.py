@@ -19,6 +19,8 @@ _MAX_COLS, _MAX_K = 64, 640  # a block of `b` and the next one fit the second ca
 _STEPS_AT_ONCE = 4
 _LINE = 16  # floats in a cache line
 _COLS_TO_REPAY_A_COPY = 384
+_PAGE = 1024  # floats, after which the sets of the first cache repeat
+_CROWDED_COLS = 48  # to repay a copy of rows that all lie in one set
 _GEMV_SUMS = 12  # vectors
 _GEMV_COLUMNS = 96  # for a work-item; with more, a narrow layer does not divide evenly among the cores
 _HEAD_SIZE = 64  # the usual width of a cache of values
@@ -203,7 +205,11 @@ def _in_strips(recorder: Recorder, work: Gemm) -> View:
     a = work.a
     axis = work.row_axes.stop - 1
     crowded = work.long_k and a.innermost == axis and a.shape[axis] % _LINE == 0
-    if not crowded or work.cols < _COLS_TO_REPAY_A_COPY or a.size > a.storage.size:  # windows are never unfolded
+    if not crowded or a.size > a.storage.size:  # windows are never unfolded
+        return a
+    jump = a.strides[-1]
+    crowding = 1 if is_symbolic(jump) else math.gcd(jump, _PAGE)
+    if work.cols < min(_COLS_TO_REPAY_A_COPY, _CROWDED_COLS * _PAGE // crowding):
         return a
     source = a.split_axis(axis, a.shape[axis] // _LINE)
     if (key := ("strips", source, axis)) not in recorder.copies:

@@ -7,15 +7,16 @@
 //
 // Takes:
 //   TILE_ROWS, TILE_VECTORS, MAX_ROWS: the sums in registers, and the largest row_block
+//   TILE_W, CELL_W: W in the tiles, and in the cell
 //   [PROGRESS]: zeros, which become each team's count of finished shares and each share's next phase
 //   FETCH_FOR_CELL: prefetches what the cell streams through
 
 #include "common/recurrence.cl"
 
-#define PANEL (TILE_VECTORS * W)
+#define PANEL (TILE_VECTORS * TILE_W)
 #define K_BLOCK 128  // so much of a panel stays in the first cache, for all rows
 #define LINE 16  // floats or ints
-#define SUM(gate) sums[row - row_first][gate][v]
+#define SUM(gate) ((const WIDE(unaligned_floats) *)sums[row - row_first][gate])[v]
 #define EACH_VECTOR UNROLL for (int v = 0; v < TILE_VECTORS; v++)
 #define EACH_ROW(ROWS) UNROLL for (int r = 0; r < ROWS; r++)
 #define LOAD_LINE(v) WIDE(load_float_)(line + v * W, 1, W)
@@ -103,11 +104,7 @@ KERNEL {
         NO_UNROLL for (idx turn = first; turn < end; turn++) {
             // Every other step goes back through the panels, and so starts with those that are in cache.
             const idx panel = step & 1 ? first + end - 1 - turn : turn;
-            NO_UNROLL for (idx row = row_first; row < row_first + rows; row++)
-                UNROLL for (idx at = 0; at < PANEL; at += LINE) {
-                    const idx col = panel * PANEL + at;
-                    FETCH_FOR_CELL
-                }
+            idx fetched = 0;
             NO_UNROLL for (idx gate = 0; gate < GATES; gate++) {
                 __global const float *start = MATRIX + ((direction * GATES + gate) * panels + panel) * k_count * PANEL;
                 NO_UNROLL for (idx k_first = 0; k_first < k_count; k_first += K_BLOCK) {
@@ -117,15 +114,23 @@ KERNEL {
                         ahead = start + (gate + 1 < GATES ? panels : (step & 1 ? -1 : 1) - gate * panels) * k_count * PANEL;
                     NO_UNROLL for (idx at = 0, top = 0, height; at < tiles; at++, top += height) {
                         height = low + (at < taller);
+                        if (fetched < rows) {  // a row with each tile, so that memory delivers while we multiply
+                            const idx row = row_first + fetched++;
+                            UNROLL for (idx col = panel * PANEL, n = 0; n < PANEL; n += LINE, col += LINE) { FETCH_FOR_CELL }
+                        }
                         TILE(1) TILE(2) TILE(3) TILE(4) TILE(5) TILE(6)
                     }
                 }
             }
+#undef W
+#define W CELL_W
             NO_UNROLL for (idx row = row_first; row < row_first + rows; row++)
-                NO_UNROLL for (idx v = 0, col = panel * PANEL; v < TILE_VECTORS && col < col_count; v++, col += W) {
+                NO_UNROLL for (idx v = 0, col = panel * PANEL; v < PANEL / W && col < col_count; v++, col += W) {
                     const int lanes = CELL_LANES;
                     CELL
                 }
+#undef W
+#define W TILE_W
         }
 #ifdef PROGRESS
         if (team > 1) __atomic_fetch_add(COUNTER(team), 1, __ATOMIC_ACQ_REL), phase--;

@@ -22,11 +22,15 @@ _MEETING = 12_000  # what a team's wait for each other costs, in multiply-adds
 def launch(recorder: Recorder, results: Mapping[int, View], operands: Sequence[View], attrs: Mapping[str, Any]) -> None:
     loop = Loop(recorder, results, operands, attrs)
     kernel = recorder.kernel("cpu/recurrence.cl")
-    needed = ceil_div(loop.size, kernel.width)
-    vectors = min(needed, min((4, 3), key=lambda count: -needed % count))
+    # A cell is a long chain of steps that wait for each other, so two narrow vectors go through it side by side.
+    cell_width = 16 if kernel.width == 8 and loop.size > 8 else kernel.width
+    needed = ceil_div(loop.size, cell_width) * cell_width // kernel.width
+    vectors = min(needed, 3 if cell_width == kernel.width and -needed % 3 < -needed % 4 else 4)
     panels = ceil_div(needed, vectors)
     packed = [packed_panels(recorder, Gemm(x, x, batch_rank=2), vectors * kernel.width) for x in loop.matrices()]
-    loop.define(kernel, packed)
+    with kernel.at_width(cell_width):
+        loop.define(kernel, packed)
+    kernel.define(TILE_W=kernel.width, CELL_W=cell_width)
     sums_in_registers = 24 if kernel.width == 16 else 12
     kernel.define(TILE_ROWS=min(6, sums_in_registers // vectors), TILE_VECTORS=vectors, MAX_ROWS=_MAX_ROWS)
 

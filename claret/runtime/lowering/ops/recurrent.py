@@ -40,15 +40,17 @@ class _Layer:
     activations: Sequence[_Activation]
     states: Sequence[State]  # the first is the output
     matrix: Node
-    products: Node  # of the inputs and their weight, with the directions and the gates in one axis
+    x: Node
+    input_weight: Node  # (features, directions x gates x size)
     input_bias: Node
     state_bias: Node
     live: Node | None  # 1 within each row's length, and 0 past it
 
     def projected(self, with_state_bias: bool = True) -> Node:
-        """The bias is added before the reshape, so that it joins the matmul's kernel."""
+        """The bias is made before the matmul and added before the reshape, so that it joins that kernel."""
         bias = self.input_bias + self.state_bias if with_state_bias else self.input_bias
-        return ir.reshape(self.products + ir.merge_axes(bias, 0), (*self.products.shape[:2], *bias.shape))
+        sums = ir.matmul(self.x, self.input_weight) + ir.merge_axes(bias, 0)
+        return ir.reshape(sums, (*self.x.shape[:2], *bias.shape))
 
     def advance(self, *values: Node) -> None:
         """Write the states. A row keeps them once its sequence has ended."""
@@ -184,10 +186,10 @@ def _run_layer(
         weight, matrix, bias = (ir.take_range(tensor, 0, directions) for tensor in weights)
         loop = Recurrence(size, reverse, x.dtype)
         states = [loop.state(ir.take_range(start, 1, directions)) for start in starts]
-        products = ir.matmul(x, ir.transpose(ir.merge_axes(weight, 0, 2)))
+        weight = ir.transpose(ir.merge_axes(weight, 0, 2))
         own = functions[directions.start * each :][:each]
         input_bias, state_bias = ir.split(bias, 1, [width, width])
-        cell(_Layer(loop, directions, own, states, ir.transpose(matrix), products, input_bias, state_bias, live))
+        cell(_Layer(loop, directions, own, states, ir.transpose(matrix), x, weight, input_bias, state_bias, live))
         histories = loop.run()[: len(states)]
         outputs.append([histories[0], *(last_step(history, reverse) for history in histories)])
     y, *finals = (ir.concat(parts, parts[0].ndim - 2) for parts in zip(*outputs, strict=True))
