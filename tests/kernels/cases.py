@@ -351,6 +351,13 @@ CASES = [
         backward=False,
         invariant=(1,),
     ),
+    Case(
+        "conv-separable-odd",  # a last vector that is short or absent, lines too long for a strip, and only padding
+        separable(window((5, 3), pads=((2, 6), (1, 4)))),
+        [[(1, 2, n, 3), (c, 3, 1, 1), (c,), (c, 1, 5, 3)] for n, c in [(450, 37), (3, 5), (9, 40)]],
+        backward=False,
+        invariant=(1, 2, 3),
+    ),
     Case("concat-in-place", nested_concats, [[(2, 4, 3, 5), (7, 5, 1, 1)], [(1, 1, 2, 5), (7, 5, 1, 1)]], -1, 1),
     Case("matmul-recurrent", recurrence, [[(3, 21), (21, 21)], [(1, 21), (21, 21)]], -0.5, 0.5),
     Case("recurrence", two_stages, [loop_shapes(*x) for x in [(4, 3, 5), (2, 0, 5), (3, 37, 5), (3, 1, 133)]], -1, 1),

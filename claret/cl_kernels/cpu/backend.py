@@ -64,7 +64,7 @@ class CpuBackend(CommonBackend):
         return op in self.multi_result_ops and attention.suits(operands)
 
     def can_fuse(self, producer: FusedOp, consumer: FusedOp) -> bool:
-        return separable.can_fuse(self.vector_width, producer, consumer)
+        return separable.can_fuse(producer, consumer)
 
     def batcher(self) -> Batcher:
         if self.batches_launches and self.target.coherent_groups and os.environ.get("CLARET_CHAINS") != "0":

@@ -1,5 +1,6 @@
 """A convolution and the depthwise one after it, as one kernel. The widest tensors of a MobileNet lie there."""
 
+import functools
 from dataclasses import dataclass
 
 from claret.cl_kernels.backend import DotProduct, FusedOp, Recorder
@@ -12,12 +13,13 @@ from claret.cl_kernels.common.gemm import define_offset
 from claret.cl_kernels.cpu import depthwise
 from claret.cl_kernels.cpu.gemm import packed_panels
 from claret.geometry import OperandType, Shape, Window, ceil_div
-from claret.symbolic import largest, smallest
+from claret.symbolic import derive
 
 _STRIP_PIXELS = 2048  # with 16 or 32 channels each, well within a second-level cache
 _RUN = 7  # neighbouring results that share each weight
 _LONGEST_K = 512  # K is not cut into blocks
-_LEAST_REUSE = 4  # a strip's lines, for each one that its neighbour computes too
+_NARROWEST_BLOCK = 42  # results
+_LINE_COST = 4  # in pixels; memory delivers short lines more slowly
 
 
 @dataclass(frozen=True)
@@ -31,21 +33,18 @@ class Layer:
     operands: OperandType = "float32"  # its layers are too thin to gain by rounding
 
 
-def can_fuse(width: int, producer: FusedOp, consumer: FusedOp) -> bool:
+def can_fuse(producer: FusedOp, consumer: FusedOp) -> bool:
     first, second = _layer(producer), _layer(consumer)
     if second.x.ndim != 4 or not second.x.size or not first.weight.size:
         return False
     channels = second.x.shape[1]
-    window = second.window
     return (
         (first.groups, second.groups, second.weight.shape[0]) == (1, channels, channels)
         and not (first.integer or second.integer)
         and first.weight.invariant
         and first.weight.size // channels <= _LONGEST_K
-        and channels % width == 0
         and all(view.varies_only_along(1) for view in producer.body.views()[1:])
-        and depthwise.is_small(window)
-        and _lines_that_fit(second) >= smallest(_positions(second)[0], max(1, _overlap(window) * _LEAST_REUSE))
+        and depthwise.is_small(second.window)
     )
 
 
@@ -54,19 +53,18 @@ def launch(recorder: Recorder, producer: FusedOp, consumer: FusedOp) -> None:
     first, second = _layer(producer), _layer(consumer)
     width = recorder.backend.vector_width
     images, channels = second.x.shape[:2]
-    vectors = 1 if channels % (2 * width) else 2
-    positions = _positions(second)
+    vectors = 1 if ceil_div(channels, width) in (1, 3) else 2
+    positions = second.window.positions(second.x.shape[2:])
     panel = vectors * width
     work = convolution.as_gemm(recorder, maps.in_float32(recorder, first.x), first.weight, first.window, 1)
     panels = packed_panels(recorder, work, panel)
 
     kernel = windows.start_kernel(recorder, "cpu/separable.cl", second.window, second.x.shape, positions)
-    kernel.define(TILE_ROWS=8 if width == 16 else 6, TILE_VECTORS=vectors)
+    kernel.define(TILE_ROWS=8 if width == 16 or vectors == 1 else 6, TILE_VECTORS=vectors)
     kernel.define(AT_ONCE=next(steps for steps in (4, 3, 1) if work.k % steps == 0))
     kernel.define(STRIP_PIXELS=_STRIP_PIXELS, RUN=_RUN, B=kernel.pointer(panels.storage))
     kernel.define(A=kernel.pointer(work.a.storage), A_TYPE=STORED_AS[work.a.storage.stored_dtype])
-    define_offset(kernel, "A_ROW", work.a, work.row_axes)
-    define_offset(kernel, "A_K", work.a, work.a_k_axes)
+    define_offset(recorder, kernel, "A_K", work.a, work.a_k_axes)
     middle = Statements(kernel, {1: COLUMN}, dict.fromkeys(producer.body.roots(), "root"))
     middle.add(f"slot = {middle.value(producer.body.sinks[0].value)};")
     kernel.define_macro("MIDDLE(slot)", middle.finish(()))
@@ -74,14 +72,13 @@ def launch(recorder: Recorder, producer: FusedOp, consumer: FusedOp) -> None:
     kernel.define(FETCH_FOR_FINISH=kernel.prefetch(consumer.body.views(), windows.PLANE))
     kernel.define(FACTOR=windows.factor(kernel, second.weight))
 
-    others = images * channels // panel
-    strips = largest(ceil_div(positions[0], _lines_that_fit(second)), ceil_div(recorder.target.compute_units, others))
-    y_block = ceil_div(positions[0], strips)
-    kernel.sizes(k_count=work.k, a_start=work.a.offset, pitch=_pitch(second), y_block=y_block)
-    lines = (y_block - 1) * second.window.strides[0] + second.window.spans[0]
-    places = View(work.a.storage, (lines, second.x.shape[3]), (_pitch(second) * vectors, vectors)).offsets([0, 1])
-    kernel.define_macro("PLACE(pixel)", kernel.lookup(places, "pixel"))
-    kernel.launch(others * ceil_div(positions[0], y_block))
+    others = images * ceil_div(channels, panel)
+    problem = *positions, second.window.spans, second.window.strides, others, recorder.target.compute_units
+    y_block, x_block = (derive(_block, axis, *problem) for axis in range(2))
+    a_image, a_line, a_pixel = work.a.strides[1:4]
+    kernel.sizes(k_count=work.k, y_block=y_block, x_block=x_block)
+    kernel.sizes(a_start=work.a.offset, a_image=a_image, a_line=a_line, a_pixel=a_pixel)
+    kernel.launch(others * ceil_div(positions[0], y_block) * ceil_div(positions[1], x_block))
 
 
 def _layer(conv: FusedOp) -> Layer:
@@ -89,18 +86,18 @@ def _layer(conv: FusedOp) -> Layer:
     return Layer(x, weight, **conv.attrs)
 
 
-def _positions(layer: Layer) -> Shape:
-    return layer.window.positions(layer.x.shape[2:])
-
-
-def _pitch(layer: Layer) -> int:
-    return layer.x.shape[3] + sum(layer.window.pads[1])
-
-
-def _overlap(window: Window) -> int:
-    return max(0, window.spans[0] - window.strides[0])
-
-
-def _lines_that_fit(layer: Layer) -> int:
-    """The lines of the result whose input fits in one strip."""
-    return (_STRIP_PIXELS // _pitch(layer) - layer.window.spans[0]) // layer.window.strides[0] + 1
+@functools.lru_cache(4096)
+def _block(axis: int, height: int, width: int, spans: Shape, strides: Shape, others: int, cores: int) -> int:
+    """Along one axis, the results of a work-item that let the busiest core compute the fewest pixels."""
+    times = {}
+    longest = (_STRIP_PIXELS // spans[0] - spans[1]) // strides[1] + 1
+    fewest = ceil_div(width, longest // _RUN * _RUN)
+    for columns in range(fewest, fewest + 1 + width // _NARROWEST_BLOCK):
+        x_block = width if columns == 1 else ceil_div(width, columns * _RUN) * _RUN
+        pitch = (x_block - 1) * strides[1] + spans[1]
+        fitting = (_STRIP_PIXELS // pitch - spans[0]) // strides[0] + 1
+        items = others * ceil_div(width, x_block)
+        y_block = ceil_div(height, max(ceil_div(height, fitting), ceil_div(cores, items)))
+        lines = (y_block - 1) * strides[0] + spans[0]
+        times[y_block, x_block] = ceil_div(items * ceil_div(height, y_block), cores) * lines * (pitch + _LINE_COST)
+    return min(times, key=times.__getitem__)[axis]
