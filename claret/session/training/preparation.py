@@ -70,4 +70,7 @@ def prepare(
     warnings = [_NOTHING_RESTORED] if restore_batch_norm and not restored.layers else []
     if guesses := [*selection.guesses, *kept]:
         warnings.append("\n".join([_GUESSES, *guesses]))
-    return Prepared(model, transforms, restored, restored.with_parameters(selection.trainable), warnings)
+    names = list(selection.trainable)
+    for transform in transforms:
+        names = transform.with_parameters(names)
+    return Prepared(model, transforms, restored, names, warnings)

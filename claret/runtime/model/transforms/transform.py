@@ -41,6 +41,10 @@ class Transform:
         """The model that the session runs."""
         return model
 
+    def with_parameters(self, trainable: Iterable[str]) -> list[str]:
+        """The names of the weights that train after the edit, given those that were selected."""
+        return list(trainable)
+
     def to_file(self, snapshot: Snapshot) -> Snapshot:
         """The model and the weights as they leave the session."""
         return snapshot
