@@ -1,5 +1,6 @@
 import dataclasses
 import os
+import signal
 
 import platformdirs
 import pytest
@@ -14,6 +15,7 @@ pytest_plugins = ["tests.support.commands"]
 
 
 def pytest_sessionstart(session):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs ignore Ctrl-C
     # Tests that change HOME must still find a driver from `claret driver install`.
     os.environ.setdefault("XDG_DATA_HOME", platformdirs.user_data_dir())
     try:
