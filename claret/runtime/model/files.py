@@ -14,6 +14,7 @@ FilePath = str | os.PathLike[str]
 Contents = bytes | MappedFile
 
 FORMATS = ("onnx", "claret")
+FOLDER_FORMAT = "transformers"
 
 _BY_START = {
     b"version https://git-lfs": "a Git LFS pointer; run `git lfs pull` to fetch the model",
@@ -62,8 +63,9 @@ def format_for(path: FilePath | None, format: str | None, choices: tuple[str, ..
     if format is None:
         format = "onnx" if path is None else Path(path).suffix.lower().removeprefix(".")
         if format not in choices:
-            endings = " or ".join(f".{choice}" for choice in choices)
-            raise InputError(f"cannot tell a format from the name {path}: end it in {endings}")
+            endings = " or ".join(f".{choice}" for choice in choices if choice != FOLDER_FORMAT)
+            other = f", or give the format {FOLDER_FORMAT!r}" if FOLDER_FORMAT in choices else ""
+            raise InputError(f"cannot tell a format from the name {path}: end it in {endings}{other}")
     if str(format).lower() not in choices:
         raise InputError(f"format must be {' or '.join(map(repr, choices))}, but is {format!r}")
     return format.lower()

@@ -18,7 +18,7 @@ from claret.geometry import Array
 from claret.runtime.model import bases, cutting, files, sources
 from claret.runtime.model import payloads as stores
 from claret.runtime.model.analysis.roles import find_weights
-from claret.runtime.model.declarations import property_of
+from claret.runtime.model.declarations import property_of, set_property
 from claret.runtime.model.files import Contents, FilePath
 from claret.runtime.model.formats import claret_file, onnx_file, pretrained
 from claret.runtime.model.formats.claret_file import Extras
@@ -171,6 +171,7 @@ def load(source: ModelSource, weights: Mapping[str, ArrayLike] | None = None) ->
         return Model(model.skeleton, model.payloads, extras=Extras(mindspore=(contents, None), origin=origin_at(path)))
     files.refuse_other_formats(contents, name)
     skeleton, stored, data_files = onnx_file.read(contents, name, path, weights or {})
+    set_property(skeleton, pretrained.METADATA, None)  # an export is an ONNX model like any other
     return _make_model(skeleton, stored, name, Extras(origin=origin_at(path, data_files)))
 
 

@@ -92,6 +92,19 @@ def module_files(folder: Path) -> list[Path]:
     return [place / name for place in others for name in ("config.json", MODULE_WEIGHTS)]
 
 
+def top_folder(root: Path) -> Path:
+    """The folder with modules.json. The tokenizer may lie below it: with the transformer, or as a copy in onnx/."""
+    root = Path(os.path.abspath(root))
+    listing = (folder for folder in (root, *root.parents[:3]) if (folder / MODULES).is_file())
+    return next((folder for folder in listing if root in model_places(folder)), root)
+
+
+def companions(folder: Path) -> list[Path]:
+    """All of a model's files but its network's graph and weights."""
+    found = [file for place in model_places(folder) for pattern in COMPANIONS for file in place.glob(pattern)]
+    return [file for file in dict.fromkeys(found + module_files(folder)) if file.is_file()]
+
+
 def _choose_model(folder: Path, files: Collection[Path], name: str) -> Path:
     places = model_places(folder)
     usual = [place / file for place in places for file in _USUAL_NAMES]

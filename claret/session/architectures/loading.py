@@ -5,6 +5,7 @@ import fnmatch
 import json
 import re
 from collections.abc import Collection, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -47,33 +48,42 @@ def find_class(settings: Mapping[str, Any], file: FilePath) -> tuple[Family, str
     return family, name
 
 
-def build(source: Pretrained, with_caches: bool = False, architecture: str | None = None, seed: int = 0) -> Model:
-    """The checkpoint's model.
+def class_of(source: Pretrained) -> tuple[Family, str]:
+    """The checkpoint's family and class. sentence-transformers leaves out a head that config.json may still name."""
+    family, name = find_class(source.config, _settings_file(source))
+    is_listed = (sources.top_folder(source.folder) / sources.MODULES).is_file()
+    is_bare = is_listed and not any(key.startswith(f"{family.prefix}.") for key in source.tensors)
+    return family, family.base if is_bare and not name.endswith("Model") else name
 
-    Args:
-        with_caches: Gives the form that generates text.
-        architecture: A class of the family other than the checkpoint's own. It drops the old head, and what its own
-            head needs and the checkpoint lacks is new, from `seed`.
-    """
-    file = source.path.with_name(CONFIG) if source.path.name.startswith(WEIGHTS) else source.path
-    family, own = find_class(source.config, file)
+
+def build(source: Pretrained, with_caches: bool = False) -> Model:
+    """The checkpoint's model. `with_caches` gives the form that generates text."""
+    return _build(source, with_caches, None, 0)[0]
+
+
+def build_as(source: Pretrained, architecture: str, seed: int = 0) -> tuple[Model, list[str]]:
+    """The checkpoint's network as another class of its family, and the weights of that one's head that are new."""
+    return _build(source, False, architecture, seed)
+
+
+def _build(source: Pretrained, with_caches: bool, architecture: str | None, seed: int) -> tuple[Model, list[str]]:
+    file = _settings_file(source)
+    family, own = class_of(source)
     family.check_keys(source.config, file)
     _check_depth(source, file)
     config = family.read_config(source.config, file)
     names = {family.current_name(key): key for key in source.tensors}
-    if _is_bare_embedder(source, family, names):
-        own = family.base
     name = architecture or own
     if getattr(config, "tie_word_embeddings", False) and _has_own_head(source, family, names):
         config = dataclasses.replace(config, tie_word_embeddings=False)
     graph = make_graph(family, name, config, with_caches, file)
 
     shapes = weight_shapes(graph)
-    keys = {weight: key for weight in shapes if (key := _find_key(weight, names, family))}
+    keys = {weight: key for weight in shapes if (key := find_key(weight, names, family))}
     missing = [weight for weight in shapes if weight not in keys]
-    new = [weight for weight in missing if name != own and _is_in_head(weight, family, name)]
+    new = [weight for weight in missing if architecture and _is_in_head(weight, family, name)]
     _check_missing([weight for weight in missing if weight not in new], names.keys() - keys.values(), source)
-    _warn_of_unused(names.keys() - keys.values(), family, source, drops_head=name != own)
+    _warn_of_unused(names.keys() - keys.values(), family, source, drops_head=bool(architecture))
     tensors = Fetched.by(lambda weight: source.tensors[names[keys[weight]]], keys)
     try:
         model = graphs.build(graph.inputs, graph.outputs, seed, weights=Weights(tensors, new), caches=graph.caches)
@@ -83,10 +93,11 @@ def build(source: Pretrained, with_caches: bool = False, architecture: str | Non
     settings = {**source.config, "architectures": [name]}
     if hasattr(config, "tie_word_embeddings") and settings.get("tie_word_embeddings"):
         settings["tie_word_embeddings"] = config.tie_word_embeddings
-    settings.pop("_name_or_path", None)  # often a path on the maker's machine
+    for key in "_name_or_path", "auto_map":  # a path on the maker's machine, and code that is not saved again
+        settings.pop(key, None)
     set_property(model.skeleton, METADATA, json.dumps(settings))
     model.extras = Extras(origin=dataclasses.replace(origin_at(source.path, source.shards), folder=source.folder))
-    return model
+    return model, new
 
 
 def make_graph(family: Family, name: str, config: Any, with_caches: bool, file: FilePath) -> Graph:
@@ -106,7 +117,7 @@ def weight_shapes(graph: Graph) -> dict[str, Shape]:
     return {path(x.scope): tuple(x.dims) for x in expressions if x.op_type == WEIGHT}  # type: ignore[arg-type]
 
 
-def _find_key(weight: str, names: Collection[str], family: Family) -> str | None:
+def find_key(weight: str, names: Collection[str], family: Family) -> str | None:
     """A checkpoint may have been saved with a head or without, and a tied weight under either of its names."""
     for name in weight, *(copy for copy, original in family.ties.items() if _is_same(original, weight, family)):
         for key in name, name.removeprefix(f"{family.prefix}."), f"{family.prefix}.{name}":
@@ -122,19 +133,21 @@ def _is_same(first: str, second: str, family: Family) -> bool:
 def _is_in_head(weight: str, family: Family, architecture: str) -> bool:
     """A pooler counts, since a checkpoint with another head may have none."""
     is_outside = architecture != family.base and not weight.startswith(f"{family.prefix}.")
-    return is_outside or "pooler" in weight.split(".")
+    return is_outside or is_pooler(weight)
 
 
-def _is_bare_embedder(source: Pretrained, family: Family, names: Collection[str]) -> bool:
-    """sentence-transformers saves a network without its head, under a config.json that may still name one."""
-    is_listed = any((folder / sources.MODULES).is_file() for folder in (source.folder, source.folder.parent))
-    return is_listed and not any(name.startswith(f"{family.prefix}.") for name in names)
+def is_pooler(weight: str) -> bool:
+    return "pooler" in weight.split(".")
+
+
+def _settings_file(source: Pretrained) -> Path:
+    return source.path.with_name(CONFIG) if source.path.name.startswith(WEIGHTS) else source.path
 
 
 def _has_own_head(source: Pretrained, family: Family, names: Mapping[str, str]) -> bool:
     """transformers ties no two weights that a checkpoint holds with different values."""
     for copy, original in family.ties.items():
-        keys = [_find_key(name, names, dataclasses.replace(family, ties={})) for name in (copy, original)]
+        keys = [find_key(name, names, dataclasses.replace(family, ties={})) for name in (copy, original)]
         if keys[0] and keys[1]:
             first, second = (np.asarray(source.tensors[names[str(key)]]) for key in keys)
             if first.shape != second.shape or not all(map(np.array_equal, np.atleast_2d(first), np.atleast_2d(second))):

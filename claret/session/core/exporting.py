@@ -1,5 +1,6 @@
 """Writes a session's model with its current weights."""
 
+import pkgutil
 from collections.abc import Mapping, Sequence
 
 from claret.errors import InputError
@@ -12,7 +13,10 @@ from claret.runtime.model.model import Model
 from claret.runtime.model.transforms.storage import Storage
 from claret.runtime.model.transforms.transform import Snapshot
 
-FORMATS = (*files.FORMATS, "safetensors", "ms")
+FORMATS = (*files.FORMATS, "safetensors", "ms", files.FOLDER_FORMAT)
+
+# It needs the families and the tasks' settings, which are built on sessions, and so is bound late.
+_FOLDER_WRITER = "claret.session.tasks.pipelines.checkpoint_folder:write"
 
 
 def export(
@@ -27,6 +31,11 @@ def export(
     part = model if outputs is None else model.cut(outputs)
     kept = payloads.Fetched.by(values.__getitem__, (name for name in values if name in part.weights))
     snapshot = Snapshot(kept, lambda: part)
+    if format == files.FOLDER_FORMAT:
+        if path is None or outputs or storage:
+            raise InputError("a folder for transformers needs a path, and takes neither outputs nor weights")
+        pkgutil.resolve_name(_FOLDER_WRITER)(model, path)
+        return None
     storage = storage.lower() if isinstance(storage, str) else storage
     if format == "safetensors" and storage not in (None, "float32", "float16"):
         raise InputError(f"safetensors holds weights as 'float32' or 'float16', not {storage!r}")

@@ -112,6 +112,30 @@ def read_processor(model: Model, usual: Preparation) -> Preparation:
         ) from error
 
 
+def to_processor(preparation: Preparation) -> dict[str, Any]:
+    """The settings that make transformers prepare images in this way. Its Bit processor has each of the steps."""
+    crop = {"height": preparation.height, "width": preparation.width} if preparation.height else None
+    height, width = preparation.resize_to or (preparation.height or 224, preparation.width or 224)
+    size = (
+        {"shortest_edge": min(height, width)} if preparation.resize == "cover" else {"height": height, "width": width}
+    )
+    mean, std = (np.broadcast_to(x, preparation.channels).tolist() for x in (preparation.mean, preparation.std))
+    return {
+        "image_processor_type": "BitImageProcessor",
+        "do_convert_rgb": preparation.channels == 3,
+        "do_resize": preparation.resize != "none",
+        "size": size,
+        "resample": preparation.resample,
+        "do_center_crop": bool(crop),
+        "crop_size": crop or {"height": height, "width": width},
+        "do_rescale": True,
+        "rescale_factor": 1 / 255,
+        "do_normalize": True,
+        "image_mean": mean,
+        "image_std": std,
+    }
+
+
 def _processor_name(given: Mapping[str, Any], file: Path, model: Model) -> str:
     """The key in PROCESSORS, or "" for any other processor."""
     named = given.get("image_processor_type") or given.get("feature_extractor_type")

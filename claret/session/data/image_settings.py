@@ -1,14 +1,17 @@
 """Chooses how images are prepared: by the options, the model's metadata, its folder's settings, or its graph."""
 
+import contextlib
 import json
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
+from typing import Any
 
 from claret.errors import InputError, ModelError
 from claret.runtime.model.model import Model
 from claret.session.data.image_input import find_layout, find_white
-from claret.session.data.image_processors import IMAGENET, read_processor
+from claret.session.data.image_processors import IMAGENET, read_processor, to_processor
 from claret.session.data.images import Preparation
+from claret.session.data.model_settings import settings_file
 from claret.session.training.fit.batches import IMAGE
 
 _USUAL_SIZE = 224
@@ -25,6 +28,18 @@ def choose_preparation(
     if not {len(result.mean), len(result.std)} <= {1, result.channels} or not all(result.std):
         raise InputError(f"--mean and --std need one value or {result.channels}, and --std cannot be 0")
     return result
+
+
+def processor_for(model: Model) -> dict[str, Any] | None:
+    """preprocessor_config.json for the images that the model was trained on; None if its folder's file says that."""
+    if not (trained := _recorded_preparation(model)):
+        return None
+    with contextlib.suppress(ModelError):  # the options stood in for a file that cannot be read
+        stated = _first_preparation(model, reads_folder=True)
+        is_same = json.dumps(asdict(stated)) == json.dumps(asdict(trained))
+        if is_same and settings_file(model, "preprocessor_config.json"):
+            return None
+    return to_processor(trained)
 
 
 def _recorded_preparation(model: Model) -> Preparation | None:

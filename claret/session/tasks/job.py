@@ -153,7 +153,7 @@ class Job:
             pipeline.resume(checkpoint)
             options = replace(options, replace_head=False, scale=False)
         if pipeline is not model:
-            options = options.with_defaults({"output": pipeline.DEFAULTS["output"]})
+            options = options.with_defaults({"output": pipeline.default_output})
         if self._is_chief:
             pipeline.check_options(options)
             self._check_files(options, pipeline.model)

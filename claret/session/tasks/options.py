@@ -83,7 +83,7 @@ class TrainOptions(DataOptions):
         'adamw'
     """
 
-    output: _File = _option(Path, "The file to write, or a text model's folder. Default: tuned.onnx, or tuned.")
+    output: _File = _option(Path, "A file, or the folder of a checkpoint or text model. Default: tuned.onnx, or tuned.")
     labels: _File = _option(Path, "An .npy of labels, for --data in an .npy.")
     validation_share: float = _option(float, "Held out, and evaluated after each epoch.", 0.1)
     validation_data: Any = _option(Path, "Evaluate this instead, and hold nothing out.")

@@ -12,7 +12,7 @@ import numpy as np
 import safetensors
 
 from claret.errors import InputError, ModelError
-from claret.geometry import Array
+from claret.geometry import Array, DType, Shape
 from claret.runtime.model.files import FilePath, map_file
 from claret.runtime.model.payloads import bytes_of
 
@@ -21,7 +21,7 @@ _OTHER_TYPES = {
     "I64": np.int64, "I32": np.int32, "I16": np.int16, "I8": np.int8, "U64": np.uint64, "U32": np.uint32,
     "U16": np.uint16, "U8": np.uint8, "BOOL": np.bool_,
 }  # fmt: skip
-_CODES = {np.dtype(kind).name: code for code, kind in _TYPES.items()}
+_CODES = {np.dtype(kind).name: code for code, kind in (_TYPES | _OTHER_TYPES).items()}
 _LONGEST_HEADER = 100_000_000  # the format's own limit
 
 
@@ -30,9 +30,17 @@ def to_bytes(weights: Mapping[str, Array], metadata: Mapping[str, str] | None = 
     return buffer.getvalue()
 
 
-def write(file: BinaryIO, weights: Mapping[str, Array], metadata: Mapping[str, str] | None = None) -> None:
-    """One tensor at a time, where the library wants all at once. The widest types go first, which aligns them all."""
-    kinds = {name: (x.dtype, x.shape) for name, x in weights.items()}
+def write(
+    file: BinaryIO,
+    weights: Mapping[str, Array],
+    metadata: Mapping[str, str] | None = None,
+    kinds: Mapping[str, tuple[DType, Shape]] | None = None,
+) -> None:
+    """One tensor at a time, where the library wants all at once. The widest types go first, which aligns them all.
+
+    `kinds` has their types and shapes, which spares a lazy mapping from making each tensor twice.
+    """
+    kinds = kinds or {name: (x.dtype, x.shape) for name, x in weights.items()}
     names = sorted(kinds, key=lambda name: (-kinds[name][0].itemsize, name))
     header = dict[str, object]({"__metadata__": dict(metadata)} if metadata else {})
     end = 0

@@ -14,6 +14,7 @@ from claret.runtime.model.model import Model, load
 from claret.runtime.model.transforms.editor import Editor
 from claret.runtime.model.transforms.lora.parameters import Parameters
 from claret.runtime.model.transforms.lora.record import adapters_of
+from claret.session.architectures import heads
 from claret.session.nn.heads import with_classes
 from claret.session.nn.layers import Dense
 from claret.session.nn.tensor import Tensor
@@ -68,7 +69,7 @@ class EncoderGraph:
     def score_count(self, model: Model) -> int:
         """The number of logits for each text; 0 for a model that embeds."""
         output = model.outputs[0]
-        if not (self._has_head or _attached_output(model) in (LOGITS, SCORES)):
+        if not (self._has_head or output.name == LOGITS or _attached_output(model) in (LOGITS, SCORES)):
             return 0
         if isinstance(count := (output.shape or [None])[-1], int):
             return count
@@ -87,9 +88,14 @@ class EncoderGraph:
         return self._attach(model, self.modules, EMBEDDING, lambda x: {_UNIT_EMBEDDING: unit_length(x[:, :width])})
 
     def with_head(self, model: Model, count: int, seed: int) -> tuple[Model, list[str]]:
-        """The model with a new last layer, and the names of its weights. On an embedder it reads the pooling."""
+        """The model with a new last layer, and the names of its weights.
+
+        A checkpoint gets its family's own head. On another embedder, the layer reads the pooling.
+        """
         if (old := self.score_count(model)) and not has_modules(model):
             return with_classes(with_scale(model, None), old, count, seed)
+        if architecture := heads.class_with_head(model, "ForSequenceClassification"):
+            return heads.with_head(model, architecture, count, seed)
         end = next((at for at, module in enumerate(self.modules, 1) if isinstance(module, Pooling)), 0)
         layer = Dense(count, name="classifier")
         model = self._attach(model, self.modules[:end], EMBEDDING, lambda x: {LOGITS: layer(x)}, seed)

@@ -1,6 +1,6 @@
 """Joins an encoder's file and its decoder's into one model, so that they train together, and splits them again."""
 
-from onnx import compose
+from onnx import compose, helper
 
 from claret.errors import ModelError
 from claret.runtime.model.model import Model
@@ -31,6 +31,21 @@ def join(encoder: Model, decoder: Model) -> Model:
     editor.include(part.finish(prune=False))
     editor.put_first()
     editor.set_metadata(_ENCODER_OUTPUT, output.removeprefix(prefix))
+    return editor.finish(prune=False)
+
+
+def mark_encoder(model: Model) -> Model:
+    """The joined form of a network that was built whole, and gives its encoder's states as an output."""
+    editor = Editor(model)
+    states = next(value for value in editor.graph.output if value.name == ENCODER_STATES)
+    editor.graph.value_info.append(states)
+    copy = editor.producers[ENCODER_STATES]
+    editor.redirect([use for use in editor.uses[copy.inputs[0]] if use[0] is not copy], ENCODER_STATES)
+    editor.set_outputs([value for value in model.skeleton.graph.output if value.name != ENCODER_STATES])
+    editor.remove(copy)
+    editor.add(helper.make_node("Identity", copy.inputs[:1], [ENCODER_STATES]))
+    editor.put_after(editor.producers[copy.inputs[0]])
+    editor.set_metadata(_ENCODER_OUTPUT, "last_hidden_state")
     return editor.finish(prune=False)
 
 

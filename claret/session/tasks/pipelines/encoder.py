@@ -10,7 +10,9 @@ import numpy as np
 from claret.errors import InputError
 from claret.geometry import Array
 from claret.runtime.model.files import FilePath
+from claret.runtime.model.formats.pretrained import Pretrained
 from claret.runtime.model.model import Model, load
+from claret.session.architectures import loading
 from claret.session.core.options import check_whole
 from claret.session.data.dataset import Dataset
 from claret.session.data.model_settings import recorded_names
@@ -22,11 +24,14 @@ from claret.session.tasks.job_data import JobData
 from claret.session.tasks.labels.problem_types import Head, ProblemType
 from claret.session.tasks.labels.reading import Labels, RowLabels
 from claret.session.tasks.options import as_list
+from claret.session.tasks.pipelines import checkpoint_folder
 from claret.session.tasks.pipelines.pipeline import CONFIG, Predictor, head_config
 from claret.session.tasks.pipelines.text_model import TextModel
 from claret.session.tasks.text.examples import Texts
 from claret.session.tasks.text.folder import Folder
 from claret.session.training.fit.batches import CLASSES, COLUMNS
+
+_PRETRAINING = "ForMaskedLM", "ForPreTraining", "ForCausalLM", "LMHeadModel"
 
 
 class Encoder(TextModel, Predictor):
@@ -36,7 +41,7 @@ class Encoder(TextModel, Predictor):
 
     def __init__(self, folder: FilePath, adapter: FilePath | None = None, **options: Any) -> None:
         place = Folder(folder)
-        model = load(place.file)
+        model = _build_from_checkpoint(place.checkpoint) if place.checkpoint else load(place.file)
         check_inputs(model, place.file)
         self.settings = EncoderSettings(place)
         self.graph = EncoderGraph(place, self.settings, model)
@@ -141,7 +146,16 @@ class Encoder(TextModel, Predictor):
             if self.settings.is_cross_encoder:
                 changes[MODEL_FILE] = activation
         model, files = self.graph.for_saving(model)
-        self.folder.write(folder, {self.folder.file: model}, changes, files)
+        if self.folder.checkpoint:
+            checkpoint_folder.write(with_scale_folded(model), folder, changes, files)
+        else:
+            self.folder.write(folder, {self.folder.file: model}, changes, files)
+
+
+def _build_from_checkpoint(checkpoint: Pretrained) -> Model:
+    """The head that a network was pretrained with is left out."""
+    family, name = loading.class_of(checkpoint)
+    return loading.build_as(checkpoint, family.base)[0] if name.endswith(_PRETRAINING) else loading.build(checkpoint)
 
 
 def _label_columns(data: JobData) -> list[str]:

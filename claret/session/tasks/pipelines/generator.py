@@ -7,18 +7,39 @@ from typing import Any, overload
 
 from claret.errors import InputError, ModelError
 from claret.runtime.model.files import FilePath
+from claret.runtime.model.formats.pretrained import Pretrained
 from claret.runtime.model.model import Model, load
+from claret.session.architectures import loading
 from claret.session.core.options import check_whole
 from claret.session.tasks.generation import joining
 from claret.session.tasks.generation.config import GenerationConfig
-from claret.session.tasks.generation.decoder import ENCODER_STATES, Decoder
+from claret.session.tasks.generation.decoder import ENCODER_IDS, ENCODER_STATES, Decoder
 from claret.session.tasks.generation.detokenizer import Detokenizer
 from claret.session.tasks.generation.loop import Answer, Runtime, Stream, Usage, decode
 from claret.session.tasks.generation.settings import combine_settings
+from claret.session.tasks.pipelines import checkpoint_folder
 from claret.session.tasks.pipelines.text_model import TextModel
 from claret.session.tasks.text.chat_template import Messages
 from claret.session.tasks.text.chats import check_messages, check_tools
 from claret.session.tasks.text.folder import Folder
+
+GENERATING_CLASSES = "ForCausalLM", "LMHeadModel", "ForConditionalGeneration"  # the ends of transformers' names
+
+
+def _build_from_checkpoint(checkpoint: Pretrained) -> Model:
+    if not (name := loading.class_of(checkpoint)[1]).endswith(GENERATING_CLASSES):
+        raise ModelError(f"{checkpoint.path} is a {name}, which generates no text")
+    model = loading.build(checkpoint, with_caches=True)
+    return joining.mark_encoder(model) if any(spec.name == ENCODER_STATES for spec in model.outputs) else model
+
+
+def _read_graphs(folder: Folder) -> Model:
+    model = load(folder.file)
+    if all(spec.name != ENCODER_STATES for spec in model.inputs):
+        return model
+    if folder.encoder_file == folder.file or not folder.encoder_file.is_file():
+        raise ModelError(f"{folder.file} needs an encoder, but there is no encoder_model.onnx beside it")
+    return joining.join(load(folder.encoder_file), model)
 
 
 class Generator(TextModel):
@@ -26,12 +47,8 @@ class Generator(TextModel):
 
     def __init__(self, folder: FilePath, adapter: FilePath | None = None, **options: Any) -> None:
         place = Folder(folder)
-        model = load(place.file)
-        self._has_encoder = any(spec.name == ENCODER_STATES for spec in model.inputs)
-        if self._has_encoder:
-            if place.encoder_file == place.file or not place.encoder_file.is_file():
-                raise ModelError(f"{place.file} needs an encoder, but there is no encoder_model.onnx beside it")
-            model = joining.join(load(place.encoder_file), model)
+        model = _build_from_checkpoint(place.checkpoint) if place.checkpoint else _read_graphs(place)
+        self._has_encoder = any(spec.name == ENCODER_IDS for spec in model.inputs)
         Decoder(model, place)
         self._config = GenerationConfig(place)
         self._stream: Stream | None = None  # whose answer the caches hold
@@ -102,10 +119,18 @@ class Generator(TextModel):
         return self._config.start_id if self._has_encoder else None
 
     def _write(self, folder: FilePath, model: Model) -> None:
+        changes = self._config.changes_for(self._all_end_ids)
+        if self.folder.checkpoint:
+            checkpoint_folder.write(model, folder, changes)
+            return
         encoder, decoder = joining.split(model)
         models = {self.folder.file: decoder} | ({self.folder.encoder_file: encoder} if encoder else {})
-        ends = list(dict.fromkeys([*self.end_ids, *self.tokenizer.turn_end_ids]))
-        self.folder.write(folder, models, self._config.changes_for(ends))
+        self.folder.write(folder, models, changes)
+
+    @property
+    def _all_end_ids(self) -> list[int]:
+        """The tokens at which another runtime must stop, in a text or in a chat."""
+        return list(dict.fromkeys([*self.end_ids, *self.tokenizer.turn_end_ids]))
 
     @contextlib.contextmanager
     def _take_turn(self) -> Iterator[None]:

@@ -1,4 +1,4 @@
-"""Network: a model that takes arrays, tables or images, and is written as one file."""
+"""Network: a model that takes arrays, tables or images, and is written as one file, or as a checkpoint's folder."""
 
 import contextlib
 import math
@@ -17,6 +17,8 @@ from claret.runtime.model.model import Model
 from claret.runtime.model.structure import Op
 from claret.runtime.model.tensors import TensorSpec
 from claret.runtime.model.transforms.editor import Editor
+from claret.session.architectures import heads
+from claret.session.architectures.saving import is_pretrained
 from claret.session.core.batches import joined
 from claret.session.core.session import Session
 from claret.session.data.classes import known_classes
@@ -32,7 +34,7 @@ from claret.session.tasks.job_data import JobData
 from claret.session.tasks.labels.problem_types import BINARY_LOSSES, Head, ProblemType, SingleLabel
 from claret.session.tasks.labels.reading import ArrayLabels, Labels
 from claret.session.tasks.options import TrainOptions
-from claret.session.tasks.pipelines import scaling
+from claret.session.tasks.pipelines import checkpoint_folder, scaling
 from claret.session.tasks.pipelines.pipeline import Predictor, head_config
 from claret.session.training import lora
 from claret.session.training.fit.batches import CLASSES
@@ -42,6 +44,7 @@ from claret.session.training.session import TrainSession
 
 _FEATURES = re.compile(r"last_hidden_state|pooler_output|(\w+_)?(embeds|embeddings?|features?)")  # a backbone's outputs
 _RESHAPING = "Identity", "Cast", "Flatten", "Reshape", "Squeeze", "Unsqueeze", "Transpose"
+_FILE_SUFFIXES = ".onnx", ".claret", ".safetensors", ".ms", ".gguf"
 _ENDINGS = "Softmax", "LogSoftmax", "Sigmoid"
 
 
@@ -71,6 +74,10 @@ class Network(Predictor):
         self.config = head_config(model, {} if CLASSES in model.metadata else _published_config(model))
         self.gives_features = bool(_FEATURES.fullmatch(self._output.name)) and not self.config
 
+    @property
+    def default_output(self) -> str:
+        return "tuned" if is_pretrained(self._model) else super().default_output
+
     def check_options(self, options: TrainOptions) -> None:
         if options.max_length or isinstance(options.loss, losses.Contrastive):
             raise InputError(
@@ -80,18 +87,22 @@ class Network(Predictor):
             raise ModelError("no output of the model is a tensor of floats; from skl2onnx, export it with zipmap=False")
         if options.adapter and not (options.lora or options.resume):
             raise InputError("--adapter needs --lora")
-        format_for(options.output, None, ("onnx", "claret", "ms") if self._model.extras.mindspore else FORMATS)
-        for path in filter(None, (options.output, options.adapter)):
-            check_writable(path)
+        if options.output and self._is_folder(options.output):
+            checkpoint_folder.check_target(self._model, options.output)
+        elif options.output:
+            format_for(options.output, None, ("onnx", "claret", "ms") if self._model.extras.mindspore else FORMATS)
+            check_writable(options.output)
+        if options.adapter and not self._is_folder(options.adapter):
+            check_writable(options.adapter)
 
     def adopt(self, trainer: TrainSession) -> None:
         self._trainer = trainer
 
     def save(self, path: FilePath) -> None:
-        self._trainer.export(path)
+        self._trainer.export(path, "transformers" if self._is_folder(path) else None)
 
     def save_adapter(self, path: FilePath) -> None:
-        self._trainer.save_adapter(path)
+        self._trainer.save_adapter(path, "peft" if self._is_folder(path) else None)
 
     def output_shape(self, data: JobData) -> Shape:
         """The output's shape for one sample. Where the file leaves an extent open, a run shows it."""
@@ -134,6 +145,11 @@ class Network(Predictor):
         if size := self.head(data).size:
             with contextlib.suppress(ModelError):
                 return self.with_channels(size, problem.size, problem.loss(), seed)
+        if architecture := heads.class_with_head(self._model, "ForImageClassification"):
+            model, fresh = heads.with_head(self._model, architecture, problem.size, seed)
+            self._output = model.outputs[0]
+            self._shape = (1, problem.size)
+            return model, fresh
         layer = Dense(problem.size, name="classifier")
         model = attach(self._without_ending(None), lambda x: {"logits": layer(_pool(x))}, seed=seed)
         self._output = model.outputs[0]
@@ -187,6 +203,10 @@ class Network(Predictor):
             if self._options.get("dump"):  # which should hold one run, and no trial
                 return session.run(inputs)
             return batching.run_in_batches(session, inputs, data.options.batch_size)
+
+    def _is_folder(self, path: FilePath) -> bool:
+        """A checkpoint is written as one again, unless the name is that of a file."""
+        return is_pretrained(self._model) and Path(path).suffix.lower() not in _FILE_SUFFIXES
 
     def _row_shape(self, size: int) -> Shape:
         """That of one sample's output, which may have further axes of extent 1."""

@@ -6,12 +6,13 @@ from typing import Any
 
 from claret.runtime.model.files import FilePath
 from claret.runtime.model.model import ModelSource, load
-from claret.runtime.model.sources import locate
+from claret.runtime.model.sources import locate, read_pretrained
+from claret.session.architectures.loading import class_of
 from claret.session.data import rows
 from claret.session.tasks.encoders.graph import STATES
 from claret.session.tasks.generation.decoder import is_decoder
 from claret.session.tasks.pipelines.encoder import Encoder
-from claret.session.tasks.pipelines.generator import Generator
+from claret.session.tasks.pipelines.generator import GENERATING_CLASSES, Generator
 from claret.session.tasks.text.folder import Folder, tokenizer_folder
 
 
@@ -22,15 +23,18 @@ def is_text_job(source: ModelSource, data: Any) -> bool:
     suffix = Path(data).suffix.lower() if isinstance(data, str | os.PathLike) else ""
     if suffix in rows.JSON_SUFFIXES:
         return True
-    return (
-        suffix not in (".npz", ".npy")
-        and bool(tokenizer_folder(locate(source)))
-        and any(spec.name == "input_ids" for spec in load(source).inputs)
-    )
+    if suffix in (".npz", ".npy"):
+        return False
+    if checkpoint := read_pretrained(file := locate(source)):
+        return "vocab_size" in checkpoint.config or bool(tokenizer_folder(file))
+    return bool(tokenizer_folder(file)) and any(spec.name == "input_ids" for spec in load(file).inputs)
 
 
 def open_text_model(source: FilePath, adapter: FilePath | None = None, **options: Any) -> Generator | Encoder:
     folder = Folder(source)
-    model = load(folder.file)
-    generates = is_decoder(model, folder) and model.outputs[0].name not in STATES
+    if folder.checkpoint:
+        generates = class_of(folder.checkpoint)[1].endswith(GENERATING_CLASSES)
+    else:
+        model = load(folder.file)
+        generates = is_decoder(model, folder) and model.outputs[0].name not in STATES
     return (Generator if generates else Encoder)(folder.file, adapter, **options)

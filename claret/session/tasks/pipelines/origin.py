@@ -7,6 +7,7 @@ from claret.runtime.model.files import FilePath
 from claret.runtime.model.model import Model
 from claret.runtime.model.transforms.lora.parameters import ATTACHED_HEAD
 from claret.runtime.model.transforms.lora.to_peft import Origin
+from claret.session.architectures.saving import is_pretrained, settings_of
 from claret.session.tasks.generation.decoder import ENCODER_IDS
 from claret.session.tasks.text.folder import Folder
 
@@ -25,7 +26,9 @@ def family_of(folder: Folder) -> str:
 def origin_of(folder: Folder, model: Model, base_name: FilePath | None) -> Origin:
     """Without a `base_name`, the folder is asked for one."""
     config = {"base_model_name_or_path": os.fspath(base_name)} if base_name else _base_of(folder)
-    architecture = (folder.setting("architectures") or [""])[0]
+    architecture = (
+        settings_of(model)["architectures"] if is_pretrained(model) else folder.setting("architectures") or [""]
+    )[0]
     return Origin(family_of(folder), architecture or "AutoModelForSequenceClassification", _task_of(model), config)
 
 

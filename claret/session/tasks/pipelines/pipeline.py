@@ -44,6 +44,10 @@ class Pipeline(ABC):
         self.close()
         self._model = checkpoint
 
+    @property
+    def default_output(self) -> str:
+        return str(self.DEFAULTS["output"])
+
     @abstractmethod
     def check_options(self, options: TrainOptions) -> None:
         """Refuse options that are for other models, and outputs that could not be written."""

@@ -4,9 +4,12 @@ import numpy as np
 
 from claret.geometry import Array
 from claret.runtime.model.declarations import Role
-from claret.runtime.model.model import Model
+from claret.runtime.model.model import Model, load
+from claret.runtime.model.payloads import Fetched
 from claret.runtime.model.tensors import working_dtype
 from claret.runtime.model.transforms.editor import Editor
+from claret.runtime.model.transforms.lora.merging import merge
+from claret.runtime.model.weights import source_of
 from claret.session.data.dataset import Dataset
 
 OUTPUT_WEIGHTS = "claret.output_std", "claret.output_mean"
@@ -74,3 +77,18 @@ def with_output_scale(model: Model, output: str, mean: Array, std: Array) -> Mod
     editor.node("Add", [editor.node("Mul", [unscaled, factor], f"spread_{output}"), offset], output, exact=True)
     editor.put_after(last)
     return editor.finish()
+
+
+def fold_output_scale(model: Model) -> Model:
+    """The model with its output's scale in its last layer, a `Dense`, for a format that has no graph to hold it."""
+    if OUTPUT_WEIGHTS[0] not in model.weights:
+        return model
+    model = merge(model, Fetched.by(model.values, model.weights))[0]
+    std, mean = map(model.values, OUTPUT_WEIGHTS)
+    editor = Editor(model)
+    scale, shift = (editor.uses[name][0][0] for name in OUTPUT_WEIGHTS)
+    layer = editor.producers[source_of(scale.inputs[0], editor.producers)[0]]
+    weight, bias = layer.inputs[1:]
+    for op in scale, shift:
+        editor.replace(op, "Identity", op.inputs[:1])
+    return load(editor.finish(), {weight: model.values(weight) * std[:, None], bias: model.values(bias) * std + mean})

@@ -25,6 +25,7 @@ from claret.runtime.model.transforms.lora.loading import updates_for, with_adapt
 from claret.runtime.model.transforms.lora.merging import merge
 from claret.session.core.session import Session
 from claret.session.tasks.options import TrainOptions, as_list
+from claret.session.tasks.pipelines import checkpoint_folder
 from claret.session.tasks.pipelines.origin import family_of, origin_of
 from claret.session.tasks.pipelines.pipeline import Pipeline
 from claret.session.tasks.text.folder import Folder
@@ -106,6 +107,9 @@ class TextModel(Pipeline):
         with self._lock:
             model = self._model
             trained = self._trained
+            if self.folder.checkpoint:  # its writer merges them, and rounds the sums with care
+                self._write(folder, model)
+                return
             if has_adapters := bool(lora.adapter_names(model)):
                 names = (name for name, weight in model.weights.items() if weight.role is not Role.CONSTANT)
                 model, merged = merge(model, Fetched.by(model.values, names))
@@ -143,7 +147,10 @@ class TextModel(Pipeline):
             output = Path(options.output)
             if output.suffix.lower() in (".onnx", ".claret"):
                 raise InputError(f"a text model is written as a folder, with its tokenizer; try --output {output.stem}")
-            self.folder.check_target(output)
+            if self.folder.checkpoint:
+                checkpoint_folder.check_target(self._model, output)
+            else:
+                self.folder.check_target(output)
         for folder in map(Path, filter(None, (options.output, options.adapter))):
             nearest = next(x for x in (folder, *folder.absolute().parents) if x.exists())
             if not nearest.is_dir() or not os.access(nearest, os.W_OK):

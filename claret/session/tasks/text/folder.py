@@ -1,4 +1,4 @@
-"""A published model's folder: its ONNX files, and the settings beside them."""
+"""A published model's folder: its ONNX files or its checkpoint, and the settings beside them."""
 
 import functools
 import json
@@ -31,7 +31,8 @@ class Folder:
     """A text model's files.
 
     Attributes:
-        file: The ONNX file, and `encoder_file` the place of its encoder.
+        file: The ONNX file or the weights, and `encoder_file` the place of an ONNX file's encoder.
+        checkpoint: What a folder without a graph holds.
         root: The folder with the tokenizer and the settings.
         top: The folder that holds all: `root`, unless modules.json lies above that.
     """
@@ -40,12 +41,13 @@ class Folder:
         self.file = sources.locate(source)
         if not self.file.exists():
             raise ModelError(f"cannot read the model {source}: there is no such file or folder")
-        if not (root := tokenizer_folder(self.file)):
+        self.checkpoint = sources.read_pretrained(self.file)
+        if not (root := self.checkpoint.folder if self.checkpoint else tokenizer_folder(self.file)):
             raise ModelError(
                 f"there is no tokenizer.json beside {self.file}; copy it there, with the model's other .json files"
             )
         self.root = root
-        self.top = _top_folder(root)
+        self.top = sources.top_folder(root)
         self.encoder_file = self.file.with_name(sources.encoder_beside(self.file))
 
     def json(self, name: str) -> dict[str, Any]:
@@ -74,7 +76,7 @@ class Folder:
         others += [file for name in _OTHER_WEIGHTS for file in sources.transformer_folder(folder).glob(name)]
         if others:
             raise InputError(f"{folder} holds another model, {others[0].name}; choose an empty folder")
-        settings = _companions(folder)
+        settings = sources.companions(folder)
         if settings and not any(file.exists() for file in own) and all(x.name != "tokenizer.json" for x in settings):
             raise InputError(f"{folder} has a {settings[0].name} of its own; choose an empty folder")
 
@@ -92,11 +94,11 @@ class Folder:
             files: Other contents for files, by their paths in this folder.
         """
         self.check_target(target)
-        contents = {self._inside(path): path.read_bytes() for path in _companions(self.top)}
+        contents = {self._inside(path): path.read_bytes() for path in sources.companions(self.top)}
         contents |= {self._inside(path): data for path, data in (files or {}).items()}
         for name, entries in (changes or {}).items():
             for path in [x for x in (self.root / name, self.top / name) if x.is_file()] or [self.root / name]:
-                contents[self._inside(path)] = _json_bytes((read_json(path) if path.is_file() else {}) | dict(entries))
+                contents[self._inside(path)] = json_bytes((read_json(path) if path.is_file() else {}) | dict(entries))
         earlier = _model_files(Path(target), [Path(target, self._inside(file)) for file in models])
         with replacing_files(target, earlier) as draft:
             with_data = []
@@ -115,25 +117,12 @@ class Folder:
         return Path(os.path.relpath(file, self.top))
 
 
-def _top_folder(root: Path) -> Path:
-    """The folder with modules.json. The tokenizer may lie below it: with the transformer, or as a copy in onnx/."""
-    root = Path(os.path.abspath(root))
-    listing = (folder for folder in (root, *root.parents[:3]) if (folder / sources.MODULES).is_file())
-    return next((folder for folder in listing if root in sources.model_places(folder)), root)
-
-
-def _companions(folder: Path) -> list[Path]:
-    """All of a model's files but its ONNX files and their data."""
-    found = [file for place in sources.model_places(folder) for x in sources.COMPANIONS for file in place.glob(x)]
-    return [file for file in dict.fromkeys(found + sources.module_files(folder)) if file.is_file()]
-
-
 def _model_files(folder: Path, named: list[Path]) -> list[Path]:
     """All files of the model that is saved in a folder. `named` are ONNX files that may lie in an unusual place."""
     models = list(dict.fromkeys(named + sources.models_in(folder)))
     data = [file for model in models for file in external_data.files_of(model)]
     pickles = [file.with_name("pytorch_model.bin") for file in sources.module_files(folder)]
-    return [*models, *data, *pickles, *_companions(folder)]
+    return [*models, *data, *pickles, *sources.companions(folder)]
 
 
 def _save_model(model: Model, path: Path, data_name: str) -> None:
@@ -154,8 +143,8 @@ def _name_data_files(config: bytes, with_data: list[str]) -> bytes:
         section.pop(_DATA_FILES, None)
     if with_data:
         for_js[_DATA_FILES] = dict.fromkeys(with_data, 1)
-    return _json_bytes(settings)
+    return json_bytes(settings)
 
 
-def _json_bytes(settings: Mapping[str, Any]) -> bytes:
+def json_bytes(settings: Mapping[str, Any]) -> bytes:
     return json.dumps(settings, indent=2).encode()

@@ -11,7 +11,7 @@ from tokenizers import normalizers
 
 from claret import limits
 from claret.errors import ClaretError, InputError, ModelError
-from claret.session.tasks.text import tokenizer_config
+from claret.session.tasks.text import tokenizer_config, vocabulary
 from claret.session.tasks.text.chat_template import ChatTemplate, Messages, read_chat_template
 from claret.session.tasks.text.folder import Folder
 from claret.session.tasks.text.turn_ends import TurnEnd, find_turn_end
@@ -35,11 +35,8 @@ class Tokenizer:
 
     def __init__(self, folder: Folder) -> None:
         self._folder = folder
-        try:
-            self.library = tokenizers.Tokenizer.from_file(str(folder.root / "tokenizer.json"))
-        except Exception as error:  # the library has no class of its own
-            raise ModelError(f"cannot read {folder.root / 'tokenizer.json'}: {error}") from error
         self.settings = tokenizer_config.read_settings(folder)
+        self.library = self._read_library()
         own_side = (self.library.truncation or {}).get("direction", "right")
         self.truncation_side: str = self.settings.get("truncation_side") or own_side
         self.library.no_padding()
@@ -48,6 +45,15 @@ class Tokenizer:
             self._apply_settings()
         except (TypeError, ValueError, KeyError, AttributeError) as error:
             raise ModelError(f"{folder.root / tokenizer_config.FILE} has a malformed setting: {error!r}") from error
+
+    def _read_library(self) -> tokenizers.Tokenizer:
+        root = self._folder.root
+        if not (file := root / "tokenizer.json").is_file():
+            return vocabulary.build_tokenizer(root, self.settings, str(self._folder.setting("model_type")))
+        try:
+            return tokenizers.Tokenizer.from_file(str(file))
+        except Exception as error:  # the library has no class of its own
+            raise ModelError(f"cannot read {file}: {error}") from error
 
     def _apply_settings(self) -> None:
         library = self.library
