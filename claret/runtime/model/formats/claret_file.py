@@ -10,9 +10,9 @@ import json
 import struct
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, BinaryIO
 
-import flatbuffers
 import numpy as np
 import onnx
 import xxhash
@@ -23,13 +23,15 @@ from claret.errors import ModelError
 from claret.geometry import Array, ceil_div
 from claret.runtime.model import payloads as stores
 from claret.runtime.model.files import Contents
-from claret.runtime.model.formats.claret_graph import Decoder, Encoder, each, schema, table_of
+from claret.runtime.model.formats.claret_graph import Decoder, Encoder
+from claret.runtime.model.formats.flatbuffer import Record, Schema
 from claret.runtime.model.mapping import MappedFile, check_readable
 from claret.runtime.model.origins import Origin
 from claret.runtime.model.payloads import Payloads
 
 MAGIC = b"\x89CLARET\n"
 VERSION = 1
+SCHEMA = Schema(Path(__file__).with_name("claret.fbs").read_text())
 
 _HEADER = struct.Struct("<8sQQQ")  # the magic, the version, the size of the metadata and that of the file
 _CHECKSUM_BYTES = 16
@@ -73,29 +75,25 @@ def write(file: BinaryIO, skeleton: onnx.ModelProto, payloads: Payloads, extras:
     blobs = stores.used_by(skeleton, payloads)
     root = encoder.model(skeleton)
     if state := extras.training:
-        root.training = table_of(
-            "Training", tensors=[], **{name: json.dumps(getattr(state, name)) for name in _SECTIONS}
-        )
+        root["training"] = {"tensors": [], **{name: json.dumps(getattr(state, name)) for name in _SECTIONS}}
         for name in state.tensors:
             tensor = onnx.TensorProto(name=name, data_type=helper.np_dtype_to_tensor_dtype(state.tensors[name].dtype))
             blobs |= stores.defer(tensor, functools.partial(state.tensors.__getitem__, name))
-            root.training.tensors.append(encoder.tensor(tensor))
-    root.programs = []
+            root["training"]["tensors"].append(encoder.tensor(tensor))
+    root["programs"] = []
     for device, binaries in extras.programs.items():
         for kernels, binary in binaries.items():
             check_readable(binary)
             raw = np.frombuffer(binary, np.uint8)
             blobs[key := stores.content_key(raw)] = raw
-            root.programs.append(table_of("Program", device=device, kernels=list(kernels), blob=encoder.blob(key)))
-    root.blobs = []
+            root["programs"].append({"device": device, "kernels": kernels, "blob": encoder.blob(key)})
+    root["blobs"] = []
     end = 0
     for key in encoder.blobs:
-        root.blobs.append(table_of("Blob", checksum=key, offset=end, size=blobs[key].size))
+        root["blobs"].append({"checksum": key, "offset": end, "size": blobs[key].size})
         end += _align(blobs[key].size)
 
-    builder = flatbuffers.Builder()
-    builder.Finish(root.Pack(builder), file_identifier=b"CLRT")
-    metadata = bytes(builder.Output())
+    metadata = SCHEMA.write("Model", root, b"CLRT")
     header = _HEADER.pack(MAGIC, VERSION, len(metadata), _align(_METADATA_AT + len(metadata)) + end)
     head = memoryview(header + xxhash.xxh3_128_digest(header + metadata) + metadata)
     for part in itertools.chain([head], (stores.fetch_bytes(blobs[key]).data for key in encoder.blobs)):
@@ -113,32 +111,30 @@ def read(contents: Contents, name: str) -> tuple[onnx.ModelProto, Payloads, Extr
         return raw
 
     try:
-        root = schema.Model.GetRootAs(metadata)
+        root = SCHEMA.read("Model", metadata)
         # A checkpoint's blobs are copied: a resumed run replaces the file, which Windows refuses while it is mapped.
-        source = memoryview(contents) if root.Training() is None else contents
+        source = memoryview(contents) if root.training is None else contents
         places = []
-        for item in each(root, "Blobs"):
-            at = start + item.Offset()
-            places.append((item.Checksum().decode(), at, np.frombuffer(source[at : at + item.Size()], np.uint8)))
+        for item in root.blobs:
+            at = start + item.offset
+            places.append((item.checksum, at, np.frombuffer(source[at : at + item.size], np.uint8)))
         if isinstance(contents, MappedFile):
             contents.checksums = {(at, at + raw.size): key for key, at, raw in places}
         payloads = _lazy({place[0]: functools.partial(blob, *place) for place in places})
         decoder = Decoder([key for key, *_ in places])
         programs = dict[str, dict[tuple[str, ...], Any]]()
-        for program in each(root, "Programs"):
-            kernels = tuple(key.decode() for key in each(program, "Kernels"))
-            programs.setdefault(program.Device().decode(), {})[kernels] = functools.partial(
-                blob, *places[program.Blob()]
-            )
-        training = (table := root.Training()) and _training_state(table, decoder, payloads)
+        for program in root.programs:
+            binaries = programs.setdefault(program.device, {})
+            binaries[tuple(program.kernels)] = functools.partial(blob, *places[program.blob])
+        training = (table := root.training) and _training_state(table, decoder, payloads)
         return decoder.model(root), payloads, Extras(training, {key: _lazy(own) for key, own in programs.items()})
     except _MALFORMED as error:
         raise ModelError(f"{name} is not a valid .claret file: {error}") from error
 
 
-def _training_state(table: Any, decoder: Decoder, payloads: Payloads) -> TrainingState:
-    tensors = [decoder.tensor(onnx.TensorProto(), item) for item in each(table, "Tensors")]
-    sections = {name: json.loads(getattr(table, name.title())()) for name in _SECTIONS}
+def _training_state(table: Record, decoder: Decoder, payloads: Payloads) -> TrainingState:
+    tensors = [decoder.tensor(onnx.TensorProto(), item) for item in table.tensors]
+    sections = {name: json.loads(getattr(table, name)) for name in _SECTIONS}
     return TrainingState(
         **sections, tensors=_lazy({x.name: functools.partial(stores.values_of, x, payloads) for x in tensors})
     )

@@ -1,8 +1,10 @@
 """The .claret file, checkpoints and exports."""
 
 import contextlib
+import json
 import random
 import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +13,7 @@ import pytest
 
 import claret
 from claret import callbacks, losses, nn, optim
-from claret.runtime.model.formats import onnx_file
+from claret.runtime.model.formats import claret_file, onnx_file
 from tests.support import TRIALS
 from tests.support.models import (
     SHARED,
@@ -38,11 +40,39 @@ def round_trip(source):
     return claret.load(claret.load(source).to_bytes("claret")).to_proto()
 
 
-def test_the_generated_code_is_current(tmp_path):
-    subprocess.run([ROOT / "ci" / "generate-schema", tmp_path], check=True)
-    assert (tmp_path / "claret_generated.py").read_text() == (
-        ROOT / "claret/runtime/model/formats/claret_generated.py"
-    ).read_text()
+def test_flatc_reads_and_writes_the_metadata_as_claret_does(tmp_path):
+    def flatc(*arguments):
+        command = [Path(sys.executable).with_name("flatc"), "--strict-json", "--raw-binary"]
+        subprocess.run([*command, *arguments], check=True, cwd=tmp_path)
+
+    def assert_same(record, want):
+        for name, value in want.items():
+            got = getattr(record, name)
+            for ours, theirs in zip(got, value, strict=True) if isinstance(value, list) else [(got, value)]:
+                if isinstance(theirs, dict):
+                    assert_same(ours, theirs)
+                else:
+                    assert ours == theirs, name
+
+    schema = Path(claret_file.__file__).with_name("claret.fbs")
+    contents = Path(__file__).with_name("version1.claret").read_bytes()
+    (tmp_path / "old.bin").write_bytes(contents[48 : 48 + int.from_bytes(contents[16:24], "little")])
+    flatc("--json", schema, "--", "old.bin")
+    want = json.loads((tmp_path / "old.json").read_text())
+    want["programs"] = [{"device": "é", "kernels": ["a", "", "bc"], "blob": 2}]
+    want["blobs"].append({"offset": 2**40, "size": 2**63})
+    want["graph"]["inputs"][0]["shape"] += [{"extent": 0}, {}]
+    (tmp_path / "theirs.json").write_text(json.dumps(want))
+    flatc("--binary", schema, "theirs.json")
+    assert_same(claret_file.SCHEMA.read("Model", (tmp_path / "theirs.claret").read_bytes()), want)
+
+    def with_bytes(table):
+        return {name: bytes(x) if name in ("rest", "rests", "texts") else x for name, x in table.items()}
+
+    values = json.loads(json.dumps(want), object_hook=with_bytes)
+    (tmp_path / "ours.bin").write_bytes(claret_file.SCHEMA.write("Model", values, b"CLRT"))
+    flatc("--json", schema, "--", "ours.bin")
+    assert json.loads((tmp_path / "ours.json").read_text()) == want
 
 
 def test_onnx_node_tests_survive_the_round_trip_whole():

@@ -12,7 +12,8 @@ import numpy as np
 from onnx import TensorProto, helper
 
 from claret.errors import ModelError
-from claret.runtime.model.formats.mindspore.tables import DTYPES, Table
+from claret.runtime.model.formats.flatbuffer import Table
+from claret.runtime.model.formats.mindspore.tables import DTYPES
 from claret.runtime.model.formats.mindspore.writer import TO_NCHW, TO_NHWC, Writer
 
 Conversion = Callable[..., Any]

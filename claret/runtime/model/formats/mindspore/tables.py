@@ -6,12 +6,12 @@ import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from claret.errors import ModelError
 from claret.geometry import Array, DType
+from claret.runtime.model.formats.flatbuffer import Table
 
 # In the order of the schema's union, which counts from 1.
 OP_TYPES = """
@@ -49,51 +49,6 @@ DTYPES: dict[int, DType] = {
         40: "uint64", 42: "float16", 43: "float32", 44: "float64",
     }.items()
 }  # fmt: skip
-
-
-class Table:
-    """Every read is checked against the file's end, since the format has no checksum and Python no verifier."""
-
-    def __init__(self, contents: bytes, position: int) -> None:
-        self._contents = contents
-        self._position = position
-        self._fields = position - self._read("i", position)
-
-    def scalar(self, field: int, kind: str, default: Any = 0) -> Any:
-        return self._read(kind, at) if (at := self._place(field)) else default
-
-    def vector(self, field: int, kind: str) -> Array:
-        if not (at := self._target(field)):
-            return np.zeros(0, kind)
-        return np.frombuffer(self._contents, f"<{kind}", self._read("I", at), at + 4)
-
-    def ints(self, field: int) -> list[int]:
-        return list(self.vector(field, "q").tolist())
-
-    def text(self, field: int) -> str:
-        return self.vector(field, "B").tobytes().decode(errors="replace")
-
-    def table(self, field: int) -> "Table | None":
-        return Table(self._contents, at) if (at := self._target(field)) else None
-
-    def tables(self, field: int) -> list["Table"]:
-        first = self._target(field) + 4
-        return [
-            Table(self._contents, first + 4 * at + step) for at, step in enumerate(self.vector(field, "I").tolist())
-        ]
-
-    def _place(self, field: int) -> int:
-        slot = 4 + 2 * field
-        offset = self._read("H", self._fields + slot) if slot < self._read("H", self._fields) else 0
-        return offset and self._position + offset
-
-    def _target(self, field: int) -> int:
-        return (at := self._place(field)) and at + int(self._read("I", at))
-
-    def _read(self, kind: str, at: int) -> Any:
-        if at < 0:
-            raise ValueError("an offset leads out of the file")
-        return struct.unpack_from(f"<{kind}", self._contents, at)[0]
 
 
 @dataclass(frozen=True, eq=False)
@@ -157,7 +112,7 @@ class File:
 
 
 def parse(contents: bytes, name: str) -> File:
-    root = Table(contents, struct.unpack_from("<I", contents)[0])
+    root = Table.root(contents)
     if root.scalar(9, "?"):
         raise ModelError(f"{name} is an obfuscated MindSpore Lite model; convert its source again without obfuscation")
     tensors = [Tensor(x, x.text(9), tuple(x.vector(2, "i").tolist())) for x in root.tables(7)]
