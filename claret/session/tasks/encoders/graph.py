@@ -14,7 +14,7 @@ from claret.runtime.model.model import Model, load
 from claret.runtime.model.transforms.editor import Editor
 from claret.runtime.model.transforms.lora.parameters import Parameters
 from claret.runtime.model.transforms.lora.record import adapters_of
-from claret.session.architectures import heads
+from claret.session.architectures import new_head
 from claret.session.nn.heads import with_classes
 from claret.session.nn.layers import Dense
 from claret.session.nn.tensor import Tensor
@@ -94,8 +94,8 @@ class EncoderGraph:
         """
         if (old := self.score_count(model)) and not has_modules(model):
             return with_classes(with_scale(model, None), old, count, seed)
-        if architecture := heads.class_with_head(model, "ForSequenceClassification"):
-            return heads.with_head(model, architecture, count, seed)
+        if architecture := new_head.class_with_head(model, "ForSequenceClassification"):
+            return new_head.with_head(model, architecture, count, seed)
         end = next((at for at, module in enumerate(self.modules, 1) if isinstance(module, Pooling)), 0)
         layer = Dense(count, name="classifier")
         model = self._attach(model, self.modules[:end], EMBEDDING, lambda x: {LOGITS: layer(x)}, seed)

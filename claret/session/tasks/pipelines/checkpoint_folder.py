@@ -10,10 +10,9 @@ from claret.errors import InputError
 from claret.runtime.model import sources
 from claret.runtime.model.files import FilePath, make_folder, replacing
 from claret.runtime.model.formats import pretrained
-from claret.runtime.model.formats.text_files import read_json
 from claret.runtime.model.model import Model
 from claret.session.architectures import saving
-from claret.session.architectures.heads import label_settings
+from claret.session.architectures.new_head import label_settings
 from claret.session.data import image_settings
 from claret.session.data.model_settings import recorded_names
 from claret.session.tasks.pipelines import scaling
@@ -93,7 +92,9 @@ def _companion_contents(top: Path, files: Mapping[Path, bytes]) -> dict[Path, by
 
 def _has_new_classifier(model: Model, root: Path) -> bool:
     (architecture,) = saving.settings_of(model)["architectures"]
-    return architecture.endswith("Classification") and [architecture] != pretrained.read_config(root).get("architectures")
+    return architecture.endswith("Classification") and [architecture] != pretrained.read_config(root).get(
+        "architectures"
+    )
 
 
 def _label_changes(model: Model) -> dict[str, Any]:
@@ -112,7 +113,10 @@ def _label_changes(model: Model) -> dict[str, Any]:
     if len(names) != count:
         placeholders = label_settings(count)["label2id"]
         names = names[-count:] + list(placeholders)[len(names) :]  # a lone logit is that of the second of two classes
-        entries |= {"id2label": {str(at): name for at, name in enumerate(names)}, "label2id": {name: at for at, name in enumerate(names)}}
+        entries |= {
+            "id2label": {str(at): name for at, name in enumerate(names)},
+            "label2id": {name: at for at, name in enumerate(names)},
+        }
         if count == 1 or "problem_type" not in entries:
             entries["problem_type"] = None
     if "pixel_values" in (spec.name for spec in model.inputs):

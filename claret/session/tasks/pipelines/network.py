@@ -17,7 +17,7 @@ from claret.runtime.model.model import Model
 from claret.runtime.model.structure import Op
 from claret.runtime.model.tensors import TensorSpec
 from claret.runtime.model.transforms.editor import Editor
-from claret.session.architectures import heads
+from claret.session.architectures import new_head
 from claret.session.architectures.saving import is_pretrained
 from claret.session.core.batches import joined
 from claret.session.core.session import Session
@@ -145,8 +145,8 @@ class Network(Predictor):
         if size := self.head(data).size:
             with contextlib.suppress(ModelError):
                 return self.with_channels(size, problem.size, problem.loss(), seed)
-        if architecture := heads.class_with_head(self._model, "ForImageClassification"):
-            model, fresh = heads.with_head(self._model, architecture, problem.size, seed)
+        if architecture := new_head.class_with_head(self._model, "ForImageClassification"):
+            model, fresh = new_head.with_head(self._model, architecture, problem.size, seed)
             self._output = model.outputs[0]
             self._shape = (1, problem.size)
             return model, fresh
