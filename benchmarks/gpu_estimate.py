@@ -21,7 +21,7 @@ from gpu_workloads import WORKLOADS
 from race import open_session, prepare
 
 from claret.cl_kernels.codegen.launch import Launch
-from claret.runtime.execution import engine, self_tests
+from claret.runtime.execution import compiling, self_tests
 
 UNITS = 132
 LAUNCH_SECONDS = 6e-6
@@ -35,11 +35,12 @@ class PlannedError(Exception):
 
 
 def launches_of(folder: Path, optimizer: str | None, mixed: bool) -> list[Launch]:
-    def stop(schedule: Any, *others: Any) -> None:
+    def stop(graph: Any, layout: Any, schedule: Any, batcher: Any, digest_of: Any) -> None:
         steps = [step for step in schedule.steps if isinstance(step, Launch)]
-        raise PlannedError([*steps, *others[-2].join_independent(schedule.commit)])
+        raise PlannedError([*steps, *batcher.join_independent(schedule.commit)])
 
-    with mock.patch.object(engine, "Binding", stop), mock.patch.object(self_tests, "_failure_of", return_value=""):
+    planning = mock.patch.object(compiling, "plan_for_device", stop)
+    with planning, mock.patch.object(self_tests, "_failure_of", return_value=""):
         session, step = open_session(folder, optimizer, "opencl", mixed)
         with session, np.load(folder / "data.npz") as data:
             try:

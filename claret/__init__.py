@@ -3,16 +3,18 @@
 import importlib
 from typing import TYPE_CHECKING
 
+from claret import source_code  # noqa: F401 - it notes the time of this import
+
 if TYPE_CHECKING:
     from claret import callbacks, data, limits, losses, metrics, nn, onnx_backend, optim, text
     from claret.errors import ClaretError, DeviceError, InputError, ModelError, NonFiniteError
-    from claret.runtime.compiler.passes.placement import Placement
     from claret.runtime.model.model import Model, load
     from claret.runtime.model.tensors import TensorSpec
     from claret.runtime.opencl.allocator import MemoryUse
     from claret.runtime.opencl.devices import Device, devices
     from claret.runtime.opencl.resident import DeviceArray
     from claret.runtime.opencl.wrapper import DeviceBuffer, DeviceImage, DeviceKernel, DeviceLimits, OpenCLRuntime
+    from claret.runtime.plan import Placement
     from claret.runtime.timeline import Span, Timeline
     from claret.session.core.dumps import Dump
     from claret.session.core.group import Group
@@ -54,7 +56,7 @@ _HOMES = {
     "runtime.opencl.devices": ("Device", "devices"),
     "runtime.opencl.resident": ("DeviceArray",),
     "runtime.opencl.wrapper": ("DeviceBuffer", "DeviceImage", "DeviceKernel", "DeviceLimits", "OpenCLRuntime"),
-    "runtime.compiler.passes.placement": ("Placement",),
+    "runtime.plan": ("Placement",),
     "runtime.timeline": ("Span", "Timeline"),
     "session.nn.custom_ops": ("CustomKernel", "register_op"),
     "session.core.dumps": ("Dump",),

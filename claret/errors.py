@@ -5,6 +5,8 @@ import inspect
 import warnings
 from collections.abc import Iterable
 
+warnings_given = 0  # a plan whose trace gave one is not saved, so that every process gives it
+
 
 class ClaretError(Exception):
     """The base of every expected failure."""
@@ -37,6 +39,8 @@ def suggest(name: str, known: Iterable[str]) -> str:
 
 def warn(message: str) -> None:
     """A warning that points at the caller's own line, however deep in claret it arises."""
+    global warnings_given
+    warnings_given += 1
     frame, level = inspect.currentframe(), 1
     while frame and frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] == "claret":
         frame, level = frame.f_back, level + 1

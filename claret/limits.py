@@ -37,7 +37,8 @@ max_text_chars = _setting("max_text_chars", 10_000_000)  # of a prompt, a row, o
 max_template_chars = _setting("max_template_chars", 200_000)  # of a chat template's source
 max_template_seconds = _setting("max_template_seconds", 2)  # of processor time, to render one chat
 max_template_bytes = _setting("max_template_bytes", 1 << 28)  # of all the values computed for one chat
-max_cache_bytes = _setting("max_cache_bytes", 1 << 30)  # of compiled kernels on disk
+max_cache_bytes = _setting("max_cache_bytes", 1 << 30)  # of compiled kernels and saved plans on disk
+max_plan_bytes = _setting("max_plan_bytes", 1 << 27)  # of the arrays that are saved with a plan; 0 turns saving off
 
 
 def exceeded(name: str, what: str) -> str:

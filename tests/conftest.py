@@ -16,6 +16,9 @@ pytest_plugins = ["tests.support.commands"]
 
 def pytest_sessionstart(session):
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs ignore Ctrl-C
+    # Tests patch the compiler and count its work, so only those of saved plans turn them on.
+    os.environ["CLARET_MAX_PLAN_BYTES"] = "0"
+    claret.limits.max_plan_bytes = 0
     # Tests that change HOME must still find a driver from `claret driver install`.
     os.environ.setdefault("XDG_DATA_HOME", platformdirs.user_data_dir())
     try:

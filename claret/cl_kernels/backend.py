@@ -1,10 +1,10 @@
 """What the compiler may ask of a back end. Nothing outside this package knows which one it has."""
 
-import functools
+import contextlib
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Protocol, TypeVar
 
 import numpy as np
@@ -12,7 +12,7 @@ import numpy as np
 from claret.cl_kernels.codegen.body import Body
 from claret.cl_kernels.codegen.builder import KernelBuilder
 from claret.cl_kernels.codegen.gemm import Gemm
-from claret.cl_kernels.codegen.launch import Launch
+from claret.cl_kernels.codegen.launch import JoinedProgram, Launch, Repeat, ShapeKey
 from claret.cl_kernels.codegen.view import Run, Storage, View
 from claret.cl_kernels.target import Target
 from claret.geometry import Axes, DType, OperandType, Shape, Window
@@ -57,13 +57,25 @@ class Recorder:
         return backend.builder(self.launches, template, width or backend.vector_width, backend.group_size)
 
     def shape_key(self, work: Gemm) -> Callable[[], str]:
-        return functools.partial(work.shape_key, self.backend.name)
+        kind = work.shape_key(self.backend.name).rpartition(" ")[0]
+        return ShapeKey(kind, (work.batches, work.rows, work.k, work.cols))
+
+    @contextlib.contextmanager
+    def repeating(self, count: int) -> Iterator[None]:
+        """The block's launches run `count` times, in order. A kernel learns its trip from a counter in a buffer."""
+        start = len(self.launches)
+        repeat = Repeat(count)
+        copies, self.copies = self.copies, {}  # a copy holds one trip's values
+        yield
+        self.copies = copies
+        self.launches[start:] = [replace(launch, repeat=repeat) for launch in self.launches[start:]]
 
 
 class Batcher:
-    """Joins a session's consecutive launches into fewer. This one joins none."""
+    """Joins a plan's consecutive launches into fewer. This one joins none."""
 
     counters: Storage | None = None  # what joined launches keep from run to run; it starts as zeros
+    programs: Sequence[JoinedProgram] = ()  # those of the session's earlier plans, and then this one's too
 
     def consider(self, launches: Sequence[Launch], state: Iterable[Storage]) -> None:
         """Hears of all launches that a new plan makes on each run, before `join` does."""

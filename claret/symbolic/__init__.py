@@ -9,11 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from claret.symbolic.ranges import SymRange, arange, counted_range, length, slice_range
-from claret.symbolic.sizes import Guard, ShapeEnv, SymInt, hint
+from claret.symbolic.sizes import ShapeEnv, SymInt, hint, steering_hint
 
 __all__ = [
     "Deferred",
-    "Guard",
     "ShapeEnv",
     "SymInt",
     "all_divisible",
@@ -30,6 +29,7 @@ __all__ = [
     "same",
     "slice_range",
     "smallest",
+    "steering_hint",
     "structure",
     "table_of",
 ]  # fmt: skip
@@ -64,8 +64,10 @@ def is_symbolic(*values: Any) -> bool:
 def _map_sizes(x: Any, change: Callable[[SymInt], Any]) -> Any:
     if isinstance(x, SymInt):
         return change(x)
-    if type(x) is tuple:  # the usual case, in every run at a new size
-        return tuple([part if type(part) in (int, bytes) else _map_sizes(part, change) for part in x])
+    if type(x) is bytes:
+        return x
+    if type(x) is tuple:
+        return tuple([part if type(part) is int else _map_sizes(part, change) for part in x])
     if not is_symbolic(x):
         return x
     parts = [_map_sizes(part, change) for part in _parts(x)]
@@ -82,7 +84,12 @@ def _map_sizes(x: Any, change: Callable[[SymInt], Any]) -> Any:
 
 def current(x: _T) -> _T:
     """`hint`, for every size in a structure."""
-    return _map_sizes(x, hint)  # type: ignore[no-any-return]
+    if type(x) is not tuple:
+        return _map_sizes(x, hint)  # type: ignore[no-any-return]
+    # The usual case, in every run at a new size.
+    sizes: Any = x
+    parts = [y if type(y) is int else y.env.values[y.number] if type(y) is SymInt else current(y) for y in sizes]
+    return tuple(parts)  # type: ignore[return-value]
 
 
 def specialize(x: _T) -> _T:
@@ -122,13 +129,17 @@ def cheapest(costs: Callable[..., Mapping[_T, float]], *arguments: Any) -> _T:
     """
     now = costs(*current(arguments))
     choice = min(now, key=now.__getitem__)
-    bool(derive(_is_good, costs, choice, *arguments))
+    bool(merit := derive(_merit, costs, choice, *arguments))
+    steering_hint(merit)
     return choice
 
 
 @functools.lru_cache(4096)
-def _is_good(costs: Callable[..., Mapping[Any, float]], choice: Any, *arguments: Any) -> int:
+def _merit(costs: Callable[..., Mapping[Any, float]], choice: Any, *arguments: Any) -> int:
+    """2 for the best choice, 1 for one that is near it, and else 0."""
     now = costs(*arguments)
+    if choice == min(now, key=now.__getitem__, default=None):
+        return 2
     return int(choice in now and now[choice] <= _MOST_REGRET * min(now.values()))
 
 

@@ -2,6 +2,7 @@
 
 Monomial = tuple[int, ...]  # the numbers of its factors, highest first; a power repeats one
 Polynomial = dict[Monomial, int]  # no coefficient is zero
+Terms = tuple[tuple[Monomial, int], ...]  # a polynomial's items
 
 
 def add(a: Polynomial, b: Polynomial, factor: int = 1) -> Polynomial:
@@ -34,6 +35,7 @@ def divide(a: Polynomial, b: Polynomial) -> tuple[Polynomial, Polynomial]:
     return quotient, rest
 
 
-def as_python(polynomial: Polynomial) -> str:
+def as_python(terms: Terms) -> str:
     """Factor n is the variable `vn`."""
-    return " + ".join("*".join([str(x), *(f"v{n}" for n in term)]) for term, x in polynomial.items()) or "0"
+    products = ([f"v{n:d}" for n in term] + ([] if term and x == 1 else [f"{x:d}"]) for term, x in terms)
+    return " + ".join(map("*".join, products)) or "0"

@@ -9,52 +9,66 @@ Once the plan is made, the environment is frozen, and each `SymInt` acts as its 
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from claret.symbolic import polynomials
-from claret.symbolic.polynomials import Polynomial
+from claret.symbolic.polynomials import Polynomial, Terms
+from claret.symbolic.programs import Apply, Guard, Line, SizeProgram, Sum, Variable, as_function
 
-
-@dataclass(frozen=True)
-class Guard:
-    condition: str  # in Python
-    cause: object  # what was being compiled when it arose
+_MOST_RESULTS = 32
 
 
 class ShapeEnv:
     """The symbols, expressions and guards of one plan, as a program that computes and checks them for a new size."""
 
     def __init__(self, sizes: Sequence[int], cause: Callable[[], object] = lambda: None) -> None:
-        self.values: Sequence[int] = []
+        self.values: Sequence[int] = list(sizes)
         self.sizes = tuple(sizes)
         self.is_frozen = False
-        self.guards: list[Guard] = []
+        self.steering = set[int]()  # the numbers of the variables that `steering_hint` has read
+        self.symbols = [SymInt(self, at, {(at,): 1}) for at in range(len(sizes))]
         self._cause = cause
-        self._lines = list[str]()
-        self._names = dict[str, Any]()
-        self._known: dict[Hashable, Any] = {}
-        self.symbols = [self._new(f"sizes[{at}]", size) for at, size in enumerate(sizes)]
+        self._lines = list[Line]()
+        self._known: dict[Hashable, Any] = {frozenset(x.polynomial.items()): x for x in self.symbols}
+        self._results: dict[tuple[int, ...], list[int] | Guard] = {}  # of the latest sizes
 
-    def freeze(self) -> None:
-        results = ", ".join(f"v{at}" for at in range(len(self.values)))
-        exec("\n ".join(["def program(sizes):", *self._lines, f"return [{results}]"]), self._names)
-        self._program: Callable[[tuple[int, ...]], list[int] | int] = self._names["program"]
+    @property
+    def guards(self) -> list[Guard]:
+        return [line for line in self._lines if isinstance(line, Guard)]
+
+    def freeze(self) -> SizeProgram:
         self.is_frozen = True
         self._known.clear()
+        self._results[self.sizes] = list(self.values)
+        return SizeProgram(tuple(self._lines), self.sizes, tuple(self.values), tuple(sorted(self.steering)))
+
+    def restore(self, program: SizeProgram) -> None:
+        """Become the frozen environment that gave this program."""
+        self._lines = list(program.lines)
+        self.sizes = program.sizes
+        self.values = program.values
+        self.freeze()
 
     def resize(self, sizes: tuple[int, ...]) -> Guard | None:
         """Gives every expression its value for these sizes, or else returns the first guard that fails."""
-        if sizes != self.sizes:
-            if isinstance(result := self._program(sizes), int):
-                return self.guards[result]
-            self.sizes = sizes
-            self.values = result
+        if (result := self._results.get(sizes)) is None:
+            if len(self._results) >= _MOST_RESULTS:
+                del self._results[next(iter(self._results))]
+            result = self._results[sizes] = self._function(sizes)
+        if isinstance(result, Guard):
+            return result
+        self.sizes = sizes
+        self.values = result
         return None
+
+    @functools.cached_property
+    def _function(self) -> Callable[[tuple[int, ...]], list[int] | Guard]:
+        return as_function(self._lines, len(self.sizes))
 
     def arithmetic(self, operation: Callable[[Any, Any], int], a: int, b: int) -> int:
         if (key := (operation, _key(a), _key(b))) not in self._known:
@@ -65,21 +79,20 @@ class ShapeEnv:
         if (key := (sign, a.number, _key(b))) not in self._known:
             self._known[key] = None
             if any(difference := polynomials.add(a.polynomial, _polynomial(b), -1)):
-                condition = f"{polynomials.as_python(difference)} {sign} 0"
-                self.guard(condition if holds else f"not {condition}")
+                self._guard(tuple(difference.items()), sign, holds)
         return holds
 
     def call(self, function: Callable[..., int], arguments: Sequence[Any]) -> int:
         if (key := (function, *map(_key, arguments))) not in self._known:
             value = function(*(x.value if isinstance(x, SymInt) else x for x in arguments))
-            self._known[key] = self._new(f"{self._name(function)}({', '.join(map(self._name, arguments))})", value)
+            named = tuple(Variable(x.number) if isinstance(x, SymInt) else x for x in arguments)
+            self._known[key] = self._new(Apply(function, named), value)
         return self._known[key]  # type: ignore[no-any-return]
 
-    def guard(self, condition: str) -> None:
-        if condition not in self._known:
-            self._known[condition] = None
-            self._lines.append(f"if not ({condition}): return {len(self.guards)}")
-            self.guards.append(Guard(condition, self._cause()))
+    def _guard(self, terms: Terms, sign: str, holds: bool) -> None:
+        if (key := (terms, sign)) not in self._known:
+            self._known[key] = None
+            self._lines.append(Guard(terms, sign, holds, self._cause()))
 
     def _arithmetic(self, operation: Callable[[Any, Any], int], a: int, b: int) -> int:
         left = _polynomial(a)
@@ -104,22 +117,16 @@ class ShapeEnv:
         if not any(polynomial):
             return value
         if (key := frozenset(polynomial.items())) not in self._known:
-            self._new(polynomials.as_python(polynomial), value, polynomial)
+            self._new(Sum(tuple(polynomial.items())), value, polynomial)
         return self._known[key]  # type: ignore[no-any-return]
 
-    def _new(self, code: str, value: int, polynomial: Polynomial | None = None) -> SymInt:
+    def _new(self, line: Line, value: int, polynomial: Polynomial | None = None) -> SymInt:
         assert isinstance(self.values, list)
         made = SymInt(self, number := len(self.values), polynomial or {(number,): 1})
         self.values.append(value)
-        self._lines.append(f"v{number} = {code}")
+        self._lines.append(line)
         self._known[frozenset(made.polynomial.items())] = made
         return made
-
-    def _name(self, x: Any) -> str:
-        if isinstance(x, SymInt):
-            return f"v{x.number}"
-        self._names[name := f"c{len(self._names)}"] = x
-        return name
 
 
 def _arithmetic(operation: Callable[[Any, Any], Any], reflected: bool = False) -> Callable[[SymInt, Any], Any]:
@@ -205,6 +212,13 @@ for _name, _sign in {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "
 def hint(x: int) -> int:
     """Its value now, with no guard. It may steer a choice only if every outcome is right for every size."""
     return x.value if isinstance(x, SymInt) else x
+
+
+def steering_hint(x: int) -> int:
+    """`hint`, for a choice that changes a result's last bits. Another process takes the plan only at this value."""
+    if isinstance(x, SymInt):
+        x.env.steering.add(x.number)
+    return hint(x)
 
 
 def _polynomial(x: int) -> Polynomial:

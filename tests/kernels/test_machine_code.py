@@ -60,7 +60,7 @@ def test_a_compiler_that_takes_the_processor_for_an_older_one_builds_for_avx512(
     launches += graphs.planned(engine, *narrowed, precision="float16")
     assert any("ANY_16" in launch.source for launch in launches)  # its check for overflow
     (programs := ProgramCache(devices.choose("opencl"))).build(engine.runtime.backend, launches)
-    assert all(programs.kernel(engine.runtime.backend, launch) for launch in launches)
+    assert all(programs.kernel(programs.key(engine.runtime.backend, launch), launch.name) for launch in launches)
 
 
 def test_a_long_epilogue_on_two_vectors_may_call_built_in_functions():

@@ -7,10 +7,11 @@ from claret.geometry import FLOAT16, FLOAT32, FLOAT64
 from claret.runtime import ir
 from claret.runtime.compiler.passes import autodiff
 from claret.runtime.ir.evaluate import Probe, evaluate
+from claret.runtime.ir.flattening import flatten, unflatten
+from claret.runtime.ir.leaves import RUN_COUNT
 from claret.runtime.ir.node import Node, in_order
 from claret.runtime.lowering import tracer
-from claret.runtime.lowering.context import RUN_COUNT, Context
-from claret.runtime.lowering.values import flatten, unflatten
+from claret.runtime.lowering.context import Context
 from claret.session.core.arrays import prepare_inputs
 
 STEP = 1e-7

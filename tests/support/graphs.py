@@ -9,7 +9,8 @@ import pytest
 from claret.cl_kernels import backends
 from claret.runtime import ir
 from claret.runtime.compiler import pipeline
-from claret.runtime.execution.engine import Engine, Workspace
+from claret.runtime.execution.engine import Engine
+from claret.runtime.execution.workspace import Workspace
 from claret.runtime.opencl import devices
 from claret.runtime.opencl.allocator import Allocator
 from claret.runtime.opencl.programs import ProgramCache

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from claret.geometry import INT32, Array, Axes, DType, Shape, inverse
+from claret.geometry import INT32, Array, Axes, DType, Shape
 from claret.symbolic import Deferred, arange, is_symbolic, length, same, table_of
 
 
@@ -194,11 +194,6 @@ class View:
         """How far each position of these axes, in row-major order, lies from the first."""
         extents, strides = (tuple(values[axis] for axis in axes) for values in (self.shape, self.strides))
         return Storage.from_function(INT32, math.prod(extents), _offsets, extents, strides)
-
-    def arrange(self, flat: Array) -> Array:
-        """A host copy of the storage, seen as this view. The view must be whole."""
-        order = self.order
-        return flat.reshape([self.shape[axis] for axis in order]).transpose(inverse(order))
 
 
 def _offsets(extents: Shape, strides: Shape) -> Array:

@@ -8,7 +8,7 @@ import numpy as np
 
 from claret.cl_kernels.backend import Batcher
 from claret.cl_kernels.codegen import source
-from claret.cl_kernels.codegen.launch import EVERY_STEP, Launch
+from claret.cl_kernels.codegen.launch import EVERY_STEP, JoinedProgram, Launch
 from claret.cl_kernels.codegen.view import Storage
 from claret.geometry import INT32
 from claret.symbolic import hint
@@ -23,18 +23,16 @@ _FEWEST_WEIGHT_BYTES = 2**17
 _Slots = Mapping[Storage, int]
 
 
-class _Program:
-    """A persistent kernel, which can stand for any of these."""
+def _program_for(kernels: Iterable[Launch]) -> JoinedProgram:
+    by_name = dict(sorted({launch.name: launch for launch in kernels}.items()))
+    kinds = {name: kind for kind, name in enumerate(by_name)}
+    name = f"cpu_persistent_1_{hashlib.blake2b(repr(kinds).encode(), digest_size=8).hexdigest()}"
+    return JoinedProgram(name, _source(name, list(by_name.values())), tuple(kinds))
 
-    def __init__(self, kernels: Iterable[Launch]) -> None:
-        by_name = dict(sorted({launch.name: launch for launch in kernels}.items()))
-        self.kinds = {name: kind for kind, name in enumerate(by_name)}
-        self.name = f"cpu_persistent_1_{hashlib.blake2b(repr(self.kinds).encode(), digest_size=8).hexdigest()}"
-        self.source = _source(self.name, list(by_name.values()))
 
-    def reach(self, launches: Sequence[Launch], start: int) -> int:
-        """Where the run of launches that it can stand for ends."""
-        return next((at for at in range(start, len(launches)) if launches[at].name not in self.kinds), len(launches))
+def _reach(program: JoinedProgram, launches: Sequence[Launch], start: int) -> int:
+    """Where the run of launches that it can stand for ends."""
+    return next((at for at in range(start, len(launches)) if launches[at].name not in program.kinds), len(launches))
 
 
 class PersistentKernels(Batcher):
@@ -45,16 +43,15 @@ class PersistentKernels(Batcher):
 
     def __init__(self, workers: int) -> None:
         self._workers = workers
-        self._programs: list[_Program] = []
         self.counters = Storage(INT32, (1 + _MOST_STEPS * (self._workers + 1)) * _COUNTER_SPACING)
 
     def consider(self, launches: Sequence[Launch], state: Iterable[Storage]) -> None:
         own = [launch for launch in launches if not launch.standalone]
         constants = (storage for launch in own for storage in launch.storages if storage.invariant)
         weights = {*state, *(storage for storage in constants if storage.dtype != INT32)}  # tables grow with the batch
-        single = sum(all(launch.name not in program.kinds for program in self._programs) for launch in own)
+        single = sum(all(launch.name not in program.kinds for program in self.programs) for launch in own)
         if single >= _FEWEST_LAUNCHES and sum(x.nbytes for x in weights) >= _FEWEST_WEIGHT_BYTES:
-            self._programs += map(_Program, _halves(own))
+            self.programs = [*self.programs, *map(_program_for, _halves(own))]
 
     def join(self, launches: Sequence[Launch], slots: _Slots) -> Iterator[Launch]:
         """The joined launches share one table, so that a new size takes one upload."""
@@ -68,11 +65,11 @@ class PersistentKernels(Batcher):
         for (program, steps), start in zip(runs, starts, strict=True):
             yield self._join_steps(program, steps, slots, (np.int32(start), plans)) if program else steps[0]
 
-    def _runs(self, launches: Sequence[Launch], slots: _Slots) -> Iterator[tuple[_Program | None, list[Launch]]]:
+    def _runs(self, launches: Sequence[Launch], slots: _Slots) -> Iterator[tuple[JoinedProgram | None, list[Launch]]]:
         """A launch that no program holds stays single."""
         start = 0
         while start < len(launches):
-            ends = {program: program.reach(launches, start) for program in self._programs}
+            ends = {program: _reach(program, launches, start) for program in self.programs}
             if (end := max(ends.values(), default=start)) == start:
                 yield None, [launches[start]]
             else:
@@ -101,7 +98,7 @@ class PersistentKernels(Batcher):
         yield steps
 
     def _join_steps(
-        self, program: _Program, steps: list[Launch], slots: _Slots, plan: tuple[np.int32, Storage]
+        self, program: JoinedProgram, steps: list[Launch], slots: _Slots, plan: tuple[np.int32, Storage]
     ) -> Launch:
         buffers = _buffers(steps, slots).values()
         arguments = (EVERY_STEP, *plan, self.counters, *buffers, *[None] * (_MOST_BUFFERS - len(buffers)))
@@ -114,13 +111,13 @@ def _buffers(steps: Sequence[Launch], slots: _Slots) -> dict[Storage | int, Stor
     return {slots.get(storage, storage): storage for step in steps for storage in _operands(step)}
 
 
-def _plan(program: _Program, steps: Sequence[Launch], slots: _Slots) -> list[int]:
+def _plan(program: JoinedProgram, steps: Sequence[Launch], slots: _Slots) -> list[int]:
     places = {key: at for at, key in enumerate(_buffers(steps, slots))}
     plan = [len(steps), *[0] * len(steps)]
     for at, step in enumerate(steps):
         plan[1 + at] = len(plan)
         operands = (places[slots.get(storage, storage)] for storage in _operands(step))
-        plan += [program.kinds[step.name], step.groups, *operands, *step.sizes]
+        plan += [program.kinds.index(step.name), step.groups, *operands, *step.sizes]
     return plan
 
 

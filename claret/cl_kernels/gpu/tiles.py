@@ -7,7 +7,7 @@ from claret.cl_kernels.codegen.gemm import Gemm
 from claret.cl_kernels.gpu.intrinsics import MatrixUnit
 from claret.cl_kernels.target import Target
 from claret.geometry import ceil_div
-from claret.symbolic import cheapest, hint, is_symbolic
+from claret.symbolic import cheapest, is_symbolic, largest, steering_hint
 
 
 class GpuTile(NamedTuple):
@@ -85,7 +85,8 @@ def choose(backend: Backend, work: Gemm, tiles: list[GpuTile], unit: MatrixUnit 
     kind = (bool(unit), work.integer)
     sizes = (work.batches, work.rows, work.k, work.cols)
     if is_symbolic(sizes):  # another tile would be another kernel, so this one must also serve larger sizes
-        usual = (max(hint(x), least) if is_symbolic(x) else x for x, least in zip(sizes, _USUAL_SIZES, strict=True))
+        pairs = zip(sizes, _USUAL_SIZES, strict=True)
+        usual = (steering_hint(largest(x, least)) if is_symbolic(x) else x for x, least in pairs)
         costs = _cycles(backend.target, allowed, *kind, *usual)
         allowed = (min(costs, key=costs.__getitem__)[0],)
     return cheapest(_cycles, backend.target, allowed, *kind, *sizes)

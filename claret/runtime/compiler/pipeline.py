@@ -2,13 +2,12 @@
 
 import os
 import sys
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from claret.cl_kernels.backend import Backend
 from claret.errors import InputError
-from claret.geometry import Axes
 from claret.runtime.compiler.passes import (
     attention,
     attention_blocks,
@@ -29,24 +28,14 @@ from claret.runtime.compiler.passes import (
 )  # fmt: skip
 from claret.runtime.compiler.passes.fusion import Fusion
 from claret.runtime.compiler.passes.layout import Layout
-from claret.runtime.compiler.passes.panels import Panels
-from claret.runtime.compiler.passes.placement import Placement, Policy
+from claret.runtime.compiler.passes.placement import Policy
 from claret.runtime.compiler.schedule import Schedule, build_schedule
 from claret.runtime.ir.graph import Graph
-from claret.runtime.ir.leaves import StateName
 from claret.runtime.ir.node import Node
 from claret.runtime.ir.printer import format_graph
+from claret.runtime.plan import Placement, Plan, ResidentState
 
 Stage = Literal["recognize", "differentiate", "simplify", "place", "schedule"]
-
-
-@dataclass(frozen=True)
-class ResidentState:
-    """How the state that is on the device lies there, which a new plan must accept."""
-
-    orders: Mapping[StateName, Axes] = field(default_factory=dict)
-    panels: Mapping[StateName, Panels] = field(default_factory=dict)
-    may_pack: Container[StateName] = ()  # weights that are not there yet, and will not be trained
 
 
 @dataclass(frozen=True)
@@ -122,6 +111,11 @@ def schedule_graph(graph: Graph, backend: Backend, state: ResidentState) -> tupl
     return graph, compilation.layout, build_schedule(graph, compilation.layout, compilation.fusion, backend)
 
 
+def print_if_wanted(plan: Plan) -> None:
+    if "plan" in _names_to_print():
+        print(f"# plan\n{plan}\n", file=sys.stderr)
+
+
 def _run(graph: Graph, compilation: Compilation, *stages: Stage) -> Graph:
     printed = _names_to_print()
     device = "opencl" if compilation.policy.backend else "numpy"
@@ -137,7 +131,7 @@ def _run(graph: Graph, compilation: Compilation, *stages: Stage) -> Graph:
 
 def _names_to_print() -> list[str]:
     wanted = os.environ.get("CLARET_PRINT_IR", "").replace(",", " ").split()
-    names = ["lowering", *(each.name for each in PASSES)]
+    names = ["lowering", *(each.name for each in PASSES), "plan"]
     if unknown := set(wanted).difference(names, ["all"]):
         raise InputError(f"CLARET_PRINT_IR names {min(unknown)!r}, but may name all, {', '.join(names)}")
     return names if "all" in wanted else wanted

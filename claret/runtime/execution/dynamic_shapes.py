@@ -3,16 +3,14 @@
 import functools
 import logging
 from collections.abc import Container, Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from claret.errors import InputError
 from claret.geometry import Array, DType, Shape
-from claret.runtime.execution.replay import Feeds
+from claret.runtime.execution.replay import Feeds, HostReplay
 from claret.runtime.ir.evaluate import LeafReader, Probe, evaluate
-from claret.runtime.ir.leaves import INPUT
+from claret.runtime.ir.leaves import INPUT, RUN_COUNT
 from claret.runtime.ir.node import Kind, Node, Origin, current_origin, in_order
-from claret.runtime.lowering.context import RUN_COUNT
 from claret.symbolic import ShapeEnv, is_symbolic
 
 _log = logging.getLogger("claret")
@@ -26,8 +24,7 @@ class GraphBreakError(Exception):
     """A plan with a graph break has fixed shapes."""
 
 
-@dataclass(frozen=True)
-class DynamicAxes:
+class DynamicAxes(NamedTuple):
     declared: Mapping[str, Declared]
     prefix: str  # of other inputs, such as labels, all of whose axes are dynamic if some of the model's are
 
@@ -35,9 +32,10 @@ class DynamicAxes:
         """The inputs with -1 for each dynamic extent, and those extents."""
         general = []
         sizes = list[int]()
+        declared = self.declared
         for name, shape, dtype in inputs:
-            if name in self.declared or (sizes and name.startswith(self.prefix)):
-                shape, own = _without_dynamic(shape, self.declared.get(name))
+            if name in declared or (sizes and name.startswith(self.prefix)):
+                shape, own = _without_dynamic(shape, declared.get(name))
                 sizes += own
             general.append((name, shape, dtype))
         return general, tuple(sizes)
@@ -50,31 +48,53 @@ def _without_dynamic(shape: Shape, declared: Declared) -> tuple[Shape, Shape]:
     return general, tuple(n for n, kept in zip(shape, general, strict=True) if kept < 0)
 
 
-@dataclass(frozen=True, eq=False)
+class Measured(NamedTuple):
+    node: Node
+    value: bytes
+    cause: Origin | None
+
+
+class Settings(NamedTuple):
+    """The values that a trace has needed, with a plan that computes them."""
+
+    replay: HostReplay
+    expected: tuple[tuple[bytes, Origin | None], ...]
+
+    def change_in(self, inputs: Feeds) -> object:
+        """What has needed a value that is now another, if anything has."""
+        for found, (value, cause) in zip(self.replay.run(inputs).values(), self.expected, strict=True):
+            if found.tobytes() != value:
+                return cause or "a value"
+        return None
+
+
 class Specialization:
     """The runs that one plan serves."""
 
-    dynamic_signature: Hashable
-    env: ShapeEnv
-    shapes: dict[str, Shape]
-    values: list[tuple[Node, bytes, Origin | None]] = field(default_factory=list)  # that its trace has needed
+    def __init__(self, dynamic_signature: Hashable, env: ShapeEnv) -> None:
+        self.dynamic_signature = dynamic_signature
+        self.env = env
+        self.settings: Settings | None = None
+        self.shapes: dict[str, Shape] = {}  # for its trace
+        self.equal_sizes: tuple[int, ...] = ()  # for each dynamic extent, the first that has its axis and size
 
-    def probe(self, read: LeafReader) -> Probe:
+    def probe(self, read: LeafReader) -> tuple[Probe, list[Measured]]:
+        """The list gets the values that the trace asks for."""
+        measured = list[Measured]()
+
         def measure(node: Node) -> Array:
             if not is_setting(node):
                 raise GraphBreakError(f"{current_origin()} needs a value that the run computes")
-            self.values.append((node, (value := evaluate(node, read)).tobytes(), current_origin()))
+            measured.append(Measured(node, (value := evaluate(node, read)).tobytes(), current_origin()))
             return value
 
-        return Probe(read, measure, self.shapes)
+        return Probe(read, measure, self.shapes), measured
 
-    def failed_guard(self, sizes: Shape | None, read: LeafReader) -> object:
+    def failed_guard(self, sizes: Shape, inputs: Feeds) -> object:
         """What keeps the plan from serving this run, if anything does. Otherwise its sizes are set."""
-        if sizes and (guard := self.env.resize(sizes)):
+        if guard := self.env.resize(sizes):
             return guard.cause or "the compiler"
-        return next(
-            (cause or "a value" for node, value, cause in self.values if evaluate(node, read).tobytes() != value), None
-        )
+        return self.settings and self.settings.change_in(inputs)
 
 
 def is_setting(node: Node) -> bool:
@@ -94,27 +114,19 @@ class GeneralPlans:
     def __init__(self, planned: Container[Hashable]) -> None:
         self._planned = planned
         self._by_signature: dict[Hashable, list[Specialization] | None] = {}  # None where symbolic sizes do not serve
-        self._last: tuple[Hashable, Specialization] | None = None
 
-    def find(
-        self, signature: tuple[Any, ...], inputs: Feeds, dynamic: DynamicAxes, read: LeafReader
-    ) -> Specialization | None:
+    def find(self, signature: tuple[Any, ...], inputs: Feeds, dynamic: DynamicAxes) -> Specialization | None:
         """The specialization for this run, whose plan may yet have to be made. None for a plan with fixed shapes."""
-        last, self._last = self._last, None
-        if last and last[0] == signature and last[1] in self._planned and not last[1].failed_guard(None, read):
-            self._last = last
-            return last[1]
         general, sizes = dynamic.of(signature[1:])
         if not sizes or signature in self._planned:
             return None
         dynamic_signature = (signature[0], *general)
         if (candidates := self._by_signature.get(dynamic_signature, [])) is None:
             return None
-        candidates[:] = (specialization for specialization in candidates if specialization in self._planned)
+        candidates[:] = [specialization for specialization in candidates if specialization in self._planned]
         causes = []
         for specialization in candidates:
-            if not (cause := specialization.failed_guard(sizes, read)):
-                self._last = signature, specialization
+            if not (cause := specialization.failed_guard(sizes, inputs)):
                 return specialization
             causes.append(cause)
         if causes:
@@ -122,11 +134,8 @@ class GeneralPlans:
         return _new_specialization(dynamic_signature, sizes, {name: list(shape) for name, shape, _ in general})
 
     def add(self, specialization: Specialization) -> None:
-        specialization.env.freeze()
-        self._remember(
-            specialization.dynamic_signature,
-            [specialization, *(self._by_signature.get(specialization.dynamic_signature) or ())],
-        )
+        others = self._by_signature.get(specialization.dynamic_signature) or ()
+        self._remember(specialization.dynamic_signature, [specialization, *others])
 
     def give_up(self, specialization: Specialization, error: Exception) -> None:
         """Use fixed shapes for this dynamic signature from now on, unless these inputs may be at fault."""
@@ -143,12 +152,14 @@ class GeneralPlans:
 def _new_specialization(dynamic_signature: Hashable, sizes: Shape, shapes: dict[str, list[int]]) -> Specialization:
     """Inputs that agree along an axis get one symbol there, so that their shapes are seen to be equal."""
     places = [(name, axis) for name, shape in shapes.items() for axis, extent in enumerate(shape) if extent < 0]
-    env = ShapeEnv(sizes, current_origin)
-    shared = dict[tuple[int, int], int]()
-    for (name, axis), size, symbol in zip(places, sizes, env.symbols, strict=True):
-        shapes[name][axis] = shared.setdefault((axis, size), symbol)
+    made = Specialization(dynamic_signature, env := ShapeEnv(sizes, current_origin))
+    first = dict[tuple[int, int], int]()
+    made.equal_sizes = tuple(first.setdefault((axis, sizes[at]), at) for at, (_, axis) in enumerate(places))
+    for (name, axis), symbol, equal in zip(places, env.symbols, made.equal_sizes, strict=True):
+        shapes[name][axis] = env.symbols[equal]
         bool(symbol == shapes[name][axis])
-    return Specialization(dynamic_signature, env, {name: tuple(shapes[name]) for name, _ in places})
+    made.shapes = {name: tuple(shapes[name]) for name, _ in places}
+    return made
 
 
 def _describe(inputs: Feeds) -> str:

@@ -1,151 +1,144 @@
 """One session's state and plans: traces a graph once, then replays it for every input that its plan serves."""
 
-import functools
 import gc
-import threading
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from claret.cl_kernels.backend import Batcher
-from claret.cl_kernels.codegen.launch import Launch
+from claret import errors
+from claret.cl_kernels.codegen.launch import JoinedProgram
 from claret.errors import DeviceError
-from claret.geometry import INT32, Array, Shape
-from claret.runtime.compiler import pipeline
-from claret.runtime.compiler.passes.placement import Pins, Placement, Policy
+from claret.geometry import INT32, Shape
 from claret.runtime.execution.binding import Binding
-from claret.runtime.execution.dynamic_shapes import DynamicAxes, GeneralPlans, Specialization
-from claret.runtime.execution.graph_breaks import Compiler, GraphBreaker, Path, Plan, Segment
-from claret.runtime.execution.replay import DeviceReplay, Feeds, HostReplay, RunOptions, read_leaf
-from claret.runtime.execution.shared import SharedBuffers
-from claret.runtime.execution.state import Clock, StateStore
-from claret.runtime.ir.evaluate import LeafReader, Probe
+from claret.runtime.execution.dynamic_shapes import DynamicAxes, GeneralPlans, Settings, Specialization
+from claret.runtime.execution.graph_breaks import Compiler, GraphBreaker, Path, Segment
+from claret.runtime.execution.replay import (
+    DeviceReplay,
+    Errors,
+    Feeds,
+    HostReplay,
+    NextInputs,
+    UnexplainedCheckError,
+    read_leaf,
+)
+from claret.runtime.execution.saved_plans import Entry, SavedPlans
+from claret.runtime.execution.state import StateStore
+from claret.runtime.execution.workspace import Workspace
+from claret.runtime.ir.evaluate import Probe
 from claret.runtime.ir.graph import Graph
-from claret.runtime.lowering.context import RUN_COUNT
+from claret.runtime.ir.leaves import RUN_COUNT
 from claret.runtime.opencl import driver
 from claret.runtime.opencl.allocator import MemoryUse
-from claret.runtime.opencl.runtime import GroupTooLargeError, Runtime
+from claret.runtime.opencl.runtime import GroupTooLargeError
+from claret.runtime.plan import Call, Placement, Plan
 from claret.runtime.timeline import Timeline, record_span
 from claret.symbolic import ShapeEnv
+from claret.symbolic.programs import SizeProgram
+
+if TYPE_CHECKING:
+    from claret.runtime.execution.compiling import Compiled
 
 MOST_PLANS = 32
 
 Tracer = Callable[[Probe], Graph]
+_T = TypeVar("_T")
 
 
 class RetryError(Exception):
     """A signal from a trace to the engine's caller, who changes something and runs again."""
 
 
-class Workspace:
-    """A queue with its memory, or numpy. The engines on one take turns, and the last to close closes it."""
+class _Bound(NamedTuple):
+    """The plan of the last run, if that had one segment. It is sized for that run's signature."""
 
-    def __init__(self, runtime: Runtime | None, no_device: str = "there is no device") -> None:
-        self.runtime = runtime
-        self.no_device = no_device
-        self.shared = SharedBuffers(runtime.allocator, runtime.programs) if runtime else None
-        self.clock = Clock()
-        self.lock = threading.RLock()
-        self.users = 0
-        self.closed = False
-
-    def leave(self) -> None:
-        self.users -= 1
-        self.closed = not self.users
-        if self.closed and self.runtime and self.shared:
-            self.shared.close()
-            self.runtime.close()
+    signature: tuple[Any, ...]
+    replay: HostReplay
+    settings: Settings | None
 
 
 class Engine:
-    def __init__(self, workspace: Workspace, fallback: bool = True, pins: Pins | None = None) -> None:
+    def __init__(self, workspace: Workspace, fallback: bool = True, pins: Mapping[str, str] | None = None) -> None:
         workspace.users += 1
         self.workspace = workspace
         self.runtime = workspace.runtime
         self.store = StateStore(workspace.shared, workspace.clock)
         self.timeline: Timeline | None = None
-        self._fallback = fallback
-        self._pins = pins or {}
-        self._batchers: dict[bool, Batcher] = {}  # for plans that update state, such as steps, and for the others
+        self.saved: SavedPlans | None = None  # for a session whose traces follow from their cache keys alone
+        self.is_closed = False
+        self.fallback = fallback
+        self.pins = pins or {}
+        self._programs: dict[bool, list[JoinedProgram]] = {False: [], True: []}
         self._roots: dict[Hashable, Segment] = {}
         self._paths: OrderedDict[Segment, Path] = OrderedDict()  # by last segment; the most recently used comes last
         self._general = GeneralPlans(self._roots)
-        self._last_run: list[Segment] = []
+        self._bound: _Bound | None = None
+        self._retraced = set[str]()  # the keys of saved plans that have had to give way to a trace
+        self._last_placements: list[tuple[Placement, ...]] = []
 
     @property
     def placements(self) -> list[Placement]:
         """The placements of the last run."""
-        return _placements(self._last_run)
+        return _merge_placements(self._last_placements)
 
     @property
     def memory(self) -> MemoryUse:
         return self.workspace.shared.use if self.workspace.shared else MemoryUse()
 
-    def launches(self) -> Iterator[Launch]:
+    def launches(self) -> Iterator[Call]:
         """The launches of every plan."""
-        for segment in {segment for path in self._paths.values() for segment in path.segments}:
-            yield from replay.binding.launches if isinstance(replay := segment.plan.replay, DeviceReplay) else ()
+        return (call for replay in self._replays() for call in replay.plan.calls())
 
     def run(
         self,
         cache_key: Hashable,
         trace: Tracer,
         inputs: Feeds,
-        next_inputs: Callable[[], list[Array]] | None = None,
+        next_inputs: NextInputs | None = None,
         dynamic: DynamicAxes | None = None,
     ) -> dict[str, Any]:
         """`cache_key` tells apart the graphs that a session traces for the same inputs.
 
         With `dynamic`, the trace must take the inputs' shapes from its probe, and its plan may serve other sizes.
         """
-        self.store.check_consistent()
-        if self.runtime:
-            self.runtime.timeline = self.timeline
-        signature = (cache_key, *((name, array.shape, array.dtype) for name, array in inputs.items()))
-        read = functools.partial(read_leaf, inputs=inputs, store=self.store)
-        specialization = self._general.find(signature, inputs, dynamic, read) if dynamic else None
-        if specialization and specialization not in self._roots:
-            self._plan_for_all_sizes(specialization, trace, read)
-        path = Path(
-            self._roots,
-            specialization if specialization in self._roots else signature,
-            inputs,
-            RunOptions(self.timeline),
-        )
-        try:
-            while (segment := path.next_segment) and segment.guard:
-                path.enter(segment)
-            if segment:
-                path.enter(segment)
+        if self.store.clock.failure:
+            self.store.check_consistent()
+        signature = (cache_key, *[(name, x.shape, x.dtype) for name, x in inputs.items()])
+        while True:
+            bound = self._bound
+            if bound and bound.signature == signature and not (bound.settings and bound.settings.change_in(inputs)):
+                replay, feeds = bound.replay, inputs
             else:
-                with self._planning():
-                    self._trace(trace, path, Compiler(self._compile, self._compile_for_host))
-        except BaseException:
-            _drop(path)
-            raise
-        last = path.segments[-1]
-        feeds = path.feeds
-        path.feeds = {}
-        self._paths[last] = path
-        self._last_run = path.segments
-        self._paths.move_to_end(last)
-        if len(self._paths) > MOST_PLANS:
-            _drop(self._paths.popitem(last=False)[1])
-        return last.plan.replay.run(feeds, RunOptions(self.timeline, next_inputs))
+                replay, feeds = self._find_plan(signature, trace, inputs, dynamic)
+            try:
+                return replay.run(feeds, self.timeline, next_inputs)
+            except UnexplainedCheckError:
+                self._forget_restored(next(reversed(self._paths.values())))
+
+    def remember(self, question: Hashable, answer: Callable[[], _T]) -> _T:
+        """What a trace finds out, which is saved as the plans are. It must be plain data, and not None."""
+        if not (self.saved and (key := self.saved.key(question))):
+            return answer()
+        for entry in self.saved.entries(key):
+            if (found := entry.value(0)) is not None:
+                entry.mark_used()
+                return found  # type: ignore[no-any-return]
+        self.saved.save(key, None, found := answer())
+        return found
 
     def preview(self, trace: Tracer, inputs: Feeds) -> list[Placement]:
         """Where a run would place each node. No kernel is compiled; guards are computed on numpy."""
+        from claret.runtime.execution import compiling
 
-        def compile_with_placements(graph: Graph) -> Plan:
-            return replace(self._compile_for_host(graph), placements=pipeline.place_graph(graph, self._policy)[1])
+        def with_placements(graph: Graph) -> HostReplay:
+            policy = compiling.policy_for(self.workspace, self.fallback, self.pins)
+            return self._bind_compiled(compiling.preview(graph, policy))
 
         path = _scratch_path(inputs)
-        self._trace(trace, path, Compiler(compile_with_placements, self._compile_for_host))
-        return _placements(path.segments)
+        self._trace(trace, path, Compiler(with_placements, self._compile_for_host))
+        return _merge_placements([segment.replay.plan.placements for segment in path.segments])
 
     def output_shapes(self, trace: Tracer, inputs: Feeds) -> dict[str, Shape]:
         """Nothing is planned but the guards, which are computed on numpy."""
@@ -154,32 +147,116 @@ class Engine:
         with _without_cycle_collection():
             return {name: x.shape for name, x in trace(self._probe(path, breaker)).outputs.items()}
 
+    def release_removed_state(self) -> None:
+        """The plans that read it stay, for when state of the same names comes back."""
+        for replay in self._replays():
+            if isinstance(replay, DeviceReplay):
+                replay.binding.release_removed_state()
+
     def forget_plans(self) -> None:
+        self._bound = None
         while self._paths:
             _drop(self._paths.popitem()[1])
 
     def close(self) -> None:
+        self.is_closed = True
         if not (self.runtime and driver.is_forked()):
             self.forget_plans()
-            self._last_run = [Segment(Plan(HostReplay(Graph({}), [], self.store), self.placements))]
             self.store.remove(self.store.slots)
             self.workspace.leave()
 
-    def _planning(self) -> AbstractContextManager[None]:
-        return record_span(self.timeline, "compile", "plan and compile") if self.timeline else nullcontext()
+    def _replays(self) -> set[HostReplay]:
+        return {segment.replay for path in self._paths.values() for segment in path.segments}
 
-    def _plan_for_all_sizes(self, specialization: Specialization, trace: Tracer, read: LeafReader) -> None:
+    # Finding a plan: in memory, in the cache, or by a trace.
+
+    def _find_plan(
+        self, signature: tuple[Any, ...], trace: Tracer, inputs: Feeds, dynamic: DynamicAxes | None
+    ) -> tuple[HostReplay, Feeds]:
+        """The last segment, with its inputs. Those before it have run."""
+        self._bound = None
+        specialization = self._general.find(signature, inputs, dynamic) if dynamic else None
+        root: Hashable = specialization or signature
+        key = None
+        if root not in self._roots:
+            root, key = self._add_root(signature, specialization, trace, inputs)
+        path = Path(self._roots, root, inputs, self.timeline)
+        try:
+            while (segment := path.next_segment) and segment.guard:
+                path.enter(segment)
+            if segment:
+                path.enter(segment)
+            elif not (path.segments and path.segments[0].saved_as):
+                warnings_given = errors.warnings_given
+                with self._planning():
+                    self._trace(trace, path, Compiler(self._compile, self._compile_for_host))
+                if warnings_given == errors.warnings_given:
+                    self._save(key, path.segments, path.choices)
+        except BaseException:
+            _drop(path)
+            raise
+        if (last := path.segments[-1]).guard:  # a trace cannot go on from saved segments, which it never made
+            self._forget_restored(path)
+            return self._find_plan(signature, trace, inputs, dynamic)
+        feeds = path.feeds
+        path.feeds = {}
+        self._paths[last] = path
+        self._paths.move_to_end(last)
+        if len(self._paths) > MOST_PLANS:
+            _drop(self._paths.popitem(last=False)[1])
+        self._last_placements = [segment.replay.plan.placements for segment in path.segments]
+        if len(path.segments) == 1:
+            self._bound = _Bound(signature, last.replay, root.settings if isinstance(root, Specialization) else None)
+        return last.replay, feeds
+
+    def _add_root(
+        self, signature: tuple[Any, ...], specialization: Specialization | None, trace: Tracer, inputs: Feeds
+    ) -> tuple[Hashable, str | None]:
+        """The root for this run. One with fixed shapes may yet have to be traced, and comes with its key."""
+        general_key = (
+            self._key(specialization.dynamic_signature, specialization.equal_sizes) if specialization else None
+        )
+        if specialization and general_key and (restored := self._restore_general(general_key, specialization, inputs)):
+            return restored, None
+        if (key := self._key(signature)) and self.saved:
+            for entry in self.saved.entries(key):
+                if self._restore(signature, key, entry, None):
+                    return signature, None
+        if specialization and self._plan_for_all_sizes(specialization, general_key, trace, inputs):
+            return specialization, None
+        return signature, key
+
+    def _plan_for_all_sizes(
+        self, specialization: Specialization, key: str | None, trace: Tracer, inputs: Feeds
+    ) -> bool:
         """It makes none where it takes fixed shapes to go on, or to say what is wrong."""
+        from claret.runtime.execution import compiling
+
+        env = specialization.env
+        warnings_given = errors.warnings_given
         try:
             with self._planning(), _without_cycle_collection():
-                plan = self._compile(trace(specialization.probe(read)), specialization.env)
+                probe, measured = specialization.probe(lambda leaf: read_leaf(leaf, inputs, self.store))
+                graph = trace(probe)
+                if measured:
+                    plan = compiling.compile_as_traced(Graph({str(at): x.node for at, x in enumerate(measured)}))
+                    replay = HostReplay(plan, env, [], self.store)
+                    specialization.settings = Settings(replay, tuple((x.value, x.cause) for x in measured))
+                segment = Segment(self._compile(graph, env))
         except (DeviceError, Warning, RetryError):
             raise
         except Exception as error:
             self._general.give_up(specialization, error)
-        else:
-            self._general.add(specialization)
-            self._roots[specialization] = Segment(plan)
+            return False
+        program = env.freeze()
+        self._general.add(specialization)
+        self._roots[specialization] = segment
+        if warnings_given == errors.warnings_given:
+            self._save(key, [segment], [], program, specialization.settings)
+        return True
+
+    def _planning(self) -> AbstractContextManager[None]:
+        return record_span(self.timeline, "compile", "plan and compile") if self.timeline else nullcontext()
 
     def _trace(self, trace: Tracer, path: Path, compiler: Compiler) -> None:
         breaker = GraphBreaker(path, compiler)
@@ -189,36 +266,108 @@ class Engine:
     def _probe(self, path: Path, breaker: GraphBreaker) -> Probe:
         return Probe(lambda leaf: read_leaf(leaf, path.feeds, self.store), breaker.measure)
 
-    @property
-    def _policy(self) -> Policy:
-        backend = self.runtime.backend if self.runtime else None
-        return Policy(backend, self.workspace.no_device, self._fallback, self._pins)
+    def _compile_for_host(self, traced: Graph) -> HostReplay:
+        from claret.runtime.execution import compiling
 
-    def _compile_for_host(self, traced: Graph) -> Plan:
-        graph = pipeline.simplify_graph(traced)
-        return Plan(HostReplay(graph, graph.nodes(), self.store), [])
+        return self._bind_compiled(compiling.compile_for_host(traced))
 
-    def _compile(self, traced: Graph, env: ShapeEnv | None = None) -> Plan:
-        graph, placements = pipeline.place_graph(traced, self._policy)
-        runtime = self.runtime
-        shared = self.workspace.shared
-        if runtime is None or shared is None:
-            return Plan(HostReplay(graph, graph.nodes(), self.store), placements)
-        backend = runtime.backend
-        if self.store.unpack(graph.volatile):
-            self.forget_plans()
-        graph, layout, schedule = pipeline.schedule_graph(graph, backend, self.store.resident())
-        batcher = self._batchers.setdefault(bool(graph.updates), backend.batcher())
-        batcher.consider(schedule.each_run, (view.storage for view in layout.states.values()))
+    def _compile(self, traced: Graph, env: ShapeEnv | None = None) -> HostReplay:
+        from claret.runtime.execution import compiling
+
+        policy = compiling.policy_for(self.workspace, self.fallback, self.pins)
+        compiled = compiling.compile_graph(traced, policy, self.workspace, self.store, self._programs)
         try:
-            with runtime.running():
-                binding = Binding(schedule, layout, runtime, self.store, shared, batcher, env)
+            return self._bind_compiled(compiled, env)
         except GroupTooLargeError as error:
-            if backend.target.largest_group <= error.allowed:
+            if not self.runtime or self.runtime.backend.target.largest_group <= error.allowed:
                 raise
-            runtime.backend = replace(backend, target=replace(backend.target, largest_group=error.allowed))
+            self.runtime.limit_groups(error.allowed)
             return self._compile(traced, env)
-        return Plan(DeviceReplay(graph, binding, self.store, runtime), placements)
+
+    def _bind_compiled(self, compiled: "Compiled", env: ShapeEnv | None = None) -> HostReplay:
+        if compiled.has_unpacked:
+            self.forget_plans()
+        return self._bind(compiled.plan, env, compiled.errors)
+
+    def _bind(self, plan: Plan, env: ShapeEnv | None, errors: Errors | None) -> HostReplay:
+        if not (plan.buffers and self.runtime and self.workspace.shared):
+            return HostReplay(plan, env, errors, self.store)
+        with self.runtime.running():
+            binding = Binding(plan, env, self.runtime, self.store, self.workspace.shared)
+        return DeviceReplay(plan, env, errors, self.store, self.runtime, binding)
+
+    # Saved plans.
+
+    def _key(self, *signature: Any) -> str | None:
+        """A plan follows from the layouts that earlier ones have chosen, too."""
+        if not self.saved or (self.runtime and self.runtime.has_own_backend):
+            return None
+        key = self.saved.key(signature, self.store.describe_weights())
+        return None if key in self._retraced else key
+
+    def _save(
+        self,
+        key: str | None,
+        segments: list[Segment],
+        choices: list[Hashable],
+        program: SizeProgram | None = None,
+        settings: Settings | None = None,
+    ) -> None:
+        if key and self.saved:
+            plans = tuple((segment.replay.plan, segment.guard) for segment in segments)
+            used = {call.name for plan, _ in plans for call in plan.calls()}
+            joined = tuple(program for program in self._programs[False] if program.name in used)
+            guards = program, settings and (settings.replay.plan, settings.expected)
+            variant = program and program.sizes, settings and settings.expected
+            self.saved.save(key, variant, (plans, tuple(choices), joined), guards)
+
+    def _restore_general(self, key: str, wanted: Specialization, inputs: Feeds) -> Specialization | None:
+        """Only the plan that a trace at these sizes would make serves, so the cache never changes a result's bits."""
+        for entry in self.saved.entries(key) if self.saved else ():
+            env = ShapeEnv(())
+            if not (guards := entry.value(1, env)):
+                continue
+            program, settings = guards
+            env.restore(program)
+            if env.resize(wanted.env.sizes) or any(env.values[at] != program.values[at] for at in program.steering):
+                continue
+            found = Specialization(wanted.dynamic_signature, env)
+            if settings:
+                found.settings = Settings(HostReplay(settings[0], env, [], self.store), settings[1])
+                if found.settings.change_in(inputs):
+                    continue
+            if self._restore(found, key, entry, env):
+                self._general.add(found)
+                return found
+        return None
+
+    def _restore(self, root: Hashable, key: str, entry: Entry, env: ShapeEnv | None) -> bool:
+        with _without_cycle_collection():
+            if not (saved := entry.value(0, env)):
+                return False
+            plans, choices, joined = saved
+            digests = {call.digest for plan, _ in plans for call in plan.calls()}
+            if self.runtime and not self.runtime.programs.load(digests):
+                return False
+            segments = list[Segment]()
+            try:
+                segments.extend(Segment(self._bind(plan, env, None), guard, saved_as=key) for plan, guard in plans)
+            except BaseException:
+                for segment in segments:
+                    segment.replay.release()
+                raise
+        path = self._paths[segments[-1]] = Path(self._roots, root, {})
+        path.lay(segments, choices)
+        self._programs[False] += [program for program in joined if program not in self._programs[False]]
+        entry.mark_used()
+        return True
+
+    def _forget_restored(self, path: Path) -> None:
+        """The next run with the path's inputs is traced."""
+        self._bound = None
+        self._retraced.add(path.segments[0].saved_as)
+        last = next(last for last, other in self._paths.items() if other.segments[0] is path.segments[0])
+        _drop(self._paths.pop(last))
 
 
 @contextmanager
@@ -239,10 +388,9 @@ def _scratch_path(inputs: Feeds) -> Path:
 
 
 def _drop(path: Path) -> None:
-    for plan in path.prune():
-        plan.replay.release()
+    for replay in path.prune():
+        replay.release()
 
 
-def _placements(segments: Iterable[Segment]) -> list[Placement]:
-    records = (record for segment in segments for record in segment.plan.placements)
-    return list({(record.node, record.op, record.device): record for record in records}.values())
+def _merge_placements(plans: list[tuple[Placement, ...]]) -> list[Placement]:
+    return list({(x.node, x.op, x.device): x for records in plans for x in records}.values())

@@ -6,79 +6,84 @@ A segment hands on the tensors that later ones read, and nothing is computed twi
 """
 
 from collections import ChainMap, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from claret.geometry import Array
 from claret.runtime import ir
-from claret.runtime.compiler.passes.placement import Placement
-from claret.runtime.execution.replay import PLAIN_RUN, Feeds, HostReplay, RunOptions
+from claret.runtime.execution.replay import Feeds, HostReplay
 from claret.runtime.ir.graph import Graph
 from claret.runtime.ir.leaves import INPUT
 from claret.runtime.ir.node import Kind, Node, in_order
 from claret.runtime.ir.work import has_inner_loop
+from claret.runtime.timeline import Timeline
 
 _LARGEST_SHAPE_TENSOR = 64
 
 
-@dataclass(frozen=True, eq=False)
-class Plan:
-    replay: HostReplay
-    placements: list[Placement]
-
-
 @dataclass(eq=False)
 class Segment:
-    plan: Plan
+    replay: HostReplay
     guard: str = ""  # the result that picks the next segment; the last segment has none
     handed_on: frozenset[int] = frozenset()  # positions among the segment's nodes, which every trace numbers alike
     next: dict[Hashable, "Segment"] = field(default_factory=dict)
+    saved_as: str = ""  # the key of the saved plans that it comes from, if it was not traced
 
 
-@dataclass(frozen=True)
-class Compiler:
-    for_device: Callable[[Graph], Plan]
-    for_host: Callable[[Graph], Plan]  # for shape arithmetic
+class Compiler(NamedTuple):
+    for_device: Callable[[Graph], HostReplay]
+    for_host: Callable[[Graph], HostReplay]  # for shape arithmetic
 
 
 class Path:
     """One run's way down the tree."""
 
     def __init__(
-        self,
-        roots: dict[Hashable, Segment],
-        signature: Hashable,
-        inputs: Feeds,
-        options: RunOptions = PLAIN_RUN,
+        self, roots: dict[Hashable, Segment], root: Hashable, inputs: Feeds, timeline: Timeline | None = None
     ) -> None:
-        self._options = options
         self.feeds = dict(inputs)  # and what the segments so far have handed on
         self.segments: list[Segment] = []
-        self._slots = [(roots, signature)]  # where each segment hangs, and then where the next one does
+        self._timeline = timeline
+        self._slots = [(roots, root)]  # where each segment hangs, and then where the next one does
 
     @property
     def next_segment(self) -> Segment | None:
         branches, choice = self._slots[-1]
         return branches.get(choice)
 
+    @property
+    def choices(self) -> list[Hashable]:
+        """The value of each guard."""
+        return [choice for _, choice in self._slots[1:]]
+
     def enter(self, segment: Segment) -> None:
         """Add a segment to the path and the tree, and run it unless it is the last."""
-        branches, choice = self._slots[-1]
-        branches[choice] = segment
-        self.segments.append(segment)
+        self._append(segment)
         if segment.guard:
-            self.feeds |= segment.plan.replay.run(self.feeds, self._options)
+            self.feeds |= segment.replay.run(self.feeds, self._timeline)
             value = np.asarray(self.feeds[segment.guard])
             self._slots.append((segment.next, tuple(value.flat) if value.dtype.hasobject else value.tobytes()))
 
-    def prune(self) -> Iterator[Plan]:
+    def lay(self, segments: Sequence[Segment], choices: Sequence[Hashable]) -> None:
+        """Add a whole saved path, without running it."""
+        for segment, choice in zip(segments, choices, strict=False):
+            self._append(segment)
+            self._slots.append((segment.next, choice))
+        self._append(segments[-1])
+
+    def _append(self, segment: Segment) -> None:
+        branches, choice = self._slots[-1]
+        branches[choice] = segment
+        self.segments.append(segment)
+
+    def prune(self) -> Iterator[HostReplay]:
         """Take the segments that lead nowhere out of the tree, from the end of the path back."""
         for segment, (branches, choice) in reversed(list(zip(self.segments, self._slots, strict=False))):
             if not segment.next and branches.get(choice) is segment:
-                yield branches.pop(choice).plan
+                yield branches.pop(choice).replay
 
 
 class GraphBreaker:
@@ -115,7 +120,7 @@ class GraphBreaker:
         rest = self._without_earlier(graph, len(self._members)) if self._members else graph
         self._path.enter(Segment(self._compiler.for_device(rest)))
 
-    def _compile(self, depth: int, handed_on: Iterable[int]) -> Plan:
+    def _compile(self, depth: int, handed_on: Iterable[int]) -> HostReplay:
         members = self._members[depth]
         graph = self._without_earlier(Graph({_name(depth, at): members[at] for at in sorted(handed_on)}), depth)
         is_light = all(map(self._is_shape_arithmetic, filter(_computes, members)))
@@ -160,10 +165,10 @@ class GraphBreaker:
         segment = self._path.segments[depth]
         feeds = self._path.feeds
         if not positions <= segment.handed_on:
-            old, segment.plan = segment.plan, self._compile(depth, segment.handed_on | positions)
+            old, segment.replay = segment.replay, self._compile(depth, segment.handed_on | positions)
             segment.handed_on |= positions
-            old.replay.release()
-            for name, value in segment.plan.replay.run(feeds).items():
+            old.release()
+            for name, value in segment.replay.run(feeds).items():
                 feeds.setdefault(name, value)
 
 

@@ -2,18 +2,20 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import xxhash
 
 from claret.geometry import INT32, Array, DType, Shape
 from claret.runtime import ir
-from claret.runtime.execution.engine import Engine, Workspace
+from claret.runtime.execution.engine import Engine
 from claret.runtime.execution.state import StateStore
+from claret.runtime.execution.workspace import Workspace
 from claret.runtime.ir.caches import append
+from claret.runtime.ir.evaluate import Probe
 from claret.runtime.ir.leaves import StateKey
 
 Replay = Callable[..., dict[str, Any]]  # `SessionCore.replay`
@@ -40,6 +42,7 @@ class StateValues:
     """The state of a session, or of a group, by input name. Each is an uncached tensor, in a cache, or absent."""
 
     def __init__(self, workspace: Workspace) -> None:
+        self.version = 0  # it changes with any cache's contents or storage
         self._store = StateStore(workspace.shared, workspace.clock)
         self._uncached: dict[str, Any] = {}
         self._caches: dict[str, Cache] = {}
@@ -58,6 +61,7 @@ class StateValues:
         self._uncached.pop(name, None)
         if name in self._caches:
             self._caches[name].shape = None
+            self.version += 1
 
     def close(self) -> None:
         self._uncached.clear()
@@ -92,38 +96,39 @@ class StateValues:
         """
         if outside := [name for name, axis in axes.items() if not self._is_ready(name, axis, room)]:
             values = self.as_tensors(outside, engine, replay)
-            corners = dict[str, ir.Node]()
             for name, value in values.items():
                 self.keep(name, value)
-                leaf = self._empty_cache(name, axes[name], room, batch, engine).leaf
-                filled = append(leaf, ir.placeholder(name, value.shape, value.dtype), ir.constant(0, INT32), axes[name])
-                corners[name] = ir.take_ranges(filled, [range(min(extent, 1)) for extent in leaf.shape])
-            keys = frozenset(self._caches[name].key for name in outside)
-            replay(("fill", keys), lambda _: ir.Graph(corners, volatile=keys), values)
+                self._empty_cache(name, axes[name], room, batch, engine)
+            engine.release_removed_state()
+            filled = {name: self._caches[name] for name in outside}
+            key = "fill", key_of(filled.values())
+            replay(key, functools.partial(_trace_fill, filled, values), values, dynamic=True)
             for name in outside:
                 self._caches[name].shape = self._uncached.pop(name).shape
         for name in axes:
             self._link(self._caches[name], engine)
         return {name: self._caches[name] for name in axes}
 
-    @contextmanager
-    def appending(self, caches: list[Cache], engine: Engine) -> Iterator[list[int]]:
-        """The block fills the list with the caches' new lengths, or with one for all."""
-        for cache in caches:
-            cache.dirty = True
-        yield (lengths := list[int]())
-        engine.store.note_device_writes(cache.key for cache in caches)
+    def note_appends(self, caches: Collection[Cache], lengths: list[int], engine: Engine) -> None:
+        """`lengths` has the caches' new ones, or one for all."""
+        self.version += 1
+        engine.store.note_device_writes([cache.key for cache in caches])
         for cache, length in zip(caches, itertools.cycle(lengths)):
             assert cache.shape is not None
-            cache.shape = ir.with_extent(cache.shape, cache.axis, length)
-            cache.dirty = False
+            cache.shape = (*cache.shape[: cache.axis], length, *cache.shape[cache.axis + 1 :])
+
+    def note_failure(self, caches: Iterable[Cache]) -> None:
+        self.version += 1
+        for cache in caches:
+            cache.dirty = True
 
     def _is_ready(self, name: str, axis: int, room: int) -> bool:
         cache = self._caches.get(name)
         return bool(cache and cache.shape is not None and cache.leaf.shape[axis] >= room and not cache.dirty)
 
-    def _empty_cache(self, name: str, axis: int, room: int, batch: int | None, engine: Engine) -> Cache:
-        """A storage of zeros that fits the uncached state."""
+    def _empty_cache(self, name: str, axis: int, room: int, batch: int | None, engine: Engine) -> None:
+        """Make a storage of zeros that fits the uncached state."""
+        self.version += 1
         cache = self._caches.get(name)
         value = self._uncached[name]
         size = ir.with_extent(value.shape, 0, batch) if batch and axis else value.shape
@@ -132,14 +137,26 @@ class StateValues:
         if cache and cache.key != key:
             self._store.remove([cache.key])
             engine.store.remove([cache.key] if cache.key in engine.store else [])
-            engine.forget_plans()
         self._store.assign({key: np.zeros(size, value.dtype)})
         self._caches[name] = cache = Cache(key, ir.state(key, size, value.dtype), axis)
         self._link(cache, engine)
-        return cache
 
     def _link(self, cache: Cache, engine: Engine) -> None:
         slot = self._store.slots[cache.key]
         if engine.store.slots.get(cache.key) is not slot:
             engine.store.remove([cache.key] if cache.key in engine.store else [])
             engine.store.link(cache.key, slot)
+
+
+def key_of(caches: Iterable[Cache]) -> str:
+    """Tells apart the plans for different storages. It is quick to compare, however many layers there are."""
+    return xxhash.xxh3_128_hexdigest(repr([(cache.key, cache.axis, cache.leaf.dtype) for cache in caches]).encode())
+
+
+def _trace_fill(caches: Mapping[str, Cache], values: Mapping[str, Any], probe: Probe) -> ir.Graph:
+    corners = {}
+    for name, cache in caches.items():
+        value = ir.placeholder(name, probe.shapes.get(name, values[name].shape), values[name].dtype)
+        filled = append(cache.leaf, value, ir.constant(0, INT32), cache.axis)
+        corners[name] = ir.take_ranges(filled, [range(min(extent, 1)) for extent in cache.leaf.shape])
+    return ir.Graph(corners, volatile=frozenset(cache.key for cache in caches.values()))

@@ -7,7 +7,7 @@ axis is kept in a larger storage instead, where new positions are written in pla
 import functools
 from collections.abc import Hashable, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,7 +18,7 @@ from claret.runtime.execution import cache_in_place
 from claret.runtime.execution.dynamic_shapes import is_setting
 from claret.runtime.execution.engine import Engine, RetryError
 from claret.runtime.execution.initial_state import InitialState, Trace
-from claret.runtime.execution.kv_cache import Cache, Replay, StateValues
+from claret.runtime.execution.kv_cache import Cache, Replay, StateValues, key_of, placeholder
 from claret.runtime.execution.replay import Feeds, read_leaf
 from claret.runtime.ir.evaluate import Probe, evaluate
 from claret.runtime.model.model import Model
@@ -37,6 +37,16 @@ class _NotAppendedError(RetryError):
     """The model does more with a cache than continue it."""
 
 
+class _Ready(NamedTuple):
+    """Caches that the next run can continue as they are, while the state has this version."""
+
+    caches: dict[str, Cache]
+    uncached: list[str]  # the other inputs
+    key: str
+    room: int
+    version: int
+
+
 class RecurrentState:
     def __init__(
         self,
@@ -47,12 +57,15 @@ class RecurrentState:
         limits: tuple[int | None, int | None],
     ) -> None:
         self.pairs = dict(pairs)
+        self.outputs = frozenset(pairs.values())
         self._engine = engine
         self._values = values
         self._max_batch, self._max_length = limits
         self._specs = {spec.name: spec for spec in model.inputs}
         self._inputs = {name: output for name, output in pairs.items() if name in self._specs}
         self._axes: dict[str, int] | None = None  # of the caches; unknown until they hold something
+        self._uncached_pairs = self.pairs
+        self._ready: _Ready | None = None
         self._first = InitialState(self._specs, self._inputs, engine)
 
     def reset(self) -> None:
@@ -67,15 +80,21 @@ class RecurrentState:
 
     def run(self, given: Feeds, trace: Trace, replay: Replay, cache_key: Hashable) -> dict[str, Any]:
         """The state changes only if the run succeeds."""
-        shapes = {name: given[name].shape if name in given else self._values.shape(name) for name in self._inputs}
+        continues = given.keys().isdisjoint(self._inputs)
+        if self._ready and not (continues and self._ready.version == self._values.version):
+            self._ready = None
+        names = self._ready.uncached if self._ready else self._inputs
+        shapes = {name: given[name].shape if name in given else self._values.shape(name) for name in names}
         results = None
-        cached = dict[str, int]()
-        if self._axes != {} and None not in shapes.values() and given.keys().isdisjoint(self._inputs):
+        handed_on = self.pairs
+        if self._axes != {} and None not in shapes.values() and continues:
             try:
                 results = self._run_in_place(given, trace, replay, cache_key)
-                cached = self._axes or {}
+                handed_on = self._uncached_pairs
             except _NotAppendedError:
+                self._ready = None
                 self._axes = {}
+                shapes = {name: self._values.shape(name) for name in self._inputs}
         if results is None:
             held = self._values.as_tensors([name for name in self._inputs if name not in given], self._engine, replay)
             feeds = held | dict(given)
@@ -86,9 +105,7 @@ class RecurrentState:
                     new for old, new in zip(feeds[name].shape, results[output].shape, strict=False) if old != new
                 )
                 self._check_limits(name, results[output].shape, max(changed, default=0))
-        for name, output in self.pairs.items():
-            if name in cached:
-                continue
+        for name, output in handed_on.items():
             # A merged T5 or Whisper decoder gives an empty tensor for the encoder's cache, once it has been given that.
             if 0 not in results[output].shape or 0 in (shapes.get(name) or (0,)):
                 self._values.keep(name, results[output])
@@ -97,30 +114,53 @@ class RecurrentState:
         return results
 
     def _run_in_place(self, given: Feeds, trace: Trace, replay: Replay, cache_key: Hashable) -> dict[str, Any]:
+        values = self._values
+        ready = self._ready or self._make_room(0, given, trace, replay)
+        self._ready = None
+        while True:
+            caches = ready.caches
+            feeds = dict(given)
+            feeds |= {name: placeholder(cache.shape, cache.leaf.dtype) for name, cache in caches.items()}
+            if ready.uncached:
+                feeds |= values.as_tensors(ready.uncached, self._engine, replay)
+            trace_appends = functools.partial(self._trace_with_appends, trace, feeds, caches)
+            try:
+                results = replay((cache_key, ready.key), trace_appends, feeds, None, True)
+                values.note_appends(caches.values(), lengths := results[_LENGTHS].tolist(), self._engine)
+            except BaseException as error:
+                values.note_failure(caches.values())
+                if not isinstance(error, _CacheFullError):
+                    raise
+                ready = self._make_room(error.length, given, trace, replay)
+            else:
+                if max(lengths) < ready.room:
+                    self._ready = ready._replace(version=values.version)
+                return results
+
+    def _make_room(self, length: int, given: Feeds, trace: Trace, replay: Replay) -> _Ready:
+        """Have the caches in storages of this length, or with room for one more position."""
         placeholders = {name: self._values.placeholder(name) for name in self._inputs}
         if self._axes is None:
-            feeds = {**given, **placeholders}
-            self._axes = cache_in_place.appended_axes(trace(feeds, _settings_probe(feeds, self._engine)), self._inputs)
+            self._axes = self._find_axes({**given, **placeholders}, trace)
+            self._uncached_pairs = {name: output for name, output in self.pairs.items() if name not in self._axes}
         if not (axes := self._axes):
             raise _NotAppendedError
-        length = max(placeholders[name].shape[axis] for name, axis in axes.items()) + 1
-        while True:
-            room = self._max_length or max(_LEAST_ROOM, 1 << (length - 1).bit_length())
-            caches = self._values.to_caches(axes, room, self._max_batch, self._engine, replay)
-            uncached = self._values.as_tensors(
-                [name for name in self._inputs if name not in caches], self._engine, replay
-            )
-            feeds = {**given, **placeholders, **uncached}
-            key = (cache_key, *(cache.key for cache in caches.values()))
-            try:
-                with self._values.appending(list(caches.values()), self._engine) as lengths:
-                    results = replay(
-                        key, functools.partial(self._trace_with_appends, trace, feeds, caches), feeds, dynamic=True
-                    )
-                    lengths += results[_LENGTHS].tolist()
-                return results
-            except _CacheFullError as error:
-                length = error.length
+        length = length or max(placeholders[name].shape[axis] for name, axis in axes.items()) + 1
+        room = self._max_length or max(_LEAST_ROOM, 1 << (length - 1).bit_length())
+        caches = self._values.to_caches(axes, room, self._max_batch, self._engine, replay)
+        uncached = [name for name in self._inputs if name not in caches]
+        least_room = min(cache.leaf.shape[cache.axis] for cache in caches.values())
+        return _Ready(caches, uncached, key_of(caches.values()), least_room, self._values.version)
+
+    def _find_axes(self, feeds: Feeds, trace: Trace) -> dict[str, int]:
+        """A saved answer may be one for other inputs. That is safe, since each plan's own trace has to confirm it."""
+
+        def find() -> dict[str, int]:
+            if axes := cache_in_place.appended_axes(trace(feeds, _settings_probe(feeds, self._engine)), self._inputs):
+                return axes
+            raise _NotAppendedError
+
+        return self._engine.remember("appended axes", find)
 
     def _trace_with_appends(self, trace: Trace, feeds: Feeds, caches: Mapping[str, Cache], probe: Probe) -> ir.Graph:
         graph = trace(feeds, replace(probe, holds_caches=True))

@@ -11,7 +11,8 @@ from claret.cl_kernels.backend import Intrinsic
 from claret.errors import DeviceError
 from claret.geometry import FLOAT32, FLOAT64, Array, DType, OperandType, Shape
 from claret.runtime import ir
-from claret.runtime.execution.engine import Engine, Workspace
+from claret.runtime.execution.engine import Engine
+from claret.runtime.execution.workspace import Workspace
 from claret.runtime.ir.matmuls import with_rounded_input
 from claret.runtime.ir.quantized import center, dequantize_blocks
 from claret.runtime.opencl.runtime import Runtime

@@ -4,7 +4,6 @@ The plans of a session share their temporaries, so that a new input shape costs 
 is made from them, have keys that stand for their contents, and all sessions on a device share those.
 """
 
-import bisect
 import threading
 import weakref
 from collections import Counter
@@ -13,6 +12,7 @@ from contextlib import AbstractContextManager
 from dataclasses import replace
 
 from claret.geometry import Array
+from claret.runtime.execution.scratch import Scratch
 from claret.runtime.model.mapping import file_behind
 from claret.runtime.opencl.allocator import Allocator, Buffer, MemoryUse
 
@@ -34,6 +34,7 @@ class SharedBuffers:
 
     def __init__(self, allocator: Allocator, context: Hashable) -> None:
         self.allocator = allocator
+        self.scratch = Scratch(allocator)
         self._keyed = _by_context.setdefault(context, _Keyed())
         self._users: Counter[Buffer] = Counter()
         self._keys: dict[Buffer, Hashable] = {}
@@ -63,15 +64,6 @@ class SharedBuffers:
         self._keyed.holders[buffer].add(self)
         self._keys[buffer] = key
         return self.hold(buffer, held)
-
-    def workspace(self, sizes: list[int], held: list[Buffer]) -> list[Buffer]:
-        """Distinct buffers for temporaries. Plans run one at a time, so they can all use the same ones."""
-        spare = sorted((buffer for buffer in self._users if buffer not in self._keys), key=lambda b: b.nbytes)
-        chosen: dict[int, Buffer] = {}
-        for slot in sorted(range(len(sizes)), key=lambda slot: -sizes[slot]):
-            at = bisect.bisect_left(spare, sizes[slot], key=lambda buffer: buffer.nbytes)
-            chosen[slot] = self.hold(spare.pop(at) if at < len(spare) else self.allocator.allocate(sizes[slot]), held)
-        return [chosen[slot] for slot in range(len(sizes))]
 
     def hold(self, buffer: Buffer, held: list[Buffer]) -> Buffer:
         self._users[buffer] += 1

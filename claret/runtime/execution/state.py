@@ -1,23 +1,22 @@
 """Weights and everything else that lasts from run to run, on the host, on the device or on both."""
 
 import functools
-import uuid
+import os
 import weakref
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import TypeVar
 
 import numpy as np
+import xxhash
 
-from claret.cl_kernels.codegen.view import View
 from claret.errors import DeviceError
 from claret.geometry import Array, DType, Shape
-from claret.runtime.compiler.passes.panels import Panels
-from claret.runtime.compiler.pipeline import ResidentState
 from claret.runtime.execution.shared import SharedBuffers
 from claret.runtime.ir.leaves import StateName
 from claret.runtime.model.mapping import MappedFile, check_readable, file_behind
 from claret.runtime.opencl.allocator import Buffer
+from claret.runtime.plan import ResidentState, State, arrange
 
 _Name = TypeVar("_Name", bound=StateName)
 
@@ -43,8 +42,7 @@ class Slot:
     token: str  # stands for the contents; or, if the slot is private, for the slot
     private: bool  # whether it may be written in place
     changed_at: int = 0
-    view: View | None = None
-    panels: Panels | None = None  # if the view is of those
+    layout: State | None = None  # on the device
     held: list[Buffer] = field(default_factory=list)
     users: int = 1
     file: MappedFile | None = None  # the file that the device copy is a view of
@@ -69,22 +67,31 @@ class StateStore:
         self.clock.files.update(file for file in map(file_behind, arrays) if file is not None)
 
     def check_files(self) -> None:
-        if self.clock.files:
-            for file in self.clock.files:
-                file.check()
+        for file in self.clock.files:
+            file.check()
 
     def resident(self) -> ResidentState:
-        orders = {name: slot.view.order for name, slot in self.slots.items() if slot.view}
-        panels = {name: slot.panels for name, slot in self.slots.items() if slot.panels}
+        layouts = {name: slot.layout for name, slot in self.slots.items() if slot.layout}
+        orders = {name: layout.order for name, layout in layouts.items()}
+        panels = {name: layout.panels for name, layout in layouts.items() if layout.panels}
         return ResidentState(orders, panels, self.frozen - orders.keys())
+
+    def describe_weights(self) -> str:
+        """A hash of all that a plan may assume of them."""
+        facts = [
+            (name, slot.dtype, slot.shape, slot.layout and (slot.layout.order, slot.layout.panels), name in self.frozen)
+            for name, slot in self.slots.items()
+            if isinstance(name, str)
+        ]
+        return xxhash.xxh3_128_hexdigest(repr(facts).encode())
 
     def unpack(self, names: Iterable[StateName]) -> bool:
         """Whether any of these was in panels. Plans that read those must be dropped."""
-        packed = [name for name in names if name in self.slots and self.slots[name].panels]
+        packed = [name for name in names if name in self.slots and (x := self.slots[name].layout) and x.panels]
         for name in packed:
             self.on_host(name)
             self._vacate(slot := self.slots[name])
-            slot.view = slot.panels = None
+            slot.layout = None
             self.frozen.discard(name)
         return bool(packed)
 
@@ -105,10 +112,11 @@ class StateStore:
             return np.array(slot.host, order="C")
         check_readable(slot.file)
         assert self._shared is not None
-        assert slot.view is not None
-        with self._shared.allocator.map_buffer(slot.held[0], slot.dtype, slot.view.size) as mapping:
-            stored = slot.view.arrange(mapping)
-            return np.array(slot.panels.unpack(stored, slot.shape) if slot.panels else stored, order="C")
+        assert slot.layout is not None
+        layout = slot.layout
+        with self._shared.allocator.map_buffer(slot.held[0], slot.dtype, layout.size) as mapping:
+            stored = arrange(mapping, layout.shape, layout.order)
+            return np.array(layout.panels.unpack(stored, slot.shape) if layout.panels else stored, order="C")
 
     def on_host(self, name: StateName) -> Array:
         """The store's own array, which nobody may change."""
@@ -116,19 +124,21 @@ class StateStore:
             slot.host = self.copy_of(name)
         return slot.host
 
-    def on_device(self, name: StateName, view: View, panels: Panels | None, written: bool) -> Buffer:
+    def on_device(self, wanted: State) -> Buffer:
         """The first plan to ask chooses the layout. The host copy is dropped, to hold each weight once."""
-        slot = self.slots[name]
-        if written and not slot.private:
-            self._replace(slot, self.on_host(name), None)
+        slot = self.slots[wanted.name]
+        if wanted.is_written and not slot.private:
+            self._replace(slot, self.on_host(wanted.name), None)
+        if slot.held and slot.layout and not slot.layout.lies_as(wanted):  # for state that is younger than the plan
+            self.on_host(wanted.name)
+            self._vacate(slot)
         if not slot.held:
             assert self._shared is not None
-            slot.view = view
-            slot.panels = panels
-            is_as_it_came = not (slot.private or panels) and view.order == tuple(range(view.ndim))
+            slot.layout = wanted
+            is_as_it_came = not (slot.private or wanted.panels) and wanted.order == tuple(range(len(wanted.shape)))
             upload = functools.partial(self._upload, slot)
             buffer = self._shared.keyed_buffer(
-                self.key(name), view.storage.nbytes, slot.held, upload, slot.host if is_as_it_came else None
+                self.key(wanted.name), wanted.nbytes, slot.held, upload, slot.host if is_as_it_came else None
             )
             slot.file = file_behind(slot.host) if buffer.is_borrowed else None
             slot.host = None
@@ -136,7 +146,7 @@ class StateStore:
 
     def key(self, name: StateName) -> str:
         slot = self.slots[name]
-        return f"{slot.token} {slot.dtype} {slot.shape} {slot.view and slot.view.order} {slot.panels}"
+        return f"{slot.token} {slot.dtype} {slot.shape} {slot.layout and (slot.layout.order, slot.layout.panels)}"
 
     def assign(self, values: Mapping[_Name, Array], tokens: Mapping[_Name, str] | None = None) -> None:
         """The store keeps the arrays themselves. Those with a token, a hash of their contents, can be shared."""
@@ -168,6 +178,8 @@ class StateStore:
         """Use the slot of another session of the group."""
         slot.users += 1
         self.slots[name] = slot
+        self.clock.changes += 1
+        self.clock.moves += 1
 
     def remove(self, names: Iterable[StateName]) -> None:
         for name in list(names):
@@ -181,9 +193,8 @@ class StateStore:
         self._vacate(slot)
         if slot.shape != value.shape:
             slot.shape = value.shape
-            slot.view = None
-            slot.panels = None
-        slot.host, slot.token, slot.private = value, token or uuid.uuid4().hex, token is None
+            slot.layout = None
+        slot.host, slot.token, slot.private = value, token or os.urandom(16).hex(), token is None
 
     def _vacate(self, slot: Slot) -> None:
         slot.file = None
@@ -193,10 +204,12 @@ class StateStore:
 
     def _upload(self, slot: Slot, buffer: Buffer) -> None:
         assert self._shared is not None
-        assert slot.view is not None
-        with self._shared.allocator.map_buffer(buffer, slot.dtype, slot.view.size, write=True) as mapping:
-            assert slot.host is not None
-            if slot.panels:
-                slot.panels.pack(slot.host, slot.view.arrange(mapping))
+        assert slot.host is not None
+        assert slot.layout is not None
+        layout = slot.layout
+        with self._shared.allocator.map_buffer(buffer, slot.dtype, layout.size, write=True) as mapping:
+            stored = arrange(mapping, layout.shape, layout.order)
+            if layout.panels:
+                layout.panels.pack(slot.host, stored)
             else:
-                slot.view.arrange(mapping)[...] = slot.host
+                stored[...] = slot.host

@@ -13,6 +13,12 @@ from claret.runtime.ir.node import Node, Origin, Values, in_order
 SKIPPED = "\0skipped"
 
 
+class HalfOverflowError(ClaretError):
+    def __init__(self, origin: Origin | None) -> None:
+        super().__init__(f"{origin} makes a value that is too large for float16")
+        self.origin = origin
+
+
 @dataclass(frozen=True)
 class Check:
     """If any element of `failed` is true, the run raises and no state changes. Earlier checks take precedence.

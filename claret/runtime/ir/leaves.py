@@ -17,6 +17,8 @@ CONSTANT = Primitive("constant", Kind.LEAF, lambda value: value)
 COMPUTED = Primitive("computed", Kind.LEAF, lambda deferred: deferred())
 IOTA = Primitive("iota", Kind.LEAF, movement.iota)
 
+RUN_COUNT = "\0runs"  # the name of an int32 input that differs from run to run
+
 
 class StateKey(NamedTuple):
     """Names state that is not one of the model's weights."""

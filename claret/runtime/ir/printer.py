@@ -24,7 +24,7 @@ def format_graph(graph: Graph) -> str:
 def _format_node(node: Node, names: dict[Node, str]) -> str:
     extents = ", ".join(f"~{hint(extent)}" if is_symbolic(extent) else str(extent) for extent in node.shape)
     arguments = [names[source] for source in node.inputs]
-    arguments += [f"{key}={_format_value(value)}" for key, value in node.attrs.items() if key != "shape"]
+    arguments += [f"{key}={format_value(value)}" for key, value in node.attrs.items() if key != "shape"]
     parts = [
         f"{names[node]}: {node.dtype}[{extents}] = {node.op.name}({', '.join(arguments)})",
         f" as {node.stored_as}" if node.stored_as else "",
@@ -35,7 +35,7 @@ def _format_node(node: Node, names: dict[Node, str]) -> str:
     return "".join(parts)
 
 
-def _format_value(value: Any) -> str:
+def format_value(value: Any) -> str:
     if isinstance(value, np.ndarray):
         return repr(value.tolist()) if 0 < value.size <= _MOST_ELEMENTS else "..."
     if callable(value):

@@ -8,13 +8,11 @@ from claret.geometry import INT32, INT64, Array
 from claret.runtime import ir
 from claret.runtime.ir import Check, Node, Origin
 from claret.runtime.ir.evaluate import Probe, evaluate
-from claret.runtime.ir.leaves import INPUT, STATE, StateName, tensor_of_sizes
+from claret.runtime.ir.leaves import INPUT, RUN_COUNT, STATE, StateName, tensor_of_sizes
 from claret.runtime.ir.node import Values, in_order
 from claret.runtime.lowering.shape_arithmetic import ShapeArithmetic
 from claret.runtime.lowering.values import Value
 from claret.runtime.model.structure import Op
-
-RUN_COUNT = "\0runs"  # the name of an int32 input that differs from run to run
 
 Ints = Node | Sequence[int]  # an input, or the attribute that it was in older opsets
 

@@ -22,6 +22,7 @@ class Entry:
 
 
 LOWERINGS: dict[str, Entry] = {}
+CUSTOM_OPS: set[str] = set()  # those of them that a user has registered
 
 _Function = TypeVar("_Function", bound=Lowering)
 

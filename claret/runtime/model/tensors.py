@@ -1,15 +1,18 @@
 """ONNX's tensors and types as numpy's."""
 
+from __future__ import annotations
+
 import functools
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
-import onnx
-from onnx import helper, numpy_helper
 
 from claret.errors import ModelError
 from claret.geometry import FLOAT32, OBJECT, Array, DType
+
+if TYPE_CHECKING:  # a session that replays saved plans needs the specs, and must not wait for this import
+    import onnx
 
 _WIDENED = {"float16", "bfloat16"}
 
@@ -43,6 +46,8 @@ class TensorSpec:
 
 
 def dtype_of(element_type: int) -> DType:
+    from onnx import helper
+
     try:
         return np.dtype(helper.tensor_dtype_to_np_dtype(element_type))
     except KeyError:
@@ -61,7 +66,9 @@ def is_float(tensor: onnx.TensorProto) -> bool:
 
 def stored_array(tensor: onnx.TensorProto) -> Array:
     """The values that the tensor itself holds."""
-    if tensor.data_location == onnx.TensorProto.EXTERNAL:
+    from onnx import numpy_helper
+
+    if tensor.data_location == tensor.EXTERNAL:
         raise ModelError(f"the tensor {tensor.name!r} is in an external file; load the model by its path")
     try:
         return numpy_helper.to_array(tensor)

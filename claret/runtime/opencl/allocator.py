@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,7 @@ class Buffer:
     nbytes: int
     stamp: int | None = None  # of one that holds work done ahead: the version of the state that it was made from
     is_borrowed: bool = False  # its memory is an array's, so it never joins the pool
+    memory: Array | None = None  # its bytes, once `Allocator.memory_of` has found them
 
 
 @dataclass(frozen=True)
@@ -130,7 +132,8 @@ class Allocator:
         """Give the pooled buffers back to the driver."""
         for buffers in self._pool.values():
             while buffers:
-                buffers.pop().handle.release()
+                (buffer := buffers.pop()).memory = None
+                buffer.handle.release()
         self._pooled_bytes = 0
 
     def close(self) -> None:
@@ -157,6 +160,15 @@ class Allocator:
             finally:
                 unmapped = mapping.base.release(self._queue)
             events.complete(self._device, "a transfer (unmapping a buffer)", unmapped)
+
+    def memory_of(self, buffer: Buffer) -> Array:
+        """The bytes of a coherent device's buffer. The host may use them while no command is in flight."""
+        with self.map_buffer(buffer, np.dtype(np.uint8), buffer.nbytes) as mapping:
+            address = mapping.ctypes.data
+        # Not by a ctypes array, whose type for each length would stay for good.
+        interface = {"data": (address, False), "shape": (buffer.nbytes,), "typestr": "|u1", "version": 3}
+        buffer.memory = np.asarray(SimpleNamespace(__array_interface__=interface))
+        return buffer.memory
 
     def _over(self, array: Array, access: int) -> Buffer:
         with events.reporting(self._device):

@@ -73,6 +73,11 @@ class Device:
         is_pocl = self.platform == "Portable Computing Language"
         return tuple(map(int, re.findall(r"\d+", self.driver)[:2])) if is_pocl else ()
 
+    @property
+    def is_coherent(self) -> bool:
+        """Whether a buffer is plain memory of this process, which the host can use in place, as on PoCL's CPU."""
+        return self.type == "cpu" and bool(self.pocl_version) and not (self.is_part or self.discrete)
+
     @functools.cached_property
     def identity(self) -> str:
         """A key that is equal where binaries and tuning carry over. PoCL's version names the CPU it compiles for."""

@@ -8,10 +8,8 @@ import functools
 import threading
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from claret import limits
-from claret.cl_kernels.backend import Backend
 from claret.cl_kernels.codegen import source
 from claret.cl_kernels.codegen.launch import Launch
 from claret.errors import DeviceError
@@ -21,8 +19,10 @@ from claret.runtime.opencl.compiler import compile_binaries
 from claret.runtime.opencl.devices import Device, handle_of
 from claret.runtime.opencl.helpers import MOST_HELPERS
 
+if TYPE_CHECKING:
+    from claret.cl_kernels.backend import Backend
+
 _ROOM_TO_COMPILE = 8 << 20  # bytes
-_TRIMS_TO_FILL_THE_CACHE = 32  # a trim lists every file, which is too slow to do for each program
 
 
 class ProgramCache:
@@ -37,11 +37,10 @@ class ProgramCache:
         self.builds = 0  # how often kernels were compiled, as opposed to loaded
         self._programs: dict[str, Any] = {}  # by kernel key
         self._loaded: dict[str, Any] = {}  # by the digest of the binary
-        self._bytes_until_trim = 0
         self._lock = threading.Lock()
         driver.never_release_in_a_fork(self)
 
-    def build(self, backend: Backend, launches: Iterable[Launch]) -> None:
+    def build(self, backend: "Backend", launches: Iterable[Launch]) -> None:
         """Load or compile the kernels that are new. They share programs, since each program has a fixed cost."""
         with self._lock:
             wanted = {self.key(backend, launch): launch for launch in launches}
@@ -54,6 +53,11 @@ class ProgramCache:
                     f"{self._options} {backend.build_options}",
                 )
 
+    def load(self, keys: Iterable[str]) -> bool:
+        """Whether all these kernels are at hand, or could be loaded."""
+        with self._lock:
+            return all(key in self._programs or self._load(key) for key in keys)
+
     def standalone(self, text: str) -> Any:
         """A user's program."""
         key = cache.key_of(self._users_options, text)
@@ -62,11 +66,11 @@ class ProgramCache:
                 self._compile({(key,): text}, self._users_options)
             return self._programs[key]
 
-    def kernel(self, backend: Backend, launch: Launch) -> Any:
+    def kernel(self, key: str, name: str) -> Any:
         """A new kernel object: it holds its arguments, so launches and threads cannot share one."""
-        return driver.new_kernel(self._programs[self.key(backend, launch)], launch.name)
+        return driver.new_kernel(self._programs[key], name)
 
-    def key(self, backend: Backend, launch: Launch) -> str:
+    def key(self, backend: "Backend", launch: Launch) -> str:
         return _digest(backend.preamble, f"{self._options} {backend.build_options}", launch.source)
 
     def binaries(self, keys: Iterable[str]) -> dict[tuple[str, ...], bytes]:
@@ -103,10 +107,7 @@ class ProgramCache:
                 for key in keys if cache.write(self._entry(name), binary) else ():
                     cache.write(self._entry(key), name.encode())
             self._programs |= dict.fromkeys(keys, program or self._from_source(text, options))
-        self._bytes_until_trim -= sum(len(binary) for binary in binaries if binary)
-        if self._bytes_until_trim < 0:
-            cache.trim("programs", limits.max_cache_bytes)
-            self._bytes_until_trim = limits.max_cache_bytes // _TRIMS_TO_FILL_THE_CACHE
+        cache.note_growth(sum(len(binary) for binary in binaries if binary))
 
     def _from_binary(self, binary: bytes | None) -> Any:
         if binary and self._device.pocl_version:

@@ -5,14 +5,13 @@ import functools
 import itertools
 import math
 import time
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from claret.cl_kernels.backend import Backend
-from claret.cl_kernels.codegen.launch import EVERY_STEP, Launch
+from claret.cl_kernels.codegen.launch import EVERY_STEP
 from claret.errors import DeviceError, InputError
 from claret.geometry import Array, DType, Shape
 from claret.runtime.opencl import driver, events
@@ -21,17 +20,21 @@ from claret.runtime.opencl.devices import Device, handle_of
 from claret.runtime.opencl.programs import programs_for
 from claret.runtime.opencl.resident import DeviceArray, buffer_of
 from claret.runtime.opencl.uploads import Uploader
+from claret.runtime.plan import Call
 from claret.runtime.timeline import Span, Timeline
 from claret.symbolic import current, hint
 
-Call = tuple[Any, tuple[int], tuple[int]]  # a kernel, with its global and local size
+if TYPE_CHECKING:
+    from claret.cl_kernels.backend import Backend
+
+_Arguments = tuple[Any, tuple[int], tuple[int]]  # a kernel, with its global and local size
 
 
 class GroupTooLargeError(DeviceError):
     """A kernel needs so many registers that the device cannot run as large a work-group of it as of others."""
 
-    def __init__(self, device: Device, launch: Launch, allowed: int) -> None:
-        super().__init__(f"{device} runs {launch.name} in groups of at most {allowed}, not {launch.group_size}")
+    def __init__(self, device: Device, call: Call, allowed: int) -> None:
+        super().__init__(f"{device} runs {call.name} in groups of at most {allowed}, not {call.group_size}")
         self.allowed = allowed
 
 
@@ -39,31 +42,31 @@ class PartialCommitError(DeviceError):
     """Some of the launches that write state have run, and the others will not."""
 
 
-@dataclass(frozen=True)
-class Launches:
-    """Launches whose arguments are set."""
+class BoundCalls(NamedTuple):
+    """Calls whose kernels have their arguments."""
 
-    described: Sequence[Launch]
-    calls: list[Call]
+    described: Sequence[Call]
+    calls: list[_Arguments]
+    repeats: int = 1
 
     @property
-    def steps(self) -> list[Launch]:
-        return [step for launch in self.described for step in launch.steps or [launch]]
+    def steps(self) -> list[Call]:
+        return [step for call in self.described for step in call.steps or [call]]
 
     def resize(self) -> None:
         """Remake the calls for the sizes of this run."""
-        self.calls[:] = (
-            _call(kernel, launch) for launch, (kernel, _, _) in zip(self.described, self.calls, strict=True)
-        )
+        for at, call in enumerate(self.described):
+            if type(call.groups) is not int:
+                self.calls[at] = _with_sizes(self.calls[at][0], call)
 
-    def single_calls(self) -> Iterator[Call]:
+    def single_calls(self) -> Iterator[_Arguments]:
         """A call for each of the `steps`, to be made before the next is asked for."""
-        for launch, call in zip(self.described, self.calls, strict=True):
-            if not launch.steps:
+        for described, call in zip(self.described, self.calls, strict=True):
+            if not described.steps:
                 yield call
                 continue
             try:
-                for step in range(len(launch.steps)):
+                for step in range(len(described.steps)):
                     call[0].set_arg(0, np.int32(step))
                     yield call
             finally:
@@ -71,13 +74,16 @@ class Launches:
 
 
 class Runtime:
-    def __init__(self, device: Device, backend: Backend) -> None:
+    def __init__(self, device: Device, backend: "Backend | Callable[[], Backend]") -> None:
+        """A back end that is given as a function is made when a plan first has to be compiled."""
         import pyopencl as cl
 
         self.device = device
-        self.backend = backend
-        self._cl = cl
+        self.has_own_backend = False  # whether a caller has replaced it, as the tuner does
         self.timeline: Timeline | None = None
+        self.next_inputs: Callable[[], list[Array]] | None = None
+        self._backend = backend
+        self._cl = cl
         try:
             self.programs = programs_for(device)
             self._queue = cl.CommandQueue(self.programs.context)
@@ -86,44 +92,65 @@ class Runtime:
         self.allocator = Allocator(device, self._queue)
         self.uploader = Uploader(device, self.programs.context, self.allocator) if device.discrete else None
         self._launch = functools.partial(cl.enqueue_nd_range_kernel, self._queue)
+        self._is_coherent = device.is_coherent
         # The events that `finish` has yet to check, with what they stand for. A transfer's keeps its array alive.
-        self._in_flight: list[tuple[list[Any], Sequence[Launch | str]]] = []
+        self._in_flight: list[tuple[list[Any], Sequence[Call | str]]] = []
+        self._reads: list[tuple[Array, Buffer]] = []  # what `finish` copies by itself, from a coherent device
         self._timed: list[tuple[Any, Span]] = []
         self._slow = self._abandoned = False
         self._launched = False  # since the last wait that was open to Ctrl-C
         driver.never_release_in_a_fork(self)
 
-    def bind(self, launches: Sequence[Launch], buffers: Sequence[Sequence[Buffer | np.generic | None]]) -> Launches:
-        """The caller keeps the buffers allocated for as long as it may enqueue the result."""
-        calls = []
-        for launch, arguments in zip(launches, buffers, strict=True):
-            kernel = self.programs.kernel(self.backend, launch)
-            if launch.group_size > 1 and (allowed := self._largest_group_of(kernel)) < launch.group_size:
-                raise GroupTooLargeError(self.device, launch, allowed)
-            if launch.standalone and kernel.num_args != len(arguments):
-                raise InputError(
-                    f"the kernel {launch.name} has {kernel.num_args} parameters, but gets {len(arguments)}"
-                )
-            for position, argument in enumerate(arguments):
-                kernel.set_arg(position, argument.handle if isinstance(argument, Buffer) else argument)
-            calls.append(_call(kernel, launch))
-        return Launches(launches, calls)
+    @property
+    def backend(self) -> "Backend":
+        if callable(self._backend):
+            self._backend = self._backend()
+        return self._backend
 
-    def enqueue(self, launches: Launches) -> None:
+    @backend.setter
+    def backend(self, backend: "Backend") -> None:
+        self._backend = backend
+        self.has_own_backend = True
+
+    def limit_groups(self, largest: int) -> None:
+        self._backend = replace(self.backend, target=replace(self.backend.target, largest_group=largest))
+
+    def bind(self, calls: Sequence[Call], buffers: Mapping[int, Buffer], repeats: int = 1) -> BoundCalls:
+        """The caller keeps the buffers allocated for as long as it may enqueue the result."""
+        bound = []
+        for call in calls:
+            kernel = self.programs.kernel(call.digest, call.name)
+            if call.group_size > 1 and (allowed := self._largest_group_of(kernel)) < call.group_size:
+                raise GroupTooLargeError(self.device, call, allowed)
+            if call.standalone and kernel.num_args != len(call.arguments):
+                count = len(call.arguments)
+                raise InputError(f"the kernel {call.name} has {kernel.num_args} parameters, but gets {count}")
+            for position, argument in enumerate(call.arguments):
+                kernel.set_arg(position, buffers[argument].handle if type(argument) is int else argument)
+            bound.append(_with_sizes(kernel, call))
+        return BoundCalls(calls, bound, repeats)
+
+    def enqueue(self, launches: BoundCalls) -> None:
         self._launched = True
-        # No bytecode runs between the launches. That is fast, and Ctrl-C cannot cut a weight update in two.
-        if self.timeline is None:
-            self._in_flight.append((list(itertools.starmap(self._launch, launches.calls)), launches.described))
-            return
+        if self._reads:
+            self._enqueue_reads()
+        for _ in range(launches.repeats):
+            # No bytecode runs between the launches. That is fast, and Ctrl-C cannot cut a weight update in two.
+            if self.timeline is None:
+                self._in_flight.append((list(itertools.starmap(self._launch, launches.calls)), launches.described))
+            else:
+                self._enqueue_timed(launches)
+
+    def _enqueue_timed(self, launches: BoundCalls) -> None:
         now = time.perf_counter_ns()
         started = list(itertools.starmap(self._timed_launch, launches.single_calls()))
         self._in_flight.append((started, launches.steps))
-        for event, launch in zip(started, launches.steps, strict=True):
-            nbytes = sum(storage.nbytes for storage in launch.storages)
-            span = Span("kernel", launch.name, now, 0, launch.origins, hint(launch.flops), launch.shape_key(), nbytes)
+        for event, call in zip(started, launches.steps, strict=True):
+            nbytes = sum(current(call.buffer_bytes))
+            span = Span("kernel", call.name, now, 0, call.origins, hint(call.flops), call.shape_key, nbytes)
             self._timed.append((event, span))
 
-    def commit(self, launches: Launches) -> None:
+    def commit(self, launches: BoundCalls) -> None:
         """Run launches that write state in place, each independent of the others. Those that fail get a second try."""
         self._slow = False  # they are short, and must not be left in flight
         left = launches if self.timeline else self._failures_of(launches)  # it also ends all earlier work
@@ -138,7 +165,8 @@ class Runtime:
             raise PartialCommitError(f"{self.device} failed in the middle of an update ({error})") from error
         raise DeviceError(f"{_title(left.described[0])} could not be run on {self.device}")
 
-    def _failures_of(self, launches: Launches) -> Launches:
+    def _failures_of(self, launches: BoundCalls) -> BoundCalls:
+        self._enqueue_reads()
         started: list[Any] = []
         with contextlib.suppress(self._cl.Error):
             started.extend(itertools.starmap(self._launch, launches.calls))
@@ -148,14 +176,19 @@ class Runtime:
             raise PartialCommitError(f"{self.device} failed in the middle of an update ({error})") from error
         failed = [at for at, status in enumerate(map(events.status_of, started)) if status < 0]
         failed += range(len(started), len(launches.calls))
-        return Launches([launches.described[at] for at in failed], [launches.calls[at] for at in failed])
+        return BoundCalls([launches.described[at] for at in failed], [launches.calls[at] for at in failed])
 
     def write(self, buffer: Buffer, value: Array | DeviceArray) -> None:
         """The value must stay unchanged until `finish`."""
         if not value.nbytes:
             return
+        if self._reads:
+            self._enqueue_reads()
         if isinstance(value, DeviceArray) and buffer_of(value).context == self.programs.context:
             self._copy_on_device(buffer.handle, buffer_of(value), value.nbytes)
+        elif self._is_coherent and not (self._in_flight or self.timeline):
+            memory = self.allocator.memory_of(buffer) if buffer.memory is None else buffer.memory
+            np.ndarray(value.shape, value.dtype, memory)[...] = value
         elif self.uploader:
             for event in self.uploader.write(self._current_queue, buffer, np.ascontiguousarray(value)):
                 self._track(event, "upload")
@@ -175,9 +208,15 @@ class Runtime:
         """The array is filled by the time that `finish` returns. Nothing is copied into a buffer's own array."""
         array = np.empty(count, dtype) if into is None else into
         if count:
-            self.pause_if_slow()  # nothing can interrupt the wait for a copy in flight, not even the process's exit
-            self._track(self._cl.enqueue_copy(self._current_queue, array, buffer.handle, is_blocking=False), "download")
+            self._reads.append((array, buffer))
+            if not self._is_coherent or self.timeline or into is not None:
+                self._enqueue_reads()
         return array
+
+    def send_next_inputs(self) -> None:
+        if self.next_inputs and self.uploader:
+            self._current_queue.flush()
+            self.uploader.send_early(self.next_inputs())
 
     def pause_if_slow(self) -> None:
         if self._slow and self._launched:
@@ -186,18 +225,18 @@ class Runtime:
             events.wait_interruptibly(marker)
             self._launched = False
 
-    def flush(self) -> None:
-        self._current_queue.flush()
-
     def finish(self) -> None:
         """Wait for all work. If any of it has failed, that is a DeviceError."""
-        self.pause_if_slow()
+        if self._slow:
+            self.pause_if_slow()
         try:
             self._current_queue.finish()
         finally:
             in_flight = self._in_flight
+            reads = self._reads
             timed = self._timed
             self._in_flight = []
+            self._reads = []
             self._timed = []
             self._abandoned = False
         if self.uploader:
@@ -205,6 +244,9 @@ class Runtime:
         for ended, described in in_flight:
             if (at := events.first_failed(ended)) is not None:
                 raise events.failure(self.device, _title(described[at]), ended[at])
+        for array, buffer in reads:
+            memory = self.allocator.memory_of(buffer) if buffer.memory is None else buffer.memory
+            array[:] = np.ndarray(array.shape, array.dtype, memory)
         if timed and self.timeline:
             first, span = timed[0]
             to_host = span.start - first.profile.queued
@@ -212,26 +254,33 @@ class Runtime:
                 start, end = event.profile.start, event.profile.end
                 self.timeline.spans.append(replace(span, start=start + to_host, duration=end - start))
 
-    @contextlib.contextmanager
-    def running(self, slow: bool = True) -> Iterator[None]:
-        """Reports the driver's errors as claret's, and leaves no work in flight, except after Ctrl-C.
-
-        `slow` work may last long enough that the wait for it must be open to Ctrl-C.
-        """
+    def begin(self, slow: bool) -> None:
+        """Start some work, and pass any error of it to `abandon`. The wait for `slow` work is open to Ctrl-C."""
         driver.check_not_forked()
+        if self._abandoned or self.timeline:
+            self._slow = True
+            self._drain()
+            self._queue.finish()
+        self._slow = slow
+
+    def abandon(self, error: BaseException) -> None:
+        """Leaves no work in flight, except after Ctrl-C, and raises a driver's error as claret's."""
+        if driver.is_forked():
+            return
+        self._abandoned = True
+        self._reads = []
+        if not isinstance(error, KeyboardInterrupt):
+            self._drain()
+        if isinstance(error, self._cl.Error):
+            raise events.driver_error(self.device, error) from error
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
         try:
-            if self._abandoned or self.timeline:
-                self._slow = True
-                self._drain()
-                self._queue.finish()
-            self._slow = slow
+            self.begin(slow=True)
             yield
         except BaseException as error:
-            self._abandoned = True
-            if not isinstance(error, KeyboardInterrupt):
-                self._drain()
-            if isinstance(error, self._cl.Error):
-                raise events.driver_error(self.device, error) from error
+            self.abandon(error)
             raise
 
     def close(self) -> None:
@@ -261,6 +310,13 @@ class Runtime:
         with contextlib.suppress(DeviceError, self._cl.Error):
             self.finish()
 
+    def _enqueue_reads(self) -> None:
+        """As commands, since later ones may write to their buffers."""
+        reads, self._reads = self._reads, []
+        for array, buffer in reads:
+            self.pause_if_slow()  # nothing can interrupt the wait for a copy in flight, not even the process's exit
+            self._track(self._cl.enqueue_copy(self._current_queue, array, buffer.handle, is_blocking=False), "download")
+
     def _copy_on_device(self, target: Any, source: Any, nbytes: int) -> None:
         self._track(self._cl.enqueue_copy(self._current_queue, target, source, byte_count=nbytes), "copy on the device")
 
@@ -273,11 +329,11 @@ class Runtime:
         return int(kernel.get_work_group_info(self._cl.kernel_work_group_info.WORK_GROUP_SIZE, handle_of(self.device)))
 
 
-def _call(kernel: Any, launch: Launch) -> Call:
-    return kernel, (hint(launch.groups) * launch.group_size,), (launch.group_size,)
+def _with_sizes(kernel: Any, call: Call) -> _Arguments:
+    return kernel, (hint(call.groups) * call.group_size,), (call.group_size,)
 
 
-def _title(command: Launch | str) -> str:
+def _title(command: Call | str) -> str:
     if isinstance(command, str):
         return f"a transfer ({command})"
     origins = (command.steps[0] if command.steps else command).origins

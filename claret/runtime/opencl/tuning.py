@@ -3,9 +3,10 @@
 import json
 from collections.abc import Mapping
 
-from claret.cl_kernels.backend import Tile
 from claret.runtime.opencl import cache
 from claret.runtime.opencl.devices import Device
+
+Tile = tuple[int, ...]
 
 
 def stored_tiles(device: Device) -> dict[str, Tile]:

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from claret.errors import InputError, suggest
 from claret.geometry import BOOL, OBJECT, Array, DType, Shape
 from claret.runtime import ir
-from claret.runtime.lowering.values import TypedMap, flatten, unflatten
+from claret.runtime.ir.flattening import TypedMap, flatten, unflatten
 from claret.runtime.model.tensors import TensorSpec, working_dtype
 from claret.runtime.opencl.resident import DeviceArray
 
@@ -32,6 +32,45 @@ class Interface(Protocol):
 
     @property
     def outputs(self) -> list[TensorSpec]: ...
+
+
+class SessionInterface:
+    """A session's inputs and outputs. Arrays that need no conversion, as most do, take a short way."""
+
+    def __init__(self, inputs: list[TensorSpec], overridable: list[TensorSpec], outputs: list[TensorSpec]) -> None:
+        self.inputs = inputs
+        self.overridable = overridable
+        self.outputs = outputs
+        self.input_names = [spec.name for spec in inputs]
+        self._plain_inputs = [(x.name, working_dtype(x.dtype), x) for x in inputs if _is_plain(x) and x.dtype != OBJECT]
+        self._plain_outputs = [x.name for x in outputs if _is_plain(x) and x.dtype == working_dtype(x.dtype)]
+
+    def prepare(self, inputs: Inputs, known_shapes: Mapping[str, Shape]) -> dict[str, Array]:
+        """`prepare_inputs`. The known shapes have passed it before."""
+        names = self.input_names
+        given = {names[0]: inputs} if type(inputs) is np.ndarray and len(names) == 1 else inputs
+        if type(given) is dict and len(given) == len(names) == len(self._plain_inputs):
+            arrays = {}
+            for name, dtype, spec in self._plain_inputs:
+                arrays[name] = x = given.get(name, NotImplemented)
+                is_ready = type(x) is np.ndarray and x.dtype == dtype
+                if not (is_ready and (x.shape == known_shapes.get(name) or _fits(spec, x.shape))):
+                    break
+            else:
+                return arrays
+        return prepare_inputs(self, inputs)
+
+    def present(self, results: dict[str, Array]) -> Outputs:
+        if len(self._plain_outputs) == len(self.outputs):
+            try:
+                return {name: results[name] for name in self._plain_outputs}
+            except KeyError:  # an output that declares no type is a sequence
+                pass
+        return present_outputs(self, results)
+
+
+def _is_plain(spec: TensorSpec) -> bool:
+    return spec.kind == "tensor" and not spec.optional
 
 
 def as_array(value: Any, what: str) -> Array:
@@ -61,7 +100,7 @@ def _convert_values(value: Any, what: str) -> Array:
             value = value.cpu() if hasattr(value, "cpu") else value
         elif hasattr(value, "__dlpack__") and not hasattr(value, "__array__"):
             value = np.from_dlpack(value) if value.__dlpack_device__()[0] == 1 else np.from_dlpack(value, device="cpu")
-        if np.ma.is_masked(value):
+        if type(value) is not np.ndarray and np.ma.is_masked(value):  # np.ma is slow to import
             raise ValueError("some of its values are masked")
         return np.asarray(value)
     except (TypeError, ValueError, RuntimeError, BufferError) as error:

@@ -2,50 +2,56 @@
 
 import functools
 import os
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import closing
 from dataclasses import replace
-from types import SimpleNamespace
 from typing import Any, cast
 
-import numpy as np
+import xxhash
 
-from claret.errors import ClaretError, DeviceError, InputError
-from claret.geometry import BOOL, INT32, Array, OperandType
+from claret import limits
+from claret.errors import InputError
+from claret.geometry import BOOL, Array, OperandType
 from claret.runtime import ir
 from claret.runtime.compiler.passes.placement import Pins
-from claret.runtime.compiler.passes.precision import HalfOverflowError
-from claret.runtime.execution.dynamic_shapes import DynamicAxes
-from claret.runtime.execution.engine import Engine, Tracer
+from claret.runtime.execution.engine import Engine
 from claret.runtime.execution.kv_cache import StateValues
 from claret.runtime.execution.recurrent_state import RecurrentState
 from claret.runtime.execution.replay import Feeds
 from claret.runtime.ir.evaluate import Probe
+from claret.runtime.ir.flattening import flatten, unflatten
 from claret.runtime.ir.leaves import StateKey
 from claret.runtime.lowering.batch import BatchTracer
-from claret.runtime.lowering.context import RUN_COUNT, Context, Training, Watcher
+from claret.runtime.lowering.context import Context, Training, Watcher
+from claret.runtime.lowering.registry import CUSTOM_OPS
 from claret.runtime.lowering.support import check_supported
-from claret.runtime.lowering.values import Value, flatten, unflatten
+from claret.runtime.lowering.values import Value
 from claret.runtime.model.files import FilePath
 from claret.runtime.model.mapping import check_readable
 from claret.runtime.model.model import Model, ModelSource, load
 from claret.runtime.model.transforms.transform import Snapshot, Transform, from_file, to_file
 from claret.runtime.opencl.devices import Device
-from claret.session.core.arrays import Inputs, Interface, Outputs, prepare_inputs, present_outputs
+from claret.session.core.arrays import Outputs, SessionInterface
 from claret.session.core.dumps import Dump, Dumper
-from claret.session.core.engines import check_pairs, checked_pins, open_engine, open_workspace
+from claret.session.core.engines import check_pairs, checked_pins, open_engine, open_workspace, plans_of
 from claret.session.core.group import Group
+from claret.session.core.inference import Inference
+from claret.session.core.last_position import last_position
 from claret.session.core.observing import Handle, Observer
 from claret.session.core.options import check_choice, check_whole
 from claret.session.core.reshaping import with_new_shapes
 from claret.session.core.samples import sample_inputs
 from claret.session.core.weights import NewWeights, Weights
 
-LABELS = "\0labels/"  # begins the names of the inputs that hold labels
 
+class SessionCore(Inference):
+    """The core takes the options of `Session`.
 
-class SessionCore:
-    """The core takes the options of `Session`. `constants` names the Constant nodes that count as weights."""
+    Args:
+        constants: The Constant nodes that count as weights.
+        saves_plans: For a session whose every trace is `trace_run`.
+        restored: An open engine, and the names of the weights that it holds. The model then lacks their values.
+    """
 
     def __init__(
         self,
@@ -64,14 +70,16 @@ class SessionCore:
         use_binaries: bool = False,
         constants: Collection[str] = (),
         precisions: Sequence[str] = ("float32", "tf32", "bfloat16", "float16"),
+        saves_plans: bool = False,
+        restored: tuple[Engine, Sequence[Any]] | None = None,
     ) -> None:
-        self.precision = check_choice("precision", precision, precisions)
-        self.operands = cast(OperandType, "float16" if self.precision == "mixed" else self.precision)
+        precision = check_choice("precision", precision, precisions)
+        self.operands = cast(OperandType, "float16" if precision == "mixed" else precision)
         loaded = load(model)
         pairs = state or {}
         check_supported(loaded)
         check_pairs(pairs, loaded, group is not None)
-        limits = [
+        max_batch, max_length = [
             None if x is None else check_whole(name, x, 1)
             for name, x in [("max_batch", max_batch), ("max_length", max_length)]
         ]
@@ -81,67 +89,59 @@ class SessionCore:
             )
         dump = dump or os.environ.get("CLARET_DUMP_CONFIG")
         pins = checked_pins(pin, loaded)
-        self._dumper = Dumper(dump, loaded) if dump else None
-        self._observers = (self._dumper.observer,) if self._dumper else tuple[Observer, ...]()
-        self.runs = 0
-        self._closed = False
-        self._last_shapes = dict[str, tuple[int, ...]]()
-        self._overflowed = frozenset[ir.Origin | None]()  # the nodes whose results float16 could not hold
+        dumper = Dumper(dump, loaded) if dump else None
         self.metadata: dict[str, str] = {}  # joins the model's own in every snapshot
         self.writes_files = True
         self.source = loaded.extras.source_only()
         self.transforms: Sequence[Transform] = ()  # those that have made the model from the file's
+        self.digest = ""  # of the model, if its plans are saved
 
-        workspace = group._join() if group else open_workspace(device, kernels)
+        workspace = restored[0].workspace if restored else group._join() if group else open_workspace(device, kernels)
         with workspace.lock:
-            self.engine = open_engine(workspace, fallback, pins)
+            super().__init__(restored[0] if restored else open_engine(workspace, fallback, pins), precision)
             self._state_values = group.state if group else StateValues(workspace)
+            self.weights = Weights(self.engine.store, precision == "float16")
             try:
-                self.weights = Weights(loaded, constants, self.engine.store, self.precision == "float16", group)
+                if restored:
+                    self.weights.take_over(loaded, restored[1])
+                else:
+                    self.weights.load(loaded, constants, group)
             except BaseException:
                 self.close()
                 raise
-        self.recurrent = RecurrentState(loaded, pairs, self.engine, self._state_values, (limits[0], limits[1]))
+        if dumper:
+            self._observers = (dumper.observer,)
+            self.before_run = dumper.start_run
+        self.recurrent = RecurrentState(loaded, pairs, self.engine, self._state_values, (max_batch, max_length))
+        self.continuing = self.recurrent if pairs else None
         self._adopt_model()
         if use_binaries and (runtime := self.engine.runtime):
             binaries = loaded.extras.programs.get(runtime.device.identity, {})
             for binary in binaries.values():
                 check_readable(binary)
             runtime.programs.adopt({kernels: bytes(binary) for kernels, binary in binaries.items()})
-
-    def run(self, inputs: Inputs, on_device: bool | Collection[str] = False) -> Outputs:
-        arrays = prepare_inputs(self.interface, inputs)
-        names = [spec.name for spec in self.interface.outputs]
-        kept = frozenset(names if on_device is True else [check_choice("on_device", x, names) for x in on_device or ()])
-        trace = functools.partial(self.trace_run, kept | set(self.recurrent.pairs.values()))
-        with self.using():
-            if self.recurrent.pairs:
-                results = self.recurrent.run(arrays, trace, self.replay, ("run", kept, self._observers))
-            else:
-                results = self.replay(("run", kept), functools.partial(trace, arrays), arrays, dynamic=True)
-            self._last_shapes = {
-                spec.name: arrays[spec.name].shape for spec in self.interface.inputs if spec.name in arrays
-            }
-            return present_outputs(self.interface, results)
+        if saves_plans and not group and _may_save_plans(loaded):
+            self.digest = xxhash.xxh3_128_hexdigest(loaded.skeleton.SerializeToString(deterministic=True))
+            options = precision, dict(pairs), max_length, max_batch, kernels
+            self.engine.saved = plans_of(self.engine, self.digest, self.model.payloads, options)
 
     def close(self) -> None:
         with self.engine.workspace.lock:
-            if not self._closed:
-                self._closed = True
-                if self.engine.workspace.users == 1:
-                    self._state_values.close()
-                self.engine.close()
+            if not self.engine.is_closed and self.engine.workspace.users == 1:
+                self._state_values.close()
+            super().close()
 
     def _adopt_model(self) -> None:
         self.model = model = self.weights.model
         self._tracer = BatchTracer(model)
         pairs = self.recurrent.pairs
-        self._dynamic = DynamicAxes({spec.name: spec.shape for spec in model.inputs if spec.kind == "tensor"}, LABELS)
-        self.interface: Interface = SimpleNamespace(
-            inputs=[spec for spec in model.inputs if spec.name not in pairs],
-            overridable=model.overridable + [replace(x, optional=True) for x in model.inputs if x.name in pairs],
-            outputs=[spec for spec in model.outputs if spec.name not in pairs.values()],
+        state = [spec for spec in model.inputs if spec.name in pairs]
+        interface = SessionInterface(
+            [spec for spec in model.inputs if spec.name not in pairs],
+            model.overridable + [replace(spec, optional=True) for spec in state],
+            [spec for spec in model.outputs if spec.name not in pairs.values()],
         )
+        self.set_interface(interface, state)
 
     def snapshot(self) -> Snapshot:
         """The model as the session runs it. It reads from the session, so it is good only inside `using`."""
@@ -186,13 +186,14 @@ class SessionCore:
 
         def run(model: Model) -> Outputs:
             with closing(SessionCore(model, "cpu")) as trial:
-                return trial.run(sample_inputs(model, self._last_shapes))
+                return trial.run(sample_inputs(model, self.last_shapes))
 
         model = with_new_shapes(self.snapshot().model, values, run)
         return functools.partial(self._replace_model, model, values, reshaped)
 
     def _replace_model(self, model: Model, values: Mapping[str, Array], reshaped: Collection[str] = ()) -> None:
         """What an optimizer keeps for a reshaped weight no longer fits, and goes."""
+        self.engine.saved = None  # they are another model's
         self.engine.forget_plans()
         self.recurrent.forget_plans()
         store = self.engine.store
@@ -208,47 +209,11 @@ class SessionCore:
         self._observers += (observer,)
         return Handle(remove)
 
-    def replay(
-        self,
-        cache_key: Hashable,
-        trace: Tracer,
-        arrays: Feeds,
-        next_inputs: Callable[[], list[Array]] | None = None,
-        dynamic: bool = False,
-    ) -> dict[str, Any]:
-        """`dynamic` is for a trace that gets its inputs from `trace`."""
-        with self.using() as engine:
-            self.runs = (self.runs + 1) % 2**31
-            if self._dumper:
-                self._dumper.start_run()
-            feeds = {**arrays, RUN_COUNT: np.array(self.runs, INT32)}
-
-            def trace_graph(probe: Probe) -> ir.Graph:
-                return replace(trace(probe), overflowed=self._overflowed)
-
-            while True:
-                try:
-                    engine.store.check_files()
-                    results = engine.run(
-                        (cache_key, self._observers),
-                        trace_graph,
-                        feeds,
-                        next_inputs,
-                        self._dynamic if dynamic else None,
-                    )
-                    engine.store.check_files()  # one may have been overwritten meanwhile
-                    return results
-                except MemoryError as error:
-                    raise DeviceError(f"the host is out of memory ({error}); try a smaller batch") from error
-                except HalfOverflowError as error:
-                    if error.origin in self._overflowed:
-                        raise
-                    self._overflowed |= {error.origin}
-                    engine.forget_plans()
-
-    def trace_run(self, resident: frozenset[str], arrays: Feeds, probe: Probe) -> ir.Graph:
+    def trace_run(self, resident: frozenset[str], arrays: Feeds, probe: Probe, last_of: str = "") -> ir.Graph:
         context, _, outputs = self.trace(probe, arrays)
         results = flatten(outputs, ir.constant([], BOOL))
+        if last_of:
+            results[last_of] = last_position(results[last_of])
         return context.graph(results, resident=resident.intersection(results), precision=self.operands)
 
     def trace(
@@ -268,9 +233,8 @@ class SessionCore:
         )
         return context, leaves | weights, outputs
 
-    @contextmanager
-    def using(self) -> Iterator[Engine]:
-        with self.engine.workspace.lock:
-            if self._closed:
-                raise ClaretError("the session is closed")
-            yield self.engine
+
+def _may_save_plans(model: Model) -> bool:
+    """Nothing of a model from memory goes to disk. A user's op may mean something else in the next process."""
+    has_custom_op = any(op.op_type in CUSTOM_OPS for op in model.structure.ops)
+    return bool(limits.max_plan_bytes and model.extras.origin.path and not has_custom_op)

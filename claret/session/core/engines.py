@@ -1,30 +1,56 @@
 """Checks a session's options for its engine, and opens that."""
 
+from __future__ import annotations
+
+import functools
 import os
 from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
-from claret.cl_kernels.backends import BACKENDS
 from claret.errors import DeviceError, InputError, suggest
-from claret.runtime.compiler.passes.placement import Pins
-from claret.runtime.execution.engine import Engine, Workspace
-from claret.runtime.execution.self_tests import backend_for
-from claret.runtime.model.model import Model
+from claret.runtime.execution.encoding import Constants
+from claret.runtime.execution.engine import Engine
+from claret.runtime.execution.saved_plans import SavedPlans
+from claret.runtime.execution.workspace import Workspace
 from claret.runtime.opencl import devices
 from claret.runtime.opencl.devices import Device
 from claret.runtime.opencl.runtime import Runtime
 from claret.session.core.options import check_choice
 
+if TYPE_CHECKING:
+    from claret.cl_kernels.backend import Backend
+    from claret.runtime.compiler.passes.placement import Pins
+    from claret.runtime.model.model import Model
+
 _BY_CHOICE = "device='cpu' was requested"  # which is no fallback
 
 
-def open_workspace(request: str | Device | None, kernels: str | None) -> Workspace:
-    name = kernels or os.environ.get("CLARET_KERNELS") or None
-    name = name and check_choice("kernels", name, tuple(BACKENDS))
+def open_workspace(request: str | Device | None, kernels: str | None, needs_backend: bool = True) -> Workspace:
+    """Unless it is needed now, the back end is imported when the first plan is compiled."""
+    if name := kernels or os.environ.get("CLARET_KERNELS") or None:
+        from claret.cl_kernels.backends import BACKENDS
+
+        name = check_choice("kernels", name, tuple(BACKENDS))
     if not isinstance(request, Device):
         request = devices.resolve(request)
-    if device := request if isinstance(request, Device) else devices.choose(request):
-        return Workspace(Runtime(device, backend_for(device, name)))
-    return Workspace(None, _BY_CHOICE if request == "cpu" else devices.why_no_device())
+    if not (device := request if isinstance(request, Device) else devices.choose(request)):
+        return Workspace(None, _BY_CHOICE if request == "cpu" else devices.why_no_device())
+    open_backend = functools.partial(_open_backend, device, name)
+    is_unasked = request == "auto" and not name and not os.environ.get("CLARET_SIMULATE")
+    return Workspace(Runtime(device, open_backend() if needs_backend else open_backend), may_skip_device=is_unasked)
+
+
+def _open_backend(device: Device, name: str | None) -> Backend:
+    from claret.runtime.execution.self_tests import backend_for
+
+    return backend_for(device, name)
+
+
+def plans_of(engine: Engine, digest: str, constants: Constants, options: tuple[Any, ...]) -> SavedPlans:
+    """`options` are the session's precision, state, max_length, max_batch and kernels."""
+    workspace = engine.workspace
+    made_from = digest, options, engine.fallback, dict(engine.pins), workspace.no_device, workspace.may_skip_device
+    return SavedPlans(made_from, constants, engine.runtime.device if engine.runtime else None)
 
 
 def open_engine(workspace: Workspace, fallback: bool, pins: Pins) -> Engine:

@@ -3,9 +3,9 @@
 import fnmatch
 from collections.abc import Sequence
 
-from claret.runtime.execution.engine import Workspace
 from claret.runtime.execution.kv_cache import StateValues
 from claret.runtime.execution.state import Slot
+from claret.runtime.execution.workspace import Workspace
 from claret.session.core.engines import open_workspace
 
 
@@ -40,5 +40,6 @@ class Group:
 
     def _open(self) -> None:
         self.workspace = open_workspace(*self._options)
+        self.workspace.may_skip_device = False  # the members' weights are to lie in one place
         self.state = StateValues(self.workspace)
         self.weights: dict[str, tuple[Slot, str]] = {}  # with the token that each was loaded with

@@ -1,30 +1,35 @@
 """Session: runs a model on a device, and holds its weights."""
 
+from __future__ import annotations
+
 import functools
+import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, Self, overload
+from typing import TYPE_CHECKING, Any, Self, overload
 
 from claret.errors import InputError
 from claret.geometry import Array
-from claret.runtime.compiler.passes.placement import Pins, Placement
 from claret.runtime.model import files
 from claret.runtime.model.files import FilePath
-from claret.runtime.model.model import Model, ModelSource
 from claret.runtime.model.tensors import TensorSpec
-from claret.runtime.model.transforms.transform import to_file
 from claret.runtime.opencl.allocator import MemoryUse
 from claret.runtime.opencl.devices import Device
+from claret.runtime.plan import Placement
 from claret.runtime.timeline import Timeline
-from claret.session.core import batches, exporting
+from claret.session.core import batches, saved_models
 from claret.session.core.arrays import Inputs, Outputs, prepare_inputs
-from claret.session.core.core import SessionCore
-from claret.session.core.dumps import Dump
-from claret.session.core.free_batch import FreeBatch
-from claret.session.core.group import Group
-from claret.session.core.observing import Handle, NodeCallback, Observer, chosen_nodes
+from claret.session.core.inference import Inference
 from claret.session.core.options import check_whole
-from claret.session.core.weights import NewWeights
+
+if TYPE_CHECKING:  # these need onnx or the compiler, which a session that replays saved plans never imports
+    from claret.runtime.compiler.passes.placement import Pins
+    from claret.runtime.model.model import Model, ModelSource
+    from claret.session.core.core import SessionCore
+    from claret.session.core.dumps import Dump
+    from claret.session.core.group import Group
+    from claret.session.core.observing import Handle, NodeCallback
+    from claret.session.core.weights import NewWeights
 
 
 class Session:
@@ -71,10 +76,34 @@ class Session:
         dump: Dump | FilePath | None = None,
         use_binaries: bool = False,
     ) -> None:
-        more: dict[str, Any] = {"group": group, "pin": pin, "dump": dump, "use_binaries": use_binaries}
-        self._core = SessionCore(
-            model, device, kernels, fallback, precision, state, max_length=max_length, max_batch=max_batch, **more
+        more: dict[str, Any] = {"max_length": max_length, "max_batch": max_batch, "group": group}
+        more |= {"pin": pin, "dump": dump}
+        is_plain = (
+            precision == "float32" and not use_binaries and all(x is None for x in (kernels, state, *more.values()))
         )
+        entry = saved_models.entry_for(model) if is_plain and not os.environ.get("CLARET_DUMP_CONFIG") else None
+        if entry and (restored := saved_models.restore(entry, model, device, fallback)):  # type: ignore[arg-type]
+            self._inference = restored
+            return
+        from claret.session.core.core import SessionCore
+
+        self._core = core = SessionCore(
+            model, device, kernels, fallback, precision, state, **more, use_binaries=use_binaries, saves_plans=True
+        )
+        is_whole = not (core.source.origin.dependencies or core.source.mindspore)
+        if entry and core.digest and is_whole and entry == saved_models.entry_for(model):  # and not edited meanwhile
+            saved_models.save(entry, core)
+
+    @functools.cached_property
+    def _inference(self) -> Inference:
+        """What runs the model: the core, or the part of it that the cache has given."""
+        return self._core
+
+    @functools.cached_property
+    def _core(self) -> SessionCore:
+        if isinstance(self._inference, saved_models.RestoredInference):
+            self._inference = self._inference.hand_over()
+        return self._inference  # type: ignore[return-value]
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} on {self.device or 'numpy'}, {self.precision}: {repr(self._core.model)[7:-1]}>"
@@ -82,22 +111,22 @@ class Session:
     @property
     def precision(self) -> str:
         """The precision, as it was given."""
-        return self._core.precision
+        return self._inference.precision
 
     @property
     def device(self) -> Device | None:
         """The OpenCL device, or None on numpy."""
-        return self._core.engine.runtime.device if self._core.engine.runtime else None
+        return self._inference.engine.runtime.device if self._inference.engine.runtime else None
 
     @property
     def inputs(self) -> list[TensorSpec]:
         """What `run` needs."""
-        return list(self._core.interface.inputs)
+        return list(self._inference.interface.inputs)
 
     @property
     def outputs(self) -> list[TensorSpec]:
         """What `run` gives."""
-        return list(self._core.interface.outputs)
+        return list(self._inference.interface.outputs)
 
     @property
     def model(self) -> Model:
@@ -118,7 +147,7 @@ class Session:
         Raises:
             InputError: An input is missing, or has the wrong shape or type, or an index is out of range.
         """
-        return self._core.run(inputs, on_device)
+        return self._inference.run(inputs, on_device)
 
     def predict(self, inputs: Inputs, batch_size: int = 32) -> Outputs:
         """`run`, batch by batch, with the results joined along their first axis.
@@ -130,9 +159,9 @@ class Session:
             >>> session.predict(x, batch_size=5)["output"].shape
             (12, 3)
         """
-        if self._core.recurrent.pairs:
+        if self._inference.continuing:
             raise InputError("a session with `state` would carry it from batch to batch; call `run` instead")
-        return batches.predict(self.run, self._core.interface, inputs, check_whole("batch_size", batch_size, 1))
+        return batches.predict(self.run, self._inference.interface, inputs, check_whole("batch_size", batch_size, 1))
 
     def preview(self, inputs: Inputs) -> list[Placement]:
         """What `placement` would say after a run on these inputs. No kernel is compiled."""
@@ -142,11 +171,11 @@ class Session:
 
     def placement(self) -> list[Placement]:
         """Where each node of the last run or step ran, and why. Nodes that were folded away have no record."""
-        return self._core.engine.placements
+        return self._inference.engine.placements
 
     def memory(self) -> MemoryUse:
         """The session's device memory, or its group's; zeros on numpy."""
-        return self._core.engine.memory
+        return self._inference.engine.memory
 
     def weights(self) -> dict[str, Array]:
         """Copies of the weights, under the file's names and in its layouts."""
@@ -228,6 +257,10 @@ class Session:
         Example:
             >>> session.export("half.onnx", weights="float16")
         """
+        from claret.runtime.model.transforms.transform import to_file
+        from claret.session.core import exporting
+        from claret.session.core.free_batch import FreeBatch
+
         format = files.format_for(path, format, exporting.FORMATS)
         if path is not None and not self._core.writes_files:
             return None
@@ -252,6 +285,8 @@ class Session:
         nodes: Collection[str] | None = None,
     ) -> Handle:
         """Have each node, or those with these names or op types, reported with its tensors. They are not fused."""
+        from claret.session.core.observing import Observer, chosen_nodes
+
         return self._core.observe(Observer(before, after, chosen_nodes(nodes, self._core.model)))
 
     @contextmanager
@@ -262,17 +297,17 @@ class Session:
             >>> with session.trace("trace.json") as timeline:
             ...     outputs = session.run(x)
         """
-        self._core.engine.timeline = timeline = Timeline()
+        self._inference.engine.timeline = timeline = Timeline()
         try:
             yield timeline
         finally:
-            self._core.engine.timeline = None
+            self._inference.engine.timeline = None
             if path is not None:
                 timeline.save(path)
 
     def close(self) -> None:
         """Release the weights and all device memory. Closing twice is harmless."""
-        self._core.close()
+        self._inference.close()
 
     def __enter__(self) -> Self:
         return self

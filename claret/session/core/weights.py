@@ -1,7 +1,7 @@
 """A session's weights: how they enter its store, change, and leave it again."""
 
 import os
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterable, Mapping
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -29,14 +29,24 @@ _LARGEST_HALF = float(np.finfo(FLOAT16).max)
 class Weights:
     """The store owns the values. `model` has only the other tensors', so that the host holds no second copy."""
 
-    def __init__(self, model: Model, also: Container[str], store: StateStore, half: bool, group: Group | None) -> None:
-        """`also` names Constant nodes that count as weights. With `half`, large weights are stored as float16."""
-        self.names = dict.fromkeys(
-            name for name, x in model.weights.items() if x.role is not Role.CONSTANT or name in also
-        )
+    def __init__(self, store: StateStore, half: bool) -> None:
+        """With `half`, large weights are stored as float16."""
+        self.names = dict[str, None]()
         self._store = store
         self._half = half
         self._exact: dict[str, Array] = {}  # what was rounded for the store, to be given back as it came
+
+    def take_over(self, model: Model, names: Iterable[str]) -> None:
+        """The store has their values already."""
+        self.names = dict.fromkeys(names)
+        self.adopt(model)
+
+    def load(self, model: Model, also: Container[str], group: Group | None) -> None:
+        """`also` names Constant nodes that count as weights."""
+        store = self._store
+        self.names = dict.fromkeys(
+            name for name, x in model.weights.items() if x.role is not Role.CONSTANT or name in also
+        )
         values = {name: model.values(name) for name in self.names}
         tokens = {
             name: payloads.key_of(model.weights[name].tensor) or payloads.content_key(x) for name, x in values.items()

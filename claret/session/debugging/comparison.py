@@ -20,8 +20,9 @@ from claret.runtime.compiler import pipeline
 from claret.runtime.compiler.passes.placement import Pins
 from claret.runtime.ir import Node
 from claret.runtime.ir.evaluate import Probe
+from claret.runtime.ir.flattening import flatten
 from claret.runtime.lowering.context import Context, Training, Watcher
-from claret.runtime.lowering.values import Value, flatten
+from claret.runtime.lowering.values import Value
 from claret.runtime.model.model import ModelSource, load
 from claret.runtime.model.structure import Op
 from claret.runtime.model.weights import Role
@@ -189,6 +190,7 @@ def compare(
     ):
         if (runtime := other.engine.runtime) is None:
             raise InputError(f"there is nothing to compare numpy with: device {device!r} is numpy too")
+        other.engine.workspace.may_skip_device = False
         sides = _Sides(host, other, arrays, tolerance)
         report = Comparison(str(runtime.device))
         report.differences += sides.node_by_node(_Mode(backward=False))

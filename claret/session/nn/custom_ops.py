@@ -12,11 +12,9 @@ from claret.errors import InputError
 from claret.geometry import Array, Shape
 from claret.runtime.ir import Node
 from claret.runtime.ir.custom import CUSTOM
-from claret.runtime.lowering.registry import LOWERINGS, lower_directly
+from claret.runtime.lowering.registry import CUSTOM_OPS, LOWERINGS, lower_directly
 from claret.session.nn import tracing
 from claret.session.nn.tensor import Tensor
-
-_registered: set[str] = set()
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,8 +93,8 @@ def register_op(op_type: str, kernel: CustomKernel, domain: str = "") -> None:
     name = f"{domain}.{op_type}" if domain not in ("", "ai.onnx") else op_type
     if not isinstance(kernel, CustomKernel):
         raise InputError(f"kernel must be a claret.CustomKernel, but is {type(kernel).__name__}")
-    if name in LOWERINGS and name not in _registered:
+    if name in LOWERINGS and name not in CUSTOM_OPS:
         raise InputError(f"claret already has the op {name}; give yours a domain of its own")
-    _registered.add(name)
+    CUSTOM_OPS.add(name)
     # Even without a gradient: a step then fails with the node's name, rather than leaving weights behind.
     lower_directly(**{name: functools.partial(_lower, kernel)})

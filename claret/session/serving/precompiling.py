@@ -14,7 +14,7 @@ def with_binaries(model: Model, inputs: Inputs, device: str) -> Model:
         session.run(inputs)
         if (runtime := session._core.engine.runtime) is None:
             raise InputError(f"there is nothing to compile: device {device!r} is numpy")
-        keys = {runtime.programs.key(runtime.backend, launch) for launch in session._core.engine.launches()}
+        keys = {call.digest for call in session._core.engine.launches()}
         binaries = runtime.programs.binaries(keys)
     if keys - {key for held in binaries for key in held}:
         raise DeviceError(f"{runtime.device} gave no binaries, or claret's cache cannot be written")

@@ -23,7 +23,7 @@ def test_the_list_and_the_manual_have_every_pass():
     listed = "".join(inspect.getsource(each.run) for each in pipeline.PASSES)
     assert [x.name for x in pkgutil.iter_modules(passes.__path__) if f" {x.name}." not in listed] == []
     page = (ROOT / "docs" / "architecture.md").read_text()
-    assert re.findall(r"^\| (\w+) \| `(\w+)` \|", page, re.MULTILINE) == [each[:2] for each in pipeline.PASSES]
+    assert re.findall(r"^\| ([a-z]+) \| `(\w+)` \|", page, re.MULTILINE) == [each[:2] for each in pipeline.PASSES]
 
 
 def test_the_printer_shows_symbolic_sizes_and_adds_no_guard():

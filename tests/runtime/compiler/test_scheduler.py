@@ -65,7 +65,7 @@ def test_light_work_between_numpy_ops_stays_with_them(size, expected):
 def test_a_tensor_too_large_for_the_device_goes_to_numpy(simulate):
     simulate(largest_buffer=4096)
     proto = model("(float[N, 5] x) => (float[N, 500] y) { a = Relu(x)\ny = MatMul(a, w) }", w=(5, 500))
-    session, x = claret.Session(proto), normal(3, 5)
+    session, x = claret.Session(proto, "opencl"), normal(3, 5)
     np.testing.assert_allclose(session.run(x)["y"], serve(proto, {"x": x})[0], atol=1e-5)
     assert places(session) == {"a": "opencl", "y": "cpu"}
     assert "larger than one device buffer" in session.placement()[1].reason

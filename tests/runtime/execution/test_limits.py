@@ -40,7 +40,7 @@ def test_kernels_keep_to_the_limits(simulate, launches, group, local):
     runtime = trained_like_numpy(fallback=False)._core.engine.runtime
     assert group // 2 <= max(launch.group_size for launch in launches) <= group
     for launch in launches:
-        kernel = runtime.programs.kernel(runtime.backend, launch)
+        kernel = runtime.programs.kernel(runtime.programs.key(runtime.backend, launch), launch.name)
         used = kernel.get_work_group_info(
             runtime._cl.kernel_work_group_info.LOCAL_MEM_SIZE, devices.handle_of(runtime.device)
         )

@@ -3,11 +3,16 @@
 import collections
 import gc
 import linecache
+import re
+import sys
 
 import numpy as np
 import pytest
 
 import claret
+from claret.cl_kernels.backends import BACKENDS
+from claret.cl_kernels.codegen.body import Apply, Body, Scalar, Store, load
+from claret.cl_kernels.codegen.view import View
 from claret.runtime.opencl import devices
 from claret.runtime.opencl.programs import programs_for
 from claret.runtime.opencl.runtime import Runtime
@@ -194,12 +199,13 @@ def test_outputs_are_downloaded_after_the_last_launch(monkeypatch):
         y = MatMul(early, w)
     }"""
     proto, x, calls = model(text, w=(8, 8)), normal(3, 8), []
-    (session := claret.Session(proto, "opencl")).run(x)
     for name in "enqueue", "read":
         method = getattr(Runtime, name)
         monkeypatch.setattr(
             Runtime, name, lambda *given, method=method: calls.append(method.__name__) or method(*given)
         )
+    (session := claret.Session(proto, "opencl")).run(x)
+    calls.clear()
     for got, expected in zip(session.run(x).values(), serve(proto, {"x": x}), strict=True):
         np.testing.assert_allclose(got, expected, atol=1e-5)
     assert calls == ["enqueue"] + ["read"] * calls.count("read")
@@ -226,3 +232,76 @@ def test_a_large_output_belongs_to_its_caller(kernels, rows, monkeypatch):
             np.testing.assert_allclose(mine, theirs, atol=1e-4)
     is_written_directly = any(np.shares_memory(results[-1]["y"], x) for x in written if isinstance(x, np.ndarray))
     assert is_written_directly == (devices.choose("opencl").type == "cpu")
+
+
+def python_calls(work):
+    calls = []
+    sys.setprofile(lambda _, event, __: event == "call" and calls.append(event))
+    try:
+        work()
+    finally:
+        sys.setprofile(None)
+    return len(calls)
+
+
+@on_numpy_and_opencl
+def test_a_known_call_takes_few_python_calls(device):
+    proto = model("(float[N, 4] x) => (float[N, 3] y) { m = MatMul(x, w)  y = Relu(m) }", w=(4, 3))
+    session, inputs = claret.Session(proto, device), {"x": normal(2, 4)}
+    for _ in range(2):
+        session.run(inputs)
+    assert python_calls(lambda: session.run(inputs)) < (25 if device == "cpu" else 45)
+
+
+def test_the_default_device_leaves_a_small_graph_to_numpy_by_its_size():
+    def places(session, rows):
+        x = normal(rows, 5)
+        np.testing.assert_allclose(session.run(x)["y"], serve(mlp(), {"x": x})[0], atol=1e-5)
+        return {(record.device, "too small" in record.reason) for record in session.placement()}
+
+    session = claret.Session(mlp())
+    assert [places(session, rows) for rows in (3, 50_000, 4)] == [{("cpu", True)}, {("opencl", False)}, {("cpu", True)}]
+    assert session.preview(normal(4, 5)) == session.placement()
+    for options in {"device": "opencl"}, {"kernels": "cpu"}, {"fallback": False}:
+        assert places(claret.Session(mlp(), **options), 3) == {("opencl", False)}
+
+
+def test_plans_for_growing_sizes_share_their_temporaries():
+    text = """(float[N, 16] x) => (float[M] y) {
+        h = MatMul(x, a)  r = Relu(h)  o = MatMul(r, b)  s = Reshape(o, flat)  kept = Greater(s, zero)
+        y = Compress(s, kept)
+    }"""
+    proto = model(text, a=(16, 256), b=(256, 1), flat=np.int64([-1]), zero=np.float32(0))
+    used, fresh, x = claret.Session(proto, "opencl"), claret.Session(proto, "opencl"), normal(4000, 16)
+    for rows in 500, 1000, 2000, 3000, 4000, 500:
+        np.testing.assert_allclose(used.run(x[:rows])["y"].sum(), serve(proto, {"x": x[:rows]})[0].sum(), 1e-4)
+    fresh.run(x)
+    assert used.memory().live < 1.3 * fresh.memory().live
+
+
+@backends
+def test_repeated_launches_run_as_often_as_a_size_says(kernels, monkeypatch):
+    """The back end turns a sum over rows into a loop that adds one for each."""
+
+    def count_rows(backend, recorder, body, operand, axes):
+        (total,) = (sink.view.without_repeats() for sink in body.sinks)
+        counter = View.fresh(total.shape, total.dtype)
+        backend.launch_elementwise(recorder, Body((Store(Scalar(total.dtype, np.float32(0)), total),)), total.shape)
+        with recorder.repeating(operand.shape[0]):
+            more = Apply(total.dtype, "{0} + 1", operands=(load(total),))
+            backend.launch_elementwise(recorder, Body((Store(more, counter),)), total.shape)
+            backend.launch_elementwise(recorder, Body((Store(load(counter), total),)), total.shape)
+
+    monkeypatch.setattr(BACKENDS[kernels], "launch_reduction", count_rows)
+    proto = model("(float[N, 3] x) => (float[1, 3] y) { y = ReduceSum(x, axes) }", axes=np.int64([0]))
+    session = claret.Session(proto, "opencl", kernels)
+    assert [session.run(normal(rows, 3))["y"].tolist() for rows in (4, 9)] == [[[4] * 3], [[9] * 3]]
+
+
+def test_a_plan_can_be_printed(monkeypatch, capsys):
+    monkeypatch.setenv("CLARET_PRINT_IR", "plan")
+    proto = model("(float[N, 4] x) => (float[N, 3] y) { m = MatMul(x, w)  y = Relu(m) }", w=(4, 3))
+    claret.Session(proto, "opencl").run(normal(8, 4))
+    text = capsys.readouterr().err
+    for line in r"b1 = state 'w', 48 bytes", r"upload %0 to b\d", r"launch \w+\(b", r"download b\d as float32\[~8, 3\]":
+        assert re.search(line, text), text

@@ -228,3 +228,41 @@ def test_the_standard_attention_op_holds_no_mask_or_scores():
     with claret.Session(proto, "opencl", "cpu") as session:
         assert error(session.run(inputs)["y"], serve(proto, inputs)[0]) < 1e-5
         assert session.memory().peak < 1024**2 * 4 / 2
+
+
+@on_every_target
+def test_a_cache_keeps_its_plans_when_the_batch_size_changes(target):
+    def converse(rows, length):
+        ids = tokens(rows, length + 2)
+        session.reset_state()
+        got = [session.run(decoder_inputs(proto, ids[:, :length]))["logits"]]
+        got += [session.run(decoder_inputs(proto, ids[:, at : at + 1], at))["logits"] for at in (length, length + 1)]
+        assert error(np.concatenate(got, 1), serve(proto, decoder_inputs(proto, ids))[0]) < 1e-5
+
+    proto = language.fused_decoder()
+    session = claret.Session(proto, state=CACHES, **target)
+    converse(3, 5), converse(2, 5)
+    with session.trace() as timeline:
+        converse(3, 6), converse(2, 7)
+    assert "compile" not in {span.activity for span in timeline.spans}
+
+
+@pytest.mark.parametrize("device", ["cpu", "opencl"])
+@pytest.mark.parametrize(
+    "head",
+    [
+        "y = MatMul(h, w)",
+        "m = MatMul(h, w)  s = Add(m, b)  y = Tanh(s)",
+        "f = Flatten<axis = 2>(h)  g = Gemm(f, w, b)  y = Reshape(g, shape)",
+    ],
+)
+def test_only_the_last_position_of_an_output_is_computed(head, device):
+    text = f"(float[2, T, 8] x) => (float[2, T, 100] y) {{ h = Softmax<axis = 1>(x)  {head} }}"
+    proto = model(text, w=(8, 100), b=(100,), shape=np.int64([2, -1, 100]))
+    session = claret.Session(proto, device)
+    for length in 5, 1, 30:
+        x = normal(2, length, 8)
+        with session.trace() as timeline:
+            got = session._core.run(x, last_of="y")["y"]
+        np.testing.assert_allclose(got, serve(proto, {"x": x})[0][:, -1:], atol=1e-5, strict=True)
+        assert sum(span.flops for span in timeline.spans) == 2 * 2 * 8 * 100

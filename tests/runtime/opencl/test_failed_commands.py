@@ -34,6 +34,8 @@ class Faults:
                 return real(*arguments, **options)[0], FAILED
             return FAILED
 
+        if name == "enqueue_copy":  # or the host would copy by itself
+            monkeypatch.setattr(devices.Device, "is_coherent", False)
         real = getattr(cl, name)
         self.arm(lambda _: False)
         monkeypatch.setattr(cl, name, enqueue)

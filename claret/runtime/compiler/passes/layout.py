@@ -11,7 +11,6 @@ from claret.cl_kernels.backend import Backend
 from claret.cl_kernels.codegen.view import Blocks, Storage, View
 from claret.geometry import Axes
 from claret.runtime.compiler.passes.narrow_weights import widens_weight
-from claret.runtime.compiler.passes.panels import Panels
 from claret.runtime.ir.attention import ATTENTION, ATTENTION_GRADIENT
 from claret.runtime.ir.caches import APPEND
 from claret.runtime.ir.custom import CUSTOM
@@ -26,6 +25,7 @@ from claret.runtime.ir.quantized import DEQUANTIZE
 from claret.runtime.ir.recurrence import RECURRENCE
 from claret.runtime.ir.views import BROADCAST, PERMUTE, RESHAPE
 from claret.runtime.ir.windows import CONV, CONV_INPUT_GRADIENT, CONV_WEIGHT_GRADIENT
+from claret.runtime.plan import Panels
 from claret.symbolic import is_symbolic
 
 

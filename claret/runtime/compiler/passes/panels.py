@@ -1,12 +1,10 @@
 """Holds a large frozen matrix once: in the panels that the back end's GEMM reads, with no plain copy beside them."""
 
 from collections.abc import Container
-from dataclasses import dataclass, replace
-
-import numpy as np
+from dataclasses import replace
 
 from claret.cl_kernels.backend import Backend
-from claret.geometry import FLOAT16, FLOAT32, INT32, Array, Shape, ceil_div
+from claret.geometry import FLOAT16, FLOAT32, INT32
 from claret.runtime import ir
 from claret.runtime.compiler.rewrite import on_device, rewrite
 from claret.runtime.ir.graph import Graph
@@ -15,30 +13,9 @@ from claret.runtime.ir.leaves import STATE, StateName
 from claret.runtime.ir.matmuls import MATMUL
 from claret.runtime.ir.node import Node
 from claret.runtime.ir.views import PERMUTE
+from claret.runtime.plan import Panels
 
 _SMALLEST_MATRIX = 2**17  # elements
-
-
-@dataclass(frozen=True)
-class Panels:
-    """A matrix that is cut along `axis`, and stored as (panel, the other axis, width). Zeros fill the last panel."""
-
-    axis: int
-    width: int
-
-    def shape(self, matrix: Shape) -> Shape:
-        return ceil_div(matrix[self.axis], self.width), matrix[1 - self.axis], self.width
-
-    def pack(self, matrix: Array, into: Array) -> None:
-        columns = np.moveaxis(matrix, self.axis, 1)
-        into[-1] = 0
-        for at, panel in enumerate(into):
-            part = columns[:, at * self.width : (at + 1) * self.width]
-            panel[:, : part.shape[1]] = part
-
-    def unpack(self, panels: Array, shape: Shape) -> Array:
-        columns = panels.transpose(1, 0, 2).reshape(panels.shape[1], -1)[:, : shape[self.axis]]
-        return np.moveaxis(columns, 1, self.axis)
 
 
 def use_panels(graph: Graph, backend: Backend, free: Container[StateName], chosen: dict[StateName, Panels]) -> Graph:

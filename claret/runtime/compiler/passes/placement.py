@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Literal
 
 from claret.cl_kernels.backend import Backend
 from claret.cl_kernels.codegen.types import ELEMENT_TYPES
@@ -13,30 +12,31 @@ from claret.runtime.ir.caches import APPEND
 from claret.runtime.ir.custom import CUSTOM
 from claret.runtime.ir.graph import Graph, readers
 from claret.runtime.ir.host import DOWNLOAD, UPLOAD
-from claret.runtime.ir.indexing import SCATTER
+from claret.runtime.ir.indexing import ARGSORT, GATHER, SCATTER
 from claret.runtime.ir.leaves import INPUT
+from claret.runtime.ir.matmuls import MATMUL
 from claret.runtime.ir.node import Kind, Node
 from claret.runtime.ir.quantized import DEQUANTIZE
-from claret.runtime.ir.views import BROADCAST, before_views
-from claret.runtime.ir.work import has_inner_loop
-from claret.symbolic import hint
+from claret.runtime.ir.views import BROADCAST, CONCAT, before_views
+from claret.runtime.ir.work import flops, has_inner_loop
+from claret.runtime.plan import Placement
+from claret.symbolic import steering_hint
 
 # Rough costs in seconds. They only have to tell a cheap stretch of ops from a dear one.
 _TRANSFER_LATENCY, _TRANSFER_PER_BYTE = 50e-6, 0.25e-9
 _NUMPY_LATENCY = 2e-6
 _NUMPY_PER_ELEMENT = 0.5e-9
 
+# For a whole graph, in nanoseconds: what numpy takes to start each op, and what a device takes for a run and a launch.
+_NUMPY_STARTS = {
+    Kind.VIEW: 1000, Kind.ELEMENTWISE: 1500, Kind.REDUCTION: 4000, Kind.HOST: 0,
+    MATMUL: 3000, CONCAT: 2000, ARGSORT: 4000, GATHER: 10_000,
+}  # fmt: skip
+_DEVICE_RUN, _DEVICE_LAUNCH = 80_000, 4000
+_FLOPS_A_NANOSECOND = 16
+_TOO_SMALL = "the whole graph is too small to repay a launch"
+
 Pins = Mapping[str, str]  # from a node's name or an op type to "opencl" or "cpu"
-
-
-@dataclass(frozen=True)
-class Placement:
-    """Where a model's node, the loss or the optimizer ran. A node that ran partly on each has two records."""
-
-    node: str
-    op: str
-    device: Literal["opencl", "cpu"]
-    reason: str
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,7 @@ class Policy:
     no_device: str = ""  # why there is no back end, if there is none
     fallback: bool = True
     pins: Pins = field(default_factory=dict)
+    may_skip_device: bool = False  # whether a graph that is too small for it goes to numpy
 
     def pin(self, node: Node) -> str | None:
         """A node's name counts before its type."""
@@ -67,6 +68,8 @@ def place(graph: Graph, policy: Policy, placements: list[Placement]) -> Graph:
     if stuck := {node: reason for node, reason in on_host.items() if pins.get(node) == "opencl"}:
         raise DeviceError(_refusal("these are pinned to OpenCL, but cannot run there", stuck))
     on_host |= {node: "it is pinned there" for node, pin in pins.items() if pin == "cpu"}
+    if policy.may_skip_device and _is_too_small(graph, nodes):
+        on_host = {x: _TOO_SMALL for x in ops if x not in requested} | on_host
     may_move = bool(on_host) and policy.fallback
     on_host |= requested
     for region in _regions(ops, on_host, users) if may_move else ():
@@ -113,6 +116,31 @@ def _unsupported_reason(node: Node, policy: Policy) -> str:
     return backend.unsupported_reason(node.op.name, node, node.inputs, node.attrs)
 
 
+def _is_too_small(graph: Graph, nodes: list[Node]) -> bool:
+    """Whether numpy would end before a device could. That follows from sizes alone, under a guard.
+
+    Work on a device's state, or in a device's own precision, stays there.
+    """
+    if graph.updates or graph.volatile or graph.resident or graph.precision != "float32":
+        return False
+    ops = [node for node in nodes if node.op.kind is not Kind.LEAF]
+    if any(node.op not in _NUMPY_STARTS and node.op.kind not in _NUMPY_STARTS for node in ops):
+        return False
+    varying = {node for node in nodes if node.op is INPUT}
+    spare = _DEVICE_RUN
+    for node in ops:
+        if not varying.isdisjoint(node.inputs):  # small work on weights alone is done once
+            varying.add(node)
+            spare -= _NUMPY_STARTS.get(node.op) or _NUMPY_STARTS[node.op.kind]
+            spare += 0 if node.op.kind in (Kind.VIEW, Kind.ELEMENTWISE, Kind.HOST) else _DEVICE_LAUNCH
+    if spare < 0:
+        return False
+    work = [node for node in ops if node.op.kind not in (Kind.VIEW, Kind.HOST)]
+    read = sum(x.size for node in work if node.op.kind is not Kind.ELEMENTWISE for x in node.inputs)
+    made = sum(node.size * (1 + node.op.cost // 8) for node in work)
+    return (read // 4 + made + sum(map(flops, work)) // _FLOPS_A_NANOSECOND) < spare
+
+
 def _refusal(problem: str, on_host: dict[Node, str]) -> str:
     causes = list(dict.fromkeys(f"{node.origin or node.op} ({reason})" for node, reason in on_host.items()))
     more = f"; and {len(causes) - 5} more" if len(causes) > 5 else ""
@@ -146,9 +174,10 @@ def _not_worth_moving(region: list[Node], on_host: dict[Node, str], users: dict[
         or any(has_inner_loop(node) or node.op is APPEND or node.op.expand for node in work)
     ):
         return ""
-    copying = sum(_TRANSFER_LATENCY + hint(x.size) * x.dtype.itemsize * _TRANSFER_PER_BYTE for x in uploads | downloads)
+    copied = (steering_hint(x.size) * x.dtype.itemsize for x in uploads | downloads)
+    copying = sum(_TRANSFER_LATENCY + nbytes * _TRANSFER_PER_BYTE for nbytes in copied)
     working = sum(
-        _NUMPY_LATENCY + max(hint(x.size) for x in (node, *node.inputs)) * _NUMPY_PER_ELEMENT for node in work
+        _NUMPY_LATENCY + max(steering_hint(x.size) for x in (node, *node.inputs)) * _NUMPY_PER_ELEMENT for node in work
     )
     return (
         "it lies between numpy ops, and copying its tensors would cost more than it does" if working < copying else ""

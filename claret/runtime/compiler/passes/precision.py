@@ -9,7 +9,6 @@ from dataclasses import replace
 
 from claret.cl_kernels.backend import Backend
 from claret.cl_kernels.codegen.types import HALF_OVERFLOW
-from claret.errors import ClaretError
 from claret.geometry import BFLOAT16, FLOAT16, FLOAT32
 from claret.runtime import ir
 from claret.runtime.compiler.passes.fusion import Fusion
@@ -17,10 +16,10 @@ from claret.runtime.compiler.passes.recomputation import forward_pass, in_model
 from claret.runtime.compiler.rewrite import rewrite
 from claret.runtime.ir.custom import CUSTOM
 from claret.runtime.ir.elementwise import COPY
-from claret.runtime.ir.graph import Check, Graph, readers
+from claret.runtime.ir.graph import Check, Graph, HalfOverflowError, readers
 from claret.runtime.ir.indexing import SCATTER
 from claret.runtime.ir.leaves import INPUT
-from claret.runtime.ir.node import Kind, Node, Origin
+from claret.runtime.ir.node import Kind, Node
 from claret.runtime.ir.reductions import MAX
 from claret.runtime.ir.views import before_views, uniform_value
 from claret.runtime.ir.windows import CONV_WEIGHT_GRADIENT
@@ -28,12 +27,6 @@ from claret.runtime.ir.work import GEMMS
 
 _STORAGE = {"float16": FLOAT16, "bfloat16": BFLOAT16}
 _MOST_SINGLE_OVERFLOWS = 4  # each costs a new plan, so after these all that follows an overflow stays float32
-
-
-class HalfOverflowError(ClaretError):
-    def __init__(self, origin: Origin | None) -> None:
-        super().__init__(f"{origin} makes a value that is too large for float16")
-        self.origin = origin
 
 
 def narrow(graph: Graph, backend: Backend | None) -> Graph:

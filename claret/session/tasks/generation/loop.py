@@ -111,7 +111,8 @@ def decode(answers: Sequence[Answer], open_runtime: Callable[[], Runtime], usage
         has_caches = session is previous and bool(interface.caches)
         if not has_caches:
             session.reset_state()
-        logits = session.run(interface.inputs(ids[:, -1:] if has_caches else ids, mask, **encoded))["logits"]
+        inputs = interface.inputs(ids[:, -1:] if has_caches else ids, mask, **encoded)
+        logits = session._core.run(inputs, last_of="logits" if max(last) < 0 else "")["logits"]
         logits = logits.reshape(len(answers), -1, logits.shape[-1])
         if logits.shape[1] == 1 and max(last) >= 0:
             # The graph scores only its last position, which is padding in the shorter rows.

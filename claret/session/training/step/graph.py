@@ -11,7 +11,7 @@ from claret.runtime.ir.indexing import SCATTER
 from claret.runtime.ir.leaves import StateName
 from claret.runtime.ir.views import PERMUTE, RESHAPE, before_views, uniform_value
 from claret.runtime.lowering.values import Value
-from claret.session.core.core import LABELS
+from claret.session.core.inference import LABELS
 from claret.session.nn import tracing
 from claret.session.nn.tensor import constant
 from claret.session.training.losses.labels import Convention

@@ -22,7 +22,8 @@ from claret.runtime.lowering.context import Context, Training
 from claret.runtime.lowering.values import Value
 from claret.runtime.model.weights import Role
 from claret.session.core.arrays import convert, prepare_inputs
-from claret.session.core.core import LABELS, SessionCore
+from claret.session.core.core import SessionCore
+from claret.session.core.inference import LABELS
 from claret.session.core.options import check_real
 from claret.session.training.distributed import ProcessGroup
 from claret.session.training.fit.batches import Batch

@@ -1,0 +1,128 @@
+"""The way from a caller's arrays to a replayed plan, and back. It needs neither the model nor the compiler."""
+
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from claret.errors import ClaretError, DeviceError
+from claret.geometry import INT32, Shape
+from claret.runtime.execution.dynamic_shapes import DynamicAxes
+from claret.runtime.execution.engine import Engine, Tracer
+from claret.runtime.execution.replay import Feeds, NextInputs
+from claret.runtime.ir.evaluate import Probe
+from claret.runtime.ir.graph import Graph, HalfOverflowError
+from claret.runtime.ir.leaves import RUN_COUNT
+from claret.runtime.ir.node import Origin
+from claret.runtime.model.tensors import TensorSpec
+from claret.session.core.arrays import Inputs, Outputs, SessionInterface
+from claret.session.core.options import check_choice
+
+if TYPE_CHECKING:
+    from claret.runtime.execution.recurrent_state import RecurrentState
+    from claret.session.core.observing import Observer
+
+LABELS = "\0labels/"  # begins the names of the inputs that hold labels
+
+_NONE = frozenset[Any]()
+
+
+class Inference(ABC):
+    """A subclass gives it an interface, and traces the model when no plan serves."""
+
+    def __init__(self, engine: Engine, precision: str) -> None:
+        self.engine = engine
+        self.precision = precision
+        self.runs = 0
+        self.last_shapes = dict[str, Shape]()
+        self.continuing: RecurrentState | None = None  # if the session has state
+        self.before_run: Callable[[], None] | None = None
+        self._observers: tuple[Observer, ...] = ()
+        self._overflowed: frozenset[Origin | None] = _NONE  # the nodes whose results float16 could not hold
+
+    def set_interface(self, interface: SessionInterface, state: Sequence[TensorSpec] = ()) -> None:
+        """`state` has the inputs that the session feeds by itself."""
+        self.interface = interface
+        self._dynamic = DynamicAxes(
+            {x.name: x.shape for x in (*interface.inputs, *state) if x.kind == "tensor"}, LABELS
+        )
+
+    @abstractmethod
+    def trace_run(self, resident: frozenset[str], arrays: Feeds, probe: Probe, last_of: str = "") -> Graph: ...
+
+    def run(self, inputs: Inputs, on_device: bool | Collection[str] = False, last_of: str = "") -> Outputs:
+        """Of the output `last_of`, with the axes (batch, position, feature), only the last position is computed."""
+        interface = self.interface
+        arrays = interface.prepare(inputs, self.last_shapes)
+        kept = _NONE
+        if on_device:
+            names = [spec.name for spec in interface.outputs]
+            kept = frozenset(names if on_device is True else [check_choice("on_device", x, names) for x in on_device])
+        with self.engine.workspace.lock:
+            if state := self.continuing:
+                self._check_open()
+                trace = functools.partial(self.trace_run, kept | state.outputs, last_of=last_of)
+                results = state.run(arrays, trace, self.replay, ("run", kept, last_of))
+            else:
+                trace = functools.partial(self.trace_run, kept, arrays, last_of=last_of)
+                results = self.replay(("run", kept, last_of), trace, arrays, None, True)
+            self.last_shapes = {name: arrays[name].shape for name in interface.input_names if name in arrays}
+        return interface.present(results)
+
+    def replay(
+        self,
+        cache_key: Hashable,
+        trace: Tracer,
+        arrays: Feeds,
+        next_inputs: NextInputs | None = None,
+        dynamic: bool = False,
+    ) -> dict[str, Any]:
+        """`dynamic` is for a trace that gets its inputs from `trace`."""
+        engine = self.engine
+        store = engine.store
+
+        def trace_graph(probe: Probe) -> Graph:
+            return replace(trace(probe), overflowed=self._overflowed)
+
+        with engine.workspace.lock:
+            self._check_open()
+            self.runs = (self.runs + 1) % 2**31
+            if self.before_run:
+                self.before_run()
+            feeds = {**arrays, RUN_COUNT: np.array(self.runs, INT32)}
+            has_files = bool(store.clock.files)
+            while True:
+                try:
+                    if has_files:
+                        store.check_files()
+                    key = cache_key, self._observers, self._overflowed
+                    results = engine.run(key, trace_graph, feeds, next_inputs, self._dynamic if dynamic else None)
+                    if has_files:
+                        store.check_files()  # one may have been overwritten meanwhile
+                    return results
+                except MemoryError as error:
+                    raise DeviceError(f"the host is out of memory ({error}); try a smaller batch") from error
+                except HalfOverflowError as error:
+                    if error.origin in self._overflowed:
+                        raise
+                    self._overflowed |= {error.origin}
+                    engine.forget_plans()
+
+    def close(self) -> None:
+        with self.engine.workspace.lock:
+            if not self.engine.is_closed:
+                self.engine.close()
+
+    @contextmanager
+    def using(self) -> Iterator[Engine]:
+        with self.engine.workspace.lock:
+            self._check_open()
+            yield self.engine
+
+    def _check_open(self) -> None:
+        if self.engine.is_closed:
+            raise ClaretError("the session is closed")
