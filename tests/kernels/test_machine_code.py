@@ -75,7 +75,7 @@ def test_a_long_epilogue_on_two_vectors_may_call_built_in_functions():
 @pytest.mark.parametrize("name", EPILOGUES)
 def test_a_product_keeps_its_sums_in_the_widest_registers(name, monkeypatch):
     names, kernel = [], ProgramCache.kernel
-    monkeypatch.setattr(ProgramCache, "kernel", lambda *given: names.append(given[-1].name) or kernel(*given))
+    monkeypatch.setattr(ProgramCache, "kernel", lambda *given: names.append(given[-1]) or kernel(*given))
     arrays = [np.ones(shape, np.float32) for shape in [(128, 384), (384, 1536), (1536,)]]
     graphs.run_once("cpu", lambda x, w, bias: EPILOGUES[name](ir.matmul(x, w) + bias), arrays, invariant=(1, 2))
 

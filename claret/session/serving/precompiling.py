@@ -11,6 +11,7 @@ from claret.session.core.session import Session
 def with_binaries(model: Model, inputs: Inputs, device: str) -> Model:
     """The kernels serve other batch sizes and lengths too, except that an extent of 1 may have kernels of its own."""
     with Session(model, device) as session:
+        session._core.engine.workspace.may_skip_device = False  # a larger batch will need the kernels
         session.run(inputs)
         if (runtime := session._core.engine.runtime) is None:
             raise InputError(f"there is nothing to compile: device {device!r} is numpy")

@@ -78,7 +78,7 @@ def test_convert_prints_its_changes_and_can_store_kernels(command, tmp_path, mon
     code, printed = command("convert in.onnx out.claret --compile --shape N=3")
     assert (code, "3 nodes named" in printed) == (0, True)
     script = """import claret, sys
-session = claret.Session("out.claret", use_binaries=bool(sys.argv[1]))
+session = claret.Session("out.claret", "opencl", use_binaries=bool(sys.argv[1]))
 session.run([[0] * 5] * 3)
 print(session._core.engine.runtime.programs.builds)"""
     assert [

@@ -206,7 +206,7 @@ def test_a_later_text_is_not_traced_again(monkeypatch, limits):
 
 
 @on_numpy_and_opencl
-def test_a_deep_model_keeps_its_plans_and_adds_one_for_a_new_prompt(device):
+def test_a_deep_model_keeps_its_plans_for_a_new_prompt(device):
     layers = range(MOST_PLANS + 1)
     pasts, presents = (", ".join(f"float[B, {axis}, 4] {axis}{at}" for at in layers) for axis in "PL")
     body = " ".join(f"L{at} = Concat<axis = 1>(P{at}, x{at}) x{at + 1} = Add(x{at}, step)" for at in layers)
@@ -223,7 +223,7 @@ def test_a_deep_model_keeps_its_plans_and_adds_one_for_a_new_prompt(device):
         np.testing.assert_allclose(list(session.state().values()), [x + at for at in layers], atol=1e-5)
         return plans
 
-    assert [plans_for(prompt) for prompt in (3, 3, 5, 3)] == [3, 0, 1, 0]
+    assert [plans_for(prompt) for prompt in (3, 3, 5, 3)] == [3, 0, 0, 0]
 
 
 @on_numpy_and_opencl
