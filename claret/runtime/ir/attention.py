@@ -13,6 +13,7 @@ from claret.runtime.ir.elementwise import equal, exp, tanh, where
 from claret.runtime.ir.matmuls import matmul, transpose
 from claret.runtime.ir.node import Kind, Node, Primitive, ShapeError, several_results
 from claret.runtime.ir.reductions import reduce_max, reduce_sum
+from claret.runtime.ir.rows import softmax
 from claret.runtime.ir.views import broadcast, full, positions, reshape, uniform_value
 
 
@@ -45,6 +46,15 @@ def attention(
     return AttentionResults(
         *several_results(ATTENTION, inputs, *types, zero_if_fully_masked=zero_if_fully_masked, **scoring)
     )
+
+
+def attention_probabilities(
+    query: Node, key: Node, scale: float, bias: Node | None, first: Node | None, end: Node | None, softcap: float
+) -> Node:
+    """What `attention` never stores. A fully masked query attends to all keys alike."""
+    bounds = first or full((), 0, INT32), end or full((), _ALL, INT32)
+    scores = _scores(_products(query, key, scale, softcap), *bounds, bias or full((), 0, query.dtype), False)
+    return softmax(where(equal(scores, -math.inf), _LOWEST_SCORE, scores), [3])
 
 
 def by_group(a: Node, b: Node) -> Node:
@@ -131,5 +141,6 @@ def _attention_derivative(
 
 
 _ALL = 2**31 - 1
+_LOWEST_SCORE = -6e4  # fits float16
 ATTENTION = Primitive("attention", Kind.OPAQUE, derivative=_attention_derivative, expand=_attention)
 ATTENTION_GRADIENT = Primitive("attention_gradient", Kind.OPAQUE, expand=_attention_gradient)

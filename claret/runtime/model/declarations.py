@@ -13,6 +13,8 @@ from claret.errors import ModelError
 _ROLE = "claret.role"
 _MODULE = "claret.module"
 _CACHE = "claret.cache"
+PADDING_ROW = "claret.padding_row"  # of a Gather: the row that gets no gradient from it
+DROPOUT = "claret.dropout"  # of an Attention: the share of its probabilities that a training step drops
 
 Described = onnx.ModelProto | onnx.GraphProto | onnx.NodeProto | onnx.TensorProto | onnx.ValueInfoProto
 
@@ -54,6 +56,15 @@ def declare_cache(value: onnx.ValueInfoProto, output: str) -> None:
 def declared_caches(inputs: Iterable[onnx.ValueInfoProto]) -> dict[str, str]:
     """The output for each of these inputs that is a cache."""
     return {value.name: output for value in inputs if (output := property_of(value, _CACHE))}
+
+
+def declared_number(node: onnx.NodeProto, key: str) -> float | None:
+    if not (text := property_of(node, key)):
+        return None
+    try:
+        return float(text)
+    except ValueError:
+        raise ModelError(f"the {key} of the node {node.name!r} must be a number, but is {text!r:.80}") from None
 
 
 def property_of(item: Described, key: str) -> str:

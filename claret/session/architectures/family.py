@@ -4,7 +4,7 @@ import dataclasses
 import re
 import types
 import typing
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -87,7 +87,7 @@ class Family:
     """
 
     config: type[Any]
-    classes: Mapping[str, type[Architecture]]
+    classes: Mapping[str, Callable[[Any], Architecture]]
     prefix: str
     keys: SettingsKeys = field(default_factory=lambda: SettingsKeys(()))
     old_keys: Mapping[str, str] = field(default_factory=dict)

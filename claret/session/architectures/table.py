@@ -7,6 +7,25 @@ from claret.session.architectures.family import Family
 # A file of this folder, and the Family in it. Only the one that is asked for gets imported.
 FAMILIES = {
     "llama": "llama:FAMILY",
+    "mistral": "mistral:FAMILY",
+    "qwen2": "qwen:QWEN2",
+    "qwen3": "qwen:QWEN3",
+    "gemma2": "gemma:GEMMA2",
+    "gemma3_text": "gemma:GEMMA3",
+    "phi3": "phi3:FAMILY",
+    "smollm3": "smollm3:FAMILY",
+    "gpt2": "gpt2:FAMILY",
+    "bert": "bert:FAMILY",
+    "roberta": "roberta:ROBERTA",
+    "xlm-roberta": "roberta:XLM_ROBERTA",
+    "distilbert": "distilbert:FAMILY",
+    "mpnet": "mpnet:FAMILY",
+    "modernbert": "modernbert:FAMILY",
+    "t5": "t5:FAMILY",
+    "vit": "vit:FAMILY",
+    "dinov2": "dinov2:FAMILY",
+    "resnet": "resnet:FAMILY",
+    "convnext": "convnext:FAMILY",
 }
 
 

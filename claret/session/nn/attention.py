@@ -1,24 +1,27 @@
 """Attention, with its rotary positions and its cache. Heads have the axes (batch, head, position, feature)."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, DTypeLike
 
 from claret.errors import InputError
-from claret.session.core.options import check_whole
+from claret.runtime.model.declarations import DROPOUT
+from claret.session.core.options import check_real, check_whole
 from claret.session.nn import functions
 from claret.session.nn.expression import INPUT, Expression, shape_text
 from claret.session.nn.sizes import Size, dims_of
-from claret.session.nn.tensor import Tensor, constant, op_outputs
+from claret.session.nn.tensor import Tensor, constant, expression_of, op_outputs
 
 
 def split_heads(x: Tensor, count: int) -> Tensor:
     """From (batch, position, features) to `count` heads."""
     if x.ndim != 3:
         raise InputError(f"heads are split from (batch, position, features), not from {shape_text(x.shape)}")
-    return functions.transpose(functions.reshape(x, (0, 0, count, -1)), (0, 2, 1, 3))
+    features = -1 if isinstance(x.shape[2], Size) else x.shape[2] // check_whole("count", count, 1)
+    return functions.transpose(functions.reshape(x, (0, 0, count, features or -1)), (0, 2, 1, 3))
 
 
 def merge_heads(heads: Tensor) -> Tensor:
@@ -31,7 +34,8 @@ class Rotary:
 
     Args:
         positions: Integers of shape (batch, position) or (position,).
-        frequencies: One for each pair of features. A head's features past those pairs stay as they are.
+        frequencies: One for each pair of features, or a row of them for each sample. A head's features past those
+            pairs stay as they are.
         scale: A factor of the sines and cosines.
         interleaved: Whether a pair is two neighbours, and not a feature from each half.
 
@@ -45,9 +49,9 @@ class Rotary:
         self, positions: Tensor, frequencies: ArrayLike | Tensor, scale: float = 1.0, interleaved: bool = False
     ) -> None:
         rates = constant(frequencies, np.float32)
-        if positions.ndim not in (1, 2) or rates.ndim != 1:
+        if positions.ndim not in (1, 2) or rates.ndim not in (1, 2):
             raise InputError(f"Rotary needs rows of positions and a list of frequencies, not {positions} and {rates}")
-        angles = positions[..., None, :, None].astype(np.float32) * rates
+        angles = positions[..., None, :, None].astype(np.float32) * (rates[:, None, None] if rates.ndim == 2 else rates)
         self._cos = functions.cos(angles) if scale == 1 else functions.cos(angles) * scale
         self._sin = functions.sin(angles) if scale == 1 else functions.sin(angles) * scale
         self._interleaved = interleaved
@@ -75,6 +79,10 @@ class KVCache:
     Given to `build`, it adds the inputs `past_key_values.NAME.key` and `.value`, and the outputs `present.NAME.key`
     and `.value`. A session with those as its `state` writes the cache in place.
 
+    Args:
+        name: Stands for NAME.
+        length: The name of the inputs' dynamic axis. Caches that differ in length need different ones.
+
     Attributes:
         past: Those inputs by name, once `attention` has used the cache.
         present: Those outputs.
@@ -86,10 +94,19 @@ class KVCache:
         ('past_key_values.0.key', 'present.0.key')
     """
 
-    def __init__(self, name: str | int) -> None:
+    def __init__(self, name: str | int, length: str = "past_length") -> None:
         self.name = name
         self.past: dict[str, Tensor] = {}
         self.present: dict[str, Tensor] = {}
+        self._length = length
+
+    def open(self, key_shape: Sequence[int], value_shape: Sequence[int], dtype: DTypeLike) -> list[Tensor]:
+        """The past keys and values, for heads of these shapes. It serves where their length is needed early."""
+        for part, (batch, heads, _, features) in ("key", key_shape), ("value", value_shape):
+            name = f"past_key_values.{self.name}.{part}"
+            dims = dims_of([batch, heads, self._length, features])
+            self.past.setdefault(name, Tensor(Expression(INPUT, (), {"name": name}, dims, np.dtype(dtype))))
+        return list(self.past.values())
 
 
 def attention(
@@ -103,6 +120,7 @@ def attention(
     bias: Tensor | None = None,
     scale: float | None = None,
     softcap: float = 0.0,
+    dropout: float = 0.0,
     cache: KVCache | None = None,
 ) -> Tensor:
     """Scaled dot-product attention on heads. Consecutive query heads may share one head of keys and values.
@@ -118,6 +136,7 @@ def attention(
         bias: Added to the scores, of shape (batch, head, query, key), to which it broadcasts.
         scale: A factor of the scores. By default 1 over the root of the number of features.
         softcap: Bounds the scores by a tanh.
+        dropout: The share of the probabilities that a training step drops. Such a step stores them all.
         cache: Has the earlier keys and values, and takes these.
 
     Example:
@@ -125,7 +144,9 @@ def attention(
         ('batch', 3, 8, 8)
     """
     _check_heads(query, key, value)
-    past = _open_cache(cache, key, value) if cache else []
+    if cache and cache.present:
+        raise InputError(f"the cache {cache.name!r} is used twice; each attention needs its own")
+    past = cache.open(key.shape, value.shape, key.dtype) if cache else []
     start = past[0].shape[2] if past else 0
     queries = query.shape[2]
     keys = start + key.shape[2] if past else key.shape[2]
@@ -144,6 +165,8 @@ def attention(
         settings["scale"] = float(scale)
     shapes = [(*query.shape[:3], value.shape[3]), *((*x.shape[:2], keys, x.shape[3]) for x in past)]
     heads, *present = op_outputs("Attention", len(shapes), query, key, value, visible, *past, shapes=shapes, **settings)
+    if check_real("dropout", dropout, below=1):
+        expression_of(heads).declarations = {DROPOUT: dropout}
     if cache:
         cache.present = {f"present.{cache.name}.key": present[0], f"present.{cache.name}.value": present[1]}
     return heads
@@ -154,17 +177,6 @@ def _check_heads(query: Tensor, key: Tensor, value: Tensor) -> None:
     if not are_heads or query.shape[1] % key.shape[1] or key.shape[1::2] != (value.shape[1], query.shape[3]):
         shapes = ", ".join(shape_text(x.shape) for x in (query, key, value))
         raise InputError(f"attention needs heads of (batch, head, position, feature) that fit, but gets {shapes}")
-
-
-def _open_cache(cache: KVCache, key: Tensor, value: Tensor) -> list[Tensor]:
-    if cache.past:
-        raise InputError(f"the cache {cache.name!r} is used twice; each attention needs its own")
-    for part, new in ("key", key), ("value", value):
-        name = f"past_key_values.{cache.name}.{part}"
-        batch, heads, _, features = new.shape
-        dims = dims_of([batch, heads, "past_length", features])
-        cache.past[name] = Tensor(Expression(INPUT, (), {"name": name}, dims, new.dtype))
-    return list(cache.past.values())
 
 
 def _mask_for_heads(mask: Tensor) -> Tensor:

@@ -70,6 +70,7 @@ class Expression:
     dtype: DType
     output_count: int = 1
     is_elementwise: bool = False  # whether it broadcasts its sources to its own shape
+    declarations: Mapping[str, float] | None = None  # what its node states, that ONNX has no attribute for
     trace: Trace | None = None
     scope: Scope | None = field(default_factory=_scope.get)
     serial: int = field(default_factory=lambda: next(_serials))

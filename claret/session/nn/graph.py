@@ -67,7 +67,7 @@ def build(
     results = named_outputs(outputs, "result" if is_taken else "output")
     pairs: dict[Tensor, str] = {}
     for cache in caches:
-        if not cache.past:
+        if not cache.present:
             raise InputError(f"no attention uses the cache {cache.name!r}")
         if twice := [name for name in cache.present if name in results]:
             raise InputError(f"the name {twice[0]!r} is used twice")

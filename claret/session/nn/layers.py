@@ -14,13 +14,13 @@ from numpy.typing import DTypeLike
 
 from claret.errors import InputError
 from claret.geometry import DType
-from claret.runtime.model.declarations import Role
+from claret.runtime.model.declarations import PADDING_ROW, Role
 from claret.session.core.options import check_real, check_whole
 from claret.session.nn import functions
 from claret.session.nn.expression import Scope, shape_text
 from claret.session.nn.modules import Container, Initial, Module, new_weight
 from claret.session.nn.sizes import Size
-from claret.session.nn.tensor import Tensor, op
+from claret.session.nn.tensor import Tensor, expression_of, op
 
 Pair = int | tuple[int, int]
 
@@ -202,6 +202,8 @@ class RMSNorm(_Layer):
 class Embedding(_Layer):
     """A table of `count` rows with `features` elements each, which indices pick from.
 
+    The row `padding_idx` gets no gradient from being picked, as in PyTorch.
+
     Example:
         >>> nn.Embedding(1000, 8)(nn.Input("ids", (None, 5), np.int64)).shape
         ('batch', 5, 8)
@@ -209,6 +211,7 @@ class Embedding(_Layer):
 
     count: int
     features: int
+    padding_idx: int | None = None
     _: KW_ONLY
     name: str | None = None
     dtype: DTypeLike = np.float32
@@ -222,7 +225,12 @@ class Embedding(_Layer):
     def forward(self, x: Tensor) -> Tensor:
         if x.dtype.kind not in "iu":
             raise InputError(f"Embedding needs integers, but gets {x.dtype}; give nn.Input a dtype")
-        return self.weight[x]
+        rows = self.weight[x]
+        if self.padding_idx is not None:
+            if not -self.count <= self.padding_idx < self.count:
+                raise InputError(f"the padding index {self.padding_idx} is not among the {self.count} rows")
+            expression_of(rows).declarations = {PADDING_ROW: self.padding_idx % self.count}
+        return rows
 
 
 @dataclass(eq=False)
@@ -236,7 +244,8 @@ class Dropout:
     p: float = 0.5
 
     def __call__(self, x: Tensor) -> Tensor:
-        return op("Dropout", x, ratio=check_real("p", self.p, below=1))
+        share = check_real("p", self.p, below=1)
+        return op("Dropout", x, ratio=share) if share else x
 
 
 @dataclass(eq=False)

@@ -11,7 +11,7 @@ from onnx import helper
 from claret.errors import InputError
 from claret.geometry import Array
 from claret.runtime.model import payloads
-from claret.runtime.model.declarations import Role, declare_cache, declare_module, declare_role
+from claret.runtime.model.declarations import Role, declare_cache, declare_module, declare_role, set_property
 from claret.runtime.model.model import Model
 from claret.runtime.model.tensors import working_dtype
 from claret.session.nn import functions
@@ -105,6 +105,8 @@ class _Writer:
         inputs += ["" if value is None else self._write_constant(value) for value in constants]
         node = self._add_node(x.op_type, inputs, attributes, x.output_count)
         declare_module(node, path := self._path(x.scope))
+        for key, value in (x.declarations or {}).items():
+            set_property(node, key, str(value))
         if x.scope and x.scope.parent:
             node.name = f"/{path}/{node.name}"
         return list(node.output)

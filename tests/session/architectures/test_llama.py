@@ -57,7 +57,7 @@ def in_numpy(ids):
 
 
 def build(with_caches=False, config=CONFIG):
-    graph = llama.LlamaForCausalLM(config).graph(with_caches)
+    graph = llama.FAMILY.classes["LlamaForCausalLM"](config).graph(with_caches)
     return nn.build(graph.inputs, graph.outputs, weights=WEIGHTS, caches=graph.caches)
 
 

@@ -12,12 +12,14 @@ import onnx
 from claret.geometry import INT32
 from claret.runtime import ir
 from claret.runtime.ir import Node
-from claret.runtime.ir.attention import attention, by_group
+from claret.runtime.ir.attention import attention, attention_probabilities, by_group
 from claret.runtime.lowering.context import Context
 from claret.runtime.lowering.functions import through_body
+from claret.runtime.lowering.ops.random import dropout
 from claret.runtime.lowering.registry import UnsupportedError, lowers
 from claret.runtime.lowering.tracer import Subgraph
 from claret.runtime.lowering.values import Value, tensor
+from claret.runtime.model.declarations import DROPOUT, declared_number
 
 
 def split_heads(x: Node, count: int) -> Node:
@@ -69,9 +71,12 @@ def standard_attention(
         if not broadcasts and mask.shape[-1] < key.shape[2]:  # the other keys are hidden
             hidden = ir.full((*mask.shape[:-1], key.shape[2] - mask.shape[-1]), -math.inf, mask.dtype)
             mask = ir.concat([mask, hidden], mask.ndim - 1)
-    heads = attention(
-        query, key, value, score_scale(query, scale), mask, first, end, zero_if_fully_masked=True, softcap=softcap
-    ).values
+    scale = score_scale(query, scale)
+    if context.training and (rate := declared_number(context.node.proto, DROPOUT)):
+        probabilities = attention_probabilities(query, key, scale, mask, first, end, softcap)
+        heads = by_group(dropout(context, probabilities, rate)[0], value)
+    else:
+        heads = attention(query, key, value, scale, mask, first, end, zero_if_fully_masked=True, softcap=softcap).values
     return [join_heads(heads) if is_flat else heads, key, value]
 
 

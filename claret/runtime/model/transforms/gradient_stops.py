@@ -11,7 +11,7 @@ from claret.runtime.model.analysis.roles import is_from_pytorch
 from claret.runtime.model.analysis.torch_record import TorchRecord, argument_of, arguments_of, call_of, padding_index_of
 from claret.runtime.model.analysis.usage import REARRANGING
 from claret.runtime.model.analysis.value_patterns import stored_values
-from claret.runtime.model.declarations import declared_role
+from claret.runtime.model.declarations import PADDING_ROW, declared_number, declared_role
 from claret.runtime.model.model import Model
 from claret.runtime.model.structure import Op, Use
 from claret.runtime.model.transforms.editor import Editor
@@ -27,9 +27,11 @@ def padding_rows(model: Model) -> dict[Op, int]:
     rows = {}
     for op in _lookups(model):
         mark = _PADDING_MARK.search(op.proto.doc_string)
-        row = int(mark[1]) if mark else padding_index_of(op)
-        if row is not None and row >= 0:
-            rows[op] = row
+        row = declared_number(op.proto, PADDING_ROW)
+        if row is None:
+            row = int(mark[1]) if mark else padding_index_of(op)
+        if row is not None and 0 <= row < 2**31:
+            rows[op] = int(row)
     return rows
 
 
