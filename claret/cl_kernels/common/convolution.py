@@ -39,19 +39,18 @@ def conv(
     if side and not integer and _winograd_competes(recorder, operands):
         winograd.conv(recorder, body, x, weight, window, side)
         return
-    dot = integer_dot or backend.float_dot(operands)
+    work = as_gemm(recorder, x, weight, window, groups, integer_dot or backend.float_dot(operands))
+    gemm(recorder, body.rearrange(lambda view: _by_pixel(view, groups)), replace(work, integer=integer, operands=operands))
+
+
+def as_gemm(recorder: Recorder, x: View, weight: View, window: Window, groups: int, dot: DotProduct | None) -> Gemm:
     code = ""
     if dot and x.size and weight.shape[1] % dot.count == 0:
         x = words(recorder, x, 1, dot.left)
         weight = words(recorder, weight, 1, dot.right)
         code = dot.code
-    work = replace(as_gemm(recorder, x, weight, window, groups), integer=integer, operands=operands, dot=code)
-    gemm(recorder, body.rearrange(lambda view: _by_pixel(view, groups)), work)
-
-
-def as_gemm(recorder: Recorder, x: View, weight: View, window: Window, groups: int) -> Gemm:
     pixels, masks = _input_windows(recorder, x, window, groups, weight.shape[0])
-    return Gemm(pixels, _by_filter(weight, groups), batch_rank=1, a_masks=masks)
+    return Gemm(pixels, _by_filter(weight, groups), batch_rank=1, dot=code, a_masks=masks)
 
 
 def conv_weight_gradient(

@@ -50,17 +50,17 @@ def _rereads_from_memory(work: Gemm, panel: int) -> bool:
 
 
 def _start(
-    recorder: Recorder, template: str, body: Body, work: Gemm, split_k: int = 1, epilogue_width: int = 0
+    recorder: Recorder, template: str, body: Body, work: Gemm, split_k: int = 1, epilogue_lanes: int = 0
 ) -> KernelBuilder:
     kernel = recorder.kernel(template)
-    with kernel.at_width(epilogue_width or kernel.width):
+    with kernel.at_width(epilogue_lanes or kernel.width):
         indices = gemm.define_loops(kernel, body, work)
         kernel.define(FETCH_FOR_EPILOGUE=kernel.prefetch(body.views(), indices))
         gemm.define_sums(kernel, body, work, split_k)
     return kernel
 
 
-def _epilogue_width(width: int, panel: int, body: Body, work: Gemm) -> int:
+def epilogue_width(width: int, panel: int, body: Body, work: Gemm) -> int:
     """An exponential is a long chain of steps that wait for each other, so two vectors go through it side by side."""
     codes = "".join(x.code for x in body.expressions() if isinstance(x, Apply))
     is_long = any(f"WIDE({name}_)" in codes for name in ("exp", "erf", "sigmoid", "tanh"))
@@ -132,9 +132,9 @@ def _launch_tiles(recorder: Recorder, body: Body, work: Gemm, split_k: int, pack
     left = replace(work, a=_in_strips(recorder, work))
     left = replace(left, a=_widen(recorder, left))
 
-    epilogue_width = _epilogue_width(width, panel, body, work)
-    kernel = _start(recorder, "cpu/gemm.cl", body, work, split_k, epilogue_width)
-    kernel.define(TILE_W=width, EPILOGUE_W=epilogue_width)
+    lanes = epilogue_width(width, panel, body, work)
+    kernel = _start(recorder, "cpu/gemm.cl", body, work, split_k, lanes)
+    kernel.define(TILE_W=width, EPILOGUE_W=lanes)
     _define_operands(recorder, kernel, left, panels)
     # AMD's cores widen float16 on pipes that do not multiply, so there it costs less than a pass of its own.
     in_place = (FLOAT32, FLOAT16) if "AMD" in recorder.target.vendor else (FLOAT32,)

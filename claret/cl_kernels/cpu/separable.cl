@@ -5,18 +5,25 @@
 // of the first convolution. The second one has the names of window.cl.
 //
 // Takes:
-//   A, A_TYPE, A_K, B, TILE_ROWS, TILE_VECTORS, AT_ONCE: as in gemm.cl
+//   A, A_TYPE, A_K, B, TILE_ROWS, TILE_VECTORS, AT_ONCE, [DOT]: as in gemm.cl
 //   MIDDLE, STRIP_PIXELS: fills a (slot) of the strip; the number of slots
+//   TILE_W, MIDDLE_W: W in the tiles, and in MIDDLE
 //   WHOLE_VECTORS: whether W divides the number of channels
 //   TAPS_Y, TAPS_X, STRIDE_Y, STRIDE_X, DILATION_Y, DILATION_X: the window
 //   RUN, FACTOR: the results that share each weight, and the weight at (ky, kx)
 //   FINISH, FETCH_FOR_FINISH: the work on each `root` of the second convolution, and its prefetches
 
-#define PANEL (TILE_VECTORS * W)
+#define PANEL (TILE_VECTORS * TILE_W)
 #define REACH ((RUN - 1) * STRIDE_X + (TAPS_X - 1) * DILATION_X + 1)
 #define EACH(name, count) UNROLL for (int name = 0; name < count; name++)
 #define AT_LEAST_0(x) ((x) < 0 ? 0 : (x))
 #define LANES (WHOLE_VECTORS ? W : LEAST(col_count - col, W))
+
+#ifdef DOT
+#define MULTIPLY_ADD(sum, factor, line) DOT(sum, (FLOATS)factor, line)
+#else
+#define MULTIPLY_ADD(sum, factor, line) sum += factor * line;
+#endif
 
 KERNEL {
     BEGIN
@@ -69,20 +76,26 @@ KERNEL {
                 EACH(v, TILE_VECTORS) line[v] = *factors++;
                 EACH(r, TILE_ROWS) {
                     const float factor = JOIN(JOIN(load_, A_TYPE), _1)(rows[r] + at);
-                    EACH(v, TILE_VECTORS) sums[r][v] += factor * line[v];
+                    EACH(v, TILE_VECTORS) MULTIPLY_ADD(sums[r][v], factor, line[v])
                     EACH(v, TILE_VECTORS) KEEP_IN_ORDER(sums[r][v]);
                 }
             }
         } while ((k += AT_ONCE) < k_count);
 
-        EACH(v, TILE_VECTORS) if (v < vectors) {
-            const idx col = panel * PANEL + v * W;
+#undef W
+#define W MIDDLE_W
+        EACH(r, TILE_ROWS) EACH(v, PANEL / W) {
+            const idx col = panel * PANEL + (v < vectors ? v * W : 0);
             const int lanes = LANES;
-            EACH(r, TILE_ROWS) {
-                const FLOATS root = sums[r][v];
-                MIDDLE(strip[places[r]][v])
-            }
+#if MIDDLE_W == TILE_W
+            const FLOATS root = sums[r][v];
+#else
+            const FLOATS root = (FLOATS)(sums[r][0], sums[r][1]);
+#endif
+            MIDDLE(((WIDE(unaligned_floats) *)strip[places[r]])[v])
         }
+#undef W
+#define W TILE_W
     }
     NO_UNROLL for (idx line = 0; line < lines; line++)
         NO_UNROLL for (idx x = 0; x < pitch - width; x++)

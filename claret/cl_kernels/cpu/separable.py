@@ -11,7 +11,7 @@ from claret.cl_kernels.codegen.view import View
 from claret.cl_kernels.common import convolution, maps, windows
 from claret.cl_kernels.common.gemm import define_offset
 from claret.cl_kernels.cpu import depthwise
-from claret.cl_kernels.cpu.gemm import packed_panels
+from claret.cl_kernels.cpu.gemm import epilogue_width, packed_panels
 from claret.geometry import OperandType, Shape, Window, ceil_div
 from claret.symbolic import derive
 
@@ -35,12 +35,13 @@ class Layer:
 
 def can_fuse(producer: FusedOp, consumer: FusedOp) -> bool:
     first, second = _layer(producer), _layer(consumer)
-    if second.x.ndim != 4 or not second.x.size or not first.weight.size:
+    if second.x.ndim != 4 or not (first.x.size and second.x.size and first.weight.size):
         return False
     channels = second.x.shape[1]
     return (
         (first.groups, second.groups, second.weight.shape[0]) == (1, channels, channels)
-        and not (first.integer or second.integer)
+        and (first.integer_dot is not None or not first.integer)
+        and not second.integer
         and first.weight.invariant
         and first.weight.size // channels <= _LONGEST_K
         and all(view.varies_only_along(1) for view in producer.body.views()[1:])
@@ -56,18 +57,25 @@ def launch(recorder: Recorder, producer: FusedOp, consumer: FusedOp) -> None:
     vectors = 1 if ceil_div(channels, width) in (1, 3) else 2
     positions = second.window.positions(second.x.shape[2:])
     panel = vectors * width
-    work = convolution.as_gemm(recorder, maps.in_float32(recorder, first.x), first.weight, first.window, 1)
+    x = first.x if first.integer_dot else maps.in_float32(recorder, first.x)
+    work = convolution.as_gemm(recorder, x, first.weight, first.window, 1, first.integer_dot)
     panels = packed_panels(recorder, work, panel)
 
     kernel = windows.start_kernel(recorder, "cpu/separable.cl", second.window, second.x.shape, positions)
-    kernel.define(TILE_ROWS=8 if width == 16 or vectors == 1 else 6, TILE_VECTORS=vectors)
+    rows = 5 if work.dot else 6  # an instruction in several steps needs spare registers
+    kernel.define(TILE_ROWS=8 if width == 16 or vectors == 1 else rows, TILE_VECTORS=vectors)
+    if work.dot:
+        kernel.define_macro("DOT(sum, a, b)", work.dot)
     kernel.define(AT_ONCE=next(steps for steps in (4, 3, 1) if work.k % steps == 0))
     kernel.define(STRIP_PIXELS=_STRIP_PIXELS, RUN=_RUN, B=kernel.pointer(panels.storage))
     kernel.define(A=kernel.pointer(work.a.storage), A_TYPE=STORED_AS[work.a.storage.stored_dtype])
     define_offset(recorder, kernel, "A_K", work.a, work.a_k_axes)
-    middle = Statements(kernel, {1: COLUMN}, dict.fromkeys(producer.body.roots(), "root"))
-    middle.add(f"slot = {middle.value(producer.body.sinks[0].value)};")
-    kernel.define_macro("MIDDLE(slot)", middle.finish(()))
+    with kernel.at_width(epilogue_width(width, panel, producer.body, work)):
+        root = "AS_INT(root)" if work.dot else "root"
+        middle = Statements(kernel, {1: COLUMN}, dict.fromkeys(producer.body.roots(), root))
+        middle.add(f"slot = {middle.value(producer.body.sinks[0].value)};")
+        kernel.define_macro("MIDDLE(slot)", middle.finish(()))
+        kernel.define(TILE_W=width, MIDDLE_W=kernel.width)
     kernel.define(FINISH=epilogue(kernel, consumer.body, windows.PLANE))
     kernel.define(FETCH_FOR_FINISH=kernel.prefetch(consumer.body.views(), windows.PLANE))
     kernel.define(FACTOR=windows.factor(kernel, second.weight))

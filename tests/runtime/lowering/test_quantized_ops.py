@@ -143,6 +143,24 @@ def test_an_integer_convolution_pads_with_its_zero_point(target):
     np.testing.assert_array_equal(claret.Session(proto, **target).run(x)["y"], serve(proto, {"x": x})[0])
 
 
+@on_every_target
+@pytest.mark.parametrize(("colours", "most"), [(3, 64), (7, 127)])
+def test_odd_channels_and_a_depthwise_layer_after_them_are_exact(colours, most, target):
+    """The scales are powers of two, so that every order of the arithmetic rounds alike."""
+    text = f"""(uint8[N, {colours}, H, W] x) => (uint8[N, 20, A, B] y) {{
+        wide = QLinearConv<pads = [1, 1, 1, 1], strides = [2, 2]>(x, one, zero, w, one, none, coarse, zero)
+        y = QLinearConv<pads = [1, 1, 1, 1], group = 20>(wide, one, zero, d, one, none, coarse, zero)
+    }}"""
+    random = np.random.default_rng(0)
+    w, d = (random.integers(-most, most, (20, channels, 3, 3), np.int8) for channels in (colours, 1))
+    settings = {"one": np.float32(1), "coarse": np.float32(512), "zero": np.uint8(77), "none": np.int8(0)}
+    proto = model(text, w=w, d=d, **settings)
+    session = claret.Session(proto, **target)
+    for shape in (2, colours, 9, 14), (3, colours, 30, 5):
+        x = levels(np.uint8, *shape) // 2  # onnxruntime's sums of pairs saturate on some processors
+        np.testing.assert_array_equal(session.run(x)["y"], serve(proto, {"x": x})[0])
+
+
 def in_blocks(**settings):
     settings = {"block_size": 32, "op_types_to_quantize": ("MatMul", "Gather")} | settings
     quantizer = matmul_nbits_quantizer.MatMulNBitsQuantizer(transformer_like(), **settings)

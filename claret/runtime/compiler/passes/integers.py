@@ -51,9 +51,11 @@ def stay_in_integers(graph: Graph, backend: Backend) -> Graph:
             return node
         if (a := _match_quantized(node.inputs[0])) and _suits(node, a, b) and (found := backend.integer_dot()):
             k = node.inputs[1].shape[-2 if node.op is MATMUL else 1]
+            if node.op is CONV and node.attrs["groups"] == 1 and 2 * (-k % 4) < k:  # such as an image's colours
+                k += -k % 4
             dot = found.for_right_within(*_range_of(b)) if k % 4 == 0 else found
             if k % dot.count == 0 and (node.op is MATMUL or _is_zero(b.zero + b.shift_into(dot.right))):
-                return on_device(_in_integers(node, a, b, dot, narrowed))
+                return on_device(_in_integers(node, a, b, k, dot, narrowed))
         return on_device(_by_stored_bytes(node, b) or node)
 
     return rewrite(graph, change) if any(node.op is CENTERED for node in graph.nodes()) else graph
@@ -63,7 +65,11 @@ def _match_quantized(x: Node) -> _Quantized | None:
     if not x.on_device:
         return None
     if x.op is CENTERED:
-        return _Quantized(x.inputs[0], _unbroadcast(x.inputs[1]), None, x.attrs["signed"])
+        values, signed = x.inputs[0], x.attrs["signed"]
+        if values.op is CONSTANT:  # a small weight, whose cast has been folded
+            stored = ir.constant(values.attrs["value"].astype(np.int8 if signed else np.uint8))
+            values = on_device(ir.cast(stored, values.dtype))
+        return _Quantized(values, _unbroadcast(x.inputs[1]), None, signed)
     found = _match_quantized(x.inputs[0]) if x.op.name in ("multiply", "permute", "reshape") else None
     if not found:
         return None
@@ -119,8 +125,11 @@ def _suits(node: Node, a: _Quantized, b: _Quantized) -> bool:
     return fits and not is_symbolic(k) and 0 < k <= _LONGEST_K
 
 
-def _in_integers(node: Node, a: _Quantized, b: _Quantized, dot: DotProduct, narrowed: _Narrowed) -> Node:
-    """The sum of (a - za)(b - zb) is that of ab, less za times that of b, less zb times that of a - za."""
+def _in_integers(node: Node, a: _Quantized, b: _Quantized, k: int, dot: DotProduct, narrowed: _Narrowed) -> Node:
+    """The sum of (a - za)(b - zb) is that of ab, less za times that of b, less zb times that of a - za.
+
+    A convolution's channels are padded up to `k`.
+    """
     a_shift, b_shift = a.shift_into(dot.left), b.shift_into(dot.right)
     a_zero, b_zero = _fold(a.zero + a_shift), _fold(b.zero + b_shift)
     if (key := (a.values, dot.left)) not in narrowed:
@@ -132,10 +141,14 @@ def _in_integers(node: Node, a: _Quantized, b: _Quantized, dot: DotProduct, narr
         right = b.values + b_shift
     elif b_shift:
         right = _fold(ir.cast(ir.cast(right, INT32) + b_shift, dot.right))
-    if node.op is CONV and any(map(any, (window := node.attrs["window"]).pads)) and not _is_zero(a_zero):
-        pads = ((0, 0), (0, 0), *window.pads)
-        left = Node(PAD, (left, a_zero), ir.pad(left, pads).shape, FLOAT32, {"pads": pads}, stored_as=dot.left)
-        attrs["window"] = replace(window, pads=((0, 0),) * len(window.pads))
+    if node.op is CONV:
+        window = node.attrs["window"]
+        spare = k - right.shape[1]
+        if spare or (any(map(any, window.pads)) and not _is_zero(a_zero)):
+            pads = ((0, 0), (0, spare), *window.pads)
+            left = Node(PAD, (left, a_zero), ir.pad(left, pads).shape, FLOAT32, {"pads": pads}, stored_as=dot.left)
+            right = _fold(ir.pad_axis(right, 1, 0, spare)) if spare else right
+            attrs["window"] = replace(window, pads=((0, 0),) * len(window.pads))
 
     def by_column(x: Node) -> Node:
         return x if node.op is MATMUL else ir.along(x, 1, node.ndim)

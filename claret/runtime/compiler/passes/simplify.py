@@ -17,7 +17,7 @@ from claret.runtime.ir.evaluate import compute
 from claret.runtime.ir.graph import Graph, readers
 from claret.runtime.ir.leaves import CONSTANT
 from claret.runtime.ir.node import Kind, Node
-from claret.runtime.ir.quantized import DEQUANTIZE
+from claret.runtime.ir.quantized import CENTERED, DEQUANTIZE
 from claret.runtime.ir.views import BROADCAST, PERMUTE, RESHAPE, uniform_value
 from claret.runtime.ir.work import too_large
 from claret.symbolic import hint, is_symbolic, same, structure
@@ -107,7 +107,8 @@ def _constant_value(node: Node) -> Array | None:
 
 
 def _fold_constants(node: Node) -> Node:
-    if widens_weight(node) or node.op.expand or node.op is DEQUANTIZE:
+    """Quantized weights stay recognizable, for the kernels that read their bytes."""
+    if widens_weight(node) or node.op.expand or node.op is DEQUANTIZE or (node.op is CENTERED and node.ndim > 2):
         return node
     if node.op is BROADCAST:
         return node.with_inputs([_fold_constants(node.inputs[0])]) if node.inputs[0].op is RESHAPE else node
