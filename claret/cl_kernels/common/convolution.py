@@ -40,7 +40,11 @@ def conv(
         winograd.conv(recorder, body, x, weight, window, side)
         return
     work = as_gemm(recorder, x, weight, window, groups, integer_dot or backend.float_dot(operands))
-    gemm(recorder, body.rearrange(lambda view: _by_pixel(view, groups)), replace(work, integer=integer, operands=operands))
+    gemm(
+        recorder,
+        body.rearrange(lambda view: _by_pixel(view, groups)),
+        replace(work, integer=integer, operands=operands),
+    )
 
 
 def as_gemm(recorder: Recorder, x: View, weight: View, window: Window, groups: int, dot: DotProduct | None) -> Gemm:
