@@ -28,8 +28,14 @@ def reduce_mean(x: Node, axes: Iterable[int]) -> Node:
     count = math.prod(x.shape[axis] for axis in reduced)
     if x.dtype.kind == "f":
         return reduce_sum(x, reduced) * from_sizes((1,) * x.ndim, x.dtype, _reciprocal, count)
-    wide = x if x.dtype.itemsize == INT64.itemsize else cast(x, INT64)  # the sum may not fit where the mean does
-    return cast(reduce_sum(wide, reduced) / count, x.dtype)
+    if x.dtype.itemsize < INT64.itemsize:  # the sum may not fit where the mean does
+        return cast(reduce_sum(cast(x, INT64), reduced) / count, x.dtype)
+    quotients = x / count
+    remainder = reduce_sum(x - quotients * count, reduced)
+    mean = reduce_sum(quotients, reduced) + remainder / count
+    rest = remainder - remainder / count * count
+    # The quotient rounds towards zero, which it has not done yet where the rest has the other sign.
+    return mean - cast((mean > 0) & (rest < 0), x.dtype) + cast((mean < 0) & (rest > 0), x.dtype)
 
 
 def _reciprocal(count: int) -> float:

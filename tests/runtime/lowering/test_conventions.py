@@ -123,6 +123,16 @@ def test_the_mean_of_large_integers():
     assert_like_onnxruntime("ReduceMean", [np.int32([[2**30, 2**30 + 4, 2**30], [-7, 0, 0]]), np.int64([1])])
 
 
+@pytest.mark.parametrize("device", ["cpu", "opencl"])
+@pytest.mark.parametrize("dtype", [np.int64, np.uint64])
+def test_a_mean_of_64_bits_does_not_overflow(dtype, device):
+    low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+    rows = [[high, high - 1, high], [low, low + 1, low], [5, 5, 5], *([[9, -1, -1], [-9, 1, 1]] if low else [])]
+    proto, feeds = one_node("ReduceMean", [np.array(rows, dtype), np.int64([1])], keepdims=0)
+    want = [abs(total) // 3 * (-1 if total < 0 else 1) for total in map(sum, rows)]
+    assert claret.Session(proto, device).run(feeds)["y0"].tolist() == want
+
+
 def class_labels(kind, count, ints="classlabels_ints"):
     choices = {"text": ["no", "yes", "maybe", "never"], "positions": [0, 1, 2, 3], "numbers": [-3, 7, 9, 20]}
     return {"classlabels_strings" if kind == "text" else ints: choices[kind][:count]}
