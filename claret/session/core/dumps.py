@@ -1,6 +1,5 @@
 """Writes the tensors of a model's nodes to files."""
 
-import difflib
 import hashlib
 import itertools
 import json
@@ -13,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from claret.errors import InputError, warn
+from claret.errors import InputError, suggest, warn
 from claret.runtime.model.files import FilePath, replacing
 from claret.runtime.model.formats.text_files import read_text
 from claret.runtime.model.model import Model
@@ -22,6 +21,12 @@ from claret.session.core.observing import NodeEvent, Observer, chosen_nodes
 _LONGEST_NAME = 120
 _SECTION = "common_dump_settings"
 _KEYS = {"dump_mode", "path", "net_name", "input_output", "kernels"}
+_NO_EFFECT = {"support_device", "statistic_category", "overflow_number", "stat_calc_mode", "sample_num", "trans_flag"}
+# MindSpore's other keys, each with the value that asks for what claret does.
+_FIXED = {
+    "enable": True, "iteration": "all", "initial_iteration": 0, "saved_data": "tensor", "file_format": "npy",
+    "op_debug_mode": 0, "sample_mode": 0, "save_kernel_args": False,
+}  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -70,10 +75,13 @@ class _Settings:
         self.values: dict[str, Any] = document if isinstance(document, dict) else {}
         if not isinstance(section := self._require(_SECTION), dict):
             raise self._problem(_SECTION, f"must be an object, but is {section!r}")
+        further = self.values.get("e2e_dump_settings")
         self.values = section
-        for key in self.values:  # MindSpore has more keys, so only near misses are reported
-            if meant := difflib.get_close_matches(key, sorted(_KEYS - self.values.keys()), n=1, cutoff=0.85):
-                warn(str(self._problem(key, f"is ignored; did you mean {meant[0]!r}?")))
+        for key, value in (section | (further if isinstance(further, dict) else {})).items():
+            if key in _FIXED and value != _FIXED[key]:
+                warn(str(self._problem(key, f"is ignored; claret always dumps as with {json.dumps(_FIXED[key])}")))
+            elif key not in {*_KEYS, *_NO_EFFECT, *_FIXED}:
+                warn(str(self._problem(key, f"is unknown, and so ignored; {suggest(key, sorted(_KEYS))}")))
 
     def choice(self, key: str, choices: tuple[int, ...]) -> int:
         value = self.values.get(key, 0)

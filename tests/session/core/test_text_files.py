@@ -130,6 +130,16 @@ def test_a_fault_in_dump_settings_is_named_by_its_line(tmp_path, last, message):
         claret.Dump.from_json(tmp_path / "dump.json")
 
 
+def test_dump_settings_that_are_not_followed_are_named(tmp_path):
+    common = {"path": "dumps", "iteration": "0|5-8", "saved_data": "tensor", "support_device": [0], "kernel": []}
+    (tmp_path / "dump.json").write_text(
+        json.dumps({"common_dump_settings": common, "e2e_dump_settings": {"enable": 0}})
+    )
+    with pytest.warns(UserWarning, match="ignored") as said:
+        claret.Dump.from_json(tmp_path / "dump.json")
+    assert [str(x.message).split("'")[1] for x in said] == ["iteration", "kernel", "enable"]
+
+
 def test_options_mean_the_same_in_any_letter_case():
     proto, x = model("(float[N, 300] x) => (float[N, 300] y) { y = MatMul(x, w) }", w=(300, 300)), normal(2, 300)
     lower = claret.Session(proto, "opencl", "cpu", precision="float16", pin={"MatMul": "opencl"})
