@@ -9,6 +9,7 @@ import pytest
 
 import claret
 from claret import losses, nn, optim
+from claret.runtime.model.formats import safetensors_file
 from tests.support.exports import dynamo, sinusoids, traced, without_record
 from tests.support.models import model, normal, on_numpy_and_opencl, serve
 
@@ -297,6 +298,14 @@ def test_an_adapter_holds_both_copies_of_a_tied_weight():
     server, trained = claret.Session(tied(), "cpu"), after_steps(session, TOKENS)
     server.update_weights(session.adapter(merged=True))
     np.testing.assert_allclose(server.run(TOKENS)["y"][0, -1], trained, atol=1e-5)
+
+
+def test_an_adapter_that_trained_one_copy_alone_is_not_tied_unnoticed():
+    options = {"lora": claret.LoRA("val_1", rank=2), "trainable": ["e.weight"]}
+    apart = trainer(tied(), tie_weights=False, **options)
+    after_steps(apart, TOKENS)
+    with pytest.raises(claret.InputError, match="tie_weights=False"):
+        trainer(tied(), **options).update_weights(safetensors_file.to_bytes(apart.adapter()))
 
 
 def test_a_tied_table_can_grow():

@@ -12,6 +12,7 @@ from claret.runtime.model.model import Model
 from claret.runtime.model.transforms.lora import from_peft
 from claret.runtime.model.transforms.lora.parameters import Parameters
 from claret.runtime.model.transforms.lora.record import adapters_of, values_for
+from claret.runtime.model.transforms.ties import ties_in
 
 _SCALES = "claret.lora_scales"
 
@@ -28,6 +29,8 @@ def read_weights(source: FilePath | bytes, model: Model, current: Mapping[str, A
     adapters = adapters_of(model)
     if not isinstance(source, bytes) and any(map(peft_folder.is_matrix, values.keys() - model.weights.keys())):
         return _read_peft(source, model, current)
+    if any(".lora_" in name for name in values):
+        _check_ties(values, model)
     scales = json.loads(safetensors_file.metadata(source).get(_SCALES, "{}"))
     for x in adapters:
         if f"{x.whole}.lora_B" in values and x.up not in values:
@@ -38,6 +41,16 @@ def read_weights(source: FilePath | bytes, model: Model, current: Mapping[str, A
             values[x.up] = values[x.up].astype(FLOAT32) * (scales[x.up] / x.scale)
     split = {f"{x.whole}.lora_{side}" for x in adapters if x.whole for side in "AB"}
     return {name: x for name, x in values.items() if name not in split}
+
+
+def _check_ties(values: Mapping[str, Array], model: Model) -> None:
+    """An adapter that was trained with a tie holds both of its weights."""
+    for tie in ties_in(model):
+        if len(held := values.keys() & set(tie.names)) == 1:
+            raise InputError(
+                f"the adapter trained {held.pop()!r} alone, but this session ties {tie.original!r} to {tie.copy!r}; "
+                "open it with tie_weights=False"
+            )
 
 
 def _read_peft(file: FilePath, model: Model, current: Mapping[str, Array]) -> dict[str, Array]:
