@@ -28,6 +28,13 @@ class Origin:
         """The model's own, and all that is needed."""
         return list(filter(None, [self.path, *(dependency.needed for dependency in self.dependencies)]))
 
+    def settings_file(self, name: str) -> Path | None:
+        """The file beside the model. optimum and transformers.js put the model in onnx/, below its settings."""
+        if not (folder := self.folder):
+            return None
+        places = [folder, folder.parent] if folder.name.lower().startswith("onnx") else [folder]
+        return next((place / name for place in places if (place / name).is_file()), None)
+
     def check_unneeded(self, target: FilePath) -> None:
         """Call it before writing to `target`."""
         for dependent, needed in self.dependencies:

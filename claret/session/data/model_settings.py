@@ -21,11 +21,7 @@ def recorded_names(model: Model, key: str) -> list[str] | None:
 
 
 def settings_file(model: Model, name: str) -> Path | None:
-    """The file beside the model. optimum and transformers.js put the model in onnx/, below its settings."""
-    if not (folder := model.extras.origin.folder):
-        return None
-    places = [folder, folder.parent] if folder.name.lower().startswith("onnx") else [folder]
-    return next((place / name for place in places if (place / name).is_file()), None)
+    return model.extras.origin.settings_file(name)
 
 
 def find_setting(model: Model, name: str, key: str) -> tuple[Any, Path] | None:

@@ -447,7 +447,9 @@ class TrainSession(Session):
         format = check_choice("format", format or ("peft" if is_folder else "safetensors"), ("safetensors", "peft"))
         if self._writes_files and format == "peft":
             with self._core.using():
-                to_peft.write(path, self._core.to_file().model, self.adapter().keys())
+                model = self._core.to_file().model
+                origin = to_peft.origin_beside(model, self._core.source.origin)
+                to_peft.write(path, model, self.adapter().keys(), origin)
         elif self._writes_files:
             saving.write_adapter(self._core, adapter_files.to_bytes(self.adapter(), self._core.model), path)
 

@@ -213,6 +213,11 @@ def test_a_written_adapter_has_its_familys_names_and_names_its_base(tmp_path, fa
     assert (config["task_type"], config["base_model_name_or_path"]) == ("CAUSAL_LM", "owner/base")
     assert error(logits(open_model(folder, tmp_path / "a")), logits(tuned)) < 1e-5
 
+    claret.TrainSession(folder, device="cpu", lora=claret.LoRA(["q_proj", "o_proj"])).save_adapter(
+        tmp_path / "b", "peft"
+    )
+    assert read_peft(tmp_path / "b")[1]["target_modules"] == config["target_modules"]
+
 
 @pytest.mark.parametrize("weights", [None, "int4"])
 def test_the_adapter_of_a_second_round_gives_the_tuned_model(tmp_path, weights):

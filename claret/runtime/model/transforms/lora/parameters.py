@@ -40,6 +40,10 @@ _REARRANGED_FAMILIES = ("chatglm", "granitemoehybrid", "internlm2", "phi3small")
 _FAMILIES_WITH_SHIFTED_NORMS = ("gemma", "nemotron", "qwen3_5")  # stored as 1 + weight
 
 
+def is_from_builder(model: Model) -> bool:
+    return any(_BUILDERS_NODE.match(op.name) for op in model.structure.ops)
+
+
 def is_head(name: str) -> bool:
     return name.partition(".")[0] in _HEADS
 
@@ -74,7 +78,7 @@ class Parameters:
         self.editor = Editor(model)
         self._family = family
         self._finder = Finder(self.editor.model.structure)
-        self._is_built = any(_BUILDERS_NODE.match(op.name) for op in self.editor.ops)
+        self._is_built = is_from_builder(model)
         self.layers = dict[str, list[Layer]]()
         self.widths = dict[str, int]()
         self.by_name: dict[str, Parameter] = {}

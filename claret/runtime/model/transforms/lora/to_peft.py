@@ -9,13 +9,15 @@ import numpy as np
 
 from claret.errors import warn
 from claret.geometry import FLOAT32, Array
+from claret.runtime.model import origins
 from claret.runtime.model.analysis.layers import EMBEDDINGS
 from claret.runtime.model.files import FilePath
 from claret.runtime.model.formats import peft_folder
 from claret.runtime.model.formats.peft_folder import LowRank, PeftAdapter
+from claret.runtime.model.formats.text_files import read_json
 from claret.runtime.model.model import Model
 from claret.runtime.model.transforms.lora.from_peft import WRITER
-from claret.runtime.model.transforms.lora.parameters import ATTACHED_HEAD, CLASSIFIERS, Parameters
+from claret.runtime.model.transforms.lora.parameters import ATTACHED_HEAD, CLASSIFIERS, Parameters, is_from_builder
 from claret.runtime.model.transforms.lora.record import adapters_of, changes_of
 
 # By task: modules that transformers' class holds directly. What stands before them is an exporter's wrapper.
@@ -78,6 +80,18 @@ def write(
     tensors = {x.removeprefix(wrapper): value for x, value in _pytorch_tensors(tensors, parameters).items()}
     adapter = PeftAdapter(layers, tensors | rest, config, {WRITER: "claret", **(metadata or {})})
     peft_folder.write(folder, adapter, [module.removeprefix(wrapper) for module in parameters.layers])
+
+
+def origin_beside(model: Model, source: origins.Origin) -> Origin:
+    """The family, for a graph of onnxruntime-genai's builder. It gives every family the names of a Llama."""
+    if not is_from_builder(model):
+        return Origin()
+    if (file := source.settings_file("config.json")) and (family := read_json(file).get("model_type")):
+        return Origin(family)
+    if file := source.settings_file("genai_config.json"):
+        return Origin(read_json(file).get("model", {}).get("type", ""))
+    warn("no config.json beside the model names its family, so the adapter has a Llama's names, which PEFT may lack")
+    return Origin()
 
 
 def _wrapper_of(parameters: Parameters, task: str | None) -> str:
