@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
+import ml_dtypes
 import numpy as np
 import xxhash
 
@@ -23,6 +24,8 @@ from claret.runtime.model.transforms.lora.merging import merge
 from claret.runtime.model.transforms.lora.record import adapters_of, changes_of
 from claret.session.architectures import loading
 from claret.session.architectures.family import Family
+
+FLOAT_TYPES = {"float32": FLOAT32, "float16": np.dtype(np.float16), "bfloat16": np.dtype(ml_dtypes.bfloat16)}
 
 _CHUNK = 1 << 20  # elements that are widened at once
 _DROPPED_BITS = {"bfloat16": 16, "float16": 13}  # of a float32's mantissa
@@ -91,23 +94,32 @@ def to_pretrained(model: Model, changes: Mapping[str, Any] | None = None) -> Pre
     return _Export(model, changes or {}).checkpoint
 
 
-def write_weights(file: BinaryIO, model: Model, changes: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Write safetensors in the types that the weights came in, one tensor at a time. Gives config.json's entries."""
+def write_weights(
+    file: BinaryIO, model: Model, changes: Mapping[str, Any], storage: str | None = None
+) -> dict[str, Any]:
+    """Write safetensors, one tensor at a time, by default in the types that they came in. Gives config.json."""
     export = _Export(model, changes)
-    exact = export.checkpoint.tensors
-    kinds = {name: (export.type_of(name), shape) for name, shape in export.shapes.items()}
-    tensors = Fetched.by(lambda name: round_to(exact[name], kinds[name][0], name), kinds)
+
+    def make(name: str) -> Array:
+        dtype = kinds[name][0]
+        return round_to(export.checkpoint.tensors[name], dtype, name, keeps_changes=dtype == export.type_of(name))
+
+    kinds = {name: (FLOAT_TYPES[storage] if storage else export.type_of(name), n) for name, n in export.shapes.items()}
+    tensors = Fetched.by(make, kinds)
     # PyTorch's BatchNorm counts its batches, and reports a checkpoint without that count as incomplete.
     counts = [name.removesuffix("running_var") + _BATCH_COUNT for name in kinds if name.endswith(".running_var")]
     kinds |= dict.fromkeys(counts, (np.dtype(np.int64), ()))
     safetensors_file.write(
         file, tensors | Fetched.by(lambda _: np.zeros((), np.int64), counts), {"format": "pt"}, kinds
     )
-    return export.checkpoint.config
+    settings = dict(export.checkpoint.config)
+    if storage:
+        settings |= {"dtype": storage} | ({"torch_dtype": storage} if "torch_dtype" in settings else {})
+    return settings
 
 
-def round_to(values: Array, dtype: DType, name: str) -> Array:
-    """The values in a type of floats. Those between two of its numbers go to either, the nearer more often.
+def round_to(values: Array, dtype: DType, name: str, keeps_changes: bool = True) -> Array:
+    """The values in a type of floats. With `keeps_changes`, one goes to either neighbour, the nearer more often.
 
     An adapter changes most weights by less than half a step of bfloat16. Rounding to the nearest would undo that,
     while this keeps each change on average. The weight's name seeds it, so that a file comes out the same each time.
@@ -120,9 +132,12 @@ def round_to(values: Array, dtype: DType, name: str) -> Array:
     step = max(1, _CHUNK // max(1, result[:1].size))
     for rows in (slice(at, at + step) for at in range(0, len(result), step)):
         exact = np.ascontiguousarray(values[rows], FLOAT32)
-        bits = exact.view(np.uint32) + random.integers(1 << dropped, size=exact.shape, dtype=np.uint32)
+        rounded = exact
+        if keeps_changes:
+            bits = exact.view(np.uint32) + random.integers(1 << dropped, size=exact.shape, dtype=np.uint32)
+            rounded = (bits >> dropped << dropped).view(FLOAT32)
         with np.errstate(over="ignore"):
-            result[rows] = (bits >> dropped << dropped).view(FLOAT32)
+            result[rows] = rounded
         if (np.isfinite(exact) != np.isfinite(result[rows])).any():
             raise InputError(f"the weight {name!r} has outgrown {dtype}; save the model with float32 weights")
     return result

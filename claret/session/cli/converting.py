@@ -22,8 +22,15 @@ _BATCH = 32
 
 
 def convert(
-    source: Annotated[Path, typer.Argument(metavar="IN", help="An .onnx, .claret or .ms file.")],
-    target: Annotated[Path, typer.Argument(metavar="OUT", help="The .onnx, .claret or .safetensors file to write.")],
+    source: Annotated[
+        Path, typer.Argument(metavar="IN", help="An .onnx, .claret or .ms file, a folder, or hf://OWNER/REPO.")
+    ],
+    target: Annotated[
+        Path, typer.Argument(metavar="OUT", help="The .onnx, .claret or .safetensors file, or the folder, to write.")
+    ],
+    format: Annotated[
+        str | None, typer.Option(help="For a checkpoint's folder: onnx or transformers. Default: by OUT's suffix.")
+    ] = None,
     optimize: Annotated[bool, typer.Option(help="Tidy the graph, keeping its inputs, outputs and weights.")] = True,
     fold_batch_norm: Annotated[
         bool, typer.Option("--fold-batch-norm", help="This ends those layers' training.")
@@ -45,10 +52,19 @@ def convert(
     from claret.runtime.model import files, payloads
     from claret.runtime.model.transforms.editor import Editor
     from claret.runtime.model.transforms.weight_storage import stored_as
+    from claret.session.architectures.saving import is_pretrained
     from claret.session.cli import data
     from claret.session.core import exporting
+    from claret.session.data.loading import published_metadata
 
-    format = files.format_for(target, None, (*files.FORMATS, "safetensors"))
+    format = files.format_for(target, format, (*files.FORMATS, "safetensors", files.FOLDER_FORMAT))
+    if format == files.FOLDER_FORMAT or (format == "onnx" and target.suffix.lower() != ".onnx"):
+        from claret.session.cli.checkpoints import convert_checkpoint
+
+        if outputs or compile or fold_batch_norm or fuse_activations:
+            raise InputError("--keep, --compile, --fold-batch-norm and --fuse-activations are for a file, not a folder")
+        convert_checkpoint(source, target, format, weights and weights.lower())
+        return
     files.check_writable(target)
     if compile and format != "claret":
         raise InputError(f"--compile needs a .claret file to write, not {target}")
@@ -58,6 +74,9 @@ def convert(
     size = _size_of(source)
     _check_target(original, source, target, is_lossy=bool(outputs or weights or fold_batch_norm))
     model = original.cut(outputs) if outputs else Editor(original).finish(prune=False)
+    if is_pretrained(original):  # its graph is tidy, and its settings would stay behind
+        model = model if outputs else model.with_metadata(published_metadata(original))
+        optimize = fold_batch_norm or fuse_activations
     model, changes = claret.optimize(model, fold_batch_norm, fuse_activations) if optimize else (model, {})
     if format == "safetensors":
         names = (name for name, weight in model.weights.items() if weight.role.name != "CONSTANT")
@@ -68,7 +87,7 @@ def convert(
             from claret.session.serving.precompiling import with_binaries
 
             model = with_binaries(model, data.read_or_make_inputs(input, shape, model, encoding), device)
-        model.save(target)
+        model.save(target, format)
     for change, count in changes.items():
         print(f"{count:6,} {change}")
     if original.extras.training:
@@ -162,10 +181,12 @@ def _check_target(original: "claret.Model", source: Path, target: Path, is_lossy
 
 
 def _size_of(model: Path) -> int:
-    """The file's size with its external data, where that is named after it."""
-    from claret.runtime.model.sources import locate
+    """The file's size with its shards, or with its external data where that is named after it."""
+    from claret.runtime.model.sources import locate, read_pretrained
 
     path = locate(model)
+    if checkpoint := read_pretrained(path):
+        return sum(x.stat().st_size for x in checkpoint.shards or [path])
     return sum(
         x.stat().st_size
         for x in path.parent.iterdir()

@@ -22,7 +22,7 @@ class BackendName(StrEnum):
 
 
 ModelPath = Annotated[
-    Path, typer.Argument(metavar="MODEL", help="An .onnx, .claret or .ms file, a folder, or hf://OWNER/REPO/PATH.")
+    Path, typer.Argument(metavar="MODEL", help="An .onnx, .claret or .ms file, a folder, or hf://OWNER/REPO[/PATH].")
 ]
 DeviceName = Annotated[
     str | None,

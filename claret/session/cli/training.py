@@ -20,7 +20,7 @@ def train(
     device: DeviceName = None,
     **options: Any,
 ) -> None:
-    """Fine-tune a model on labelled data, and write it as a plain ONNX file. Ctrl-C or SIGTERM saves a checkpoint."""
+    """Fine-tune a model on labelled data, and write it as it came. Ctrl-C or SIGTERM saves a checkpoint."""
     from claret.session.cli.reports import printable
     from claret.session.cli.stopping import SaveOnSignal
     from claret.session.tasks.job import Job

@@ -149,6 +149,7 @@ class SessionCore(Inference):
 
         def make_model() -> Model:
             model = self.model.with_weights(values)
+            model.extras = replace(model.extras, origin=self.source.origin)  # whose folder has the model's settings
             return model.with_metadata(self.metadata) if self.metadata else model
 
         return Snapshot(values, make_model)

@@ -31,12 +31,12 @@ def export(
     part = model if outputs is None else model.cut(outputs)
     kept = payloads.Fetched.by(values.__getitem__, (name for name in values if name in part.weights))
     snapshot = Snapshot(kept, lambda: part)
-    if format == files.FOLDER_FORMAT:
-        if path is None or outputs or storage:
-            raise InputError("a folder for transformers needs a path, and takes neither outputs nor weights")
-        pkgutil.resolve_name(_FOLDER_WRITER)(model, path)
-        return None
     storage = storage.lower() if isinstance(storage, str) else storage
+    if format == files.FOLDER_FORMAT:
+        if path is None or outputs:
+            raise InputError("a folder for transformers needs a path, and holds the whole model")
+        pkgutil.resolve_name(_FOLDER_WRITER)(model, path, storage=storage)
+        return None
     if format == "safetensors" and storage not in (None, "float32", "float16"):
         raise InputError(f"safetensors holds weights as 'float32' or 'float16', not {storage!r}")
     if storage is not None:

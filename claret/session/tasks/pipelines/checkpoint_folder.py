@@ -47,13 +47,17 @@ def write(
     target: FilePath,
     changes: Mapping[str, Mapping[str, Any]] | None = None,
     files: Mapping[Path, bytes] | None = None,
+    storage: str | None = None,
 ) -> None:
     """Write the folder. It replaces an earlier checkpoint there whole.
 
     Args:
         changes: New entries for JSON files, by their names.
         files: Other contents for files, by their paths in the model's own folder.
+        storage: The type of all weights. By default each has the one that it came in.
     """
+    if storage not in (None, *saving.FLOAT_TYPES):
+        raise InputError(f"transformers' weights are {', '.join(saving.FLOAT_TYPES)}, not {storage!r}")
     check_target(model, target)
     changes = dict(changes or {})
     settings = {**changes.pop(pretrained.CONFIG, {}), **_label_changes(model)}
@@ -76,7 +80,7 @@ def write(
     with replacing_files(folder, _files_like(folder, _OWN_WEIGHTS) + sources.companions(folder)) as draft:
         make_folder(draft / inside)
         with replacing(draft / inside / pretrained.WEIGHTS) as file:
-            config = saving.write_weights(file, scaling.fold_output_scale(model), settings)
+            config = saving.write_weights(file, scaling.fold_output_scale(model), settings, storage)
         for place, content in (contents | {inside / pretrained.CONFIG: json_bytes(config)}).items():
             make_folder((draft / place).parent)
             with replacing(draft / place) as file:

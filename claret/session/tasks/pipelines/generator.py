@@ -119,7 +119,7 @@ class Generator(TextModel):
         return self._config.start_id if self._has_encoder else None
 
     def _write(self, folder: FilePath, model: Model) -> None:
-        changes = self._config.changes_for(self._all_end_ids)
+        changes = self._config.changes_for(self.all_end_ids)
         if self.folder.checkpoint:
             checkpoint_folder.write(model, folder, changes)
             return
@@ -128,7 +128,7 @@ class Generator(TextModel):
         self.folder.write(folder, models, changes)
 
     @property
-    def _all_end_ids(self) -> list[int]:
+    def all_end_ids(self) -> list[int]:
         """The tokens at which another runtime must stop, in a text or in a chat."""
         return list(dict.fromkeys([*self.end_ids, *self.tokenizer.turn_end_ids]))
 

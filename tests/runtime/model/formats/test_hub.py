@@ -95,3 +95,23 @@ def test_a_wrong_name_is_explained(hub, name, message):
     hub.publish({"a.onnx": 0, "b.onnx": 0})
     with pytest.raises(claret.ModelError, match=message):
         claret.load(f"hf://{name}")
+
+
+INDEX = {"model.safetensors.index.json": {"weight_map": {"a": "model-1.safetensors"}}, "model-1.safetensors": 0}
+OTHERS = {"consolidated.safetensors": 0, "pytorch_model.bin": 0, "modeling.py": 0}
+
+
+def test_safetensors_count_before_onnx_and_only_their_shards_are_fetched(hub):
+    hub.publish({"config.json": {"model_type": "llama"}, "onnx/model.onnx": 0} | INDEX | OTHERS)
+    assert locate("hf://owner/repo").name == "model.safetensors.index.json"
+    assert hub.downloaded() == {"config.json", *INDEX}
+    assert locate("hf://owner/repo/onnx").name == locate("hf://owner/repo", prefers_onnx=True).name == "model.onnx"
+
+
+def test_another_family_is_refused_before_its_weights_are_fetched_unless_it_has_onnx(hub):
+    hub.publish({"config.json": {"model_type": "mamba"}} | INDEX)
+    with pytest.raises(claret.ModelError, match="'mamba'"):
+        locate("hf://owner/repo")
+    assert hub.downloaded() == {"config.json"}
+    hub.publish({"onnx/model.onnx": 0})
+    assert locate("hf://owner/repo").name == "model.onnx"

@@ -1,0 +1,84 @@
+"""Jobs on safetensors checkpoints, and the folders that they write."""
+
+import json
+
+import ml_dtypes
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+import claret
+from claret import InputError
+from claret.session.architectures.saving import round_to
+from claret.text import LanguageModel
+from tests.support import language
+from tests.support.pretrained import LLAMA, random_weights, write_checkpoint
+
+BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+CHATS = [{"prompt": "my parcel", "completion": "desk one"}, {"prompt": "my screen", "completion": "desk two"}]
+INPUTS = {"input_ids": np.array([[3, 9, 7]]), "attention_mask": np.ones((1, 3), np.int64)}
+
+
+@pytest.fixture(autouse=True)
+def _on_numpy(monkeypatch, tmp_path):
+    monkeypatch.setenv("CLARET_DEVICE", "cpu")
+    monkeypatch.chdir(tmp_path)
+
+
+def config_of(folder):
+    return json.loads((folder / "config.json").read_text())
+
+
+def test_a_tuned_decoder_keeps_its_types_and_what_it_learnt(tmp_path):
+    weights = random_weights(LLAMA, BFLOAT16)
+    write_checkpoint(tmp_path / "base", LLAMA, weights, shards=2)
+    claret.train("base", CHATS, epochs=60, lr=0.02, validation_share=0, adapter="adapter", progress=False)
+    saved = load_file("tuned/model.safetensors")
+    assert {name: x.dtype for name, x in saved.items()} == dict.fromkeys(weights, BFLOAT16)
+    assert [name for name in weights if np.array_equal(saved[name], weights[name])] == [
+        x for x in weights if "_proj" not in x
+    ]
+    for model in LanguageModel("tuned"), LanguageModel("base", "adapter"):
+        assert model.generate([x["prompt"] for x in CHATS]) == ["desk one", "desk two"]
+
+
+@pytest.mark.parametrize("dtype", [BFLOAT16, np.dtype(np.float16)])
+def test_rounding_keeps_a_change_that_is_smaller_than_a_step(dtype):
+    before = np.random.default_rng(0).uniform(1, 2, (200, 200)).astype(dtype).astype(np.float32)
+    change = np.float32(float(ml_dtypes.finfo(dtype).eps) / 10)
+    np.testing.assert_allclose((round_to(before + change, dtype, "w") - before).mean(), change, rtol=0.05)
+    np.testing.assert_array_equal(round_to(before, dtype, "w").astype(np.float32), before)
+
+
+def test_an_adapter_on_a_tied_head_unties_it(tmp_path):
+    write_checkpoint(tmp_path / "base")
+    trainer = claret.TrainSession("base", optimizer=claret.optim.Adam(0.1), lora=claret.LoRA("*embed_tokens*"))
+    for _ in range(2):
+        trainer.step(INPUTS, np.array([[9, 7, 1]]))
+    trainer.export("tuned", format="transformers")
+    assert not config_of(tmp_path / "tuned")["tie_word_embeddings"]
+    np.testing.assert_allclose(claret.Session("tuned").run(INPUTS)["logits"], trainer.run(INPUTS)["logits"], atol=1e-5)
+
+
+def test_saving_replaces_an_earlier_checkpoint_whole_and_nothing_else(tmp_path):
+    session = claret.Session(write_checkpoint(tmp_path / "base"))
+    earlier = write_checkpoint(tmp_path / "earlier", shards=2)
+    (earlier / "notes.md").write_text("mine")
+    session.export(earlier, "transformers", weights="float16")
+    assert {x.name for x in earlier.iterdir()} == {"notes.md", *(x.name for x in (tmp_path / "base").iterdir())}
+    assert {x.dtype.name for x in load_file(earlier / "model.safetensors").values()} == {config_of(earlier)["dtype"]}
+    language.write_folder(tmp_path / "other", language.encoder())
+    for target, message in ("base", "own folder"), ("other", "another model"), ("base/config.json", "is a file"):
+        with pytest.raises(InputError, match=message):
+            session.export(target, "transformers")
+    with pytest.raises(InputError, match="read from safetensors"):
+        claret.Session("other").export("new", "transformers")
+
+
+def test_a_decoder_converts_to_a_folder_with_caches(command, tmp_path):
+    write_checkpoint(tmp_path / "base")
+    assert not command("convert base served --format onnx")[0]
+    expected = LanguageModel("base").generate("my parcel", max_new_tokens=4)
+    assert LanguageModel("served").generate("my parcel", max_new_tokens=4) == expected
+    built = json.loads((tmp_path / "served/genai_config.json").read_text())["model"]
+    assert (built["decoder"]["head_size"], built["decoder"]["num_hidden_layers"], built["eos_token_id"]) == (16, 1, [1])
