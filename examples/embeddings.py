@@ -1,5 +1,6 @@
 """Tunes all-MiniLM-L6-v2 on pairs, so that a description finds the SciPy function that it belongs to.
 
+pip install scipy
 python examples/embeddings.py
 """
 

@@ -1,8 +1,15 @@
 """The elementwise functions that numpy has no ufunc for."""
 
+import functools
+import math
+
 import numpy as np
 
 from claret.geometry import Array, DType
+
+_ERF_LIMIT = 6  # from here on it is 1, even in float64
+_ERF_STEPS = 1024  # of its table, for each unit
+_ERF_BLOCK = 2**13  # elements, whose temporaries stay in the cache
 
 
 def divide(dividend: Array, divisor: Array) -> Array:
@@ -22,9 +29,34 @@ def sigmoid(x: Array) -> Array:
 
 
 def erf(x: Array) -> Array:
-    from scipy import special  # slow to import, and most models never need it
+    """Taylor's series about the nearest point of a table, in float64, with as many terms as the result's type needs."""
+    *lower, highest = _erf_coefficients()[: 6 if x.dtype == np.float64 else 4]
+    flat = x.ravel()
+    result = np.empty_like(flat)
+    for start in range(0, flat.size, _ERF_BLOCK):
+        block = slice(start, start + _ERF_BLOCK)
+        place = np.minimum(np.abs(flat[block], dtype=np.float64), _ERF_LIMIT) * _ERF_STEPS
+        nearest = np.rint(np.fmax(place, 0))  # which is 0 for NaN
+        distance = place - nearest
+        points = nearest.astype(np.intp)
+        total = highest[points]
+        for coefficients in reversed(lower):
+            total *= distance
+            total += coefficients[points]
+        result[block] = np.copysign(total, flat[block])
+    return result.reshape(x.shape)
 
-    return np.asarray(special.erf(x), x.dtype)
+
+@functools.cache
+def _erf_coefficients() -> list[Array]:
+    """For each power of the distance in steps. The derivatives are Hermite's polynomials times the first."""
+    x = np.arange(_ERF_LIMIT * _ERF_STEPS + 1) / _ERF_STEPS
+    slope = 2 / math.sqrt(math.pi) * np.exp(-x * x)
+    coefficients = [np.array(list(map(math.erf, x)))]
+    for power in range(1, 6):
+        derivative = np.polynomial.Hermite.basis(power - 1)(-x) * slope
+        coefficients.append(derivative / math.factorial(power) / _ERF_STEPS**power)
+    return coefficients
 
 
 def non_finite(x: Array) -> Array:

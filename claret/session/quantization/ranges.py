@@ -4,7 +4,6 @@ import math
 from dataclasses import dataclass, field
 
 import numpy as np
-from scipy import special
 
 from claret.geometry import Array
 
@@ -30,10 +29,10 @@ class Histogram:
             return
         self.low = min(self.low, float(values.min()))
         self.high = max(self.high, float(values.max()))
-        if not (peak := max(-self.low, self.high)):
+        if not (largest := max(-self.low, self.high)):
             return
-        self.reach = self.reach or 2.0 ** math.ceil(math.log2(peak))
-        while self.reach < peak:
+        self.reach = self.reach or 2.0 ** math.ceil(math.log2(largest))
+        while self.reach < largest:
             self.reach = 2 * self.reach
             self.counts = np.pad(self.counts.reshape(-1, 2).sum(1), BINS // 4)
         nonzero = values[values != 0].astype(np.float64)  # zero is exact in every schema, and a ReLU makes so many
@@ -55,9 +54,8 @@ class Histogram:
         tail = 1 - percentile / 100
         first = np.searchsorted(below, tail, "right")
         last = np.searchsorted(below, 1 - tail) + 1
-        return max(low, min(0.0, float(first * width - self.reach))), min(
-            high, max(0.0, float(last * width - self.reach))
-        )
+        start, end = (float(edge * width - self.reach) for edge in (first, last))
+        return max(low, min(0.0, start)), min(high, max(0.0, end))
 
 
 def _least_divergent(magnitudes: Array) -> int:
@@ -69,9 +67,9 @@ def _least_divergent(magnitudes: Array) -> int:
         level = np.arange(kept) * _LEVELS // kept
         clipped = np.append(seen[:-1], magnitudes[kept - 1 :].sum())
         present = clipped > 0
-        merged = (np.bincount(level, seen) / np.maximum(np.bincount(level, present), 1))[
-            level
-        ] * present + 1e-3 * present
-        return float(special.rel_entr(clipped / clipped.sum(), merged / merged.sum()).sum())
+        means = np.bincount(level, seen) / np.maximum(np.bincount(level, present), 1)
+        merged = means[level[present]] + 1e-3
+        probabilities = clipped[present] / clipped.sum()
+        return float(probabilities @ np.log(probabilities * merged.sum() / merged))
 
     return int(min([*range(used, _LEVELS, -4)] or [used], key=divergence))

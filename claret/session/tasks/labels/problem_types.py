@@ -9,19 +9,20 @@ from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import numpy as np
-from scipy import special
 
+from claret.cpu_kernels.elementwise import sigmoid
 from claret.errors import InputError, ModelError, suggest
 from claret.geometry import Array
 from claret.session.tasks.encoders.sentence_modules import activation_name
 from claret.session.tasks.labels.reading import IGNORED, Labels, class_key, class_names, is_number, numbered_names
 from claret.session.training.losses import standard as losses
 from claret.session.training.metrics import per_sample as metrics
-from claret.session.training.metrics.whole_set import F1
+from claret.session.training.metrics.whole_set import F1, softmax
 
 BINARY_LOSSES = losses.BCEWithLogits | losses.BinaryCrossEntropy
 
-_ACTIVATIONS: dict[str, Callable[[Array], Array]] = {"Identity": np.asarray, "Sigmoid": special.expit, "Tanh": np.tanh}
+_sigmoid = np.errstate(over="ignore")(sigmoid)
+_ACTIVATIONS: dict[str, Callable[[Array], Array]] = {"Identity": np.asarray, "Sigmoid": _sigmoid, "Tanh": np.tanh}
 _NO_CLASS = "no class, since its scores are NaN or infinite; check its input"
 
 
@@ -76,7 +77,10 @@ class ProblemType(ABC):
     def logits_of(self, output: Array, ending: str) -> Array:
         """A row for each sample, without the activation that the model itself ends in."""
         values = output.reshape(len(output), -1).astype(float)
-        return np.asarray(special.logit(values.clip(1e-12, 1 - 1e-12))) if ending == "Sigmoid" else values
+        if ending != "Sigmoid":
+            return values
+        probabilities = values.clip(1e-12, 1 - 1e-12)
+        return np.asarray(np.log(probabilities / (1 - probabilities)))
 
     def config(self) -> dict[str, Any]:
         """The head's entries for config.json."""
@@ -147,9 +151,7 @@ class SingleLabel(Classification):
         return [metrics.Accuracy()]
 
     def scores(self, logits: Array) -> Array:
-        both = np.hstack([np.zeros_like(logits), logits]) if self.is_binary else logits
-        with np.errstate(invalid="ignore"):
-            return np.asarray(special.softmax(both, 1))
+        return softmax(np.hstack([np.zeros_like(logits), logits]) if self.is_binary else logits)
 
     def classify(self, logits: Array) -> list[str]:
         return list(self.columns(logits)["label"])
@@ -201,7 +203,7 @@ class MultiLabel(Classification):
         return [metrics.Accuracy(), F1("micro")]
 
     def scores(self, logits: Array) -> Array:
-        return np.asarray(special.expit(logits))
+        return _sigmoid(logits)
 
     def classify(self, logits: Array) -> list[list[str]]:
         return [list(itertools.compress(self.names, row > 0)) for row in logits]

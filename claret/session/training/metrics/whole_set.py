@@ -135,13 +135,24 @@ class AUC(_SetMetric):
         return scores, truth[:, None] == np.arange(scores.shape[1])
 
     def compute(self, first: Array, second: Array) -> float:
-        from scipy import special, stats
-
         is_one_of_many = not self._is_multilabel and first.shape[1] > 1 and (second.sum(1) == 1).all()
         if is_one_of_many and not (first.min() >= 0 and np.allclose(first.sum(1), 1, atol=1e-3)):
-            first = special.softmax(first.astype(float), 1)
-        yes = second.sum(0)
-        no = (~second).sum(0)
-        wins = (stats.rankdata(first, axis=0) * second).sum(0) - yes * (yes + 1) / 2
-        usable = yes * no > 0
-        return float(np.mean(wins[usable] / (yes * no)[usable])) if usable.any() else math.nan
+            first = softmax(first.astype(float))
+        areas = [_area(x[yes], x[~yes]) for x, yes in zip(first.T, second.T, strict=True) if 0 < yes.sum() < len(yes)]
+        return float(np.mean(areas)) if areas else math.nan
+
+
+@np.errstate(invalid="ignore")
+def softmax(logits: Array) -> Array:
+    """Each row's probabilities."""
+    weights = np.exp(logits - logits.max(1, keepdims=True))
+    return np.asarray(weights / weights.sum(1, keepdims=True))
+
+
+def _area(positives: Array, negatives: Array) -> float:
+    """How often a positive sample scores above a negative one. A tie counts half."""
+    if np.isnan(positives).any() or np.isnan(negatives).any():
+        return math.nan
+    ordered = np.sort(negatives)
+    wins = ordered.searchsorted(positives, "left") + ordered.searchsorted(positives, "right")
+    return float(wins.mean() / 2 / len(negatives))
