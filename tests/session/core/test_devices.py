@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 
 import claret
@@ -32,6 +33,22 @@ def test_numpy_by_choice_is_silent_and_imports_no_driver_or_peer():
 def test_importing_claret_loads_nothing_heavy():
     result = python("-c", "import sys, claret.session.cli.app; print({'onnx', 'numpy', 'pyopencl'} & set(sys.modules))")
     assert result.stdout == "set()\n"
+
+
+def test_optimizers_load_no_onnx():
+    assert python("-c", "import sys, claret.optim; print('onnx' in sys.modules)").stdout == "False\n"
+
+
+def test_running_a_plain_model_loads_no_library_for_text_or_tables(tmp_path):
+    x = claret.nn.Input("x", (None, 2))
+    claret.nn.build(x, claret.nn.gelu(claret.nn.Dense(3)(x))).save(tmp_path / "model.onnx")
+    np.save(tmp_path / "x.npy", np.ones((1, 2), np.float32))
+    program = (
+        "import sys; from claret.session.cli.app import app; app(standalone_mode=False);"
+        "print({'tokenizers', 'jinja2', 'pyarrow', 'scipy', 'onnx_ir'} & sys.modules.keys())"
+    )
+    result = python("-c", program, "run", tmp_path / "model.onnx", "--input", tmp_path / "x.npy", "--device", "cpu")
+    assert result.stdout.endswith("set()\n"), result.stderr
 
 
 def test_every_public_name_loads():

@@ -5,9 +5,9 @@ import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
-from tokenizers import normalizers
 
 from claret.errors import ModelError
 from claret.geometry import Array
@@ -17,7 +17,9 @@ from claret.session.data.rows import Row
 from claret.session.tasks.encoders.sentence_modules import MASK, POOLING_MASK
 from claret.session.tasks.encoders.settings import EncoderSettings
 from claret.session.tasks.text.examples import mask_of, pad_rows, report_long_rows
-from claret.session.tasks.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from claret.session.tasks.text.tokenizer import Tokenizer
 
 _INPUTS = "input_ids", MASK, "token_type_ids", "position_ids"
 _PAIR_MARGIN = 8  # the longer text of a pair keeps the odd token, so both are shortened only when far too long
@@ -51,14 +53,13 @@ class EncoderInputs:
         mixes_rows: Whether the model quantizes a whole batch with one scale, so that a row depends on the others.
     """
 
-    def __init__(self, tokenizer: Tokenizer, settings: EncoderSettings, model: Model) -> None:
+    def __init__(self, tokenizer: "Tokenizer", settings: EncoderSettings, model: Model) -> None:
         self._tokenizer = tokenizer
         self._settings = settings
         self._lock = threading.Lock()  # the library keeps the limit on length as state
         self.mixes_rows = any(op.op_type.startswith("DynamicQuantize") for op in model.structure.ops)
         if settings.lower_case:
-            steps = [normalizers.Lowercase(), tokenizer.library.normalizer]
-            tokenizer.library.normalizer = normalizers.Sequence([step for step in steps if step is not None])
+            tokenizer.use_lower_case()
 
     def encode(self, rows: list[Row], fields: Sequence[str], limit: int, prompt: str) -> list[Tokens]:
         """Without `fields`, all those of a row are text. The prompt goes before the first."""

@@ -2,8 +2,10 @@
 
 import re
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
-from claret.session.tasks.text.tokenizer import Tokenizer
+if TYPE_CHECKING:
+    from claret.session.tasks.text.tokenizer import Tokenizer
 
 _PARTIAL = "\N{REPLACEMENT CHARACTER}"  # the first bytes of a character
 _LONGEST_CONTEXT = 8  # tokens, which is enough to hold a whole character
@@ -13,7 +15,7 @@ _SHORT_WORDS = re.compile(r"( \S{0,2})+\Z")  # which may yet lose their spaces, 
 class Detokenizer:
     """Decodes the answers of one call, which leave out special tokens and end before any string of `stop`."""
 
-    def __init__(self, tokenizer: Tokenizer, stop: Sequence[str]) -> None:
+    def __init__(self, tokenizer: "Tokenizer", stop: Sequence[str]) -> None:
         self._tokenizer = tokenizer
         self._stop = stop
         special = {at: x.content for at, x in tokenizer.library.get_added_tokens_decoder().items() if x.special}

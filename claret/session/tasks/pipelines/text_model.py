@@ -29,7 +29,6 @@ from claret.session.tasks.pipelines import checkpoint_folder
 from claret.session.tasks.pipelines.origin import family_of, origin_of
 from claret.session.tasks.pipelines.pipeline import Pipeline
 from claret.session.tasks.text.folder import Folder
-from claret.session.tasks.text.tokenizer import Tokenizer
 from claret.session.training import lora
 from claret.session.training.session import TrainSession
 
@@ -67,6 +66,8 @@ class TextModel(Pipeline):
     _head_metadata: Sequence[str] = ()  # the keys of the metadata that describe a head, and so travel with it
 
     def __init__(self, folder: Folder, model: Model, adapter: FilePath | None, options: dict[str, Any]) -> None:
+        from claret.session.tasks.text.tokenizer import Tokenizer  # only text models need its libraries
+
         self.folder = folder
         self.tokenizer = Tokenizer(folder)
         self._options = options

@@ -5,13 +5,10 @@ import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import jinja2
-
 from claret import limits
 from claret.errors import ClaretError, InputError, ModelError
 from claret.runtime.model.formats.text_files import read_text
 from claret.session.tasks.text.folder import Folder
-from claret.session.tasks.text.sandbox import compile_template, run_template
 
 Message = Mapping[str, Any]
 Messages = Sequence[Message]
@@ -83,7 +80,7 @@ class ChatTemplate:
         self._protect = protect
         self._sources = sources
         self._special = special
-        self._compiled: dict[str, jinja2.Template] = {}
+        self._compiled: dict[str, Callable[[Mapping[str, Any]], str]] = {}
         self._content_probes: dict[tuple[str, bool], bool] = {}
 
     def render(
@@ -98,23 +95,23 @@ class ChatTemplate:
         return self._run([self._adapt(x) for x in messages], opens_answer, tools or None, switches or {})
 
     def _run(self, messages: Messages, opens_answer: bool, tools: Any, switches: Mapping[str, Any]) -> str:
-        template = self._template("tool_use" if tools is not None and "tool_use" in self._sources else "default")
+        run = self._template("tool_use" if tools is not None and "tool_use" in self._sources else "default")
         given = {"messages": list(messages), "tools": tools, "add_generation_prompt": opens_answer}
         try:
-            return run_template(template, {**self._special, "documents": None, **switches, **given})
+            return run({**self._special, "documents": None, **switches, **given})
         except ClaretError:
             raise
         except Exception as error:  # a template can cause any of Python's errors
             raise InputError(f"{self.name} cannot take these messages: {error!s:.300}") from error
 
-    def _template(self, name: str) -> jinja2.Template:
+    def _template(self, name: str) -> Callable[[Mapping[str, Any]], str]:
+        from claret.session.tasks.text import sandbox  # only chats need jinja2
+
         if name not in self._sources:
             raise InputError(f"{self.name} has no default, only {', '.join(map(str, self._sources))}")
         if name not in self._compiled:
-            try:
-                self._compiled[name] = compile_template(self._sources[name])
-            except (jinja2.TemplateError, SyntaxError, RecursionError, ValueError) as error:
-                raise ModelError(f"{self.name} is damaged: {error}") from error
+            template = sandbox.compile_template(self._sources[name], self.name)
+            self._compiled[name] = functools.partial(sandbox.run_template, template)
         return self._compiled[name]
 
     def _adapt(self, given: Message) -> Message:

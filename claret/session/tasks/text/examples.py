@@ -1,9 +1,11 @@
 """Turns rows of text into tokens, with labels on the answers only."""
 
+from __future__ import annotations
+
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
@@ -14,7 +16,9 @@ from claret.session.data.rows import Row
 from claret.session.tasks.text.answers import Answer, find_answer, find_omissions
 from claret.session.tasks.text.chat_template import text_of
 from claret.session.tasks.text.chats import Chat, chat_of
-from claret.session.tasks.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from claret.session.tasks.text.tokenizer import Tokenizer
 
 IGNORED = -100
 

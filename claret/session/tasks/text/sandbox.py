@@ -93,12 +93,15 @@ class _Budget:
 _budget: ContextVar[_Budget] = ContextVar("budget")
 
 
-def compile_template(source: str) -> jinja2.Template:
+def compile_template(source: str, name: str = "the chat template") -> jinja2.Template:
     if len(source) > limits.max_template_chars:
         raise ModelError(limits.exceeded("max_template_chars", f"the chat template has {len(source):,} characters"))
     environment = _environment()
-    tree = _CountResults().visit(environment.parse(source))
-    return environment.from_string(tree.set_environment(environment))
+    try:
+        tree = _CountResults().visit(environment.parse(source))
+        return environment.from_string(tree.set_environment(environment))
+    except (jinja2.TemplateError, SyntaxError, RecursionError, ValueError) as error:
+        raise ModelError(f"{name} is damaged: {error}") from error
 
 
 def run_template(template: jinja2.Template, variables: Mapping[str, Any]) -> str:

@@ -66,12 +66,18 @@ class Tokenizer:
         tokenizer_config.apply_class_settings(library, self._folder, settings)
         library.encode_special_tokens = bool(settings.get("split_special_tokens"))
         if settings.get("sanitize_control_tokens"):
-            own = [] if library.normalizer is None else [library.normalizer]
-            library.normalizer = normalizers.Sequence([normalizers.Replace(_BREAK, ""), *own])
+            self._normalize_first(normalizers.Replace(_BREAK, ""))
         keeps_spaces = isinstance(library.model, tokenizers.models.BPE)
         self.cleans_up_spaces = bool(settings.get("clean_up_tokenization_spaces")) and (
             not keeps_spaces or bool(settings.get(tokenizer_config.FORCES_CLEAN_UP))
         )
+
+    def use_lower_case(self) -> None:
+        self._normalize_first(normalizers.Lowercase())
+
+    def _normalize_first(self, step: normalizers.Normalizer) -> None:
+        own = [] if self.library.normalizer is None else [self.library.normalizer]
+        self.library.normalizer = normalizers.Sequence([step, *own])
 
     def id_of(self, role: str) -> int | None:
         """The id of a special token, such as "eos_token"."""

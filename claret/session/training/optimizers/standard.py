@@ -1,16 +1,19 @@
 """Optimizers, written in `nn`. Their settings are state on the device, so changing one compiles nothing."""
 
+from __future__ import annotations
+
 import math
 import numbers
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Mapping
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from claret.errors import InputError
 from claret.session.core.options import check_real
-from claret.session.nn import functions as nn
-from claret.session.nn.tensor import Tensor
+
+if TYPE_CHECKING:  # nn imports onnx, so it waits for the first update
+    from claret.session.nn.tensor import Tensor
 
 
 def _is_number(x: object) -> bool:
@@ -118,6 +121,8 @@ class SGD(Optimizer):
         settings: Mapping[str, Tensor],
         step: Tensor,
     ) -> tuple[Tensor, dict[str, Tensor]]:
+        from claret.session.nn import functions as nn
+
         gradient = -gradient if self.maximize else gradient
         if self.weight_decay:
             gradient = gradient + weight * settings["weight_decay"]
@@ -159,7 +164,7 @@ class Adam(Optimizer):
     _: KW_ONLY
     maximize: bool = False
     decoupled_weight_decay: bool = False
-    eps_before_correction: bool = False  # add eps to the root of the raw second moment, as MindSpore and Keras do
+    eps_before_correction: bool = False
     groups: Mapping[str, Mapping[str, Any]] | None = None
 
     def settings(self) -> dict[str, float]:
@@ -186,6 +191,8 @@ class Adam(Optimizer):
         settings: Mapping[str, Tensor],
         step: Tensor,
     ) -> tuple[Tensor, dict[str, Tensor]]:
+        from claret.session.nn import functions as nn
+
         gradient = -gradient if self.maximize else gradient
         if self.weight_decay and self.decoupled_weight_decay:
             weight = weight * settings["kept"]
