@@ -13,7 +13,7 @@ from claret.runtime.model.structure import Op, Use, Uses
 from claret.runtime.model.tensors import dtype_of
 
 
-class Verdict(NamedTuple):
+class Finding(NamedTuple):
     role: Role
     reason: str
     is_guess: bool = False  # the file does not say whether it is a parameter
@@ -24,16 +24,16 @@ class Verdict(NamedTuple):
 class Weight:
     name: str
     tensor: onnx.TensorProto
-    judge: Callable[[], Verdict] = field(repr=False, compare=False)
+    find_role: Callable[[], Finding] = field(repr=False, compare=False)
 
     @functools.cached_property
-    def verdict(self) -> Verdict:
+    def finding(self) -> Finding:
         """The role is found at its first use, since it may need values that would have to come from a device."""
-        return self.judge()
+        return self.find_role()
 
     @property
     def role(self) -> Role:
-        return self.verdict.role
+        return self.finding.role
 
     @property
     def shape(self) -> Shape:

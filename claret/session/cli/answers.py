@@ -12,7 +12,7 @@ import numpy as np
 
 from claret.errors import InputError
 from claret.runtime.model.files import replacing
-from claret.runtime.model.formats.text_files import as_cell, folded
+from claret.runtime.model.formats.text_files import as_cell, name_key
 from claret.session.cli import reports
 from claret.session.data import arrays
 from claret.session.tasks.kinds.task import Answers
@@ -53,9 +53,9 @@ def print_lines(answers: Answers, names: Sequence[str], is_written: bool) -> Non
 def _make_table(answers: Answers, rows: Sequence[Mapping[str, Any]], delimiter: str) -> str:
     """The rows' own fields come first. One that has a result's name is kept under another."""
     results = answers.columns or _split_columns(answers.outputs)
-    taken = set(map(folded, results))
+    taken = set(map(name_key, results))
     own = dict.fromkeys(name for row in rows for name in row)
-    columns = [(f"given_{x}" if folded(x) in taken else x, [row.get(x, "") for row in rows]) for x in own]
+    columns = [(f"given_{x}" if name_key(x) in taken else x, [row.get(x, "") for row in rows]) for x in own]
     columns += results.items()
     if len({len(values) for _, values in columns}) > 1:
         raise InputError("the outputs do not have one row for each sample, so they make no table; write an .npz")

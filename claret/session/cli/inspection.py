@@ -59,15 +59,15 @@ def _print_weights(model: Model) -> None:
 
 
 def _reason(weight: Weight) -> str:
-    return weight.verdict.reason + _guess(weight.verdict.is_guess)
+    return weight.finding.reason + _guess(weight.finding.is_guess)
 
 
 def _shared_weights(model: Model) -> list[tuple[str, str, str]]:
     rows = []
     for merge in find_merges(model):
-        verdict = "will train apart" if merge.is_accident else "will train as one"
+        fate = "will train apart" if merge.is_accident else "will train as one"
         others = ", ".join(part.name for part in merge.parts)
-        rows.append((merge.name, verdict + _guess(merge.is_guess), f"merged with {others}"))
+        rows.append((merge.name, fate + _guess(merge.is_guess), f"merged with {others}"))
     for tie in find_ties(model):
         rows.append((tie.original, "will train as one" + _guess(tie.is_guess), f"stored again as {tie.copy}"))
     return rows

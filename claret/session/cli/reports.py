@@ -21,7 +21,8 @@ def device_name(session: "Session") -> str:
 
 
 def print_devices() -> None:
-    found, default = devices.devices(), devices.best()
+    found = devices.devices()
+    default = devices.best()
     for device in found:
         print(f"{device.id:9} {device.name}{'  (default)' if device == default else ''}")
         size = f"{device.compute_units} compute units, {device.memory / 2**30:.1f} GiB"

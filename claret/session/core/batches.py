@@ -25,10 +25,10 @@ def predict(run: Callable[[Inputs], Outputs], model: Interface, inputs: Inputs, 
             )
         return outputs
 
-    return joined(map(run_batch, range(0, count, batch_size))) if count > batch_size else run(arrays)
+    return join_outputs(map(run_batch, range(0, count, batch_size))) if count > batch_size else run(arrays)
 
 
-def joined(parts: Iterable[Outputs]) -> Outputs:
+def join_outputs(parts: Iterable[Outputs]) -> Outputs:
     first, *others = parts
     return {name: _concatenate([part[name] for part in (first, *others)]) for name in first} if others else first
 

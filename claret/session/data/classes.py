@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 
 from claret.errors import InputError, suggest, warn
-from claret.runtime.model.formats.text_files import folded
+from claret.runtime.model.formats.text_files import name_key
 from claret.runtime.model.model import Model
 from claret.session.data.model_settings import find_setting, recorded_names
 from claret.session.training.fit.batches import CLASSES
@@ -37,15 +37,15 @@ def distinct_classes(labels: Iterable[str]) -> list[str]:
     """Each class in its first spelling, by the alphabet; or by value, if all are whole numbers."""
     first: dict[str, str] = {}
     for label in dict.fromkeys(labels):
-        first.setdefault(folded(label), label)
+        first.setdefault(name_key(label), label)
     names = [first[key] for key in sorted(first)]
     return sorted(names, key=int) if all(_number(name) is not None for name in names) else names
 
 
 def order_classes(names: Sequence[str], known: Sequence[str], outputs: int | None = None) -> list[str]:
     """A name for each output, for training on the classes `names`. The outputs keep the meanings that they have."""
-    places = {folded(name): at for at, name in enumerate(known)}
-    new = [name for name in names if folded(name) not in places]
+    places = {name_key(name): at for at, name in enumerate(known)}
+    new = [name for name in names if name_key(name) not in places]
     if not new:
         return list(known)
     named = list(known)
@@ -57,7 +57,7 @@ def order_classes(names: Sequence[str], known: Sequence[str], outputs: int | Non
     if 2 * (len(names) - len(new)) >= len(named):
         return named + new
     # Most of the model's classes are gone, so this is another job. Those that remain stay in place where they can.
-    kept = {at: name for name in names if (at := places.get(folded(name), len(names))) < len(names)}
+    kept = {at: name for name in names if (at := places.get(name_key(name), len(names))) < len(names)}
     others = (name for name in names if name not in kept.values())
     return [kept[at] if at in kept else next(others) for at in range(len(names))]
 
@@ -66,10 +66,10 @@ def class_numbers(names: Iterable[str], classes: Sequence[str]) -> dict[str, int
     """The output for each of these names. A whole number that is no class's name is that of an output."""
     places: dict[str, list[int]] = {}
     for at, name in enumerate(classes):
-        places.setdefault(folded(name), []).append(at)
+        places.setdefault(name_key(name), []).append(at)
     numbers = {}
     for name in names:
-        found = places.get(folded(name), [])
+        found = places.get(name_key(name), [])
         found = [at for at in found if classes[at] == name] or found
         if len(found) > 1:
             raise InputError(

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from claret.errors import InputError
-from claret.runtime.model.formats.text_files import folded
+from claret.runtime.model.formats.text_files import name_key
 from claret.session.data import numerals
 from claret.session.data.arrow import from_texts
 
@@ -107,7 +107,7 @@ def _split_like_the_header(contents: bytes) -> tuple[str, list[_Row]]:
     tables = {delimiter: rows for delimiter, rows in tables.items() if rows and len(rows[0].cells) > 1}
     lines = _first_rows(contents, _NO_DELIMITER)
     if named := next(
-        (lines[at:] for at, row in enumerate(lines[:_TOP_ROWS]) if folded(row.cells[0]) in _TEXT_COLUMNS), None
+        (lines[at:] for at, row in enumerate(lines[:_TOP_ROWS]) if name_key(row.cells[0]) in _TEXT_COLUMNS), None
     ):
         tables[_NO_DELIMITER] = named
 

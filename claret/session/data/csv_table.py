@@ -14,7 +14,7 @@ import pyarrow.csv
 
 from claret.errors import InputError, suggest, warn
 from claret.geometry import Array
-from claret.runtime.model.formats.text_files import folded, read_text
+from claret.runtime.model.formats.text_files import name_key, read_text
 from claret.session.data import numerals
 from claret.session.data.arrow import from_texts, to_numpy
 from claret.session.data.csv_layout import Layout, allow_long_cells, find_layout, lines_of
@@ -38,10 +38,10 @@ class Table:
         return len(self.column_numbers)
 
     def has(self, name: str) -> bool:
-        return folded(name) in self._columns_by_name
+        return name_key(name) in self._columns_by_name
 
     def column(self, name: str) -> int:
-        found = self._columns_by_name.get(folded(name), [])
+        found = self._columns_by_name.get(name_key(name), [])
         if len(found) > 1:
             first, second = (self.column_numbers[at] for at in found[:2])
             raise InputError(f"{self.path}: the columns {first} and {second} are both called {name!r}")
@@ -85,7 +85,7 @@ class Table:
     def _columns_by_name(self) -> dict[str, list[int]]:
         found: dict[str, list[int]] = {}
         for at, title in enumerate(self.header):
-            found.setdefault(folded(title), []).append(at)
+            found.setdefault(name_key(title), []).append(at)
         return found
 
     @functools.cached_property

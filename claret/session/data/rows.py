@@ -13,7 +13,7 @@ import numpy as np
 
 from claret.errors import InputError, suggest
 from claret.runtime.model.files import FilePath
-from claret.runtime.model.formats.text_files import folded, read_text
+from claret.runtime.model.formats.text_files import name_key, read_text
 
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 SUFFIXES = (*JSON_SUFFIXES, ".csv", ".tsv", ".txt", ".parquet")
@@ -33,13 +33,13 @@ class Row:
         return bool(value.strip()) if isinstance(value, str) else value is not None
 
     def get(self, name: str) -> Any:
-        found = self._by_name.get(folded(name), [])
+        found = self._by_name.get(name_key(name), [])
         if len(found) > 1:
             raise self.problem(f"has several fields called {name!r}")
         return found[0] if found else None
 
     def text(self, name: str) -> str:
-        if (value := self.get(name)) is None and folded(name) not in self._by_name:
+        if (value := self.get(name)) is None and name_key(name) not in self._by_name:
             raise self.problem(f"has no {name!r}; {suggest(name, map(str, self.fields))}")
         if isinstance(value, dict | list):
             raise self.problem(f"has a {type(value).__name__} in {name!r}, which must be text")
@@ -55,7 +55,7 @@ class Row:
         values: dict[str, list[Any]] = {}
         for key, value in self.fields.items():
             try:
-                values.setdefault(folded(str(key)), []).append(_plain_value(value))
+                values.setdefault(name_key(str(key)), []).append(_plain_value(value))
             except RecursionError:
                 raise self.problem(f"is nested too deeply in {key!r}") from None
         return values
@@ -83,7 +83,7 @@ def text_fields(row: Row, named: Sequence[str], count: int, ignored: Sequence[st
     """The fields that hold `count` texts, unless some are `named`."""
     if named or (count == 1 and row.has("text")):
         return list(named) or ["text"]
-    others = [str(name) for name in row.fields if folded(str(name)) not in map(folded, ignored)]
+    others = [str(name) for name in row.fields if name_key(str(name)) not in map(name_key, ignored)]
     if len(others) != count:
         raise InputError(
             f"name the {'column' if count == 1 else 'two columns'} of text with --text; {suggest('', others)}"

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from claret.errors import InputError, warn
-from claret.runtime.model.formats.text_files import folded
+from claret.runtime.model.formats.text_files import name_key
 from claret.session.data.image_files import folders_with_images
 
 _TRAINING = "train", "training"
@@ -12,7 +12,7 @@ _TEST = "test", "testing"
 
 
 def is_split_name(name: str) -> bool:
-    return folded(name) in (*_TRAINING, *_VALIDATION, *_TEST)
+    return name_key(name) in (*_TRAINING, *_VALIDATION, *_TEST)
 
 
 def find_splits(path: Path) -> tuple[Path, Path | None]:
@@ -43,14 +43,14 @@ def find_splits(path: Path) -> tuple[Path, Path | None]:
 
 
 def _find_split(folders: list[Path], names: tuple[str, ...]) -> Path | None:
-    found = [folder for folder in folders if folded(folder.name) in names]
+    found = [folder for folder in folders if name_key(folder.name) in names]
     if len(found) > 1:
         raise InputError(f"{found[0].parent} has {_names(found)} for one split; keep only one of them there")
     return found[0] if found else None
 
 
 def _classes_in(split: Path) -> set[str]:
-    return {folded(folder.name) for folder in folders_with_images(split)}
+    return {name_key(folder.name) for folder in folders_with_images(split)}
 
 
 def _names(folders: list[Path]) -> str:

@@ -128,11 +128,8 @@ class _Quantizer:
 
     def add(self, op: Op) -> bool:
         position = 0 if op.op_type == "Gather" else 1
-        if (
-            op.op_type not in (*LAYERS, "Gather")
-            or (values := self._values(op.inputs[position])) is None
-            or values.ndim < 2
-        ):
+        values = self._values(op.inputs[position]) if op.op_type in (*LAYERS, "Gather") else None
+        if values is None or values.ndim < 2:
             return False
         axis = channel_axis(op, position, values.ndim)
         name = op.inputs[position]
@@ -146,9 +143,8 @@ class _Quantizer:
             return False
         op.proto.input[0], input_scale = self._activation(op)
         # onnxruntime has no scale for each channel of a stack of matrices.
-        scales = quantize_symmetric(
-            name, values, None if op.op_type == "MatMul" and values.ndim > 2 else axis, self._settings.largest_weight
-        )[1]
+        is_stack = op.op_type == "MatMul" and values.ndim > 2
+        _, scales = quantize_symmetric(name, values, None if is_stack else axis, self._settings.largest_weight)
         bias = self._values(op.inputs[2]) if op.inputs[2:] and not self._settings.for_training else None
         bias = bias if bias is not None and bias.shape == (scales.size,) else None
         if bias is not None:  # a channel with tiny weights must leave its bias room
@@ -177,11 +173,8 @@ class _Quantizer:
         if not op or op.op_type not in _REARRANGING or (values := self._values(op.inputs[0])) is None:
             return None
         if op.op_type == "Reshape":
-            return (
-                values.reshape(stored[op.inputs[1]].array)
-                if op.inputs[1] in stored and stored[op.inputs[1]].array.all()
-                else None
-            )
+            shape = stored.get(op.inputs[1])
+            return values.reshape(shape.array) if shape and shape.array.all() else None
         return values.transpose(op.attributes.get("perm")) if op.op_type == "Transpose" else values
 
     def _weight(self, op: Op, name: str, values: Array, axis: int, scales: Array) -> str:

@@ -25,7 +25,8 @@ def compare_outputs(
     original: Model, quantized: Model, batches: Iterable[tuple[Inputs, Array | None]], device: str | None
 ) -> tuple[float, list[float]]:
     """The first output's relative error, and both accuracies if the labels are classes."""
-    squares, hits = np.zeros(2), np.zeros((2, 2))
+    squares = np.zeros(2)
+    hits = np.zeros((2, 2))
     with Session(original, device) as before, Session(quantized, device) as after:
         for inputs, labels in batches:
             want, got = (np.asarray(next(iter(session.run(inputs).values())), float) for session in (before, after))

@@ -10,29 +10,28 @@ from claret.errors import ClaretError
 from claret.geometry import Array
 from claret.runtime.model.mapping import check_readable
 from claret.session.core.arrays import Outputs
-from claret.session.core.batches import joined, rows_of
+from claret.session.core.batches import join_outputs, rows_of
 from claret.session.core.session import Session
 
 SMALLEST_BATCH = 32
 
 _LARGEST_BATCH = 1024
 _BATCH_ELEMENTS = 2**15  # of the inputs
-_FEWEST_BATCHES = 4  # fewer would not repay the trial
+_FEWEST_BATCHES = 4  # fewer would not repay the check
 
 
 def run_in_batches(session: Session, inputs: Mapping[str, Array], batch_size: int | None = None) -> Outputs:
-    """The first axis may be time, or the model may compare its rows. A trial on a few rows finds that out."""
+    """The first axis may be time, or the model may compare its rows. A check on a few rows finds that out."""
     counts = {len(x) for x in inputs.values() if x.ndim}
     if len(counts) != 1:
         return session.run(inputs)
     count = counts.pop()
     row = sum(math.prod(x.shape[1:]) for x in inputs.values())
     size = batch_size or min(max(SMALLEST_BATCH, _BATCH_ELEMENTS // max(row, 1)), _LARGEST_BATCH)
-    if count <= size * (1 if batch_size else _FEWEST_BATCHES) or not _rows_are_independent(
-        session, inputs, count, size
-    ):
+    is_small = count <= size * (1 if batch_size else _FEWEST_BATCHES)
+    if is_small or not _rows_are_independent(session, inputs, count, size):
         return session.run(inputs)
-    return joined(session.run(_batch(inputs, slice(at, at + size))) for at in range(0, count, size))
+    return join_outputs(session.run(_batch(inputs, slice(at, at + size))) for at in range(0, count, size))
 
 
 def _batch(inputs: Mapping[str, Array], rows: slice) -> Mapping[str, Array]:
@@ -48,7 +47,7 @@ def _rows_are_independent(session: Session, inputs: Mapping[str, Array], count: 
         whole, *parts = (session.run(rows_of(inputs, x)) for x in (rows, *np.split(rows, [len(rows) // 2])))
         if any(value is None or np.ndim(value) == 0 or len(value) != len(rows) for value in whole.values()):
             return False
-        return all(_agree(whole[name], value) for name, value in joined(parts).items())
+        return all(_agree(whole[name], value) for name, value in join_outputs(parts).items())
     except (ClaretError, ValueError):
         return False
 
@@ -60,5 +59,6 @@ def _agree(first: Any, second: Any) -> bool:
         return first.keys() == second.keys() and _agree(np.array([*first.values()]), np.array([*second.values()]))
     if first.shape != second.shape or "float" not in first.dtype.name:
         return np.array_equal(first, second)
-    first, second, rounding = first.astype(float), second.astype(float), 1e-5 if first.itemsize > 2 else 2e-3
-    return np.allclose(first, second, 0, rounding * np.abs(first[np.isfinite(first)]).max(initial=0), equal_nan=True)
+    rounding = 1e-5 if first.itemsize > 2 else 2e-3
+    largest = float(np.abs(first[np.isfinite(first)]).max(initial=0))
+    return np.allclose(first.astype(float), second.astype(float), 0, rounding * largest, equal_nan=True)

@@ -53,7 +53,8 @@ def optimize(
 
 def _near_quantizers(model: Model) -> set[str]:
     """The outputs of the nodes that follow a quantizer, and the inputs of those that feed one."""
-    producers, uses = model.structure.producers, model.structure.uses
+    producers = model.structure.producers
+    uses = model.structure.uses
     quantizers = [op for op in model.structure.ops if op.op_type in _QUANTIZING]
     after = {name for op in quantizers for reader, _ in uses[op.outputs[0]] for name in reader.outputs}
     return after | {name for op in quantizers if op.inputs[0] in producers for name in producers[op.inputs[0]].inputs}

@@ -25,9 +25,11 @@ class Outcome:
 
     def complaint(self, choice: Choice) -> str:
         """The warning, which is empty unless the accuracy is about that of always answering the commonest class."""
-        accuracy, labels, what = self.figures["accuracy"], self.labels, "training"
         if self.held_out_labels is not None and self.held_out_labels.size >= _FEWEST_HELD_OUT:
-            accuracy, labels, what = self.figures["val_accuracy"], self.held_out_labels, "held-out"
+            return self._complaint("held-out", self.figures["val_accuracy"], self.held_out_labels, choice)
+        return self._complaint("training", self.figures["accuracy"], self.labels, choice)
+
+    def _complaint(self, what: str, accuracy: float, labels: Array, choice: Choice) -> str:
         if not _is_chance(accuracy, labels):
             return ""
         return (

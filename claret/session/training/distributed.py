@@ -36,13 +36,16 @@ class ProcessGroup:
             raise InputError(f"comm must be an mpi4py communicator, such as MPI.COMM_WORLD, but is {comm!r}")
         from mpi4py import MPI
 
-        self._mpi, self._comm = MPI, comm.Dup()
-        self.rank, self.size = int(comm.rank), int(comm.size)
+        self._mpi = MPI
+        self._comm = comm.Dup()
+        self.rank = int(comm.rank)
+        self.size = int(comm.size)
         machine = comm.Split_type(MPI.COMM_TYPE_SHARED)
         self.local_rank = int(machine.rank)
         machine.Free()
         self._farewell: tuple[Any, ...] = ()
-        self._broken, self._depth = "", 0
+        self._broken = ""
+        self._depth = 0
         _groups.append(self)
         _guard_the_process()
 
@@ -95,7 +98,8 @@ class ProcessGroup:
     def weighted_sums(self, arrays: Mapping[str, Array], factor: float) -> dict[str, Array]:
         """Small tensors travel together, and each bucket is on its way while the next is filled."""
         self._check()
-        sums, requests = dict[str, Array](), []
+        sums = dict[str, Array]()
+        requests = []
         for names in _buckets(arrays):
             flat = np.concatenate([arrays[name].ravel() for name in names])
             flat *= factor
@@ -109,7 +113,8 @@ class ProcessGroup:
         """It does not wait, since the ranks may close their sessions at different times."""
         if not self._broken and not self._mpi.Is_finalized():
             self._broken = "this rank has closed its session"
-            mine, everyone = np.array([_LEAVING], np.int32), np.zeros(self.size, np.int32)
+            mine = np.array([_LEAVING], np.int32)
+            everyone = np.zeros(self.size, np.int32)
             self._farewell = self._comm.Iallgather(mine, everyone), mine, everyone
 
     def wait_for_the_others(self) -> None:
@@ -129,11 +134,13 @@ class ProcessGroup:
 
 
 def _buckets(arrays: Mapping[str, Array]) -> Iterator[list[str]]:
-    names, size = list[str](), 0
+    names = list[str]()
+    size = 0
     for name, array in arrays.items():
         if names and (size + array.nbytes > BUCKET_BYTES or array.dtype != arrays[names[0]].dtype):
             yield names
-            names, size = [], 0
+            names = []
+            size = 0
         names.append(name)
         size += array.nbytes
     if names:

@@ -117,27 +117,25 @@ def _by_default(model: Model, trainable: Patterns, has_adapters: bool) -> list[s
     if trainable is None:
         return [] if has_adapters else list(model.weights)
     found = matches("trainable", trainable, list(model.weights))
-    mixed = {
-        name for names in found.values() if not all(model.weights[x].verdict.is_guess for x in names) for name in names
-    }
+    with_a_known_role = (names for names in found.values() if not all(model.weights[x].finding.is_guess for x in names))
+    mixed = set[str]().union(*with_a_known_role)
     return [] if "*" in found else [name for name in model.weights if name in mixed and name not in found]
 
 
 def _guessed_roles(weights: Sequence[Weight], chosen: set[str]) -> list[str]:
     lines = []
-    if names := [x.name for x in weights if x.verdict.is_guess and x.name in chosen]:
+    guessed = [x for x in weights if x.finding.is_guess]
+    if names := [x.name for x in guessed if x.name in chosen]:
         lines.append(
             f"These may be buffers, but train: {_some(names)}. Name them in `frozen` (--freeze) to fix them, or in "
             '`trainable` (--trainable) to agree; "*" stands for all that train by default.'
         )
-    if names := [
-        x.name for x in weights if x.verdict.is_guess and x.name not in chosen and x.role is not Role.PARAMETER
-    ]:
+    if names := [x.name for x in guessed if x.name not in chosen and x.role is not Role.PARAMETER]:
         lines.append(
             f"These may be parameters, but stay fixed: {_some(names)}. Name them in `trainable` (--trainable), beside "
             '"*", to train them, or in `frozen` to agree.'
         )
-    if names := [x.name for x in weights if x.verdict.is_computed and x.name in chosen]:
+    if names := [x.name for x in weights if x.finding.is_computed and x.name in chosen]:
         lines.append(
             f"The exporter computed these from parameters, and they train in their place: {_some(names)}. Export with "
             'optimize=False to train the parameters, name these in `frozen` (--freeze), or pass trainable=["*"] to '

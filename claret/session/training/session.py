@@ -277,9 +277,8 @@ class TrainSession(Session):
                     )
             values = {name: values[name] for name in self.trainable if name in values}
             if values:
-                self._learner.apply(
-                    "update", self._ranks.weighted_sums(values, 1 / self._ranks.size) if self._ranks else values, {}
-                )
+                means = self._ranks.weighted_sums(values, 1 / self._ranks.size) if self._ranks else values
+                self._learner.apply("update", means, {})
 
     def register_hook(self, name: str, fn: Hook) -> Handle:
         """Call `fn` with the gradient of a weight, an input or any named tensor. It returns a replacement, or None."""
@@ -302,9 +301,8 @@ class TrainSession(Session):
             >>> list(trainer.evaluate(x, labels, metrics=[metrics.Accuracy()]))
             ['loss', 'accuracy']
         """
-        return self._evaluate(
-            Source(self._reader, inputs, labels, check_whole("batch_size", batch_size, 1)), metrics, None
-        )
+        source = Source(self._reader, inputs, labels, check_whole("batch_size", batch_size, 1))
+        return self._evaluate(source, metrics, None)
 
     def fit(
         self,

@@ -1,7 +1,7 @@
 """Gives each stored floating-point tensor a role and a reason.
 
 A declared role stands. For the rest, `_RULES` lists the evidence, strongest first: the exporter's record, then
-what the graph does with a tensor, then its values and its name. The first rule with a verdict decides.
+what the graph does with a tensor, then its values and its name. The first rule with a finding decides.
 """
 
 import functools
@@ -21,7 +21,7 @@ from claret.runtime.model.analysis.usage import Usage, is_initial_state, is_laye
 from claret.runtime.model.declarations import Role, declared_role, property_of
 from claret.runtime.model.structure import Stored, Structure, Use
 from claret.runtime.model.tensors import is_float
-from claret.runtime.model.weights import Verdict, Weight, final_uses, is_statistic
+from claret.runtime.model.weights import Finding, Weight, final_uses, is_statistic
 
 # What exporters call a tensor that has no name in the source code: a literal, or the result of folding.
 _GENERATED_NAME = re.compile(
@@ -44,7 +44,7 @@ def find_weights(skeleton: onnx.ModelProto, structure: Structure) -> dict[str, W
     usage = Usage(structure)
     has_initializers = _has_initializers(skeleton, structure, floats, usage)
     file = _File(usage, TorchRecord(skeleton.graph), is_from_pytorch(skeleton), has_initializers)
-    return {name: Weight(name, x.tensor, functools.partial(_judge, name, x, file)) for name, x in floats.items()}
+    return {name: Weight(name, x.tensor, functools.partial(_find_role, name, x, file)) for name, x in floats.items()}
 
 
 def is_from_pytorch(skeleton: onnx.ModelProto) -> bool:
@@ -143,36 +143,36 @@ class _Tensor:
         return bool(self.readers) and all(map(test, self.readers))
 
 
-def _judge(name: str, stored: Stored, file: _File) -> Verdict:
+def _find_role(name: str, stored: Stored, file: _File) -> Finding:
     if role := declared_role(stored.tensor):
-        return Verdict(role, f"declared as a {role.name.lower()}")
+        return Finding(role, f"declared as a {role.name.lower()}")
     tensor = _Tensor(name, stored, file, file.usage.readers(name))
-    return next(verdict for rule in _RULES if (verdict := rule(tensor)))
+    return next(finding for rule in _RULES if (finding := rule(tensor)))
 
 
-def _statistic(x: _Tensor) -> Verdict | None:
+def _statistic(x: _Tensor) -> Finding | None:
     if any(map(is_statistic, final_uses(x.name, x.file.usage.uses))):
-        return Verdict(Role.STATISTIC, "BatchNorm's running mean or variance")
+        return Finding(Role.STATISTIC, "BatchNorm's running mean or variance")
     return None
 
 
-def _constant_node(x: _Tensor) -> Verdict | None:
+def _constant_node(x: _Tensor) -> Finding | None:
     if not x.stored.is_initializer and (x.file.has_initializers or not x.stored.tensor.dims or x.is_setting):
-        return Verdict(Role.CONSTANT, "a literal in a Constant node")
+        return Finding(Role.CONSTANT, "a literal in a Constant node")
     return None
 
 
-def _additive_mask(x: _Tensor) -> Verdict | None:
+def _additive_mask(x: _Tensor) -> Finding | None:
     """Even where it was declared as a parameter, since weight decay would turn an infinity into NaN."""
     if x.is_in_layer or not patterns.is_additive_mask(x.sample):
         return None
     # The exporter may have folded a learned position bias into it.
     sources = x.file.record.sources(x.name)
     is_guess = len(set(x.sample.tolist())) > 2 if sources is None else any(map(x.file.record.is_parameter, sources))
-    return Verdict(Role.SETTING if x.is_single else Role.BUFFER, "a mask", is_guess)
+    return Finding(Role.SETTING if x.is_single else Role.BUFFER, "a mask", is_guess)
 
 
-def _exporter_record(x: _Tensor) -> Verdict | None:
+def _exporter_record(x: _Tensor) -> Finding | None:
     if not (record := x.file.record):
         return None
     sources = record.sources(x.name)
@@ -186,52 +186,52 @@ def _exporter_record(x: _Tensor) -> Verdict | None:
     if sources is None:
         return None
     if not sources:
-        return Verdict(Role.SETTING if x.is_single else Role.BUFFER, "the exporter computed it from literals")
+        return Finding(Role.SETTING if x.is_single else Role.BUFFER, "the exporter computed it from literals")
     parameters = list(filter(record.is_parameter, sources))
     role, origin = (Role.PARAMETER, parameters[-1]) if parameters else (Role.BUFFER, sources[0])
     if parameters and not x.is_in_layer and patterns.is_sinusoidal(x.values):
         # The record does not say whether a parameter requires a gradient. An Embedding of sinusoids seldom does.
         role = Role.BUFFER if origin.endswith(".weight") else Role.PARAMETER
-        return Verdict(role, "a table of sines and cosines that was declared as a parameter", is_guess=True)
+        return Finding(role, "a table of sines and cosines that was declared as a parameter", is_guess=True)
     if parameters and record.is_computed(x.name):
-        return Verdict(role, f"computed from the parameter {origin}", is_computed=True)
+        return Finding(role, f"computed from the parameter {origin}", is_computed=True)
     kind = role.name.lower()
-    return Verdict(role, f"the exporter lists it as a {kind}" if origin == x.name else f"from the {kind} {origin}")
+    return Finding(role, f"the exporter lists it as a {kind}" if origin == x.name else f"from the {kind} {origin}")
 
 
-def _setting(x: _Tensor) -> Verdict | None:
+def _setting(x: _Tensor) -> Finding | None:
     if x.is_only(x.file.usage.is_quantization_scale):
-        return Verdict(Role.SETTING, "a quantization scale")
+        return Finding(Role.SETTING, "a quantization scale")
     if not x.is_setting:
         return None
     kinds = {kind_of(op) for op, _ in x.readers}
     if kinds <= {"Add", "Max"}:
-        return Verdict(Role.SETTING, "an epsilon")
+        return Finding(Role.SETTING, "an epsilon")
     may_be_learned = x.is_module_state and kinds <= {"Clip", "Pow"}
-    return Verdict(Role.SETTING, f"a setting of {min(kinds)}", may_be_learned)
+    return Finding(Role.SETTING, f"a setting of {min(kinds)}", may_be_learned)
 
 
-def _frequencies(x: _Tensor) -> Verdict | None:
+def _frequencies(x: _Tensor) -> Finding | None:
     if not x.is_only(x.file.usage.makes_angles):
         return None
     if x.is_vector and patterns.are_frequencies(x.sample):
-        return Verdict(Role.BUFFER, "frequencies of sines and cosines")
+        return Finding(Role.BUFFER, "frequencies of sines and cosines")
     if x.is_module_state and not x.words & _PARAMETER_WORDS:  # such as random Fourier features
-        return Verdict(Role.BUFFER, "frequencies of sines and cosines", is_guess=True)
+        return Finding(Role.BUFFER, "frequencies of sines and cosines", is_guess=True)
     return None
 
 
-def _named_buffer(x: _Tensor) -> Verdict | None:
+def _named_buffer(x: _Tensor) -> Finding | None:
     if x.name.endswith("final_logits_bias"):  # of BART and its relatives
-        return Verdict(Role.BUFFER, "named as a buffer")
+        return Finding(Role.BUFFER, "named as a buffer")
     is_learned = x.words & _PARAMETER_WORDS or any(map(is_layer_weight, x.readers))
     if x.words & _BUFFER_WORDS and not is_learned:
         is_plain = "buffer" in x.words or x.is_only(x.file.usage.standardizes_input)
-        return Verdict(Role.BUFFER, "named as a buffer or as statistics of the data", is_guess=not is_plain)
+        return Finding(Role.BUFFER, "named as a buffer or as statistics of the data", is_guess=not is_plain)
     return None
 
 
-def _initial_state(x: _Tensor) -> Verdict | None:
+def _initial_state(x: _Tensor) -> Finding | None:
     """Exporters store equal literals once, so other nodes may read it too."""
     usage = x.file.usage
     if x.is_module_state or any(map(is_layer_weight, x.readers)):
@@ -239,82 +239,82 @@ def _initial_state(x: _Tensor) -> Verdict | None:
     if any(map(is_initial_state, x.readers)) and patterns.is_uniform(x.sample):
         is_also_bias = not x.is_single and any(map(usage.follows_layer, x.readers))
         if not is_also_bias and (not x.sample.any() or not x.words & _PARAMETER_WORDS):
-            return Verdict(Role.BUFFER, f"an initial state of {'one number' if x.sample.any() else 'zeros'}")
+            return Finding(Role.BUFFER, f"an initial state of {'one number' if x.sample.any() else 'zeros'}")
     if x.words & _PARAMETER_WORDS:
         return None
     if x.is_single and usage.is_repeated(x.name) and (is_generated(x.name) or not x.sample.any()):
-        return Verdict(Role.SETTING, "a literal that fills a tensor")
+        return Finding(Role.SETTING, "a literal that fills a tensor")
     if (_TENSORFLOW_FILL.search(x.name) or any(map(usage.is_layer_input, x.readers))) and patterns.is_uniform(x.sample):
-        return Verdict(Role.BUFFER, "a tensor that is filled with one number")
+        return Finding(Role.BUFFER, "a tensor that is filled with one number")
     return None
 
 
-def _layer_weight(x: _Tensor) -> Verdict | None:
+def _layer_weight(x: _Tensor) -> Finding | None:
     if use := next(filter(is_layer_weight, x.readers), None):
         if kind_of(use[0]).endswith("Normalization") and x.is_filler:
-            return Verdict(Role.BUFFER, "ones or zeros for a normalization without parameters")
-        return Verdict(Role.PARAMETER, f"a weight of {kind_of(use[0])}")
+            return Finding(Role.BUFFER, "ones or zeros for a normalization without parameters")
+        return Finding(Role.PARAMETER, f"a weight of {kind_of(use[0])}")
     if use := next(filter(is_linear, x.readers), None):
         # A fixed filter or projection looks the same, but for its name.
         is_guess = x.is_module_state and not x.words & _PARAMETER_WORDS
-        return (is_guess and _round_numbers(x)) or Verdict(Role.PARAMETER, f"a weight of {kind_of(use[0])}", is_guess)
+        return (is_guess and _round_numbers(x)) or Finding(Role.PARAMETER, f"a weight of {kind_of(use[0])}", is_guess)
     return None
 
 
-def _fixed_table(x: _Tensor) -> Verdict | None:
+def _fixed_table(x: _Tensor) -> Finding | None:
     if (not x.is_vector or "mask" in x.words) and patterns.is_binary_mask(x.sample):
-        return Verdict(Role.BUFFER, "a mask")
+        return Finding(Role.BUFFER, "a mask")
     if not x.is_vector and patterns.is_sinusoidal(x.values):
-        return Verdict(Role.BUFFER, "a table of sines and cosines", is_guess=bool(x.words & _PARAMETER_WORDS))
+        return Finding(Role.BUFFER, "a table of sines and cosines", is_guess=bool(x.words & _PARAMETER_WORDS))
     return None
 
 
-def _bias(x: _Tensor) -> Verdict | None:
+def _bias(x: _Tensor) -> Finding | None:
     if x.is_vector and x.stored.tensor.dims and not x.is_module_state and x.is_only(x.file.usage.follows_layer):
         is_literal = _TENSORFLOW_OPERAND.search(x.name)
-        return None if is_literal else Verdict(Role.PARAMETER, "a layer's bias or scale", is_guess=x.is_filler)
+        return None if is_literal else Finding(Role.PARAMETER, "a layer's bias or scale", is_guess=x.is_filler)
     return None
 
 
-def _literal(x: _Tensor) -> Verdict | None:
+def _literal(x: _Tensor) -> Finding | None:
     if (x.is_single and is_generated(x.name)) or x.is_filler or _TENSORFLOW_OPERAND.search(x.name):
         # The older exporter keeps its literals in Constant nodes, and gives this name to what it folds.
         is_folded = x.file.is_from_pytorch and x.name.startswith("onnx::")
-        return Verdict(Role.SETTING, "a literal, by its name", is_guess=is_folded)
+        return Finding(Role.SETTING, "a literal, by its name", is_guess=is_folded)
     return None
 
 
-def _named_parameter(x: _Tensor) -> Verdict | None:
+def _named_parameter(x: _Tensor) -> Finding | None:
     if not (words := x.words & _PARAMETER_WORDS):
         return None
     may_be_fixed_scores = x.is_module_state and words == {"bias"} and not x.is_vector  # as in ALiBi
-    return Verdict(Role.PARAMETER, "named as a parameter", may_be_fixed_scores)
+    return Finding(Role.PARAMETER, "named as a parameter", may_be_fixed_scores)
 
 
-def _scale(x: _Tensor) -> Verdict | None:
+def _scale(x: _Tensor) -> Finding | None:
     usage = x.file.usage
     if x.is_single and x.is_only(usage.scales_attention) and patterns.is_root_of_size(x.sample):
-        return Verdict(Role.SETTING, "an attention scale", is_guess=x.is_module_state)
+        return Finding(Role.SETTING, "an attention scale", is_guess=x.is_module_state)
     if x.is_single and x.is_only(lambda use: use[0].op_type in ("Mul", "Div")) and patterns.is_pixel_range(x.sample):
-        return Verdict(Role.SETTING, "the range of a pixel")
+        return Finding(Role.SETTING, "the range of a pixel")
     has_colours = x.file.is_from_pytorch and tuple(x.stored.tensor.dims[-3:]) == (3, 1, 1)
     if x.is_vector and x.is_only(usage.rescales_input if has_colours else usage.standardizes_input):
-        return Verdict(Role.BUFFER, "it standardizes an input", is_guess=True)
+        return Finding(Role.BUFFER, "it standardizes an input", is_guess=True)
     return None
 
 
-def _round_numbers(x: _Tensor) -> Verdict | None:
+def _round_numbers(x: _Tensor) -> Finding | None:
     if x.file.is_from_pytorch and patterns.are_round(x.sample):
-        return Verdict(Role.BUFFER, "it holds only round numbers", is_guess=True)
+        return Finding(Role.BUFFER, "it holds only round numbers", is_guess=True)
     return None
 
 
-def _anything_else(x: _Tensor) -> Verdict:
+def _anything_else(x: _Tensor) -> Finding:
     is_guess = bool(x.readers) and (x.file.is_from_pytorch or x.is_single)
-    return Verdict(Role.PARAMETER, "nothing marks it as fixed", is_guess)
+    return Finding(Role.PARAMETER, "nothing marks it as fixed", is_guess)
 
 
-_RULES: tuple[Callable[[_Tensor], Verdict | None], ...] = (
+_RULES: tuple[Callable[[_Tensor], Finding | None], ...] = (
     _statistic,
     _constant_node,
     _additive_mask,

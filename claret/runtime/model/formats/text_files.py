@@ -17,7 +17,7 @@ _ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
 _NUMBER = re.compile(r"[-+]\d+\.?\d*(e[-+]?\d+)?")
 
 
-def folded(text: str) -> str:
+def name_key(text: str) -> str:
     """A key that is equal for names that differ only in letter case, spacing or Unicode form."""
     return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
 

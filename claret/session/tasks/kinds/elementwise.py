@@ -39,7 +39,8 @@ class Elementwise(Task):
         network = self.pipeline
         shape = (len(self._labels), *network.output_shape(self.data)[1:])
         loss = loss or self._choose_loss(shape)
-        model, fresh = network.model, list[str]()
+        model = network.model
+        fresh = list[str]()
         has, needs = self._count_channels(shape, loss)
         problem = f"the labels need {needs} channels, but the model has {has}"
         if needs != has and confirm_new_head(self.data, problem, can_keep=False):

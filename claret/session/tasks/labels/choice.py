@@ -96,9 +96,7 @@ def _keep_places(wanted: ProblemType, head: Head, labels: Labels) -> ProblemType
     if not isinstance(current, Classification) or type(current) is not type(wanted) or wanted.is_unnamed:
         return wanted
     names = order_classes(wanted.names, current.names)
-    is_fixed = (
-        labels.table is not None or wanted.size == 1
-    )  # there is an output for each column, or one for two classes
+    is_fixed = labels.table is not None or wanted.size == 1  # an output for each column, or one for two classes
     return wanted if is_fixed and len(names) != len(wanted.names) else replace(wanted, names=names)
 
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from claret.errors import InputError
 from claret.geometry import Array
-from claret.runtime.model.formats.text_files import folded
+from claret.runtime.model.formats.text_files import name_key
 from claret.session.data.dataset import Dataset
 from claret.session.data.rows import Row
 
@@ -26,7 +26,7 @@ _TRUTH = {"false": 0.0, "true": 1.0}
 
 def class_key(name: str) -> str:
     """Equal for the spellings of one class. pandas writes 1.0 for 1 once a column has held a blank."""
-    return re.sub(r"^(-?\d+)\.0+$", r"\1", folded(name))
+    return re.sub(r"^(-?\d+)\.0+$", r"\1", name_key(name))
 
 
 def is_number(text: str) -> bool:
@@ -82,7 +82,7 @@ class Labels(ABC):
     @functools.cached_property
     def table(self) -> Array | None:
         """A row of numbers for each sample; None unless all have equally many numbers, and nothing else."""
-        numbers = [[float(x) if is_number(x) else _TRUTH.get(folded(x)) for x in row] for row in self.items]
+        numbers = [[float(x) if is_number(x) else _TRUTH.get(name_key(x)) for x in row] for row in self.items]
         if len({len(row) for row in numbers}) > 1 or not numbers[0] or any(None in row for row in numbers):
             return None
         return np.array(numbers)
@@ -123,11 +123,8 @@ class Labels(ABC):
         if not self.are_indices or self.table is None or self.are_lists:
             return class_names(self.singles())
         values = np.unique(self.table[self.table != IGNORED]).tolist() or [0]
-        if (
-            values[0] >= 0
-            and values[-1] < max(2 * len(values), _MOST_UNUSED_OUTPUTS)
-            and not any(x % 1 for x in values)
-        ):
+        are_small = values[0] >= 0 and values[-1] < max(2 * len(values), _MOST_UNUSED_OUTPUTS)
+        if are_small and not any(x % 1 for x in values):
             return numbered_names(int(values[-1]) + 1)
         return class_names(map(str, values))
 
@@ -183,9 +180,13 @@ class ArrayLabels(Labels):
         return list(texts[places.reshape(self._values.shape)].tolist())
 
     def problem(self, at: int, text: str) -> InputError:
-        part, place, source = self._parts[0], at, "the data"
+        part = self._parts[0]
+        place = at
+        source = "the data"
         if at >= len(part):
-            part, place, source = self._parts[1], at - len(part), "the validation data"
+            place -= len(part)
+            part = self._parts[1]
+            source = "the validation data"
         return InputError(f"{part.names[place] if part.names else f'sample {place + 1} of {source}'} {text}")
 
 
@@ -218,6 +219,6 @@ def _text(value: Any, row: Row, column: str) -> str:
 
 def _number_in(row: Row, column: str) -> str:
     cell = _cell(row, column)
-    if not isinstance(cell, str) or not (is_number(cell) or folded(cell) in _TRUTH):
+    if not isinstance(cell, str) or not (is_number(cell) or name_key(cell) in _TRUTH):
         raise row.problem(f"has {cell!r:.40} in {column!r}, but each of several columns of labels holds a number")
     return cell

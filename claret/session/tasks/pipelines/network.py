@@ -19,7 +19,7 @@ from claret.runtime.model.tensors import TensorSpec
 from claret.runtime.model.transforms.editor import Editor
 from claret.session.architectures import new_head
 from claret.session.architectures.saving import is_pretrained
-from claret.session.core.batches import joined
+from claret.session.core.batches import join_outputs
 from claret.session.core.session import Session
 from claret.session.data.classes import known_classes
 from claret.session.data.dataset import Dataset
@@ -38,7 +38,7 @@ from claret.session.tasks.pipelines import checkpoint_folder, scaling
 from claret.session.tasks.pipelines.pipeline import Predictor, head_config
 from claret.session.training import lora
 from claret.session.training.fit.batches import CLASSES
-from claret.session.training.fit.prefetch import prefetched
+from claret.session.training.fit.prefetch import prefetch
 from claret.session.training.losses import standard as losses
 from claret.session.training.session import TrainSession
 
@@ -197,10 +197,10 @@ class Network(Predictor):
         ):
             if samples.names:
                 size = data.options.batch_size or batching.SMALLEST_BATCH
-                batches = prefetched(samples.inputs_at, (slice(at, at + size) for at in range(0, len(samples), size)))
-                return joined(map(session.run, batches))
+                batches = prefetch(samples.inputs_at, (slice(at, at + size) for at in range(0, len(samples), size)))
+                return join_outputs(map(session.run, batches))
             inputs = samples.inputs_at(slice(None))
-            if self._options.get("dump"):  # which should hold one run, and no trial
+            if self._options.get("dump"):  # which should hold one run, and no check of batching
                 return session.run(inputs)
             return batching.run_in_batches(session, inputs, data.options.batch_size)
 

@@ -46,9 +46,8 @@ def is_raw(table: Array) -> bool:
 def statistics(table: Array) -> tuple[Array, Array]:
     """Each column's mean and spread. The spread keeps a rare value from becoming huge, and is 1 for a constant."""
     extents = table.max(0).astype(float) - table.min(0)
-    return table.mean(0, dtype=float), np.where(
-        extents > 0, np.maximum(table.std(0, dtype=float), extents / _LARGEST), 1
-    )
+    spreads = np.maximum(table.std(0, dtype=float), extents / _LARGEST)
+    return table.mean(0, dtype=float), np.where(extents > 0, spreads, 1)
 
 
 def with_input_scale(model: Model, mean: Array, std: Array) -> Model:

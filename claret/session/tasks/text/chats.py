@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from claret.errors import InputError
-from claret.runtime.model.formats.text_files import folded
+from claret.runtime.model.formats.text_files import name_key
 from claret.session.data.rows import Row
 from claret.session.tasks.text.chat_template import Message, Messages, function_of, reasoning_of, text_of
 
@@ -49,7 +49,7 @@ def chat_of(row: Row) -> Chat | None:
     else:
         present = [x for x in row.fields if row.has(str(x))]
         raise row.problem(f"needs `messages`, `prompt` and `completion`, or `text`, but has {present}")
-    if row.has("completion") and folded(str(row.get("label"))) == "false":
+    if row.has("completion") and name_key(str(row.get("label"))) == "false":
         raise row.problem("has a false `label`, but claret learns every answer as a good one; leave such rows out")
 
     prompt = [*_system_message(row, [*prompt, *rest][0]), *prompt]
@@ -69,7 +69,7 @@ def check_messages(given: Any) -> Messages:
     """The messages, without the null fields that Arrow gives each for the fields of the others."""
     try:
         listed = json.loads(given) if isinstance(given, str) else given
-        messages = [{folded(key): value for key, value in message.items()} for message in listed]
+        messages = [{name_key(key): value for key, value in message.items()} for message in listed]
         is_padded = any(value is None and key != "content" for x in messages for key, value in x.items())
         if not messages:
             raise TypeError
@@ -92,7 +92,7 @@ def check_tools(tools: Any) -> list[Any]:
 
 def _check_message(given: Message, is_padded: bool) -> Message:
     message = {key: value for key, value in given.items() if value is not None}
-    message["role"] = folded(message["role"])
+    message["role"] = name_key(message["role"])
     if "function_call" in message:
         raise InputError("a message has a `function_call`; give it in `tool_calls`")
     if calls := message.pop("tool_calls", None):

@@ -4,7 +4,7 @@ import math
 import os
 import re
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Literal
 
 from claret.errors import InputError, suggest, warn
@@ -83,7 +83,7 @@ class _Record:
     monitor: str | None
     mode: str
     min_delta: float = 0.0
-    best: float = field(default=math.inf)  # negated where higher is better
+    best: float = math.inf  # negated where higher is better
 
     def __post_init__(self) -> None:
         self.mode = check_choice("mode", self.mode, ("auto", "min", "max"))
@@ -92,11 +92,8 @@ class _Record:
         name = self.monitor or ("val_loss" if "val_loss" in logs else "loss")
         if name not in logs:
             raise InputError(f"there is no figure {name!r} to monitor; {suggest(name, logs)}")
-        return (
-            -logs[name]
-            if self.mode == "max" or (self.mode == "auto" and _HIGHER_IS_BETTER.search(name))
-            else logs[name]
-        )
+        is_higher_better = self.mode == "max" or (self.mode == "auto" and _HIGHER_IS_BETTER.search(name))
+        return -logs[name] if is_higher_better else logs[name]
 
     def is_beaten_by(self, logs: dict[str, float]) -> bool:
         """While every figure has been NaN, the latest epoch counts as the best."""

@@ -13,7 +13,7 @@ import numpy as np
 from claret.errors import InputError, suggest
 from claret.geometry import Array, ceil_div
 from claret.session.core.arrays import Interface, as_array, as_tensor, by_name
-from claret.session.training.fit.prefetch import prefetched
+from claret.session.training.fit.prefetch import prefetch
 
 CLASSES, COLUMNS, IMAGE = "claret.classes", "claret.columns", "claret.image"  # keys of a model's metadata
 _MOST_SORTED = 50  # batches
@@ -34,12 +34,11 @@ class Batch:
 
     def take(self, rows: Array) -> "Batch":
         """A scalar input is not a sample, and goes whole into every batch."""
-        return Batch(
-            *(
-                {name: x[rows] if x.ndim and not _is_flag(x) else x for name, x in part.items()}
-                for part in (self.inputs, self.labels)
-            )
-        )
+
+        def rows_of(arrays: Mapping[str, Array]) -> dict[str, Array]:
+            return {name: x[rows] if x.ndim and not _is_flag(x) else x for name, x in arrays.items()}
+
+        return Batch(rows_of(self.inputs), rows_of(self.labels))
 
 
 class Samples(ABC):
@@ -197,7 +196,7 @@ class Source:
             return map(self._part_of, itertools.islice(self._data, done, None))
         data = self._data.for_epoch(number) if number and isinstance(self._data, Samples) else self._data
         order = random.permutation(len(data)) if random else np.arange(len(data))
-        read = prefetched if isinstance(data, Samples) and data.is_thread_safe() else map
+        read = prefetch if isinstance(data, Samples) and data.is_thread_safe() else map
         lengths = data.lengths() if isinstance(data, Samples) else None
         batches = self._cut(order) if lengths is None else self._by_length(order, lengths, random)
         return read(functools.partial(self._take, data), map(self._mine, batches[done:]))

@@ -123,9 +123,8 @@ class Fit:
                     with finishing():
                         self._end_epoch(whole)
                     self._tell("on_epoch_end")
-            self.finished = not self._steps_done and not (
-                self._stopped_in_a_step and self._epochs_done < progress.epochs
-            )
+            is_cut_short = self._stopped_in_a_step and self._epochs_done < progress.epochs
+            self.finished = not (self._steps_done or is_cut_short)
         except KeyboardInterrupt:
             progress.interrupted = True
             raise
@@ -164,7 +163,7 @@ class Fit:
     def _record(self, result: BatchResult, batch: Batch | None) -> None:
         progress = self._progress
         self._steps_done = progress.step
-        progress.total_steps = progress.total_steps + 1
+        progress.total_steps += 1
         progress.loss = result.loss
         sums = np.zeros_like(self._means.sums) if batch is None else self._means.measure(result, batch)
         self._means.sums += self._ranks.total(sums) if self._ranks else sums

@@ -11,7 +11,7 @@ _Result = TypeVar("_Result")
 _THREADS = min(8, os.cpu_count() or 1)
 
 
-def prefetched(read: Callable[[_Item], _Result], items: Iterable[_Item]) -> Iterator[_Result]:
+def prefetch(read: Callable[[_Item], _Result], items: Iterable[_Item]) -> Iterator[_Result]:
     """`map`, with a result in the making for each thread. An error comes at its item's turn."""
     pool = ThreadPoolExecutor(_THREADS, "claret-reader")
     ahead = collections.deque[Future[_Result]]()

@@ -107,9 +107,8 @@ class Learner:
 
     def gradients(self, batch: Batch, wanted: tuple[str, ...] = ()) -> dict[str, Array]:
         for halvings in range(MOST_SKIPS):  # where a step would be skipped, a smaller scale still gives an answer
-            gradients = _with_prefix(
-                _GRADIENT, self._run(PlanKey("gradients", wanted=wanted), batch, shrink=2.0**-halvings)
-            )
+            results = self._run(PlanKey("gradients", wanted=wanted), batch, shrink=2.0**-halvings)
+            gradients = _with_prefix(_GRADIENT, results)
             if self.scale is None or all(np.isfinite(x).all() for x in gradients.values()):
                 break
         return gradients
@@ -122,9 +121,8 @@ class Learner:
                 results = self._step_together(self._ranks, phase, batch, outputs)
             else:
                 assert batch is not None
-                results = self._run(
-                    PlanKey(phase, outputs), batch, functools.partial(self._next_inputs, batches) if batches else None
-                )
+                upcoming = functools.partial(self._next_inputs, batches) if batches else None
+                results = self._run(PlanKey(phase, outputs), batch, upcoming)
             self._attempts += 1
             if SKIPPED not in results:
                 self.draws = (self.draws + 1) % 2**31
@@ -142,9 +140,8 @@ class Learner:
     def apply(
         self, phase: Phase, gradients: Mapping[str, Array], statistics: Mapping[str, Array], batch_weight: float = 0
     ) -> None:
-        feeds = {_GRADIENT + name: x for name, x in gradients.items()} | {
-            _STATISTIC + name: x for name, x in statistics.items()
-        }
+        feeds = {_GRADIENT + name: x for name, x in gradients.items()}
+        feeds |= {_STATISTIC + name: x for name, x in statistics.items()}
         feeds[_BATCH_WEIGHT] = np.array(batch_weight, FLOAT32)
 
         def trace(_: Probe) -> ir.Graph:
@@ -153,9 +150,8 @@ class Learner:
             given = _with_prefix(_GRADIENT, leaves)
             moved: Updates = [{name: x} for name, x in _with_prefix(_STATISTIC, leaves).items()]
             updates = (*moved, *self._updates(phase, weights, given, leaves[_BATCH_WEIGHT]))
-            return ir.Graph(
-                {}, tuple(step_graph.finite_checks(None, given, moved, False)), updates, self._volatile(updates)
-            )
+            checks = step_graph.finite_checks(None, given, moved, skip=False)
+            return ir.Graph({}, tuple(checks), updates, self._volatile(updates))
 
         with self._core.using():
             self._core.replay(("apply", phase, self._structure(phase)), trace, feeds)
@@ -239,10 +235,8 @@ class Learner:
                 raise InputError(
                     f"a batch must hold at least one label, but labels have the shape {list(labels.shape)}"
                 )
-            dtype = (
-                INT32 if labels.dtype.kind in "biu" else FLOAT64 if dtypes.get(name, FLOAT32) == FLOAT64 else FLOAT32
-            )
-            arrays[LABELS + name] = convert(labels, dtype, "labels")
+            floats = FLOAT64 if dtypes.get(name, FLOAT32) == FLOAT64 else FLOAT32
+            arrays[LABELS + name] = convert(labels, INT32 if labels.dtype.kind in "biu" else floats, "labels")
         return arrays
 
     def _run(
@@ -314,9 +308,8 @@ class Learner:
         checks = objective.checks + step_graph.finite_checks(objective.value, gradients, context.updates, skip=mixed)
         volatile = self._volatile(context.updates)
         if plan.kind == "local":
-            results |= handed_out | {
-                f"{_STATISTIC}{name}": x for update in context.updates for name, x in update.items()
-            }
+            results |= handed_out
+            results |= {f"{_STATISTIC}{name}": x for update in context.updates for name, x in update.items()}
             return context.graph(results, checks, volatile=volatile, **options)
         weights = {name: leaves[name] for name in self._trainable}
         updates = (*context.updates, *self._updates(plan.kind, weights, gradients, objective.weight))
@@ -347,12 +340,10 @@ class Learner:
         for name, gradient in zip(names, found, strict=False):
             if gradient:
                 with ir.originating(loss.origin):
-                    gradients[name] = self.hooks.apply(
-                        name, gradient * ir.cast(inverse, gradient.dtype) if inverse else gradient
-                    )
-        context.effects += [x for name, x in gradients.items() if name not in returned] + [
-            x for x in found[len(names) :] if x
-        ]
+                    unscaled = gradient * ir.cast(inverse, gradient.dtype) if inverse else gradient
+                    gradients[name] = self.hooks.apply(name, unscaled)
+        context.effects += [x for name, x in gradients.items() if name not in returned]
+        context.effects += filter(None, found[len(names) :])
         if wanted:
             return {name: gradients.get(name) or ir.full(leaves[name].shape, 0, leaves[name].dtype) for name in wanted}
         if not (gradients := {name: gradients[name] for name in returned if name in gradients}):

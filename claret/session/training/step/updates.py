@@ -89,9 +89,8 @@ class Updater:
             keys = {moment: StateKey(moment, name) for moment in optimizer.moment_names()}
             moments = {moment: self._state(key, weight.shape, weight.dtype) for moment, key in keys.items()}
             clipped = gradient * ir.cast(shrink, weight.dtype) if shrink else gradient
-            own_step = (
-                step - ir.state(StateKey(MISSED, name), (), INT32) if StateKey(MISSED, name) in self.store else step
-            )
+            missed = StateKey(MISSED, name)
+            own_step = step - ir.state(missed, (), INT32) if missed in self.store else step
             settings = {
                 x.removeprefix(prefix): y for x, y in self._settings(weight.dtype).items() if x.startswith(prefix)
             }

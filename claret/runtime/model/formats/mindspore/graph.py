@@ -113,7 +113,7 @@ def to_onnx(
     missing = defaultdict(list)
     for node in nodes:
         if node.op not in CONVERSIONS or node.is_quantized:
-            missing["quantized " * node.is_quantized + node.op].append(repr(node.name))
+            missing[f"quantized {node.op}" if node.is_quantized else node.op].append(repr(node.name))
     if missing:
         listed = "; ".join(f"{op} ({', '.join(names[:5])})" for op, names in missing.items())
         raise ModelError(f"the model uses MindSpore Lite ops that claret does not support: {listed}")

@@ -188,9 +188,8 @@ def _padding(mode: int, pads: list[int]) -> dict[str, Any]:
 def conv(w: Writer, settings: Table, x: int, weight: int, *bias: int) -> Any:
     window = {"strides": settings.ints(2)[-2:] or [1, 1], "dilations": settings.ints(3)[-2:] or [1, 1]}
     padding = _padding(settings.scalar(4, "b"), settings.ints(5))
-    if (
-        "auto_pad" in padding and window["dilations"] != [1, 1] and window["strides"] == [1, 1]
-    ):  # onnxruntime has only pads for this
+    is_only_dilated = window["dilations"] != [1, 1] and window["strides"] == [1, 1]
+    if "auto_pad" in padding and is_only_dilated:  # onnxruntime has only pads for this
         spans = [(size - 1) * gap for size, gap in zip(settings.ints(1)[-2:], window["dilations"], strict=True)]
         padding = {"pads": [span // 2 for span in spans] + [span - span // 2 for span in spans]}
     operands = [w.transpose(w.name_of(index), TO_NCHW) for index in (x, weight)]
@@ -235,9 +234,9 @@ def batch_norm(w: Writer, settings: Table, x: int, *weights: int) -> Any:
 
 @converts("BatchNorm")
 def plain_batch_norm(w: Writer, settings: Table, x: int, mean: int, variance: int) -> Any:
-    spread = np.sqrt(w.stored(variance) + settings.scalar(0, "f"))
+    spread = np.sqrt(w.values_of(variance) + settings.scalar(0, "f"))
     return w.node(
-        "Div", w.node("Sub", w.name_of(x), w.constant(w.stored(mean), np.float32)), w.constant(spread, np.float32)
+        "Div", w.node("Sub", w.name_of(x), w.constant(w.values_of(mean), np.float32)), w.constant(spread, np.float32)
     )
 
 
@@ -277,9 +276,9 @@ def matmul(w: Writer, settings: Table, a: int, b: int, *bias: int) -> Any:
 
 @converts("FullConnection")
 def full_connection(w: Writer, settings: Table, x: int, weight: int, *bias: int) -> Any:
-    depth = w.file.tensors[weight].shape[1]
+    width = w.file.tensors[weight].shape[1]
     axis = settings.scalar(2, "q")
-    shape = [0] * axis + [depth] if settings.scalar(1, "?") and axis > 1 else [-1, depth]
+    shape = [0] * axis + [width] if settings.scalar(1, "?") and axis > 1 else [-1, width]
     y = w.node("MatMul", w.node("Reshape", w.name_of(x), w.constant(shape)), w.transpose(w.name_of(weight), [1, 0]))
     return _activate(w, w.node("Add", y, w.name_of(bias[0])) if bias else y, settings.scalar(3, "b"))
 
@@ -309,7 +308,7 @@ def arg_max(w: Writer, settings: Table, x: int) -> Any:
 
 @converts("OneHot")
 def one_hot(w: Writer, settings: Table, indices: int, depth: int, *values: int) -> Any:
-    off_and_on = np.concatenate([w.stored(index).ravel() for index in reversed(values)])
+    off_and_on = np.concatenate([w.values_of(index).ravel() for index in reversed(values)])
     operands = w.longs(indices), w.constant(w.ints(depth)[0]), w.constant(off_and_on, off_and_on.dtype)
     return w.node("OneHot", *operands, axis=settings.scalar(0, "q"))
 
@@ -406,12 +405,12 @@ def smooth_l1(w: Writer, settings: Table, a: int, b: int) -> Any:
 
 @converts("BinaryCrossEntropy")
 def binary_cross_entropy(w: Writer, settings: Table, output: int, labels: int, *weight: int) -> Any:
-    def term(share: str, probability: str) -> Any:
-        return w.node("Mul", share, w.node("Log", _affine(w, probability, 1, 1e-12)))
+    def term(label: str, probability: str) -> Any:
+        return w.node("Mul", label, w.node("Log", _affine(w, probability, 1, 1e-12)))
 
     yes = w.name_of(labels), w.name_of(output)
     y = w.node("Neg", w.node("Add", term(*yes), term(*(_affine(w, x, -1, 1) for x in yes))))
-    if weight and not (w.is_stored(weight[0]) and (w.stored(weight[0]) == 1).all()):
+    if weight and not (w.is_stored(weight[0]) and (w.values_of(weight[0]) == 1).all()):
         y = w.node("Mul", y, w.name_of(weight[0]))
     reduction = ("ReduceSum", "ReduceMean", None)[settings.scalar(0, "b")]
     return w.node(reduction, y, keepdims=0) if reduction else y

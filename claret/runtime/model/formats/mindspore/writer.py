@@ -32,7 +32,7 @@ class Writer:
     def name_of(self, index: int) -> str:
         if index not in self.names:
             tensor = self.file.tensors[index]
-            values = self.stored(index)
+            values = self.values_of(index)
             is_weight = values.dtype.kind == "f" and (values.size > 1 or "bias" in tensor.name)
             if is_weight if self._trained is None else index in self._trained:
                 self.names[index] = self.unique(tensor.name or f"tensor{index}")
@@ -41,7 +41,7 @@ class Writer:
                 self.names[index] = self.constant(values, values.dtype)
         return self.names[index]
 
-    def stored(self, index: int) -> Array:
+    def values_of(self, index: int) -> Array:
         if (values := self.file.tensors[index].values) is None:
             raise ValueError(
                 f"the tensor {self.file.tensors[index].name or index!r} has no values where they are needed"
@@ -49,7 +49,7 @@ class Writer:
         return values.astype(FLOAT32) if values.dtype == FLOAT16 else values
 
     def ints(self, index: int) -> list[int]:
-        return [int(value) for value in self.stored(index).ravel()]
+        return [int(value) for value in self.values_of(index).ravel()]
 
     def is_stored(self, index: int) -> bool:
         return index not in self.file.makers and self.file.tensors[index].values is not None
@@ -71,7 +71,7 @@ class Writer:
     def longs(self, index: int) -> str:
         """A shape, axes or indices, which ONNX wants as int64."""
         if self.is_stored(index):
-            return self.constant(self.stored(index))
+            return self.constant(self.values_of(index))
         return str(self.node("Cast", self.name_of(index), to=onnx.TensorProto.INT64))
 
     def vector(self, index: int) -> str:

@@ -66,10 +66,10 @@ def _widen_exactly(editor: Editor, op: Op) -> None:
     stored = editor.model.structure.stored
     if op.proto.op_type != "DequantizeLinear" or not stored.keys() >= set(op.inputs):
         return
-    levels, scale, *zero = (stored[name].array for name in op.inputs)
+    quantized, scale, *zero = (stored[name].array for name in op.inputs)
     is_half = stored[op.inputs[1]].tensor.data_type == onnx.TensorProto.FLOAT16
-    if levels.dtype == np.int8 and is_half and scale.ndim < 2 and not np.any(zero):
-        along = [-1 if at == op.attributes.get("axis", 1) % levels.ndim else 1 for at in range(levels.ndim)]
+    if quantized.dtype == np.int8 and is_half and scale.ndim < 2 and not np.any(zero):
+        along = [-1 if at == op.attributes.get("axis", 1) % quantized.ndim else 1 for at in range(quantized.ndim)]
         floats = editor.node("Cast", op.proto.input[:1], f"{op.inputs[0]}.levels", to=onnx.TensorProto.FLOAT16)
         editor.put_before(op)
         editor.replace(

@@ -145,9 +145,9 @@ def _pytorch_layers(changes: Mapping[str, LowRank], parameters: Parameters) -> d
 
 
 def _pytorch_tensors(tensors: Mapping[str, Array], parameters: Parameters) -> dict[str, Array]:
-    joined = {}
+    packed = {}
     for name in dict.fromkeys(map(parameters.pytorch_name, tensors)):
         places = parameters.places(name)
         parts = [tensors[x] if x in tensors else _value_of(x, parameters, parameters.editor.model) for x in places]
-        joined[name] = np.concatenate(parts) if len(parts) > 1 else parts[0]
-    return joined
+        packed[name] = np.concatenate(parts) if len(parts) > 1 else parts[0]
+    return packed
