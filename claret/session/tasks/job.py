@@ -123,7 +123,8 @@ class Job:
             if self._is_chief:
                 self._write(pipeline, history)
             if self._is_chief and self.options.progress:
-                self._report(trainer, training, {name: x[epoch - 1] for name, x in history.items()}, choice)
+                figures = {name: x[epoch - 1] for name, x in history.items()}
+                self._report(trainer, training, figures, choice, ceil_div(watch.total_steps, self.options.accumulate))
         return history
 
     def _read_checkpoint(self, path: FilePath) -> Model:
@@ -276,18 +277,18 @@ class Job:
                 write(target)
                 self._say(f"wrote {target}")
 
-    def _report(self, trainer: TrainSession, training: Training, figures: dict[str, float], choice: Choice) -> None:
+    def _report(
+        self, trainer: TrainSession, training: Training, figures: dict[str, float], choice: Choice, updates: int
+    ) -> None:
         """Say what ran on numpy though there is a device, and warn of a classifier that has learnt nothing."""
         reasons = Counter(record.reason for record in trainer.placement() if record.device == "cpu")
         for reason, count in reasons.items() if trainer.device else ():
             self._say(f"{count} node(s) ran on numpy: {reason}")
         if "accuracy" not in figures:
             return
-        options = self.options
-        updates = (options.epochs or 3) * ceil_div(len(training.data), (options.batch_size or 1) * options.accumulate)
         labels = _classes_of(training.data, trainer.loss)
         held_out = None if training.held_out is None else _classes_of(training.held_out, trainer.loss)
-        outcome = Outcome(figures, labels, held_out, min(updates, options.max_steps or updates), trainer.optimizer.lr)
+        outcome = Outcome(figures, labels, held_out, updates, trainer.optimizer.lr)
         if complaint := outcome.complaint(choice):
             print(f"warning: {complaint}", file=sys.stderr)
 

@@ -53,6 +53,10 @@ class TokenProgress(ProgressBar):
 
 class StepWatch(Callback):
     has_stepped = False
+    total_steps = 0  # with those before a checkpoint
 
     def on_step_end(self, progress: Progress) -> None:
         self.has_stepped = True
+
+    def on_train_end(self, progress: Progress) -> None:
+        self.total_steps = progress.total_steps

@@ -61,6 +61,14 @@ def test_a_run_that_ends_at_chance_says_so(tmp_path, options, cause):
     assert ("no better than chance" in result.stderr and cause in result.stderr) if cause else not result.stderr
 
 
+@pytest.mark.parametrize(("steps", "advice"), [(4, "It had only 4 update(s)"), (40, "Check that the labels fit")])
+def test_the_advice_counts_the_updates_that_were_made(tmp_path, capsys, steps, advice):
+    np.savez(data := tmp_path / "alike.npz", x=np.zeros((30, 5), np.float32), labels=np.arange(30) % 3)
+    options = {"output": tmp_path / "tuned.onnx", "validation_share": 0, "device": "cpu"}
+    claret.train(tmp_path / "mlp.onnx", data, max_steps=steps, **options)
+    assert advice in capsys.readouterr().err
+
+
 def test_augmentation_changes_the_result_and_repeats(command):
     for name, options in {"plain": "", "a": "--augment", "b": "--augment", "flipped": "--flip"}.items():
         assert command(f"{IMAGES} {options} --output {name}.onnx")[0] == 0
