@@ -1,5 +1,6 @@
 """The names of a model's classes, and which of its outputs each class of the data gets."""
 
+import math
 import re
 from collections.abc import Iterable, Sequence
 
@@ -8,6 +9,25 @@ from claret.runtime.model.formats.text_files import name_key
 from claret.runtime.model.model import Model
 from claret.session.data.model_settings import find_setting, recorded_names
 from claret.session.training.fit.batches import CLASSES
+
+_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
+
+
+def class_key(name: str) -> str:
+    """Equal for the spellings of one class. pandas writes 1.0 for 1 once a column has held a blank."""
+    return re.sub(r"^(-?\d+)\.0+$", r"\1", name_key(name))
+
+
+def is_number(text: str) -> bool:
+    return bool(_NUMBER.fullmatch(text)) and math.isfinite(float(text))
+
+
+def class_names(texts: Iterable[str]) -> list[str]:
+    """Each class in its first spelling. They are sorted, and numbers by their values."""
+    first = {class_key(text): text for text in reversed(dict.fromkeys(texts))}
+    if all(map(is_number, first)):
+        return sorted(first, key=float)
+    return [first[key] for key in sorted(first)]
 
 
 def known_classes(model: Model) -> list[str]:
@@ -33,19 +53,10 @@ def pad_classes(classes: Sequence[str], outputs: int) -> list[str]:
     return [*classes, *(f"class {at}" for at in range(len(classes), outputs))]
 
 
-def distinct_classes(labels: Iterable[str]) -> list[str]:
-    """Each class in its first spelling, by the alphabet; or by value, if all are whole numbers."""
-    first: dict[str, str] = {}
-    for label in dict.fromkeys(labels):
-        first.setdefault(name_key(label), label)
-    names = [first[key] for key in sorted(first)]
-    return sorted(names, key=int) if all(_number(name) is not None for name in names) else names
-
-
 def order_classes(names: Sequence[str], known: Sequence[str], outputs: int | None = None) -> list[str]:
     """A name for each output, for training on the classes `names`. The outputs keep the meanings that they have."""
-    places = {name_key(name): at for at, name in enumerate(known)}
-    new = [name for name in names if name_key(name) not in places]
+    places = {class_key(name): at for at, name in enumerate(known)}
+    new = [name for name in names if class_key(name) not in places]
     if not new:
         return list(known)
     named = list(known)
@@ -57,7 +68,7 @@ def order_classes(names: Sequence[str], known: Sequence[str], outputs: int | Non
     if 2 * (len(names) - len(new)) >= len(named):
         return named + new
     # Most of the model's classes are gone, so this is another job. Those that remain stay in place where they can.
-    kept = {at: name for name in names if (at := places.get(name_key(name), len(names))) < len(names)}
+    kept = {at: name for name in names if (at := places.get(class_key(name), len(names))) < len(names)}
     others = (name for name in names if name not in kept.values())
     return [kept[at] if at in kept else next(others) for at in range(len(names))]
 
@@ -66,10 +77,10 @@ def class_numbers(names: Iterable[str], classes: Sequence[str]) -> dict[str, int
     """The output for each of these names. A whole number that is no class's name is that of an output."""
     places: dict[str, list[int]] = {}
     for at, name in enumerate(classes):
-        places.setdefault(name_key(name), []).append(at)
+        places.setdefault(class_key(name), []).append(at)
     numbers = {}
     for name in names:
-        found = places.get(name_key(name), [])
+        found = places.get(class_key(name), [])
         found = [at for at in found if classes[at] == name] or found
         if len(found) > 1:
             raise InputError(

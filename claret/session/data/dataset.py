@@ -10,7 +10,7 @@ import numpy as np
 
 from claret.geometry import Array
 from claret.session.core.options import check_real, check_whole
-from claret.session.data.classes import class_numbers, distinct_classes
+from claret.session.data.classes import class_names, class_numbers
 from claret.session.training.fit.batches import CLASSES, Samples
 
 InputsAt = Callable[[Any], dict[str, Array]]  # from rows, or from a slice of everything
@@ -50,7 +50,7 @@ class Dataset(Samples):
         """The data's classes, or none if the labels are numbers. Spellings that differ only in case are one class."""
         if self.labels is None or self.labels.dtype.kind != "U":
             return []
-        return distinct_classes(self.labels.ravel().tolist())
+        return class_names(self.labels.ravel().tolist())
 
     def number_labels(self, classes: Sequence[str]) -> Self:
         """The data with each name replaced by its place among the classes."""

@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 import claret
-from claret.session.data.classes import class_numbers, distinct_classes, known_classes, order_classes
+from claret.session.data.classes import class_names, class_numbers, known_classes, order_classes
 from claret.session.data.rows import read_rows
 from claret.session.data.splits import find_splits
 from tests.support.models import model
@@ -155,7 +155,7 @@ def test_id2label_that_names_no_outputs_is_passed_over(tmp_path, names):
 )
 def test_each_output_keeps_its_meaning(names, known, outputs, want):
     known = known.split(",") if known else []
-    assert order_classes(distinct_classes(names.split()), known, outputs) == want.split(",")
+    assert order_classes(class_names(names.split()), known, outputs) == want.split(",")
 
 
 def test_a_class_is_found_by_its_name_or_its_number_but_not_guessed():
@@ -228,3 +228,11 @@ def test_a_parquet_table_with_several_columns_of_labels(tmp_path):
     assert labels.tolist() == [[1, 1], [1, 0]]
     with pytest.raises(claret.InputError, match=r"row 2, column 7 \('tags'\) is empty"):
         claret.data.Table(path, network, "tags")
+
+
+def test_python_orders_classes_that_are_numbers_as_the_command_does(tmp_path):
+    folder = photos(tmp_path / "photos", "10.0", "2.5", "-1")
+    output = tmp_path / "tuned.onnx"
+    claret.train(classifier(), folder, loss="cross-entropy", output=output, epochs=1, device="cpu", progress=False)
+    assert claret.data.ImageFolder(folder, classifier()).classes == known_classes(claret.load(output))
+    assert known_classes(claret.load(output)) == ["-1", "2.5", "10"]

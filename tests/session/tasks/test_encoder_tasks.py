@@ -9,6 +9,7 @@ from scipy import special
 
 import claret
 from claret import losses, nn
+from claret.session.tasks.labels.problem_types import Head
 from claret.text import TextEncoder
 from tests.support import language
 from tests.support.models import serve
@@ -241,3 +242,8 @@ def test_classes_that_were_trained_as_exclusive_stay_so(folder):
     with_head(folder, 3, TOPICS).model.with_metadata({"claret.classes": '["a", "b", "c"]'}).save(folder / "model.onnx")
     (folder / "sentence_bert_config.json").write_text('{"transformer_task": "sequence-classification"}')
     assert TextEncoder(folder).classify(TEXTS) == ["abc"[at] for at in served_logits(folder).argmax(1)]
+
+
+def test_a_binary_heads_classes_go_by_their_numbers(tmp_path):
+    config = {"id2label": {"1": "glad", "0": "sad"}, "problem_type": "single_label_classification"}
+    assert Head(1, config, tmp_path, "logits").stated.names == ["sad", "glad"]

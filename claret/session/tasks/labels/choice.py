@@ -7,7 +7,7 @@ import numpy as np
 
 from claret.errors import InputError
 from claret.geometry import Array
-from claret.session.data.classes import order_classes, pad_classes
+from claret.session.data.classes import class_key, is_number, order_classes, pad_classes
 from claret.session.tasks.job_data import JobData
 from claret.session.tasks.labels.problem_types import (
     BINARY_LOSSES,
@@ -19,7 +19,7 @@ from claret.session.tasks.labels.problem_types import (
     SingleLabel,
     are_distributions,
 )
-from claret.session.tasks.labels.reading import IGNORED, Labels, class_key, is_number, numbered_names, split_cell
+from claret.session.tasks.labels.reading import IGNORED, Labels, numbered_names, split_cell
 from claret.session.training.losses import standard as losses
 
 _MOST_SCATTERED_CLASSES = 20

@@ -13,8 +13,9 @@ import numpy as np
 from claret.cpu_kernels.elementwise import sigmoid
 from claret.errors import InputError, ModelError, suggest
 from claret.geometry import Array
+from claret.session.data.classes import class_key, class_names, is_number
 from claret.session.tasks.encoders.sentence_modules import activation_name
-from claret.session.tasks.labels.reading import IGNORED, Labels, class_key, class_names, is_number, numbered_names
+from claret.session.tasks.labels.reading import IGNORED, Labels, numbered_names
 from claret.session.training.losses import standard as losses
 from claret.session.training.metrics import per_sample as metrics
 from claret.session.training.metrics.whole_set import F1, softmax
@@ -313,7 +314,7 @@ class Head:
         if self.size > 1:
             return types[problem_type](names)
         if len(named) == 2 and self.config.get("problem_type") == SingleLabel.PROBLEM_TYPE:
-            return SingleLabel(list(named.values()), is_binary=True)
+            return SingleLabel([named[key] for key in sorted(named)], is_binary=True)
         is_logit = problem_type != Regression.PROBLEM_TYPE
         path = (self.config.get("sentence_transformers") or {}).get("activation_fn")
         if path := path or self.config.get("sbert_ce_default_activation_function"):

@@ -5,7 +5,7 @@ import functools
 import math
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ import numpy as np
 from claret.errors import InputError
 from claret.geometry import Array
 from claret.runtime.model.formats.text_files import name_key
+from claret.session.data.classes import class_key, class_names, is_number
 from claret.session.data.dataset import Dataset
 from claret.session.data.rows import Row
 
@@ -20,25 +21,7 @@ IGNORED = -100  # the class index of a sample that does not count
 
 _MOST_UNUSED_OUTPUTS = 100  # class numbers that would leave more, such as years, are names
 _SEPARATOR = re.compile("[,;|]")
-_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
 _TRUTH = {"false": 0.0, "true": 1.0}
-
-
-def class_key(name: str) -> str:
-    """Equal for the spellings of one class. pandas writes 1.0 for 1 once a column has held a blank."""
-    return re.sub(r"^(-?\d+)\.0+$", r"\1", name_key(name))
-
-
-def is_number(text: str) -> bool:
-    return bool(_NUMBER.fullmatch(text)) and math.isfinite(float(text))
-
-
-def class_names(texts: Iterable[str]) -> list[str]:
-    """Each class in its first spelling. They are sorted, and numbers by their values."""
-    first = {class_key(text): text for text in reversed(dict.fromkeys(texts))}
-    if all(map(is_number, first)):
-        return sorted(first, key=float)
-    return [first[key] for key in sorted(first)]
 
 
 def numbered_names(count: int) -> list[str]:
@@ -192,8 +175,6 @@ class ArrayLabels(Labels):
 
 def _cell(row: Row, column: str) -> str | list[str]:
     value = row.get(column)
-    if isinstance(value, np.ndarray | np.generic):
-        value = value.tolist()
     if isinstance(value, str) and value.strip().startswith("["):
         value = _parse_list(value.strip())
     if isinstance(value, list | tuple | set):
