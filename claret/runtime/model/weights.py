@@ -64,6 +64,15 @@ def final_uses(name: str, uses: Uses, through: Container[str] = PASS_THROUGH) ->
     return found
 
 
+def walk_back(name: str, producers: Mapping[str, Op], through: Container[str]) -> tuple[str, list[Op]]:
+    """The tensor that this one is made from by the first inputs of such ops, and those ops, from the last on."""
+    path = []
+    while (op := producers.get(name)) and op.op_type in through:
+        path.append(op)
+        name = op.inputs[0]
+    return name, path
+
+
 def source_of(name: str, producers: Mapping[str, Op], through: Container[str] = ("Identity",)) -> tuple[str, bool]:
     """The tensor behind transposes and such ops, and whether a matrix is transposed on the way."""
     is_transposed = False

@@ -6,6 +6,7 @@ from claret.errors import InputError
 from claret.geometry import Array
 from claret.runtime.model.model import Model
 from claret.runtime.model.structure import Stored, Structure
+from claret.runtime.model.weights import walk_back
 
 _CHANNELS = (1, 3)
 _WEIGHT_POSITIONS = {"Conv": 1, "ConvInteger": 1, "QLinearConv": 3}
@@ -85,6 +86,4 @@ def _first_convolution(model: Model) -> tuple[str, int] | None:
 
 
 def _stored_behind(structure: Structure, name: str, through: tuple[str, ...]) -> Stored | None:
-    while name in structure.producers and structure.producers[name].op_type in through:
-        name = structure.producers[name].inputs[0]
-    return structure.stored.get(name)
+    return structure.stored.get(walk_back(name, structure.producers, through)[0])

@@ -22,7 +22,7 @@ from claret.runtime.model.transforms.weight_storage import (
     channel_axis,
     quantize_symmetric,
 )
-from claret.runtime.model.weights import Role
+from claret.runtime.model.weights import Role, walk_back
 from claret.session.core.options import check_choice, check_real
 from claret.session.quantization.profile import Profile, profile_for
 from claret.session.quantization.ranges import METHODS
@@ -235,11 +235,7 @@ class _Quantizer:
         """Round a tensor to uint8, which onnxruntime's kernels for x86 take. A symmetric range has its zero at 128."""
         editor = self.editor
         settings = self._settings
-        measured = name
-        while (
-            measured in self._producers and self._producers[measured].op_type == "MaxPool"
-        ):  # it keeps its input's grid
-            measured = self._producers[measured].inputs[0]
+        measured, _ = walk_back(name, self._producers, ["MaxPool"])  # which keeps its input's grid
         low, high = settings.profile.tensors[measured].range(settings.ranges, settings.percentile)
         is_clipped = measured in self._producers and self._producers[measured].op_type in _CLIPPING and low >= 0
         if settings.schema == "asymmetric" or is_clipped:

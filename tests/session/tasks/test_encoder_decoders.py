@@ -7,6 +7,8 @@ import onnx
 import pytest
 
 import claret
+from claret.session.tasks.generation import joining
+from claret.session.training.lora import adapter_names
 from claret.text import LanguageModel
 from tests.support import language
 from tests.support.language import VOCABULARY, WIDTH
@@ -112,3 +114,11 @@ def test_both_halves_learn_and_are_saved_apart(folder, tmp_path):
         assert LanguageModel(tmp_path / "tuned", device="cpu").generate(row["prompt"]).strip() == row["completion"]
     before, after = (claret.load(x / "encoder_model.onnx") for x in (folder, tmp_path / "tuned"))
     assert not np.array_equal(before.values("wq"), after.values("encoder.wq"))
+
+
+def test_an_encoder_with_adapters_keeps_its_names_when_it_is_joined_again(folder):
+    tuned = LanguageModel(folder, device="cpu")
+    tuned.fit(ROWS, max_steps=1, lora_alpha=2)
+    encoder, decoder = joining.split(tuned.model)
+    assert adapter_names(encoder)
+    assert joining.join(encoder, decoder).weights.keys() == tuned.model.weights.keys()

@@ -8,10 +8,10 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 
 from claret.geometry import FLOAT32, DType, Shape
-from claret.runtime.model.declarations import declared_module
+from claret.runtime.model.declarations import declared_module, property_of
 from claret.runtime.model.structure import Body, Op, Structure
 from claret.runtime.model.tensors import dtype_of
-from claret.runtime.model.weights import final_uses
+from claret.runtime.model.weights import final_uses, walk_back
 
 # PyTorch layers that an exporter may write as several, with their parts in order.
 PACKED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
@@ -102,11 +102,7 @@ class Finder:
 
     def behind(self, name: str) -> tuple[str, list[Op]]:
         """The tensor that this one is made from, and the nodes on the way back to it."""
-        path = []
-        while name in self._producers and self._producers[name].op_type in _HANDS_ON:
-            path.append(self._producers[name])
-            name = self._producers[name].inputs[0]
-        return name, path
+        return walk_back(name, self._producers, _HANDS_ON)
 
     def follow(self, start: str, end: str) -> Op:
         """The node after `start` that makes `end`. That name alone would not tell: an If's branches may both use it."""
@@ -122,10 +118,8 @@ class Finder:
         is_lookup = kind == "Gather" and not op.attributes.get("axis") and op.inputs[1] not in self._stored
         if kind not in _LAYERS and not is_lookup and op.op_type != "com.microsoft.Attention":
             return None
-        if (
-            kind in _OF_ROUNDED_INPUT
-            and getattr(self._producers.get(op.inputs[0]), "op_type", "") != "DynamicQuantizeLinear"
-        ):
+        rounding = self._producers.get(op.inputs[0])
+        if kind in _OF_ROUNDED_INPUT and not (rounding and rounding.op_type == "DynamicQuantizeLinear"):
             return None
         name, path = self.behind(op.inputs[0 if is_lookup else 3 if kind in REQUANTIZING else 1])
         if name not in self._stored:
@@ -146,12 +140,8 @@ class Finder:
                 dtype = self._type_of(step.inputs[1])
         if is_lookup and "float" not in dtype.name:
             return None
-        return (
-            name,
-            shape[::-1] if op.attributes.get("transB") else shape,
-            dtype if "float" in dtype.name else FLOAT32,
-            path,
-        )
+        shape = shape[::-1] if op.attributes.get("transB") else shape
+        return name, shape, dtype if "float" in dtype.name else FLOAT32, path
 
     def _describe_packed_table(self, op: Op) -> tuple[str, Shape, DType, list[Op]] | None:
         """A table that is tied to a head is a Reshape of that layer's quantized values."""
@@ -168,7 +158,7 @@ class Finder:
         return dtype_of(self._stored[name].tensor.data_type) if name in self._stored else FLOAT32
 
     def _guess_module(self, op: Op, weight: str) -> str:
-        scopes = next((x.value for x in op.proto.metadata_props if x.key == "pkg.torch.onnx.name_scopes"), "")
+        scopes = property_of(op.proto, "pkg.torch.onnx.name_scopes")
         if op.proto.name.count("/") > 1:  # a Sequential repeats its name in its children's
             steps = [step.strip(".") for step in op.proto.name.split("/")[:-1] if step]
             name = ".".join(x for x, inner in itertools.pairwise([*steps, ""]) if not inner.startswith(f"{x}."))

@@ -5,10 +5,10 @@ node holds the PyTorch call that it came from, which still names a parameter tha
 """
 
 import re
-from collections.abc import Iterable
 
 import onnx
 
+from claret.runtime.model.declarations import property_of
 from claret.runtime.model.structure import Op
 
 _SIGNATURE = "pkg.torch.export.ExportedProgram.graph_signature"
@@ -71,12 +71,12 @@ class TorchRecord:
     """False for a file without such a record."""
 
     def __init__(self, graph: onnx.GraphProto) -> None:
-        signature = _entry(graph.metadata_props, _SIGNATURE)
+        signature = property_of(graph, _SIGNATURE)
         entries = [entry for pattern in _SIGNATURE_ENTRIES for entry in pattern.finditer(signature)]
         self.kinds = {entry["name"]: entry["kind"] for entry in entries}  # by the name in the program
         self.names = {entry["argument"]: entry["name"] for entry in entries}  # by the name in a call
         described = graph.value_info if entries else ()
-        self._folded = {x.name: _entry(x.metadata_props, _FOLDED_FROM) for x in described if x.metadata_props}
+        self._folded = {x.name: property_of(x, _FOLDED_FROM) for x in described if x.metadata_props}
 
     def __bool__(self) -> bool:
         return bool(self.kinds)
@@ -104,7 +104,7 @@ class TorchRecord:
 
 def argument_of(op: Op, position: int) -> str | None:
     """The name in the PyTorch call for an input of a node, or LITERAL, or None if the call does not show it."""
-    if not (call := _CALL_PARTS.search(_entry(op.proto.metadata_props, _CALL))):
+    if not (call := _CALL_PARTS.search(property_of(op.proto, _CALL))):
         return None
     function = call[1].lstrip("_").removeprefix("native_")
     listed = re.sub(r"[\[\]]", "", call[2]) if function in ("cat", "lstm") else re.sub(r"\[[^\]]*\]", "list", call[2])
@@ -124,22 +124,22 @@ def argument_of(op: Op, position: int) -> str | None:
 
 
 def arguments_of(op: Op) -> list[str]:
-    return re.findall(r"%(\w+)", _entry(op.proto.metadata_props, _CALL).partition("args = ")[2])
+    return re.findall(r"%(\w+)", property_of(op.proto, _CALL).partition("args = ")[2])
 
 
 def has_call(op: Op) -> bool:
-    return bool(_entry(op.proto.metadata_props, _CALL))
+    return bool(property_of(op.proto, _CALL))
 
 
 def call_of(op: Op) -> str:
     """The name that later calls have for the result of the node's call, such as "linear_2"; "" without a record."""
-    name = _CALL_NAME.match(_entry(op.proto.metadata_props, _CALL))
+    name = _CALL_NAME.match(property_of(op.proto, _CALL))
     return name[1] if name else ""
 
 
 def padding_index_of(op: Op) -> int | None:
     """The `padding_idx` of an embedding's Gather: -1 if it has none, and None without a record."""
-    call = _CALL_PARTS.search(_entry(op.proto.metadata_props, _CALL))
+    call = _CALL_PARTS.search(property_of(op.proto, _CALL))
     if not call:
         return None
     arguments = call[2].split(", ")
@@ -149,7 +149,7 @@ def padding_index_of(op: Op) -> int | None:
 
 def module_of(op: Op) -> str:
     """The path of the innermost module that made the call."""
-    scopes = _QUOTED.findall(_entry(op.proto.metadata_props, _SCOPES))
+    scopes = _QUOTED.findall(property_of(op.proto, _SCOPES))
     return scopes[-2] if len(scopes) > 1 else ""
 
 
@@ -158,7 +158,3 @@ def note_sources(graph: onnx.GraphProto, tensor: onnx.TensorProto, sources: list
     described = onnx.helper.make_tensor_value_info(tensor.name, tensor.data_type, list(tensor.dims))
     described.metadata_props.add(key=_FOLDED_FROM, value=repr(sources))
     graph.value_info.append(described)
-
-
-def _entry(metadata: Iterable[onnx.StringStringEntryProto], key: str) -> str:
-    return next((entry.value for entry in metadata if entry.key == key), "")

@@ -18,6 +18,7 @@ from claret.runtime.model.payloads import Fetched
 from claret.runtime.model.structure import Op
 from claret.runtime.model.transforms.editor import Editor
 from claret.runtime.model.transforms.transform import Snapshot, Transform
+from claret.runtime.model.weights import walk_back
 
 _METADATA = "claret.batch_norm"
 _EPSILON = 1e-5  # the op's default, and PyTorch's
@@ -217,8 +218,7 @@ def _remove_norm(editor: Editor, layer: Layer) -> None:
 def _foldable_layers(editor: Editor) -> Iterator[Layer]:
     def source(name: str) -> str:
         """An exporter gives a merged weight its other names by Identity nodes."""
-        producer = editor.producers.get(name)
-        return source(producer.inputs[0]) if producer and producer.op_type == "Identity" else name
+        return walk_back(name, editor.producers, ["Identity"])[0]
 
     editable = set(editor.ops)
     bodies = [editor.model.structure.main, *(body for op in editor.ops for body in op.bodies.values())]

@@ -5,6 +5,7 @@ from onnx import compose, helper
 from claret.errors import ModelError
 from claret.runtime.model.model import Model
 from claret.runtime.model.transforms.editor import Editor
+from claret.runtime.model.transforms.lora.loading import without_adapters
 from claret.session.tasks.generation.decoder import ENCODER_IDS, ENCODER_MASK, ENCODER_STATES
 
 _INPUTS = {"input_ids": ENCODER_IDS, "attention_mask": ENCODER_MASK}
@@ -19,7 +20,7 @@ def join(encoder: Model, decoder: Model) -> Model:
     outer = next((outer for outer, found, _ in scopes if found), "")
     prefix = f"{outer.strip('/').replace('/', '.')}.encoder.".lstrip(".")
     part = Editor(encoder)
-    if not all(tensor.name.startswith(prefix) for tensor in part.graph.initializer if ".lora_" not in tensor.name):
+    if not all(tensor.name.startswith(prefix) for tensor in without_adapters(encoder).skeleton.graph.initializer):
         compose.add_prefix_graph(part.graph, prefix, inplace=True)
     output = part.graph.output[0].name
     part.rename({own: new for old, new in _INPUTS.items() for own in (old, prefix + old)} | {output: ENCODER_STATES})

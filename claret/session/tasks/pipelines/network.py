@@ -17,6 +17,7 @@ from claret.runtime.model.model import Model
 from claret.runtime.model.structure import Op
 from claret.runtime.model.tensors import TensorSpec
 from claret.runtime.model.transforms.editor import Editor
+from claret.runtime.model.weights import walk_back
 from claret.session.architectures import new_head
 from claret.session.architectures.saving import is_pretrained
 from claret.session.core.batches import join_outputs
@@ -241,9 +242,8 @@ def _published_config(model: Model) -> dict[str, Any]:
 
 def _find_ending(model: Model, output: str) -> Op | None:
     """The activation that turns a head's logits into this output."""
-    op = model.structure.producers.get(output)
-    while op and op.op_type in _RESHAPING:
-        op = model.structure.producers.get(op.inputs[0])
+    producers = model.structure.producers
+    op = producers.get(walk_back(output, producers, _RESHAPING)[0])
     return op if op and op.op_type in _ENDINGS else None
 
 

@@ -93,7 +93,7 @@ class _Budget:
 _budget: ContextVar[_Budget] = ContextVar("budget")
 
 
-def compile_template(source: str, name: str = "the chat template") -> jinja2.Template:
+def compile_template(source: str, name: str) -> jinja2.Template:
     if len(source) > limits.max_template_chars:
         raise ModelError(limits.exceeded("max_template_chars", f"the chat template has {len(source):,} characters"))
     environment = _environment()
