@@ -84,5 +84,5 @@ FAMILY = Family(
         ],
     ),
     old_weights=vit.ATTENTION_NAMES,
-    ignored=["embeddings.mask_token"],
+    carried=["embeddings.mask_token"],
 )

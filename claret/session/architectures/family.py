@@ -83,6 +83,7 @@ class Family:
         old_keys: Today's key for each older one.
         old_weights: Regular expressions over a checkpoint's names, with what they are replaced by.
         ignored: Patterns for the tensors that may go unused without a warning.
+        carried: Tensors that transformers' classes have but no output uses. They are copied when a model is saved.
         ties: The original of each tensor that a checkpoint may hold as a copy, or in the original's place.
     """
 
@@ -93,6 +94,7 @@ class Family:
     old_keys: Mapping[str, str] = field(default_factory=dict)
     old_weights: Mapping[str, str] = field(default_factory=dict)
     ignored: Sequence[str] = ()
+    carried: Sequence[str] = ()
     ties: Mapping[str, str] = field(default_factory=dict)
 
     @property
@@ -102,7 +104,7 @@ class Family:
 
     @property
     def ignored_weights(self) -> list[str]:
-        return [*_COMMON_IGNORED, *self.ignored]
+        return [*_COMMON_IGNORED, *self.ignored, *self.carried]
 
     def class_for(self, ending: str) -> str | None:
         """The name of the class that has a head such as "ForSequenceClassification"."""

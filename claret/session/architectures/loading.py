@@ -77,6 +77,8 @@ def _build(source: Pretrained, with_caches: bool, architecture: str | None, seed
     if getattr(config, "tie_word_embeddings", False) and _has_own_head(source, family, names):
         config = dataclasses.replace(config, tie_word_embeddings=False)
     graph = make_graph(family, name, config, with_caches, file)
+    if name == family.base and _lacks_pooler(graph, names):
+        graph = graph._replace(outputs={key: x for key, x in graph.outputs.items() if key != "pooler_output"})
 
     shapes = weight_shapes(graph)
     keys = {weight: key for weight in shapes if (key := find_key(weight, names, family))}
@@ -138,6 +140,11 @@ def _is_in_head(weight: str, family: Family, architecture: str) -> bool:
 
 def is_pooler(weight: str) -> bool:
     return "pooler" in weight.split(".")
+
+
+def _lacks_pooler(graph: Graph, names: Collection[str]) -> bool:
+    """A network that was saved without its pooler gives no pooler_output, where transformers makes one up."""
+    return any(map(is_pooler, weight_shapes(graph))) and not any(map(is_pooler, names))
 
 
 def _settings_file(source: Pretrained) -> Path:

@@ -164,8 +164,7 @@ class _Export:
             if (shape := model.weights[name].shape) != self.shapes[name]:
                 needed = list(self.shapes[name])
                 raise InputError(f"{architecture} needs {name!r} in the shape {needed}, but it has {list(shape)}")
-        if missing := [name for name in self.shapes if name not in weights]:
-            weights |= self._restore(missing, architecture)
+        weights |= self._restore([name for name in self.shapes if name not in weights], architecture)
         self._weights = weights
         folder = source_folder(model) or Path()
         self.checkpoint = Pretrained(settings, weights, folder / pretrained.WEIGHTS, folder)
@@ -176,8 +175,11 @@ class _Export:
 
     def _restore(self, missing: list[str], architecture: str) -> Fetched:
         """Parts that were cut off come from the checkpoint's files. A class without a head may do without a pooler."""
-        rest = left_out_tensors(self._model, self._family)
-        keys = {name: key for name in missing if (key := loading.find_key(name, rest, self._family))}
+        prefix = "" if architecture == self._family.base else f"{self._family.prefix}."
+        wanted = [*missing, *(prefix + name for name in self._family.carried)]
+        rest = left_out_tensors(self._model, self._family) if wanted else Fetched({})
+        keys = {name: key for name in wanted if (key := loading.find_key(name, rest, self._family))}
+        self.shapes |= {name: rest[key].shape for name, key in keys.items()}
         for name in (name for name in missing if name not in keys):
             if architecture != self._family.base or not loading.is_pooler(name):
                 raise InputError(f"{architecture} needs the weight {name!r}, which the model no longer has")

@@ -5,14 +5,15 @@ import json
 import ml_dtypes
 import numpy as np
 import pytest
+from PIL import Image
 from safetensors.numpy import load_file
 
 import claret
-from claret import InputError
+from claret import InputError, ModelError
 from claret.session.architectures.saving import round_to
-from claret.text import LanguageModel
+from claret.text import LanguageModel, TextEncoder
 from tests.support import language
-from tests.support.pretrained import LLAMA, random_weights, write_checkpoint
+from tests.support.pretrained import LLAMA, SIZES, TEXT, random_weights, write_checkpoint
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 CHATS = [{"prompt": "my parcel", "completion": "desk one"}, {"prompt": "my screen", "completion": "desk two"}]
@@ -82,3 +83,50 @@ def test_a_decoder_converts_to_a_folder_with_caches(command, tmp_path):
     assert LanguageModel("served").generate("my parcel", max_new_tokens=4) == expected
     built = json.loads((tmp_path / "served/genai_config.json").read_text())["model"]
     assert (built["decoder"]["head_size"], built["decoder"]["num_hidden_layers"], built["eos_token_id"]) == (16, 1, [1])
+
+
+def test_a_vocabulary_serves_in_place_of_a_tokenizer(tmp_path):
+    folder = write_checkpoint(tmp_path / "base", TEXT | {"model_type": "bert"})
+    (folder / "tokenizer.json").unlink()
+    (folder / "tokenizer_config.json").unlink()
+    with pytest.raises(ModelError, match=r"no tokenizer\.json"):
+        TextEncoder(folder)
+    (folder / "vocab.txt").write_text("\n".join(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "film", "##s"]))
+    assert TextEncoder(folder).tokenizer.encode("Films? [MASK]").ids == [2, 5, 6, 1, 4, 3]
+
+
+@pytest.mark.parametrize("labels", [("yes", "no"), (1000.5, 1200.5)])
+def test_an_encoder_gets_its_familys_own_head(tmp_path, labels):
+    write_checkpoint(tmp_path / "base", TEXT | {"model_type": "bert", "architectures": ["BertForMaskedLM"]})
+    texts = ["good film", "bad film"]
+    encoder = TextEncoder("base")
+    encoder.fit(
+        [{"text": x, "label": y} for x, y in zip(texts, labels, strict=True)], label="label", epochs=40, lr=0.003
+    )
+    encoder.save("tuned")
+    assert config_of(tmp_path / "tuned")["architectures"] == ["BertForSequenceClassification"]
+    saved = TextEncoder("tuned")
+    if isinstance(labels[0], str):
+        assert saved.classify(texts) == list(labels)
+    else:
+        np.testing.assert_allclose(saved.score(texts), encoder.score(texts), rtol=1e-5)
+
+
+@pytest.mark.parametrize("architecture", ["ViTModel", "ViTForImageClassification"])
+def test_an_image_model_is_saved_with_its_labels_and_preparation(command, tmp_path, architecture):
+    write_checkpoint(
+        tmp_path / "base",
+        SIZES | {"model_type": "vit", "architectures": [architecture], "image_size": 8, "patch_size": 4},
+    )
+    for colour in "red", "green", "blue":
+        (tmp_path / "photos" / colour).mkdir(parents=True)
+        Image.new("RGB", (9, 12), colour).save(tmp_path / "photos" / colour / "a.png")
+    options = "--replace-head --epochs 30 --lr 0.003 --validation-share 0 --mean 0.1 --std 0.4"
+    assert not command(f"train base --data photos {options}")[0]
+    assert list(config_of(tmp_path / "tuned")["id2label"].values()) == ["blue", "green", "red"]
+    processor = json.loads((tmp_path / "tuned/preprocessor_config.json").read_text())
+    assert (processor["image_mean"], processor["size"]) == ([0.1] * 3, {"height": 8, "width": 8})
+    assert not command("convert tuned tuned.onnx")[0]
+    for model in "tuned", "tuned.onnx":
+        lines = command(f"run {model} --input photos")[1]
+        assert all(f"{colour}/a.png: {colour}" in lines.replace("\\", "/") for colour in ("red", "green", "blue"))

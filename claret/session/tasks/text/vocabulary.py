@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 from claret.errors import ModelError
 
@@ -41,8 +41,6 @@ def build_tokenizer(folder: Path, settings: dict[str, Any], model_type: str) -> 
             library.post_processor = processor
     except Exception as error:  # the library has no class of its own
         raise ModelError(f"cannot make a tokenizer of {folder / files[0]}: {error}") from error
-    if kind in ("roberta", "mpnet") and isinstance(mask := settings["mask_token"], str):
-        library.add_special_tokens([AddedToken(mask, lstrip=True, special=True)])
     return library
 
 
