@@ -119,6 +119,8 @@ class IntegerDot(DotProduct):
     self_test: ClassVar[str] = "integers"
 
     small_code: str = ""  # if `code` takes no bytes: a statement for bytes whose pairs of products fit 16 bits
+    signed_code: str = ""  # a statement for two signed bytes, of which `b` is not -128
+    short_codes: tuple[str, ...] = ()  # `small_code` in two steps: one that sums in 16 bits, and one that widens `sum`
 
     def for_right_within(self, low: int, high: int) -> DotProduct:
         """The fastest form for such values in `b`. Most quantizers can leave weights 7 bits for this."""

@@ -9,8 +9,10 @@ from claret.geometry import FLOAT16, FLOAT32, INT32, INT64, Window
 from claret.runtime import ir
 from claret.runtime.ir.attention import attention
 from claret.runtime.ir.caches import continue_cache
-from claret.runtime.ir.quantized import center, dequantize_blocks
+from claret.runtime.ir.quantized import center, dequantize_blocks, widen
 from claret.runtime.ir.recurrence import Recurrence
+from claret.storage import STORAGE_TYPES
+from tests.support.quantized import random_blocks, rounding_exactly
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,20 @@ def conv(name, sizes, groups=1, invariant=(), first_layer=False, **geometry):
         return ir.conv(x if first_layer else channels_last(x), w, window(w.shape[2:], **geometry), groups or w.shape[0])
 
     return Case(f"conv-{name}", build, sizes, invariant=invariant, backward=not invariant)
+
+
+def ggml(name):
+    """A layer, its transpose as in the backward pass, and an embedding; for a prompt and for one row."""
+    storage = STORAGE_TYPES[name]
+
+    def build(x, gradient, indices, raw):
+        weight = ir.cast(widen(raw, storage), x.dtype)
+        return [ir.matmul(x, ir.transpose(weight)), ir.matmul(gradient, weight), ir.gather(weight, indices, 0)]
+
+    k = 1024 + storage.block_size
+    raw = random_blocks(storage, 37, k)
+    sizes = [[rounding_exactly(rows, k), (rows, 37), integers(3, 0, 37, INT32), raw] for rows in (7, 1)]
+    return Case(f"ggml-{name}", build, sizes, backward=False)
 
 
 def nested_concats(x, w):
@@ -393,6 +409,7 @@ CASES = [
         lambda levels, scales, zeros: dequantize_blocks(levels, scales, 4, 16, zeros),
         [[integers(40, 0, 256, np.uint8), (5,), (5,)]],
     ),
+    *(ggml(name) for name, storage in STORAGE_TYPES.items() if storage.is_quantized),
     # Pooling
     Case(
         "max-pool",

@@ -40,6 +40,7 @@ def test_matches_float64(case, backend):
         "conv-depthwise",
         "conv-separable",
         "attention-window",
+        "ggml-Q4_K",
         "recurrence",
     ],
 )

@@ -15,9 +15,9 @@ import numpy as np
 
 from claret.cl_kernels.codegen import source
 from claret.cl_kernels.codegen.launch import STATUS_CLEAR, Launch
-from claret.cl_kernels.codegen.types import STORED_AS, c_type
+from claret.cl_kernels.codegen.types import STORED_AS, c_ggml_type, c_type
 from claret.cl_kernels.codegen.view import Blocks, Run, Storage, View
-from claret.geometry import BOOL, FLOAT16, ceil_div
+from claret.geometry import BFLOAT16, BOOL, FLOAT16, ceil_div
 from claret.symbolic import same
 
 COLUMN = "col"  # the loop variable that vector lanes run along
@@ -141,7 +141,8 @@ class KernelBuilder:
         if view.storage.iota:
             return f"(int)({position})"
         if view.storage.blocks:
-            return f"load_blocks_1({self._blocks(view.storage.blocks)}, {position})"
+            layout, arguments = self._blocks(view.storage.blocks)
+            return f"load_{layout}_1({arguments}, {position})"
         pointer = self.pointer(view.storage)
         return f"load_{_kind(view)}_1({pointer} + ({position}))" if _is_narrow(view) else f"{pointer}[{position}]"
 
@@ -157,13 +158,14 @@ class KernelBuilder:
         if view.storage.iota:
             return f"{first} + LANE_IDS * (int){stride}"
         if view.storage.blocks:
-            return f"WIDE(load_blocks_)({self._blocks(view.storage.blocks)}, {position}, {stride}, {address.lanes})"
+            layout, arguments = self._blocks(view.storage.blocks)
+            return f"WIDE(load_{layout}_)({arguments}, {position}, {stride}, {address.lanes})"
         return f"WIDE(load_{_kind(view)}_)({self._vector_at(view, address)})"
 
     def load_as_float(self, view: View, address: Address) -> str:
         if self.width == 1 or address.lane_stride == "0":
             return f"(FLOATS)(float){self.load_one(view, address.position)}"
-        if view.dtype.kind == "f":
+        if view.dtype.kind == "f" or view.dtype == BFLOAT16:
             return self.load(view, address)
         return f"WIDE(load_integer_{_kind(view)}_)({self._vector_at(view, address)})"
 
@@ -221,10 +223,16 @@ class KernelBuilder:
     def _vector_at(self, view: View, address: Address) -> str:
         return f"{self.pointer(view.storage)} + ({address.position}), {address.lane_stride}, {address.lanes}"
 
-    def _blocks(self, blocks: Blocks) -> str:
+    def _blocks(self, blocks: Blocks) -> tuple[str, str]:
+        """Which loads read them, and their first arguments."""
+        if blocks.ggml:
+            return "ggml", f"{c_ggml_type(blocks.ggml)}, {self.pointer(blocks.parts[0])}"
         quantized, scales, extra = (self.pointer(blocks.parts[at]) for at in (0, 1, -1))
         kind = "OWN_ZEROS" if blocks.zero is None else "CODES" if blocks.has_codes else "ONE_ZERO"
-        return f"{quantized}, {scales}, {extra}, {kind}, {blocks.zero or 0}, {blocks.bits}, {blocks.block_size}"
+        return (
+            "blocks",
+            f"{quantized}, {scales}, {extra}, {kind}, {blocks.zero or 0}, {blocks.bits}, {blocks.block_size}",
+        )
 
     def _slot(self, value: int) -> str:
         self._table.append(value)
@@ -248,4 +256,4 @@ def _kind(view: View) -> str:
 
 
 def _is_narrow(view: View) -> bool:
-    return view.storage.stored_as is not None or view.dtype == FLOAT16
+    return view.storage.stored_as is not None or view.dtype in (FLOAT16, BFLOAT16)

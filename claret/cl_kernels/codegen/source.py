@@ -51,7 +51,7 @@ def as_functions(kernels: str) -> str:
 @functools.cache
 def preamble(opening: str, vectors_path: str, *widths: int) -> str:
     """`opening` defines `idx`, the type of positions, and any switches of the files that follow."""
-    parts = [opening, read("codegen/prelude.cl"), read("codegen/entry.cl")]
+    parts = [opening, read("codegen/prelude.cl"), read("codegen/ggml.cl"), read("codegen/entry.cl")]
     for width in sorted({1, *widths}):
         paths = [vectors_path, "codegen/blocks.cl", "codegen/math.cl"] if width > 1 else ["codegen/math.cl"]
         parts += [instantiate(path, {"W": str(width)}) for path in paths]

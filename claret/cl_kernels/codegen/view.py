@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from claret.geometry import INT32, Array, Axes, DType, Shape
+from claret.storage import STORAGE_TYPES, StorageType
 from claret.symbolic import Deferred, arange, is_symbolic, length, same, table_of
 
 
@@ -21,6 +22,11 @@ class Blocks:
     bits: int
     block_size: int
     zero: float | None  # None where each block has its own
+    storage: str = ""  # one of ggml's types, whose blocks hold their own scales and so are the only part
+
+    @property
+    def ggml(self) -> StorageType | None:
+        return STORAGE_TYPES.get(self.storage)
 
     @property
     def has_codes(self) -> bool:

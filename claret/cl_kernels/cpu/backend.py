@@ -40,9 +40,9 @@ class CpuBackend(CommonBackend):
 
     @property
     def preamble(self) -> str:
-        widths = (8, 16) if self.vector_width == 8 else (self.vector_width,)  # a GEMM's epilogue may take two vectors
+        widths = (4,) if self.vector_width == 4 else (8, 16)  # a GEMM's epilogue may take 16, and ggml_row.cl takes 8
         opening = ("#define ON_AVX512\n" if self.target.avx512 else "") + "#define CALLS_BODY\ntypedef long idx;\n"
-        return source.preamble(opening, "cpu/vectors.cl", *widths)
+        return source.preamble(opening, "cpu/vectors.cl", *widths) + source.read("cpu/ggml.cl")
 
     def intrinsics(self) -> Sequence[Intrinsic]:
         return intrinsics.candidates(self.target.extensions, self.vector_width)
@@ -91,8 +91,8 @@ class CpuBackend(CommonBackend):
         kernel.launch_items(count(outer) * ceil_div(count(rows), row_block) * ceil_div(count(cols), col_block))
 
     def launch_gemm(self, recorder: Recorder, body: Body, work: Gemm) -> None:
-        if code := blocks.dot_for(self, work):
-            blocks.launch(recorder, body, work, code)
+        if dot := blocks.dot_for(self, work):
+            blocks.launch(recorder, body, work, dot)
         else:
             gemm.launch(recorder, body, work)
 

@@ -1,9 +1,12 @@
 """A matmul by block-quantized weights, in integers: the rows are rounded to bytes, with a scale for each block."""
 
+from dataclasses import dataclass
+
 from claret.cl_kernels.backend import Backend, Recorder
 from claret.cl_kernels.codegen.body import Body
-from claret.cl_kernels.codegen.builder import Address
+from claret.cl_kernels.codegen.builder import Address, KernelBuilder
 from claret.cl_kernels.codegen.gemm import Gemm
+from claret.cl_kernels.codegen.types import c_ggml_type
 from claret.cl_kernels.codegen.view import Blocks, View
 from claret.cl_kernels.common import gemm
 from claret.cl_kernels.cpu.tiles import MAX_ROWS, row_block_for
@@ -12,33 +15,62 @@ from claret.symbolic import derive
 
 _LONGEST_K = 1024  # that is unpacked at once
 _ROWS_FOR_AN_ITEM = 8
+_LARGEST_SHORT = 32767
 
 
-def dot_for(backend: Backend, work: Gemm) -> str:
-    """The instruction to use, if this kernel suits the work."""
+@dataclass(frozen=True)
+class Dot:
+    """How a block's products are summed.
+
+    Attributes:
+        code: A C statement on `sum`, `a` and `b`.
+        is_signed: Whether it takes 8-bit weights as signed bytes, whose zero is 0.
+        widening: If `code` leaves two sums of 16 bits in each word, the statement that adds those.
+    """
+
+    code: str
+    is_signed: bool = False
+    widening: str = ""
+
+
+def dot_for(backend: Backend, work: Gemm) -> Dot | None:
+    """None unless these kernels suit the work."""
     blocks = work.b.storage.blocks
     b = work.b
-    if not (blocks and work.may_round) or blocks.has_codes or blocks.bits < 4 or _LONGEST_K % blocks.block_size:
-        return ""
-    is_whole = (b.strides, b.offset, work.k % blocks.block_size, blocks.block_size % 16) == ((1, work.k), 0, 0, 0)
-    if not is_whole or not (dot := backend.integer_dot()):
-        return ""
-    if blocks.bits == 4:
-        return dot.small_code or dot.code
-    return dot.code if dot.left.kind == "u" else ""
+    if not (blocks and work.may_round) or blocks.has_codes or _LONGEST_K % blocks.block_size:
+        return None
+    whole = blocks.ggml.block_size if blocks.ggml else blocks.block_size
+    is_whole = (b.strides, b.offset, work.k % whole, blocks.block_size % 16) == ((1, work.k), 0, 0, 0)
+    if not is_whole or (blocks.bits < 4 and not blocks.ggml) or not (dot := backend.integer_dot()):
+        return None
+    if blocks.bits == 8:
+        if dot.left.kind == "u":
+            return Dot(dot.code)
+        return Dot(dot.signed_code, is_signed=True) if blocks.ggml and dot.signed_code else None
+    if dot.short_codes and _fits_shorts(blocks) and work.rows != 1:
+        return Dot(dot.short_codes[0], widening=dot.short_codes[1])
+    return Dot(dot.small_code or dot.code)
 
 
-def launch(recorder: Recorder, body: Body, work: Gemm, dot: str) -> None:
+def _fits_shorts(blocks: Blocks) -> bool:
+    """Whether half of a block's products fit 16 bits. They may wrap on the way, since the sum starts at the zero's."""
+    zero = blocks.zero or 0
+    return max(zero, 2**blocks.bits - 1 - zero) * 127 * blocks.block_size // 2 <= _LARGEST_SHORT
+
+
+def launch(recorder: Recorder, body: Body, work: Gemm, dot: Dot) -> None:
     blocks = work.b.storage.blocks
     assert blocks
     one_row = bool(work.rows == 1)
-    rounded = _round_rows(recorder, work, blocks, one_row)
-    kernel = recorder.kernel("cpu/blocks_row.cl" if one_row else "cpu/blocks.cl")
+    rounded = _round_rows(recorder, work, blocks, dot, one_row)
+    if one_row and blocks.ggml:
+        kernel = recorder.kernel("cpu/ggml_row.cl", min(8, recorder.backend.vector_width))
+        kernel.define(TOGETHER=4 if blocks.ggml.block_size == 32 else 2)
+    else:
+        kernel = recorder.kernel("cpu/blocks_row.cl" if one_row else "cpu/blocks.cl")
     gemm.define_loops(kernel, body, work)
-    quantized, scales, zeros = (kernel.pointer(blocks.parts[at]) for at in (0, 1, -1))
-    kernel.define(A=kernel.pointer(rounded.storage), QUANTIZED=quantized, SCALES=scales, ZEROS=zeros)
-    kernel.define(BITS=blocks.bits, BLOCK=blocks.block_size, HAS_ZEROS=blocks.zero is None)
-    kernel.define_macro("DOT(sum, a, b)", dot)
+    kernel.define(A=kernel.pointer(rounded.storage))
+    _define_weights(kernel, blocks, dot)
     kernel.sizes(k_count=work.k)
     if one_row:
         kernel.launch(ceil_div(work.cols, kernel.width))
@@ -53,20 +85,38 @@ def launch(recorder: Recorder, body: Body, work: Gemm, dot: str) -> None:
     kernel.launch(panels * ceil_div(work.rows, row_block))
 
 
-def _round_rows(recorder: Recorder, work: Gemm, blocks: Blocks, in_planes: bool) -> View:
+def _define_weights(kernel: KernelBuilder, blocks: Blocks, dot: Dot) -> None:
+    kernel.define(QUANTIZED=kernel.pointer(blocks.parts[0]), BLOCK=blocks.block_size, HAS_ZEROS=blocks.zero is None)
+    if blocks.ggml:
+        kernel.define(TYPE=c_ggml_type(blocks.ggml), FLIP="0x80808080" if dot.is_signed else "0")
+    else:
+        kernel.define(SCALES=kernel.pointer(blocks.parts[1]), ZEROS=kernel.pointer(blocks.parts[-1]), BITS=blocks.bits)
+    kernel.define_macro("DOT(sum, a, b)", dot.code)
+    if dot.widening:
+        kernel.define_macro("WIDEN(sum)", dot.widening)
+
+
+def _round_rows(recorder: Recorder, work: Gemm, blocks: Blocks, dot: Dot, in_planes: bool) -> View:
     """Round the rows to bytes, with a scale and a sum for each block. Layers with one input share the result."""
-    if (key := ("rounded", work.a, blocks.bits, blocks.block_size, blocks.zero)) not in recorder.copies:
+    macros = {
+        "BITS": 8 if blocks.ggml else blocks.bits,
+        "BLOCK": blocks.block_size,
+        "SUM_FACTOR": -1 if blocks.zero is None else 0 if dot.is_signed else -int(blocks.zero),
+        "SHORT_SUMS": bool(dot.widening) and blocks.zero is not None,
+        "FOR_GGML": bool(blocks.ggml),
+    }
+    if (key := ("rounded", work.a, *macros.values())) not in recorder.copies:
         count = work.k // blocks.block_size
         kernel = recorder.kernel("cpu/round_rows.cl")
         recorder.copies[key] = rounded = View.fresh((work.rows, count, blocks.block_size // 4 + 2), INT32)
         gemm.define_a(recorder, kernel, work)
         stride = "1" if work.a.strides[-1] == 1 else kernel.size(work.a.strides[-1])
         kernel.define_macro("LOAD_A(at)", kernel.load(work.a, Address("(at)", stride, "W")))
-        kernel.define(ROUNDED=kernel.pointer(rounded.storage, write=True), BITS=blocks.bits, BLOCK=blocks.block_size)
-        kernel.define(SUM_FACTOR=-1 if blocks.zero is None else -int(blocks.zero), ROWS=_ROWS_FOR_AN_ITEM)
+        kernel.define(ROUNDED=kernel.pointer(rounded.storage, write=True), ROWS=_ROWS_FOR_AN_ITEM, **macros)
         if in_planes:
             vectors = ceil_div(work.k * blocks.bits // 32, kernel.width)
-            recorder.copies[key] = View.fresh((vectors, 8 // blocks.bits + 2, kernel.width), INT32)
+            shape = rounded.shape if blocks.ggml else (vectors, 8 // blocks.bits + 2, kernel.width)
+            recorder.copies[key] = View.fresh(shape, INT32)
             kernel.define(PLANES=kernel.pointer(recorder.copies[key].storage, write=True))
         kernel.sizes(row_count=work.rows, block_count=count)
         kernel.launch(ceil_div(work.rows, _ROWS_FOR_AN_ITEM))

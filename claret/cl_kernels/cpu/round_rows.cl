@@ -4,7 +4,8 @@
 // Takes:
 //   LOAD_A, A_BATCH, A_ROW, A_K: loads (at), and the offsets that lead there
 //   ROUNDED, [PLANES]: pointers to the records, and to a single row's planes
-//   BITS, BLOCK, SUM_FACTOR: of the weights that the rows will meet
+//   BITS, BLOCK, SUM_FACTOR, FOR_GGML: of the weights that the rows will meet
+//   SHORT_SUMS: whether the sum is two of 16 bits, for the low and the high halves of the words
 //   ROWS: of a work-item
 
 #define FOLD(x, COMBINE) UNROLL for (int span = 1; span < 16; span *= 2) \
@@ -25,18 +26,25 @@ KERNEL {
             const float largest = as_float(max_bits.s0), inverse = largest > 1e-36f ? 127 / largest : 0;
             for (int i = 0; i < BLOCK / 16; i++) {
                 int16 q = as_int16(x.all[i] * inverse + ROUNDER) - as_int(ROUNDER);
-                sum += q;
                 // A word of weights gives first its even values, and then its odd ones.
                 if (BITS == 4) q = (int16)(q.lo.even, q.lo.odd, q.hi.even, q.hi.odd);
+                sum += q;
                 typedef char16 unaligned __attribute__((aligned(4)));
                 *(__global unaligned *)(record + 4 * i) = CONVERT(char16, q);
             }
-            FOLD(sum, PLUS);
+            const int4 sums = (sum.lo.lo + sum.lo.hi + sum.hi.lo + sum.hi.hi) * SUM_FACTOR;
+            const int low = sums.x + sums.y, high = sums.z + sums.w;
             record[BLOCK / 4] = as_int(largest * (1.0f / 127));
-            record[BLOCK / 4 + 1] = SUM_FACTOR * sum.s0;
+            record[BLOCK / 4 + 1] = SHORT_SUMS ? (low & 0xffff) | high << 16 : low + high;
         }
     }
-#ifdef PLANES  // of a single row, for blocks_row.cl
+#if defined(PLANES) && FOR_GGML  // of a single row, for ggml_row.cl
+    NO_UNROLL for (idx block = 0; block < block_count; block++) {
+        __global const int *record = ROUNDED + block * (BLOCK / 4 + 2);
+        UNROLL for (int word = 0; word < BLOCK / 4; word++) PLANES[block * (BLOCK / 4) + word] = record[word];
+        UNROLL for (int word = BLOCK / 4; word < BLOCK / 4 + 2; word++) PLANES[word * block_count + block] = record[word];
+    }
+#elif defined(PLANES)  // for blocks_row.cl
     const uint parts = 8 / BITS, block_words = BLOCK * BITS / 32, words = block_count * block_words;
     NO_UNROLL for (uint at = 0; at < BLOCKS(words, W) * W; at++) {
         __global const int *record = ROUNDED + LEAST(at, words - 1) / block_words * (BLOCK / 4 + 2);

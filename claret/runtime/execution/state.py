@@ -14,7 +14,7 @@ from claret.errors import DeviceError
 from claret.geometry import Array, DType, Shape
 from claret.runtime.execution.shared import SharedBuffers
 from claret.runtime.ir.leaves import StateName
-from claret.runtime.model.mapping import MappedFile, check_readable, file_behind
+from claret.runtime.model.mapping import MappedFile, check_readable, file_behind, release_pages
 from claret.runtime.opencl.allocator import Buffer
 from claret.runtime.plan import ResidentState, State, arrange
 
@@ -109,7 +109,9 @@ class StateStore:
         slot = self.slots[name]
         if slot.host is not None:
             check_readable(slot.host)
-            return np.array(slot.host, order="C")
+            copy = np.array(slot.host, order="C")
+            release_pages(slot.host)
+            return copy
         check_readable(slot.file)
         assert self._shared is not None
         assert slot.layout is not None
@@ -213,3 +215,4 @@ class StateStore:
                 layout.panels.pack(slot.host, stored)
             else:
                 stored[...] = slot.host
+        release_pages(slot.host)

@@ -1,10 +1,12 @@
 """Primitives that say where floats come from narrow integers, so that a back end can work on those."""
 
 from claret.cpu_kernels import blocks as kernels
-from claret.runtime.ir.elementwise import apply
+from claret.geometry import FLOAT32
+from claret.runtime.ir.elementwise import apply, cast
 from claret.runtime.ir.node import Kind, Node, Operand, Primitive, ShapeError
 from claret.runtime.ir.reductions import reduce_sum
 from claret.runtime.ir.views import full, reshape
+from claret.storage import StorageType
 
 
 def center(quantized: Node, zero: Operand, signed: bool) -> Node:
@@ -27,6 +29,16 @@ def dequantize_blocks(
     inputs = tuple(reshape(x, (x.size,)) for x in (packed, scales, extra) if x)
     zero = None if isinstance(zeros, Node) else zeros
     return Node(DEQUANTIZE, inputs, (count,), scales.dtype, {"bits": bits, "block_size": block_size, "zero": zero})
+
+
+def widen(raw: Node, storage: StorageType) -> Node:
+    """The float32 values of a matrix that is held in a storage type."""
+    if not storage.is_quantized:
+        return cast(raw, FLOAT32)
+    shape = raw.shape[0], raw.shape[1] // storage.block_bytes * storage.block_size
+    zero = storage.zero if storage.offset_at is None else None
+    attrs = {"bits": storage.bits, "block_size": storage.sub_size, "zero": zero, "storage": storage.name}
+    return reshape(Node(DEQUANTIZE, (reshape(raw, (raw.size,)),), (shape[0] * shape[1],), FLOAT32, attrs), shape)
 
 
 def _dequantize_derivative(

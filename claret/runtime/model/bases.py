@@ -22,9 +22,9 @@ def without(skeleton: onnx.ModelProto, base: Payloads, path: str) -> onnx.ModelP
     for at, tensor in enumerate(stores.tensors_in(result)):
         if (key := stores.key_of(tensor)) and key in base:
             missing[at] = key, list(tensor.dims)
-            stores.overwrite(
-                tensor, stores.values_of(onnx.TensorProto(dims=[0], data_type=onnx.TensorProto.UINT8), {}), {}
-            )
+            tensor.dims[:] = [0]
+            tensor.ClearField("external_data")
+            tensor.ClearField("data_location")
     result.metadata_props.add(key=_METADATA, value=json.dumps({"path": path, "tensors": missing}))
     return result
 

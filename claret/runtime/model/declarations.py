@@ -9,10 +9,13 @@ from enum import Enum, auto
 import onnx
 
 from claret.errors import ModelError
+from claret.storage import STORAGE_TYPES, StorageType
 
 _ROLE = "claret.role"
 _MODULE = "claret.module"
 _CACHE = "claret.cache"
+_STORAGE = "claret.storage"
+_SOURCE_STORAGE = "claret.source_storage"
 PADDING_ROW = "claret.padding_row"  # of a Gather: the row that gets no gradient from it
 DROPOUT = "claret.dropout"  # of an Attention: the share of its probabilities that a training step drops
 
@@ -65,6 +68,28 @@ def declared_number(node: onnx.NodeProto, key: str) -> float | None:
         return float(text)
     except ValueError:
         raise ModelError(f"the {key} of the node {node.name!r} must be a number, but is {text!r:.80}") from None
+
+
+def declare_storage(tensor: onnx.TensorProto, storage: StorageType | None, is_transposed: bool = False) -> None:
+    """The tensor's payload is in this type, and not in the tensor's own. An ONNX file never says so."""
+    set_property(tensor, _STORAGE, storage and storage.name + (" transposed" if is_transposed else ""))
+
+
+def declared_storage(tensor: onnx.TensorProto) -> tuple[StorageType | None, bool]:
+    """The type of the tensor's payload, and whether that holds its transpose."""
+    name, _, order = property_of(tensor, _STORAGE).partition(" ")
+    if name and name not in STORAGE_TYPES:
+        raise ModelError(f"the tensor {tensor.name!r} is stored as {name!r}, which this claret cannot read")
+    return STORAGE_TYPES.get(name), bool(order)
+
+
+def declare_source_storage(tensor: onnx.TensorProto, name: str | None) -> None:
+    """The checkpoint had the tensor in this storage type."""
+    set_property(tensor, _SOURCE_STORAGE, name)
+
+
+def declared_source_storage(tensor: onnx.TensorProto) -> str:
+    return property_of(tensor, _SOURCE_STORAGE)
 
 
 def property_of(item: Described, key: str) -> str:

@@ -10,9 +10,11 @@ import time
 import weakref
 from typing import NamedTuple, Self
 
+import numpy as np
 import xxhash
 
 from claret.errors import ModelError
+from claret.geometry import Array
 
 _CLOCK_TICK_NS = 20_000_000  # two writes that are closer than this may get the same time stamp
 
@@ -86,6 +88,15 @@ def file_behind(array: object) -> MappedFile | None:
 def check_readable(array: object) -> None:
     if (file := file_behind(array)) is not None:
         file.check()
+
+
+def release_pages(array: Array) -> None:
+    """Take a mapped array out of the process's memory, once it has been read. Reading it again brings it back."""
+    if (file := file_behind(array)) is not None and array.nbytes >= mmap.PAGESIZE and hasattr(mmap, "MADV_DONTNEED"):
+        base = np.frombuffer(file, np.uint8).ctypes.data
+        start, end = (address - base for address in np.lib.array_utils.byte_bounds(array))
+        start -= start % mmap.PAGESIZE
+        file.madvise(mmap.MADV_DONTNEED, start, end - start)
 
 
 def _stamp(status: os.stat_result) -> _Stamp:

@@ -27,6 +27,7 @@ from claret.runtime.model.payloads import Payloads
 from claret.runtime.model.structure import Structure, opsets_of
 from claret.runtime.model.tensors import TensorSpec, spec_of
 from claret.runtime.model.weights import Role
+from claret.storage import Quantized
 
 
 class Model:
@@ -74,6 +75,10 @@ class Model:
     def values(self, name: str) -> Array:
         """An initializer or a Constant, in its working type. The array must not be changed."""
         return stores.values_of(self.structure.stored[name].tensor, self.payloads)
+
+    def stored_values(self, name: str) -> Array | Quantized:
+        """The same in the storage type that holds it, without a copy."""
+        return stores.stored_values_of(self.structure.stored[name].tensor, self.payloads)
 
     def with_weights(self, values: Mapping[str, Array]) -> "Model":
         """The same graph with other values for these weights. It keeps no array of a `Fetched`; see `in_memory`."""

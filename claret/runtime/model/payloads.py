@@ -1,7 +1,7 @@
 """Keeps the bytes of large tensors outside the protobuf, which copies on every read and ends at 2 GiB.
 
 What is left is the model's skeleton. A payload's key is a hash of its bytes, so equal weights are recognised wherever
-they come from.
+they come from. A payload may be in a narrower storage type than its tensor, which then declares that.
 """
 
 import functools
@@ -17,8 +17,10 @@ from onnx import TensorProto, numpy_helper
 
 from claret.errors import InputError, ModelError, suggest
 from claret.geometry import Array, DType
-from claret.runtime.model.mapping import check_readable
+from claret.runtime.model.declarations import declare_source_storage, declare_storage, declared_storage
+from claret.runtime.model.mapping import check_readable, release_pages
 from claret.runtime.model.tensors import dtype_of, stored_array, working_dtype
+from claret.storage import STORAGE_TYPES, Quantized
 
 _SMALLEST = 256  # elements; shape inference must be able to read shapes and axes
 _MARK = "claret-payload"
@@ -36,7 +38,7 @@ class Deferred:
         return self.fetch()
 
 
-Payloads = Mapping[str, Array | Deferred]  # read-only bytes, laid out as ONNX's raw_data
+Payloads = Mapping[str, Array | Deferred]  # read-only bytes, laid out as ONNX's raw_data or as a storage type
 
 
 class Fetched(Mapping[Any, Array]):
@@ -108,21 +110,41 @@ def tensors_in(proto: onnx.ModelProto) -> Iterator[TensorProto]:
 
 def values_of(tensor: TensorProto, payloads: Payloads) -> Array:
     """A tensor's values, in their working type. The array may be the payload itself, so it must not change."""
+    stored = stored_values_of(tensor, payloads)
+    values = np.asarray(stored, working_dtype(dtype_of(tensor.data_type)))
+    if values is not stored:
+        release_pages(raw_of(stored))
+    return values
+
+
+def stored_values_of(tensor: TensorProto, payloads: Payloads) -> Array | Quantized:
+    """The same in the type that they are held in."""
     if (key := key_of(tensor)) is None:
-        array = stored_array(tensor)
-    elif _is_packed(tensor):
-        array = stored_array(
-            TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=fetch_bytes(payloads[key]).tobytes())
-        )
-    else:
-        check_size(tensor, payloads[key].size)
-        array = fetch_bytes(payloads[key]).view(dtype_of(tensor.data_type)).reshape(tuple(tensor.dims))
-    return array.astype(working_dtype(array.dtype), copy=False)
+        return stored_array(tensor)
+    raw = fetch_bytes(payloads[key])
+    if _is_packed(tensor):
+        return stored_array(TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=raw.tobytes()))
+    check_size(tensor, raw.size)
+    storage, is_transposed = declared_storage(tensor)
+    if storage and storage.is_quantized:
+        return Quantized(storage, raw.reshape(tensor.dims[is_transposed], -1), is_transposed)
+    return raw.view(storage.dtype if storage else dtype_of(tensor.data_type)).reshape(tuple(tensor.dims))
+
+
+def raw_of(values: Array | Quantized) -> Array:
+    return values.raw if isinstance(values, Quantized) else values
+
+
+def payload_size(tensor: TensorProto) -> int:
+    """The bytes that a tensor's payload must have, unless its elements are narrower than a byte."""
+    storage, is_transposed = declared_storage(tensor)
+    if not storage:
+        return math.prod(tensor.dims) * dtype_of(tensor.data_type).itemsize
+    return math.prod(storage.raw_shape(tuple(tensor.dims)[:: -1 if is_transposed else 1])) * storage.dtype.itemsize
 
 
 def check_size(tensor: TensorProto, nbytes: int) -> None:
-    needed = math.prod(tensor.dims) * dtype_of(tensor.data_type).itemsize
-    if min(tensor.dims, default=0) < 0 or (nbytes != needed and not _is_packed(tensor)):
+    if min(tensor.dims, default=0) < 0 or (nbytes != payload_size(tensor) and not _is_packed(tensor)):
         raise ModelError(f"the tensor {tensor.name!r} of shape {list(tensor.dims)} is damaged: it has {nbytes:,} bytes")
 
 
@@ -143,6 +165,40 @@ def fill(tensor: TensorProto, values: Array, payloads: dict[str, Array]) -> None
     tensor.dims[:] = values.shape
     raw = np.frombuffer(numpy_helper.from_array(values).raw_data, np.uint8) if _is_packed(tensor) else bytes_of(values)
     set_bytes(tensor, raw, payloads)
+    release_pages(values)
+
+
+def fill_narrow(tensor: TensorProto, values: Array | Quantized, payloads: dict[str, Array]) -> None:
+    """Give a tensor values in any storage type, and keep its own type. A matrix stays as narrow as it is."""
+    if values.ndim != 2 or values.size < _SMALLEST or raw_of(values).dtype == dtype_of(tensor.data_type):
+        overwrite(tensor, np.asarray(values, working_dtype(dtype_of(tensor.data_type))), payloads)
+    else:
+        tensor.dims[:] = values.shape
+        _clear_values(tensor)
+        if isinstance(values, Quantized):
+            declare_storage(tensor, values.storage, values.is_transposed)
+        else:
+            declare_storage(tensor, STORAGE_TYPES[values.dtype.name])
+        _add_payload(tensor, bytes_of(raw_of(values)), payloads)
+    release_pages(raw_of(values))
+
+
+def in_own_types(skeleton: onnx.ModelProto, payloads: Payloads) -> tuple[onnx.ModelProto, Payloads]:
+    """The model as ONNX can say it. Narrow payloads are widened one at a time, as they are fetched."""
+    result = copy_proto(skeleton)
+    widened = used_by(skeleton, payloads)
+
+    def widen(tensor: TensorProto) -> Array:
+        return bytes_of(values_of(tensor, payloads).astype(dtype_of(tensor.data_type), copy=False))
+
+    for narrow, tensor in zip(tensors_in(skeleton), tensors_in(result), strict=True):
+        declare_source_storage(tensor, None)
+        storage, is_transposed = declared_storage(narrow)
+        if storage and (key := key_of(narrow)):
+            _clear_values(tensor)
+            mark(tensor, key := f"{key} {storage.name} {is_transposed} {tensor.data_type} {tensor.dims[0]}")
+            widened[key] = Deferred(payload_size(tensor), functools.partial(widen, narrow))
+    return result, widened
 
 
 def supply(proto: onnx.ModelProto, weights: Mapping[str, Any], payloads: dict[str, Array]) -> None:
@@ -184,11 +240,20 @@ def defer(tensor: TensorProto, fetch: Callable[[], Array]) -> dict[str, Deferred
 
 
 def set_bytes(tensor: TensorProto, raw: Array, payloads: dict[str, Array]) -> None:
-    for field in (*_VALUE_FIELDS, "external_data", "data_location"):
-        tensor.ClearField(field)
+    _clear_values(tensor)
     if math.prod(tensor.dims) < _SMALLEST:
         tensor.raw_data = raw.tobytes()
-        return
+    else:
+        _add_payload(tensor, raw, payloads)
+
+
+def _clear_values(tensor: TensorProto) -> None:
+    for field in (*_VALUE_FIELDS, "external_data", "data_location"):
+        tensor.ClearField(field)
+    declare_storage(tensor, None)
+
+
+def _add_payload(tensor: TensorProto, raw: Array, payloads: dict[str, Array]) -> None:
     check_size(tensor, raw.size)
     raw = raw.view()
     raw.flags.writeable = False
@@ -211,7 +276,7 @@ def split(proto: onnx.ModelProto, payloads: dict[str, Array]) -> onnx.ModelProto
 
 
 def join(skeleton: onnx.ModelProto, payloads: Payloads) -> onnx.ModelProto:
-    proto = copy_proto(skeleton)
+    proto, payloads = in_own_types(skeleton, payloads)
     for tensor in tensors_in(proto):
         if key := key_of(tensor):
             tensor.ClearField("external_data")

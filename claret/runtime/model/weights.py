@@ -9,6 +9,7 @@ import onnx
 
 from claret.geometry import DType, Shape
 from claret.runtime.model.declarations import Role as Role
+from claret.runtime.model.declarations import declared_source_storage, declared_storage
 from claret.runtime.model.structure import Op, Use, Uses
 from claret.runtime.model.tensors import dtype_of
 
@@ -43,6 +44,17 @@ class Weight:
     def dtype(self) -> DType:
         """The type that the file stores."""
         return dtype_of(self.tensor.data_type)
+
+    @property
+    def storage(self) -> str:
+        """The name of the type that its values are held in, which may be narrower."""
+        declared, _ = declared_storage(self.tensor)
+        return declared.name if declared else self.dtype.name
+
+    @property
+    def source_storage(self) -> str:
+        """The name of the type that it came in, before it was trained, merged or quantized."""
+        return declared_source_storage(self.tensor) or self.dtype.name
 
 
 STATISTIC_INPUTS = (3, 4)  # of BatchNormalization

@@ -34,6 +34,9 @@ def generate(
     adapter: Adapter = None,
     device: DeviceName = None,
     precision: Precision = "float32",
+    weights: Annotated[
+        str | None, typer.Option(help="Hold them as int4, int8, float16 or bfloat16. Default: as they came.")
+    ] = None,
 ) -> None:
     """Print a language model's answer. Its speed goes to standard error."""
     from claret.session.cli.reports import printable
@@ -44,7 +47,9 @@ def generate(
         "max_new_tokens": max_new_tokens, "stop": stop or None, "repetition_penalty": repetition_penalty,
         "temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p, "seed": seed,
     }  # fmt: skip
-    with claret.text.LanguageModel(model, adapter, device=device, precision=precision) as language_model:
+    with claret.text.LanguageModel(
+        model, adapter, device=device, precision=precision, weights=weights
+    ) as language_model:
         for piece in language_model.stream(asked, chat=chat, **settings):
             safe = "".join(x if x in "\n\t" else printable(x) for x in piece) if sys.stdout.isatty() else piece
             print(safe, end="", flush=True)

@@ -30,6 +30,7 @@ from claret.runtime.model.files import FilePath
 from claret.runtime.model.mapping import check_readable
 from claret.runtime.model.model import Model, ModelSource, load
 from claret.runtime.model.transforms.transform import Snapshot, Transform, from_file, to_file
+from claret.runtime.model.transforms.holding import held_as
 from claret.runtime.opencl.devices import Device
 from claret.session.core.arrays import Outputs, SessionInterface
 from claret.session.core.dumps import Dump, Dumper
@@ -48,7 +49,7 @@ class SessionCore(Inference):
     """The core takes the options of `Session`.
 
     Args:
-        constants: The Constant nodes that count as weights.
+        trainable: The weights that plans will write.
         saves_plans: For a session whose every trace is `trace_run`.
         restored: An open engine, and the names of the weights that it holds. The model then lacks their values.
     """
@@ -68,7 +69,8 @@ class SessionCore(Inference):
         pin: Pins | None = None,
         dump: Dump | FilePath | None = None,
         use_binaries: bool = False,
-        constants: Collection[str] = (),
+        weights: str | None = None,
+        trainable: Collection[str] = (),
         precisions: Sequence[str] = ("float32", "tf32", "bfloat16", "float16"),
         saves_plans: bool = False,
         restored: tuple[Engine, Sequence[Any]] | None = None,
@@ -79,6 +81,9 @@ class SessionCore(Inference):
         pairs = state or {}
         check_supported(loaded)
         check_pairs(pairs, loaded, group is not None)
+        source = loaded
+        if weights is not None:
+            loaded = held_as(loaded, weights, trainable)
         max_batch, max_length = [
             None if x is None else check_whole(name, x, 1)
             for name, x in [("max_batch", max_batch), ("max_length", max_length)]
@@ -92,7 +97,7 @@ class SessionCore(Inference):
         dumper = Dumper(dump, loaded) if dump else None
         self.metadata: dict[str, str] = {}  # joins the model's own in every snapshot
         self.writes_files = True
-        self.source = loaded.extras.source_only()
+        self.source = source.extras.source_only()
         self.transforms: Sequence[Transform] = ()  # those that have made the model from the file's
         self.digest = ""  # of the model, if its plans are saved
 
@@ -105,7 +110,7 @@ class SessionCore(Inference):
                 if restored:
                     self.weights.take_over(loaded, restored[1])
                 else:
-                    self.weights.load(loaded, constants, group)
+                    self.weights.load(loaded, trainable, group, has_device=self.engine.runtime is not None)
             except BaseException:
                 self.close()
                 raise
@@ -116,7 +121,7 @@ class SessionCore(Inference):
         self.continuing = self.recurrent if pairs else None
         self._adopt_model()
         if use_binaries and (runtime := self.engine.runtime):
-            binaries = loaded.extras.programs.get(runtime.device.identity, {})
+            binaries = source.extras.programs.get(runtime.device.identity, {})
             for binary in binaries.values():
                 check_readable(binary)
             runtime.programs.adopt({kernels: bytes(binary) for kernels, binary in binaries.items()})
@@ -145,14 +150,13 @@ class SessionCore(Inference):
 
     def snapshot(self) -> Snapshot:
         """The model as the session runs it. It reads from the session, so it is good only inside `using`."""
-        values = self.weights.current()
 
         def make_model() -> Model:
-            model = self.model.with_weights(values)
+            model = self.weights.to_model()
             model.extras = replace(model.extras, origin=self.source.origin)  # whose folder has the model's settings
             return model.with_metadata(self.metadata) if self.metadata else model
 
-        return Snapshot(values, make_model)
+        return Snapshot(self.weights.current(), make_model)
 
     def to_file(self) -> Snapshot:
         """The snapshot that users see: under the file's names, but with the visible transforms in place."""
@@ -178,10 +182,12 @@ class SessionCore(Inference):
 
     def prepare_update(self, weights: NewWeights) -> Callable[[], None]:
         """Do the part of an update that can fail, and return the rest."""
-        values = self.weights.check(weights)
+        values = self.weights.changes_among(self.weights.check(weights))
         slots = self.engine.store.slots
-        if not (reshaped := [name for name, x in values.items() if x.shape != slots[name].shape]):
-            return functools.partial(self.weights.assign, values)
+        if not (reshaped := [name for name, x in values.items() if x.shape != self.model.weights[name].shape]):
+            if self.weights.narrow.keys().isdisjoint(values):
+                return functools.partial(self.weights.assign, values)
+            return functools.partial(self._replace_model, self.model, values)
         if shared := [name for name in reshaped if slots[name].users > 1]:
             raise InputError(f"the weight {shared[0]!r} is shared in a group, so it must keep its shape")
 
@@ -199,6 +205,7 @@ class SessionCore(Inference):
         self.recurrent.forget_plans()
         store = self.engine.store
         store.remove(key for key in store.slots if isinstance(key, StateKey) and key.weight in reshaped)
+        self.weights.drop_narrow(values)
         self.weights.assign(values)
         self.weights.adopt(model)
         self._adopt_model()

@@ -41,6 +41,7 @@ class Session:
         kernels: "cpu" or "gpu" forces that back end on any OpenCL device.
         fallback: With False, an op that would run on numpy is an error.
         precision: "float32", "tf32", "bfloat16" or "float16". Sums are always float32.
+        weights: Holds the frozen matrices as "int4", "int8", "float16" or "bfloat16". By default, as they came.
         state: Maps inputs to the outputs that become their next values, such as a KV cache.
         max_length: The room that a cache gets at once. By default it grows as needed.
         max_batch: The same for its first axis.
@@ -75,9 +76,10 @@ class Session:
         pin: Pins | None = None,
         dump: Dump | FilePath | None = None,
         use_binaries: bool = False,
+        weights: str | None = None,
     ) -> None:
         more: dict[str, Any] = {"max_length": max_length, "max_batch": max_batch, "group": group}
-        more |= {"pin": pin, "dump": dump}
+        more |= {"pin": pin, "dump": dump, "weights": weights}
         is_plain = (
             precision == "float32" and not use_binaries and all(x is None for x in (kernels, state, *more.values()))
         )

@@ -11,7 +11,9 @@ from numpy.typing import ArrayLike
 from claret.errors import InputError, ModelError, suggest
 from claret.geometry import Array, Shape
 from claret.runtime.model.mapping import check_readable
+from claret.runtime.model.payloads import raw_of
 from claret.runtime.model.tensors import working_dtype
+from claret.storage import Quantized
 
 
 class Weights:
@@ -20,7 +22,8 @@ class Weights:
     So a mapped array stays mapped, and no array may change while the model is in use.
 
     Args:
-        arrays: Any mapping. It may read or make an array only when it is asked for it.
+        arrays: Any mapping. It may read or make an array only when it is asked for it. A matrix of 16-bit floats, or a
+            `claret.storage.Quantized` one, stays that narrow until it trains.
         new: Patterns over the model's names, for weights that get first values whatever `arrays` holds.
 
     Example:
@@ -44,7 +47,7 @@ class Weights:
         vars(inner).update(_prefix=f"{self._prefix}{path}.")
         return inner
 
-    def take(self, name: str, shape: Shape) -> Array | None:
+    def take(self, name: str, shape: Shape) -> Array | Quantized | None:
         """The values of a weight, in the type that they have. None if it is to be new.
 
         Raises:
@@ -55,12 +58,13 @@ class Weights:
         key = self._prefix + name
         if key not in self._arrays:
             raise ModelError(f"the weight {key!r} is missing; {suggest(key, self.unused() or self._arrays)}")
-        array = np.asarray(self._arrays[key])
+        value = self._arrays[key]
+        array = value if isinstance(value, Quantized) else np.asarray(value)
         if array.shape != tuple(shape) or working_dtype(array.dtype).name not in ("float32", "float64"):
             raise ModelError(
                 f"the weight {key!r} must be floats of shape {list(shape)}, but is {array.dtype}{list(array.shape)}"
             )
-        check_readable(array)
+        check_readable(raw_of(array))
         self._used.add(key)
         return array
 

@@ -11,7 +11,7 @@ from onnx import helper
 from claret.errors import InputError
 from claret.geometry import Array
 from claret.runtime.model import payloads
-from claret.runtime.model.declarations import Role, declare_cache, declare_module, declare_role, set_property
+from claret.runtime.model.declarations import Role, declare_cache, declare_module, declare_role, declare_source_storage, set_property
 from claret.runtime.model.model import Model
 from claret.runtime.model.tensors import working_dtype
 from claret.session.nn import functions
@@ -28,6 +28,7 @@ from claret.session.nn.expression import (
 from claret.session.nn.schemas import OPSET, form_in, least_opset, make_node
 from claret.session.nn.tensor import Tensor, expression_of
 from claret.session.nn.weights import Weights
+from claret.storage import Quantized
 
 
 def write_model(
@@ -129,19 +130,18 @@ class _Writer:
         return node.name
 
     def _write_weight(self, x: Expression) -> str:
-        """One that comes in 16 bits stays so, and the graph widens it."""
         name = self._reserve(self._path(x.scope))
         values = self._weights.take(name, cast(tuple[int, ...], x.dims)) if self._weights else None
         if values is None:
             values = x.attributes["initialize"](self._random)
-        elif working_dtype(values.dtype) != x.dtype:
-            values = values.astype(x.dtype, copy=False)
-        tensor = self._graph.initializer.add(name=name)
-        payloads.fill(tensor, values, self.payloads)
+        tensor = self._graph.initializer.add(name=name, data_type=helper.np_dtype_to_tensor_dtype(x.dtype))
+        if working_dtype(values.dtype) != x.dtype:
+            values = np.asarray(values, x.dtype)
+        elif payloads.raw_of(values).dtype != x.dtype:
+            declare_source_storage(tensor, values.storage.name if isinstance(values, Quantized) else values.dtype.name)
+        payloads.fill_narrow(tensor, values, self.payloads)
         declare_role(tensor, x.attributes["role"])
-        if values.dtype == x.dtype:
-            return name
-        return self._add_node("Cast", [name], {"to": helper.np_dtype_to_tensor_dtype(x.dtype)}).name
+        return name
 
     def _path(self, scope: Scope | None) -> str:
         if scope is None:

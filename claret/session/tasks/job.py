@@ -40,7 +40,7 @@ from claret.session.training.session import TrainSession
 
 _MPI_SIZES = "PMI_SIZE", "OMPI_COMM_WORLD_SIZE"
 # The options that a TrainSession takes under the same names.
-_SESSION_OPTIONS = "accumulate", "clip_norm", "recompute", "precision", "separate_merged", "tie_weights"
+_SESSION_OPTIONS = "accumulate", "clip_norm", "recompute", "precision", "weights", "separate_merged", "tie_weights"
 
 
 def train(model: ModelSource, data: Data, options: TrainOptions | None = None, **keywords: Any) -> History:

@@ -125,6 +125,9 @@ class TrainOptions(DataOptions):
     resume: _File = _option(Path, "Go on from this checkpoint, with its loss and optimizer.")
     seed: int | None = _option(int, "Fixes shuffling, Dropout and the held-out share. Default: 0.", least=0)
     precision: str | None = _option(str, "float32, tf32, bfloat16 or mixed. Default: float32.")
+    weights: str | None = _option(
+        str, "Hold the frozen weights as int4, int8, float16 or bfloat16. Default: as they came."
+    )
     recompute: bool = _option(bool, "Save memory: compute activations twice.", False)
 
     device: str | None = None  # each command declares this one itself, since it may offer a driver

@@ -142,7 +142,7 @@ class TrainSession(Session):
             if self._ranks and not self._is_in_group:
                 device = devices.resolve(options.get("device"))
                 options["device"] = devices.for_local_rank(device, self._ranks.local_rank)
-            self._core = SessionCore(prepared.model, constants=self._trainable, precisions=_PRECISIONS, **options)
+            self._core = SessionCore(prepared.model, trainable=self._trainable, precisions=_PRECISIONS, **options)
             self._core.transforms = prepared.transforms
             self._core.source = source.extras.source_only()
             self._core.writes_files = self._writes_files
@@ -157,7 +157,10 @@ class TrainSession(Session):
                     self._ranks,
                 )
                 if self._ranks:
-                    weights = dict(self._core.weights.current())
+                    keys = self._ranks.gather_objects(self._core.weights.narrow)
+                    same = {name for name, key in keys[0].items() if all(own.get(name) == key for own in keys)}
+                    current = self._core.weights.current()
+                    weights = {name: current[name] for name in current if name not in same}
                     self._ranks.broadcast_arrays(weights)
                     self._core.update_weights(weights)
             self._learner.dropout_key = dropout_key

@@ -1,9 +1,9 @@
-"""Keeps int8 and float16 weights narrow in memory. A reader that needs floats gets a copy, while it works."""
+"""Keeps int8 and 16-bit weights narrow in memory. A reader that needs floats gets a copy, while it works."""
 
 from collections.abc import Hashable
 from dataclasses import replace
 
-from claret.geometry import FLOAT16
+from claret.geometry import BFLOAT16, FLOAT16
 from claret.runtime import ir
 from claret.runtime.compiler.rewrite import rewrite
 from claret.runtime.ir.elementwise import CAST
@@ -28,21 +28,22 @@ def widens_weight(node: Node) -> bool:
 
 
 def read_directly(graph: Graph) -> Graph:
-    """A matmul or convolution takes a float16 weight without a copy. `graph` has been placed."""
+    """A matmul or convolution takes a 16-bit weight without a copy. `graph` has been placed."""
 
     def has_half_weight(node: Node) -> bool:
         cast = before_views(node.inputs[1]) if node.op in GEMMS and node.on_device else None
-        return bool(cast and cast.on_device and widens_weight(cast) and cast.inputs[0].dtype == FLOAT16)
+        return bool(cast and cast.on_device and widens_weight(cast) and cast.inputs[0].dtype in (FLOAT16, BFLOAT16))
 
-    def in_float16(node: Node) -> Node:
+    def before_cast(node: Node) -> Node:
         if node.op is CAST:
             return node.inputs[0]
-        return replace(node.with_inputs([in_float16(node.inputs[0])]), dtype=FLOAT16)
+        source = before_cast(node.inputs[0])
+        return replace(node.with_inputs([source]), dtype=source.dtype)
 
     if not any(map(has_half_weight, graph.nodes())):
         return graph
     return rewrite(
-        graph, lambda x, _: x.with_inputs([x.inputs[0], in_float16(x.inputs[1])]) if has_half_weight(x) else x
+        graph, lambda x, _: x.with_inputs([x.inputs[0], before_cast(x.inputs[1])]) if has_half_weight(x) else x
     )
 
 

@@ -4,7 +4,7 @@ from collections.abc import Container
 from dataclasses import replace
 
 from claret.cl_kernels.backend import Backend
-from claret.geometry import FLOAT16, FLOAT32, INT32
+from claret.geometry import BFLOAT16, FLOAT16, FLOAT32, INT32
 from claret.runtime import ir
 from claret.runtime.compiler.rewrite import on_device, rewrite
 from claret.runtime.ir.graph import Graph
@@ -68,7 +68,8 @@ def use_panels(graph: Graph, backend: Backend, free: Container[StateName], chose
 def _matrix(x: Node) -> tuple[Node, int] | None:
     """The stored matrix that `x` is, perhaps transposed, and which of its axes are the columns of `x`."""
     leaf = x.inputs[0] if x.op is PERMUTE else x
-    return (leaf, int(leaf is x)) if leaf.op is STATE and leaf.ndim == 2 and leaf.dtype in (FLOAT32, FLOAT16) else None
+    is_matrix = leaf.op is STATE and leaf.ndim == 2 and leaf.dtype in (FLOAT32, FLOAT16, BFLOAT16)
+    return (leaf, int(leaf is x)) if is_matrix else None
 
 
 def _gather_columns(leaf: Node, indices: Node, count: int, gather: Node) -> Node:

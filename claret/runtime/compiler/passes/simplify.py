@@ -18,7 +18,7 @@ from claret.runtime.ir.graph import Graph, readers
 from claret.runtime.ir.leaves import CONSTANT
 from claret.runtime.ir.node import Kind, Node
 from claret.runtime.ir.quantized import CENTERED, DEQUANTIZE
-from claret.runtime.ir.views import BROADCAST, PERMUTE, RESHAPE, uniform_value
+from claret.runtime.ir.views import BROADCAST, PERMUTE, RESHAPE, before_views, uniform_value
 from claret.runtime.ir.work import too_large
 from claret.symbolic import hint, is_symbolic, same, structure
 
@@ -62,7 +62,11 @@ def check_sizes(graph: Graph) -> Graph:
     outputs = set(graph.outputs.values())
     for node in graph.nodes():
         is_stored = node in outputs or node.op.kind not in (Kind.LEAF, Kind.VIEW) or node.op is RESHAPE
-        if is_stored and math.prod(map(hint, node.shape)) * node.dtype.itemsize > limits.max_tensor_bytes:
+        if (
+            is_stored
+            and (node in outputs or before_views(node).op is not DEQUANTIZE)
+            and math.prod(map(hint, node.shape)) * node.dtype.itemsize > limits.max_tensor_bytes
+        ):
             raise InputError(f"{node.origin}: {too_large(node)}")
     return graph
 

@@ -47,6 +47,7 @@ def read(
 
 
 def to_bytes(skeleton: onnx.ModelProto, payloads: Payloads) -> bytes:
+    skeleton, payloads = stores.in_own_types(skeleton, payloads)
     if _size(skeleton, payloads) > LARGEST_FILE:
         raise ModelError("the model does not fit the 2 GiB of one ONNX message; export it to a path, or as 'claret'")
     _write_whole(buffer := io.BytesIO(), skeleton, payloads)
@@ -55,6 +56,7 @@ def to_bytes(skeleton: onnx.ModelProto, payloads: Payloads) -> bytes:
 
 def write(path: FilePath, skeleton: onnx.ModelProto, payloads: Payloads, data_name: str | None = None) -> None:
     """By default a data file is named after its contents, so the old model stays whole until it is replaced."""
+    skeleton, payloads = stores.in_own_types(skeleton, payloads)
     if _size(skeleton, payloads) <= LARGEST_FILE:
         with replacing(path) as file:
             _write_whole(file, skeleton, payloads)

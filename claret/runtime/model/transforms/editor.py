@@ -15,6 +15,7 @@ from claret.runtime.model.declarations import Role
 from claret.runtime.model.model import Model, derive
 from claret.runtime.model.names import FreshNames
 from claret.runtime.model.structure import Op, Use, qualified_type
+from claret.storage import Quantized
 
 
 class Editor:
@@ -83,6 +84,10 @@ class Editor:
                 value.type.CopyFrom(helper.make_tensor_type_proto(tensor.data_type, array.shape))
         self.remove_inputs([name])
         self._allow_unlisted_weights()
+
+    def set_storage(self, name: str, values: Array | Quantized) -> None:
+        """Hold a weight as these values, of any storage type. To the graph, its type and shape stay the same."""
+        payloads.fill_narrow(self.model.structure.stored[name].tensor, values, self._payloads)
 
     def remove_weights(self, names: Iterable[str]) -> None:
         """Remove initializers, whose names a new node may then take."""

@@ -31,6 +31,7 @@ from claret.session.tasks.pipelines.pipeline import Pipeline
 from claret.session.tasks.text.folder import Folder
 from claret.session.training import lora
 from claret.session.training.session import TrainSession
+from claret.storage import STORAGE_TYPES, storage_type
 
 _LORA_RATE = 2e-4
 _FULL_RATE = 5e-5
@@ -40,7 +41,11 @@ _TRAINED = "claret.trained"
 _LAST_LAYER = re.compile(r"(^|\.)(classifier|score)(\.out_proj)?\.(bias|weight)$")
 
 
-def _is_quantized(model: Model) -> bool:
+def _is_quantized(model: Model, held_as: str | None) -> bool:
+    types = [storage_type(held_as)] if held_as else []
+    types += [STORAGE_TYPES[x.storage] for x in model.weights.values() if x.storage in STORAGE_TYPES]
+    if any(storage.is_quantized for storage in types):
+        return True
     return any(re.search("NBits|Integer|Quantize|Bnb4", op.op_type) for op in model.structure.ops)
 
 
@@ -162,7 +167,9 @@ class TextModel(Pipeline):
         has_adapters = options.lora or lora.adapter_names(self._model)
         if not has_adapters:
             is_asked = options.adapter or options.lora_rank or options.lora_alpha or options.lora_dropout
-            if is_asked or (options.trainable is None and (prefers_lora or _is_quantized(self._model))):
+            if is_asked or (
+                options.trainable is None and (prefers_lora or _is_quantized(self._model, options.weights))
+            ):
                 chosen["lora"] = lora.ALL_LINEAR
             elif fixed := self._quantized_choices(options):
                 chosen["lora"] = fixed
