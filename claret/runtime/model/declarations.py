@@ -72,7 +72,8 @@ def declared_number(node: onnx.NodeProto, key: str) -> float | None:
 
 def declare_storage(tensor: onnx.TensorProto, storage: StorageType | None, is_transposed: bool = False) -> None:
     """The tensor's payload is in this type, and not in the tensor's own. An ONNX file never says so."""
-    set_property(tensor, _STORAGE, storage and storage.name + (" transposed" if is_transposed else ""))
+    order = " transposed" if is_transposed else ""
+    set_property(tensor, _STORAGE, storage.name + order if storage else None)
 
 
 def declared_storage(tensor: onnx.TensorProto) -> tuple[StorageType | None, bool]:

@@ -29,8 +29,8 @@ from claret.runtime.lowering.values import Value
 from claret.runtime.model.files import FilePath
 from claret.runtime.model.mapping import check_readable
 from claret.runtime.model.model import Model, ModelSource, load
-from claret.runtime.model.transforms.transform import Snapshot, Transform, from_file, to_file
 from claret.runtime.model.transforms.holding import held_as
+from claret.runtime.model.transforms.transform import Snapshot, Transform, from_file, to_file
 from claret.runtime.opencl.devices import Device
 from claret.session.core.arrays import Outputs, SessionInterface
 from claret.session.core.dumps import Dump, Dumper

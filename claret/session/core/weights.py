@@ -99,7 +99,11 @@ class Weights:
             return np.array(self._exact[name])
         held = self._store.copy_of(name)
         storage, is_transposed = self._quantization(name)
-        return np.asarray(Quantized(storage, held, is_transposed)) if storage else held.astype(working_dtype(held.dtype), copy=False)
+        return (
+            np.asarray(Quantized(storage, held, is_transposed))
+            if storage
+            else held.astype(working_dtype(held.dtype), copy=False)
+        )
 
     def to_model(self) -> Model:
         """The model with the current weights, which it fetches from the store. The narrow ones stay narrow."""
@@ -109,7 +113,9 @@ class Weights:
             return payloads.bytes_of(self._store.copy_of(name).astype(dtype, copy=False))
 
         unchanged = {
-            key: payloads.Deferred(payloads.payload_size(self.model.weights[name].tensor), functools.partial(fetch, name))
+            key: payloads.Deferred(
+                payloads.payload_size(self.model.weights[name].tensor), functools.partial(fetch, name)
+            )
             for name, key in self.narrow.items()
             if key not in self.model.payloads
         }

@@ -5,6 +5,7 @@ import sys
 import gguf
 import ml_dtypes
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 
@@ -64,9 +65,9 @@ def test_a_frozen_weight_is_held_as_narrow_as_it_came(name, tolerance, kernels):
     with claret.Session(network(weights), "opencl", kernels, fallback=False) as session:
         for ids in IDS, IDS[:1, :1]:
             assert_near(session.run(ids)["logits"], logits(weights, ids), tolerance)
-        assert session.memory.peak < nbytes + 200_000
+        assert session.memory().peak < nbytes + 200_000
         assert session.model.weights["up.weight"].storage == name
-        np.testing.assert_array_equal(session.weights["up.weight"], np.asarray(weights["up.weight"], np.float32))
+        np.testing.assert_array_equal(session.weights()["up.weight"], np.asarray(weights["up.weight"], np.float32))
 
 
 @pytest.mark.parametrize("name", ["bfloat16", "Q4_0"])
@@ -117,10 +118,27 @@ def test_an_update_keeps_its_exact_values_and_leaves_the_rest_narrow(name):
     with claret.Session(network(weights), "opencl") as session:
         session.run(IDS)
         update = {"up.weight": FLOATS["up.weight"] * 2}
-        session.update_weights(session.weights | update)
+        session.update_weights(session.weights() | update)
         assert_near(session.run(IDS)["logits"], logits(weights | update), 0.03)
         np.testing.assert_array_equal(session.model.values("up.weight"), update["up.weight"])
         assert session.model.weights["down.weight"].storage == name
+
+
+@pytest.mark.parametrize("name", ["bfloat16", "float16"])
+def test_an_onnx_file_of_16_bit_weights_stays_narrow_however_often_it_is_opened(name, tmp_path):
+    weights = held_in(name)
+    proto = network(FLOATS).to_proto()
+    for tensor in proto.graph.initializer:
+        tensor.CopyFrom(onnx.numpy_helper.from_array(weights[key := tensor.name], f"{key}.narrow"))
+        proto.graph.node.insert(0, onnx.helper.make_node("Cast", [tensor.name], [key], to=onnx.TensorProto.FLOAT))
+    onnx.save(proto, path := tmp_path / "narrow.onnx")
+    for _ in range(2):
+        with claret.Session(path, "opencl") as session:
+            assert_near(session.run(IDS)["logits"], logits(weights), 1e-5)
+            assert session.memory().peak < sum(x.nbytes for x in weights.values()) + 200_000
+            assert onnx.load_from_string(session.export()).graph.initializer == proto.graph.initializer
+            session.update_weights({"up.weight.narrow": FLOATS["up.weight"]})
+            assert_near(session.run(IDS)["logits"], logits(weights | {"up.weight": FLOATS["up.weight"]}), 1e-5)
 
 
 def test_weights_are_quantized_along_the_axis_that_is_summed():
@@ -130,7 +148,7 @@ def test_weights_are_quantized_along_the_axis_that_is_summed():
     kind = gguf.GGMLQuantizationType.Q4_0
     want = gguf.quants.dequantize(gguf.quants.quantize(weight.T, kind), kind).T
     session = claret.Session(claret.Session(model, "cpu", weights="INT4").model.to_bytes("claret"), "cpu")
-    np.testing.assert_array_equal(session.weights["w"], want)
+    np.testing.assert_array_equal(session.weights()["w"], want)
     assert_near(session.run(normal(3, 64))["output"], normal(3, 64) @ want, 1e-5)
 
 

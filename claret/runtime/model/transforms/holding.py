@@ -29,9 +29,7 @@ def held_as(model: Model, storage: str, keep: Container[str] = ()) -> Model:
         name: axis for name in model.weights if name not in keep and (axis := _block_axis(model, name)) is not None
     }
     if not layers:
-        warn(
-            f"weights={storage!r} has no effect, since the model has no frozen matrix of floats; a weight that trains is float32"
-        )
+        warn(f"weights={storage!r} has no effect, since no matrix of floats is frozen; one that trains is float32")
     tables = [sorted(model.weights[name].shape) for name in model.weights if _is_table(model, name)]
     editor = Editor(model)
     for name, axis in layers.items():
