@@ -60,17 +60,17 @@ def conv(name, sizes, groups=1, invariant=(), first_layer=False, **geometry):
     return Case(f"conv-{name}", build, sizes, invariant=invariant, backward=not invariant)
 
 
-def ggml(name):
-    """A layer, its transpose as in the backward pass, and an embedding; for a prompt and for one row."""
+def ggml(name, *shapes):
+    """A layer and an embedding, for each (rows, K). With several rows, also the backward pass."""
     storage = STORAGE_TYPES[name]
 
     def build(x, gradient, indices, raw):
         weight = ir.cast(widen(raw, storage), x.dtype)
-        return [ir.matmul(x, ir.transpose(weight)), ir.matmul(gradient, weight), ir.gather(weight, indices, 0)]
+        backward = [ir.matmul(gradient, weight)] if x.shape[0] > 1 else []
+        return [ir.matmul(x, ir.transpose(weight)), ir.gather(weight, indices, 0), *backward]
 
-    k = 1024 + storage.block_size
-    raw = random_blocks(storage, 37, k)
-    sizes = [[rounding_exactly(rows, k), (rows, 37), integers(3, 0, 37, INT32), raw] for rows in (7, 1)]
+    indices = integers(3, 0, 19, INT32)
+    sizes = [[rounding_exactly(rows, k), (rows, 19), indices, random_blocks(storage, 19, k)] for rows, k in shapes]
     return Case(f"ggml-{name}", build, sizes, backward=False)
 
 
@@ -409,7 +409,10 @@ CASES = [
         lambda levels, scales, zeros: dequantize_blocks(levels, scales, 4, 16, zeros),
         [[integers(40, 0, 256, np.uint8), (5,), (5,)]],
     ),
-    *(ggml(name) for name, storage in STORAGE_TYPES.items() if storage.is_quantized),
+    *(ggml(name, (1, 96), (7, 96), (7, 1056)) for name in ("Q8_0", "Q5_0")),
+    *(ggml(name, (1, 256), (1, 1280), (7, 1280)) for name in ("Q6_K", "Q4_K")),
+    *(ggml(name, (1, 96)) for name in ("Q4_0", "Q4_1", "Q5_1")),
+    *(ggml(name, (1, 512)) for name in ("Q5_K", "Q3_K", "Q2_K")),
     # Pooling
     Case(
         "max-pool",

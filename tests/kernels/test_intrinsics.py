@@ -239,8 +239,8 @@ def test_the_self_test_of_an_integer_instruction_runs_each_kernel_and_form(monke
     forms = {
         (launch.name.rsplit("_", 2)[0], code)
         for launch in launches
-        for code in (dot.code, dot.small_code)
+        for code in (dot.code, dot.small_code, *dot.short_codes)
         if code in launch.source
     }
-    small = {(name, dot.small_code) for name in ("cpu_gemm", "cpu_blocks", "cpu_blocks_row")}
-    assert forms == {("cpu_gemm", dot.code), *small}
+    small = {(name, dot.small_code) for name in ("cpu_gemm", "cpu_blocks_row")}
+    assert forms == {("cpu_gemm", dot.code), *small, *(("cpu_blocks", code) for code in dot.short_codes)}

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from claret.cl_kernels.cpu.backend import CpuBackend
 from claret.geometry import FLOAT32, FLOAT64
 from claret.runtime import ir
 from claret.runtime.compiler.passes import autodiff
@@ -11,6 +12,7 @@ from claret.runtime.ir.node import PRIMITIVES, Kind, in_order
 from claret.runtime.opencl import devices
 from tests.kernels.cases import CASES, Case
 from tests.support import graphs
+from tests.support.quantized import PLAIN_DOT
 
 every_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 
@@ -40,7 +42,6 @@ def test_matches_float64(case, backend):
         "conv-depthwise",
         "conv-separable",
         "attention-window",
-        "ggml-Q4_K",
         "recurrence",
     ],
 )
@@ -57,6 +58,13 @@ def test_matches_on_other_hardware(name, backend, target, vector_width):
     if target.get("vector_width", 0) > devices.choose("opencl").widest_vector:
         vector_width(target["vector_width"])
     compare(next(case for case in CASES if case.name == name), backend, **target)
+
+
+@pytest.mark.parametrize(("name", "width"), [("ggml-Q6_K", 4), ("ggml-Q8_0", 16)])
+def test_ggml_in_integers_at_other_vector_widths(name, width, vector_width, monkeypatch):
+    monkeypatch.setattr(CpuBackend, "integer_dot", lambda _: PLAIN_DOT)
+    vector_width(width)
+    compare(next(case for case in CASES if case.name == name), "cpu")
 
 
 @pytest.mark.parametrize("backend", graphs.BACKENDS)

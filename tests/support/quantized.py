@@ -2,6 +2,14 @@
 
 import numpy as np
 
+from claret.cl_kernels.backend import IntegerDot
+
+# Plain C in place of the dot product instruction, for vectors of any width.
+_PRODUCTS = " + ".join(f"(AS_INT(a) >> {at} & 255) * (AS_INT(b) << {24 - at} >> 24)" for at in range(0, 32, 8))
+PLAIN_DOT = IntegerDot(
+    "plain", "float32", np.dtype("u1"), np.dtype("i1"), f"sum = AS_FLOAT(AS_INT(sum) + {_PRODUCTS});"
+)
+
 
 def random_blocks(storage, rows, k, seed=0):
     """Any bytes are valid, given finite scales. These make values of about 1."""

@@ -12,10 +12,10 @@ from onnxruntime import quantization
 from onnxruntime.quantization import matmul_bnb4_quantizer, matmul_nbits_quantizer
 
 import claret
-from claret.cl_kernels.backend import IntegerDot
 from claret.cl_kernels.cpu.backend import CpuBackend
 from claret.runtime.opencl import devices
 from tests.support.models import cnn, error, folded_cnn, model, normal, on_every_target, serve
+from tests.support.quantized import PLAIN_DOT
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 IMAGES, TOKENS = normal(3, 3, 9, 8), np.random.default_rng(0).integers(0, 40, (2, 7))
@@ -281,10 +281,7 @@ def test_lora_over_int8_weights_of_a_float16_model_is_served_as_it_was_trained()
     "settings", [{"is_symmetric": True}, {"block_size": 128}, {"bits": 8, "block_size": 16}], ids=str
 )
 def test_the_integer_kernels_for_blocks_suit_other_vector_widths(width, settings, vector_width, monkeypatch):
-    """Plain C stands in for the dot product instruction."""
-    products = " + ".join(f"(AS_INT(a) >> {at} & 255) * (AS_INT(b) << {24 - at} >> 24)" for at in range(0, 32, 8))
-    dot = IntegerDot("plain", "float32", np.dtype("u1"), np.dtype("i1"), f"sum = AS_FLOAT(AS_INT(sum) + {products});")
-    monkeypatch.setattr(CpuBackend, "integer_dot", lambda _: dot)
+    monkeypatch.setattr(CpuBackend, "integer_dot", lambda _: PLAIN_DOT)
     vector_width(width)
     proto = model("(float[N, 1152] x) => (float[N, 37] y) { y = MatMul(x, w) }", w=(1152, 37))
     settings = {"block_size": 32, "accuracy_level": 4} | settings
