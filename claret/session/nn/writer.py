@@ -11,7 +11,14 @@ from onnx import helper
 from claret.errors import InputError
 from claret.geometry import Array
 from claret.runtime.model import payloads
-from claret.runtime.model.declarations import Role, declare_cache, declare_module, declare_role, declare_source_storage, set_property
+from claret.runtime.model.declarations import (
+    Role,
+    declare_cache,
+    declare_module,
+    declare_role,
+    declare_source_storage,
+    set_property,
+)
 from claret.runtime.model.model import Model
 from claret.runtime.model.tensors import working_dtype
 from claret.session.nn import functions
