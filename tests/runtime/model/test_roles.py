@@ -148,7 +148,7 @@ def test_a_wide_pattern_does_not_end_the_warning():
 
 def test_arithmetic_folded_into_a_parameter_is_named():
     text = "(float[N, 4] x) => (float[N, 4] y) { y = Mul(x, add_4) }"
-    _, message = warned(dynamo(text, "norm.weight", name_key={"add_4": "norm.weight val_6"}, add_4=(4,)))
+    _, message = warned(dynamo(text, "norm.weight", folded={"add_4": "norm.weight val_6"}, add_4=(4,)))
     assert re.search("in their place: add_4.*optimize=False", message)
 
 
@@ -217,9 +217,9 @@ def folded_away():
         c = Concat<axis = 1>(expand, x)  m = Mul(c, exp)  s = ReduceSum<keepdims = 0>(m, axis)
         g = Gemm<transB = 1>(s, fc__weight)  y = Unsqueeze(g, axis)
     }"""
-    name_key, calls = {"expand": "token val_1", "exp": "scale"}, {"g": "linear(%s, %p_fc_weight, %p_fc_bias)"}
+    folded, calls = {"expand": "token val_1", "exp": "scale"}, {"g": "linear(%s, %p_fc_weight, %p_fc_bias)"}
     weights = {"expand": np.tile(normal(1, 1, 4), (2, 1, 1)), "exp": np.float32(0.5), "fc__weight": (4, 4)}
-    return dynamo(text, "token scale fc.weight fc.bias", "", name_key, calls, **weights)
+    return dynamo(text, "token scale fc.weight fc.bias", "", folded, calls, **weights)
 
 
 def test_a_repeated_token_an_exponential_and_a_zero_bias_train_as_parameters():
@@ -237,7 +237,7 @@ TABLE = normal(5, 4)
 
 def tied(source="e.weight"):
     weights = {"e__weight": TABLE, "bias": (4,), "val_1": TABLE.T}
-    return dynamo(TIED.format("val_1"), f"e.weight bias {source}", name_key={"val_1": source}, **weights)
+    return dynamo(TIED.format("val_1"), f"e.weight bias {source}", folded={"val_1": source}, **weights)
 
 
 AS_ONE = [-0.35693, -0.39997, 1.192256, -0.337976, -1.156319]
