@@ -55,6 +55,7 @@ def convert(
     from claret.session.architectures.saving import is_pretrained
     from claret.session.cli import data
     from claret.session.core import exporting
+    from claret.session.tasks.pipelines.network import published_metadata
     from claret.session.data.loading import published_metadata
 
     format = files.format_for(target, format, (*files.FORMATS, "safetensors", files.FOLDER_FORMAT))
@@ -83,6 +84,7 @@ def convert(
         exporting.export(model, payloads.Fetched.by(model.values, names), target, format, None, weights)
     else:
         model = stored_as(model, weights.lower()) if weights else model
+        model = model.with_metadata(published_metadata(original, with_head=not outputs))
         if compile:
             from claret.session.serving.precompiling import with_binaries
 
@@ -123,6 +125,7 @@ def quantize(
     from claret.session.data import classes, loading
     from claret.session.quantization import report
     from claret.session.tasks.job_data import reading_for
+    from claret.session.tasks.pipelines.network import published_metadata
 
     files.format_for(output, None)
     files.check_writable(output)
@@ -147,7 +150,7 @@ def quantize(
             if profile:
                 found.save(profile)
         result = claret.quantize(original, found, schema, ranges, percentile, keep_float or (), weight_bits)
-    result.save(output)
+    result.with_metadata(published_metadata(original)).save(output)
     print(f"wrote {output}: {size:,} -> {output.stat().st_size:,} bytes ({output.stat().st_size / size:.1%})")
     if not dataset:
         return

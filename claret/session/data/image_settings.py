@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
-from claret.errors import InputError, ModelError
+from claret.errors import InputError, ModelError, warn
 from claret.runtime.model.model import Model
 from claret.session.data.image_input import find_layout, find_white
 from claret.session.data.image_processors import IMAGENET, read_processor, to_processor
@@ -40,6 +40,20 @@ def processor_for(model: Model) -> dict[str, Any] | None:
         if is_same and settings_file(model, "preprocessor_config.json"):
             return None
     return to_processor(trained)
+
+
+def published_preparation(model: Model) -> dict[str, str]:
+    """The metadata that keeps its folder's image settings with a model that is written elsewhere."""
+    if IMAGE in model.metadata or [len(spec.shape or ()) for spec in model.inputs] != [4]:
+        return {}
+    try:
+        stated = _first_preparation(model, reads_folder=True)
+    except InputError:  # it takes no images
+        return {}
+    except ModelError as error:
+        warn(f"the new file will not record how its images are prepared: {error}")
+        return {}
+    return {} if stated == _first_preparation(model, reads_folder=False) else {IMAGE: json.dumps(asdict(stated))}
 
 
 def _recorded_preparation(model: Model) -> Preparation | None:

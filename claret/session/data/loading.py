@@ -20,7 +20,7 @@ from claret.session.data.arrays import read_arrays
 from claret.session.data.augmentation import Augmentation, Change
 from claret.session.data.classes import known_classes
 from claret.session.data.dataset import Dataset
-from claret.session.data.image_settings import choose_preparation
+from claret.session.data.image_settings import choose_preparation, published_preparation
 from claret.session.data.model_settings import recorded_names
 from claret.session.data.splits import find_splits, is_split_name
 from claret.session.training.fit.batches import CLASSES, COLUMNS, IMAGE
@@ -57,6 +57,7 @@ def read_dataset(path: Path, model: Model, reading: Reading, labelled: bool) -> 
         data = read_columns(path, model, reading, labelled)
     else:
         data = _from_arrays(path, model, reading)
+        data.metadata = published_preparation(model) if labelled else {}
     if labelled and data.labels is None:
         raise InputError(
             f"{path} has no array called {reading.label or LABELS!r}; add one, or pass --labels with an .npy of them"
@@ -78,7 +79,8 @@ def _from_arrays(path: Path, model: Model, reading: Reading) -> Dataset:
     if len(names) == len(candidates := [name for name in arrays if name != label]) == 1:
         arrays = {names[0]: arrays[candidates[0]]}
     if missing := [spec.name for spec in model.inputs if spec.name not in arrays and not spec.optional]:
-        raise InputError(f"{path} has no array for the model's input {missing[0]!r}; it holds {list(arrays)}")
+        advice = "; if one has the labels, name it with --label" if len(arrays) > len(names) and labels is None else ""
+        raise InputError(f"{path} has no array for the model's input {missing[0]!r}; it holds {list(arrays)}{advice}")
     return _in_memory({name: arrays[name] for name in names if name in arrays}, labels)
 
 

@@ -268,3 +268,22 @@ def test_a_task_in_the_table_serves_the_command(command, monkeypatch):
     np.savez("d.npz", x=X, labels=np.zeros(200))
     assert not command("train m.onnx --data d.npz --lr 0.1 --epochs 20")[0]
     np.testing.assert_allclose(served(X), 2 * X, atol=0.1)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "train hub --data d.npz --lr 1e-9 --validation-share 0 --output new.onnx",
+        "convert hub new.onnx",
+        "quantize hub --weights-only --output new.onnx",
+    ],
+)
+def test_a_published_models_settings_follow_it_out_of_its_folder(command, line):
+    save_colour_classifier(id2label=dict(enumerate(COLOURS)))
+    Path("hub/preprocessor_config.json").write_text(json.dumps({"image_mean": [2, 0.5, 0], "image_std": [1, 1, 1]}))
+    save_images({"red": "red"})
+    np.savez("d.npz", x=normal(3, 3, 8, 8), labels=[0, 1, 2])
+    assert not command(line)[0]
+    answer = command("run hub --input photos/red/0.png")[1]
+    assert "blue" in answer
+    assert command("run new.onnx --input photos/red/0.png")[1] == answer

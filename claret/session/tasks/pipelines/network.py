@@ -1,6 +1,7 @@
 """Network: a model that takes arrays, tables or images, and is written as one file, or as a checkpoint's folder."""
 
 import contextlib
+import json
 import math
 import re
 from collections.abc import Mapping
@@ -24,6 +25,7 @@ from claret.session.core.batches import join_outputs
 from claret.session.core.session import Session
 from claret.session.data.classes import known_classes
 from claret.session.data.dataset import Dataset
+from claret.session.data.image_settings import published_preparation
 from claret.session.data.model_settings import find_setting
 from claret.session.nn import functions
 from claret.session.nn.heads import with_classes
@@ -36,7 +38,7 @@ from claret.session.tasks.labels.problem_types import BINARY_LOSSES, Head, Probl
 from claret.session.tasks.labels.reading import ArrayLabels, Labels
 from claret.session.tasks.options import TrainOptions
 from claret.session.tasks.pipelines import checkpoint_folder, scaling
-from claret.session.tasks.pipelines.pipeline import Predictor, head_config
+from claret.session.tasks.pipelines.pipeline import CONFIG, Predictor, head_config
 from claret.session.training import lora
 from claret.session.training.fit.batches import CLASSES
 from claret.session.training.fit.prefetch import prefetch
@@ -227,6 +229,15 @@ class Network(Predictor):
         for op in removed:
             editor.replace(op, "Identity", op.inputs[:1])
         return editor.finish() if removed else model
+
+
+def published_metadata(model: Model, with_head: bool = True) -> dict[str, str]:
+    """What a network's folder states of its images and its head, for a copy that is written without that folder."""
+    entries = published_preparation(model)
+    is_text = any(spec.name == "input_ids" for spec in model.inputs)  # which needs its folder anyway
+    if with_head and not is_text and CLASSES not in model.metadata and (config := _published_config(model)):
+        entries |= {CLASSES: json.dumps(known_classes(model)), CONFIG: json.dumps(config)}
+    return entries
 
 
 def _has_floats(spec: TensorSpec) -> bool:
