@@ -287,3 +287,37 @@ def test_a_published_models_settings_follow_it_out_of_its_folder(command, line):
     answer = command("run hub --input photos/red/0.png")[1]
     assert "blue" in answer
     assert command("run new.onnx --input photos/red/0.png")[1] == answer
+
+
+def test_classes_that_count_from_one_can_keep_their_layer():
+    save_mlp(4, 3)
+    np.savez("d.npz", x=X, labels=X[:, :3].argmax(1) + 1)
+    with pytest.raises(claret.InputError, match=r"count from 1 to 3.*--no-replace-head"):
+        train("d.npz")
+    train("d.npz", replace_head=False, lr=0.05)
+    assert classes() == ["1", "2", "3"]
+    assert np.mean(served(X).argmax(1) == X[:, :3].argmax(1)) > 0.85
+
+
+@pytest.mark.parametrize("pair", [(-1, 1), (1, 2)])
+def test_a_binary_loss_takes_any_two_numbers_as_classes(pair):
+    save_mlp(4, 1)
+    np.savez("d.npz", x=X, labels=np.where(X[:, 0] > 0, pair[1], pair[0]))
+    assert train("d.npz", loss="bce-with-logits", lr=0.05)["accuracy"][-1] > 0.9
+    assert classes() == list(map(str, pair))
+    np.savez("d.npz", x=X, labels=X[:, 0])
+    with pytest.raises(claret.InputError, match="needs 0 to 1"):
+        train("d.npz", loss="bce-with-logits")
+
+
+@pytest.mark.parametrize(
+    ("ending", "labels", "loss"),
+    [(nn.sigmoid, X[:, :1] * 50, None), (nn.softmax, X[:, :2] * 50, "mse"), (nn.softmax, X[:, :2] > 0, "bce-with-logits")],
+)
+def test_labels_that_the_last_activation_cannot_give(ending, labels, loss):
+    save_mlp(4, labels.shape[1], ending)
+    np.savez("d.npz", x=X, labels=labels)
+    with pytest.raises(claret.InputError, match=r"after a S\w+; pass --replace-head"):
+        train("d.npz", loss=loss)
+    train("d.npz", loss=loss, replace_head=True, lr=0.05)
+    assert np.mean((served(X) > 0) == (labels > 0)) > 0.85

@@ -18,6 +18,7 @@ from claret.session.tasks.labels.problem_types import (
     Regression,
     SingleLabel,
     are_distributions,
+    are_probabilities,
 )
 from claret.session.tasks.labels.reading import IGNORED, Labels, numbered_names, split_cell
 from claret.session.training.losses import standard as losses
@@ -55,8 +56,12 @@ def choose_problem_type(labels: Labels, head: Head, loss: losses.Loss | None, da
     wanted = _keep_places((kind or _kind_for_labels(labels)).for_labels(labels, loss), head, labels)
     if not head.size:
         return wanted
+    if type(wanted) is SingleLabel and labels.are_indices and _count_from_one(labels, head.size):
+        problem = f"the data's classes count from 1 to {head.size}, but the model's {head.size} outputs count from 0"
+        keeps = not confirm_new_head(data, problem, can_keep=True)
+        return SingleLabel(numbered_names(head.size + 1)[1:]) if keeps else wanted
     # A layer of which nothing is stated takes any meaning, unless its activation is for another problem type.
-    suits_ending = loss or not head.ending or (head.ending == "Sigmoid") != (type(wanted) is SingleLabel)
+    suits_ending = _suits_ending(wanted, head.ending, labels, loss)
     is_free = not head.stated and wanted.size == head.size and suits_ending and not replaces
     has_room = (
         wanted.size < head.size and isinstance(wanted, SingleLabel) and not (wanted.is_binary or labels.are_lists)
@@ -100,12 +105,29 @@ def _keep_places(wanted: ProblemType, head: Head, labels: Labels) -> ProblemType
     return wanted if is_fixed and len(names) != len(wanted.names) else replace(wanted, names=names)
 
 
+def _count_from_one(labels: Labels, size: int) -> bool:
+    is_single = size > 1 and labels.table is not None and not labels.are_lists
+    return is_single and np.unique(np.asarray(labels.table)).tolist() == list(range(1, size + 1))
+
+
+def _suits_ending(wanted: ProblemType, ending: str, labels: Labels, loss: losses.Loss | None) -> bool:
+    """Whether the labels can be learnt through the activation that the model ends in."""
+    if not ending:
+        return True
+    if ending != "Sigmoid" and isinstance(loss, losses.BCEWithLogits):
+        return False
+    if isinstance(wanted, Regression) and ending != "LogSoftmax" and not are_probabilities(wanted.targets(labels)):
+        return False
+    return bool(loss) or (ending == "Sigmoid") != (type(wanted) is SingleLabel)
+
+
 def _describe_mismatch(wanted: ProblemType, head: Head) -> str:
     count = len(wanted.names)
     is_listed = count <= _MOST_CLASSES_LISTED and not wanted.is_unnamed  # one may be a typo
     listed = f" ({', '.join(map(repr, wanted.names))})" if is_listed else ""
     needs = {SingleLabel: f"{count} classes", MultiLabel: f"{count} labels that may go together"}
-    has = f"{head.size} for other labels" if wanted.size == head.size else str(head.size)
+    purpose = "for other labels" if head.stated or not head.ending else f"after a {head.ending}"
+    has = f"{head.size} {purpose}" if wanted.size == head.size else str(head.size)
     return f"the data has {needs.get(type(wanted), f'{count} number(s) a sample')}{listed}, but the model has {has}"
 
 
@@ -117,7 +139,7 @@ def _kind_for_loss(loss: losses.Loss | None, labels: Labels) -> type[ProblemType
     if isinstance(loss, losses.MSE | losses.L1 | losses.SmoothL1):
         return Regression
     if isinstance(loss, BINARY_LOSSES):
-        if labels.are_arrays and not labels.are_indices and _are_two_classes(labels):
+        if labels.are_arrays and _are_two_names(labels):
             return SingleLabel
         is_one_number = labels.table is not None and not labels.are_lists and labels.are_indices == labels.are_arrays
         return Regression if is_one_number else MultiLabel
@@ -170,6 +192,13 @@ def _are_two_classes(labels: Labels) -> bool:
     if labels.are_indices and labels.table is not None:
         return bool(np.isin(labels.table, (0, 1)).all())
     return len(labels.classes()) == 2
+
+
+def _are_two_names(labels: Labels) -> bool:
+    """Two texts, or two numbers that are no probabilities, such as -1 and 1."""
+    if not labels.are_indices or labels.table is None:
+        return _are_two_classes(labels)
+    return not labels.are_lists and len(np.unique(labels.table)) == 2 and not are_probabilities(labels.table)
 
 
 def _kind_for_texts(labels: Labels) -> type[ProblemType]:

@@ -135,6 +135,8 @@ class SingleLabel(Classification):
     def for_labels(cls, labels: Labels, loss: losses.Loss | None) -> Self:
         is_table = labels.table is not None and labels.table.shape[1] > 1
         names = labels.output_names() if is_table else labels.classes()
+        if isinstance(loss, BINARY_LOSSES):
+            names = class_names(labels.singles())
         if len(names) < 2:
             raise InputError(f"the data has only the class {names[0]!r}, but a classifier needs two")
         return cls(names, isinstance(loss, BINARY_LOSSES), is_new=True)
@@ -187,7 +189,7 @@ class MultiLabel(Classification):
     def targets(self, labels: Labels) -> Array:
         if _has_flags(labels):
             table = labels.table_for(self.names)
-            if table is None or not _are_probabilities(table):
+            if table is None or not are_probabilities(table):
                 raise InputError(f"{labels} must be a number from 0 to 1 for each of {list(self.names)}")
             return table.astype(np.float32)
         if labels.table is not None and not labels.are_lists and not self.is_new:
@@ -242,8 +244,10 @@ class Regression(ProblemType):
         """A logit stays one, unless the labels are no probabilities or the loss is for plain numbers."""
         targets = self.targets(labels)
         if isinstance(loss, BINARY_LOSSES):
+            if not are_probabilities(targets):
+                raise InputError(f"{labels} run from {targets.min():g} to {targets.max():g}, but this loss needs 0 to 1")
             return self if self.is_logit else replace(self, activation="Sigmoid", is_logit=True)
-        if self.is_logit and loss is None and _are_probabilities(targets):
+        if self.is_logit and loss is None and are_probabilities(targets):
             return self
         return replace(self, activation="Identity", is_logit=False)
 
@@ -330,17 +334,17 @@ class Head:
 
 
 def are_distributions(table: Array) -> bool:
-    return table.shape[1] > 1 and _are_probabilities(table) and np.allclose(table.sum(1), 1, atol=1e-2)
+    return table.shape[1] > 1 and are_probabilities(table) and np.allclose(table.sum(1), 1, atol=1e-2)
 
 
-def _are_probabilities(table: Array) -> bool:
+def are_probabilities(table: Array) -> bool:
     return bool(((table >= 0) & (table <= 1)).all())
 
 
 def _has_flags(labels: Labels) -> bool:
     """Whether a row has a number for each class, rather than the numbers of its classes."""
     table = labels.table
-    return len(labels.columns) > 1 or (table is not None and table.shape[1] > 1 and _are_probabilities(table))
+    return len(labels.columns) > 1 or (table is not None and table.shape[1] > 1 and are_probabilities(table))
 
 
 def _check_numbers(labels: Labels) -> None:
