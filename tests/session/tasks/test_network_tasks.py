@@ -321,3 +321,17 @@ def test_labels_that_the_last_activation_cannot_give(ending, labels, loss):
         train("d.npz", loss=loss)
     train("d.npz", loss=loss, replace_head=True, lr=0.05)
     assert np.mean((served(X) > 0) == (labels > 0)) > 0.85
+
+
+@pytest.mark.parametrize(
+    ("shape", "first"),
+    [((4,), [nn.Dropout(0.01)]), ((2, 2), [nn.flatten]), ((2, None), [nn.Conv1d(8, 1), lambda x: nn.mean(x, 2)])],
+    ids=["dropout", "window", "any-length"],
+)
+def test_raw_inputs_are_scaled_with_their_targets(shape, first):
+    save_network(shape, *first, nn.Dense(16), nn.relu, nn.Dense(1))
+    x = (X * 50 + 900).reshape(200, shape[0], -1).squeeze()
+    labels = x.reshape(200, -1)[:, :2].mean(1)
+    np.savez("d.npz", x=x, labels=labels)
+    train("d.npz", lr=0.02, epochs=5)
+    assert np.mean((served(x).ravel() - labels) ** 2) < labels.var() / 5

@@ -75,6 +75,9 @@ class Prediction(Task):
             has_raw_columns = columns is not None and (self.options.scale or scaling.is_raw(columns))
             has_numbers = has_numbers and not pipeline.head(self.data).ending
             has_raw_targets = has_numbers and (self.options.scale or scaling.is_raw(targets))
+            if len(model.inputs[0].shape or ()) > 2 and not self.options.scale:
+                # A network for sequences may be pretrained. Raw ones would undo the scale of its targets, though.
+                has_raw_columns = has_raw_columns and has_raw_targets and not problem.is_new
             is_forced = self.options.scale or problem.is_new
             if (has_raw_columns or has_raw_targets) and (is_forced or not self._has_learnt(pipeline, problem, targets)):
                 scales_targets = scales_targets or bool(has_raw_targets)
@@ -89,7 +92,8 @@ class Prediction(Task):
     def _has_learnt(self, network: Network, problem: ProblemType, targets: Array) -> bool:
         """Whether the model answers better than a constant, and so was trained in the data's own units."""
         head = network.head(self.data)
-        rows = np.unique(np.linspace(0, len(targets) - 1, 32 if self.data.samples.names else 1024).astype(int))
+        count = 1024 if len(network.model.inputs[0].shape or ()) <= 2 else 32
+        rows = np.unique(np.linspace(0, len(targets) - 1, count).astype(int))
         logits = problem.logits_of(network.try_rows(self.data, rows), head.ending)
         scores = problem.scores(logits).reshape(len(rows), -1)
         wanted = targets[rows] if targets.ndim > 1 else targets[rows, None] == np.arange(scores.shape[1])

@@ -15,26 +15,35 @@ from claret.session.data.dataset import Dataset
 OUTPUT_WEIGHTS = "claret.output_std", "claret.output_mean"
 
 _MOST_ROWS = 20_000  # that the statistics are taken over
+_MOST_VALUES = 2**24
 _LARGEST = 10  # the root mean square of a column that needs no scaling
 _SMALLEST = 1e-2
-_PASS_THROUGH = "Identity", "Cast", "Flatten"
+_PASS_THROUGH = "Identity", "Cast", "Dropout", "Flatten", "Reshape", "Squeeze", "Transpose", "Unsqueeze"
+_LINEAR = "Gemm", "MatMul", "Conv", "GRU", "LSTM", "RNN"
 
 
 def read_columns(model: Model, samples: Dataset) -> Array | None:
-    """Some rows of the model's input, if that is a table which goes straight into linear layers."""
+    """Some rows of the model's input, if that is a table or sequences, and goes straight into linear layers."""
     spec = model.inputs[0]
-    if len(model.inputs) > 1 or len(spec.shape or ()) != 2 or spec.dtype.kind != "f":
+    shape = spec.shape or ()
+    if len(model.inputs) > 1 or len(shape) not in (2, 3) or spec.dtype.kind != "f" or samples.names:
         return None
     names = [spec.name]
     for name in names:
         for op, _ in model.structure.uses[name]:
             if op.op_type in _PASS_THROUGH:
                 names.append(op.outputs[0])
-            elif op.op_type not in ("Gemm", "MatMul"):
+            elif op.op_type not in (*_LINEAR, "Shape"):
                 return None
-    rows = np.unique(np.linspace(0, len(samples) - 1, _MOST_ROWS).astype(int))
+    count = _MOST_VALUES // (samples.take(np.arange(1))[0][spec.name].size or 1)
+    rows = np.unique(np.linspace(0, len(samples) - 1, max(2, min(count, _MOST_ROWS))).astype(int))
     columns = samples.take(rows)[0][spec.name]
-    return columns if columns.ndim == 2 and columns.dtype.kind in "fiu" and np.isfinite(columns).all() else None
+    if columns.ndim != len(shape) or columns.dtype.kind not in "fiu" or not np.isfinite(columns).all():
+        return None
+    for axis in range(1, 3) if len(shape) == 3 else ():
+        if not isinstance(shape[axis], int):  # the steps of a sequence of any length share their statistics
+            columns = np.concatenate(np.split(columns, columns.shape[axis], axis))
+    return columns
 
 
 def is_raw(table: Array) -> bool:
