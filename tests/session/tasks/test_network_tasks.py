@@ -335,3 +335,17 @@ def test_raw_inputs_are_scaled_with_their_targets(shape, first):
     np.savez("d.npz", x=x, labels=labels)
     train("d.npz", lr=0.02, epochs=5)
     assert np.mean((served(x).ravel() - labels) ** 2) < labels.var() / 5
+
+
+@pytest.mark.parametrize("form", ["void", "channel", "white", "white-of-two"])
+def test_masks_as_image_files_hold_them(form):
+    x = normal(32, 3, 4, 4)
+    channels = {"white": 1, "white-of-two": 2}.get(form, 3)
+    save_network((3, 4, 4), nn.Conv2d(channels, 1))
+    want = x.argmax(1) if channels == 3 else x[:, 0] > 0
+    masks = {"void": np.where(x[:, 0] > 1.5, 255, want), "channel": want[:, None]}.get(form, want * 255)
+    np.savez("d.npz", x=x, labels=np.uint8(masks))
+    train("d.npz", validation_data="d.npz", lr=0.2, epochs=15)
+    scores = served(x)
+    assert scores.shape[1] == channels
+    assert np.mean((scores.argmax(1) if channels > 1 else scores[:, 0] > 0) == want) > 0.85

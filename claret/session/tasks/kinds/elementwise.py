@@ -1,5 +1,7 @@
 """Elementwise: a network learns arrays that line up with its output, such as masks, sequences or images."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from claret.geometry import Array, Shape
@@ -10,6 +12,8 @@ from claret.session.tasks.pipelines.network import Network
 from claret.session.training.losses import standard as losses
 from claret.session.training.losses.labels import same_but_for_ones, without
 from claret.session.training.metrics.per_sample import Accuracy
+
+_WHITE = 255  # in a mask, the object if there is only one, and else the pixels that nobody has labelled
 
 
 class Elementwise(Task):
@@ -38,7 +42,11 @@ class Elementwise(Task):
     def prepare(self, loss: losses.Loss | None) -> Training:
         network = self.pipeline
         shape = (len(self._labels), *network.output_shape(self.data)[1:])
+        notes = self._read_masks(shape, loss) if len(shape) > 3 else []
         loss = loss or self._choose_loss(shape)
+        if type(loss) is losses.CrossEntropy and self._has_void(shape):
+            loss = replace(loss, ignore_index=_WHITE)
+            notes.append(f"pixels with the label {_WHITE} do not count")
         model = network.model
         fresh = list[str]()
         has, needs = self._count_channels(shape, loss)
@@ -47,7 +55,7 @@ class Elementwise(Task):
             model, fresh = network.with_channels(has, needs, loss, self.options.seed or 0)
         metrics = [Accuracy()] if isinstance(loss, losses.NLL | BINARY_LOSSES) else []
         model = model.with_metadata(self.data.samples.metadata)
-        return Training(model, self.data.samples, self.data.held_out_samples, network.on_output(loss), metrics, fresh)
+        return Training(model, self.data.samples, self.data.held_out_samples, network.on_output(loss), metrics, fresh, notes)
 
     def answer(self) -> Answers:
         return Answers(self.pipeline.run(self.data))
@@ -56,6 +64,31 @@ class Elementwise(Task):
     def _labels(self) -> Array:
         assert self.data.samples.labels is not None
         return self.data.samples.labels
+
+    def _read_masks(self, shape: Shape, loss: losses.Loss | None) -> list[str]:
+        """Turn masks as image files hold them, in black and white or with one channel, into class numbers."""
+        labels = self._labels
+        if not isinstance(loss, losses.NLL | BINARY_LOSSES | None) or (labels % 1).any():
+            return []
+        is_binary = labels.max() == _WHITE and np.isin(labels, (0, _WHITE)).all()
+        has_channel = labels.shape == (shape[0], 1, *shape[2:]) != shape and not self._may_be_yes_or_no(loss, is_binary)
+        for part in filter(None, (self.data.samples, self.data.held_out_samples)):
+            assert part.labels is not None
+            masks = part.labels[:, 0] if has_channel else part.labels
+            part.labels = (masks == _WHITE).astype(np.uint8) if is_binary else masks
+        return [f"the masks are black and white, so {_WHITE} counts as 1"] if is_binary else []
+
+    def _may_be_yes_or_no(self, loss: losses.Loss | None, is_binary: bool) -> bool:
+        """Whether a new layer may have one channel for these masks."""
+        is_open = not loss and self.options.replace_head and (is_binary or self._labels.max() <= 1)
+        return bool(is_open) or isinstance(loss, BINARY_LOSSES)
+
+    def _has_void(self, shape: Shape) -> bool:
+        labels = self._labels
+        axis = _class_axis(shape, labels.shape)
+        if len(shape) < 4 or axis is None or labels.max() != _WHITE:
+            return False
+        return shape[axis] <= _WHITE and bool(labels[labels != _WHITE].max(initial=0) < _WHITE - 1)
 
     def _choose_loss(self, shape: Shape) -> losses.Loss:
         labels = self._labels
