@@ -56,7 +56,6 @@ def convert(
     from claret.session.cli import data
     from claret.session.core import exporting
     from claret.session.tasks.pipelines.network import published_metadata
-    from claret.session.data.loading import published_metadata
 
     format = files.format_for(target, format, (*files.FORMATS, "safetensors", files.FOLDER_FORMAT))
     if format == files.FOLDER_FORMAT or (format == "onnx" and target.suffix.lower() != ".onnx"):
@@ -75,8 +74,7 @@ def convert(
     size = _size_of(source)
     _check_target(original, source, target, is_lossy=bool(outputs or weights or fold_batch_norm))
     model = original.cut(outputs) if outputs else Editor(original).finish(prune=False)
-    if is_pretrained(original):  # its graph is tidy, and its settings would stay behind
-        model = model if outputs else model.with_metadata(published_metadata(original))
+    if is_pretrained(original):  # its graph is tidy
         optimize = fold_batch_norm or fuse_activations
     model, changes = claret.optimize(model, fold_batch_norm, fuse_activations) if optimize else (model, {})
     if format == "safetensors":

@@ -18,12 +18,11 @@ from claret.runtime.model.tensors import TensorSpec
 from claret.session.data import image_files
 from claret.session.data.arrays import read_arrays
 from claret.session.data.augmentation import Augmentation, Change
-from claret.session.data.classes import known_classes
 from claret.session.data.dataset import Dataset
 from claret.session.data.image_settings import choose_preparation, published_preparation
 from claret.session.data.model_settings import recorded_names
 from claret.session.data.splits import find_splits, is_split_name
-from claret.session.training.fit.batches import CLASSES, COLUMNS, IMAGE
+from claret.session.training.fit.batches import COLUMNS, IMAGE
 
 if TYPE_CHECKING:
     from claret.session.data.csv_table import Table
@@ -206,11 +205,3 @@ def _warn_of_empty_classes(folder: Path, classes: set[str]) -> None:
     folders = (x.name for x in folder.iterdir() if x.is_dir() or not x.exists())
     if empty := sorted(name for name in folders if name not in classes and not image_files.is_hidden(name)):
         warn(f"these folders in {folder} hold no image that Pillow can read, so they are no classes: {empty}")
-
-
-def published_metadata(model: Model) -> dict[str, str]:
-    """The classes and the preparation of images that a model's folder states, as the metadata that records them."""
-    metadata = {CLASSES: json.dumps(classes)} if (classes := known_classes(model)) else {}
-    if model.inputs[0].name == "pixel_values":
-        metadata[IMAGE] = json.dumps(asdict(choose_preparation(model, None, None, None)))
-    return metadata

@@ -312,7 +312,11 @@ def test_a_binary_loss_takes_any_two_numbers_as_classes(pair):
 
 @pytest.mark.parametrize(
     ("ending", "labels", "loss"),
-    [(nn.sigmoid, X[:, :1] * 50, None), (nn.softmax, X[:, :2] * 50, "mse"), (nn.softmax, X[:, :2] > 0, "bce-with-logits")],
+    [
+        (nn.sigmoid, X[:, :1] * 50, None),
+        (nn.softmax, X[:, :2] * 50, "mse"),
+        (nn.softmax, X[:, :2] > 0, "bce-with-logits"),
+    ],
 )
 def test_labels_that_the_last_activation_cannot_give(ending, labels, loss):
     save_mlp(4, labels.shape[1], ending)

@@ -55,7 +55,9 @@ class Elementwise(Task):
             model, fresh = network.with_channels(has, needs, loss, self.options.seed or 0)
         metrics = [Accuracy()] if isinstance(loss, losses.NLL | BINARY_LOSSES) else []
         model = model.with_metadata(self.data.samples.metadata)
-        return Training(model, self.data.samples, self.data.held_out_samples, network.on_output(loss), metrics, fresh, notes)
+        return Training(
+            model, self.data.samples, self.data.held_out_samples, network.on_output(loss), metrics, fresh, notes
+        )
 
     def answer(self) -> Answers:
         return Answers(self.pipeline.run(self.data))
@@ -70,7 +72,7 @@ class Elementwise(Task):
         labels = self._labels
         if not isinstance(loss, losses.NLL | BINARY_LOSSES | None) or (labels % 1).any():
             return []
-        is_binary = labels.max() == _WHITE and np.isin(labels, (0, _WHITE)).all()
+        is_binary = bool(labels.max() == _WHITE and np.isin(labels, (0, _WHITE)).all())
         has_channel = labels.shape == (shape[0], 1, *shape[2:]) != shape and not self._may_be_yes_or_no(loss, is_binary)
         for part in filter(None, (self.data.samples, self.data.held_out_samples)):
             assert part.labels is not None

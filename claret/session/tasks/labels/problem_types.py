@@ -245,7 +245,9 @@ class Regression(ProblemType):
         targets = self.targets(labels)
         if isinstance(loss, BINARY_LOSSES):
             if not are_probabilities(targets):
-                raise InputError(f"{labels} run from {targets.min():g} to {targets.max():g}, but this loss needs 0 to 1")
+                raise InputError(
+                    f"{labels} run from {targets.min():g} to {targets.max():g}, but this loss needs 0 to 1"
+                )
             return self if self.is_logit else replace(self, activation="Sigmoid", is_logit=True)
         if self.is_logit and loss is None and are_probabilities(targets):
             return self
