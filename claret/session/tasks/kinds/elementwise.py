@@ -8,6 +8,7 @@ from claret.geometry import Array, Shape
 from claret.session.tasks.kinds.task import Answers, Task, Training
 from claret.session.tasks.labels.choice import confirm_new_head
 from claret.session.tasks.labels.problem_types import BINARY_LOSSES
+from claret.session.tasks.labels.reading import IGNORED
 from claret.session.tasks.pipelines.network import Network
 from claret.session.training.losses import standard as losses
 from claret.session.training.losses.labels import same_but_for_ones, without
@@ -44,7 +45,7 @@ class Elementwise(Task):
         shape = (len(self._labels), *network.output_shape(self.data)[1:])
         notes = self._read_masks(shape, loss) if len(shape) > 3 else []
         loss = loss or self._choose_loss(shape)
-        if type(loss) is losses.CrossEntropy and self._has_void(shape):
+        if isinstance(loss, losses.NLL) and loss.ignore_index == IGNORED and self._has_void(shape):
             loss = replace(loss, ignore_index=_WHITE)
             notes.append(f"pixels with the label {_WHITE} do not count")
         model = network.model
@@ -72,12 +73,12 @@ class Elementwise(Task):
         labels = self._labels
         if not isinstance(loss, losses.NLL | BINARY_LOSSES | None) or (labels % 1).any():
             return []
-        is_binary = bool(labels.max() == _WHITE and np.isin(labels, (0, _WHITE)).all())
+        is_binary = set(np.unique(labels)) == {0, _WHITE} and getattr(loss, "ignore_index", None) != _WHITE
         has_channel = labels.shape == (shape[0], 1, *shape[2:]) != shape and not self._may_be_yes_or_no(loss, is_binary)
         for part in filter(None, (self.data.samples, self.data.held_out_samples)):
             assert part.labels is not None
             masks = part.labels[:, 0] if has_channel else part.labels
-            part.labels = (masks == _WHITE).astype(np.uint8) if is_binary else masks
+            part.labels = (masks > 0).astype(np.uint8) if is_binary else masks
         return [f"the masks are black and white, so {_WHITE} counts as 1"] if is_binary else []
 
     def _may_be_yes_or_no(self, loss: losses.Loss | None, is_binary: bool) -> bool:
