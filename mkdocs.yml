@@ -27,6 +27,7 @@ nav:
   - Tutorials: [tutorials/images.md, tutorials/language.md, tutorials/new-gpu.md]
   - Guides:
       - command-line.md
+      - checkpoints.md
       - tasks.md
       - data.md
       - running.md

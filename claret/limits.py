@@ -8,7 +8,7 @@ from pathlib import Path
 from claret.errors import InputError
 
 
-def _memory() -> int:
+def machine_memory() -> int:
     """What the machine, the container and the process's own limit allow."""
     sizes = [2**40]
     with contextlib.suppress(AttributeError, ValueError, OSError):
@@ -29,7 +29,7 @@ def _setting(name: str, default: int) -> int:
     return int(text)
 
 
-max_tensor_bytes = _setting("max_tensor_bytes", _memory())
+max_tensor_bytes = _setting("max_tensor_bytes", machine_memory())
 max_nodes = _setting("max_nodes", 500_000)  # with functions inlined and loops unrolled
 max_nesting = _setting("max_nesting", 32)  # of subgraphs and function calls
 max_loop_trips = _setting("max_loop_trips", 10_000)

@@ -21,6 +21,7 @@ from claret.session.tasks.advice import Outcome
 from claret.session.tasks.job_data import JobData
 from claret.session.tasks.kinds.table import choose_task
 from claret.session.tasks.kinds.task import Task, Training
+from claret.session.tasks.memory import advising_on_memory, check_fits
 from claret.session.tasks.options import LOSSES, OPTIMIZERS, TrainOptions, as_list
 from claret.session.tasks.pipelines.network import Network
 from claret.session.tasks.pipelines.opening import is_text_job, open_text_model
@@ -107,7 +108,8 @@ class Job:
         pipeline.close()
         trainer, choice = self._open_trainer(task, training, checkpoint)
         del checkpoint
-        with trainer:
+        with trainer, advising_on_memory():
+            check_fits(trainer)
             counts = f"{len(training.data):,} samples, {len(training.held_out or ()):,} held out"
             self._say(f"training {len(trainer.trainable)} weight tensors on {trainer.device or 'numpy'}: {counts}")
             watch = StepWatch()

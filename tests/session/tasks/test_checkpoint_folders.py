@@ -130,3 +130,12 @@ def test_an_image_model_is_saved_with_its_labels_and_preparation(command, tmp_pa
     for model in "tuned", "tuned.onnx":
         lines = command(f"run {model} --input photos")[1]
         assert all(f"{colour}/a.png: {colour}" in lines.replace("\\", "/") for colour in ("red", "green", "blue"))
+
+
+def test_a_job_that_cannot_fit_is_refused_before_its_first_step(tmp_path, monkeypatch):
+    write_checkpoint(tmp_path / "base")
+    monkeypatch.setattr(claret.limits, "machine_memory", lambda: 100_000)
+    with pytest.raises(claret.DeviceError, match=r"at least 0\.179 MB.* has 0\.1 MB.*--lora all-linear needs"):
+        claret.train("base", CHATS, trainable="*", progress=False)
+    assert not (tmp_path / "tuned").exists()
+    claret.train("base", CHATS, lora="all-linear", epochs=1, progress=False)

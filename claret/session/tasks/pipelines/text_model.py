@@ -24,6 +24,7 @@ from claret.runtime.model.transforms.lora import to_peft
 from claret.runtime.model.transforms.lora.loading import updates_for, with_adapter, without_adapters
 from claret.runtime.model.transforms.lora.merging import merge
 from claret.session.core.session import Session
+from claret.session.tasks.memory import check_fits
 from claret.session.tasks.options import TrainOptions, as_list
 from claret.session.tasks.pipelines import checkpoint_folder
 from claret.session.tasks.pipelines.origin import family_of, origin_of
@@ -231,9 +232,10 @@ class TextModel(Pipeline):
     def _open(self, *models: tuple[Model, dict[str, str] | None]) -> None:
         """Open a session on each model, with its state."""
         with ExitStack() as opened:
-            self._sessions = [
-                opened.enter_context(Session(model, state=state, **self._options)) for model, state in models
-            ]
+            sessions = [opened.enter_context(Session(model, state=state, **self._options)) for model, state in models]
+            for session in sessions:
+                check_fits(session)
+            self._sessions = sessions
             opened.pop_all()
         self._served = self._model
 

@@ -1,0 +1,62 @@
+"""Says before a job starts that it cannot fit in the device's memory, and what would make it fit."""
+
+import contextlib
+import math
+from collections.abc import Iterator
+
+from claret import limits
+from claret.errors import DeviceError
+from claret.geometry import FLOAT32
+from claret.session.core.session import Session
+from claret.session.training.session import TrainSession
+
+_BYTES_PER_WEIGHT = {"int8": 34 / 32, "int4": 18 / 32}  # with their blocks' scales
+_SMALLER_STEPS = "--batch-size 1 with --accumulate, --recompute, a lower --max-length or --image-size"
+
+
+def check_fits(session: Session) -> None:
+    """Count what the session needs whatever its inputs are: its weights, and for those that train, their state."""
+    device = session.device
+    room = device.memory if device else limits.machine_memory()
+    core = session._core
+    counts = {name: math.prod(core.model.weights[name].shape) for name in core.weights.names}
+    slots = core.engine.store.slots
+    held = {name: math.prod(slots[name].shape) * slots[name].dtype.itemsize for name in counts}
+    trainable = set(session.trainable if isinstance(session, TrainSession) else ())
+    copies = 2 + len(session.optimizer.moment_names()) if isinstance(session, TrainSession) else 0  # with the gradient
+    training = sum(counts[name] for name in trainable) * FLOAT32.itemsize * copies
+    # A device that shares the host's memory can read frozen weights from their mapped file.
+    is_copied = bool(device and device.discrete)
+    frozen = sum(size for name, size in held.items() if name not in trainable) if is_copied else 0
+    if training + frozen <= room:
+        return
+
+    remedies = []
+    total = sum(counts.values())
+    lora = "--lora all-linear " if training > frozen else ""
+    sizes = {lora: sum(held.values())} if lora else {}
+    sizes |= {f"{lora}--weights {name}": int(total * size) for name, size in _BYTES_PER_WEIGHT.items()}
+    for options, size in sizes.items():
+        if size < room or not is_copied:
+            remedies.append(f"{options.strip()} needs about {_format(size)}")
+    advice = f"For the weights, {', and '.join(remedies)}" if remedies else "Use a smaller model, or another --device"
+    state = f", {_format(training)} of it for the weights that train, with their gradients and the optimizer's state"
+    raise DeviceError(
+        f"this job needs at least {_format(training + frozen)} of memory{state if training else ''}, "
+        f"but {device or 'the machine'} has {_format(room)}. {advice}"
+    )
+
+
+@contextlib.contextmanager
+def advising_on_memory() -> Iterator[None]:
+    """The activations are known only once a batch is planned. If they do not fit, name the options that shrink them."""
+    try:
+        yield
+    except DeviceError as error:
+        if "is out of memory" not in str(error):
+            raise
+        raise DeviceError(f"{error}: {_SMALLER_STEPS}; or --lora all-linear and --weights int4") from error
+
+
+def _format(size: int) -> str:
+    return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.3g} MB"
