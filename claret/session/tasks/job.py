@@ -22,7 +22,7 @@ from claret.session.tasks.job_data import JobData
 from claret.session.tasks.kinds.table import choose_task
 from claret.session.tasks.kinds.task import Task, Training
 from claret.session.tasks.memory import advising_on_memory, check_fits
-from claret.session.tasks.options import LOSSES, OPTIMIZERS, TrainOptions, as_list
+from claret.session.tasks.options import OPTIMIZERS, TrainOptions, as_list
 from claret.session.tasks.pipelines.network import Network
 from claret.session.tasks.pipelines.opening import is_text_job, open_text_model
 from claret.session.tasks.pipelines.pipeline import Pipeline
@@ -82,7 +82,7 @@ class Job:
         self._model = model
         self._data = data
         comm = options.comm or (None if isinstance(model, Pipeline) else _find_communicator())
-        loss = getattr(losses, LOSSES[options.loss])() if isinstance(options.loss, str) else options.loss
+        loss = losses.losses_by_name()[options.loss]() if isinstance(options.loss, str) else options.loss
         if loss is not None and not isinstance(loss, losses.Loss):
             raise InputError(f"loss must be a name or an object from claret.losses, but is {loss!r}")
         self.options = replace(options, comm=comm, loss=loss, seed=options.seed or 0)
@@ -163,6 +163,7 @@ class Job:
         task = choose_task(pipeline, JobData(self._data, pipeline.model, options, confirm=self._confirm))
         defaults = {**pipeline.DEFAULTS, **task.DEFAULTS, "output": None}
         self.options = options.with_defaults(defaults | ({} if options.callbacks is None else {"schedule": "constant"}))
+        task.options = task.data.options = self.options
         return task
 
     def _check_files(self, options: TrainOptions, model: Model) -> None:
@@ -316,7 +317,7 @@ def _make_lora(options: TrainOptions) -> LoRA | None:
 def _classes_of(samples: Dataset, loss: losses.Loss) -> Array:
     assert samples.labels is not None
     labels = samples.labels[samples.rows]
-    if not isinstance(loss, losses.NLL):
+    if loss.predicts != "class":
         return np.asarray(labels > 0.5)
     is_one_hot = labels.ndim > 1 and labels.shape[1] > 1 and np.allclose(labels.sum(1), 1, atol=1e-2)
     return np.asarray(labels.argmax(1)) if is_one_hot else labels

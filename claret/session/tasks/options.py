@@ -19,12 +19,7 @@ if TYPE_CHECKING:
     from claret.session.training.losses.standard import Loss
     from claret.session.training.optimizers.standard import Optimizer
 
-# By their names on the command line: the classes of claret.losses and claret.optim.
-LOSSES = {
-    "cross-entropy": "CrossEntropy", "nll": "NLL", "binary-cross-entropy": "BinaryCrossEntropy",
-    "bce-with-logits": "BCEWithLogits", "mse": "MSE", "l1": "L1", "smooth-l1": "SmoothL1", "contrastive": "Contrastive",
-}  # fmt: skip
-OPTIMIZERS = {"sgd": "SGD", "adam": "Adam", "adamw": "AdamW"}
+OPTIMIZERS = {"sgd": "SGD", "adam": "Adam", "adamw": "AdamW"}  # the classes of claret.optim
 _SCHEDULES = "constant", "cosine", "linear"
 
 _File = str | os.PathLike[str] | None
@@ -93,7 +88,7 @@ class TrainOptions(DataOptions):
     replace_head: bool | None = _option(bool, "Give the model a new last layer for these labels. Default: ask.")
     scale: bool | None = _option(bool, "Standardize columns and targets inside the model. Default: raw ones.")
 
-    loss: "str | Loss | None" = _option(str, "Default: what the labels call for.", choices=list(LOSSES))
+    loss: "str | Loss | None" = _option(str, "Such as cross-entropy, bce-with-logits or mse. Default: by the labels.")
     optimizer: "str | Optimizer | None" = _option(str, "Default: adam; for text, adamw.", choices=list(OPTIMIZERS))
     lr: float | None = _option(float, "The learning rate. Default: 0.001, or less for networks that need it.")
     momentum: float | None = _option(float, "For sgd.")
@@ -139,6 +134,10 @@ class TrainOptions(DataOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if isinstance(self.loss, str):
+            from claret.session.training.losses.standard import losses_by_name
+
+            self.loss = check_choice("loss", self.loss, list(losses_by_name()))
         check_real("validation_share", self.validation_share, at_most=0.9)
         if self.momentum is not None and self.optimizer != "sgd":
             raise InputError("--momentum is for --optimizer sgd")

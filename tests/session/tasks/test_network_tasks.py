@@ -3,6 +3,7 @@
 import csv
 import json
 from pathlib import Path
+from typing import ClassVar
 
 import numpy as np
 import onnx
@@ -14,6 +15,7 @@ import claret
 from claret import nn
 from claret.session.tasks.kinds import table
 from claret.session.tasks.kinds.elementwise import Elementwise
+from claret.session.tasks.kinds.prediction import Prediction
 from tests.support.models import model, normal, serve
 
 X = normal(200, 4)
@@ -353,3 +355,33 @@ def test_masks_as_image_files_hold_them(form):
     scores = served(x)
     assert scores.shape[1] == channels
     assert np.mean((scores.argmax(1) if channels > 1 else scores[:, 0] > 0) == want) > 0.85
+
+
+def test_a_loss_that_predicts_numbers_gets_their_metric_and_scaling(tmp_path):
+    class Squares(claret.losses.Loss):
+        predicts = "number"
+
+        def terms(self, output, labels):
+            return claret.losses.Terms(claret.nn.sum((output - labels) ** 2), output.size)
+
+    x = claret.nn.Input("x", (None, 2))
+    network = claret.nn.build(x, claret.nn.Dense(1)(x))
+    columns = np.random.default_rng(0).normal(size=(40, 2)).astype(np.float32)
+    np.savez(data := tmp_path / "prices.npz", x=columns, labels=5000 + 100 * columns[:, 0])
+    options = {"output": tmp_path / "tuned.onnx", "epochs": 1, "device": "cpu", "progress": False}
+    own, usual = (claret.train(network, data, loss=loss, **options) for loss in (Squares(), "MSE"))
+    assert own["mae"] == pytest.approx(usual["mae"])
+    assert own["mae"][0] < 500
+
+
+def test_a_task_prepares_with_its_own_defaults(tmp_path, monkeypatch):
+    class Probe(Prediction):
+        DEFAULTS: ClassVar = {"batch_size": 7}
+
+        def prepare(self, loss):
+            raise claret.InputError(f"batches of {self.options.batch_size}")
+
+    monkeypatch.setattr(table, "TASKS", [Probe])
+    x = claret.nn.Input("x", (None, 2))
+    with pytest.raises(claret.InputError, match="batches of 7"):
+        claret.train(claret.nn.build(x, claret.nn.Dense(1)(x)), "unread.npz", output=tmp_path / "tuned.onnx")

@@ -7,7 +7,6 @@ import numpy as np
 from claret.geometry import Array, Shape
 from claret.session.tasks.kinds.task import Answers, Task, Training
 from claret.session.tasks.labels.choice import confirm_new_head
-from claret.session.tasks.labels.problem_types import BINARY_LOSSES
 from claret.session.tasks.labels.reading import IGNORED
 from claret.session.tasks.pipelines.network import Network
 from claret.session.training.losses import standard as losses
@@ -18,7 +17,7 @@ _WHITE = 255  # in a mask, the object if there is only one, and else the pixels 
 
 
 class Elementwise(Task):
-    """This task also takes any custom loss, and gives the plain outputs of a network that states no head."""
+    """This task also takes a loss without `predicts`, and gives the plain outputs of a network that states no head."""
 
     pipeline: Network
 
@@ -30,13 +29,15 @@ class Elementwise(Task):
             return not (network.config or self.data.samples.names) or not network.head(self.data).size
         labels = self._labels
         loss = self.options.loss
+        assert not isinstance(loss, str)
         shape = network.output_shape(self.data)
         if labels.dtype.kind == "U":
             return False
-        if loss and not isinstance(loss, losses.NLL | losses.MSE | losses.L1 | losses.SmoothL1 | BINARY_LOSSES):
+        if loss and not loss.predicts:
             return True
         if network.head(self.data).size:
-            are_weights = isinstance(loss, losses.NLL) and labels.shape[1:] == shape[1:] and not _sum_to_one(labels)
+            is_on_classes = losses.predicts(loss) == "class"
+            are_weights = is_on_classes and labels.shape[1:] == shape[1:] and not _sum_to_one(labels)
             return are_weights or sum(extent > 1 for extent in labels.shape[1:]) > 1
         return labels.size > len(labels) and not (labels.ndim == 2 and network.gives_features)
 
@@ -54,7 +55,7 @@ class Elementwise(Task):
         problem = f"the labels need {needs} channels, but the model has {has}"
         if needs != has and confirm_new_head(self.data, problem, can_keep=False):
             model, fresh = network.with_channels(has, needs, loss, self.options.seed or 0)
-        metrics = [Accuracy()] if isinstance(loss, losses.NLL | BINARY_LOSSES) else []
+        metrics = [Accuracy()] if loss.predicts in ("class", "binary") else []
         model = model.with_metadata(self.data.samples.metadata)
         return Training(
             model, self.data.samples, self.data.held_out_samples, network.on_output(loss), metrics, fresh, notes
@@ -71,7 +72,7 @@ class Elementwise(Task):
     def _read_masks(self, shape: Shape, loss: losses.Loss | None) -> list[str]:
         """Turn masks as image files hold them, in black and white or with one channel, into class numbers."""
         labels = self._labels
-        if not isinstance(loss, losses.NLL | BINARY_LOSSES | None) or (labels % 1).any():
+        if (loss and loss.predicts not in ("class", "binary")) or (labels % 1).any():
             return []
         is_binary = set(np.unique(labels)) == {0, _WHITE} and getattr(loss, "ignore_index", None) != _WHITE
         has_channel = labels.shape == (shape[0], 1, *shape[2:]) != shape and not self._may_be_yes_or_no(loss, is_binary)
@@ -84,7 +85,7 @@ class Elementwise(Task):
     def _may_be_yes_or_no(self, loss: losses.Loss | None, is_binary: bool) -> bool:
         """Whether a new layer may have one channel for these masks."""
         is_open = not loss and self.options.replace_head and (is_binary or self._labels.max() <= 1)
-        return bool(is_open) or isinstance(loss, BINARY_LOSSES)
+        return bool(is_open) or losses.predicts(loss) == "binary"
 
     def _has_void(self, shape: Shape) -> bool:
         labels = self._labels
@@ -104,8 +105,8 @@ class Elementwise(Task):
         """Those of the model, and those that the labels need. Both are 0 where the shapes do not tell."""
         labels = self._labels
         is_replaced = self.options.replace_head
-        if (axis := _class_axis(shape, labels.shape)) is not None and isinstance(loss, losses.NLL):
-            count = int(np.nan_to_num(labels)[labels != loss.ignore_index].max(initial=1)) + 1
+        if (axis := _class_axis(shape, labels.shape)) is not None and loss.predicts == "class":
+            count = int(np.nan_to_num(labels)[labels != getattr(loss, "ignore_index", IGNORED)].max(initial=1)) + 1
             return shape[axis], count if is_replaced else max(count, shape[axis])
         if axis is not None and is_replaced:
             return shape[axis], 1

@@ -10,7 +10,6 @@ from claret.geometry import Array
 from claret.session.data.classes import class_key, is_number, order_classes, pad_classes
 from claret.session.tasks.job_data import JobData
 from claret.session.tasks.labels.problem_types import (
-    BINARY_LOSSES,
     Classification,
     Head,
     MultiLabel,
@@ -134,11 +133,11 @@ def _describe_mismatch(wanted: ProblemType, head: Head) -> str:
 def _kind_for_loss(loss: losses.Loss | None, labels: Labels) -> type[ProblemType] | None:
     if not labels.are_arrays and (type(loss) is losses.NLL or isinstance(loss, losses.BinaryCrossEntropy)):
         raise InputError(f"a head gives logits, which {type(loss).__name__} cannot take; use {_choices(*_MEANINGS)}")
-    if isinstance(loss, losses.NLL):
+    if losses.predicts(loss) == "class":
         return SingleLabel
-    if isinstance(loss, losses.MSE | losses.L1 | losses.SmoothL1):
+    if losses.predicts(loss) == "number":
         return Regression
-    if isinstance(loss, BINARY_LOSSES):
+    if losses.predicts(loss) == "binary":
         if labels.are_arrays and _are_two_names(labels):
             return SingleLabel
         is_one_number = labels.table is not None and not labels.are_lists and labels.are_indices == labels.are_arrays

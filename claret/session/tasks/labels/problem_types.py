@@ -20,8 +20,6 @@ from claret.session.training.losses import standard as losses
 from claret.session.training.metrics import per_sample as metrics
 from claret.session.training.metrics.whole_set import F1, softmax
 
-BINARY_LOSSES = losses.BCEWithLogits | losses.BinaryCrossEntropy
-
 _sigmoid = np.errstate(over="ignore")(sigmoid)
 _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {"Identity": np.asarray, "Sigmoid": _sigmoid, "Tanh": np.tanh}
 _NO_CLASS = "no class, since its scores are NaN or infinite; check its input"
@@ -135,11 +133,11 @@ class SingleLabel(Classification):
     def for_labels(cls, labels: Labels, loss: losses.Loss | None) -> Self:
         is_table = labels.table is not None and labels.table.shape[1] > 1
         names = labels.output_names() if is_table else labels.classes()
-        if isinstance(loss, BINARY_LOSSES):
+        if losses.predicts(loss) == "binary":
             names = class_names(labels.singles())
         if len(names) < 2:
             raise InputError(f"the data has only the class {names[0]!r}, but a classifier needs two")
-        return cls(names, isinstance(loss, BINARY_LOSSES), is_new=True)
+        return cls(names, losses.predicts(loss) == "binary", is_new=True)
 
     def targets(self, labels: Labels) -> Array:
         table = labels.table_for(self.names)
@@ -243,7 +241,7 @@ class Regression(ProblemType):
     def continued_on(self, labels: Labels, loss: losses.Loss | None) -> Self:
         """A logit stays one, unless the labels are no probabilities or the loss is for plain numbers."""
         targets = self.targets(labels)
-        if isinstance(loss, BINARY_LOSSES):
+        if losses.predicts(loss) == "binary":
             if not are_probabilities(targets):
                 raise InputError(
                     f"{labels} run from {targets.min():g} to {targets.max():g}, but this loss needs 0 to 1"

@@ -34,7 +34,7 @@ from claret.session.nn.tensor import Tensor
 from claret.session.nn.transfer import attach
 from claret.session.serving import batching
 from claret.session.tasks.job_data import JobData
-from claret.session.tasks.labels.problem_types import BINARY_LOSSES, Head, ProblemType, SingleLabel
+from claret.session.tasks.labels.problem_types import Head, ProblemType, SingleLabel
 from claret.session.tasks.labels.reading import ArrayLabels, Labels
 from claret.session.tasks.options import TrainOptions
 from claret.session.tasks.pipelines import checkpoint_folder, scaling
@@ -223,8 +223,8 @@ class Network(Predictor):
         editor = Editor(model)
         removed = [op for op in editor.ops if set(op.inputs) & set(scaling.OUTPUT_WEIGHTS)]
         if ending := _find_ending(editor.model, self._output.name):
-            suited = BINARY_LOSSES if ending.op_type == "Sigmoid" else losses.NLL
-            if not isinstance(loss, suited):
+            suited = "binary" if ending.op_type == "Sigmoid" else "class"
+            if losses.predicts(loss) != suited:
                 removed.append(ending)
         for op in removed:
             editor.replace(op, "Identity", op.inputs[:1])

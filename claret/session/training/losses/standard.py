@@ -1,10 +1,11 @@
 """The base of all losses, and the usual ones. They are written in `nn`, and join the model's graph on its device."""
 
 import math
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field, replace
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -20,6 +21,8 @@ from claret.session.nn.tensor import Tensor, constant
 from claret.session.nn.tracing import reject
 from claret.session.training.losses.labels import Convention, class_axis, fitting_axes, same_but_for_ones
 from claret.session.training.losses.output_axes import likely_class_axis
+
+Predicted = Literal["class", "binary", "number"] | None
 
 
 @dataclass(frozen=True)
@@ -53,6 +56,8 @@ class Loss:
     """The base of all losses. One may be called on `nn` tensors, inside another loss.
 
     For a loss of your own, write `terms` with `claret.nn`, or `batch_terms` if it needs more than one output.
+    Its class may set `predicts` to "class", "binary" or "number". `claret.train` then chooses the head, the metrics and
+    the scaling as it does for `CrossEntropy`, `BCEWithLogits` or `MSE`.
 
     Args:
         reduction: "mean" or "sum".
@@ -64,6 +69,8 @@ class Loss:
         ...         return losses.Terms(nn.sum(nn.relu(1 - output * labels)), output.size)
         >>> loss = claret.TrainSession("model.onnx", Hinge()).step(x, np.eye(3)[labels] * 2 - 1)
     """
+
+    predicts: ClassVar[Predicted] = None
 
     _: KW_ONLY
     reduction: Literal["mean", "sum"] = "mean"
@@ -125,6 +132,8 @@ def value_of(terms: Terms, reduction: str) -> Tensor:
 @dataclass(frozen=True, eq=False)
 class _Pointwise(Loss, ABC):
     """A loss with one label for each element of the output."""
+
+    predicts: ClassVar[Predicted] = "number"
 
     def terms(self, output: Tensor, labels: Tensor) -> Terms:
         if not same_but_for_ones(output.shape, labels.shape):
@@ -195,6 +204,8 @@ class BinaryCrossEntropy(_Pointwise):
         >>> loss = losses.BinaryCrossEntropy(reduction="sum")
     """
 
+    predicts = "binary"
+
     weight: ArrayLike | None = None
 
     def _each(self, output: Tensor, targets: Tensor) -> Tensor:
@@ -222,6 +233,8 @@ class BCEWithLogits(_Pointwise):
         >>> loss = claret.TrainSession("model.onnx", losses.BCEWithLogits()).step(x, np.eye(3)[labels])
     """
 
+    predicts = "binary"
+
     weight: ArrayLike | None = None
     pos_weight: ArrayLike | None = field(default=None, kw_only=True)
 
@@ -248,6 +261,8 @@ class NLL(Loss):
     Example:
         >>> loss = losses.NLL(weight=[1.0, 2.0, 0.5])
     """
+
+    predicts = "class"
 
     weight: ArrayLike | None = None
     _: KW_ONLY
@@ -357,6 +372,19 @@ class Contrastive(Loss):
         logarithms = nn.log_softmax(directions[:count] @ directions[count:].T * check_real("scale", self.scale))
         is_pair = tracing.positions(logarithms, 0) == tracing.positions(logarithms, 1)
         return Terms(-nn.sum(nn.where(is_pair, logarithms, 0)), count)
+
+
+def losses_by_name() -> dict[str, type[Loss]]:
+    """This file's losses by their names for `--loss`, such as "bce-with-logits"."""
+    return {
+        re.sub("(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "-", name).lower(): kind
+        for name, kind in globals().items()
+        if isinstance(kind, type) and issubclass(kind, Loss) and kind is not Loss and not name.startswith("_")
+    }
+
+
+def predicts(loss: Loss | None) -> Predicted:
+    return None if loss is None else loss.predicts
 
 
 def _check_probabilities(values: Tensor, problem: str) -> None:
