@@ -104,6 +104,13 @@ def two_stages(matrices, addends, initial, sequence):
     return loop.run()[:2]
 
 
+def running_sum(x):
+    loop = ir.Loop()
+    total = loop.carry(ir.select(x, 0, 0))
+    following = ir.tanh(total) + ir.gather(x, loop.trip, 0)
+    return loop.run(x.shape[0], [following], [following * total])
+
+
 def loop_shapes(steps, batch, size):
     return [(2, size, 3 * size), (steps, batch, 2, 3 * size), (batch, 2, size), (steps, batch, 1, size)]
 
@@ -377,6 +384,7 @@ CASES = [
     Case("concat-in-place", nested_concats, [[(2, 4, 3, 5), (7, 5, 1, 1)], [(1, 1, 2, 5), (7, 5, 1, 1)]], -1, 1),
     Case("matmul-recurrent", recurrence, [[(3, 21), (21, 21)], [(1, 21), (21, 21)]], -0.5, 0.5),
     Case("recurrence", two_stages, [loop_shapes(*x) for x in [(4, 3, 5), (2, 0, 5), (3, 37, 5), (3, 1, 133)]], -1, 1),
+    Case("loop", running_sum, [[(4, 19)], [(2, 0)]]),
     Case("conv-transposed", transposed_conv, [[(2, 6, 3, 5), (6, 5, 4, 3)], [(0, 6, 3, 5), (6, 5, 4, 3)]]),
     # Attention: ragged blocks, shared heads, biases and windows, and queries that see nothing
     Case("attention", attend, [[(2, 2, 37, 19), (2, 2, 70, 19), (2, 2, 70, 5)], [(0, 2, 3, 4)] * 3], -1, 1),

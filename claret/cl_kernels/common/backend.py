@@ -9,7 +9,7 @@ from claret.cl_kernels.backend import Backend, FusedOp, Recorder, Tensor
 from claret.cl_kernels.codegen.body import Body
 from claret.cl_kernels.codegen.view import View
 from claret.cl_kernels.common import convolution, custom, gemm, maps, reductions, sort, windows
-from claret.geometry import FLOAT32, Axes, Shape, Window, channels_last, filters_last
+from claret.geometry import FLOAT32, Axes, OperandType, Shape, Window, channels_last, filters_last
 
 Launchers = Mapping[str, Callable[..., None]]  # by the primitive's name
 
@@ -48,6 +48,9 @@ class CommonBackend(Backend):
             return f"the OpenCL kernels slide over at most {windows.MAX_SPATIAL_RANK} axes"
         return ""
 
+    def has_fused_kernel(self, op: str, operands: Sequence[Tensor], precision: OperandType = "float32") -> bool:
+        return op == "loop"
+
     def image_order(self, rank: int) -> Axes:
         return channels_last(rank)
 
@@ -69,7 +72,9 @@ class CommonBackend(Backend):
         operands: Sequence[View],
         attrs: Mapping[str, Any],
     ) -> None:
-        if op in self.multi_result_ops:
+        if op == "loop":  # the compiler knows its body
+            attrs["launch"](recorder, results, operands)
+        elif op in self.multi_result_ops:
             self.multi_result_ops[op](recorder, results, operands, attrs)
         else:
             self.opaque_ops[op](recorder, results[0], *operands, **attrs)

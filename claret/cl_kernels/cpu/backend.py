@@ -59,9 +59,11 @@ class CpuBackend(CommonBackend):
         return tiles.for_columns(self, cols).vectors * self.vector_width
 
     def has_fused_kernel(self, op: str, operands: Sequence[Tensor], precision: OperandType = "float32") -> bool:
+        if op not in self.multi_result_ops:
+            return super().has_fused_kernel(op, operands, precision)
         if op == "recurrence":
             return operands[0].dtype == FLOAT32
-        return op in self.multi_result_ops and attention.suits(operands)
+        return attention.suits(operands)
 
     def can_fuse(self, producer: FusedOp, consumer: FusedOp) -> bool:
         return separable.can_fuse(producer, consumer)

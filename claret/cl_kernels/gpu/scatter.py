@@ -1,10 +1,8 @@
 """Scatter on a GPU: each work-item owns one element, and finds its updates among the sorted indices."""
 
-import numpy as np
-
 from claret.cl_kernels.backend import Recorder
-from claret.cl_kernels.codegen.body import Apply, Body, Scalar, Store, load
-from claret.cl_kernels.codegen.view import View
+from claret.cl_kernels.codegen.body import Apply, Body, Store, load
+from claret.cl_kernels.codegen.view import Storage, View
 from claret.cl_kernels.common import maps, scatter, sort
 from claret.geometry import INT32, Combine
 
@@ -27,7 +25,8 @@ def launch(
 def _sorted_rows(recorder: Recorder, indices: View, size: int) -> tuple[View, View]:
     """The row that each entry names, and the entries in the order of their rows."""
     rows, order = View.fresh(indices.shape, INT32), View.fresh((indices.size,), INT32)
-    clamped = Apply(INT32, _CLAMPED_INDEX, operands=(load(indices), Scalar(INT32, np.int32(size))))
+    limit = View.over(Storage.of_sizes([size]), ()).broadcast(indices.shape)
+    clamped = Apply(INT32, _CLAMPED_INDEX, operands=(load(indices), load(limit)))
     maps.elementwise(recorder, Body((Store(clamped, rows),)), rows.shape)
     sort.argsort(recorder, order, View.over(rows.storage, order.shape), descending=False)
     return rows, order

@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 
 from claret.cl_kernels.backend import Backend
 from claret.errors import InputError
+from claret.runtime.compiler import loops
 from claret.runtime.compiler.passes import (
     attention,
     attention_blocks,
@@ -65,6 +66,7 @@ PASSES = [
     Pass("recognize", "composites", lambda g, _: composites.recognize(g)),
     Pass("recognize", "attention", lambda g, _: attention.recognize(g)),
     Pass("differentiate", "autodiff", lambda g, _: autodiff.differentiate(g)),
+    Pass("simplify", "loop_bodies", lambda g, c: loops.compile_bodies(g, c.policy, _simplify_body, c.placements)),
     Pass("simplify", "attention_blocks", lambda g, c: attention_blocks.in_blocks(g, c.policy)),
     Pass("simplify", "expand", lambda g, c: simplify.expand(g, c.policy)),
     Pass("simplify", "fold", lambda g, _: simplify.fold(g)),
@@ -114,6 +116,10 @@ def schedule_graph(graph: Graph, backend: Backend, state: ResidentState) -> tupl
 def print_if_wanted(plan: Plan) -> None:
     if "plan" in _names_to_print():
         print(f"# plan\n{plan}\n", file=sys.stderr)
+
+
+def _simplify_body(body: Graph, policy: Policy) -> Graph:
+    return _run(body, Compilation(policy), "recognize", "simplify")
 
 
 def _run(graph: Graph, compilation: Compilation, *stages: Stage) -> Graph:

@@ -8,6 +8,7 @@ from claret.geometry import OBJECT, Array, DType, Shape
 from claret.runtime.ir.node import Kind, Node, Primitive
 
 HOST_CALL = Primitive("host_call", Kind.HOST, lambda *arrays, function, **_: function(*arrays))
+UNBOX = Primitive("unbox", Kind.HOST, lambda held, position, reason: held.item()[position])
 UPLOAD = Primitive("upload", Kind.TRANSFER)
 DOWNLOAD = Primitive("download", Kind.TRANSFER)
 
@@ -35,10 +36,12 @@ def host_results(
     """The results of a host function whose shapes depend on its data. `value` reads a node during the trace."""
     call = host_call(lambda *arrays: box(function(*arrays)), inputs, (), OBJECT, reason)
     described = host_call(lambda held: box(tuple((x.shape, x.dtype) for x in held.item())), [call], (), OBJECT, reason)
-    return [
-        host_call(lambda held, at=at: held.item()[at], [call], shape, dtype, reason)
-        for at, (shape, dtype) in enumerate(value(described).item())
-    ]
+    return [unbox(call, at, shape, dtype) for at, (shape, dtype) in enumerate(value(described).item())]
+
+
+def unbox(call: Node, position: int, shape: Shape, dtype: DType) -> Node:
+    """One of the arrays that a host op has put in a box."""
+    return Node(UNBOX, (call,), shape, dtype, {"position": position, "reason": call.attrs["reason"]})
 
 
 def box(item: object) -> Array:

@@ -10,7 +10,7 @@ from typing import Any
 from claret.cells import READS, Operands, Operation, Results, Stage, writers
 from claret.cpu_kernels import recurrence as kernels
 from claret.geometry import BOOL, OBJECT, Array, DType
-from claret.runtime.ir.host import box
+from claret.runtime.ir.host import box, unbox
 from claret.runtime.ir.leaves import CONSTANT, placeholder
 from claret.runtime.ir.matmuls import matmul, transpose
 from claret.runtime.ir.node import BUILDERS, PRIMITIVES, Kind, Node, Primitive, in_order, several_results
@@ -213,7 +213,7 @@ def _on_numpy(*inputs: Node, result: int, **attrs: Any) -> Node:
     like = [*every.after, *every.before, *every.sums][result]
     reason = f"the device has no kernel for a recurrence in {like.dtype} of this size"
     run = Node(_RUN, inputs, (), OBJECT, attrs | {"reason": reason})
-    return Node(_RESULT, (run,), like.shape, like.dtype, {"position": result, "reason": reason})
+    return unbox(run, result, like.shape, like.dtype)
 
 
 def _run(*arrays: Array, reason: str, **attrs: Any) -> Array:
@@ -223,4 +223,3 @@ def _run(*arrays: Array, reason: str, **attrs: Any) -> Array:
 
 RECURRENCE = Primitive("recurrence", Kind.OPAQUE, joint_derivative=_derivative, expand=_on_numpy)
 _RUN = Primitive("run_recurrence", Kind.HOST, _run)
-_RESULT = Primitive("recurrence_result", Kind.HOST, lambda results, position, reason: results.item()[position])

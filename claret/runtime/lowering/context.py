@@ -1,12 +1,13 @@
 """What a lowering may ask of the trace that it is part of."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 from claret.geometry import INT32, INT64, Array
 from claret.runtime import ir
-from claret.runtime.ir import Check, Node, Origin
+from claret.runtime.ir import Check, Loop, Node, Origin
 from claret.runtime.ir.evaluate import Probe, evaluate
 from claret.runtime.ir.leaves import INPUT, RUN_COUNT, STATE, StateName, tensor_of_sizes
 from claret.runtime.ir.node import Values, in_order
@@ -27,8 +28,14 @@ def run_count() -> Node:
     return ir.placeholder(RUN_COUNT, (), INT32)
 
 
+class TripsDifferError(Exception):
+    """One trace of a loop's body cannot stand for all its trips."""
+
+
 class Watcher:
     """Sees the tensors of each of the model's nodes, and may put others in their place."""
+
+    follows_each_trip = True  # whether loops must be unrolled for it
 
     def before(self, context: "Context", inputs: list[Value]) -> list[Value]:
         return inputs
@@ -54,6 +61,7 @@ class Context:
     _fixed: dict[Node, bool] = field(default_factory=dict)
     _arithmetic: ShapeArithmetic = field(default_factory=ShapeArithmetic)
     _random_streams: int = 0
+    _open_loops: list[Loop] = field(default_factory=list)
 
     @property
     def node(self) -> Op:
@@ -72,6 +80,7 @@ class Context:
 
     def value(self, node: Node) -> Array:
         """A node's value now. If it can change, the rest of the trace serves only the runs in which it has not."""
+        self._require_invariant(node)
         return evaluate(node, self.probe.read, self._values) if self.is_fixed(node) else self.probe.measure(node)
 
     def number(self, node: Node) -> int:
@@ -121,6 +130,8 @@ class Context:
 
     def trains(self, *nodes: Node) -> bool:
         """Whether this is a training step in which a weight behind these nodes learns."""
+        if self.training:
+            self._require_invariant(*nodes)
         names = (source.attrs["name"] for source in in_order(nodes) if source.op is STATE)
         return self.training is not None and not self.training.trainable.isdisjoint(names)
 
@@ -137,6 +148,29 @@ class Context:
                     earlier[name] = change(earlier[name])
         if fresh:
             self.updates.append(fresh)
+
+    @contextmanager
+    def tracing_once(self, loop: Loop) -> Iterator[list[Check]]:
+        """For the body of a loop, whose checks it gives. Raises TripsDifferError where one trace does not serve."""
+        if any(watcher.follows_each_trip for watcher in self.watchers):
+            raise TripsDifferError
+        outside = self.checks, self.updates, self.effects, self._random_streams, self.op, self.origin
+        self.checks, self.updates, self.effects = [], [], []
+        streams = self._random_streams
+        self._open_loops.append(loop)
+        try:
+            yield self.checks
+            if self.updates or self.effects or self._random_streams != streams:
+                raise TripsDifferError
+        except ir.ShapeError as error:  # the unrolled loop says where
+            raise TripsDifferError from error
+        finally:
+            self._open_loops.pop()
+            self.checks, self.updates, self.effects, self._random_streams, self.op, self.origin = outside
+
+    def _require_invariant(self, *nodes: Node) -> None:
+        if any(loop.varying(nodes) for loop in self._open_loops):
+            raise TripsDifferError
 
     def graph(self, outputs: dict[str, Node], checks: Sequence[Check] = (), **more: Any) -> ir.Graph:
         effects = {f"\0effect{at}": node for at, node in enumerate(self.effects)}

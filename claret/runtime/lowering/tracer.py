@@ -47,6 +47,10 @@ class Tracer:
         self._origin = origin
         self._values: dict[str, Value] = {}
 
+    @property
+    def adapts(self) -> bool:
+        return self._adapt is not None
+
     def run(self, body: Body, given: Mapping[str, Value]) -> list[Value]:
         """Stored tensors that are not given become constants."""
         self._values |= given

@@ -9,6 +9,8 @@ from claret.errors import ModelError
 from claret.geometry import FLOAT16, FLOAT32, FLOAT64
 from claret.runtime import ir
 from claret.runtime.ir.graph import Graph
+from claret.runtime.ir.loop_gradients import loop_gradients
+from claret.runtime.ir.loops import LOOP
 from claret.runtime.ir.matmuls import MATMUL
 from claret.runtime.ir.node import Kind, Node, call_of, in_order
 from claret.runtime.ir.views import PAD
@@ -28,42 +30,57 @@ def differentiate(graph: Graph) -> Graph:
 
 def gradients(result: Node, sources: Sequence[Node]) -> list[Node | None]:
     """The gradient of the sum of `result` by each source, or None where the result does not depend on it."""
-    nodes = in_order([result])
+    return _backpropagate([(result, ir.full(result.shape, 1, result.dtype))], sources)
+
+
+def _backpropagate(seeds: Sequence[tuple[Node, Node]], sources: Sequence[Node]) -> list[Node | None]:
+    """`seeds` pairs some nodes with their gradients."""
+    nodes = in_order(node for node, _ in seeds)
     varying = set(sources)
     calls: dict[Hashable, list[Node]] = defaultdict(list)
     for node in nodes:
-        if node.op.joint_derivative:
+        if node.op.joint_derivative or node.op is LOOP:
             calls[call_of(node)].append(node)
         # A host function's results pass through an object, and must not drop their gradient unnoticed.
         if (node.dtype in _FLOATS or node.dtype.hasobject) and not varying.isdisjoint(node.inputs):
             varying.add(node)
 
-    terms: dict[Node, list[Node]] = defaultdict(list, {result: [ir.full(result.shape, 1, result.dtype)]})
+    terms: dict[Node, list[Node]] = defaultdict(list)
+    for node, gradient in seeds:
+        terms[node].append(gradient)
     totals: dict[Node, Node] = {}
     for node in reversed(nodes):
         if node not in terms or node not in varying:
             continue
         with ir.originating(node.origin):
-            # The readers of one result are younger than all results of its op, so they are done.
-            together = [x for x in calls[call_of(node)] if x in terms] if node.op.joint_derivative else [node]
-            totals |= {x: _sum(terms.pop(x)) for x in together}
-            for source, term in zip(node.inputs, _by_inputs(together, totals), strict=True):
+            if call_of(node) in calls:
+                # The readers of one result are younger than all results of its op, so they are done.
+                arriving = {x: _sum(terms.pop(x)) for x in calls[call_of(node)] if x in terms}
+                totals |= arriving
+                by_inputs = _by_inputs_of_call(node, arriving, varying)
+            else:
+                totals[node] = _sum(terms.pop(node))
+                by_inputs = _by_inputs(node, totals[node])
+            for source, term in zip(node.inputs, by_inputs, strict=True):
                 if term is not None and source in varying:
                     terms[source].append(term)
     return [totals.get(source) for source in sources]
 
 
-def _by_inputs(results: Sequence[Node], totals: Mapping[Node, Node]) -> Sequence[Node | None]:
-    node = results[0]
-    if node.op.joint_derivative is not None:
-        by_position: dict[int, Node] = {}
-        for result in results:
-            at = result.attrs["result"]
-            by_position[at] = by_position[at] + totals[result] if at in by_position else totals[result]
-        attrs = {name: value for name, value in node.attrs.items() if name != "result"}
+def _by_inputs_of_call(node: Node, arriving: Mapping[Node, Node], varying: set[Node]) -> Sequence[Node | None]:
+    by_position: dict[int, Node] = {}
+    for result, gradient in arriving.items():
+        at = result.attrs["result"]
+        by_position[at] = by_position[at] + gradient if at in by_position else gradient
+    attrs = {name: value for name, value in node.attrs.items() if name != "result"}
+    if node.op.joint_derivative:
         return node.op.joint_derivative(by_position, *node.inputs, **attrs)
+    return loop_gradients(by_position, node.inputs, [x in varying for x in node.inputs], _backpropagate, **attrs)
+
+
+def _by_inputs(node: Node, gradient: Node) -> Sequence[Node | None]:
     if node.op.derivative is not None:
-        return node.op.derivative(totals[node], node, *node.inputs, **node.attrs)
+        return node.op.derivative(gradient, node, *node.inputs, **node.attrs)
     if node.op.kind in (Kind.LEAF, Kind.ELEMENTWISE):  # steps such as floor are flat almost everywhere
         return [None] * len(node.inputs)
     raise ModelError(f"{node.origin or node.op} has no gradient; freeze the weights that come before it")

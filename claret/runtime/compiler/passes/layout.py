@@ -19,6 +19,7 @@ from claret.runtime.ir.graph import Graph
 from claret.runtime.ir.host import DOWNLOAD, UPLOAD
 from claret.runtime.ir.indexing import GATHER
 from claret.runtime.ir.leaves import COMPUTED, CONSTANT, IOTA, STATE, StateKey, StateName
+from claret.runtime.ir.loops import LOOP
 from claret.runtime.ir.matmuls import MATMUL
 from claret.runtime.ir.node import Kind, Node
 from claret.runtime.ir.quantized import DEQUANTIZE
@@ -50,7 +51,7 @@ def lay_out(graph: Graph, backend: Backend, resident: Mapping[StateName, Axes], 
     preferred = _preferred_orders(nodes, backend, {value: orders[name] for name, value in updated.items()})
     read = {node.attrs["name"]: node for node in nodes if node.op is STATE and node.on_device}
     for name, node in (updated | read).items():
-        layout.states[name] = View.fresh(node.shape, node.dtype, orders[name], name not in graph.volatile)
+        layout.states.setdefault(name, View.fresh(node.shape, node.dtype, orders[name], name not in graph.volatile))
 
     failures = {check.failed for check in graph.checks}
     kept = {graph.outputs[name] for name in graph.resident}
@@ -88,7 +89,7 @@ def _view(node: Node, backend: Backend, layout: Layout, wanted: Axes | None) -> 
         return View.over(Storage(node.dtype, node.size, deferred=node.attrs["deferred"]), node.shape)
     if node.op is IOTA:
         return View.over(Storage(node.dtype, node.size, invariant=True, iota=True), node.shape)
-    if node.op is UPLOAD:
+    if node.op in (UPLOAD, LOOP):
         return View.fresh(node.shape, node.dtype)
     sources = [layout.views[source] for source in node.inputs]
     if node.op.kind is Kind.VIEW:

@@ -1,4 +1,4 @@
-"""If, Loop and Scan. The branch that is taken and each trip are traced in line, so gradients need nothing more."""
+"""If, Loop and Scan. The branch that is taken is traced in line, as is each trip of a loop that does not roll."""
 
 import itertools
 from collections.abc import Sequence
@@ -10,6 +10,7 @@ from claret.runtime import ir
 from claret.runtime.ir import Node
 from claret.runtime.lowering.context import Context
 from claret.runtime.lowering.registry import UnsupportedError, lowers
+from claret.runtime.lowering.rolling import roll
 from claret.runtime.lowering.tracer import Subgraph
 from claret.runtime.lowering.values import Value, tensor
 from claret.runtime.model.tensors import spec_of_type, working_dtype
@@ -27,14 +28,21 @@ def loop(
     carried = list(initial)
     trips = list[Sequence[Value]]()
     still_going = ir.full(going.shape if going else (), 1, BOOL)
-    for trip in itertools.count() if most is None else range(context.number(most)):
+    limit = None if most is None else context.number(most)
+
+    def any_trip(trip: Node, values: Sequence[Node]) -> list[Value]:
+        return body(ir.cast(trip, INT64), still_going, *values)
+
+    if (going is None or context.number(going)) and (results := roll(context, body, limit, initial, any_trip)):
+        return list(results)
+    for trip in itertools.count() if limit is None else range(limit):
         if going is not None and not context.number(going):
             break
         _check_trips(context, trip + 1)
-        condition, *results = body(ir.constant(trip, INT64), still_going, *carried)
+        condition, *values = body(ir.constant(trip, INT64), still_going, *carried)
         going = tensor(condition)
-        carried = results[: len(carried)]
-        trips.append(results[len(carried) :])
+        carried = values[: len(carried)]
+        trips.append(values[len(carried) :])
     return [*carried, *_stack_trips(trips, body, 1 + len(carried))]
 
 
@@ -57,7 +65,7 @@ def scan(
     for at, axis in enumerate(scan_input_axes, states):
         tensors[at] = ir.move_axis(tensors[at], ir.axis_of(axis, tensors[at].ndim), 0)
     _check_trips(context, tensors[-1].shape[0])
-    results = _scan(tensors, body, states, scan_input_directions)
+    results = _scan(context, tensors, body, states, scan_input_directions)
     for at, backwards in enumerate(scan_output_directions, states):
         results[at] = ir.flip(results[at], 0) if backwards else results[at]
     for at, axis in enumerate(scan_output_axes, states):
@@ -70,13 +78,20 @@ def _check_trips(context: Context, count: int) -> None:
         raise ModelError(limits.exceeded("max_loop_trips", f"{context.origin} makes at least {count:,} trips"))
 
 
-def _scan(inputs: list[Node], body: Subgraph, states: int, directions: Sequence[int]) -> list[Node]:
+def _scan(context: Context, inputs: list[Node], body: Subgraph, states: int, directions: Sequence[int]) -> list[Node]:
     carried = inputs[:states]
     scanned = [ir.flip(x, 0) if back else x for x, back in itertools.zip_longest(inputs[states:], directions)]
-    if len(lengths := {x.shape[0] for x in scanned}) != 1:
-        raise ir.ShapeError(f"the scanned inputs must have one length, but have {sorted(lengths)}")
+    lengths = [x.shape[0] for x in scanned]
+    if any(length != lengths[0] for length in lengths):
+        raise ir.ShapeError(f"the scanned inputs must have one length, but have {sorted(set(lengths))}")
+
+    def any_trip(trip: Node, values: Sequence[Node]) -> list[Value]:
+        return [ir.full((), 1, BOOL), *body(*values, *(ir.gather(x, trip, 0) for x in scanned))]
+
+    if rolled := roll(context, body, lengths[0], carried, any_trip):
+        return rolled
     trips: list[Sequence[Value]] = []
-    for trip in range(lengths.pop()):
+    for trip in range(lengths[0]):
         results = body(*carried, *(ir.select(x, 0, trip) for x in scanned))
         carried = list(map(tensor, results[:states]))
         trips.append(results[states:])
@@ -95,7 +110,11 @@ def _scan_each_sample(
     for sample, length in enumerate(context.ints(lengths) if lengths else [longest] * batch):
         rows = [ir.select(x, 0, sample) for x in inputs]
         results = _scan(
-            rows[:states] + [ir.take_range(x, 0, range(length)) for x in rows[states:]], body, states, directions
+            context,
+            rows[:states] + [ir.take_range(x, 0, range(length)) for x in rows[states:]],
+            body,
+            states,
+            directions,
         )
         samples.append(results[:states] + [ir.pad_axis(y, 0, 0, longest - length) for y in results[states:]])
     return [ir.stack(parts, 0) for parts in zip(*samples, strict=True)]

@@ -59,6 +59,7 @@ class Tapper(Watcher):
         self._hooks = hooks
         self._names = hooks.names
         self._scale = scale
+        self.follows_each_trip = bool(self._names)
 
     def after(self, context: Context, inputs: list[Value], outputs: list[Value]) -> list[Value]:
         for at, (name, y) in enumerate(zip(context.node.outputs, outputs, strict=False)):

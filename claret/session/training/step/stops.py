@@ -20,6 +20,8 @@ _LONGEST_SUM = 6  # additions
 
 
 class Stops(Watcher):
+    follows_each_trip = False
+
     def __init__(self, model: Model) -> None:
         self.detached = gradient_stops.find_detached(model)
         self.cancelling: dict[str, None] = {}  # the nodes in which a gradient cancels, maybe for want of a `detach`
