@@ -14,7 +14,10 @@ import numpy as np
 from claret.errors import ClaretError, InputError, NonFiniteError, suggest, warn
 from claret.geometry import Array, ceil_div
 from claret.runtime.model.files import FilePath, check_outputs, check_writable, format_for
+from claret.runtime.model.formats import hub
 from claret.runtime.model.model import Model, ModelSource, load
+from claret.runtime.model.sources import locate, read_pretrained
+from claret.session.architectures.saving import is_pretrained
 from claret.session.data.dataset import Dataset
 from claret.session.data.rows import Data, Row
 from claret.session.tasks.advice import Outcome
@@ -140,7 +143,19 @@ class Job:
             self._say(f"going on with the checkpoint's seed, {seed}")
             self.options.seed = seed
         self.options.loss = checkpoints.session_options(state, {"optimizer": None})["loss"]
+        self._find_source(checkpoint)
         return checkpoint
+
+    def _find_source(self, checkpoint: Model) -> None:
+        """A run goes on with the kind of model that it began with, and is saved with that model's other files."""
+        folder = self._model.model.extras.origin.folder if isinstance(self._model, Pipeline) else None
+        if isinstance(self._model, str | os.PathLike) and is_pretrained(checkpoint):
+            source = read_pretrained(locate(self._model))
+            folder = source.folder if source else None
+        elif isinstance(self._model, str | os.PathLike) and hub.uri_of(self._model):
+            self._model = locate(self._model, prefers_onnx=True)
+        if folder and is_pretrained(checkpoint):
+            checkpoint.extras = replace(checkpoint.extras, origin=replace(checkpoint.extras.origin, folder=folder))
 
     def _open_task(self, checkpoint: Model | None) -> Task:
         model = self._model

@@ -139,3 +139,13 @@ def test_a_job_that_cannot_fit_is_refused_before_its_first_step(tmp_path, monkey
         claret.train("base", CHATS, trainable="*", progress=False)
     assert not (tmp_path / "tuned").exists()
     claret.train("base", CHATS, lora="all-linear", epochs=1, progress=False)
+
+
+def test_a_resumed_job_saves_the_whole_folder(tmp_path):
+    write_checkpoint(tmp_path / "base")
+    options = {"lora": "all-linear", "schedule": "constant", "progress": False}
+    claret.train("base", CHATS, epochs=2, output="whole", **options)
+    claret.train("base", CHATS, epochs=1, output="half", checkpoint="run.claret", **options)
+    claret.train("base", CHATS, epochs=2, output="resumed", resume="run.claret", **options)
+    for file in (tmp_path / "whole").iterdir():
+        assert (tmp_path / "resumed" / file.name).read_bytes() == file.read_bytes()

@@ -96,6 +96,11 @@ class EncoderGraph:
             return with_classes(with_scale(model, None), old, count, seed)
         if architecture := new_head.class_with_head(model, "ForSequenceClassification"):
             return new_head.with_head(model, architecture, count, seed)
+        if self._folder.checkpoint:
+            raise ModelError(
+                f"claret builds no classifier of the family of {self._folder.file}; "
+                "write it with `claret convert MODEL FOLDER --format onnx`, and train that folder"
+            )
         end = next((at for at, module in enumerate(self.modules, 1) if isinstance(module, Pooling)), 0)
         layer = Dense(count, name="classifier")
         model = self._attach(model, self.modules[:end], EMBEDDING, lambda x: {LOGITS: layer(x)}, seed)
