@@ -1,5 +1,6 @@
 """Shapes and sliding windows: the vocabulary that the runtime and both kernel packages share."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
@@ -30,6 +31,7 @@ def ceil_div(dividend: int, divisor: int) -> int:
     return -(-dividend // divisor)
 
 
+@functools.cache
 def identity_of(combine: Combine, dtype: DType) -> float:
     """What combining no values gives."""
     if combine in ("sum", "product"):

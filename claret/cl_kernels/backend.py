@@ -76,6 +76,7 @@ class Batcher:
 
     counters: Storage | None = None  # what joined launches keep from run to run; it starts as zeros
     programs: Sequence[JoinedProgram] = ()  # those of the session's earlier plans, and then this one's too
+    is_saved = False  # whether the plan is kept for later processes, which repays more compiling
 
     def consider(self, launches: Sequence[Launch], state: Iterable[Storage]) -> None:
         """Hears of all launches that a new plan makes on each run, before `join` does."""

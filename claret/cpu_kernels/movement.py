@@ -30,7 +30,8 @@ def concat(*parts: Array, axis: int) -> Array:
 
 
 def gather(x: Array, indices: Array, axis: int) -> Array:
-    return np.take(x, _clamp(indices, x.shape[axis]), axis)
+    wide = indices.astype(np.int64, copy=False)
+    return np.asarray(x.take(np.where(wide < 0, wide + x.shape[axis], wide), axis, mode="clip"))
 
 
 def scatter(updates: Array, indices: Array, axis: int, size: int, combine: Combine) -> Array:
@@ -58,3 +59,7 @@ def append(cache: Array, new: Array, starts: Array, axis: int) -> Array:
     places[axis] = places[axis] + starts
     cache[tuple(places)] = new
     return cache
+
+
+def to_dicts(keys: tuple[object, ...], rows: Array) -> Array:
+    return np.array([dict(zip(keys, row, strict=True)) for row in rows.tolist()], object)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import operator
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -26,6 +27,7 @@ __all__ = [
     "is_symbolic",
     "largest",
     "length",
+    "reader_of",
     "same",
     "slice_range",
     "smallest",
@@ -64,32 +66,44 @@ def is_symbolic(*values: Any) -> bool:
 def _map_sizes(x: Any, change: Callable[[SymInt], Any]) -> Any:
     if isinstance(x, SymInt):
         return change(x)
-    if type(x) is bytes:
-        return x
     if type(x) is tuple:
-        return tuple([part if type(part) is int else _map_sizes(part, change) for part in x])
+        return tuple([part if type(part) in (int, bytes) else _map_sizes(part, change) for part in x])
     if not is_symbolic(x):
         return x
-    parts = [_map_sizes(part, change) for part in _parts(x)]
+    return _with_parts(x, [_map_sizes(part, change) for part in _parts(x)])
+
+
+def _with_parts(x: Any, parts: list[Any]) -> Any:
     if isinstance(x, dict):
         return dict(zip(x, parts, strict=True))
-    return (
-        type(x)(parts)
-        if isinstance(x, tuple | list)
-        else counted_range(*parts)
-        if isinstance(x, SymRange)
-        else type(x)(*parts)
-    )
+    if isinstance(x, tuple | list):
+        return type(x)(parts)
+    return counted_range(*parts) if isinstance(x, SymRange) else type(x)(*parts)
 
 
 def current(x: _T) -> _T:
     """`hint`, for every size in a structure."""
-    if type(x) is not tuple:
-        return _map_sizes(x, hint)  # type: ignore[no-any-return]
-    # The usual case, in every run at a new size.
-    sizes: Any = x
-    parts = [y if type(y) is int else y.env.values[y.number] if type(y) is SymInt else current(y) for y in sizes]
-    return tuple(parts)  # type: ignore[return-value]
+    return _map_sizes(x, hint)  # type: ignore[no-any-return]
+
+
+def reader_of(x: Any) -> Callable[[Sequence[int]], Any]:
+    """`current(x)` as a function of a frozen environment's values, for what is read again at every new size."""
+    if isinstance(x, SymInt):
+        return operator.itemgetter(x.number)
+    if not is_symbolic(x):
+        return lambda _: x
+    parts = _parts(x)
+    if type(x) is tuple and len(x) > 1 and all(isinstance(part, SymInt) for part in x):
+        return operator.itemgetter(*(part.number for part in x))
+    readers = [(at, reader_of(part)) for at, part in enumerate(parts) if is_symbolic(part)]
+
+    def read(values: Sequence[int]) -> Any:
+        now = list(parts)
+        for at, reader in readers:
+            now[at] = reader(values)
+        return tuple(now) if type(x) is tuple else _with_parts(x, now)
+
+    return read
 
 
 def specialize(x: _T) -> _T:
@@ -194,10 +208,10 @@ def table_of(entries: Sequence[int]) -> Deferred:
     places = {number: at for at, number in enumerate(sizes)}
     fixed = np.array([0 if isinstance(x, SymInt) else x for x in entries], np.int32)
     picks = np.array([(at, places[x.number]) for at, x in enumerate(entries) if isinstance(x, SymInt)], np.intp)
-    return Deferred(_filled_table, (fixed.tobytes(), picks.T.tobytes(), *sizes.values()))
+    return Deferred(_filled_table, (fixed.tobytes(), picks.T.tobytes(), tuple(sizes.values())))
 
 
-def _filled_table(fixed: bytes, picks: bytes, *sizes: int) -> NDArray[np.int32]:
+def _filled_table(fixed: bytes, picks: bytes, sizes: tuple[int, ...]) -> NDArray[np.int32]:
     table = np.frombuffer(fixed, np.int32).copy()
     positions, chosen = np.frombuffer(picks, np.intp).reshape(2, -1)
     table[positions] = np.array(sizes, np.int32)[chosen]

@@ -35,12 +35,11 @@ class Guard(NamedTuple):
 Line = Sum | Apply | Guard
 
 
-class SizeProgram(NamedTuple):
-    """All that a ShapeEnv has recorded."""
+class TracedSizes(NamedTuple):
+    """Those that a plan was made at."""
 
-    lines: tuple[Line, ...]
-    sizes: tuple[int, ...]  # those that the plan was made at
-    values: tuple[int, ...]  # of the variables, at those sizes
+    sizes: tuple[int, ...]
+    values: tuple[int, ...]  # of the variables
     steering: tuple[int, ...]  # the variables whose values chose between ways that are all right
 
 

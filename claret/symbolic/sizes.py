@@ -18,7 +18,7 @@ import numpy as np
 
 from claret.symbolic import polynomials
 from claret.symbolic.polynomials import Polynomial, Terms
-from claret.symbolic.programs import Apply, Guard, Line, SizeProgram, Sum, Variable, as_function
+from claret.symbolic.programs import Apply, Guard, Line, Sum, TracedSizes, Variable, as_function
 
 _MOST_RESULTS = 32
 
@@ -34,24 +34,29 @@ class ShapeEnv:
         self.symbols = [SymInt(self, at, {(at,): 1}) for at in range(len(sizes))]
         self._cause = cause
         self._lines = list[Line]()
+        self._read_lines: Callable[[], Sequence[Line]] | None = None
         self._known: dict[Hashable, Any] = {frozenset(x.polynomial.items()): x for x in self.symbols}
         self._results: dict[tuple[int, ...], list[int] | Guard] = {}  # of the latest sizes
 
     @property
-    def guards(self) -> list[Guard]:
-        return [line for line in self._lines if isinstance(line, Guard)]
+    def lines(self) -> tuple[Line, ...]:
+        return tuple(self._read_lines() if self._read_lines else self._lines)
 
-    def freeze(self) -> SizeProgram:
+    @property
+    def guards(self) -> list[Guard]:
+        return [line for line in self.lines if isinstance(line, Guard)]
+
+    def freeze(self) -> None:
         self.is_frozen = True
         self._known.clear()
         self._results[self.sizes] = list(self.values)
-        return SizeProgram(tuple(self._lines), self.sizes, tuple(self.values), tuple(sorted(self.steering)))
+        self.traced = TracedSizes(self.sizes, tuple(self.values), tuple(sorted(self.steering)))
 
-    def restore(self, program: SizeProgram) -> None:
-        """Become the frozen environment that gave this program."""
-        self._lines = list(program.lines)
-        self.sizes = program.sizes
-        self.values = program.values
+    def restore(self, traced: TracedSizes, read_lines: Callable[[], Sequence[Line]]) -> None:
+        """Become the frozen environment that gave these. The lines are read only if other sizes come."""
+        self._read_lines = read_lines
+        self.sizes = traced.sizes
+        self.values = traced.values
         self.freeze()
 
     def resize(self, sizes: tuple[int, ...]) -> Guard | None:
@@ -68,7 +73,7 @@ class ShapeEnv:
 
     @functools.cached_property
     def _function(self) -> Callable[[tuple[int, ...]], list[int] | Guard]:
-        return as_function(self._lines, len(self.sizes))
+        return as_function(self.lines, len(self.sizes))
 
     def arithmetic(self, operation: Callable[[Any, Any], int], a: int, b: int) -> int:
         if (key := (operation, _key(a), _key(b))) not in self._known:

@@ -18,6 +18,7 @@ _MOST_STEPS = 320
 _COUNTER_SPACING = 32  # LINE in persistent.cl
 _ENOUGH_FLOPS = 500_000_000  # for each core; beside these, one more launch costs nothing
 _FEWEST_LAUNCHES = 16
+_FEWEST_SAVED_LAUNCHES = 4
 _FEWEST_WEIGHT_BYTES = 2**17
 
 _Slots = Mapping[Storage, int]
@@ -38,7 +39,8 @@ def _reach(program: JoinedProgram, launches: Sequence[Launch], start: int) -> in
 class PersistentKernels(Batcher):
     """A session's persistent kernels. A plan adds its own if it would leave many launches single, as decoding does.
 
-    Each is compiled whole, and shared with no other network. So small models, which are many, go without.
+    Each is compiled whole, and shared with no other network. So small models, which are many, go without,
+    unless their plans are saved.
     """
 
     def __init__(self, workers: int) -> None:
@@ -50,7 +52,8 @@ class PersistentKernels(Batcher):
         constants = (storage for launch in own for storage in launch.storages if storage.invariant)
         weights = {*state, *(storage for storage in constants if storage.dtype != INT32)}  # tables grow with the batch
         single = sum(all(launch.name not in program.kinds for program in self.programs) for launch in own)
-        if single >= _FEWEST_LAUNCHES and sum(x.nbytes for x in weights) >= _FEWEST_WEIGHT_BYTES:
+        is_large = single >= _FEWEST_LAUNCHES and sum(x.nbytes for x in weights) >= _FEWEST_WEIGHT_BYTES
+        if is_large or (self.is_saved and not self.programs and single >= _FEWEST_SAVED_LAUNCHES):
             self.programs = [*self.programs, *map(_program_for, _halves(own))]
 
     def join(self, launches: Sequence[Launch], slots: _Slots) -> Iterator[Launch]:

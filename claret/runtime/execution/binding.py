@@ -5,23 +5,32 @@ import functools
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import xxhash
 
-from claret.geometry import Array, Axes
+from claret.geometry import Array, Axes, Shape
 from claret.runtime.execution.scratch import HEADROOM
 from claret.runtime.execution.shared import SharedBuffers
 from claret.runtime.execution.state import StateStore
 from claret.runtime.opencl.allocator import Buffer
 from claret.runtime.opencl.runtime import BoundCalls, Runtime
 from claret.runtime.plan import Call, Constant, Download, Launches, Plan, Prepacked, State, Table, Temporary, Words
-from claret.symbolic import ShapeEnv, current, hint
+from claret.symbolic import ShapeEnv, reader_of
 
 _Use = TypeVar("_Use")
 
 _LARGE_OUTPUT = 2**20  # bytes; a smaller one is copied in less time than it takes to make a buffer
+
+
+class _Sizes(NamedTuple):
+    """All of a plan that follows its inputs' sizes, but for the calls."""
+
+    slots: tuple[tuple[int, ...], ...]
+    table_bytes: tuple[int, ...]
+    table_arguments: tuple[tuple[Any, ...], ...]
+    download_shapes: tuple[Shape, ...]
 
 
 class Binding:
@@ -46,7 +55,17 @@ class Binding:
         self._sized_for: tuple[int, ...] | None = None
         self._scratch_moves = self._placed_at = self._prepared_at = -1
         self._watched: dict[int, Prepacked] = {}  # the prepacked tensors that may be out of date
-        self._direct = [step for step in plan.steps if isinstance(step, Download) and step.may_write_directly]
+        self._downloads = {step.result: step for step in plan.steps if isinstance(step, Download)}
+        self._shapes: dict[int, Shape] = {}  # of the downloads, at this run's sizes
+        self._read_sizes = reader_of(
+            (
+                plan.slots,
+                tuple(table.nbytes for table in self._tables.values()),
+                tuple(table.contents.arguments for table in self._tables.values()),
+                tuple(step.shape for step in self._downloads.values()),
+            )
+        )
+        self._now = _Sizes(*self._read_sizes(env.values if env else ()))
         self._arrays: dict[int, Array] = {}  # by buffer, of the downloads that kernels are writing directly
         self._lent: dict[int, Buffer] = {}  # they outlast a run that is interrupted, whose kernels go on
         try:
@@ -58,7 +77,9 @@ class Binding:
                     self.buffers[at] = shared.keyed_buffer(key, words.nbytes, self._held[at], clear)
             self._place_temporaries()
             self._place_tables()
-            self._prepare = [self._bind([call]) for call in plan.prepare]
+            # Another plan may have done the prepacking, so only the calls that a driver can refuse are bound now.
+            risky = {at: call for at, call in enumerate(plan.prepare) if call.group_size > 1 or call.standalone}
+            self._prepare = {at: self._bind([call]) for at, call in risky.items()}
             self.launches = [self._bind(*step) for step in plan.steps if isinstance(step, Launches)]
             self.commit = self._bind(plan.commit)
         except BaseException:
@@ -87,7 +108,7 @@ class Binding:
     def download(self, step: Download, axes: Axes | None) -> Any:
         """`axes` undo the step's order, unless that is row-major. The values arrive with the runtime's `finish`."""
         buffer = self.buffers[step.buffer]
-        shape = current(step.shape) if self._env else step.shape
+        shape = self._shapes[step.result]
         if step.stays:
             return self._runtime.keep(buffer, step.dtype, shape)
         flat = self._runtime.read(buffer, step.dtype, math.prod(shape), self._arrays.get(step.buffer))
@@ -99,7 +120,8 @@ class Binding:
         allocator = self._runtime.allocator
         try:
             for step in self.large_downloads:
-                self._arrays[step.buffer], self._lent[step.buffer] = allocator.host_buffer(step.dtype, _count(step))
+                count = math.prod(self._shapes[step.result])
+                self._arrays[step.buffer], self._lent[step.buffer] = allocator.host_buffer(step.dtype, count)
                 self._point(step.buffer, self._lent[step.buffer])
             yield
             self._lent.clear()
@@ -128,25 +150,28 @@ class Binding:
 
     def _resize(self, sizes: tuple[int, ...]) -> None:
         self._sized_for = None
+        self._now = _Sizes(*self._read_sizes(self._env.values if self._env else ()))
         self._place_temporaries()
         self._place_tables()
-        for at, table in self._tables.items():
-            if (arguments := current(table.contents.arguments)) != self._table_arguments.get(at):
+        for (at, table), arguments in zip(self._tables.items(), self._now.table_arguments, strict=True):
+            if arguments != self._table_arguments.get(at):
                 self._runtime.write(self.buffers[at], table.contents.function(*arguments))
                 self._table_arguments[at] = arguments
         for bound in (*self.launches, self.commit):
             bound.resize()
+        self._shapes = dict(zip(self._downloads, self._now.download_shapes, strict=True))
         self.large_downloads = [
             step
-            for step in self._direct
-            if (nbytes := _count(step) * step.dtype.itemsize) >= _LARGE_OUTPUT
+            for result, step in self._downloads.items()
+            if step.may_write_directly
+            and (nbytes := math.prod(self._shapes[result]) * step.dtype.itemsize) >= _LARGE_OUTPUT
             and self._runtime.allocator.shares_memory(nbytes)
         ]
         self._sized_for = sizes
 
     def _place_temporaries(self) -> None:
         scratch = self._shared.scratch
-        slots = scratch.reserve(id(self), list(map(max, current(self._plan.slots))))
+        slots = scratch.reserve(id(self), list(map(max, self._now.slots)))
         if slots != self._slots:
             for at, temporary in self._temporaries.items():
                 if self.buffers.get(at) is not slots[temporary.slot]:
@@ -156,9 +181,8 @@ class Binding:
 
     def _place_tables(self) -> None:
         allocator = self._runtime.allocator
-        for at, table in self._tables.items():
+        for at, nbytes in zip(self._tables, self._now.table_bytes, strict=True):
             old = self.buffers.get(at)
-            nbytes = hint(table.nbytes)
             if old is None or old.nbytes < nbytes:
                 self._table_arguments.pop(at, None)
                 self._point(at, allocator.allocate(int(nbytes * HEADROOM) if old else nbytes))
@@ -198,9 +222,11 @@ class Binding:
         if any(buffer.stamp != version for buffer, version in versions.items()):
             with self._shared.filling():
                 stale = {buffer for buffer, version in versions.items() if buffer.stamp != version}
-                for call, bound in zip(self._plan.prepare, self._prepare, strict=True):
+                for position, call in enumerate(self._plan.prepare):
                     if any(self.buffers[at] in stale for at in call.writes):
-                        self._runtime.enqueue(bound)
+                        if position not in self._prepare:
+                            self._prepare[position] = self._bind([call])
+                        self._runtime.enqueue(self._prepare[position])
                 self._runtime.finish()
                 for buffer in stale:
                     buffer.stamp = versions[buffer]
@@ -228,7 +254,3 @@ class Binding:
                 if type(argument) is int:
                     self._readers[argument].append((kernel, position))
         return bound
-
-
-def _count(step: Download) -> int:
-    return math.prod(current(step.shape))

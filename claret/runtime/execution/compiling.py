@@ -45,7 +45,12 @@ def preview(traced: Graph, policy: Policy) -> Compiled:
 
 
 def compile_graph(
-    traced: Graph, policy: Policy, workspace: Workspace, store: StateStore, programs: dict[bool, list[JoinedProgram]]
+    traced: Graph,
+    policy: Policy,
+    workspace: Workspace,
+    store: StateStore,
+    programs: dict[bool, list[JoinedProgram]],
+    is_saved: bool,
 ) -> Compiled:
     """`programs` has those that the session has so far, for plans that update state and for the others."""
     graph, placements = pipeline.place_graph(traced, policy)
@@ -56,6 +61,7 @@ def compile_graph(
         graph, layout, schedule = pipeline.schedule_graph(graph, backend, store.resident())
         batcher = backend.batcher()
         batcher.programs = programs[bool(graph.updates)]
+        batcher.is_saved = is_saved
         digest_of = functools.partial(runtime.programs.key, backend)
         plan, launches = plan_for_device(graph, layout, schedule, batcher, digest_of)
         programs[bool(graph.updates)] = list(batcher.programs)

@@ -25,7 +25,7 @@ Constants = Mapping[str, Any]  # a model's payloads, by the hash of their bytes;
 
 _PACKAGES = (
     "claret.cells.", "claret.cl_kernels.", "claret.cpu_kernels.", "claret.geometry.", "claret.runtime.ir.",
-    "claret.runtime.lowering.ops.", "claret.runtime.plan.", "claret.symbolic.",
+    "claret.runtime.plan.", "claret.symbolic.",
 )  # fmt: skip
 _OTHERS: dict[str, Callable[..., Any]] = {
     x.__name__: x
@@ -142,11 +142,16 @@ def decode(text: Array, parts: Sequence[Array], constants: Constants, env: Shape
 
 def _as_tuple(items: list[Any]) -> tuple[Any, ...]:
     """A list that has been made already is a _List until then."""
+    if _NESTED.isdisjoint(map(type, items)):
+        return tuple(items)
     return tuple([_as_tuple(x) if type(x) is list else list(x) if type(x) is _List else x for x in items])
 
 
 class _List(list[Any]):
     """Tells a list that was written as one from JSON's arrays, which are tuples."""
+
+
+_NESTED = frozenset([list, _List])
 
 
 def _dtype_name(dtype: DType) -> str:

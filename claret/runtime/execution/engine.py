@@ -2,7 +2,7 @@
 
 import gc
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
@@ -24,6 +24,7 @@ from claret.runtime.execution.replay import (
     UnexplainedCheckError,
     read_leaf,
 )
+from claret.runtime.execution.saved_paths import read_path, save_path, serving_entries
 from claret.runtime.execution.saved_plans import Entry, SavedPlans
 from claret.runtime.execution.state import StateStore
 from claret.runtime.execution.workspace import Workspace
@@ -36,7 +37,6 @@ from claret.runtime.opencl.runtime import GroupTooLargeError
 from claret.runtime.plan import Call, Placement, Plan
 from claret.runtime.timeline import Timeline, record_span
 from claret.symbolic import ShapeEnv
-from claret.symbolic.programs import SizeProgram
 
 if TYPE_CHECKING:
     from claret.runtime.execution.compiling import Compiled
@@ -191,7 +191,7 @@ class Engine:
                 with self._planning():
                     self._trace(trace, path, Compiler(self._compile, self._compile_for_host))
                 if warnings_given == errors.warnings_given:
-                    self._save(key, path.segments, path.choices)
+                    self._save(key, path)
         except BaseException:
             _drop(path)
             raise
@@ -216,8 +216,11 @@ class Engine:
         general_key = (
             self._key(specialization.dynamic_signature, specialization.equal_sizes) if specialization else None
         )
-        if specialization and general_key and (restored := self._restore_general(general_key, specialization, inputs)):
-            return restored, None
+        if specialization and general_key and self.saved:
+            for entry, found in serving_entries(self.saved, general_key, specialization, inputs, self.store):
+                if self._restore(found, general_key, entry, found.env):
+                    self._general.add(found)
+                    return found, None
         if (key := self._key(signature)) and self.saved:
             for entry in self.saved.entries(key):
                 if self._restore(signature, key, entry, None):
@@ -248,11 +251,11 @@ class Engine:
         except Exception as error:
             self._general.give_up(specialization, error)
             return False
-        program = env.freeze()
+        env.freeze()
         self._general.add(specialization)
-        self._roots[specialization] = segment
+        path = self._lay(specialization, [segment], [])
         if warnings_given == errors.warnings_given:
-            self._save(key, [segment], [], program, specialization.settings)
+            self._save(key, path, specialization)
         return True
 
     def _planning(self) -> AbstractContextManager[None]:
@@ -275,7 +278,7 @@ class Engine:
         from claret.runtime.execution import compiling
 
         policy = compiling.policy_for(self.workspace, self.fallback, self.pins)
-        compiled = compiling.compile_graph(traced, policy, self.workspace, self.store, self._programs)
+        compiled = compiling.compile_graph(traced, policy, self.workspace, self.store, self._programs, bool(self.saved))
         try:
             return self._bind_compiled(compiled, env)
         except GroupTooLargeError as error:
@@ -305,62 +308,34 @@ class Engine:
         key = self.saved.key(signature, self.store.describe_weights())
         return None if key in self._retraced else key
 
-    def _save(
-        self,
-        key: str | None,
-        segments: list[Segment],
-        choices: list[Hashable],
-        program: SizeProgram | None = None,
-        settings: Settings | None = None,
-    ) -> None:
+    def _save(self, key: str | None, path: Path, specialization: Specialization | None = None) -> None:
         if key and self.saved:
-            plans = tuple((segment.replay.plan, segment.guard) for segment in segments)
-            used = {call.name for plan, _ in plans for call in plan.calls()}
-            joined = tuple(program for program in self._programs[False] if program.name in used)
-            guards = program, settings and (settings.replay.plan, settings.expected)
-            variant = program and program.sizes, settings and settings.expected
-            self.saved.save(key, variant, (plans, tuple(choices), joined), guards)
-
-    def _restore_general(self, key: str, wanted: Specialization, inputs: Feeds) -> Specialization | None:
-        """Only the plan that a trace at these sizes would make serves, so the cache never changes a result's bits."""
-        for entry in self.saved.entries(key) if self.saved else ():
-            env = ShapeEnv(())
-            if not (guards := entry.value(1, env)):
-                continue
-            program, settings = guards
-            env.restore(program)
-            if env.resize(wanted.env.sizes) or any(env.values[at] != program.values[at] for at in program.steering):
-                continue
-            found = Specialization(wanted.dynamic_signature, env)
-            if settings:
-                found.settings = Settings(HostReplay(settings[0], env, [], self.store), settings[1])
-                if found.settings.change_in(inputs):
-                    continue
-            if self._restore(found, key, entry, env):
-                self._general.add(found)
-                return found
-        return None
+            save_path(self.saved, key, path.segments, path.choices, self._programs[False], specialization)
 
     def _restore(self, root: Hashable, key: str, entry: Entry, env: ShapeEnv | None) -> bool:
         with _without_cycle_collection():
-            if not (saved := entry.value(0, env)):
+            if not (saved := read_path(entry, env)):
                 return False
-            plans, choices, joined = saved
-            digests = {call.digest for plan, _ in plans for call in plan.calls()}
+            digests = {call.digest for plan in saved.plans for call in plan.calls()}
             if self.runtime and not self.runtime.programs.load(digests):
                 return False
             segments = list[Segment]()
             try:
-                segments.extend(Segment(self._bind(plan, env, None), guard, saved_as=key) for plan, guard in plans)
+                for plan, guard in zip(saved.plans, saved.guards, strict=True):
+                    segments.append(Segment(self._bind(plan, env, None), guard, saved_as=key))
             except BaseException:
                 for segment in segments:
                     segment.replay.release()
                 raise
-        path = self._paths[segments[-1]] = Path(self._roots, root, {})
-        path.lay(segments, choices)
-        self._programs[False] += [program for program in joined if program not in self._programs[False]]
+        self._lay(root, segments, saved.choices)
+        self._programs[False] += [program for program in saved.programs if program not in self._programs[False]]
         entry.mark_used()
         return True
+
+    def _lay(self, root: Hashable, segments: Sequence[Segment], choices: Sequence[Hashable]) -> Path:
+        path = self._paths[segments[-1]] = Path(self._roots, root, {})
+        path.lay(segments, choices)
+        return path
 
     def _forget_restored(self, path: Path) -> None:
         """The next run with the path's inputs is traced."""

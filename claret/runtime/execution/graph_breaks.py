@@ -68,7 +68,7 @@ class Path:
             self._slots.append((segment.next, tuple(value.flat) if value.dtype.hasobject else value.tobytes()))
 
     def lay(self, segments: Sequence[Segment], choices: Sequence[Hashable]) -> None:
-        """Add a whole saved path, without running it."""
+        """Add a whole path, without running it."""
         for segment, choice in zip(segments, choices, strict=False):
             self._append(segment)
             self._slots.append((segment.next, choice))

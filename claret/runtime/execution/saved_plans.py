@@ -58,9 +58,11 @@ class SavedPlans:
     def key(self, *parts: Any) -> str | None:
         return key_of(self._device, self._made_from, parts)
 
-    def entries(self, key: str) -> Iterator[Entry]:
-        """The latest comes first."""
-        for name in reversed(cache.entries(f"plans/{key}")[-_MOST_VARIANTS:]):
+    def entries(self, key: str, likeliest: Any = None) -> Iterator[Entry]:
+        """The likeliest variant comes first, and then the latest."""
+        first = _name_of(key, likeliest)
+        names = sorted(cache.entries(f"plans/{key}"), key=lambda name: name == first)
+        for name in reversed(names[-_MOST_VARIANTS:]):
             if entry := read(name, self._constants):
                 yield entry
 
@@ -68,7 +70,7 @@ class SavedPlans:
         """It takes the place of an entry with an equal key and variant."""
         if self._saves_left:
             self._saves_left -= 1
-            write(f"plans/{key}/{cache.key_of(variant)}", values, self._constants)
+            write(_name_of(key, variant), values, self._constants)
 
 
 def key_of(device: Device | None, *parts: Any) -> str | None:
@@ -100,6 +102,10 @@ def write(name: str, values: Sequence[Any], constants: Constants) -> None:
         return
     if source_code.is_as_imported():
         cache.write_parts(name, [*encoder.parts, *reversed(texts)])
+
+
+def _name_of(key: str, variant: Any) -> str:
+    return f"plans/{key}/{cache.key_of(variant)}"
 
 
 @functools.cache

@@ -83,14 +83,7 @@ class SharedBuffers:
         self.release(list(self._users.elements()))
 
     def _new_buffer(self, nbytes: int, fill: Callable[[Buffer], None] | None) -> Buffer:
-        buffer = self.allocator.allocate(nbytes)
-        try:
-            if fill:
-                fill(buffer)
-        except BaseException:
-            self.allocator.free(buffer)
-            raise
-        return buffer
+        return self.allocator.allocate_filled(nbytes, fill) if fill else self.allocator.allocate(nbytes)
 
     def _give_up(self, buffer: Buffer) -> None:
         if buffer in self._keys:

@@ -6,8 +6,9 @@ from claret.runtime.lowering.functions import register_function_ops
 
 _FAMILIES = (
     "activations", "arithmetic", "attention", "blocks", "casts", "control", "convolution", "fused", "grouped_attention",
-    "indexing", "maps", "matmul", "normalization", "pooling", "qoperators", "quantization", "random", "recurrent",
-    "reductions", "reference", "resize", "sampling", "scatter", "selection", "sequences", "shapes", "signal",
+    "indexing", "linear_models", "maps", "matmul", "normalization", "pooling", "qoperators", "quantization", "random",
+    "recurrent", "reductions", "reference", "resize", "sampling", "scatter", "selection", "sequences", "shapes",
+    "signal",
 )  # fmt: skip
 
 for _family in _FAMILIES:

@@ -86,7 +86,7 @@ class Tracer:
             subgraphs = {name: Subgraph(body, self) for name, body in op.bodies.items()}
             with ir.originating(origin):
                 result = lowering(context, *inputs, **op.attributes, **subgraphs)
-        except UnsupportedError as error:
+        except (UnsupportedError, NotImplementedError) as error:
             raise ModelError(f"{origin}: claret does not support {error}") from error
         except ir.ShapeError:
             raise

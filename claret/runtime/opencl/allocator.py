@@ -4,7 +4,7 @@ import ctypes
 import mmap
 import weakref
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -20,6 +20,7 @@ from claret.runtime.opencl.devices import Device
 _SMALLEST_BUFFER = 256  # OpenCL has no empty buffers
 _HUGE_PAGE = 2 << 20
 _CACHE_LINES = 128  # bytes in a pair, to which drivers align their own buffers
+_LARGEST_STAGED = 1 << 17
 _SMALLEST_BORROWED = 1 << 16
 _ALIGNMENT = 16  # no kernel assumes more alignment of a stored tensor
 
@@ -86,6 +87,21 @@ class Allocator:
         self.adopt(buffer)
         return buffer
 
+    def allocate_filled(self, nbytes: int, fill: Callable[[Buffer], None]) -> Buffer:
+        """`fill` writes it through `map_buffer`. A small one is made from a copy, which takes no command."""
+        if nbytes <= min(_LARGEST_STAGED, self._device.largest_buffer // 2) and not self._device.is_part:
+            staged = Buffer(None, size := _size_class(nbytes), memory=np.zeros(size, np.uint8))
+            fill(staged)
+            self.adopt(buffer := Buffer(self._create(size, staged.memory), size))
+            return buffer
+        buffer = self.allocate(nbytes)
+        try:
+            fill(buffer)
+        except BaseException:
+            self.free(buffer)
+            raise
+        return buffer
+
     def borrow(self, array: Array) -> Buffer | None:
         """On a CPU, a buffer that is the array itself, which spares a copy. Nothing may write to either."""
         is_usable = array.flags.c_contiguous and array.ctypes.data % _ALIGNMENT == 0
@@ -148,8 +164,8 @@ class Allocator:
         After the block, every queue sees what was written.
         """
         driver.check_not_forked()
-        if not count:
-            yield np.empty(0, dtype)
+        if not count or buffer.handle is None:
+            yield np.ndarray(count, dtype, buffer.memory)
             return
         flags = self._cl.map_flags.WRITE_INVALIDATE_REGION if write else self._cl.map_flags.READ
         with events.reporting(self._device):
@@ -178,14 +194,15 @@ class Allocator:
         weakref.finalize(buffer, lambda queue, _: queue.finish(), self._queue, handle).atexit = False
         return buffer
 
-    def _create(self, size: int) -> Any:
+    def _create(self, size: int, contents: Array | None = None) -> Any:
         shortage = f"{self._device} is out of memory: {size:,} more bytes are needed, with {self._live_bytes:,} in use"
         if self._live_bytes + self._pooled_bytes + size > self._device.memory:
             self.trim()
         if self._live_bytes + size > self._device.memory:
             raise DeviceError(f"{shortage}; try a smaller batch")
         try:
-            handle = self._cl.Buffer(self._queue.context, self._flags, size)
+            flags = self._flags if contents is None else self._flags | self._cl.mem_flags.COPY_HOST_PTR
+            handle = self._cl.Buffer(self._queue.context, flags, size, contents)
             if self._device.type == "cpu" and size >= _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
                 with self.map_buffer(Buffer(handle, size), np.dtype(np.uint8), size, write=True) as memory:
                     _ask_for_huge_pages(memory)
@@ -197,7 +214,7 @@ class Allocator:
             if not self._pooled_bytes:
                 raise DeviceError(f"{shortage}; try a smaller batch") from error
         self.trim()
-        return self._create(size)
+        return self._create(size, contents)
 
 
 def _ask_for_huge_pages(memory: Array) -> None:

@@ -123,6 +123,8 @@ def convert(array: Array, dtype: DType, what: str) -> Array:
     """Floats may lose precision. Any other change of a value is an error."""
     if array.dtype == dtype:
         return array
+    if {array.dtype.kind, dtype.kind} <= set("biuf") and np.can_cast(array.dtype, dtype):
+        return array.astype(dtype)
     with np.errstate(all="ignore"):
         converted = array.astype(dtype)
         lost = np.isfinite(array) != np.isfinite(converted) if dtype.kind == "f" else converted != array

@@ -203,3 +203,19 @@ def test_tree_classifier(kind, classes, leaves, transform):
 def test_the_first_label_encoder(x):
     default = {"default_int64": -1} if x.dtype.hasobject else {"default_string": "?"}
     assert_like_onnxruntime("ai.onnx.ml.LabelEncoder", [x], classes_strings=["a", "b"], **default)
+
+
+@pytest.mark.parametrize("targets", [1, 2])
+def test_linear_regressor(targets):
+    attributes = {"coefficients": floats(3 * targets), "intercepts": floats(targets), "targets": targets}
+    assert_like_onnxruntime("ai.onnx.ml.LinearRegressor", [ROWS], 1, **attributes)
+
+
+@pytest.mark.parametrize("norm", ["L1", "L2"])
+def test_normalizer_leaves_a_row_of_zeros(norm):
+    assert_like_onnxruntime("ai.onnx.ml.Normalizer", [np.vstack([ROWS, 0 * ROWS[:1]])], 1, norm=norm)
+
+
+@pytest.mark.parametrize("count", [1, 3])
+def test_scaler(count):
+    assert_like_onnxruntime("ai.onnx.ml.Scaler", [ROWS], 1, offset=floats(count), scale=floats(count))

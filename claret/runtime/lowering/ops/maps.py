@@ -1,9 +1,11 @@
 """The ops of ai.onnx.ml that work on Python dicts. A map is a tensor of rank 0 that holds one."""
 
+import functools
 from collections.abc import Sequence
 
 import numpy as np
 
+from claret.cpu_kernels import movement
 from claret.geometry import FLOAT32, INT64, OBJECT, Array
 from claret.runtime import ir
 from claret.runtime.ir import Node
@@ -21,11 +23,7 @@ def zip_map(
     rows = ir.merge_axes(x, 0, -1)
     if rows.shape[1] != len(labels):
         raise ir.ShapeError(f"{len(labels)} labels do not fit {list(x.shape)}")
-
-    def to_dicts(scores: Array) -> Array:
-        return np.array([dict(zip(labels, row, strict=True)) for row in scores.tolist()], OBJECT)
-
-    return ir.host_call(to_dicts, [rows], rows.shape[:1], OBJECT, _REASON)
+    return ir.host_call(functools.partial(movement.to_dicts, tuple(labels)), [rows], rows.shape[:1], OBJECT, _REASON)
 
 
 @lowers("ai.onnx.ml.DictVectorizer", route="numpy", gradient=False)

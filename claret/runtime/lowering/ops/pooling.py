@@ -1,12 +1,12 @@
 """Pooling, and the ops that put windows back."""
 
-import functools
 import math
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from claret.cpu_kernels import index_tables
 from claret.geometry import FLOAT32, INT32, INT64, Array, Shape, Window, ceil_div
 from claret.runtime import ir
 from claret.runtime.ir import Node
@@ -101,15 +101,6 @@ def average_pool(_: Context, x: Node, *, ceil_mode: int = 0, count_include_pad: 
     if not (ceil_mode or (any(map(any, window.pads)) and not count_include_pad)):
         return sums * (1 / math.prod(window.kernel))
     positions = sums.shape[2:]
-    return sums * ir.from_sizes(positions, x.dtype, _inverse_counts, window, x.shape[2:], positions, count_include_pad)
-
-
-def _inverse_counts(window: Window, extents: Shape, positions: Shape, count_include_pad: int) -> Array:
-    """What each pixel of each window counts for."""
-    counts = []
-    for axis, (before, after) in enumerate(window.pads):
-        starts = np.arange(positions[axis]) * window.strides[axis] - before
-        extent = extents[axis]
-        visited = np.add.outer(starts, np.arange(window.kernel[axis]) * window.dilations[axis])
-        counts.append((visited < extent + after if count_include_pad else (visited >= 0) & (visited < extent)).sum(1))
-    return np.asarray(1 / np.maximum(functools.reduce(np.multiply.outer, counts), 1))
+    return sums * ir.from_sizes(
+        positions, x.dtype, index_tables.inverse_counts, window, x.shape[2:], positions, count_include_pad
+    )

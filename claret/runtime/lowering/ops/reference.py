@@ -29,9 +29,10 @@ _LINEAR = ("LinearClassifier", "LinearRegressor")
 _ML = ("ArrayFeatureExtractor", "Binarizer", "Imputer", "TreeEnsemble")
 # These give float32 by their schemas, where the reference follows its input.
 _ML_IN_FLOAT32 = (
-    "FeatureVectorizer", "LinearClassifier", "LinearRegressor", "Normalizer", "OneHotEncoder", "Scaler",
-    "SVMClassifier", "SVMRegressor", "TreeEnsembleClassifier", "TreeEnsembleRegressor",
+    "FeatureVectorizer", "OneHotEncoder", "SVMClassifier", "SVMRegressor", "TreeEnsembleClassifier",
+    "TreeEnsembleRegressor",
 )  # fmt: skip
+_RARE_FORMS = (*_LINEAR, "Normalizer", "Scaler")  # so do these, whose usual forms have lowerings of their own
 
 
 @lowers(
@@ -65,7 +66,7 @@ def _run(op: Op, *arrays: Array) -> list[Array]:
     except Exception as error:  # the reference raises whatever numpy or its own checks do
         shapes = ", ".join(f"{array.dtype}{list(array.shape)}" for array in arrays)
         raise ClaretError(f"{op} failed on {shapes}: {error.__cause__ or error}") from error
-    narrow = op.proto.op_type in _ML_IN_FLOAT32
+    narrow = op.proto.op_type in _ML_IN_FLOAT32 + _RARE_FORMS
     return [
         y.astype(
             OBJECT if y.dtype.kind == "U" else FLOAT32 if narrow and y.dtype.kind == "f" else working_dtype(y.dtype)

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from claret.cpu_kernels import index_tables
 from claret.geometry import BOOL, FLOAT32, INT32, INT64, OBJECT, Array, ceil_div
 from claret.runtime import ir
 from claret.runtime.ir import Node
@@ -167,9 +168,7 @@ def pad(
     for axis, side in enumerate(sides):
         if any(side):
             extent = x.shape[axis]
-            x = ir.gather(x, ir.from_sizes((extent + sum(side),), INT32, _padded_positions, extent, side, mode), axis)
+            x = ir.gather(
+                x, ir.from_sizes((extent + sum(side),), INT32, index_tables.padded_positions, extent, side, mode), axis
+            )
     return x
-
-
-def _padded_positions(extent: int, side: tuple[int, int], mode: Any) -> Any:
-    return np.pad(np.arange(extent), side, mode)
