@@ -84,6 +84,12 @@ class Gemm:
     def result_shape(self) -> tuple[int, ...]:
         return (*self.a.shape[: self.row_axes.stop], self.cols)
 
+    @property
+    def has_ggml_columns(self) -> bool:
+        """Whether `b` is in one of ggml's types, with each column a run of whole blocks."""
+        ggml = self.b.storage.blocks.ggml if self.b.storage.blocks else None
+        return bool(ggml and (self.b.strides, self.b.offset, self.k % ggml.block_size) == ((1, self.k), 0, 0))
+
     def shape_key(self, backend_name: str) -> str:
         layout = ("T" if self.a.innermost in self.row_axes else "N") + ("N" if self.b.strides[-1] == 1 else "T")
         kind = f"{backend_name} {layout}{' weight' if self.b.invariant else ''}"

@@ -57,7 +57,6 @@ def matmul(
         fixed_cols=single and not is_symbolic(b.shape[-1]),
         may_pack=bool(integer_dot) or not is_narrow,
     )
-    may_round = may_round or bool(b.storage.blocks and b.storage.blocks.ggml)  # as ggml itself does
     gemm(recorder, body, replace(work, integer=integer, operands=operands, may_round=may_round))
 
 

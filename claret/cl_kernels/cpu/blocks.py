@@ -34,14 +34,11 @@ class Dot:
 
 
 def dot_for(backend: Backend, work: Gemm) -> Dot | None:
-    """None unless these kernels suit the work."""
+    """None unless these kernels suit the work. ggml's types always let the rows be rounded, as ggml itself does."""
     blocks = work.b.storage.blocks
-    b = work.b
-    if not (blocks and work.may_round) or blocks.has_codes or _LONGEST_K % blocks.block_size:
+    if not blocks or not (work.has_ggml_columns or _has_onnx_columns(work, blocks)):
         return None
-    whole = blocks.ggml.block_size if blocks.ggml else blocks.block_size
-    is_whole = (b.strides, b.offset, work.k % whole, blocks.block_size % 16) == ((1, work.k), 0, 0, 0)
-    if not is_whole or (blocks.bits < 4 and not blocks.ggml) or not (dot := backend.integer_dot()):
+    if not (dot := backend.integer_dot()):
         return None
     if blocks.bits == 8:
         if dot.left.kind == "u":
@@ -50,6 +47,12 @@ def dot_for(backend: Backend, work: Gemm) -> Dot | None:
     if dot.short_codes and _fits_shorts(blocks) and work.rows != 1:
         return Dot(dot.short_codes[0], widening=dot.short_codes[1])
     return Dot(dot.small_code or dot.code)
+
+
+def _has_onnx_columns(work: Gemm, blocks: Blocks) -> bool:
+    if not work.may_round or blocks.ggml or blocks.has_codes or blocks.bits < 4 or _LONGEST_K % blocks.block_size:
+        return False
+    return (work.b.strides, work.b.offset, work.k % blocks.block_size, blocks.block_size % 16) == ((1, work.k), 0, 0, 0)
 
 
 def _fits_shorts(blocks: Blocks) -> bool:
@@ -65,7 +68,7 @@ def launch(recorder: Recorder, body: Body, work: Gemm, dot: Dot) -> None:
     rounded = _round_rows(recorder, work, blocks, dot, one_row)
     if one_row and blocks.ggml:
         kernel = recorder.kernel("cpu/ggml_row.cl", min(8, recorder.backend.vector_width))
-        kernel.define(TOGETHER=4 if blocks.ggml.block_size == 32 else 2)
+        kernel.define(IS_K_QUANT=blocks.ggml.block_size == 256)
     else:
         kernel = recorder.kernel("cpu/blocks_row.cl" if one_row else "cpu/blocks.cl")
     gemm.define_loops(kernel, body, work)

@@ -10,7 +10,7 @@ from claret.cl_kernels.codegen.builder import KernelBuilder
 from claret.cl_kernels.codegen.gemm import Gemm
 from claret.cl_kernels.codegen.view import Run, View
 from claret.cl_kernels.common.backend import CommonBackend, Launchers
-from claret.cl_kernels.gpu import attention, gemm, intrinsics, maps, recurrence, scatter, tiles
+from claret.cl_kernels.gpu import attention, gemm, ggml, intrinsics, maps, recurrence, scatter, tiles
 from claret.cl_kernels.gpu.builder import WIDTH, GpuKernelBuilder
 from claret.cl_kernels.gpu.joining import UpdateJoiner
 from claret.cl_kernels.gpu.reductions import LARGEST_TOTAL, GpuReducer
@@ -89,7 +89,10 @@ class GpuBackend(CommonBackend):
         maps.launch_map(recorder, kernel, body, runs)
 
     def launch_gemm(self, recorder: Recorder, body: Body, work: Gemm) -> None:
-        gemm.launch(recorder, body, work)
+        if work.has_ggml_columns and work.rows == 1:
+            ggml.launch_row(recorder, body, work)
+        else:
+            gemm.launch(recorder, body, work)
 
     def launch_depthwise(self, recorder: Recorder, body: Body, x: View, weight: View, window: Window) -> None:
         maps.launch_depthwise(recorder, body, x, weight, window)

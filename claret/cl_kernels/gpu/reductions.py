@@ -30,21 +30,22 @@ class GpuReducer(Reducer):
         vectors = part[0] * ceil_div(part[1], kernel.width)
         kernel.sizes(worker_bits=(bits := derive(_row_bits, vectors, group_size)))
         kernel.divisors(row_parts=parts[0] * parts[1], line_parts=parts[1])
-        self._launch(
-            kernel, ceil_div(rows * parts[0] * parts[1], derive(operator.rshift, group_size, bits)), group_size
-        )
+        groups = ceil_div(rows * parts[0] * parts[1], derive(operator.rshift, group_size, bits))
+        launch_with_butterfly(self.backend, kernel, groups, group_size)
 
     def launch_columns(self, kernel: KernelBuilder, sets: int, rows: int, cols: int) -> None:
         group_size = self.backend.group_size
         vectors = ceil_div(cols, kernel.width)
         bits = derive(_column_bits, rows, vectors, group_size)
         kernel.sizes(across_bits=bits, col_blocks=(blocks := ceil_div(vectors, derive(operator.lshift, 1, bits))))
-        self._launch(kernel, sets * blocks, group_size)
+        launch_with_butterfly(self.backend, kernel, sets * blocks, group_size)
 
-    def _launch(self, kernel: KernelBuilder, groups: int, group_size: int) -> None:
-        shuffle = self.backend.usable_intrinsic(Shuffle, lambda intrinsic: intrinsic.lanes <= group_size)
-        kernel.define(LARGEST_TOTAL=LARGEST_TOTAL, **shuffle.macros if shuffle else {"SHUFFLE_LANES": 1})
-        kernel.launch(groups, group_size)
+
+def launch_with_butterfly(backend: Backend, kernel: KernelBuilder, groups: int, group_size: int) -> None:
+    """Launch a template that includes butterfly.cl."""
+    shuffle = backend.usable_intrinsic(Shuffle, lambda intrinsic: intrinsic.lanes <= group_size)
+    kernel.define(LARGEST_TOTAL=LARGEST_TOTAL, **shuffle.macros if shuffle else {"SHUFFLE_LANES": 1})
+    kernel.launch(groups, group_size)
 
 
 def _row_bits(vectors: int, group_size: int) -> int:
