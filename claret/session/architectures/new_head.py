@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from claret.runtime.model.declarations import declare_source_storage
 from claret.runtime.model.formats.pretrained import CONFIG, Pretrained
 from claret.runtime.model.model import Model
 from claret.runtime.model.payloads import Fetched
@@ -28,6 +29,10 @@ def with_head(model: Model, architecture: str, count: int, seed: int) -> tuple[M
     origin = model.extras.origin
     source = Pretrained(settings | label_settings(count), kept, origin.path or Path(), origin.folder or Path())
     result, new = loading.build_as(source, architecture, seed)
+    types = {name.removeprefix(f"{family.prefix}."): weight.source_storage for name, weight in model.weights.items()}
+    for name, weight in result.weights.items():
+        if storage := types.get(name.removeprefix(f"{family.prefix}.")):
+            declare_source_storage(weight.tensor, storage)
     result.extras = model.extras.source_only()
     return result, new
 

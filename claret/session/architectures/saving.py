@@ -7,12 +7,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
-import ml_dtypes
 import numpy as np
 import xxhash
 
 from claret.errors import InputError
-from claret.geometry import FLOAT32, Array, DType, Shape
+from claret.geometry import FLOAT16, FLOAT32, Array, DType, Shape
 from claret.runtime.model import sources
 from claret.runtime.model.declarations import Role
 from claret.runtime.model.formats import pretrained, safetensors_file
@@ -24,8 +23,9 @@ from claret.runtime.model.transforms.lora.merging import merge
 from claret.runtime.model.transforms.lora.record import adapters_of, changes_of
 from claret.session.architectures import loading
 from claret.session.architectures.family import Family
+from claret.storage import STORAGE_TYPES, Quantized
 
-FLOAT_TYPES = {"float32": FLOAT32, "float16": np.dtype(np.float16), "bfloat16": np.dtype(ml_dtypes.bfloat16)}
+FLOAT_TYPES = {name: row.dtype for name, row in STORAGE_TYPES.items() if not row.is_quantized}
 
 _CHUNK = 1 << 20  # elements that are widened at once
 _DROPPED_BITS = {"bfloat16": 16, "float16": 13}  # of a float32's mantissa
@@ -69,7 +69,7 @@ def merged_weights(model: Model, family: Family) -> Fetched:
     """The model's weights as they are held, with its adapters added. An adapter on a tied weight unties it."""
     names = [name for name, weight in model.weights.items() if weight.role in (Role.PARAMETER, Role.STATISTIC)]
     adapters = {name for x in adapters_of(model) for name in (x.down, x.up)}
-    weights = Fetched.by(model.values, (name for name in names if name not in adapters))
+    weights = Fetched.by(model.stored_values, (name for name in names if name not in adapters))  # type: ignore[arg-type]
     if not adapters:
         return weights
     rest, merged = merge(model, Fetched.by(model.values, names))
@@ -118,7 +118,7 @@ def write_weights(
     return settings
 
 
-def round_to(values: Array, dtype: DType, name: str, keeps_changes: bool = True) -> Array:
+def round_to(values: Array | Quantized, dtype: DType, name: str, keeps_changes: bool = True) -> Array:
     """The values in a type of floats. With `keeps_changes`, one goes to either neighbour, the nearer more often.
 
     An adapter changes most weights by less than half a step of bfloat16. Rounding to the nearest would undo that,
@@ -126,6 +126,8 @@ def round_to(values: Array, dtype: DType, name: str, keeps_changes: bool = True)
     """
     if values.dtype == dtype or dtype.itemsize >= FLOAT32.itemsize:
         return np.asarray(values).astype(dtype, copy=False)
+    if isinstance(values, Quantized) and values.is_transposed:  # its blocks cross the rows
+        values = np.asarray(values)
     dropped = _DROPPED_BITS[dtype.name]
     random = np.random.default_rng(xxhash.xxh32_intdigest(name.encode()))
     result = np.empty(values.shape, dtype)
@@ -170,8 +172,11 @@ class _Export:
         self.checkpoint = Pretrained(settings, weights, folder / pretrained.WEIGHTS, folder)
 
     def type_of(self, name: str) -> DType:
+        """The type that a weight came in. A quantized one has none that transformers reads, and gets float16."""
         held = name if name in self._model.weights else self._family.ties.get(name, "")
-        return self._model.weights[held].dtype if held in self._model.weights else self._weights[name].dtype
+        if held not in self._model.weights:
+            return self._weights[name].dtype
+        return FLOAT_TYPES.get(self._model.weights[held].source_storage, FLOAT16)
 
     def _restore(self, missing: list[str], architecture: str) -> Fetched:
         """Parts that were cut off come from the checkpoint's files. A class without a head may do without a pooler."""

@@ -149,3 +149,14 @@ def test_a_resumed_job_saves_the_whole_folder(tmp_path):
     claret.train("base", CHATS, epochs=2, output="resumed", resume="run.claret", **options)
     for file in (tmp_path / "whole").iterdir():
         assert (tmp_path / "resumed" / file.name).read_bytes() == file.read_bytes()
+
+
+def test_weights_that_were_quantized_as_they_were_read_are_saved_as_they_were_trained(tmp_path):
+    write_checkpoint(tmp_path / "base", LLAMA, random_weights(LLAMA, np.float16))
+    trainer = claret.TrainSession(
+        "base", optimizer=claret.optim.Adam(0.1), lora=claret.LoRA("*q_proj*"), weights="int4"
+    )
+    trainer.step(INPUTS, np.array([[9, 7, 1]]))
+    trainer.export("tuned", format="transformers")
+    assert {x.dtype.name for x in load_file("tuned/model.safetensors").values()} == {"float16"}
+    np.testing.assert_allclose(claret.Session("tuned").run(INPUTS)["logits"], trainer.run(INPUTS)["logits"], atol=0.01)

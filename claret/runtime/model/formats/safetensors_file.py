@@ -14,6 +14,7 @@ import safetensors
 from claret.errors import InputError, ModelError
 from claret.geometry import Array, DType, Shape
 from claret.runtime.model.files import FilePath, map_file
+from claret.runtime.model.mapping import release_pages
 from claret.runtime.model.payloads import bytes_of
 
 _TYPES = {"F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
@@ -55,7 +56,8 @@ def write(
     text += b" " * (-len(text) % 8)
     file.write(len(text).to_bytes(8, "little") + text)
     for name in names:
-        file.write(bytes_of(weights[name]).data)
+        file.write(bytes_of(values := weights[name]).data)
+        release_pages(values)
 
 
 def read(source: FilePath | bytes) -> dict[str, Array]:
