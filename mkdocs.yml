@@ -37,6 +37,7 @@ nav:
       - text.md
       - generating.md
       - adapters.md
+      - gguf.md
       - encoders.md
       - quantization.md
       - serving.md

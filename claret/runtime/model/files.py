@@ -21,7 +21,7 @@ _BY_START = {
     b"PK\x03\x04": "a zip archive, such as a PyTorch or Keras file; export it to ONNX first",
     b"\x80\x02": "a pickle, such as an older PyTorch file; export it to ONNX first",
     b"\x89HDF": "an HDF5 file, such as a Keras model; export it to ONNX first",
-    b"GGUF": "a GGUF file",
+    b"GGUF": "a GGUF file, which is read only by its path",
     b"\x1f\x8b": "compressed with gzip; unpack it first",
     b"<!DOCTYPE": "a web page; the download went wrong",
     b"<!doctype": "a web page; the download went wrong",

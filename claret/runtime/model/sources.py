@@ -10,6 +10,8 @@ from typing import Any
 from claret.errors import ModelError
 from claret.runtime.model.files import FilePath
 from claret.runtime.model.formats import external_data, hub, pretrained
+from claret.runtime.model.formats.gguf import container as gguf_container
+from claret.runtime.model.formats.gguf.container import has_gguf_suffix
 from claret.runtime.model.formats.pretrained import Pretrained
 
 MODULES, MODULE_WEIGHTS = "modules.json", "model.safetensors"
@@ -49,6 +51,10 @@ def locate(source: FilePath, prefers_onnx: bool = False) -> Path:
 
 def read_pretrained(path: Path) -> Pretrained | None:
     """The checkpoint that a located file stands for; None for a format that has a graph."""
+    if gguf_container.is_gguf(path):
+        from claret.runtime.model.formats.gguf import model_file
+
+        return model_file.read(path)
     return pretrained.read_folder(path) if pretrained.is_weights(path) else None
 
 
@@ -123,7 +129,19 @@ def _choose_model(folder: Path, files: Collection[Path], name: str) -> Path:
         raise ModelError(f"{name} has no model.onnx; name one of its files: {listed}")
     if weights := pretrained.weights_in(transformer_folder(folder), files):
         return weights
+    if file := _choose_gguf(folder, files, name):
+        return file
     raise ModelError(f"{name} has no model.onnx, and {_explain_absence([x for x in files if x.parent == folder])}")
+
+
+def _choose_gguf(folder: Path, files: Collection[Path], name: str) -> Path | None:
+    """A repository mostly has one for each type of weights. An mmproj file holds only an encoder of images."""
+    found = (x for x in files if x.is_relative_to(folder) and has_gguf_suffix(x) and "mmproj" not in x.name)
+    firsts = sorted({gguf_container.shards_of(file)[0] for file in found})
+    if len(firsts) > 1:
+        listed = ", ".join(x.relative_to(folder).as_posix() for x in firsts)
+        raise ModelError(f"{name} has several GGUF files; name one of them: {listed}")
+    return firsts[0] if firsts else None
 
 
 def _explain_absence(files: Collection[Path]) -> str:
@@ -164,6 +182,9 @@ def _download(uri: str, prefers_onnx: bool) -> Path:
             raise ModelError(f"cannot read the model {uri}: there is no such file or folder")
         snapshot.fetch([transformer_folder(file) / pretrained.CONFIG])
         file = _choose_on_hub(file, snapshot.files, uri, prefers_onnx)
+    if has_gguf_suffix(file):
+        snapshot.fetch(gguf_container.shards_of(file))
+        return file
     models = {file, file.with_name(encoder_beside(file))}
     folders = [folder for folder in file.parents if folder.is_relative_to(snapshot.root)]
     folders += map(transformer_folder, list(folders))

@@ -90,7 +90,8 @@ def _build(source: Pretrained, with_caches: bool, architecture: str | None, seed
     try:
         model = graphs.build(graph.inputs, graph.outputs, seed, weights=Weights(tensors, new), caches=graph.caches)
     except ModelError as error:
-        raise ModelError(f"{source.path} does not fit its settings: {error}") from error
+        problem = re.sub(r"'([\w.]+)'", lambda quoted: source.describe(quoted[1]), str(error), count=1)
+        raise ModelError(f"{source.path} does not fit its settings: {problem}") from error
 
     settings = {**source.config, "architectures": [name]}
     if hasattr(config, "tie_word_embeddings") and settings.get("tie_word_embeddings"):
@@ -174,7 +175,7 @@ def _check_missing(missing: list[str], unused: Collection[str], source: Pretrain
     if missing:
         more = f" and {len(missing) - 1:,} more" if missing[1:] else ""
         hint = f"; of those that it has beside, {suggest(missing[0], sorted(unused))}" if unused else ""
-        raise ModelError(f"{source.path} lacks the weight {missing[0]!r}{more}{hint}")
+        raise ModelError(f"{source.path} lacks the weight {source.describe(missing[0])}{more}{hint}")
 
 
 def _warn_of_unused(unused: Collection[str], family: Family, source: Pretrained, drops_head: bool) -> None:

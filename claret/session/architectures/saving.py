@@ -15,6 +15,7 @@ from claret.geometry import FLOAT16, FLOAT32, Array, DType, Shape
 from claret.runtime.model import sources
 from claret.runtime.model.declarations import Role
 from claret.runtime.model.formats import pretrained, safetensors_file
+from claret.runtime.model.formats.gguf.container import is_gguf
 from claret.runtime.model.formats.peft_folder import LowRank
 from claret.runtime.model.formats.pretrained import CONFIG, METADATA, Pretrained
 from claret.runtime.model.model import Model
@@ -51,6 +52,12 @@ def source_folder(model: Model) -> Path | None:
     if not (folder and (folder / CONFIG).is_file()):
         return None
     return folder if pretrained.read_config(folder).get("model_type") == settings_of(model)["model_type"] else None
+
+
+def source_gguf(model: Model) -> Path | None:
+    """The GGUF file that the model was read from, or that a session's checkpoint takes its frozen weights from."""
+    origin = model.extras.origin
+    return next((file for file in (origin.folder, *origin.files) if file and is_gguf(file)), None)
 
 
 def left_out_tensors(model: Model, family: Family) -> Fetched:

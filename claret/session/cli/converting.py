@@ -23,13 +23,13 @@ _BATCH = 32
 
 def convert(
     source: Annotated[
-        Path, typer.Argument(metavar="IN", help="An .onnx, .claret or .ms file, a folder, or hf://OWNER/REPO.")
+        Path, typer.Argument(metavar="IN", help="An .onnx, .claret, .gguf or .ms file, a folder, or hf://OWNER/REPO.")
     ],
     target: Annotated[
-        Path, typer.Argument(metavar="OUT", help="The .onnx, .claret or .safetensors file, or the folder, to write.")
+        Path, typer.Argument(metavar="OUT", help="The .onnx, .claret, .gguf or .safetensors file, or a folder.")
     ],
     format: Annotated[
-        str | None, typer.Option(help="For a checkpoint's folder: onnx or transformers. Default: by OUT's suffix.")
+        str | None, typer.Option(help="For a checkpoint: onnx, transformers or gguf. Default: by OUT's suffix.")
     ] = None,
     optimize: Annotated[bool, typer.Option(help="Tidy the graph, keeping its inputs, outputs and weights.")] = True,
     fold_batch_norm: Annotated[
@@ -57,12 +57,12 @@ def convert(
     from claret.session.core import exporting
     from claret.session.tasks.pipelines.network import published_metadata
 
-    format = files.format_for(target, format, (*files.FORMATS, "safetensors", files.FOLDER_FORMAT))
-    if format == files.FOLDER_FORMAT or (format == "onnx" and target.suffix.lower() != ".onnx"):
+    format = files.format_for(target, format, (*files.FORMATS, "safetensors", "gguf", files.FOLDER_FORMAT))
+    if format in (files.FOLDER_FORMAT, "gguf") or (format == "onnx" and target.suffix.lower() != ".onnx"):
         from claret.session.cli.checkpoints import convert_checkpoint
 
         if outputs or compile or fold_batch_norm or fuse_activations:
-            raise InputError("--keep, --compile, --fold-batch-norm and --fuse-activations are for a file, not a folder")
+            raise InputError("--keep, --compile, --fold-batch-norm and --fuse-activations are for .onnx and .claret")
         convert_checkpoint(source, target, format, weights and weights.lower())
         return
     files.check_writable(target)

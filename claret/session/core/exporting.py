@@ -13,10 +13,11 @@ from claret.runtime.model.model import Model
 from claret.runtime.model.transforms.storage import Storage
 from claret.runtime.model.transforms.transform import Snapshot
 
-FORMATS = (*files.FORMATS, "safetensors", "ms", files.FOLDER_FORMAT)
+FORMATS = (*files.FORMATS, "safetensors", "ms", "gguf", files.FOLDER_FORMAT)
 
-# It needs the families and the tasks' settings, which are built on sessions, and so is bound late.
+# They need the families and the tasks' settings, which are built on sessions, and so are bound late.
 _FOLDER_WRITER = "claret.session.tasks.pipelines.checkpoint_folder:write"
+_GGUF_WRITER = "claret.session.tasks.pipelines.gguf_output:write"
 
 
 def export(
@@ -32,10 +33,11 @@ def export(
     kept = payloads.Fetched.by(values.__getitem__, (name for name in values if name in part.weights))
     snapshot = Snapshot(kept, lambda: part)
     storage = storage.lower() if isinstance(storage, str) else storage
-    if format == files.FOLDER_FORMAT:
+    if format in (files.FOLDER_FORMAT, "gguf"):
         if path is None or outputs:
-            raise InputError("a folder for transformers needs a path, and holds the whole model")
-        pkgutil.resolve_name(_FOLDER_WRITER)(model, path, storage=storage)
+            what = "a GGUF file" if format == "gguf" else "a folder for transformers"
+            raise InputError(f"{what} needs a path, and holds the whole model")
+        pkgutil.resolve_name(_GGUF_WRITER if format == "gguf" else _FOLDER_WRITER)(model, path, storage=storage)
         return None
     if format == "safetensors" and storage not in (None, "float32", "float16"):
         raise InputError(f"safetensors holds weights as 'float32' or 'float16', not {storage!r}")

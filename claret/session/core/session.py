@@ -246,8 +246,8 @@ class Session:
         Args:
             path: Without one, the bytes are returned.
             format: "onnx", "claret", "safetensors" for the weights alone, "transformers" for a folder like the
-                checkpoint that was read, or "ms" for a model that was read from such a file. By default the path's
-                suffix.
+                checkpoint that was read, "gguf" for such a language model, or "ms" for a model that was read from
+                such a file. By default the path's suffix.
             outputs: Cuts the model down to these tensors.
             weights: Stores them as "float32", "float16", "int8" or "int4".
             dynamic_batch: Frees a batch size that the exporter fixed.

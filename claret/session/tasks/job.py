@@ -113,6 +113,8 @@ class Job:
         del checkpoint
         with trainer, advising_on_memory():
             check_fits(trainer)
+            if self._is_chief:
+                gguf_output.check_run(trainer, self.options.output, self.options.adapter)
             counts = f"{len(training.data):,} samples, {len(training.held_out or ()):,} held out"
             self._say(f"training {len(trainer.trainable)} weight tensors on {trainer.device or 'numpy'}: {counts}")
             watch = StepWatch()

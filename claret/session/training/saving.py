@@ -1,11 +1,13 @@
 """Writes checkpoints and adapters without destroying the files that they need."""
 
 import os
+from collections.abc import Collection
 from pathlib import Path
 
 from claret.errors import InputError
 from claret.runtime.model import bases
 from claret.runtime.model.files import FilePath, is_same_file
+from claret.runtime.model.formats import pretrained
 from claret.runtime.model.model import Model, load
 from claret.runtime.model.payloads import used_by
 from claret.session.core.core import SessionCore
@@ -40,6 +42,11 @@ def write_adapter(core: SessionCore, contents: bytes, path: FilePath) -> None:
     _check_spares(core, path, needed)
     deliver(contents, path)
     core.note_saved(path, needed)
+
+
+def write_gguf_adapter(core: SessionCore, model: Model, trained: Collection[str], path: FilePath) -> None:
+    _check_spares(core, path, list(filter(None, [core.source.origin.path])))
+    pretrained.architectures("gguf_weights").write_adapter(path, model, trained)
 
 
 def _check_spares(core: SessionCore, path: FilePath, needed: list[Path]) -> None:

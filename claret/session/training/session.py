@@ -16,6 +16,7 @@ from claret.geometry import Array, ceil_div
 from claret.runtime.lowering.support import may_have_gradient
 from claret.runtime.model import files
 from claret.runtime.model.files import FilePath
+from claret.runtime.model.formats.gguf.container import has_gguf_suffix
 from claret.runtime.model.model import Model, ModelSource, load
 from claret.runtime.model.transforms.lora import files as adapter_files
 from claret.runtime.model.transforms.lora import to_peft
@@ -441,12 +442,16 @@ class TrainSession(Session):
     def save_adapter(self, path: FilePath, format: str | None = None) -> None:
         """Write the weights that train beside a frozen base, which `update_weights` takes back.
 
-        `format` is "safetensors", or "peft" for PEFT's folder. That is the default for a path that is a folder, or
-        ends in a slash.
+        `format` is "safetensors", "gguf" for llama.cpp's LoRA file, or "peft" for PEFT's folder. The second is the
+        default for a path that ends in `.gguf`, and the last for one that is a folder, or ends in a slash.
         """
         is_folder = os.path.isdir(path) or os.fspath(path).endswith(("/", os.sep))
-        format = check_choice("format", format or ("peft" if is_folder else "safetensors"), ("safetensors", "peft"))
-        if self._writes_files and format == "peft":
+        usual = "peft" if is_folder else "gguf" if has_gguf_suffix(path) else "safetensors"
+        format = check_choice("format", format or usual, ("safetensors", "gguf", "peft"))
+        if self._writes_files and format == "gguf":
+            with self._core.using():
+                saving.write_gguf_adapter(self._core, self._core.to_file().model, self.trainable, path)
+        elif self._writes_files and format == "peft":
             with self._core.using():
                 model = self._core.to_file().model
                 origin = to_peft.origin_beside(model, self._core.source.origin)

@@ -2,8 +2,8 @@
 
 import importlib
 import os
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
@@ -28,6 +28,8 @@ class Pretrained:
         path: The file that stands for the whole: the weights, or the index of their shards.
         folder: Has config.json, and the tokenizer's and the image processor's files.
         shards: The files that the tensors lie in.
+        embedded: For a format that is one file, which is then its `folder` too: what makes each of those JSON files.
+        file_name: What the format itself calls a tensor, if that differs.
     """
 
     config: Mapping[str, Any]
@@ -35,11 +37,17 @@ class Pretrained:
     path: Path
     folder: Path
     shards: Sequence[Path] = ()
+    embedded: Mapping[str, Callable[[], dict[str, Any]]] = field(default_factory=dict)
+    file_name: Callable[[str], str | None] = lambda _: None
+
+    def describe(self, name: str) -> str:
+        """A weight's name for a message."""
+        return f"{name!r} ({own})" if (own := self.file_name(name)) else repr(name)
 
 
-def architectures() -> Any:
+def architectures(module: str = "loading") -> Any:
     """The module that builds networks from checkpoints. They are written in `nn`, a floor up, so it is bound late."""
-    return importlib.import_module("claret.session.architectures.loading")
+    return importlib.import_module(f"claret.session.architectures.{module}")
 
 
 def weights_in(folder: Path, files: Collection[Path] = ()) -> Path | None:

@@ -68,7 +68,7 @@ class GenerationConfig:
 
     def __init__(self, folder: Folder) -> None:
         self._folder = folder
-        has_own_file = (folder.root / _GENERATION).is_file()
+        has_own_file = folder.has(_GENERATION)
         self._file = folder.root / (_GENERATION if has_own_file else _CONFIG)
         self._entries = folder.json(_GENERATION) if has_own_file else _entries_of_model(folder.json(_CONFIG))
         genai = folder.json(_GENAI)

@@ -14,6 +14,7 @@ import numpy as np
 from claret.errors import InputError, ModelError
 from claret.geometry import Array, Shape
 from claret.runtime.model.files import FORMATS, FilePath, check_writable, format_for
+from claret.runtime.model.formats.gguf.container import has_gguf_suffix
 from claret.runtime.model.model import Model
 from claret.runtime.model.structure import Op
 from claret.runtime.model.tensors import TensorSpec
@@ -37,7 +38,7 @@ from claret.session.tasks.job_data import JobData
 from claret.session.tasks.labels.problem_types import Head, ProblemType, SingleLabel
 from claret.session.tasks.labels.reading import ArrayLabels, Labels
 from claret.session.tasks.options import TrainOptions
-from claret.session.tasks.pipelines import checkpoint_folder, scaling
+from claret.session.tasks.pipelines import checkpoint_folder, gguf_output, scaling
 from claret.session.tasks.pipelines.pipeline import CONFIG, Predictor, head_config
 from claret.session.training import lora
 from claret.session.training.fit.batches import CLASSES
@@ -92,6 +93,8 @@ class Network(Predictor):
             raise InputError("--adapter needs --lora")
         if options.output and self._is_folder(options.output):
             checkpoint_folder.check_target(self._model, options.output)
+        elif options.output and has_gguf_suffix(options.output):
+            gguf_output.prepare(self._model, options.output)
         elif options.output:
             format_for(options.output, None, ("onnx", "claret", "ms") if self._model.extras.mindspore else FORMATS)
             check_writable(options.output)

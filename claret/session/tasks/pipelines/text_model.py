@@ -15,18 +15,20 @@ from claret.errors import InputError, warn
 from claret.geometry import Array
 from claret.runtime.model.declarations import Role
 from claret.runtime.model.files import FilePath
-from claret.runtime.model.formats import peft_folder
+from claret.runtime.model.formats.gguf.container import has_gguf_suffix, is_gguf
 from claret.runtime.model.formats.peft_folder import PeftAdapter
 from claret.runtime.model.model import Model
 from claret.runtime.model.payloads import Fetched
 from claret.runtime.model.transforms import ties
 from claret.runtime.model.transforms.lora import to_peft
+from claret.runtime.model.transforms.lora.files import read_adapter
 from claret.runtime.model.transforms.lora.loading import updates_for, with_adapter, without_adapters
 from claret.runtime.model.transforms.lora.merging import merge
+from claret.session.architectures import gguf_weights
 from claret.session.core.session import Session
 from claret.session.tasks.memory import check_fits
 from claret.session.tasks.options import TrainOptions, as_list
-from claret.session.tasks.pipelines import checkpoint_folder
+from claret.session.tasks.pipelines import checkpoint_folder, gguf_output
 from claret.session.tasks.pipelines.origin import family_of, origin_of
 from claret.session.tasks.pipelines.pipeline import Pipeline
 from claret.session.tasks.text.folder import Folder
@@ -91,15 +93,19 @@ class TextModel(Pipeline):
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.folder.file}>"
 
-    def load_adapter(self, path: FilePath | None) -> None:
-        """Use the adapter in PEFT's folder, or with None use none. Nothing remains of the last one, not even its head.
+    @property
+    def default_output(self) -> str:
+        return "tuned.gguf" if is_gguf(self.folder.file) else super().default_output
 
-        One for the same layers compiles nothing.
+    def load_adapter(self, path: FilePath | None) -> None:
+        """Use the adapter in PEFT's folder or in a `.gguf` file, or with None use none.
+
+        Nothing remains of the last one, not even its head. One for the same layers compiles nothing.
         """
         with self._lock:
             model, trained = self._base
             if path is not None:
-                model, replaced = self._with_adapter(without_adapters(model), peft_folder.read(path))
+                model, replaced = self._with_adapter(without_adapters(model), read_adapter(path, model))
                 trained = [*trained, *replaced]
             updates = updates_for(self._served, self._model, model) if self._sessions else None
             if updates is None:
@@ -110,10 +116,13 @@ class TextModel(Pipeline):
             self._trained = trained
 
     def save(self, folder: FilePath) -> None:
-        """Write a folder like the one that was read, with the adapters merged wherever the weights are floats."""
+        """Write a folder like the one that was read, or a `.gguf` file, with the adapters merged where they can be."""
         with self._lock:
             model = self._model
             trained = self._trained
+            if has_gguf_suffix(folder):
+                gguf_output.write(model, folder, tokenizer=self.tokenizer)
+                return
             if self.folder.checkpoint:  # its writer merges them, and rounds the sums with care
                 self._write(folder, model)
                 return
@@ -129,6 +138,8 @@ class TextModel(Pipeline):
     def save_adapter(self, folder: FilePath, base: FilePath | None = None) -> None:
         """Write the adapters as PEFT's folder, with every other weight that has been trained or loaded.
 
+        A name that ends in `.gguf` gives llama.cpp's LoRA file.
+
         Args:
             base: The PyTorch model's folder or its name on the hub, for `AutoPeftModel`. By default it is the one that
                 this model's folder holds or names.
@@ -136,6 +147,9 @@ class TextModel(Pipeline):
         with self._lock:
             if not lora.adapter_names(self._model):
                 raise InputError("the model has no adapters; train it with `lora=`")
+            if has_gguf_suffix(folder):
+                gguf_weights.write_adapter(folder, self._model, self._trained)
+                return
             model = self._for_adapter(self._model)
             base = base or (self.folder.root.absolute() if self._is_own_base else None)
             labels = {key: model.metadata[key] for key in self._head_metadata if key in model.metadata}
@@ -150,7 +164,9 @@ class TextModel(Pipeline):
     def check_options(self, options: TrainOptions) -> None:
         if options.augment or options.flip or options.restore_batch_norm:
             raise InputError("--augment, --flip and --restore-batch-norm are for images")
-        if options.output:
+        if options.output and has_gguf_suffix(options.output):
+            gguf_output.prepare(self._model, options.output, tokenizer=self.tokenizer)
+        elif options.output:
             output = Path(options.output)
             if output.suffix.lower() in (".onnx", ".claret"):
                 raise InputError(f"a text model is written as a folder, with its tokenizer; try --output {output.stem}")
@@ -158,7 +174,7 @@ class TextModel(Pipeline):
                 checkpoint_folder.check_target(self._model, output)
             else:
                 self.folder.check_target(output)
-        for folder in map(Path, filter(None, (options.output, options.adapter))):
+        for folder in (Path(x) for x in (options.output, options.adapter) if x and not has_gguf_suffix(x)):
             nearest = next(x for x in (folder, *folder.absolute().parents) if x.exists())
             if not nearest.is_dir() or not os.access(nearest, os.W_OK):
                 raise InputError(f"cannot write the folder {folder}: {nearest} is a file, or read-only")

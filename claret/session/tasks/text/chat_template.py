@@ -78,7 +78,7 @@ class ChatTemplate:
         self.name = name
         self.source = "".join(sources.values())
         self._protect = protect
-        self._sources = sources
+        self.sources = sources
         self._special = special
         self._compiled: dict[str, Callable[[Mapping[str, Any]], str]] = {}
         self._content_probes: dict[tuple[str, bool], bool] = {}
@@ -95,7 +95,7 @@ class ChatTemplate:
         return self._run([self._adapt(x) for x in messages], opens_answer, tools or None, switches or {})
 
     def _run(self, messages: Messages, opens_answer: bool, tools: Any, switches: Mapping[str, Any]) -> str:
-        run = self._template("tool_use" if tools is not None and "tool_use" in self._sources else "default")
+        run = self._template("tool_use" if tools is not None and "tool_use" in self.sources else "default")
         given = {"messages": list(messages), "tools": tools, "add_generation_prompt": opens_answer}
         try:
             return run({**self._special, "documents": None, **switches, **given})
@@ -107,10 +107,10 @@ class ChatTemplate:
     def _template(self, name: str) -> Callable[[Mapping[str, Any]], str]:
         from claret.session.tasks.text import sandbox  # only chats need jinja2
 
-        if name not in self._sources:
-            raise InputError(f"{self.name} has no default, only {', '.join(map(str, self._sources))}")
+        if name not in self.sources:
+            raise InputError(f"{self.name} has no default, only {', '.join(map(str, self.sources))}")
         if name not in self._compiled:
-            template = sandbox.compile_template(self._sources[name], self.name)
+            template = sandbox.compile_template(self.sources[name], self.name)
             self._compiled[name] = functools.partial(sandbox.run_template, template)
         return self._compiled[name]
 

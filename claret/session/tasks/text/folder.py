@@ -51,7 +51,12 @@ class Folder:
         self.encoder_file = self.file.with_name(sources.encoder_beside(self.file))
 
     def json(self, name: str) -> dict[str, Any]:
-        return read_json(self.root / name) if (self.root / name).is_file() else {}
+        if self.checkpoint and name in self.checkpoint.embedded:
+            return self.checkpoint.embedded[name]()
+        return read_json(self.root / name) if self.has(name) else {}
+
+    def has(self, name: str) -> bool:
+        return (self.root / name).is_file() or bool(self.checkpoint and name in self.checkpoint.embedded)
 
     def setting(self, *names: str) -> Any:
         """The first of these that a file of settings has; otherwise None."""

@@ -1,6 +1,7 @@
 """A model's tokenizer, with its chat template."""
 
 import functools
+import json
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -34,7 +35,7 @@ class Tokenizer:
     """
 
     def __init__(self, folder: Folder) -> None:
-        self._folder = folder
+        self.folder = folder
         self.settings = tokenizer_config.read_settings(folder)
         self.library = self._read_library()
         own_side = (self.library.truncation or {}).get("direction", "right")
@@ -47,11 +48,12 @@ class Tokenizer:
             raise ModelError(f"{folder.root / tokenizer_config.FILE} has a malformed setting: {error!r}") from error
 
     def _read_library(self) -> tokenizers.Tokenizer:
-        root = self._folder.root
-        if not (file := root / "tokenizer.json").is_file():
-            return vocabulary.build_tokenizer(root, self.settings, str(self._folder.setting("model_type")))
+        root = self.folder.root
+        if not self.folder.has((file := root / "tokenizer.json").name):
+            return vocabulary.build_tokenizer(root, self.settings, str(self.folder.setting("model_type")))
+        embedded = None if file.is_file() else json.dumps(self.folder.json(file.name))
         try:
-            return tokenizers.Tokenizer.from_file(str(file))
+            return tokenizers.Tokenizer.from_str(embedded) if embedded else tokenizers.Tokenizer.from_file(str(file))
         except Exception as error:  # the library has no class of its own
             raise ModelError(f"cannot read {file}: {error}") from error
 
@@ -59,11 +61,11 @@ class Tokenizer:
         library = self.library
         settings = self.settings
         self.special = {role: str(x.content) for role, x in tokenizer_config.named_tokens(settings).items()}
-        tokenizer_config.add_listed_tokens(library, self._folder, settings)
+        tokenizer_config.add_listed_tokens(library, self.folder, settings)
         # A token that only its role adds has no row in the model.
         self._special_ids: dict[str, int | None] = {role: library.token_to_id(x) for role, x in self.special.items()}
         tokenizer_config.add_special_tokens(library, settings)
-        tokenizer_config.apply_class_settings(library, self._folder, settings)
+        tokenizer_config.apply_class_settings(library, self.folder, settings)
         library.encode_special_tokens = bool(settings.get("split_special_tokens"))
         if settings.get("sanitize_control_tokens"):
             self._normalize_first(normalizers.Replace(_BREAK, ""))
@@ -118,7 +120,7 @@ class Tokenizer:
 
     def target_ids(self, text: str, most: int) -> list[int]:
         """The tokens that an encoder-decoder writes for an answer. A translator's name the target language."""
-        prefix = tokenizer_config.target_prefix(self.library, self._folder, self.settings)
+        prefix = tokenizer_config.target_prefix(self.library, self.folder, self.settings)
         return self.text_ids(text, most) if prefix is None else prefix + self.text_ids(text, most, special=False)
 
     def decode(self, ids: Sequence[int], keeps_special: bool = False) -> str:
@@ -131,11 +133,11 @@ class Tokenizer:
     @functools.cached_property
     def template(self) -> ChatTemplate | None:
         protect = self._hide_control_tokens if self.settings.get("sanitize_control_tokens") else None
-        return read_chat_template(self._folder, self.settings, self.special, protect)
+        return read_chat_template(self.folder, self.settings, self.special, protect)
 
     def require_template(self) -> ChatTemplate:
         if not self.template:
-            raise InputError(f"{self._folder.root} has no chat template, so it takes plain text and no messages")
+            raise InputError(f"{self.folder.root} has no chat template, so it takes plain text and no messages")
         return self.template
 
     def render(self, messages: Messages, opens_answer: bool, tools: Any = None, **switches: Any) -> str:
@@ -144,7 +146,7 @@ class Tokenizer:
     @functools.cached_property
     def turn_end(self) -> TurnEnd:
         added = self.library.get_added_tokens_decoder()
-        named = [*np.ravel(self._folder.setting("eos_token_id")).tolist(), self.id_of("eos_token")]
+        named = [*np.ravel(self.folder.setting("eos_token_id")).tolist(), self.id_of("eos_token")]
         stops = [self.library.id_to_token(x) for x in named if isinstance(x, int) and x >= 0]
         special = [x.content for x in added.values() if x.special]
         others = [x.content for x in added.values() if not x.special]

@@ -1,4 +1,4 @@
-"""A session's files of weights: safetensors under the graph's own names, or PEFT's folder."""
+"""A session's files of weights: safetensors under the graph's own names, PEFT's folder, or llama.cpp's LoRA file."""
 
 import json
 import os
@@ -7,7 +7,9 @@ from collections.abc import Mapping
 from claret.errors import InputError
 from claret.geometry import FLOAT32, Array
 from claret.runtime.model.files import FilePath
-from claret.runtime.model.formats import peft_folder, safetensors_file
+from claret.runtime.model.formats import peft_folder, pretrained, safetensors_file
+from claret.runtime.model.formats.gguf.container import is_gguf
+from claret.runtime.model.formats.peft_folder import PeftAdapter
 from claret.runtime.model.model import Model
 from claret.runtime.model.transforms.lora import from_peft
 from claret.runtime.model.transforms.lora.parameters import Parameters
@@ -21,8 +23,18 @@ def to_bytes(weights: Mapping[str, Array], model: Model) -> bytes:
     return safetensors_file.to_bytes(weights, {_SCALES: json.dumps({x.up: x.scale for x in adapters_of(model)})})
 
 
+def read_adapter(path: FilePath, model: Model) -> PeftAdapter:
+    """PEFT's folder, or llama.cpp's file, whose layout depends on the model's family."""
+    if not is_gguf(path):
+        return peft_folder.read(path)
+    adapter: PeftAdapter = pretrained.architectures("gguf_weights").read_adapter(path, model)
+    return adapter
+
+
 def read_weights(source: FilePath | bytes, model: Model, current: Mapping[str, Array]) -> dict[str, Array]:
     """The values under the model's names, given its `current` ones. An adapter keeps the strength that it had."""
+    if not isinstance(source, bytes) and is_gguf(source):
+        return _read_peft(source, model, current)
     if not isinstance(source, bytes) and os.path.isdir(source):
         source = peft_folder.weights_file(source)
     values = safetensors_file.read(source)
@@ -54,7 +66,7 @@ def _check_ties(values: Mapping[str, Array], model: Model) -> None:
 
 
 def _read_peft(file: FilePath, model: Model, current: Mapping[str, Array]) -> dict[str, Array]:
-    adapter = peft_folder.read(file)
+    adapter = read_adapter(file, model)
     parameters = Parameters(model)
     placed = from_peft.place(adapter, parameters, current)
     try:
