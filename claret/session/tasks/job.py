@@ -26,6 +26,7 @@ from claret.session.tasks.kinds.table import choose_task
 from claret.session.tasks.kinds.task import Task, Training
 from claret.session.tasks.memory import advising_on_memory, check_fits
 from claret.session.tasks.options import OPTIMIZERS, TrainOptions, as_list
+from claret.session.tasks.pipelines import gguf_output
 from claret.session.tasks.pipelines.network import Network
 from claret.session.tasks.pipelines.opening import is_text_job, open_text_model
 from claret.session.tasks.pipelines.pipeline import Pipeline

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
@@ -151,14 +151,14 @@ class Layout:
 
     def _convert_rows(self, file_name: str, value: Stored, pairs: tuple[int, int], scale: float) -> Stored:
         if scale != 1:
-            return np.asarray(value, FLOAT32) * np.float32(scale)
+            return np.asarray(np.asarray(value, FLOAT32) * scale)
         if not (self.architecture.interleaves and file_name.split(".")[-2] in ("attn_q", "attn_k")):
             return value
         heads, rest = divmod(value.shape[0], self._config["head_dim"])
         if rest:  # whoever takes the weight refuses its shape
             return value
         order = np.arange(value.shape[0]).reshape(heads, *pairs).swapaxes(1, 2).reshape(-1)
-        return cast(Stored, value[order])
+        return value[order]
 
     def _shifts(self, file_name: str) -> bool:
         """Gemma multiplies by one plus a norm's weight, and llama.cpp by the weight."""
