@@ -33,6 +33,7 @@ nav:
       - running.md
       - training.md
       - weights.md
+      - families.md
       - building.md
       - text.md
       - generating.md

@@ -13,7 +13,7 @@ from safetensors.numpy import load_file
 
 import claret
 from claret import losses
-from claret.runtime.model.declarations import declared_caches
+from claret.runtime.model.declarations import DROPOUT, declared_caches, declared_number
 from claret.runtime.model.formats import pretrained
 from claret.session.architectures import blocks, loading
 from claret.session.architectures.table import FAMILIES, family_named
@@ -206,7 +206,7 @@ def compare(folder, network):
 
 
 def test_every_family_has_settings():
-    assert CHOICES.keys() >= FAMILIES.keys() - {"whisper"}
+    assert CHOICES.keys() == FAMILIES.keys()
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -248,6 +248,36 @@ def test_caches(tmp_path, family, name, seed):
         logits.append(session.run(inputs | fixed | ({} if start else past))["logits"])
     seen = steps["attention_mask"] > 0
     assert_close(np.concatenate(logits, 1)[seen], in_torch(network, given).logits.detach().numpy()[seen], name)
+
+
+@pytest.mark.parametrize(("family", "name"), CLASSES)
+def test_dropout_comes_as_often_at_each_rate(tmp_path, monkeypatch, family, name):
+    config = transformers.AutoConfig.for_model(family, **draw_settings(family, name, 0))
+    keys = [key for key in vars(config) if "dropout" in key or "pdrop" in key]
+    config.update({key: (at + 1) / 16 for at, key in enumerate(keys)})
+    network = getattr(transformers, name)(config)
+    network.save_pretrained(tmp_path)
+    model = claret.load(tmp_path)
+    wanted = []
+    monkeypatch.setattr(torch.nn.functional, "dropout", lambda x, p, *_, **__: wanted.append(p) or x)
+    network.set_attn_implementation("eager")
+    in_torch(network.train(), draw_inputs(model, config))
+    ops = model.structure.ops
+    rates = [float(model.structure.stored[op.inputs[1]].array) for op in ops if op.op_type == "Dropout"]
+    rates += [declared_number(op.proto, DROPOUT) for op in ops]
+    assert sorted(filter(None, rates)) == pytest.approx(sorted(filter(None, wanted)))
+
+
+@pytest.mark.parametrize(("family", "name"), CLASSES)
+def test_a_saved_folder_loads_whole(tmp_path, family, name):
+    network = save_network(tmp_path / "source", family, name, draw_settings(family, name, 0))
+    model = claret.load(tmp_path / "source")
+    claret.TrainSession(model, losses.MSE(output=model.outputs[0].name), device="cpu").export(
+        tmp_path / "saved", format="transformers"
+    )
+    saved, report = type(network).from_pretrained(tmp_path / "saved", output_loading_info=True)
+    assert not report["missing_keys"] | report["unexpected_keys"]
+    torch.testing.assert_close(saved.state_dict(), network.state_dict(), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("family", CHOICES)

@@ -169,6 +169,7 @@ FAMILY = Family(
         ],
         refused={"position_embedding_type": ["absolute"]},
     ),
-    ignored=["pooler.*", "cls.seq_relationship.*", "cls.predictions.bias", "embeddings.token_type_ids"],
+    ignored=["pooler.*", "cls.seq_relationship.*", "embeddings.token_type_ids"],
+    carried=["cls.predictions.bias"],  # beside an untied decoder
     ties=decoder_ties("bert", "cls.predictions"),
 )  # fmt: skip

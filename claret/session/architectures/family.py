@@ -143,6 +143,12 @@ class Family:
             raise ModelError(f"{file} describes no network that claret can build: {error}") from error
 
 
+def untied_settings(config: Any) -> dict[str, Any]:
+    """The keys that untie a head and change nothing else. T5 would take its scale from the tie."""
+    scale = {key: x for key, x in vars(config).items() if key == "scale_decoder_outputs"}
+    return {"tie_word_embeddings": False, **scale}
+
+
 def _is_a(value: object, hint: Any) -> bool:
     """Whether a value from JSON suits a field's type. The items of a list or a dict are not looked at."""
     origin = typing.get_origin(hint) or hint

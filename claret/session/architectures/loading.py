@@ -20,7 +20,7 @@ from claret.runtime.model.formats.pretrained import CONFIG, METADATA, WEIGHTS, P
 from claret.runtime.model.model import Model
 from claret.runtime.model.origins import origin_at
 from claret.runtime.model.payloads import Fetched
-from claret.session.architectures.family import Family, Graph
+from claret.session.architectures.family import Family, Graph, untied_settings
 from claret.session.architectures.table import FAMILIES, family_named
 from claret.session.nn import graph as graphs
 from claret.session.nn.expression import WEIGHT, Scope, expressions_behind
@@ -74,7 +74,9 @@ def _build(source: Pretrained, with_caches: bool, architecture: str | None, seed
     config = family.read_config(source.config, file)
     names = {family.current_name(key): key for key in source.tensors}
     name = architecture or own
+    settings = {**source.config, "architectures": [name]}
     if getattr(config, "tie_word_embeddings", False) and _has_own_head(source, family, names):
+        settings |= untied_settings(config)
         config = dataclasses.replace(config, tie_word_embeddings=False)
     graph = make_graph(family, name, config, with_caches, file)
     if name == family.base and _lacks_pooler(graph, names):
@@ -93,9 +95,6 @@ def _build(source: Pretrained, with_caches: bool, architecture: str | None, seed
         problem = re.sub(r"'([\w.]+)'", lambda quoted: source.describe(quoted[1]), str(error), count=1)
         raise ModelError(f"{source.path} does not fit its settings: {problem}") from error
 
-    settings = {**source.config, "architectures": [name]}
-    if hasattr(config, "tie_word_embeddings") and settings.get("tie_word_embeddings"):
-        settings["tie_word_embeddings"] = config.tie_word_embeddings
     for key in "_name_or_path", "auto_map":  # a path on the maker's machine, and code that is not saved again
         settings.pop(key, None)
     set_property(model.skeleton, METADATA, json.dumps(settings))

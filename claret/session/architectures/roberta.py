@@ -71,7 +71,8 @@ def family(stem: str, config: type[bert.Config], backbone: type[bert.BertModel] 
         classes,
         backbone.prefix,
         keys=SettingsKeys((), refused={"position_embedding_type": ["absolute"]}),
-        ignored=["pooler.*", "lm_head.bias", "embeddings.token_type_ids"],
+        ignored=["pooler.*", "embeddings.token_type_ids"],
+        carried=["lm_head.bias"],  # beside an untied decoder
         ties=bert.decoder_ties(backbone.prefix, "lm_head"),
     )
 

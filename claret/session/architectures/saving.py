@@ -23,7 +23,7 @@ from claret.runtime.model.payloads import Fetched
 from claret.runtime.model.transforms.lora.merging import merge
 from claret.runtime.model.transforms.lora.record import adapters_of, changes_of
 from claret.session.architectures import loading
-from claret.session.architectures.family import Family
+from claret.session.architectures.family import Family, untied_settings
 from claret.storage import STORAGE_TYPES, Quantized
 
 FLOAT_TYPES = {name: row.dtype for name, row in STORAGE_TYPES.items() if not row.is_quantized}
@@ -164,7 +164,7 @@ class _Export:
         is_untied = any(copy in weights and original in weights for copy, original in self._family.ties.items())
         if is_untied and getattr(config, "tie_word_embeddings", False):
             config = dataclasses.replace(config, tie_word_embeddings=False)
-            settings["tie_word_embeddings"] = False
+            settings |= untied_settings(config)
         graph = loading.make_graph(self._family, architecture, config, False, CONFIG)
         self.shapes: dict[str, Shape] = loading.weight_shapes(graph)
         if strays := [name for name in weights if name not in self.shapes]:
@@ -185,10 +185,15 @@ class _Export:
             return self._weights[name].dtype
         return FLOAT_TYPES.get(self._model.weights[held].source_storage, FLOAT16)
 
+    def _carried_names(self) -> list[str]:
+        """The family's carried tensors that belong to a module of this class, as it spells them."""
+        names = (x for name in self._family.carried for x in (name, f"{self._family.prefix}.{name}"))
+        modules = {name: name.rpartition(".")[0] + "." for name in names if name not in self.shapes}
+        return [name for name, module in modules.items() if any(x.startswith(module) for x in self.shapes)]
+
     def _restore(self, missing: list[str], architecture: str) -> Fetched:
         """Parts that were cut off come from the checkpoint's files. A class without a head may do without a pooler."""
-        prefix = "" if architecture == self._family.base else f"{self._family.prefix}."
-        wanted = [*missing, *(prefix + name for name in self._family.carried)]
+        wanted = [*missing, *self._carried_names()]
         rest = left_out_tensors(self._model, self._family) if wanted else Fetched({})
         keys = {name: key for name in wanted if (key := loading.find_key(name, rest, self._family))}
         self.shapes |= {name: rest[key].shape for name, key in keys.items()}

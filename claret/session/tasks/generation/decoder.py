@@ -57,6 +57,15 @@ class Decoder:
         self.takes_batches = has_positions and has_mask and not mixes_rows
         shape = next(spec.shape for spec in model.outputs if spec.name == "logits") or ()
         self.scores_only_last = len(shape) == 2 or (len(shape) == 3 and shape[1] == 1)
+        rope = folder.setting("rope_scaling", "rope_parameters")
+        self._short_length = None  # up to which LongRoPE uses its short factors
+        if isinstance(rope, dict) and "long_factor" in rope and self.pads_on_the_left:
+            key = "original_max_position_embeddings"
+            self._short_length = folder.setting(key) or rope.get(key)
+
+    def outgrows_caches(self, mask: Array) -> bool:
+        """Whether a row's last token changes its rotary frequencies, so that its cached keys no longer serve."""
+        return self._short_length is not None and bool((mask[mask[:, -1] > 0, :-1].sum(1) == self._short_length).any())
 
     def inputs(self, ids: Array, mask: Array, **more: Array) -> dict[str, Array]:
         """The graph's inputs. `mask` covers the cached positions too; if there are none, the caches are empty."""

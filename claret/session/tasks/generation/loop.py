@@ -108,7 +108,7 @@ def decode(answers: Sequence[Answer], open_runtime: Callable[[], Runtime], usage
         # A model that was closed between two steps has lost its caches.
         previous = session
         session = open_runtime().decoder
-        has_caches = session is previous and bool(interface.caches)
+        has_caches = session is previous and bool(interface.caches) and not interface.outgrows_caches(mask)
         if not has_caches:
             session.reset_state()
         inputs = interface.inputs(ids[:, -1:] if has_caches else ids, mask, **encoded)
