@@ -31,10 +31,10 @@ def class_names(texts: Iterable[str]) -> list[str]:
 
 
 def known_classes(model: Model) -> list[str]:
-    """The names of the model's outputs, from its metadata or else from config.json. Empty if neither has any."""
+    """The names of the model's outputs, from its metadata, its graph or config.json. Empty if none has any."""
     if (recorded := recorded_names(model, CLASSES)) is not None:
         return recorded
-    names = _published_classes(model)
+    names = _classes_in_graph(model) or _published_classes(model)
     outputs = output_count(model)
     fits_head = outputs in (None, len(names)) or (outputs, len(names)) == (1, 2)
     are_placeholders = all(name == f"LABEL_{at}" for at, name in enumerate(names))
@@ -100,6 +100,18 @@ def _number(name: str) -> int | None:
 def _allow_numbers(classes: Sequence[str]) -> bool:
     """Whether a number can stand for an output: no class is called by another number than its own."""
     return all(_number(name) in (None, at) for at, name in enumerate(classes))
+
+
+def _classes_in_graph(model: Model) -> list[str]:
+    """skl2onnx looks the best output's number up in a list of the classes."""
+    structure = model.structure
+    for op in structure.ops:
+        if op.op_type == "ArrayFeatureExtractor" and op.inputs[0] in structure.stored:
+            source = structure.producers.get(op.inputs[1])
+            names = [str(x) for x in model.values(op.inputs[0]).ravel().tolist()]
+            if source and source.op_type == "ArgMax" and names != list(map(str, range(len(names)))):
+                return names
+    return []
 
 
 def _published_classes(model: Model) -> list[str]:

@@ -385,3 +385,18 @@ def test_a_task_prepares_with_its_own_defaults(tmp_path, monkeypatch):
     x = claret.nn.Input("x", (None, 2))
     with pytest.raises(claret.InputError, match="batches of 7"):
         claret.train(claret.nn.build(x, claret.nn.Dense(1)(x)), "unread.npz", output=tmp_path / "tuned.onnx")
+
+
+@pytest.mark.parametrize("names", [np.array(["Zed", "apple", "bee"], object), np.array([3, 5, 7])])
+def test_a_scikit_learn_classifier_keeps_the_classes_in_its_graph(names):
+    text = f"""(float[N, 4] x) => ({"string" if names.dtype == object else "int64"}[1, N] label, float[N, 3] p) {{
+        z = MatMul(x, w)  p = Softmax(z)  best = ArgMax<axis = 1>(p)  label = ai.onnx.ml.ArrayFeatureExtractor(names, best)
+    }}"""
+    proto = model(text, w=(4, 3))
+    proto.graph.initializer.append(onnx.numpy_helper.from_array(names, "names"))
+    proto.opset_import.append(onnx.helper.make_opsetid("ai.onnx.ml", 1))
+    onnx.save(proto, "m.onnx")
+    labels = names[X[:, :3].argmax(1)]
+    save_table("a,b,c,d,label", X, labels)
+    train("d.csv", lr=0.2, epochs=5)
+    assert np.mean(served(X) == labels) > 0.9
