@@ -400,3 +400,11 @@ def test_a_scikit_learn_classifier_keeps_the_classes_in_its_graph(names):
     save_table("a,b,c,d,label", X, labels)
     train("d.csv", lr=0.2, epochs=5)
     assert np.mean(served(X) == labels) > 0.9
+
+
+def test_a_scaled_float16_model_stays_valid():
+    text = "(float16[N, 4] x) => (float16[N, 1] y) { y = Gemm(x, w, b) }"
+    onnx.save(model(text, w=np.float16(normal(4, 1)), b=np.float16([0])), "m.onnx")
+    np.savez("d.npz", x=X * 50 + 200, labels=X[:, 0] * 100)
+    train("d.npz", lr=0.1, epochs=8)
+    assert abs(serve(Path("tuned.onnx"), {"x": np.float16(X * 50 + 200)})[0][:, 0] - X[:, 0] * 100).mean() < 15

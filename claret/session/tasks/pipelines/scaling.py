@@ -6,7 +6,6 @@ from claret.geometry import Array
 from claret.runtime.model.declarations import Role
 from claret.runtime.model.model import Model, load
 from claret.runtime.model.payloads import Fetched
-from claret.runtime.model.tensors import working_dtype
 from claret.runtime.model.transforms.editor import Editor
 from claret.runtime.model.transforms.lora.merging import merge
 from claret.runtime.model.weights import source_of
@@ -74,7 +73,7 @@ def with_input_scale(model: Model, mean: Array, std: Array) -> Model:
 def with_output_scale(model: Model, output: str, mean: Array, std: Array) -> Model:
     """The output keeps its name. The statistics have its shape, without the batch."""
     editor = Editor(model)
-    dtype = working_dtype(next(spec.dtype for spec in model.outputs if spec.name == output))
+    dtype = next(spec.dtype for spec in model.outputs if spec.name == output)
     factor, offset = (
         editor.weight(name, values.astype(dtype), exact=True, role=Role.BUFFER)
         for name, values in zip(OUTPUT_WEIGHTS, (std, mean), strict=True)
