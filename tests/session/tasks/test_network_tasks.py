@@ -408,3 +408,12 @@ def test_a_scaled_float16_model_stays_valid():
     np.savez("d.npz", x=X * 50 + 200, labels=X[:, 0] * 100)
     train("d.npz", lr=0.1, epochs=8)
     assert abs(serve(Path("tuned.onnx"), {"x": np.float16(X * 50 + 200)})[0][:, 0] - X[:, 0] * 100).mean() < 15
+
+
+def test_another_column_of_numbers_needs_a_new_head():
+    save_mlp(4, 1)
+    save_table("a,b,c,d,price,share", X, X[:, 0] * 1e5 + 1e6, X[:, 1] / 10)
+    train("d.csv", label="price", ignore_column="share", output="price.onnx")
+    with pytest.raises(claret.InputError, match=r"predicts \['price'\]; pass --replace-head"):
+        train("d.csv", "price.onnx", label="share")
+    assert train("d.csv", "price.onnx", label="share", replace_head=True, lr=0.03)["mae"][-1] < 0.04

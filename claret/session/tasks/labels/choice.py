@@ -51,6 +51,8 @@ def choose_problem_type(labels: Labels, head: Head, loss: losses.Loss | None, da
             if _has_damaged_numbers(labels, current):
                 raise
         else:
+            if isinstance(continued, Regression) and _wants_other_numbers(labels, continued, data):
+                return Regression.for_labels(labels, loss)
             return _shrink(labels, continued, head, loss, data)
     wanted = _keep_places((kind or _kind_for_labels(labels)).for_labels(labels, loss), head, labels)
     if not head.size:
@@ -79,6 +81,15 @@ def confirm_new_head(data: JobData, problem: str, can_keep: bool) -> bool:
         other = ", or --no-replace-head to keep it" if can_keep else ""
         raise InputError(f"{problem}; pass --replace-head to give it a new last layer{other}")
     return answer
+
+
+def _wants_other_numbers(labels: Labels, current: Regression, data: JobData) -> bool:
+    """A column of another name may hold another quantity, for which the head's scale is wrong."""
+    if not current.is_unnamed and set(map(class_key, current.names)) == set(map(class_key, labels.columns)):
+        return False
+    if current.is_unnamed or not (labels.are_arrays and labels.columns):
+        return bool(data.options.replace_head)
+    return confirm_new_head(data, f"the data has {labels}, but the model predicts {list(current.names)}", can_keep=True)
 
 
 def _shrink(labels: Labels, current: ProblemType, head: Head, loss: losses.Loss | None, data: JobData) -> ProblemType:
