@@ -417,3 +417,11 @@ def test_another_column_of_numbers_needs_a_new_head():
     with pytest.raises(claret.InputError, match=r"predicts \['price'\]; pass --replace-head"):
         train("d.csv", "price.onnx", label="share")
     assert train("d.csv", "price.onnx", label="share", replace_head=True, lr=0.03)["mae"][-1] < 0.04
+
+
+def test_raw_sequences_to_predict_are_scaled():
+    save_network((None, 2), nn.Dense(8), nn.relu, nn.Dense(2))
+    x = normal(100, 6, 2) * 50 + 900
+    np.savez("d.npz", x=x, labels=x[..., ::-1])
+    train("d.npz", lr=0.05, epochs=8)
+    assert abs(served(x[:, :3]) - x[:, :3, ::-1]).mean() < 15

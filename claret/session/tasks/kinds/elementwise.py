@@ -5,9 +5,11 @@ from dataclasses import replace
 import numpy as np
 
 from claret.geometry import Array, Shape
+from claret.runtime.model.model import Model
 from claret.session.tasks.kinds.task import Answers, Task, Training
 from claret.session.tasks.labels.choice import confirm_new_head
 from claret.session.tasks.labels.reading import IGNORED
+from claret.session.tasks.pipelines import scaling
 from claret.session.tasks.pipelines.network import Network
 from claret.session.training.losses import standard as losses
 from claret.session.training.losses.labels import same_but_for_ones, without
@@ -55,6 +57,9 @@ class Elementwise(Task):
         problem = f"the labels need {needs} channels, but the model has {has}"
         if needs != has and confirm_new_head(self.data, problem, can_keep=False):
             model, fresh = network.with_channels(has, needs, loss, self.options.seed or 0)
+        if not fresh and loss.predicts == "number" and self._needs_scaling(shape):
+            model = self._with_scaling(model, shape)
+            notes.append("the model now standardizes its sequences, and scales its output to the labels")
         metrics = [Accuracy()] if loss.predicts in ("class", "binary") else []
         model = model.with_metadata(self.data.samples.metadata)
         return Training(
@@ -68,6 +73,30 @@ class Elementwise(Task):
     def _labels(self) -> Array:
         assert self.data.samples.labels is not None
         return self.data.samples.labels
+
+    def _needs_scaling(self, shape: Shape) -> bool:
+        """Whether a model from sequences to sequences has yet to learn numbers that are far from 1."""
+        network = self.pipeline
+        labels = self._labels
+        if self.options.scale is False or len(shape) != 3 or not same_but_for_ones(shape, labels.shape):
+            return False
+        if len(network.model.outputs) > 1 or network.head(self.data).ending or not network.may_scale(self.data):
+            return False
+        if scaling.read_columns(network.model, self.data.samples) is None:
+            return False
+        if self.options.scale or not scaling.is_raw(labels):
+            return bool(self.options.scale)
+        rows = np.unique(np.linspace(0, len(labels) - 1, 32).astype(int))
+        errors = network.try_rows(self.data, rows) - labels.reshape(shape)[rows]
+        return bool(np.mean(errors**2) > labels.var(0).mean())
+
+    def _with_scaling(self, model: Model, shape: Shape) -> Model:
+        columns = scaling.read_columns(model, self.data.samples)
+        assert columns is not None
+        output = model.outputs[0]
+        targets = scaling.steps_as_rows(self._labels.reshape(shape), output.shape or (None,) * 3)
+        model = scaling.with_input_scale(model, *scaling.statistics(columns))
+        return scaling.with_output_scale(model, output.name, *scaling.statistics(targets))
 
     def _read_masks(self, shape: Shape, loss: losses.Loss | None) -> list[str]:
         """Turn masks as image files hold them, in black and white or with one channel, into class numbers."""

@@ -1,5 +1,7 @@
 """Puts the standardization of a network's columns and targets into its graph, so that any runtime serves raw values."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from claret.geometry import Array
@@ -39,10 +41,15 @@ def read_columns(model: Model, samples: Dataset) -> Array | None:
     columns = samples.take(rows)[0][spec.name]
     if columns.ndim != len(shape) or columns.dtype.kind not in "fiu" or not np.isfinite(columns).all():
         return None
+    return steps_as_rows(columns, shape)
+
+
+def steps_as_rows(values: Array, shape: Sequence[object]) -> Array:
+    """The steps of a sequence of any length share their statistics. `shape` is the model's own for these values."""
     for axis in range(1, 3) if len(shape) == 3 else ():
-        if not isinstance(shape[axis], int):  # the steps of a sequence of any length share their statistics
-            columns = np.concatenate(np.split(columns, columns.shape[axis], axis))
-    return columns
+        if not isinstance(shape[axis], int):
+            values = np.concatenate(np.split(values, values.shape[axis], axis))
+    return values
 
 
 def is_raw(table: Array) -> bool:
