@@ -247,3 +247,8 @@ def test_classes_that_were_trained_as_exclusive_stay_so(folder):
 def test_a_binary_heads_classes_go_by_their_numbers(tmp_path):
     config = {"id2label": {"1": "glad", "0": "sad"}, "problem_type": "single_label_classification"}
     assert Head(1, config, tmp_path, "logits").stated.names == ["sad", "glad"]
+
+
+def test_a_second_round_reads_the_texts_that_the_first_did(folder):
+    rows = [{"id": at, "review": text, "y": "ab"[at % 2]} for at, text in enumerate(TEXTS)]
+    assert learn(learn(TextEncoder(folder), rows, text="review"), rows).classify(TEXTS) == list("abab")

@@ -76,7 +76,7 @@ class Encoder(TextModel, Predictor):
         return with_scale(model, [std.tolist(), mean.tolist()])
 
     def samples(self, model: Model, data: JobData, targets: Array) -> tuple[Dataset, Dataset | None]:
-        fields = _text_columns(data, [], _label_columns(data))
+        fields = _text_columns(data, recorded_names(self._model, COLUMNS) or [], _label_columns(data))
         sides = [(fields, self._default_prompt(has_head=True))]
         whole = self.encode(model, data.rows + data.held_out_rows, sides, data.options.max_length)
         whole = replace(whole, labels=targets, metadata={COLUMNS: json.dumps(fields)})
