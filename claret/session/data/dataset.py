@@ -10,7 +10,7 @@ import numpy as np
 
 from claret.geometry import Array
 from claret.session.core.options import check_real, check_whole
-from claret.session.data.classes import class_names, class_numbers
+from claret.session.data.classes import class_key, class_names, class_numbers
 from claret.session.training.fit.batches import CLASSES, Samples
 
 InputsAt = Callable[[Any], dict[str, Array]]  # from rows, or from a slice of everything
@@ -45,6 +45,14 @@ class Dataset(Samples):
 
     def model_metadata(self) -> Mapping[str, str]:
         return {**self.metadata, **({CLASSES: json.dumps(list(self.classes))} if self.classes else {})}
+
+    def for_model(self, metadata: Mapping[str, str]) -> Self:
+        """A split that lacks some of the classes has numbered the others differently."""
+        classes = json.loads(metadata.get(CLASSES, "[]"))
+        is_subset = self.classes and {*map(class_key, self.classes)} <= {*map(class_key, classes)}
+        if self.labels is None or not is_subset or list(self.classes) == classes:
+            return self
+        return self._with(labels=np.array(self.classes)[self.labels]).number_labels(classes)
 
     def class_names(self) -> list[str]:
         """The data's classes, or none if the labels are numbers. Spellings that differ only in case are one class."""

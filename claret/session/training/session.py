@@ -305,6 +305,7 @@ class TrainSession(Session):
             >>> list(trainer.evaluate(x, labels, metrics=[metrics.Accuracy()]))
             ['loss', 'accuracy']
         """
+        inputs = _for_model(inputs, self._core.metadata)
         source = Source(self._reader, inputs, labels, check_whole("batch_size", batch_size, 1))
         return self._evaluate(source, metrics, None)
 
@@ -355,6 +356,8 @@ class TrainSession(Session):
             ranks = self._ranks
             batch_size = check_whole("batch_size", batch_size, 1)
             share = (ranks.rank, ranks.size) if ranks and shard else (0, 1)
+            inputs = _for_model(inputs, self._core.metadata)
+            validation = _for_model(validation, {**self._core.metadata, **_metadata_of(inputs, None)})
             source = Source(self._reader, inputs, labels, batch_size, share)
             if self._undecided:
                 size = source.first_batch_size() if defaults.is_folded(self._core.model) else batch_size
@@ -539,6 +542,10 @@ def _parts_by_output(loss: Loss, model: Model) -> dict[str, tuple[Loss, float]]:
     if strays := [name for name in parts if name not in outputs]:
         raise InputError(f"the model has no output {strays[0]!r}; {suggest(strays[0], outputs)}")
     return parts
+
+
+def _for_model(data: Any, metadata: Mapping[str, str]) -> Any:
+    return data.for_model(metadata) if isinstance(data, Samples) else data
 
 
 def _metadata_of(data: Any, validation: Any) -> Mapping[str, str]:

@@ -425,3 +425,17 @@ def test_raw_sequences_to_predict_are_scaled():
     np.savez("d.npz", x=x, labels=x[..., ::-1])
     train("d.npz", lr=0.05, epochs=8)
     assert abs(served(x[:, :3]) - x[:, :3, ::-1]).mean() < 15
+
+
+def test_a_split_that_lacks_a_class_is_matched_by_name():
+    save_network((3, 8, 8), nn.global_avg_pool, nn.Dense(3))
+    save_images({name: name for name in COLOURS}, "all")
+    save_images({"red": "red", "green": "green"}, "some")
+    trainer = claret.TrainSession("m.onnx", optimizer=claret.optim.Adam(0.2))
+    whole, part = (claret.data.ImageFolder(name, trainer) for name in ("all", "some"))
+    scoring = {"metrics": [claret.metrics.Accuracy()]}
+    assert trainer.fit(whole, epochs=15, validation=part, **scoring)["val_accuracy"][-1] == 1
+    assert trainer.evaluate(part, **scoring)["accuracy"] == 1
+    assert trainer.fit(part, epochs=1, **scoring)["accuracy"] == [1]
+    trainer.export("tuned.onnx")
+    assert classes() == sorted(COLOURS)

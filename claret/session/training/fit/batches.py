@@ -77,6 +77,10 @@ class Samples(ABC):
         """What a model that is trained on these samples should record of them, such as the names of the classes."""
         return {}
 
+    def for_model(self, metadata: Mapping[str, str]) -> "Samples":
+        """These samples for a model that has been trained on others, whose `model_metadata` this is."""
+        return self
+
 
 @dataclass(frozen=True)
 class Reader:
