@@ -106,7 +106,7 @@ def _classes_in_graph(model: Model) -> list[str]:
     """skl2onnx looks the best output's number up in a list of the classes."""
     structure = model.structure
     for op in structure.ops:
-        if op.op_type == "ArrayFeatureExtractor" and op.inputs[0] in structure.stored:
+        if op.proto.op_type == "ArrayFeatureExtractor" and op.inputs[0] in structure.stored:
             source = structure.producers.get(op.inputs[1])
             names = [str(x) for x in model.values(op.inputs[0]).ravel().tolist()]
             if source and source.op_type == "ArgMax" and names != list(map(str, range(len(names)))):

@@ -390,7 +390,8 @@ def test_a_task_prepares_with_its_own_defaults(tmp_path, monkeypatch):
 @pytest.mark.parametrize("names", [np.array(["Zed", "apple", "bee"], object), np.array([3, 5, 7])])
 def test_a_scikit_learn_classifier_keeps_the_classes_in_its_graph(names):
     text = f"""(float[N, 4] x) => ({"string" if names.dtype == object else "int64"}[1, N] label, float[N, 3] p) {{
-        z = MatMul(x, w)  p = Softmax(z)  best = ArgMax<axis = 1>(p)  label = ai.onnx.ml.ArrayFeatureExtractor(names, best)
+        z = MatMul(x, w)  p = Softmax(z)  best = ArgMax<axis = 1>(p)
+        label = ai.onnx.ml.ArrayFeatureExtractor(names, best)
     }}"""
     proto = model(text, w=(4, 3))
     proto.graph.initializer.append(onnx.numpy_helper.from_array(names, "names"))

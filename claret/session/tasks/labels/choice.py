@@ -7,7 +7,7 @@ import numpy as np
 
 from claret.errors import InputError
 from claret.geometry import Array
-from claret.session.data.classes import class_key, is_number, order_classes, pad_classes
+from claret.session.data.classes import class_key, class_names, is_number, order_classes, pad_classes
 from claret.session.tasks.job_data import JobData
 from claret.session.tasks.labels.problem_types import (
     Classification,
@@ -57,10 +57,11 @@ def choose_problem_type(labels: Labels, head: Head, loss: losses.Loss | None, da
     wanted = _keep_places((kind or _kind_for_labels(labels)).for_labels(labels, loss), head, labels)
     if not head.size:
         return wanted
-    if type(wanted) is SingleLabel and labels.are_indices and _count_from_one(labels, head.size):
-        problem = f"the data's classes count from 1 to {head.size}, but the model's {head.size} outputs count from 0"
-        keeps = not confirm_new_head(data, problem, can_keep=True)
-        return SingleLabel(numbered_names(head.size + 1)[1:]) if keeps else wanted
+    if type(wanted) is SingleLabel and wanted.size > head.size > 1 and labels.are_indices and not labels.are_lists:
+        used = class_names(labels.singles())
+        if len(used) == head.size and str(IGNORED) not in used:  # such as 1, 2 and 3
+            problem = f"the data's classes count from {used[0]} to {used[-1]}, but the model's outputs from 0"
+            return wanted if confirm_new_head(data, problem, can_keep=True) else SingleLabel(used)
     # A layer of which nothing is stated takes any meaning, unless its activation is for another problem type.
     suits_ending = _suits_ending(wanted, head.ending, labels, loss)
     is_free = not head.stated and wanted.size == head.size and suits_ending and not replaces
@@ -113,11 +114,6 @@ def _keep_places(wanted: ProblemType, head: Head, labels: Labels) -> ProblemType
     names = order_classes(wanted.names, current.names)
     is_fixed = labels.table is not None or wanted.size == 1  # an output for each column, or one for two classes
     return wanted if is_fixed and len(names) != len(wanted.names) else replace(wanted, names=names)
-
-
-def _count_from_one(labels: Labels, size: int) -> bool:
-    is_single = size > 1 and labels.table is not None and not labels.are_lists
-    return is_single and np.unique(np.asarray(labels.table)).tolist() == list(range(1, size + 1))
 
 
 def _suits_ending(wanted: ProblemType, ending: str, labels: Labels, loss: losses.Loss | None) -> bool:
