@@ -16,7 +16,7 @@ from claret.symbolic import derive
 _MAX_ROWS = 32
 _COUNTER_INTS = 64  # for each work-item, as COUNTER in recurrence.cl has them
 _CACHED_FLOATS = 100_000  # of a matrix that stays in a core's second cache
-_MEETING = 12_000  # what a team's wait for each other costs, in multiply-adds
+_MEETING = 20_000  # what a team's wait for each other costs, in multiply-adds
 
 
 def launch(recorder: Recorder, results: Mapping[int, View], operands: Sequence[View], attrs: Mapping[str, Any]) -> None:

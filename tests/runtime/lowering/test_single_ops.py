@@ -4,7 +4,7 @@ from scipy import special
 
 import claret
 from tests.runtime.lowering.single_ops import CASES
-from tests.support.models import serve
+from tests.support.models import model, normal, serve
 from tests.support.side_by_side import naming, run_side_by_side
 
 
@@ -42,3 +42,15 @@ def test_opencl_matches_onnxruntime(kernels):
     for name in CASES:
         with naming(name):
             assert_matches(name, results[name])
+
+
+@pytest.mark.parametrize("transformation", ["asymmetric", "half_pixel", "pytorch_half_pixel", "align_corners"])
+@pytest.mark.parametrize("rounding", ["floor", "ceil", "round_prefer_floor", "round_prefer_ceil"])
+def test_nearest_pixels_at_varying_sizes(transformation, rounding):
+    text = f"""(float[N, 1, H, W] x) => (float[N, 1, A, B] y) {{
+        y = Resize<coordinate_transformation_mode = "{transformation}", nearest_mode = "{rounding}">(x, "", scales)
+    }}"""
+    proto = model(text, scales=np.float32([1, 1, 2, 3]))
+    session = claret.Session(proto, "cpu")
+    for x in normal(2, 1, 3, 5), normal(3, 1, 40, 7):
+        np.testing.assert_array_equal(session.run(x)["y"], serve(proto, {"x": x})[0])

@@ -1,6 +1,7 @@
 """Resize, one axis at a time: each result is a weighted sum of a few gathered neighbours."""
 
 import functools
+import itertools
 import operator
 from collections.abc import Sequence
 
@@ -10,7 +11,13 @@ from claret.runtime import ir
 from claret.runtime.ir import Node
 from claret.runtime.lowering.context import Context
 from claret.runtime.lowering.registry import UnsupportedError, lowers
-from claret.symbolic import derive, is_symbolic
+from claret.symbolic import derive, hint, is_symbolic, same
+
+# Transformations and roundings under which a whole factor repeats each pixel.
+_REPEATING = {
+    *itertools.product(("asymmetric", "tf_half_pixel_for_nn"), ("floor", "simple")),
+    *itertools.product(("half_pixel", "pytorch_half_pixel"), ("round_prefer_floor", "round_prefer_ceil")),
+}
 
 
 @lowers("Upsample")
@@ -59,9 +66,7 @@ def resize(
             coordinate_transformation_mode, x.shape[axis], count, factor, tuple(bound), precision
         )
         if mode == "nearest":
-            x = ir.gather(
-                x, ir.from_sizes((count,), INT32, index_tables.nearest_positions, sampling, nearest_mode), axis
-            )
+            x = ir.gather(x, _nearest(sampling, nearest_mode), axis)
         else:
             x = _interpolate(
                 x, axis, sampling, index_tables.Filter(mode, cubic_coeff_a, bool(antialias), bool(exclude_outside))
@@ -70,6 +75,15 @@ def resize(
             outside = ir.from_sizes((count,), BOOL, index_tables.Sampling.outside, sampling)
             x = ir.where(ir.along(outside, axis, x.ndim), extrapolation_value, x)
     return x
+
+
+def _nearest(sampling: index_tables.Sampling, rounding: str) -> Node:
+    """The input's position for each result. The usual ones need no table from the host when the size changes."""
+    if is_symbolic(sampling) and (sampling.transformation, rounding) in _REPEATING and hint(sampling.extent):
+        factor = hint(sampling.count) // hint(sampling.extent)
+        if factor and sampling.scale in (None, factor) and same(sampling.count, sampling.extent * factor):
+            return ir.iota((sampling.count,)) / factor
+    return ir.from_sizes((sampling.count,), INT32, index_tables.nearest_positions, sampling, rounding)
 
 
 def _interpolate(x: Node, axis: int, sampling: index_tables.Sampling, filter_: index_tables.Filter) -> Node:
