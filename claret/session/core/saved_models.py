@@ -4,7 +4,6 @@ The entry goes by a hash of the file's bytes, since sizes and time stamps can su
 so the session never needs the file again.
 """
 
-import contextlib
 import dataclasses
 import functools
 import os
@@ -24,6 +23,7 @@ from claret.runtime.ir.graph import Graph
 from claret.runtime.model.files import FilePath
 from claret.runtime.model.origins import Origin, origin_at
 from claret.runtime.model.tensors import TensorSpec
+from claret.runtime.opencl import devices
 from claret.runtime.opencl.devices import Device
 from claret.session.core.arrays import SessionInterface
 from claret.session.core.engines import open_engine, open_workspace, plans_of
@@ -68,15 +68,20 @@ class RestoredInference(Inference):
         return SessionCore(model, restored=(self.engine, self._weight_names))
 
 
-def entry_for(source: object) -> str | None:
+def entry_for(source: object, device: str | Device | None) -> str | None:
     """The name of the cache's entry for an ONNX file as it is now. None for any other source, or too large a file."""
     path = os.fspath(source) if isinstance(source, str | os.PathLike) else None
-    with contextlib.suppress(OSError, ValueError):
-        if isinstance(path, str) and path.lower().endswith(".onnx") and os.path.isfile(path):
-            is_small = os.path.getsize(path) <= limits.max_plan_bytes
-            key = is_small and saved_plans.key_of(None, _digest_of(path))
-            return f"models/{key}" if key else None
-    return None
+    if not (isinstance(path, str) and path.lower().endswith(".onnx") and os.path.isfile(path)):
+        return None
+    try:
+        if not 0 < os.path.getsize(path) <= limits.max_plan_bytes:
+            return None
+        digest = _digest_of(path)
+    except OSError:
+        return None
+    has_device = isinstance(device, Device) or bool(devices.choose(devices.resolve(device)))  # numpy widens weights
+    key = saved_plans.key_of(None, digest, has_device)
+    return key and f"models/{key}"
 
 
 def restore(name: str, path: FilePath, device: str | Device | None, fallback: bool) -> RestoredInference | None:

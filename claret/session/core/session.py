@@ -83,7 +83,7 @@ class Session:
         is_plain = (
             precision == "float32" and not use_binaries and all(x is None for x in (kernels, state, *more.values()))
         )
-        entry = saved_models.entry_for(model) if is_plain and not os.environ.get("CLARET_DUMP_CONFIG") else None
+        entry = saved_models.entry_for(model, device) if is_plain and not os.environ.get("CLARET_DUMP_CONFIG") else None
         if entry and (restored := saved_models.restore(entry, model, device, fallback)):  # type: ignore[arg-type]
             self._inference = restored
             return
@@ -93,7 +93,8 @@ class Session:
             model, device, kernels, fallback, precision, state, **more, use_binaries=use_binaries, saves_plans=True
         )
         is_whole = not (core.source.origin.dependencies or core.source.mindspore)
-        if entry and core.digest and is_whole and entry == saved_models.entry_for(model):  # and not edited meanwhile
+        # The file may have been edited since it was hashed.
+        if entry and core.digest and is_whole and entry == saved_models.entry_for(model, device):
             saved_models.save(entry, core)
 
     @functools.cached_property

@@ -87,6 +87,16 @@ print([x for x in ("onnx", "claret.runtime.lowering", "claret.runtime.compiler")
     assert (second[0], second[1]) == (first[0], "[]")
 
 
+def test_a_file_that_numpy_has_opened_keeps_its_narrow_weights_on_a_device(write):
+    proto = model("(float16[N, 256] x) => (float16[N, 512] y) { y = MatMul(x, w) }", w=normal(256, 512).astype("f2"))
+    path, used = write(proto), []
+    run(path, x := normal(1, 256), "cpu")
+    for source in proto, path, path:
+        with claret.Session(source, "opencl") as session:
+            used.append((session.run(x)["y"].tobytes(), session.memory().live, session.export()))
+    assert used[0] == used[1] == used[2]
+
+
 def test_a_restored_session_does_all_else_without_its_file(write):
     path = write(cnn())
     run(path, IMAGES, "opencl")

@@ -108,7 +108,8 @@ def test_inspect_names_each_weights_node_and_each_ops_device(command):
     assert re.search(r"x +float32\[N, 5\]", printed)
     assert re.search(r"fc1.weight +float32\[7, 5\] +trainable +Gemm h +a weight of Gemm\n", printed)
     assert "66 values in 4 tensors" in printed
-    assert re.search(r"a +Tanh +opencl +the device has a kernel", printed)
+    assert re.search(r"a +Tanh +cpu +the whole graph is too small", printed)
+    assert re.search(r"a +Tanh +opencl +the device has a kernel", command("inspect model.onnx --shape N=50000")[1])
     assert "no input or dynamic axis 'M'" in command("inspect model.onnx --shape M=4")[0]
 
 
