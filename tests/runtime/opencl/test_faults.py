@@ -1,5 +1,6 @@
 """What drivers do not survive by themselves. Each case has a process of its own."""
 
+import io
 import signal
 import subprocess
 import sys
@@ -9,7 +10,7 @@ import onnx
 import pytest
 
 import claret
-from claret.runtime.opencl import cache, devices, probe
+from claret.runtime.opencl import cache, compiler, devices, probe
 from claret.runtime.opencl.devices import handle_of
 from claret.runtime.opencl.helpers import MOST_HELPERS, helpers_for
 from claret.runtime.opencl.programs import ProgramCache
@@ -56,6 +57,19 @@ def test_a_full_cache_drops_the_programs_that_were_used_longest_ago(tmp_path, mo
     assert compiles(1, 3) == 1
     assert size() <= claret.limits.max_cache_bytes
     assert (compiles(1, 3), compiles(2), cache.read("tuning/device/tiles")) == (0, 1, b"{}")
+
+
+@pytest.mark.parametrize("is_terminal", [True, False])
+def test_only_a_terminal_sees_a_compile_go_on(is_terminal, tmp_path, monkeypatch):
+    device, stream = devices.choose("opencl"), io.StringIO()
+    stream.isatty = lambda: is_terminal
+    monkeypatch.setenv("CLARET_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(sys, "stderr", stream)
+    monkeypatch.setattr(compiler, "_TICK_SECONDS", 0.001)
+    ProgramCache(device).standalone("__kernel void set(__global int *x) { *x = 3; }")
+    shown = stream.getvalue()
+    assert ("compiling kernels" in shown, shown.rstrip("\b").endswith("  ")) == (is_terminal, is_terminal)
+    assert 2 * shown.count("\b") == len(shown)
 
 
 def test_no_cache_need_be_writable(tmp_path):
