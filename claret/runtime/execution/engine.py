@@ -158,6 +158,12 @@ class Engine:
         while self._paths:
             _drop(self._paths.popitem()[1])
 
+    def release_temporaries(self) -> None:
+        """Give the plans' memory back to the driver. The next run makes its plan again."""
+        self.forget_plans()
+        if self.workspace.shared:
+            self.workspace.shared.allocator.trim()
+
     def close(self) -> None:
         self.is_closed = True
         if not (self.runtime and driver.is_forked()):

@@ -51,7 +51,7 @@ def convert(
     """Convert a model to another format, and print what changed."""
     from claret.runtime.model import files, payloads
     from claret.runtime.model.transforms.editor import Editor
-    from claret.runtime.model.transforms.weight_storage import stored_as
+    from claret.runtime.model.transforms.weight_storage import with_storage
     from claret.session.architectures.saving import is_pretrained
     from claret.session.cli import data
     from claret.session.core import exporting
@@ -81,7 +81,7 @@ def convert(
         names = (name for name, weight in model.weights.items() if weight.role.name != "CONSTANT")
         exporting.export(model, payloads.Fetched.by(model.values, names), target, format, None, weights)
     else:
-        model = stored_as(model, weights.lower()) if weights else model
+        model = with_storage(model, weights.lower()) if weights else model
         model = model.with_metadata(published_metadata(original, with_head=not outputs))
         if compile:
             from claret.session.serving.precompiling import with_binaries
@@ -117,7 +117,7 @@ def quantize(
     import numpy as np
 
     from claret.runtime.model import files
-    from claret.runtime.model.transforms.weight_storage import stored_as
+    from claret.runtime.model.transforms.weight_storage import with_storage
     from claret.session.cli import reports
     from claret.session.core.options import check_choice
     from claret.session.data import classes, loading
@@ -137,7 +137,7 @@ def quantize(
     if check_choice("--weights", weights, ("int8", "int4")) == "int4" or weight_bits == 4:
         result = claret.quantize(original, keep_float=keep_float or (), weight_bits=4)
     elif weights_only:
-        result = stored_as(original, "int8")
+        result = with_storage(original, "int8")
     else:
         found: claret.Profile | Path | None = profile
         if dataset is not None:

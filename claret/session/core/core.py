@@ -29,7 +29,7 @@ from claret.runtime.lowering.values import Value
 from claret.runtime.model.files import FilePath
 from claret.runtime.model.mapping import check_readable
 from claret.runtime.model.model import Model, ModelSource, load
-from claret.runtime.model.transforms.holding import held_as
+from claret.runtime.model.transforms.holding import hold_as
 from claret.runtime.model.transforms.transform import Snapshot, Transform, from_file, to_file
 from claret.runtime.opencl.devices import Device
 from claret.session.core.arrays import Outputs, SessionInterface
@@ -83,7 +83,7 @@ class SessionCore(Inference):
         check_pairs(pairs, loaded, group is not None)
         source = loaded
         if weights is not None:
-            loaded = held_as(loaded, weights, trainable)
+            loaded = hold_as(loaded, weights, trainable)
         max_batch, max_length = [
             None if x is None else check_whole(name, x, 1)
             for name, x in [("max_batch", max_batch), ("max_length", max_length)]

@@ -127,6 +127,8 @@ class Job:
                         pipeline.adopt(trainer)
                 raise
             with finishing():
+                with trainer._core.using() as engine:
+                    engine.release_temporaries()  # so that writing does not add to the peak
                 pipeline.adopt(trainer)
             if self._is_chief:
                 self._write(pipeline, history)

@@ -11,7 +11,7 @@ from claret import nn
 from claret.runtime.model import declarations
 from claret.runtime.model.declarations import Role
 from claret.runtime.model.transforms.editor import Editor
-from claret.runtime.model.transforms.weight_storage import stored_as
+from claret.runtime.model.transforms.weight_storage import with_storage
 from claret.session.nn.heads import with_classes
 
 X = np.random.default_rng(0).normal(size=(2, 32)).astype(np.float32)
@@ -34,7 +34,7 @@ def run(model, **inputs):
     [
         lambda model: claret.load(model.to_bytes()),
         lambda model: claret.load(model.to_bytes("claret")),
-        lambda model: stored_as(model, "float16"),
+        lambda model: with_storage(model, "float16"),
         lambda model: claret.optimize(model)[0],
     ],
 )
@@ -97,6 +97,6 @@ def test_a_last_layer_is_replaced_behind_a_patch_embedding_and_not_before_a_laye
 
 def test_four_bits_reach_a_weight_behind_a_cast():
     text = "(float[2, 32] x) => (float[2, 32] y) { c = Cast<to = 1>(w)  t = Transpose(c)  y = MatMul(x, t) }"
-    model = stored_as(claret.load(parse(text, w=W.astype(np.float16))), "int4")
+    model = with_storage(claret.load(parse(text, w=W.astype(np.float16))), "int4")
     assert [op.proto.op_type for op in model.structure.ops] == ["MatMulNBits"]
     assert np.linalg.norm(run(model, x=X) - X @ W.T) < 0.15 * np.linalg.norm(X @ W.T)

@@ -12,7 +12,7 @@ import claret
 from claret import nn, optim
 from claret.runtime.execution import cache_in_place
 from claret.runtime.model.declarations import declared_caches
-from claret.runtime.model.transforms.weight_storage import stored_as
+from claret.runtime.model.transforms.weight_storage import with_storage
 from claret.session.architectures import llama
 from tests.support.models import normal, on_numpy_and_opencl, serve
 
@@ -127,7 +127,7 @@ def test_it_trains_whole_and_by_lora_with_one_plan_for_all_lengths():
     ("storage", "op_type", "error"), [("int8", "DequantizeLinear", 0.02), ("int4", "MatMulNBits", 0.25)]
 )
 def test_its_weights_can_be_stored_narrow(storage, op_type, error):
-    model = stored_as(build(), storage)
+    model = with_storage(build(), storage)
     assert sum(op.proto.op_type == op_type for op in model.structure.ops) >= 10  # keys and values are too small
     logits = claret.Session(model, "cpu").run({"input_ids": IDS, "attention_mask": MASK})["logits"][0]
     assert np.linalg.norm(logits - in_numpy(IDS[0])) < error * np.linalg.norm(logits)

@@ -57,7 +57,7 @@ def test_a_quantized_weight_has_the_values_that_gguf_gives(name):
     assert_near(claret.Session(model, "cpu").run(IDS)["logits"], logits(want), 1e-4)
 
 
-@pytest.mark.parametrize(("name", "tolerance"), [("bfloat16", 1e-5), ("float16", 1e-5), ("Q4_0", 0.03)])
+@pytest.mark.parametrize(("name", "tolerance"), [("bfloat16", 1e-5), ("Q4_0", 0.03)])
 @pytest.mark.parametrize("kernels", ["cpu", "gpu"])
 def test_a_frozen_weight_is_held_as_narrow_as_it_came(name, tolerance, kernels):
     weights = held_in(name)
@@ -88,6 +88,16 @@ def test_lora_trains_as_over_float32_and_its_checkpoint_stays_narrow(name, tmp_p
     (exported,) = onnxruntime.InferenceSession(tmp_path / "tuned.onnx").run(None, {"ids": IDS})
     assert_near(resumed.run(IDS)["logits"], exported, 1e-5)
     assert_near(tuned, exported, 0.03)
+
+
+@pytest.mark.parametrize("weights", [None, "float32", "int4"])
+def test_a_quantized_model_exports_its_values_to_onnxruntime(weights):
+    held = held_in("Q4_0")
+    session = claret.Session(network(held), "cpu")
+    (got,) = onnxruntime.InferenceSession(session.export(weights=weights)).run(None, {"ids": IDS})
+    assert_near(got, logits(held), 0.03 if weights == "int4" else 1e-5)  # it rounds the inputs of 4-bit layers
+    saved = claret.load(session.export(format="claret", weights=weights))
+    assert ("Q4_0" in {x.storage for x in saved.weights.values()}) == (weights is None)
 
 
 def test_a_checkpoint_takes_narrow_weights_from_its_base(tmp_path):

@@ -18,7 +18,7 @@ _HANDS_ON = ("Identity", "Cast")
 _SMALLEST = 1024  # elements; less is not worth the error
 
 
-def held_as(model: Model, storage: str, keep: Container[str] = ()) -> Model:
+def hold_as(model: Model, storage: str, keep: Container[str] = ()) -> Model:
     """The matrices of linear layers and embeddings are converted one at a time, but for those to `keep`.
 
     An embedding, and a head of its shape, get at least 8 bits, since they lose most. What has fewer bits already, or

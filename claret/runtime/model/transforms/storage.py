@@ -5,18 +5,18 @@ import numpy as np
 from claret.geometry import Array
 from claret.runtime.model.payloads import Fetched
 from claret.runtime.model.transforms.transform import Snapshot, Transform
-from claret.runtime.model.transforms.weight_storage import stored_as
+from claret.runtime.model.transforms.weight_storage import with_storage
 
 
 class Storage(Transform):
-    """The model takes any type of `stored_as`. The bare values take only floating-point types."""
+    """The model takes any type of `with_storage`. The bare values take only floating-point types."""
 
     def __init__(self, storage: str) -> None:
         self._storage = storage
 
     def to_file(self, snapshot: Snapshot) -> Snapshot:
         values = Fetched.by(lambda name: self._convert(snapshot.values[name]), snapshot.values)
-        return Snapshot(values, lambda: stored_as(snapshot.model, self._storage, snapshot.values))
+        return Snapshot(values, lambda: with_storage(snapshot.model, self._storage, snapshot.values))
 
     def _convert(self, values: Array) -> Array:
         """What float16 cannot hold, such as a mask, keeps its type."""

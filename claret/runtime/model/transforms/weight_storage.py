@@ -14,22 +14,22 @@ from claret.runtime.model.transforms.block_storage import quantize_to_four_bits
 from claret.runtime.model.transforms.editor import Editor
 from claret.runtime.model.weights import Role, final_uses
 
-STORAGE_TYPES = ("float32", "float16", "int8", "int4")
+EXPORT_TYPES = ("float32", "float16", "int8", "int4")
 FIRST_OPSET_WITH_CHANNEL_SCALES = 13
 
 _SMALLEST_INT8 = 1024  # elements; less is not worth the error
 _LEAST_MASK_FILL = 1e4  # in magnitude; others in use are 1e9, float32's largest and infinity
 
 
-def stored_as(model: Model, storage: str, exact: Mapping[str, Array] | None = None) -> Model:
+def with_storage(model: Model, storage: str, exact: Mapping[str, Array] | None = None) -> Model:
     """`exact` has the values of weights that the model's own type has rounded.
 
     A tensor that the type cannot hold, such as a mask, stays as it is.
     """
-    if storage not in STORAGE_TYPES:
-        raise InputError(f"weights must be one of {', '.join(map(repr, STORAGE_TYPES))}, but is {storage!r}")
+    if storage not in EXPORT_TYPES:
+        raise InputError(f"weights must be one of {', '.join(map(repr, EXPORT_TYPES))}, but is {storage!r}")
     if storage == "int4":  # a convolution has no such op, and gets int8
-        return stored_as(quantize_to_four_bits(model), "int8", exact)
+        return with_storage(quantize_to_four_bits(model), "int8", exact)
     editor = Editor(model)
     order = {op: at for at, op in enumerate(editor.ops)}
     returned = {spec.name for spec in model.outputs}
@@ -43,6 +43,8 @@ def stored_as(model: Model, storage: str, exact: Mapping[str, Array] | None = No
 
     for name, weight in model.weights.items():
         uses = editor.uses[name]
+        if weight.dtype.name == storage != weight.storage:
+            editor.set_weight(name, functools.partial(narrow, name, None))
         if weight.role is not Role.PARAMETER or weight.dtype.name == storage or name in returned:
             continue
         if not uses or not all(op in order for op, _ in uses):

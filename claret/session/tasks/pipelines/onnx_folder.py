@@ -7,7 +7,7 @@ from claret.errors import InputError
 from claret.runtime.model.files import FilePath
 from claret.runtime.model.model import Model
 from claret.runtime.model.sources import encoder_beside
-from claret.runtime.model.transforms.weight_storage import stored_as
+from claret.runtime.model.transforms.weight_storage import with_storage
 from claret.session.architectures import loading
 from claret.session.tasks.generation import genai, joining
 from claret.session.tasks.pipelines.generator import GENERATING_CLASSES, Generator
@@ -20,7 +20,7 @@ def write(source: FilePath, target: FilePath, storage: str | None = None) -> Non
     """A decoder gets its caches and onnxruntime-genai's settings, and an encoder-decoder a file for each half."""
 
     def store(model: Model) -> Model:
-        return stored_as(model, storage) if storage else model
+        return with_storage(model, storage) if storage else model
 
     folder = Folder(source)
     if not folder.checkpoint:

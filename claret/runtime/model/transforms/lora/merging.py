@@ -59,7 +59,7 @@ def merge(model: Model, values: Mapping[str, Array]) -> tuple[Model, Fetched]:
 
 
 def _widen_exactly(editor: Editor, op: Op) -> None:
-    """Spells out the widening of int8 to float16, as `stored_as` does.
+    """Spells out the widening of int8 to float16, as `with_storage` does.
 
     Given a DequantizeLinear, onnxruntime would round the layer's input to int8 too, which the adapter has not seen.
     """
