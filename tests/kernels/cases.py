@@ -177,6 +177,7 @@ CASES = [
     Case("steps", lambda x: [ir.floor(x), ir.ceil(x), ir.rint(x), ir.sign(x), -x], ONE),
     Case("add-subtract-multiply", lambda a, b: [a + b, a - b, a * b], TWO),
     Case("divide-power", lambda a, b: [a / b, ir.power(a, b)], TWO, low=0.3),
+    Case("power-of-two", ir.power, [[(3, 37), np.array([[2], [3], [2]], np.float32)]], backward=False),
     Case("maximum-minimum", lambda a, b: [ir.maximum(a, b), ir.minimum(a, b)], TWO),
     Case("hard-tanh", lambda a, b: ir.hard_tanh(a, b - 1, b + 0.5), TWO),
     Case("clip-multiply-add", lambda a, b: [ir.clip(a, b - 1, b + 0.5), ir.multiply_add(a, b, a)], TWO),

@@ -13,7 +13,11 @@
 
 BUILT_IN(log) BUILT_IN(log1p) BUILT_IN(sin) BUILT_IN(cos) BUILT_IN(tan) BUILT_IN(asin) BUILT_IN(acos) BUILT_IN(atan)
 BUILT_IN(sinh) BUILT_IN(cosh) BUILT_IN(asinh) BUILT_IN(acosh) BUILT_IN(atanh)
-INLINE FLOATS WIDE(pow_)(FLOATS x, FLOATS y) { return CALL_WITH(pow, x, y); }
+// Exporters square by a stored exponent, whose value the compiler does not see.
+INLINE FLOATS WIDE(pow_)(FLOATS x, FLOATS y) {
+    if (!WIDE(ANY_)(y != 2)) return x * x;
+    return y == 2 ? x * x : CALL_WITH(pow, x, y);
+}
 INLINE FLOATS WIDE(fmod_)(FLOATS x, FLOATS y) { return CALL_WITH(fmod, x, y); }
 
 #if defined(__clang__) && __clang_major__ >= 14 && (defined(__SSE4_1__) || defined(__aarch64__))

@@ -4,7 +4,7 @@ from scipy import special
 
 import claret
 from tests.runtime.lowering.single_ops import CASES
-from tests.support.models import model, normal, serve
+from tests.support.models import model, normal, on_every_target, serve
 from tests.support.side_by_side import naming, run_side_by_side
 
 
@@ -54,3 +54,12 @@ def test_nearest_pixels_at_varying_sizes(transformation, rounding):
     session = claret.Session(proto, "cpu")
     for x in normal(2, 1, 3, 5), normal(3, 1, 40, 7):
         np.testing.assert_array_equal(session.run(x)["y"], serve(proto, {"x": x})[0])
+
+
+@on_every_target
+def test_a_thin_transposed_convolution_whose_windows_tile_its_result(target):
+    text = "(float[N, 5, H, W] x) => (float[N, 2, A, B] y) { y = ConvTranspose<strides = [2, 3]>(x, w, b) }"
+    proto = model(text, w=(5, 2, 2, 3), b=(2,))
+    session = claret.Session(proto, **target)
+    for x in normal(2, 5, 3, 4), normal(3, 5, 7, 2):
+        np.testing.assert_allclose(session.run(x)["y"], serve(proto, {"x": x})[0], atol=1e-5)
