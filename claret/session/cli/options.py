@@ -22,7 +22,8 @@ class BackendName(StrEnum):
 
 
 ModelPath = Annotated[
-    Path, typer.Argument(metavar="MODEL", help="An .onnx, .claret or .ms file, a folder, or hf://OWNER/REPO[/PATH].")
+    Path,
+    typer.Argument(metavar="MODEL", help="An .onnx, .claret, .gguf or .ms file, a folder, or hf://OWNER/REPO[/PATH]."),
 ]
 DeviceName = Annotated[
     str | None,
@@ -38,7 +39,7 @@ SampleShapes = Annotated[
 ]
 PinOptions = Annotated[list[str] | None, typer.Option(help="Pin a node or an op type to a device: Conv=cpu.")]
 Precision = Annotated[str, typer.Option(help="float32, tf32, bfloat16, float16, or for training mixed.")]
-Adapter = Annotated[Path | None, typer.Option(help="A folder with a LoRA adapter, as PEFT writes it.")]
+Adapter = Annotated[Path | None, typer.Option(help="A LoRA adapter: PEFT's folder, or llama.cpp's .gguf file.")]
 Encoding = Annotated[str | None, typer.Option(help="Of a CSV file, such as cp1251. Default: Unicode, else cp1252.")]
 
 

@@ -14,8 +14,8 @@ class LanguageModel(Generator):
     Calls from several threads take turns.
 
     Args:
-        folder: A folder, one of its ONNX files, or `hf://OWNER/REPO/PATH`.
-        adapter: A folder that PEFT or `save_adapter` wrote.
+        folder: A folder, one of its ONNX files, a `.gguf` file, or `hf://OWNER/REPO/PATH`.
+        adapter: A folder that PEFT or `save_adapter` wrote, or llama.cpp's LoRA file.
         **options: Those of `Session`, such as `device` and `precision`.
 
     Raises:

@@ -113,7 +113,7 @@ class TrainOptions(DataOptions):
     separate_merged: bool | None = _option(bool, "Whether weights that the exporter merged, being equal, train apart.")
     tie_weights: bool | None = _option(bool, "Whether a weight that the exporter stored twice trains as one.")
 
-    adapter: _File = _option(Path, "Also write the adapters: a file, or for text PEFT's folder.")
+    adapter: _File = _option(Path, "Also write the adapters: a file, or for text PEFT's folder or a .gguf file.")
     history: _File = _option(Path, "Write each epoch's figures to this CSV file.")
     plot: _File = _option(Path, "Draw them in this image file.")
     checkpoint: _File = _option(Path, "Save this .claret file after each epoch.")

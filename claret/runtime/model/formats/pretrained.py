@@ -1,6 +1,7 @@
 """A checkpoint as its makers publish it: settings and named tensors, but no graph. This reads transformers' folders."""
 
 import importlib
+import json
 import os
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -39,6 +40,10 @@ class Pretrained:
     shards: Sequence[Path] = ()
     embedded: Mapping[str, Callable[[], dict[str, Any]]] = field(default_factory=dict)
     file_name: Callable[[str], str | None] = lambda _: None
+
+    def embedded_files(self) -> dict[Path, bytes]:
+        """The contents of the `embedded` files, by their names."""
+        return {Path(name): json.dumps(make(), indent=2).encode() for name, make in self.embedded.items()}
 
     def describe(self, name: str) -> str:
         """A weight's name for a message."""

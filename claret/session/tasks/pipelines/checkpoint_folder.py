@@ -65,7 +65,7 @@ def write(
     top = root and sources.top_folder(root)
     contents = _companion_contents(top, files or {}) if top else {}
     if source := (gguf := saving.source_gguf(model)) and sources.read_pretrained(gguf):
-        contents = {Path(name): json_bytes(make()) for name, make in source.embedded.items()}
+        contents = source.embedded_files()
     inside = root.relative_to(top) if root and top else Path()
     if root and _has_new_classifier(model, root):  # sentence-transformers' modules would follow its logits
         own = (place for place in contents if place.parent == inside and "sentence_" not in place.name)

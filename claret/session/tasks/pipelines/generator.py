@@ -7,6 +7,7 @@ from typing import Any, overload
 
 from claret.errors import InputError, ModelError
 from claret.runtime.model.files import FilePath
+from claret.runtime.model.formats.gguf.container import is_gguf
 from claret.runtime.model.formats.pretrained import Pretrained
 from claret.runtime.model.model import Model, load
 from claret.session.architectures import loading
@@ -99,8 +100,12 @@ class Generator(TextModel):
         (answer,) = self._begin_answers([prompt], chat, settings)
         return self._read_stream(answer)
 
+    @property
+    def default_output(self) -> str:
+        return "tuned.gguf" if is_gguf(self.folder.file) else super().default_output
+
     def load_adapter(self, path: FilePath | None) -> None:
-        """Use the adapter in PEFT's folder, or with None use none. One for the same layers compiles nothing."""
+        """Use PEFT's folder or a `.gguf` adapter, or with None none. One for the same layers compiles nothing."""
         with self._take_turn():
             super().load_adapter(path)
 

@@ -15,7 +15,7 @@ from claret.errors import InputError, warn
 from claret.geometry import Array
 from claret.runtime.model.declarations import Role
 from claret.runtime.model.files import FilePath
-from claret.runtime.model.formats.gguf.container import has_gguf_suffix, is_gguf
+from claret.runtime.model.formats.gguf.container import has_gguf_suffix
 from claret.runtime.model.formats.peft_folder import PeftAdapter
 from claret.runtime.model.model import Model
 from claret.runtime.model.payloads import Fetched
@@ -92,10 +92,6 @@ class TextModel(Pipeline):
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.folder.file}>"
-
-    @property
-    def default_output(self) -> str:
-        return "tuned.gguf" if is_gguf(self.folder.file) else super().default_output
 
     def load_adapter(self, path: FilePath | None) -> None:
         """Use the adapter in PEFT's folder or in a `.gguf` file, or with None use none.

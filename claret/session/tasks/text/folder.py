@@ -100,10 +100,13 @@ class Folder:
         """
         self.check_target(target)
         contents = {self._inside(path): path.read_bytes() for path in sources.companions(self.top)}
+        contents |= self.checkpoint.embedded_files() if self.checkpoint else {}
         contents |= {self._inside(path): data for path, data in (files or {}).items()}
         for name, entries in (changes or {}).items():
             for path in [x for x in (self.root / name, self.top / name) if x.is_file()] or [self.root / name]:
-                contents[self._inside(path)] = json_bytes((read_json(path) if path.is_file() else {}) | dict(entries))
+                contents[self._inside(path)] = json_bytes(
+                    (read_json(path) if path.is_file() else self.json(name)) | dict(entries)
+                )
         earlier = _model_files(Path(target), [Path(target, self._inside(file)) for file in models])
         with replacing_files(target, earlier) as draft:
             with_data = []

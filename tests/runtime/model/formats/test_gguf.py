@@ -149,7 +149,8 @@ def test_the_commands_train_a_file_and_answer_from_it(command, source, tmp_path)
     train = "train model --data chats.jsonl --device cpu --validation-share 0 --epochs 25 --lr 0.02"
     assert not command(f"{train} --adapter adapter.gguf")[0]
     assert not command("convert tuned.gguf folder --format transformers")[0]
-    for model in "tuned.gguf", "model --adapter adapter.gguf", "folder":
+    assert not command("convert tuned.gguf served --format onnx")[0]
+    for model in "tuned.gguf", "model --adapter adapter.gguf", "folder", "served":
         assert command([*f"generate {model} --device cpu --prompt".split(), "the rain"])[1].strip() == "in the plain"
     for options, message in ("--trainable *norm*", "cannot hold"), ("--lora lm_head", "cannot add an adapter"):
         failure, printed = command(f"{train} --adapter a.gguf --output b.gguf {options}")

@@ -18,6 +18,7 @@ PHI3_KEEP_SPACES = "<unk>", "<s>", "<|endoftext|>"
 _ENDS = (
     "<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<end_of_turn>", "<EOT>",
 )  # fmt: skip
+_LONGEST_PIECE = 512  # SentencePiece's own limit
 _DEFAULT_IDS = {"llama": {"unknown": 0, "bos": 1, "eos": 2}, "gpt2": {}}
 
 
@@ -169,6 +170,7 @@ class Vocabulary:
             (-scores[at], -cut, token[:cut], token[cut:])
             for at in normal
             for token in [self.tokens[at]]
+            if len(token) <= _LONGEST_PIECE
             for cut in range(1, len(token))
             if token[:cut] in ids and token[cut:] in ids
         ]
