@@ -67,10 +67,10 @@ def toy(tmp_path, monkeypatch):
             kernel, b = recorder.kernel(str(template), width=1), work.b
             gemm.define_loops(kernel, body, work)
             gemm.define_sums(kernel, body, work, split_k=1)
-            gemm.define_a(recorder, kernel, work)
-            gemm.define_offset(recorder, kernel, "B_BATCH", b, work.batch_axes, b.offset)
-            gemm.define_offset(recorder, kernel, "B_K", b, work.b_k_axes)
-            gemm.define_offset(recorder, kernel, "B_COL", b, range(b.ndim - 1, b.ndim))
+            gemm.define_a(kernel, work)
+            gemm.define_offset(kernel, "B_BATCH", b, work.batch_axes, b.offset)
+            gemm.define_offset(kernel, "B_K", b, work.b_k_axes)
+            gemm.define_offset(kernel, "B_COL", b, range(b.ndim - 1, b.ndim))
             kernel.define(A=kernel.pointer(work.a.storage), B=kernel.pointer(b.storage))
             kernel.launch_items(work.batches * work.rows * work.cols)
 

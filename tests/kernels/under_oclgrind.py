@@ -10,7 +10,7 @@ import claret
 from claret.cl_kernels.codegen import source
 from claret.cl_kernels.common import winograd
 from claret.runtime import ir
-from claret.runtime.execution import sized_buffers
+from claret.runtime.compiler import planning
 from claret.runtime.opencl import allocator, devices
 from claret.symbolic import hint
 from tests.kernels.cases import CASES
@@ -76,5 +76,5 @@ if __name__ == "__main__":
     devices.choose = lambda request: None if request == "cpu" else simulator
     allocator._size_class = lambda nbytes: max(nbytes, 1)
     allocator.Allocator.allocate = graphs.poisoned_allocate
-    sized_buffers.assign_slots = own_slots
+    planning.assign_slots = own_slots
     globals()[f"run_{sys.argv[1]}"](*sys.argv[2:])

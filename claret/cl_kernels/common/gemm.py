@@ -9,12 +9,11 @@ from claret.cl_kernels.codegen.builder import Indices, KernelBuilder
 from claret.cl_kernels.codegen.gemm import Gemm
 from claret.cl_kernels.codegen.statements import epilogue
 from claret.cl_kernels.codegen.types import c_type
-from claret.cl_kernels.codegen.view import Storage, View, merge_axes
-from claret.cl_kernels.common import maps
+from claret.cl_kernels.codegen.view import View, merge_axes
 from claret.cl_kernels.common.reductions import finish, first_part
 from claret.cl_kernels.common.words import words
-from claret.geometry import FLOAT32, INT32, OperandType, ceil_div
-from claret.symbolic import is_symbolic, largest, same, smallest, structure
+from claret.geometry import FLOAT32, OperandType, ceil_div
+from claret.symbolic import is_symbolic, largest, same, smallest
 
 FEW_COLUMNS = 32  # with no more, a narrow `a` is widened about once even if each tile does that itself
 
@@ -127,32 +126,18 @@ def define_sums(kernel: KernelBuilder, body: Body, work: Gemm, split_k: int, mul
     kernel.sizes(k_count=work.k, split_k=split_k, part_k=multiple * ceil_div(work.k, multiple * split_k))
 
 
-def define_a(recorder: Recorder, kernel: KernelBuilder, work: Gemm) -> None:
-    define_offset(recorder, kernel, "A_BATCH", work.a, work.batch_axes, work.a.offset)
-    define_offset(recorder, kernel, "A_ROW", work.a, work.row_axes)
-    define_offset(recorder, kernel, "A_K", work.a, work.a_k_axes)
+def define_a(kernel: KernelBuilder, work: Gemm) -> None:
+    define_offset(kernel, "A_BATCH", work.a, work.batch_axes, work.a.offset)
+    define_offset(kernel, "A_ROW", work.a, work.row_axes)
+    define_offset(kernel, "A_K", work.a, work.a_k_axes)
 
 
-def define_offset(
-    recorder: Recorder, kernel: KernelBuilder, name: str, view: View, axes: Sequence[int], start: int | None = None
-) -> None:
+def define_offset(kernel: KernelBuilder, name: str, view: View, axes: Sequence[int], start: int | None = None) -> None:
     """A stride where one serves, else a table: a lookup is much cheaper than dividing a position into its axes."""
     runs = merge_axes(axes, [view])
     if len(runs) > 1 and view.size:
-        code = kernel.lookup(_offsets(recorder, view, axes), "at")
+        code = kernel.lookup(view.offsets(axes), "at")
     else:
         stride = view.strides[runs[0].axis] if runs else 0
         code = "(at)" if same(stride, 1) else f"(at) * {kernel.size(stride)}"
     kernel.define_macro(f"{name}(at)", f"({code})" if start is None else f"({code} + {kernel.size(start)})")
-
-
-def _offsets(recorder: Recorder, view: View, axes: Sequence[int]) -> Storage:
-    """A CPU writes a table that follows the sizes in each run, far sooner than the host makes and uploads a new one."""
-    extents, strides = (tuple(values[axis] for axis in axes) for values in (view.shape, view.strides))
-    if recorder.target.type != "cpu" or not is_symbolic(extents, strides):
-        return view.offsets(axes)
-    if (key := ("offsets", structure((extents, strides)))) not in recorder.copies:
-        recorder.copies[key] = View.fresh(extents, INT32)
-        positions = View(Storage(INT32, view.storage.size, iota=True), extents, strides)
-        maps.copy(recorder, positions, recorder.copies[key])
-    return recorder.copies[key].storage

@@ -112,7 +112,7 @@ def _round_rows(recorder: Recorder, work: Gemm, blocks: Blocks, dot: Dot, in_pla
         count = work.k // blocks.block_size
         kernel = recorder.kernel("cpu/round_rows.cl")
         recorder.copies[key] = rounded = View.fresh((work.rows, count, blocks.block_size // 4 + 2), INT32)
-        gemm.define_a(recorder, kernel, work)
+        gemm.define_a(kernel, work)
         stride = "1" if work.a.strides[-1] == 1 else kernel.size(work.a.strides[-1])
         kernel.define_macro("LOAD_A(at)", kernel.load(work.a, Address("(at)", stride, "W")))
         kernel.define(ROUNDED=kernel.pointer(rounded.storage, write=True), ROWS=_ROWS_FOR_AN_ITEM, **macros)

@@ -85,14 +85,14 @@ def _launch(recorder: Recorder, body: Body, work: Gemm, split_k: int) -> None:
         _launch_tiles(recorder, body, work, split_k, packed)
 
 
-def _define_operands(recorder: Recorder, kernel: KernelBuilder, work: Gemm, panels: View | None) -> None:
+def _define_operands(kernel: KernelBuilder, work: Gemm, panels: View | None) -> None:
     kernel.define(A=kernel.pointer(work.a.storage), B_PACKED=panels is not None)
     kernel.define(A_TYPE=STORED_AS[work.a.storage.stored_dtype])
     load = kernel.load_as_float(panels or work.b, Address("(at)", "(stride)", "(lanes)"))
     kernel.define_macro("LOAD_B(at, stride, lanes)", load)
-    gemm.define_a(recorder, kernel, work)
+    gemm.define_a(kernel, work)
     if panels is None:
-        _define_strided_b(recorder, kernel, work)
+        _define_strided_b(kernel, work)
     else:
         kernel.define(B=kernel.pointer(panels.storage), B_TYPE=STORED_AS[panels.storage.stored_dtype])
 
@@ -103,7 +103,7 @@ def _launch_gemv(recorder: Recorder, body: Body, work: Gemm) -> None:
     panels = packed_panels(recorder, work, vectors * width)
     streams = min(_GEMV_SUMS, _GEMV_COLUMNS // width) // vectors
     kernel = _start(recorder, "cpu/gemv.cl", body, work)
-    _define_operands(recorder, kernel, work, panels)
+    _define_operands(kernel, work, panels)
     kernel.define(TILE_VECTORS=vectors, STREAMS=streams)
     kernel.launch(work.batches * ceil_div(panels.shape[-2], streams), shape_key=recorder.shape_key(work))
 
@@ -118,7 +118,7 @@ def _is_contiguous(view: View, axes: range) -> bool:
 
 def _launch_gemv_unpacked(recorder: Recorder, body: Body, work: Gemm) -> None:
     kernel = _start(recorder, "cpu/gemv_unpacked.cl", body, work)
-    _define_operands(recorder, kernel, work, None)
+    _define_operands(kernel, work, None)
     kernel.define(TILE_VECTORS=(vectors := min(8, _HEAD_SIZE // kernel.width)))
     kernel.launch(work.batches * ceil_div(work.cols, vectors * kernel.width))
 
@@ -135,7 +135,7 @@ def _launch_tiles(recorder: Recorder, body: Body, work: Gemm, split_k: int, pack
     lanes = epilogue_width(width, panel, body, work)
     kernel = _start(recorder, "cpu/gemm.cl", body, work, split_k, lanes)
     kernel.define(TILE_W=width, EPILOGUE_W=lanes)
-    _define_operands(recorder, kernel, left, panels)
+    _define_operands(kernel, left, panels)
     # AMD's cores widen float16 on pipes that do not multiply, so there it costs less than a pass of its own.
     in_place = (FLOAT32, FLOAT16) if "AMD" in recorder.target.vendor else (FLOAT32,)
     kernel.define(B_IN_PLACE=panels is not None and panels.storage.stored_dtype in in_place)
@@ -243,7 +243,7 @@ def packed_panels(recorder: Recorder, work: Gemm, panel: int) -> View:
     return recorder.copies[key]
 
 
-def _define_strided_b(recorder: Recorder, kernel: KernelBuilder, work: Gemm) -> None:
+def _define_strided_b(kernel: KernelBuilder, work: Gemm) -> None:
     b = work.b
     inner = merge_axes(work.b_k_axes, [b])[-1:]
     contiguous = b.strides[-1] == 1 or work.cols == 1
@@ -253,5 +253,5 @@ def _define_strided_b(recorder: Recorder, kernel: KernelBuilder, work: Gemm) -> 
     if not (b.storage.blocks or b.storage.iota) and (contiguous or transposed):
         kernel.define(B_AHEAD=kernel.pointer(b.storage))
     kernel.sizes(b_run=inner[0].extent if inner else 1)
-    gemm.define_offset(recorder, kernel, "B_BATCH", b, work.batch_axes, b.offset)
-    gemm.define_offset(recorder, kernel, "B_K", b, work.b_k_axes)
+    gemm.define_offset(kernel, "B_BATCH", b, work.batch_axes, b.offset)
+    gemm.define_offset(kernel, "B_K", b, work.b_k_axes)

@@ -90,7 +90,7 @@ KERNEL {
             // After a long wait the cores are in demand, so this member leaves the rest to the one that it waits for.
             for (share = -1, waited = 0; share < 0; waited++) {
                 phase = QUOTIENT(READ(COUNTER(team)), team);
-                if (phase == step_count * STAGES || waited == PATIENCE) return;
+                if (phase >= step_count * STAGES || waited == PATIENCE) return;
                 for (idx turn = 0, other = member; turn < team && share < 0; turn++, other = other + 1 < team ? other + 1 : 0)
                     if (READ(COUNTER(other)) == phase && __sync_bool_compare_and_swap(COUNTER(other), phase, phase + 1))
                         share = other;

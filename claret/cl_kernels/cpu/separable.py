@@ -69,7 +69,7 @@ def launch(recorder: Recorder, producer: FusedOp, consumer: FusedOp) -> None:
     kernel.define(AT_ONCE=next(steps for steps in (4, 3, 1) if work.k % steps == 0))
     kernel.define(STRIP_PIXELS=_STRIP_PIXELS, RUN=_RUN, B=kernel.pointer(panels.storage))
     kernel.define(A=kernel.pointer(work.a.storage), A_TYPE=STORED_AS[work.a.storage.stored_dtype])
-    define_offset(recorder, kernel, "A_K", work.a, work.a_k_axes)
+    define_offset(kernel, "A_K", work.a, work.a_k_axes)
     with kernel.at_width(epilogue_width(width, panel, producer.body, work)):
         root = "AS_INT(root)" if work.dot else "root"
         middle = Statements(kernel, {1: COLUMN}, dict.fromkeys(producer.body.roots(), root))

@@ -90,7 +90,7 @@ def launch(recorder: Recorder, body: Body, work: Gemm) -> None:
         else:
             kernel.define(ITEM_ROWS=tile.item_rows, ITEM_COLS=tile.item_cols)
         for operand in operands:
-            _define_offsets(recorder, kernel, operand, work)
+            _define_offsets(kernel, operand, work)
             _define_loads(kernel, operand, unit, piece, work.fixed_cols)
         groups = work.batches * split_k * ceil_div(work.rows, tile.rows) * ceil_div(work.cols, tile.cols)
         kernel.launch(groups, tile.group_size(unit), shape_key=recorder.shape_key(work))
@@ -122,12 +122,12 @@ def _launch_gemv(recorder: Recorder, body: Body, work: Gemm) -> None:
     reductions.reduce(recorder, body.per_result(), b, k_axes, unsplit)
 
 
-def _define_offsets(recorder: Recorder, kernel: KernelBuilder, operand: _Operand, work: Gemm) -> None:
+def _define_offsets(kernel: KernelBuilder, operand: _Operand, work: Gemm) -> None:
     name = operand.name
     view = operand.view
-    gemm.define_offset(recorder, kernel, f"{name}_BATCH", view, work.batch_axes, view.offset)
+    gemm.define_offset(kernel, f"{name}_BATCH", view, work.batch_axes, view.offset)
     for macro, axes in (f"{name}_ROW", operand.side), (f"{name}_K", operand.k_axes):
-        gemm.define_offset(recorder, kernel, macro, view, axes)
+        gemm.define_offset(kernel, macro, view, axes)
         code = kernel.lookup(_masks_over(operand, axes), "at") if operand.masks else "0"
         kernel.define_macro(f"{macro}_MASK(at)", code)
     in_table = bool(view.size and (operand.masks or len(merge_axes(operand.k_axes, [view])) > 1))

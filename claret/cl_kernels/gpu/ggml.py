@@ -20,7 +20,7 @@ def launch_row(recorder: Recorder, body: Body, work: Gemm) -> None:
     assert blocks.ggml
     kernel = recorder.kernel("gpu/ggml_row.cl")
     gemm.define_loops(kernel, body, work)
-    gemm.define_a(recorder, kernel, work)
+    gemm.define_a(kernel, work)
     stride = "1" if work.a.strides[-1] == 1 else kernel.size(work.a.strides[-1])
     kernel.define_macro("LOAD_A(at)", kernel.load(work.a, Address("(at)", stride, "4")))
     kernel.define(QUANTIZED=kernel.pointer(blocks.parts[0]), TYPE=c_ggml_type(blocks.ggml))

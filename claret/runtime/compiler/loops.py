@@ -72,12 +72,13 @@ def compile_bodies(graph: Graph, policy: Policy, simplify: Simplify, placements:
 def _place_trip(body: Graph, carried: int, trips: int, policy: Policy, records: list[Placement]) -> Graph:
     """One trip as a step that changes state: it writes the stacked results in place, and updates the carried ones."""
     trip = ir.state(TRIP, (), INT32)
+    position = ir.clip(trip, 0, ir.constant(trips - 1, INT32))  # the trips go on if the launch that resets it fails
     appends = {}
     updates: dict[Hashable, dict[StateName, Node]] = defaultdict(dict, {(): {TRIP: trip + 1}})
     for name, value in body.outputs.items():
         if int(name) >= carried:
             stacked = ir.state(_stack_name(name), (trips, *value.shape), value.dtype)
-            appends[name] = append(stacked, ir.unsqueeze(value, 0), trip, 0)
+            appends[name] = append(stacked, ir.unsqueeze(value, 0), position, 0)
         elif value.op is not STATE or value.attrs["name"] != name:
             updates[structure(value.shape)][name] = Node(COPY, (value,), value.shape, value.dtype)
     step = Graph(appends, updates=tuple(updates.values()))

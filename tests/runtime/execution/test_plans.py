@@ -175,6 +175,7 @@ def test_a_depthwise_convolution_joins_the_one_before_it_unless_that_has_another
 
 @pytest.mark.parametrize(("groups", "taps"), [(1, 1), (21, 3)])
 def test_a_convolution_leaves_the_moments_for_the_mean_and_variance_after_it(groups, taps):
+    """`wide` has a second reader, so that the two convolutions are not fused."""
     text = f"""(float[N, 4, H, 30] x) => (float[N, 21, H, 30] y) {{
         wide = Conv(x, first)
         c = Conv<group = {groups}, auto_pad = "SAME_UPPER">(wide, w, b)
@@ -182,7 +183,8 @@ def test_a_convolution_leaves_the_moments_for_the_mean_and_variance_after_it(gro
         centred = Sub(c, mean)
         squares = Mul(centred, centred)
         variance = ReduceMean<axes = [0, 2, 3]>(squares)
-        y = Div(centred, variance)
+        scaled = Div(centred, variance)
+        y = Add(scaled, wide)
     }}"""
     proto = model(text, first=(21, 4, 1, 1), w=(21, 21 // groups, taps, taps), b=(21,))
     session = claret.Session(proto, "opencl", "cpu")
