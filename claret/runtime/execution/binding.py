@@ -22,6 +22,7 @@ from claret.symbolic import ShapeEnv, reader_of
 _Use = TypeVar("_Use")
 
 _LARGE_OUTPUT = 2**20  # bytes; a smaller one is copied in less time than it takes to make a buffer
+_ROOM_FOR_TABLES, _TABLE_OVERHEAD = 2**21, 2**11  # bytes on the host, for a plan and for each table beside its own
 
 
 class _Sizes(NamedTuple):
@@ -51,6 +52,8 @@ class Binding:
         self._tables = self._uses(Table)
         self._states = self._uses(State)
         self._table_arguments: dict[int, object] = {}  # what each table's buffer was filled from
+        self._made_tables: dict[tuple[Any, ...], Array] = {}
+        self._room_for_tables = _ROOM_FOR_TABLES
         self._slots = list[Buffer]()
         self._sized_for: tuple[int, ...] | None = None
         self._scratch_moves = self._placed_at = self._prepared_at = -1
@@ -155,7 +158,7 @@ class Binding:
         self._place_tables()
         for (at, table), arguments in zip(self._tables.items(), self._now.table_arguments, strict=True):
             if arguments != self._table_arguments.get(at):
-                self._runtime.write(self.buffers[at], table.contents.function(*arguments))
+                self._runtime.write(self.buffers[at], self._table_for(table, arguments))
                 self._table_arguments[at] = arguments
         for bound in (*self.launches, self.commit):
             bound.resize()
@@ -168,6 +171,15 @@ class Binding:
             and self._runtime.allocator.shares_memory(nbytes)
         ]
         self._sized_for = sizes
+
+    def _table_for(self, table: Table, arguments: tuple[Any, ...]) -> Array:
+        """Sizes recur, so the first tables that are made are kept."""
+        if (made := self._made_tables.get(key := (table.contents.function, arguments))) is None:
+            made = table.contents.function(*arguments)
+            if (cost := made.nbytes + _TABLE_OVERHEAD) <= self._room_for_tables:
+                self._room_for_tables -= cost
+                self._made_tables[key] = made
+        return made
 
     def _place_temporaries(self) -> None:
         scratch = self._shared.scratch

@@ -21,6 +21,7 @@ class Workspace:
         self.lock = threading.RLock()
         self.users = 0
         self.closed = False
+        self.is_running = False  # whether a run has tensors in the device's temporaries
 
     def leave(self) -> None:
         self.users -= 1

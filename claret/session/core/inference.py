@@ -84,12 +84,15 @@ class Inference(ABC):
         """`dynamic` is for a trace that gets its inputs from `trace`."""
         engine = self.engine
         store = engine.store
+        workspace = engine.workspace
 
         def trace_graph(probe: Probe) -> Graph:
             return replace(trace(probe), overflowed=self._overflowed)
 
-        with engine.workspace.lock:
+        with workspace.lock:
             self._check_open()
+            if workspace.is_running:
+                raise ClaretError("a callback cannot run the session that calls it, nor another of its group")
             self.runs = (self.runs + 1) % 2**31
             if self.before_run:
                 self.before_run()
@@ -97,6 +100,7 @@ class Inference(ABC):
             has_files = bool(store.clock.files)
             while True:
                 try:
+                    workspace.is_running = engine.runtime is not None
                     if has_files:
                         store.check_files()
                     key = cache_key, self._observers, self._overflowed
@@ -111,6 +115,8 @@ class Inference(ABC):
                         raise
                     self._overflowed |= {error.origin}
                     engine.forget_plans()
+                finally:
+                    workspace.is_running = False
 
     def close(self) -> None:
         with self.engine.workspace.lock:

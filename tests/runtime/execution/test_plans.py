@@ -307,3 +307,13 @@ def test_a_plan_can_be_printed(monkeypatch, capsys):
     text = capsys.readouterr().err
     for line in r"b1 = state 'w', 48 bytes", r"upload %0 to b\d", r"launch \w+\(b", r"download b\d as float32\[~8, 3\]":
         assert re.search(line, text), text
+
+
+def test_a_callback_cannot_run_a_session_that_shares_its_temporaries():
+    group, x = claret.Group("opencl"), normal(3, 5)
+    outer, inner, apart = claret.Session(mlp(), group=group), claret.Session(mlp(), group=group), claret.Session(mlp())
+    callback = outer.add_node_callback(after=lambda _: inner.run(normal(900, 5)))
+    with callback, pytest.raises(claret.ClaretError, match="a callback cannot run"):
+        outer.run(x)
+    with outer.add_node_callback(after=lambda _: apart.run(normal(900, 5))):
+        np.testing.assert_allclose(outer.run(x)["y"], serve(mlp(), {"x": x})[0], atol=1e-5)
