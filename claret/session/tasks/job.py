@@ -176,12 +176,12 @@ class Job:
             pipeline.resume(checkpoint)
             options = replace(options, replace_head=False, scale=False)
         if pipeline is not model:
-            options = options.with_defaults({"output": pipeline.default_output})
+            options = options.with_defaults({"output": pipeline.defaults["output"]})
         if self._is_chief:
             pipeline.check_options(options)
             self._check_files(options, pipeline.model)
         task = choose_task(pipeline, JobData(self._data, pipeline.model, options, confirm=self._confirm))
-        defaults = {**pipeline.DEFAULTS, **task.DEFAULTS, "output": None}
+        defaults = {**pipeline.defaults, **task.DEFAULTS, "output": None}
         self.options = options.with_defaults(defaults | ({} if options.callbacks is None else {"schedule": "constant"}))
         task.options = task.data.options = self.options
         return task
@@ -236,8 +236,9 @@ class Job:
         chosen = task.pipeline.choose_options(options, task.PREFERS_LORA)
         options = replace(options, **chosen)
         optimizer = _make_optimizer(options)
-        if "lr" in chosen and training.fresh and task.pipeline.HEAD_RATE:
-            optimizer.groups = {name: {"lr": task.pipeline.HEAD_RATE} for name in training.fresh}
+        has_no_rate = self.options.lr is None and isinstance(options.optimizer, str)
+        if has_no_rate and training.fresh and (head_rate := task.pipeline.head_rate):
+            optimizer.groups = {name: {"lr": head_rate} for name in training.fresh}
         trainable = options.trainable
         if training.fresh and (trainable is not None or options.lora or adapter_names(training.model)):
             trainable = [*as_list(trainable), *training.fresh]

@@ -93,7 +93,9 @@ class TrainOptions(DataOptions):
     lr: float | None = _option(float, "The learning rate. Default: 0.001, or less for networks that need it.")
     momentum: float | None = _option(float, "For sgd.")
     weight_decay: float | None = _option(float, "Default: 0.01 for adamw, else 0.")
-    schedule: str | None = _option(str, "How the rate falls. Default: constant; for text, cosine.", choices=_SCHEDULES)
+    schedule: str | None = _option(
+        str, "How the rate falls. Default: for text and checkpoints, cosine.", choices=_SCHEDULES
+    )
     warmup_steps: int = _option(int, "Batches over which the rate rises at first.", 0, least=0)
     epochs: int | None = _option(int, "Default: 3, or as many as --max-steps needs.")
     max_steps: int | None = _option(int, "End after so many batches.")

@@ -101,8 +101,8 @@ class Generator(TextModel):
         return self._read_stream(answer)
 
     @property
-    def default_output(self) -> str:
-        return "tuned.gguf" if is_gguf(self.folder.file) else super().default_output
+    def defaults(self) -> Mapping[str, Any]:
+        return {**self.DEFAULTS, "output": "tuned.gguf"} if is_gguf(self.folder.file) else self.DEFAULTS
 
     def load_adapter(self, path: FilePath | None) -> None:
         """Use PEFT's folder or a `.gguf` adapter, or with None none. One for the same layers compiles nothing."""

@@ -41,6 +41,7 @@ from claret.session.tasks.options import TrainOptions
 from claret.session.tasks.pipelines import checkpoint_folder, gguf_output, scaling
 from claret.session.tasks.pipelines.pipeline import CONFIG, Predictor, head_config
 from claret.session.training import lora
+from claret.session.training.defaults import USUAL_RATE
 from claret.session.training.fit.batches import CLASSES
 from claret.session.training.fit.prefetch import prefetch
 from claret.session.training.losses import standard as losses
@@ -79,8 +80,13 @@ class Network(Predictor):
         self.gives_features = bool(_FEATURES.fullmatch(self._output.name)) and not self.config
 
     @property
-    def default_output(self) -> str:
-        return "tuned" if is_pretrained(self._model) else super().default_output
+    def defaults(self) -> Mapping[str, Any]:
+        """A checkpoint's rate falls, so that its weights settle and BatchNorm's statistics catch up with them."""
+        return self.DEFAULTS | ({"output": "tuned", "schedule": "cosine"} if is_pretrained(self._model) else {})
+
+    @property
+    def head_rate(self) -> float | None:
+        return USUAL_RATE if is_pretrained(self._model) else None
 
     def check_options(self, options: TrainOptions) -> None:
         if options.max_length or isinstance(options.loss, losses.Contrastive):

@@ -26,11 +26,9 @@ class Pipeline(ABC):
 
     Attributes:
         DEFAULTS: Values for the options that are None.
-        HEAD_RATE: The learning rate of a new head, where claret chooses the rate of the rest.
     """
 
     DEFAULTS: ClassVar[Mapping[str, Any]]
-    HEAD_RATE: ClassVar[float | None] = None
 
     _model: Model
 
@@ -45,8 +43,14 @@ class Pipeline(ABC):
         self._model = checkpoint
 
     @property
-    def default_output(self) -> str:
-        return str(self.DEFAULTS["output"])
+    def defaults(self) -> Mapping[str, Any]:
+        """`DEFAULTS`, with those that follow from the kind of model."""
+        return self.DEFAULTS
+
+    @property
+    def head_rate(self) -> float | None:
+        """The learning rate of a new head, where claret chooses the rate of the rest."""
+        return None
 
     @abstractmethod
     def check_options(self, options: TrainOptions) -> None:

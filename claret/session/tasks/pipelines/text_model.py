@@ -38,6 +38,7 @@ from claret.storage import STORAGE_TYPES, storage_type
 
 _LORA_RATE = 2e-4
 _FULL_RATE = 5e-5
+_HEAD_RATE = 2e-3
 # In a saved model's metadata: the weights that differ from the PyTorch model's beside the adapters that it still has.
 # It is null once adapters and weights no longer lead back to that model.
 _TRAINED = "claret.trained"
@@ -69,7 +70,6 @@ class TextModel(Pipeline):
         "clip_norm": 1.0,
         "restore_batch_norm": False,
     }
-    HEAD_RATE = 2e-3
 
     _head_metadata: Sequence[str] = ()  # the keys of the metadata that describe a head, and so travel with it
 
@@ -92,6 +92,10 @@ class TextModel(Pipeline):
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.folder.file}>"
+
+    @property
+    def head_rate(self) -> float:
+        return _HEAD_RATE
 
     def load_adapter(self, path: FilePath | None) -> None:
         """Use the adapter in PEFT's folder or in a `.gguf` file, or with None use none.
