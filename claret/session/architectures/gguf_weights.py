@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from claret.errors import InputError
+from claret.errors import InputError, warn
 from claret.geometry import FLOAT32, Array
 from claret.runtime.model.files import FilePath
 from claret.runtime.model.formats.gguf import lora_file
@@ -73,7 +73,15 @@ class GgufWeights:
             if not (file_name := self._layout.file_name(name)):
                 raise InputError(f"llama.cpp's {self._layout.architecture.name} has no place for the weight {name!r}")
             entries[file_name] = self._entry(name, file_name)
+        if self._asked and self._asked.bits < _CHANGED.bits and self._has_tuned_quantized_weights():
+            warn(f"rounding to {self._asked.name} undoes most of what a quantized model has learnt; use 8 bits")
         return entries
+
+    def _has_tuned_quantized_weights(self) -> bool:
+        """A session has merged its adapters already, which leaves their layers as floats."""
+        layers = (x for x in self._model.weights.values() if len(x.shape) == 2 and x.source_storage in STORAGE_TYPES)
+        is_merged = any(x.storage == "float32" and STORAGE_TYPES[x.source_storage].is_quantized for x in layers)
+        return is_merged or (self._is_quantized and bool(self._adapted))
 
     def _entry(self, name: str, file_name: str) -> Entry:
         # A head that an adapter has untied is not among the model's weights.

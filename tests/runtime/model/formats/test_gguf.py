@@ -115,6 +115,8 @@ def test_merging_keeps_changes_that_are_smaller_than_a_step(source, tmp_path, we
     with tiny.with_random_adapter(base, "*up_proj*", size=0.01) as trainer:
         trainer.export(tmp_path / "merged.gguf")
         trainer.export(tmp_path / "exact.gguf", weights="float32")
+        with pytest.warns(UserWarning, match="rounding to Q4_0 undoes"):
+            trainer.export(tmp_path / "lossy.gguf", weights="int4")
     kinds = types_of(tmp_path / "merged.gguf")
     assert kinds == types_of(base) | {f"blk.{at}.ffn_up.weight": "Q8_0" for at in (0, 1)}
     before, merged, exact = (
