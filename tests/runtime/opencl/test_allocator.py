@@ -114,3 +114,10 @@ def test_a_part_of_a_cpu_touches_its_buffers_first(simulate, monkeypatch):
     with claret.Session(proto, "opencl") as session:
         session.run(normal(3, 200))
         assert sum(filled) >= session.memory().live > 200 * 300 * 4
+
+
+def test_a_lasting_tensor_leaves_a_wide_temporary_its_buffer():
+    layers = [[Storage(FLOAT32, size) for size in (40_000, 10_000)] for _ in range(6)]
+    forward = [[storage] for layer in layers for storage in layer]
+    _, sizes = assign_slots([*forward, [kept for _, kept in layers]])
+    assert sum(sizes) == 4 * (40_000 + 6 * 10_000)
