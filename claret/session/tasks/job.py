@@ -259,7 +259,8 @@ class Job:
         if "lr" in chosen or (sets_rate and choice.lr != USUAL_RATE):
             flags.append(f"--lr {optimizer.lr:g}")
         if flags:
-            self._say(f"chose {' '.join(flags)}, for {'a pretrained transformer' if chosen else choice.kind}")
+            own = "a network with large filters" if isinstance(task.pipeline, Network) else "a pretrained transformer"
+            self._say(f"chose {' '.join(flags)}, for {own if chosen else choice.kind}")
         return trainer, choice
 
     def _fit(self, trainer: TrainSession, training: Training, listeners: Sequence[Callback]) -> tuple[History, int]:

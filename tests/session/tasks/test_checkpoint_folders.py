@@ -11,6 +11,7 @@ from safetensors.numpy import load_file
 import claret
 from claret import InputError, ModelError
 from claret.session.architectures.saving import round_to
+from claret.session.tasks.pipelines.network import Network
 from claret.text import LanguageModel, TextEncoder
 from tests.support import language
 from tests.support.pretrained import LLAMA, SIZES, TEXT, random_weights, write_checkpoint
@@ -160,3 +161,12 @@ def test_weights_that_were_quantized_as_they_were_read_are_saved_as_they_were_tr
     trainer.export("tuned", format="transformers")
     assert {x.dtype.name for x in load_file("tuned/model.safetensors").values()} == {"float16"}
     np.testing.assert_allclose(claret.Session("tuned").run(INPUTS)["logits"], trainer.run(INPUTS)["logits"], atol=0.01)
+
+
+@pytest.mark.parametrize(("spread", "chosen"), [(0.02, {}), (0.1, {"lr": 0.005}), (1, {"lr": 0.01})])
+def test_the_default_rate_grows_with_the_filters_before_batch_norm(tmp_path, spread, chosen):
+    settings = {"model_type": "resnet", "embedding_size": 16, "hidden_sizes": [32], "depths": [1]}
+    weights = {name: x * np.float32(8 * spread) for name, x in random_weights(settings).items()}
+    network = Network(claret.load(write_checkpoint(tmp_path / "base", settings, weights)))
+    assert network.choose_options(claret.TrainOptions(optimizer="adam"), False) == chosen
+    assert not network.choose_options(claret.TrainOptions(optimizer="adam", lr=0.1), False)

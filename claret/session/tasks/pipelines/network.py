@@ -50,6 +50,8 @@ from claret.session.training.session import TrainSession
 _FEATURES = re.compile(r"last_hidden_state|pooler_output|(\w+_)?(embeds|embeddings?|features?)")  # a backbone's outputs
 _RESHAPING = "Identity", "Cast", "Flatten", "Reshape", "Squeeze", "Unsqueeze", "Transpose"
 _FILE_SUFFIXES = ".onnx", ".claret", ".safetensors", ".ms", ".gguf"
+_RELATIVE_RATE = 0.05  # of the filters' spread: the usual rate, at the usual spread of 0.02
+_HIGHEST_RATE = 0.01
 _ENDINGS = "Softmax", "LogSoftmax", "Sigmoid"
 
 
@@ -86,7 +88,17 @@ class Network(Predictor):
 
     @property
     def head_rate(self) -> float | None:
-        return USUAL_RATE if is_pretrained(self._model) else None
+        return USUAL_RATE if is_pretrained(self._model) and not _has_batch_norm(self._model) else None
+
+    def choose_options(self, options: TrainOptions, prefers_lora: bool) -> dict[str, Any]:
+        """BatchNorm hides the size of a layer's filters, so Adam's steps must grow with it to have the same effect."""
+        model = self._model
+        is_open = options.lr is None and options.optimizer in ("adam", "adamw") and not options.lora
+        if not (is_open and is_pretrained(model) and _has_batch_norm(model)):
+            return {}
+        size = np.median([model.values(name).std() for name, weight in model.weights.items() if len(weight.shape) == 4])
+        rate = round(min(_RELATIVE_RATE * float(size), _HIGHEST_RATE), 3)
+        return {"lr": rate} if rate > USUAL_RATE else {}
 
     def check_options(self, options: TrainOptions) -> None:
         if options.max_length or isinstance(options.loss, losses.Contrastive):
@@ -265,6 +277,10 @@ def _find_ending(model: Model, output: str) -> Op | None:
     producers = model.structure.producers
     op = producers.get(walk_back(output, producers, _RESHAPING)[0])
     return op if op and op.op_type in _ENDINGS else None
+
+
+def _has_batch_norm(model: Model) -> bool:
+    return any(op.op_type == "BatchNormalization" for op in model.structure.ops)
 
 
 def _pool(features: Tensor) -> Tensor:
