@@ -9,6 +9,7 @@ from claret.runtime.compiler.passes import autodiff
 from claret.runtime.ir.evaluate import Probe, evaluate
 from claret.runtime.ir.flattening import flatten, unflatten
 from claret.runtime.ir.leaves import RUN_COUNT
+from claret.runtime.ir.loops import Body
 from claret.runtime.ir.node import Node, in_order
 from claret.runtime.lowering import tracer
 from claret.runtime.lowering.context import Context
@@ -63,10 +64,17 @@ def check_gradients(proto, inputs):
     return any(slopes)
 
 
+def _body_in_float64(body):
+    wide = _in_float64(list(body.graph.outputs.values()))
+    return Body(ir.Graph({name: wide[y] for name, y in body.graph.outputs.items()}), body.carried)
+
+
 def _in_float64(results):
-    new = {}
+    new, bodies = {}, {}
     for node in in_order(results):
         dtype = FLOAT64 if node.dtype == FLOAT32 else node.dtype
         attrs = node.attrs | {"dtype": dtype} if "dtype" in node.attrs else node.attrs
+        if body := attrs.get("body"):
+            attrs = attrs | {"body": bodies.setdefault(body, _body_in_float64(body))}
         new[node] = Node(node.op, tuple(new[x] for x in node.inputs), node.shape, dtype, attrs)
     return new

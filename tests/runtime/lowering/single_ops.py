@@ -179,3 +179,6 @@ case(
     x=(3, 2),
 )
 case('y = ai.onnx.ml.CategoryMapper<cats_int64s = [1, 2], cats_strings = ["a", "b"]>(x)', x=[2, 7, 1])
+case("y = ai.onnx.ml.LinearRegressor<intercepts = [0.3], coefficients = [1.0, -2.0]>(x)", x=(3, 2))
+case('y = ai.onnx.ml.Normalizer<norm = "L2">(x)', x=(3, 2))
+case("y = ai.onnx.ml.Scaler<offset = [1.0, 2.0], scale = [0.5, 3.0]>(x)", x=(3, 2))

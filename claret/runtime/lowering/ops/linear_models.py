@@ -16,7 +16,7 @@ from claret.runtime.lowering.registry import lowers
 _SMALLEST_NORM = 1e-30  # a row of zeros stays one
 
 
-@lowers("ai.onnx.ml.LinearClassifier", gradient=False)
+@lowers("ai.onnx.ml.LinearClassifier")
 def linear_classifier(
     context: Context,
     x: Node,
@@ -40,7 +40,7 @@ def linear_classifier(
     return [best, ir.sigmoid(scores) if post_transform == "LOGISTIC" else ir.softmax(scores, [1])]
 
 
-@lowers("ai.onnx.ml.LinearRegressor", gradient=False)
+@lowers("ai.onnx.ml.LinearRegressor")
 def linear_regressor(
     context: Context,
     x: Node,
@@ -55,7 +55,7 @@ def linear_regressor(
     return by_reference(context, x)
 
 
-@lowers("ai.onnx.ml.Normalizer", gradient=False)
+@lowers("ai.onnx.ml.Normalizer")
 def normalizer(context: Context, x: Node, *, norm: str = "MAX") -> list[Node]:
     if x.dtype != FLOAT32 or x.ndim != 2 or norm not in ("L1", "L2"):
         return by_reference(context, x)
@@ -63,7 +63,7 @@ def normalizer(context: Context, x: Node, *, norm: str = "MAX") -> list[Node]:
     return [x / ir.maximum(norms, _SMALLEST_NORM)]
 
 
-@lowers("ai.onnx.ml.Scaler", gradient=False)
+@lowers("ai.onnx.ml.Scaler")
 def scaler(context: Context, x: Node, *, offset: Sequence[float] = (), scale: Sequence[float] = ()) -> list[Node]:
     if x.dtype != FLOAT32 or not (x.ndim and len(offset) and len(scale)):
         return by_reference(context, x)
