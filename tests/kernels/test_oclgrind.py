@@ -32,6 +32,7 @@ def check(*work, **settings):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("share", range(8))
 def test_the_case_table_is_clean(share):
     check("table", share, 8)

@@ -31,6 +31,7 @@ def test_matches_float64(case, backend):
     compare(case, backend)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
     [
@@ -67,6 +68,7 @@ def test_ggml_in_integers_at_other_vector_widths(name, width, vector_width, monk
     compare(next(case for case in CASES if case.name == name), "cpu")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", graphs.BACKENDS)
 def test_every_tile_that_the_tuner_may_choose(backend):
     case = Case("tiles", ir.matmul, [[(140, 44), (44, 132)], [(13, 37), (37, 61)]], backward=False)
