@@ -3,30 +3,27 @@
     python benchmarks/language_race.py [NAME_START ...] [--most RATIO] [--memory RATIO] [--folder FOLDER]
 
 The decoder is SmolLM2-135M-Instruct as onnxruntime-genai's builder writes it, in float32 and in 4 bits, unedited. The
-encoder is all-MiniLM-L6-v2's published files. A row's time is the mean over its calls, after a few to warm up, so a
-pause for a new shape counts. Needs claret, onnxruntime, onnxruntime-genai, torch, transformers and peft.
+encoder is all-MiniLM-L6-v2's published files. harness.py has the method.
+Needs claret, onnxruntime, onnxruntime-genai, torch, transformers and peft.
 """
 
 import argparse
-import json
 import os
-import re
 import statistics
 import subprocess
 import sys
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import harness
 import numpy as np
+from harness import WARM_UP, Calls
 
 DECODER, ENCODER = "HuggingFaceTB/SmolLM2-135M-Instruct", "Xenova/all-MiniLM-L6-v2"
 CACHES = {f"past_key_values.{n}.{part}": f"present.{n}.{part}" for n in range(30) for part in ("key", "value")}
 ADAPTED = "o_proj", "down_proj"
-WARM_UP = 3
-Calls = Iterator[Callable[[], Any]]  # the first one's result is compared with the peer's
 rng = np.random.default_rng(0)
 
 
@@ -99,7 +96,7 @@ def open_trainer(
 
         trainer = claret.TrainSession(
             folder / form / "model.onnx",
-            claret.losses.CrossEntropy(axis=-1),
+            claret.losses.CrossEntropy(),
             claret.optim.AdamW(1e-4),
             lora=claret.LoRA([f"*{name}*" for name in ADAPTED], rank=8, alpha=16),
             device="opencl",
@@ -158,41 +155,15 @@ ROWS: dict[str, tuple[Callable[[bool, Path], Calls], float]] = {
 }
 
 
-def measure(name: str, engine: str, folder: str) -> None:
-    times, first = [], None
-    for call in ROWS[name][0](engine == "claret", Path(folder)):
-        start = time.perf_counter()
-        result = call()
-        times.append(time.perf_counter() - start)
-        first = first or np.ravel(result)[:50000].tolist()
-    peak = int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) // 1024
-    print(json.dumps({"time": statistics.mean(times[WARM_UP:]), "mb": peak, "first": first}))
-
-
-def race(name: str, folder: Path) -> tuple[float, float]:
+def race(name: str, folder: Path, rounds: int) -> tuple[float, float]:
     """The ratios of time and of peak memory."""
-    runs: dict[str, list[dict[str, Any]]] = {"claret": [], "peer": []}
-    for engine in [*runs] * 2:  # the first round also fills the kernel cache
-        done = subprocess.run(
-            [sys.executable, __file__, "--measure", name, engine, folder], capture_output=True, text=True
-        )
-        if done.returncode:
-            print(f"{name:13} {engine} fails: {(done.stderr.strip() or 'killed').splitlines()[-1][:160]}", flush=True)
-            return np.inf, np.inf
-        runs[engine].append(json.loads(done.stdout.splitlines()[-1]))
-    (ours, our_mb), (theirs, their_mb) = (
-        [min(run[key] for run in done) for key in ("time", "mb")] for done in runs.values()
-    )
-    got, expected = (np.array(done[0]["first"]) for done in runs.values())
-    error = np.linalg.norm(got - expected) / np.linalg.norm(expected)
-    right = error < ROWS[name][1]
-    print(
-        f"{name:13} time {ours / theirs:5.2f}x ({ours * 1e3:.1f} / {theirs * 1e3:.1f} ms), "
-        f"memory {our_mb / their_mb:.2f}x ({our_mb} / {their_mb} MB), error {error:.0e}"
-        f"{'' if right else '  WRONG RESULT'}",
-        flush=True,
-    )
-    return (ours / theirs, our_mb / their_mb) if right else (np.inf, np.inf)
+    calls, allowed = ROWS[name]
+    engines = {"claret": partial(calls, True, folder), "peer": partial(calls, False, folder)}
+    ours, peer = harness.race(engines, rounds).values()
+    error = np.linalg.norm(ours.results[0] - peer.results[0]) / np.linalg.norm(peer.results[0])
+    right = error < allowed
+    print(f"{name:13} {harness.describe(ours, peer)}, error {error:.0e}{'' if right else '  WRONG RESULT'}", flush=True)
+    return (ours.seconds / peer.seconds, ours.megabytes / peer.megabytes) if right else (np.inf, np.inf)
 
 
 def main() -> int:
@@ -203,14 +174,11 @@ def main() -> int:
     parser.add_argument(
         "--folder", type=Path, default=Path.home() / ".cache/claret-language-race", help="for the models"
     )
-    parser.add_argument("--measure", nargs=3, help=argparse.SUPPRESS)
+    parser.add_argument("--rounds", type=int, default=harness.ROUNDS, help="processes for each engine")
     args = parser.parse_args()
-    if args.measure:
-        measure(*args.measure)
-        return 0
     prepare(args.folder)
     chosen = [name for name in ROWS if any(name.startswith(part) for part in args.names)]
-    times, sizes = zip(*(race(name, args.folder) for name in chosen), strict=True)
+    times, sizes = zip(*(race(name, args.folder, args.rounds) for name in chosen), strict=True)
     print(
         f"time ratio: geometric mean {statistics.geometric_mean(times):.2f}, worst {max(times):.2f}; "
         f"memory, worst {max(sizes):.2f}"

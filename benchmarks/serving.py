@@ -8,16 +8,16 @@ import contextlib
 import gc
 import importlib
 import io
+import itertools
 import os
-import re
-import statistics
-import subprocess
 import sys
 import tempfile
 import time
 import warnings
 from pathlib import Path
+from unittest import mock
 
+import harness
 import numpy as np
 import onnx
 from huggingface_hub import hf_hub_download
@@ -31,23 +31,11 @@ MINILM = "Xenova/all-MiniLM-L6-v2"
 
 def resident_mb():
     gc.collect()
-    return int(re.search(r"VmRSS:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
+    return harness.megabytes("VmRSS")
 
 
 def milliseconds(work, runs=30):
-    times = []
-    for _ in range(runs + 1):
-        began = time.perf_counter()
-        work()
-        times.append((time.perf_counter() - began) * 1e3)
-    return statistics.median(times[1:])
-
-
-def in_new_process(*arguments, **environment):
-    command = [sys.executable, __file__, "--part", *map(str, arguments)]
-    return subprocess.run(
-        command, env=os.environ | environment, stdout=subprocess.PIPE, text=True, check=True
-    ).stdout.strip()
+    return harness.measure(lambda: itertools.repeat(work, harness.WARM_UP + runs)).seconds * 1e3
 
 
 def minilm(name="model"):
@@ -57,9 +45,9 @@ def minilm(name="model"):
 def workers(count=None):
     if count is None:
         # The first process fills the kernel cache, so that no compiler's memory is counted.
-        _, one, four = (float(in_new_process("workers", count)) for count in (1, 1, 4))
+        _, one, four = (harness.in_new_process(workers, count) for count in (1, 1, 4))
         return f"MiniLM: {one:.0f} MB with one worker and {four:.0f} MB with four ({four / one:.2f}x)"
-    with claret.Runner(minilm(), int(count)) as runner:
+    with claret.Runner(minilm(), count) as runner:
         inputs = {spec.name: np.ones((1, 128), np.int64) for spec in runner._sessions[0].inputs}
         for future in [runner.submit(inputs) for _ in range(40)]:
             future.result()
@@ -75,7 +63,8 @@ def start(path=None):
         importlib.import_module("race").prepare(
             importlib.import_module("workloads").WORKLOADS["infer-resnet18"], Path(folder)
         )
-        cold, warm = (in_new_process("start", Path(folder, "model.onnx"), CLARET_CACHE_DIR=folder) for _ in range(2))
+        with mock.patch.dict(os.environ, CLARET_CACHE_DIR=folder):
+            cold, warm = (harness.in_new_process(start, Path(folder, "model.onnx")) for _ in range(2))
     with claret.Session(model := claret.load(minilm())) as session:
         for length in range(4, 57):
             if length == 7:
@@ -175,8 +164,5 @@ def scaling():
 PARTS = {part.__name__: part for part in (workers, start, leaks, precision, scaling)}
 
 if __name__ == "__main__":
-    if sys.argv[1:2] == ["--part"]:
-        print(PARTS[sys.argv[2]](*sys.argv[3:]))
-    else:
-        for part in sys.argv[1:] or PARTS:
-            print(in_new_process(part), flush=True)
+    for part in sys.argv[1:] or PARTS:
+        print(harness.in_new_process(PARTS[part]), flush=True)
