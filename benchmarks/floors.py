@@ -41,7 +41,7 @@ __kernel void stream(__global VECTOR *data, int count) {  // one read and one wr
 }
 """
 KINDS = {  # by the start of a kernel's name
-    "Products": ("cpu_gemm", "cpu_gemv", "cpu_separable"),
+    "GEMM": ("cpu_gemm", "cpu_gemv", "cpu_separable"),
     "Winograd transforms": ("common_winograd",),
     "Depthwise, pooling": ("cpu_depthwise", "common_depthwise_weights", "common_window"),
     "Reductions": ("cpu_rows", "cpu_columns"),
@@ -79,7 +79,7 @@ def measure_limits(lanes: int) -> tuple[float, float]:
 def flops_done(span: Span) -> int:
     if span.name.startswith(("cpu_gemm", "cpu_gemv")):
         return 2 * math.prod(map(int, span.shape_key.split()[-1].split("x")))
-    return span.flops if span.name.startswith(KINDS["Products"] + KINDS["Depthwise, pooling"]) else 0
+    return span.flops if span.name.startswith(KINDS["GEMM"] + KINDS["Depthwise, pooling"]) else 0
 
 
 def profile(workload: Any) -> tuple[float, list[tuple[Span, float]]]:
