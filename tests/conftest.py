@@ -7,6 +7,7 @@ import pytest
 
 import claret
 from claret.cl_kernels.cpu.backend import CpuBackend
+from claret.runtime.lowering.registry import CUSTOM_OPS, LOWERINGS
 from claret.runtime.opencl import devices
 from claret.runtime.opencl.allocator import Allocator
 from tests.support.graphs import poisoned_allocate
@@ -34,6 +35,14 @@ def _clean_environment(monkeypatch):
     monkeypatch.delenv("CLARET_DEVICE", raising=False)
     monkeypatch.delenv("CLARET_KERNELS", raising=False)
     monkeypatch.delenv("CLARET_SIMULATE", raising=False)
+
+
+@pytest.fixture(autouse=True)
+def _no_leftover_custom_ops():
+    yield
+    for name in CUSTOM_OPS:
+        del LOWERINGS[name]
+    CUSTOM_OPS.clear()
 
 
 @pytest.fixture(autouse=True)

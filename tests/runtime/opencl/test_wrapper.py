@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 import claret
-from claret.runtime.lowering.registry import LOWERINGS
 from tests.support.differences import check_gradients
 from tests.support.models import model, normal, on_every_target
 from tests.support.processes import ROOT
@@ -75,8 +74,7 @@ def test_misuse_is_an_error_and_not_a_crash(runtime):
 def example():
     names = runpy.run_path(str(ROOT / "examples" / "custom_op.py"))
     claret.register_op("Snake", names["snake"], domain="example")
-    yield names
-    del LOWERINGS["example.Snake"]
+    return names
 
 
 @on_every_target
