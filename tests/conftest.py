@@ -41,7 +41,7 @@ def _clean_environment(monkeypatch):
 def _no_leftover_custom_ops():
     yield
     for name in CUSTOM_OPS:
-        del LOWERINGS[name]
+        LOWERINGS.pop(name, None)
     CUSTOM_OPS.clear()
 
 
