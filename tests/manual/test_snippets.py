@@ -10,7 +10,6 @@ import onnx
 import pytest
 
 import claret
-from claret.session.nn import custom_ops
 from tests.support import language
 
 ROOT = Path(__file__).parents[2]
@@ -40,7 +39,6 @@ def _sample_files(tmp_path, monkeypatch, _clean_environment):
     """The manual's first page writes them. Each other page starts with only those."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("CLARET_DEVICE", "cpu")
-    monkeypatch.setattr(custom_ops, "lower_directly", lambda **_: None)  # other tests count the ops
     exec(snippets(ROOT / "docs/index.md")[0], {})
 
 
