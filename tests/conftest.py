@@ -41,7 +41,7 @@ def _clean_environment(monkeypatch):
 def _no_leftover_custom_ops():
     yield
     for name in CUSTOM_OPS:
-        LOWERINGS.pop(name, None)
+        del LOWERINGS[name]
     CUSTOM_OPS.clear()
 
 
