@@ -1,4 +1,4 @@
-"""The one method behind every time in docs/performance.md.
+"""The one method behind every race in docs/performance.md.
 
 Each engine gets a process of its own, so that spinning thread pools do not disturb each other, and the engines take
 turns. A process's time is the mean over its calls after the warm-up, so a pause for a new size counts. An engine's
