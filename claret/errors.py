@@ -45,3 +45,10 @@ def warn(message: str) -> None:
     while frame and frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] == "claret":
         frame, level = frame.f_back, level + 1
     warnings.warn(message, stacklevel=level)
+
+
+def missing_extra(extra: str, purpose: str) -> InputError:
+    """The error for a `purpose`, such as "reading a.parquet", whose packages come with an extra of claret's."""
+    return InputError(
+        f'{purpose} needs claret[{extra}]; install it from claret\'s clone with: pip install ".[{extra}]"'
+    )
