@@ -27,8 +27,12 @@ if TYPE_CHECKING:
     from claret.session.quantization.quantizer import quantize
     from claret.session.serving.optimization import optimize
     from claret.session.serving.runner import Runner
+    from claret.session.tasks.answering import run
+    from claret.session.tasks.answers import Answers
+    from claret.session.tasks.evaluation import evaluate
     from claret.session.tasks.job import train
     from claret.session.tasks.options import TrainOptions
+    from claret.session.tasks.report import Report
     from claret.session.training.distributed import RankFailedError
     from claret.session.training.fit.batches import Samples
     from claret.session.training.fit.history import History
@@ -38,12 +42,13 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
-    "ClaretError", "Comparison", "CustomKernel", "Device", "DeviceArray", "DeviceBuffer", "DeviceError", "DeviceImage",
-    "DeviceKernel", "DeviceLimits", "Dump", "Group", "Handle", "History", "InputError", "LoRA", "MemoryUse", "Model",
-    "ModelError", "NodeEvent", "NonFiniteError", "OpenCLRuntime", "Placement", "Profile", "RankFailedError", "Runner",
-    "Samples", "Session", "Span", "TensorSpec", "Timeline", "TrainOptions", "TrainSession", "Tuning", "calibrate",
-    "callbacks", "compare", "data", "devices", "limits", "load", "losses", "metrics", "nn", "onnx_backend", "optim",
-    "optimize", "quantize", "register_op", "text", "train", "tune",
+    "Answers", "ClaretError", "Comparison", "CustomKernel", "Device", "DeviceArray", "DeviceBuffer", "DeviceError",
+    "DeviceImage", "DeviceKernel", "DeviceLimits", "Dump", "Group", "Handle", "History", "InputError", "LoRA",
+    "MemoryUse", "Model", "ModelError", "NodeEvent", "NonFiniteError", "OpenCLRuntime", "Placement", "Profile",
+    "RankFailedError", "Report", "Runner", "Samples", "Session", "Span", "TensorSpec", "Timeline", "TrainOptions",
+    "TrainSession", "Tuning", "calibrate", "callbacks", "compare", "data", "devices", "evaluate", "limits", "load",
+    "losses", "metrics", "nn", "onnx_backend", "optim", "optimize", "quantize", "register_op", "run", "text", "train",
+    "tune",
 ]  # fmt: skip
 
 # Names load on first use, because importing onnx alone takes a good part of a second.
@@ -69,7 +74,11 @@ _HOMES = {
     "session.debugging.comparison": ("Comparison", "compare"),
     "session.serving.optimization": ("optimize",),
     "session.debugging.tuning": ("Tuning", "tune"),
+    "session.tasks.answering": ("run",),
+    "session.tasks.answers": ("Answers",),
+    "session.tasks.evaluation": ("evaluate",),
     "session.tasks.job": ("train",),
+    "session.tasks.report": ("Report",),
     "session.tasks.options": ("TrainOptions",),
     "session.training.fit.batches": ("Samples",),
     "session.training.fit.history": ("History",),

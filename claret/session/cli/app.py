@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from claret.errors import ClaretError
-from claret.session.cli import converting, drivers, generating, running, tools, training
+from claret.session.cli import converting, drivers, evaluating, generating, running, tools, training
 from claret.session.cli.options import DeviceName
 from claret.session.training.fit.interrupts import handling
 
@@ -44,8 +44,8 @@ def demo(
 
 
 for _command in (
-    devices, demo, running.run, generating.generate, training.train, converting.convert, converting.quantize,
-    tools.inspect, tools.compare, running.bench, tools.tune,
+    devices, demo, running.run, generating.generate, training.train, evaluating.evaluate, converting.convert,
+    converting.quantize, tools.inspect, tools.compare, running.bench, tools.tune,
 ):  # fmt: skip
     app.command()(_command)
 app.add_typer(drivers.app, name="driver")

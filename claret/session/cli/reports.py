@@ -80,8 +80,3 @@ def print_outputs(outputs: Mapping[str, Any], with_values: bool) -> None:
         if with_values and value is not None:
             with np.printoptions(precision=5, threshold=200):
                 print(value)
-
-
-def print_skipped(count: int) -> None:
-    if count:
-        print(f"skipped {count} file(s) that are not images of a class")

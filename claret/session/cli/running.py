@@ -22,7 +22,7 @@ from claret.session.cli.options import (
     pins,
     with_options,
 )
-from claret.session.tasks.options import DataOptions, TrainOptions
+from claret.session.tasks.options import DataOptions
 
 _TABLE_ROWS = 15
 
@@ -37,7 +37,7 @@ def run(
         Path, typer.Option(help="An .npz with an array for each input; an .npy, CSV file, image or folder.")
     ],
     output: Annotated[
-        Path | None, typer.Option(help="An .npz or .npy for the outputs, or a .csv for the answers.")
+        Path | None, typer.Option(help="A .jsonl or .csv for the answers, an .npz for the outputs; for masks a folder.")
     ] = None,
     device: DeviceName = None,
     precision: Precision = "float32",
@@ -51,44 +51,18 @@ def run(
     **options: Any,
 ) -> None:
     """Run a model on data from a file."""
-    from claret.runtime.model.files import check_outputs, check_writable
-    from claret.session.cli import answers, reports
-    from claret.session.tasks.job_data import JobData
-    from claret.session.tasks.kinds.table import choose_task
-    from claret.session.tasks.pipelines.generator import Generator
-    from claret.session.tasks.pipelines.network import Network
-    from claret.session.tasks.pipelines.opening import is_text_job, open_text_model
+    from claret.runtime.model.files import check_writable
+    from claret.session.cli.answers import print_answers
+    from claret.session.tasks import answering
 
-    for path in filter(None, (output, trace)):
-        check_writable(path)
-    check_outputs([output, trace], [model, input, dump])
-    is_text = options["text"] or is_text_job(model, input)
-    if is_text and (trace or dump):
-        raise InputError("--trace and --dump take a model's input arrays, not texts")
-    if adapter and not is_text:
-        raise InputError("--adapter is for text models; export any other with its adapters merged")
-    settings: dict[str, Any] = {"device": device, "precision": precision, "pin": pins(pin)}
+    if trace:
+        check_writable(trace)
     dumps = dump and (dump if dump.suffix.lower() == ".json" else claret.Dump(dump))
-    with (
-        open_text_model(model, adapter, **settings)
-        if is_text
-        else Network(claret.load(model), trace, dump=dumps, use_binaries=use_binaries, **settings) as pipeline
-    ):
-        check_outputs([output, trace], pipeline.model.extras.origin.files)
-        if output:
-            answers.check_format(output, has_arrays=not isinstance(pipeline, Generator))
-        data = JobData(input, pipeline.model, TrainOptions(**options), is_labelled=False)
-        found = choose_task(pipeline, data).answer()
-    if is_text:
-        rows = [row.fields for row in data.rows]
-    else:
-        rows = [{"file": name} for name in data.samples.names]
-        reports.print_skipped(data.samples.skipped)
-        answers.print_lines(found, data.samples.names, is_written=bool(output))
+    options |= {"device": device, "precision": precision, "pin": pins(pin), "use_binaries": use_binaries}
+    answers = answering.run(model, input, output, adapter=adapter, trace=trace, dump=dumps, **options)
+    print_answers(answers, is_written=bool(output))
     if output:
-        answers.write_answers(found, rows, output)
-    elif is_text:
-        answers.print_table(found, rows)
+        print(f"wrote {output}")
 
 
 def bench(

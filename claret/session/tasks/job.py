@@ -21,14 +21,14 @@ from claret.session.architectures.saving import is_pretrained
 from claret.session.data.dataset import Dataset
 from claret.session.data.rows import Data, Row
 from claret.session.tasks.advice import Outcome
-from claret.session.tasks.job_data import JobData
+from claret.session.tasks.job_data import JobData, describe_skipped
 from claret.session.tasks.kinds.table import choose_task
 from claret.session.tasks.kinds.task import Task, Training
 from claret.session.tasks.memory import advising_on_memory, check_fits
 from claret.session.tasks.options import OPTIMIZERS, TrainOptions, as_list
 from claret.session.tasks.pipelines import gguf_output
 from claret.session.tasks.pipelines.network import Network
-from claret.session.tasks.pipelines.opening import is_text_job, open_text_model
+from claret.session.tasks.pipelines.opening import open_pipeline
 from claret.session.tasks.pipelines.pipeline import Pipeline
 from claret.session.tasks.progress import StepWatch, TokenProgress, make_schedule
 from claret.session.training import checkpoints
@@ -86,10 +86,7 @@ class Job:
         self._model = model
         self._data = data
         comm = options.comm or (None if isinstance(model, Pipeline) else _find_communicator())
-        loss = losses.losses_by_name()[options.loss]() if isinstance(options.loss, str) else options.loss
-        if loss is not None and not isinstance(loss, losses.Loss):
-            raise InputError(f"loss must be a name or an object from claret.losses, but is {loss!r}")
-        self.options = replace(options, comm=comm, loss=loss, seed=options.seed or 0)
+        self.options = replace(options, comm=comm, loss=options.make_loss(), seed=options.seed or 0)
         self.ranks = ProcessGroup(comm) if comm else None
         self._is_chief = not (self.ranks and self.ranks.rank)
         self._say = say if self._is_chief and options.progress else lambda _: None
@@ -165,13 +162,7 @@ class Job:
     def _open_task(self, checkpoint: Model | None) -> Task:
         model = self._model
         options = self.options
-        pipeline: Pipeline
-        if isinstance(model, Pipeline):
-            pipeline = model
-        elif isinstance(model, str | os.PathLike) and (options.text or is_text_job(model, self._data)):
-            pipeline = open_text_model(model)
-        else:
-            pipeline = Network(checkpoint or load(model))
+        pipeline = model if isinstance(model, Pipeline) else open_pipeline(model, self._data, options, None, checkpoint)
         if checkpoint:  # whose head, classes and scaling are settled
             pipeline.resume(checkpoint)
             options = replace(options, replace_head=False, scale=False)
@@ -212,8 +203,8 @@ class Job:
     def _prepare(self, task: Task, checkpoint: Model | None) -> Training:
         assert not isinstance(self.options.loss, str)
         training = task.prepare(self.options.loss)
-        if training.data.skipped:
-            self._say(f"skipped {training.data.skipped} file(s) that are not images of a class")
+        for note in describe_skipped(training.data):
+            self._say(note)
         if checkpoint and (state := checkpoint.extras.training):
             if saved := (state.progress.get("fit") or {}).get("history"):  # a history has one set of columns
                 training = replace(training, metrics=[x for x in training.metrics if x.name in saved])

@@ -14,7 +14,7 @@ from claret.session.data.augmentation import Augmentation
 from claret.session.data.dataset import Dataset
 from claret.session.data.rows import Row, read_rows
 from claret.session.data.splits import find_splits
-from claret.session.tasks.options import TrainOptions, as_list
+from claret.session.tasks.options import SESSION_OPTIONS, TrainOptions, as_list
 
 
 @dataclass
@@ -24,7 +24,8 @@ class JobData:
     Attributes:
         source: A file or a folder, or a list of rows.
         model: What arrays and images are prepared for.
-        is_labelled: Whether the job learns from the data, rather than answers it.
+        is_labelled: Whether the job learns from the data or is measured on it, rather than answers it.
+        is_evaluated: Whether it is measured, so that the model must stay as it is.
         confirm: Puts a question to the user, and gives None if there is nobody to ask.
     """
 
@@ -33,6 +34,12 @@ class JobData:
     options: TrainOptions
     is_labelled: bool = True
     confirm: Callable[[str], bool | None] = lambda _: None
+    is_evaluated: bool = False
+
+    @property
+    def session_options(self) -> dict[str, Any]:
+        """The arguments for a `Session` that a task opens by itself."""
+        return {"device": self.options.device} | {x: y for x, y in self.options.session.items() if x in SESSION_OPTIONS}
 
     @functools.cached_property
     def rows(self) -> list[Row]:
@@ -74,6 +81,10 @@ def reading_for(options: TrainOptions) -> loading.Reading:
         ignored_columns=as_list(options.ignore_column),
         encoding=options.encoding,
     )
+
+
+def describe_skipped(samples: Dataset) -> list[str]:
+    return [f"skipped {samples.skipped} file(s) that are not images of a class"] if samples.skipped else []
 
 
 def _as_path(source: Any) -> Path:

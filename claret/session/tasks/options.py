@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from claret.errors import InputError
+from claret.errors import InputError, suggest
 from claret.session.core.options import check_choice, check_real, check_whole
 
 if TYPE_CHECKING:
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from claret.session.training.optimizers.standard import Optimizer
 
 OPTIMIZERS = {"sgd": "SGD", "adam": "Adam", "adamw": "AdamW"}  # the classes of claret.optim
+SESSION_OPTIONS = "device", "kernels", "fallback", "precision", "weights", "pin", "dump", "use_binaries"
 _SCHEDULES = "constant", "cosine", "linear"
 
 _File = str | os.PathLike[str] | None
@@ -35,6 +36,7 @@ def _option(kind: type, help: str, default: Any = None, least: int = 1, choices:
 class DataOptions:
     """How a job reads its data."""
 
+    task: str | None = _option(str, "Such as prediction, tagging or completion. Default: by the model and the data.")
     label: _Names = _option(str, "The column, or the array of an .npz, with the labels. Commas part several columns.")
     text: Sequence[str] = _option(list, "The column of text; give it twice for pairs.")
     ignore_column: _Names = _option(list, "A column of a table that is no input, such as an ID.")
@@ -42,12 +44,14 @@ class DataOptions:
     image_size: int | None = _option(int, "For a model that takes images of any size. Default: its own, or 224.")
     mean: Any = _option(str, "Taken off pixels of 0 to 1, as 0.5 or 0.4,0.5,0.6. Default: the model's, or ImageNet's.")
     std: Any = _option(str, "What they are then divided by.")
+    language: str | None = _option(str, "Of speech, such as en. Default: the model detects it.")
     batch_size: int | None = _option(int, "Samples in a batch. Default: by the model and the job.")
 
     def __post_init__(self) -> None:
         for option in fields(self):
             if (value := getattr(self, option.name)) is not None and option.metadata:
                 setattr(self, option.name, _check_value(option.name, value, option.metadata))
+        self.task = self.task and str(self.task).lower()
         self.mean = _parse_numbers("mean", self.mean)
         self.std = _parse_numbers("std", self.std)
 
@@ -57,7 +61,32 @@ class DataOptions:
 
 
 @dataclass(kw_only=True)
-class TrainOptions(DataOptions):
+class EvaluateOptions(DataOptions):
+    """How a job reads its labels, and what it measures."""
+
+    labels: _File = _option(Path, "An .npy of labels, for --data in an .npy.")
+    max_length: int | None = _option(int, "Where a row of text is cut, in tokens.")
+    loss: "str | Loss | None" = _option(str, "Such as cross-entropy, bce-with-logits or mse. Default: by the labels.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if isinstance(self.loss, str):
+            from claret.session.training.losses.standard import losses_by_name
+
+            self.loss = check_choice("loss", self.loss, list(losses_by_name()))
+
+    def make_loss(self) -> "Loss | None":
+        """The loss as an object; None if it is left to the task."""
+        from claret.session.training.losses.standard import Loss, losses_by_name
+
+        loss = losses_by_name()[self.loss]() if isinstance(self.loss, str) else self.loss
+        if loss is not None and not isinstance(loss, Loss):
+            raise InputError(f"loss must be a name or an object from claret.losses, but is {loss!r}")
+        return loss
+
+
+@dataclass(kw_only=True)
+class TrainOptions(EvaluateOptions):
     """The options of `claret.train`. Each option of the command `claret train` is a field, as `max_steps` is.
 
     None leaves a choice to claret. `loss`, `optimizer` and `lora` take objects as well as names. The arguments below
@@ -79,16 +108,13 @@ class TrainOptions(DataOptions):
     """
 
     output: _File = _option(Path, "A file, or the folder of a checkpoint or text model. Default: tuned.onnx, or tuned.")
-    labels: _File = _option(Path, "An .npy of labels, for --data in an .npy.")
     validation_share: float = _option(float, "Held out, and evaluated after each epoch.", 0.1)
     validation_data: Any = _option(Path, "Evaluate this instead, and hold nothing out.")
-    max_length: int | None = _option(int, "Where a row of text is cut, in tokens.")
     augment: bool = _option(bool, "Crop images at random, and vary their brightness and contrast.", False)
     flip: bool = _option(bool, "Mirror half of the images, at random.", False)
     replace_head: bool | None = _option(bool, "Give the model a new last layer for these labels. Default: ask.")
     scale: bool | None = _option(bool, "Standardize columns and targets inside the model. Default: raw ones.")
 
-    loss: "str | Loss | None" = _option(str, "Such as cross-entropy, bce-with-logits or mse. Default: by the labels.")
     optimizer: "str | Optimizer | None" = _option(str, "Default: adam; for text, adamw.", choices=list(OPTIMIZERS))
     lr: float | None = _option(float, "The learning rate. Default: 0.001, or less for networks that need it.")
     momentum: float | None = _option(float, "For sgd.")
@@ -136,13 +162,20 @@ class TrainOptions(DataOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if isinstance(self.loss, str):
-            from claret.session.training.losses.standard import losses_by_name
-
-            self.loss = check_choice("loss", self.loss, list(losses_by_name()))
         check_real("validation_share", self.validation_share, at_most=0.9)
         if self.momentum is not None and self.optimizer != "sgd":
             raise InputError("--momentum is for --optimizer sgd")
+
+
+def split_keywords(kind: type[DataOptions], keywords: Mapping[str, Any], also: Sequence[str] = ()) -> TrainOptions:
+    """The options of a job that does not train. Those for its sessions, and those in `also`, go into `session`."""
+    own = [*(x.name for x in fields(kind)), "progress"]
+    known = [*own, *SESSION_OPTIONS, *also]
+    if strays := [name for name in keywords if name not in known]:
+        raise InputError(f"there is no option {strays[0]!r}; {suggest(strays[0], known)}")
+    session = {name: x for name, x in keywords.items() if name not in own and x is not None}
+    given = {name: x for name, x in keywords.items() if name in own}
+    return TrainOptions(**given, device=session.get("device"), session=session)
 
 
 def as_list(names: _Names) -> list[str]:

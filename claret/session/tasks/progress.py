@@ -1,17 +1,34 @@
-"""The callbacks that a job adds to `fit`."""
+"""The progress of a job: a bar for any long work, and the callbacks that it adds to `fit`."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
+
+from rich import progress as bars
+from rich.console import Console
 
 from claret.session.data.dataset import Dataset
 from claret.session.training.callbacks.base import Callback, Progress, ProgressBar
 from claret.session.training.callbacks.schedules import Schedule
+
+_Item = TypeVar("_Item")
 
 _SHAPES: dict[str, Callable[[float], float]] = {  # from the share of the run that is done
     "constant": lambda _: 1,
     "cosine": lambda done: (1 + math.cos(math.pi * done)) / 2,
     "linear": lambda done: 1 - done,
 }
+
+
+def track(items: Iterable[_Item], total: int | None, description: str, is_shown: bool = True) -> Iterator[_Item]:
+    """The items, while a terminal shows how many have been taken."""
+    console = Console(stderr=True)
+    if not (is_shown and console.is_terminal):
+        yield from items
+        return
+    columns = bars.TextColumn(description), bars.BarColumn(), bars.MofNCompleteColumn(), bars.TimeRemainingColumn()
+    with bars.Progress(*columns, console=console, transient=True) as bar:
+        yield from bar.track(items, total)
 
 
 def make_schedule(shape: str | None, warmup_steps: int) -> Schedule | None:

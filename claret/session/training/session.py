@@ -135,7 +135,7 @@ class TrainSession(Session):
                 restore_batch_norm=bool(restore_batch_norm),
                 is_in_group=self._is_in_group,
             )
-            parts = _parts_by_output(self._loss, prepared.model)
+            parts = parts_by_output(self._loss, prepared.model)
             self._trainable = dict.fromkeys(prepared.trainable)
             self._restored = prepared.restored
             self._adapters = adapter_names(prepared.model)
@@ -536,7 +536,7 @@ class TrainSession(Session):
         return means.values() | means.over_the_set(ranks)
 
 
-def _parts_by_output(loss: Loss, model: Model) -> dict[str, tuple[Loss, float]]:
+def parts_by_output(loss: Loss, model: Model) -> dict[str, tuple[Loss, float]]:
     outputs = [spec.name for spec in model.outputs]
     parts = {part.output or outputs[0]: (part, factor) for part, factor in loss.parts()}
     if strays := [name for name in parts if name not in outputs]:

@@ -2,6 +2,7 @@
 
 import json
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -23,8 +24,11 @@ _CONTEXT_FIELDS = "system", "system_prompt", "tools", "functions", "documents", 
 
 
 class Completion(Task):
+    NAME = "completion"
+    NEEDS = "a language model"
     DEFAULTS: ClassVar = {"batch_size": 4}
     PREFERS_LORA = True
+    GIVES_ARRAYS = False
 
     pipeline: Generator
 
@@ -68,6 +72,10 @@ class Completion(Task):
             )
             answers.update(zip(places, texts, strict=True))
         return Answers({}, {"answer": [answers[at] for at in range(len(chats))]})
+
+    def derive_figures(self, figures: Mapping[str, float]) -> dict[str, float]:
+        with np.errstate(over="ignore"):
+            return {"perplexity": float(np.exp(figures["loss"]))}
 
     def _encode(self, rows: list[Row], decoder: Decoder) -> Texts:
         generator = self.pipeline

@@ -21,6 +21,9 @@ _WHITE = 255  # in a mask, the object if there is only one, and else the pixels 
 class Elementwise(Task):
     """This task also takes a loss without `predicts`, and gives the plain outputs of a network that states no head."""
 
+    NAME = "elementwise"
+    NEEDS = "a network without a tokenizer, and labels that are numbers"
+
     pipeline: Network
 
     def is_suitable(self) -> bool:
@@ -28,14 +31,14 @@ class Elementwise(Task):
         if not isinstance(network, Network):
             return False
         if not self.data.is_labelled:
-            return not (network.config or self.data.samples.names) or not network.head(self.data).size
+            return self.is_asked or not (network.config or self.data.samples.names) or not network.head(self.data).size
         labels = self._labels
         loss = self.options.loss
         assert not isinstance(loss, str)
         shape = network.output_shape(self.data)
         if labels.dtype.kind == "U":
             return False
-        if loss and not loss.predicts:
+        if self.is_asked or (loss and not loss.predicts):
             return True
         if network.head(self.data).size:
             is_on_classes = losses.predicts(loss) == "class"

@@ -10,6 +10,9 @@ from claret.session.training.losses.standard import Contrastive, Loss
 
 
 class Embedding(Task):
+    NAME = "embedding"
+    NEEDS = "a text encoder without a head"
+
     pipeline: Encoder
 
     def is_suitable(self) -> bool:
@@ -18,6 +21,8 @@ class Embedding(Task):
             return False
         if not self.data.is_labelled:
             return not self.pipeline.has_head
+        if self.is_asked and self.options.loss is None:
+            return True
         return isinstance(self.options.loss, Loss) and not self.options.loss.needs_labels
 
     def prepare(self, loss: Loss | None) -> Training:

@@ -19,6 +19,9 @@ _UNEXPLAINED = 0.9  # the share of the labels' variance above which a model has 
 
 
 class Prediction(Task):
+    NAME = "prediction"
+    NEEDS = "a network or a text encoder"
+
     pipeline: Predictor
 
     def is_suitable(self) -> bool:

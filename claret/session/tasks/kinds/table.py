@@ -1,5 +1,6 @@
 """The table of tasks."""
 
+from claret.errors import InputError, suggest
 from claret.session.tasks.job_data import JobData
 from claret.session.tasks.kinds.completion import Completion
 from claret.session.tasks.kinds.elementwise import Elementwise
@@ -13,4 +14,11 @@ TASKS: list[type[Task]] = [Completion, Embedding, Elementwise, Prediction]
 
 
 def choose_task(pipeline: Pipeline, data: JobData) -> Task:
-    return next(task for kind in TASKS if (task := kind(pipeline, data)).is_suitable())
+    if (name := data.options.task) is None:
+        return next(task for kind in TASKS if (task := kind(pipeline, data)).is_suitable())
+    kinds = {kind.NAME: kind for kind in reversed(TASKS)}
+    if name not in kinds:
+        raise InputError(f"there is no task {name!r}; {suggest(name, kinds)}")
+    if not (task := kinds[name](pipeline, data)).is_suitable():
+        raise InputError(f"--task {name} needs {task.NEEDS}")
+    return task

@@ -1,12 +1,13 @@
 """Task: one kind of job, from the user's data to a loss, and from a model's outputs to answers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from claret.runtime.model.model import Model
 from claret.session.data.dataset import Dataset
+from claret.session.tasks.answers import Answers as Answers
 from claret.session.tasks.job_data import JobData
 from claret.session.tasks.pipelines.pipeline import Pipeline
 from claret.session.training.losses.standard import Loss
@@ -21,6 +22,7 @@ class Training:
         held_out: None lets the job hold out a share of `data`.
         fresh: The weights of a new head.
         notes: What the task has done to the model, in lines for the user.
+        classes: The names for the metrics' figures by class.
     """
 
     model: Model
@@ -30,38 +32,37 @@ class Training:
     metrics: Sequence[Metric] = ()
     fresh: Sequence[str] = ()
     notes: Sequence[str] = ()
-
-
-@dataclass(frozen=True)
-class Answers:
-    """What a task makes of a model's outputs.
-
-    Attributes:
-        outputs: The arrays, for an .npz or .npy file.
-        columns: A value for each sample, for a table. Without any, a table holds the outputs.
-        lines: A short answer for each sample, for a terminal.
-    """
-
-    outputs: Mapping[str, Any]
-    columns: Mapping[str, Any] = field(default_factory=dict)
-    lines: Iterable[str] | None = None
+    classes: Sequence[str] = ()
 
 
 class Task(ABC):
     """The base of the tasks.
 
     Attributes:
+        NAME: What `--task` calls it.
+        NEEDS: The model and the data that it takes, for a message.
         DEFAULTS: Values for the options that are None. They count before the pipeline's.
         PREFERS_LORA: Whether a text model trains adapters where no option says what trains.
+        GIVES_ARRAYS: Whether its answers have outputs for an .npz file.
+        GIVES_FILES: Whether they have files for a folder.
     """
 
+    NAME: ClassVar[str]
+    NEEDS: ClassVar[str]
     DEFAULTS: ClassVar[Mapping[str, Any]] = {}
     PREFERS_LORA: ClassVar[bool] = False
+    GIVES_ARRAYS: ClassVar[bool] = True
+    GIVES_FILES: ClassVar[bool] = False
 
     def __init__(self, pipeline: Pipeline, data: JobData) -> None:
         self.pipeline = pipeline
         self.data = data
         self.options = data.options
+
+    @property
+    def is_asked(self) -> bool:
+        """Whether `--task` names this task, which then need not guess what the data means."""
+        return self.options.task == self.NAME
 
     @abstractmethod
     def is_suitable(self) -> bool:
@@ -74,3 +75,15 @@ class Task(ABC):
     @abstractmethod
     def answer(self) -> Answers:
         """Run the model on the data, and decode its outputs."""
+
+    def prepare_evaluation(self, loss: Loss | None) -> Training:
+        """Fit the data to the model as it is. The options forbid a new head and scaling."""
+        return self.prepare(loss)
+
+    def derive_figures(self, figures: Mapping[str, float]) -> dict[str, float]:
+        """Figures that follow from the loss and the metrics, such as perplexity."""
+        return {}
+
+    def score_answers(self) -> dict[str, float]:
+        """Figures that need the model's answers, such as the word error rate. Training does not wait for them."""
+        return {}

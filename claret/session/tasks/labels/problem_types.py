@@ -1,7 +1,6 @@
 """What a head predicts. Each problem type holds its outputs' names, its loss and metrics, and its decoding."""
 
 import itertools
-import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -210,7 +209,7 @@ class MultiLabel(Classification):
         return [list(itertools.compress(self.names, row > 0)) for row in logits]
 
     def columns(self, logits: Array) -> dict[str, Any]:
-        chosen = {"labels": [json.dumps(names, ensure_ascii=False) for names in self.classify(logits)]}
+        chosen = {"labels": self.classify(logits)}
         return super().columns(logits) | chosen | _score_columns(self.names, self.scores(logits))
 
     def describe(self, logits: Array) -> Iterator[str]:

@@ -4,16 +4,34 @@ import os
 from pathlib import Path
 from typing import Any
 
+from claret.errors import InputError
 from claret.runtime.model.files import FilePath
-from claret.runtime.model.model import ModelSource, load
+from claret.runtime.model.model import Model, ModelSource, load
 from claret.runtime.model.sources import locate, read_pretrained
 from claret.session.architectures.loading import class_of
 from claret.session.data import rows
 from claret.session.tasks.encoders.graph import STATES
 from claret.session.tasks.generation.decoder import is_decoder
+from claret.session.tasks.options import DataOptions
 from claret.session.tasks.pipelines.encoder import Encoder
 from claret.session.tasks.pipelines.generator import GENERATING_CLASSES, Generator
+from claret.session.tasks.pipelines.network import Network
+from claret.session.tasks.pipelines.pipeline import Pipeline
 from claret.session.tasks.text.folder import Folder, tokenizer_folder
+
+
+def open_pipeline(
+    source: ModelSource, data: Any, options: DataOptions, adapter: FilePath | None = None,
+    checkpoint: Model | None = None, **session_options: Any,
+) -> Pipeline:  # fmt: skip
+    """A network that resumes from a `checkpoint` needs nothing of its source."""
+    if isinstance(source, str | os.PathLike) and (options.text or is_text_job(source, data)):
+        if session_options.keys() & {"trace", "dump"}:
+            raise InputError("--trace and --dump take a model's input arrays, not texts")
+        return open_text_model(source, adapter, **session_options)
+    if adapter:
+        raise InputError("--adapter is for text models; export any other with its adapters merged")
+    return Network(checkpoint or load(source), **session_options)
 
 
 def is_text_job(source: ModelSource, data: Any) -> bool:

@@ -56,10 +56,24 @@ class Means:
             if count or not kept
         }
 
+    def by_class(self) -> dict[str, Array]:
+        """The figures of each class, from the metrics that have such."""
+        figures: dict[str, Array] = {}
+        for (metric, _), kept in zip(self._metrics, self._kept, strict=True):
+            if joined := _join(kept):
+                figures |= metric.by_class(*joined)
+        return figures
+
     def over_the_set(self, ranks: ProcessGroup | None) -> dict[str, float]:
         values = {}
         for (metric, _), kept in zip(self._metrics, self._kept, strict=True):
             parts = [part for own in ranks.gather_objects(kept) for part in own] if ranks else kept
-            if parts and len({(x.shape[1:], y.shape[1:]) for x, y in parts}) == 1:
-                values[metric.name] = metric.compute(*map(np.concatenate, zip(*parts, strict=True)))
+            if joined := _join(parts):
+                values[metric.name] = metric.compute(*joined)
         return values
+
+
+def _join(parts: list[tuple[Array, Array]]) -> list[Array]:
+    """What a metric has kept of all batches; nothing if their shapes differ."""
+    is_even = len({(x.shape[1:], y.shape[1:]) for x, y in parts}) == 1
+    return list(map(np.concatenate, zip(*parts, strict=True))) if is_even else []

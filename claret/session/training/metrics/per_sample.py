@@ -44,6 +44,10 @@ class Metric(ABC):
         """The value for the whole set, from what `keep` gave."""
         raise NotImplementedError
 
+    def by_class(self, first: Array, second: Array) -> dict[str, Array]:
+        """For `claret evaluate`: figures for each class, from what `keep` gave. NaN marks an absent one."""
+        return {}
+
     def under(self, convention: Convention) -> Self:
         """The metric to use beside a loss that reads the output and the labels in this way."""
         return self

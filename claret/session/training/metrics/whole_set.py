@@ -80,6 +80,13 @@ class F1(_CountMetric):
     def _ratio(self, hits: Array, answers: Array, labels: Array) -> tuple[Array, Array]:
         return 2 * hits, answers + labels
 
+    def by_class(self, first: Array, second: Array) -> dict[str, Array]:
+        hits, answers, labels = first.sum(0)
+        ratios = {"precision": (hits, answers), "recall": (hits, labels), "f1": (2 * hits, answers + labels)}
+        is_present = answers + labels > 0
+        figures = {name: np.where(is_present, x / np.maximum(y, 1), np.nan) for name, (x, y) in ratios.items()}
+        return figures | {"support": labels}
+
 
 class Precision(_CountMetric):
     """The share of a class's answers that are right. It takes the arguments of `F1`.

@@ -1,0 +1,29 @@
+"""`claret evaluate`. The job is in tasks/evaluation.py."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from claret.session.cli.options import Adapter, DeviceName, ModelPath, Precision, with_options
+from claret.session.tasks.options import EvaluateOptions
+
+
+@with_options(EvaluateOptions)
+def evaluate(
+    model: ModelPath,
+    data: Annotated[Path, typer.Option(help="Labelled data, as for `train`.")],
+    output: Annotated[Path | None, typer.Option(help="Write the figures to this JSON file.")] = None,
+    adapter: Adapter = None,
+    device: DeviceName = None,
+    precision: Precision = "float32",
+    **options: Any,
+) -> None:
+    """Measure a model on labelled data: its loss, and figures such as accuracy, F1 and perplexity."""
+    from claret.session.cli.reports import printable
+    from claret.session.tasks import evaluation
+
+    report = evaluation.evaluate(model, data, output, adapter=adapter, device=device, precision=precision, **options)
+    print("\n".join(map(printable, report.lines())))
+    if output:
+        print(f"wrote {output}")

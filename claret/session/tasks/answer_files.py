@@ -1,0 +1,102 @@
+"""Writes answers as JSONL, as a table, as arrays, or into a folder."""
+
+import csv
+import io
+import json
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from claret.errors import InputError
+from claret.runtime.model.files import check_writable, make_folder, replacing
+from claret.runtime.model.formats.text_files import as_cell
+from claret.session.data import arrays
+from claret.session.tasks.answers import Answers
+
+_DELIMITERS = {".csv": ",", ".tsv": "\t"}
+_JSONL = ".jsonl"
+_LISTING = "answers.jsonl"  # in an output folder
+
+
+def is_folder(output: Path, gives_files: bool) -> bool:
+    return gives_files and (output.is_dir() or not output.suffix)
+
+
+def check_target(output: Path, gives_arrays: bool, gives_files: bool) -> None:
+    """A folder of other files is refused, since it may hold the user's own masks or images."""
+    if is_folder(output, gives_files):
+        if output.is_file() or (output.is_dir() and any(output.iterdir()) and not (output / _LISTING).is_file()):
+            raise InputError(f"cannot write the folder {output}: it exists, and holds no earlier answers")
+        return
+    check_writable(output)
+    allowed = [_JSONL, *_DELIMITERS, *((".npz", ".npy") if gives_arrays else ())]
+    if output.suffix.lower() not in allowed and (output.suffix or not gives_arrays):
+        folder = ", or name a folder" if gives_files else ""
+        raise InputError(f"cannot tell a format from the name {output}: end it in {' or '.join(allowed)}{folder}")
+
+
+def write_file(answers: Answers, output: Path) -> None:
+    suffix = output.suffix.lower()
+    if suffix == _JSONL:
+        with replacing(output) as file:
+            for row in answers.join(answers.columns or answers.check_arrays()):
+                file.write(f"{to_json(row)}\n".encode(errors="backslashreplace"))
+    elif suffix in _DELIMITERS:
+        with replacing(output) as file:
+            file.write(format_table(answers, _DELIMITERS[suffix]).encode(errors="backslashreplace"))
+    else:
+        arrays.write_arrays(output, answers.outputs)
+
+
+def write_folder(answers: Answers, folder: Path) -> None:
+    """The listing comes first, so that a run that was stopped can be repeated into the same folder."""
+    make_folder(folder)
+    with replacing(folder / _LISTING) as file:
+        file.writelines(f"{to_json(row)}\n".encode(errors="backslashreplace") for row in answers.join(answers.columns))
+    for name, contents in answers.files:
+        make_folder((folder / name).parent)
+        with replacing(folder / name) as file:
+            file.write(contents)
+
+
+def format_table(answers: Answers, delimiter: str) -> str:
+    """An output gets a column for each of a row's numbers."""
+    results = answers.columns or _split_columns(answers.check_arrays())
+    rows = list(answers.join(results))
+    names = [*dict.fromkeys(name for row in rows for name in row if name not in results), *results]
+    writer = csv.writer(text := io.StringIO(), delimiter=delimiter)
+    writer.writerow(map(as_cell, names))
+    writer.writerows([_format_cell(row.get(name, "")) for name in names] for row in rows)
+    return text.getvalue()
+
+
+def to_json(value: Any, indent: int | None = None) -> str:
+    """Strict JSON, which has null for NaN and infinity."""
+    return json.dumps(_plain(value), ensure_ascii=False, default=str, indent=indent)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, np.float32):
+        value = float(str(value))  # with no more digits than it has
+    if isinstance(value, np.generic):
+        value = value.item()
+    if isinstance(value, Mapping):
+        return {key: _plain(x) for key, x in value.items()}
+    if isinstance(value, list | tuple | np.ndarray):
+        return [_plain(x) for x in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _split_columns(outputs: Mapping[str, Any]) -> dict[str, Any]:
+    columns: dict[str, Any] = {}
+    for name, value in outputs.items():
+        table = value.reshape(len(value), -1).T
+        columns |= {name if len(table) == 1 else f"{name}_{at}": column for at, column in enumerate(table)}
+    return columns
+
+
+def _format_cell(value: Any) -> str:
+    return as_cell(to_json(value) if isinstance(value, list | dict) else str(value))

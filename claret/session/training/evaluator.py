@@ -1,0 +1,47 @@
+"""Evaluator: a Session with a loss, in which nothing trains."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from claret.geometry import Array
+from claret.runtime.model.model import ModelSource
+from claret.session.core.core import SessionCore
+from claret.session.core.session import Session
+from claret.session.training.fit.batches import Batch, Reader, Samples, Source
+from claret.session.training.fit.means import Means
+from claret.session.training.losses.standard import Loss
+from claret.session.training.metrics.per_sample import Metric
+from claret.session.training.optimizers.standard import SGD
+from claret.session.training.session import parts_by_output
+from claret.session.training.step.learner import Learner
+
+Watch = Callable[[Iterable[Batch | None], int | None], Iterable[Batch | None]]  # of the batches, and their number
+
+
+class Evaluator(Session):
+    """It holds the weights as a `Session` does, and takes its options."""
+
+    def __init__(self, model: ModelSource, loss: Loss, **options: Any) -> None:
+        self._core = SessionCore(model, **options)
+        try:
+            parts = parts_by_output(loss, self._core.model)
+            with self._core.using():
+                self._learner = Learner(self._core, parts, SGD(), [], 1, None, None)
+        except BaseException:
+            self.close()
+            raise
+        labelled = [key for name, (part, _) in parts.items() for key in part.label_names(name)]
+        self._reader = Reader(self._core.model, labelled)
+        self._first_output = next(iter(parts))
+
+    def evaluate(
+        self, samples: Samples, metrics: Sequence[Metric], batch_size: int, watch: Watch = lambda batches, _: batches
+    ) -> tuple[dict[str, float], dict[str, Array]]:
+        """The loss and the metrics, and the figures of each class."""
+        source = Source(self._reader, samples, None, batch_size)
+        outputs = tuple(metric.output or self._first_output for metric in metrics)
+        means = Means(metrics, outputs)
+        for batch in watch(source.epoch(), source.steps):
+            if batch is not None:
+                means.sums += means.measure(self._learner.evaluate(batch, outputs), batch)
+        return means.values() | means.over_the_set(None), means.by_class()
