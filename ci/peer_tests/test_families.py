@@ -80,6 +80,13 @@ CHOICES = {
         "relative_attention_num_buckets": [8, 32], "relative_attention_max_distance": [20, 128],
         "tie_word_embeddings": FLAG,
     },
+    "whisper": {
+        "vocab_size": [VOCABULARY], "num_mel_bins": [5, 8], "d_model": [16, 24], "max_source_positions": [6, 9],
+        "max_target_positions": [7, 12], "encoder_layers": [1, 3], "decoder_layers": [1, 2], "encoder_ffn_dim": [20],
+        "decoder_ffn_dim": [28], "encoder_attention_heads": [2, 4], "decoder_attention_heads": [2, 4],
+        "activation_function": ACTIVATIONS, "scale_embedding": FLAG, "tie_word_embeddings": FLAG,
+        "pad_token_id": [0, 3], "bos_token_id": [1], "eos_token_id": [2], "decoder_start_token_id": [1],
+    },
     "vit": VIT | {
         "intermediate_size": [20], "image_size": [12, [12, 18]], "patch_size": [4, [3, 6]],
         "pooler_act": ["tanh", "relu"], "pooler_output_size": [None, 7],
@@ -156,6 +163,8 @@ def draw_inputs(model, config):
         if spec.name == "pixel_values":
             shape = [n if isinstance(n, int) else size for n, size in zip(spec.shape, (3, 0, 36, 41), strict=True)]
             inputs[spec.name] = chance.standard_normal(shape, np.float32)
+        elif spec.name == "input_features":
+            inputs[spec.name] = chance.standard_normal((3, *spec.shape[1:]), np.float32)
         elif spec.name == "input_ids":
             inputs[spec.name] = np.where(mask, chance.integers(4, VOCABULARY, mask.shape), config.pad_token_id)
             inputs[spec.name][0, 4] = config.pad_token_id
@@ -233,7 +242,10 @@ def test_caches(tmp_path, family, name, seed):
     network = save_network(tmp_path, family, name, settings).eval()
     model = loading.build(pretrained.read_folder(tmp_path / pretrained.WEIGHTS), with_caches=True)
     given = draw_inputs(claret.load(tmp_path), network.config)
-    if ids := given.get("decoder_input_ids", np.array([])).tolist():
+    if family == "whisper":
+        fixed = {"input_features": given["input_features"]}
+        steps = {"input_ids": given["decoder_input_ids"], "position_ids": np.tile(np.arange(7), (3, 1))}
+    elif ids := given.get("decoder_input_ids", np.array([])).tolist():
         fixed = {"encoder_input_ids": given["input_ids"], "encoder_attention_mask": given["attention_mask"]}
         steps = {"input_ids": np.array(ids), "attention_mask": np.ones_like(ids)}
     else:
@@ -246,7 +258,7 @@ def test_caches(tmp_path, family, name, seed):
     for start, end in (0, 4), (4, 5), (5, None):
         inputs = {key: x[:, 0 if key == "attention_mask" else start : end] for key, x in steps.items()}
         logits.append(session.run(inputs | fixed | ({} if start else past))["logits"])
-    seen = steps["attention_mask"] > 0
+    seen = steps["attention_mask"] > 0 if "attention_mask" in steps else ...
     assert_close(np.concatenate(logits, 1)[seen], in_torch(network, given).logits.detach().numpy()[seen], name)
 
 

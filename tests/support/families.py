@@ -57,6 +57,12 @@ CASES = {
         {"vocab_size": 12, "d_model": 16, "d_kv": 6, "d_ff": 20, "num_layers": 2, "num_heads": 2, "dropout_rate": 0.0}
         | {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False, "relative_attention_num_buckets": 8},
     ),
+    "whisper": (
+        "WhisperForConditionalGeneration",
+        {"vocab_size": 12, "num_mel_bins": 5, "d_model": 16, "max_source_positions": 9, "max_target_positions": 8}
+        | {"encoder_layers": 2, "encoder_attention_heads": 2, "encoder_ffn_dim": 20, "pad_token_id": 1}
+        | {"decoder_layers": 1, "decoder_attention_heads": 4, "decoder_ffn_dim": 24},
+    ),
     "vit": ("ViTForImageClassification", _SIZES | {"intermediate_size": 20, "image_size": [20, 24], "patch_size": 4}),
     "dinov2": ("Dinov2ForImageClassification", _SIZES | {"image_size": 12, "patch_size": 4, "use_mask_token": False}),
     "resnet": ("ResNetForImageClassification", _STAGES | {"embedding_size": 8}),
@@ -71,6 +77,7 @@ INPUTS = {
     "token_type_ids": _random.integers(2, size=_MASK.shape),
     "decoder_input_ids": _random.integers(12, size=(2, 5)),
     "pixel_values": _random.standard_normal((2, 3, 20, 24), np.float32),
+    "input_features": _random.standard_normal((2, 5, 18), np.float32),
 }
 
 

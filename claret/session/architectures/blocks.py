@@ -63,6 +63,7 @@ class Attention(Module):
         names: Of the projections of queries, keys, values and the output. With two, the first packs three.
         key_heads: By default as many as `heads`.
         head_dim: By default the heads share `width`.
+        key_bias: False leaves out that of the keys.
         output_bias: By default as `bias`.
         norm: Makes the norm of a head of queries, and that of keys.
         linear: The projections' class.
@@ -71,7 +72,7 @@ class Attention(Module):
 
     def __init__(
         self, names: Sequence[str], width: int, heads: int, *, key_heads: int | None = None,
-        head_dim: int | None = None, bias: bool = True, output_bias: bool | None = None,
+        head_dim: int | None = None, bias: bool = True, key_bias: bool = True, output_bias: bool | None = None,
         norm: Callable[[], Function] | None = None, linear: type[Dense] = Dense, **scoring: Any,
     ) -> None:  # fmt: skip
         if not head_dim and width % heads:
@@ -84,7 +85,9 @@ class Attention(Module):
         if self.is_packed:
             self.packed = linear(sum(widths), bias, name=names[0])
         else:
-            self.query, self.key, self.value = (linear(widths[at], bias, name=names[at]) for at in range(3))
+            self.query = linear(widths[0], bias, name=names[0])
+            self.key = linear(widths[1], bias and key_bias, name=names[1])
+            self.value = linear(widths[2], bias, name=names[2])
         self.output = linear(width, bias if output_bias is None else output_bias, name=names[-1])
         self.q_norm = norm() if norm else None
         self.k_norm = norm() if norm else None
@@ -137,6 +140,13 @@ class MLP(Module):
         else:
             inner = self.activation(self.up(x))
         return self.down(self.dropout(inner))
+
+
+def uncached_states(states: Tensor, cache: KVCache, heads: int, head_dim: int) -> Tensor:
+    """An encoder's states in the first run, which caches their keys and values; in later runs, none."""
+    shape = states.shape[0], heads, 0, head_dim
+    past_keys, _ = cache.open(shape, shape, states.dtype)
+    return states[:, past_keys.shape[2] :]
 
 
 def split_features(x: Tensor, widths: Sequence[int]) -> list[Tensor]:

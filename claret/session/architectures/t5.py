@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from claret.runtime.model.formats.settings import SettingsKeys
 from claret.session.architectures import backbones
 from claret.session.architectures.backbones import Backbone, Features, Outputs, token_input
-from claret.session.architectures.blocks import MLP, Attention, relative_bias
+from claret.session.architectures.blocks import MLP, Attention, relative_bias, uncached_states
 from claret.session.architectures.family import Family
 from claret.session.nn.attention import KVCache
 from claret.session.nn.layers import Dropout, Embedding, RMSNorm
@@ -141,10 +141,7 @@ class T5Model(T5EncoderModel):
         places = range(len(self.decoder.block))
         own_caches = [KVCache(f"{at}.decoder") for at in places]
         encoder_caches = [KVCache(f"{at}.encoder", "past_encoder_length") for at in places]
-        # The first run caches the keys and values of all the states, so later runs project none.
-        shape = ids.shape[0], self.config.num_heads, 0, self.config.d_kv
-        past_keys, _ = encoder_caches[0].open(shape, shape, states.dtype)
-        new_states = states[:, past_keys.shape[2] :]
+        new_states = uncached_states(states, encoder_caches[0], self.config.num_heads, self.config.d_kv)
         memories = [Memory(new_states, source_mask, *caches) for caches in zip(own_caches, encoder_caches, strict=True)]
         hidden = self.decoder(self.shared(ids), mask, memories)
         inputs = ids, mask, source, source_mask

@@ -22,6 +22,7 @@ FAMILIES = {
     "mpnet": "mpnet:FAMILY",
     "modernbert": "modernbert:FAMILY",
     "t5": "t5:FAMILY",
+    "whisper": "whisper:FAMILY",
     "vit": "vit:FAMILY",
     "dinov2": "dinov2:FAMILY",
     "resnet": "resnet:FAMILY",

@@ -131,9 +131,12 @@ def test_settings_that_cannot_be_honoured_are_refused(tmp_path, family, changes,
         claret.load(tmp_path)
 
 
-@pytest.mark.parametrize(("family", "key"), [("llama", "attention_dropout"), ("convnext", "drop_path_rate")])
-def test_dropout_changes_only_training(tmp_path, family, key):
-    trainer = trainer_for(write_checkpoint(tmp_path, family, **{key: 0.5}))
+@pytest.mark.parametrize(
+    ("family", "key", "rate"),
+    [("llama", "attention_dropout", 0.5), ("convnext", "drop_path_rate", 0.5), ("whisper", "encoder_layerdrop", 0.9)],
+)
+def test_dropout_changes_only_training(tmp_path, family, key, rate):
+    trainer = trainer_for(write_checkpoint(tmp_path, family, **{key: rate}))
     assert_as_recorded(trainer.run(inputs_of(trainer)), RECORDED[family]["outputs"])
     assert not np.allclose(summary(gradients_of(trainer)), RECORDED[family]["gradients"], rtol=0.01)
 
