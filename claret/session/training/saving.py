@@ -1,17 +1,17 @@
 """Writes checkpoints and adapters without destroying the files that they need."""
 
 import os
-from collections.abc import Collection
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from claret.errors import InputError
 from claret.runtime.model import bases
 from claret.runtime.model.files import FilePath, is_same_file
-from claret.runtime.model.formats import pretrained
 from claret.runtime.model.model import Model, load
+from claret.runtime.model.origins import Origin
 from claret.runtime.model.payloads import used_by
 from claret.session.core.core import SessionCore
-from claret.session.core.exporting import deliver
 
 
 def write_checkpoint(
@@ -26,7 +26,7 @@ def write_checkpoint(
         checkpoint = Model(skeleton, used_by(skeleton, checkpoint.payloads), extras=checkpoint.extras)
     if path is None:
         return checkpoint.to_bytes("claret")
-    _check_spares(core, path, needed)
+    check_spares(core.source.origin, path, needed)
     checkpoint.save(path)
     core.note_saved(path, needed)
     return None
@@ -34,25 +34,22 @@ def write_checkpoint(
 
 def check_target(core: SessionCore, path: FilePath, base: FilePath | None) -> None:
     """Refuses before a run what `write_checkpoint` would refuse during it."""
-    _check_spares(core, path, load(base).extras.origin.files if base else [])
+    check_spares(core.source.origin, path, load(base).extras.origin.files if base else [])
 
 
-def write_adapter(core: SessionCore, contents: bytes, path: FilePath) -> None:
+@contextmanager
+def writing_adapter(core: SessionCore, path: FilePath) -> Iterator[None]:
+    """An adapter of any format needs its base, which neither this write nor a later one may replace."""
     needed = list(filter(None, [core.source.origin.path]))
-    _check_spares(core, path, needed)
-    deliver(contents, path)
+    check_spares(core.source.origin, path, needed)
+    yield
     core.note_saved(path, needed)
 
 
-def write_gguf_adapter(core: SessionCore, model: Model, trained: Collection[str], path: FilePath) -> None:
-    _check_spares(core, path, list(filter(None, [core.source.origin.path])))
-    pretrained.architectures("gguf_weights").write_adapter(path, model, trained)
-
-
-def _check_spares(core: SessionCore, path: FilePath, needed: list[Path]) -> None:
+def check_spares(origin: Origin, path: FilePath, needed: list[Path]) -> None:
     if any(is_same_file(path, file) for file in needed):
         raise InputError(
             f"cannot write {os.fspath(path)}: it holds the base weights, which the new file leaves out; "
             "choose another name"
         )
-    core.source.origin.check_unneeded(path)
+    origin.check_unneeded(path)

@@ -16,6 +16,7 @@ from claret.geometry import Array, ceil_div
 from claret.runtime.lowering.support import may_have_gradient
 from claret.runtime.model import files
 from claret.runtime.model.files import FilePath
+from claret.runtime.model.formats import pretrained
 from claret.runtime.model.formats.gguf.container import has_gguf_suffix
 from claret.runtime.model.model import Model, ModelSource, load
 from claret.runtime.model.transforms.lora import files as adapter_files
@@ -26,6 +27,7 @@ from claret.runtime.model.weights import Role
 from claret.runtime.opencl import devices
 from claret.session.core.arrays import Inputs
 from claret.session.core.core import SessionCore
+from claret.session.core.exporting import deliver
 from claret.session.core.observing import Handle
 from claret.session.core.options import check_choice, check_real, check_whole
 from claret.session.core.session import Session
@@ -451,16 +453,17 @@ class TrainSession(Session):
         is_folder = os.path.isdir(path) or os.fspath(path).endswith(("/", os.sep))
         usual = "peft" if is_folder else "gguf" if has_gguf_suffix(path) else "safetensors"
         format = check_choice("format", format or usual, ("safetensors", "gguf", "peft"))
-        if self._writes_files and format == "gguf":
-            with self._core.using():
-                saving.write_gguf_adapter(self._core, self._core.to_file().model, self.trainable, path)
-        elif self._writes_files and format == "peft":
-            with self._core.using():
+        if not self._writes_files:
+            return
+        with self._core.using(), saving.writing_adapter(self._core, path):
+            if format == "gguf":
+                pretrained.architectures("gguf_weights").write_adapter(path, self._core.to_file().model, self.trainable)
+            elif format == "peft":
                 model = self._core.to_file().model
                 origin = to_peft.origin_beside(model, self._core.source.origin)
                 to_peft.write(path, model, self.adapter().keys(), origin)
-        elif self._writes_files:
-            saving.write_adapter(self._core, adapter_files.to_bytes(self.adapter(), self._core.model), path)
+            else:
+                deliver(adapter_files.to_bytes(self.adapter(), self._core.model), path)
 
     def close(self) -> None:
         super().close()

@@ -32,7 +32,7 @@ from claret.session.tasks.pipelines import checkpoint_folder, gguf_output
 from claret.session.tasks.pipelines.origin import family_of, origin_of
 from claret.session.tasks.pipelines.pipeline import Pipeline
 from claret.session.tasks.text.folder import Folder
-from claret.session.training import lora
+from claret.session.training import lora, saving
 from claret.session.training.session import TrainSession
 from claret.storage import STORAGE_TYPES, storage_type
 
@@ -81,6 +81,7 @@ class TextModel(Pipeline):
         self._options = options
         self._lock = threading.RLock()  # held by whatever uses or changes the sessions
         self._model = model
+        self._origin = model.extras.origin  # with the adapters that have been saved, which need its file
         self._sessions: list[Session] = []
         self._served = model  # what the sessions were opened on; they may have taken other weights since
         trained = json.loads(model.metadata.get(_TRAINED, "[]"))
@@ -118,6 +119,7 @@ class TextModel(Pipeline):
     def save(self, folder: FilePath) -> None:
         """Write a folder like the one that was read, or a `.gguf` file, with the adapters merged where they can be."""
         with self._lock:
+            self._origin.check_unneeded(folder)
             model = self._model
             trained = self._trained
             if has_gguf_suffix(folder):
@@ -147,13 +149,17 @@ class TextModel(Pipeline):
         with self._lock:
             if not lora.adapter_names(self._model):
                 raise InputError("the model has no adapters; train it with `lora=`")
+            needed = list(filter(None, [self._origin.path]))
+            saving.check_spares(self._origin, folder, needed)
             if has_gguf_suffix(folder):
                 gguf_weights.write_adapter(folder, self._model, self._trained)
+                self._origin = self._origin.with_file(folder, needed)
                 return
             model = self._for_adapter(self._model)
             base = base or (self.folder.root.absolute() if self._is_own_base else None)
             labels = {key: model.metadata[key] for key in self._head_metadata if key in model.metadata}
             to_peft.write(folder, model, set(self._trained), origin_of(self.folder, model, base), labels)
+            self._origin = self._origin.with_file(folder, needed)
 
     def close(self) -> None:
         """Release the device's memory. The next use takes it again."""

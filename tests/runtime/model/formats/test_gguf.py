@@ -143,6 +143,23 @@ def test_an_adapter_is_read_back(tmp_path, name):
         claret.text.LanguageModel(base, base, device="cpu")
 
 
+@pytest.mark.parametrize("adapter", ["adapter.gguf", "adapter/"])
+def test_an_adapters_base_is_not_overwritten(source, tmp_path, adapter):
+    base = tiny.convert(source, tmp_path / "base.gguf")
+    before = base.read_bytes()
+    with tiny.with_random_adapter(base) as trainer:
+        trainer.save_adapter(f"{tmp_path}/{adapter}")
+        with pytest.raises(claret.InputError, match="needs the weights in it"):
+            trainer.export(base)
+    model = claret.text.LanguageModel(base, tmp_path / adapter, device="cpu")
+    with pytest.raises(claret.InputError, match="holds the base weights"):
+        model.save_adapter(base)
+    model.save_adapter(tmp_path / f"second_{adapter}")
+    with pytest.raises(claret.InputError, match="needs the weights in it"):
+        model.save(base)
+    assert base.read_bytes() == before
+
+
 def test_the_commands_train_a_file_and_answer_from_it(command, source, tmp_path):  # noqa: F811
     assert not command("convert source model --format gguf --weights int4")[0]
     chat = [{"role": "user", "content": "the rain"}, {"role": "assistant", "content": "in the plain"}]
