@@ -117,6 +117,16 @@ class StateValues:
             assert cache.shape is not None
             cache.shape = (*cache.shape[: cache.axis], length, *cache.shape[cache.axis + 1 :])
 
+    def truncate(self, names: Collection[str], length: int) -> bool:
+        """Keep the first positions of these states, if each is in a cache of one sample that has so many."""
+        caches = [self._caches.get(name) for name in names]
+        if not all(x and x.shape and x.shape[0] == 1 and x.shape[x.axis] >= length for x in caches):
+            return False
+        self.version += 1
+        for cache in filter(None, caches):  # one sample has no padding, so the next run overwrites all that it reads
+            cache.shape = ir.with_extent(cache.shape or (), cache.axis, length)
+        return True
+
     def note_failure(self, caches: Iterable[Cache]) -> None:
         self.version += 1
         for cache in caches:

@@ -72,6 +72,10 @@ class RecurrentState:
         for name in self.pairs:
             self._values.clear(name)
 
+    def truncate(self, length: int) -> bool:
+        """Go back to the state after so many positions. False, with no change, if some state cannot."""
+        return self._values.truncate(self.pairs, length)
+
     def forget_plans(self) -> None:
         self._first.forget()
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from claret.session.data.rows import Data
-from claret.session.tasks.job import Job
+from claret.session.tasks.conversation import Conversation
 from claret.session.tasks.pipelines.generator import Generator
 from claret.session.training.fit.history import History
 
@@ -26,6 +26,14 @@ class LanguageModel(Generator):
         >>> chat.generate("What is the capital of France?")  # doctest: +SKIP
         'The capital of France is Paris.'
     """
+
+    def chat(self, system: str | None = None, **settings: Any) -> Conversation:
+        """Begin a conversation, whose answers have the settings of `respond`.
+
+        Raises:
+            InputError: The model has no chat template, or a setting is wrong.
+        """
+        return Conversation(self, system, settings)
 
     def fit(
         self,
@@ -51,6 +59,8 @@ class LanguageModel(Generator):
         Raises:
             InputError: A row is malformed. The message gives its line.
         """
+        from claret.session.tasks.job import Job  # which generating does not need
+
         named = {
             "epochs": epochs,
             "batch_size": batch_size,

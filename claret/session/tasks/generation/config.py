@@ -29,7 +29,7 @@ _RECORDS = (
 )  # fmt: skip
 _TOKEN_IDS = "eos_token_id", "bos_token_id", "pad_token_id", "decoder_start_token_id"
 
-_PUBLISHED = [name for name in CHECKS if name not in ("seed", "stop")]
+_PUBLISHED = [name for name in CHECKS if name not in ("seed", "stop", "logprobs")]
 
 GENERATION_KEYS = SettingsKeys(
     honoured=(*_PUBLISHED, *_TOKEN_IDS, "force_bos_token_to_be_generated"),

@@ -14,10 +14,11 @@ from claret.session.tasks.text.examples import mask_of, pad_rows
 from claret.session.tasks.text.folder import Folder
 
 ENCODER_STATES, ENCODER_MASK, ENCODER_IDS = "encoder_hidden_states", "encoder_attention_mask", "encoder_input_ids"
+ENCODER_FEATURES = "input_features"
 
 _KNOWN = (
     "input_ids", "attention_mask", "position_ids", "cache_position", "token_type_ids", "use_cache_branch",
-    "num_logits_to_keep", "logits_to_keep", ENCODER_STATES, ENCODER_MASK, ENCODER_IDS,
+    "num_logits_to_keep", "logits_to_keep", ENCODER_STATES, ENCODER_MASK, ENCODER_IDS, ENCODER_FEATURES,
 )  # fmt: skip
 
 
@@ -55,6 +56,9 @@ class Decoder:
         mixes_rows = not op_types.isdisjoint(("DynamicQuantizeLinear", "DynamicQuantizeMatMul"))
         has_mask = not self._specs.keys().isdisjoint(("attention_mask", ENCODER_MASK))
         self.takes_batches = has_positions and has_mask and not mixes_rows
+        # A merged export's branch for caches was traced with one token, and an encoder's states change with the prompt.
+        is_plain = self._specs.keys().isdisjoint(("use_cache_branch", ENCODER_STATES))
+        self._continues_prompts = bool(self.caches) and is_plain and not mixes_rows
         shape = next(spec.shape for spec in model.outputs if spec.name == "logits") or ()
         self.scores_only_last = len(shape) == 2 or (len(shape) == 3 and shape[1] == 1)
         rope = folder.setting("rope_scaling", "rope_parameters")
@@ -66,6 +70,14 @@ class Decoder:
     def outgrows_caches(self, mask: Array) -> bool:
         """Whether a row's last token changes its rotary frequencies, so that its cached keys no longer serve."""
         return self._short_length is not None and bool((mask[mask[:, -1] > 0, :-1].sum(1) == self._short_length).any())
+
+    def count_reusable(self, cached: Sequence[int], prompt: Sequence[int]) -> int:
+        """How many of the cached tokens serve for this prompt. Its last must run, to give logits."""
+        short = self._short_length
+        if not self._continues_prompts or (short is not None and (len(cached) > short) != (len(prompt) > short)):
+            return 0
+        count = min(len(cached), len(prompt) - 1)
+        return next((at for at in range(count) if cached[at] != prompt[at]), count)
 
     def inputs(self, ids: Array, mask: Array, **more: Array) -> dict[str, Array]:
         """The graph's inputs. `mask` covers the cached positions too; if there are none, the caches are empty."""

@@ -56,6 +56,11 @@ class Detokenizer:
             text = text.replace(special, "")
         return text
 
+    def token_text(self, token: int) -> str:
+        """A token's text as it reads after another, with any space before it."""
+        once = self._decode([token])
+        return self._decode([token, token]).removeprefix(once) if _PARTIAL not in once else once
+
     def _decode_after(self, context: list[int], answer: list[int]) -> str:
         tokens = [token for token in answer if token not in self._skipped]
         before = self._decode(context)

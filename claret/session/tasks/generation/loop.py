@@ -3,8 +3,9 @@
 import statistics
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from claret.session.core.session import Session
 from claret.session.tasks.generation.decoder import ENCODER_MASK, ENCODER_STATES, Decoder
 from claret.session.tasks.generation.detokenizer import Detokenizer
 from claret.session.tasks.generation.logits_processing import LogitsProcessor
+from claret.session.tasks.generation.reply import TokenLogprob
 from claret.session.tasks.generation.settings import GenerationSettings
 from claret.session.tasks.text.examples import mask_of, pad_rows
 
@@ -25,18 +27,37 @@ class Usage:
     """The tokens and the speed of the last call that generated."""
 
     prompt_tokens: int = 0
+    cached_tokens: int = 0  # those of the prompt that the caches still held
     new_tokens: int = 0
     prompt_seconds: float = 0.0  # until the first new token
     tokens_per_second: float = 0.0  # from the time that most later tokens took
 
 
-@dataclass(frozen=True)
+@dataclass
 class Runtime:
     """The open sessions of a language model."""
 
     interface: Decoder
     decoder: Session
     encoder: Session | None
+    cached: list[int] = field(default_factory=list)  # the tokens in the decoder's caches, if those hold one row
+
+    def rewind(self, prompt: Sequence[int]) -> int:
+        """Keep in the caches what they share with this prompt, and say how many tokens that is."""
+        count = self.interface.count_reusable(self.cached, prompt)
+        is_whole = count == len(self.cached)
+        self.cached = []
+        return count if count and (is_whole or self.decoder._core.recurrent.truncate(count)) else 0
+
+
+class Growing(Protocol):
+    """What the loop needs of an answer."""
+
+    prompt: list[int]
+    tokens: list[int]
+    has_ended: bool
+
+    def extend(self, logits: Array) -> int: ...
 
 
 class Answer:
@@ -47,6 +68,7 @@ class Answer:
         tokens: What the decoder starts from: the prompt again, or an encoder-decoder's start token.
         ends: The tokens that end the answer.
         context: The tokens whose text the answer continues.
+        reuses_caches: Whether the prompt goes on with a chat, whose start the caches may hold.
     """
 
     def __init__(
@@ -58,22 +80,26 @@ class Answer:
         detokenizer: Detokenizer,
         settings: GenerationSettings,
         context_length: int,
+        reuses_caches: bool = False,
     ) -> None:
         self.prompt = prompt
         self.tokens = list(tokens)
+        self.reuses_caches = reuses_caches
+        self.new: list[int] = []  # without the end token
+        self.finish_reason = ""
         self.has_ended = False
+        self.logprobs: list[TokenLogprob] | None = None if settings.logprobs is None else []
         self._ends = ends
         self._context = context
         self._detokenizer = detokenizer
         self._settings = settings
-        self._new: list[int] = []  # without the end token
         self._limit = min(context_length, len(tokens) + settings.count_new_tokens(len(tokens)))
         self._processor = LogitsProcessor(settings, prompt, len(tokens), self._limit, ends)
         self._random = np.random.default_rng(settings.sampling.seed)
 
     @property
     def text(self) -> str:
-        return self._detokenizer.text(self._context, self._new, self.has_ended)
+        return self._detokenizer.text(self._context, self.new, self.has_ended)
 
     def extend(self, logits: Array) -> int:
         """Choose the next token."""
@@ -81,22 +107,48 @@ class Answer:
         token = self._settings.sampling.pick(scores, self._random)
         self.tokens.append(token)
         if token not in self._ends:
-            self._new.append(token)
-        self.has_ended = (
+            self.new.append(token)
+        if self.logprobs is not None:
+            self.logprobs.append(self._logprob_of(token, logits))
+        if (
             token in self._ends
-            or len(self.tokens) >= self._limit
-            or self._detokenizer.has_stop(self._context, self._new)
+            or self._detokenizer.has_stop(self._context, self.new)
             or self._detokenizer.completes_any(self.tokens, self._settings.stop_strings)
-        )
+        ):
+            self.finish_reason = "stop"
+        elif len(self.tokens) >= self._limit:
+            self.finish_reason = "length"
+        self.has_ended = bool(self.finish_reason)
         return token
 
+    def _logprob_of(self, token: int, logits: Array) -> TokenLogprob:
+        shifted = np.nan_to_num(logits.astype(np.float32)).astype(float)
+        shifted -= shifted.max()
+        logprobs = shifted - np.log(np.exp(shifted).sum())
+        count = min(self._settings.logprobs or 0, len(logprobs))
+        likeliest = sorted(np.argpartition(-logprobs, count - 1)[:count].tolist(), key=lambda x: (-logprobs[x], x))
+        top = [TokenLogprob(self._detokenizer.token_text(x), x, float(logprobs[x])) for x in likeliest]
+        return TokenLogprob(self._detokenizer.token_text(token), token, float(logprobs[token]), top)
 
-def decode(answers: Sequence[Answer], open_runtime: Callable[[], Runtime], usage: Usage) -> Iterator[None]:
-    """Give each answer one more token at each step. No other call may run the decoder until the last."""
+
+def decode(
+    answers: Sequence[Growing],
+    open_runtime: Callable[[], Runtime],
+    usage: Usage,
+    encoded: Mapping[str, Array] | None = None,
+    reuses_caches: bool = False,
+) -> Iterator[None]:
+    """Give each answer one more token at each step. No other call may run the decoder until the last.
+
+    Args:
+        encoded: The decoder's inputs from its encoder. By default the encoder runs on the prompts.
+        reuses_caches: Whether a single answer starts from what the caches hold of its prompt.
+    """
     began = time.perf_counter()
     runtime = open_runtime()
     interface = runtime.interface
-    encoded = _encode(runtime.encoder, [answer.prompt for answer in answers]) if runtime.encoder else {}
+    if encoded is None:
+        encoded = _encode(runtime.encoder, [answer.prompt for answer in answers]) if runtime.encoder else {}
     starts = [answer.tokens for answer in answers]
     ids = pad_rows(starts, 0, interface.pads_on_the_left)
     mask = mask_of(starts, interface.pads_on_the_left)
@@ -107,12 +159,21 @@ def decode(answers: Sequence[Answer], open_runtime: Callable[[], Runtime], usage
         is_first = session is None
         # A model that was closed between two steps has lost its caches.
         previous = session
-        session = open_runtime().decoder
-        has_caches = session is previous and bool(interface.caches) and not interface.outgrows_caches(mask)
-        if not has_caches:
+        runtime = open_runtime()
+        session = runtime.decoder
+        cached = 0
+        if session is previous and interface.caches and not interface.outgrows_caches(mask):
+            cached = ids.shape[1] - 1
+        elif is_first and reuses_caches and len(answers) == 1:
+            cached = runtime.rewind(answers[0].tokens)
+            usage.cached_tokens += cached
+        runtime.cached = []  # until the run has succeeded
+        if not cached:
             session.reset_state()
-        inputs = interface.inputs(ids[:, -1:] if has_caches else ids, mask, **encoded)
+        inputs = interface.inputs(ids[:, cached:], mask, **encoded)
         logits = session._core.run(inputs, last_of="logits" if max(last) < 0 else "")["logits"]
+        if len(answers) == 1:
+            runtime.cached = answers[0].tokens.copy()
         logits = logits.reshape(len(answers), -1, logits.shape[-1])
         if logits.shape[1] == 1 and max(last) >= 0:
             # The graph scores only its last position, which is padding in the shorter rows.

@@ -15,10 +15,11 @@ DEFAULT_NEW_TOKENS = 256
 
 @dataclass(frozen=True)
 class GenerationSettings:
-    """The settings of a call. Their names and meanings are those of transformers, but for `sampling` and `stop`."""
+    """The settings of a call. Their names and meanings are those of transformers, but for the first three."""
 
     sampling: Sampling
     stop: Sequence[str] = ()  # left out of the answer, unlike `stop_strings`
+    logprobs: int | None = None  # how many of the likeliest tokens are recorded beside each chosen one
     stop_strings: Sequence[str] = ()
     max_new_tokens: int | None = None
     max_length: int | None = None
@@ -111,6 +112,7 @@ def _check_decay(name: str, value: Any) -> tuple[int, float]:
 
 CHECKS: Mapping[str, Callable[[str, Any], Any]] = {
     "stop": _check_strings,
+    "logprobs": _check_count,
     "stop_strings": _check_strings,
     "max_new_tokens": functools.partial(check_whole, least=1),
     "max_length": functools.partial(check_whole, least=1),

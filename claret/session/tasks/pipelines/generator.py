@@ -2,10 +2,12 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, overload
 
 from claret.errors import InputError, ModelError
+from claret.geometry import Array
 from claret.runtime.model.files import FilePath
 from claret.runtime.model.formats.gguf.container import is_gguf
 from claret.runtime.model.formats.pretrained import Pretrained
@@ -17,7 +19,8 @@ from claret.session.tasks.generation.config import GenerationConfig
 from claret.session.tasks.generation.decoder import ENCODER_IDS, ENCODER_STATES, Decoder
 from claret.session.tasks.generation.detokenizer import Detokenizer
 from claret.session.tasks.generation.loop import Answer, Runtime, Stream, Usage, decode
-from claret.session.tasks.generation.settings import combine_settings
+from claret.session.tasks.generation.reply import Reply
+from claret.session.tasks.generation.settings import GenerationSettings, combine_settings
 from claret.session.tasks.pipelines import checkpoint_folder
 from claret.session.tasks.pipelines.text_model import TextModel
 from claret.session.tasks.text.chat_template import Messages
@@ -41,6 +44,17 @@ def _read_graphs(folder: Folder) -> Model:
     if folder.encoder_file == folder.file or not folder.encoder_file.is_file():
         raise ModelError(f"{folder.file} needs an encoder, but there is no encoder_model.onnx beside it")
     return joining.join(load(folder.encoder_file), model)
+
+
+@dataclass(frozen=True)
+class Request:
+    """The checked arguments of a call that generates."""
+
+    settings: GenerationSettings
+    detokenizer: Detokenizer
+    chat: bool
+    tools: list[Any]
+    switches: Mapping[str, Any]  # further variables of the chat template
 
 
 class Generator(TextModel):
@@ -78,27 +92,35 @@ class Generator(TextModel):
             InputError: A prompt is empty, or longer than the model's context.
             ModelError: The model's generation settings ask for something that claret does not support.
         """
-        is_one = isinstance(prompt, str) or (len(prompt) > 0 and isinstance(prompt[0], Mapping))
-        check_whole("batch_size", batch_size, 1)
-        answers = self._begin_answers([prompt] if is_one else prompt, chat, settings)
-        waiting = sorted(answers, key=lambda answer: len(answer.prompt))
-        with self._take_turn():
-            self.usage = Usage()
-            while waiting:
-                size = batch_size if self._open_runtime().interface.takes_batches else 1
-                for _ in decode(waiting[:size], self._open_runtime, self.usage):
-                    pass
-                del waiting[:size]
-        texts = [answer.text for answer in answers]
-        return texts[0] if is_one else texts
+        request = self.read_request(chat, settings)
+        answers = [self.begin_answer(x, request) for x in ([prompt] if _is_one(prompt) else prompt)]
+        self.complete(answers, batch_size)
+        return answers[0].text if _is_one(prompt) else [answer.text for answer in answers]
+
+    @overload
+    def respond(self, prompt: str | Messages, **settings: Any) -> Reply: ...
+    @overload
+    def respond(self, prompt: Sequence[str] | Sequence[Messages], **settings: Any) -> list[Reply]: ...
+
+    def respond(self, prompt: Any, *, batch_size: int = 8, chat: bool = True, **settings: Any) -> Reply | list[Reply]:
+        """`generate`, but each answer is a `Reply`, which has its tool calls and says why it has ended.
+
+        `logprobs=N` adds the log-probability of each new token, and of the N likeliest at its place.
+        """
+        request = self.read_request(chat, settings)
+        prompts = [prompt] if _is_one(prompt) else prompt
+        answers = [self.begin_answer(x, request) for x in prompts]
+        self.complete(answers, batch_size)
+        turns = (0 if isinstance(x, str) else len(x) for x in prompts)
+        replies = [self.reply_of(answer, request, turn) for answer, turn in zip(answers, turns, strict=True)]
+        return replies[0] if _is_one(prompt) else replies
 
     def stream(self, prompt: str | Messages, *, chat: bool = True, **settings: Any) -> Iterator[str]:
         """The answer to one prompt, piece by piece. It takes the settings of `generate`.
 
         Another call that needs the model first completes this answer, whose rest then waits to be read.
         """
-        (answer,) = self._begin_answers([prompt], chat, settings)
-        return self._read_stream(answer)
+        return self.read_stream(self.begin_answer(prompt, self.read_request(chat, settings)))
 
     @property
     def defaults(self) -> Mapping[str, Any]:
@@ -146,9 +168,9 @@ class Generator(TextModel):
                 self._stream = None
             yield
 
-    def _read_stream(self, answer: Answer) -> Iterator[str]:
+    def read_stream(self, answer: Answer) -> Iterator[str]:
         usage = Usage()
-        stream = Stream(decode([answer], self._open_runtime, usage))
+        stream = Stream(decode([answer], self._open_runtime, usage, reuses_caches=answer.reuses_caches))
         with self._take_turn():
             self.usage = usage
             self._stream = stream
@@ -177,38 +199,80 @@ class Generator(TextModel):
             self._runtime = Runtime(interface, self._sessions[0], self._sessions[1] if encoder else None)
         return self._runtime
 
-    def _begin_answers(self, prompts: Sequence[str | Messages], chat: bool, arguments: dict[str, Any]) -> list[Answer]:
-        tools = check_tools(arguments.pop("tools", None) or [])
-        switches = arguments.pop("chat_template_kwargs", None) or {}
+    def read_request(self, chat: bool, arguments: Mapping[str, Any]) -> Request:
+        """Check the arguments of a call."""
+        given = dict(arguments)
+        switches = given.pop("chat_template_kwargs", None) or {}
         if not isinstance(switches, Mapping):
             raise InputError(f"chat_template_kwargs must be a dict, but is {switches!r:.80}")
-        settings = combine_settings(self._published_settings, arguments)
-        detokenizer = Detokenizer(self.tokenizer, settings.stop)
-        answers = []
-        for prompt in prompts:
-            is_chat = not isinstance(prompt, str) or bool(chat and self.tokenizer.template)
-            ids = self._encode_prompt(prompt, is_chat, tools, switches)
-            first = ids if self.start_id is None else [self.start_id]
-            ends = [*self.end_ids, *self.tokenizer.turn_end_ids] if is_chat else self.end_ids
-            context = [] if is_chat or self._has_encoder else detokenizer.context_of(ids)
-            answers.append(Answer(ids, first, ends, context, detokenizer, settings, self.context_length))
-        return answers
+        tools = check_tools(given.pop("tools", None) or switches.get("tools") or [])
+        settings = combine_settings(self._published_settings, given)
+        return Request(settings, Detokenizer(self.tokenizer, settings.stop), chat, tools, switches)
 
-    def _encode_prompt(
-        self, prompt: str | Messages, is_chat: bool, tools: list[Any], switches: Mapping[str, Any]
-    ) -> list[int]:
-        if isinstance(prompt, str) and not is_chat:
-            if tools or switches:
-                raise InputError("tools and chat_template_kwargs need a chat template, but the prompt is plain text")
-            text = prompt
-        else:
-            messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else check_messages(prompt)
-            text = self.tokenizer.require_template().render(messages, True, tools or switches.get("tools"), switches)
-        ids = self.tokenizer.text_ids(text, self.context_length, special=not is_chat)
+    def begin_answer(self, prompt: str | Messages, request: Request) -> Answer:
+        ids = self.encode_prompt(prompt, request)
         # A decoder needs a place for the answer's first token.
         longest = self.context_length if self._has_encoder else self.context_length - 1
         if not 0 < len(ids) <= longest:
             raise InputError(
                 f"a prompt must have from 1 to {longest:,} tokens, but one has {'more' if ids else 'none'}"
             )
-        return ids
+        is_chat = self._is_chat(prompt, request)
+        first = ids if self.start_id is None else [self.start_id]
+        ends = [*self.end_ids, *self.tokenizer.turn_end_ids] if is_chat else self.end_ids
+        context = [] if is_chat or self._has_encoder else request.detokenizer.context_of(ids)
+        # Any other prompt is read whole, so that its result does not depend on earlier calls even in its rounding.
+        goes_on = not isinstance(prompt, str) and any(x["role"] == "assistant" for x in check_messages(prompt))
+        return Answer(ids, first, ends, context, request.detokenizer, request.settings, self.context_length, goes_on)
+
+    def encode_prompt(self, prompt: str | Messages, request: Request) -> list[int]:
+        """A prompt's tokens; of one that is far too long, only more than the context holds."""
+        if self._is_chat(prompt, request):
+            messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else check_messages(prompt)
+            text = self.tokenizer.require_template().render(messages, True, request.tools, request.switches)
+            return self.tokenizer.text_ids(text, self.context_length, special=False)
+        if request.tools or request.switches:
+            raise InputError("tools and chat_template_kwargs need a chat template, but the prompt is plain text")
+        return self.tokenizer.text_ids(str(prompt), self.context_length)
+
+    def reply_of(self, answer: Answer, request: Request, turn: int = 0) -> Reply:
+        """`turn` tells its calls' ids from those of the chat's other answers."""
+        if request.tools and answer.finish_reason:
+            from claret.session.tasks.text.tool_calls import split_calls
+
+            written = self.tokenizer.decode(answer.new, keeps_special=True)
+            before, calls = split_calls(self.tokenizer.require_template(), written, request.tools)
+            if calls:
+                text = self.tokenizer.decode(self.tokenizer.encode(before, special=False).ids)
+                # Mistral's templates want ids of nine letters or digits.
+                named = [{"id": f"c{turn % 10**5:05}{at:03}", **call} for at, call in enumerate(calls)]
+                reason = "tool_calls" if answer.finish_reason == "stop" else answer.finish_reason
+                return Reply(text, reason, named, answer.logprobs)
+        return Reply(answer.text, answer.finish_reason or "interrupted", [], answer.logprobs)
+
+    def _is_chat(self, prompt: str | Messages, request: Request) -> bool:
+        return not isinstance(prompt, str) or bool(request.chat and self.tokenizer.template)
+
+    def complete(
+        self, answers: Sequence[Answer], batch_size: int, on_batch: Callable[[list[Answer]], object] = lambda _: None
+    ) -> None:
+        """Make the answers, in batches of similar prompts' lengths."""
+        check_whole("batch_size", batch_size, 1)
+        waiting = sorted(answers, key=lambda answer: len(answer.prompt))
+        reuses_caches = len(answers) == 1 and answers[0].reuses_caches
+        with self._take_turn():
+            self.usage = Usage()
+            while waiting:
+                size = batch_size if self._open_runtime().interface.takes_batches else 1
+                for _ in decode(waiting[:size], self._open_runtime, self.usage, reuses_caches=reuses_caches):
+                    pass
+                on_batch(waiting[:size])
+                del waiting[:size]
+
+    def _update_sessions(self, values: dict[str, Array]) -> None:
+        self._runtime.cached = []
+        super()._update_sessions(values)
+
+
+def _is_one(prompt: Any) -> bool:
+    return isinstance(prompt, str) or (len(prompt) > 0 and isinstance(prompt[0], Mapping))
