@@ -1,154 +1,175 @@
-"""Compiles the kernels of large layers and of the case table for real GPUs, and judges their machine code."""
+"""Compiles the kernels of real plans with each GPU maker's own compiler, and judges their machine code."""
 
 import argparse
-import shutil
+import hashlib
+import math
+import os
+import re
 import sys
-import tempfile
-from collections import Counter, defaultdict
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from pathlib import Path
 
+import gpu_compilers
+import machine_code
 import numpy as np
-from gpu_compilers import CLANG, compile_for
+from gpu_plans import PLANS
 
-import claret
+from claret.cl_kernels import backends
 from claret.cl_kernels.gpu import known_devices
-from claret.runtime import ir
-from claret.runtime.ir.attention import attention
-from claret.runtime.opencl import devices
+from claret.runtime.opencl import devices, driver
 from claret.runtime.opencl.targets import target_of
-from tests.kernels.cases import CASES, PADS, channels_last, window
-from tests.support import graphs
-from tests.support.models import normal
 
-DEVICES = {
+DEVICES = {  # by the compilers' names for their chips
     "sm_75": "nvidia-t4",
     "sm_80": "nvidia-a100",
+    "sm_86": "nvidia-rtx-3090",
     "sm_90": "nvidia-h100",
-    "gfx90a": "amd-mi250x",
+    "gfx1030": "amd-rdna2-rocm",
     "gfx1100": "amd-rdna3-rocm",
+    "gfx1201": "amd-rdna4",
+    "gfx90a": "amd-mi250x",
+    "gfx942": "amd-mi300x",
+    "dg2": "intel-arc-a580",
+    "bmg": "intel-arc-b580",
+    "tgllp": "intel-iris-xe",
 }
-HOT = ("matmul", "conv", "softmax", "log_softmax", "normalize", "reduce", "max-pool", "sum-pool", "scatter", "gather")
-HOT += ("attention",)
-MULTIPLIES = ("FFMA", "HMMA", "v_fma", "v_pk_fma", "v_dual_fma", "v_mfma", "v_wmma")
+USUAL_CHIPS = "sm_86", "gfx1100", "dg2", "tgllp"  # on these, no matmul or attention may spill in its main loop
+USUAL_PLANS = r"^(matmul|convolution|attention|token \S+ float32|token (Q4_0|MatMul)|prompt (Q4_|Q8|MatMul)|step)"
 
-
-def strided_conv(x, w):
-    """A convolution with a stride, so that Winograd's method does not take its place."""
-    return ir.conv(channels_last(x), w, window((3, 3), (2, 2), pads=PADS), 1)
-
-
-def two_convs(x, w):
-    return ir.conv(strided_conv(x, w), w, window((3, 3), pads=PADS), 1)
-
-
-def of_narrow_operands(a, b):
-    return ir.matmul(ir.matmul(a, b), ir.matmul(b, a))
-
-
-def causal_attention(query, key, value):
-    return attention(query, key, value, 0.125, end=ir.positions(query.shape[2], 2, 4) + 1).values
-
-
-def deep_network():
-    y = x = claret.nn.Input("x", (None, 8))
-    for _ in range(4):
-        y = claret.nn.Dense(8)(y)
-    return claret.nn.build(x, y)
-
-
-SQUARES = [(4096, 4096)] * 2
-IMAGES = [(64, 56, 56, 256), (256, 256, 3, 3)]
-# Each is a graph, its inputs' shapes and its precision. The kernel of its last launch is the one that is shown.
-LAYERS = {
-    "float32 matmul": (ir.matmul, SQUARES, "float32"),
-    "float32 3x3 convolution": (strided_conv, IMAGES, "float32"),
-    "float16 matmul": (of_narrow_operands, SQUARES, "float16"),
-    "float16 matmul of floats": (ir.matmul, SQUARES, "float16"),
-    "float16 3x3 convolution": (two_convs, IMAGES, "float16"),
-    "bfloat16 matmul": (of_narrow_operands, SQUARES, "bfloat16"),
-    "tf32 matmul": (ir.matmul, SQUARES, "tf32"),
-    "attention, heads of 64": (causal_attention, [(8, 12, 512, 64)] * 3, "float32"),
-    "attention, heads of 128": (causal_attention, [(8, 12, 512, 128)] * 3, "float32"),
-    "addition": (lambda a, b: a + b, SQUARES, "float32"),
+FOUR_BIT_TOKENS = r"token (Q4_\w|MatMulNBits) "
+MOST_FOR_A_WEIGHT = dict.fromkeys(("sm_86", "gfx1100", "dg2"), 4)  # instructions, in a token's 4-bit matmuls
+LEAST_MULTIPLYING = {  # the share of the main loop's instructions
+    ("matmul float32", "sm_86"): 0.85,
+    ("convolution float32", "sm_86"): 0.75,
+    ("matmul float16", "sm_86"): 1 / 4,
+    ("matmul float16", "gfx1100"): 1 / 8,
+    ("matmul float16", "dg2"): 1 / 20,
 }
-LEAST_FRACTIONS = {"float32 matmul": 0.85, "float32 3x3 convolution": 0.75, "float16 matmul": 0.35}  # on sm_80
-MOST_FOR_AN_ADDITION = 5  # instructions for each element
 
 
-def program_for(architecture):
-    """Its source, and the name of each layer's kernel."""
-    target = replace(
-        known_devices.simulate(target_of(devices.choose("opencl")), DEVICES[architecture]), simulated=False
-    )
-    engine = graphs.open_engine("gpu", **vars(target))
-    launches = []
-    shown = {}
-    for title, (build, shapes, precision) in LAYERS.items():
-        arrays = [np.broadcast_to(np.float32(0), shape) for shape in shapes]
-        weights = (1,) if shapes is IMAGES else ()
-        launches += graphs.planned(engine, build, arrays, invariant=weights, precision=precision)
-        shown[title] = launches[-1].name
-        launches += graphs.planned(engine, build, arrays, backward=True, invariant=weights, precision=precision)
-    for case in (case for case in CASES if case.name.startswith(HOT)):
-        launches += graphs.planned(engine, case.build, next(case.inputs()), case.backward)
-    trainer = claret.TrainSession(deep_network(), optimizer=claret.optim.AdamW(), kernels="gpu")
-    trainer._core.engine.runtime.backend = engine.runtime.backend
-    launches += graphs.launches_of(lambda: trainer.step(normal(4, 8), [0, 1, 2, 0]))
-    sources = {launch.name: launch.source for launch in launches}
-    return engine.runtime.backend.preamble + "".join(sources.values()), shown, set(sources)
+def backend_for(chip):
+    """It uses every intrinsic, as the device would after its self-tests."""
+    target = known_devices.simulate(target_of(devices.choose("opencl")), DEVICES[chip])
+    is_exact = chip != "tgllp"
+    target = replace(target, simulated=False, simulated_lanes=0, exact_division=is_exact, largest_buffer=2**32)
+    return backends.create(target, "gpu", self_test_failure=lambda _: "")
 
 
-def multiplies(loop):
-    return sum(opcode.startswith(MULTIPLIES) for opcode in loop)
+def listing_for(chip, backend, launch):
+    """The file of a kernel's machine code, which lies beside its source. Later runs find it there."""
+    options = f"{driver.options_for(backend.target.exact_division)} {backend.build_options}"
+    text = backend.preamble + launch.source
+    digest = hashlib.blake2b((options + text).encode(), digest_size=6).hexdigest()
+    listing = gpu_compilers.folder() / "listings" / chip / f"{template_of(launch)}_{digest}.txt"
+    if not listing.exists():
+        listing.parent.mkdir(parents=True, exist_ok=True)
+        (source := listing.with_suffix(".cl")).write_text(text)
+        try:
+            code = gpu_compilers.compile_for(chip, source, options)
+        except gpu_compilers.BuildError as error:
+            raise gpu_compilers.BuildError(f"{source} does not build:\n{str(error)[-2000:]}") from None
+        (unfinished := listing.with_suffix(f".{os.getpid()}")).write_text(code)
+        unfinished.replace(listing)
+    return listing
 
 
-def report(architecture, kernels, shown):
-    """Whether all is well."""
-    print(architecture)
-    by_template = defaultdict(list)
-    well = True
-    for name, kernel in kernels.items():
-        by_template[name.rsplit("_", 2)[0]].append(kernel)
-    for template, alike in sorted(by_template.items()):
-        registers, scratch = max(x.registers for x in alike), max(x.scratch for x in alike)
-        print(f"  {template:26} {len(alike):3} kernels, up to {registers:3} registers, {scratch} B of scratch")
-        well &= not scratch
-    for title, name in shown.items():
-        kernel = kernels[name]
-        if title == "addition":
-            loop = min((loop for loop in kernel.loops if len(loop) > 2), key=len)
-            figure = f"{len(loop) / 4:.2f} an element"
-            missed = len(loop) / 4 > MOST_FOR_AN_ADDITION
-        else:
-            loop = max(kernel.loops, key=lambda loop: (multiplies(loop), len(loop)))
-            fraction = multiplies(loop) / len(loop)
-            figure = f"{fraction:.1%} multiplies"
-            missed = fraction < LEAST_FRACTIONS.get(title, 0)
-        missed &= architecture == "sm_80"
-        mix = ", ".join(f"{count} {opcode}" for opcode, count in Counter(loop).most_common(6))
-        print(f"  {title:26} {kernel.registers:3} registers, {kernel.occupancy:4.0%} occupancy, {figure}")
-        print(f"  {'':26} {len(loop)} in its loop: {mix}{'; this misses its goal' if missed else ''}")
-        well &= not missed
-    return well
+def template_of(launch):
+    return launch.name.rsplit("_", 2)[0]
+
+
+def is_matmul_or_attention(launch):
+    return bool(launch.flops or re.search("gemm|mma|attention", launch.name))
+
+
+def instructions_for_a_weight(launch, loop):
+    """A kernel may state a work-item's weights in one trip. Otherwise its products tell, less those by scales."""
+    products = max(1, machine_code.products(loop))
+    stated = re.findall(r"#define WEIGHTS_PER_TRIP (\d+)", launch.source)
+    weights = min(int(stated[-1]), products) if stated else 2 ** math.floor(math.log2(products))
+    return sum(instruction.share for instruction in loop) / weights
+
+
+def judge(chip, title, launch, kernel):
+    """What its main loop is like, and the bounds that it misses."""
+    loop = kernel.main_loop
+    spills = sum(instruction.is_spill for instruction in loop)
+    misses = ["it spills in its main loop"] if spills and chip in USUAL_CHIPS else []
+    if title.startswith("token") and any(x.stored_dtype == np.uint8 and x.nbytes > 2**16 for x in launch.storages):
+        loop = kernel.inner_loop
+        cost = instructions_for_a_weight(launch, loop)
+        figure = f"{cost:.2f} for a weight"
+        if re.match(FOUR_BIT_TOKENS, title) and not 0 < cost <= MOST_FOR_A_WEIGHT.get(chip, math.inf):
+            misses.append(f"a weight takes more than {MOST_FOR_A_WEIGHT.get(chip)} instructions")
+    else:
+        on_units = machine_code.matrix_instructions(loop)
+        count = on_units or sum(instruction.products > 0 for instruction in loop)
+        share = count / max(1, len(loop))
+        figure = f"{count} {'matrix instructions' if on_units else 'multiply'} ({share:.1%})"
+        least = LEAST_MULTIPLYING.get((title, chip), 0)
+        if share < least or (least and "float16" in title and not on_units):
+            misses.append(f"less than {least:.1%} of its main loop multiplies")
+    mix = ", ".join(f"{count} {opcode}" for opcode, count in Counter(x.opcode for x in loop).most_common(10))
+    return f"main loop of {len(loop)}: {figure}, {spills} for spills\n      {mix}", misses
+
+
+def report(chip, plans, kernels, pool):
+    """The bounds that are missed. A kernel is shown for the first plan that has it."""
+    backend = backend_for(chip)
+    shown = set()
+    missed = []
+    for title in plans:
+        wanted = {x.name: x for x in PLANS[title](backend) if kernels(x)}
+        launches = [x for name, x in wanted.items() if name not in shown or (title, chip) in LEAST_MULTIPLYING]
+        shown.update(wanted)
+        listings = [pool.submit(listing_for, chip, backend, launch) for launch in launches]
+        if launches:
+            print(f"{chip}: {title}")
+        for launch, listing in zip(launches, listings, strict=True):
+            try:
+                misses = describe(chip, title, launch, listing.result())
+            except gpu_compilers.BuildError as error:
+                print(error)
+                misses = ["it does not build"]
+            missed += [f"{chip}: {title}: {template_of(launch)}: {miss}" for miss in misses]
+        sys.stdout.flush()
+    return missed
+
+
+def describe(chip, title, launch, listing):
+    """Print a kernel's figures, and return the bounds that it misses."""
+    kernel = machine_code.read(gpu_compilers.maker_of(chip), listing.read_text())
+    memory = f"{kernel.scratch} B spilled, {kernel.local_memory} B local"
+    print(f"  {listing.stem}: {kernel.registers} registers, SIMD{kernel.simd}, {memory}")
+    if not is_matmul_or_attention(launch):
+        return []
+    text, misses = judge(chip, title, launch, kernel)
+    print(f"    {text}")
+    return misses
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("architectures", nargs="*", default=list(DEVICES), help=", ".join(DEVICES))
-    parser.add_argument("--keep", type=Path, help="a folder for the sources and listings")
+    parser.add_argument("chips", nargs="*", default=USUAL_CHIPS, help=f"of {', '.join(DEVICES)}; tgllp is Iris Xe")
+    parser.add_argument("--plans", default=USUAL_PLANS, help="a regular expression for their titles")
+    parser.add_argument("--kernels", help="one for their names; by default, matmuls and attention")
+    parser.add_argument("--list", action="store_true", help="print the titles of all plans")
+    parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="how many compilers run at once")
     args = parser.parse_args()
-    if missing := [tool for tool in (CLANG, "ptxas", "nvdisasm") if not shutil.which(tool)]:
-        sys.exit(f"Install {' and '.join(missing)}; see ci/cross-compile.")
-    programs = {architecture: program_for(architecture) for architecture in args.architectures}
-    well = True
-    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(2) as pool:
-        results = pool.map(lambda x: compile_for(x, programs[x][0], args.keep or Path(folder)), programs)
-        for (architecture, (_, shown, names)), kernels in zip(programs.items(), results, strict=True):
-            well &= report(architecture, {name: kernels[name] for name in names}, shown)
-    return int(not well)
+    if args.list:
+        print(*PLANS, sep="\n")
+        return
+    if unknown := set(args.chips) - set(DEVICES):
+        parser.error(f"the chips are {', '.join(DEVICES)}, not {min(unknown)}")
+    if not (plans := [title for title in PLANS if re.search(args.plans, title)]):
+        parser.error(f"no plan's title matches {args.plans}; --list prints them")
+    kernels = is_matmul_or_attention if args.kernels is None else lambda launch: re.search(args.kernels, launch.name)
+    with ThreadPoolExecutor(args.jobs) as pool:
+        missed = [miss for chip in args.chips for miss in report(chip, plans, kernels, pool)]
+    print(f"The sources and listings are in {gpu_compilers.folder() / 'listings'}.")
+    if missed:
+        sys.exit("\n  ".join(["These miss their bounds:", *missed]))
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

@@ -1,100 +1,148 @@
-"""Compiles OpenCL C for NVIDIA and AMD with open tools, and reads the machine code. A driver's compiler may differ."""
+"""Calls the compiler of each maker's OpenCL driver, from the folder that ci/fetch-compilers fills.
 
+    python gpu_compilers.py CHIP FILE.cl OPTION ...
+
+That prints the machine code, with the compiler's account of it. The libraries get a process of their own, since AMD's
+needs a newer C library than the system may have, and any of them may crash.
+"""
+
+import ctypes
 import os
-import re
 import subprocess
 import sys
-from dataclasses import dataclass
+import tempfile
 from pathlib import Path
 
-CLANG = os.environ.get("CLANG", "clang-15")
-LIBCLC = Path(os.environ.get("LIBCLC", "/usr/lib/clc"))
-ROCM_LIBRARIES = Path(os.environ.get("ROCM_LIBRARIES", "/usr/lib/x86_64-linux-gnu/amdgcn/bitcode"))
-OPTIONS = ["-x", "cl", "-cl-std=CL1.2", "-cl-denorms-are-zero", "-O3", "-S", "-w", "-Xclang", "-cl-ext=-cl_khr_fp64"]
-NVIDIA_UNITS = {"sm_75": (1024, 64), "sm_80": (2048, 164), "sm_90": (2048, 228)}  # work-items, and KiB of local memory
+_LIBRARIES = "sid/usr/lib/x86_64-linux-gnu"
 
 
-@dataclass(frozen=True)
-class Kernel:
-    registers: int
-    scratch: int  # bytes of stack and spills
-    occupancy: float  # the fraction of a compute unit's work-items that can be resident
-    loops: list[list[str]]  # the opcodes of each loop, with those of the loops inside it
+class BuildError(Exception):
+    """The message is the compiler's."""
 
 
-def compile_for(architecture, text, folder):
-    """The kernels by name."""
-    (path := folder / f"{architecture}.cl").write_text(text)
-    return (for_nvidia if architecture in NVIDIA_UNITS else for_amd)(architecture, path)
+def maker_of(chip):
+    return "nvidia" if chip.startswith("sm_") else "amd" if chip.startswith("gfx") else "intel"
 
 
-def for_nvidia(architecture, path):
-    # This clang ends at sm_86, whose PTX is also that of later chips.
-    target = "-target", "nvptx64--nvidiacl", f"-march={min(architecture, 'sm_86')}", "-Xclang", "-target-feature"
-    ptx = clang(path, [LIBCLC / "nvptx64--nvidiacl.bc"], *target, "-Xclang", "+ptx75")
-    log = run("ptxas", "-v", f"-arch={architecture}", ptx, "-o", cubin := path.with_suffix(".cubin")).stderr
-    listings = dict(re.findall(r"^\.text\.(\w+):(.*?)(?=^//-+|\Z)", run("nvdisasm", "-c", cubin).stdout, re.S | re.M))
-    most_items, local_kib = NVIDIA_UNITS[architecture]
-    kernels = {}
-    for name, report in re.findall(r"entry function '(\w+)'(.*?Used [^\n]*)", log, re.S):
-        registers = number(r"Used (\d+)", report)
-        group = int(name.split("_")[-2])
-        groups = min(
-            65536 // (-registers // 8 * -8 * group), 1024 * local_kib // (number(r"(\d+) bytes smem", report) or 1)
-        )
-        loops = loops_of(listings[name], r"\*/\s+(?:@!?\w+ )?([A-Z]\w*)", r"BRA.*`\((\S+)\)")
-        scratch = number(r"(\d+) bytes stack", report) + number(r"(\d+) bytes spill stores", report)
-        kernels[name] = Kernel(registers, scratch, min(1, groups * group / most_items), loops)
-    return kernels
+def folder():
+    return Path(os.environ["CLARET_COMPILERS"]).absolute()
 
 
-def for_amd(architecture, path):
-    is_cdna = architecture.startswith("gfx9")
-    switches = "correctly_rounded_sqrt_on", "daz_opt_on", "finite_only_off", "unsafe_math_off", "abi_version_400"
-    # The library ends at gfx10, whose routines also serve gfx11.
-    switches += ("isa_version_90a", "wavefrontsize64_on") if is_cdna else ("isa_version_1030", "wavefrontsize64_off")
-    names = "opencl", "ocml", "ockl", *(f"oclc_{switch}" for switch in switches)
-    target = "-target", "amdgcn-amd-amdhsa", f"-mcpu={architecture}", "-nogpulib"
-    if not is_cdna:  # LLVM 15 alone keeps gfx11 to half of its registers
-        target += "-mllvm", "-amdgpu-limit-to-128-vgprs=false"
-    listing = clang(path, [ROCM_LIBRARIES / f"{name}.bc" for name in names], *target).read_text()
-    return {
-        name: Kernel(
-            number(r"; TotalNumVgprs: (\d+)", code) or number(r"; NumVgprs: (\d+)", code),
-            number(r"; ScratchSize: (\d+)", code),
-            number(r"; Occupancy: (\d+)", code) / (8 if is_cdna else 16),
-            loops_of(code, r"^\t([a-z]\w*?)(?:_e32|_e64)?\b", r"s_c?branch\w* (\S+)"),
-        )
-        for name, code in re.findall(r"^(\w+):\s*; @(.*?; Occupancy: \d+)", listing, re.S | re.M)
-    }
+def compile_for(chip, path, options):
+    """The listing of a source file."""
+    loader = _loader() if maker_of(chip) == "amd" else []
+    return _run(*loader, os.path.realpath(sys.executable), "-I", "-S", __file__, chip, path, *options.split())
 
 
-def loops_of(listing, opcode, branch):
-    opcodes = []
-    labels = {}
-    ends = {}
-    for line in listing.splitlines():
-        if label := re.match(r"(\.L\w+):", line):
-            labels[label[1]] = len(opcodes)
-        elif found := re.search(opcode, line):
-            opcodes.append(found[1])
-            if (jump := re.search(branch, line)) and jump[1] in labels:
-                ends[labels[jump[1]]] = len(opcodes)
-    return [opcodes[start:end] for start, end in ends.items()]
+def _for_nvidia(chip, path, options, scratch):
+    """The driver's front end makes PTX through an exported, undocumented function."""
+    library = ctypes.CDLL(_find("nvidia/**/libnvidia-nvvm.so.*.*"))
+    text = path.read_bytes()
+    log = ctypes.c_char_p()
+    ptx = ctypes.c_char_p()
+    words = " ".join([*options, "-cl-nv-arch", chip, "-nv-m64", "-cl-nv-cstd=CL1.2"]).encode()
+    texts = ctypes.byref(ctypes.c_char_p(text))
+    lengths = ctypes.byref(ctypes.c_size_t(len(text)))
+    if library.NvCliCompileProgram(texts, 1, lengths, words, ctypes.byref(log), ctypes.byref(ptx)):
+        raise BuildError((log.value or b"").decode(errors="replace"))
+    (scratch / "ptx").write_bytes(ptx.value)
+    account = _run(_find("cuda/**/bin/ptxas"), "-v", f"-arch={chip}", scratch / "ptx", "-o", scratch / "cubin")
+    return account + _run(_find("cuda/**/bin/nvdisasm"), "-c", scratch / "cubin")
 
 
-def clang(path, libraries, *options):
-    links = [part for library in libraries for part in ("-Xclang", "-mlink-builtin-bitcode", "-Xclang", library)]
-    run(CLANG, *OPTIONS, *options, *links, path, "-o", result := path.with_suffix(".s"))
-    return result
+class _Comgr:
+    """AMD's code object manager. The numbers are those of amd_comgr.h."""
+
+    SOURCE, LOG = 1, 5
+    OPENCL_1_2 = 1
+    TO_BITCODE_WITH_LIBRARIES, LINK_BITCODE, TO_ASSEMBLY = 12, 3, 5
+
+    def __init__(self, chip):
+        os.environ["AMD_COMGR_CACHE"] = "0"
+        self._library = ctypes.CDLL(_find(f"{_LIBRARIES}/libamd_comgr.so.3"))
+        self._isa = f"amdgcn-amd-amdhsa--{chip}".encode()
+
+    def source(self, text):
+        data = self._create("create_data", self.SOURCE)
+        self._call("set_data", data, ctypes.c_size_t(len(text)), text)
+        self._call("set_data_name", data, b"kernel.cl")
+        data_set = self._create("create_data_set")
+        self._call("data_set_add", data_set, data)
+        return data_set
+
+    def do(self, action, inputs, *options):
+        info = self._create("create_action_info")
+        words = (ctypes.c_char_p * len(options))(*map(os.fsencode, options))
+        self._call("action_info_set_option_list", info, words, ctypes.c_size_t(len(options)))
+        self._call("action_info_set_language", info, self.OPENCL_1_2)
+        self._call("action_info_set_isa_name", info, self._isa)
+        self._call("action_info_set_logging", info, True)
+        outputs = self._create("create_data_set")
+        if self._call("do_action", action, info, inputs, outputs):
+            raise BuildError(self.read(outputs, self.LOG))
+        return outputs
+
+    def read(self, data_set, kind):
+        data = self._create("action_data_get_data", data_set, kind, ctypes.c_size_t(0))
+        size = ctypes.c_size_t()
+        self._call("get_data", data, ctypes.byref(size), None)
+        text = ctypes.create_string_buffer(size.value)
+        self._call("get_data", data, ctypes.byref(size), text)
+        return text.raw.decode(errors="replace")
+
+    def _create(self, function, *arguments):
+        handle = ctypes.c_uint64()
+        self._call(function, *arguments, ctypes.byref(handle))
+        return handle
+
+    def _call(self, function, *arguments):
+        return getattr(self._library, f"amd_comgr_{function}")(*arguments)
 
 
-def number(pattern, text):
-    return int(found[1]) if (found := re.search(pattern, text)) else 0
+def _for_amd(chip, path, options, scratch):
+    """The steps of ROCm's OpenCL runtime. Its precompiled header serves only where comgr is installed."""
+    comgr = _Comgr(chip)
+    header = "-include", _find("sid/usr/lib/llvm-*/lib/clang/*/include/opencl-c.h", min)
+    source = comgr.source(path.read_bytes())
+    bitcode = comgr.do(comgr.TO_BITCODE_WITH_LIBRARIES, source, "-O3", *header, *options, "-mllvm", "-amdgpu-prelink")
+    linked = comgr.do(comgr.LINK_BITCODE, bitcode)
+    assembly = comgr.do(comgr.TO_ASSEMBLY, linked, "-O3", "-mllvm", "-amdgpu-internalize-symbols")
+    return comgr.read(assembly, comgr.SOURCE)
 
 
-def run(*command):
-    result = subprocess.run(list(map(str, command)), capture_output=True, text=True)
+def _for_intel(chip, path, options, scratch):
+    ocloc = *_loader(), _find("sid/usr/bin/ocloc-*")
+    target = "-output", "kernel", "-output_no_suffix", "-out_dir", scratch
+    _run(*ocloc, "compile", "-file", path, "-device", chip, "-options", " ".join(options), *target)
+    _run(*ocloc, "disasm", "-file", scratch / "kernel.bin", "-device", chip, "-dump", scratch)
+    return "".join(file.read_text() for file in (scratch / ".ze_info", *scratch.glob(".text.*.asm")))
+
+
+def _loader():
+    return [_find(f"{_LIBRARIES}/ld-linux-x86-64.so.2"), "--library-path", folder() / _LIBRARIES]
+
+
+def _find(pattern, choose=max):
+    if not (found := list(folder().glob(pattern))):
+        raise BuildError(f"{folder()} lacks {pattern}; remove that folder, and run ci/cross-compile")
+    return str(choose(found))
+
+
+def _run(*command):
+    result = subprocess.run(list(map(str, command)), capture_output=True, text=True, errors="replace")
     if result.returncode:
-        sys.exit(result.stderr[:4000])
-    return result
+        raise BuildError((result.stdout + result.stderr).strip() or f"it ended with status {result.returncode}")
+    return result.stderr + result.stdout
+
+
+def main(chip, path, *options):
+    compiler = {"nvidia": _for_nvidia, "amd": _for_amd, "intel": _for_intel}[maker_of(chip)]
+    with tempfile.TemporaryDirectory() as scratch:
+        try:
+            print(compiler(chip, Path(path), options, Path(scratch)))
+        except BuildError as error:
+            sys.exit(str(error))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

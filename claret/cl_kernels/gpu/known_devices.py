@@ -9,7 +9,8 @@ _NVIDIA = "NVIDIA Corporation"
 _AMD = "Advanced Micro Devices, Inc."
 _INTEL = "Intel(R) Corporation"
 _SUBGROUPS = ("cl_intel_subgroups",)
-_MATRICES = (*_SUBGROUPS, "cl_intel_subgroup_matrix_multiply_accumulate")
+_DOTS = (*_SUBGROUPS, "cl_khr_integer_dot_product")
+_MATRICES = (*_DOTS, "cl_intel_subgroup_matrix_multiply_accumulate")
 
 
 class _Gpu(NamedTuple):
@@ -38,8 +39,8 @@ GPUS = {
     "intel-arc-a580": _Gpu(_INTEL, 384, 1024, 64, "", 8, _MATRICES),
     "intel-arc-b580": _Gpu(_INTEL, 160, 1024, 128, "", 16, _MATRICES),
     "intel-hd-630": _Gpu(_INTEL, 24, 256, 64, "", 8, _SUBGROUPS),
-    "intel-uhd-770": _Gpu(_INTEL, 32, 512, 64, "", 8, _SUBGROUPS),
-    "intel-iris-xe": _Gpu(_INTEL, 96, 512, 64, "", 8, _SUBGROUPS),
+    "intel-uhd-770": _Gpu(_INTEL, 32, 512, 64, "", 8, _DOTS),
+    "intel-iris-xe": _Gpu(_INTEL, 96, 512, 64, "", 8, _DOTS),
     "apple-m1": _Gpu("Apple", 8, 256, 32),
     "apple-m4": _Gpu("Apple", 8, 256, 32),
     "adreno-650": _Gpu("QUALCOMM Adreno", 3, 1024, 32),

@@ -55,12 +55,16 @@ def loading() -> Iterator[None]:
 
 
 def build_options(handle: Any, standalone: bool = False) -> str:
-    """claret's own kernels are held to OpenCL C 1.2. A user's are not, since PoCL 7.1 then hides image functions."""
     import pyopencl as cl
 
+    return options_for(bool(handle.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT), standalone)
+
+
+def options_for(exact_division: bool, standalone: bool = False) -> str:
+    """claret's own kernels are held to OpenCL C 1.2. A user's are not, since PoCL 7.1 then hides image functions."""
     # Arithmetic on denormals is many times slower on CPUs, and most GPUs flush them anyway.
     options = ["-cl-denorms-are-zero", "-w"] if standalone else ["-cl-std=CL1.2", "-cl-denorms-are-zero", "-w"]
-    if handle.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
+    if exact_division:
         options.append("-cl-fp32-correctly-rounded-divide-sqrt")  # else a GPU may quantize to another integer
     return " ".join(options)
 
