@@ -50,6 +50,8 @@ class Encoder:
         self.parts = list[Array]()
         self._constants = constants or {}
         self._constant_sizes = {payload.size for payload in self._constants.values()}
+        arrays = {key: x for key, x in self._constants.items() if isinstance(x, np.ndarray)}
+        self._constant_at = {(x.ctypes.data, x.size): key for key, x in arrays.items()}  # spares hashing one again
         self._room = room
         self._numbers: dict[str, int] = {}  # of the parts, by their hashes
 
@@ -105,7 +107,10 @@ class Encoder:
         return [x.dtype, stored.shape, inverse(order), self._part(np.ascontiguousarray(stored).ravel().view(np.uint8))]
 
     def _part(self, contents: Array) -> int | str:
-        if (digest := xxhash.xxh3_128_hexdigest(contents.data)) in self._constants:
+        digest = self._constant_at.get((contents.ctypes.data, contents.size)) or xxhash.xxh3_128_hexdigest(
+            contents.data
+        )
+        if digest in self._constants:
             return digest
         if digest not in self._numbers:
             self._room -= contents.size

@@ -93,15 +93,15 @@ def read(name: str, constants: Constants) -> Entry | None:
     return Entry(name, parts, constants) if parts else None
 
 
-def write(name: str, values: Sequence[Any], constants: Constants) -> None:
+def write(name: str, values: Sequence[Any], constants: Constants) -> bool:
+    """Whether the entry could be stored."""
     encoder = Encoder(constants, min(limits.max_plan_bytes, limits.max_cache_bytes // 4))
     try:
         texts = [np.frombuffer(encoder.encode(value).encode(), np.uint8) for value in values]
     except NotPlainError as error:
         _log.debug("%s is not saved: %s", name, error)
-        return
-    if source_code.is_as_imported():
-        cache.write_parts(name, [*encoder.parts, *reversed(texts)])
+        return False
+    return source_code.is_as_imported() and cache.write_parts(name, [*encoder.parts, *reversed(texts)])
 
 
 def _name_of(key: str, variant: Any) -> str:

@@ -3,13 +3,19 @@
 analysis/ guesses only what is not declared. Readers of an IR version below 10 skip these properties.
 """
 
+from __future__ import annotations
+
 from collections.abc import Iterable
 from enum import Enum, auto
-
-import onnx
+from typing import TYPE_CHECKING
 
 from claret.errors import ModelError
 from claret.storage import STORAGE_TYPES, StorageType
+
+if TYPE_CHECKING:
+    import onnx
+
+    Described = onnx.ModelProto | onnx.GraphProto | onnx.NodeProto | onnx.TensorProto | onnx.ValueInfoProto
 
 _ROLE = "claret.role"
 _MODULE = "claret.module"
@@ -18,8 +24,6 @@ _STORAGE = "claret.storage"
 _SOURCE_STORAGE = "claret.source_storage"
 PADDING_ROW = "claret.padding_row"  # of a Gather: the row that gets no gradient from it
 DROPOUT = "claret.dropout"  # of an Attention: the share of its probabilities that a training step drops
-
-Described = onnx.ModelProto | onnx.GraphProto | onnx.NodeProto | onnx.TensorProto | onnx.ValueInfoProto
 
 
 class Role(Enum):

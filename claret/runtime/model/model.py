@@ -1,5 +1,7 @@
 """The Model: the source of truth that sessions read from and export writes back into."""
 
+from __future__ import annotations
+
 import functools
 import io
 import math
@@ -7,27 +9,27 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias, Union
 
 import numpy as np
-import onnx
+import xxhash
 from numpy.typing import ArrayLike
 
 from claret.errors import InputError, ModelError
 from claret.geometry import Array
-from claret.runtime.model import bases, cutting, files, sources
+from claret.runtime.model import files, sources
 from claret.runtime.model import payloads as stores
-from claret.runtime.model.analysis.roles import find_weights
-from claret.runtime.model.declarations import property_of, set_property
+from claret.runtime.model.declarations import Role, declared_caches, property_of, set_property
+from claret.runtime.model.extras import Extras
 from claret.runtime.model.files import Contents, FilePath
-from claret.runtime.model.formats import claret_file, onnx_file, pretrained
-from claret.runtime.model.formats.claret_file import Extras
+from claret.runtime.model.formats import pretrained
 from claret.runtime.model.origins import origin_at
 from claret.runtime.model.payloads import Payloads
-from claret.runtime.model.structure import Structure, opsets_of
 from claret.runtime.model.tensors import TensorSpec, spec_of
-from claret.runtime.model.weights import Role
 from claret.storage import Quantized
+
+if TYPE_CHECKING:  # a model from the cache may never need onnx, so what imports that is imported at its use
+    import onnx
 
 
 class Model:
@@ -41,10 +43,15 @@ class Model:
         >>> claret.load("model.onnx").with_metadata({"author": "me"}).save("signed.onnx")
     """
 
+    is_saved = False  # whether the cache has it
+
     def __init__(
         self, skeleton: onnx.ModelProto, payloads: Payloads, name: str = "the model", extras: Extras | None = None
     ) -> None:
         """Use `load`. The model keeps `skeleton` itself; payloads.py explains the two parts."""
+        from claret.runtime.model.analysis.roles import find_weights
+        from claret.runtime.model.structure import Structure, opsets_of
+
         graph = skeleton.graph
         if not graph.output:
             raise ModelError(f"{name} is not a whole ONNX model: it has no graph with outputs")
@@ -72,6 +79,21 @@ class Model:
         """The file's metadata properties."""
         return {entry.key: entry.value for entry in self.skeleton.metadata_props}
 
+    @functools.cached_property
+    def digest(self) -> str:
+        """A hash of the graph and the weights."""
+        return xxhash.xxh3_128_hexdigest(self.skeleton.SerializeToString(deterministic=True))
+
+    @functools.cached_property
+    def op_types(self) -> frozenset[str]:
+        """Those of its nodes, with their domains left out."""
+        return frozenset(op.proto.op_type for op in self.structure.ops)
+
+    @functools.cached_property
+    def caches(self) -> dict[str, str]:
+        """The inputs that the graph declares as KV caches, each with its output."""
+        return declared_caches(self.skeleton.graph.input)
+
     def values(self, name: str) -> Array:
         """An initializer or a Constant, in its working type. The array must not be changed."""
         return stores.values_of(self.structure.stored[name].tensor, self.payloads)
@@ -80,8 +102,10 @@ class Model:
         """The same in the storage type that holds it, without a copy."""
         return stores.stored_values_of(self.structure.stored[name].tensor, self.payloads)
 
-    def with_weights(self, values: Mapping[str, Array]) -> "Model":
+    def with_weights(self, values: Mapping[str, Array]) -> Model:
         """The same graph with other values for these weights. It keeps no array of a `Fetched`; see `in_memory`."""
+        from claret.runtime.model.structure import Structure
+
         skeleton = stores.copy_proto(self.skeleton)
         stored = Structure(skeleton.graph, self.opsets, skeleton.functions).stored
         payloads: dict[str, Any] = dict(self.payloads)
@@ -92,17 +116,21 @@ class Model:
                 stores.overwrite(stored[name].tensor, values[name], payloads)
         return derive(self, skeleton, stores.used_by(skeleton, payloads))
 
-    def in_memory(self) -> "Model":
+    def in_memory(self) -> Model:
         """The model with every weight fetched, so that its source is free to change."""
         return derive(self, self.skeleton, {key: np.asarray(raw) for key, raw in self.payloads.items()})
 
-    def with_metadata(self, entries: Mapping[str, str]) -> "Model":
+    def with_metadata(self, entries: Mapping[str, str]) -> Model:
         """The same model, with these metadata properties added or replaced."""
-        onnx.helper.set_model_props(skeleton := stores.copy_proto(self.skeleton), self.metadata | dict(entries))
+        from onnx import helper
+
+        helper.set_model_props(skeleton := stores.copy_proto(self.skeleton), self.metadata | dict(entries))
         return Model(skeleton, self.payloads, extras=self.extras.source_only())
 
-    def cut(self, outputs: str | Sequence[str]) -> "Model":
+    def cut(self, outputs: str | Sequence[str]) -> Model:
         """The part that computes these tensors, which become its outputs. The rest is dropped."""
+        from claret.runtime.model import cutting
+
         skeleton = cutting.cut(self.skeleton, [outputs] if isinstance(outputs, str) else list(outputs))
         return derive(self, skeleton, stores.used_by(skeleton, self.payloads))
 
@@ -112,6 +140,8 @@ class Model:
 
     def to_bytes(self, format: str = "onnx") -> bytes:
         """The contents of an "onnx" or a "claret" file."""
+        from claret.runtime.model.formats import claret_file, onnx_file
+
         if files.format_for(None, format) == "onnx":
             return onnx_file.to_bytes(self.skeleton, self.payloads)
         claret_file.write(buffer := io.BytesIO(), self.skeleton, self.payloads, self.extras)
@@ -119,6 +149,8 @@ class Model:
 
     def save(self, path: FilePath, format: str | None = None) -> None:
         """Write an .onnx or .claret file. If that fails, a file that was there stays as it was."""
+        from claret.runtime.model.formats import claret_file, onnx_file
+
         self.extras.origin.check_unneeded(path)
         if files.format_for(path, format) == "onnx":
             onnx_file.write(path, self.skeleton, self.payloads)
@@ -136,7 +168,7 @@ def _some(names: list[str]) -> str:
     return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
 
 
-ModelSource = Model | FilePath | bytes | bytearray | memoryview | onnx.ModelProto
+ModelSource: TypeAlias = Union[Model, FilePath, bytes, bytearray, memoryview, "onnx.ModelProto"]
 
 
 def load(source: ModelSource, weights: Mapping[str, ArrayLike] | None = None) -> Model:
@@ -155,9 +187,13 @@ def load(source: ModelSource, weights: Mapping[str, ArrayLike] | None = None) ->
         >>> claret.load("model.onnx")
         <Model x[batch, 4] -> output[batch, 3], 67 parameters>
     """
+    if isinstance(source, Model) and not weights:
+        return source
+    import onnx
+
+    from claret.runtime.model.formats import claret_file, onnx_file
+
     if isinstance(source, Model | onnx.ModelProto):
-        if isinstance(source, Model) and not weights:
-            return source
         proto = stores.copy_proto(source.skeleton if isinstance(source, Model) else source)
         payloads = dict(source.payloads) if isinstance(source, Model) else {}
         stores.supply(proto, weights or {}, added := dict[str, Array]())
@@ -175,12 +211,15 @@ def load(source: ModelSource, weights: Mapping[str, ArrayLike] | None = None) ->
         model = load(read_network(contents := contents[:], name), weights)
         return Model(model.skeleton, model.payloads, extras=Extras(mindspore=(contents, None), origin=origin_at(path)))
     files.refuse_other_formats(contents, name)
-    skeleton, stored, data_files = onnx_file.read(contents, name, path, weights or {})
+    skeleton, stored, origin = onnx_file.read(contents, name, path, weights or {})
     set_property(skeleton, pretrained.METADATA, None)  # an export is an ONNX model like any other
-    return _make_model(skeleton, stored, name, Extras(origin=origin_at(path, data_files)))
+    return _make_model(skeleton, stored, name, Extras(origin=origin))
 
 
 def _read_claret(contents: Contents, name: str, path: Path | None) -> Model:
+    from claret.runtime.model import bases
+    from claret.runtime.model.formats import claret_file
+
     skeleton, payloads, extras = claret_file.read(contents, name)
     needed = []
     if base_path := bases.path_of(skeleton, path):

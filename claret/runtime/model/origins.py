@@ -1,8 +1,8 @@
 """Remembers which saved files need which others, so that a write cannot take the weights from under one."""
 
 import os
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,6 +15,14 @@ class Dependency(NamedTuple):
     needed: Path  # its external data or its base
 
 
+class Place(NamedTuple):
+    """Where a tensor's bytes lie."""
+
+    path: str
+    offset: int
+    size: int
+
+
 @dataclass(frozen=True)
 class Origin:
     """The file that a model came from, and the dependencies among the files that it was read from or saved to."""
@@ -22,6 +30,7 @@ class Origin:
     path: Path | None = None
     dependencies: tuple[Dependency, ...] = ()
     folder: Path | None = None  # with its settings; in the hub's cache, `path` follows a link out of it
+    places: Mapping[str, Place] = field(default_factory=dict, compare=False, repr=False)  # of payloads that were copied
 
     @property
     def files(self) -> list[Path]:

@@ -4,16 +4,16 @@ What is left is the model's skeleton. A payload's key is a hash of its bytes, so
 they come from. A payload may be in a narrower storage type than its tensor, which then declares that.
 """
 
+from __future__ import annotations
+
 import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import onnx
 import xxhash
-from onnx import TensorProto, numpy_helper
 
 from claret.errors import InputError, ModelError, suggest
 from claret.geometry import Array, DType
@@ -21,6 +21,10 @@ from claret.runtime.model.declarations import declare_source_storage, declare_st
 from claret.runtime.model.mapping import check_readable, release_pages
 from claret.runtime.model.tensors import dtype_of, stored_array, working_dtype
 from claret.storage import STORAGE_TYPES, Quantized
+
+if TYPE_CHECKING:
+    import onnx
+    from onnx import TensorProto
 
 _SMALLEST = 256  # elements; shape inference must be able to read shapes and axes
 _MARK = "claret-payload"
@@ -59,11 +63,11 @@ class Fetched(Mapping[Any, Array]):
     def __len__(self) -> int:
         return len(self._makers)
 
-    def __or__(self, other: "Fetched") -> "Fetched":
+    def __or__(self, other: Fetched) -> Fetched:
         return Fetched({**self._makers, **other._makers})
 
     @staticmethod
-    def by(make: Callable[[str], Array], names: Iterable[str]) -> "Fetched":
+    def by(make: Callable[[str], Array], names: Iterable[str]) -> Fetched:
         return Fetched({name: functools.partial(make, name) for name in names})
 
 
@@ -123,7 +127,7 @@ def stored_values_of(tensor: TensorProto, payloads: Payloads) -> Array | Quantiz
         return stored_array(tensor)
     raw = fetch_bytes(payloads[key])
     if _is_packed(tensor):
-        return stored_array(TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=raw.tobytes()))
+        return stored_array(type(tensor)(dims=tensor.dims, data_type=tensor.data_type, raw_data=raw.tobytes()))
     check_size(tensor, raw.size)
     storage, is_transposed = declared_storage(tensor)
     if storage and storage.is_quantized:
@@ -161,7 +165,9 @@ def overwrite(tensor: TensorProto, values: Array, payloads: dict[str, Array]) ->
 
 def fill(tensor: TensorProto, values: Array, payloads: dict[str, Array]) -> None:
     """Give a tensor these values, with their type and shape."""
-    tensor.data_type = onnx.helper.np_dtype_to_tensor_dtype(values.dtype)
+    from onnx import helper, numpy_helper
+
+    tensor.data_type = helper.np_dtype_to_tensor_dtype(values.dtype)
     tensor.dims[:] = values.shape
     raw = np.frombuffer(numpy_helper.from_array(values).raw_data, np.uint8) if _is_packed(tensor) else bytes_of(values)
     set_bytes(tensor, raw, payloads)
@@ -262,14 +268,16 @@ def _add_payload(tensor: TensorProto, raw: Array, payloads: dict[str, Array]) ->
 
 
 def mark(tensor: TensorProto, key: str) -> None:
-    tensor.data_location = TensorProto.EXTERNAL
+    tensor.data_location = tensor.EXTERNAL
     tensor.external_data.add(key=_MARK, value=key)
 
 
 def split(proto: onnx.ModelProto, payloads: dict[str, Array]) -> onnx.ModelProto:
     """Move a proto's large tensors into `payloads`. The result is a copy, since a proto never gives memory back."""
+    from onnx import numpy_helper
+
     for tensor in tensors_in(proto):
-        if math.prod(tensor.dims) >= _SMALLEST and tensor.data_type != TensorProto.STRING and not tensor.external_data:
+        if math.prod(tensor.dims) >= _SMALLEST and tensor.data_type != tensor.STRING and not tensor.external_data:
             raw = tensor.raw_data or numpy_helper.from_array(stored_array(tensor)).raw_data
             set_bytes(tensor, np.frombuffer(raw, np.uint8), payloads)
     return copy_proto(proto)
@@ -290,7 +298,7 @@ def used_by(skeleton: onnx.ModelProto, payloads: Payloads) -> dict[str, Array | 
 
 
 def copy_proto(proto: onnx.ModelProto) -> onnx.ModelProto:
-    copy = onnx.ModelProto()
+    copy = type(proto)()
     copy.CopyFrom(proto)
     return copy
 

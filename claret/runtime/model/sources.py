@@ -9,7 +9,7 @@ from typing import Any
 
 from claret.errors import ModelError
 from claret.runtime.model.files import FilePath
-from claret.runtime.model.formats import external_data, hub, pretrained
+from claret.runtime.model.formats import hub, pretrained
 from claret.runtime.model.formats.gguf import container as gguf_container
 from claret.runtime.model.formats.gguf.container import has_gguf_suffix
 from claret.runtime.model.formats.pretrained import Pretrained
@@ -193,5 +193,7 @@ def _download(uri: str, prefers_onnx: bool) -> Path:
     if pretrained.is_weights(file):
         snapshot.fetch(pretrained.shards_of(file))
     else:
+        from claret.runtime.model.formats import external_data
+
         snapshot.fetch(data for model in models for data in external_data.files_of(model))
     return file

@@ -14,8 +14,8 @@ from claret.errors import InputError, ModelError, suggest, warn
 from claret.geometry import Shape
 from claret.runtime.model import sources
 from claret.runtime.model.declarations import set_property
+from claret.runtime.model.extras import Extras
 from claret.runtime.model.files import FilePath
-from claret.runtime.model.formats.claret_file import Extras
 from claret.runtime.model.formats.pretrained import CONFIG, METADATA, WEIGHTS, Pretrained
 from claret.runtime.model.model import Model
 from claret.runtime.model.origins import origin_at

@@ -5,18 +5,13 @@ import os
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
-from typing import Any, cast
-
-import xxhash
+from typing import cast
 
 from claret import limits
 from claret.errors import InputError
 from claret.geometry import BOOL, Array, OperandType
 from claret.runtime import ir
 from claret.runtime.compiler.passes.placement import Pins
-from claret.runtime.execution.engine import Engine
-from claret.runtime.execution.kv_cache import StateValues
-from claret.runtime.execution.recurrent_state import RecurrentState
 from claret.runtime.execution.replay import Feeds
 from claret.runtime.ir.evaluate import Probe
 from claret.runtime.ir.flattening import flatten, unflatten
@@ -32,14 +27,14 @@ from claret.runtime.model.model import Model, ModelSource, load
 from claret.runtime.model.transforms.holding import hold_as
 from claret.runtime.model.transforms.transform import Snapshot, Transform, from_file, to_file
 from claret.runtime.opencl.devices import Device
-from claret.session.core.arrays import Outputs, SessionInterface
+from claret.session.core.arrays import Outputs
 from claret.session.core.dumps import Dump, Dumper
 from claret.session.core.engines import check_pairs, checked_pins, open_engine, open_workspace, plans_of
 from claret.session.core.group import Group
 from claret.session.core.inference import Inference
 from claret.session.core.last_position import last_position
 from claret.session.core.observing import Handle, Observer
-from claret.session.core.options import check_choice, check_whole
+from claret.session.core.options import check_choice
 from claret.session.core.reshaping import with_new_shapes
 from claret.session.core.samples import sample_inputs
 from claret.session.core.weights import NewWeights, Weights
@@ -51,7 +46,8 @@ class SessionCore(Inference):
     Args:
         trainable: The weights that plans will write.
         saves_plans: For a session whose every trace is `trace_run`.
-        restored: An open engine, and the names of the weights that it holds. The model then lacks their values.
+        restored: What has run the model so far, and whose engine holds the weights.
+        held: Those weights, as `Weights.take_over` takes them. The model then lacks their values.
     """
 
     def __init__(
@@ -73,7 +69,8 @@ class SessionCore(Inference):
         trainable: Collection[str] = (),
         precisions: Sequence[str] = ("float32", "tf32", "bfloat16", "float16"),
         saves_plans: bool = False,
-        restored: tuple[Engine, Sequence[Any]] | None = None,
+        restored: Inference | None = None,
+        held: Mapping[str, str | None] | None = None,
     ) -> None:
         precision = check_choice("precision", precision, precisions)
         self.operands = cast(OperandType, "float16" if precision == "mixed" else precision)
@@ -84,10 +81,6 @@ class SessionCore(Inference):
         source = loaded
         if weights is not None:
             loaded = hold_as(loaded, weights, trainable)
-        max_batch, max_length = [
-            None if x is None else check_whole(name, x, 1)
-            for name, x in [("max_batch", max_batch), ("max_length", max_length)]
-        ]
         if group and (device or kernels):
             raise InputError(
                 "a session in a group runs on the group's device, so pass `device` and `kernels` to the group"
@@ -99,17 +92,19 @@ class SessionCore(Inference):
         self.writes_files = True
         self.source = source.extras.source_only()
         self.transforms: Sequence[Transform] = ()  # those that have made the model from the file's
-        self.digest = ""  # of the model, if its plans are saved
 
-        workspace = restored[0].workspace if restored else group._join() if group else open_workspace(device, kernels)
+        workspace = (
+            restored.engine.workspace if restored else group._join() if group else open_workspace(device, kernels)
+        )
         with workspace.lock:
-            super().__init__(restored[0] if restored else open_engine(workspace, fallback, pins), precision)
-            self._state_values = group.state if group else StateValues(workspace)
+            super().__init__(restored.engine if restored else open_engine(workspace, fallback, pins), precision)
             self.weights = Weights(self.engine.store, precision == "float16")
             try:
                 if restored:
-                    self.weights.take_over(loaded, restored[1])
+                    self.continue_from(restored)
+                    self.weights.take_over(loaded, held or {})
                 else:
+                    self.open_state(loaded, pairs, max_batch, max_length, group)
                     self.weights.load(loaded, trainable, group, has_device=self.engine.runtime is not None)
             except BaseException:
                 self.close()
@@ -117,8 +112,6 @@ class SessionCore(Inference):
         if dumper:
             self._observers = (dumper.observer,)
             self.before_run = dumper.start_run
-        self.recurrent = RecurrentState(loaded, pairs, self.engine, self._state_values, (max_batch, max_length))
-        self.continuing = self.recurrent if pairs else None
         self._adopt_model()
         if use_binaries and (runtime := self.engine.runtime):
             binaries = source.extras.programs.get(runtime.device.identity, {})
@@ -126,27 +119,13 @@ class SessionCore(Inference):
                 check_readable(binary)
             runtime.programs.adopt({kernels: bytes(binary) for kernels, binary in binaries.items()})
         if saves_plans and not group and _may_save_plans(loaded):
-            self.digest = xxhash.xxh3_128_hexdigest(loaded.skeleton.SerializeToString(deterministic=True))
             options = precision, dict(pairs), max_length, max_batch, kernels
-            self.engine.saved = plans_of(self.engine, self.digest, self.model.payloads, options)
-
-    def close(self) -> None:
-        with self.engine.workspace.lock:
-            if not self.engine.is_closed and self.engine.workspace.users == 1:
-                self._state_values.close()
-            super().close()
+            self.engine.saved = plans_of(self.engine, loaded.digest, self.model.payloads, options)
 
     def _adopt_model(self) -> None:
-        self.model = model = self.weights.model
-        self._tracer = BatchTracer(model)
-        pairs = self.recurrent.pairs
-        state = [spec for spec in model.inputs if spec.name in pairs]
-        interface = SessionInterface(
-            [spec for spec in model.inputs if spec.name not in pairs],
-            model.overridable + [replace(spec, optional=True) for spec in state],
-            [spec for spec in model.outputs if spec.name not in pairs.values()],
-        )
-        self.set_interface(interface, state)
+        self.model = self.weights.model
+        self._tracer = BatchTracer(self.model)
+        self.set_interface(self.model)
 
     def snapshot(self) -> Snapshot:
         """The model as the session runs it. It reads from the session, so it is good only inside `using`."""
@@ -202,7 +181,8 @@ class SessionCore(Inference):
         """What an optimizer keeps for a reshaped weight no longer fits, and goes."""
         self.engine.saved = None  # they are another model's
         self.engine.forget_plans()
-        self.recurrent.forget_plans()
+        if self.recurrent:
+            self.recurrent.forget_plans()
         store = self.engine.store
         store.remove(key for key in store.slots if isinstance(key, StateKey) and key.weight in reshaped)
         self.weights.drop_narrow(values)

@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from claret.errors import InputError
 from claret.geometry import Array
 from claret.runtime.model import files, payloads
+from claret.runtime.model.extras import Extras
 from claret.runtime.model.files import FilePath
 from claret.runtime.model.formats import safetensors_file
-from claret.runtime.model.formats.claret_file import Extras
 from claret.runtime.model.model import Model
 from claret.runtime.model.transforms.storage import Storage
 from claret.runtime.model.transforms.transform import Snapshot

@@ -2,7 +2,7 @@
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -18,12 +18,14 @@ from claret.runtime.ir.evaluate import Probe
 from claret.runtime.ir.graph import Graph, HalfOverflowError
 from claret.runtime.ir.leaves import RUN_COUNT
 from claret.runtime.ir.node import Origin
-from claret.runtime.model.tensors import TensorSpec
+from claret.runtime.model.model import Model
 from claret.session.core.arrays import Inputs, Outputs, SessionInterface
-from claret.session.core.options import check_choice
+from claret.session.core.options import check_choice, check_whole
 
 if TYPE_CHECKING:
+    from claret.runtime.execution.kv_cache import StateValues
     from claret.runtime.execution.recurrent_state import RecurrentState
+    from claret.session.core.group import Group
     from claret.session.core.observing import Observer
 
 LABELS = "\0labels/"  # begins the names of the inputs that hold labels
@@ -39,17 +41,46 @@ class Inference(ABC):
         self.precision = precision
         self.runs = 0
         self.last_shapes = dict[str, Shape]()
-        self.continuing: RecurrentState | None = None  # if the session has state
+        self.recurrent: RecurrentState | None = None  # if the session has state
+        self._state_values: StateValues | None = None
         self.before_run: Callable[[], None] | None = None
         self._observers: tuple[Observer, ...] = ()
         self._overflowed: frozenset[Origin | None] = _NONE  # the nodes whose results float16 could not hold
 
-    def set_interface(self, interface: SessionInterface, state: Sequence[TensorSpec] = ()) -> None:
-        """`state` has the inputs that the session feeds by itself."""
-        self.interface = interface
-        self._dynamic = DynamicAxes(
-            {x.name: x.shape for x in (*interface.inputs, *state) if x.kind == "tensor"}, LABELS
+    def open_state(
+        self, model: Model, pairs: Mapping[str, str], max_batch: int | None, max_length: int | None,
+        group: "Group | None" = None,
+    ) -> None:  # fmt: skip
+        """It takes those options of `Session`."""
+        max_batch, max_length = [
+            None if x is None else check_whole(name, x, 1)
+            for name, x in [("max_batch", max_batch), ("max_length", max_length)]
+        ]
+        self._state_values = group.state if group else None
+        if pairs:
+            from claret.runtime.execution.kv_cache import StateValues
+            from claret.runtime.execution.recurrent_state import RecurrentState
+
+            self._state_values = self._state_values or StateValues(self.engine.workspace)
+            self.recurrent = RecurrentState(model, pairs, self.engine, self._state_values, (max_batch, max_length))
+
+    def set_interface(self, model: Model) -> None:
+        """The session feeds its state by itself."""
+        pairs = self.recurrent.pairs if self.recurrent else {}
+        state = [spec for spec in model.inputs if spec.name in pairs]
+        self.interface = SessionInterface(
+            [spec for spec in model.inputs if spec.name not in pairs],
+            model.overridable + [replace(spec, optional=True) for spec in state],
+            [spec for spec in model.outputs if spec.name not in pairs.values()],
         )
+        self._dynamic = DynamicAxes(
+            {x.name: x.shape for x in (*self.interface.inputs, *state) if x.kind == "tensor"}, LABELS
+        )
+
+    def continue_from(self, other: "Inference") -> None:
+        """Take the place of one that has run the same model on the same engine."""
+        for name in "runs", "last_shapes", "recurrent", "_state_values", "_overflowed":
+            setattr(self, name, getattr(other, name))
 
     @abstractmethod
     def trace_run(self, resident: frozenset[str], arrays: Feeds, probe: Probe, last_of: str = "") -> Graph: ...
@@ -63,7 +94,7 @@ class Inference(ABC):
             names = [spec.name for spec in interface.outputs]
             kept = frozenset(names if on_device is True else [check_choice("on_device", x, names) for x in on_device])
         with self.engine.workspace.lock:
-            if state := self.continuing:
+            if state := self.recurrent:
                 self._check_open()
                 trace = functools.partial(self.trace_run, kept | state.outputs, last_of=last_of)
                 results = state.run(arrays, trace, self.replay, ("run", kept, last_of))
@@ -121,6 +152,8 @@ class Inference(ABC):
     def close(self) -> None:
         with self.engine.workspace.lock:
             if not self.engine.is_closed:
+                if self._state_values and self.engine.workspace.users == 1:
+                    self._state_values.close()
                 self.engine.close()
 
     @contextmanager

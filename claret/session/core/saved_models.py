@@ -1,126 +1,212 @@
-"""Opens an ONNX file that has been opened before from the cache, without parsing it or importing onnx.
+"""Opens a model that has been opened before from the cache, without parsing or building it, or importing onnx.
 
-The entry goes by a hash of the file's bytes, since sizes and time stamps can survive an edit. It holds the whole model,
-so the session never needs the file again.
+An entry has the skeleton and the small tensors. For the others it has their places in the model's own files.
 """
+
+from __future__ import annotations
 
 import dataclasses
 import functools
 import os
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+import time
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
 
-from claret import limits
+from claret import errors
 from claret.geometry import Array
 from claret.runtime.execution import saved_plans
-from claret.runtime.execution.engine import Engine
-from claret.runtime.execution.replay import Feeds
-from claret.runtime.ir.evaluate import Probe
-from claret.runtime.ir.graph import Graph
-from claret.runtime.model.files import FilePath
-from claret.runtime.model.origins import Origin, origin_at
+from claret.runtime.model import sources
+from claret.runtime.model.extras import Extras
+from claret.runtime.model.files import Contents, map_file
+from claret.runtime.model.formats import pretrained
+from claret.runtime.model.mapping import check_readable, file_behind, release_pages
+from claret.runtime.model.model import Model, ModelSource, load
+from claret.runtime.model.origins import Dependency, Origin, Place
 from claret.runtime.model.tensors import TensorSpec
-from claret.runtime.opencl import devices
-from claret.runtime.opencl.devices import Device
-from claret.session.core.arrays import SessionInterface
-from claret.session.core.engines import open_engine, open_workspace, plans_of
-from claret.session.core.inference import Inference
-
-if TYPE_CHECKING:
-    from claret.session.core.core import SessionCore
 
 _CHUNK = 1 << 18  # bytes; it stays in the processor's cache between the read and the hash
+_LARGEST_HASHED = 1 << 24  # bytes
+_COARSEST_CLOCK_NS = 2 * 10**9  # FAT's; two writes within it may get one time stamp
 
 
-class RestoredInference(Inference):
-    """Runs saved plans. The model is built only when something needs it, such as a trace or an export."""
+class _Description(NamedTuple):
+    """What a model says of itself without its graph, as plain data."""
 
-    def __init__(self, engine: Engine, skeleton: Array, constants: Mapping[str, Array], origin: Origin) -> None:
-        super().__init__(engine, "float32")
-        self._skeleton = skeleton
-        self._constants = constants
-        self._origin = origin
-        self._weight_names = list(engine.store.slots)
-
-    def trace_run(self, resident: frozenset[str], arrays: Feeds, probe: Probe, last_of: str = "") -> Graph:
-        return self._core.trace_run(resident, arrays, probe, last_of)
-
-    def hand_over(self) -> "SessionCore":
-        """The core that takes its place, on the same engine."""
-        with self.engine.workspace.lock:
-            self._core.runs = self.runs
-            self._core.last_shapes = self.last_shapes
-            return self._core
-
-    @functools.cached_property
-    def _core(self) -> "SessionCore":
-        import onnx
-
-        from claret.runtime.model.formats.claret_file import Extras
-        from claret.runtime.model.model import Model
-        from claret.session.core.core import SessionCore
-
-        skeleton = onnx.ModelProto.FromString(self._skeleton.tobytes())
-        model = Model(skeleton, self._constants, extras=Extras(origin=self._origin))
-        return SessionCore(model, restored=(self.engine, self._weight_names))
+    digest: str
+    specs: list[list[tuple[Any, ...]]]  # the inputs, the overridable initializers and the outputs
+    metadata: dict[str, str]
+    op_types: frozenset[str]
+    caches: dict[str, str]
+    skeleton: Array
 
 
-def entry_for(source: object, device: str | Device | None) -> str | None:
-    """The name of the cache's entry for an ONNX file as it is now. None for any other source, or too large a file."""
-    path = os.fspath(source) if isinstance(source, str | os.PathLike) else None
-    if not (isinstance(path, str) and path.lower().endswith(".onnx") and os.path.isfile(path)):
-        return None
-    try:
-        if not 0 < os.path.getsize(path) <= limits.max_plan_bytes:
-            return None
-        digest = _digest_of(path)
-    except OSError:
-        return None
-    has_device = isinstance(device, Device) or bool(devices.choose(devices.resolve(device)))  # numpy widens weights
-    key = saved_plans.key_of(None, digest, has_device)
-    return key and f"models/{key}"
+class SavedModel(Model):
+    """It parses its graph, and reads its payloads, when something first needs them."""
+
+    is_saved = True
+
+    def __init__(self, description: _Description, read: Callable[[], Mapping[str, Array]], extras: Extras) -> None:
+        self._description = description
+        self._read = read
+        self.extras = extras
+        self.digest = description.digest
+        self.op_types = description.op_types
+        self.caches = description.caches
+        self.inputs, self.overridable, self.outputs = ([TensorSpec(*x) for x in some] for some in description.specs)
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "payloads":
+            self.payloads = self._read()
+            self._read = dict  # lets go of the files
+        elif name in ("skeleton", "opsets", "structure", "weights"):
+            import onnx
+
+            skeleton = onnx.ModelProto.FromString(self._description.skeleton.tobytes())
+            vars(self).update(vars(Model(skeleton, self.payloads, extras=self.extras)))
+        return super().__getattribute__(name)
+
+    @property
+    def metadata(self) -> dict[str, str]:
+        return dict(self._description.metadata)
+
+    def with_payloads(self, keys: Iterable[str]) -> SavedModel:
+        """The same graph, which keeps only these alive."""
+        kept = {key: np.asarray(self.payloads[key]) for key in keys}
+        return SavedModel(self._description, kept.copy, self.extras)
 
 
-def restore(name: str, path: FilePath, device: str | Device | None, fallback: bool) -> RestoredInference | None:
+def open_model(source: ModelSource) -> Model:
+    """`load`, through the cache."""
+    if not isinstance(source, str | os.PathLike) or not (file := sources.locate(source)).is_file():
+        return load(source)
+    settings = sources.companions(sources.top_folder(file.parent)) if pretrained.is_weights(file) else []
+    return remember(functools.partial(load, file), "load", [file, *settings])
+
+
+def remember(make: Callable[[], Model], recipe: object, files: Iterable[Path] = (), base: Model | None = None) -> Model:
+    """The model that `make` gives.
+
+    Args:
+        recipe: Plain data that tells this `make` from any other.
+        files: Those that it reads, but for the ones that they name, such as shards.
+        base: The model that it edits.
+    """
+    files = list(files)
+
+    def find_name() -> str | None:
+        prints = _fingerprints([*map(os.path.abspath, files), *map(os.path.realpath, files[:1])])
+        key = None if prints is None else saved_plans.key_of(None, recipe, prints, base and base.digest)
+        return key and f"models/{key}"
+
+    if (base and not base.is_saved) or not (name := find_name()):
+        return make()
+    if restored := _restore(name, base):
+        return restored
+    began, warnings_given = time.time_ns(), errors.warnings_given
+    model = make()
+    is_plain = model.extras == Extras(origin=model.extras.origin)
+    if is_plain and errors.warnings_given == warnings_given and name == find_name():  # or a file has just been edited
+        model.is_saved = _save(name, model, base, began)
+    return model
+
+
+def _save(name: str, model: Model, base: Model | None, began: int) -> bool:
+    origin = model.extras.origin
+    inherited = [key for key in model.payloads if base and key in base.payloads]
+    own = {key: model.payloads[key] for key in model.payloads.keys() - set(inherited)}
+    if any((file := file_behind(raw)) is not None and file.checksums for raw in own.values()):
+        return False  # a .claret file, which is quick to open and checks its own tensors
+    mapped = {key: place for key, raw in own.items() if (place := _place_of(raw))}
+    copied = {key: origin.places[key] for key in own.keys() - mapped.keys() if key in origin.places}
+    held = {key: own[key] for key in own.keys() - mapped.keys() - copied.keys()}
+    needed = [] if base else [os.fspath(x.needed) for x in origin.dependencies]
+    paths = list(dict.fromkeys([*needed, *(x.path for x in (*mapped.values(), *copied.values()))]))
+    prints = _fingerprints(paths, unchanged_since=began)
+    description = _Description(
+        model.digest,
+        [list(map(dataclasses.astuple, specs)) for specs in (model.inputs, model.overridable, model.outputs)],
+        model.metadata,
+        model.op_types,
+        model.caches,
+        np.frombuffer(model.skeleton.SerializeToString(), np.uint8),
+    )
+    places = [{key: tuple(place) for key, place in some.items()} for some in (mapped, copied)]
+    saved = tuple(description), _origin_to_plain(origin), prints, *places, held, inherited
+    return prints is not None and saved_plans.write(name, [saved], {})
+
+
+def _restore(name: str, base: Model | None) -> SavedModel | None:
     if not ((entry := saved_plans.read(name, {})) and (saved := entry.value(0))):
         return None
-    digest, specs, weights, tokens, skeleton, constants = saved
+    description, origin, prints, mapped, copied, held, inherited = saved
+    try:
+        files = {path: map_file(path) for path in prints}
+    except errors.ModelError:
+        return None
+    if prints != _fingerprints(prints):
+        return None
     entry.mark_used()
-    for payload in constants.values():
-        payload.flags.writeable = False
-    engine = open_engine(open_workspace(device, None, needs_backend=False), fallback, {})
-    engine.store.assign(weights, tokens)
-    engine.store.frozen |= weights.keys()
-    engine.saved = plans_of(engine, digest, constants, ("float32", {}, None, None, None))
-    restored = RestoredInference(engine, skeleton, constants, origin_at(path))
-    restored.set_interface(SessionInterface(*([TensorSpec(*fields) for fields in some] for some in specs)))
-    return restored
+
+    def read() -> dict[str, Array]:
+        payloads = held | {key: base.payloads[key] for key in inherited if base}
+        payloads |= {key: _view(files, Place(*place)) for key, place in mapped.items()}
+        for key, place in copied.items():
+            payloads[key] = np.array(view := _view(files, Place(*place)))
+            release_pages(view)
+        for payload in payloads.values():
+            payload.flags.writeable = False
+        return payloads  # type: ignore[no-any-return]
+
+    return SavedModel(_Description(*description), read, base.extras if base else Extras(origin=_origin_of(*origin)))
 
 
-def save(name: str, core: "SessionCore") -> None:
-    """The core has just been opened, with default options, on a file that this one holds whole."""
-    slots = core.engine.store.slots
-    interface = core.interface
-    groups = interface.inputs, interface.overridable, interface.outputs
-    saved: tuple[Any, ...] = (
-        core.digest,
-        [[_fields_of(spec) for spec in specs] for specs in groups],
-        {weight: slot.host for weight, slot in slots.items()},
-        {weight: slot.token for weight, slot in slots.items()},
-        np.frombuffer(core.model.skeleton.SerializeToString(), np.uint8),
-        dict(core.model.payloads),
-    )
-    saved_plans.write(name, [saved], {})
+def _place_of(raw: Any) -> Place | None:
+    if (file := file_behind(raw)) is None:
+        return None
+    return Place(os.path.abspath(file.name), raw.ctypes.data - np.frombuffer(file, np.uint8).ctypes.data, raw.size)
 
 
-def _fields_of(spec: TensorSpec) -> tuple[Any, ...]:
-    return tuple(getattr(spec, field.name) for field in dataclasses.fields(spec))
+def _view(files: Mapping[str, Contents], place: Place) -> Array:
+    view = np.frombuffer(files[place.path], np.uint8, place.size, place.offset)
+    check_readable(view)
+    return view
 
 
-def _digest_of(path: str) -> str:
+def _origin_to_plain(origin: Origin) -> tuple[Any, ...]:
+    paths = (path and os.fspath(path) for path in (origin.path, origin.folder))
+    return *paths, [tuple(map(os.fspath, dependency)) for dependency in origin.dependencies]
+
+
+def _origin_of(path: str | None, folder: str | None, dependencies: list[tuple[str, str]]) -> Origin:
+    needs = tuple(Dependency(*map(Path, pair)) for pair in dependencies)
+    return Origin(Path(path) if path else None, needs, Path(folder) if folder else None)
+
+
+def _fingerprints(paths: Iterable[str], unchanged_since: float = float("inf")) -> dict[str, object] | None:
+    """Something for each file that changes with its contents. None if a file has nothing of the kind."""
+    prints: dict[str, object] = {}
+    try:
+        for path in dict.fromkeys(paths):
+            status = os.stat(path)
+            if status.st_ctime_ns >= unchanged_since:
+                return None
+            # An edit can keep the size and the time of modification, but not POSIX's time of change.
+            if status.st_size <= _LARGEST_HASHED or os.name != "posix":
+                prints[path] = _hash_file(path)
+            elif time.time_ns() - status.st_ctime_ns > _COARSEST_CLOCK_NS:
+                prints[path] = status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+            else:
+                return None
+    except OSError:
+        return None
+    return prints
+
+
+def _hash_file(path: str) -> str:
     hashed = xxhash.xxh3_128()
     chunk = memoryview(bytearray(_CHUNK))
     with open(path, "rb", buffering=0) as file:

@@ -17,7 +17,7 @@ from claret.runtime.opencl.allocator import MemoryUse
 from claret.runtime.opencl.devices import Device
 from claret.runtime.plan import Placement
 from claret.runtime.timeline import Timeline
-from claret.session.core import batches, saved_models
+from claret.session.core import batches, saved_models, saved_sessions
 from claret.session.core.arrays import Inputs, Outputs, prepare_inputs
 from claret.session.core.inference import Inference
 from claret.session.core.options import check_whole
@@ -78,24 +78,20 @@ class Session:
         use_binaries: bool = False,
         weights: str | None = None,
     ) -> None:
-        more: dict[str, Any] = {"max_length": max_length, "max_batch": max_batch, "group": group}
-        more |= {"pin": pin, "dump": dump, "weights": weights}
-        is_plain = (
-            precision == "float32" and not use_binaries and all(x is None for x in (kernels, state, *more.values()))
+        loaded = saved_models.open_model(model)
+        options = saved_sessions.Options(device, fallback, precision, state, max_length, max_batch)
+        more: dict[str, Any] = {"kernels": kernels, "group": group, "pin": pin, "dump": dump, "weights": weights}
+        is_plain = not (
+            use_binaries or any(x is not None for x in more.values()) or os.environ.get("CLARET_DUMP_CONFIG")
         )
-        entry = saved_models.entry_for(model, device) if is_plain and not os.environ.get("CLARET_DUMP_CONFIG") else None
-        if entry and (restored := saved_models.restore(entry, model, device, fallback)):  # type: ignore[arg-type]
+        if is_plain and (restored := saved_sessions.restore(loaded, options)):
             self._inference = restored
             return
         from claret.session.core.core import SessionCore
 
-        self._core = core = SessionCore(
-            model, device, kernels, fallback, precision, state, **more, use_binaries=use_binaries, saves_plans=True
-        )
-        is_whole = not (core.source.origin.dependencies or core.source.mindspore)
-        # The file may have been edited since it was hashed.
-        if entry and core.digest and is_whole and entry == saved_models.entry_for(model, device):
-            saved_models.save(entry, core)
+        self._core = SessionCore(loaded, **options._asdict(), **more, use_binaries=use_binaries, saves_plans=True)
+        if is_plain:
+            saved_sessions.save(loaded, options, self._core)
 
     @functools.cached_property
     def _inference(self) -> Inference:
@@ -104,7 +100,7 @@ class Session:
 
     @functools.cached_property
     def _core(self) -> SessionCore:
-        if isinstance(self._inference, saved_models.RestoredInference):
+        if isinstance(self._inference, saved_sessions.RestoredInference):
             self._inference = self._inference.hand_over()
         return self._inference  # type: ignore[return-value]
 
@@ -162,7 +158,7 @@ class Session:
             >>> session.predict(x, batch_size=5)["output"].shape
             (12, 3)
         """
-        if self._inference.continuing:
+        if self._inference.recurrent:
             raise InputError("a session with `state` would carry it from batch to batch; call `run` instead")
         return batches.predict(self.run, self._inference.interface, inputs, check_whole("batch_size", batch_size, 1))
 
@@ -203,13 +199,15 @@ class Session:
 
     def state(self) -> dict[str, Array]:
         """Copies of the state that the next run starts from; none at first."""
-        with self._core.using():
-            return self._core.recurrent.read(self._core.replay)
+        inference = self._inference
+        with inference.using():
+            return inference.recurrent.read(inference.replay) if inference.recurrent else {}
 
     def reset_state(self) -> None:
         """Forget the state, so that the next run starts from zeros and empty caches."""
-        with self._core.using():
-            self._core.recurrent.reset()
+        with self._inference.using():
+            if state := self._inference.recurrent:
+                state.reset()
 
     @overload
     def export(

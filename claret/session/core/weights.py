@@ -46,11 +46,15 @@ class Weights:
         self._half = half
         self._exact: dict[str, Array] = {}  # what was rounded for the store, to be given back as it came
 
-    def take_over(self, model: Model, names: Iterable[str]) -> None:
-        """The store has their values already."""
-        self.names = dict.fromkeys(names)
-        held_narrow = (name for name in self.names if self._store.slots[name].dtype.itemsize == 2)
-        self.narrow = {name: key for name in held_narrow if (key := payloads.key_of(model.weights[name].tensor))}
+    @property
+    def has_rounded(self) -> bool:
+        """Whether the store has some weight less exactly than it came."""
+        return bool(self._exact)
+
+    def take_over(self, model: Model, held: Mapping[str, str | None]) -> None:
+        """`held` has the weights that the store has already, each with its payload's key if it is narrow."""
+        self.names = dict.fromkeys(held)
+        self.narrow = {name: key for name, key in held.items() if key}
         self.adopt(model)
 
     def load(self, model: Model, trainable: Container[str], group: Group | None, has_device: bool) -> None:

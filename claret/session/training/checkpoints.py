@@ -13,7 +13,7 @@ import numpy as np
 from claret.errors import InputError, ModelError
 from claret.geometry import Array, DType
 from claret.runtime.ir.leaves import StateKey
-from claret.runtime.model.formats.claret_file import Extras, TrainingState
+from claret.runtime.model.extras import Extras, TrainingState
 from claret.runtime.model.model import Model, ModelSource, contents_of, load
 from claret.runtime.model.payloads import Fetched
 from claret.runtime.model.tensors import working_dtype

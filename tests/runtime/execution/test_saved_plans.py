@@ -14,8 +14,9 @@ import claret
 from claret import source_code
 from claret.runtime.execution import encoding
 from claret.runtime.opencl import cache, devices, tuning
+from claret.session.core import saved_models
 from claret.session.core.core import SessionCore
-from tests.support import language
+from tests.support import families, language
 from tests.support.language import CACHES, decoder_inputs
 from tests.support.models import assert_weights_equal, cnn, mlp, model, normal, on_numpy_and_opencl, serve
 from tests.support.processes import ROOT, python
@@ -137,6 +138,57 @@ def test_an_edit_that_keeps_the_size_and_the_time_is_seen(device, edit, write):
         assert file.stat().st_size == stamp.st_size
         os.utime(file, ns=(stamp.st_atime_ns, stamp.st_mtime_ns))
     np.testing.assert_allclose(run(path, x, device), serve(build(True), {"x": x})[0], atol=1e-4)
+
+
+@pytest.fixture
+def large_files(monkeypatch):
+    """Every file counts as too large to hash, and as old enough to go by its time stamps."""
+    monkeypatch.setattr(saved_models, "_LARGEST_HASHED", 0)
+    monkeypatch.setattr(saved_models, "_COARSEST_CLOCK_NS", 0)
+    monkeypatch.setattr(saved_models, "_hash_file", None)
+
+
+@pytest.mark.usefixtures("large_files")
+def test_external_data_is_read_from_its_own_file_and_never_stale(write, folder, tmp_path):
+    def build(seed):
+        return model("(float[N, 200] x) => (float[N, 200] y) { y = MatMul(x, w) }", w=normal(200, 200, seed=seed))
+
+    path, x = write(build(0), save_as_external_data=True, location="data"), normal(3, 200)
+    run(path, x, "cpu")
+    assert sum(entry.stat().st_size for entry in entries(folder)) < 40_000
+    session = claret.Session(path, "cpu")
+    stamp = (data := tmp_path / "data").stat()
+    data.write_bytes(normal(200, 200, seed=1).tobytes())
+    os.utime(data, ns=(stamp.st_atime_ns, stamp.st_mtime_ns))
+    assert type(session._inference).__name__ == "RestoredInference"
+    np.testing.assert_allclose(session.run(x)["y"], serve(build(0), {"x": x})[0], atol=1e-3)
+    np.testing.assert_allclose(run(path, x, "cpu"), serve(build(1), {"x": x})[0], atol=1e-3)
+
+
+def test_a_checkpoint_is_built_once_until_its_settings_change(tmp_path):
+    families.write_checkpoint(place := tmp_path / "llama", "llama")
+    inputs = families.inputs_of(claret.load(place))
+    want = run(place, inputs, "cpu")
+    with claret.Session(place, "cpu") as session:
+        assert session.run(inputs)["logits"].tobytes() == want.tobytes()
+        assert "skeleton" not in vars(session._inference.model)
+        assert session.export() == claret.Session(claret.load(place), "cpu").export()
+    settings = json.loads((place / "config.json").read_text()) | {"rms_norm_eps": 0.5}
+    (place / "config.json").write_text(json.dumps(settings))
+    assert run(place, inputs, "cpu").tobytes() == run(claret.load(place), inputs, "cpu").tobytes() != want.tobytes()
+
+
+@on_numpy_and_opencl
+def test_a_restored_session_keeps_its_state_when_it_needs_its_graph(device, write):
+    proto, ids = language.fused_decoder(), np.arange(16).reshape(2, 8)
+    path, want = write(proto), serve(proto, decoder_inputs(proto, ids))[0]
+    for _ in range(2):
+        with claret.Session(path, device, state=CACHES) as session:
+            got = [session.run(decoder_inputs(proto, ids[:, :5]))["logits"]]
+            for at in range(5, 8):
+                got.append(session.run(decoder_inputs(proto, ids[:, at : at + 1], at))["logits"])
+                session.weights()
+        np.testing.assert_allclose(np.concatenate(got, 1), want, atol=1e-4)
 
 
 def test_other_options_settings_tuning_devices_and_code_have_plans_of_their_own(write, traces, monkeypatch, simulate):
@@ -266,8 +318,9 @@ def test_what_cannot_be_saved_is_traced_each_time(write, folder):
     for factor in 3, 5:
         claret.register_op("Op", claret.CustomKernel(lambda x, factor=factor: x * factor), domain="saved")
         assert run(write(proto), np.ones(3, "f"), "cpu").tolist() == [2 * factor] * 3
+    before = entries(folder)
     run(mlp().SerializeToString(), normal(3, 5), "cpu")
-    assert not entries(folder)
+    assert (entries(folder), list(folder.glob("plans/*"))) == (before, [])
     seen = []
     for _ in range(2):
         with claret.Session(write(mlp()), "cpu") as session:

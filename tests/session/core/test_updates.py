@@ -10,7 +10,7 @@ import pytest
 import claret
 from claret import callbacks, losses, metrics, optim
 from claret.runtime.execution.state import StateStore
-from claret.runtime.model.formats.claret_file import Extras
+from claret.runtime.model.extras import Extras
 from claret.session.core.core import SessionCore
 from claret.session.training.fit.loop import Means
 from tests.support.models import assert_weights_equal, mlp, model, normal, on_numpy_and_opencl

@@ -8,8 +8,7 @@ import functools
 import itertools
 import json
 import struct
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -22,11 +21,11 @@ from onnx import helper
 from claret.errors import ModelError
 from claret.geometry import Array, ceil_div
 from claret.runtime.model import payloads as stores
+from claret.runtime.model.extras import Extras, TrainingState
 from claret.runtime.model.files import Contents
 from claret.runtime.model.formats.claret_graph import Decoder, Encoder
 from claret.runtime.model.formats.flatbuffer import Record, Schema
 from claret.runtime.model.mapping import MappedFile, check_readable
-from claret.runtime.model.origins import Origin
 from claret.runtime.model.payloads import Payloads
 
 MAGIC = b"\x89CLARET\n"
@@ -40,29 +39,6 @@ _ALIGNMENT = 64
 _SECTIONS = ("loss", "optimizer", "options", "progress")
 # What a file with a right checksum and wrong contents can raise.
 _MALFORMED = (struct.error, DecodeError, LookupError, ValueError, TypeError, AttributeError, RecursionError)
-
-
-@dataclass(frozen=True)
-class TrainingState:
-    """See the table Training in claret.fbs."""
-
-    loss: dict[str, Any]
-    optimizer: dict[str, Any]
-    options: dict[str, Any]
-    progress: dict[str, Any]
-    tensors: Mapping[str, Array]
-
-
-@dataclass(frozen=True)
-class Extras:
-    training: TrainingState | None = None
-    programs: Mapping[str, Mapping[tuple[str, ...], Any]] = field(default_factory=dict)  # by device and kernel keys
-    mindspore: tuple[bytes, Sequence[str] | None] | None = None  # the .ms file that it came from, and its loss names
-    origin: Origin = field(default_factory=Origin)
-
-    def source_only(self) -> "Extras":
-        """What stays true of a model that is made from this one."""
-        return Extras(mindspore=self.mindspore, origin=self.origin)
 
 
 def _lazy(makers: Mapping[Any, Callable[[], Array]]) -> Mapping[Any, Array]:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -13,19 +14,21 @@ from onnx.external_data_helper import ExternalDataInfo, uses_external_data
 from claret.geometry import Array
 from claret.runtime.model import payloads as stores
 from claret.runtime.model.files import map_file
+from claret.runtime.model.origins import Origin, Place, origin_at
 
 _SHARED_BLOBS_MARKER = ".huggingface-shared-blobs"
 
 
-def read(proto: onnx.ModelProto, path: Path, payloads: dict[str, Array]) -> list[Path]:
-    """Returns the files that it read. `path` is that of the model's file.
+def read(proto: onnx.ModelProto, path: Path, payloads: dict[str, Array]) -> Origin:
+    """Returns the model's origin, with the files that it read. `path` is that of the model's file.
 
     onnx's own reader refuses every link, and copies each tensor twice.
     """
     folders = _own_folders(path)
     files = dict[str, Path]()
+    places = dict[str, Place]()
 
-    def bytes_of(tensor: TensorProto) -> Array:
+    def place_of(tensor: TensorProto) -> Place:
         place = ExternalDataInfo(tensor)
         if place.location not in files:
             files[place.location] = _resolve(place.location, path, folders)
@@ -34,17 +37,24 @@ def read(proto: onnx.ModelProto, path: Path, payloads: dict[str, Array]) -> list
         size = file.stat().st_size
         end = max(size, offset) if place.length is None else offset + place.length
         if not 0 <= offset <= end <= size:
-            raise ValueError(f"{tensor.name!r} is at bytes {offset:,} to {end:,} of {file}, which has {size:,}")
-        return np.fromfile(file, np.uint8, end - offset, offset=offset)
+            raise ValueError(
+                f"{tensor.name!r} is at bytes {offset:,} to {end:,} of {file.resolve()}, which has {size:,}"
+            )
+        return Place(os.path.abspath(file), offset, end - offset)
+
+    def bytes_at(place: Place) -> Array:
+        return np.fromfile(place.path, np.uint8, place.size, offset=place.offset)
 
     for tensor in filter(uses_external_data, _other_tensors(proto)):
-        tensor.raw_data = bytes_of(tensor).tobytes()
+        tensor.raw_data = bytes_at(place_of(tensor)).tobytes()
         tensor.ClearField("external_data")
         tensor.ClearField("data_location")
     for tensor in filter(uses_external_data, stores.tensors_in(proto)):
         if stores.key_of(tensor) not in payloads:  # or else the caller has supplied it
-            stores.set_bytes(tensor, bytes_of(tensor), payloads)
-    return list(files.values())
+            stores.set_bytes(tensor, bytes_at(place := place_of(tensor)), payloads)
+            if key := stores.key_of(tensor):
+                places[key] = place
+    return replace(origin_at(path, files.values()), places=places)
 
 
 def files_of(path: Path) -> set[Path]:
@@ -86,7 +96,7 @@ def _resolve(location: str, path: Path, folders: list[Path]) -> Path:
         raise ValueError(f"{location!r} links to {file}, outside the model's folder; copy it beside the model")
     if not file.is_file():
         raise ValueError(f"{named} is {'not a file' if file.exists() else 'missing'}")
-    return file
+    return named
 
 
 def _other_tensors(proto: onnx.ModelProto) -> Iterator[TensorProto]:

@@ -19,6 +19,7 @@ from claret.runtime.model.files import Contents, FilePath, map_file, replacing
 from claret.runtime.model.formats import external_data
 from claret.runtime.model.formats.splicing import splice
 from claret.runtime.model.mapping import MappedFile
+from claret.runtime.model.origins import Origin
 from claret.runtime.model.payloads import Payloads
 
 LARGEST_FILE = 2**31 - 2**20  # protobuf's limit, less room for the lengths of the tensors
@@ -27,8 +28,8 @@ _ALIGNMENT = 4096
 
 def read(
     contents: Contents, name: str, path: Path | None, weights: Mapping[str, ArrayLike]
-) -> tuple[onnx.ModelProto, Payloads, list[Path]]:
-    """The skeleton, the payloads, and the files that held external data."""
+) -> tuple[onnx.ModelProto, Payloads, Origin]:
+    """The skeleton, the payloads, and the origin, which has the files that held external data."""
     try:
         with memoryview(contents) as view:
             proto = onnx.ModelProto.FromString(view)
@@ -37,13 +38,13 @@ def read(
     if isinstance(contents, MappedFile):
         contents.close()  # or its pages would be a third copy of the weights
     stores.supply(proto, weights, payloads := dict[str, Array]())
-    data_files = []
+    origin = Origin()
     if path is not None:
         try:
-            data_files = external_data.read(proto, path, payloads)
+            origin = external_data.read(proto, path, payloads)
         except (OSError, ValueError, TypeError, OverflowError) as error:
             raise ModelError(f"cannot read the external data of {name}: {error}") from error
-    return stores.split(proto, payloads), payloads, data_files
+    return stores.split(proto, payloads), payloads, origin
 
 
 def to_bytes(skeleton: onnx.ModelProto, payloads: Payloads) -> bytes:

@@ -7,8 +7,6 @@ import unicodedata
 from pathlib import Path
 from typing import Any
 
-import charset_normalizer
-
 from claret.errors import InputError, warn
 from claret.runtime.model.files import FilePath
 
@@ -60,6 +58,8 @@ def read_json(path: FilePath) -> dict[str, Any]:
 
 
 def _decode(contents: bytes, path: FilePath, remedy: str) -> str | None:
+    import charset_normalizer  # slow to import
+
     matches = charset_normalizer.from_bytes(contents, threshold=math.inf, cp_isolation=_ENCODINGS)
     match = min(matches, key=lambda match: _ENCODINGS.index(match.encoding), default=None)
     if match and match.encoding == "cp1252" and b"\0" not in contents:

@@ -10,7 +10,7 @@ import onnx
 
 from claret.errors import ModelError
 from claret.geometry import Array
-from claret.runtime.model.formats.claret_file import TrainingState
+from claret.runtime.model.extras import TrainingState
 from claret.runtime.model.formats.mindspore import graph, tables
 from claret.runtime.model.formats.mindspore.graph import Parts
 from claret.runtime.model.formats.mindspore.tables import File, Node
