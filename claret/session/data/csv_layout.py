@@ -1,21 +1,23 @@
-"""Finds a CSV file's header, below any titles. The separator is the header's, whatever the texts under it hold."""
+"""Finds a CSV file's header, below any titles, and reads its rows.
+
+The separator is the header's, whatever the texts under it hold.
+"""
 
 import csv
-import io
 import itertools
 import re
 import threading
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 from claret.errors import InputError
-from claret.runtime.model.formats.text_files import name_key
+from claret.runtime.model.formats.text_files import TextFile, name_key
 from claret.session.data import numerals
-from claret.session.data.arrow import from_texts
+
+BETWEEN_CELLS = "\0"  # in a record; no text file holds it
 
 _DELIMITERS = "\t;|,"  # where several fit, the comma is the likeliest to be part of a cell
 _NO_DELIMITER = "\x1f"  # for a single column
@@ -23,18 +25,64 @@ _TEXT_COLUMNS = ("text", "prompt")
 _ROWS_TO_LOOK_AT = 50
 _TOP_ROWS = 6  # where titles may stand
 _LIMIT_LOCK = threading.Lock()
+_FILLED = re.compile(r"[^\s\0]")
 
 
-@dataclass(frozen=True)
-class Layout:
-    """The header, which may be empty, and where and how the rows under it are written."""
+class CsvFile:
+    """A file's header, which may be empty, and the rows under it."""
 
-    header: list[str]
-    delimiter: str
-    is_padded: bool  # with spaces after each delimiter, which are then no part of a cell
-    width: int
-    first_row: int
-    start: int  # in the file's bytes
+    def __init__(self, path: Path, encoding: str | None) -> None:
+        self._text = text = TextFile(path, encoding, "name its encoding with --encoding")
+        if declared := re.fullmatch(r'(?ia)"?sep=([^\r\n"])"?\s+', next(text.lines(), "")):
+            self.delimiter = declared[1]
+            rows = _drop_titles(_first_rows(text, self.delimiter)[1:])
+        else:
+            self.delimiter, rows = _split_like_the_header(text)
+        if not rows:
+            raise InputError(f"{path} holds no rows")
+        self._is_padded = rows[0].is_padded or self.delimiter == " "  # spaces are then no part of a cell
+        if self._is_padded:
+            rows = [row for row in _first_rows(text, self.delimiter, True) if row.number >= rows[0].number]
+        self.header = [] if _is_data(rows) else [cell.strip() for cell in rows[0].cells[: rows[0].extent]]
+        if not (body := rows[1:] if self.header else rows):
+            raise InputError(f"{path} has a header, but no rows")
+        self.width = len(self.header) or max(len(row.cells) for row in rows)
+        self._first = body[0]
+        self._has_quotes = True
+        if self.delimiter == "\t":
+            try:
+                deque(self._split(), 0)
+            except InputError:  # many TSV files quote nothing, so their quotes are text
+                self._has_quotes = False
+
+    def records(self) -> Iterator[tuple[int, str]]:
+        """Each filled row's number, and its cells with `BETWEEN_CELLS`. Short rows are filled up."""
+        for number, record in self._split():
+            missing = self.width - 1 - record.count(BETWEEN_CELLS)
+            if missing < 0 and _FILLED.search(record.split(BETWEEN_CELLS, self.width)[-1]):
+                raise InputError(f"{self._text.path}: row {number} has a value past column {self.width}, the last")
+            if _FILLED.search(record):
+                yield number, record + BETWEEN_CELLS * missing
+
+    def _split(self) -> Iterator[tuple[int, str]]:
+        lines = itertools.islice(self._text.lines(), self._first.lines_above, None)
+        for number, line in enumerate(lines, self._first.number):
+            if not (self._is_padded or (self._has_quotes and '"' in line)):
+                yield number, line.rstrip("\r\n").replace(self.delimiter, BETWEEN_CELLS)
+                continue
+            reader = csv.reader(
+                itertools.chain([line], lines), delimiter=self.delimiter, quotechar='"' if self._has_quotes else None,
+                skipinitialspace=self._is_padded, strict=True,
+            )  # fmt: skip
+            try:
+                with _allow_long_cells():
+                    cells = next(reader)
+            except csv.Error as error:
+                raise InputError(
+                    f"{self._text.path}: row {number} opens a quote that is never closed, or that ends before its "
+                    'cell does; write a quote within a quoted cell twice, as in "a ""b"" c"'
+                ) from error
+            yield number, BETWEEN_CELLS.join(map(str.rstrip, cells) if self._is_padded else cells)
 
 
 class _Row(NamedTuple):
@@ -53,7 +101,7 @@ class _Row(NamedTuple):
 
 
 @contextmanager
-def allow_long_cells() -> Iterator[None]:
+def _allow_long_cells() -> Iterator[None]:
     """Lifts the `csv` module's limit on a cell, which is one setting for the whole process."""
     with _LIMIT_LOCK:
         before = csv.field_size_limit(2**31 - 1)
@@ -63,33 +111,10 @@ def allow_long_cells() -> Iterator[None]:
             csv.field_size_limit(before)
 
 
-def lines_of(contents: bytes, start: int = 0) -> Iterator[str]:
-    file = io.BytesIO(contents)
-    file.seek(start)
-    return io.TextIOWrapper(file, "utf-8", newline="")
-
-
-def find_layout(contents: bytes, path: Path) -> Layout:
-    if declared := re.match(rb'"?sep=([^\r\n"\x80-\xff])"?[ \t]*[\r\n]', contents, re.IGNORECASE):
-        delimiter = declared[1].decode()
-        rows = _drop_titles(_first_rows(contents, delimiter)[1:])
-    else:
-        delimiter, rows = _split_like_the_header(contents)
-    if not rows:
-        raise InputError(f"{path} holds no rows")
-    is_padded = rows[0].is_padded
-    if is_padded:
-        rows = [row for row in _first_rows(contents, delimiter, is_padded) if row.number >= rows[0].number]
-    header = [] if _is_data(rows) else [cell.strip() for cell in rows[0].cells[: rows[0].extent]]
-    if not (body := rows[1:] if header else rows):
-        raise InputError(f"{path} has a header, but no rows")
-    start = sum(len(line.encode()) for line in itertools.islice(lines_of(contents), body[0].lines_above))
-    return Layout(header, delimiter, is_padded, max(len(row.cells) for row in rows), body[0].number, start)
-
-
-def _first_rows(contents: bytes, delimiter: str, is_padded: bool = False) -> list[_Row]:
+@_allow_long_cells()
+def _first_rows(text: TextFile, delimiter: str, is_padded: bool = False) -> list[_Row]:
     """The file's first rows that are not empty."""
-    reader = csv.reader(lines_of(contents), delimiter=delimiter, skipinitialspace=is_padded)
+    reader = csv.reader(text.lines(), delimiter=delimiter, skipinitialspace=is_padded)
     rows = list[_Row]()
     lines_above = 0
     for number, cells in enumerate(reader, 1):
@@ -101,11 +126,11 @@ def _first_rows(contents: bytes, delimiter: str, is_padded: bool = False) -> lis
     return rows
 
 
-def _split_like_the_header(contents: bytes) -> tuple[str, list[_Row]]:
+def _split_like_the_header(text: TextFile) -> tuple[str, list[_Row]]:
     """The delimiter whose table starts highest in the file, and the first rows of that table."""
-    tables = {delimiter: _drop_titles(_first_rows(contents, delimiter)) for delimiter in _DELIMITERS}
+    tables = {delimiter: _drop_titles(_first_rows(text, delimiter)) for delimiter in _DELIMITERS}
     tables = {delimiter: rows for delimiter, rows in tables.items() if rows and len(rows[0].cells) > 1}
-    lines = _first_rows(contents, _NO_DELIMITER)
+    lines = _first_rows(text, _NO_DELIMITER)
     if named := next(
         (lines[at:] for at, row in enumerate(lines[:_TOP_ROWS]) if name_key(row.cells[0]) in _TEXT_COLUMNS), None
     ):
@@ -118,7 +143,15 @@ def _split_like_the_header(contents: bytes) -> tuple[str, list[_Row]]:
         return may_be_title, rows[0].lines_above, -widths.count(widths[0])
 
     best = min(tables, key=rank, default=None)
+    if best is None and _is_spaced(spaced := _drop_titles(_first_rows(text, " ", True))):
+        return " ", spaced
     return (_NO_DELIMITER, lines) if best is None else (best, tables[best])
+
+
+def _is_spaced(rows: list[_Row]) -> bool:
+    """Whether rows that were split at spaces are a table, as `np.savetxt` and R write one, rather than sentences."""
+    numeric = [sum(_are_numbers(row)) for row in rows[1:] or rows]
+    return bool(rows) and len({row.extent for row in rows}) == 1 and 2 * min(numeric) >= rows[0].extent > 1
 
 
 def _drop_titles(rows: list[_Row]) -> list[_Row]:
@@ -156,4 +189,4 @@ def _are_all_numbers(row: _Row) -> bool:
 
 
 def _are_numbers(row: _Row, with_gaps: bool = True) -> list[bool]:
-    return list(numerals.are_numbers(from_texts([cell.strip() for cell in row.cells]), with_gaps).tolist())
+    return numerals.are_numbers(row.cells, with_gaps)

@@ -6,30 +6,29 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from claret.errors import InputError, suggest, warn
 from claret.geometry import Array
+from claret.runtime.model.formats.text_files import format_suffix
 from claret.runtime.model.mapping import check_readable
 from claret.runtime.model.model import Model
 from claret.runtime.model.tensors import TensorSpec
-from claret.session.data import image_files
+from claret.session.data import image_files, parquet
 from claret.session.data.arrays import read_arrays
 from claret.session.data.augmentation import Augmentation, Change
+from claret.session.data.csv_table import Table, read_table
 from claret.session.data.dataset import Dataset
 from claret.session.data.image_settings import choose_preparation, published_preparation
 from claret.session.data.model_settings import recorded_names
 from claret.session.data.splits import find_splits, is_split_name
 from claret.session.training.fit.batches import COLUMNS, IMAGE
 
-if TYPE_CHECKING:
-    from claret.session.data.csv_table import Table
-
 LABELS = "labels"
 
-_TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".parquet")
+_TABLE_SUFFIXES = (".csv", ".tsv", ".txt", *parquet.SUFFIXES)
 
 
 @dataclass(frozen=True)
@@ -52,7 +51,7 @@ def read_dataset(path: Path, model: Model, reading: Reading, labelled: bool) -> 
         data = read_images(path, model, reading, labelled)
     elif reading.augmentation:
         raise InputError(f"--augment and --flip are for a folder of images, but the data is {path}")
-    elif path.suffix.lower() in _TABLE_SUFFIXES:
+    elif format_suffix(path) in _TABLE_SUFFIXES:
         data = read_columns(path, model, reading, labelled)
     else:
         data = _from_arrays(path, model, reading)
@@ -97,14 +96,8 @@ def _in_memory(inputs: dict[str, Array], labels: Array | None, **more: Any) -> D
 
 def read_columns(path: Path, model: Model, reading: Reading, labelled: bool) -> Dataset:
     """The samples in a CSV or Parquet file."""
-    from claret.session.data.csv_table import read_table  # pyarrow takes 0.2 s to import
-
-    if path.suffix.lower() == ".parquet":
-        from claret.session.data.parquet import read_parquet_table
-
-        table = read_parquet_table(path)
-    else:
-        table = read_table(path, reading.encoding)
+    is_parquet = path.suffix.lower() in parquet.SUFFIXES
+    table = parquet.read_parquet_table([path]) if is_parquet else read_table(path, reading.encoding)
     targets = _label_columns(table, reading.label)
     if labelled and not targets:
         raise InputError(f"name the column of labels in {table.path} with --label; {suggest('', table.header)}")
@@ -119,13 +112,13 @@ def read_columns(path: Path, model: Model, reading: Reading, labelled: bool) -> 
     return _in_memory(inputs, labels, label_names=label_names, metadata={COLUMNS: json.dumps(names)} if names else {})
 
 
-def _label_columns(table: "Table", label: str | None) -> list[int]:
+def _label_columns(table: Table, label: str | None) -> list[int]:
     if not label:
         return [table.column(name) for name in (LABELS, "label") if table.has(name)][:1]
     return [table.column(name) for name in ([label] if table.has(label) else label.split(","))]
 
 
-def _input_columns(table: "Table", unused: set[int], known: list[str], labelled: bool) -> tuple[list[int], list[str]]:
+def _input_columns(table: Table, unused: set[int], known: list[str], labelled: bool) -> tuple[list[int], list[str]]:
     """The columns of the model's one input, with their names. They are found by the `known` names if they can be."""
     columns = [at for at in range(table.width) if at not in unused]
     if not table.header:
@@ -146,7 +139,7 @@ def _width(spec: TensorSpec) -> int | None:
     return math.prod(rest) if spec.shape is not None and len(rest) == len(spec.shape[1:]) else None
 
 
-def _input_from(table: "Table", spec: TensorSpec, columns: list[int]) -> Array:
+def _input_from(table: Table, spec: TensorSpec, columns: list[int]) -> Array:
     if _width(spec) not in (None, len(columns)):
         titles = f": {', '.join(repr(table.header[at]) for at in columns[:12])}" if table.header else ""
         advice = "; leave some out with --ignore-column" if titles and len(columns) > (_width(spec) or 0) else ""

@@ -80,7 +80,7 @@ class Job:
     """
 
     def __init__(
-        self, model: ModelSource | Pipeline, data: Data | list[Row], options: TrainOptions,
+        self, model: ModelSource | Pipeline, data: Data | Sequence[Row], options: TrainOptions,
         say: Callable[[str], object] = print, confirm: Callable[[str], bool | None] = lambda _: None,
     ) -> None:  # fmt: skip
         self._model = model

@@ -1,7 +1,7 @@
 """The progress of a job: a bar for any long work, and the callbacks that it adds to `fit`."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable
 from typing import TypeVar
 
 from rich import progress as bars
@@ -20,7 +20,7 @@ _SHAPES: dict[str, Callable[[float], float]] = {  # from the share of the run th
 }
 
 
-def track(items: Iterable[_Item], total: int | None, description: str, is_shown: bool = True) -> Iterator[_Item]:
+def track(items: Iterable[_Item], total: int | None, description: str, is_shown: bool = True) -> Generator[_Item]:
     """The items, while a terminal shows how many have been taken."""
     console = Console(stderr=True)
     if not (is_shown and console.is_terminal):

@@ -111,7 +111,7 @@ class TextEncoder(Encoder):
         return problem
 
 
-def _rows_of(texts: Sequence[Text]) -> list[Row]:
+def _rows_of(texts: Sequence[Text]) -> Sequence[Row]:
     if isinstance(texts, str):
         raise InputError("pass a list of texts, not one string")
     items = [[x] if isinstance(x, str) else x for x in texts]

@@ -44,7 +44,7 @@ def test_a_table_reads_the_same_however_it_is_saved(tmp_path):
 
 
 def rows_of(table):
-    return [table.header, *map(list, zip(*(column.to_pylist() for column in table.cells.columns), strict=True))]
+    return [table.header, *([record.split("\0")[at] for at in table.places] for record in table.records)]
 
 
 TEXTS = [
@@ -80,6 +80,9 @@ def test_texts_come_back_as_they_were_written(tmp_path, delimiter, title, header
         ('a, b\nx , "  y, z"\n', [["a", "b"], ["x", "  y, z"]]),
         ('a\tb\n"Up" is good\t5" tall\n', [["a", "b"], ['"Up" is good', '5" tall']]),
         ("a,b (x|y)\nu,x|y\nv,x\nw,y|x|z\n", [["a", "b (x|y)"], ["u", "x|y"], ["v", "x"], ["w", "y|x|z"]]),
+        ('a  "b c"\n1  2.5\n-3 4 \n', [["a", "b c"], ["1", "2.5"], ["-3", "4"]]),
+        ("1e3 2\n3 4\n", [[], ["1e3", "2"], ["3", "4"]]),
+        ("my note\ngood film\nbad film\n", [["my note"], ["good film"], ["bad film"]]),
         ("sep=:\na:b\nx,y:z\n", [["a", "b"], ["x,y", "z"]]),
     ],
 )
@@ -88,8 +91,7 @@ def test_tables_as_people_type_them(tmp_path, text, rows):
 
 
 @pytest.mark.parametrize("word", ["word ", "word,\n"])
-def test_a_cell_may_be_long(tmp_path, monkeypatch, word):
-    monkeypatch.setattr(csv_table, "_BLOCK_BYTES", 1000)
+def test_a_cell_may_be_long(tmp_path, word):
     rows, limit = [["text", "label"], [word * 30_000, "long"], ["a", "short"]], csv.field_size_limit()
     csv.writer(file := io.StringIO()).writerows(rows)
     assert rows_of(table_of(tmp_path, file.getvalue().encode())) == rows
@@ -159,7 +161,7 @@ def test_a_doubtful_cell_is_named(tmp_path, text, message):
 
 @pytest.mark.parametrize(("row", "message"), [("1,x", "holds 'x'"), ("1", "is empty"), ("1,2,3", "past column 2")])
 def test_a_fault_far_down_a_table_is_named_by_its_row(tmp_path, monkeypatch, row, message):
-    monkeypatch.setattr(csv_table, "_BLOCK_BYTES", 1000)
+    monkeypatch.setattr(csv_table, "_BLOCK_CELLS", 1000)
     with pytest.raises(claret.InputError, match=f"row 3003.*{message}"):
         table_of(tmp_path, ("a,b\n\n" + "1,2\n" * 3000 + f"{row}\n1,2\n").encode()).numbers([0, 1])
 
@@ -179,11 +181,11 @@ def test_a_long_table_takes_a_small_multiple_of_its_size(tmp_path):
     rows = np.round(normal(1000, 20).astype(float), 4)
     (tmp_path / "data.csv").write_text("".join(",".join(f"{x:.4f}" for x in row) + "\n" for row in rows) * 200)
     script = """
-import pathlib, sys, tracemalloc, numpy, pyarrow
+import pathlib, sys, tracemalloc, numpy
 from claret.session.data.csv_table import read_table
 tracemalloc.start()
 values = read_table(pathlib.Path(sys.argv[1])).numbers(list(range(20)))
-print(tracemalloc.get_traced_memory()[1] + pyarrow.default_memory_pool().max_memory())
+print(tracemalloc.get_traced_memory()[1])
 numpy.save(sys.argv[2], values)
 """
     result = python("-c", script, tmp_path / "data.csv", tmp_path / "values.npy", cwd=ROOT)

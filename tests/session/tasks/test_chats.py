@@ -143,7 +143,7 @@ PAIR = {"prompt": "one", "completion": "A"}
         (PAIR | {"tools": TOOLS}, "weather:" + ANSWERED),
         (PAIR | {"tools": json.dumps(TOOLS)}, "weather:" + ANSWERED),
         (PAIR | {"chat_template_kwargs": {"style": "terse"}}, "terse" + ANSWERED),
-        (PAIR | {"tools": None, "system": "", "label": 0, "chosen": "x"}, ANSWERED),
+        (PAIR | {"tools": None, "system": "", "label": 2, "chosen": "x"}, ANSWERED),
         ({"messages": np.array(TWO_TURNS[:2]), "system": np.nan, "tools": np.nan}, ANSWERED),
         ({"prompt": TWO_TURNS[:3], "completion": TWO_TURNS[3:]}, SECOND_ONLY),
         ({"messages": TWO_TURNS[:3], "completion": "B"}, SECOND_ONLY),

@@ -1,17 +1,24 @@
 """Reads the text files that users bring, and compares the names in them."""
 
+import contextlib
+import gzip
+import io
+import itertools
 import json
 import math
 import re
 import unicodedata
+import zlib
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from claret.errors import InputError, warn
 from claret.runtime.model.files import FilePath
 
 # Left to choose among all encodings, charset-normalizer garbles small Western files.
 _ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
+_BLOCK_BYTES = 2**18
 _NUMBER = re.compile(r"[-+]\d+\.?\d*(e[-+]?\d+)?")
 
 
@@ -26,25 +33,86 @@ def as_cell(text: str) -> str:
     return f"'{text}" if is_formula else text
 
 
+def format_suffix(path: Path) -> str:
+    """The suffix that tells a file's format, before any .gz."""
+    return (path.with_suffix("") if _is_gzipped(path) else path).suffix.lower()
+
+
 def read_text(path: FilePath, encoding: str | None = None, remedy: str = "save it as UTF-8") -> str:
     """Without an `encoding`: Unicode, or else Windows-1252 with a warning. `remedy` ends the messages about that."""
-    try:
-        contents = Path(path).read_bytes()
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from error
-    try:
-        text = contents.decode(encoding).removeprefix("\ufeff") if encoding else _decode(contents, path, remedy)
-    except UnicodeDecodeError as error:
-        line = contents.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{path}: line {line} is not text in the encoding {encoding}; {remedy}") from error
-    except (LookupError, ValueError) as error:
-        raise InputError(f"the encoding {encoding!r} is unknown; give one like utf-8, cp1251 or gbk") from error
-    if text is None:
-        raise InputError(f"{path} is not text in UTF-8; if it is a spreadsheet, save it as CSV, or else {remedy}")
-    if (zero := text.find("\0")) >= 0:
-        line = text.count("\n", 0, zero) + 1
-        raise InputError(f"{path} is not text in {encoding or 'UTF-8'}: line {line} holds a zero byte; {remedy}")
-    return text
+    return "".join(TextFile(path, encoding, remedy).lines())
+
+
+class TextFile:
+    """A file, perhaps gzipped, that is read line by line. The arguments are those of `read_text`."""
+
+    def __init__(self, path: FilePath, encoding: str | None = None, remedy: str = "save it as UTF-8") -> None:
+        self.path = Path(path)
+        self._remedy = remedy
+        self._encoding = encoding or self._find_encoding()
+
+    def lines(self, longest: int = -1) -> Iterator[str]:
+        """The lines with their ends. One of more than `longest` characters comes in pieces."""
+        number = 1
+        with self._open() as file, self._decode(file) as text:
+            try:
+                line = text.readline(longest).removeprefix("\ufeff")
+                while line:
+                    if "\0" in line:
+                        raise InputError(
+                            f"{self.path} is not text in {self._encoding}: line {number} holds a zero byte; "
+                            f"{self._remedy}"
+                        )
+                    yield line
+                    number += line[-1] in "\r\n"
+                    line = text.readline(longest)
+            except UnicodeError as error:
+                number += error.object.count(b"\n", 0, error.start) if isinstance(error, UnicodeDecodeError) else 0
+                raise InputError(
+                    f"{self.path}: line {number} is not text in the encoding {self._encoding}; {self._remedy}"
+                ) from error
+
+    @contextlib.contextmanager
+    def _open(self) -> Iterator[Any]:
+        try:
+            with gzip.open(self.path) if _is_gzipped(self.path) else self.path.open("rb") as file:
+                yield file
+        except (OSError, EOFError, zlib.error) as error:
+            raise InputError(f"cannot read {self.path}: {getattr(error, 'strerror', None) or error}") from error
+
+    def _decode(self, file: BinaryIO) -> io.TextIOWrapper:
+        try:
+            return io.TextIOWrapper(file, self._encoding, newline="")
+        except (LookupError, ValueError) as error:
+            raise InputError(
+                f"the encoding {self._encoding!r} is unknown; give one like utf-8, cp1251 or gbk"
+            ) from error
+
+    def _find_encoding(self) -> str:
+        """The first block that is not ASCII decides."""
+        with self._open() as file:
+            blocks = iter(lambda: file.read(_BLOCK_BYTES), b"")
+            block = next(itertools.filterfalse(bytes.isascii, blocks), b"")
+            # In every encoding here, two ASCII bytes at a multiple of 4 begin a character.
+            sample = bytearray(block)
+            while not (more := file.read(4))[:2].isascii():
+                sample += more
+        if not sample:
+            return "UTF-8"
+        import charset_normalizer  # slow to import
+
+        matches = charset_normalizer.from_bytes(bytes(sample), threshold=math.inf, cp_isolation=_ENCODINGS)
+        encoding = min((match.encoding for match in matches), key=_ENCODINGS.index, default=None)
+        if encoding is None or (encoding == "cp1252" and b"\0" in sample):
+            raise InputError(
+                f"{self.path} is not text in UTF-8; if it is a spreadsheet, save it as CSV, or else {self._remedy}"
+            )
+        if encoding == "cp1252":
+            warn(
+                f"{self.path} is not UTF-8, and was read in the encoding cp1252 (Western); if that garbles it, "
+                f"{self._remedy}"
+            )
+        return encoding
 
 
 def read_json(path: FilePath) -> dict[str, Any]:
@@ -57,11 +125,5 @@ def read_json(path: FilePath) -> dict[str, Any]:
     return found
 
 
-def _decode(contents: bytes, path: FilePath, remedy: str) -> str | None:
-    import charset_normalizer  # slow to import
-
-    matches = charset_normalizer.from_bytes(contents, threshold=math.inf, cp_isolation=_ENCODINGS)
-    match = min(matches, key=lambda match: _ENCODINGS.index(match.encoding), default=None)
-    if match and match.encoding == "cp1252" and b"\0" not in contents:
-        warn(f"{path} is not UTF-8, and was read in the encoding cp1252 (Western); if that garbles it, {remedy}")
-    return None if match is None else str(match)
+def _is_gzipped(path: Path) -> bool:
+    return path.suffix.lower() == ".gz"

@@ -61,7 +61,7 @@ class EncoderInputs:
         if settings.lower_case:
             tokenizer.use_lower_case()
 
-    def encode(self, rows: list[Row], fields: Sequence[str], limit: int, prompt: str) -> list[Tokens]:
+    def encode(self, rows: Sequence[Row], fields: Sequence[str], limit: int, prompt: str) -> list[Tokens]:
         """Without `fields`, all those of a row are text. The prompt goes before the first."""
         tokenizer = self._tokenizer
         with self._lock:

@@ -1,22 +1,26 @@
 """Completion: a language model learns and writes answers."""
 
+import contextlib
 import json
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
 
 import numpy as np
 
 from claret.errors import InputError, ModelError
+from claret.geometry import Array
 from claret.session.data.rows import Row, text_fields
 from claret.session.tasks.generation.decoder import Decoder
 from claret.session.tasks.kinds.task import Answers, Task, Training
 from claret.session.tasks.options import as_list
 from claret.session.tasks.pipelines.generator import Generator
+from claret.session.tasks.progress import track
 from claret.session.tasks.text.chat_template import text_of
 from claret.session.tasks.text.chats import Chat, chat_of
 from claret.session.tasks.text.examples import IGNORED, Texts, examples_of, pad_rows
+from claret.session.tasks.text.row_forms import as_plain_text, standardize
 from claret.session.training.losses.standard import CrossEntropy, Loss
 
 _LONGEST_ROW = 2048  # tokens, by default
@@ -77,22 +81,29 @@ class Completion(Task):
         with np.errstate(over="ignore"):
             return {"perplexity": float(np.exp(figures["loss"]))}
 
-    def _encode(self, rows: list[Row], decoder: Decoder) -> Texts:
+    def _encode(self, rows: Sequence[Row], decoder: Decoder) -> Texts:
         generator = self.pipeline
-        if self.options.text:
-            rows = [Row(row.place, {"text": row.text(self.options.text[0])}) for row in rows]
         limit = min(generator.context_length, self.options.max_length or _LONGEST_ROW)
-        found = examples_of(rows, generator.tokenizer, generator.end_ids[-1], generator.start_id, limit)
+        with contextlib.closing(track(rows, len(rows), "tokenizing", self.options.progress)) as tracked:
+            chosen = (as_plain_text(row, self.options.text[0]) for row in tracked) if self.options.text else tracked
+            found = examples_of(chosen, generator.tokenizer, generator.end_ids[-1], generator.start_id, limit)
+        sizes = np.fromiter(((len(x.ids) - 1 + len(x.source), x.row) for x in found), (int, 2), len(found))
+
+        def inputs_at(places: Array) -> dict[str, Array]:
+            examples = [found[x] for x in places]
+            return decoder.training_inputs([x.ids[:-1] for x in examples], [x.source for x in examples])
+
         return Texts(
-            lambda at: decoder.training_inputs([found[x].ids[:-1] for x in at], [found[x].source for x in at]),
+            inputs_at,
             np.arange(len(found)),
-            token_counts=np.array([len(x.ids) - 1 + len(x.source) for x in found]),
+            token_counts=sizes[:, 0],
             labels_at=lambda at: pad_rows([found[x].labels[1:] for x in at], IGNORED),
-            groups=np.array([x.row for x in found]),
+            groups=sizes[:, 1],
         )
 
     def _read_prompt(self, row: Row) -> Chat:
         """The chat that training would read. Its last message is the row's own answer, or a placeholder."""
+        row = row if self.options.text else standardize(row, needs_answer=False)
         named = as_list(self.options.text) or next(([x] for x in ("messages", "prompt") if row.has(x)), [])
         name, *others = text_fields(row, named, 1, ["label", *_CONTEXT_FIELDS])
         if others:

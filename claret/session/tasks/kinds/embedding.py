@@ -1,5 +1,7 @@
 """Embedding: an encoder gives each text a vector, and learns from pairs that belong together."""
 
+from collections.abc import Sequence
+
 from claret.errors import InputError
 from claret.session.data.rows import Row, text_fields
 from claret.session.tasks.kinds.task import Answers, Task, Training
@@ -35,7 +37,7 @@ class Embedding(Task):
         prompts = [encoder.settings.prompt(name) for name in names] or [encoder.settings.prompt(None)]
         model = encoder.graph.with_modules(encoder.model)
 
-        def encode(rows: list[Row]) -> Texts:
+        def encode(rows: Sequence[Row]) -> Texts:
             sides = [([fields[0]], prompts[0]), ([fields[1]], prompts[-1])]
             return encoder.encode(model, rows, sides, self.options.max_length)
 

@@ -115,7 +115,7 @@ class Labels(ABC):
 class RowLabels(Labels):
     """The labels of rows of text."""
 
-    def __init__(self, rows: list[Row], columns: Sequence[str]) -> None:
+    def __init__(self, rows: Sequence[Row], columns: Sequence[str]) -> None:
         self._rows = rows
         self.columns = list(columns)
         if len(columns) > 1:

@@ -88,7 +88,9 @@ class Encoder(TextModel, Predictor):
         outputs = self._outputs(data.rows, fields, data.options.batch_size or 32)
         return {"logits" if self.has_head else "embedding": outputs}
 
-    def encode(self, model: Model, rows: list[Row], sides: Sequence[tuple[list[str], str]], limit: int | None) -> Texts:
+    def encode(
+        self, model: Model, rows: Sequence[Row], sides: Sequence[tuple[list[str], str]], limit: int | None
+    ) -> Texts:
         """Each side is the fields of a text, and its prompt. A batch holds its rows' tokens from each side in turn."""
         limit = min(self.max_length, check_whole("max_length", limit or self.max_length, 3))
         encoded = [self._inputs.encode(rows, fields, limit, prompt) for fields, prompt in sides]
@@ -113,7 +115,7 @@ class Encoder(TextModel, Predictor):
         """An embedder's prompts do not pass to a classifier made from it, whose other runtimes would not add them."""
         return self.settings.prompt(None) if not has_head or self.settings.is_cross_encoder else ""
 
-    def _outputs(self, rows: list[Row], fields: Sequence[str], batch_size: int, prompt: str | None = None) -> Array:
+    def _outputs(self, rows: Sequence[Row], fields: Sequence[str], batch_size: int, prompt: str | None = None) -> Array:
         """The logits, or else the embeddings. Without `fields`, all those of a row are text."""
         size = check_whole("batch_size", batch_size, 1)
         size = 1 if self._inputs.mixes_rows else size

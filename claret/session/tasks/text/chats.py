@@ -1,19 +1,26 @@
 """Reads the chat in a row: its messages, its tools, and which answers count."""
 
 import json
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from claret.errors import InputError
-from claret.runtime.model.formats.text_files import name_key
-from claret.session.data.rows import Row
+from claret.session.data.rows import Row, name_key
 from claret.session.tasks.text.chat_template import Message, Messages, function_of, reasoning_of, text_of
+from claret.session.tasks.text.row_forms import standardize, standardize_message
 
 # Masks over another tokenizer's tokens, with which other trainers change the loss.
-_TOKEN_MASKS = "completion_mask", "assistant_masks", "loss_mask"
-_ROW_WEIGHTS = "weight", "sample_weight", "loss_weight"
-_MESSAGE_MASKS = "train", "training", "loss", "loss_mask", "loss_scale", "loss_weight"
+_TOKEN_MASKS = "completion_mask", "assistant_masks", "assistant_mask", "loss_mask", "loss_masks", "loss_weights"
+_ROW_WEIGHTS = "weight", "sample_weight", "loss_weight", "loss_scale"
+_ROW_VERDICTS = "label", "kto_tag"  # KTO's mark of a bad answer
+_MEDIA = "image", "images", "video", "videos", "audio", "audios"
+# What OpenAI, axolotl, ms-swift and others call a message's share of the loss. torchtune's `masked` is the opposite.
+_TRAIN_FLAGS = "train", "training", "trainable"
+_MESSAGE_WEIGHTS = "weight", "loss", "loss_mask", "step_loss_mask", "loss_scale", "loss_weight", *_TRAIN_FLAGS
+_SPAN_MASKS = "train_detail", "training_detail", "reasoning_train_detail"
+_IGNORE = "--ignore-column {} learns the row in spite of it"
 _EXAMPLE = '[{"role": "user", "content": "Hello"}]'
 
 
@@ -34,6 +41,7 @@ class Chat:
 
 def chat_of(row: Row) -> Chat | None:
     """The row's chat; None for a row of plain `text`."""
+    row = standardize(row)
     _check_loss_fields(row)
     if row.has("messages"):
         prompt: Messages = []
@@ -47,14 +55,15 @@ def chat_of(row: Row) -> Chat | None:
     elif row.has("text"):
         return None
     else:
-        present = [x for x in row.fields if row.has(str(x))]
-        raise row.problem(f"needs `messages`, `prompt` and `completion`, or `text`, but has {present}")
-    if row.has("completion") and name_key(str(row.get("label"))) == "false":
-        raise row.problem("has a false `label`, but claret learns every answer as a good one; leave such rows out")
+        raise row.problem(
+            f"needs `messages`, `prompt` and `completion`, or `text`, but has {list(filter(row.has, row.names))}; "
+            "name its columns as in --column prompt=question --column completion=answer"
+        )
+    _check_chat_fields(row)
 
     prompt = [*_system_message(row, [*prompt, *rest][0]), *prompt]
-    answers = [at for at, x in enumerate(rest, len(prompt)) if x["role"] == "assistant" and _counts(x)]
-    messages = [{key: value for key, value in x.items() if key != "weight"} for x in (*prompt, *rest)]
+    answers = [at for at, x in enumerate(rest, len(prompt)) if _is_learnt(x)]
+    messages = [{key: value for key, value in x.items() if key not in _MESSAGE_WEIGHTS} for x in (*prompt, *rest)]
     switches = dict(_json_field(row, "chat_template_kwargs", dict) or {})
     if documents := _json_field(row, "documents", list):
         switches["documents"] = documents
@@ -69,7 +78,7 @@ def check_messages(given: Any) -> Messages:
     """The messages, without the null fields that Arrow gives each for the fields of the others."""
     try:
         listed = json.loads(given) if isinstance(given, str) else given
-        messages = [{name_key(key): value for key, value in message.items()} for message in listed]
+        messages = [standardize_message(message) for message in listed]
         is_padded = any(value is None and key != "content" for x in messages for key, value in x.items())
         if not messages:
             raise TypeError
@@ -92,7 +101,6 @@ def check_tools(tools: Any) -> list[Any]:
 
 def _check_message(given: Message, is_padded: bool) -> Message:
     message = {key: value for key, value in given.items() if value is not None}
-    message["role"] = name_key(message["role"])
     if "function_call" in message:
         raise InputError("a message has a `function_call`; give it in `tool_calls`")
     if calls := message.pop("tool_calls", None):
@@ -161,19 +169,47 @@ def _json_field(row: Row, name: str, kind: type) -> Any:
     return value
 
 
-def _counts(message: Message) -> bool:
-    if name := next((x for x in _MESSAGE_MASKS if message.get(x, 1) != 1), None):
-        raise InputError(f"a message has `{name}`, which claret does not read; give it a `weight` of 0 or 1")
-    weight = message.get("weight", 1)
-    if weight not in (0, 1):
-        raise InputError(f"a message's `weight` must be 0 or 1, but is {weight!r:.40}")
-    return bool(weight)
+def _is_learnt(message: Message) -> bool:
+    content = message.get("content")
+    parts = content if isinstance(content, list) and message["role"] != "tool" else []
+    in_parts = (name for name in _MESSAGE_WEIGHTS for part in parts if part.get(name, 1) != 1)
+    if name := next(filter(message.get, _SPAN_MASKS), None) or next(in_parts, None):
+        raise InputError(f"a message has `{name}` for a part of its text, but claret learns an answer whole")
+    weights = {name: _as_number(message[name]) for name in _MESSAGE_WEIGHTS if name in message}
+    if "masked" in message:
+        weights["masked"] = 1 - _as_number(message["masked"])
+    if message["role"] != "assistant":
+        if name := next(filter(weights.get, _TRAIN_FLAGS), None):
+            raise InputError(f"a {message['role']} message has `{name}` set, but claret learns only the assistant's")
+        return False
+    if name := next((name for name, weight in weights.items() if weight not in (0, 1)), None):
+        raise InputError(f"a message's `{name}` must be 0 or 1, but is {message[name]!r:.40}")
+    return all(weights.values())
+
+
+def _as_number(value: Any) -> float:
+    """A number or a truth value, which a table holds as text. NaN for anything else."""
+    text = name_key(str(value))
+    try:
+        return float({"true": "1", "false": "0"}.get(text, text))
+    except ValueError:
+        return math.nan
 
 
 def _check_loss_fields(row: Row) -> None:
-    if name := next((x for x in _TOKEN_MASKS if row.has(x)), None):
-        raise row.problem(f"has `{name}`, but claret finds the tokens to learn itself; remove that field")
+    if name := next(filter(row.has, _TOKEN_MASKS), None):
+        raise row.problem(f"has `{name}`, but claret finds the tokens to learn itself; {_IGNORE.format(name)}")
     if row.has("labels") and row.has("input_ids"):
-        raise row.problem("has `input_ids` and `labels`, but claret makes both itself; remove those fields")
-    if name := next((x for x in _ROW_WEIGHTS if row.has(x) and str(row.get(x)).strip() not in ("1", "1.0")), None):
-        raise row.problem(f"has a `{name}` other than 1, but claret weighs all rows alike; remove that field")
+        raise row.problem(f"has `input_ids` and `labels`, but claret makes both itself; {_IGNORE.format('labels')}")
+    if name := next((x for x in _ROW_WEIGHTS if row.has(x) and _as_number(row.get(x)) != 1), None):
+        raise row.problem(f"has a `{name}` other than 1, but claret weighs all rows alike; {_IGNORE.format(name)}")
+
+
+def _check_chat_fields(row: Row) -> None:
+    if name := next((x for x in _ROW_VERDICTS if _as_number(row.get(x)) == 0), None):
+        raise row.problem(
+            f"has a false `{name}`, but claret learns every answer as a good one; leave such rows out, or if that "
+            f"is the number of a class, pass --ignore-column {name}"
+        )
+    if name := next((x for x in _MEDIA if row.has(x) and row.get(x) not in ([], "[]")), None):
+        raise row.problem(f"has `{name}`, but the model reads only text; {_IGNORE.format(name)}")

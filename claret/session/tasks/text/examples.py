@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Self
 
@@ -13,9 +13,11 @@ from claret.errors import InputError, warn
 from claret.geometry import Array
 from claret.session.data.dataset import Dataset
 from claret.session.data.rows import Row
+from claret.session.data.spool import Spool
 from claret.session.tasks.text.answers import Answer, find_answer, find_omissions
 from claret.session.tasks.text.chat_template import text_of
 from claret.session.tasks.text.chats import Chat, chat_of
+from claret.session.tasks.text.row_forms import is_blank, standardize
 
 if TYPE_CHECKING:
     from claret.session.tasks.text.tokenizer import Tokenizer
@@ -76,7 +78,9 @@ def report_long_rows(places: Sequence[str], total: int, limit: int, fate: str) -
         )
 
 
-def examples_of(rows: list[Row], tokenizer: Tokenizer, end: int, start: int | None, limit: int) -> list[Example]:
+def examples_of(
+    rows: Iterable[Row], tokenizer: Tokenizer, end: int, start: int | None, limit: int
+) -> Sequence[Example]:
     """The examples of all rows. A chat gives several where its template rewrites earlier turns.
 
     Args:
@@ -84,11 +88,15 @@ def examples_of(rows: list[Row], tokenizer: Tokenizer, end: int, start: int | No
         start: The first token of an encoder-decoder's answers; None for a decoder.
         limit: How many tokens the model reads of an example.
     """
-    kept: list[Example] = []
-    cut: list[str] = []
-    dropped: list[str] = []
-    omissions = defaultdict(list)
-    for index, row in enumerate(rows):
+    kept = Spool[Example]()
+    cut = Spool[str]()
+    dropped = Spool[str]()
+    omissions = defaultdict[str, Spool[str]](Spool)
+    total = 0
+    for index, row in enumerate(map(standardize, rows)):
+        total += 1
+        if is_blank(row.get("text")) and not any(map(row.has, ("messages", "prompt", "completion"))):
+            continue  # as between the paragraphs of a corpus
         try:
             found = _encode_row(row, tokenizer, end, start, limit)
         except InputError as error:
@@ -100,16 +108,19 @@ def examples_of(rows: list[Row], tokenizer: Tokenizer, end: int, start: int | No
             (cut if examples else dropped).append(row.place)
         elif not examples:
             raise row.problem("has no answer to learn")
-        kept += examples
+        for example in examples:
+            kept.append(example)
         for what in sorted(found.omissions):
             omissions[what].append(row.place)
+    if not (kept or dropped):
+        raise InputError("every row's text is empty")
     if not kept:
         raise InputError(f"every row's answer starts after {limit:,} tokens; raise --max-length")
-    report_long_rows(cut, len(rows), limit, "were cut there")
-    report_long_rows(dropped, len(rows), limit, "were left out, since their answers start later")
+    report_long_rows(cut, total, limit, "were cut there")
+    report_long_rows(dropped, total, limit, "were left out, since their answers start later")
     for what, places in omissions.items():
         warn(
-            f"{len(places):,} of {len(rows):,} rows have {what} that the model's chat template does not write, so the "
+            f"{len(places):,} of {total:,} rows have {what} that the model's chat template does not write, so the "
             f"model never sees that; the first is {places[0]}"
         )
     return kept

@@ -1,0 +1,78 @@
+"""Puts the forms in which chats are published, such as ShareGPT's and Alpaca's, into TRL's."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from claret.session.data.rows import Row, name_key
+
+_CHAT_FIELDS = "messages", "conversations", "conversation"
+_ROLES = {
+    "human": "user",
+    **dict.fromkeys(("gpt", "chatgpt", "bard", "bing", "bot", "model"), "assistant"),
+    **dict.fromkeys(("observation", "function_response"), "tool"),
+}
+
+
+def standardize(row: Row, needs_answer: bool = True) -> Row:
+    """The row with `messages`, `prompt` and `completion`, or `text`. A column that the user has named counts first."""
+    if "text" in row.columns.renamed:
+        return as_plain_text(row, "text")
+    fields = {name_key(name): row.get(name) for name in row.names}
+    if "prompt" in row.columns.renamed:
+        return replace(row, columns=replace(row.columns, ignored=[*row.columns.ignored, "messages"]))
+    if row.has("messages") or (row.has("prompt") and row.has("completion")):
+        return row
+    if chat := next(filter(row.has, _CHAT_FIELDS), None):
+        return Row(row.place, fields | {"messages": fields[chat]})
+    answer = next((name for name in ("completion", "output", "response") if name in fields), None)
+    if row.has("instruction") and (answer or not (row.has("text") or row.has("prompt"))):
+        return Row(row.place, fields | _from_alpaca(row, answer or "output", needs_answer))
+    return row
+
+
+def as_plain_text(row: Row, column: str) -> Row:
+    """The row with that column as its `text`, and with no chat."""
+    dropped = {*_CHAT_FIELDS, "prompt", "completion", "instruction", "text", name_key(column)}
+    fields = {name: row.get(name) for name in row.names if name_key(name) not in dropped}
+    return Row(row.place, fields | {"text": "" if is_blank(row.get(column)) else row.text(column)})
+
+
+def standardize_message(given: Mapping[str, Any]) -> dict[str, Any]:
+    """The message with a `role` and a `content`. In ShareGPT's form, a tool call is a turn with a role of its own."""
+    message = {name_key(key): value for key, value in given.items()}
+    for theirs, ours in ("from", "role"), ("value", "content"):
+        if theirs in message and message.get(ours) is None:
+            message[ours] = message.pop(theirs)
+    role = name_key(message["role"])
+    if role == "function_call":
+        calls = json.loads(message.pop("content"))
+        message["tool_calls"] = [
+            {"type": "function", "function": call} for call in (calls if isinstance(calls, list) else [calls])
+        ]
+        role = "assistant"
+    return message | {"role": _ROLES.get(role, role)}
+
+
+def _from_alpaca(row: Row, answer: str, needs_answer: bool) -> dict[str, Any]:
+    """The answers in a `history` are learnt too, as in LLaMA-Factory."""
+    prompt = "\n\n".join(row.text(name) for name in ("instruction", "context", "input") if row.has(name))
+    turns = [*_read_history(row), prompt, *([row.text(answer)] if needs_answer else [])]
+    messages = [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(turns)]
+    return {"messages": messages, "prompt": None, "completion": None}
+
+
+def _read_history(row: Row) -> list[str]:
+    history = row.get("history") or []
+    try:
+        pairs = json.loads(history) if isinstance(history, str) else history
+        if all(isinstance(pair, list) and list(map(type, pair)) == [str, str] for pair in pairs):
+            return [text for pair in pairs for text in pair]
+    except (ValueError, TypeError, RecursionError):
+        pass
+    raise row.problem('needs a `history` like [["a question", "its answer"]]')
+
+
+def is_blank(value: Any) -> bool:
+    return isinstance(value, str) and not value.strip()
