@@ -44,8 +44,8 @@ def demo(
 
 
 for _command in (
-    devices, demo, running.run, generating.generate, training.train, evaluating.evaluate, converting.convert,
-    converting.quantize, tools.inspect, tools.compare, running.bench, tools.tune,
+    devices, demo, running.run, generating.generate, generating.chat, training.train, evaluating.evaluate,
+    converting.convert, converting.quantize, tools.inspect, tools.compare, running.bench, tools.tune,
 ):  # fmt: skip
     app.command()(_command)
 app.add_typer(drivers.app, name="driver")

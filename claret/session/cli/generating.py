@@ -1,62 +1,89 @@
-"""`claret generate`."""
+"""`claret generate` and `claret chat`."""
 
 import sys
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 import claret
-from claret.session.cli.options import Adapter, DeviceName, Precision
+from claret.session.cli.options import Adapter, DeviceName, Precision, Weights, with_options
+from claret.session.tasks.options import GenerationOptions
+
+if TYPE_CHECKING:
+    from claret.session.tasks.generation.reply import Reply
+
+LanguageModelPath = Annotated[
+    Path, typer.Argument(metavar="MODEL", help="A language model's folder or .gguf file, or hf://OWNER/REPO[/PATH].")
+]
+AsJson = Annotated[
+    bool, typer.Option("--json", help="Print each answer as a line of JSON, as --tools and --logprobs do.")
+]
 
 
+@with_options(GenerationOptions)
 def generate(
-    model: Annotated[
-        Path, typer.Argument(metavar="FOLDER", help="A language model's folder, or hf://OWNER/REPO/PATH.")
-    ],
+    model: LanguageModelPath,
     prompt: Annotated[str, typer.Option(help="A user's message; - reads it from standard input.")],
-    system: Annotated[str | None, typer.Option(help="A system message to put before it.")] = None,
-    chat: Annotated[bool, typer.Option(help="Use the model's chat template, if it has one.")] = True,
-    max_new_tokens: Annotated[int | None, typer.Option(min=1, help="Default: the model's own limit, or 256.")] = None,
-    repetition_penalty: Annotated[
-        float | None, typer.Option(help="Above 1, tokens that have come are less likely. Default: the model's, or 1.")
-    ] = None,
-    temperature: Annotated[float | None, typer.Option(min=0, help="Default: 0, the likeliest token each time.")] = None,
-    top_k: Annotated[
-        int | None, typer.Option(min=0, help="Draw among so many of the likeliest tokens; 0 is no limit.")
-    ] = None,
-    top_p: Annotated[float | None, typer.Option(min=0, max=1, help="Draw among those that have this share.")] = None,
-    min_p: Annotated[
-        float | None, typer.Option(min=0, max=1, help="Draw among those at least this likely, relative to the best.")
-    ] = None,
-    seed: Annotated[int | None, typer.Option(min=0)] = None,
-    stop: Annotated[list[str] | None, typer.Option(help="A string that ends the answer.")] = None,
+    as_json: AsJson = False,
     adapter: Adapter = None,
     device: DeviceName = None,
     precision: Precision = "float32",
-    weights: Annotated[
-        str | None, typer.Option(help="Hold them as int4, int8, float16 or bfloat16. Default: as they came.")
-    ] = None,
+    weights: Weights = None,
+    **given: Any,
 ) -> None:
     """Print a language model's answer. Its speed goes to standard error."""
-    from claret.session.cli.reports import printable
-
+    options = GenerationOptions(**given)
     text = sys.stdin.read() if prompt == "-" else prompt
+    system = options.system
     asked = [{"role": "system", "content": system}, {"role": "user", "content": text}] if system else text
-    settings: dict[str, Any] = {
-        "max_new_tokens": max_new_tokens, "stop": stop or None, "repetition_penalty": repetition_penalty,
-        "temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p, "seed": seed,
-    }  # fmt: skip
     with claret.text.LanguageModel(
         model, adapter, device=device, precision=precision, weights=weights
     ) as language_model:
-        for piece in language_model.stream(asked, chat=chat, **settings):
-            safe = "".join(x if x in "\n\t" else printable(x) for x in piece) if sys.stdout.isatty() else piece
-            print(safe, end="", flush=True)
-        print(flush=True)
+        if as_json or options.asks_for_details:
+            print_reply(language_model.respond(asked, chat=options.chat, **options.settings))
+        else:
+            print_pieces(language_model.stream(asked, chat=options.chat, **options.settings))
         usage = language_model.usage
     speed = f" at {usage.tokens_per_second:.1f} tokens/s" if usage.new_tokens > 1 else ""
     print(
         f"{usage.prompt_tokens} tokens read in {usage.prompt_seconds:.1f} s, {usage.new_tokens} made{speed}",
         file=sys.stderr,
     )
+
+
+@with_options(GenerationOptions, without=["chat"])
+def chat(
+    model: LanguageModelPath,
+    as_json: AsJson = False,
+    adapter: Adapter = None,
+    device: DeviceName = None,
+    precision: Precision = "float32",
+    weights: Weights = None,
+    **given: Any,
+) -> None:
+    """Hold a conversation. Without a terminal, each line is a message, and only the answers are printed."""
+    from claret.session.cli.chatting import hold_chat
+
+    options = GenerationOptions(**given)
+    with claret.text.LanguageModel(
+        model, adapter, device=device, precision=precision, weights=weights
+    ) as language_model:
+        conversation = language_model.chat(options.system, **options.settings)
+        hold_chat(conversation, print_pieces, print_reply if as_json or options.asks_for_details else None)
+
+
+def print_pieces(pieces: Iterable[str]) -> None:
+    from claret.session.cli.reports import printable
+
+    for piece in pieces:
+        safe = "".join(x if x in "\n\t" else printable(x) for x in piece) if sys.stdout.isatty() else piece
+        print(safe, end="", flush=True)
+    print(flush=True)
+
+
+def print_reply(reply: "Reply") -> None:
+    import json
+
+    print(json.dumps(reply.to_dict()), flush=True)

@@ -11,7 +11,7 @@ import typer
 
 from claret.errors import InputError
 from claret.session.cli.drivers import offer_install
-from claret.session.tasks.options import DataOptions
+from claret.session.tasks.options import DataOptions, GenerationOptions
 
 _Command = Callable[..., None]
 
@@ -40,10 +40,15 @@ SampleShapes = Annotated[
 PinOptions = Annotated[list[str] | None, typer.Option(help="Pin a node or an op type to a device: Conv=cpu.")]
 Precision = Annotated[str, typer.Option(help="float32, tf32, bfloat16, float16, or for training mixed.")]
 Adapter = Annotated[Path | None, typer.Option(help="A LoRA adapter: PEFT's folder, or llama.cpp's .gguf file.")]
+Weights = Annotated[
+    str | None, typer.Option(help="Hold them as int4, int8, float16 or bfloat16. Default: as they came.")
+]
 Encoding = Annotated[str | None, typer.Option(help="Of a CSV file, such as cp1251. Default: Unicode, else cp1252.")]
 
 
-def with_options(options: type[DataOptions], without: Sequence[str] = ()) -> Callable[[_Command], _Command]:
+def with_options(
+    options: type[DataOptions | GenerationOptions], without: Sequence[str] = ()
+) -> Callable[[_Command], _Command]:
     """Give a command that ends in `**options` an option for each field of the class that has a help text."""
 
     def decorate(command: _Command) -> _Command:

@@ -19,10 +19,11 @@ from claret.session.cli.options import (
     Precision,
     SampleFile,
     SampleShapes,
+    Weights,
     pins,
     with_options,
 )
-from claret.session.tasks.options import DataOptions
+from claret.session.tasks.options import DataOptions, GenerationOptions
 
 _TABLE_ROWS = 15
 
@@ -30,6 +31,7 @@ TraceFile = Annotated[Path | None, typer.Option(help="Write a Chrome trace to th
 UseBinaries = Annotated[bool, typer.Option("--use-binaries", help="Trust and run the kernels in a .claret file.")]
 
 
+@with_options(GenerationOptions)
 @with_options(DataOptions)
 def run(
     model: ModelPath,
@@ -48,6 +50,10 @@ def run(
     ] = None,
     use_binaries: UseBinaries = False,
     adapter: Adapter = None,
+    weights: Weights = None,
+    resume: Annotated[
+        bool, typer.Option("--resume", help="Go on with a language model's run that was stopped.")
+    ] = False,
     **options: Any,
 ) -> None:
     """Run a model on data from a file."""
@@ -59,7 +65,8 @@ def run(
         check_writable(trace)
     dumps = dump and (dump if dump.suffix.lower() == ".json" else claret.Dump(dump))
     options |= {"device": device, "precision": precision, "pin": pins(pin), "use_binaries": use_binaries}
-    answers = answering.run(model, input, output, adapter=adapter, trace=trace, dump=dumps, **options)
+    options |= {"weights": weights}
+    answers = answering.run(model, input, output, adapter=adapter, resume=resume, trace=trace, dump=dumps, **options)
     print_answers(answers, is_written=bool(output))
     if output:
         print(f"wrote {output}")

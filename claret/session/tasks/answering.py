@@ -1,10 +1,11 @@
 """The job of answering, which the command and `claret.run` share."""
 
 import os
-from dataclasses import replace
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
+from claret.errors import InputError, warn
 from claret.runtime.model.files import FilePath, check_outputs
 from claret.runtime.model.model import ModelSource
 from claret.session.data.rows import Data
@@ -13,13 +14,20 @@ from claret.session.tasks.answers import Answers
 from claret.session.tasks.job_data import JobData, describe_skipped
 from claret.session.tasks.kinds.table import choose_task
 from claret.session.tasks.kinds.task import Task
-from claret.session.tasks.options import DataOptions, split_keywords
+from claret.session.tasks.options import DataOptions, GenerationOptions, split_keywords
+from claret.session.tasks.partial_answers import PartialAnswers
 from claret.session.tasks.pipelines.network import Network
 from claret.session.tasks.pipelines.opening import open_pipeline
 
 
 def run(
-    model: ModelSource, data: Data, output: FilePath | None = None, *, adapter: FilePath | None = None, **keywords: Any
+    model: ModelSource,
+    data: Data,
+    output: FilePath | None = None,
+    *,
+    adapter: FilePath | None = None,
+    resume: bool = False,
+    **keywords: Any,
 ) -> Answers:
     """Answer each input, as the command `claret run` does and with the same defaults.
 
@@ -28,7 +36,8 @@ def run(
         data: A file or a folder, as for the command. For a text model, a list of texts or of dicts serves too.
         output: A .jsonl, .csv, .tsv, .npz or .npy file to write. For answers that are files, a folder.
         adapter: PEFT's folder, or llama.cpp's .gguf file.
-        **keywords: The command's options, such as `text` and `batch_size`, `progress`, and those of `Session`.
+        resume: Go on from the answers that a language model's run has left beside `output`, when it was stopped.
+        **keywords: The command's options, such as `text` and `temperature`, `progress`, and those of `Session`.
 
     Raises:
         InputError: An option or the data is wrong.
@@ -38,20 +47,39 @@ def run(
         >>> len(answers), answers.outputs["output"].shape
         (12, (12, 3))
     """
+    generation = GenerationOptions(
+        **{x.name: keywords.pop(x.name) for x in fields(GenerationOptions) if x.name in keywords}
+    )
+    partial = PartialAnswers(Path(output) if output else None, resume)
     options = split_keywords(DataOptions, keywords, also=["trace"])
-    written = [output, options.session.get("trace")]
+    written = [output, partial.path, options.session.get("trace")]
     check_outputs(written, [x for x in (model, data, options.session.get("dump")) if isinstance(x, str | os.PathLike)])
     with open_pipeline(model, data, options, adapter, **options.session) as pipeline:
         check_outputs(written, pipeline.model.extras.origin.files)
-        task = choose_task(pipeline, JobData(data, pipeline.model, options, is_labelled=False))
+        job_data = JobData(data, pipeline.model, options, False, generation=generation, partial_answers=partial)
+        task = choose_task(pipeline, job_data)
+        _check_generation(generation, task)
         if output:
             answer_files.check_target(Path(output), task.GIVES_ARRAYS, task.GIVES_FILES)
-        answers = _with_inputs(task.answer(), task)
+        try:
+            answers = _with_inputs(task.answer(), task)
+        except (KeyboardInterrupt, SystemExit):
+            if partial.exists:
+                warn(f"the answers so far are in {partial.path}; to go on, run the same command with --resume")
+            raise
         if output and answer_files.is_folder(Path(output), task.GIVES_FILES):
             answer_files.write_folder(answers, Path(output))
         elif output:
             answer_files.write_file(answers, Path(output))
+    if task.GENERATES:
+        partial.remove()
     return answers
+
+
+def _check_generation(options: GenerationOptions, task: Task) -> None:
+    given = [x.name for x in fields(options) if getattr(options, x.name) != x.default]
+    if given and not task.GENERATES:
+        raise InputError(f"--{given[0].replace('_', '-')} is for language models, but the task is {task.NAME}")
 
 
 def _with_inputs(answers: Answers, task: Task) -> Answers:

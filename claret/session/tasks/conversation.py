@@ -1,6 +1,7 @@
 """Conversation: a chat with a language model, which remembers its turns."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections import abc
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from claret.errors import InputError, warn
@@ -43,11 +44,12 @@ class Conversation:
         assert self.reply
         return self.reply
 
-    def stream(self, message: str | Message | Messages) -> Iterator[str]:
+    def stream(self, message: str | Message | Messages) -> abc.Generator[str, None, None]:
         """`send`, piece by piece. If you close the stream early, the chat keeps the answer as far as it came."""
         given = [{"role": "user", "content": message}] if isinstance(message, str) else message
         new = check_messages([given] if isinstance(given, Mapping) else given)
         answer = self._model.begin_answer(self._fit_context([*self.messages, *new]), self._request)
+        self.reply = None
         try:
             yield from self._model.read_stream(answer)
         except Exception:

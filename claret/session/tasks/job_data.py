@@ -3,7 +3,7 @@
 import functools
 import os
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,8 @@ from claret.session.data.augmentation import Augmentation
 from claret.session.data.dataset import Dataset
 from claret.session.data.rows import Row, read_rows
 from claret.session.data.splits import find_splits
-from claret.session.tasks.options import SESSION_OPTIONS, TrainOptions, as_list
+from claret.session.tasks.options import SESSION_OPTIONS, GenerationOptions, TrainOptions, as_list
+from claret.session.tasks.partial_answers import PartialAnswers
 
 
 @dataclass
@@ -27,6 +28,7 @@ class JobData:
         is_labelled: Whether the job learns from the data or is measured on it, rather than answers it.
         is_evaluated: Whether it is measured, so that the model must stay as it is.
         confirm: Puts a question to the user, and gives None if there is nobody to ask.
+        partial_answers: Where a slow task keeps its answers so far.
     """
 
     source: Any
@@ -35,6 +37,8 @@ class JobData:
     is_labelled: bool = True
     confirm: Callable[[str], bool | None] = lambda _: None
     is_evaluated: bool = False
+    generation: GenerationOptions = field(default_factory=GenerationOptions)
+    partial_answers: PartialAnswers = field(default_factory=PartialAnswers)
 
     @property
     def session_options(self) -> dict[str, Any]:

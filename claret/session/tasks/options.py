@@ -33,6 +33,41 @@ def _option(kind: type, help: str, default: Any = None, least: int = 1, choices:
 
 
 @dataclass(kw_only=True)
+class GenerationOptions:
+    """How a language model answers, in the commands `generate`, `chat` and `run`."""
+
+    system: str | None = _option(str, "A system message to put first.")
+    chat: bool = _option(bool, "Use the model's chat template, if it has one.", True)
+    max_new_tokens: int | None = _option(int, "Default: the model's own limit, or 256.")
+    repetition_penalty: float | None = _option(
+        float, "Above 1, tokens that have come are less likely. Default: the model's, or 1."
+    )
+    temperature: float | None = _option(float, "Default: 0, the likeliest token each time.")
+    top_k: int | None = _option(int, "Draw among so many of the likeliest tokens; 0 is no limit.")
+    top_p: float | None = _option(float, "Draw among those that have this share.")
+    min_p: float | None = _option(float, "Draw among those at least this likely, relative to the best.")
+    seed: int | None = _option(int, "Makes the draws repeat.")
+    stop: _Names = _option(list, "A string that ends the answer.")
+    logprobs: int | None = _option(int, "Give each token's log-probability, and those of so many of the likeliest.")
+    tools: Any = _option(str, "A JSON list of the tools that the model may call, or a file with one.")
+    chat_template_kwargs: Any = _option(str, """The template's switches, such as '{"enable_thinking": false}'.""")
+
+    def __post_init__(self) -> None:
+        self.stop = self.stop or None
+        self.tools = _parse_json("tools", self.tools)
+        self.chat_template_kwargs = _parse_json("chat-template-kwargs", self.chat_template_kwargs)
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """Those of `LanguageModel.respond`, which checks them."""
+        return {name: value for name, value in vars(self).items() if name not in ("system", "chat")}
+
+    @property
+    def asks_for_details(self) -> bool:
+        return bool(self.tools) or self.logprobs is not None
+
+
+@dataclass(kw_only=True)
 class DataOptions:
     """How a job reads its data."""
 
@@ -66,6 +101,7 @@ class EvaluateOptions(DataOptions):
 
     labels: _File = _option(Path, "An .npy of labels, for --data in an .npy.")
     max_length: int | None = _option(int, "Where a row of text is cut, in tokens.")
+    beta: float | None = _option(float, "For preferences: how near DPO keeps the model to its start. Default: 0.1.")
     loss: "str | Loss | None" = _option(str, "Such as cross-entropy, bce-with-logits or mse. Default: by the labels.")
 
     def __post_init__(self) -> None:
@@ -190,6 +226,21 @@ def _check_value(name: str, value: Any, option: Mapping[str, Any]) -> Any:
     if isinstance(value, str) and option["choices"]:
         return check_choice(name, value, option["choices"])
     return [value] if isinstance(value, str) and option["kind"] is list else value
+
+
+def _parse_json(name: str, given: Any) -> Any:
+    """An option's JSON, or that of the file that it names."""
+    if not isinstance(given, str | os.PathLike):
+        return given
+    import json
+
+    from claret.runtime.model.formats.text_files import read_text
+
+    is_inline = isinstance(given, str) and given.lstrip().startswith(("[", "{"))
+    try:
+        return json.loads(str(given) if is_inline else read_text(given))
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"--{name} takes JSON, or a file of it: {error}") from None
 
 
 def _parse_numbers(name: str, given: Any) -> list[float] | None:

@@ -15,6 +15,7 @@ from tests.support import gguf_models, language
 from tests.support.language import write_folder
 from tests.support.models import serve
 
+CAUSAL = {"architectures": ["TableForCausalLM"], "eos_token_id": 1, "max_position_embeddings": 64}
 TURNS = ["my invoice is wrong", "help", "the screen is a very bad screen"]
 # Like the templates of models that think, it writes an answer in another way once it is no longer the last.
 REWRITING = language.TEMPLATE.replace(
@@ -148,6 +149,7 @@ def calling_folder(path):
     settings = json.loads((folder / "tokenizer.json").read_text())
     settings["model"]["vocab"] = ids
     (folder / "tokenizer.json").write_text(json.dumps(settings))
+    (folder / "config.json").write_text(json.dumps(CAUSAL))
     return folder
 
 

@@ -47,7 +47,8 @@ class Runtime:
         count = self.interface.count_reusable(self.cached, prompt)
         is_whole = count == len(self.cached)
         self.cached = []
-        return count if count and (is_whole or self.decoder._core.recurrent.truncate(count)) else 0
+        state = self.decoder._core.recurrent
+        return count if count and state and (is_whole or state.truncate(count)) else 0
 
 
 class Growing(Protocol):

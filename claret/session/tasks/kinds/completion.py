@@ -1,11 +1,9 @@
 """Completion: a language model learns and writes answers."""
 
 import contextlib
-import json
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 
@@ -13,11 +11,11 @@ from claret.errors import InputError, ModelError
 from claret.geometry import Array
 from claret.session.data.rows import Row, text_fields
 from claret.session.tasks.generation.decoder import Decoder
+from claret.session.tasks.kinds.replies import answer_chats
 from claret.session.tasks.kinds.task import Answers, Task, Training
 from claret.session.tasks.options import as_list
 from claret.session.tasks.pipelines.generator import Generator
 from claret.session.tasks.progress import track
-from claret.session.tasks.text.chat_template import text_of
 from claret.session.tasks.text.chats import Chat, chat_of
 from claret.session.tasks.text.examples import IGNORED, Texts, examples_of, pad_rows
 from claret.session.tasks.text.row_forms import as_plain_text, standardize
@@ -33,6 +31,7 @@ class Completion(Task):
     DEFAULTS: ClassVar = {"batch_size": 4}
     PREFERS_LORA = True
     GIVES_ARRAYS = False
+    GENERATES = True
 
     pipeline: Generator
 
@@ -59,23 +58,7 @@ class Completion(Task):
         return Training(generator.model, data, held_out, on_logits)
 
     def answer(self) -> Answers:
-        """Rows that give the template the same variables are answered together."""
-        chats = [self._read_prompt(row) for row in self.data.rows]
-        groups = defaultdict(list)
-        for at, chat in enumerate(chats):
-            groups[json.dumps([chat.tools, chat.switches], default=str)].append(at)
-        answers: dict[int, str] = {}
-        for places in groups.values():
-            first = chats[places[0]]
-            prompts: Any = [
-                text_of(x.messages[0]) if x.is_pair else x.messages[:-1] for x in (chats[at] for at in places)
-            ]
-            size = self.options.batch_size or 8
-            texts = self.pipeline.generate(
-                prompts, batch_size=size, tools=first.tools, chat_template_kwargs=first.switches
-            )
-            answers.update(zip(places, texts, strict=True))
-        return Answers({}, {"answer": [answers[at] for at in range(len(chats))]})
+        return answer_chats(self.pipeline, [self._read_prompt(row) for row in self.data.rows], self.data)
 
     def derive_figures(self, figures: Mapping[str, float]) -> dict[str, float]:
         with np.errstate(over="ignore"):

@@ -45,6 +45,7 @@ class Task(ABC):
         PREFERS_LORA: Whether a text model trains adapters where no option says what trains.
         GIVES_ARRAYS: Whether its answers have outputs for an .npz file.
         GIVES_FILES: Whether they have files for a folder.
+        GENERATES: Whether it takes the options of generation, and keeps its answers as they come.
     """
 
     NAME: ClassVar[str]
@@ -53,6 +54,7 @@ class Task(ABC):
     PREFERS_LORA: ClassVar[bool] = False
     GIVES_ARRAYS: ClassVar[bool] = True
     GIVES_FILES: ClassVar[bool] = False
+    GENERATES: ClassVar[bool] = False
 
     def __init__(self, pipeline: Pipeline, data: JobData) -> None:
         self.pipeline = pipeline
