@@ -23,7 +23,7 @@ from claret.session.data.csv_table import Table, read_table
 from claret.session.data.dataset import Dataset
 from claret.session.data.image_settings import choose_preparation, published_preparation
 from claret.session.data.model_settings import recorded_names
-from claret.session.data.splits import find_splits, is_split_name
+from claret.session.data.splits import find_splits, split_kind
 from claret.session.training.fit.batches import COLUMNS, IMAGE
 
 LABELS = "labels"
@@ -188,7 +188,7 @@ def read_images(path: Path, model: Model, reading: Reading, labelled: bool) -> D
 
 def _folder_labels(folders: list[tuple[str, ...]], skips_splits: bool) -> Array | None:
     """Each image's class, from the folders above it; None unless all have one."""
-    if skips_splits and all(names and is_split_name(names[0]) for names in folders):
+    if skips_splits and all(names and split_kind(names[0]) for names in folders):
         folders = [names[1:] for names in folders]
     return np.array([names[0] for names in folders]) if all(folders) else None
 

@@ -1,6 +1,7 @@
 """Tells the splits of a folder of images, such as train/ and val/, from its classes."""
 
-from pathlib import Path
+import re
+from pathlib import Path, PurePath
 
 from claret.errors import InputError, warn
 from claret.runtime.model.formats.text_files import name_key
@@ -11,14 +12,26 @@ _VALIDATION = "val", "valid", "validation", "dev", "eval"
 _TEST = "test", "testing"
 
 
-def is_split_name(name: str) -> bool:
-    return name_key(name) in (*_TRAINING, *_VALIDATION, *_TEST)
+def split_kind(name: str) -> str | None:
+    """The split that a name stands for: "train", "validation" or "test"."""
+    kinds = {"train": _TRAINING, "validation": _VALIDATION, "test": _TEST}
+    return next((kind for kind, names in kinds.items() if name_key(name) in names), None)
+
+
+def words_in(name: str) -> list[str]:
+    """The words and numbers of a file's name, such as trainLabels2 or train_images."""
+    return re.findall(r"\d+|[^\W\d_]+", name_key(re.sub("(?<=[a-z])(?=[A-Z])", " ", name)))
+
+
+def split_in(path: PurePath) -> str | None:
+    """The split that the first such word in a relative path stands for."""
+    return next(filter(None, map(split_kind, words_in(str(path)))), None)
 
 
 def find_splits(path: Path) -> tuple[Path, Path | None]:
     """The data to train on, and that to validate on. A file, or a folder of classes, is all for training."""
     folders = folders_with_images(path) if path.is_dir() else []
-    named = [folder for folder in folders if is_split_name(folder.name)]
+    named = [folder for folder in folders if split_kind(folder.name)]
     others = [folder for folder in folders if folder not in named]
     training = _find_split(named, _TRAINING)
     classes = _classes_in(training) if training else set()
