@@ -23,6 +23,7 @@ from claret.session.data.csv_table import Table, read_table
 from claret.session.data.dataset import Dataset
 from claret.session.data.image_settings import choose_preparation, published_preparation
 from claret.session.data.model_settings import recorded_names
+from claret.session.data.split_files import Split
 from claret.session.data.splits import find_splits, split_kind
 from claret.session.training.fit.batches import COLUMNS, IMAGE
 
@@ -45,13 +46,13 @@ class Reading:
     augmentation: Augmentation | None = None
 
 
-def read_dataset(path: Path, model: Model, reading: Reading, labelled: bool) -> Dataset:
+def read_dataset(path: Path | Split, model: Model, reading: Reading, labelled: bool) -> Dataset:
     """The samples in a file or folder. `labelled` demands labels; otherwise they are read if they are there."""
-    if path.is_dir() or image_files.has_image_suffix(path):
+    if isinstance(path, Path) and (path.is_dir() or image_files.has_image_suffix(path)):
         data = read_images(path, model, reading, labelled)
     elif reading.augmentation:
         raise InputError(f"--augment and --flip are for a folder of images, but the data is {path}")
-    elif format_suffix(path) in _TABLE_SUFFIXES:
+    elif isinstance(path, Split) or format_suffix(path) in _TABLE_SUFFIXES:
         data = read_columns(path, model, reading, labelled)
     else:
         data = _from_arrays(path, model, reading)
@@ -94,10 +95,15 @@ def _in_memory(inputs: dict[str, Array], labels: Array | None, **more: Any) -> D
     return Dataset(at, np.arange(count), labels, **more)
 
 
-def read_columns(path: Path, model: Model, reading: Reading, labelled: bool) -> Dataset:
+def read_columns(path: Path | Split, model: Model, reading: Reading, labelled: bool) -> Dataset:
     """The samples in a CSV or Parquet file."""
-    is_parquet = path.suffix.lower() in parquet.SUFFIXES
-    table = parquet.read_parquet_table([path]) if is_parquet else read_table(path, reading.encoding)
+    files = path.files if isinstance(path, Split) else [path]
+    if format_suffix(files[0]) in parquet.SUFFIXES:
+        table = parquet.read_parquet_table(files)
+    elif len(files) == 1:
+        table = read_table(files[0], reading.encoding)
+    else:
+        raise InputError(f"a table is one CSV file, but {path} has several; name one, or join them")
     targets = _label_columns(table, reading.label)
     if labelled and not targets:
         raise InputError(f"name the column of labels in {table.path} with --label; {suggest('', table.header)}")

@@ -8,12 +8,8 @@ from pathlib import Path
 from claret.errors import InputError, suggest, warn
 from claret.runtime.model.formats.text_files import format_suffix, name_key
 from claret.session.data.row_files import JSON_SUFFIXES, SUFFIXES
+from claret.session.data.splits import split_kind, words_in
 
-_WORDS = {
-    "train": {"train", "training"},
-    "validation": {"validation", "valid", "val", "dev"},
-    "test": {"test", "testing", "eval", "evaluation"},
-}
 _NO_DATA = {"config", "dataset_info", "dataset_infos", "dataset_dict", "state", "readme", "license", "requirements"}
 _SHARD = re.compile(r"-\d+-of-\d+.*|[-._ ]*\d*$")
 
@@ -40,15 +36,19 @@ class SplitFolder:
         if not any(map(_kind_of, self._files)):
             self._files = {"train": sorted(files, key=_natural_order)} if files else {}
 
-    def __bool__(self) -> bool:
-        return bool(self._files)
+    @property
+    def has_tables(self) -> bool:
+        return any(_format_of(path) not in (".json", ".txt") for files in self._files.values() for path in files)
+
+    def has(self, kind: str) -> bool:
+        return bool(self._names_of(kind))
 
     def choose(self, name: str | None, *kinds: str) -> Split:
         """The split of that name, or else that of the first of these kinds that the folder has."""
         if not self._files:
             raise InputError(f"{self._root} holds no .jsonl, .json, .csv, .tsv, .parquet or .txt file")
         if name:
-            found = [x for x in self._files if x == name_key(name)] or self._names_of(name_key(name))
+            found = [x for x in self._files if x == name_key(name)] or self._names_of(split_kind(name) or name)
         else:
             found = next(filter(None, map(self._names_of, kinds)), [])
         if not found:
@@ -60,7 +60,7 @@ class SplitFolder:
 
     def validation_for(self, training: Split) -> Split | None:
         found = [] if _kind_of(training.name) == "validation" else self._names_of("validation")
-        found = [x for x in found if _words_in(x)[1:] == _words_in(training.name)[1:]] or found
+        found = [x for x in found if words_in(x)[1:] == words_in(training.name)[1:]] or found
         if len(found) > 1:
             warn(f"{self._root} has the splits {', '.join(found)}; none is held out unless --validation-data names it")
         return self._split(found[0]) if len(found) == 1 else None
@@ -68,7 +68,7 @@ class SplitFolder:
     def _names_of(self, kind: str) -> list[str]:
         """A name that is only the kind's word counts before longer ones, such as train_small."""
         names = [name for name in self._files if _kind_of(name) == kind]
-        return [name for name in names if name in _WORDS[kind]] or names
+        return [name for name in names if split_kind(name)] or names
 
     def _split(self, name: str) -> Split:
         files = self._files[name]
@@ -107,11 +107,7 @@ def _format_of(path: Path) -> str:
 
 def _kind_of(name: str) -> str | None:
     """In a name with two such words, as train_eval, the last one counts."""
-    return next((kind for word in reversed(_words_in(name)) for kind in _WORDS if word in _WORDS[kind]), None)
-
-
-def _words_in(name: str) -> list[str]:
-    return re.split(r"[-._ 0-9]+", name)
+    return next(filter(None, map(split_kind, reversed(words_in(name)))), None)
 
 
 def _natural_order(path: Path) -> str:

@@ -67,6 +67,9 @@ def run(
             if partial.exists:
                 warn(f"the answers so far are in {partial.path}; to go on, run the same command with --resume")
             raise
+        if split := task.data.split:
+            check_outputs(written, split.files)
+            answers = replace(answers, notes=[*answers.notes, f"answered {split}"])
         if output and answer_files.is_folder(Path(output), task.GIVES_FILES):
             answer_files.write_folder(answers, Path(output))
         elif output:

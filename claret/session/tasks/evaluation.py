@@ -31,7 +31,7 @@ def evaluate(
 
     Args:
         model: A file or a folder, `hf://OWNER/REPO/PATH`, or a `Model`.
-        data: As for `train`. Of a folder with splits, the one that training holds out is taken.
+        data: As for `train`. Of a folder with splits, that for tests or for validation is taken.
         output: A JSON file to write the figures to.
         adapter: PEFT's folder, or llama.cpp's .gguf file.
         **keywords: The command's options, such as `label` and `loss`, `progress`, and those of `Session`.
@@ -49,19 +49,20 @@ def evaluate(
     check_outputs([output], [x for x in (model, data, options.labels) if isinstance(x, str | os.PathLike)])
     with open_pipeline(model, data, options, adapter, **options.session) as pipeline:
         check_outputs([output], pipeline.model.extras.origin.files)
-        report = evaluate_pipeline(pipeline, data, options)
+        report = evaluate_pipeline(pipeline, data, options, output)
     if output:
         with replacing(output) as file:
             file.write(f"{to_json(report, indent=1)}\n".encode(errors="backslashreplace"))
     return report
 
 
-def evaluate_pipeline(pipeline: Pipeline, data: Data, options: TrainOptions) -> Report:
+def evaluate_pipeline(pipeline: Pipeline, data: Data, options: TrainOptions, output: FilePath | None = None) -> Report:
     options = replace(options, replace_head=False, scale=False, seed=0, loss=options.make_loss())
     task = choose_task(pipeline, JobData(data, pipeline.model, options, is_evaluated=True))
     options = options.with_defaults({"batch_size": {**pipeline.defaults, **task.DEFAULTS}["batch_size"]})
     task.options = task.data.options = options
     training = task.prepare_evaluation(options.make_loss())
+    check_outputs([output], task.data.split.files if task.data.split else ())
     if training.fresh:
         raise InputError("the model has no head for these labels; train it first")
     samples = training.data if training.held_out is None else training.held_out
@@ -70,7 +71,8 @@ def evaluate_pipeline(pipeline: Pipeline, data: Data, options: TrainOptions) -> 
         check_fits(evaluator)
         watch = functools.partial(track, description="evaluating", is_shown=options.progress)
         figures, by_class = evaluator.evaluate(samples, training.metrics, options.batch_size or 1, watch)
-    report = Report(task=task.NAME, samples=len(samples))
+    split = {"split": task.data.split.name} if task.data.split else {}
+    report = Report(task=task.NAME, **split, samples=len(samples))
     report |= figures | task.derive_figures(figures) | task.score_answers()
     if classes := _name_classes(by_class, training.classes):
         report[BY_CLASS] = classes

@@ -1,6 +1,7 @@
 """The data of a job, which is read once, in the form that its task asks for."""
 
 import functools
+import itertools
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -12,10 +13,14 @@ from claret.runtime.model.model import Model
 from claret.session.data import loading
 from claret.session.data.augmentation import Augmentation
 from claret.session.data.dataset import Dataset
-from claret.session.data.rows import Row, read_rows
+from claret.session.data.image_files import folders_with_images, has_image_suffix
+from claret.session.data.row_files import read_items
+from claret.session.data.rows import Columns, Row, Rows, read_rows
+from claret.session.data.split_files import Split, SplitFolder
 from claret.session.data.splits import find_splits
 from claret.session.tasks.options import SESSION_OPTIONS, GenerationOptions, TrainOptions, as_list
 from claret.session.tasks.partial_answers import PartialAnswers
+from claret.session.tasks.progress import track
 
 
 @dataclass
@@ -29,6 +34,7 @@ class JobData:
         is_evaluated: Whether it is measured, so that the model must stay as it is.
         confirm: Puts a question to the user, and gives None if there is nobody to ask.
         partial_answers: Where a slow task keeps its answers so far.
+        split: Of a folder of data files, the split that has been read.
     """
 
     source: Any
@@ -39,6 +45,7 @@ class JobData:
     is_evaluated: bool = False
     generation: GenerationOptions = field(default_factory=GenerationOptions)
     partial_answers: PartialAnswers = field(default_factory=PartialAnswers)
+    split: Split | None = field(default=None, init=False)
 
     @property
     def session_options(self) -> dict[str, Any]:
@@ -46,12 +53,13 @@ class JobData:
         return {"device": self.options.device} | {x: y for x, y in self.options.session.items() if x in SESSION_OPTIONS}
 
     @functools.cached_property
-    def rows(self) -> list[Row]:
-        return self._read_rows(self.source)
+    def rows(self) -> Rows:
+        return self._read_rows(self._choose_split() if self.options.split or _is_folder(self.source) else self.source)
 
     @functools.cached_property
-    def held_out_rows(self) -> list[Row]:
-        return [] if self.options.validation_data is None else self._read_rows(self.options.validation_data)
+    def held_out_rows(self) -> Rows:
+        source = self._find_held_out()
+        return Rows() if source is None else self._read_rows(source)
 
     @functools.cached_property
     def samples(self) -> Dataset:
@@ -60,19 +68,65 @@ class JobData:
         reading = reading_for(options)
         if options.augment or options.flip:
             reading = replace(reading, augmentation=Augmentation(options.augment, options.flip, options.seed or 0))
-        return loading.read_dataset(_as_path(self.source), self.model, reading, self.is_labelled)
+        if options.column:
+            raise InputError("--column is for rows of text; name a table's labels with --label")
+        source = self._choose_split() if _holds_tables(self.source) else _as_path(self.source)
+        if options.split and not self.split:
+            raise InputError(f"--split is for a folder of tables or rows; name the split of {source} as the data")
+        return loading.read_dataset(source, self.model, reading, self.is_labelled)
 
     @functools.cached_property
     def held_out_samples(self) -> Dataset | None:
         """Those of the validation data, or of the folder's own split. They are prepared as `samples` are."""
-        if not (source := self.options.validation_data or find_splits(_as_path(self.source))[1]):
+        if _holds_tables(self.options.validation_data or self.source):
+            source = self._find_held_out()
+        else:
+            source = self.options.validation_data or find_splits(_as_path(self.source))[1]
+        if not source:
             return None
         model = self.model.with_metadata(self.samples.metadata)
-        return loading.read_dataset(_as_path(source), model, reading_for(self.options), labelled=True)
+        return loading.read_dataset(
+            source if isinstance(source, Split) else _as_path(source), model, reading_for(self.options), labelled=True
+        )
 
-    def _read_rows(self, source: Any) -> list[Row]:
-        is_read = isinstance(source, list) and source and isinstance(source[0], Row)
-        return source if is_read else read_rows(source, self.options.encoding)
+    def _read_rows(self, source: Any) -> Rows:
+        options = self.options
+        watch = functools.partial(track, total=None, description="reading rows", is_shown=options.progress)
+        return read_rows(source, options.encoding, columns_for(options), watch)
+
+    def _choose_split(self) -> Split:
+        """Training takes the training split. Other jobs take the test split, unless they need labels that it lacks."""
+        if not _is_folder(self.source):
+            raise InputError("--split is for a folder of data files")
+        folder = SplitFolder(Path(self.source))
+        kinds = ["train"] if self._trains else ["test", "validation", "train"]
+        if self.is_evaluated and not self.options.split and folder.has("test") and folder.has("validation"):
+            test, validation = (folder.choose(None, kind) for kind in kinds[:2])
+            if self._has_label(validation) and not self._has_label(test):
+                kinds.remove("test")
+        self.split = folder.choose(self.options.split, *kinds)
+        return self.split
+
+    def _find_held_out(self) -> Any:
+        if _is_folder(given := self.options.validation_data):
+            return SplitFolder(Path(given)).choose(None, "validation", "test", "train")
+        if given is None and self._trains and _is_folder(self.source):
+            return SplitFolder(Path(self.source)).validation_for(self.split or self._choose_split())
+        return given
+
+    def _has_label(self, split: Split) -> bool:
+        """Whether its first row has one."""
+        items = itertools.islice(read_items(split.files[0], self.options.encoding), 1)
+        rows = [Row(x.place, x.value, columns_for(self.options)) for x in items if isinstance(x.value, dict)]
+        return any(row.has(name) for row in rows for name in as_list(self.options.label) or ("label", "labels"))
+
+    @property
+    def _trains(self) -> bool:
+        return self.is_labelled and not self.is_evaluated
+
+
+def columns_for(options: TrainOptions) -> Columns:
+    return Columns.parse(as_list(options.column), as_list(options.ignore_column))
 
 
 def reading_for(options: TrainOptions) -> loading.Reading:
@@ -89,6 +143,17 @@ def reading_for(options: TrainOptions) -> loading.Reading:
 
 def describe_skipped(samples: Dataset) -> list[str]:
     return [f"skipped {samples.skipped} file(s) that are not images of a class"] if samples.skipped else []
+
+
+def _is_folder(source: Any) -> bool:
+    return isinstance(source, str | os.PathLike) and os.path.isdir(source)
+
+
+def _holds_tables(source: Any) -> bool:
+    """Whether it is a folder with tables and without images, which a table there would only label."""
+    if not _is_folder(source) or folders_with_images(root := Path(source)):
+        return False
+    return not any(map(has_image_suffix, root.iterdir())) and SplitFolder(root).has_tables
 
 
 def _as_path(source: Any) -> Path:

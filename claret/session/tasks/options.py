@@ -74,7 +74,9 @@ class DataOptions:
     task: str | None = _option(str, "Such as prediction, tagging or completion. Default: by the model and the data.")
     label: _Names = _option(str, "The column, or the array of an .npz, with the labels. Commas part several columns.")
     text: Sequence[str] = _option(list, "The column of text; give it twice for pairs.")
-    ignore_column: _Names = _option(list, "A column of a table that is no input, such as an ID.")
+    column: Any = _option(list, "The column that a field of the rows is in, as prompt=question or prompt=title+body.")
+    ignore_column: _Names = _option(list, "A column to leave out, such as an ID.")
+    split: str | None = _option(str, "Of a folder of data files. Default: train for training; else test or validation.")
     encoding: str | None = _option(str, "Of a CSV file, such as cp1251. Default: Unicode, else cp1252.")
     image_size: int | None = _option(int, "For a model that takes images of any size. Default: its own, or 224.")
     mean: Any = _option(str, "Taken off pixels of 0 to 1, as 0.5 or 0.4,0.5,0.6. Default: the model's, or ImageNet's.")
@@ -87,6 +89,8 @@ class DataOptions:
             if (value := getattr(self, option.name)) is not None and option.metadata:
                 setattr(self, option.name, _check_value(option.name, value, option.metadata))
         self.task = self.task and str(self.task).lower()
+        if isinstance(self.column, Mapping):
+            self.column = [f"{name}={'+'.join(as_list(sources))}" for name, sources in self.column.items()]
         self.mean = _parse_numbers("mean", self.mean)
         self.std = _parse_numbers("std", self.std)
 

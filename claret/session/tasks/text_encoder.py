@@ -1,5 +1,6 @@
 """TextEncoder: embeds, classifies or scores texts, and learns to."""
 
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ from claret.errors import InputError
 from claret.geometry import Array
 from claret.session.data.rows import Data, Row, read_rows
 from claret.session.tasks.job import Job
+from claret.session.tasks.job_data import JobData
 from claret.session.tasks.labels.problem_types import Classification, ProblemType
 from claret.session.tasks.pipelines.encoder import Encoder
 from claret.session.training.fit.history import History
@@ -90,7 +92,7 @@ class TextEncoder(Encoder):
             prompt_name: For an embedder: the prompt for both texts of a pair, or one for each.
             **options: As in `LanguageModel.fit`.
         """
-        rows = read_rows(data, options.get("encoding"))
+        rows = JobData(data, self._model, self._options_for_fit(options | {"validation_data": None})).rows
         if not label and loss is None:
             if column := next(filter(rows[0].has, _USUAL_LABELS), None):
                 raise InputError(
@@ -103,7 +105,8 @@ class TextEncoder(Encoder):
             "validation_data": validation, "max_length": max_length, "prompt_name": prompt_name,
         }  # fmt: skip
         with self._lock:
-            return Job(self, rows, self._options_for_fit(options | named), confirm=lambda _: True).run()
+            source = data if isinstance(data, str | os.PathLike) and os.path.isdir(data) else rows  # with its splits
+            return Job(self, source, self._options_for_fit(options | named), confirm=lambda _: True).run()
 
     def _problem_type(self) -> ProblemType:
         if not (problem := self.head().stated):

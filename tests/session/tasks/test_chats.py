@@ -148,6 +148,23 @@ PAIR = {"prompt": "one", "completion": "A"}
         ({"prompt": TWO_TURNS[:3], "completion": TWO_TURNS[3:]}, SECOND_ONLY),
         ({"messages": TWO_TURNS[:3], "completion": "B"}, SECOND_ONLY),
         (chat("u:one", TWO_TURNS[1] | {"weight": 0}, "u:two", TWO_TURNS[3] | {"weight": 1}), SECOND_ONLY),
+        *(
+            (chat("u:one", TWO_TURNS[1] | flag, "u:two", "a:B"), SECOND_ONLY)
+            for flag in ({"train": False}, {"loss": False}, {"loss_scale": "0"}, {"masked": True}, {"weight": 0.0})
+        ),
+        ({"instruction": "one", "output": "A", "history": [], "system": "rules"}, "<system>rules<end>\n" + ANSWERED),
+        (
+            {"instruction": "two", "output": "B", "history": [["one", "A"]]},
+            SECOND_ONLY.replace("A<end>\n", "(A<end>\n)"),
+        ),
+        (
+            {"conversations": [{"from": "Human", "value": "one", "weight": 0}, {"from": "gpt", "value": "A"}]},
+            ANSWERED,
+        ),
+        (
+            chat("u:one", {"from": "function_call", "value": '{"name": "weather", "arguments": {"x": 1}}'}),
+            '<user>one<end>\n<assistant>([weather {"x": 1}]<end>\n)',
+        ),
         (chat({"role": "user", "content": [{"type": "text", "text": "one"}], "tool_calls": None}, "a:A"), ANSWERED),
         (chat("u:one", call('{"x": "<a>"}')), '<user>one<end>\n<assistant>([weather {"x": "<a>"}]<end>\n)'),
     ],
@@ -161,6 +178,13 @@ def test_a_rows_fields_are_honoured(make, row, want):
     [
         (PLAIN, PAIR | {"weight": 2}, "`weight` other than 1"),
         (PLAIN, PAIR | {"label": False}, "false `label`"),
+        (PLAIN, {"messages": TWO_TURNS, "label": "FALSE"}, "false `label`"),
+        (PLAIN, PAIR | {"label": 0}, "false `label`.*--ignore-column label"),
+        (PLAIN, {"instruction": "one", "output": "A", "kto_tag": False}, "false `kto_tag`"),
+        (PLAIN, {"messages": TWO_TURNS, "images": ["a.png"]}, "reads only text"),
+        (PLAIN, chat(TWO_TURNS[0] | {"train": True}, "a:A"), "user message has `train`"),
+        (PLAIN, chat("u:one", TWO_TURNS[1] | {"train_detail": [{"train": False}]}), "a part of its text"),
+        (PLAIN, {"instruction": "one", "output": ""}, "has nothing in 'output'"),
         (PLAIN, PAIR | {"completion_mask": [0, 1]}, "completion_mask"),
         (PLAIN, chat("u:one", TWO_TURNS[1] | {"weight": 0.5}), "must be 0 or 1"),
         (PLAIN, chat({"role": "user", "content": [{"type": "image"}]}, "a:A"), "reads only text"),

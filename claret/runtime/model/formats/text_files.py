@@ -56,7 +56,7 @@ class TextFile:
         number = 1
         with self._open() as file, self._decode(file) as text:
             try:
-                line = text.readline(longest).removeprefix("\ufeff")
+                line = text.readline(longest).removeprefix("\ufeff") or text.readline(longest)
                 while line:
                     if "\0" in line:
                         raise InputError(

@@ -16,7 +16,8 @@ from claret.session.core.arrays import Interface, as_array, as_tensor, by_name
 from claret.session.training.fit.prefetch import prefetch
 
 CLASSES, COLUMNS, IMAGE = "claret.classes", "claret.columns", "claret.image"  # keys of a model's metadata
-_MOST_SORTED = 50  # batches
+_FEWEST_SORTED = 8  # batches; fewer would hardly differ from epoch to epoch
+_LENGTH_NOISE = 0.1
 
 
 def _is_flag(x: Array) -> bool:
@@ -206,10 +207,18 @@ class Source:
         return read(functools.partial(self._take, data), map(self._mine, batches[done:]))
 
     def _by_length(self, order: Array, lengths: Array, random: np.random.Generator | None) -> list[Array]:
-        """Only a few batches' samples are sorted together, so that each epoch has other batches."""
-        span = self._batch_size * min(_MOST_SORTED, max(1, len(order) // self._batch_size // 4))
-        batches = self._cut(order[np.lexsort((lengths[order], np.arange(len(order)) // span))])
-        return [batches[at] for at in random.permutation(len(batches))] if random else batches
+        """Batches of like length. Noise on the lengths gives each epoch other batches.
+
+        The last batch stays a random one, lest the longest samples always make a step of their own.
+        """
+        if not random:
+            return self._cut(np.argsort(lengths, kind="stable"))
+        starts = self._starts(len(order))
+        if len(starts) >= _FEWEST_SORTED:
+            full = order[: starts[-1]]
+            full[:] = full[np.argsort(lengths[full] * random.uniform(1, 1 + _LENGTH_NOISE, len(full)))]
+        batches = self._cut(order)
+        return [batches[at] for at in random.permutation(len(batches))]
 
     def _cut(self, order: Array) -> list[Array]:
         return np.split(order, self._starts(len(order)))
