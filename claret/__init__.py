@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from claret import source_code  # noqa: F401 - it notes the time of this import
 
 if TYPE_CHECKING:
-    from claret import callbacks, data, limits, losses, metrics, nn, onnx_backend, optim, text
+    from claret import callbacks, data, limits, losses, metrics, nn, onnx_backend, optim, speech, text
     from claret.errors import ClaretError, DeviceError, InputError, ModelError, NonFiniteError
     from claret.runtime.model.model import Model, load
     from claret.runtime.model.tensors import TensorSpec
@@ -47,12 +47,12 @@ __all__ = [
     "MemoryUse", "Model", "ModelError", "NodeEvent", "NonFiniteError", "OpenCLRuntime", "Placement", "Profile",
     "RankFailedError", "Report", "Runner", "Samples", "Session", "Span", "TensorSpec", "Timeline", "TrainOptions",
     "TrainSession", "Tuning", "calibrate", "callbacks", "compare", "data", "devices", "evaluate", "limits", "load",
-    "losses", "metrics", "nn", "onnx_backend", "optim", "optimize", "quantize", "register_op", "run", "text", "train",
-    "tune",
+    "losses", "metrics", "nn", "onnx_backend", "optim", "optimize", "quantize", "register_op", "run", "speech",
+    "text", "train", "tune",
 ]  # fmt: skip
 
 # Names load on first use, because importing onnx alone takes a good part of a second.
-_SUBMODULES = ("callbacks", "data", "limits", "losses", "metrics", "nn", "onnx_backend", "optim", "text")
+_SUBMODULES = ("callbacks", "data", "limits", "losses", "metrics", "nn", "onnx_backend", "optim", "speech", "text")
 _HOMES = {
     "errors": ("ClaretError", "DeviceError", "InputError", "ModelError", "NonFiniteError"),
     "runtime.model.model": ("Model", "load"),

@@ -66,11 +66,13 @@ _OLD_DEFAULT_LENGTH = 20  # which old releases of transformers wrote into config
 class GenerationConfig:
     """A folder's generation settings. Only `read` refuses any, so a model with such settings still trains."""
 
+    KEYS = GENERATION_KEYS
+
     def __init__(self, folder: Folder) -> None:
         self._folder = folder
         has_own_file = folder.has(_GENERATION)
         self._file = folder.root / (_GENERATION if has_own_file else _CONFIG)
-        self._entries = folder.json(_GENERATION) if has_own_file else _entries_of_model(folder.json(_CONFIG))
+        self._entries = folder.json(_GENERATION) if has_own_file else _entries_of_model(folder.json(_CONFIG), self.KEYS)
         genai = folder.json(_GENAI)
         self._genai_model: dict[str, Any] = genai.get("model") or {}
         self._search: dict[str, Any] = genai.get("search") or {}
@@ -92,7 +94,7 @@ class GenerationConfig:
 
     def read(self) -> dict[str, Any]:
         """The settings that the files give, under transformers' names."""
-        GENERATION_KEYS.check(self._entries, self._file)
+        self.KEYS.check(self._entries, self._file)
         self._warn_of_search()
         own = _check_values({name: self._entries.get(name) for name in _PUBLISHED}, self._file)
         if self._entries.get("force_bos_token_to_be_generated"):
@@ -136,15 +138,11 @@ class GenerationConfig:
         return [token for token in dict.fromkeys(ids) if token >= 0]
 
 
-def _entries_of_model(config: Mapping[str, Any]) -> dict[str, Any]:
+def _entries_of_model(config: Mapping[str, Any], keys: SettingsKeys) -> dict[str, Any]:
     """The generation settings in a config.json. Those of its decoder's section count second."""
     sections = (config.get(name) for name in ("decoder", "generator", "text_config"))
     inner = next((section for section in sections if section and isinstance(section, dict)), {})
-    entries = {
-        name: value
-        for name, value in (*inner.items(), *config.items())
-        if name in GENERATION_KEYS and value is not None
-    }
+    entries = {name: value for name, value in (*inner.items(), *config.items()) if name in keys and value is not None}
     if entries.get("max_length") == _OLD_DEFAULT_LENGTH:
         del entries["max_length"]
     return entries

@@ -53,12 +53,12 @@ class Decoder:
         self.pads_on_the_left = "GroupQueryAttention" not in op_types
         has_positions = not self.pads_on_the_left or "position_ids" in self._specs or ENCODER_MASK in self._specs
         # One scale for a whole batch would make a row's result depend on the others.
-        mixes_rows = not op_types.isdisjoint(("DynamicQuantizeLinear", "DynamicQuantizeMatMul"))
+        self.mixes_rows = not op_types.isdisjoint(("DynamicQuantizeLinear", "DynamicQuantizeMatMul"))
         has_mask = not self._specs.keys().isdisjoint(("attention_mask", ENCODER_MASK))
-        self.takes_batches = has_positions and has_mask and not mixes_rows
+        self.takes_batches = has_positions and has_mask and not self.mixes_rows
         # A merged export's branch for caches was traced with one token, and an encoder's states change with the prompt.
         is_plain = self._specs.keys().isdisjoint(("use_cache_branch", ENCODER_STATES))
-        self._continues_prompts = bool(self.caches) and is_plain and not mixes_rows
+        self._continues_prompts = bool(self.caches) and is_plain and not self.mixes_rows
         shape = next(spec.shape for spec in model.outputs if spec.name == "logits") or ()
         self.scores_only_last = len(shape) == 2 or (len(shape) == 3 and shape[1] == 1)
         rope = folder.setting("rope_scaling", "rope_parameters")

@@ -6,16 +6,19 @@ from claret.errors import ModelError
 from claret.runtime.model.model import Model
 from claret.runtime.model.transforms.editor import Editor
 from claret.runtime.model.transforms.lora.loading import without_adapters
-from claret.session.tasks.generation.decoder import ENCODER_IDS, ENCODER_MASK, ENCODER_STATES
+from claret.session.tasks.generation.decoder import ENCODER_FEATURES, ENCODER_IDS, ENCODER_MASK, ENCODER_STATES
 
-_INPUTS = {"input_ids": ENCODER_IDS, "attention_mask": ENCODER_MASK}
+_INPUTS = {"input_ids": ENCODER_IDS, "attention_mask": ENCODER_MASK, ENCODER_FEATURES: ENCODER_FEATURES}
+_KINDS_OF_INPUTS = {"input_ids", "attention_mask"}, {ENCODER_FEATURES}
 _ENCODER_OUTPUT = "claret.encoder_output"  # in the metadata
 
 
 def join(encoder: Model, decoder: Model) -> Model:
     """The encoder's names get the prefix that its layers have in PyTorch, so that adapters match."""
-    if sorted(spec.name for spec in encoder.inputs) != sorted(_INPUTS) or encoder.opsets[""] != decoder.opsets[""]:
-        raise ModelError("the encoder must take input_ids and attention_mask, and have its decoder's opset")
+    if {spec.name for spec in encoder.inputs} not in _KINDS_OF_INPUTS or encoder.opsets[""] != decoder.opsets[""]:
+        raise ModelError(
+            "the encoder must take input_ids and attention_mask, or input_features, and have its decoder's opset"
+        )
     scopes = (op.proto.name.partition("/decoder/") for op in decoder.structure.ops)
     outer = next((outer for outer, found, _ in scopes if found), "")
     prefix = f"{outer.strip('/').replace('/', '.')}.encoder.".lstrip(".")
@@ -61,7 +64,7 @@ def split(model: Model) -> tuple[Model | None, Model]:
     encoder.rename({ENCODER_STATES: output} | {new: old for old, new in _INPUTS.items()})
     encoder.set_metadata(_ENCODER_OUTPUT, None)
     decoder = Editor(model)
-    decoder.remove_inputs([ENCODER_IDS])
+    decoder.remove_inputs([ENCODER_IDS, ENCODER_FEATURES])
     decoder.add_input(states)
     decoder.set_metadata(_ENCODER_OUTPUT, None)
     return encoder.finish(), decoder.finish()

@@ -7,10 +7,11 @@ from claret.session.tasks.kinds.elementwise import Elementwise
 from claret.session.tasks.kinds.embedding import Embedding
 from claret.session.tasks.kinds.prediction import Prediction
 from claret.session.tasks.kinds.task import Task
+from claret.session.tasks.kinds.transcription import Transcription
 from claret.session.tasks.pipelines.pipeline import Pipeline
 
 # The first that is suitable does the job, so a task stands before any more general one.
-TASKS: list[type[Task]] = [Completion, Embedding, Elementwise, Prediction]
+TASKS: list[type[Task]] = [Transcription, Completion, Embedding, Elementwise, Prediction]
 
 
 def choose_task(pipeline: Pipeline, data: JobData) -> Task:

@@ -10,40 +10,16 @@ from claret.errors import InputError, ModelError
 from claret.geometry import Array
 from claret.runtime.model.files import FilePath
 from claret.runtime.model.formats.gguf.container import is_gguf
-from claret.runtime.model.formats.pretrained import Pretrained
-from claret.runtime.model.model import Model, load
-from claret.session.architectures import loading
 from claret.session.core.options import check_whole
-from claret.session.tasks.generation import joining
-from claret.session.tasks.generation.config import GenerationConfig
-from claret.session.tasks.generation.decoder import ENCODER_IDS, ENCODER_STATES, Decoder
+from claret.session.tasks.generation.decoder import ENCODER_IDS
 from claret.session.tasks.generation.detokenizer import Detokenizer
-from claret.session.tasks.generation.loop import Answer, Runtime, Stream, Usage, decode
+from claret.session.tasks.generation.loop import Answer, Stream, Usage, decode
 from claret.session.tasks.generation.reply import Reply
 from claret.session.tasks.generation.settings import GenerationSettings, combine_settings
-from claret.session.tasks.pipelines import checkpoint_folder
-from claret.session.tasks.pipelines.text_model import TextModel
+from claret.session.tasks.pipelines.decoding_model import DecodingModel, read_model, takes_audio
 from claret.session.tasks.text.chat_template import Messages
 from claret.session.tasks.text.chats import check_messages, check_tools
 from claret.session.tasks.text.folder import Folder
-
-GENERATING_CLASSES = "ForCausalLM", "LMHeadModel", "ForConditionalGeneration"  # the ends of transformers' names
-
-
-def _build_from_checkpoint(checkpoint: Pretrained) -> Model:
-    if not (name := loading.class_of(checkpoint)[1]).endswith(GENERATING_CLASSES):
-        raise ModelError(f"{checkpoint.path} is a {name}, which generates no text")
-    model = loading.build(checkpoint, with_caches=True)
-    return joining.mark_encoder(model) if any(spec.name == ENCODER_STATES for spec in model.outputs) else model
-
-
-def _read_graphs(folder: Folder) -> Model:
-    model = load(folder.file)
-    if all(spec.name != ENCODER_STATES for spec in model.inputs):
-        return model
-    if folder.encoder_file == folder.file or not folder.encoder_file.is_file():
-        raise ModelError(f"{folder.file} needs an encoder, but there is no encoder_model.onnx beside it")
-    return joining.join(load(folder.encoder_file), model)
 
 
 @dataclass(frozen=True)
@@ -57,19 +33,17 @@ class Request:
     switches: Mapping[str, Any]  # further variables of the chat template
 
 
-class Generator(TextModel):
+class Generator(DecodingModel):
     """A decoder or an encoder-decoder, with its caches and its generation settings."""
 
     def __init__(self, folder: FilePath, adapter: FilePath | None = None, **options: Any) -> None:
         place = Folder(folder)
-        model = _build_from_checkpoint(place.checkpoint) if place.checkpoint else _read_graphs(place)
+        model = read_model(place)
+        if takes_audio(model):
+            raise ModelError(f"{folder} transcribes audio; use `claret run MODEL --input FILE`, or claret.speech")
         self._has_encoder = any(spec.name == ENCODER_IDS for spec in model.inputs)
-        Decoder(model, place)
-        self._config = GenerationConfig(place)
         self._stream: Stream | None = None  # whose answer the caches hold
         super().__init__(place, model, adapter, options)
-        self.usage = Usage()
-        self.context_length: int = place.setting("context_length", "max_position_embeddings", "n_positions") or 2**31
 
     @overload
     def generate(self, prompt: str | Messages, **settings: Any) -> str: ...
@@ -136,28 +110,8 @@ class Generator(TextModel):
         return self._config.read()
 
     @functools.cached_property
-    def end_ids(self) -> list[int]:
-        """The tokens that end any text. The last is the one that training appends."""
-        own = self.tokenizer.id_of("eos_token")
-        return self._config.end_ids if own is None else [*self._config.end_ids, own]
-
-    @functools.cached_property
     def start_id(self) -> int | None:
         return self._config.start_id if self._has_encoder else None
-
-    def _write(self, folder: FilePath, model: Model) -> None:
-        changes = self._config.changes_for(self.all_end_ids)
-        if self.folder.checkpoint:
-            checkpoint_folder.write(model, folder, changes)
-            return
-        encoder, decoder = joining.split(model)
-        models = {self.folder.file: decoder} | ({self.folder.encoder_file: encoder} if encoder else {})
-        self.folder.write(folder, models, changes)
-
-    @property
-    def all_end_ids(self) -> list[int]:
-        """The tokens at which another runtime must stop, in a text or in a chat."""
-        return list(dict.fromkeys([*self.end_ids, *self.tokenizer.turn_end_ids]))
 
     @contextlib.contextmanager
     def _take_turn(self) -> Iterator[None]:
@@ -189,15 +143,6 @@ class Generator(TextModel):
             stream.is_open = False  # the garbage collector may come here, so this takes no lock
         if stream.error:
             raise stream.error
-
-    def _open_runtime(self) -> Runtime:
-        if not self._sessions:
-            encoder, decoder = joining.split(self.model)
-            interface = Decoder(decoder, self.folder)
-            models = [(decoder, interface.caches), (encoder, None)] if encoder else [(decoder, interface.caches)]
-            self._open(*models)
-            self._runtime = Runtime(interface, self._sessions[0], self._sessions[1] if encoder else None)
-        return self._runtime
 
     def read_request(self, chat: bool, arguments: Mapping[str, Any]) -> Request:
         """Check the arguments of a call."""

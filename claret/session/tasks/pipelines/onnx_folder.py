@@ -10,7 +10,7 @@ from claret.runtime.model.sources import encoder_beside
 from claret.runtime.model.transforms.weight_storage import with_storage
 from claret.session.architectures import loading
 from claret.session.tasks.generation import genai, joining
-from claret.session.tasks.pipelines.generator import GENERATING_CLASSES, Generator
+from claret.session.tasks.pipelines.decoding_model import GENERATING_CLASSES, DecodingModel, read_model
 from claret.session.tasks.text.folder import Folder
 
 _USUAL_CONTEXT = 2048  # for a model that states none
@@ -29,7 +29,7 @@ def write(source: FilePath, target: FilePath, storage: str | None = None) -> Non
         export = _with_file(folder, "model.onnx")
         export.write(target, {export.file: store(loading.build(folder.checkpoint))})
         return
-    generator = Generator(folder.file)
+    generator = DecodingModel(folder, read_model(folder), None, {})
     encoder, decoder = joining.split(generator.model)
     export = _with_file(folder, "decoder_model.onnx" if encoder else "model.onnx")
     export.check_target(target)

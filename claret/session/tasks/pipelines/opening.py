@@ -13,10 +13,13 @@ from claret.session.data import rows
 from claret.session.tasks.encoders.graph import STATES
 from claret.session.tasks.generation.decoder import is_decoder
 from claret.session.tasks.options import DataOptions
+from claret.session.tasks.pipelines.decoding_model import GENERATING_CLASSES
 from claret.session.tasks.pipelines.encoder import Encoder
-from claret.session.tasks.pipelines.generator import GENERATING_CLASSES, Generator
+from claret.session.tasks.pipelines.generator import Generator
 from claret.session.tasks.pipelines.network import Network
 from claret.session.tasks.pipelines.pipeline import Pipeline
+from claret.session.tasks.pipelines.text_model import TextModel
+from claret.session.tasks.pipelines.transcriber import Transcriber
 from claret.session.tasks.text.folder import Folder, tokenizer_folder
 
 
@@ -48,8 +51,10 @@ def is_text_job(source: ModelSource, data: Any) -> bool:
     return bool(tokenizer_folder(file)) and any(spec.name == "input_ids" for spec in load(file).inputs)
 
 
-def open_text_model(source: FilePath, adapter: FilePath | None = None, **options: Any) -> Generator | Encoder:
+def open_text_model(source: FilePath, adapter: FilePath | None = None, **options: Any) -> TextModel:
     folder = Folder(source)
+    if folder.setting("model_type") == "whisper":
+        return Transcriber(folder.file, adapter, **options)
     if folder.checkpoint:
         generates = class_of(folder.checkpoint)[1].endswith(GENERATING_CLASSES)
     else:

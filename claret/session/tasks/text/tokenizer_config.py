@@ -27,6 +27,7 @@ KEYS = SettingsKeys(
     no_effect={
         # The graph names its inputs, and each text of a batch gets the result that it would get alone.
         "model_input_names", "return_token_type_ids", "padding_side", "pad_token_type_id", "pad_to_multiple_of",
+        "return_attention_mask",
         # Left over from a call, or from loading.
         "max_length", "stride", "truncation_strategy", "padding", "truncation", "return_tensors", "name_or_path",
         "backend", "files_loaded", "is_local", "local_files_only", "from_slow", "use_fast", "verbose", "init_inputs",
@@ -51,6 +52,7 @@ KEYS = SettingsKeys(
     refused={"language": (), "task": (), "predict_timestamps": (False,)},
 )  # fmt: skip
 
+_WHISPER_PROMPT = "language", "task", "predict_timestamps"
 # transformers takes tokenizer.json as it is for these classes.
 _GENERIC = "", "PreTrained", "TokenizersBackend"
 _LOWER_CASE_BY_SETTING = "Albert", "DebertaV2", "RemBert", "XLNet"
@@ -81,7 +83,10 @@ def read_settings(folder: Folder) -> dict[str, Any]:
     if "added_tokens_decoder" not in settings:
         settings |= folder.json("special_tokens_map.json")
     settings.setdefault("model_max_length", settings.get("max_len"))
-    KEYS.check({key: x for key, x in settings.items() if not key.endswith("_token")}, folder.root / FILE)
+    # Whisper's prompt comes from its generation settings, as it does when transformers transcribes.
+    unused = _WHISPER_PROMPT if folder.setting("model_type") == "whisper" else ()
+    checked = {key: x for key, x in settings.items() if not key.endswith("_token") and key not in unused}
+    KEYS.check(checked, folder.root / FILE)
     for key in "truncation_side", "padding_side":
         if settings.get(key) not in (None, "left", "right"):
             raise ModelError(f'{folder.root / FILE} sets {key} to {settings[key]!r:.80}; it must be "left" or "right"')

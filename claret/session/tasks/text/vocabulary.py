@@ -15,6 +15,7 @@ _END_OF_TEXT = "<|endoftext|>"
 _WORD_PIECES = {"bert": _BERT_TOKENS, "distilbert": _BERT_TOKENS, "mpnet": _ROBERTA_TOKENS | {"unk": "[UNK]"}}
 _BYTE_PAIRS = {
     "gpt2": dict.fromkeys(("unk", "bos", "eos"), _END_OF_TEXT),
+    "whisper": dict.fromkeys(("unk", "bos", "eos"), _END_OF_TEXT),
     "qwen2": dict.fromkeys(("unk", "eos", "pad"), _END_OF_TEXT),
     "roberta": _ROBERTA_TOKENS | {"unk": "<unk>"},
 }

@@ -1,0 +1,99 @@
+"""Transcription: a speech model learns and writes what recordings say."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any, ClassVar
+
+from claret.errors import InputError, warn
+from claret.session.data.audio_files import measure_seconds
+from claret.session.data.audio_folders import Clip
+from claret.session.tasks.answers import Answers
+from claret.session.tasks.kinds.speech_samples import SampleMaker
+from claret.session.tasks.kinds.task import Task, Training
+from claret.session.tasks.pipelines.transcriber import BATCH_SIZE, Transcriber, Transcript
+from claret.session.tasks.speech.clips import naming_row, read_clips
+from claret.session.tasks.speech.error_rates import error_rates
+from claret.session.training.losses.standard import CrossEntropy, Loss
+
+
+class Transcription(Task):
+    NAME = "speech"
+    NEEDS = "a Whisper model"
+    DEFAULTS: ClassVar = {"batch_size": BATCH_SIZE}
+    PREFERS_LORA = True
+    GIVES_ARRAYS = False
+    GENERATES = True
+
+    pipeline: Transcriber
+
+    def is_suitable(self) -> bool:
+        return isinstance(self.pipeline, Transcriber)
+
+    def prepare(self, loss: Loss | None) -> Training:
+        on_logits = _on_logits(loss)
+        maker = SampleMaker(self.pipeline, self.options)
+        clips = read_clips(self.data)
+        maker.check([*clips.main, *clips.held_out])
+        data = maker.make(clips.main)
+        held_out = maker.make(clips.held_out) if clips.held_out else None
+        notes = list(clips.notes)
+        if maker.detected:
+            heard = ", ".join(f"{code} in {count:,}" for code, count in maker.detected.most_common())
+            notes.append(f"the model hears {heard} clip(s); if that is wrong, give --language")
+        return Training(self.pipeline.model, data, held_out, on_logits, notes=notes)
+
+    def prepare_evaluation(self, loss: Loss | None) -> Training:
+        on_logits = _on_logits(loss)
+        maker = SampleMaker(self.pipeline, self.options)
+        clips = read_clips(self.data)
+        self._scored = clips.held_out or clips.main
+        short = maker.check(self._scored, allows_long=True)
+        if count := len(self._scored) - len(short):
+            warn(f"{count:,} clip(s) are too long for a loss, and count only in the error rates")
+        return Training(self.pipeline.model, maker.make(short), None, on_logits)
+
+    def score_answers(self) -> dict[str, float]:
+        maker = SampleMaker(self.pipeline, self.options)
+        clips = self._scored
+        pairs = ((maker.transcription_of(clips[at]), x.text) for at, x in self._transcribe(clips, {}))
+        return {"samples": len(clips), **error_rates(pairs)}
+
+    def answer(self) -> Answers:
+        clips = read_clips(self.data)
+        every = [*clips.main, *clips.held_out]
+        rows = [clip.fields for clip in every]
+        names = ["answer"] if all(clip.row.has("language") for clip in every) else ["answer", "language"]
+        results = self.data.partial_answers.restore(rows, names)
+        places = [at for at in range(len(every)) if at not in results]
+        for done, transcript in self._transcribe([every[at] for at in places], self._settings):
+            at = places[done]
+            results[at] = dict(zip(names, (transcript.text, transcript.language), strict=False))
+            self.data.partial_answers.add([(rows[at], results[at])])
+        columns = {name: [results[at][name] for at in range(len(every))] for name in names}
+        files = [str(clip.audio) for clip in every]
+        return Answers({}, columns, columns["answer"], rows, files, notes=clips.notes)
+
+    @property
+    def _settings(self) -> dict[str, Any]:
+        generation = self.data.generation
+        if generation.system or not generation.chat:
+            raise InputError("--system and --no-chat are for language models, but the task is speech")
+        return {name: value for name, value in generation.settings.items() if value not in (None, [], {})}
+
+    def _transcribe(self, clips: Sequence[Clip], settings: dict[str, Any]) -> Iterator[tuple[int, Transcript]]:
+        """All clips are read once first, so that a bad one wastes no work."""
+        maker = SampleMaker(self.pipeline, self.options)
+        languages = list(map(maker.language_of, clips))
+        seconds = 0.0
+        for clip in clips:
+            with naming_row(clip):
+                seconds += measure_seconds(clip.audio)
+        recordings = zip((clip.audio for clip in clips), languages, strict=True)
+        size = self.options.batch_size or BATCH_SIZE
+        return self.pipeline.transcribe_each(recordings, size, seconds if self.options.progress else None, settings)
+
+
+def _on_logits(loss: Loss | None) -> Loss:
+    if loss and type(loss) is not CrossEntropy:
+        raise InputError("this model trains with --loss cross-entropy")
+    return replace(loss if isinstance(loss, CrossEntropy) else CrossEntropy(), axis=-1, output="logits")

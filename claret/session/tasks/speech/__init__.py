@@ -1,0 +1,1 @@
+"""What is particular to Whisper: its prompts, its decoding by windows, and error rates."""
