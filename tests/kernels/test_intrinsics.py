@@ -168,7 +168,7 @@ with claret.Session(dense(), "opencl", precision="float16") as session, session.
 print(*(span.name for span in timeline.spans))
 print_devices()
 """
-LOAD, MULTIPLY = "const int g = lane / 4, t = lane % 4;", "sums[i][j][e] += row[step] * col[step];"
+LOAD, MULTIPLY = "const int g = lane / 4, t = lane % 4;", "*sum += row[k] * col[k];"
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@
 
 #define A_SIDE (DOWN * ITEM_ROWS)
 #define B_SIDE (ACROSS * ITEM_COLS)
+#define RUN(X) 1
 #include "gpu/operands.cl"
 
 #define PITCH(X) (X##_SIDE + 4)  // keeps a transposing write off a single memory bank
@@ -59,8 +60,8 @@ KERNEL {
     // A round fetches the steps from k0 on, multiplies those before, and then stages what it has fetched.
     NO_UNROLL for (idx k0 = k_first, turn = 0; k0 < k_end + TILE_K; k0 += TILE_K, turn ^= BOTH_TILES) {
         __local float *filling = (__local float *)memory + turn, *filled = (__local float *)memory + (turn ^ BOTH_TILES);
-        FETCH(A)
-        FETCH(B)
+        FETCH(A, 0)
+        FETCH(B, 0)
         if (k0 > k_first) UNROLL_ON_A_GPU for (int k = 0; k < TILE_K; k++) EACH(r, ITEM_ROWS / 4) {
             const float4 factors = FOUR_AT(A, filled, k, r * 4 * DOWN + down);
             EACH(c, COL_VECTORS) {

@@ -148,7 +148,9 @@ def _define_loads(kernel: KernelBuilder, operand: _Operand, unit: MatrixUnit | N
     """Where lengths decide the alignment, the kernel asks at run time, so that a new length compiles nothing."""
     view = operand.view
     in_vectors = operand.lies_in_vectors(piece)
-    four, more = (kernel.load_as_float(view, Address(at, "1", "ALIGNED_VECTOR")) for at in ("at", "at + 4"))
+    # Told of the alignment, the compiler shares a block's scale among the piece, and drops the loads' general case.
+    start = f"((at) & {-piece})" if view.storage.blocks else "at"
+    four, more = (kernel.load_as_float(view, Address(at, "1", "ALIGNED_VECTOR")) for at in (start, f"{start} + 4"))
     if operand.is_of(unit):
         vector = f"(*(__global const uint4 *)({kernel.pointer(view.storage)} + (at)))"
         held = "uint4"

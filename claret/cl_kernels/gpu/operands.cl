@@ -1,7 +1,6 @@
 // Brings the tiles of a GEMM's operands from global memory into registers. X is A or B.
 //
-// A tile has X_SIDE rows (for B: columns) and TILE_K steps of K. It moves in pieces of PIECE neighbours along
-// whichever of those axes is contiguous. X_BATCH, X_ROW and X_K give offsets. With X_VECTORS, a piece is one load.
+// A tile has TILE_K steps of K. X_BATCH, X_ROW and X_K give offsets. With X_VECTORS, a piece is one load.
 // An element is a convolution's padding, and so zero, where X_ROW_MASK and X_K_MASK have a bit in common.
 //
 // Takes:
@@ -12,18 +11,10 @@
 //   A_HELD, A_FROM_FLOATS, B_HELD, B_FROM_FLOATS: a piece's type, and a piece from an array (x)
 //   ROOT_TYPE, SPLIT_BATCH, SPLIT_ROW, EPILOGUE: the work on each `root`
 
-#define EACH(name, count) UNROLL for (int name = 0; name < (count); name++)
+#include "gpu/pieces.cl"
 
-#define PIECES(X) (X##_SIDE * TILE_K / PIECE)
-#define SHARE(X) ((PIECES(X) + GROUP_SIZE - 1) / GROUP_SIZE)
-#define EACH_PIECE(X) EACH(n, SHARE(X)) if (PIECES(X) % GROUP_SIZE == 0 || worker + n * GROUP_SIZE < PIECES(X))
-
-// Where this work-item's piece n starts. In this form, the compiler sees what its pieces have in common.
-#define PER_LINE(X) ((X##_ALONG_K ? TILE_K : X##_SIDE) / PIECE)
-#define IN_LINE(X) (int)((worker + n * GROUP_SIZE % PER_LINE(X)) % PER_LINE(X) * PIECE)
-#define LINE(X) (int)((worker + n * GROUP_SIZE % PER_LINE(X)) / PER_LINE(X) + n * GROUP_SIZE / PER_LINE(X))
-#define STEP_OF(X) (X##_ALONG_K ? IN_LINE(X) : LINE(X))
-#define ROW_OF(X) (X##_ALONG_K ? LINE(X) : IN_LINE(X))
+#define A_DEPTH TILE_K
+#define B_DEPTH TILE_K
 
 // Rows past the last one read row 0. Their results are never stored, so the main loop need not test for them.
 #define PREPARE(X) \
@@ -35,24 +26,24 @@
         X##_masks[n][i] = X##_ROW_MASK(at); \
     }
 
-#define LOAD_IF_THERE(X, i, into, LOAD) { \
-        const idx k = k0 + STEP_OF(X) + (X##_ALONG_K ? i : 0), listed = X##_K_IN_TABLE ? LEAST(k, k_count - 1) : k; \
+#define LOAD_IF_THERE(X, i, into, LOAD, IS_WHOLE) { \
+        const idx k = k0 + STEP_OF(X) + (X##_ALONG_K ? i : 0); \
+        const idx listed = X##_K_IN_TABLE && !IS_WHOLE ? LEAST(k, k_count - 1) : k; \
         const idx at = X##_offsets[n][i] + X##_K(listed), is_padding = X##_masks[n][i] & X##_K_MASK(listed); \
         into = 0; \
-        if (k < k_end && !is_padding) into = LOAD(at); \
+        if ((IS_WHOLE || k < k_end) && !is_padding) into = LOAD(at); \
     }
-#define FETCH(X) \
+// The tile from the step k0 on. With IS_WHOLE, it ends before k_end.
+#define FETCH(X, IS_WHOLE) \
     EACH_PIECE(X) { \
         if (X##_VECTORS) { \
-            LOAD_IF_THERE(X, 0, X##_held[n], X##_VECTOR) \
+            LOAD_IF_THERE(X, 0, X##_held[n], X##_VECTOR, IS_WHOLE) \
         } else { \
             float each[PIECE]; \
-            EACH(i, PIECE) LOAD_IF_THERE(X, i, each[i], X##_ONE) \
+            EACH(i, PIECE) LOAD_IF_THERE(X, i, each[i], X##_ONE, IS_WHOLE) \
             X##_held[n] = X##_FROM_FLOATS(each); \
         } \
     }
-#define FOUR_OF(T, x) (T##4)((x)[0], (x)[1], (x)[2], (x)[3])
-#define EIGHT_OF(T, x) (T##8)(FOUR_OF(T, x), FOUR_OF(T, (x) + 4))
 
 #define PLACE_TILE \
     const uint worker = (uint)get_local_id(0) % GROUP_SIZE; \

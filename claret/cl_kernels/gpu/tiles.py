@@ -35,7 +35,7 @@ class GpuTile(NamedTuple):
         if not unit:
             return 8 * self.k * (self.rows + self.cols + 8)
         size = unit.element_bytes
-        return 2 * sum(max(side * (self.k * size + 16), self.k * (side + 8) * size) for side in (self.rows, self.cols))
+        return 2 * sum(max(side * (self.k * size + 16), self.k * (side + 16) * size) for side in (self.rows, self.cols))
 
 
 # These follow from each design's registers and local memory. None has been timed on a GPU; `claret tune` does that.
@@ -43,14 +43,16 @@ _SMALL = [GpuTile(16, 16, 4, 4, 16), GpuTile(32, 8, 4, 4, 16), GpuTile(8, 8, 4, 
 _MEDIUM = [GpuTile(16, 16, 8, 4, 16), *_SMALL]
 _LARGE = [GpuTile(16, 16, 8, 8, 16), GpuTile(16, 8, 8, 8, 8), *_SMALL]
 _BY_VENDOR = {"nvidia": _LARGE, "advanced micro": _LARGE, "amd": _LARGE, "mali": _SMALL, "adreno": _SMALL}
-_BY_LANES = {
-    8: [GpuTile(4, 8, 16, 16, 32), GpuTile(4, 4, 16, 16, 32)],
-    16: [GpuTile(4, 4, 16, 32, 32), GpuTile(4, 2, 16, 32, 32)],
-    32: [GpuTile(2, 4, 32, 32, 32), GpuTile(2, 2, 32, 32, 32)],
-    64: [GpuTile(2, 2, 64, 64, 32), GpuTile(2, 2, 64, 32, 32), GpuTile(2, 2, 32, 32, 32)],
+# On matrix units, by maker and lanes. The smallest comes last.
+_ON_UNITS = {
+    ("NVIDIA", 32): [(2, 4, 64, 32), (2, 2, 64, 32), (2, 2, 32, 32)],
+    ("AMD", 32): [(4, 2, 64, 64), (2, 4, 64, 32), (2, 4, 32, 32), (2, 2, 32, 32)],
+    ("AMD", 64): [(2, 2, 64, 64), (2, 2, 64, 32), (2, 2, 32, 32)],
+    ("INTEL", 8): [(8, 4, 32, 32), (4, 4, 32, 32), (4, 4, 32, 16), (4, 4, 16, 16)],
+    ("INTEL", 16): [(4, 2, 32, 64), (4, 2, 32, 32), (4, 2, 16, 32)],
 }
-# A warp has the registers for the first only if no operand needs converting. The second spills on RDNA.
-_NVIDIA = [GpuTile(2, 2, 64, 64, 32), GpuTile(2, 4, 64, 32, 32), GpuTile(2, 2, 64, 32, 32), GpuTile(2, 2, 32, 32, 32)]
+_LEAN = (2, 2, 64, 64)  # a warp of 32 lanes has the registers for it only if no operand needs converting
+_BYTES_OF_K = 64  # in a round on matrix units
 
 # The cost model counts cycles of a unit with 128 lanes.
 _LANES = 128
@@ -72,9 +74,10 @@ def choices(backend: Backend, unit: MatrixUnit | None = None, lean: bool = False
     if not unit:
         tiles = next((x for name, x in _BY_VENDOR.items() if name in backend.target.vendor.lower()), _MEDIUM)
     else:
-        tiles = _NVIDIA[not lean :] if unit.vendor == "NVIDIA" else _BY_LANES[unit.lanes]
-        halves = 1 if unit.vendor != "NVIDIA" and unit.lanes == 32 and not lean else 2  # or RDNA's registers spill
-        tiles = [tile._replace(k=tile.k * halves // unit.element_bytes) for tile in tiles]
+        shapes = _ON_UNITS[unit.vendor, unit.lanes]
+        if lean and unit.lanes == 32:
+            shapes = [_LEAN, *shapes]
+        tiles = [GpuTile(*shape, _BYTES_OF_K // unit.element_bytes) for shape in shapes]
     return list(dict.fromkeys(_fit(tile, backend, unit) for tile in tiles))
 
 
@@ -105,7 +108,7 @@ def _cycles(
     results = batches * rows * cols
     cycles = {}
     most = 1 if integer else max(1, target.most_floats // results)
-    units = target.compute_units / (16 if "intel" in target.vendor.lower() else 1)
+    units = _cores(target)
     for tile in tiles:
         count = batches * ceil_div(rows, tile.rows) * ceil_div(cols, tile.cols)
         with_loads = tile.rows * tile.cols + _SIDE_AT_HALF_SPEED * (tile.rows + tile.cols) / 2 * (4 if on_units else 1)
@@ -118,6 +121,13 @@ def _cycles(
             rounds = ceil_div(k, split_k * tile.k) + _EPILOGUE_ROUNDS
             cycles[tile, split_k] = _LAUNCH_CYCLES + rounds * max(busy, waiting) + finishing
     return cycles
+
+
+def _cores(target: Target) -> float:
+    """Intel reports its vector engines. A core has 16 of them, or 8 where they are twice as wide."""
+    if "intel" not in target.vendor.lower():
+        return target.compute_units
+    return target.compute_units / (8 if target.subgroup_size == 16 else 16)
 
 
 def _fit(tile: GpuTile, backend: Backend, unit: MatrixUnit | None) -> GpuTile:
