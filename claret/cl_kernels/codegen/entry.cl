@@ -18,6 +18,6 @@
 #define ITEM item
 #else
 #define KERNEL SIGNATURE
-#define GROUP (idx)get_group_id(0)
+#define GROUP ((idx)get_group_id(0) + (idx)get_global_offset(0) / GROUP_SIZE)  // a long launch comes in parts
 #define ITEM get_global_id(0)
 #endif

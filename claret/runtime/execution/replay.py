@@ -190,7 +190,7 @@ class DeviceReplay(HostReplay):
         runtime.timeline = timeline
         runtime.next_inputs = next_inputs
         try:
-            runtime.begin(slow)
+            runtime.begin(slow, flops)
             binding.bring_up_to_date(after_failure=not last)
             if self.plan.commit:
                 self._prepare_commit(may_hurry=not (slow or timeline))

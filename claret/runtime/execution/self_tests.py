@@ -1,5 +1,6 @@
-"""Makes a device's back end, whose intrinsics each pass a self-test in a helper process before they are used."""
+"""Makes a device's back end, whose intrinsics each pass a self-test before they are used, if possible in a helper."""
 
+import contextvars
 import functools
 import json
 import os
@@ -9,9 +10,9 @@ from claret.cl_kernels import backends
 from claret.cl_kernels.backend import Backend, Intrinsic
 from claret.cl_kernels.codegen import source
 from claret.cl_kernels.target import Target
-from claret.errors import InputError, suggest
+from claret.errors import ClaretError, InputError, suggest
 from claret.runtime.execution.self_test_graphs import run_self_test
-from claret.runtime.opencl import cache, tuning
+from claret.runtime.opencl import cache, driver, tuning
 from claret.runtime.opencl.devices import Device, devices
 from claret.runtime.opencl.helpers import CrashError, JobError, helpers_for
 from claret.runtime.opencl.runtime import Runtime
@@ -19,6 +20,7 @@ from claret.runtime.opencl.targets import target_of
 
 _TIMEOUT = 120  # seconds
 _LONGEST_MESSAGE = 200  # characters
+_UNFINISHED = b"its self-test crashed or hung an earlier process"
 
 _failures: dict[tuple[str, Backend, Intrinsic], str] = {}
 
@@ -45,14 +47,14 @@ def _self_test(device: Device, backend: Backend, intrinsic: Intrinsic) -> str:
     key = cache.key_of(type(backend), backend.target, backend.build_options, intrinsic, source.digest())
     if (known := cache.read(entry := f"self_tests/{device.identity}/{key}")) is not None:
         return known.decode()
-    failure = _test_in_helper(device, backend, intrinsic, enabled=True)
+    failure = _attempt(device, backend, intrinsic, entry, enabled=True)
     # Where the portable kernels fail too, as on a GPU that is full just now, the intrinsic may not be to blame.
-    if not failure or not _test_in_helper(device, backend, intrinsic, enabled=False):
+    if not failure or not _attempt(device, backend, intrinsic, entry, enabled=False):
         cache.write(entry, failure.encode())
     return failure
 
 
-def _test_in_helper(device: Device, backend: Backend, intrinsic: Intrinsic, enabled: bool) -> str:
+def _attempt(device: Device, backend: Backend, intrinsic: Intrinsic, entry: str, enabled: bool) -> str:
     call = (
         device.index,
         type(backend).name,
@@ -68,8 +70,26 @@ def _test_in_helper(device: Device, backend: Backend, intrinsic: Intrinsic, enab
     except CrashError as error:
         return f"it crashed the driver ({' '.join(str(error).splitlines()[-1:])[:_LONGEST_MESSAGE] or 'no message'})"
     except JobError as error:
-        lines = str(error).splitlines() or ["it failed"]
-        return next((line for line in lines if "error" in line), lines[0]).strip()[-_LONGEST_MESSAGE:]
+        return _gist(error)
+    except driver.BusyError:
+        return _test_here(call, entry)
+
+
+def _test_here(call: tuple[int, str, str, str, str, bool], entry: str) -> str:
+    """For a device that takes one process at a time. If the test ends this one, the next finds the mark."""
+    cache.write(entry, _UNFINISHED)
+    try:
+        contextvars.Context().run(_test, *call)  # apart from the plan that is being made
+    except ClaretError as error:
+        return _gist(error)
+    finally:
+        cache.remove(entry)
+    return ""
+
+
+def _gist(error: Exception) -> str:
+    lines = str(error).splitlines() or ["it failed"]
+    return next((line for line in lines if "error" in line), lines[0]).strip()[-_LONGEST_MESSAGE:]
 
 
 def _test(index: int, kind: str, target: str, options: str, name: str, enabled: bool) -> bytes:

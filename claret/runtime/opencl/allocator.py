@@ -82,7 +82,7 @@ class Allocator:
             buffer = self._pool[size].pop()
             self._pooled_bytes -= size
         else:
-            buffer = Buffer(self._create(size), size)
+            buffer = Buffer(self._create(size, backed=self._device.discrete), size)
         buffer.stamp = None
         self.adopt(buffer)
         return buffer
@@ -163,7 +163,7 @@ class Allocator:
 
         After the block, every queue sees what was written.
         """
-        driver.check_not_forked()
+        driver.check_usable(self._queue)
         if not count or buffer.handle is None:
             yield np.ndarray(count, dtype, buffer.memory)
             return
@@ -194,7 +194,9 @@ class Allocator:
         weakref.finalize(buffer, lambda queue, _: queue.finish(), self._queue, handle).atexit = False
         return buffer
 
-    def _create(self, size: int, contents: Array | None = None) -> Any:
+    def _create(self, size: int, contents: Array | None = None, backed: bool = False) -> Any:
+        """A GPU's driver finds the memory at a buffer's first use. With `backed` that is now, while trimming helps."""
+        driver.check_usable(self._queue)
         shortage = f"{self._device} is out of memory: {size:,} more bytes are needed, with {self._live_bytes:,} in use"
         if self._live_bytes + self._pooled_bytes + size > self._device.memory:
             self.trim()
@@ -202,19 +204,27 @@ class Allocator:
             raise DeviceError(f"{shortage}; try a smaller batch")
         try:
             flags = self._flags if contents is None else self._flags | self._cl.mem_flags.COPY_HOST_PTR
-            handle = self._cl.Buffer(self._queue.context, flags, size, contents)
+            with events.reporting(self._device):
+                handle = self._cl.Buffer(self._queue.context, flags, size, contents)
             if self._device.type == "cpu" and size >= _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
                 with self.map_buffer(Buffer(handle, size), np.dtype(np.uint8), size, write=True) as memory:
                     _ask_for_huge_pages(memory)
             if self._device.is_part:  # a page lands on the node whose thread touches it first
-                touched = self._cl.enqueue_fill_buffer(self._queue, handle, np.zeros(1, np.uint8), 0, size)
-                events.complete(self._device, "clearing a buffer", touched)
+                self._clear(handle, size)
+            elif backed and not self._device.is_simulator:
+                self._clear(handle, 4)
             return handle
-        except (self._cl.Error, DeviceError) as error:
+        except DeviceError as error:
+            driver.check_usable(self._queue)
             if not self._pooled_bytes:
                 raise DeviceError(f"{shortage}; try a smaller batch") from error
         self.trim()
-        return self._create(size, contents)
+        return self._create(size, contents, backed)
+
+    def _clear(self, handle: Any, nbytes: int) -> None:
+        with events.reporting(self._device):
+            cleared = self._cl.enqueue_fill_buffer(self._queue, handle, np.zeros(1, np.uint8), 0, nbytes)
+            events.complete(self._device, "clearing a buffer", cleared)
 
 
 def _ask_for_huge_pages(memory: Array) -> None:

@@ -57,6 +57,11 @@ def write(name: str, contents: bytes) -> bool:
     return _store(name, [_digest(contents), contents])
 
 
+def remove(name: str) -> None:
+    with contextlib.suppress(OSError):
+        (folder() / name).unlink()
+
+
 def read_parts(name: str) -> list[Array] | None:
     """Each part's bytes, in an array of its own. None if the entry is missing, damaged or was stored as another."""
     try:

@@ -1,16 +1,14 @@
-"""Compiles programs to binaries, in helper processes."""
+"""Compiles programs to binaries, in helper processes where the device admits them."""
 
 import contextlib
-import functools
 import itertools
 import sys
 import threading
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from claret.errors import DeviceError
 from claret.runtime.opencl import driver
-from claret.runtime.opencl.devices import Device, devices, handle_of
+from claret.runtime.opencl.devices import Device, context_of, devices
 from claret.runtime.opencl.helpers import CrashError, JobError, helpers_for
 
 _TICK_SECONDS = 1
@@ -18,10 +16,16 @@ _TICK_SECONDS = 1
 
 def compile_binaries(device: Device, texts: Sequence[str], options: str) -> list[bytes]:
     """A binary for each program; an empty one where no helper could be started or the driver gives none."""
+    import pyopencl as cl
+
+    calls = [(device.index, device.identity, text, options) for text in texts]
     try:
         with _showing_progress():
-            binaries = helpers_for(device.identity).run(_compile, [(device.identity, text, options) for text in texts])
-    except JobError as error:
+            try:
+                binaries = helpers_for(device.identity).run(_compile, calls)
+            except driver.BusyError:
+                binaries = [_binary(device, text, options) for text in texts]
+    except (JobError, cl.Error) as error:
         cause = f"its compiler crashed: {error}" if isinstance(error, CrashError) else error
         raise DeviceError(f"{device} could not compile a kernel: {cause}") from None
     return binaries or [b""] * len(texts)
@@ -55,17 +59,13 @@ def _showing_progress() -> Iterator[None]:
         counter.join()
 
 
-def _compile(identity: str, text: str, options: str) -> bytes:
-    if not (context := _context(identity)):
-        return b""
+def _compile(index: int, identity: str, text: str, options: str) -> bytes:
+    """A helper numbers the devices as its parent does, unless the environment has changed since that listed them."""
+    alike = [device for device in devices() if device.identity == identity]
+    return _binary(min(alike, key=lambda device: device.index != index), text, options) if alike else b""
+
+
+def _binary(device: Device, text: str, options: str) -> bytes:
     import pyopencl as cl
 
-    return bytes(driver.build(cl.Program(context, text), options).binaries[0])
-
-
-@functools.cache
-def _context(identity: str) -> Any:
-    handle = next((handle_of(device) for device in devices() if device.identity == identity), None)
-    import pyopencl as cl  # only now: `devices` imports it with the right settings
-
-    return handle and cl.Context([handle])
+    return bytes(driver.build(cl.Program(context_of(device).handle, text), options).binaries[0])

@@ -12,7 +12,8 @@ from typing import Any, Literal
 
 from claret.errors import DeviceError, InputError
 from claret.runtime.opencl import cache, driver
-from claret.runtime.opencl.probe import INSTALL, SelfTestResult, run_kernel, self_test_result
+from claret.runtime.opencl.helpers import helpers_for
+from claret.runtime.opencl.probe import BUSY, INSTALL, SelfTestResult, run_kernel, self_test_result
 
 NUMPY_COST = "numpy takes 4 to 6 times as long as OpenCL on the same CPU"
 
@@ -85,9 +86,14 @@ class Device:
             self._handle.platform.version, self.name, self._handle.version, self.driver, _cpu_flags(self)
         )
 
-    @functools.cached_property
+    @property
     def _self_test(self) -> SelfTestResult:
-        return self_test_result(self._handle, self.identity, _run_self_test, self.index)
+        """The result is kept, unless the device was busy."""
+        if not (result := self.__dict__.get("_self_test")) or result.is_busy:
+            result = self.__dict__["_self_test"] = self_test_result(
+                self._handle, self.identity, _run_self_test, self.index
+            )
+        return result
 
     @property
     def problem(self) -> str:
@@ -116,6 +122,25 @@ def devices() -> list[Device]:
 def handle_of(device: Device) -> Any:
     """pyopencl's object for a device."""
     return device._handle  # noqa: SLF001
+
+
+def lanes_of(device: Device) -> int:
+    """About how many multiply-adds a GPU does in a cycle."""
+    is_wide = "cl_intel_subgroup_matrix_multiply_accumulate_tf32" in handle_of(device).extensions  # Arc B and its kin
+    other = 2 * _OTHER_LANES if is_wide else _OTHER_LANES
+    return device.compute_units * next((n for word, n in _LANES.items() if word in device.vendor.lower()), other)
+
+
+def context_of(device: Device) -> driver.Context:
+    """The process's context on a device."""
+    try:
+        return driver.shared_context(handle_of(device))
+    except driver.BusyError:
+        helpers_for(device.identity).dismiss()  # one of them may be what holds it
+    try:
+        return driver.shared_context(handle_of(device))
+    except driver.BusyError as error:
+        raise driver.BusyError(f"{device} could not be opened ({error}); {BUSY}") from error
 
 
 def why_no_device() -> str:
@@ -154,7 +179,7 @@ def choose(request: str) -> Device | None:
     if chosen := best(last_resort=request == "opencl"):
         if chosen.type != "gpu" and (first := _ranking(True)[0]).type == "gpu" and first.problem:
             _announce(f"claret is running on {chosen}, because {first} cannot be used: {first.problem}")
-        return chosen
+        return _first_free(chosen)
     if request == "opencl":
         raise DeviceError(f"device 'opencl' was requested, but {why_no_device()}")
     _announce(f"claret is running on numpy, because {why_no_device()}. Without a driver, {NUMPY_COST}")
@@ -170,11 +195,34 @@ def by_memory_node(request: str, most: int) -> list[Device | str]:
 
 def for_local_rank(request: str, rank: int) -> str:
     """The processes on one machine take the devices that are like the best one in turn."""
-    if ":" in request or not (first := choose(request)):
+    if ":" in request or request == "cpu":
         return request
-    kind = operator.attrgetter("type", "discrete", "platform", "driver")
-    usable = [device for device in devices() if kind(device) == kind(first) and not device.problem]
+    driver.check_not_forked()
+    if not (first := next(filter(_is_sound, _ranking(request == "opencl")), None)):
+        return request
+    usable = list(filter(_is_sound, _alike(first)))
     return usable[rank % len(usable)].id
+
+
+def _is_sound(device: Device) -> bool:
+    """A busy one counts, since another rank may be what holds it."""
+    result = device._self_test  # noqa: SLF001
+    return result.is_busy or not result.problem
+
+
+def _alike(first: Device) -> list[Device]:
+    kind = operator.attrgetter("type", "discrete", "platform", "driver")
+    return [device for device in devices() if kind(device) == kind(first)]
+
+
+def _first_free(best: Device) -> Device:
+    """Of several like GPUs in exclusive-process mode, other processes may hold some."""
+    if best.type == "gpu" and len(alike := _alike(best)) > 1:
+        for device in sorted(alike, key=_merit, reverse=True):
+            with contextlib.suppress(driver.BusyError):
+                if not device.problem and context_of(device):
+                    return device
+    return best
 
 
 @functools.cache
@@ -216,8 +264,7 @@ def _merit(device: Device) -> tuple[int, ...]:
         return (0,)
     if device.type == "cpu":
         return 1, *device.pocl_version
-    lanes = next((count for word, count in _LANES.items() if word in device.vendor.lower()), _OTHER_LANES)
-    return 2, device.discrete, device.compute_units * lanes
+    return 2, device.discrete, lanes_of(device)
 
 
 def _cpu_flags(device: Device) -> str:

@@ -1,4 +1,4 @@
-"""Loads pyopencl and the drivers, and guards against what they do not survive: a damaged cache, and fork."""
+"""Loads pyopencl and the drivers, and guards against what they do not survive: a damaged cache, a reset, fork."""
 
 import atexit
 import contextlib
@@ -27,6 +27,79 @@ _GENERATOR = "_generate_enqueue_and_set_args_module"
 _loaded_in: int | None = None  # the process
 _making_kernel = threading.Lock()  # pyopencl's generator is not safe on two threads at once
 _holders: weakref.WeakSet[Any] = weakref.WeakSet()
+_opening = threading.Lock()
+_contexts: dict[int, "Context"] = {}  # by device
+_lost: dict[int, "Context"] = {}  # by context; they are kept, since releasing one can hang
+
+
+class BusyError(DeviceError):
+    """A device has refused a context. One in exclusive-process mode does so while another process has one."""
+
+
+class Context:
+    """A device's context, which all sessions of the process share until the device is reset."""
+
+    def __init__(self, device_handle: Any) -> None:
+        self.handle = open_context(device_handle)
+        self.reset_message = ""  # once it is lost
+        self._device = device_handle.int_ptr
+        self._canary: tuple[Any, Any] | None = None  # a queue and a buffer
+        never_release_in_a_fork(self)
+
+    def watch(self) -> None:
+        """Set aside now what `responds` needs, so that a lack of memory does not pass for a reset."""
+        import pyopencl as cl
+
+        if not self._canary:
+            self._canary = cl.CommandQueue(self.handle), cl.Buffer(self.handle, cl.mem_flags.READ_WRITE, 4)
+            self.responds()
+
+    def responds(self) -> bool:
+        """Whether it still runs the smallest of commands."""
+        import pyopencl as cl
+
+        if not self._canary:
+            return True
+        try:
+            (event := cl.enqueue_fill_buffer(*self._canary, bytes(4), 0, 4)).wait()
+            return bool(event.command_execution_status >= 0)
+        except cl.Error:
+            return False
+
+    def give_up(self, message: str) -> None:
+        """Its users get this error from now on, and the next session gets a new context."""
+        with _opening:
+            self.reset_message = message
+            _lost[self.handle.int_ptr] = self
+            if _contexts.get(self._device) is self:
+                del _contexts[self._device]
+
+
+def open_context(device_handle: Any) -> Any:
+    import pyopencl as cl
+
+    try:
+        return cl.Context([device_handle])
+    except cl.Error as error:
+        raise BusyError(str(error)) from error
+
+
+def shared_context(device_handle: Any) -> Context:
+    with _opening:
+        if device_handle.int_ptr not in _contexts:
+            _contexts[device_handle.int_ptr] = Context(device_handle)
+        return _contexts[device_handle.int_ptr]
+
+
+def current_context(device_handle: Any) -> Context | None:
+    return _contexts.get(device_handle.int_ptr)
+
+
+def check_usable(member: Any) -> None:
+    """Refuse a queue or a buffer after a fork or a reset. Some drivers would give a lost buffer's bytes as good."""
+    check_not_forked()
+    if _lost and (context := _lost.get(member.context.int_ptr)):
+        raise DeviceError(context.reset_message)
 
 
 @contextlib.contextmanager

@@ -11,10 +11,11 @@ from typing import Any
 
 from claret.errors import DeviceError
 from claret.runtime.opencl import driver
-from claret.runtime.opencl.devices import Device
+from claret.runtime.opencl.devices import Device, handle_of
 
 _LONGEST_NAP = 0.02  # seconds
 _OUT_OF_MEMORY = (-4, -5, -6)  # MEM_OBJECT_ALLOCATION_FAILURE, OUT_OF_RESOURCES and OUT_OF_HOST_MEMORY
+_AFTER_A_RESET = (-36, -9999)  # INVALID_COMMAND_QUEUE, and NVIDIA's own code for a fault in a kernel
 
 status_of = operator.attrgetter("command_execution_status")  # negative after a failure
 
@@ -35,7 +36,7 @@ def first_failed(events: Sequence[Any]) -> int | None:
 
 def failure(device: Device | str, what: str, event: Any) -> DeviceError:
     code = status_of(event)
-    return DeviceError(f"{what} failed on {device} with status {code}{_advice(device, code)}")
+    return explain(device, f"{what} failed on {device} with status {code}", code)
 
 
 def complete(device: Device | str, what: str, event: Any) -> None:
@@ -64,7 +65,20 @@ def reporting(device: Device | str) -> Iterator[None]:
 
 def driver_error(device: Device | str, error: Any) -> DeviceError:
     code = getattr(error.args[0], "code", None) if error.args else None
-    return DeviceError(f"{device} failed: {error}{_advice(device, code()) if callable(code) else ''}")
+    return explain(device, f"{device} failed: {error}", code() if callable(code) else 0)
+
+
+def explain(device: Device | str, symptom: str, code: int = 0) -> DeviceError:
+    """Drivers give one code for a lack of memory and for a reset, but after a reset nothing else runs either."""
+    context = driver.current_context(handle_of(device)) if isinstance(device, Device) and device.type != "cpu" else None
+    if not context or (code not in _AFTER_A_RESET and context.responds()):
+        return DeviceError(symptom + _advice(device, code))
+    context.give_up(
+        f"{device} was reset, and all that it held is lost ({symptom}). A system resets a GPU when a kernel faults, "
+        "or outlasts its watchdog, which on Windows is 2 seconds. Open a new session, and go on with any training "
+        "from a checkpoint; some drivers need a new process"
+    )
+    return DeviceError(context.reset_message)
 
 
 def _advice(device: Device | str, code: int) -> str:

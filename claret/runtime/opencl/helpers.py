@@ -27,7 +27,7 @@ MOST_HELPERS = min(4, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffi
 
 _IDLE_SECONDS = 20
 _LENGTH = struct.Struct("<Q")
-_RESULT, _FAILURE = b"R", b"F"
+_RESULT, _FAILURE, _BUSY = b"R", b"F", b"B"
 
 Job = Callable[..., bytes]  # a module's function, whose arguments JSON can carry
 
@@ -58,6 +58,8 @@ class _Helper:
             raise CrashError(self._log.read().strip()[-500:].decode(errors="replace"))
         if reply[:1] == _FAILURE:
             raise JobError(reply[1:].decode(errors="replace"))
+        if reply[:1] == _BUSY:
+            raise driver.BusyError(reply[1:].decode(errors="replace"))
         return reply[1:]
 
     def kill(self) -> None:
@@ -78,11 +80,18 @@ class Helpers:
         self._helpers: list[_Helper] = []
         self._lock = threading.Lock()
         self._timer: threading.Timer | None = None
+        self._refusal: str | None = None  # the driver's words, if a helper could not open the device
         atexit.register(self.dismiss)
 
     def run(self, job: Job, calls: Sequence[Sequence[object]], patience: float | None = None) -> list[bytes] | None:
-        """Each call in a helper of its own; None if they cannot be started. `patience` is in seconds."""
+        """Each call in a helper of its own; None if they cannot be started. `patience` is in seconds.
+
+        Raises:
+            BusyError: The device takes no further process, now or at an earlier job. The caller must do the work.
+        """
         with self._lock:
+            if self._refusal is not None:
+                raise driver.BusyError(self._refusal)
             if self._timer:
                 self._timer.cancel()
             try:
@@ -94,8 +103,10 @@ class Helpers:
                     for helper, arguments in zip(busy, calls, strict=True):
                         helper.send(job, arguments)
                     return [helper.receive() for helper in busy]
-            except BaseException:
+            except BaseException as error:
                 self._stop()
+                if isinstance(error, driver.BusyError):
+                    self._refusal = str(error)
                 raise
             finally:
                 self._timer = _after(_IDLE_SECONDS, self.dismiss)
@@ -178,7 +189,7 @@ def _serve() -> None:
         try:
             _send(replies, _RESULT + job(*arguments))
         except Exception as error:
-            _send(replies, _FAILURE + str(error).encode())
+            _send(replies, (_BUSY if isinstance(error, driver.BusyError) else _FAILURE) + str(error).encode())
 
 
 if __name__ == "__main__":

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import platformdirs
 
+SYSTEM: str = sys.platform
+
 # Container runtimes mount this library, but many leave out the nvidia.icd that names it.
 _NVIDIA = "libnvidia-opencl.so.1"
 
@@ -18,6 +20,11 @@ def install_folder() -> Path:
 def installed_icd() -> Path:
     """Holds the library's path. It is written last, so a driver that has one is whole."""
     return install_folder() / "pocl.icd"
+
+
+def library_folder(prefix: Path) -> Path:
+    """Where conda puts PoCL's DLL on Windows, with those that it needs."""
+    return prefix / "Library" / "bin"
 
 
 def hiding_variable() -> str:
@@ -33,10 +40,13 @@ def loader_settings() -> dict[str, str]:
     so does the one that takes its place.
     """
     libraries = [os.environ.get("OCL_ICD_FILENAMES")]
-    if sys.platform == "linux" and not os.environ.get("OCL_ICD_VENDORS"):
+    if SYSTEM == "linux" and not os.environ.get("OCL_ICD_VENDORS"):
         libraries.append(_NVIDIA)
     if not hiding_variable():
         with contextlib.suppress(OSError):
             libraries.append(os.fsdecode(installed_icd().read_bytes()).strip())
     joined = os.pathsep.join(filter(None, libraries))
-    return {"OCL_ICD_FILENAMES": joined} if joined else {}
+    settings = {"OCL_ICD_FILENAMES": joined} if joined else {}
+    if SYSTEM == "win32" and installed_icd().exists():  # a DLL has no search path of its own
+        settings["PATH"] = os.environ.get("PATH", "") + os.pathsep + str(library_folder(install_folder() / "pocl"))
+    return settings

@@ -1,7 +1,10 @@
 """Installs conda-forge's PoCL for one user. The bundled PoCL is too old for the newest processors."""
 
 import asyncio
+import ctypes
+import importlib.util
 import os
+import platform
 import shutil
 from collections.abc import Callable
 from pathlib import Path
@@ -14,16 +17,60 @@ from claret.runtime.opencl import devices, icd
 from claret.runtime.opencl.helpers import Helpers, JobError
 
 _PACKAGE = "pocl-cpu >=7.1"
-_INSTEAD = (
-    "install PoCL with your system's package manager instead (Debian, Ubuntu: pocl-opencl-icd; Fedora: pocl; "
-    "Homebrew: pocl), or pass --channel with a mirror of conda-forge"
+_IN_CONDA = "in a conda environment, run `conda install -c conda-forge pyopencl pocl` and install claret there"
+_ON_WINDOWS = "install your GPU's driver, which includes OpenCL, or Intel's CPU Runtime for OpenCL Applications"
+_ON_LINUX = (
+    "install PoCL with your system's package manager instead (Debian, Ubuntu: pocl-opencl-icd; Fedora: pocl), or pass "
+    "--channel with a mirror of conda-forge"
 )
 
 Report = Callable[[str], None]
 
 
+def unsupported_reason() -> str:
+    """Why an installed driver could not be used here, with what can; empty if it could."""
+    if variable := icd.hiding_variable():
+        return f"{variable} hides every other driver; unset it, and run this again if none works then"
+    if icd.SYSTEM == "darwin" and _is_linked_to_apples_opencl():
+        return (
+            f"pip's pyopencl for macOS uses Apple's OpenCL alone, and can load no other driver. For PoCL, {_IN_CONDA}"
+        )
+    if icd.SYSTEM == "win32" and platform.machine().lower() not in ("amd64", "x86_64"):
+        return "conda-forge has no PoCL for Windows on Arm; install your GPU's OpenCL driver"
+    if icd.SYSTEM == "win32" and _is_administrator():
+        return (
+            "in an administrator's terminal, OpenCL loads only the drivers of Windows's registry. Use an ordinary "
+            f"terminal, or {_ON_WINDOWS}"
+        )
+    return ""
+
+
+def _is_linked_to_apples_opencl() -> bool:
+    """The wheel is, but conda-forge's build has a loader for other drivers."""
+    spec = importlib.util.find_spec("pyopencl")
+    modules = Path(spec.origin).parent.glob("_cl.*so") if spec and spec.origin else ()
+    return any(b"OpenCL.framework" in module.read_bytes() for module in modules)
+
+
+def _is_administrator() -> bool:
+    return bool(getattr(ctypes, "windll").shell32.IsUserAnAdmin())  # noqa: B009
+
+
+def _alternative() -> str:
+    return {"darwin": _IN_CONDA, "win32": _ON_WINDOWS}.get(icd.SYSTEM, _ON_LINUX)
+
+
+def _library_of(prefix: Path) -> bytes:
+    """The path that the loader is given."""
+    if icd.SYSTEM == "win32":
+        return os.fsencode((icd.library_folder(prefix) / "pocl.dll").resolve(strict=True))
+    return (prefix / "etc" / "OpenCL" / "vendors" / "pocl.icd").read_bytes()
+
+
 def install(channel: str, report: Report) -> str:
     """Returns the name of the device that a new process then picks. After a failure, it can simply be run again."""
+    if reason := unsupported_reason():
+        raise DeviceError(reason)
     folder = icd.install_folder()
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -38,7 +85,7 @@ def install(channel: str, report: Report) -> str:
             shutil.rmtree(prefix, ignore_errors=True)
             staging.rename(prefix)
             with replacing(icd.installed_icd()) as file:
-                file.write((prefix / "etc" / "OpenCL" / "vendors" / "pocl.icd").read_bytes())
+                file.write(_library_of(prefix))
             shutil.rmtree(downloads, ignore_errors=True)
     except OSError as error:
         raise DeviceError(f"cannot install a driver in {folder}: {error}") from error
@@ -54,7 +101,7 @@ def _download(channel: str, *folders: Path) -> None:
             raise JobError("no Python process could be started")
     except JobError as error:
         cause = " ".join(str(error).split()) or "the download crashed"
-        raise DeviceError(f"could not get PoCL from {channel} ({cause}). Try again, or {_INSTEAD}") from error
+        raise DeviceError(f"could not get PoCL from {channel} ({cause}). Try again, or {_alternative()}") from error
     finally:
         helpers.dismiss()
 
@@ -63,9 +110,9 @@ def _solve_and_link(channel: str, prefix: str, staging: str, downloads: str) -> 
     import rattler
 
     packages = [_PACKAGE]
-    platform = rattler.Platform.current()
-    if platform.is_linux and not shutil.which("ld"):  # PoCL links every kernel, and slim containers have no linker
-        packages.append(f"ld_impl_{platform}")
+    system = rattler.Platform.current()
+    if system.is_linux and not shutil.which("ld"):  # PoCL links every kernel, and slim containers have no linker
+        packages.append(f"ld_impl_{system}")
 
     async def run() -> None:
         gateway = rattler.Gateway(Path(downloads, "index"), show_progress=True)
@@ -85,7 +132,7 @@ def _device_in_a_new_process() -> str:
     try:
         answers = helpers.run(_default_device, [()])
     except JobError as error:
-        raise DeviceError(f"PoCL was installed, but does not work here ({error}); {_INSTEAD}") from None
+        raise DeviceError(f"PoCL was installed, but does not work here ({error}); {_alternative()}") from None
     finally:
         helpers.dismiss()
     return os.fsdecode(answers[0]) if answers else "a device that could not be tried"

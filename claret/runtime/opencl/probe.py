@@ -9,9 +9,11 @@ from claret.runtime.opencl import cache, driver
 from claret.runtime.opencl.helpers import MOST_HELPERS, Job, JobError, helpers_for
 
 INSTALL = "install your GPU's OpenCL driver, or run `claret driver install` for one for the CPU"
+BUSY = "another process may be using it in exclusive mode, or its memory may be full"
 _TIMEOUT = 120  # seconds
 
 # A driver may report 16 lanes for a CPU that its compiler takes for an older one, as PoCL 3.0 does for a Zen 4.
+# The functions are those that a driver takes from a library of its own, which it may be unable to link.
 _KERNEL = """
 __kernel void widest_vector(__global int *lanes) {
 #if defined(__x86_64__) && !defined(__AVX512F__)
@@ -19,6 +21,9 @@ __kernel void widest_vector(__global int *lanes) {
 #else
     *lanes = 16;
 #endif
+    const float one = get_global_size(0);
+    const float sum = fma(sin(one), cos(one), exp(one)) + log(one + 1) + sqrt(one + 1) + pow(one + 1, one + 2);
+    if (!(fabs(sum - 13.28029f) < 0.01f)) *lanes = 0;
 }
 """
 _ASKING_FOR_AVX512 = """
@@ -35,6 +40,7 @@ __kernel void widest_vector(__global int *lanes) { *lanes = count(get_global_siz
 class SelfTestResult:
     problem: str = ""  # why the device cannot run kernels, with the cure
     widest_vector: int = 8  # floats, as far as the compiler is concerned
+    is_busy: bool = False  # whether the problem is that it could not be opened, which may pass
 
 
 def self_test_result(handle: Any, identity: str, job: Job, index: int) -> SelfTestResult:
@@ -47,6 +53,8 @@ def self_test_result(handle: Any, identity: str, job: Job, index: int) -> SelfTe
         try:
             # Every helper runs the test, since that also gets the slow first compile out of its way.
             answers = helpers.run(job, [(index, _KERNEL)] * MOST_HELPERS, _TIMEOUT)
+        except driver.BusyError:
+            return _self_test_here(handle, entry)
         except TimeoutError:
             return SelfTestResult(f"its driver did not run a small kernel within {_TIMEOUT} seconds; {INSTALL}")
         except JobError as error:
@@ -55,9 +63,23 @@ def self_test_result(handle: Any, identity: str, job: Job, index: int) -> SelfTe
             return SelfTestResult()
         answer = answers[0]
         if lanes > int(answer):
-            with contextlib.suppress(TimeoutError, JobError):
+            with contextlib.suppress(TimeoutError, JobError, driver.BusyError):
                 answer = (helpers.run(job, [(index, _ASKING_FOR_AVX512)], _TIMEOUT) or answers)[0]
         cache.write(entry, answer)
+    return SelfTestResult(widest_vector=int(answer))
+
+
+def _self_test_here(handle: Any, entry: str) -> SelfTestResult:
+    """For a device that takes one process at a time."""
+    import pyopencl as cl
+
+    try:
+        answer = run_kernel(handle, _KERNEL)
+    except driver.BusyError as error:
+        return SelfTestResult(f"it could not be opened ({error}); {BUSY}", is_busy=True)
+    except (cl.Error, RuntimeError) as error:
+        return SelfTestResult(_diagnosis(handle, str(error)))
+    cache.write(entry, answer)
     return SelfTestResult(widest_vector=int(answer))
 
 
@@ -67,7 +89,10 @@ def _diagnosis(handle: Any, log: str) -> str:
             return f"this PoCL is too old to compile for the processor; {INSTALL}"
         if not shutil.which("ld"):
             return "PoCL needs the linker `ld` on the PATH; install binutils, or run `claret driver install`"
-    last_words = " ".join(log.strip().splitlines()[-1:]) or "it crashed"
+    lines = [line.strip() for line in log.splitlines() if line.strip() and not line.startswith("(")]  # not the options
+    last_words = lines[-1] if lines else "it crashed"
+    if handle.platform.name.startswith("rusticl") and "PROGRAM_FAILURE" in log:
+        return f"rusticl could not build a small kernel ({last_words}); install the libclc that Mesa was built for"
     return f"its driver could not run a small kernel ({last_words}); {INSTALL}"
 
 
@@ -75,7 +100,7 @@ def run_kernel(handle: Any, source: str) -> bytes:
     import numpy as np
     import pyopencl as cl
 
-    context = cl.Context([handle])  # held here: on Intel's driver, a queue does not keep its context usable
+    context = driver.open_context(handle)  # held here: on Intel's driver, a queue does not keep its context usable
     queue = cl.CommandQueue(context)
     lanes = np.zeros(1, np.int32)
     buffer = cl.Buffer(context, cl.mem_flags.WRITE_ONLY, 4)
@@ -83,5 +108,5 @@ def run_kernel(handle: Any, source: str) -> bytes:
     launch = cl.Kernel(program, "widest_vector")(queue, (1,), (1,), buffer)
     cl.enqueue_copy(queue, lanes, buffer)
     if launch.command_execution_status < 0 or lanes[0] not in (8, 16):
-        raise RuntimeError("it was built, but did not run")
+        raise RuntimeError("it was built, but did not give the right result")
     return str(lanes[0]).encode()

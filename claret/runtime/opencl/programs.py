@@ -1,4 +1,4 @@
-"""One context and one cache of built programs for each device, shared by all sessions of the process.
+"""One cache of built programs for each device's context, shared by all sessions of the process.
 
 Binaries are also kept on disk, with an index from each kernel to a program that holds it. Networks share most of
 their kernels, so a new one compiles only the rest.
@@ -16,7 +16,7 @@ from claret.errors import DeviceError
 from claret.geometry import ceil_div
 from claret.runtime.opencl import cache, driver
 from claret.runtime.opencl.compiler import compile_binaries
-from claret.runtime.opencl.devices import Device, handle_of
+from claret.runtime.opencl.devices import Device, context_of, handle_of
 from claret.runtime.opencl.helpers import MOST_HELPERS
 
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ class ProgramCache:
 
         self._cl = cl
         self._device = device
-        self.context = cl.Context([handle_of(device)])
+        self.context = context_of(device).handle
         self._options = driver.build_options(handle_of(device))
         self._users_options = driver.build_options(handle_of(device), standalone=True)
         self.builds = 0  # how often kernels were compiled, as opposed to loaded
@@ -146,12 +146,14 @@ def _digest(preamble: str, options: str, text: str) -> str:
     return cache.key_of(options, preamble, text)
 
 
-_caches: dict[int, ProgramCache] = {}
+_caches: dict[driver.Context, ProgramCache] = {}
 _opening = threading.Lock()
 
 
 def programs_for(device: Device) -> ProgramCache:
     with _opening:
-        if (key := handle_of(device).int_ptr) not in _caches:
-            _caches[key] = ProgramCache(device)
-        return _caches[key]
+        if (context := context_of(device)) not in _caches:
+            _caches[context] = ProgramCache(device)
+        if device.type != "cpu":
+            context.watch()
+        return _caches[context]

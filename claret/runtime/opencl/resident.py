@@ -40,7 +40,7 @@ class DeviceArray:
         """A copy on the host."""
         import pyopencl as cl
 
-        driver.check_not_forked()
+        driver.check_usable(self._handle)
         array = np.empty(self.shape, self.dtype)
         if array.size:
             device = self._handle.context.devices[0].name

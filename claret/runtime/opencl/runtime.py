@@ -13,14 +13,14 @@ import numpy as np
 
 from claret.cl_kernels.codegen.launch import EVERY_STEP
 from claret.errors import DeviceError, InputError
-from claret.geometry import Array, DType, Shape
+from claret.geometry import Array, DType, Shape, ceil_div
 from claret.runtime.opencl import driver, events
 from claret.runtime.opencl.allocator import Allocator, Buffer
-from claret.runtime.opencl.devices import Device, handle_of
+from claret.runtime.opencl.devices import Device, handle_of, lanes_of
 from claret.runtime.opencl.programs import programs_for
 from claret.runtime.opencl.resident import DeviceArray, buffer_of
 from claret.runtime.opencl.uploads import Uploader
-from claret.runtime.plan import Call
+from claret.runtime.plan import Call, Origins
 from claret.runtime.timeline import Span, Timeline
 from claret.symbolic import current, hint
 
@@ -28,6 +28,9 @@ if TYPE_CHECKING:
     from claret.cl_kernels.backend import Backend
 
 _Arguments = tuple[Any, tuple[int], tuple[int]]  # a kernel, with its global and local size
+
+# A system resets a GPU whose launch takes 2 seconds. This is a quarter of a second at a tenth of the peak, at 1 GHz.
+_MOST_FLOPS_FOR_A_LANE = 5 * 10**7
 
 
 class GroupTooLargeError(DeviceError):
@@ -98,6 +101,9 @@ class Runtime:
         self._reads: list[tuple[Array, Buffer]] = []  # what `finish` copies by itself, from a coherent device
         self._timed: list[tuple[Any, Span]] = []
         self._slow = self._abandoned = False
+        self._lanes = lanes_of(device) if device.type != "cpu" else 0
+        self._most_flops = self._lanes * _MOST_FLOPS_FOR_A_LANE or math.inf  # of one launch
+        self._is_long = False  # whether the work may have a launch that must be cut into parts
         self._launched = False  # since the last wait that was open to Ctrl-C
         driver.never_release_in_a_fork(self)
 
@@ -136,7 +142,9 @@ class Runtime:
             self._enqueue_reads()
         for _ in range(launches.repeats):
             # No bytecode runs between the launches. That is fast, and Ctrl-C cannot cut a weight update in two.
-            if self.timeline is None:
+            if self._is_long:
+                self._enqueue_in_parts(launches)
+            elif self.timeline is None:
                 self._in_flight.append((list(itertools.starmap(self._launch, launches.calls)), launches.described))
             else:
                 self._enqueue_timed(launches)
@@ -146,13 +154,48 @@ class Runtime:
         started = list(itertools.starmap(self._timed_launch, launches.single_calls()))
         self._in_flight.append((started, launches.steps))
         for event, call in zip(started, launches.steps, strict=True):
-            nbytes = sum(current(call.buffer_bytes))
-            span = Span("kernel", call.name, now, 0, call.origins, hint(call.flops), call.shape_key, nbytes)
-            self._timed.append((event, span))
+            self._timed.append((event, _span(call, now)))
+
+    def _enqueue_in_parts(self, launches: BoundCalls) -> None:
+        """Each part is a run of whole work-groups, so the bits are the same. A watchdog times each flush by itself."""
+        work: dict[Origins, int] = {}  # one launch has the flops of all that share its nodes
+        for call in launches.described:
+            work[call.origins] = max(work.get(call.origins, 0), hint(call.flops))
+        unflushed = 0
+        for call, arguments in zip(launches.described, launches.calls, strict=True):
+            parts = self._parts_of(call, work[call.origins])
+            for part in parts:
+                if len(parts) > 1:
+                    self._enqueue_part(call, arguments[0], part)
+                elif self.timeline:
+                    self._enqueue_timed(BoundCalls([call], [arguments]))
+                else:
+                    self._in_flight.append(([self._launch(*arguments)], [call]))
+                unflushed += work[call.origins] // len(parts)
+                if unflushed > self._most_flops / 2:
+                    self._current_queue.flush()
+                    unflushed = 0
+
+    def _parts_of(self, call: Call, flops: int) -> list[range]:
+        """A part that leaves most of the device idle would end no sooner."""
+        groups = hint(call.groups)
+        if flops <= self._most_flops or call.standalone or call.steps or not groups:
+            return [range(groups)]
+        length = max(int(groups * self._most_flops / flops), ceil_div(self._lanes, call.group_size))
+        return [range(first, min(first + length, groups)) for first in range(0, groups, length)]
+
+    def _enqueue_part(self, call: Call, kernel: Any, groups: range) -> None:
+        now = time.perf_counter_ns()
+        launch = self._timed_launch if self.timeline else self._launch
+        size = call.group_size
+        event = launch(kernel, (len(groups) * size,), (size,), (groups.start * size,))
+        self._in_flight.append(([event], [call]))
+        if self.timeline:
+            self._timed.append((event, _span(call, now, len(groups), hint(call.groups))))
 
     def commit(self, launches: BoundCalls) -> None:
         """Run launches that write state in place, each independent of the others. Those that fail get a second try."""
-        self._slow = False  # they are short, and must not be left in flight
+        self._slow = self._is_long = False  # they are short, and must not be left in flight
         left = launches if self.timeline else self._failures_of(launches)  # it also ends all earlier work
         if not left.calls:
             return
@@ -162,8 +205,12 @@ class Runtime:
                 self.finish()
                 return
         except (DeviceError, self._cl.Error) as error:
-            raise PartialCommitError(f"{self.device} failed in the middle of an update ({error})") from error
-        raise DeviceError(f"{_title(left.described[0])} could not be run on {self.device}")
+            raise self._partial_commit(error) from error
+        raise events.explain(self.device, f"{_title(left.described[0])} could not be run on {self.device}")
+
+    def _partial_commit(self, error: Exception) -> PartialCommitError:
+        cause = error if isinstance(error, DeviceError) else events.driver_error(self.device, error)
+        return PartialCommitError(f"{self.device} failed in the middle of an update ({cause})")
 
     def _failures_of(self, launches: BoundCalls) -> BoundCalls:
         self._enqueue_reads()
@@ -173,7 +220,7 @@ class Runtime:
         try:
             self.finish()
         except (DeviceError, self._cl.Error) as error:
-            raise PartialCommitError(f"{self.device} failed in the middle of an update ({error})") from error
+            raise self._partial_commit(error) from error
         failed = [at for at, status in enumerate(map(events.status_of, started)) if status < 0]
         failed += range(len(started), len(launches.calls))
         return BoundCalls([launches.described[at] for at in failed], [launches.calls[at] for at in failed])
@@ -243,6 +290,7 @@ class Runtime:
             self.uploader.recycle()
         for ended, described in in_flight:
             if (at := events.first_failed(ended)) is not None:
+                driver.check_usable(self._queue)  # or an earlier context's failure would be laid on the new one
                 raise events.failure(self.device, _title(described[at]), ended[at])
         for array, buffer in reads:
             memory = self.allocator.memory_of(buffer) if buffer.memory is None else buffer.memory
@@ -254,14 +302,15 @@ class Runtime:
                 start, end = event.profile.start, event.profile.end
                 self.timeline.spans.append(replace(span, start=start + to_host, duration=end - start))
 
-    def begin(self, slow: bool) -> None:
+    def begin(self, slow: bool, flops: int = 0) -> None:
         """Start some work, and pass any error of it to `abandon`. The wait for `slow` work is open to Ctrl-C."""
-        driver.check_not_forked()
+        driver.check_usable(self._queue)
         if self._abandoned or self.timeline:
             self._slow = True
             self._drain()
             self._queue.finish()
         self._slow = slow
+        self._is_long = flops > self._most_flops
 
     def abandon(self, error: BaseException) -> None:
         """Leaves no work in flight, except after Ctrl-C, and raises a driver's error as claret's."""
@@ -272,6 +321,7 @@ class Runtime:
         if not isinstance(error, KeyboardInterrupt):
             self._drain()
         if isinstance(error, self._cl.Error):
+            driver.check_usable(self._queue)
             raise events.driver_error(self.device, error) from error
 
     @contextlib.contextmanager
@@ -331,6 +381,13 @@ class Runtime:
 
 def _with_sizes(kernel: Any, call: Call) -> _Arguments:
     return kernel, (hint(call.groups) * call.group_size,), (call.group_size,)
+
+
+def _span(call: Call, start: int, groups: int = 1, of: int = 1) -> Span:
+    """A part of a launch has its share of the flops and bytes."""
+    flops = hint(call.flops) * groups // of
+    nbytes = sum(current(call.buffer_bytes)) * groups // of
+    return Span("kernel", call.name, start, 0, call.origins, flops, call.shape_key, nbytes)
 
 
 def _title(command: Call | str) -> str:

@@ -285,7 +285,7 @@ class OpenCLRuntime:
 
     @contextlib.contextmanager
     def _calling(self) -> Iterator[None]:
-        driver.check_not_forked()
+        driver.check_usable(self._queue)
         if self._closed:
             raise ClaretError("the runtime is closed")
         with events.reporting(self.device):

@@ -25,8 +25,6 @@ def install(
 
     if not force and (device := devices.best()):
         print(f"{device} works, so nothing was installed")
-    elif variable := icd.hiding_variable():
-        raise DeviceError(f"{variable} hides every other driver; unset it, and run this again if none works then")
     else:
         default = installer.install(channel, lambda text: print(text, flush=True))
         print(f"installed PoCL in {icd.install_folder()}; the default device is {default}")
@@ -39,15 +37,17 @@ def offer_install(request: str | None) -> str | None:
         return request
     from claret.runtime.opencl import devices, driver, icd
 
-    if devices.resolve(request) not in ("auto", "opencl") or devices.best() or icd.hiding_variable():
+    if devices.resolve(request) not in ("auto", "opencl") or devices.best():
+        return request
+    from claret.runtime.opencl import install as installer
+
+    if installer.unsupported_reason():
         return request
     question = (
         f"No OpenCL driver works here, and {devices.NUMPY_COST}. "
         f"Download PoCL, a driver for the CPU (about 130 MB), into {icd.install_folder()}?"
     )
     if typer.confirm(question, default=True, err=True):
-        from claret.runtime.opencl import install as installer
-
         try:
             installer.install(_CHANNEL, lambda text: typer.echo(text, err=True))
         except DeviceError as error:

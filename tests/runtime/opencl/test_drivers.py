@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import importlib
 import io
 import json
 import os
@@ -16,7 +17,7 @@ import onnx
 import pytest
 
 import claret
-from claret.runtime.opencl import devices, hardware, icd
+from claret.runtime.opencl import devices, hardware, icd, install
 from claret.runtime.opencl.probe import SelfTestResult
 from tests.support.models import mlp
 from tests.support.processes import NO_DRIVER, python
@@ -129,22 +130,22 @@ def claret_command(*arguments, **environment):
 
 @linux_only
 def test_an_install_survives_a_broken_download_and_is_found_from_then_on(bare, tmp_path):
-    package, install = mirror(tmp_path / "mirror", bare), ["driver", "install", "--channel", tmp_path / "mirror"]
+    package, command = mirror(tmp_path / "mirror", bare), ["driver", "install", "--channel", tmp_path / "mirror"]
     whole = package.read_bytes()
     package.write_bytes(whole[: len(whole) // 2])
-    failed = claret_command(*install)
+    failed = claret_command(*command)
     assert failed.returncode == 1
     assert "pocl-opencl-icd" in failed.stderr
     assert "Traceback" not in failed.stderr
     assert "claret driver install" in claret_command("devices").stdout
 
     package.write_bytes(whole)
-    done = claret_command(*install)
+    done = claret_command(*command)
     assert "the default device is opencl:0" in done.stdout, done.stderr
-    assert "works, so nothing was installed" in claret_command(*install).stdout
+    assert "works, so nothing was installed" in claret_command(*command).stdout
 
     package.unlink()
-    assert claret_command(*install, "--force").returncode == 1
+    assert claret_command(*command, "--force").returncode == 1
     onnx.save(mlp(), "model.onnx")
     run = "import claret; claret.Session('model.onnx', 'opencl', fallback=False).run([[1, 2, 3, 4, 5]])"
     assert python("-c", run).returncode == 0
@@ -191,3 +192,35 @@ def test_other_drivers_stay_visible(monkeypatch):
     monkeypatch.setenv("OCL_ICD_FILENAMES", "libintelocl.so")
     (name, libraries), *others = icd.loader_settings().items()
     assert (name, libraries.split(os.pathsep)[0], others) == ("OCL_ICD_FILENAMES", "libintelocl.so", [])
+
+
+@pytest.mark.parametrize(
+    ("system", "machine", "cure"),
+    [("darwin", "arm64", "conda install"), ("win32", "ARM64", "GPU's OpenCL"), ("win32", "AMD64", "ordinary terminal")],
+)
+def test_an_install_that_could_not_work_says_at_once_what_does(monkeypatch, tmp_path, system, machine, cure):
+    (tmp_path / "_cl.cpython-312-darwin.so").write_bytes(b"\0/System/Library/Frameworks/OpenCL.framework/OpenCL\0")
+    monkeypatch.delenv("OCL_ICD_VENDORS", raising=False)
+    monkeypatch.setattr(importlib.import_module("pyopencl").__spec__, "origin", str(tmp_path / "__init__.py"))
+    monkeypatch.setattr(icd, "SYSTEM", system)
+    monkeypatch.setattr(icd, "install_folder", lambda: tmp_path / "driver")
+    monkeypatch.setattr(install.platform, "machine", lambda: machine)
+    monkeypatch.setattr(install, "_is_administrator", lambda: True)
+    with pytest.raises(claret.DeviceError, match=cure):
+        install.install(str(tmp_path / "mirror"), pytest.fail)
+    assert not (tmp_path / "driver").exists()
+
+
+def test_on_windows_the_loader_gets_the_dll_and_the_folder_of_those_it_needs(monkeypatch, tmp_path):
+    monkeypatch.delenv("OCL_ICD_VENDORS", raising=False)
+    monkeypatch.delenv("OCL_ICD_FILENAMES", raising=False)
+    monkeypatch.setattr(icd, "SYSTEM", "win32")
+    monkeypatch.setattr(icd, "install_folder", lambda: tmp_path)
+    monkeypatch.setattr(install.platform, "machine", lambda: "AMD64")
+    monkeypatch.setattr(install, "_is_administrator", lambda: False)
+    monkeypatch.setattr(install, "_download", lambda _, __, staging, ___: machine(staging, "Library/bin/pocl.dll"))
+    monkeypatch.setattr(install, "_device_in_a_new_process", str)
+    install.install("a channel", print)
+    settings, folder = icd.loader_settings(), tmp_path / "pocl" / "Library" / "bin"
+    assert settings["OCL_ICD_FILENAMES"] == str(folder / "pocl.dll")
+    assert settings["PATH"].split(os.pathsep)[-1] == str(folder)
