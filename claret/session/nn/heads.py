@@ -3,17 +3,20 @@
 import math
 
 import numpy as np
+from onnx import helper
 
 from claret.errors import InputError, ModelError
 from claret.geometry import Array
 from claret.runtime.model.model import Model
+from claret.runtime.model.transforms.editor import Editor
 from claret.runtime.model.transforms.weight_storage import channel_axis
-from claret.runtime.model.weights import Role, source_of
+from claret.runtime.model.weights import Role, source_of, walk_back
 from claret.session.core.arrays import Outputs
 from claret.session.core.reshaping import with_new_shapes
 from claret.session.nn.transfer import trial_runs
 
 _LAYERS = ("Gemm", "MatMul", "Conv")
+_SLICING = "Identity", "Gather", "Slice", "Squeeze", "Reshape", "Flatten", "Sigmoid"
 _TRIAL_SIZES = (1, 32, 224)  # a patch embedding needs more than a pixel, and learned positions need their own size
 _NO_LAST_LAYER = "cannot find the model's last layer; give it a head with claret.nn.attach"
 
@@ -48,6 +51,22 @@ def with_classes(model: Model, old: int, new: int, seed: int) -> tuple[Model, li
     except InputError as error:
         raise ModelError(f"{_NO_LAST_LAYER} ({error})") from error
     return changed, [name for name in values if model.weights[name].role is not Role.STATISTIC]
+
+
+def without_slice(model: Model) -> tuple[Model, int] | None:
+    """For an output of shape [N]: the model up to the [N, C] that it is cut from, under the same name, and C."""
+    output = model.outputs[0]
+    source, path = walk_back(output.name, model.structure.producers, _SLICING)
+    if output.shape is None or len(output.shape) != 1 or not path or source not in model.structure.producers:
+        return None
+    shape = np.shape(_run(uncut := model.cut(source))[source])
+    if len(shape) != 2:
+        return None
+    editor = Editor(uncut)
+    editor.rename({source: output.name})
+    element = editor.graph.output[0].type.tensor_type.elem_type
+    editor.set_outputs([helper.make_tensor_value_info(output.name, element, [output.shape[0], shape[1]])])
+    return editor.finish(), shape[1]
 
 
 def _run(model: Model) -> Outputs:

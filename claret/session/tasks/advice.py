@@ -7,7 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from claret.geometry import Array
+from claret.session.data.dataset import Dataset
+from claret.session.tasks.kinds.task import Training
 from claret.session.training.defaults import Choice
+from claret.session.training.losses.standard import Loss
 
 _FEW_UPDATES = 30
 _FEWEST_HELD_OUT = 20
@@ -50,6 +53,23 @@ class Outcome:
         if self.updates < _FEW_UPDATES:
             return f"It had only {self.updates} update(s); try more --epochs or a smaller --batch-size"
         return f"Check that the labels fit the data and that the inputs are scaled, or try --lr {self.lr / 10:g}"
+
+
+def find_complaint(training: Training, figures: Mapping[str, float], updates: int, lr: float, choice: Choice) -> str:
+    """The warning for a run with these last figures. Labels that are read batch by batch get none."""
+    if "accuracy" not in figures or training.data.labels is None:
+        return ""
+    held_out = None if training.held_out is None else _classes_of(training.held_out, training.loss)
+    return Outcome(figures, _classes_of(training.data, training.loss), held_out, updates, lr).complaint(choice)
+
+
+def _classes_of(samples: Dataset, loss: Loss) -> Array:
+    assert samples.labels is not None
+    labels = samples.labels[samples.rows]
+    if loss.predicts != "class":
+        return np.asarray(labels > 0.5)
+    is_one_hot = labels.ndim > 1 and labels.shape[1] > 1 and np.allclose(labels.sum(1), 1, atol=1e-2)
+    return np.asarray(labels.argmax(1)) if is_one_hot else labels
 
 
 def _commonest_share(labels: Array) -> float:

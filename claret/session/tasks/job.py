@@ -9,43 +9,37 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from claret.errors import ClaretError, InputError, NonFiniteError, suggest, warn
-from claret.geometry import Array, ceil_div
+from claret.geometry import ceil_div
 from claret.runtime.model.files import FilePath, check_outputs, check_writable, format_for
 from claret.runtime.model.formats import hub
 from claret.runtime.model.model import Model, ModelSource, load
 from claret.runtime.model.sources import locate, read_pretrained
 from claret.session.architectures.saving import is_pretrained
-from claret.session.data.dataset import Dataset
 from claret.session.data.rows import Data, Row
-from claret.session.tasks.advice import Outcome
+from claret.session.tasks.advice import find_complaint
+from claret.session.tasks.held_out import HeldOutStart
 from claret.session.tasks.job_data import JobData, describe_skipped
 from claret.session.tasks.kinds.table import choose_task
 from claret.session.tasks.kinds.task import Task, Training
 from claret.session.tasks.memory import advising_on_memory, check_fits
-from claret.session.tasks.options import OPTIMIZERS, TrainOptions, as_list
+from claret.session.tasks.options import TrainOptions
 from claret.session.tasks.pipelines import gguf_output
-from claret.session.tasks.pipelines.network import Network
 from claret.session.tasks.pipelines.opening import open_pipeline
 from claret.session.tasks.pipelines.pipeline import Pipeline
 from claret.session.tasks.progress import StepWatch, TokenProgress, make_schedule
+from claret.session.tasks.report import compare
+from claret.session.tasks.trainers import open_trainer
 from claret.session.training import checkpoints
 from claret.session.training.callbacks.base import Callback
 from claret.session.training.callbacks.monitors import Checkpoint, EarlyStopping
-from claret.session.training.defaults import USUAL_RATE, Choice
 from claret.session.training.distributed import ProcessGroup
 from claret.session.training.fit.history import History, new_figure
 from claret.session.training.fit.interrupts import finishing
-from claret.session.training.lora import LoRA, adapter_names
-from claret.session.training.losses import standard as losses
-from claret.session.training.optimizers import standard as optimizers
+from claret.session.training.losses.composed import Standardized
 from claret.session.training.session import TrainSession
 
 _MPI_SIZES = "PMI_SIZE", "OMPI_COMM_WORLD_SIZE"
-# The options that a TrainSession takes under the same names.
-_SESSION_OPTIONS = "accumulate", "clip_norm", "recompute", "precision", "weights", "separate_merged", "tie_weights"
 
 
 def train(model: ModelSource, data: Data, options: TrainOptions | None = None, **keywords: Any) -> History:
@@ -107,7 +101,7 @@ class Job:
             training = self._prepare(task, checkpoint)
         pipeline = task.pipeline
         pipeline.close()
-        trainer, choice = self._open_trainer(task, training, checkpoint)
+        trainer, choice = open_trainer(task, training, checkpoint, self.ranks, self._say)
         del checkpoint
         with trainer, advising_on_memory():
             check_fits(trainer)
@@ -116,8 +110,9 @@ class Job:
             counts = f"{len(training.data):,} samples, {len(training.held_out or ()):,} held out"
             self._say(f"training {len(trainer.trainable)} weight tensors on {trainer.device or 'numpy'}: {counts}")
             watch = StepWatch()
+            start = HeldOutStart(bool(training.fresh))
             try:
-                history, epoch = self._fit(trainer, training, [watch, *listeners])
+                history, epoch = self._fit(trainer, training, start, [watch, *listeners])
             except BaseException as error:
                 if watch.has_stepped and not isinstance(error, NonFiniteError):  # a diverged model is not worth keeping
                     with finishing():
@@ -127,11 +122,16 @@ class Job:
                 with trainer._core.using() as engine:
                     engine.release_temporaries()  # so that writing does not add to the peak
                 pipeline.adopt(trainer)
+            figures = {name: x[min(epoch, len(x)) - 1] for name, x in history.items()}
+            after = {name.removeprefix("val_"): x for name, x in figures.items() if name.startswith("val_")}
+            history.before, history.after = (x | task.derive_figures(x) if x else {} for x in (start.figures, after))
             if self._is_chief:
                 self._write(pipeline, history)
             if self._is_chief and self.options.progress:
-                figures = {name: x[epoch - 1] for name, x in history.items()}
-                self._report(trainer, training, figures, choice, ceil_div(watch.total_steps, self.options.accumulate))
+                self._report(trainer, history, start.has_new_head)
+                updates = ceil_div(watch.total_steps, self.options.accumulate)
+                if complaint := find_complaint(training, figures, updates, trainer.optimizer.lr, choice):
+                    print(f"warning: {complaint}", file=sys.stderr)
         return history
 
     def _read_checkpoint(self, path: FilePath) -> Model:
@@ -144,7 +144,8 @@ class Job:
         elif seed != self.options.seed:
             self._say(f"going on with the checkpoint's seed, {seed}")
             self.options.seed = seed
-        self.options.loss = checkpoints.session_options(state, {"optimizer": None})["loss"]
+        loss = checkpoints.session_options(state, {"optimizer": None})["loss"]
+        self.options.loss = loss.loss if isinstance(loss, Standardized) else loss
         self._find_source(checkpoint)
         return checkpoint
 
@@ -218,47 +219,14 @@ class Job:
             training = replace(training, data=data, held_out=held_out)
         return training
 
-    def _open_trainer(self, task: Task, training: Training, checkpoint: Model | None) -> tuple[TrainSession, Choice]:
-        """The session, and what it has chosen for the network. The user hears of all that no option has decided."""
-        options = self.options
-        shared = {"device": options.device, "comm": options.comm, "seed": options.seed, **options.session}
-        if checkpoint:
-            return TrainSession.load(checkpoint, **shared), Choice()
-        chosen = task.pipeline.choose_options(options, task.PREFERS_LORA)
-        options = replace(options, **chosen)
-        optimizer = _make_optimizer(options)
-        has_no_rate = self.options.lr is None and isinstance(options.optimizer, str)
-        if has_no_rate and training.fresh and (head_rate := task.pipeline.head_rate):
-            optimizer.groups = {name: {"lr": head_rate} for name in training.fresh}
-        trainable = options.trainable
-        if training.fresh and (trainable is not None or options.lora or adapter_names(training.model)):
-            trainable = [*as_list(trainable), *training.fresh]
-        shared |= {name: value for name in _SESSION_OPTIONS if (value := getattr(options, name)) is not None}
-        trainer = TrainSession(
-            training.model, training.loss, optimizer, trainable, options.freeze, lora=_make_lora(options),
-            restore_batch_norm=options.restore_batch_norm, **shared,
-        )  # fmt: skip
-        sets_rate = options.lr is None and isinstance(options.optimizer, str)
-        choice = trainer._choose_defaults(
-            (options.batch_size or 1) // (self.ranks.size if self.ranks else 1), sets_rate
-        )
-        flags = []
-        if isinstance(chosen.get("lora"), str):
-            flags.append(f"--lora {chosen['lora']}")
-        if options.restore_batch_norm is None and choice.restore_batch_norm:
-            flags.append("--restore-batch-norm")
-        if "lr" in chosen or (sets_rate and choice.lr != USUAL_RATE):
-            flags.append(f"--lr {optimizer.lr:g}")
-        if flags:
-            own = "a network with large filters" if isinstance(task.pipeline, Network) else "a pretrained transformer"
-            self._say(f"chose {' '.join(flags)}, for {own if chosen else choice.kind}")
-        return trainer, choice
-
-    def _fit(self, trainer: TrainSession, training: Training, listeners: Sequence[Callback]) -> tuple[History, int]:
+    def _fit(
+        self, trainer: TrainSession, training: Training, start: HeldOutStart, listeners: Sequence[Callback]
+    ) -> tuple[History, int]:
         """The history, and the number of the epoch whose weights the session has."""
         options = self.options
         early = EarlyStopping(patience=options.patience, restore_best=True) if options.patience else None
         own = [
+            start,
             TokenProgress(training.data) if options.progress else None,
             make_schedule(options.schedule, options.warmup_steps),
             early,
@@ -293,47 +261,13 @@ class Job:
                 write(target)
                 self._say(f"wrote {target}")
 
-    def _report(
-        self, trainer: TrainSession, training: Training, figures: dict[str, float], choice: Choice, updates: int
-    ) -> None:
-        """Say what ran on numpy though there is a device, and warn of a classifier that has learnt nothing."""
+    def _report(self, trainer: TrainSession, history: History, has_new_head: bool) -> None:
+        """Say what ran on numpy though there is a device, and what training has done to the held-out figures."""
         reasons = Counter(record.reason for record in trainer.placement() if record.device == "cpu")
         for reason, count in reasons.items() if trainer.device else ():
             self._say(f"{count} node(s) ran on numpy: {reason}")
-        if "accuracy" not in figures:
-            return
-        labels = _classes_of(training.data, trainer.loss)
-        held_out = None if training.held_out is None else _classes_of(training.held_out, trainer.loss)
-        outcome = Outcome(figures, labels, held_out, updates, trainer.optimizer.lr)
-        if complaint := outcome.complaint(choice):
-            print(f"warning: {complaint}", file=sys.stderr)
-
-
-def _make_optimizer(options: TrainOptions) -> optimizers.Optimizer:
-    settings = {name: x for name in ("lr", "momentum", "weight_decay") if (x := getattr(options, name)) is not None}
-    if isinstance(options.optimizer, str):
-        optimizer: optimizers.Optimizer = getattr(optimizers, OPTIMIZERS[options.optimizer])(**settings)
-        return optimizer
-    if not isinstance(options.optimizer, optimizers.Optimizer):
-        raise InputError(f"optimizer must be a name or an object from claret.optim, but is {options.optimizer!r}")
-    vars(options.optimizer).update(settings)
-    return options.optimizer
-
-
-def _make_lora(options: TrainOptions) -> LoRA | None:
-    if not options.lora:
-        return None
-    given = {name: x for name in ("rank", "alpha", "dropout") if (x := getattr(options, f"lora_{name}")) is not None}
-    return replace(options.lora if isinstance(options.lora, LoRA) else LoRA(options.lora), **given)
-
-
-def _classes_of(samples: Dataset, loss: losses.Loss) -> Array:
-    assert samples.labels is not None
-    labels = samples.labels[samples.rows]
-    if loss.predicts != "class":
-        return np.asarray(labels > 0.5)
-    is_one_hot = labels.ndim > 1 and labels.shape[1] > 1 and np.allclose(labels.sum(1), 1, atol=1e-2)
-    return np.asarray(labels.argmax(1)) if is_one_hot else labels
+        for line in compare(history.before, history.after, has_new_head) if history.after else ():
+            self._say(line)
 
 
 def _find_communicator() -> Any:

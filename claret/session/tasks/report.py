@@ -41,12 +41,12 @@ class Report(dict[str, Any]):
             yield f"and {len(classes) - len(shown):,} more, which --output writes"
 
 
-def compare(before: Mapping[str, float], after: Mapping[str, float]) -> Iterator[str]:
+def compare(before: Mapping[str, float], after: Mapping[str, float], has_new_head: bool) -> Iterator[str]:
     """The lines of a table of the held-out figures before and after training."""
     rows = [
         [name, format_figure(name, before.get(name, math.nan)), format_figure(name, x)] for name, x in after.items()
     ]
-    return align([["held out", "before", "after"], *rows])
+    return align([["held out", "before (new head)" if has_new_head else "before", "after"], *rows])
 
 
 def format_figure(name: str, value: Any) -> str:

@@ -9,14 +9,16 @@ import numpy as np
 from claret.errors import InputError
 from claret.geometry import Array
 from claret.session.data.rows import Data, Row, read_rows
+from claret.session.tasks.evaluation import evaluate_pipeline
 from claret.session.tasks.job import Job
 from claret.session.tasks.job_data import JobData
+from claret.session.tasks.kinds.embedding import USUAL_LABELS
 from claret.session.tasks.labels.problem_types import Classification, ProblemType
+from claret.session.tasks.options import EvaluateOptions, split_keywords
 from claret.session.tasks.pipelines.encoder import Encoder
+from claret.session.tasks.report import Report
 from claret.session.training.fit.history import History
 from claret.session.training.losses.standard import Contrastive, Loss
-
-_USUAL_LABELS = "label", "labels", "score"
 
 Text = str | tuple[str, str]
 
@@ -94,7 +96,7 @@ class TextEncoder(Encoder):
         """
         rows = JobData(data, self._model, self._options_for_fit(options | {"validation_data": None})).rows
         if not label and loss is None:
-            if column := next(filter(rows[0].has, _USUAL_LABELS), None):
+            if column := next(filter(rows[0].has, USUAL_LABELS), None):
                 raise InputError(
                     f"the rows have a {column!r}; pass label={column!r} to learn it, or loss=losses.Contrastive() if "
                     "the two texts of every row belong together"
@@ -107,6 +109,12 @@ class TextEncoder(Encoder):
         with self._lock:
             source = data if isinstance(data, str | os.PathLike) and os.path.isdir(data) else rows  # with its splits
             return Job(self, source, self._options_for_fit(options | named), confirm=lambda _: True).run()
+
+    def evaluate(self, data: Data, **options: Any) -> Report:
+        """The loss and the task's figures on labelled rows, or on pairs. It takes the options of `claret.evaluate`."""
+        with self._lock:
+            given = {"progress": False} | self._options | options
+            return evaluate_pipeline(self, data, split_keywords(EvaluateOptions, given, also=list(self._options)))
 
     def _problem_type(self) -> ProblemType:
         if not (problem := self.head().stated):

@@ -13,7 +13,9 @@ from claret.session.tasks.pipelines import scaling
 from claret.session.tasks.pipelines.network import Network
 from claret.session.training.losses import standard as losses
 from claret.session.training.losses.labels import same_but_for_ones, without
-from claret.session.training.metrics.per_sample import Accuracy
+from claret.session.training.metrics.agreement import MeanError
+from claret.session.training.metrics.per_sample import Accuracy, Metric
+from claret.session.training.metrics.whole_set import F1
 
 _WHITE = 255  # in a mask, the object if there is only one, and else the pixels that nobody has labelled
 
@@ -68,6 +70,15 @@ class Elementwise(Task):
         return Training(
             model, self.data.samples, self.data.held_out_samples, network.on_output(loss), metrics, fresh, notes
         )
+
+    def prepare_evaluation(self, loss: losses.Loss | None) -> Training:
+        training = self.prepare(loss)
+        further: dict[str | None, list[Metric]] = {
+            "class": [F1("macro")],
+            "binary": [F1()],
+            "number": [MeanError(), MeanError("rmse")],
+        }
+        return replace(training, metrics=[*training.metrics, *further.get(training.loss.predicts, ())])
 
     def answer(self) -> Answers:
         return Answers(self.pipeline.run(self.data))

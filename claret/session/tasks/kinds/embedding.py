@@ -1,6 +1,7 @@
 """Embedding: an encoder gives each text a vector, and learns from pairs that belong together."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from claret.errors import InputError
 from claret.session.data.rows import Row, text_fields
@@ -9,6 +10,9 @@ from claret.session.tasks.options import as_list
 from claret.session.tasks.pipelines.encoder import Encoder
 from claret.session.tasks.text.examples import Texts
 from claret.session.training.losses.standard import Contrastive, Loss
+from claret.session.training.metrics.agreement import Retrieval
+
+USUAL_LABELS = "label", "labels", "score"
 
 
 class Embedding(Task):
@@ -23,8 +27,8 @@ class Embedding(Task):
             return False
         if not self.data.is_labelled:
             return not self.pipeline.has_head
-        if self.is_asked and self.options.loss is None:
-            return True
+        if self.options.loss is None:
+            return self.is_asked or (self.data.is_evaluated and not (self.pipeline.has_head or self._has_labels()))
         return isinstance(self.options.loss, Loss) and not self.options.loss.needs_labels
 
     def prepare(self, loss: Loss | None) -> Training:
@@ -44,5 +48,11 @@ class Embedding(Task):
         held_out = encode(self.data.held_out_rows) if self.data.held_out_rows else None
         return Training(model, encode(self.data.rows), held_out, loss or Contrastive())
 
+    def prepare_evaluation(self, loss: Loss | None) -> Training:
+        return replace(self.prepare(loss), metrics=[Retrieval("accuracy"), Retrieval("mrr")])
+
     def answer(self) -> Answers:
         return Answers(self.pipeline.run(self.data))
+
+    def _has_labels(self) -> bool:
+        return bool(self.options.label) or any(map(self.data.rows[0].has, USUAL_LABELS))

@@ -7,7 +7,7 @@ import numpy as np
 from claret.geometry import Array
 from claret.runtime.model.model import Model, load
 from claret.session.tasks.kinds.task import Answers, Task, Training
-from claret.session.tasks.labels.choice import choose_problem_type
+from claret.session.tasks.labels.choice import choose_problem_type, match_problem_type
 from claret.session.tasks.labels.problem_types import Classification, ProblemType, Regression, SingleLabel
 from claret.session.tasks.pipelines import scaling
 from claret.session.tasks.pipelines.network import Network
@@ -20,12 +20,14 @@ _UNEXPLAINED = 0.9  # the share of the labels' variance above which a model has 
 
 class Prediction(Task):
     NAME = "prediction"
-    NEEDS = "a network or a text encoder"
+    NEEDS = "a network or a text encoder, which to answer has a head for whole samples"
 
     pipeline: Predictor
 
     def is_suitable(self) -> bool:
-        return isinstance(self.pipeline, Predictor)
+        if not isinstance(self.pipeline, Predictor):
+            return False
+        return self.data.is_labelled or bool(self.pipeline.head(self.data).size)
 
     def prepare(self, loss: Loss | None) -> Training:
         pipeline = self.pipeline
@@ -44,6 +46,17 @@ class Prediction(Task):
         return Training(
             model, data, held_out, pipeline.on_output(loss or problem.loss()), problem.metrics(), fresh, notes
         )
+
+    def prepare_evaluation(self, loss: Loss | None) -> Training:
+        pipeline = self.pipeline
+        labels = pipeline.labels(self.data, with_held_out=True)
+        problem = match_problem_type(labels, pipeline.head(self.data), loss)
+        targets = problem.targets(labels)
+        data, held_out = pipeline.samples(pipeline.model, self.data, targets)
+        metrics = [*problem.metrics(), *problem.further_metrics(targets)]
+        classes = problem.names if isinstance(problem, Classification) or problem.size > 1 else ()
+        on_output = pipeline.on_output(loss or problem.loss())
+        return Training(pipeline.model, data, held_out, on_output, metrics, classes=classes)
 
     def answer(self) -> Answers:
         head = self.pipeline.head(self.data)

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from claret.errors import InputError
+from claret.errors import InputError, warn
 from claret.geometry import Array
 from claret.session.data.classes import class_key, class_names, is_number, order_classes, pad_classes
 from claret.session.tasks.job_data import JobData
@@ -73,8 +73,33 @@ def choose_problem_type(labels: Labels, head: Head, loss: losses.Loss | None, da
     return replace(wanted, names=pad_classes(wanted.names, head.size), is_new=False)
 
 
+def match_problem_type(labels: Labels, head: Head, loss: losses.Loss | None) -> ProblemType:
+    """The problem type under which a head, as it is, can be measured on the labels."""
+    if not head.size:
+        raise InputError(f"the model has no head for {labels}; train it on such labels first")
+    if current := head.stated:
+        is_binary = isinstance(current, SingleLabel) and current.is_binary
+        suited = {SingleLabel: ["binary" if is_binary else "class"], MultiLabel: ["binary"]}.get(type(current))
+        if losses.predicts(loss) not in (None, *(suited or ("binary", "number"))):
+            raise InputError(f"the model's problem type is {current.PROBLEM_TYPE}, which this --loss does not suit")
+        return current.continued_on(labels, loss)
+    if head.size == 1 and loss is None and _are_two_classes(labels):
+        loss = losses.BCEWithLogits()
+    kind = _kind_for_loss(loss, labels) or _kind_for_network(labels, head, False)
+    if kind is SingleLabel and head.size > 1 and (labels.table is not None):
+        return SingleLabel(numbered_names(head.size))
+    wanted = kind.for_labels(labels, loss)
+    if wanted.size != head.size or not _suits_ending(wanted, head.ending, labels, loss):
+        raise InputError(f"{_describe_mismatch(wanted, head)}, and does not name them")
+    if isinstance(wanted, Classification) and labels.table is None:
+        warn(f"the model does not name its classes, so they are taken to be in this order: {list(wanted.names)}")
+    return replace(wanted, is_new=False)
+
+
 def confirm_new_head(data: JobData, problem: str, can_keep: bool) -> bool:
     """Whether the options or the user want a new last layer. It raises if neither says, or the old cannot stay."""
+    if data.is_evaluated:
+        raise InputError(problem)
     answer = data.options.replace_head
     if answer is None:
         answer = data.confirm(f"{problem}. Replace its last layer with a new one?")

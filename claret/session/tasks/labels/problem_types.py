@@ -16,8 +16,9 @@ from claret.session.data.classes import class_key, class_names, is_number
 from claret.session.tasks.encoders.sentence_modules import activation_name
 from claret.session.tasks.labels.reading import IGNORED, Labels, numbered_names
 from claret.session.training.losses import standard as losses
-from claret.session.training.metrics import per_sample as metrics
-from claret.session.training.metrics.whole_set import F1, softmax
+from claret.session.training.metrics.agreement import MeanError, Spearman, SubsetAccuracy
+from claret.session.training.metrics.per_sample import Accuracy, Metric
+from claret.session.training.metrics.whole_set import AUC, F1, softmax
 
 _sigmoid = np.errstate(over="ignore")(sigmoid)
 _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {"Identity": np.asarray, "Sigmoid": _sigmoid, "Tanh": np.tanh}
@@ -54,7 +55,7 @@ class ProblemType(ABC):
     def loss(self) -> losses.Loss: ...
 
     @abstractmethod
-    def metrics(self) -> list[metrics.Metric]: ...
+    def metrics(self) -> list[Metric]: ...
 
     @abstractmethod
     def scores(self, logits: Array) -> Array: ...
@@ -66,6 +67,10 @@ class ProblemType(ABC):
     @abstractmethod
     def describe(self, logits: Array) -> Iterator[str]:
         """The answers, for a terminal."""
+
+    @abstractmethod
+    def further_metrics(self, targets: Array) -> list[Metric]:
+        """Those that an evaluation adds to `metrics`."""
 
     def continued_on(self, labels: Labels, loss: losses.Loss | None) -> Self:
         """The problem type of the same head, once it has trained on these labels."""
@@ -147,8 +152,11 @@ class SingleLabel(Classification):
     def loss(self) -> losses.Loss:
         return losses.BCEWithLogits() if self.is_binary else losses.CrossEntropy()
 
-    def metrics(self) -> list[metrics.Metric]:
-        return [metrics.Accuracy()]
+    def metrics(self) -> list[Metric]:
+        return [Accuracy()]
+
+    def further_metrics(self, targets: Array) -> list[Metric]:
+        return [F1("macro")]
 
     def scores(self, logits: Array) -> Array:
         return softmax(np.hstack([np.zeros_like(logits), logits]) if self.is_binary else logits)
@@ -199,8 +207,11 @@ class MultiLabel(Classification):
     def loss(self) -> losses.Loss:
         return losses.BCEWithLogits()
 
-    def metrics(self) -> list[metrics.Metric]:
-        return [metrics.Accuracy(), F1("micro")]
+    def metrics(self) -> list[Metric]:
+        return [Accuracy(), F1("micro")]
+
+    def further_metrics(self, targets: Array) -> list[Metric]:
+        return [SubsetAccuracy()]
 
     def scores(self, logits: Array) -> Array:
         return _sigmoid(logits)
@@ -259,8 +270,14 @@ class Regression(ProblemType):
     def loss(self) -> losses.Loss:
         return losses.BCEWithLogits() if self.is_logit else losses.MSE()
 
-    def metrics(self) -> list[metrics.Metric]:
-        return [metrics.Accuracy()] if self.is_logit else [metrics.Custom(_absolute_error, "mae")]
+    def metrics(self) -> list[Metric]:
+        return [Accuracy()] if self.is_logit else [MeanError()]
+
+    def further_metrics(self, targets: Array) -> list[Metric]:
+        if self.is_logit and np.isin(targets, (0, 1)).all():
+            return [F1(), AUC()]
+        errors = [] if self.is_logit else [MeanError("rmse")]
+        return [*errors, *([Spearman()] if self.size == 1 else [])]
 
     def logits_of(self, output: Array, ending: str) -> Array:
         return super().logits_of(output, ending if self.is_logit else "")
@@ -357,7 +374,3 @@ def _check_numbers(labels: Labels) -> None:
 
 def _score_columns(names: Sequence[str], scores: Array) -> dict[str, Array]:
     return {f"score_{name}": column for name, column in zip(names, scores.T, strict=True)}
-
-
-def _absolute_error(output: Array, targets: Array) -> Array:
-    return np.asarray(abs(output.reshape(len(output), -1) - targets.reshape(len(output), -1)).mean(1))

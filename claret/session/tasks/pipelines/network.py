@@ -29,7 +29,7 @@ from claret.session.data.dataset import Dataset
 from claret.session.data.image_settings import published_preparation
 from claret.session.data.model_settings import find_setting
 from claret.session.nn import functions
-from claret.session.nn.heads import with_classes
+from claret.session.nn.heads import with_classes, without_slice
 from claret.session.nn.layers import Dense
 from claret.session.nn.tensor import Tensor
 from claret.session.nn.transfer import attach
@@ -181,7 +181,12 @@ class Network(Predictor):
         return model, [name for name in model.weights if name not in self._model.weights and ".classifier." in name]
 
     def with_channels(self, old: int, new: int, loss: losses.Loss, seed: int) -> tuple[Model, list[str]]:
-        return with_classes(self._without_ending(loss), old, new, seed)
+        model = self._without_ending(loss)
+        if not (whole := without_slice(model)) or whole[1] == new == 1:
+            return with_classes(model, old, new, seed)
+        model, fresh = with_classes(*whole, new, seed)
+        self._shape = (1, new)
+        return model, fresh
 
     def may_scale(self, data: JobData) -> bool:
         """Not where the options rely on trained weights, or the result must fit the model as it came."""
@@ -286,6 +291,8 @@ def _has_batch_norm(model: Model) -> bool:
 def _pool(features: Tensor) -> Tensor:
     """The mean over the pixels of a feature map, or over the tokens of a sequence."""
     features = features.astype(np.float32)
+    if features.ndim == 1:
+        return features[:, None]
     if features.ndim == 3:
         return functions.mean(features, 1)
     return functions.mean(features, list(range(2, features.ndim))) if features.ndim > 3 else features

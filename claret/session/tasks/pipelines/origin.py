@@ -29,16 +29,19 @@ def origin_of(folder: Folder, model: Model, base_name: FilePath | None) -> Origi
     architecture = (
         settings_of(model)["architectures"] if is_pretrained(model) else folder.setting("architectures") or [""]
     )[0]
-    return Origin(family_of(folder), architecture or "AutoModelForSequenceClassification", _task_of(model), config)
+    task = _task_of(model, architecture)
+    return Origin(family_of(folder), architecture or "AutoModelForSequenceClassification", task, config)
 
 
-def _task_of(model: Model) -> str:
+def _task_of(model: Model, architecture: str) -> str:
     """No class of transformers has the head that claret attaches, so for PEFT that model ends before it."""
     logits = next((spec for spec in model.outputs if spec.name == "logits"), None)
     if not logits or any(name.startswith(f"{ATTACHED_HEAD}.classifier.") for name in model.weights):
         return "FEATURE_EXTRACTION"
     if len(logits.shape or ()) == 2:
         return "SEQ_CLS"
+    if architecture.endswith("ForTokenClassification"):
+        return "TOKEN_CLS"
     return "SEQ_2_SEQ_LM" if any(spec.name == ENCODER_IDS for spec in model.inputs) else "CAUSAL_LM"
 
 

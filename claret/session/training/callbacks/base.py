@@ -5,6 +5,7 @@ import html
 import importlib
 import math
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -29,6 +30,7 @@ class Progress:
         logs: The loss and the metrics of this epoch so far.
         stop: Set it to end the run.
         is_chief: False on every MPI rank but 0.
+        validate: Gives the figures of the validation data now. Every rank must call it.
     """
 
     session: Any = field(repr=False)
@@ -43,6 +45,7 @@ class Progress:
     is_chief: bool = True
     interrupted: bool = False  # by Ctrl-C, so that the run may be saved and go on
     max_steps: int | None = None
+    validate: Callable[[], dict[str, float]] = field(default=dict, repr=False)
 
     @property
     def planned_steps(self) -> int:

@@ -2,8 +2,9 @@
 
 import csv
 import io
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 
 from claret.errors import ClaretError, InputError
@@ -14,11 +15,18 @@ from claret.runtime.model.formats.text_files import as_cell
 class History(dict[str, list[float]]):
     """One value for each epoch, under "loss", each metric's name, and those names with "val_" in front.
 
+    Attributes:
+        before: From `claret.train` and a text model's `fit`: the held-out figures before the first step.
+        after: Those of the weights that were kept.
+
     Example:
         >>> history = trainer.fit(x, labels, epochs=2, validation=(x, labels))
         >>> list(history)
         ['loss', 'val_loss']
     """
+
+    before: Mapping[str, float] = MappingProxyType({})
+    after: Mapping[str, float] = MappingProxyType({})
 
     def __repr__(self) -> str:
         rows = [["epoch", *self], *([str(at), *(f"{x:.4g}" for x in row)] for at, row in self._rows())]

@@ -101,6 +101,7 @@ class Fit:
 
     def run(self, actions: Actions) -> History:
         progress = self._progress
+        progress.validate = actions.validate
         self._agree(progress.epochs, "epochs")
         self._agree(-1 if progress.steps is None else progress.steps, "batches in an epoch")
         try:

@@ -4,6 +4,9 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+import numpy as np
+from numpy.typing import ArrayLike
+
 from claret.errors import InputError, suggest
 from claret.runtime import ir
 from claret.runtime.ir import Node
@@ -15,10 +18,10 @@ from claret.runtime.model.tensors import working_dtype
 from claret.session.core.options import check_real
 from claret.session.nn import functions as nn
 from claret.session.nn import tracing
-from claret.session.nn.tensor import Tensor, as_float
+from claret.session.nn.tensor import Tensor, as_float, constant
 from claret.session.training.losses.broadcasting import check_not_paired, check_not_repeated
 from claret.session.training.losses.labels import Convention, same_but_for_ones
-from claret.session.training.losses.standard import Batch, Loss, Terms
+from claret.session.training.losses.standard import L1, MSE, Batch, Loss, Terms, value_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,6 +63,31 @@ class ModelOutput(Loss):
 
     def terms(self, output: Tensor, labels: Tensor) -> Terms:
         return Terms(nn.sum(output), output.size)
+
+
+@dataclass(frozen=True, eq=False)
+class Standardized(Loss):
+    """A loss on numbers that keeps its value, but has a gradient of the same size in any units of the labels.
+
+    Args:
+        spread: That of the labels, for each element of a sample's output.
+    """
+
+    predicts = "number"
+
+    loss: Loss
+    spread: ArrayLike
+
+    def terms(self, output: Tensor, labels: Tensor) -> Terms:
+        own = self.loss.terms(output, labels)
+        spread = constant(np.asarray(self.spread), output.dtype)
+        targets = nn.reshape(labels, output.shape).astype(output.dtype)
+        if type(self.loss) in (MSE, L1):
+            total = self.loss.terms(output / spread, targets / spread).total
+        else:  # which may have settings in the labels' units, so it is divided by its rise over one spread
+            far, near = (value_of(self.loss.terms(x, labels), "mean") for x in (targets + spread, targets))
+            total = own.total / nn.where(far == near, 1, abs(far - near))
+        return replace(own, total=tracing.apply(ir.straight_through, total, own.total))
 
 
 @dataclass(frozen=True, eq=False)

@@ -25,6 +25,7 @@ _TOP_MODULES = {
     "CAUSAL_LM": ("lm_head",),
     "SEQ_2_SEQ_LM": ("lm_head",),
     "SEQ_CLS": CLASSIFIERS,
+    "TOKEN_CLS": CLASSIFIERS,
     "FEATURE_EXTRACTION": ("embeddings",),
 }
 
@@ -53,12 +54,13 @@ def write(
     config = {"task_type": origin.task, **origin.config, "lora_dropout": max(x.dropout for x in adapters_of(model))}
     wrapper = _wrapper_of(parameters, origin.task)
     # PEFT demands a classifier's whole head and gives it no adapter. An attached head it does not have at all.
-    tops = (ATTACHED_HEAD, *CLASSIFIERS) if origin.task == "SEQ_CLS" else (ATTACHED_HEAD,) if origin.task else ()
+    classifies = origin.task in ("SEQ_CLS", "TOKEN_CLS")
+    tops = (ATTACHED_HEAD, *CLASSIFIERS) if classifies else (ATTACHED_HEAD,) if origin.task else ()
     head = [x for x in parameters.by_name if x.removeprefix(wrapper).partition(".")[0] in tops]
     head = [x for x in head if x.endswith((".weight", ".bias"))]
     if not all(parameters.by_name[x].is_plain for x in head) or all(f"{x}.weight" in head for x in changes):
         head = []
-    if origin.task == "SEQ_CLS" and not head:
+    if classifies and not head:
         mapping = {"base_model_class": origin.architecture, "parent_library": "transformers"}
         config |= {"task_type": None, "auto_mapping": mapping}
 
