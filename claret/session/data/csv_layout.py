@@ -43,6 +43,8 @@ class CsvFile:
         self._is_padded = rows[0].is_padded or self.delimiter == " "  # spaces are then no part of a cell
         if self._is_padded:
             rows = [row for row in _first_rows(text, self.delimiter, True) if row.number >= rows[0].number]
+        if self.delimiter == " " and rows[0].cells[0] == "#" and rows[0].extent > 1:  # as np.savetxt writes a header
+            del rows[0].cells[0]
         self.header = [] if _is_data(rows) else [cell.strip() for cell in rows[0].cells[: rows[0].extent]]
         if not (body := rows[1:] if self.header else rows):
             raise InputError(f"{path} has a header, but no rows")
@@ -150,8 +152,8 @@ def _split_like_the_header(text: TextFile) -> tuple[str, list[_Row]]:
 
 def _is_spaced(rows: list[_Row]) -> bool:
     """Whether rows that were split at spaces are a table, as `np.savetxt` and R write one, rather than sentences."""
-    numeric = [sum(_are_numbers(row)) for row in rows[1:] or rows]
-    return bool(rows) and len({row.extent for row in rows}) == 1 and 2 * min(numeric) >= rows[0].extent > 1
+    tabular = [row.extent for row in rows if 2 * sum(_are_numbers(row)) >= row.extent > 1]
+    return bool(tabular) and rows[0].extent > 1 and 2 * Counter(tabular).most_common(1)[0][1] >= len(rows)
 
 
 def _drop_titles(rows: list[_Row]) -> list[_Row]:

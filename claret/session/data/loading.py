@@ -104,6 +104,9 @@ def read_columns(path: Path | Split, model: Model, reading: Reading, labelled: b
         table = read_table(files[0], reading.encoding)
     else:
         raise InputError(f"a table is one CSV file, but {path} has several; name one, or join them")
+    has_words = table.width == 1 and any(name.count(" ") == table.texts(0)[0].count(" ") > 0 for name in table.header)
+    if has_words and not any(spec.dtype.hasobject for spec in model.inputs):
+        raise InputError(f"{table.path} has one column; if spaces part its cells, add 'sep= ' as its first line")
     targets = _label_columns(table, reading.label)
     if labelled and not targets:
         raise InputError(f"name the column of labels in {table.path} with --label; {suggest('', table.header)}")

@@ -81,6 +81,9 @@ def test_texts_come_back_as_they_were_written(tmp_path, delimiter, title, header
         ('a\tb\n"Up" is good\t5" tall\n', [["a", "b"], ['"Up" is good', '5" tall']]),
         ("a,b (x|y)\nu,x|y\nv,x\nw,y|x|z\n", [["a", "b (x|y)"], ["u", "x|y"], ["v", "x"], ["w", "y|x|z"]]),
         ('a  "b c"\n1  2.5\n-3 4 \n', [["a", "b c"], ["1", "2.5"], ["-3", "4"]]),
+        ("# a b\n1 2\n3 4\n", [["a", "b"], ["1", "2"], ["3", "4"]]),
+        ("x kind\n 1.5 cat\n12.0 dog\n", [["x", "kind"], ["1.5", "cat"], ["12.0", "dog"]]),
+        ("sep= \nq a\nhi yes\n", [["q", "a"], ["hi", "yes"]]),
         ("1e3 2\n3 4\n", [[], ["1e3", "2"], ["3", "4"]]),
         ("my note\ngood film\nbad film\n", [["my note"], ["good film"], ["bad film"]]),
         ("sep=:\na:b\nx,y:z\n", [["a", "b"], ["x,y", "z"]]),
@@ -110,6 +113,12 @@ def test_a_cell_may_be_long(tmp_path, word):
 )
 def test_numbers_as_spreadsheets_spell_them(tmp_path, text, values):
     assert table_of(tmp_path, text.encode()).numbers([1])[:, 0].tolist() == values
+
+
+def test_words_between_spaces_are_not_taken_for_a_table_unasked(tmp_path):
+    (tmp_path / "data.csv").write_text("town kind label\nOslo flat yes\n")
+    with pytest.raises(claret.InputError, match="has one column; if spaces part its cells"):
+        claret.data.Table(tmp_path / "data.csv", mlp())
 
 
 def test_columns_are_not_taken_in_an_order_that_their_names_deny(tmp_path):
@@ -148,6 +157,7 @@ def test_a_damaged_table_is_an_input_error_or_a_table(tmp_path):
         (",a,,b\n,1,,2\n,3,,x\n", r"row 3, column 4 \('b'\) holds 'x'"),
         ("a;b\n1,5;1.200\n", "'1.200'.*without thousands separators"),
         ("a,b\n1,2\n3,inf\n", "row 3, column 2.*not a finite one"),
+        ("a b\n1 2\n3 4 5\n6 7\n", "row 3 has a value past column 2"),
         ("a,b\n1,2\n3,4,5\n", "row 3 has a value past column 2"),
         ('a,b\n1,2\n3,"4\n5,6\n', "row 3 opens a quote that is never closed"),
         ("a,b\n1.5,2.5\n3.5,4\0\n", "line 3 holds a zero byte"),

@@ -112,7 +112,7 @@ class TextFile:
                 f"{self.path} is not UTF-8, and was read in the encoding cp1252 (Western); if that garbles it, "
                 f"{self._remedy}"
             )
-        return encoding
+        return encoding.replace("utf_", "UTF-")
 
 
 def read_json(path: FilePath) -> dict[str, Any]:

@@ -47,7 +47,7 @@ def answer_chats(generator: Generator, chats: Sequence[Chat], data: JobData) -> 
     try:
         generator.complete(list(places), data.options.batch_size or _BATCH_SIZE, keep)
     finally:
-        bar.close()  # type: ignore[attr-defined]
+        bar.close()
     return Answers({}, {name: [results[at][name] for at in range(len(rows))] for name in names}, rows=rows)
 
 
