@@ -4,8 +4,8 @@ import contextlib
 import functools
 import itertools
 from array import array
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -28,6 +28,7 @@ class Table:
     delimiter: str
     row_numbers: Sequence[int]  # in the spreadsheet, where there may be titles and margins too
     places: list[int]  # of the columns among a record's cells
+    classes: Mapping[str, Sequence[str]] = field(default_factory=dict)  # by column, where the file lists them
 
     @property
     def width(self) -> int:
@@ -70,8 +71,12 @@ class Table:
         """The values in these columns, which must all be finite."""
         values = np.empty((len(self.records), len(columns)))
         step = 1 + _BLOCK_CELLS // self.width
-        for start in range(0, len(values) if columns else 0, step):
-            values[start : start + step] = self._parse_block(start, self.records[start : start + step], columns)
+        first = self.records[0].split(BETWEEN_CELLS)
+        is_plain = np.array([first[self.places[column]].rstrip()[-1:].isdigit() for column in columns], bool)
+        for group in filter(np.any, (is_plain, ~is_plain)):  # a column of TRUE or 5% does not slow the others
+            own = list(itertools.compress(columns, group))
+            for start in range(0, len(values), step):
+                values[start : start + step, group] = self._parse_block(start, self.records[start : start + step], own)
         return values
 
     def problem(self, row: int, column: int, text: str) -> InputError:

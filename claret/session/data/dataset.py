@@ -27,6 +27,7 @@ class Dataset(Samples):
     inputs_for_epoch: Callable[[int], InputsAt] | None = None  # from an epoch's number
     classes: Sequence[str] = ()  # what the labels stand for, once names have been numbered
     label_names: Sequence[str] = ()  # the columns that the labels come from
+    listed_classes: Sequence[str] = ()  # in the order of their numbers, where the file has one
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -58,7 +59,7 @@ class Dataset(Samples):
         """The data's classes, or none if the labels are numbers. Spellings that differ only in case are one class."""
         if self.labels is None or self.labels.dtype.kind != "U":
             return []
-        return class_names(self.labels.ravel().tolist())
+        return list(self.listed_classes) or class_names(self.labels.ravel().tolist())
 
     def number_labels(self, classes: Sequence[str]) -> Self:
         """The data with each name replaced by its place among the classes."""

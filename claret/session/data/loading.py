@@ -112,13 +112,14 @@ def read_columns(path: Path | Split, model: Model, reading: Reading, labelled: b
         raise InputError(f"name the column of labels in {table.path} with --label; {suggest('', table.header)}")
     labels = table.numbers(targets) if len(targets) > 1 else table.labels(targets[0]) if targets else None
     label_names = [table.header[at] for at in targets]
+    of_labels = {"label_names": label_names, "listed_classes": table.classes.get(",".join(label_names), ())}
     if len(model.inputs) > 1 or all(table.has(spec.name) and _width(spec) == 1 for spec in model.inputs):
         inputs = {spec.name: _input_from(table, spec, [table.column(spec.name)]) for spec in model.inputs}
-        return _in_memory(inputs, labels, label_names=label_names)
+        return _in_memory(inputs, labels, **of_labels)
     unused = {*targets, *map(table.column, reading.ignored_columns)}
     columns, names = _input_columns(table, unused, recorded_names(model, COLUMNS) or [], labelled)
     inputs = {model.inputs[0].name: _input_from(table, model.inputs[0], columns)}
-    return _in_memory(inputs, labels, label_names=label_names, metadata={COLUMNS: json.dumps(names)} if names else {})
+    return _in_memory(inputs, labels, **of_labels, metadata={COLUMNS: json.dumps(names)} if names else {})
 
 
 def _label_columns(table: Table, label: str | None) -> list[int]:

@@ -38,7 +38,7 @@ def read_parquet_table(paths: Sequence[Path]) -> Table:
     whole = paths[0] if len(paths) == 1 else Path(f"{paths[0]} to {paths[-1].name}")
     if not records:
         raise InputError(f"{whole} holds no rows")
-    return Table(whole, header, records, ",", range(1, len(records) + 1), list(range(len(header))))
+    return Table(whole, header, records, ",", range(1, len(records) + 1), list(range(len(header))), classes)
 
 
 def _read_batches(path: Path) -> Iterator[tuple[Any, dict[str, list[str]]]]:

@@ -122,3 +122,22 @@ def test_batches_of_like_length_keep_the_loss_and_hold_little_padding(folder, mo
         history = model.fit(rows_of(pairs), epochs=2, lr=0)
     assert sum(mask.sum() for mask in masks) > 0.9 * sum(mask.size for mask in masks)
     assert history["loss"] == pytest.approx([served_loss(pairs)] * 2, 1e-5)
+
+
+def test_classes_keep_the_order_that_parquet_gives_them(tmp_path):
+    features = {"label": {"_type": "ClassLabel", "names": ["z", "a", "m"]}}
+    metadata = {"huggingface": json.dumps({"info": {"features": features}})}
+    labels = {"label": np.arange(9) % 3}
+    numbers = {**dict(zip("abcde", normal(5, 9), strict=True)), **labels}
+    pyarrow.parquet.write_table(pa.table(numbers), tmp_path / "plain.parquet")
+    pyarrow.parquet.write_table(pa.table(numbers, metadata=metadata), tmp_path / "named.parquet")
+    plain, named = (claret.evaluate(mlp(), tmp_path / f"{name}.parquet") for name in ("plain", "named"))
+    assert (named["loss"], list(named["classes"])) == (plain["loss"], ["z", "a", "m"])
+    assert claret.data.Table(tmp_path / "named.parquet", mlp()).classes == ["z", "a", "m"]
+
+    texts = pa.table({"review": language.WORDS[:9], **labels}, metadata=metadata)
+    pyarrow.parquet.write_table(texts, tmp_path / "texts.parquet")
+    with claret.text.TextEncoder(language.write_folder(tmp_path / "base", language.encoder())) as encoder:
+        encoder.fit(tmp_path / "texts.parquet", label="kind", column={"kind": "label"}, epochs=1)
+        encoder.save(tmp_path / "tuned")
+    assert json.loads((tmp_path / "tuned/config.json").read_text())["id2label"] == {"0": "z", "1": "a", "2": "m"}

@@ -2,7 +2,7 @@
 
 import functools
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -14,6 +14,7 @@ from claret.geometry import Array
 from claret.runtime.model.model import Model
 from claret.runtime.model.tensors import TensorSpec, working_dtype
 from claret.session.data.rows import Row
+from claret.session.data.spool import Spool
 from claret.session.tasks.encoders.sentence_modules import MASK, POOLING_MASK
 from claret.session.tasks.encoders.settings import EncoderSettings
 from claret.session.tasks.text.examples import mask_of, pad_rows, report_long_rows
@@ -61,20 +62,26 @@ class EncoderInputs:
         if settings.lower_case:
             tokenizer.use_lower_case()
 
-    def encode(self, rows: Sequence[Row], fields: Sequence[str], limit: int, prompt: str) -> list[Tokens]:
+    def encode(self, rows: Iterable[Row], fields: Sequence[str], limit: int, prompt: str) -> Sequence[Tokens]:
         """Without `fields`, all those of a row are text. The prompt goes before the first."""
         tokenizer = self._tokenizer
+        found = Spool[Tokens]()
+        cut = Spool[str]()
         with self._lock:
-            tokenizer.library.no_truncation()
-            parts = [self._texts(row, fields, limit, prompt) for row in rows]
             tokenizer.library.enable_truncation(limit, direction=tokenizer.truncation_side)
-            found = [tokenizer.encode(first, second) for first, second in parts]
             prompt_length = self._prompt_length(prompt)
-        cut = [row.place for row, encoding in zip(rows, found, strict=True) if encoding.overflowing]
-        report_long_rows(cut, len(rows), limit, "were cut there")
-        if empty := [row for row, encoding in zip(rows, found, strict=True) if not encoding.ids]:
-            raise empty[0].problem("has a text of which the tokenizer makes no tokens")
-        return [Tokens(x.ids, x.type_ids, min(prompt_length, len(x.ids) - 1)) for x in found]
+            for row in rows:
+                tokenizer.library.no_truncation()
+                first, second = self._texts(row, fields, limit, prompt)
+                tokenizer.library.enable_truncation(limit, direction=tokenizer.truncation_side)
+                encoding = tokenizer.encode(first, second)
+                if not (ids := encoding.ids):
+                    raise row.problem("has a text of which the tokenizer makes no tokens")
+                if encoding.overflowing:
+                    cut.append(row.place)
+                found.append(Tokens(ids, encoding.type_ids, min(prompt_length, len(ids) - 1)))
+        report_long_rows(cut, len(found), limit, "were cut there")
+        return found
 
     def batch(self, model: Model, rows: Sequence[Tokens]) -> dict[str, Array]:
         skips_prompt = self._settings.excludes_prompt and any(tokens.prompt_length for tokens in rows)

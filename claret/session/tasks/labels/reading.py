@@ -40,12 +40,14 @@ class Labels(ABC):
         are_lists: Whether they are written as lists, or in several columns.
         are_arrays: Whether they come with a network's arrays, tables or images, rather than with texts.
         are_indices: Whether they are numbers in an array, so that a class's number is that of its output.
+        listed_classes: The classes in the order of their numbers, where the file has one.
     """
 
     columns: list[str]
     are_lists: bool
     are_arrays = False
     are_indices = False
+    listed_classes: Sequence[str] = ()
 
     def __len__(self) -> int:
         return len(self.items if self.table is None else self.table)
@@ -104,7 +106,9 @@ class Labels(ABC):
     def classes(self) -> list[str]:
         """The names that a new head needs, for one label a sample."""
         if not self.are_indices or self.table is None or self.are_lists:
-            return class_names(self.singles())
+            names = class_names(self.singles())
+            is_listed = set(map(class_key, names)) <= set(map(class_key, self.listed_classes))
+            return list(self.listed_classes) if is_listed else names
         values = np.unique(self.table[self.table != IGNORED]).tolist() or [0]
         are_small = values[0] >= 0 and values[-1] < max(2 * len(values), _MOST_UNUSED_OUTPUTS)
         if are_small and not any(x % 1 for x in values):
@@ -118,6 +122,7 @@ class RowLabels(Labels):
     def __init__(self, rows: Sequence[Row], columns: Sequence[str]) -> None:
         self._rows = rows
         self.columns = list(columns)
+        self.listed_classes = rows[0].class_names(columns[0])
         if len(columns) > 1:
             self._cells: list[Any] = [[_number_in(row, column) for column in columns] for row in rows]
         else:
@@ -148,6 +153,7 @@ class ArrayLabels(Labels):
                 f"the training and the validation data have {' and '.join(map(str, widths))} labels a sample"
             )
         self.columns = list(parts[0].label_names)
+        self.listed_classes = parts[0].listed_classes
         self.are_lists = widths != {1}
         self.are_indices = all(x.dtype.kind in "biuf" for x in arrays)
         self._values = np.concatenate([x.astype(float if self.are_indices else str) for x in arrays])
