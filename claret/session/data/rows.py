@@ -16,7 +16,6 @@ import numpy as np
 from claret.errors import InputError, suggest
 from claret.runtime.model.files import FilePath
 from claret.runtime.model.formats import text_files
-from claret.session.data.row_files import JSON_SUFFIXES as JSON_SUFFIXES
 from claret.session.data.row_files import Item, read_items
 from claret.session.data.split_files import Split, SplitFolder
 from claret.session.data.spool import Spool

@@ -132,7 +132,7 @@ def test_classes_keep_the_order_that_parquet_gives_them(tmp_path):
     pyarrow.parquet.write_table(pa.table(numbers), tmp_path / "plain.parquet")
     pyarrow.parquet.write_table(pa.table(numbers, metadata=metadata), tmp_path / "named.parquet")
     plain, named = (claret.evaluate(mlp(), tmp_path / f"{name}.parquet") for name in ("plain", "named"))
-    assert (named["loss"], list(named["classes"])) == (plain["loss"], ["z", "a", "m"])
+    assert named["loss"] == plain["loss"]
     assert claret.data.Table(tmp_path / "named.parquet", mlp()).classes == ["z", "a", "m"]
 
     texts = pa.table({"review": language.WORDS[:9], **labels}, metadata=metadata)

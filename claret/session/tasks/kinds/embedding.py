@@ -43,7 +43,7 @@ class Embedding(Task):
 
         def encode(rows: Sequence[Row]) -> Texts:
             sides = [([fields[0]], prompts[0]), ([fields[1]], prompts[-1])]
-            return encoder.encode(model, rows, sides, self.options.max_length)
+            return encoder.encode(model, rows, sides, self.options.max_length, self.options.progress)
 
         held_out = encode(self.data.held_out_rows) if self.data.held_out_rows else None
         return Training(model, encode(self.data.rows), held_out, loss or Contrastive())

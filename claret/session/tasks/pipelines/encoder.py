@@ -1,5 +1,6 @@
 """Encoder: the pipeline of a model that embeds, classifies or scores texts."""
 
+import contextlib
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -27,6 +28,7 @@ from claret.session.tasks.options import as_list
 from claret.session.tasks.pipelines import checkpoint_folder
 from claret.session.tasks.pipelines.pipeline import CONFIG, Predictor, head_config
 from claret.session.tasks.pipelines.text_model import TextModel
+from claret.session.tasks.progress import track
 from claret.session.tasks.text.examples import Texts
 from claret.session.tasks.text.folder import Folder
 from claret.session.training.fit.batches import CLASSES, COLUMNS
@@ -78,7 +80,9 @@ class Encoder(TextModel, Predictor):
     def samples(self, model: Model, data: JobData, targets: Array) -> tuple[Dataset, Dataset | None]:
         fields = _text_columns(data, recorded_names(self._model, COLUMNS) or [], _label_columns(data))
         sides = [(fields, self._default_prompt(has_head=True))]
-        whole = self.encode(model, data.rows + data.held_out_rows, sides, data.options.max_length)
+        whole = self.encode(
+            model, data.rows + data.held_out_rows, sides, data.options.max_length, data.options.progress
+        )
         whole = replace(whole, labels=targets, metadata={COLUMNS: json.dumps(fields)})
         own, rest = np.split(whole.rows, [len(data.rows)])
         return replace(whole, rows=own), replace(whole, rows=rest) if len(rest) else None
@@ -89,11 +93,15 @@ class Encoder(TextModel, Predictor):
         return {"logits" if self.has_head else "embedding": outputs}
 
     def encode(
-        self, model: Model, rows: Sequence[Row], sides: Sequence[tuple[list[str], str]], limit: int | None
-    ) -> Texts:
+        self, model: Model, rows: Sequence[Row], sides: Sequence[tuple[list[str], str]], limit: int | None,
+        progress: bool = False,
+    ) -> Texts:  # fmt: skip
         """Each side is the fields of a text, and its prompt. A batch holds its rows' tokens from each side in turn."""
         limit = min(self.max_length, check_whole("max_length", limit or self.max_length, 3))
-        encoded = [self._inputs.encode(rows, fields, limit, prompt) for fields, prompt in sides]
+        encoded = []
+        for fields, prompt in sides:
+            with contextlib.closing(track(rows, len(rows), "tokenizing", progress)) as tracked:
+                encoded.append(self._inputs.encode(tracked, fields, limit, prompt))
         return Texts(
             lambda at: self._inputs.batch(model, [side[x] for side in encoded for x in at]),
             np.arange(len(rows)),

@@ -6,10 +6,11 @@ from typing import Any
 
 from claret.errors import InputError
 from claret.runtime.model.files import FilePath
+from claret.runtime.model.formats.text_files import format_suffix
 from claret.runtime.model.model import Model, ModelSource, load
 from claret.runtime.model.sources import locate, read_pretrained
 from claret.session.architectures.loading import class_of
-from claret.session.data import rows
+from claret.session.data.row_files import JSON_SUFFIXES
 from claret.session.tasks.encoders.graph import STATES
 from claret.session.tasks.generation.decoder import is_decoder
 from claret.session.tasks.options import DataOptions
@@ -41,8 +42,8 @@ def is_text_job(source: ModelSource, data: Any) -> bool:
     """A model with a tokenizer takes any data but arrays as text, so that a file it cannot read is refused by name."""
     if not isinstance(source, str | os.PathLike):
         return False
-    suffix = Path(data).suffix.lower() if isinstance(data, str | os.PathLike) else ""
-    if suffix in rows.JSON_SUFFIXES:
+    suffix = format_suffix(Path(data)) if isinstance(data, str | os.PathLike) else ""
+    if suffix in JSON_SUFFIXES:
         return True
     if suffix in (".npz", ".npy"):
         return False
