@@ -115,7 +115,8 @@ def _for_intel(chip, path, options, scratch):
     target = "-output", "kernel", "-output_no_suffix", "-out_dir", scratch
     _run(*ocloc, "compile", "-file", path, "-device", chip, "-options", " ".join(options), *target)
     _run(*ocloc, "disasm", "-file", scratch / "kernel.bin", "-device", chip, "-dump", scratch)
-    return "".join(file.read_text() for file in (scratch / ".ze_info", *scratch.glob(".text.*.asm")))
+    code = [file for file in scratch.glob(".text.*.asm") if "Intel_Symbol_Table" not in file.name]
+    return "".join(file.read_text() for file in (scratch / ".ze_info", *code))
 
 
 def _loader():

@@ -101,6 +101,7 @@ def _read_amd(listing):
 
 
 def _read_intel(listing):
+    listing = listing[re.search(r"- name: +(?!Intel_Symbol_Table)\w+\n +(user_attr|execution_env)", listing).start() :]
     simd = _number(r"simd_size: +(\d+)", listing)
     scratch = _number(r"spill_size: +(\d+)", listing) + _number(r"private_size: +(\d+)", listing)
 

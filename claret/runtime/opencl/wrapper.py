@@ -261,10 +261,11 @@ class OpenCLRuntime:
         """Free every buffer and image."""
         if self._closed or driver.is_forked():
             return
-        for memory in list(self._live):
-            if isinstance(memory, DeviceBuffer) and memory._mapping is not None:
-                self.unmap_buffer(memory)
-            self.free(memory)
+        with contextlib.suppress(DeviceError):  # as after a reset
+            for memory in list(self._live):
+                if isinstance(memory, DeviceBuffer) and memory._mapping is not None:
+                    self.unmap_buffer(memory)
+                self.free(memory)
         self._allocator.close()
         self._closed = True
 
