@@ -37,6 +37,7 @@ nav:
       - building.md
       - text.md
       - generating.md
+      - preferences.md
       - adapters.md
       - gguf.md
       - encoders.md

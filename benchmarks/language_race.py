@@ -3,7 +3,8 @@
     python benchmarks/language_race.py [NAME_START ...] [--most RATIO] [--memory RATIO] [--folder FOLDER]
 
 The decoder is SmolLM2-135M-Instruct as onnxruntime-genai's builder writes it, in float32 and in 4 bits, unedited. The
-encoder is all-MiniLM-L6-v2's published files. harness.py has the method.
+encoder is all-MiniLM-L6-v2's published files. DPO takes the decoder's checkpoint; both engines are given the
+reference's log-probabilities, and make logits only for the answers. harness.py has the method.
 Needs claret, onnxruntime, onnxruntime-genai, torch, transformers and peft.
 """
 
@@ -24,6 +25,7 @@ from harness import WARM_UP, Calls
 DECODER, ENCODER = "HuggingFaceTB/SmolLM2-135M-Instruct", "Xenova/all-MiniLM-L6-v2"
 CACHES = {f"past_key_values.{n}.{part}": f"present.{n}.{part}" for n in range(30) for part in ("key", "value")}
 ADAPTED = "o_proj", "down_proj"
+BETA = 0.1
 rng = np.random.default_rng(0)
 
 
@@ -132,6 +134,56 @@ def train(form: str, rows: int, lengths: range, steps: int, ours: bool, folder: 
         yield partial(step, tokens[:, :-1].copy(), mask, np.where(mask, tokens[:, 1:], -100))
 
 
+def open_dpo(ours: bool) -> Callable[[np.ndarray, np.ndarray, np.ndarray, np.ndarray], float]:
+    """A step takes the chosen sequences and then the rejected ones, with the reference's log-probabilities."""
+    if ours:
+        import claret
+        from claret.session.training.losses.preference import DPO
+
+        loss = DPO(BETA)
+        lora = claret.LoRA("*_proj*", rank=8, alpha=16)
+        trainer = claret.TrainSession(f"hf://{DECODER}", loss, claret.optim.AdamW(1e-5), lora=lora, device="opencl")
+        return lambda ids, mask, targets, reference: trainer.step(
+            {"input_ids": ids, "attention_mask": mask}, loss.make_labels(ids, mask, targets, reference)
+        )
+    import peft
+    import torch
+    import transformers
+
+    net = transformers.AutoModelForCausalLM.from_pretrained(DECODER, dtype=torch.float32)
+    peft.get_peft_model(net, peft.LoraConfig(r=8, lora_alpha=16, target_modules="all-linear")).train()
+    optimizer = torch.optim.AdamW([p for p in net.parameters() if p.requires_grad], 1e-5, fused=True)
+
+    def step(*arrays: np.ndarray) -> float:
+        ids, mask, targets, reference = map(torch.from_numpy, arrays)
+        optimizer.zero_grad()
+        is_answer = targets >= 0
+        logits = net.lm_head(net.model(ids, mask, use_cache=False).last_hidden_state[is_answer])
+        by_token = -torch.nn.functional.cross_entropy(logits, targets[is_answer], reduction="none")
+        chosen, rejected = (torch.zeros(len(ids)).index_add(0, is_answer.nonzero()[:, 0], by_token) - reference).chunk(
+            2
+        )
+        loss = -torch.nn.functional.logsigmoid(BETA * (chosen - rejected)).mean()
+        loss.backward()
+        optimizer.step()
+        return loss.item()
+
+    return step
+
+
+def prefer(pairs: int, prompts: range, answers: range, steps: int, ours: bool, folder: Path) -> Calls:
+    step = open_dpo(ours)
+    for _ in range(WARM_UP + steps):
+        starts = np.tile(rng.choice(prompts, (pairs, 1)), (2, 1))
+        sizes = rng.choice(answers, (2 * pairs, 1))
+        places = np.arange((starts + sizes).max())
+        shared, own = np.tile(text(folder, pairs, len(places)), (2, 1)), text(folder, 2 * pairs, len(places))
+        tokens = np.where(places < starts, shared, own)
+        mask = (places[1:] < starts + sizes).astype(np.int64)
+        targets = np.where(mask & (places[1:] >= starts), tokens[:, 1:], -100)
+        yield partial(step, tokens[:, :-1].copy(), mask, targets, np.float32(-4 * sizes[:, 0]))  # about the model's own
+
+
 def embed(name: str, rows: range, lengths: range, ours: bool, folder: Path) -> Calls:
     run = open_runner(ours, folder / "onnx" / f"{name}.onnx")
     for _ in range(WARM_UP + 100):
@@ -150,6 +202,8 @@ ROWS: dict[str, tuple[Callable[[bool, Path], Calls], float]] = {
     "recompute": (partial(train, "fp32", 1, range(2048, 2049), 1, recompute=True), 1e-3),  # the peer keeps all
     "lora-ragged": (partial(train, "fp32", 4, range(16, 128), 10), 1e-3),
     "qlora-512": (partial(train, "int4", 1, range(512, 513), 4), 0.25),  # the peer's weights are not rounded
+    "dpo-ragged": (partial(prefer, 4, range(16, 96), range(8, 64), 6), 1e-3),
+    "dpo-512": (partial(prefer, 1, range(32, 33), range(480, 481), 3), 1e-3),  # with no padding, and little to share
     "embed-int8": (partial(embed, "model_quantized", range(1, 2), range(128, 129)), 0.15),
     "embed-ragged": (partial(embed, "model", range(1, 5), range(5, 128)), 1e-3),
 }

@@ -22,6 +22,7 @@ Ints = Node | Sequence[int]  # an input, or the attribute that it was in older o
 class Training:
     trainable: frozenset[str]
     key: Node  # an int32 scalar that differs with the seed and the step
+    drops: bool = True  # whether dropout is on
 
 
 def run_count() -> Node:

@@ -102,6 +102,7 @@ class Job:
         pipeline = task.pipeline
         pipeline.close()
         trainer, choice = open_trainer(task, training, checkpoint, self.ranks, self._say)
+        saved = checkpoints.callback_states(checkpoint) if checkpoint else None
         del checkpoint
         with trainer, advising_on_memory():
             check_fits(trainer)
@@ -109,10 +110,11 @@ class Job:
                 gguf_output.check_run(trainer, self.options.output, self.options.adapter)
             counts = f"{len(training.data):,} samples, {len(training.held_out or ()):,} held out"
             self._say(f"training {len(trainer.trainable)} weight tensors on {trainer.device or 'numpy'}: {counts}")
+            own = task.begin_training(trainer, saved, self.ranks)
             watch = StepWatch()
             start = HeldOutStart(bool(training.fresh))
             try:
-                history, epoch = self._fit(trainer, training, start, [watch, *listeners])
+                history, epoch = self._fit(trainer, training, start, [watch, *own, *listeners])
             except BaseException as error:
                 if watch.has_stepped and not isinstance(error, NonFiniteError):  # a diverged model is not worth keeping
                     with finishing():

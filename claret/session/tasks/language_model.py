@@ -50,6 +50,9 @@ class LanguageModel(Generator):
         By default LoRA adapters on all layers train for 3 epochs, on batches of 4, with AdamW at a rate that falls from
         2e-4. `trainable="*"` trains the weights themselves, from 5e-5.
 
+        Rows with `prompt`, `chosen` and `rejected` train by DPO, against the model as it is now, with the option
+        `beta`. Their rates are 5e-5 and 1e-6, and they are cut at 1,024 tokens.
+
         Args:
             data: A JSONL or CSV file, or a list of dicts.
             validation: The same, to be evaluated after each epoch.

@@ -34,6 +34,9 @@ def open_trainer(
         return TrainSession.load(checkpoint, **shared), Choice()
     has_no_rate = options.lr is None and isinstance(options.optimizer, str)
     chosen = task.pipeline.choose_options(options, task.PREFERS_LORA)
+    if "lr" in chosen:
+        has_adapters = options.lora or "lora" in chosen or adapter_names(training.model)
+        chosen["lr"] = task.RATES.get("lora" if has_adapters else "full", chosen["lr"])
     options = replace(options, **chosen)
     optimizer = _make_optimizer(options)
     if has_no_rate and training.fresh and (head_rate := task.pipeline.head_rate):

@@ -20,6 +20,7 @@ from claret.runtime.model.tensors import working_dtype
 from claret.session.core.core import SessionCore
 from claret.session.training.callbacks.base import KEPT_WEIGHTS
 from claret.session.training.losses import composed as composed_losses
+from claret.session.training.losses import preference
 from claret.session.training.losses import standard as losses
 from claret.session.training.optimizers import standard as optimizers
 from claret.session.training.step.learner import Learner
@@ -28,7 +29,7 @@ from claret.session.training.step.updates import ACCUMULATED, MISSED, TOTAL
 
 _KINDS: dict[str, Any] = {
     name: kind
-    for module in (losses, composed_losses, optimizers)
+    for module in (losses, composed_losses, preference, optimizers)
     for name, kind in vars(module).items()
     if isinstance(kind, type) and issubclass(kind, losses.Loss | optimizers.Optimizer) and not name.startswith("_")
 }
@@ -148,6 +149,13 @@ def restore_tensors(core: SessionCore, learner: Learner, state: TrainingState) -
 
 def _tensor_name(key: StateKey) -> str:
     return f"{key.kind}/{key.weight}" if key.weight else key.kind
+
+
+def callback_states(checkpoint: Model) -> dict[str, Any]:
+    """What the callbacks of its run have saved, by the names of their classes."""
+    position = checkpoint.extras.training and checkpoint.extras.training.progress.get("fit")
+    with validating({}):
+        return dict(position["callbacks"]) if position else {}
 
 
 def first_draw(random: np.random.Generator) -> int:

@@ -521,7 +521,7 @@ class TrainSession(Session):
 
     def _outputs_for(self, metrics: Sequence[Metric]) -> tuple[str, ...]:
         names = ["loss"]
-        outputs = [spec.name for spec in self._core.model.outputs]
+        outputs = [*(spec.name for spec in self._core.model.outputs), *self.loss.extra_outputs]
         for metric in metrics:
             if not isinstance(metric, Metric) or metric.name in names:
                 raise InputError(f"metrics must be claret.metrics objects with distinct names, but one is {metric!r}")

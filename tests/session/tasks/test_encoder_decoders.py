@@ -116,6 +116,12 @@ def test_both_halves_learn_and_are_saved_apart(folder, tmp_path):
     assert not np.array_equal(before.values("wq"), after.values("encoder.wq"))
 
 
+def test_preferences_are_learnt(folder):
+    model = LanguageModel(folder, device="cpu")
+    history = model.fit([{"prompt": "my parcel", "chosen": "desk one", "rejected": "a bad film"}], epochs=3, lr=0.03)
+    assert history["loss"][-1] < 0.6 < history["loss"][0] == pytest.approx(np.log(2), abs=1e-4)
+
+
 def test_an_encoder_with_adapters_keeps_its_names_when_it_is_joined_again(folder):
     tuned = LanguageModel(folder, device="cpu")
     tuned.fit(ROWS, max_steps=1, lora_alpha=2)

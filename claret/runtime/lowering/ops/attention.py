@@ -72,7 +72,7 @@ def standard_attention(
             hidden = ir.full((*mask.shape[:-1], key.shape[2] - mask.shape[-1]), -math.inf, mask.dtype)
             mask = ir.concat([mask, hidden], mask.ndim - 1)
     scale = score_scale(query, scale)
-    if context.training and (rate := declared_number(context.node.proto, DROPOUT)):
+    if context.training and context.training.drops and (rate := declared_number(context.node.proto, DROPOUT)):
         probabilities = attention_probabilities(query, key, scale, mask, first, end, softcap)
         heads = by_group(dropout(context, probabilities, rate)[0], value)
     else:

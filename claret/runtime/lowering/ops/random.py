@@ -19,9 +19,9 @@ _MARGIN = 2.0**-24
 def dropout(
     context: Context, x: Node, ratio: Node | float | None = None, training_mode: Node | None = None, *, seed: int = 0
 ) -> list[Node]:
-    """A training step always drops. Elsewhere the file decides."""
+    """In a training step, the step decides whether it drops. Elsewhere the file does."""
     rate = 0.0
-    if context.training or (training_mode is not None and context.value(training_mode).any()):
+    if context.training.drops if context.training else training_mode is not None and context.value(training_mode).any():
         rate = context.value(ratio).item() if isinstance(ratio, Node) else 0.5 if ratio is None else ratio
     if not 0 <= rate < 1:
         raise UnsupportedError(f"the ratio {rate}, which must be at least 0 and below 1")

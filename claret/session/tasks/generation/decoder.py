@@ -62,18 +62,18 @@ class Decoder:
         shape = next(spec.shape for spec in model.outputs if spec.name == "logits") or ()
         self.scores_only_last = len(shape) == 2 or (len(shape) == 3 and shape[1] == 1)
         rope = folder.setting("rope_scaling", "rope_parameters")
-        self._short_length = None  # up to which LongRoPE uses its short factors
+        self.short_length = None  # up to which LongRoPE uses its short factors
         if isinstance(rope, dict) and "long_factor" in rope and self.pads_on_the_left:
             key = "original_max_position_embeddings"
-            self._short_length = folder.setting(key) or rope.get(key)
+            self.short_length = folder.setting(key) or rope.get(key)
 
     def outgrows_caches(self, mask: Array) -> bool:
         """Whether a row's last token changes its rotary frequencies, so that its cached keys no longer serve."""
-        return self._short_length is not None and bool((mask[mask[:, -1] > 0, :-1].sum(1) == self._short_length).any())
+        return self.short_length is not None and bool((mask[mask[:, -1] > 0, :-1].sum(1) == self.short_length).any())
 
     def count_reusable(self, cached: Sequence[int], prompt: Sequence[int]) -> int:
         """How many of the cached tokens serve for this prompt. Its last must run, to give logits."""
-        short = self._short_length
+        short = self.short_length
         if not self._continues_prompts or (short is not None and (len(cached) > short) != (len(prompt) > short)):
             return 0
         count = min(len(cached), len(prompt) - 1)

@@ -44,14 +44,7 @@ class Completion(Task):
             raise InputError("this model trains with --loss cross-entropy")
         if self.options.label or len(as_list(self.options.text)) > 1:
             raise InputError("a language model learns from `messages`, `prompt` and `completion`, or one --text")
-        if not generator.end_ids:
-            raise ModelError(f"{generator.folder.root} names no end token, so an answer's end could not be learnt")
-        decoder = Decoder(generator.model, generator.folder)
-        if decoder.scores_only_last:
-            raise ModelError(
-                f"{generator.folder.file} gives the logits of its last token only, and training needs those of every "
-                "token; export it again, without the builder's prune_lm_head"
-            )
+        decoder = self._check_model()
         data = self._encode(self.data.rows, decoder)
         held_out = self._encode(self.data.held_out_rows, decoder) if self.data.held_out_rows else None
         on_logits = replace(loss if isinstance(loss, CrossEntropy) else CrossEntropy(), axis=-1, output="logits")
@@ -63,6 +56,19 @@ class Completion(Task):
     def derive_figures(self, figures: Mapping[str, float]) -> dict[str, float]:
         with np.errstate(over="ignore"):
             return {"perplexity": float(np.exp(figures["loss"]))}
+
+    def _check_model(self) -> Decoder:
+        """The model's interface, if it can be trained."""
+        generator = self.pipeline
+        if not generator.end_ids:
+            raise ModelError(f"{generator.folder.root} names no end token, so an answer's end could not be learnt")
+        decoder = Decoder(generator.model, generator.folder)
+        if decoder.scores_only_last:
+            raise ModelError(
+                f"{generator.folder.file} gives the logits of its last token only, and training needs those of every "
+                "token; export it again, without the builder's prune_lm_head"
+            )
+        return decoder
 
     def _encode(self, rows: Sequence[Row], decoder: Decoder) -> Texts:
         generator = self.pipeline

@@ -6,15 +6,23 @@ from claret.session.tasks.kinds.completion import Completion
 from claret.session.tasks.kinds.elementwise import Elementwise
 from claret.session.tasks.kinds.embedding import Embedding
 from claret.session.tasks.kinds.prediction import Prediction
+from claret.session.tasks.kinds.preference import Preference
 from claret.session.tasks.kinds.task import Task
 from claret.session.tasks.kinds.transcription import Transcription
 from claret.session.tasks.pipelines.pipeline import Pipeline
 
 # The first that is suitable does the job, so a task stands before any more general one.
-TASKS: list[type[Task]] = [Transcription, Completion, Embedding, Elementwise, Prediction]
+TASKS: list[type[Task]] = [Transcription, Preference, Completion, Embedding, Elementwise, Prediction]
 
 
 def choose_task(pipeline: Pipeline, data: JobData) -> Task:
+    task = _find_task(pipeline, data)
+    if data.options.beta is not None and not isinstance(task, Preference):
+        raise InputError(f"--beta needs {Preference.NEEDS}")
+    return task
+
+
+def _find_task(pipeline: Pipeline, data: JobData) -> Task:
     if (name := data.options.task) is None:
         return next(task for kind in TASKS if (task := kind(pipeline, data)).is_suitable())
     kinds = {kind.NAME: kind for kind in reversed(TASKS)}

@@ -10,8 +10,11 @@ from claret.session.data.dataset import Dataset
 from claret.session.tasks.answers import Answers as Answers
 from claret.session.tasks.job_data import JobData
 from claret.session.tasks.pipelines.pipeline import Pipeline
+from claret.session.training.callbacks.base import Callback
+from claret.session.training.distributed import ProcessGroup
 from claret.session.training.losses.standard import Loss
 from claret.session.training.metrics.per_sample import Metric
+from claret.session.training.session import TrainSession
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,7 @@ class Task(ABC):
         NEEDS: The model and the data that it takes, for a message.
         DEFAULTS: Values for the options that are None. They count before the pipeline's.
         PREFERS_LORA: Whether a text model trains adapters where no option says what trains.
+        RATES: The learning rates for "lora" and for "full" training, in place of those that the pipeline would choose.
         GIVES_ARRAYS: Whether its answers have outputs for an .npz file.
         GIVES_FILES: Whether they have files for a folder.
         GENERATES: Whether it takes the options of generation, and keeps its answers as they come.
@@ -52,6 +56,7 @@ class Task(ABC):
     NEEDS: ClassVar[str]
     DEFAULTS: ClassVar[Mapping[str, Any]] = {}
     PREFERS_LORA: ClassVar[bool] = False
+    RATES: ClassVar[Mapping[str, float]] = {}
     GIVES_ARRAYS: ClassVar[bool] = True
     GIVES_FILES: ClassVar[bool] = False
     GENERATES: ClassVar[bool] = False
@@ -77,6 +82,12 @@ class Task(ABC):
     @abstractmethod
     def answer(self) -> Answers:
         """Run the model on the data, and decode its outputs."""
+
+    def begin_training(
+        self, trainer: TrainSession, saved: Mapping[str, Any] | None, ranks: ProcessGroup | None
+    ) -> Sequence[Callback]:
+        """Use the session before its first step, and give callbacks. A run that resumes has their `saved` states."""
+        return ()
 
     def prepare_evaluation(self, loss: Loss | None) -> Training:
         """Fit the data to the model as it is. The options forbid a new head and scaling."""

@@ -98,6 +98,11 @@ class TextModel(Pipeline):
     def head_rate(self) -> float:
         return _HEAD_RATE
 
+    @property
+    def base_model(self) -> Model:
+        """The model without the adapter that has been loaded or trained."""
+        return self._base[0]
+
     def load_adapter(self, path: FilePath | None) -> None:
         """Use the adapter in PEFT's folder or in a `.gguf` file, or with None use none.
 

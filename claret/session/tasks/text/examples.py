@@ -98,7 +98,7 @@ def examples_of(
         if is_blank(row.get("text")) and not any(map(row.has, ("messages", "prompt", "completion"))):
             continue  # as between the paragraphs of a corpus
         try:
-            found = _encode_row(row, tokenizer, end, start, limit)
+            found = encode_row(row, tokenizer, end, start, limit)
         except InputError as error:
             raise error if str(error).startswith(row.place) else row.problem(f"cannot be used: {error}") from None
         examples = [Example(x.ids[: limit + 1], x.labels[: limit + 1], x.source, index) for x in found.examples]
@@ -127,13 +127,13 @@ def examples_of(
 
 
 @dataclass
-class _EncodedRow:
+class EncodedRow:
     examples: list[Example] = field(default_factory=list)
     is_cut: bool = False  # already, in a way that its examples' lengths do not show
     omissions: set[str] = field(default_factory=set)
 
 
-def _encode_row(row: Row, tokenizer: Tokenizer, end: int, start: int | None, limit: int) -> _EncodedRow:
+def encode_row(row: Row, tokenizer: Tokenizer, end: int, start: int | None, limit: int) -> EncodedRow:
     chat = chat_of(row)
     if start is not None:
         if not (chat and chat.is_pair):
@@ -148,25 +148,25 @@ def _encode_row(row: Row, tokenizer: Tokenizer, end: int, start: int | None, lim
     else:
         return _encode_chat(chat, tokenizer, end, limit)
     answer = _with_end(answer, end)
-    return _EncodedRow([Example(prompt + answer, [IGNORED] * len(prompt) + answer)])
+    return EncodedRow([Example(prompt + answer, [IGNORED] * len(prompt) + answer)])
 
 
-def _encode_for_encoder_decoder(chat: Chat, tokenizer: Tokenizer, end: int, start: int, limit: int) -> _EncodedRow:
+def _encode_for_encoder_decoder(chat: Chat, tokenizer: Tokenizer, end: int, start: int, limit: int) -> EncodedRow:
     side = tokenizer.truncation_side
     source = tokenizer.encode(tokenizer.shorten(text_of(chat.messages[0]), limit, side), special=False)
     room = max(limit - tokenizer.library.num_special_tokens_to_add(False), 1)
     is_cut = len(source) > room
     source.truncate(room, direction=side)
     answer = _with_end(tokenizer.target_ids(text_of(chat.messages[1]), limit), end)
-    return _EncodedRow(
+    return EncodedRow(
         [Example([start, *answer], [IGNORED, *answer], tokenizer.library.post_process(source).ids)], is_cut
     )
 
 
-def _encode_chat(chat: Chat, tokenizer: Tokenizer, end: int, limit: int) -> _EncodedRow:
+def _encode_chat(chat: Chat, tokenizer: Tokenizer, end: int, limit: int) -> EncodedRow:
     """Each answer follows the very prompt that generation would give it. Those whose prompts nest share an example."""
     template = tokenizer.require_template()
-    found = _EncodedRow()
+    found = EncodedRow()
     last_end = 0  # the place of the end token in the last example
     for at in chat.answers:
         answer = find_answer(template, chat, at)

@@ -32,6 +32,7 @@ class Terms:
     total: Tensor
     count: Tensor | int
     convention: Convention = field(default_factory=Convention)
+    outputs: Mapping[str, Tensor] = field(default_factory=dict)  # those of the loss's `extra_outputs`
 
 
 @dataclass(frozen=True)
@@ -71,6 +72,8 @@ class Loss:
     """
 
     predicts: ClassVar[Predicted] = None
+    extra_outputs: ClassVar[tuple[str, ...]] = ()  # tensors of its own that a metric may name as its `output`
+    uses_dropout: ClassVar[bool] = True  # False turns the model's dropout off in training
 
     _: KW_ONLY
     reduction: Literal["mean", "sum"] = "mean"

@@ -30,6 +30,7 @@ class Objective:
     weight: Node  # of this batch in a mean over batches
     checks: list[Check]
     conventions: dict[str, Convention]  # by output
+    outputs: dict[str, Node]  # that the losses give for metrics
 
 
 def objective(
@@ -45,6 +46,7 @@ def objective(
         for nodes in (inputs, outputs)
     )
     conventions = {}
+    extra: dict[str, Node] = {}
     values: list[Node] = []  # the running sum
     weights = []
     for name, (loss, factor) in parts.items():
@@ -60,6 +62,7 @@ def objective(
             value = tracing.unwrap(trace, value_of(terms, loss.reduction)) * factor
             values.append(value + ir.cast(values[-1], value.dtype) if values else value)
             conventions[name] = terms.convention
+            extra |= {key: tracing.unwrap(trace, x) for key, x in terms.outputs.items()}
             count = tracing.unwrap(trace, constant(terms.count, value.dtype))
             if loss.reduction == "sum":
                 weights.append(ir.constant(1, FLOAT32))
@@ -67,7 +70,7 @@ def objective(
                 weights.append(ir.constant(next((x.shape[0] for x in leaves.values() if x.ndim), 1), FLOAT32))
             else:
                 weights.append(count)
-    return Objective(values[-1], weights[0], trace.context.checks, conventions)
+    return Objective(values[-1], weights[0], trace.context.checks, conventions, extra)
 
 
 def finite_checks(loss: Node | None, gradients: Mapping[str, Node], statistics: Updates, skip: bool) -> list[Check]:

@@ -289,12 +289,15 @@ class Learner:
         elif plan.wanted:  # of the model as it is served
             context, leaves, outputs = self._core.trace(probe, arrays, None, lambda: [Tapper(self.hooks, scale)])
         else:
-            training = Training(frozenset(self._trainable), ir.mix(ir.select(draws, 0, 0), ir.select(draws, 0, 1)))
+            key = ir.mix(ir.select(draws, 0, 0), ir.select(draws, 0, 1))
+            drops = all(loss.uses_dropout for loss, _ in self._parts.values())
+            training = Training(frozenset(self._trainable), key, drops)
             context, leaves, outputs = self._core.trace(
                 probe, arrays, training, lambda: [self._stops, Tapper(self.hooks, scale)]
             )
         inputs = {spec.name: leaves[spec.name] for spec in self._core.model.inputs if spec.name in leaves}
         objective = step_graph.objective(self._parts, inputs, outputs, leaves, self._conventions)
+        outputs = outputs | objective.outputs
         self._note_conventions(objective.conventions, {name: outputs[name] for name in plan.outputs})
         results = {"loss": objective.value, "weight": objective.weight}
         results |= {_OUTPUT + name: x for name in plan.outputs if isinstance(x := outputs[name], Node)}
