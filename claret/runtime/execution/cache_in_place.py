@@ -48,6 +48,8 @@ def with_appends(graph: Graph, caches: Mapping[str, Node]) -> Graph:
 def _write(cache: Node, join: Node) -> Node:
     past, *rest = join.inputs
     axis = join.attrs["axis"]
+    if all(part.shape[axis] == 0 for part in (rest[:1] if join.op is CONTINUE else rest)):
+        return cache  # as in cross-attention after the first run, which then needs none of the encoder's states
     if join.op is CONTINUE:
         return append(cache, rest[0], ir.along(rest[1], 0, cache.ndim), axis)
     return append(cache, ir.concat(rest, axis), ir.constant(past.shape[axis], INT32), axis)

@@ -67,10 +67,13 @@ def evaluate_pipeline(pipeline: Pipeline, data: Data, options: TrainOptions, out
         raise InputError("the model has no head for these labels; train it first")
     samples = training.data if training.held_out is None else training.held_out
     pipeline.close()
-    with Evaluator(training.model, training.loss, **options.session) as evaluator:
-        check_fits(evaluator)
-        watch = functools.partial(track, description="evaluating", is_shown=options.progress)
-        figures, by_class = evaluator.evaluate(samples, training.metrics, options.batch_size or 1, watch)
+    figures: dict[str, float] = {}
+    by_class: Mapping[str, Array] = {}
+    if len(samples):  # long recordings have only answers to score
+        with Evaluator(training.model, training.loss, **options.session) as evaluator:
+            check_fits(evaluator)
+            watch = functools.partial(track, description="evaluating", is_shown=options.progress)
+            figures, by_class = evaluator.evaluate(samples, training.metrics, options.batch_size or 1, watch)
     split = {"split": task.data.split.name} if task.data.split else {}
     report = Report(task=task.NAME, **split, samples=len(samples))
     report |= figures | task.derive_figures(figures) | task.score_answers()

@@ -45,22 +45,22 @@ class Transcription(Task):
     def prepare_evaluation(self, loss: Loss | None) -> Training:
         on_logits = _on_logits(loss)
         maker = SampleMaker(self.pipeline, self.options)
-        clips = read_clips(self.data)
-        self._scored = clips.held_out or clips.main
-        short = maker.check(self._scored, allows_long=True)
-        if count := len(self._scored) - len(short):
+        self._scored = read_clips(self.data)
+        short = maker.check(self._scored.main, allows_long=True)
+        if count := len(self._scored.main) - len(short):
             warn(f"{count:,} clip(s) are too long for a loss, and count only in the error rates")
         return Training(self.pipeline.model, maker.make(short), None, on_logits)
 
-    def score_answers(self) -> dict[str, float]:
+    def score_answers(self) -> dict[str, Any]:
         maker = SampleMaker(self.pipeline, self.options)
-        clips = self._scored
+        clips = self._scored.main
         pairs = ((maker.transcription_of(clips[at]), x.text) for at, x in self._transcribe(clips, {}))
-        return {"samples": len(clips), **error_rates(pairs)}
+        split = {"split": self._scored.split} if self._scored.split else {}
+        return {"samples": len(clips), **error_rates(pairs), **split}
 
     def answer(self) -> Answers:
         clips = read_clips(self.data)
-        every = [*clips.main, *clips.held_out]
+        every = clips.main
         rows = [clip.fields for clip in every]
         names = ["answer"] if all(clip.row.has("language") for clip in every) else ["answer", "language"]
         results = self.data.partial_answers.restore(rows, names)

@@ -8,7 +8,7 @@ from claret.runtime.model.model import Model
 from claret.runtime.model.transforms.lora.parameters import ATTACHED_HEAD
 from claret.runtime.model.transforms.lora.to_peft import Origin
 from claret.session.architectures.saving import is_pretrained, settings_of
-from claret.session.tasks.generation.decoder import ENCODER_IDS
+from claret.session.tasks.generation.decoder import ENCODER_FEATURES, ENCODER_IDS
 from claret.session.tasks.text.folder import Folder
 
 _PYTORCH_WEIGHTS = (
@@ -29,6 +29,9 @@ def origin_of(folder: Folder, model: Model, base_name: FilePath | None) -> Origi
     architecture = (
         settings_of(model)["architectures"] if is_pretrained(model) else folder.setting("architectures") or [""]
     )[0]
+    if any(spec.name == ENCODER_FEATURES for spec in model.inputs):  # PEFT's tasks all pass input_ids
+        mapping = {"base_model_class": "WhisperForConditionalGeneration", "parent_library": "transformers"}
+        return Origin(family_of(folder), architecture, None, {**config, "auto_mapping": mapping})
     task = _task_of(model, architecture)
     return Origin(family_of(folder), architecture or "AutoModelForSequenceClassification", task, config)
 
