@@ -44,7 +44,9 @@ def ours():
 
 @pytest.fixture(scope="module")
 def theirs():
-    return transformers.AutoProcessor.from_pretrained(NAME), transformers.AutoModelForSpeechSeq2Seq.from_pretrained(NAME)
+    return transformers.AutoProcessor.from_pretrained(NAME), transformers.AutoModelForSpeechSeq2Seq.from_pretrained(
+        NAME
+    )
 
 
 def features_of(extractor, samples):
@@ -62,7 +64,9 @@ def test_features(bands, count):
     assert spectrogram.frames == wanted.shape[1]
     for start in range(0, spectrogram.frames, 2222):
         part = wanted[:, start : start + 3000]
-        np.testing.assert_allclose(spectrogram.window(start), np.pad(part, [(0, 0), (0, 3000 - part.shape[1])]), atol=1e-4)
+        np.testing.assert_allclose(
+            spectrogram.window(start), np.pad(part, [(0, 0), (0, 3000 - part.shape[1])]), atol=1e-4
+        )
 
 
 def test_the_names_of_languages():
