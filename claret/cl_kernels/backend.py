@@ -191,6 +191,13 @@ class Backend(ABC):
         """Whether its GEMM gains by rounding its operands to this type."""
         return False
 
+    def attends_in(self, operands: Sequence[Tensor], precision: OperandType) -> bool:
+        """Whether its kernels for this attention and its gradient multiply in that type, and can store it.
+
+        They get the attribute `operands`, and `overflow` for the status word and code that report a large operand.
+        """
+        return False
+
     def widens_first(self, op: str, operands: Sequence[Tensor]) -> Sequence[int]:
         """The positions of the operands that it would copy to float32, if they were stored in 16 bits."""
         return ()

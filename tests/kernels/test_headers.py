@@ -49,7 +49,7 @@ def pasted(path):
 @pytest.mark.parametrize("path", TEMPLATES)
 def test_a_header_lists_what_its_template_reads(path):
     header, made = set(source.header(path)), pasted(path)
-    operands = {made[name] for name in header & made.keys()}
+    operands = {made[name] for name in (header | defined(path)) & made.keys()}
     read = {word for word in words(path) if re.fullmatch(r"[A-Z][A-Z\d_]*", word)}
     assert read - defined(path) - COMMON - OF_OPENCL - operands - header == set()
     assert header - words(path) - made.keys() == set()

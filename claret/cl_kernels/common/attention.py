@@ -1,6 +1,7 @@
 """What the attention kernels of all back ends share: their operands, and the gradients that they leave in parts.
 
-Each operand X gets a pointer X_data and the sizes X_start, X_batch, X_head and X_row. Its features are contiguous.
+Each operand X gets a pointer X_data, its elements' X_TYPE and X_BYTES, and the sizes X_start, X_batch, X_head and
+X_row. Its features are contiguous.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,12 +11,15 @@ from typing import Any
 from claret.cl_kernels.backend import Recorder, Tensor
 from claret.cl_kernels.codegen.body import storing_root
 from claret.cl_kernels.codegen.builder import KernelBuilder
+from claret.cl_kernels.codegen.types import STORED_AS
 from claret.cl_kernels.codegen.view import View
 from claret.cl_kernels.common import maps, reductions
 from claret.geometry import FLOAT32
 from claret.symbolic import is_symbolic, same
 
 Results = Mapping[int, View]  # those that are used, by their positions
+
+_BY_KEYS = {1: "BY_K", 2: "BY_V"}
 
 
 def can_compile(operands: Sequence[Tensor], largest_head: int) -> bool:
@@ -30,9 +34,10 @@ def heads_per_key(operands: Sequence[Tensor]) -> int:
     return operands[0].shape[1] // int(operands[1].shape[1])
 
 
-def in_floats(recorder: Recorder, operands: Sequence[View]) -> list[View]:
-    """The bounds stay integers, and the bias may have any strides."""
-    return [x if at in (3, 4) else _as_floats(recorder, x, contiguous=at != 5) for at, x in enumerate(operands)]
+def in_floats(recorder: Recorder, operands: Sequence[View], unless: Sequence[int] = ()) -> list[View]:
+    """The bounds stay integers, and the bias may have any strides. `unless` has the positions of others that stay."""
+    kept = (3, 4, *unless)
+    return [x if at in kept else _as_floats(recorder, x, contiguous=at != 5) for at, x in enumerate(operands)]
 
 
 def start(recorder: Recorder, template: str, operands: Sequence[View], attrs: Mapping[str, Any]) -> KernelBuilder:
@@ -67,13 +72,21 @@ def define_query_gradient(kernel: KernelBuilder, results: Results, operands: Seq
     _define(kernel, "BY_Q", results.get(0) or View.fresh(operands[0].shape, FLOAT32), write=True)
 
 
+def key_launches(results: Results, together: bool) -> list[tuple[int, ...]]:
+    """Which of the gradients by the keys (1) and by the values (2) each launch makes."""
+    wanted = tuple(at for at in _BY_KEYS if at in results)
+    return [wanted] if together and wanted else [(at,) for at in wanted]
+
+
 @contextmanager
 def key_gradients(
-    recorder: Recorder, kernel: KernelBuilder, results: Results, operands: Sequence[View], parts: int
-) -> Iterator[None]:
+    recorder: Recorder, kernel: KernelBuilder, results: Results, operands: Sequence[View], parts: int,
+    wanted: Sequence[int] = tuple(_BY_KEYS),
+) -> Iterator[None]:  # fmt: skip
     """Defines BY_K and BY_V, with the stride X_part. The block launches the kernel, and then the parts are added."""
     unfinished = []
-    for at, name in (1, "BY_K"), (2, "BY_V"):
+    for at in wanted:
+        name = _BY_KEYS[at]
         partials = View.fresh((parts, *operands[at].shape), FLOAT32)
         is_final = same(parts, 1) and at in results
         _define(kernel, name, results[at] if is_final else reductions.first_part(partials), write=True)
@@ -87,6 +100,9 @@ def key_gradients(
 
 def _define(kernel: KernelBuilder, name: str, view: View, write: bool = False) -> None:
     kernel.define_macro(f"{name}_data", kernel.pointer(view.storage, write))
+    element = view.storage.stored_dtype
+    kernel.define_macro(f"{name}_TYPE", STORED_AS[element])
+    kernel.define_macro(f"{name}_BYTES", element.itemsize)
     places = zip(("start", "batch", "head", "row"), (view.offset, *view.strides), strict=False)
     kernel.sizes(**{f"{name}_{place}": value for place, value in places})
 

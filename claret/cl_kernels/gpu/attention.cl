@@ -12,12 +12,12 @@
     SYNC \
     value = passed[down * ACROSS]; \
     EACH(n, ACROSS - 1) value = COMBINE(value, passed[down * ACROSS + n + 1]);
-#define HIGHER(a, b) ((b) > (a) ? (b) : (a))
 
 KERNEL {
     DECLARE_MEMORY
     __local float4 passed[GROUP_SIZE];
     BEGIN
+    PLACE_WORKER(0)
     START_GROUP
     DECLARE_SUMS(values, VALUE_SIZE)
     float4 row_max = -INFINITY, total = 0;
@@ -27,7 +27,7 @@ KERNEL {
         ACROSS_THE_ROW(highest, HIGHER)
         const float4 origin = FINITE_MAX(highest), shrink = exp(row_max - origin);
         row_max = highest, total *= shrink;
-        NO_UNROLL for (uint c = 0; c < 8; c++) total += WEIGHT(c) = exp(WEIGHT(c) - origin);
+        NO_UNROLL for (uint c = 0; c < OTHERS; c++) total += WEIGHT(c) = exp(WEIGHT(c) - origin);
         EACH(c, 4 * FEATURE_VECTORS(VALUE_SIZE)) values[c] *= shrink;
         WEIGHTS_TIMES_ROWS(values, V, VALUE_SIZE)
     }

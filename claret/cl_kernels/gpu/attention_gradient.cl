@@ -1,7 +1,9 @@
-// Attention's gradient by the queries. With OWNS_KEYS, one query head's part of those by the keys and the values.
+// Attention's gradient by the queries. With OWNS_KEYS, one query head's part of those by the keys, by the values
+// or by both.
 //
 // Takes:
 //   ROW_MAX_data, TOTAL_data, G_data, OFFSET_data: pointers to two results of attention, to the gradient and to its offset
+//   FOR_SCORES, FOR_VALUES: whether it makes the gradient by its own queries or keys, and that by the values
 //   [BY_Q_data], [BY_K_data], [BY_V_data]: pointers to the results
 
 #include "gpu/attention_tiles.cl"
@@ -14,7 +16,7 @@
 // The probabilities make way for the gradient of the scores.
 #define THROUGH_SOFTMAX(X, Y) \
     ROWS_TIMES_ROWS(products, X, Y, VALUE_SIZE) \
-    EACH(c, 8) { \
+    EACH(c, OTHERS) { \
         GATHER(float, offset, c, *ROW(OFFSET, head, place)) \
         WEIGHT(c) *= products[c] - offset; \
     }
@@ -22,6 +24,7 @@
 KERNEL {
     DECLARE_MEMORY
     BEGIN
+    PLACE_WORKER(0)
     START_GROUP
     const float4 scale = SCALE, one = 1;
     DECLARE_SUMS(by_own, HEAD_SIZE)
@@ -29,12 +32,18 @@ KERNEL {
     DECLARE_SUMS(by_values, VALUE_SIZE)
     EACH_ROUND {
         MAKE_PROBABILITIES(K, Q)
-        WEIGHTS_TIMES_ROWS(by_values, G, VALUE_SIZE)
-        THROUGH_SOFTMAX(V, G)
-        WEIGHTS_TIMES_ROWS(by_own, Q, HEAD_SIZE)
+        if (FOR_VALUES) WEIGHTS_TIMES_ROWS(by_values, G, VALUE_SIZE)
+        if (FOR_SCORES) {
+            THROUGH_SOFTMAX(V, G)
+            WEIGHTS_TIMES_ROWS(by_own, Q, HEAD_SIZE)
+        }
     }
+#if FOR_SCORES
     STORE_SUMS(BY_K, by_own, scale, HEAD_SIZE, head % SHARING * BY_K_part)
+#endif
+#if FOR_VALUES
     STORE_SUMS(BY_V, by_values, one, VALUE_SIZE, head % SHARING * BY_V_part)
+#endif
 #else
     EACH_ROUND {
         MAKE_PROBABILITIES(Q, K)

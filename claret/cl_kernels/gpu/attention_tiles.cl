@@ -1,35 +1,25 @@
-// What attention and its gradients share. A work-group owns SIDE queries of one head, or with OWNS_KEYS as many keys, and
-// meets the other kind in rounds of SIDE. Each work-item has four of the group's own rows, in the lanes of its vectors,
-// and eight of the others. Every matmul goes through local memory, SLICE steps at a time.
+// What attention and its gradients share in float32. Each work-item has four of the group's own rows, in the lanes of its
+// vectors, and OTHERS of a round's. Every matmul goes through local memory, SLICE steps at a time.
 //
 // Takes:
-//   Q_data, K_data, V_data: pointers to the queries, keys and values
-//   HEAD_SIZE, VALUE_SIZE, SHARING: the features of a key and of a value, and the query heads for each head of keys
-//   SCALE, FIRST, END_KEY: the scores' factor, and the visible keys of the query at (batch, place)
-//   HAS_BIAS, [BIAS_data], [BIAS_KEY]: whether there is a bias, its pointer, and its stride along the keys
-//   BIAS_MASKS: whether a bias of -inf replaces its score
-//   OWNS_KEYS: as above
+//   ACROSS: the work-items that have the same own rows
+
+#include "gpu/attention_groups.cl"
 
 #define SIDE 64
-#define ACROSS 8
+#define ROUND SIDE
+#define OTHERS (ROUND / ACROSS)
 #define SLICE 16
 #define PITCH (SIDE / 4 + 1)  // in vectors; it keeps a transposing write off a single memory bank
 #define EACH(name, count) UNROLL for (int name = 0; name < (count); name++)
-#define ROW(X, head, row) (X##_data + X##_start + batch * X##_batch + (head) * X##_head + (row) * X##_row)
 #define FEATURE_VECTORS(DIM) (((DIM) + 4 * ACROSS - 1) / (4 * ACROSS))  // for each work-item
 #define COLUMN(c) ((c) / 4 * 4 * ACROSS + 4 * across + (c) % 4)  // of a work-item's sums
 #define LANE(vector, i) ((i) == 0 ? (vector).x : (i) == 1 ? (vector).y : (i) == 2 ? (vector).z : (vector).w)
-#define SYNC barrier(CLK_LOCAL_MEM_FENCE);
 #define FINITE_MAX(row_max) ((row_max) == -INFINITY ? (float4)0 : (row_max))
 
 #define PLACE_WORKER(zero) const int worker = get_local_id(0) + (zero), across = worker & ACROSS - 1, down = (uint)worker / ACROSS;
 // The compiler cannot tell that this adds zero. It would keep every matmul's addresses in registers, and spill the sums.
 #define ANEW(salt) PLACE_WORKER((other0 + (salt)) >> 31)
-
-#define OWN_COUNT (OWNS_KEYS ? key_count : query_count)
-#define OTHER_COUNT (OWNS_KEYS ? query_count : key_count)
-#define OWN_HEAD (OWNS_KEYS ? head / SHARING : head)
-#define OTHER_HEAD (OWNS_KEYS ? head : head / SHARING)
 
 // Declares a vector over the work-item's own rows. VALUE may use `place` and `key`, which stay in range.
 #define GATHER(T, name, c, VALUE) \
@@ -65,12 +55,12 @@
 
 // sums[c] = the own rows of X times row COLUMN(c) of the round's Y.
 #define ROWS_TIMES_ROWS(sums, X, Y, DIM) \
-    EACH(c, 8) sums[c] = 0; \
+    EACH(c, OTHERS) sums[c] = 0; \
     NO_UNROLL for (int d0 = 0; d0 < DIM; d0 += SLICE) { \
         ANEW(d0) \
         STAGE_TURNED(staged, X, OWN_HEAD, top, OWN_COUNT, DIM) \
         STAGE_TURNED(staged + SLICE * PITCH, Y, OTHER_HEAD, other0, OTHER_COUNT, DIM) \
-        MULTIPLY(sums, 2, staged, staged + SLICE * PITCH, PITCH) \
+        MULTIPLY(sums, OTHERS / 4, staged, staged + SLICE * PITCH, PITCH) \
     }
 
 // sums[c] gains `weights` times feature COLUMN(c) of the round's rows of Y.
@@ -95,35 +85,12 @@
 
 #define DECLARE_MEMORY __local float4 staged[2 * SLICE * PITCH], weights[SIDE * PITCH]; __local int2 reach[GROUP_SIZE];
 
-// Finds the group's rows, and the span of the others that any of them meets. The longest causal spans come first.
-#define START_GROUP \
-    PLACE_WORKER(0) \
-    idx batch = GROUP; \
-    PEEL(turn, batch, BLOCKS(OWN_COUNT, SIDE)); \
-    PEEL(head, batch, shared_heads * SHARING); \
-    const idx top = (OWNS_KEYS ? turn : BLOCKS(OWN_COUNT, SIDE) - 1 - turn) * SIDE; \
-    int2 span = (int2)(OTHER_COUNT, 0); \
-    NO_UNROLL for (idx place = (OWNS_KEYS ? 0 : top) + worker; place < (OWNS_KEYS ? query_count : LEAST(top + SIDE, query_count)); place += GROUP_SIZE) { \
-        const idx first = max((idx)FIRST, OWNS_KEYS ? top : 0), end = min((idx)END_KEY, OWNS_KEYS ? min(top + SIDE, key_count) : key_count); \
-        if (first < end) span = (int2)(min(span.x, OWNS_KEYS ? place : first), max(span.y, OWNS_KEYS ? place + 1 : end)); \
-    } \
-    reach[worker] = span; \
-    SYNC \
-    NO_UNROLL for (int at = 0; at < GROUP_SIZE; at++) span = (int2)(min(span.x, reach[at].x), max(span.y, reach[at].y));
-
-#define EACH_ROUND NO_UNROLL for (idx other0 = span.x; other0 < span.y; other0 += SIDE)
-
-#if HAS_BIAS
-#define BIAS_HERE ROW(BIAS, head, place)[key * BIAS_KEY]
-#else
-#define BIAS_HERE 0
-#endif
 // Runs STATEMENTS on each `score`. The products wait in local memory, so that this loop needs few registers.
 #define EACH_SCORE(X, Y, STATEMENTS) \
-    float4 products[8]; \
+    float4 products[OTHERS]; \
     ROWS_TIMES_ROWS(products, X, Y, HEAD_SIZE) \
-    EACH(c, 8) WEIGHT(c) = products[c]; \
-    NO_UNROLL for (uint c = 0; c < 8; c++) { \
+    EACH(c, OTHERS) WEIGHT(c) = products[c]; \
+    NO_UNROLL for (uint c = 0; c < OTHERS; c++) { \
         GATHER(float, bias, c, BIAS_HERE) \
         GATHER(int, is_visible, c, (FIRST <= key) & (key < END_KEY) & (other0 + (idx)COLUMN(c) < OTHER_COUNT)) \
         const int4 is_masked = BIAS_MASKS ? bias == -INFINITY : (int4)0; \

@@ -67,14 +67,16 @@ class GpuBackend(CommonBackend):
         return super().unsupported_reason(op, result, operands, attrs)
 
     def has_fused_kernel(self, op: str, operands: Sequence[Tensor], precision: OperandType = "float32") -> bool:
-        """Matrix units take attention as GEMMs."""
         if op not in self.multi_result_ops:
             return super().has_fused_kernel(op, operands, precision)
         if op == "recurrence":
             return operands[0].dtype == FLOAT32 and self.target.local_memory >= _LEAST_LOCAL_MEMORY
         if op == "attention_gradient" and attention.partials_size(operands) > self.target.most_floats:
             return False
-        return attention.suits(self, operands) and not self.multiplies_in(precision)
+        return attention.suits(self, operands, precision)
+
+    def attends_in(self, operands: Sequence[Tensor], precision: OperandType) -> bool:
+        return attention.is_on_units(self, operands, precision)
 
     def batcher(self) -> Batcher:
         return UpdateJoiner(lambda: self.batches_launches and bool(self.usable_intrinsic(intrinsics.JoinedUpdates)))

@@ -64,7 +64,7 @@ def launch(recorder: Recorder, body: Body, work: Gemm) -> None:
         return
     backend = recorder.backend
     b = work.b
-    unit = matrix_unit(backend, work.operands)
+    unit = matrix_unit(backend, _operand_type(work))
     overflow = next((x for x in body.sinks if isinstance(x, Flag) and isinstance(x.value, Root)), None)
     piece = 16 // unit.element_bytes if unit else 4
     operands = (
@@ -86,7 +86,7 @@ def launch(recorder: Recorder, body: Body, work: Gemm) -> None:
         kernel.define(DOWN=tile.down, ACROSS=tile.across, TILE_K=tile.k, PIECE=piece)
         if unit:
             kernel.define(WARP_ROWS=tile.item_rows, WARP_COLS=tile.item_cols, **unit.macros)
-            kernel.define(CHECK_OPERANDS=_operand_check(kernel, overflow))
+            kernel.define(CHECK_OPERANDS=operand_check(kernel, overflow.status, overflow.code) if overflow else "")
         else:
             kernel.define(ITEM_ROWS=tile.item_rows, ITEM_COLS=tile.item_cols)
         for operand in operands:
@@ -101,9 +101,15 @@ def launch(recorder: Recorder, body: Body, work: Gemm) -> None:
         gemm.launch_split_k(recorder, body, work, split_k, launch_tiles)
 
 
-def _operand_check(kernel: KernelBuilder, overflow: Flag | None) -> str:
+def _operand_type(work: Gemm) -> OperandType:
+    """Where a quantized layer's input may be rounded to bytes, bfloat16 loses less, and has the range of float32."""
+    may_round = work.has_ggml_columns or (work.may_round and work.b.storage.blocks)
+    return "bfloat16" if may_round and work.operands == "float32" else work.operands
+
+
+def operand_check(kernel: KernelBuilder, status: View, code: int) -> str:
     """An operand that is too large to round to float16 is reported as a result that is too large would be."""
-    return kernel.flag(overflow.status, overflow.code, f"(INTS)-(largest >= {HALF_OVERFLOW}f)") if overflow else ""
+    return kernel.flag(status, code, f"(INTS)-(largest >= {HALF_OVERFLOW}f)")
 
 
 def _launch_gemv(recorder: Recorder, body: Body, work: Gemm) -> None:

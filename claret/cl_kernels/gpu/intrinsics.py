@@ -67,10 +67,21 @@ class MatrixUnit(Intrinsic):
         return macros | {"PTX_TYPE": f'"{_PTX_TYPES[self.operands]}"', "ELEMENT_TYPE": "short" if is_bf16 else "half"}
 
 
+@dataclass(frozen=True)
+class AttentionUnit(Intrinsic):
+    """A matrix unit as attention uses it: with shuffles, and with its sums for the next instruction's operand."""
+
+    self_test: ClassVar[str] = "attention"
+
+    unit: MatrixUnit
+
+
 @functools.cache
 def candidates(target: Target) -> list[Intrinsic]:
     by_vendor = [*_nvidia(target), *_amd(target), *_intel(target), *_integer_dots(target)]
-    return [*by_vendor, JoinedUpdates("one launch for many weights' updates", "float32")]
+    units = (x for x in by_vendor if isinstance(x, MatrixUnit) and x.operands in _16_BITS)
+    for_attention = [AttentionUnit(f"attention by {unit.name}", unit.operands, unit) for unit in units]
+    return [*by_vendor, *for_attention, JoinedUpdates("one launch for many weights' updates", "float32")]
 
 
 def _nvidia(target: Target) -> list[Intrinsic]:

@@ -11,8 +11,10 @@ from claret.cl_kernels.backend import Intrinsic
 from claret.errors import DeviceError
 from claret.geometry import FLOAT32, FLOAT64, Array, DType, OperandType, Shape
 from claret.runtime import ir
+from claret.runtime.compiler import pipeline
 from claret.runtime.execution.engine import Engine
 from claret.runtime.execution.workspace import Workspace
+from claret.runtime.ir.attention import attention
 from claret.runtime.ir.matmuls import with_rounded_input
 from claret.runtime.ir.quantized import center, dequantize_blocks
 from claret.runtime.opencl.runtime import Runtime
@@ -74,6 +76,15 @@ def _integers(x: ir.Node) -> ir.Graph:
     return ir.Graph(products | {"one row": by_blocks(one_row)})
 
 
+def _attention(query: ir.Node, key: ir.Node, value: ir.Node, bias: ir.Node, gradient: ir.Node) -> ir.Graph:
+    """With its gradients: shared heads, a causal mask and a bias, over several ragged rounds."""
+    queries, keys = query.shape[2], key.shape[2]
+    end = ir.positions(queries, 2, 4) + (keys - queries + 1)
+    values = attention(query, key, value, query.shape[3] ** -0.5, bias, end=end).values
+    gradients = pipeline.differentiate(ir.total(values * gradient), [query, key, value])
+    return ir.Graph({str(at): x for at, x in enumerate([values, *gradients]) if x})
+
+
 def _reductions(x: ir.Node) -> ir.Graph:
     return ir.Graph({"rows": ir.softmax(x, [1]), "columns": ir.reduce_sum(x, [0])})
 
@@ -86,6 +97,7 @@ def _updates(*gradients: ir.Node) -> ir.Graph:
 
 _GRAPHS: dict[str, tuple[Callable[..., ir.Graph], list[Shape]]] = {
     "matmul": (_matmul, [(150, 75), (75, 136)]),
+    "attention": (_attention, [(1, 2, 70, 40), (1, 1, 83, 40), (1, 1, 83, 40), (1, 1, 1, 83), (1, 2, 70, 40)]),
     "integers": (_integers, [(37, 320)]),
     "reductions": (_reductions, [(70, 2500)]),
     "updates": (_updates, [(5 + 37 * at,) for at in range(50)]),  # more than one launch can hold

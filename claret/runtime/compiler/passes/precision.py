@@ -9,11 +9,12 @@ from dataclasses import replace
 
 from claret.cl_kernels.backend import Backend
 from claret.cl_kernels.codegen.types import HALF_OVERFLOW
-from claret.geometry import BFLOAT16, FLOAT16, FLOAT32
+from claret.geometry import BFLOAT16, FLOAT16, FLOAT32, OperandType
 from claret.runtime import ir
 from claret.runtime.compiler.passes.fusion import Fusion
 from claret.runtime.compiler.passes.recomputation import forward_pass, in_model
 from claret.runtime.compiler.rewrite import rewrite
+from claret.runtime.ir.attention import ATTENTION, ATTENTION_GRADIENT
 from claret.runtime.ir.custom import CUSTOM
 from claret.runtime.ir.elementwise import COPY
 from claret.runtime.ir.graph import Check, Graph, HalfOverflowError, readers
@@ -26,6 +27,8 @@ from claret.runtime.ir.windows import CONV_WEIGHT_GRADIENT
 from claret.runtime.ir.work import GEMMS
 
 _STORAGE = {"float16": FLOAT16, "bfloat16": BFLOAT16}
+_ATTENTION = (ATTENTION, ATTENTION_GRADIENT)
+_ATTENTION_FACTORS = (0, 1, 2, 8)  # among its inputs: the queries, keys and values, and the gradient
 _MOST_SINGLE_OVERFLOWS = 4  # each costs a new plan, so after these all that follows an overflow stays float32
 
 
@@ -39,22 +42,13 @@ def narrow(graph: Graph, backend: Backend | None) -> Graph:
     widened = (
         _nodes_to_keep_wide(graph, nodes, backend) if backend and not backend.multiplies_in(graph.precision) else set()
     )
-    chosen = _activations(graph, nodes, varying, large | angles | widened) if storage else set()
+    operand_types = _operand_types(graph, varying - angles, large, backend) if backend else {}
+    attending = {node for node in operand_types if node.op in _ATTENTION}
+    chosen = _activations(graph, nodes, varying, large | angles | widened, attending) if storage else set()
 
     def change(node: Node, old: Node) -> Node:
         node = replace(node, stored_as=storage) if old in chosen and not node.stored_as else node
-        if (
-            backend
-            and node.on_device
-            and node.op in GEMMS
-            and node.dtype == FLOAT32
-            and old in varying
-            and old not in angles
-        ):
-            operands = graph.precision if large.isdisjoint((old, *old.inputs)) else "tf32"
-            if in_model(node) and backend.multiplies_in(operands):
-                return replace(node, attrs=node.attrs | {"operands": operands})
-        return node
+        return replace(node, attrs=node.attrs | {"operands": operand_types[old]}) if old in operand_types else node
 
     return rewrite(graph, change)
 
@@ -90,6 +84,17 @@ def round_activations(graph: Graph) -> Graph:
 
     graph = rewrite(graph, round_root)
     return replace(graph, checks=(*checks, *graph.checks))
+
+
+def _operand_types(graph: Graph, nodes: set[Node], large: set[Node], backend: Backend) -> dict[Node, OperandType]:
+    """The GEMMs and attentions among these nodes that round their operands, and to what."""
+    types: dict[Node, OperandType] = {}
+    for node in nodes:
+        if node.op in (*GEMMS, *_ATTENTION) and node.on_device and node.dtype == FLOAT32 and in_model(node):
+            operands = graph.precision if large.isdisjoint((node, *node.inputs)) else "tf32"
+            if backend.multiplies_in(operands) if node.op in GEMMS else backend.attends_in(node.inputs, operands):
+                types[node] = operands
+    return types
 
 
 def _check(failed: Node, node: Node) -> Check:
@@ -131,10 +136,13 @@ def _nodes_to_keep_wide(graph: Graph, nodes: list[Node], backend: Backend) -> se
     return copied - waiting
 
 
-def _activations(graph: Graph, nodes: list[Node], varying: set[Node], wide: set[Node]) -> set[Node]:
+def _activations(
+    graph: Graph, nodes: list[Node], varying: set[Node], wide: set[Node], attending: set[Node]
+) -> set[Node]:
     """The activations, and their gradients, that a later fusion root or sum of the model reads.
 
     That leaves out inputs and masks, statistics, logits, the weights' gradients, and what a softmax reads.
+    `attending` has the results of attention on matrix units.
     """
     users = readers(nodes)
     active = set[Node]()
@@ -146,6 +154,9 @@ def _activations(graph: Graph, nodes: list[Node], varying: set[Node], wide: set[
 
     feeding: set[Node] = set()
     exact = set(graph.results())
+    for node in attending:
+        exact.update(x for at, x in enumerate(node.inputs) if at not in _ATTENTION_FACTORS)
+        exact.update([node] if node.op is ATTENTION and node.attrs["result"] else [])
     for node in reversed(nodes):
         for user in users[node]:
             if in_model(user) and (user in feeding or user.op.kind in (Kind.FUSION_ROOT, Kind.REDUCTION)):
@@ -154,11 +165,10 @@ def _activations(graph: Graph, nodes: list[Node], varying: set[Node], wide: set[
             if seen_through or user.op.kind is Kind.TRANSFER or user.op in (MAX, CUSTOM) or not in_model(user):
                 exact.add(node)
     stored = (node for node in (active & feeding) - exact - wide if node.op.kind not in (Kind.VIEW, Kind.TRANSFER))
-    chosen = {
-        node for node in stored if node.dtype == FLOAT32 and node.op not in (SCATTER, CUSTOM) and not node.op.expand
-    }
+    floats = (node for node in stored if node.dtype == FLOAT32 and node.op not in (SCATTER, CUSTOM))
+    chosen = {node for node in floats if node in attending or not node.op.expand}
     for node in forward_pass(graph):  # a pad or a concat checks nothing, so its parts must be float16 already
-        if node.op.kind is Kind.OPAQUE and not all(_is_half(part, chosen) for part in node.inputs):
+        if node.op.kind is Kind.OPAQUE and node not in attending and not all(_is_half(x, chosen) for x in node.inputs):
             chosen.discard(node)
     return chosen
 
