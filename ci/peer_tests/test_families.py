@@ -99,6 +99,11 @@ CHOICES = {
         "embedding_size": [6, 8], "layer_type": ["basic", "bottleneck"], "downsample_in_first_stage": FLAG,
         "downsample_in_bottleneck": FLAG,
     },
+    "segformer": STAGES | {
+        "num_encoder_blocks": [2], "sr_ratios": [[2, 1], [4, 2]], "patch_sizes": [[7, 3], [4, 2]],
+        "strides": [[4, 2], [3, 1]], "num_attention_heads": [[1, 2], [2, 4]], "mlp_ratios": [[1, 3]],
+        "decoder_hidden_size": [6], "drop_path_rate": [0.0], "layer_norm_eps": [1e-2], "reshape_last_stage": FLAG,
+    },
     "convnext": STAGES | {
         "num_stages": [2], "patch_size": [2, 4], "layer_scale_init_value": [0.0, 1.0], "layer_norm_eps": [1e-12, 1e-2],
     },
@@ -127,6 +132,8 @@ def draw_settings(family, name, seed, scaling=None):
     settings = {key: chance.choice(values) for key, values in CHOICES[family].items()}
     if "Classification" in name:
         settings["num_labels"] = chance.choice([1, 3])
+    if "Segmentation" in name:  # transformers cannot undo the other setting
+        settings |= {"num_labels": chance.choice([1, 3]), "reshape_last_stage": True}
     if "rms_norm_eps" in settings:
         settings["rope_theta"] = chance.choice([30.0, 1000.0])
         kinds = {"phi3": ["longrope"], "gemma3_text": ["llama3", "yarn"]}.get(family, list(SCALINGS))

@@ -67,6 +67,11 @@ CASES = {
     "dinov2": ("Dinov2ForImageClassification", _SIZES | {"image_size": 12, "patch_size": 4, "use_mask_token": False}),
     "resnet": ("ResNetForImageClassification", _STAGES | {"embedding_size": 8}),
     "convnext": ("ConvNextForImageClassification", _STAGES | {"num_stages": 2}),
+    "segformer": (
+        "SegformerForSemanticSegmentation",
+        _STAGES | {"num_encoder_blocks": 2, "sr_ratios": [2, 1], "decoder_hidden_size": 8}
+        | {"classifier_dropout_prob": 0.0, "drop_path_rate": 0.0},
+    ),
 }  # fmt: skip
 
 _random = np.random.default_rng(0)

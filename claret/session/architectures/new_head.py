@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from claret.runtime.model.declarations import declare_source_storage
+from claret.runtime.model.declarations import Role, declare_source_storage
 from claret.runtime.model.formats.pretrained import CONFIG, Pretrained
 from claret.runtime.model.model import Model
 from claret.runtime.model.payloads import Fetched
@@ -20,6 +20,10 @@ def class_with_head(model: Model, ending: str) -> str | None:
     return loading.find_class(saving.settings_of(model), CONFIG)[0].class_for(ending)
 
 
+def class_name(model: Model) -> str:
+    return loading.find_class(saving.settings_of(model), CONFIG)[1]
+
+
 def with_head(model: Model, architecture: str, count: int, seed: int) -> tuple[Model, list[str]]:
     """The network as that class, with `count` labels, and the names of the weights that are new."""
     settings = {key: value for key, value in saving.settings_of(model).items() if key not in _LABEL_KEYS}
@@ -34,7 +38,7 @@ def with_head(model: Model, architecture: str, count: int, seed: int) -> tuple[M
         if storage := types.get(name.removeprefix(f"{family.prefix}.")):
             declare_source_storage(weight.tensor, storage)
     result.extras = model.extras.source_only()
-    return result, new
+    return result, [name for name in new if result.weights[name].role is not Role.STATISTIC]
 
 
 def label_settings(count: int) -> dict[str, Any]:

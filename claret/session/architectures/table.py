@@ -27,6 +27,7 @@ FAMILIES = {
     "dinov2": "dinov2:FAMILY",
     "resnet": "resnet:FAMILY",
     "convnext": "convnext:FAMILY",
+    "segformer": "segformer:FAMILY",
 }
 
 
