@@ -41,6 +41,7 @@ nav:
       - adapters.md
       - gguf.md
       - encoders.md
+      - segmentation.md
       - quantization.md
       - serving.md
       - files.md

@@ -2,6 +2,7 @@
 
 from claret.session.nn.tracing import reject
 from claret.session.training.losses.composed import Custom, ModelOutput, WeightedSum
+from claret.session.training.losses.pixelwise import Pixelwise
 from claret.session.training.losses.standard import (
     L1,
     MSE,
@@ -28,6 +29,7 @@ __all__ = [
     "Custom",
     "Loss",
     "ModelOutput",
+    "Pixelwise",
     "SmoothL1",
     "Terms",
     "WeightedSum",

@@ -6,6 +6,7 @@ import functools
 import io
 import math
 import os
+import pkgutil
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -30,6 +31,9 @@ from claret.storage import Quantized
 
 if TYPE_CHECKING:  # a model from the cache may never need onnx, so what imports that is imported at its use
     import onnx
+
+_IMAGE_SETTINGS = "preprocessor_config.json", "processor_config.json", "config.json"
+_PUBLISHED_METADATA = "claret.session.tasks.pipelines.network:published_metadata"  # a floor up, so it is bound late
 
 
 class Model:
@@ -142,9 +146,10 @@ class Model:
         """The contents of an "onnx" or a "claret" file."""
         from claret.runtime.model.formats import claret_file, onnx_file
 
+        skeleton = self._skeleton_to_write()
         if files.format_for(None, format) == "onnx":
-            return onnx_file.to_bytes(self.skeleton, self.payloads)
-        claret_file.write(buffer := io.BytesIO(), self.skeleton, self.payloads, self.extras)
+            return onnx_file.to_bytes(skeleton, self.payloads)
+        claret_file.write(buffer := io.BytesIO(), skeleton, self.payloads, self.extras)
         return buffer.getvalue()
 
     def save(self, path: FilePath, format: str | None = None) -> None:
@@ -152,11 +157,20 @@ class Model:
         from claret.runtime.model.formats import claret_file, onnx_file
 
         self.extras.origin.check_unneeded(path)
+        skeleton = self._skeleton_to_write()
         if files.format_for(path, format) == "onnx":
-            onnx_file.write(path, self.skeleton, self.payloads)
+            onnx_file.write(path, skeleton, self.payloads)
             return
         with files.replacing(path) as file:
-            claret_file.write(file, self.skeleton, self.payloads, self.extras)
+            claret_file.write(file, skeleton, self.payloads, self.extras)
+
+    def _skeleton_to_write(self) -> onnx.ModelProto:
+        """A file that leaves its folder records what the folder's settings say of its images."""
+        has_settings = any(map(self.extras.origin.settings_file, _IMAGE_SETTINGS))
+        if not has_settings or [len(spec.shape or ()) for spec in self.inputs] != [4]:
+            return self.skeleton
+        entries = pkgutil.resolve_name(_PUBLISHED_METADATA)(self, with_head=False)
+        return self.with_metadata(entries).skeleton if entries else self.skeleton
 
 
 def derive(source: Model, skeleton: onnx.ModelProto, payloads: Payloads) -> Model:

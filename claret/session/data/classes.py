@@ -30,12 +30,12 @@ def class_names(texts: Iterable[str]) -> list[str]:
     return [first[key] for key in sorted(first)]
 
 
-def known_classes(model: Model) -> list[str]:
+def known_classes(model: Model, outputs: int | None = None) -> list[str]:
     """The names of the model's outputs, from its metadata, its graph or config.json. Empty if none has any."""
     if (recorded := recorded_names(model, CLASSES)) is not None:
         return recorded
     names = _classes_in_graph(model) or _published_classes(model)
-    outputs = output_count(model)
+    outputs = outputs or output_count(model)
     fits_head = outputs in (None, len(names)) or (outputs, len(names)) == (1, 2)
     are_placeholders = all(name == f"LABEL_{at}" for at, name in enumerate(names))
     return names if fits_head and not are_placeholders else []

@@ -1,13 +1,15 @@
 """Finds and opens image files."""
 
 import functools
+import io
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
-from typing import Any
+from dataclasses import dataclass, field
+from pathlib import Path, PurePath
+from typing import Any, BinaryIO
 
-from PIL import Image, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from claret.errors import InputError
 
@@ -16,9 +18,33 @@ _NOT_DECODED = {"BUFR", "EPS", "GRIB", "HDF5", "MPEG", "WMF"}
 # Their first bytes identify them beyond doubt, so they are found under any name.
 _COMMON = ["PNG", "JPEG", "BMP", "GIF", "WEBP", "TIFF"]
 _OPEN_ERRORS = (OSError, ValueError, SyntaxError, Image.DecompressionBombError)
+_TURNS_SIDES = range(5, 9)  # EXIF's orientations
 
 
-def has_image_suffix(path: Path) -> bool:
+@dataclass(frozen=True)
+class EmbeddedImage:
+    """An image file that a table's cell holds."""
+
+    place: str
+    contents: bytes = field(repr=False)
+    suffix = ""
+
+    def __str__(self) -> str:
+        return self.place
+
+    def open(self, mode: str) -> BinaryIO:
+        return io.BytesIO(self.contents)
+
+
+ImageFile = Path | EmbeddedImage
+Watch = Callable[[Iterable[Any], int], Iterable[Any]]  # shows the progress through so many items
+
+
+def unwatched(items: Iterable[Any], count: int) -> Iterable[Any]:
+    return items
+
+
+def has_image_suffix(path: PurePath) -> bool:
     return path.suffix.lower() in _formats_by_suffix()
 
 
@@ -32,7 +58,11 @@ def find_images(folder: Path) -> tuple[list[Path], int]:
 def folders_with_images(folder: Path) -> list[Path]:
     """The sub-folders that hold an image at any depth."""
     _, names, _ = next(os.walk(folder, onerror=_raise_unreadable))
-    return [folder / x for x in sorted(names) if not is_hidden(x) and any(map(_is_image, _walk(folder / x)))]
+    return [folder / x for x in sorted(names) if not is_hidden(x) and holds_images(folder / x)]
+
+
+def holds_images(folder: Path) -> bool:
+    return any(map(_is_image, _walk(folder)))
 
 
 def is_hidden(name: str) -> bool:
@@ -40,7 +70,7 @@ def is_hidden(name: str) -> bool:
 
 
 @contextmanager
-def open_image(path: Path) -> Iterator[Any]:
+def open_image(path: ImageFile) -> Iterator[Any]:
     """Reads only the image's header. Its format need not be the one that its name says."""
     named = _formats_by_suffix().get(path.suffix.lower())
     formats = [*_COMMON, *filter(None, [named]), *{"AVIF"}.intersection(Image.OPEN)]
@@ -54,6 +84,23 @@ def open_image(path: Path) -> Iterator[Any]:
         ) from error
     except _OPEN_ERRORS as error:
         raise InputError(f"cannot read the image {path}: {getattr(error, 'strerror', None) or error}") from error
+
+
+def check_image(path: ImageFile, decodes: bool = True) -> tuple[tuple[int, int], int]:
+    """Its height and width as it is stored, and its EXIF orientation. Only decoding shows that a file is cut short."""
+    with open_image(path) as image:
+        width, height = image.size
+        if image.format == "TIFF":  # which Pillow turns as it loads it
+            image.load()
+            width, height = image.size
+        elif decodes:
+            image.draft(None, (1, 1))
+            image.load()
+        return (height, width), image.getexif().get(ExifTags.Base.Orientation, 1)
+
+
+def upright_size(stored: tuple[int, int], orientation: int) -> tuple[int, int]:
+    return (stored[1], stored[0]) if orientation in _TURNS_SIDES else stored
 
 
 @functools.cache

@@ -30,6 +30,13 @@ def find_layout(model: Model) -> tuple[str, int]:
     raise InputError(f"the input {spec.name!r}, {spec.type_text}, does not look like images of 1 or 3 channels")
 
 
+def takes_images(model: Model) -> bool:
+    try:
+        return len(model.inputs) == 1 and bool(find_layout(model))
+    except InputError:
+        return False
+
+
 def find_white(model: Model) -> int | None:
     """The value of white, 255 or 1, for a model that takes plain pixels. None if they are to be normalized for it."""
     if model.inputs[0].dtype.kind in "iu":

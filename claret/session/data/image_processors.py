@@ -25,11 +25,11 @@ PROCESSOR_KEYS = SettingsKeys(
     honoured=(
         "image_processor_type", "feature_extractor_type", "do_resize", "size", "default_to_square", "resample",
         "do_center_crop", "crop_size", "crop_pct", "do_rescale", "rescale_factor", "rescale_offset", "do_normalize",
-        "image_mean", "image_std", "include_top", "do_flip_channel_order",
+        "image_mean", "image_std", "include_top", "do_flip_channel_order", "do_reduce_labels", "reduce_labels",
     ),
     no_effect=(
-        "processor_class", "_processor_class", "_valid_processor_keys", "do_convert_rgb", "do_reduce_labels",
-        "reduce_labels", "do_flip_channels", "data_format", "input_data_format", "device", "return_tensors",
+        "processor_class", "_processor_class", "_valid_processor_keys", "do_convert_rgb",
+        "do_flip_channels", "data_format", "input_data_format", "device", "return_tensors",
         "disable_grouping", "image_seq_length",
     ),
     refused={"do_pad": (False,), "pad_size": (), "use_square_size": (False,)},
@@ -92,9 +92,7 @@ MODEL_TYPES = {
 
 def read_processor(model: Model, usual: Preparation) -> Preparation:
     """The preparation that the model's folder states; `usual` if it states none."""
-    found = find_setting(model, "processor_config.json", "image_processor")
-    if not found and (path := settings_file(model, "preprocessor_config.json")):
-        found = read_json(path), path
+    found = _find_processor(model)
     is_timm = not found or "TimmWrapper" in str(found[0])
     if is_timm:
         found = find_setting(model, "config.json", "pretrained_cfg")
@@ -110,6 +108,12 @@ def read_processor(model: Model, usual: Preparation) -> Preparation:
         raise ModelError(
             f"cannot prepare images as {file} says: {problem}; correct it, or give --image-size, --mean and --std"
         ) from error
+
+
+def reduces_labels(model: Model) -> bool:
+    """Whether 0 in a mask does not count, and 1 is the first class. Older files call that reduce_labels."""
+    settings = found[0] if (found := _find_processor(model)) else None
+    return isinstance(settings, dict) and bool(settings.get("do_reduce_labels", settings.get("reduce_labels")))
 
 
 def to_processor(preparation: Preparation) -> dict[str, Any]:
@@ -134,6 +138,12 @@ def to_processor(preparation: Preparation) -> dict[str, Any]:
         "image_mean": mean,
         "image_std": std,
     }
+
+
+def _find_processor(model: Model) -> tuple[Any, Path] | None:
+    if found := find_setting(model, "processor_config.json", "image_processor"):
+        return found
+    return (read_json(path), path) if (path := settings_file(model, "preprocessor_config.json")) else None
 
 
 def _processor_name(given: Mapping[str, Any], file: Path, model: Model) -> str:

@@ -12,7 +12,7 @@ from claret.session.data.image_input import find_layout, find_white
 from claret.session.data.image_processors import IMAGENET, read_processor, to_processor
 from claret.session.data.images import Preparation
 from claret.session.data.model_settings import settings_file
-from claret.session.training.fit.batches import IMAGE
+from claret.session.training.fit.batches import IMAGE, MASKS
 
 _USUAL_SIZE = 224
 _LEAST_UNIT_STD = 1 / 30  # with a smaller one, the pixels that the model gets are still on a scale of 255
@@ -30,10 +30,24 @@ def choose_preparation(
     return result
 
 
+def choose_whole_preparation(
+    model: Model, size: int | None, mean: Sequence[float] | None, std: Sequence[float] | None
+) -> Preparation:
+    """For masks: as `choose_preparation`, but nothing is cropped, and an image keeps its size unless one is stated."""
+    result = choose_preparation(model, size, mean, std)
+    sides = dict(zip(result.layout, model.inputs[0].shape or (), strict=False))
+    is_stated = size or IMAGE in model.metadata or any(isinstance(sides.get(axis), int) for axis in "HW")
+    if not is_stated and result.resize == "stretch" and not result.resize_to:
+        return replace(result, height=None, width=None, resize="none")
+    return replace(result, resize="stretch", resize_to=None) if result.height else result
+
+
 def processor_for(model: Model) -> dict[str, Any] | None:
     """preprocessor_config.json for the images that the model was trained on; None if its folder's file says that."""
     if not (trained := _recorded_preparation(model)):
         return None
+    if MASKS in model.metadata:  # only this processor takes masks, and makes them from logits
+        return to_processor(trained) | {"image_processor_type": "SegformerImageProcessor", "do_center_crop": False}
     with contextlib.suppress(ModelError):  # the options stood in for a file that cannot be read
         stated = _first_preparation(model, reads_folder=True)
         is_same = json.dumps(asdict(stated)) == json.dumps(asdict(trained))

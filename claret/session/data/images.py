@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -11,7 +10,7 @@ from PIL import ExifTags, Image, ImageOps
 from claret.errors import InputError
 from claret.geometry import FLOAT32, Array
 from claret.session.data.augmentation import Change
-from claret.session.data.image_files import open_image
+from claret.session.data.image_files import ImageFile, open_image
 
 _UNCHANGED = Change()
 _WHITE_IS_ZERO = 0
@@ -48,8 +47,8 @@ class Preparation:
         resize = "stretch" if self.resize == "none" else self.resize
         return replace(self, height=height, width=width, resize=resize, resize_to=resize_to)
 
-    def apply(self, path: Path, change: Change = _UNCHANGED) -> Array:
-        changed = change.recolor(self._read(path, change))
+    def apply(self, path: ImageFile, change: Change = _UNCHANGED) -> Array:
+        changed = change.recolor(self.read(path, change))
         pixels: Array = (changed - np.array(self.mean, FLOAT32)) / np.array(self.std, FLOAT32)
         if change.is_mirrored:
             pixels = pixels[:, ::-1]
@@ -59,7 +58,7 @@ class Preparation:
             return pixels[..., 0]
         return pixels if self.layout == "NHWC" else np.moveaxis(pixels, 2, 0)
 
-    def _read(self, path: Path, change: Change) -> Array:
+    def read(self, path: ImageFile, change: Change = _UNCHANGED) -> Array:
         """The pixels as (height, width, channels), from 0 to 1."""
         with open_image(path) as file:
             image = ImageOps.exif_transpose(file)
@@ -73,7 +72,7 @@ class Preparation:
             return self._resize_and_crop(image.convert("RGB" if self.channels == 3 else "L"), change) / 255
 
     def _resize_and_crop(self, image: Image.Image, change: Change) -> Array:
-        height, width = self._resized_sides(image.height, image.width)
+        height, width = self.resized_sides(image.height, image.width)
         if height * width > _MOST_PIXELS:
             raise ValueError(f"it would be resized to {width:,} x {height:,} pixels")
         image = image.resize((width, height), self.resample, change.box(*image.size))
@@ -82,7 +81,7 @@ class Preparation:
             image = image.crop((left, top, left + self.width, top + self.height))  # what lies outside is black
         return np.atleast_3d(np.asarray(image, FLOAT32))
 
-    def _resized_sides(self, height: int, width: int) -> tuple[int, int]:
+    def resized_sides(self, height: int, width: int) -> tuple[int, int]:
         if self.resize == "none":
             return height, width
         new_height, new_width = self.resize_to or (self.height or height, self.width or width)
@@ -96,7 +95,7 @@ class Preparation:
         return round(excess / 2) if excess > 0 else int(excess / 2)
 
 
-def _wide_grey(file: Any, values: Array, want: Preparation, path: Path) -> Array:
+def _wide_grey(file: Any, values: Array, want: Preparation, path: ImageFile) -> Array:
     """Grey of more than 8 bits, from 0 for black to 1 for white."""
     tags = getattr(file, "tag_v2", {})
     if file.mode.startswith("I;16") or (file.mode == "I" and file.format in ("PNG", "PPM")):
@@ -107,7 +106,7 @@ def _wide_grey(file: Any, values: Array, want: Preparation, path: Path) -> Array
     return 1 - grey if tags.get(ExifTags.Base.PhotometricInterpretation) == _WHITE_IS_ZERO else grey
 
 
-def _unstated_white(values: Array, is_float: bool, want: Preparation, path: Path) -> int:
+def _unstated_white(values: Array, is_float: bool, want: Preparation, path: ImageFile) -> int:
     """The value of white among floats, or signed or 32-bit integers, whose files do not say it."""
     low, high = values.min(), values.max()
     if not np.isfinite([low, high]).all():

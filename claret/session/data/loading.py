@@ -4,7 +4,7 @@ import functools
 import json
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,16 +16,21 @@ from claret.runtime.model.formats.text_files import format_suffix
 from claret.runtime.model.mapping import check_readable
 from claret.runtime.model.model import Model
 from claret.runtime.model.tensors import TensorSpec
-from claret.session.data import image_files, parquet
+from claret.session.data import parquet
 from claret.session.data.arrays import read_arrays
 from claret.session.data.augmentation import Augmentation, Change
 from claret.session.data.csv_table import Table, read_table
 from claret.session.data.dataset import Dataset
+from claret.session.data.image_files import ImageFile, Watch, check_image, unwatched
+from claret.session.data.image_set import ImageSet
 from claret.session.data.image_settings import choose_preparation, published_preparation
+from claret.session.data.image_sources import ImageSource
+from claret.session.data.images import Preparation
 from claret.session.data.model_settings import recorded_names
+from claret.session.data.rows import Columns
 from claret.session.data.split_files import Split
-from claret.session.data.splits import find_splits, split_kind
 from claret.session.training.fit.batches import COLUMNS, IMAGE
+from claret.session.training.fit.prefetch import prefetch
 
 LABELS = "labels"
 
@@ -41,18 +46,19 @@ class Reading:
     image_size: int | None = None
     mean: Sequence[float] | None = None
     std: Sequence[float] | None = None
-    ignored_columns: Sequence[str] = ()
+    columns: Columns = field(default_factory=Columns)
     encoding: str | None = None
     augmentation: Augmentation | None = None
 
 
 def read_dataset(path: Path | Split, model: Model, reading: Reading, labelled: bool) -> Dataset:
     """The samples in a file or folder. `labelled` demands labels; otherwise they are read if they are there."""
-    if isinstance(path, Path) and (path.is_dir() or image_files.has_image_suffix(path)):
-        data = read_images(path, model, reading, labelled)
-    elif reading.augmentation:
+    source = find_image_source(path, model, reading, labelled) if isinstance(path, Path) else None
+    if source is not None and (source or (isinstance(path, Path) and path.is_dir())):
+        return read_images(source.read_any("train"), model, reading, labelled)
+    if reading.augmentation:
         raise InputError(f"--augment and --flip are for a folder of images, but the data is {path}")
-    elif isinstance(path, Split) or format_suffix(path) in _TABLE_SUFFIXES:
+    if isinstance(path, Split) or format_suffix(path) in _TABLE_SUFFIXES:
         data = read_columns(path, model, reading, labelled)
     else:
         data = _from_arrays(path, model, reading)
@@ -116,7 +122,7 @@ def read_columns(path: Path | Split, model: Model, reading: Reading, labelled: b
     if len(model.inputs) > 1 or all(table.has(spec.name) and _width(spec) == 1 for spec in model.inputs):
         inputs = {spec.name: _input_from(table, spec, [table.column(spec.name)]) for spec in model.inputs}
         return _in_memory(inputs, labels, **of_labels)
-    unused = {*targets, *map(table.column, reading.ignored_columns)}
+    unused = {*targets, *map(table.column, reading.columns.ignored)}
     columns, names = _input_columns(table, unused, recorded_names(model, COLUMNS) or [], labelled)
     inputs = {model.inputs[0].name: _input_from(table, model.inputs[0], columns)}
     return _in_memory(inputs, labels, **of_labels, metadata={COLUMNS: json.dumps(names)} if names else {})
@@ -161,50 +167,46 @@ def _input_from(table: Table, spec: TensorSpec, columns: list[int]) -> Array:
     return values.reshape(-1, *map(int, (spec.shape or ())[1:])) if _width(spec) else values  # type: ignore[arg-type]
 
 
-def read_images(path: Path, model: Model, reading: Reading, labelled: bool) -> Dataset:
-    if len(model.inputs) != 1:
-        raise InputError(f"images need a model with one input, but this one has {[spec.name for spec in model.inputs]}")
-    spec = model.inputs[0]
-    path = find_splits(path)[0] if labelled else path
-    files, skipped = image_files.find_images(path) if path.is_dir() else ([path], 0)
+def find_image_source(path: Path, model: Model, reading: Reading, labelled: bool) -> ImageSource:
+    return ImageSource(path, model, labelled, reading.label, reading.columns, reading.encoding)
+
+
+def read_images(found: ImageSet, model: Model, reading: Reading, labelled: bool, watch: Watch = unwatched) -> Dataset:
+    """A damaged image is refused before the work begins."""
+    check_one_input(model)
+    if found.masks:
+        raise InputError(f"{found.names[0]} has a mask and no label, so it is for --task segmentation")
     preparation = choose_preparation(model, reading.image_size, reading.mean, reading.std)
-    if labelled:
-        in_classes = [file for file in files if path not in (file, file.parent)]
-        skipped += len(files) - len(in_classes)
-        files = in_classes
-    if not files:
-        raise InputError(f"{path} holds no images{' in sub-folders, one for each class' if labelled else ''}")
-    for file in files:
-        with image_files.open_image(file):
-            pass  # a file that is no image is refused before the work begins
-    labels = _folder_labels([file.relative_to(path).parts[:-1] for file in files], skips_splits=not labelled)
-    if labelled and labels is not None:
-        _warn_of_empty_classes(path, set(labels.tolist()))
+    for _ in watch(prefetch(functools.partial(check_image, decodes=labelled), found.images), len(found.images)):
+        pass
+    data = image_dataset(found.images, found.names, model, lambda _: preparation, reading.augmentation)
+    data.labels = found.labels
+    if found.label_columns:
+        data.labels = np.array([",".join(str(row.get(x)).strip() for x in found.label_columns) for row in found.rows])
+    metadata = {IMAGE: json.dumps(asdict(preparation))}
+    return replace(data, metadata=metadata, skipped=found.skipped, label_names=found.label_columns, table=found.rows)
+
+
+def image_dataset(
+    files: Sequence[ImageFile], names: Sequence[str], model: Model, preparation_at: Callable[[int], Preparation],
+    augmentation: Augmentation | None = None,
+) -> Dataset:  # fmt: skip
+    spec = model.inputs[0]
+    everything = np.arange(len(files))
 
     def at(draw: Callable[[int], Change], rows: Any) -> dict[str, Array]:
-        images = [preparation.apply(files[row], draw(row)) for row in np.arange(len(files))[rows]]
+        images = [preparation_at(row).apply(files[row], draw(row)) for row in everything[rows]]
         if len({image.shape for image in images}) > 1:
-            raise InputError(f"the model's settings leave the images of {path} in several sizes; give --image-size")
+            raise InputError("the model's settings leave the images in several sizes; give --image-size")
         pixels = np.stack(images)
         return {spec.name: pixels if "float" in spec.dtype.name else np.rint(pixels)}
 
-    plain = functools.partial(at, lambda _: Change())
-    metadata = {IMAGE: json.dumps(asdict(preparation))}
-    data = Dataset(plain, np.arange(len(files)), labels, list(map(str, files)), metadata, skipped)
-    if augmentation := reading.augmentation:
+    data = Dataset(functools.partial(at, lambda _: Change()), everything, names=names)
+    if augmentation:
         data.inputs_for_epoch = lambda epoch: functools.partial(at, functools.partial(augmentation.draw, epoch))
     return data
 
 
-def _folder_labels(folders: list[tuple[str, ...]], skips_splits: bool) -> Array | None:
-    """Each image's class, from the folders above it; None unless all have one."""
-    if skips_splits and all(names and split_kind(names[0]) for names in folders):
-        folders = [names[1:] for names in folders]
-    return np.array([names[0] for names in folders]) if all(folders) else None
-
-
-def _warn_of_empty_classes(folder: Path, classes: set[str]) -> None:
-    """A link whose target is gone may have been a class too."""
-    folders = (x.name for x in folder.iterdir() if x.is_dir() or not x.exists())
-    if empty := sorted(name for name in folders if name not in classes and not image_files.is_hidden(name)):
-        warn(f"these folders in {folder} hold no image that Pillow can read, so they are no classes: {empty}")
+def check_one_input(model: Model) -> None:
+    if len(model.inputs) != 1:
+        raise InputError(f"images need a model with one input, but this one has {[spec.name for spec in model.inputs]}")

@@ -15,6 +15,7 @@ from claret.session.data.augmentation import Augmentation
 from claret.session.data.classes import known_classes, order_classes, output_count
 from claret.session.data.dataset import Dataset
 from claret.session.data.loading import Reading
+from claret.session.data.rows import Columns
 
 
 class ImageFolder(Dataset):
@@ -60,7 +61,7 @@ class ImageFolder(Dataset):
             augmentation=Augmentation(augment, flip, check_whole("seed", seed, 0)) if augment or flip else None,
         )
         loaded = _model_of(model)
-        data = loading.read_images(Path(root), loaded, reading, labelled=True)
+        data = loading.read_dataset(Path(root), loaded, reading, labelled=True)
         super().__init__(**vars(_number_labels(data, loaded, classes)))
 
 
@@ -95,7 +96,7 @@ class Table(Dataset):
         ignored = [ignore_columns] if isinstance(ignore_columns, str) else ignore_columns
         columns = label if label is None or isinstance(label, str) else ",".join(label)
         loaded = _model_of(model)
-        reading = Reading(columns, ignored_columns=ignored, encoding=encoding)
+        reading = Reading(columns, columns=Columns(ignored=ignored), encoding=encoding)
         data = loading.read_columns(Path(path), loaded, reading, labelled=True)
         super().__init__(**vars(_number_labels(data, loaded, classes)))
 

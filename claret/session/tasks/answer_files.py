@@ -4,7 +4,7 @@ import csv
 import io
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +36,13 @@ def check_target(output: Path, gives_arrays: bool, gives_files: bool) -> None:
     if output.suffix.lower() not in allowed and (output.suffix or not gives_arrays):
         folder = ", or name a folder" if gives_files else ""
         raise InputError(f"cannot tell a format from the name {output}: end it in {' or '.join(allowed)}{folder}")
+
+
+def check_apart(folder: Path, inputs: Iterable[str]) -> None:
+    """Refuse an output folder that holds an input, which one of its files could replace."""
+    own = folder.resolve()
+    if inside := next((name for name in inputs if Path(name).resolve().is_relative_to(own)), None):
+        raise InputError(f"cannot write the folder {folder}: the input {inside} is in it; choose another, or move it")
 
 
 def write_file(answers: Answers, output: Path) -> None:

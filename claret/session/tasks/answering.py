@@ -61,6 +61,8 @@ def run(
         _check_generation(generation, task)
         if output:
             answer_files.check_target(Path(output), task.GIVES_ARRAYS, task.GIVES_FILES)
+        if output and answer_files.is_folder(Path(output), task.GIVES_FILES) and job_data.images:
+            answer_files.check_apart(Path(output), job_data.images.names)
         try:
             answers = _with_inputs(task.answer(), task)
         except (KeyboardInterrupt, SystemExit):
@@ -92,4 +94,5 @@ def _with_inputs(answers: Answers, task: Task) -> Answers:
     if not isinstance(task.pipeline, Network):
         return replace(answers, rows=[row.fields for row in task.data.rows])
     samples = task.data.samples
-    return replace(answers, names=samples.names, notes=[*answers.notes, *describe_skipped(samples)])
+    notes = [*answers.notes, *describe_skipped(samples)]
+    return replace(answers, rows=[row.fields for row in samples.table], names=samples.names, notes=notes)

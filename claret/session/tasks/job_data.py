@@ -3,7 +3,7 @@
 import functools
 import itertools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -13,11 +13,12 @@ from claret.runtime.model.model import Model
 from claret.session.data import loading
 from claret.session.data.augmentation import Augmentation
 from claret.session.data.dataset import Dataset
-from claret.session.data.image_files import folders_with_images, has_image_suffix
+from claret.session.data.image_set import ImageSet
+from claret.session.data.image_sources import ImageSource
 from claret.session.data.row_files import read_items
 from claret.session.data.rows import Columns, Row, Rows, read_rows
 from claret.session.data.split_files import Split, SplitFolder
-from claret.session.data.splits import find_splits
+from claret.session.data.splits import split_kind
 from claret.session.tasks.options import SESSION_OPTIONS, GenerationOptions, TrainOptions, as_list
 from claret.session.tasks.partial_answers import PartialAnswers
 from claret.session.tasks.progress import track
@@ -62,32 +63,71 @@ class JobData:
         return Rows() if source is None else self._read_rows(source)
 
     @functools.cached_property
+    def images(self) -> ImageSet | None:
+        """Those of the job's split, as `_choose_split` chooses it. None if the data is no images."""
+        if not (source := self._find_images(self.source)):
+            return None
+        if not (name := self.options.split):
+            found: ImageSet | None = source.read_any(*self._split_kinds)
+        elif not (found := source.read(split_kind(name) or name)):
+            raise InputError(f"{self.source} has no split {name!r}{' with labels' if self.is_labelled else ''}")
+        if found and found.split:
+            self.split = Split(found.split, (Path(self.source),))
+        return found
+
+    @functools.cached_property
+    def held_out_images(self) -> ImageSet | None:
+        """Those of the validation data, or of the source's own validation split, or else of its test split."""
+        if given := self.options.validation_data:
+            source = self._find_images(given)
+            return source.read_any("validation", "test", "train") if source else None
+        if not (self._trains and self.images and self.images.split == "train"):
+            return None
+        source = self._find_images(self.source)
+        return source.read("validation", "test") if source else None
+
+    @property
+    def augmentation(self) -> Augmentation | None:
+        options = self.options
+        return (
+            Augmentation(options.augment, options.flip, options.seed or 0) if options.augment or options.flip else None
+        )
+
+    @functools.cached_property
     def samples(self) -> Dataset:
         """The model's inputs from arrays, a table or images, with their labels as they are written."""
         options = self.options
-        reading = reading_for(options)
-        if options.augment or options.flip:
-            reading = replace(reading, augmentation=Augmentation(options.augment, options.flip, options.seed or 0))
+        reading = replace(reading_for(options), augmentation=self.augmentation)
+        if self.images:
+            return loading.read_images(self.images, self.model, reading, self.is_labelled, self.watch_images)
         if options.column:
-            raise InputError("--column is for rows of text; name a table's labels with --label")
+            raise InputError("--column is for rows of text or images; name a table's labels with --label")
         source = self._choose_split() if _holds_tables(self.source) else _as_path(self.source)
         if options.split and not self.split:
-            raise InputError(f"--split is for a folder of tables or rows; name the split of {source} as the data")
+            raise InputError(f"--split is for a folder with splits; name the split of {source} as the data")
         return loading.read_dataset(source, self.model, reading, self.is_labelled)
 
     @functools.cached_property
     def held_out_samples(self) -> Dataset | None:
         """Those of the validation data, or of the folder's own split. They are prepared as `samples` are."""
-        if _holds_tables(self.options.validation_data or self.source):
+        source = self.options.validation_data
+        if not self.held_out_images and _holds_tables(source or (None if self.images else self.source)):
             source = self._find_held_out()
-        else:
-            source = self.options.validation_data or find_splits(_as_path(self.source))[1]
-        if not source:
+        if not (source or self.held_out_images):
             return None
         model = self.model.with_metadata(self.samples.metadata)
-        return loading.read_dataset(
-            source if isinstance(source, Split) else _as_path(source), model, reading_for(self.options), labelled=True
-        )
+        reading = reading_for(self.options)
+        if self.held_out_images:
+            return loading.read_images(self.held_out_images, model, reading, True, self.watch_images)
+        return loading.read_dataset(source if isinstance(source, Split) else _as_path(source), model, reading, True)
+
+    def watch_images(self, items: Iterable[Any], count: int) -> Iterable[Any]:
+        return track(items, count, "reading images", self.options.progress)
+
+    def _find_images(self, source: Any) -> ImageSource | None:
+        if not isinstance(source, str | os.PathLike):
+            return None
+        return loading.find_image_source(Path(source), self.model, reading_for(self.options), self.is_labelled)
 
     def _read_rows(self, source: Any) -> Rows:
         options = self.options
@@ -99,7 +139,7 @@ class JobData:
         if not _is_folder(self.source):
             raise InputError("--split is for a folder of data files")
         folder = SplitFolder(Path(self.source))
-        kinds = ["train"] if self._trains else ["test", "validation", "train"]
+        kinds = self._split_kinds
         if self.is_evaluated and not self.options.split and folder.has("test") and folder.has("validation"):
             test, validation = (folder.choose(None, kind) for kind in kinds[:2])
             if self._has_label(validation) and not self._has_label(test):
@@ -121,6 +161,10 @@ class JobData:
         return any(row.has(name) for row in rows for name in as_list(self.options.label) or ("label", "labels"))
 
     @property
+    def _split_kinds(self) -> list[str]:
+        return ["train"] if self._trains else ["test", "validation", "train"]
+
+    @property
     def _trains(self) -> bool:
         return self.is_labelled and not self.is_evaluated
 
@@ -136,12 +180,12 @@ def reading_for(options: TrainOptions) -> loading.Reading:
         image_size=options.image_size,
         mean=options.mean,
         std=options.std,
-        ignored_columns=as_list(options.ignore_column),
+        columns=columns_for(options),
         encoding=options.encoding,
     )
 
 
-def describe_skipped(samples: Dataset) -> list[str]:
+def describe_skipped(samples: Dataset | ImageSet) -> list[str]:
     return [f"skipped {samples.skipped} file(s) that are not images of a class"] if samples.skipped else []
 
 
@@ -150,10 +194,7 @@ def _is_folder(source: Any) -> bool:
 
 
 def _holds_tables(source: Any) -> bool:
-    """Whether it is a folder with tables and without images, which a table there would only label."""
-    if not _is_folder(source) or folders_with_images(root := Path(source)):
-        return False
-    return not any(map(has_image_suffix, root.iterdir())) and SplitFolder(root).has_tables
+    return _is_folder(source) and SplitFolder(Path(source)).has_tables
 
 
 def _as_path(source: Any) -> Path:

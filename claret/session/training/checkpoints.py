@@ -20,7 +20,7 @@ from claret.runtime.model.tensors import working_dtype
 from claret.session.core.core import SessionCore
 from claret.session.training.callbacks.base import KEPT_WEIGHTS
 from claret.session.training.losses import composed as composed_losses
-from claret.session.training.losses import preference
+from claret.session.training.losses import pixelwise, preference
 from claret.session.training.losses import standard as losses
 from claret.session.training.optimizers import standard as optimizers
 from claret.session.training.step.learner import Learner
@@ -29,7 +29,7 @@ from claret.session.training.step.updates import ACCUMULATED, MISSED, TOTAL
 
 _KINDS: dict[str, Any] = {
     name: kind
-    for module in (losses, composed_losses, preference, optimizers)
+    for module in (losses, composed_losses, pixelwise, preference, optimizers)
     for name, kind in vars(module).items()
     if isinstance(kind, type) and issubclass(kind, losses.Loss | optimizers.Optimizer) and not name.startswith("_")
 }

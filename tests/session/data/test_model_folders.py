@@ -11,7 +11,7 @@ from PIL import Image
 import claret
 from claret.session.data.classes import class_names, class_numbers, known_classes, order_classes
 from claret.session.data.rows import read_rows
-from claret.session.data.splits import find_splits
+from claret.session.data.splits import find_class_folder
 from tests.support.models import model
 
 PHOTO = Image.fromarray(np.random.default_rng(0).integers(0, 256, (20, 31, 3), np.uint8))
@@ -176,7 +176,9 @@ def test_a_class_is_found_by_its_name_or_its_number_but_not_guessed():
     ],
 )
 def test_splits_are_told_from_classes(tmp_path, folders, want):
-    assert find_splits(photos(tmp_path, *folders.split())) == tuple(x if x is None else tmp_path / x for x in want)
+    root = photos(tmp_path, *folders.split())
+    found = [find_class_folder(root, kinds) for kinds in (["train"], ["validation", "test"])]
+    assert found == [x if x is None else tmp_path / x for x in want]
 
 
 @pytest.mark.parametrize("folders", ["train val", "val/a test/a", "train/a val/a cat", "train/a val/a valid/a"])
@@ -187,7 +189,8 @@ def test_folders_that_could_be_splits_or_classes_are_refused(tmp_path, folders):
 
 def test_a_test_folder_without_classes_is_left_out(tmp_path):
     with pytest.warns(UserWarning, match="not used"):
-        data = claret.data.ImageFolder(photos(tmp_path, "train/cat", "train/dog", "test"), classifier())
+        assert find_class_folder(photos(tmp_path, "train/cat", "train/dog", "test"), ["test"]) is None
+    data = claret.data.ImageFolder(tmp_path, classifier())
     assert (data.classes, len(data)) == (["cat", "dog"], 2)
 
 

@@ -1,4 +1,4 @@
-"""Elementwise: a network learns arrays that line up with its output, such as masks, sequences or images."""
+"""Elementwise: a network learns arrays that line up with its output, such as sequences or images."""
 
 from dataclasses import replace
 
@@ -17,7 +17,7 @@ from claret.session.training.metrics.agreement import MeanError
 from claret.session.training.metrics.per_sample import Accuracy, Metric
 from claret.session.training.metrics.whole_set import F1
 
-_WHITE = 255  # in a mask, the object if there is only one, and else the pixels that nobody has labelled
+_WHITE = 255
 
 
 class Elementwise(Task):
@@ -51,11 +51,8 @@ class Elementwise(Task):
     def prepare(self, loss: losses.Loss | None) -> Training:
         network = self.pipeline
         shape = (len(self._labels), *network.output_shape(self.data)[1:])
-        notes = self._read_masks(shape, loss) if len(shape) > 3 else []
+        notes = self._read_flags(loss) if len(shape) > 3 else []
         loss = loss or self._choose_loss(shape)
-        if isinstance(loss, losses.NLL) and loss.ignore_index == IGNORED and self._has_void(shape):
-            loss = replace(loss, ignore_index=_WHITE)
-            notes.append(f"pixels with the label {_WHITE} do not count")
         model = network.model
         fresh = list[str]()
         has, needs = self._count_channels(shape, loss)
@@ -112,30 +109,14 @@ class Elementwise(Task):
         model = scaling.with_input_scale(model, *scaling.statistics(columns))
         return scaling.with_output_scale(model, output.name, *scaling.statistics(targets))
 
-    def _read_masks(self, shape: Shape, loss: losses.Loss | None) -> list[str]:
-        """Turn masks as image files hold them, in black and white or with one channel, into class numbers."""
-        labels = self._labels
-        if (loss and loss.predicts not in ("class", "binary")) or (labels % 1).any():
+    def _read_flags(self, loss: losses.Loss | None) -> list[str]:
+        """Turn a black and white image for each channel into yes and no."""
+        if (loss and loss.predicts not in ("class", "binary")) or set(np.unique(self._labels)) != {0, _WHITE}:
             return []
-        is_binary = set(np.unique(labels)) == {0, _WHITE} and getattr(loss, "ignore_index", None) != _WHITE
-        has_channel = labels.shape == (shape[0], 1, *shape[2:]) != shape and not self._may_be_yes_or_no(loss, is_binary)
         for part in filter(None, (self.data.samples, self.data.held_out_samples)):
             assert part.labels is not None
-            masks = part.labels[:, 0] if has_channel else part.labels
-            part.labels = (masks > 0).astype(np.uint8) if is_binary else masks
-        return [f"the masks are black and white, so {_WHITE} counts as 1"] if is_binary else []
-
-    def _may_be_yes_or_no(self, loss: losses.Loss | None, is_binary: bool) -> bool:
-        """Whether a new layer may have one channel for these masks."""
-        is_open = not loss and self.options.replace_head and (is_binary or self._labels.max() <= 1)
-        return bool(is_open) or losses.predicts(loss) == "binary"
-
-    def _has_void(self, shape: Shape) -> bool:
-        labels = self._labels
-        axis = _class_axis(shape, labels.shape)
-        if len(shape) < 4 or axis is None or labels.max() != _WHITE:
-            return False
-        return shape[axis] <= _WHITE and bool(labels[labels != _WHITE].max(initial=0) < _WHITE - 1)
+            part.labels = (part.labels > 0).astype(np.uint8)
+        return [f"the labels are black and white, so {_WHITE} counts as 1"]
 
     def _choose_loss(self, shape: Shape) -> losses.Loss:
         labels = self._labels

@@ -185,7 +185,7 @@ def _kind_for_network(labels: Labels, head: Head, replaces: bool | None) -> type
     if head.size > 1:
         return SingleLabel if np.isin(values, range(head.size)).all() else _kind_for_labels(labels)
     if _are_counted(values) and len(values) <= _MOST_SCATTERED_CLASSES:
-        raise _ambiguous(labels, "are whole numbers, and the model gives one score", SingleLabel, Regression)
+        raise ambiguous(labels, "are whole numbers, and the model gives one score", SingleLabel, Regression)
     return Regression
 
 
@@ -201,15 +201,15 @@ def _kind_for_labels(labels: Labels) -> type[ProblemType]:
         values = np.unique(table[table != IGNORED] if labels.are_indices else table)
         if not _are_counted(values) and len(values) > min(_MOST_SCATTERED_CLASSES, max(2, len(table) / 2)):
             problem = f"are {len(values):,} whole numbers from {values[0]:g} to {values[-1]:g}"
-            raise _ambiguous(labels, problem, SingleLabel, Regression)
+            raise ambiguous(labels, problem, SingleLabel, Regression)
         return SingleLabel
     if table.shape[1] > 1 and np.isin(table, (0, 1)).all():
         if (table.sum(1) == 1).all():
-            raise _ambiguous(labels, "mark exactly one class in each row", SingleLabel, MultiLabel)
+            raise ambiguous(labels, "mark exactly one class in each row", SingleLabel, MultiLabel)
         return MultiLabel
     if len(labels.columns) > 1 or labels.are_arrays:
         return Regression
-    raise _ambiguous(labels, "are lists of equally many whole numbers", MultiLabel, Regression)
+    raise ambiguous(labels, "are lists of equally many whole numbers", MultiLabel, Regression)
 
 
 def _are_counted(values: Array) -> bool:
@@ -239,11 +239,11 @@ def _kind_for_texts(labels: Labels) -> type[ProblemType]:
     if fractions and _are_mostly_numbers(texts) and not all(map(is_number, texts)):
         stray = next(text for text in texts if not is_number(text))
         problem = f"look like numbers, but {stray!r} is not written as one, like 0.5"
-        raise _ambiguous(labels, problem, SingleLabel, MultiLabel, Regression)
+        raise ambiguous(labels, problem, SingleLabel, MultiLabel, Regression)
     for text in dict.fromkeys(texts):
         parts = set(map(class_key, split_cell(text)))
         if len(parts) > 1 and parts <= names:
-            raise _ambiguous(labels, f"have {text!r}, which may be one class or several", SingleLabel, MultiLabel)
+            raise ambiguous(labels, f"have {text!r}, which may be one class or several", SingleLabel, MultiLabel)
     return SingleLabel
 
 
@@ -252,7 +252,7 @@ def _check_grades(labels: Labels, current: ProblemType) -> None:
     table = labels.table
     is_logit = isinstance(current, Regression) and current.is_logit
     if is_logit and table is not None and not (table % 1).any() and not np.isin(table, (0, 1)).all():
-        raise _ambiguous(labels, "are whole numbers, and the model gives one score", SingleLabel, Regression)
+        raise ambiguous(labels, "are whole numbers, and the model gives one score", SingleLabel, Regression)
 
 
 def _has_damaged_numbers(labels: Labels, current: ProblemType) -> bool:
@@ -266,7 +266,7 @@ def _are_mostly_numbers(texts: list[str]) -> bool:
     return 2 * sum(is_number(text) or bool(_FRACTION.fullmatch(text)) for text in texts) > len(texts)
 
 
-def _ambiguous(labels: Labels, problem: str, *kinds: type[ProblemType]) -> InputError:
+def ambiguous(labels: Labels, problem: str, *kinds: type[ProblemType]) -> InputError:
     return InputError(f"{labels} {problem}; say what they mean with the loss: {_choices(*kinds)}")
 
 

@@ -15,11 +15,12 @@ from claret.session.architectures import saving
 from claret.session.architectures.new_head import label_settings
 from claret.session.data import image_settings
 from claret.session.data.model_settings import recorded_names
+from claret.session.tasks.labels.mask_classes import LEGEND_FILE, recorded_legend
 from claret.session.tasks.pipelines import scaling
 from claret.session.tasks.pipelines.pipeline import head_config
 from claret.session.tasks.text.folder import json_bytes
 from claret.session.tasks.text.replacement import replacing_files
-from claret.session.training.fit.batches import CLASSES
+from claret.session.training.fit.batches import CLASSES, MASKS
 
 _OWN_WEIGHTS = pretrained.WEIGHTS, pretrained.INDEX, "model-*-of-*.safetensors"
 _OTHER_WEIGHTS = "pytorch_model*.bin", "tf_model.h5", "flax_model.msgpack", "*.gguf"
@@ -75,6 +76,9 @@ def write(
         place = Path(name) if Path(name) in contents else inside / name
         contents[place] = json_bytes(json.loads(contents.get(place, b"{}")) | dict(entries))
     if processor := image_settings.processor_for(model):
+        if MASKS in model.metadata and (legend := recorded_legend(model)):
+            processor["do_reduce_labels"] = legend.is_reduced
+            contents[inside / LEGEND_FILE] = legend.to_json().encode()
         contents.pop(inside / "processor_config.json", None)
         contents[inside / "preprocessor_config.json"] = json_bytes(processor)
 
@@ -106,9 +110,10 @@ def _has_new_classifier(model: Model, root: Path) -> bool:
 def _label_changes(model: Model) -> dict[str, Any]:
     """The entries of config.json for the head as it has been trained. It has a label for each output."""
     published = saving.settings_of(model)
-    if not published["architectures"][0].endswith("Classification"):
+    segments = published["architectures"][0].endswith("Segmentation")
+    if not (segments or published["architectures"][0].endswith("Classification")):
         return {}
-    count = next((spec.shape[-1] for spec in model.outputs if spec.shape), None)
+    count = next((spec.shape[1 if segments else -1] for spec in model.outputs if spec.shape), None)
     entries = head_config(model, {})
     names = list(entries.get("id2label", {}).values())
     if not isinstance(count, int):
@@ -127,6 +132,8 @@ def _label_changes(model: Model) -> dict[str, Any]:
             entries["problem_type"] = None
     if "pixel_values" in (spec.name for spec in model.inputs):
         entries.pop("sentence_transformers", None)
+    if segments:
+        entries.pop("problem_type", None)
     return entries | {key: count for key in ("num_labels", "_num_labels") if key in published}
 
 

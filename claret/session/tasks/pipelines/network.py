@@ -4,7 +4,7 @@ import contextlib
 import json
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar
@@ -24,22 +24,27 @@ from claret.session.architectures import new_head
 from claret.session.architectures.saving import is_pretrained
 from claret.session.core.batches import join_outputs
 from claret.session.core.session import Session
-from claret.session.data.classes import known_classes
+from claret.session.data.classes import class_key, known_classes
 from claret.session.data.dataset import Dataset
 from claret.session.data.image_settings import published_preparation
 from claret.session.data.model_settings import find_setting
+from claret.session.data.rows import Rows
 from claret.session.nn import functions
 from claret.session.nn.heads import with_classes, without_slice
-from claret.session.nn.layers import Dense
+from claret.session.nn.layers import Conv2d, Dense
 from claret.session.nn.tensor import Tensor
 from claret.session.nn.transfer import attach
 from claret.session.serving import batching
 from claret.session.tasks.job_data import JobData
-from claret.session.tasks.labels.problem_types import Head, ProblemType, SingleLabel
+from claret.session.tasks.labels.choice import ambiguous
+from claret.session.tasks.labels.image_rows import ImageLabels
+from claret.session.tasks.labels.mask_classes import published_legend
+from claret.session.tasks.labels.problem_types import Head, MultiLabel, ProblemType, SingleLabel
 from claret.session.tasks.labels.reading import ArrayLabels, Labels
 from claret.session.tasks.options import TrainOptions
 from claret.session.tasks.pipelines import checkpoint_folder, gguf_output, scaling
 from claret.session.tasks.pipelines.pipeline import CONFIG, Predictor, head_config
+from claret.session.tasks.progress import track
 from claret.session.training import lora
 from claret.session.training.defaults import USUAL_RATE
 from claret.session.training.fit.batches import CLASSES
@@ -75,7 +80,7 @@ class Network(Predictor):
         self._shape: Shape | None = None
         self._results: Mapping[str, Any] | None = None
         # skl2onnx puts the label before the probabilities, and transformers the tokens before their pooling.
-        floats = [spec for spec in model.outputs if _has_floats(spec)]
+        floats = sorted(filter(_has_floats, model.outputs), key=lambda spec: spec.name.lower().startswith("aux"))
         pooled = [spec for spec in floats if spec.name == "pooler_output" and _FEATURES.fullmatch(floats[0].name)]
         self._output = (pooled or floats or model.outputs)[0]
         self.config = head_config(model, {} if CLASSES in model.metadata else _published_config(model))
@@ -85,6 +90,17 @@ class Network(Predictor):
     def defaults(self) -> Mapping[str, Any]:
         """A checkpoint's rate falls, so that its weights settle and BatchNorm's statistics catch up with them."""
         return self.DEFAULTS | ({"output": "tuned", "schedule": "cosine"} if is_pretrained(self._model) else {})
+
+    @property
+    def output(self) -> TensorSpec:
+        """The one that the head gives."""
+        return self._output
+
+    @property
+    def ending(self) -> str:
+        """The type of the activation that turns the head's logits into that output, if one does."""
+        op = _find_ending(self._model, self._output.name)
+        return op.op_type if op else ""
 
     @property
     def head_rate(self) -> float | None:
@@ -142,8 +158,11 @@ class Network(Predictor):
         return self._shape
 
     def try_rows(self, data: JobData, rows: Array) -> Any:
+        return self.try_inputs(data.samples.take(rows)[0])
+
+    def try_inputs(self, inputs: Mapping[str, Array]) -> Any:
         with Session(self._model, "cpu") as session:
-            return session.run(data.samples.take(rows)[0])[self._output.name]
+            return session.run(inputs)[self._output.name]
 
     def head(self, data: JobData) -> Head:
         input_axes = {axis for spec in self._model.inputs for axis in spec.shape or () if isinstance(axis, str)}
@@ -155,13 +174,19 @@ class Network(Predictor):
             size = 0
         count = len(self.config.get("id2label") or ())
         is_its_own = count in (0, size) or (size, count) == (1, 2) or (CLASSES in self._model.metadata and count < size)
-        ending = _find_ending(self._model, self._output.name)
         config = self.config if self.config and is_its_own else None
-        return Head(size, config, Path("config.json"), self._output.name, ending.op_type if ending else "")
+        return Head(size, config, Path("config.json"), self._output.name, self.ending)
 
     def labels(self, data: JobData, with_held_out: bool) -> Labels:
         parts = [data.samples, data.held_out_samples] if with_held_out else [data.samples]
-        return ArrayLabels([part for part in parts if part is not None])
+        present = [part for part in parts if part is not None]
+        if not all(part.table for part in present):
+            return ArrayLabels(present)
+        labels = ImageLabels(Rows(*(part.table for part in present)), data.samples.label_names)
+        known = set(map(class_key, known_classes(self._model)))
+        if (cell := labels.word_list) and not data.options.loss and known.isdisjoint([cell, *cell.split()]):
+            raise ambiguous(labels, f"have {cell!r}, which may be one class or several", SingleLabel, MultiLabel)
+        return labels
 
     def with_head(self, data: JobData, problem: ProblemType) -> tuple[Model, list[str]]:
         """A backbone whose last layer cannot be replaced gets one more."""
@@ -180,8 +205,23 @@ class Network(Predictor):
         self._shape = (1, problem.size)
         return model, [name for name in model.weights if name not in self._model.weights and ".classifier." in name]
 
-    def with_channels(self, old: int, new: int, loss: losses.Loss, seed: int) -> tuple[Model, list[str]]:
+    def with_pixel_head(self, class_ending: str, channels: int, seed: int) -> tuple[Model, list[str]]:
+        """A backbone gets its family's head for segmentation, or else a linear layer for each place in its features."""
+        if architecture := new_head.class_with_head(self._model, class_ending):
+            model, fresh = new_head.with_head(self._model, architecture, channels, seed)
+        else:
+            layer = Conv2d(channels, 1, name="classifier")
+            model = attach(self._model, lambda x: {"logits": layer(x)}, self._output.name, seed)
+            fresh = [name for name in model.weights if name not in self._model.weights and ".classifier." in name]
+        self._output = model.outputs[0]
+        return model, fresh
+
+    def with_channels(
+        self, old: int, new: int, loss: losses.Loss, seed: int, drops_auxiliary: bool = False
+    ) -> tuple[Model, list[str]]:
         model = self._without_ending(loss)
+        if drops_auxiliary and model.outputs[1:]:
+            model = model.cut(self._output.name)
         if not (whole := without_slice(model)) or whole[1] == new == 1:
             return with_classes(model, old, new, seed)
         model, fresh = with_classes(*whole, new, seed)
@@ -218,16 +258,26 @@ class Network(Predictor):
             self._results = self._run_in_batches(data)
         return self._results
 
-    def _run_in_batches(self, data: JobData) -> Mapping[str, Any]:
-        samples = data.samples
+    def run_batches(self, batches: Iterable[Mapping[str, Array]]) -> Iterator[dict[str, Any]]:
+        with self._open_session() as session:
+            yield from map(session.run, batches)
+
+    @contextlib.contextmanager
+    def _open_session(self) -> Iterator[Session]:
         with (
             Session(self._model, **self._options) as session,
             session.trace(self._trace) if self._trace else contextlib.nullcontext(),
         ):
-            if samples.names:
-                size = data.options.batch_size or batching.SMALLEST_BATCH
-                batches = prefetch(samples.inputs_at, (slice(at, at + size) for at in range(0, len(samples), size)))
-                return join_outputs(map(session.run, batches))
+            yield session
+
+    def _run_in_batches(self, data: JobData) -> Mapping[str, Any]:
+        samples = data.samples
+        if samples.names:
+            size = data.options.batch_size or batching.SMALLEST_BATCH
+            starts = range(0, len(samples), size)
+            batches = prefetch(samples.inputs_at, (slice(at, at + size) for at in starts))
+            return join_outputs(track(self.run_batches(batches), len(starts), "answering", data.options.progress))
+        with self._open_session() as session:
             inputs = samples.inputs_at(slice(None))
             if self._options.get("dump"):  # which should hold one run, and no check of batching
                 return session.run(inputs)
@@ -259,9 +309,9 @@ class Network(Predictor):
 
 def published_metadata(model: Model, with_head: bool = True) -> dict[str, str]:
     """What a network's folder states of its images and its head, for a copy that is written without that folder."""
-    entries = published_preparation(model)
+    entries = published_preparation(model) | published_legend(model)
     is_text = any(spec.name == "input_ids" for spec in model.inputs)  # which needs its folder anyway
-    if with_head and not is_text and CLASSES not in model.metadata and (config := _published_config(model)):
+    if with_head and not is_text and CLASSES not in model.metadata | entries and (config := _published_config(model)):
         entries |= {CLASSES: json.dumps(known_classes(model)), CONFIG: json.dumps(config)}
     return entries
 
@@ -280,12 +330,14 @@ def _published_config(model: Model) -> dict[str, Any]:
 def _find_ending(model: Model, output: str) -> Op | None:
     """The activation that turns a head's logits into this output."""
     producers = model.structure.producers
-    op = producers.get(walk_back(output, producers, _RESHAPING)[0])
+    op = producers.get(walk_back(output, producers, (*_RESHAPING, "Resize"))[0])
     return op if op and op.op_type in _ENDINGS else None
 
 
 def _has_batch_norm(model: Model) -> bool:
-    return any(op.op_type == "BatchNormalization" for op in model.structure.ops)
+    """Whether most of its convolutions have one. SegFormer's only one is in its head."""
+    kinds = [op.op_type for op in model.structure.ops]
+    return 2 * kinds.count("BatchNormalization") > kinds.count("Conv")
 
 
 def _pool(features: Tensor) -> Tensor:

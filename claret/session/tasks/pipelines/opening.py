@@ -10,6 +10,7 @@ from claret.runtime.model.formats.text_files import format_suffix
 from claret.runtime.model.model import Model, ModelSource, load
 from claret.runtime.model.sources import locate, read_pretrained
 from claret.session.architectures.loading import class_of
+from claret.session.data.image_input import takes_images
 from claret.session.data.row_files import JSON_SUFFIXES
 from claret.session.tasks.encoders.graph import STATES
 from claret.session.tasks.generation.decoder import is_decoder
@@ -43,12 +44,12 @@ def is_text_job(source: ModelSource, data: Any) -> bool:
     if not isinstance(source, str | os.PathLike):
         return False
     suffix = format_suffix(Path(data)) if isinstance(data, str | os.PathLike) else ""
-    if suffix in JSON_SUFFIXES:
-        return True
     if suffix in (".npz", ".npy"):
         return False
     if checkpoint := read_pretrained(file := locate(source)):
         return "vocab_size" in checkpoint.config or bool(tokenizer_folder(file))
+    if suffix in JSON_SUFFIXES:  # whose rows may also list images
+        return bool(tokenizer_folder(file)) or not takes_images(load(file))
     return bool(tokenizer_folder(file)) and any(spec.name == "input_ids" for spec in load(file).inputs)
 
 

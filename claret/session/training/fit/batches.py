@@ -5,7 +5,7 @@ import functools
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,8 @@ from claret.geometry import Array, ceil_div
 from claret.session.core.arrays import Interface, as_array, as_tensor, by_name
 from claret.session.training.fit.prefetch import prefetch
 
-CLASSES, COLUMNS, IMAGE = "claret.classes", "claret.columns", "claret.image"  # keys of a model's metadata
+# Keys of a model's metadata.
+CLASSES, COLUMNS, IMAGE, MASKS = "claret.classes", "claret.columns", "claret.image", "claret.masks"
 _FEWEST_SORTED = 8  # batches; fewer would hardly differ from epoch to epoch
 _LENGTH_NOISE = 0.1
 
@@ -29,6 +30,7 @@ def _is_flag(x: Array) -> bool:
 class Batch:
     inputs: Any  # by name, if a Reader has made the batch
     labels: dict[str, Array]  # by the name of the output
+    references: Array | None = None  # for the metrics, in place of the labels
 
     def __len__(self) -> int:
         return next((len(x) for x in (*self.labels.values(), *self.inputs.values()) if np.ndim(x)), 0)
@@ -61,6 +63,10 @@ class Samples(ABC):
     @abstractmethod
     def take(self, rows: Array) -> tuple[Any, Any]:
         """The inputs and the labels of these samples."""
+
+    def references(self, rows: Array) -> Array | None:
+        """What metrics compare these samples' outputs with, if not their labels: say, masks at their own sizes."""
+        return None
 
     def is_thread_safe(self) -> bool:
         """Whether several threads may call `take` at once. Batches are then read ahead, beside the step."""
@@ -235,7 +241,9 @@ class Source:
     def _take(self, data: Batch | Samples, rows: Array) -> Batch | None:
         if not len(rows):
             return None
-        return data.take(rows) if isinstance(data, Batch) else self._reader.batch(*data.take(rows))
+        if isinstance(data, Batch):
+            return data.take(rows)
+        return replace(self._reader.batch(*data.take(rows)), references=data.references(rows))
 
     def _part_of(self, item: Any) -> Batch | None:
         batch = self._reader.item(item)

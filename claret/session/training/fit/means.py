@@ -40,7 +40,8 @@ class Means:
         for at, (unbound, output) in enumerate(self._metrics):
             metric = unbound.under(result.conventions.get(output, Convention()))
             self._metrics[at] = metric, output
-            given = result.outputs[output], batch.labels.get(output, np.zeros(0))
+            labels = batch.labels.get(output, np.zeros(0)) if batch.references is None else batch.references
+            given = result.outputs[output], labels
             sums[at + 1] = metric.measure(*given)
             if kept := metric.keep(*given, self._kept[at]):
                 self._kept[at].append(kept)
