@@ -37,8 +37,13 @@ def known_classes(model: Model, outputs: int | None = None) -> list[str]:
     names = _classes_in_graph(model) or _published_classes(model)
     outputs = outputs or output_count(model)
     fits_head = outputs in (None, len(names)) or (outputs, len(names)) == (1, 2)
-    are_placeholders = all(name == f"LABEL_{at}" for at, name in enumerate(names))
-    return names if fits_head and not are_placeholders else []
+    are_unnamed = all(name == f"LABEL_{at}" for at, name in enumerate(names))
+    return names if fits_head and not are_unnamed else []
+
+
+def are_placeholders(names: Sequence[str]) -> bool:
+    """Whether these names only count the outputs."""
+    return all(name in (f"LABEL_{at}", str(at)) for at, name in enumerate(names))
 
 
 def output_count(model: Model) -> int | None:

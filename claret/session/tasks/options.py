@@ -104,6 +104,7 @@ class EvaluateOptions(DataOptions):
     """How a job reads its labels, and what it measures."""
 
     labels: _File = _option(Path, "An .npy of labels, for --data in an .npy.")
+    tags: _Names = _option(str, "The names of words' tags that are numbers, in their order: O,B-PER,I-PER.")
     max_length: int | None = _option(int, "Where a row of text is cut, in tokens.")
     beta: float | None = _option(float, "For preferences: how near DPO keeps the model to its start. Default: 0.1.")
     loss: "str | Loss | None" = _option(str, "Such as cross-entropy, bce-with-logits or mse. Default: by the labels.")

@@ -1,4 +1,4 @@
-"""TextEncoder: embeds, classifies or scores texts, and learns to."""
+"""TextEncoder: embeds, classifies, scores or tags texts, and learns to."""
 
 import os
 from collections.abc import Sequence
@@ -8,14 +8,17 @@ import numpy as np
 
 from claret.errors import InputError
 from claret.geometry import Array
+from claret.session.core.options import check_whole
 from claret.session.data.rows import Data, Row, read_rows
 from claret.session.tasks.evaluation import evaluate_pipeline
 from claret.session.tasks.job import Job
 from claret.session.tasks.job_data import JobData
 from claret.session.tasks.kinds.embedding import USUAL_LABELS
+from claret.session.tasks.kinds.tagging import has_tagged_words
 from claret.session.tasks.labels.problem_types import Classification, ProblemType
-from claret.session.tasks.options import EvaluateOptions, split_keywords
+from claret.session.tasks.options import EvaluateOptions, as_list, split_keywords
 from claret.session.tasks.pipelines.encoder import Encoder
+from claret.session.tasks.pipelines.entities import tag_rows
 from claret.session.tasks.report import Report
 from claret.session.training.fit.history import History
 from claret.session.training.losses.standard import Contrastive, Loss
@@ -24,7 +27,7 @@ Text = str | tuple[str, str]
 
 
 class TextEncoder(Encoder):
-    """A BERT-like model that embeds texts or, with a head, classifies or scores them.
+    """A BERT-like model that embeds texts or, with a head, classifies or scores them, or tags their words.
 
     It takes the arguments of `LanguageModel`, and follows the settings that transformers and sentence-transformers
     have written into its folder.
@@ -38,6 +41,8 @@ class TextEncoder(Encoder):
     @property
     def classes(self) -> list[str]:
         """The classes' names, in the order of the logits. Empty for a model that embeds, or that gives numbers."""
+        if self.tags_words:
+            return self.tag_names()
         problem = self.head().stated
         return list(problem.names) if isinstance(problem, Classification) else []
 
@@ -67,6 +72,24 @@ class TextEncoder(Encoder):
         """For each text or pair: a reranker's score, the predicted numbers, or the probability of each class."""
         return self._problem_type().scores(self._outputs(_rows_of(texts), (), batch_size))
 
+    def entities(self, texts: Sequence[str], batch_size: int = 32) -> list[list[dict[str, Any]]]:
+        """The entities in each text, with `entity_group`, `score`, `word`, `start` and `end`.
+
+        They are those of transformers' pipeline with `aggregation_strategy="first"`. A text may have any length.
+        """
+        if strays := [text for text in texts if not isinstance(text, str)]:
+            raise InputError(
+                f"each text must be a string, but one is {strays[0]!r:.60}; for lists of words, call `tag`"
+            )
+        return [answer["entities"] for answer in self._tag_rows(_rows_of(texts), batch_size)]
+
+    def tag(self, sentences: Sequence[Sequence[str]], batch_size: int = 32) -> list[list[str]]:
+        """The tag of each word, for sentences that are lists of words."""
+        if strays := [words for words in sentences if not isinstance(words, list | tuple | np.ndarray)]:
+            raise InputError(f"each sentence must be a list of words, but one is {strays[0]!r:.60}")
+        rows = read_rows([{"text": list(words)} for words in sentences])
+        return [answer["tags"] for answer in self._tag_rows(rows, batch_size)]
+
     def fit(
         self,
         data: Data,
@@ -84,7 +107,8 @@ class TextEncoder(Encoder):
     ) -> History:
         """With `label`, learn to predict it; a head is added or replaced as needed. Otherwise, to embed pairs alike.
 
-        By default all weights train for 3 epochs, on batches of 16, with AdamW at a rate that falls from 5e-5.
+        Rows with `tokens` and `ner_tags` teach it to tag words. By default all weights train for 3 epochs, on batches
+        of 16, with AdamW at a rate that falls from 5e-5.
 
         Args:
             data: A JSONL or CSV file, or a list of dicts.
@@ -95,7 +119,8 @@ class TextEncoder(Encoder):
             **options: As in `LanguageModel.fit`.
         """
         rows = JobData(data, self._model, self._options_for_fit(options | {"validation_data": None})).rows
-        if not label and loss is None:
+        is_chosen = label or loss or options.get("task") or has_tagged_words(rows[0], as_list(text), [])
+        if not is_chosen:
             if column := next(filter(rows[0].has, USUAL_LABELS), None):
                 raise InputError(
                     f"the rows have a {column!r}; pass label={column!r} to learn it, or loss=losses.Contrastive() if "
@@ -116,7 +141,13 @@ class TextEncoder(Encoder):
             given = {"progress": False} | self._options | options
             return evaluate_pipeline(self, data, split_keywords(EvaluateOptions, given, also=list(self._options)))
 
+    def _tag_rows(self, rows: Sequence[Row], batch_size: int) -> list[dict[str, Any]]:
+        with self._lock:
+            return list(tag_rows(self, rows, "text", check_whole("batch_size", batch_size, 1)))
+
     def _problem_type(self) -> ProblemType:
+        if self.tags_words:
+            raise InputError(f"{self.folder.file} tags words; call `entities` or `tag`")
         if not (problem := self.head().stated):
             raise InputError(f"{self.folder.file} has no classes yet; `fit` it on labelled texts")
         return problem

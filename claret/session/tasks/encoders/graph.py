@@ -1,7 +1,7 @@
 """Puts a folder's modules, or a new head, on an encoder's graph, and takes the modules off again for saving."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +11,7 @@ from claret.geometry import Array
 from claret.runtime.model import sources
 from claret.runtime.model.formats import safetensors_file
 from claret.runtime.model.model import Model, load
+from claret.runtime.model.tensors import TensorSpec
 from claret.runtime.model.transforms.editor import Editor
 from claret.runtime.model.transforms.lora.parameters import Parameters
 from claret.runtime.model.transforms.lora.record import adapters_of
@@ -38,6 +39,7 @@ LOGITS = "logits"
 STATES = "last_hidden_state", TOKENS
 SCALE = "claret.output_scale"  # in the metadata
 
+_TAGGER = "ForTokenClassification"
 _UNIT_EMBEDDING, _UNSCALED = "embedding", "unscaled_logits"
 _OUTPUTS = "claret.encoder_outputs"  # in the metadata: those that it had before anything was attached
 
@@ -56,6 +58,7 @@ class EncoderGraph:
         self._has_embedding = EMBEDDING in outputs
         self._states = next((name for name in STATES if name in outputs), outputs[0])
         has_tokens = len(model.outputs[outputs.index(self._states)].shape or range(3)) == 3
+        self._token_states = self._states if has_tokens else None
         self._has_head = not self._has_embedding and self._is_classifier(model)
         # A graph's own pooling counts the prompt, and training its own layers would outdate the modules' files.
         has_weights = any(x.name == sources.MODULE_WEIGHTS and x.is_file() for x in sources.module_files(folder.top))
@@ -76,6 +79,10 @@ class EncoderGraph:
         config = self._settings.config
         return len(config.get("id2label") or ()) or int(config.get("num_labels") or 2)
 
+    def tags_words(self, model: Model) -> bool:
+        """Whether it has logits for each token."""
+        return bool(self.score_count(model)) and self._has_tokens(model.outputs[0].shape)
+
     def with_modules(self, model: Model) -> Model:
         """The model that runs and trains. Its output is the logits, or else embeddings of length 1."""
         if has_modules(model) or self.score_count(model):
@@ -92,18 +99,33 @@ class EncoderGraph:
 
         A checkpoint gets its family's own head. On another embedder, the layer reads the pooling.
         """
-        if (old := self.score_count(model)) and not has_modules(model):
+        if (old := self.score_count(model)) and not (has_modules(model) or self.tags_words(model)):
             return with_classes(with_scale(model, None), old, count, seed)
         if architecture := new_head.class_with_head(model, "ForSequenceClassification"):
             return new_head.with_head(model, architecture, count, seed)
-        if self._folder.checkpoint:
-            raise ModelError(
-                f"claret builds no classifier of the family of {self._folder.file}; "
-                "write it with `claret convert MODEL FOLDER --format onnx`, and train that folder"
-            )
+        self._check_attachable("classifier")
         end = next((at for at, module in enumerate(self.modules, 1) if isinstance(module, Pooling)), 0)
         layer = Dense(count, name="classifier")
         model = self._attach(model, self.modules[:end], EMBEDDING, lambda x: {LOGITS: layer(x)}, seed)
+        return model, [name for name in model.weights if name.startswith("head.classifier.")]
+
+    def with_token_head(self, model: Model, count: int, seed: int) -> tuple[Model, list[str]]:
+        """The same for a layer that reads each token."""
+        if self.tags_words(model):
+            return with_classes(model, self.score_count(model), count, seed)
+        if architecture := new_head.class_with_head(model, _TAGGER):
+            return new_head.with_head(with_scale(model, None), architecture, count, seed)
+        self._check_attachable("tagger")
+        if not self._token_states:
+            raise ModelError(f"{self._folder.file} gives no states of its tokens; export it for feature extraction")
+        layer = Dense(count, name="classifier")
+
+        def build(states: Tensor) -> dict[str, Tensor]:
+            self._check_states(states)
+            return {LOGITS: layer(states.astype(np.float32))}
+
+        model = attach(with_scale(model, None), build, self._token_states, seed)
+        model = model.with_metadata({_OUTPUTS: json.dumps([self._token_states])})
         return model, [name for name in model.weights if name.startswith("head.classifier.")]
 
     def for_saving(self, model: Model) -> tuple[Model, dict[Path, bytes]]:
@@ -125,6 +147,8 @@ class EncoderGraph:
         weights = {f"{x.name}.{key}": value for x in modules for key, value in _weights_of(x, model).items()}
         if has_modules(model):
             model = model.cut(json.loads(model.metadata[_OUTPUTS]))
+        elif self.tags_words(model):
+            model = model.cut(self._states)
         masks = [spec.name for spec in model.inputs if spec.name in (MASK, POOLING_MASK)]
 
         def build(states: Tensor, *given: Tensor) -> dict[str, Tensor]:
@@ -140,8 +164,10 @@ class EncoderGraph:
         return attached.with_metadata({_OUTPUTS: json.dumps([name for name in kept if name in present])})
 
     def _is_classifier(self, model: Model) -> bool:
-        """It refuses a head that scores each token."""
+        """It refuses a head that scores each token, unless that tags words."""
         output = model.outputs[0]
+        if self._has_tokens(output.shape) and self._is_tagger(output):
+            return True
         if output.name.endswith(f"_{LOGITS}") or (output.name == LOGITS and len(output.shape or ()) > 2):
             raise self._scores_tokens(output.name)
         shape = output.shape or ()
@@ -149,9 +175,32 @@ class EncoderGraph:
         is_named = output.name.rpartition(".")[2] == LOGITS
         return is_named or (is_stated and len(shape) == 2 and shape[-1] != self._hidden_size())
 
+    def _has_tokens(self, shape: Sequence[object] | None) -> bool:
+        return len(shape) == 3 if shape else self._settings.architecture.endswith(_TAGGER)
+
+    def _is_tagger(self, output: TensorSpec) -> bool:
+        """config.json names the class, or as many labels as the logits have."""
+        width = (output.shape or [None])[-1]
+        is_named = output.name.rpartition(".")[2] == LOGITS
+        if self._settings.architecture.endswith(_TAGGER):
+            return is_named or (output.name not in STATES and width != self._hidden_size())
+        return is_named and width == len(self._settings.config.get("id2label") or ())
+
+    def _check_attachable(self, what: str) -> None:
+        if self._folder.checkpoint:
+            raise ModelError(
+                f"claret builds no {what} of the family of {self._folder.file}; "
+                "write it with `claret convert MODEL FOLDER --format onnx`, and train that folder"
+            )
+        if self._has_head:
+            raise ModelError(
+                f"{self._folder.file} ends in another kind of head, so it cannot become a {what}; train its "
+                "checkpoint, or export it for feature extraction"
+            )
+
     def _check_states(self, states: Tensor) -> None:
         """An output with an unusual name may be a head's. One without a fixed width has a number for each token."""
-        has_head = self._settings.architecture.endswith(("ForTokenClassification", "ForMaskedLM"))
+        has_head = self._settings.architecture.endswith((_TAGGER, "ForMaskedLM"))
         is_doubtful = has_head and self._states not in (*STATES, EMBEDDING) and states.shape[-1] != self._hidden_size()
         if is_doubtful or states.ndim not in (2, 3) or not isinstance(states.shape[-1], int):
             raise self._scores_tokens(self._states)
@@ -161,8 +210,8 @@ class EncoderGraph:
 
     def _scores_tokens(self, output: str) -> ModelError:
         return ModelError(
-            f"{self._folder.file} scores each token, in {output}, as a model that answers questions or tags words "
-            "does; for embeddings, export it for feature extraction"
+            f"{self._folder.file} scores each token, in {output}, as a model that answers questions or fills in "
+            "words does; for embeddings, export it for feature extraction"
         )
 
 

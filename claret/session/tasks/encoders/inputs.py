@@ -20,6 +20,8 @@ from claret.session.tasks.encoders.settings import EncoderSettings
 from claret.session.tasks.text.examples import mask_of, pad_rows, report_long_rows
 
 if TYPE_CHECKING:
+    from tokenizers import Encoding
+
     from claret.session.tasks.text.tokenizer import Tokenizer
 
 _INPUTS = "input_ids", MASK, "token_type_ids", "position_ids"
@@ -82,6 +84,12 @@ class EncoderInputs:
                 found.append(Tokens(ids, encoding.type_ids, min(prompt_length, len(ids) - 1)))
         report_long_rows(cut, len(found), limit, "were cut there")
         return found
+
+    def encode_whole(self, text: str) -> "Encoding":
+        """All the tokens of a text, however many they are."""
+        with self._lock:
+            self._tokenizer.library.no_truncation()
+            return self._tokenizer.encode(text)
 
     def batch(self, model: Model, rows: Sequence[Tokens]) -> dict[str, Array]:
         skips_prompt = self._settings.excludes_prompt and any(tokens.prompt_length for tokens in rows)

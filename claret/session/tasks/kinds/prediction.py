@@ -75,7 +75,7 @@ class Prediction(Task):
         model, fresh = self.pipeline.with_head(self.data, problem)
         is_same_type = isinstance(current, Classification) and type(current) is type(problem)
         if current and is_same_type and list(problem.names[: current.size]) == list(current.names):
-            model = load(model, {x: _overlay(before.values(x), model.values(x)) for x in fresh if x in before.weights})
+            model = keep_known_classes(before, model, fresh)
         return model, fresh
 
     def _with_scaling(self, model: Model, problem: ProblemType, targets: Array) -> tuple[Model, list[str]]:
@@ -114,6 +114,11 @@ class Prediction(Task):
         scores = problem.scores(logits).reshape(len(rows), -1)
         wanted = targets[rows] if targets.ndim > 1 else targets[rows, None] == np.arange(scores.shape[1])
         return bool(np.mean((scores - wanted) ** 2) < _UNEXPLAINED * wanted.var(0).mean())
+
+
+def keep_known_classes(before: Model, model: Model, fresh: list[str]) -> Model:
+    """The model with a larger last layer, whose first outputs get the weights that they had before."""
+    return load(model, {x: _overlay(before.values(x), model.values(x)) for x in fresh if x in before.weights})
 
 
 def _overlay(smaller: Array, larger: Array) -> Array:

@@ -8,12 +8,13 @@ from claret.session.tasks.kinds.embedding import Embedding
 from claret.session.tasks.kinds.prediction import Prediction
 from claret.session.tasks.kinds.preference import Preference
 from claret.session.tasks.kinds.segmentation import Segmentation
+from claret.session.tasks.kinds.tagging import Tagging
 from claret.session.tasks.kinds.task import Task
 from claret.session.tasks.kinds.transcription import Transcription
 from claret.session.tasks.pipelines.pipeline import Pipeline
 
 # The first that is suitable does the job, so a task stands before any more general one.
-TASKS: list[type[Task]] = [Transcription, Preference, Completion, Embedding, Segmentation, Elementwise, Prediction]
+TASKS: list[type[Task]] = [Transcription, Preference, Completion, Tagging, Embedding, Segmentation, Elementwise, Prediction]
 
 
 def choose_task(pipeline: Pipeline, data: JobData) -> Task:

@@ -1,7 +1,9 @@
 """Reads labels as they are written: names, numbers, or lists of either."""
 
 import ast
+import contextlib
 import functools
+import json
 import math
 import re
 from abc import ABC, abstractmethod
@@ -21,6 +23,7 @@ IGNORED = -100  # the class index of a sample that does not count
 
 _MOST_UNUSED_OUTPUTS = 100  # class numbers that would leave more, such as years, are names
 _SEPARATOR = re.compile("[,;|]")
+_LITERAL = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|[-+.\de]++""")
 _TRUTH = {"false": 0.0, "true": 1.0}
 
 
@@ -182,16 +185,19 @@ class ArrayLabels(Labels):
 def _cell(row: Row, column: str) -> str | list[str]:
     value = row.get(column)
     if isinstance(value, str) and value.strip().startswith("["):
-        value = _parse_list(value.strip())
+        value = parse_list(value.strip())
     if isinstance(value, list | tuple | set):
         return [_text(item, row, column) for item in value]
     return row.text(column) if value is None else _text(value, row, column)
 
 
-def _parse_list(text: str) -> Any:
-    """As JSON or pandas writes a list into a CSV file. Any other text is a name."""
+def parse_list(text: str) -> Any:
+    """As JSON, pandas or numpy writes a list into a CSV file. Any other text is a name."""
+    with contextlib.suppress(ValueError, RecursionError):
+        return json.loads(text)
+    is_numpys = text.endswith("]") and not _LITERAL.sub("", text[1:-1]).strip()  # which has no commas
     try:
-        return ast.literal_eval(text)
+        return list(map(ast.literal_eval, _LITERAL.findall(text))) if is_numpys else ast.literal_eval(text)
     except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
         return text
 

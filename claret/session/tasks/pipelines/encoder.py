@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,17 +11,20 @@ import numpy as np
 from claret.errors import InputError
 from claret.geometry import Array
 from claret.runtime.model.files import FilePath
+from claret.runtime.model.formats.peft_folder import PeftAdapter
 from claret.runtime.model.formats.pretrained import Pretrained
 from claret.runtime.model.model import Model, load
 from claret.session.architectures import loading
 from claret.session.core.options import check_whole
+from claret.session.data.classes import are_placeholders
 from claret.session.data.dataset import Dataset
 from claret.session.data.model_settings import recorded_names
 from claret.session.data.rows import Row, text_fields
 from claret.session.tasks.encoders.graph import SCALE, EncoderGraph, has_modules, with_scale, with_scale_folded
-from claret.session.tasks.encoders.inputs import EncoderInputs, check_inputs
+from claret.session.tasks.encoders.inputs import EncoderInputs, Tokens, check_inputs
 from claret.session.tasks.encoders.settings import MODEL_FILE, EncoderSettings
 from claret.session.tasks.job_data import JobData
+from claret.session.tasks.labels.choice import confirm_new_head
 from claret.session.tasks.labels.problem_types import Head, ProblemType
 from claret.session.tasks.labels.reading import Labels, RowLabels
 from claret.session.tasks.options import as_list
@@ -34,12 +37,13 @@ from claret.session.tasks.text.folder import Folder
 from claret.session.training.fit.batches import CLASSES, COLUMNS
 
 _PRETRAINING = "ForMaskedLM", "ForPreTraining", "ForCausalLM", "LMHeadModel"
+_TAGS_WORDS = "claret.tags_words"  # in an adapter's metadata
 
 
 class Encoder(TextModel, Predictor):
     """A BERT-like model, with the settings and modules of its folder."""
 
-    _head_metadata = CLASSES, COLUMNS, CONFIG, SCALE
+    _head_metadata = CLASSES, COLUMNS, CONFIG, SCALE, _TAGS_WORDS
 
     def __init__(self, folder: FilePath, adapter: FilePath | None = None, **options: Any) -> None:
         place = Folder(folder)
@@ -50,7 +54,7 @@ class Encoder(TextModel, Predictor):
         if any(module.weights for module in self.graph.modules):  # an adapter may hold those weights too
             model = self.graph.with_modules(model)
         super().__init__(place, model, adapter, options)
-        self._inputs = EncoderInputs(self.tokenizer, self.settings, model)
+        self.inputs = EncoderInputs(self.tokenizer, self.settings, model)
         self.max_length = self.settings.max_length(self.tokenizer.settings.get("model_max_length"))
 
     @property
@@ -58,13 +62,29 @@ class Encoder(TextModel, Predictor):
         """Whether it classifies or scores texts, rather than embeds them."""
         return bool(self.graph.score_count(self._model))
 
+    @property
+    def tags_words(self) -> bool:
+        """Whether its head scores each token, rather than the whole text."""
+        return self.graph.tags_words(self._model)
+
+    def tag_names(self) -> list[str]:
+        if not self.tags_words:
+            raise InputError(f"{self.folder.file} tags no words yet; `fit` it on rows with `tokens` and `ner_tags`")
+        named = head_config(self._model, self.settings.config).get("id2label") or {}
+        return [str(named.get(str(at), f"LABEL_{at}")) for at in range(self.graph.score_count(self._model))]
+
     def check_embeds(self) -> None:
         if self.has_head:
-            raise InputError(f"{self.folder.file} is a classifier or a reranker, which gives no embeddings")
+            raise InputError(f"{self.folder.file} is a classifier, a tagger or a reranker, which gives no embeddings")
 
     def head(self, data: JobData | None = None) -> Head:
+        """The head for whole texts. One that has only numbered its classes takes the names that a file lists."""
+        size = 0 if self.tags_words else self.graph.score_count(self._model)
         config = head_config(self._model, self.settings.config)
-        return Head(self.graph.score_count(self._model), config, self.folder.root / "config.json", "logits")
+        names = _listed_classes(data) if data and data.is_labelled else ()
+        if size == len(names) > 1 and are_placeholders(list((config.get("id2label") or {}).values())):
+            config |= {"id2label": {str(at): name for at, name in enumerate(names)}}
+        return Head(size, config, self.folder.root / "config.json", "logits")
 
     def labels(self, data: JobData, with_held_out: bool) -> Labels:
         if data.options.prompt_name:
@@ -72,6 +92,8 @@ class Encoder(TextModel, Predictor):
         return RowLabels(data.rows + data.held_out_rows if with_held_out else data.rows, _label_columns(data))
 
     def with_head(self, data: JobData, problem: ProblemType) -> tuple[Model, list[str]]:
+        if self.tags_words:
+            confirm_new_head(data, "the data has labels for whole texts, but the model tags words", can_keep=False)
         return self.graph.with_head(self._model, problem.size, data.options.seed or 0)
 
     def with_output_scale(self, model: Model, mean: Array, std: Array) -> Model:
@@ -89,7 +111,7 @@ class Encoder(TextModel, Predictor):
 
     def run(self, data: JobData) -> Mapping[str, Any]:
         fields = _text_columns(data, recorded_names(self._model, COLUMNS) or [], ["label"])
-        outputs = self._outputs(data.rows, fields, data.options.batch_size or 32)
+        outputs = self._outputs(data.rows, fields, data.options.batch_size or 32, shows_progress=data.options.progress)
         return {"logits" if self.has_head else "embedding": outputs}
 
     def encode(
@@ -101,42 +123,53 @@ class Encoder(TextModel, Predictor):
         encoded = []
         for fields, prompt in sides:
             with contextlib.closing(track(rows, len(rows), "tokenizing", progress)) as tracked:
-                encoded.append(self._inputs.encode(tracked, fields, limit, prompt))
+                encoded.append(self.inputs.encode(tracked, fields, limit, prompt))
         return Texts(
-            lambda at: self._inputs.batch(model, [side[x] for side in encoded for x in at]),
+            lambda at: self.inputs.batch(model, [side[x] for side in encoded for x in at]),
             np.arange(len(rows)),
             token_counts=np.sum([[len(tokens.ids) for tokens in side] for side in encoded], 0),
         )
 
-    def _with_head_for(self, model: Model, count: int, metadata: Mapping[str, str]) -> Model:
-        if self.graph.score_count(model) != count or has_modules(model):
+    def run_tokens(self, encoded: Sequence[Tokens], batch_size: int) -> Iterator[tuple[int, Array]]:
+        """Each input's place, and its output. Inputs of like length run together."""
+        size = check_whole("batch_size", batch_size, 1)
+        size = 1 if self.inputs.mixes_rows else size
+        order = np.argsort([len(tokens.ids) for tokens in encoded], kind="stable").tolist()
+        for start in range(0, len(order), size):
+            places = order[start : start + size]
+            with self._lock:
+                if not self._sessions:
+                    self._open((self.graph.with_modules(self.model), None))
+                session = self._sessions[0]
+                outputs = session.run(self.inputs.batch(session._core.model, [encoded[at] for at in places]))
+            yield from zip(places, next(iter(outputs.values())), strict=True)
+
+    def _with_head_for(self, model: Model, count: int, adapter: PeftAdapter) -> Model:
+        tags_words = adapter.config.get("task_type") == "TOKEN_CLS" or adapter.metadata.get(_TAGS_WORDS) == "true"
+        if self.graph.score_count(model) != count or has_modules(model) or self.graph.tags_words(model) != tags_words:
             numbered = Head(count, {}, self.folder.root, "logits").stated  # the old head's names no longer hold
             assert numbered
-            model = self.graph.with_head(model, count, 0)[0]
+            model = (self.graph.with_token_head if tags_words else self.graph.with_head)(model, count, 0)[0]
             model = model.with_metadata({CLASSES: "[]", CONFIG: json.dumps(numbered.config())})
-        return with_scale(model, json.loads(metadata.get(SCALE, "null")))
+        return with_scale(model, json.loads(adapter.metadata.get(SCALE, "null")))
 
     def _for_adapter(self, model: Model) -> Model:
-        return with_scale_folded(model)
+        return with_scale_folded(model).with_metadata({_TAGS_WORDS: json.dumps(self.graph.tags_words(model))})
 
     def _default_prompt(self, has_head: bool) -> str:
         """An embedder's prompts do not pass to a classifier made from it, whose other runtimes would not add them."""
         return self.settings.prompt(None) if not has_head or self.settings.is_cross_encoder else ""
 
-    def _outputs(self, rows: Sequence[Row], fields: Sequence[str], batch_size: int, prompt: str | None = None) -> Array:
+    def _outputs(
+        self, rows: Sequence[Row], fields: Sequence[str], batch_size: int, prompt: str | None = None,
+        shows_progress: bool = False,
+    ) -> Array:  # fmt: skip
         """The logits, or else the embeddings. Without `fields`, all those of a row are text."""
-        size = check_whole("batch_size", batch_size, 1)
-        size = 1 if self._inputs.mixes_rows else size
         with self._lock:
-            if not self._sessions:
-                self._open((self.graph.with_modules(self.model), None))
-            session = self._sessions[0]
             prompt = self._default_prompt(self.has_head) if prompt is None else prompt
-            encoded = self._inputs.encode(rows, fields, self.max_length, prompt)
-            order = np.argsort([len(tokens.ids) for tokens in encoded], kind="stable")
-            batches = ([encoded[x] for x in order[at : at + size]] for at in range(0, len(order), size))
-            runs = [session.run(self._inputs.batch(session._core.model, batch)) for batch in batches]
-        return np.concatenate([next(iter(outputs.values())) for outputs in runs])[np.argsort(order)]
+            encoded = self.inputs.encode(rows, fields, self.max_length, prompt)
+            found = dict(track(self.run_tokens(encoded, batch_size), len(rows), "answering", shows_progress))
+        return np.stack([found[at] for at in range(len(rows))])
 
     def _write(self, folder: FilePath, model: Model) -> None:
         changes = {}
@@ -166,6 +199,11 @@ def _build_from_checkpoint(checkpoint: Pretrained) -> Model:
     """The head that a network was pretrained with is left out."""
     family, name = loading.class_of(checkpoint)
     return loading.build_as(checkpoint, family.base)[0] if name.endswith(_PRETRAINING) else loading.build(checkpoint)
+
+
+def _listed_classes(data: JobData) -> Sequence[str]:
+    row: Row = data.rows[0]
+    return row.class_names(_label_columns(data)[0])
 
 
 def _label_columns(data: JobData) -> list[str]:

@@ -6,7 +6,7 @@ import os
 import re
 import threading
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, ClassVar
@@ -234,8 +234,8 @@ class TextModel(Pipeline):
                 chosen.append(layer.op.name)
         return chosen
 
-    def _with_head_for(self, model: Model, count: int, metadata: Mapping[str, str]) -> Model:
-        """The model with room for an adapter's classifier, which has `count` outputs and this metadata."""
+    def _with_head_for(self, model: Model, count: int, adapter: PeftAdapter) -> Model:
+        """The model with room for an adapter's classifier, which has `count` outputs."""
         return model
 
     def _for_adapter(self, model: Model) -> Model:
@@ -244,7 +244,7 @@ class TextModel(Pipeline):
 
     def _with_adapter(self, model: Model, adapter: PeftAdapter) -> tuple[Model, list[str]]:
         if count := _class_count(adapter):
-            model = self._with_head_for(model, count, adapter.metadata)
+            model = self._with_head_for(model, count, adapter)
         labels = {key: adapter.metadata[key] for key in self._head_metadata if key in adapter.metadata}
         return with_adapter(model.with_metadata(labels) if labels else model, adapter, family_of(self.folder))
 
