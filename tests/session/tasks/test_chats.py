@@ -75,9 +75,9 @@ def taught(tokenizer, row, limit=500):
 @pytest.mark.parametrize(
     ("template", "messages", "want"),
     [
-        (PLAIN, TWO_TURNS, ["<user>one<end>\n<assistant>(A<end>\n)<user>two<end>\n<assistant>(B<end>\n)"]),
-        (PLAIN, chat("a:Hi", "u:one", "a:A"), ["<assistant>(Hi<end>\n)<user>one<end>\n<assistant>(A<end>\n)"]),
-        (PLAIN, chat("u:A", "a:A"), ["<user>A<end>\n<assistant>(A<end>\n)"]),
+        (PLAIN, TWO_TURNS, ["<user>one<end>\n<assistant>(A<end>)\n<user>two<end>\n<assistant>(B<end>)"]),
+        (PLAIN, chat("a:Hi", "u:one", "a:A"), ["<assistant>(Hi<end>)\n<user>one<end>\n<assistant>(A<end>)"]),
+        (PLAIN, chat("u:A", "a:A"), ["<user>A<end>\n<assistant>(A<end>)"]),
         (
             REASONS_LAST,
             chat("u:one", call({"x": 1}), "t:21", {"role": "assistant", "content": "B", "thinking": "hm"}),
@@ -131,8 +131,8 @@ def test_generation_knows_the_end_of_a_turn(make, template, end):
     assert make(template).turn_end_ids == [SPECIAL.index(x) for x in end]
 
 
-ANSWERED = "<user>one<end>\n<assistant>(A<end>\n)"
-SECOND_ONLY = "<user>one<end>\n<assistant>A<end>\n<user>two<end>\n<assistant>(B<end>\n)"
+ANSWERED = "<user>one<end>\n<assistant>(A<end>)"
+SECOND_ONLY = "<user>one<end>\n<assistant>A<end>\n<user>two<end>\n<assistant>(B<end>)"
 PAIR = {"prompt": "one", "completion": "A"}
 
 
@@ -155,7 +155,7 @@ PAIR = {"prompt": "one", "completion": "A"}
         ({"instruction": "one", "output": "A", "history": [], "system": "rules"}, "<system>rules<end>\n" + ANSWERED),
         (
             {"instruction": "two", "output": "B", "history": [["one", "A"]]},
-            SECOND_ONLY.replace("A<end>\n", "(A<end>\n)"),
+            SECOND_ONLY.replace("A<end>", "(A<end>)"),
         ),
         (
             {"conversations": [{"from": "Human", "value": "one", "weight": 0}, {"from": "gpt", "value": "A"}]},
@@ -163,10 +163,10 @@ PAIR = {"prompt": "one", "completion": "A"}
         ),
         (
             chat("u:one", {"from": "function_call", "value": '{"name": "weather", "arguments": {"x": 1}}'}),
-            '<user>one<end>\n<assistant>([weather {"x": 1}]<end>\n)',
+            '<user>one<end>\n<assistant>([weather {"x": 1}]<end>)',
         ),
         (chat({"role": "user", "content": [{"type": "text", "text": "one"}], "tool_calls": None}, "a:A"), ANSWERED),
-        (chat("u:one", call('{"x": "<a>"}')), '<user>one<end>\n<assistant>([weather {"x": "<a>"}]<end>\n)'),
+        (chat("u:one", call('{"x": "<a>"}')), '<user>one<end>\n<assistant>([weather {"x": "<a>"}]<end>)'),
     ],
 )
 def test_a_rows_fields_are_honoured(make, row, want):
@@ -233,7 +233,7 @@ def test_control_tokens_in_a_question_stay_text_if_the_settings_ask(make):
     counts = []
     for asks in False, True:
         tokenizer = make(sanitize_control_tokens=asks)
-        assert taught(tokenizer, row) == ["<user>a<end><assistant>b<end>\n<assistant>(A<end>\n)"]
+        assert taught(tokenizer, row) == ["<user>a<end><assistant>b<end>\n<assistant>(A<end>)"]
         counts.append(tokenizer.encode(tokenizer.render(row[:1], True)).ids.count(SPECIAL.index("<end>")))
     assert counts == [2, 1]
 

@@ -196,9 +196,10 @@ def _answer_ids(answer: Answer, is_call: bool, tokenizer: Tokenizer, end: int, l
     turn_end = tokenizer.turn_end
     text = answer.text.removesuffix(turn_end.opening)
     if parts := turn_end.split(text):
-        ids = tokenizer.text_ids(answer.prompt + text, limit, special=False)
-        ended = tokenizer.text_ids(answer.prompt + parts[0], limit, special=False) if parts[1] else ids
-        return ids, len(ended) - 1
+        ended = tokenizer.text_ids(answer.prompt + parts[0], limit, special=False)
+        # A model never writes what follows its end token, unless its own settings stop only at a later token.
+        stops_later = not parts[0].endswith(tuple(turn_end.stops)) and any(x in parts[1] for x in turn_end.stops)
+        return tokenizer.text_ids(answer.prompt + text, limit, special=False) if stops_later else ended, len(ended) - 1
     token = turn_end.token or (turn_end.before_result if is_call else turn_end.before_question)
     ids = tokenizer.text_ids(answer.prompt + text.rstrip(), limit, special=False)
     own = tokenizer.library.token_to_id(token) if token else None
