@@ -38,6 +38,14 @@ class FusedOp:
     body: Body
 
 
+@dataclass(frozen=True)
+class Matvec:
+    """A matmul of few rows. Of two, the second's body reads the first's only result, which is then not stored."""
+
+    ops: tuple[FusedOp, ...]
+    prologue: Body | None = None  # reductions along the rows, which make the first operand; that is then not stored
+
+
 @dataclass
 class Recorder:
     """Collects the launches of one plan, in order."""
@@ -77,9 +85,14 @@ class Batcher:
     counters: Storage | None = None  # what joined launches keep from run to run; it starts as zeros
     programs: Sequence[JoinedProgram] = ()  # those of the session's earlier plans, and then this one's too
     is_saved = False  # whether the plan is kept for later processes, which repays more compiling
+    packs_uploads = False  # whether the plan's small inputs and tables go to the device in one transfer
 
     def consider(self, launches: Sequence[Launch], state: Iterable[Storage]) -> None:
         """Hears of all launches that a new plan makes on each run, before `join` does."""
+
+    def merge(self, launches: Sequence[Launch]) -> list[Launch]:
+        """Fewer launches that do the same, in any valid order. It comes before storages are given their slots."""
+        return list(launches)
 
     def join(self, launches: Sequence[Launch], slots: Mapping[Storage, int]) -> Iterator[Launch]:
         """Storages with one slot always have one buffer, so a single argument may stand for them."""
@@ -94,7 +107,7 @@ class Batcher:
 class Intrinsic:
     """Something beyond portable OpenCL, which a device must get right in a self-test before it is used."""
 
-    self_test: ClassVar[str]  # the kind of work that uses it: "matmul", "integers", "reductions" or "updates"
+    self_test: ClassVar[str]  # the kind of work that uses it: "matmul", "integers", "reductions" and so on
 
     name: str
     operands: OperandType
@@ -142,6 +155,7 @@ class Backend(ABC):
     builder: ClassVar[type[KernelBuilder]] = KernelBuilder
     map_template: ClassVar[str]  # for elementwise work
     pads_in_loads: ClassVar[bool] = False  # whether its GEMM takes `a_masks`, and so needs no padded copy
+    reads_narrow_scales: ClassVar[bool] = False  # whether quantized blocks may have scales of 16 bits
 
     target: Target
     tuned: Callable[[str], Tile | None] = lambda shape_key: None
@@ -238,6 +252,18 @@ class Backend(ABC):
         """Whether one kernel does both. The producer's only result is the consumer's first operand."""
         return False
 
+    def caps_scores(self, operands: Sequence[Tensor]) -> bool:
+        """Whether its kernel for this attention takes a softcap."""
+        return False
+
+    def is_matvec(self, operands: Sequence[View], attrs: Mapping[str, Any]) -> bool:
+        """Whether `launch_matvec` takes this matmul."""
+        return False
+
+    def can_fuse_matvec(self, work: Matvec) -> bool:
+        """Whether one kernel does all of it. `is_matvec` has accepted its ops."""
+        return False
+
     def batcher(self) -> Batcher:
         return Batcher()
 
@@ -250,6 +276,9 @@ class Backend(ABC):
     @abstractmethod
     def launch_fused(self, recorder: Recorder, *ops: FusedOp) -> None:
         """One op, or a pair that `can_fuse` has accepted."""
+
+    def launch_matvec(self, recorder: Recorder, work: Matvec) -> None:
+        raise NotImplementedError
 
     @abstractmethod
     def launch_opaque(

@@ -105,6 +105,12 @@ class Table(NamedTuple):
     contents: Deferred
 
 
+class Packed(NamedTuple):
+    """A small input of a plan that packs its uploads."""
+
+    nbytes: int
+
+
 class Words(NamedTuple):
     """The status word or the counters of joined launches. They start as zeros, and all plans share them."""
 
@@ -112,7 +118,7 @@ class Words(NamedTuple):
     nbytes: int
 
 
-BufferUse = Temporary | State | Constant | Prepacked | Table | Words
+BufferUse = Temporary | State | Constant | Prepacked | Table | Packed | Words
 
 
 # Steps.
@@ -190,6 +196,7 @@ class Plan(NamedTuple):
     committed: tuple[StateName, ...] = ()
     checks_on_device: bool = False  # whether kernels lower the status word to the code of a check
     flops: int = 0
+    packs_uploads: bool = False  # whether the status word, the tables and the Packed inputs travel in one transfer
 
     def calls(self) -> Iterator[Call]:
         yield from self.prepare

@@ -14,7 +14,7 @@ from pathlib import PurePath
 import numpy as np
 
 from claret.cl_kernels.codegen import source
-from claret.cl_kernels.codegen.launch import STATUS_CLEAR, Launch
+from claret.cl_kernels.codegen.launch import STATUS_CLEAR, Launch, Mergeable
 from claret.cl_kernels.codegen.types import STORED_AS, c_ggml_type, c_type
 from claret.cl_kernels.codegen.view import Blocks, Run, Storage, View
 from claret.geometry import BFLOAT16, BOOL, FLOAT16, ceil_div
@@ -53,6 +53,7 @@ class KernelBuilder:
         self._end: list[str] = []
         self._pointers: dict[Storage, str] = {}
         self._written: dict[Storage, None] = {}
+        self._read: dict[Storage, None] = {}
 
     @contextmanager
     def at_width(self, width: int) -> Iterator[None]:
@@ -94,8 +95,7 @@ class KernelBuilder:
         assert not storage.blocks
         if storage.alias_of:
             return f"((__global const {STORED_AS[storage.dtype]} *){self.pointer(storage.alias_of)})"
-        if write:
-            self._written[storage] = None
+        (self._written if write else self._read)[storage] = None
         return self._pointers.setdefault(storage, f"b{len(self._pointers)}")
 
     def lookup(self, table: Storage, position: str) -> str:
@@ -204,7 +204,8 @@ class KernelBuilder:
         group_size = min(self._largest_group, 64)
         self.launch(ceil_div(items, group_size), group_size)
 
-    def launch(self, groups: int, group_size: int = 1, shape_key: Callable[[], str] = str) -> None:
+    def launch(self, groups: int, group_size: int = 1, shape_key: Callable[[], str] = str, scratch_bytes: int | None = None) -> None:
+        """With `scratch_bytes`, the size of the template's LOCAL_MEMORY, the launch may be merged with others."""
         if not groups:
             return
         self._pointers[Storage.of_sizes(self._table)] = "table"
@@ -215,9 +216,9 @@ class KernelBuilder:
         self.define(NAME=name, GROUP_SIZE=group_size)
         self.define(PARAMETERS=self._parameters(), ARGUMENTS=", ".join(self._pointers.values()))
         text = source.instantiate(self._template, self._defines)
-        launch = Launch(
-            name, text, tuple(self._pointers), tuple(self._written), groups, group_size, tuple(self._table), shape_key
-        )
+        buffers = tuple(self._pointers), tuple(self._written)
+        mergeable = None if scratch_bytes is None else Mergeable(tuple(self._read), scratch_bytes)
+        launch = Launch(name, text, *buffers, groups, group_size, tuple(self._table), shape_key, mergeable=mergeable)
         self._launches.append(launch)
 
     def _vector_at(self, view: View, address: Address) -> str:
@@ -229,10 +230,9 @@ class KernelBuilder:
             return "ggml", f"{c_ggml_type(blocks.ggml)}, {self.pointer(blocks.parts[0])}"
         quantized, scales, extra = (self.pointer(blocks.parts[at]) for at in (0, 1, -1))
         kind = "OWN_ZEROS" if blocks.zero is None else "CODES" if blocks.has_codes else "ONE_ZERO"
-        return (
-            "blocks",
-            f"{quantized}, {scales}, {extra}, {kind}, {blocks.zero or 0}, {blocks.bits}, {blocks.block_size}",
-        )
+        of_scales = f"{scales}, {STORED_AS[blocks.parts[1].dtype].upper()}_SCALES"
+        of_extra = f"(__global const float *){extra}, {kind}"
+        return "blocks", f"{quantized}, {of_scales}, {of_extra}, {blocks.zero or 0}, {blocks.bits}, {blocks.block_size}"
 
     def _slot(self, value: int) -> str:
         self._table.append(value)

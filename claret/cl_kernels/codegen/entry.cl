@@ -3,8 +3,16 @@
 #undef KERNEL
 #undef ITEM
 #undef GROUP
+#undef FOR_ONE_ITEM
+#undef LOCAL_MEMORY
 #define SIGNATURE __kernel __attribute__((reqd_work_group_size(GROUP_SIZE, 1, 1))) void NAME(PARAMETERS)
+#if defined(SHARES_SCRATCH)  // only a kernel can declare local memory
+#define FOR_ONE_ITEM void JOIN(NAME, _item)(PARAMETERS, const idx item, __local uint4 *scratch)
+#define LOCAL_MEMORY(bytes)
+#else
 #define FOR_ONE_ITEM void JOIN(NAME, _item)(PARAMETERS, const idx item)
+#define LOCAL_MEMORY(bytes) __local uint4 scratch[((bytes) + 15) / 16];
+#endif
 
 #if defined(AS_FUNCTION)  // a kernel that joins several launches calls it
 #define KERNEL INLINE FOR_ONE_ITEM

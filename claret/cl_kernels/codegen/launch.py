@@ -39,6 +39,13 @@ class JoinedProgram(NamedTuple):
     kinds: tuple[str, ...]  # their names
 
 
+class Mergeable(NamedTuple):
+    """Of a launch whose kernel can become a function of a merged one."""
+
+    reads: tuple[Storage, ...]  # with whatever it overwrites of an earlier launch's results
+    scratch_bytes: int  # of local memory, all of which it declares by LOCAL_MEMORY
+
+
 @dataclass(frozen=True)
 class Launch:
     name: str  # holds a digest of the source, so equal names are equal kernels
@@ -54,6 +61,7 @@ class Launch:
     origins: tuple[tuple[str, str], ...] = ()  # the names and types of the model's nodes that it works for
     steps: tuple["Launch", ...] = ()  # the launches that were joined into this one
     repeat: Repeat | None = None
+    mergeable: Mergeable | None = None
 
     @property
     def storages(self) -> tuple[Storage, ...]:

@@ -3,6 +3,7 @@
 // Every template may use these, and its header lists the other macros that it takes from Python:
 //   KERNEL, NAME, PARAMETERS, ARGUMENTS: the kernel's signature, and its parts
 //   ITEM, GROUP, GROUP_SIZE: the work-item's number, its group's, and the work-items in a group
+//   LOCAL_MEMORY: (bytes) declares `scratch`, an array of uint4
 //   BEGIN, END: its first and last statements; BEGIN declares the run-time sizes
 // A header has brackets around a macro that may be left undefined, and _n for any number. An included file has its own.
 // SPLIT_X declares the index of the loop variable x along each axis that it stands for.
@@ -175,11 +176,16 @@ EACH_INTEGER_TYPE(ONE_INTEGER)
 #define ONE_ZERO 0
 #define OWN_ZEROS 1
 #define CODES 2
-#define BLOCK_PARAMETERS __global const uchar *quantized, __global const float *scales, __global const float *extra, \
-    const int kind, const float zero, const uint bits, const uint block_size
+#define BLOCK_PARAMETERS __global const uchar *quantized, __global const void *scales, const int scale_type, \
+    __global const float *extra, const int kind, const float zero, const uint bits, const uint block_size
+enum { FLOAT_SCALES, HALF_SCALES, BF16_SCALES };
+INLINE float load_scale(__global const void *scales, const int type, uint block) {
+    if (type == FLOAT_SCALES) return ((__global const float *)scales)[block];
+    return type == HALF_SCALES ? load_half_1((__global const half *)scales + block) : load_bf16_1((__global const bf16 *)scales + block);
+}
 INLINE float load_blocks_1(BLOCK_PARAMETERS, uint at) {
     const uint each = 8 / bits, q = quantized[at / each] >> at % each * bits & (1 << bits) - 1, block = at / block_size;
-    return (kind == CODES ? extra[q] : q - (kind == OWN_ZEROS ? extra[block] : zero)) * scales[block];
+    return (kind == CODES ? extra[q] : q - (kind == OWN_ZEROS ? extra[block] : zero)) * load_scale(scales, scale_type, block);
 }
 
 INLINE float round_to_half(float x) {

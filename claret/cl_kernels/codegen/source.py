@@ -42,10 +42,11 @@ def instantiate(path: str, defines: dict[str, str]) -> str:
     return text + "".join(f"#undef {name}\n" for name in defined)
 
 
-def as_functions(kernels: str) -> str:
-    """Each kernel NAME becomes a function NAME_item, which also takes the number of its work-group."""
+def as_functions(kernels: str, shares_scratch: bool = False) -> str:
+    """Each kernel NAME becomes a function NAME_item, which also takes its work-group's number, and perhaps `scratch`."""
     entry = read("codegen/entry.cl")
-    return f"#define AS_FUNCTION\n{entry}{kernels}#undef AS_FUNCTION\n{entry}"
+    switches = "#define AS_FUNCTION\n" + ("#define SHARES_SCRATCH\n" if shares_scratch else "")
+    return f"{switches}{entry}{kernels}#undef AS_FUNCTION\n#undef SHARES_SCRATCH\n{entry}"
 
 
 @functools.cache

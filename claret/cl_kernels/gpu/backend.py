@@ -3,16 +3,16 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
-from claret.cl_kernels.backend import Batcher, Intrinsic, Recorder, Reducer, Tensor, Tile, WinogradCosts
+from claret.cl_kernels.backend import Batcher, Intrinsic, Matvec, Recorder, Reducer, Tensor, Tile, WinogradCosts
 from claret.cl_kernels.codegen import source
 from claret.cl_kernels.codegen.body import Body
 from claret.cl_kernels.codegen.builder import KernelBuilder
 from claret.cl_kernels.codegen.gemm import Gemm
 from claret.cl_kernels.codegen.view import Run, View
 from claret.cl_kernels.common.backend import CommonBackend, Launchers
-from claret.cl_kernels.gpu import attention, gemm, ggml, intrinsics, maps, recurrence, scatter, tiles
+from claret.cl_kernels.gpu import attention, attention_row, decoding, gemm, intrinsics, maps, matvec, recurrence, scatter, tiles
 from claret.cl_kernels.gpu.builder import WIDTH, GpuKernelBuilder
-from claret.cl_kernels.gpu.joining import UpdateJoiner
+from claret.cl_kernels.gpu.joining import GpuBatcher
 from claret.cl_kernels.gpu.reductions import LARGEST_TOTAL, GpuReducer
 from claret.geometry import FLOAT32, OperandType, Window
 
@@ -22,14 +22,20 @@ _MOST_VECTORS_HELD = 9
 _ITEM_ROWS = 4  # share one work-item's index arithmetic; its neighbours take the neighbouring columns
 
 
+def _attend(recorder: Recorder, results: Mapping[int, View], operands: Sequence[View], attrs: Mapping[str, Any]) -> None:
+    launch = attention_row.forward if attention_row.suits(recorder.backend, operands) else attention.forward
+    launch(recorder, results, operands, attrs)
+
+
 class GpuBackend(CommonBackend):
     name = "gpu"
     builder = GpuKernelBuilder
     map_template = "gpu/map.cl"
     pads_in_loads = True
+    reads_narrow_scales = True
     opaque_ops: ClassVar[Launchers] = {**CommonBackend.opaque_ops, "scatter": scatter.launch}
     multi_result_ops: ClassVar[Launchers] = {
-        "attention": attention.forward,
+        "attention": _attend,
         "attention_gradient": attention.gradient,
         "recurrence": recurrence.launch,
     }
@@ -45,7 +51,7 @@ class GpuBackend(CommonBackend):
 
     @property
     def preamble(self) -> str:
-        return source.preamble(source.read("gpu/prelude.cl"), "gpu/vectors.cl", WIDTH)
+        return source.preamble(source.read("gpu/prelude.cl"), "gpu/vectors.cl", WIDTH) + source.read("gpu/unpacking.cl")
 
     @property
     def build_options(self) -> str:
@@ -55,7 +61,7 @@ class GpuBackend(CommonBackend):
         return WIDTH if vectors <= _MOST_VECTORS_HELD else 1
 
     def intrinsics(self) -> Sequence[Intrinsic]:
-        return intrinsics.candidates(self.target)
+        return [*intrinsics.candidates(self.target), *decoding.candidates(self.target)]
 
     def multiplies_in(self, operands: OperandType) -> bool:
         return gemm.matrix_unit(self, operands) is not None
@@ -71,6 +77,8 @@ class GpuBackend(CommonBackend):
             return super().has_fused_kernel(op, operands, precision)
         if op == "recurrence":
             return operands[0].dtype == FLOAT32 and self.target.local_memory >= _LEAST_LOCAL_MEMORY
+        if op == "attention" and attention_row.suits(self, operands):
+            return True
         if op == "attention_gradient" and attention.partials_size(operands) > self.target.most_floats:
             return False
         return attention.suits(self, operands, precision)
@@ -78,8 +86,22 @@ class GpuBackend(CommonBackend):
     def attends_in(self, operands: Sequence[Tensor], precision: OperandType) -> bool:
         return attention.is_on_units(self, operands, precision)
 
+    def caps_scores(self, operands: Sequence[Tensor]) -> bool:
+        return attention_row.suits(self, operands)
+
+    def is_matvec(self, operands: Sequence[View], attrs: Mapping[str, Any]) -> bool:
+        return matvec.suits(self, operands, attrs)
+
+    def can_fuse_matvec(self, work: Matvec) -> bool:
+        return matvec.can_fuse(work)
+
+    def launch_matvec(self, recorder: Recorder, work: Matvec) -> None:
+        matvec.launch(recorder, work)
+
     def batcher(self) -> Batcher:
-        return UpdateJoiner(lambda: self.batches_launches and bool(self.usable_intrinsic(intrinsics.JoinedUpdates)))
+        if not self.batches_launches:
+            return Batcher()
+        return GpuBatcher(lambda: bool(self.usable_intrinsic(intrinsics.JoinedUpdates)))
 
     def tile_choices(self, operands: OperandType = "float32") -> list[Tile]:
         return list(tiles.choices(self, gemm.matrix_unit(self, operands), lean=True))
@@ -91,10 +113,7 @@ class GpuBackend(CommonBackend):
         maps.launch_map(recorder, kernel, body, runs)
 
     def launch_gemm(self, recorder: Recorder, body: Body, work: Gemm) -> None:
-        if work.has_ggml_columns and work.rows == 1:
-            ggml.launch_row(recorder, body, work)
-        else:
-            gemm.launch(recorder, body, work)
+        gemm.launch(recorder, body, work)
 
     def launch_depthwise(self, recorder: Recorder, body: Body, x: View, weight: View, window: Window) -> None:
         maps.launch_depthwise(recorder, body, x, weight, window)

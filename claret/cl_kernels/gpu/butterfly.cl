@@ -6,7 +6,7 @@
 //   LARGEST_TOTAL: in bytes
 //   SHUFFLE_LANES, [SIMULATED], [NVIDIA], [AMD]: 1 for no shuffle; without a maker, the shuffle is Intel's
 
-#define SCRATCH __local uint4 scratch[(GROUP_SIZE * LARGEST_TOTAL + 15) / 16];
+#define SCRATCH LOCAL_MEMORY(GROUP_SIZE * LARGEST_TOTAL)
 #define THROUGH_MEMORY(T, value, span) { \
         ((__local T *)scratch)[worker] = value; \
         barrier(CLK_LOCAL_MEM_FENCE); \

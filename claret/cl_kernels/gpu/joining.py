@@ -1,9 +1,9 @@
-"""Joins the launches that update weights, since a GPU takes longer to start one than to update a small weight."""
+"""Joins the launches that update weights, and those of a token: a GPU takes longer to start one than to run it."""
 
 import hashlib
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -11,22 +11,32 @@ from claret.cl_kernels.backend import Batcher
 from claret.cl_kernels.codegen import source
 from claret.cl_kernels.codegen.launch import Launch
 from claret.cl_kernels.codegen.view import Storage
+from claret.cl_kernels.gpu import attention_row, merging
 from claret.geometry import INT32, ceil_div
 
 _MOST_BUFFERS = 127  # OpenCL promises room for 128 pointers
 _FEWEST_LAUNCHES = 4  # fewer do not repay a kernel of their own
 
 
-class UpdateJoiner(Batcher):
-    def __init__(self, is_allowed: Callable[[], bool]) -> None:
-        self._is_allowed = is_allowed
+class GpuBatcher(Batcher):
+    def __init__(self, may_join_updates: Callable[[], bool]) -> None:
+        self._may_join_updates = may_join_updates
+        self._decodes = False
+
+    def consider(self, launches: Sequence[Launch], state: Iterable[Storage]) -> None:
+        """Only a token's plan runs often enough, and on little enough, to repay kernels that serve no other plan."""
+        self._decodes = any(launch.name.startswith(attention_row.KERNEL_PREFIX) for launch in launches)
+        self.packs_uploads = self._decodes
+
+    def merge(self, launches: Sequence[Launch]) -> list[Launch]:
+        return merging.merge(launches) if self._decodes else list(launches)
 
     def join_independent(self, launches: Sequence[Launch]) -> Iterator[Launch]:
         by_kernel = defaultdict(list)
         for launch in launches:
             by_kernel[launch.name].append(launch)
         for alike in by_kernel.values():
-            yield from _join(alike) if len(alike) >= _FEWEST_LAUNCHES and self._is_allowed() else alike
+            yield from _join(alike) if len(alike) >= _FEWEST_LAUNCHES and self._may_join_updates() else alike
 
 
 def _join(launches: list[Launch]) -> Iterator[Launch]:

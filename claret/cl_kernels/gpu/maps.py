@@ -34,7 +34,7 @@ def launch_map(recorder: Recorder, kernel: KernelBuilder, body: Body, runs: Sequ
     block = group_size * largest(1, smallest(_MOST_STEPS, steps))
     kernel.sizes(vectors=vectors, block=block, is_aligned=all_divisible(kernel.width, *starts))
     kernel.divisors(row_vectors=row_vectors)
-    kernel.launch(ceil_div(vectors, block), group_size)
+    kernel.launch(ceil_div(vectors, block), group_size, scratch_bytes=0)
 
 
 def launch_depthwise(recorder: Recorder, body: Body, x: View, weight: View, window: Window) -> None:

@@ -83,7 +83,7 @@ PASSES = [
     Pass("place", "integers", lambda g, c: integers.stay_in_integers(g, c.backend), "opencl"),
     Pass("place", "narrow", lambda g, c: precision.narrow(g, c.policy.backend)),
     Pass("place", "round", lambda g, _: precision.round_activations(g), "numpy"),
-    Pass("place", "half_weights", lambda g, _: narrow_weights.read_directly(g), "opencl"),
+    Pass("place", "half_weights", lambda g, c: narrow_weights.read_directly(g, c.backend), "opencl"),
     Pass("schedule", "panels", lambda g, c: panels.use_panels(g, c.backend, c.state.may_pack, c.layout.panels)),
     Pass("schedule", "layout", lambda g, c: layout.lay_out(g, c.backend, c.state.orders, c.layout)),
     Pass("schedule", "concat_in_place", lambda g, c: concat_in_place.move_parts(g, c.layout)),

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 
 from claret.cl_kernels.backend import Batcher
 from claret.cl_kernels.codegen.launch import Launch, ShapeKey
@@ -26,6 +26,7 @@ from claret.runtime.plan import (
     Constant,
     Download,
     Launches,
+    Packed,
     Plan,
     Prepacked,
     State,
@@ -35,9 +36,10 @@ from claret.runtime.plan import (
     Upload,
     Words,
 )
-from claret.symbolic import Deferred, is_symbolic, structure
+from claret.symbolic import Deferred, hint, is_symbolic, structure
 
 _LARGEST_INVARIANT = 2**14  # elements; the host computes a larger tensor in each run, rather than holding it
+_LARGEST_PACKED = 2**17  # bytes; the host would copy a larger input once more for nothing
 
 _Stretch = list[Launch] | Node  # launches that are enqueued together, or a numpy op or a transfer
 
@@ -52,14 +54,16 @@ def plan_for_device(
 ) -> tuple[Plan, list[Launch]]:
     """With the launches whose kernels it needs."""
     batcher.consider(schedule.each_run, (view.storage for view in layout.states.values()))
-    stretches = list(_stretches(schedule.steps))
-    slots = _assign_slots(stretches, schedule, layout)
+    stretches = [batcher.merge(x) if isinstance(x, list) and not x[0].repeat else x for x in _stretches(schedule.steps)]
+    packs_uploads = batcher.packs_uploads and not schedule.commit
+    packed = _first_uploads(stretches, layout) if packs_uploads else set()
+    slots = _assign_slots(stretches, schedule, layout, packed)
     results = {node: storage for node, storage in _last_downloads(schedule, layout).items() if storage in slots}
     shared = {storage: slot for storage, slot in slots.items() if storage not in results.values()}
     joined = [list(batcher.join(x, shared)) if isinstance(x, list) else x for x in stretches]
     commit = list(batcher.join_independent(schedule.commit))
     launches = [*schedule.prepare, *(launch for x in joined if isinstance(x, list) for launch in x), *commit]
-    buffers = _Buffers(layout, schedule, slots, batcher.counters, launches, digest_of)
+    buffers = _Buffers(layout, schedule, slots, packed, batcher.counters, launches, digest_of)
     host = _HostValues(graph, [step for step in schedule.steps if isinstance(step, Node)])
 
     steps = list[Step]()
@@ -83,6 +87,7 @@ def plan_for_device(
         committed=tuple(name for update in graph.updates for name, x in update.items() if x.on_device),
         checks_on_device=any(check.failed.on_device for check in graph.checks),
         flops=sum(launch.flops * (launch.repeat.count if launch.repeat else 1) for launch in schedule.each_run),
+        packs_uploads=packs_uploads,
     )
     return plan._replace(buffers=tuple(buffers.uses)), launches
 
@@ -145,6 +150,7 @@ class _Buffers:
         layout: Layout,
         schedule: Schedule,
         slots: Mapping[Storage, int],
+        packed: Container[Storage],
         counters: Storage | None,
         launches: Sequence[Launch],
         digest_of: Callable[[Launch], str],
@@ -152,6 +158,7 @@ class _Buffers:
         self.uses: list[BufferUse] = [Words("status", 4)]
         self._numbers: dict[Storage | Deferred, int] = {schedule.status.storage: 0}
         self._slots = slots
+        self._packed = packed
         self._counters = counters
         self._digest_of = digest_of
         self._sources: dict[Storage, dict[StateName, None]] = {}
@@ -179,6 +186,8 @@ class _Buffers:
     def _use_of(self, storage: Storage) -> BufferUse:
         if storage is self._counters:
             return Words("counters", storage.nbytes)
+        if storage in self._packed:
+            return Packed(storage.nbytes)
         if storage.deferred:
             return Table(storage.nbytes, storage.deferred)
         if storage.value is not None:
@@ -201,7 +210,14 @@ def _stretches(steps: Sequence[Launch | Node]) -> Iterator[_Stretch]:
         yield run[0] if isinstance(run[0], Node) else [step for step in run if isinstance(step, Launch)]
 
 
-def _assign_slots(stretches: Sequence[_Stretch], schedule: Schedule, layout: Layout) -> dict[Storage, int]:
+def _first_uploads(stretches: Sequence[_Stretch], layout: Layout) -> set[Storage]:
+    """The small ones that come before the device does anything else."""
+    first = itertools.takewhile(lambda step: isinstance(step, Node) and step.op is not DOWNLOAD, stretches)
+    uploads = (layout.views[step].storage for step in first if isinstance(step, Node) and step.op is UPLOAD)
+    return {storage for storage in uploads if hint(storage.nbytes) <= _LARGEST_PACKED}
+
+
+def _assign_slots(stretches: Sequence[_Stretch], schedule: Schedule, layout: Layout, packed: set[Storage]) -> dict[Storage, int]:
     """The slots of the temporaries, numbered from the largest."""
     uses = list[Sequence[Storage]]()
     for step in (*stretches, schedule.commit):
@@ -211,7 +227,7 @@ def _assign_slots(stretches: Sequence[_Stretch], schedule: Schedule, layout: Lay
             uses.append([storage for launch in step for storage in launch.storages])
         else:
             uses += (launch.storages for launch in step)
-    kept = {schedule.status.storage, *(view.storage for view in layout.states.values())}
+    kept = {schedule.status.storage, *packed, *(view.storage for view in layout.states.values())}
     slots, sizes = assign_slots([[x for x in use if not (x in kept or x.invariant or x.deferred)] for use in uses])
     ranks = {slot: rank for rank, slot in enumerate(sorted(range(len(sizes)), key=lambda slot: -sizes[slot]))}
     return {storage: ranks[slot] for storage, slot in slots.items()}

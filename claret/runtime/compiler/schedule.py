@@ -1,7 +1,7 @@
 """Turns fused groups into an ordered list of launches, transfers and numpy ops."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from claret.cl_kernels.backend import Backend, FusedOp, Recorder
@@ -9,8 +9,9 @@ from claret.cl_kernels.codegen import body as expr
 from claret.cl_kernels.codegen.body import Body, Expr, Flag, Sink, Store
 from claret.cl_kernels.codegen.launch import Launch
 from claret.cl_kernels.codegen.types import LOADED_AS_FLOAT
-from claret.cl_kernels.codegen.view import View
+from claret.cl_kernels.codegen.view import Storage, View
 from claret.geometry import FLOAT32, INT32, Combine, Shape
+from claret.runtime.compiler.matvecs import find_matvecs
 from claret.runtime.compiler.passes.fusion import Fusion, Group, producer_consumer_pairs
 from claret.runtime.compiler.passes.layout import Layout
 from claret.runtime.ir.elementwise import CAST
@@ -45,7 +46,7 @@ def build_schedule(graph: Graph, layout: Layout, fusion: Fusion, backend: Backen
     writer = _KernelWriter(graph, layout, fusion, recorder, schedule.status)
 
     def drain(nodes: Sequence[Node] = (), invariant: bool = False) -> None:
-        for launch in _with_origins(recorder.launches, nodes):
+        for launch in _with_overwrites(_with_origins(recorder.launches, nodes)):
             for storage in launch.writes if invariant else ():
                 storage.invariant = True
             if all(storage.invariant for storage in launch.writes):
@@ -57,11 +58,16 @@ def build_schedule(graph: Graph, layout: Layout, fusion: Fusion, backend: Backen
 
     pairs = producer_consumer_pairs(graph, fusion, backend.fusible_pairs)
     feeders = {second: first for first, second in pairs if backend.can_fuse(*map(writer.fused_op, (first, second)))}
-    joined = set(feeders.values())
-    for group in _launch_order(fusion.groups, graph):
+    groups = _launch_order(fusion.groups, graph)
+    matvecs = find_matvecs(groups, layout, backend, writer.fused_op, writer.body, may_fuse=not graph.updates)
+    joined = {*feeders.values(), *(group for matvec in matvecs.values() for group in matvec.groups)}
+    for group in groups:
         first = group.members[0]
         if not first.on_device or first.op.kind is Kind.TRANSFER:
             schedule.steps.append(first)
+        elif matvec := matvecs.get(group):
+            backend.launch_matvec(recorder, matvec.work)
+            drain([node for part in matvec.groups for node in part.members + writer.inlined_ops(part)])
         elif feeder := feeders.get(group):
             backend.launch_fused(recorder, writer.fused_op(feeder), writer.fused_op(group))
             drain([node for part in (feeder, group) for node in part.members + writer.inlined_ops(part)])
@@ -106,6 +112,17 @@ def _with_origins(launches: list[Launch], nodes: Sequence[Node]) -> list[Launch]
     return [replace(launch, origins=origins, flops=work if launch is main else 0) for launch in launches]
 
 
+def _with_overwrites(launches: list[Launch]) -> Iterator[Launch]:
+    """Only launches for the same node write the same elements, as a pad's do. Those must keep their order."""
+    written = set[Storage]()
+    for launch in launches:
+        if launch.mergeable and (again := written.intersection(launch.writes)):
+            yield replace(launch, mergeable=launch.mergeable._replace(reads=(*launch.mergeable.reads, *again)))
+        else:
+            yield launch
+        written.update(launch.writes)
+
+
 class _KernelWriter:
     def __init__(self, graph: Graph, layout: Layout, fusion: Fusion, recorder: Recorder, status: View) -> None:
         self._views = layout.views
@@ -131,13 +148,13 @@ class _KernelWriter:
         elif has_inner_loop(first):
             backend.launch_fused(recorder, self.fused_op(group))
         elif total := group.reduction:
-            backend.launch_reduction(recorder, self._body(group), self._views[total.inputs[0]], total.attrs["axes"])
+            backend.launch_reduction(recorder, self.body(group), self._views[total.inputs[0]], total.attrs["axes"])
         else:
-            backend.launch_elementwise(recorder, self._body(group), group.shape)
+            backend.launch_elementwise(recorder, self.body(group), group.shape)
 
     def fused_op(self, group: Group) -> FusedOp:
         root = group.members[0]
-        return FusedOp(root.op.name, self._operands(root), root.attrs, self._body(group))
+        return FusedOp(root.op.name, self._operands(root), root.attrs, self.body(group))
 
     def inlined_ops(self, group: Group) -> list[Node]:
         inlined = self._fusion.inlined
@@ -165,7 +182,7 @@ class _KernelWriter:
     def _operands(self, node: Node) -> list[View]:
         return [self._views[source] for source in node.inputs]
 
-    def _body(self, group: Group) -> Body:
+    def body(self, group: Group) -> Body:
         known: dict[Node, Expr] = {}
         sinks: list[Sink] = []
         for node in group.members:

@@ -11,12 +11,13 @@ import numpy as np
 import xxhash
 
 from claret.geometry import Array, Axes, Shape
+from claret.runtime.execution.packed_uploads import PackedUploads
 from claret.runtime.execution.scratch import HEADROOM
 from claret.runtime.execution.shared import SharedBuffers
 from claret.runtime.execution.state import StateStore
 from claret.runtime.opencl.allocator import Buffer
 from claret.runtime.opencl.runtime import BoundCalls, Runtime
-from claret.runtime.plan import Call, Constant, Download, Launches, Plan, Prepacked, State, Table, Temporary, Words
+from claret.runtime.plan import Call, Constant, Download, Launches, Packed, Plan, Prepacked, State, Table, Temporary, Words
 from claret.symbolic import ShapeEnv, reader_of
 
 _Use = TypeVar("_Use")
@@ -32,6 +33,7 @@ class _Sizes(NamedTuple):
     table_bytes: tuple[int, ...]
     table_arguments: tuple[tuple[Any, ...], ...]
     download_shapes: tuple[Shape, ...]
+    packed_bytes: tuple[int, ...]
 
 
 class Binding:
@@ -51,6 +53,8 @@ class Binding:
         self._temporaries = self._uses(Temporary)
         self._tables = self._uses(Table)
         self._states = self._uses(State)
+        self._packed = PackedUploads(runtime) if plan.packs_uploads else None
+        self._packed_uses = {**self._uses(Words), **self._tables, **self._uses(Packed)} if self._packed else {}
         self._table_arguments: dict[int, object] = {}  # what each table's buffer was filled from
         self._made_tables: dict[tuple[Any, ...], Array] = {}
         self._room_for_tables = _ROOM_FOR_TABLES
@@ -66,6 +70,7 @@ class Binding:
                 tuple(table.nbytes for table in self._tables.values()),
                 tuple(table.contents.arguments for table in self._tables.values()),
                 tuple(step.shape for step in self._downloads.values()),
+                tuple(use.nbytes for use in self._packed_uses.values()),
             )
         )
         self._now = _Sizes(*self._read_sizes(env.values if env else ()))
@@ -74,7 +79,7 @@ class Binding:
         try:
             self._place_kept()
             with shared.filling():
-                for at, words in self._uses(Words).items():
+                for at, words in () if self._packed else self._uses(Words).items():
                     key = words.name, words.nbytes, id(shared)
                     clear = functools.partial(self._fill, np.zeros(words.nbytes, np.uint8))
                     self.buffers[at] = shared.keyed_buffer(key, words.nbytes, self._held[at], clear)
@@ -106,7 +111,15 @@ class Binding:
         self._prepack()
 
     def upload(self, at: int, value: Any) -> None:
-        self._runtime.write(self.buffers[at], value)
+        """What is packed waits for `send_packed`."""
+        if self._packed and at in self._packed_uses:
+            self._packed.write(at, value)
+        else:
+            self._runtime.write(self.buffers[at], value)
+
+    def send_packed(self) -> None:
+        if self._packed:
+            self._packed.send()
 
     def download(self, step: Download, axes: Axes | None) -> Any:
         """`axes` undo the step's order, unless that is row-major. The values arrive with the runtime's `finish`."""
@@ -145,7 +158,9 @@ class Binding:
         for held in self._held.values():
             self._shared.release(held)
         self._shared.scratch.release(id(self))
-        for at in self._tables.keys() & self.buffers.keys():
+        if self._packed:
+            self._packed.release()
+        for at in self._tables.keys() & self.buffers.keys() - self._packed_uses.keys():
             self._runtime.allocator.free(self.buffers.pop(at))
 
     def _uses(self, kind: type[_Use]) -> dict[int, _Use]:
@@ -158,7 +173,7 @@ class Binding:
         self._place_tables()
         for (at, table), arguments in zip(self._tables.items(), self._now.table_arguments, strict=True):
             if arguments != self._table_arguments.get(at):
-                self._runtime.write(self.buffers[at], self._table_for(table, arguments))
+                self.upload(at, self._table_for(table, arguments))
                 self._table_arguments[at] = arguments
         for bound in (*self.launches, self.commit):
             bound.resize()
@@ -192,6 +207,12 @@ class Binding:
         self._scratch_moves = scratch.moves
 
     def _place_tables(self) -> None:
+        if self._packed:
+            if self._packed.reserve(dict(zip(self._packed_uses, self._now.packed_bytes, strict=True))):
+                self._table_arguments.clear()
+                for at, part in self._packed.parts.items():
+                    self._point(at, part)
+            return
         allocator = self._runtime.allocator
         for at, nbytes in zip(self._tables, self._now.table_bytes, strict=True):
             old = self.buffers.get(at)

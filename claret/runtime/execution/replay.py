@@ -170,7 +170,7 @@ class DeviceReplay(HostReplay):
     ) -> None:
         self.binding = binding
         self._runtime = runtime
-        self._status = binding.buffers[0] if plan.commit or plan.checks_on_device else None
+        self._has_status = bool(plan.commit or plan.checks_on_device)
         self._last_time: tuple[float, int] | None = None  # the seconds and flops of the last run, if it succeeded
         self._tried_at = -1  # the state's moves, when the commit was last tried
         self._commits_unseen = False  # whether the commit follows the other launches without a wait
@@ -194,8 +194,8 @@ class DeviceReplay(HostReplay):
             binding.bring_up_to_date(after_failure=not last)
             if self.plan.commit:
                 self._prepare_commit(may_hurry=not (slow or timeline))
-            if self._status:
-                runtime.write(self._status, _CLEAR)
+            if self._has_status:
+                binding.upload(0, _CLEAR)
             if binding.large_downloads and not timeline:
                 with binding.writing_to_arrays():
                     outputs = super().run(inputs)
@@ -217,7 +217,11 @@ class DeviceReplay(HostReplay):
         binding = self.binding
         launches = iter(binding.launches)
         arriving = set[int]()
+        is_packing = self.plan.packs_uploads
         for step in steps:
+            if is_packing and isinstance(step, Launches | Download):
+                is_packing = False
+                yield None, _device_action(binding.send_packed)
             if not arriving.isdisjoint(_reads(step)):
                 arriving.clear()
                 yield None, _device_action(runtime.finish)
@@ -237,7 +241,7 @@ class DeviceReplay(HostReplay):
         self._checks_arrive_late = not arriving.isdisjoint(self.plan.checks.values())
 
     def _conclude(self, values: list[Any]) -> int:
-        status = self._runtime.read(self._status, INT32, 1) if self._status else _CLEAR
+        status = self._runtime.read(self.binding.buffers[0], INT32, 1) if self._has_status else _CLEAR
         if self._commits_unseen and super()._conclude(values) == STATUS_CLEAR:
             self._commit()  # its kernels read the status themselves
             self._store.clock.commits -= int(status[0]) != STATUS_CLEAR

@@ -9,15 +9,16 @@ import numpy as np
 
 from claret.cl_kernels.backend import Intrinsic
 from claret.errors import DeviceError
-from claret.geometry import FLOAT32, FLOAT64, Array, DType, OperandType, Shape
+from claret.geometry import FLOAT16, FLOAT32, FLOAT64, Array, DType, OperandType, Shape
 from claret.runtime import ir
 from claret.runtime.compiler import pipeline
 from claret.runtime.execution.engine import Engine
 from claret.runtime.execution.workspace import Workspace
 from claret.runtime.ir.attention import attention
 from claret.runtime.ir.matmuls import with_rounded_input
-from claret.runtime.ir.quantized import center, dequantize_blocks
+from claret.runtime.ir.quantized import center, dequantize_blocks, widen
 from claret.runtime.opencl.runtime import Runtime
+from claret.storage import STORAGE_TYPES
 
 # As a fraction of the largest result: a few roundings. An element in the wrong place is a hundred times as far off.
 _TOLERANCES: dict[OperandType, float] = {"float32": 1e-5, "tf32": 2e-3, "float16": 2e-3, "bfloat16": 2e-2}
@@ -89,6 +90,38 @@ def _reductions(x: ir.Node) -> ir.Graph:
     return ir.Graph({"rows": ir.softmax(x, [1]), "columns": ir.reduce_sum(x, [0])})
 
 
+def _decoding(x: ir.Node, cache: ir.Node, columns: ir.Node, rows: ir.Node) -> ir.Graph:
+    """A decoder's layer for one token, with a matrix of each layout, and a batch of rows."""
+    random = np.random.default_rng(0)
+    width = x.shape[-1]
+
+    def in_blocks() -> ir.Node:
+        packed = ir.constant(random.integers(0, 256, width * width // 2, np.uint8))
+        scales = ir.constant(random.random(width * width // 32) / 64, FLOAT32)
+        weight = ir.reshape(dequantize_blocks(packed, scales, 4, 32, 7.5), (width, width))
+        return ir.cast(ir.transpose(weight), x.dtype)
+
+    def in_ggml(name: str, count: int) -> ir.Node:
+        storage = STORAGE_TYPES[name]
+        raw = random.integers(0, 256, storage.raw_shape((count, width)), np.uint8)
+        halves = raw.reshape(-1, storage.block_bytes).view(FLOAT16)
+        halves[:, [at // 2 for at in (storage.scale_at, storage.offset_at) if at is not None]] = 2**-13
+        return ir.cast(ir.transpose(widen(ir.constant(raw), storage)), x.dtype)
+
+    def turn(heads: ir.Node) -> ir.Node:
+        first, second = ir.split(heads, 3, [heads.shape[3] // 2] * 2)
+        return ir.concat([first - second, second + first], 3)
+
+    normalized = ir.normalize(x, [2], 1e-5)
+    query = ir.reshape(ir.matmul(normalized, in_ggml("Q4_K", width)), (1, 4, 1, width // 4))
+    key = ir.reshape(ir.matmul(normalized, in_ggml("Q6_K", width // 2)), (1, 2, 1, width // 4))
+    keys = ir.concat([cache, turn(key)], 2)
+    heads = attention(turn(query), keys, keys, 0.1, first=ir.constant(3, np.dtype(np.int32))).values
+    hidden = ir.normalize(x + ir.matmul(ir.reshape(heads, x.shape), columns) / 16, [2], 1e-5)
+    gated = ir.sigmoid(ir.matmul(hidden, in_blocks())) * ir.matmul(hidden, in_blocks())
+    return ir.Graph({"heads": heads, "token": gated, "batch": ir.matmul(rows, in_ggml("Q8_0", 70))})
+
+
 def _updates(*gradients: ir.Node) -> ir.Graph:
     weights = {str(at): ir.state(str(at), x.shape, x.dtype) for at, x in enumerate(gradients)}
     pairs = zip(weights.items(), gradients, strict=True)
@@ -100,5 +133,6 @@ _GRAPHS: dict[str, tuple[Callable[..., ir.Graph], list[Shape]]] = {
     "attention": (_attention, [(1, 2, 70, 40), (1, 1, 83, 40), (1, 1, 83, 40), (1, 1, 1, 83), (1, 2, 70, 40)]),
     "integers": (_integers, [(37, 320)]),
     "reductions": (_reductions, [(70, 2500)]),
+    "decoding": (_decoding, [(1, 1, 256), (1, 2, 150, 64), (256, 256), (5, 256)]),
     "updates": (_updates, [(5 + 37 * at,) for at in range(50)]),  # more than one launch can hold
 }

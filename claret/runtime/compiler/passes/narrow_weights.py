@@ -3,6 +3,7 @@
 from collections.abc import Hashable
 from dataclasses import replace
 
+from claret.cl_kernels.backend import Backend
 from claret.geometry import BFLOAT16, FLOAT16
 from claret.runtime import ir
 from claret.runtime.compiler.rewrite import rewrite
@@ -11,6 +12,7 @@ from claret.runtime.ir.graph import Graph
 from claret.runtime.ir.indexing import GATHER
 from claret.runtime.ir.leaves import COMPUTED, CONSTANT, INPUT, STATE
 from claret.runtime.ir.node import Kind, Node, call_of, in_order
+from claret.runtime.ir.quantized import DEQUANTIZE
 from claret.runtime.ir.views import BROADCAST, before_views, uniform_value
 from claret.runtime.ir.work import GEMMS
 
@@ -27,11 +29,12 @@ def widens_weight(node: Node) -> bool:
     return is_large and not (source.ndim == 4 and source.shape[1] == 3)
 
 
-def read_directly(graph: Graph) -> Graph:
-    """A matmul or convolution takes a 16-bit weight without a copy. `graph` has been placed."""
+def read_directly(graph: Graph, backend: Backend) -> Graph:
+    """A matmul or convolution takes a 16-bit weight without a copy, and so may blocks their scales. After placement."""
+    readers = (*GEMMS, DEQUANTIZE) if backend.reads_narrow_scales else GEMMS
 
     def has_half_weight(node: Node) -> bool:
-        cast = before_views(node.inputs[1]) if node.op in GEMMS and node.on_device else None
+        cast = before_views(node.inputs[1]) if node.op in readers and node.on_device and node.inputs[1:] else None
         return bool(cast and cast.on_device and widens_weight(cast) and cast.inputs[0].dtype in (FLOAT16, BFLOAT16))
 
     def before_cast(node: Node) -> Node:
@@ -40,11 +43,13 @@ def read_directly(graph: Graph) -> Graph:
         source = before_cast(node.inputs[0])
         return replace(node.with_inputs([source]), dtype=source.dtype)
 
-    if not any(map(has_half_weight, graph.nodes())):
-        return graph
-    return rewrite(
-        graph, lambda x, _: x.with_inputs([x.inputs[0], before_cast(x.inputs[1])]) if has_half_weight(x) else x
-    )
+    def change(node: Node, _: Node) -> Node:
+        if not has_half_weight(node):
+            return node
+        first, weight, *others = node.inputs
+        return node.with_inputs([first, before_cast(weight), *others])
+
+    return rewrite(graph, change) if any(map(has_half_weight, graph.nodes())) else graph
 
 
 def widen_late(graph: Graph) -> Graph:

@@ -91,7 +91,7 @@ def has_fused_kernel(node: Node, policy: Policy, precision: OperandType) -> bool
     return bool(
         backend
         and policy.pin(node) != "cpu"
-        and not node.attrs.get("softcap")  # which no attention kernel has
+        and (not node.attrs.get("softcap") or backend.caps_scores(node.inputs))
         and backend.has_fused_kernel(node.op.name, node.inputs, precision)
         and not _unsupported_reason(node, policy)
     )
