@@ -22,9 +22,10 @@ def compare(build, runs, simulate="nvidia-rtx-3090", tolerance=1e-5):
     return [launch.name.split("_", 1)[1].rsplit("_", 2)[0] for launch in launches]
 
 
-def test_one_row_times_each_format():
+@pytest.mark.parametrize("device", ["nvidia-rtx-3090", "intel-iris-xe"])
+def test_one_row_times_each_format(device):
     """The longer row takes two chunks of local memory."""
-    kinds = compare(decoding.projections(decoding.FORMATS, 70), [[normal(1, 4352)], [normal(1, 1, 256)]])
+    kinds = compare(decoding.projections(decoding.FORMATS, 70), [[normal(1, 4352)], [normal(1, 1, 256)]], device)
     assert kinds == ["matvec"] * len(decoding.FORMATS)
 
 

@@ -63,7 +63,7 @@ def gated_block(name, cols, norm=rms_norm):
 
 
 def one_query(first=None, end=None, **settings):
-    """Its inputs are the query, the keys, the values and a bias. The bounds are lists, with a number for each sample."""
+    """Its inputs are the query, the keys, the values and a bias. The bounds have a number for each sample."""
 
     def build(query, key, value, bias):
         low, high = (x and ir.along(ir.constant(x, INT32), 0, 4) for x in (first, end))

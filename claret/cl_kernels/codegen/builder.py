@@ -204,7 +204,9 @@ class KernelBuilder:
         group_size = min(self._largest_group, 64)
         self.launch(ceil_div(items, group_size), group_size)
 
-    def launch(self, groups: int, group_size: int = 1, shape_key: Callable[[], str] = str, scratch_bytes: int | None = None) -> None:
+    def launch(
+        self, groups: int, group_size: int = 1, shape_key: Callable[[], str] = str, scratch_bytes: int | None = None
+    ) -> None:
         """With `scratch_bytes`, the size of the template's LOCAL_MEMORY, the launch may be merged with others."""
         if not groups:
             return

@@ -9,9 +9,8 @@ typedef struct {
 } ggml_type;
 enum { GGML_NONE, GGML_NIBBLES, GGML_SIX_BITS, GGML_SIX_BIT_PAIRS, GGML_BYTES };
 
-INLINE uint ggml_word(__global const uchar *from) {
-    return ((__global const ushort *)from)[0] | (uint)((__global const ushort *)from)[1] << 16;
-}
+typedef uint uint_at_2 __attribute__((aligned(2)));
+INLINE uint ggml_word(__global const uchar *from) { return *(__global const uint_at_2 *)from; }
 INLINE uint ggml_byte(const ggml_field field, uint j) {
     return field.offset + j / (field.run * 8 / field.bits) * field.run + j % field.run;
 }

@@ -43,7 +43,7 @@ def instantiate(path: str, defines: dict[str, str]) -> str:
 
 
 def as_functions(kernels: str, shares_scratch: bool = False) -> str:
-    """Each kernel NAME becomes a function NAME_item, which also takes its work-group's number, and perhaps `scratch`."""
+    """Each kernel NAME becomes a function NAME_item, which also takes its group's number, and perhaps `scratch`."""
     entry = read("codegen/entry.cl")
     switches = "#define AS_FUNCTION\n" + ("#define SHARES_SCRATCH\n" if shares_scratch else "")
     return f"{switches}{entry}{kernels}#undef AS_FUNCTION\n#undef SHARES_SCRATCH\n{entry}"

@@ -84,13 +84,17 @@ def _combine(recorder: Recorder, results: attention.Results, tops: View, totals:
         top = load(tops.broadcast(leader.shape))
         row_max = Reduce(FLOAT32, "max", operands=(top,))
         weight = Apply(FLOAT32, "WIDE(exp_)({0} - ({1} == -INFINITY ? ({T})0 : {1}))", operands=(top, row_max))
-        terms = (Apply(FLOAT32, "{0} * {1}", operands=(weight, load(x.broadcast(leader.shape)))) for x in (totals, leader))
+        terms = (
+            Apply(FLOAT32, "{0} * {1}", operands=(weight, load(x.broadcast(leader.shape)))) for x in (totals, leader)
+        )
         total, weighted = (Reduce(FLOAT32, "sum", operands=(term,)) for term in terms)
         return Apply(FLOAT32, f"{{1}} == 0 ? ({{T}}){fill} : {{0}} / {{1}}", operands=(weighted, total)), row_max, total
 
     for leader, positions in (sums, {0}), (totals, {1, 2}):
         values = over_parts(leader)
-        places = {at: results[at].permute((0, 1, 3, 2)).broadcast(leader.shape) for at in sorted(positions & {*results})}
+        places = {
+            at: results[at].permute((0, 1, 3, 2)).broadcast(leader.shape) for at in sorted(positions & {*results})
+        }
         if places:
             body = Body(tuple(Store(values[at], place, per_result=True) for at, place in places.items()))
             reductions.reduce(recorder, body, leader, (3,))

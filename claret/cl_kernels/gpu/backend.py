@@ -10,7 +10,18 @@ from claret.cl_kernels.codegen.builder import KernelBuilder
 from claret.cl_kernels.codegen.gemm import Gemm
 from claret.cl_kernels.codegen.view import Run, View
 from claret.cl_kernels.common.backend import CommonBackend, Launchers
-from claret.cl_kernels.gpu import attention, attention_row, decoding, gemm, intrinsics, maps, matvec, recurrence, scatter, tiles
+from claret.cl_kernels.gpu import (
+    attention,
+    attention_row,
+    decoding,
+    gemm,
+    intrinsics,
+    maps,
+    matvec,
+    recurrence,
+    scatter,
+    tiles,
+)
 from claret.cl_kernels.gpu.builder import WIDTH, GpuKernelBuilder
 from claret.cl_kernels.gpu.joining import GpuBatcher
 from claret.cl_kernels.gpu.reductions import LARGEST_TOTAL, GpuReducer
@@ -22,7 +33,9 @@ _MOST_VECTORS_HELD = 9
 _ITEM_ROWS = 4  # share one work-item's index arithmetic; its neighbours take the neighbouring columns
 
 
-def _attend(recorder: Recorder, results: Mapping[int, View], operands: Sequence[View], attrs: Mapping[str, Any]) -> None:
+def _attend(
+    recorder: Recorder, results: Mapping[int, View], operands: Sequence[View], attrs: Mapping[str, Any]
+) -> None:
     launch = attention_row.forward if attention_row.suits(recorder.backend, operands) else attention.forward
     launch(recorder, results, operands, attrs)
 

@@ -5,14 +5,15 @@
 //
 // Takes:
 //   ROWS, MATRICES, RUN, STAGED, SCRATCH_BYTES: the rows of a group, and the values that local memory holds of them all
-//   SPLIT_LINE, PASSES, PASS_BODY_n: calls PASS(n) for each sum over a row, which the body adds to `total`##n
+//   SPLIT_LINE, PASSES, PASS_BODY_n: calls PASS(n) for each sum over a row, whose terms the body adds to its total
 //   ROW_VALUE, SIDE_STORES: statements that set `value`, and what else the rows' maker stores
-//   WEIGHTS, WEIGHT_KIND, ALONG_K: (m) points to a matrix, whose elements load_##kind reads; whether K is contiguous
+//   WEIGHTS, Weight_KIND, ALONG_K: (m) points to a matrix, whose elements load_##kind reads; whether K is contiguous
 //   BITS, [TYPE]: of a quantized value, or 0; the ggml_type, if it is one
 //   [SCALE], [ZERO], [BLOCK_SIZE]: (m, block) of ONNX's blocks
-//   [SUB_SIZE]: the values of a run that share a scale
+//   [SUB_SIZE], [ALIGNMENT]: the values of a run that share a scale; what each run's address is a multiple of
 //   [WHOLE_VECTORS]: whether four neighbouring columns are always one aligned vector
 //   HAS_PRMT, IS_SIMULATED: whether bytes become floats by that instruction, and whether plain C stands in for it
+//   BY_PREFIXES: whether they do so by floats_of_prefixes
 //   SPLIT_ROW, EPILOGUE: the work on each of `roots`
 
 #include "gpu/butterfly.cl"
@@ -35,84 +36,120 @@
 #else
 #define PRMT(result, word, other, bytes) __asm__("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(word), "r"(other), "r"(bytes));
 #endif
-#if HAS_PRMT && BITS < 8
-#define BIAS 128
-#define STEP (1 << (7 - BITS))
-#define WIDEN(result, word, byte) { uint bits; PRMT(bits, (word) * STEP, 0x43000000u, 0x7044u | (byte) << 8) result = as_float(bits); }
-#else
-#define BIAS 0
-#define STEP 1
+#define BIAS (HAS_PRMT && BITS < 8 ? 128 : 0)
+#define STEP (HAS_PRMT && BITS < 8 ? 128 >> BITS : 1)
 #if HAS_PRMT
-#define WIDEN(result, word, byte) { uint bits; PRMT(bits, word, 0x4b000000u, 0x7440u | (byte)) result = as_float(bits) - 0x1p23f; }
+#define WIDEN(q, word) { \
+        uint bits[4]; \
+        EACH(e, 4) PRMT(bits[e], (word) * STEP, BIAS ? 0x43000000u : 0x4b000000u, BIAS ? 0x7044u | e << 8 : 0x7440u | e) \
+        q = as_float4((uint4)(bits[0], bits[1], bits[2], bits[3])); \
+        if (!BIAS) q -= 0x1p23f; \
+    }
 #else
-#define WIDEN(result, word, byte) result = (float)((word) >> 8 * (byte) & 255);
-#endif
+#define WIDEN(q, word) q = BY_PREFIXES ? floats_of_prefixes(word) : floats_of_bytes(word);
 #endif
 
-// Of column c, from k + i on: VALUES sets q to four values, and SCALE_AND_OFFSET gives what turns them into weights.
-#if defined(TYPE)
-#define BLOCK(m, c) (WEIGHTS(m) + (starts[c] / TYPE.block_size + k / TYPE.block_size) * TYPE.block_bytes)
-#define VALUES(m, c, i) { \
-        const uint word = ggml_bytes_at(TYPE, BLOCK(m, c), k % TYPE.block_size / RUN * RUN, i); \
-        EACH(e, 4) WIDEN(q[e], word, e) \
+#if HAS_PRMT && ALIGNMENT == 2  // NVIDIA would read each half by itself
+#define LOAD_WORDS(words, from, bytes) { \
+        const uint odd = (size_t)(from) & 2; \
+        uint loaded[17]; \
+        EACH(w, 16) if (4 * w < (bytes)) loaded[w] = ((__global const uint *)(from - odd))[w]; \
+        loaded[(bytes) / 4] = *(__global const ushort *)(from + (bytes) - 2); \
+        EACH(w, 16) if (4 * w < (bytes)) PRMT(words[w], loaded[w], loaded[w + 1], odd ? 0x5432u : 0x3210u) \
     }
-#define SCALE_AND_OFFSET(m, c, i) ggml_scale(TYPE, BLOCK(m, c), k % TYPE.block_size / RUN * RUN + i)
-#define ZERO_AT(m, c, i) TYPE.zero
-#elif BITS
-#define BLOCK(c, i) ((starts[c] + k) / BLOCK_SIZE + i / BLOCK_SIZE)
-#define VALUES(m, c, i) \
-    EACH(e, 4) WIDEN(q[e], packed_bytes_at(BITS, WEIGHTS(m) + (starts[c] + k) / (8 / BITS), (i) + e), ((i) + e) * BITS / 8 % 4)
-#define SCALE_AND_OFFSET(m, c, i) (float2)(SCALE(m, BLOCK(c, i)), 0)
-#define ZERO_AT(m, c, i) ZERO(m, BLOCK(c, i))
+#else
+#define LOAD_WORDS(words, from, bytes) \
+    EACH(w, 4) if (16 * w < (bytes)) { \
+        const uint4 four = ((__global const JOIN(uint4_at_, ALIGNMENT) *)(from))[w]; \
+        words[4 * w] = four.x, words[4 * w + 1] = four.y, words[4 * w + 2] = four.z, words[4 * w + 3] = four.w; \
+    }
 #endif
-#define LOAD_RUN_float(from) (float8)(((__global const float4 *)(from))[0], ((__global const float4 *)(from))[1])
-#define LOAD_RUN_half(from) (float8)(widen_halves((*(__global const uint4 *)(from)).lo), widen_halves((*(__global const uint4 *)(from)).hi))
-#define LOAD_RUN_bf16(from) (float8)(widen_bf16((*(__global const uint4 *)(from)).lo), widen_bf16((*(__global const uint4 *)(from)).hi))
+
+// LOAD_RUN fills `lows`, `highs` and `scales` for a column's run. BYTES then has the values that meet X(r, run, i).
+#if defined(TYPE)
+#define AT_ONCE (TYPE.high.bits && TYPE.block_size > 32 ? 2 : 4)  // columns, as many as fit the registers
+#define IN_BYTE_ORDER(x) x
+#define J (k % TYPE.block_size / RUN * RUN)
+#define LOAD_FIELD(words, field) { \
+        __global const uchar *from = block + ggml_byte(field, J); \
+        if (field.bits && field.run == 1) words[0] = ggml_word(from); \
+        else if (field.bits) LOAD_WORDS(words, from, LEAST(RUN, field.run)) \
+    }
+#define LOAD_RUN(m, start, lows, highs, scales) { \
+        __global const uchar *block = WEIGHTS(m) + (start / TYPE.block_size + k / TYPE.block_size) * TYPE.block_bytes; \
+        LOAD_FIELD(lows, TYPE.low) \
+        LOAD_FIELD(highs, TYPE.high) \
+        EACH(sub, RUN / SUB_SIZE) { \
+            const float2 scale = ggml_scale(TYPE, block, J | sub * SUB_SIZE); \
+            scales[sub] = (float2)(scale.x, (TYPE.offset_at < 0 ? -0.0f : scale.y) - scale.x * (TYPE.zero + BIAS / STEP)); \
+        } \
+    }
+#define BYTES(lows, highs, i) \
+    ((ggml_field_of(TYPE.low, lows, RUN, J, i) | ggml_field_of(TYPE.high, highs, RUN, J, i) << TYPE.low.bits) ^ ggml_sign(TYPE) * 0x01010101)
+#else
+#define AT_ONCE 4
+#define IN_BYTE_ORDER(x) (BITS == 4 ? x.s024613578ace9bdf : BITS == 2 ? x.s048c159d26ae37bf : x)
+#define LOAD_RUN(m, start, lows, highs, scales) { \
+        LOAD_WORDS(lows, WEIGHTS(m) + (start + k) / (8 / BITS), RUN * BITS / 8) \
+        EACH(sub, RUN / SUB_SIZE) { \
+            const uint block = (start + k) / BLOCK_SIZE + sub * SUB_SIZE / BLOCK_SIZE; \
+            scales[sub] = SCALE(m, block) * (float2)(1, -(ZERO(m, block) + BIAS / STEP)); \
+        } \
+    }
+#define BYTES(lows, highs, i) (lows[(i) * BITS / 32] >> (i) / 4 * BITS % 8 & ((1 << BITS) - 1) * 0x01010101u)
+#endif
+#define eight_float(from) (float8)(((__global const float4 *)(from))[0], ((__global const float4 *)(from))[1])
+#define eight_half(from) (float8)(widen_halves((*(__global const uint4 *)(from)).lo), widen_halves((*(__global const uint4 *)(from)).hi))
+#define eight_bf16(from) (float8)(widen_bf16((*(__global const uint4 *)(from)).lo), widen_bf16((*(__global const uint4 *)(from)).hi))
 #define ADD_PRODUCTS(sum, a, b, c, d, by) sum = d * by.w + (c * by.z + (b * by.y + (a * by.x + sum)));
 
 // Adds one run's products to totals[m].
 #if BITS
 #define MULTIPLY(m) \
-    EACH(sub, RUN / SUB_SIZE) { \
-        const int i = sub * SUB_SIZE; \
-        float sums[ROWS][4], x_sums[ROWS]; \
-        EACH(r, ROWS) { \
-            x_sums[r] = X_SUM(r, run, i); \
-            if (SUB_SIZE > 16) x_sums[r] += X_SUM(r, run, i + 16); \
-            EACH(c, 4) sums[r][c] = 0; \
-        } \
-        EACH(n, SUB_SIZE / 4) EACH(c, 4) { \
-            float q[4]; \
-            VALUES(m, c, i + 4 * n) \
-            EACH(r, ROWS) ADD_PRODUCTS(sums[r][c], q[0], q[1], q[2], q[3], X(r, run, i + 4 * n)) \
-        } \
-        EACH(c, 4) { \
-            const float2 scale = SCALE_AND_OFFSET(m, c, i); \
-            const float offset = scale.y - scale.x * (ZERO_AT(m, c, i) + BIAS / STEP); \
-            EACH(r, ROWS) totals[m][r][c] += scale.x * (1.0f / STEP) * sums[r][c] + offset * x_sums[r]; \
+    EACH(turn, 4 / AT_ONCE) { \
+        uint lows[4][16], highs[4][8]; \
+        float2 scales[4][RUN / SUB_SIZE]; \
+        EACH(c, AT_ONCE) LOAD_RUN(m, starts[turn * AT_ONCE + c], lows[c], highs[c], scales[c]) \
+        EACH(sub, RUN / SUB_SIZE) { \
+            float sums[ROWS][4]; \
+            EACH(r, ROWS) EACH(c, AT_ONCE) sums[r][c] = 0; \
+            EACH(n, SUB_SIZE / 4) { \
+                const int i = sub * SUB_SIZE + 4 * n; \
+                float4 x[ROWS], q; \
+                EACH(r, ROWS) x[r] = X(r, run, i); \
+                EACH(c, AT_ONCE) { \
+                    const uint word = BYTES(lows[c], highs[c], i); \
+                    WIDEN(q, word) \
+                    EACH(r, ROWS) ADD_PRODUCTS(sums[r][c], q.x, q.y, q.z, q.w, x[r]) \
+                } \
+            } \
+            EACH(r, ROWS) { \
+                float x_sum = X_SUM(r, run, sub * SUB_SIZE); \
+                if (SUB_SIZE > 16) x_sum += X_SUM(r, run, sub * SUB_SIZE + 16); \
+                EACH(c, AT_ONCE) { \
+                    const float shifted = scales[c][sub].y * x_sum + totals[m][r][turn * AT_ONCE + c]; \
+                    totals[m][r][turn * AT_ONCE + c] = scales[c][sub].x * (1.0f / STEP) * sums[r][c] + shifted; \
+                } \
+            } \
         } \
     }
 #elif ALONG_K
 #define MULTIPLY(m) \
-    EACH(c, 4) { \
-        const float8 w = JOIN(LOAD_RUN_, WEIGHT_KIND)(WEIGHTS(m) + starts[c] + k); \
-        EACH(r, ROWS) { \
-            ADD_PRODUCTS(totals[m][r][c], w.s0, w.s1, w.s2, w.s3, X(r, run, 0)) \
-            ADD_PRODUCTS(totals[m][r][c], w.s4, w.s5, w.s6, w.s7, X(r, run, 4)) \
-        } \
+    float8 w[4]; \
+    EACH(c, 4) w[c] = JOIN(eight_, Weight_KIND)(WEIGHTS(m) + starts[c] + k); \
+    EACH(r, ROWS) EACH(c, 4) { \
+        ADD_PRODUCTS(totals[m][r][c], w[c].s0, w[c].s1, w[c].s2, w[c].s3, X(r, run, 0)) \
+        ADD_PRODUCTS(totals[m][r][c], w[c].s4, w[c].s5, w[c].s6, w[c].s7, X(r, run, 4)) \
     }
 #else
 #define MULTIPLY(m) \
-    EACH(n, RUN / 4) { \
-        const int lanes = WHOLE_VECTORS ? ALIGNED_VECTOR : LEAST(col_count - col, 4); \
-        float4 w[4]; \
-        EACH(e, 4) w[e] = JOIN(JOIN(load_, WEIGHT_KIND), _4)(WEIGHTS(m) + (first_weight + (k + 4 * n + e) * pitch + col), 1, lanes); \
-        EACH(r, ROWS) { \
-            ADD_PRODUCTS(totals[m][r][0], w[0].x, w[1].x, w[2].x, w[3].x, X(r, run, 4 * n)) \
-            ADD_PRODUCTS(totals[m][r][1], w[0].y, w[1].y, w[2].y, w[3].y, X(r, run, 4 * n)) \
-            ADD_PRODUCTS(totals[m][r][2], w[0].z, w[1].z, w[2].z, w[3].z, X(r, run, 4 * n)) \
-            ADD_PRODUCTS(totals[m][r][3], w[0].w, w[1].w, w[2].w, w[3].w, X(r, run, 4 * n)) \
-        } \
+    const int lanes = WHOLE_VECTORS ? ALIGNED_VECTOR : LEAST(col_count - col, 4); \
+    float4 w[RUN]; \
+    EACH(i, RUN) w[i] = JOIN(JOIN(load_, Weight_KIND), _4)(WEIGHTS(m) + (first_weight + (k + i) * pitch + col), 1, lanes); \
+    EACH(r, ROWS) EACH(n, RUN / 4) { \
+        float4 sums = (float4)(totals[m][r][0], totals[m][r][1], totals[m][r][2], totals[m][r][3]); \
+        ADD_PRODUCTS(sums, w[4 * n], w[4 * n + 1], w[4 * n + 2], w[4 * n + 3], X(r, run, 4 * n)) \
+        totals[m][r][0] = sums.x, totals[m][r][1] = sums.y, totals[m][r][2] = sums.z, totals[m][r][3] = sums.w; \
     }
 #endif
 
@@ -144,17 +181,21 @@ KERNEL {
     NO_UNROLL for (idx start = 0; start < k_count; start += CHUNK) {
         const int count = LEAST(k_count - start, CHUNK);
         NO_UNROLL for (int at = 16 * seat; at < count; at += 16 * SPREAD) {
-            float4 sum = 0;
+            float4 four[4];
             EACH(n, 4) {
                 const idx col = start + at + 4 * n;
                 float4 value;
                 ROW_VALUE
-                X(own, (at + 4 * n) / RUN, (at + 4 * n) % RUN) = value;
-                sum += value;
+                four[n] = value;
             }
 #if BITS
+            const float4 sum = (four[0] + four[1]) + (four[2] + four[3]);
             X_SUM(own, at / RUN, at % RUN) = (sum.x + sum.y) + (sum.z + sum.w);
+            const float16 sixteen = (float16)(four[0], four[1], four[2], four[3]), ordered = IN_BYTE_ORDER(sixteen);
+            four[0] = ordered.s0123, four[1] = ordered.s4567, four[2] = ordered.s89ab, four[3] = ordered.scdef;
+            if (BY_PREFIXES) EACH(n, 4) four[n] = for_prefixes(four[n]);
 #endif
+            EACH(n, 4) X(own, (at + 4 * n) / RUN, (at + 4 * n) % RUN) = four[n];
         }
         barrier(CLK_LOCAL_MEM_FENCE);
         EACH(m, MATRICES) NO_UNROLL for (int run = place; run < count / RUN && col < col_count; run += workers) {

@@ -6,10 +6,10 @@ from dataclasses import replace
 from typing import Any
 
 from claret.cl_kernels.backend import Backend, FusedOp, Matvec, Recorder
-from claret.cl_kernels.codegen.body import Body, Expr, Load, Reduce, Sink, Store, Take, load
+from claret.cl_kernels.codegen.body import Body, Expr, Load, Reduce, Scalar, Sink, Store, Take, load
 from claret.cl_kernels.codegen.builder import COLUMN, KernelBuilder
 from claret.cl_kernels.codegen.statements import Statements, width_for
-from claret.cl_kernels.codegen.types import STORED_AS, c_ggml_type
+from claret.cl_kernels.codegen.types import STORED_AS, c_ggml_type, c_type
 from claret.cl_kernels.codegen.view import Storage, View, merge_axes
 from claret.cl_kernels.gpu.builder import WIDTH, bits_for
 from claret.cl_kernels.gpu.decoding import Decoding
@@ -74,10 +74,11 @@ def launch(recorder: Recorder, work: Matvec) -> None:
     kernel.define(ROWS=rows_of_a_group, MATRICES=len(work.ops), STAGED=_STAGED, SCRATCH_BYTES=_SCRATCH_BYTES)
     decoding = backend.usable_intrinsic(Decoding)
     kernel.define(HAS_PRMT=bool(decoding and decoding.has_prmt), IS_SIMULATED=backend.target.simulated)
+    kernel.define(BY_PREFIXES="intel" in backend.target.vendor.lower())
     _define_rows(kernel, a, work.prologue)
     _define_weights(kernel, [op.operands[1] for op in work.ops])
     _define_epilogue(kernel, work.ops, (*a.shape[:-1], cols))
-    workers = _team_size(backend, b)
+    workers = _team_size(backend, b, min(k, _STAGED // rows_of_a_group))
     row_tiles = ceil_div(rows, rows_of_a_group)
     kernel.sizes(k_count=k, worker_bits=bits_for(workers))
     kernel.divisors(row_tiles=row_tiles)
@@ -132,9 +133,9 @@ def _reads_of(body: Body, storage: Storage) -> list[Load]:
     return [expr for expr in body.expressions() if isinstance(expr, Load) and expr.view.storage is storage]
 
 
-def _team_size(backend: Backend, b: View) -> int:
+def _team_size(backend: Backend, b: View, chunk: int) -> int:
     """Smaller teams give a group more columns, which share its work on the rows, while the device stays full."""
-    workers = max(_FEWEST_WORKERS, min(_MOST_WORKERS, 1 << bits_for(b.shape[0] // _run_length(b))))
+    workers = max(_FEWEST_WORKERS, min(_MOST_WORKERS, 1 << bits_for(chunk // _run_length(b))))
     wanted = _GROUPS_TO_FILL_A_UNIT * backend.target.compute_units
     while workers > _WORKERS_FOR_A_CACHE_LINE and b.shape[1] * workers // (2 * WIDTH * backend.group_size) >= wanted:
         workers //= 2
@@ -147,18 +148,27 @@ def _define_rows(kernel: KernelBuilder, a: View, prologue: Body | None) -> None:
     last = made.view.ndim - 1
     indices = {**kernel.loops(line=merge_axes(range(last), body.views())), last: COLUMN}
     known: dict[Expr, str] = {}
-    for number, total in enumerate(expr for expr in body.expressions() if isinstance(expr, Reduce)):
+    passes = list[str]()
+    kernel.define(PASS_BODY_0="")
+    for expr in body.expressions():
         statements = Statements(kernel, indices, known)
-        statements.add(f"total{number} += {statements.value(total.operands[0])};")
-        kernel.define_macro(f"PASS_BODY_{number}", statements.finish(()))
-        known[total] = f"total{number}"
-    kernel.define(PASSES=" ".join(f"PASS({number})" for number in range(len(known))))
+        name = f"total{len(known)}"
+        if isinstance(expr, Reduce):
+            statements.add(f"{name} += {statements.value(expr.operands[0])};")
+            kernel.define_macro(f"PASS_BODY_{len(known)}", statements.finish(()))
+            passes.append(f"PASS({len(known)})")
+        elif expr.operands and all(x in known or isinstance(x, Scalar) for x in expr.operands):
+            # Intel's compiler would leave a row's square root and division inside the loops.
+            statements.add(f"{name} = {statements.value(expr)};")
+            passes.append(f"{c_type(expr.dtype, WIDTH)} {name}; {statements.finish(())}")
+        else:
+            continue
+        known[expr] = name
+    kernel.define(PASSES=" ".join(passes))
     statements = Statements(kernel, indices, known)
     statements.add(f"value = {statements.value(made.value)};")
     kernel.define(ROW_VALUE=statements.finish(()))
     kernel.define(SIDE_STORES=Statements(kernel, indices, known).finish([x for x in body.sinks if x is not made]))
-    if not known:
-        kernel.define(PASS_BODY_0="")
 
 
 def _define_weights(kernel: KernelBuilder, matrices: Sequence[View]) -> None:
@@ -179,13 +189,14 @@ def _define_weights(kernel: KernelBuilder, matrices: Sequence[View]) -> None:
     of_each("WEIGHTS(m)", [kernel.pointer(own[0]) for own in parts])
     kernel.define(BITS=blocks.bits, SUB_SIZE=min(blocks.block_size, 32))
     if blocks.ggml:
-        kernel.define(TYPE=c_ggml_type(blocks.ggml))
+        shared = math.gcd(16, blocks.ggml.block_bytes, blocks.ggml.low.offset, blocks.ggml.high.offset)
+        kernel.define(TYPE=c_ggml_type(blocks.ggml), ALIGNMENT=shared)
         return
 
     def of_blocks(at: int) -> list[str]:
         return [kernel.load_one(View.over(own[at], (own[at].size,)), "block") for own in parts]
 
-    kernel.define(BLOCK_SIZE=blocks.block_size)
+    kernel.define(BLOCK_SIZE=blocks.block_size, ALIGNMENT=16)
     of_each("SCALE(m, block)", of_blocks(1))
     of_each("ZERO(m, block)", of_blocks(2) if blocks.zero is None else [f"{float(blocks.zero)}f"])
 

@@ -103,7 +103,9 @@ def _as_launch(kernel: _Kernel) -> Launch:
     for at, chain in enumerate(kernel.chains):
         work = f" {_BARRIER} ".join(map(in_turn, chain)) if len(chain) > 1 else call(chain[0], f"group - table[{at}]")
         branches.append(f"if (group < table[{at + 1}]) {{ {work} }} else")
-    parameters = [f"__global {'float *' if x in writes else 'const float *restrict '}b{at}" for x, at in numbers.items()]
+    parameters = [
+        f"__global {'float *' if x in writes else 'const float *restrict '}b{at}" for x, at in numbers.items()
+    ]
     defines = {
         "GROUP_SIZE": str(first.group_size),
         "PARAMETERS": ", ".join([*parameters, "__global const int *restrict table"]),

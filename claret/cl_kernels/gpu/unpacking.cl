@@ -1,26 +1,31 @@
-// Reads quantized weights a word at a time. Every `at` and `i` is a constant, so equal loads become one.
+// Unpacks quantized weights from registers. Every `i` and `count` is a constant.
 
-INLINE uint word_at(const uint alignment, __global const uchar *from, const uint at) {
-    if (alignment % 4) return ggml_word(from + at);
-    if (alignment % 16) return *(__global const uint *)(from + at);
-    const uint4 words = *(__global const uint4 *)(from + at / 16 * 16);
-    return at % 16 == 0 ? words.x : at % 16 == 4 ? words.y : at % 16 == 8 ? words.z : words.w;
-}
+typedef uint4 uint4_at_2 __attribute__((aligned(2)));
+typedef uint4 uint4_at_4 __attribute__((aligned(4)));
+typedef uint4 uint4_at_16;
 
-// As ggml_bytes for the values from j + i on, where j is a multiple of a power of two that exceeds i.
-INLINE uint ggml_field_bytes_at(const ggml_type type, const ggml_field field, __global const uchar *block, uint j, const uint i) {
+// As ggml_field_bytes for the values from j + i on, given the words that hold the `count` from j on.
+// `count` is a power of two, and j a multiple of it.
+INLINE uint ggml_field_of(const ggml_field field, const uint *words, const uint count, uint j, const uint i) {
     if (!field.bits) return 0;
-    const uint alignment = type.block_bytes | field.offset;
-    if (field.run == 1) return (word_at(alignment, block + field.offset, 0) >> i & 15) * 0x00204081 & 0x01010101;
-    const uint word = word_at(alignment, block + ggml_byte(field, j), ggml_byte(field, i) - field.offset);
-    return word >> ggml_shift(field, j) >> ggml_shift(field, i) & ggml_mask(field) * 0x01010101;
-}
-INLINE uint ggml_bytes_at(const ggml_type type, __global const uchar *block, uint j, const uint i) {
-    const uint high = ggml_field_bytes_at(type, type.high, block, j, i) << type.low.bits;
-    return (ggml_field_bytes_at(type, type.low, block, j, i) | high) ^ ggml_sign(type) * 0x01010101;
+    if (field.run == 1) return (words[0] >> i & 15) * 0x00204081 & 0x01010101;
+    const uint word = words[i % field.run / 4] >> (count * field.bits < 8 * field.run ? ggml_shift(field, j) : 0);
+    return word >> ggml_shift(field, i) & ggml_mask(field) * 0x01010101;
 }
 
-// Of ONNX's packed values: a word whose byte i * bits / 8 % 4 is value i.
-INLINE uint packed_bytes_at(const uint bits, __global const uchar *from, const uint i) {
-    return word_at(16, from, i * bits / 32 * 4) >> i * bits % 8 & ((1 << bits) - 1) * 0x01010101u;
+// AMD converts any byte of a register at once, unless its compiler has folded the word's mask into each byte's.
+INLINE float4 floats_of_bytes(uint word) {
+#ifdef __AMDGCN__
+    __asm__("" : "+v"(word));
+#endif
+    const uchar4 bytes = as_uchar4(word);
+    return (float4)(bytes.x, bytes.y, bytes.z, bytes.w);
+}
+
+// Intel converts at once only what starts at a register's lowest byte. So each factor is a byte with all below it,
+// and the row is changed to make up for that: dot(floats_of_prefixes(word), for_prefixes(x)) is that of the bytes and x.
+INLINE float4 floats_of_prefixes(uint word) { return (float4)((uchar)word, (ushort)word, word & 0xffffff, word); }
+INLINE float4 for_prefixes(float4 x) {
+    const float4 scaled = x * (float4)(1, 0x1p-8f, 0x1p-16f, 0x1p-24f);
+    return scaled - (float4)(scaled.yzw, 0);
 }

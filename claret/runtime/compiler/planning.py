@@ -217,7 +217,9 @@ def _first_uploads(stretches: Sequence[_Stretch], layout: Layout) -> set[Storage
     return {storage for storage in uploads if hint(storage.nbytes) <= _LARGEST_PACKED}
 
 
-def _assign_slots(stretches: Sequence[_Stretch], schedule: Schedule, layout: Layout, packed: set[Storage]) -> dict[Storage, int]:
+def _assign_slots(
+    stretches: Sequence[_Stretch], schedule: Schedule, layout: Layout, packed: set[Storage]
+) -> dict[Storage, int]:
     """The slots of the temporaries, numbered from the largest."""
     uses = list[Sequence[Storage]]()
     for step in (*stretches, schedule.commit):

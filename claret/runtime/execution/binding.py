@@ -17,7 +17,19 @@ from claret.runtime.execution.shared import SharedBuffers
 from claret.runtime.execution.state import StateStore
 from claret.runtime.opencl.allocator import Buffer
 from claret.runtime.opencl.runtime import BoundCalls, Runtime
-from claret.runtime.plan import Call, Constant, Download, Launches, Packed, Plan, Prepacked, State, Table, Temporary, Words
+from claret.runtime.plan import (
+    Call,
+    Constant,
+    Download,
+    Launches,
+    Packed,
+    Plan,
+    Prepacked,
+    State,
+    Table,
+    Temporary,
+    Words,
+)
 from claret.symbolic import ShapeEnv, reader_of
 
 _Use = TypeVar("_Use")
@@ -54,7 +66,9 @@ class Binding:
         self._tables = self._uses(Table)
         self._states = self._uses(State)
         self._packed = PackedUploads(runtime) if plan.packs_uploads else None
-        self._packed_uses = {**self._uses(Words), **self._tables, **self._uses(Packed)} if self._packed else {}
+        self._packed_uses: dict[int, Words | Table | Packed] = (
+            {**self._uses(Words), **self._tables, **self._uses(Packed)} if self._packed else {}
+        )
         self._table_arguments: dict[int, object] = {}  # what each table's buffer was filled from
         self._made_tables: dict[tuple[Any, ...], Array] = {}
         self._room_for_tables = _ROOM_FOR_TABLES
