@@ -14,7 +14,7 @@ from claret.cl_kernels.codegen.gemm import AxisMask, Gemm
 from claret.cl_kernels.codegen.types import HALF_OVERFLOW
 from claret.cl_kernels.codegen.view import Storage, View, merge_axes
 from claret.cl_kernels.common import gemm, reductions
-from claret.cl_kernels.gpu import tiles
+from claret.cl_kernels.gpu import gemm_bytes, tiles
 from claret.cl_kernels.gpu.intrinsics import MatrixUnit
 from claret.geometry import FLOAT32, INT32, Array, OperandType, Shape, ceil_div
 from claret.symbolic import all_divisible, is_symbolic, same
@@ -64,7 +64,13 @@ def launch(recorder: Recorder, body: Body, work: Gemm) -> None:
         return
     backend = recorder.backend
     b = work.b
-    unit = matrix_unit(backend, _operand_type(work))
+    unit = matrix_unit(backend, work.operands)
+    if not unit and b.storage.blocks and (work.may_round or work.has_ggml_columns):
+        # The rows may be rounded to bytes. bfloat16 loses less than that, and has the range of float32.
+        unit = matrix_unit(backend, "bfloat16")
+        if not unit and (dot := gemm_bytes.dot_for(backend, work)):
+            gemm_bytes.launch(recorder, body, work, dot)
+            return
     overflow = next((x for x in body.sinks if isinstance(x, Flag) and isinstance(x.value, Root)), None)
     piece = 16 // unit.element_bytes if unit else 4
     operands = (
@@ -99,12 +105,6 @@ def launch(recorder: Recorder, body: Body, work: Gemm) -> None:
         launch_tiles(body)
     else:
         gemm.launch_split_k(recorder, body, work, split_k, launch_tiles)
-
-
-def _operand_type(work: Gemm) -> OperandType:
-    """Where a quantized layer's input may be rounded to bytes, bfloat16 loses less, and has the range of float32."""
-    may_round = work.has_ggml_columns or (work.may_round and work.b.storage.blocks)
-    return "bfloat16" if may_round and work.operands == "float32" else work.operands
 
 
 def operand_check(kernel: KernelBuilder, status: View, code: int) -> str:

@@ -144,8 +144,8 @@ def _integer_dots(target: Target) -> list[Intrinsic]:
          "sum = __builtin_amdgcn_sudot4(false, a, true, b, sum, false);"),
         (chip.startswith(("gfx906", "gfx908", "gfx90a", "gfx94", "gfx95", "gfx103")), "v_dot4_i32_i8", "char",
          "sum = __builtin_amdgcn_sdot4(a, b, sum, false);"),
-        ("cl_khr_integer_dot_product" in extensions, "dot_4x8packed_us_int", "uchar",
-         "sum += dot_4x8packed_us_int(as_uint(a), as_uint(b));"),
+        ("cl_khr_integer_dot_product" in extensions, "dot_acc_sat_4x8packed", "uchar",
+         "sum = dot_acc_sat_4x8packed_us_int(as_uint(a), as_uint(b), sum);"),
         ("cl_arm_integer_dot_product_accumulate_int8" in extensions, "arm_dot_acc", "char",
          "sum = arm_dot_acc(as_char4(a), as_char4(b), sum);"),
     ]  # fmt: skip

@@ -14,7 +14,16 @@ from claret.session.tasks.kinds.transcription import Transcription
 from claret.session.tasks.pipelines.pipeline import Pipeline
 
 # The first that is suitable does the job, so a task stands before any more general one.
-TASKS: list[type[Task]] = [Transcription, Preference, Completion, Tagging, Embedding, Segmentation, Elementwise, Prediction]
+TASKS: list[type[Task]] = [
+    Transcription,
+    Preference,
+    Completion,
+    Tagging,
+    Embedding,
+    Segmentation,
+    Elementwise,
+    Prediction,
+]
 
 
 def choose_task(pipeline: Pipeline, data: JobData) -> Task:
