@@ -7,7 +7,7 @@
 //   ROWS, MATRICES, RUN, STAGED, SCRATCH_BYTES: the rows of a group, and the values that local memory holds of them all
 //   SPLIT_LINE, PASSES, PASS_BODY_n: calls PASS(n) for each sum over a row, whose terms the body adds to its total
 //   ROW_VALUE, SIDE_STORES: statements that set `value`, and what else the rows' maker stores
-//   WEIGHTS, Weight_KIND, ALONG_K: (m) points to a matrix, whose elements load_##kind reads; whether K is contiguous
+//   WEIGHTS, WEIGHT_KIND, ALONG_K: (m) points to a matrix, whose elements load_##kind reads; whether K is contiguous
 //   BITS, [TYPE]: of a quantized value, or 0; the ggml_type, if it is one
 //   [SCALE], [ZERO], [BLOCK_SIZE]: (m, block) of ONNX's blocks
 //   [SUB_SIZE], [ALIGNMENT]: the values of a run that share a scale; what each run's address is a multiple of
@@ -136,7 +136,7 @@
 #elif ALONG_K
 #define MULTIPLY(m) \
     float8 w[4]; \
-    EACH(c, 4) w[c] = JOIN(eight_, Weight_KIND)(WEIGHTS(m) + starts[c] + k); \
+    EACH(c, 4) w[c] = JOIN(eight_, WEIGHT_KIND)(WEIGHTS(m) + starts[c] + k); \
     EACH(r, ROWS) EACH(c, 4) { \
         ADD_PRODUCTS(totals[m][r][c], w[c].s0, w[c].s1, w[c].s2, w[c].s3, X(r, run, 0)) \
         ADD_PRODUCTS(totals[m][r][c], w[c].s4, w[c].s5, w[c].s6, w[c].s7, X(r, run, 4)) \
@@ -145,7 +145,7 @@
 #define MULTIPLY(m) \
     const int lanes = WHOLE_VECTORS ? ALIGNED_VECTOR : LEAST(col_count - col, 4); \
     float4 w[RUN]; \
-    EACH(i, RUN) w[i] = JOIN(JOIN(load_, Weight_KIND), _4)(WEIGHTS(m) + (first_weight + (k + i) * pitch + col), 1, lanes); \
+    EACH(i, RUN) w[i] = JOIN(JOIN(load_, WEIGHT_KIND), _4)(WEIGHTS(m) + (first_weight + (k + i) * pitch + col), 1, lanes); \
     EACH(r, ROWS) EACH(n, RUN / 4) { \
         float4 sums = (float4)(totals[m][r][0], totals[m][r][1], totals[m][r][2], totals[m][r][3]); \
         ADD_PRODUCTS(sums, w[4 * n], w[4 * n + 1], w[4 * n + 2], w[4 * n + 3], X(r, run, 4 * n)) \
