@@ -29,6 +29,7 @@ nav:
       - command-line.md
       - checkpoints.md
       - tasks.md
+      - evaluating.md
       - data.md
       - running.md
       - training.md

@@ -49,7 +49,7 @@ def write_file(answers: Answers, output: Path) -> None:
     suffix = output.suffix.lower()
     if suffix == _JSONL:
         with replacing(output) as file:
-            for row in answers.join(answers.columns or answers.check_arrays()):
+            for row in answers.iter_records():
                 file.write(f"{to_json(row)}\n".encode(errors="backslashreplace"))
     elif suffix in _DELIMITERS:
         with replacing(output) as file:

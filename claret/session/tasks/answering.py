@@ -1,6 +1,9 @@
 """The job of answering, which the command and `claret.run` share."""
 
+import contextlib
+import functools
 import os
+from collections.abc import Mapping
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
@@ -45,7 +48,7 @@ def run(
     Example:
         >>> answers = claret.run("model.onnx", "data.npz", "answers.jsonl")
         >>> len(answers), answers.outputs["output"].shape
-        (12, (12, 3))
+        (90, (90, 3))
     """
     generation = GenerationOptions(
         **{x.name: keywords.pop(x.name) for x in fields(GenerationOptions) if x.name in keywords}
@@ -95,4 +98,14 @@ def _with_inputs(answers: Answers, task: Task) -> Answers:
         return replace(answers, rows=[row.fields for row in task.data.rows])
     samples = task.data.samples
     notes = [*answers.notes, *describe_skipped(samples)]
-    return replace(answers, rows=[row.fields for row in samples.table], names=samples.names, notes=notes)
+    rows = [row.fields for row in samples.table]
+    read_table = tuple if samples.names else functools.partial(_read_table, task.data, len(samples))
+    return replace(answers, rows=rows, names=samples.names, notes=notes, read_table=read_table)
+
+
+def _read_table(data: JobData, count: int) -> list[Mapping[str, Any]]:
+    """Nothing for arrays, or for a table whose columns have no names."""
+    with contextlib.suppress(InputError):
+        if (data.split or Path(data.source).suffix.lower() in (".csv", ".tsv", ".parquet")) and len(data.rows) == count:
+            return [row.fields for row in data.rows]
+    return []

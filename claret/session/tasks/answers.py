@@ -1,8 +1,8 @@
 """Answers: what a task makes of a model's outputs."""
 
 import functools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -23,10 +23,11 @@ class Answers:
         names: Each input's file. Without `rows`, it is the field `file`.
         files: The path and the contents of each file that goes into an output folder.
         notes: Lines for the user.
+        read_table: Gives the rows of a network's table. They are the input's fields everywhere but in a CSV file.
 
     Example:
         >>> list(claret.run("model.onnx", "data.npz")[0])
-        ['label', 'score']
+        ['output']
     """
 
     outputs: Mapping[str, Any]
@@ -36,6 +37,7 @@ class Answers:
     names: Sequence[str] = ()
     files: Iterable[tuple[str, bytes]] = ()
     notes: Sequence[str] = ()
+    read_table: Callable[[], Sequence[Mapping[str, Any]]] = tuple
 
     def __len__(self) -> int:
         return len(self._records)
@@ -61,6 +63,10 @@ class Answers:
             renamed = {f"given_{name}" if name_key(str(name)) in taken else name: x for name, x in own.items()}
             yield renamed | {name: values[at] for name, values in results.items()}
 
+    def iter_records(self) -> Iterator[dict[str, Any]]:
+        """The rows of `answers.jsonl`, with numpy's types."""
+        return replace(self, rows=self.rows or self.read_table()).join(self.columns or self.check_arrays())
+
     def check_arrays(self) -> Mapping[str, Any]:
         """The outputs, each of which must have rows."""
         for name, value in self.outputs.items():
@@ -70,5 +76,5 @@ class Answers:
 
     @functools.cached_property
     def _records(self) -> list[dict[str, Any]]:
-        rows = self.join(self.columns or self.check_arrays())
+        rows = self.iter_records()
         return [{name: x.item() if isinstance(x, np.generic) else x for name, x in row.items()} for row in rows]

@@ -4,6 +4,8 @@ import json
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet
 import pytest
 from PIL import Image
 from scipy import special, stats
@@ -14,8 +16,9 @@ from claret import InputError, nn
 from claret.text import TextEncoder
 from tests.support import language
 from tests.support.models import normal, serve
-from tests.support.pretrained import write_checkpoint
+from tests.support.pretrained import TEXT, write_checkpoint
 
+BERT = TEXT | {"model_type": "bert", "architectures": ["BertModel"]}
 X = normal(70, 4)
 NOISY = X + np.random.default_rng(1).normal(size=X.shape).astype(np.float32)
 
@@ -144,6 +147,37 @@ def test_pairs_are_measured_by_retrieval(tmp_path):
     assert_figures(encoder.evaluate(rows, batch_size=8), accuracy=np.mean(ranks == 1), mrr=np.mean(1 / ranks))
 
 
+@pytest.mark.parametrize(
+    ("labels", "problem_type"),
+    [([["a"], ["a", "b"], [], ["b"]], "multi_label_classification"), ([0.1, 0.5, 0.2, 0.9], "regression")],
+)
+def test_a_checkpoint_is_saved_with_its_problem_type(labels, problem_type):
+    encoder = TextEncoder(write_checkpoint(Path("base"), BERT))
+    encoder.fit(
+        rows := [
+            {"text": x, "label": y}
+            for x, y in zip(["a good film", "my parcel", "help", "very bad"], labels, strict=True)
+        ],
+        label="label",
+        epochs=1,
+    )
+    encoder.save("tuned")
+    assert json.loads(Path("tuned/config.json").read_text())["problem_type"] == problem_type
+    assert claret.evaluate("tuned", rows)["loss"] == pytest.approx(encoder.evaluate(rows)["loss"], rel=1e-4)
+
+
+def test_a_head_that_only_numbers_its_classes_takes_a_parquet_files_names():
+    write_checkpoint(Path("base"), BERT | {"architectures": ["BertForSequenceClassification"]})
+    rows = [{"text": "a good film", "label": 0}, {"text": "very bad", "label": 1}, {"text": "help", "label": 1}]
+    features = {"label": {"_type": "ClassLabel", "names": ["yes", "no"]}}
+    table = pa.Table.from_pylist(rows, metadata={"huggingface": json.dumps({"info": {"features": features}})})
+    pyarrow.parquet.write_table(table, "rows.parquet")
+    report = claret.evaluate("base", "rows.parquet")
+    assert (report["loss"], list(report["classes"])) == (claret.evaluate("base", rows)["loss"], ["yes", "no"])
+    claret.train("base", "rows.parquet", epochs=1, progress=False)
+    assert TextEncoder("tuned").classes == ["yes", "no"]
+
+
 def test_a_task_is_chosen_by_name(command):
     save_network(3, X[:, :3])
     assert "--task completion needs a language model" in command("evaluate m.onnx --data d.npz --task completion")[0]
@@ -161,6 +195,11 @@ def test_answers_are_the_same_in_python_and_in_jsonl(command):
     answers = claret.run("tuned.onnx", "d.npz", "a.jsonl")
     assert list(answers) == list(map(json.loads, Path("a.jsonl").read_text().splitlines()))
     assert [row["label"] for row in answers] == ["abc"[at] for at in answers.outputs["y"].argmax(1)]
+    Path("d.csv").write_text("id,a,b,c,d,Label\nfirst,1,2,3,4,b\n")
+    assert list(claret.run("tuned.onnx", "d.csv", "a.csv", ignore_column="id")[0]) == [
+        "id", *"abcd", "given_Label", "label", "score"
+    ]  # fmt: skip
+    assert Path("a.csv").read_text().splitlines()[0] == "label,score"
 
 
 def test_training_ends_with_the_figures_before_and_after_also_when_resumed(command):

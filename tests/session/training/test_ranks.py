@@ -52,7 +52,9 @@ def test_the_command_trains_on_two_ranks_and_prints_once(two_ranks, command, tmp
     line = "train model.onnx --data data.npz --epochs 2 --optimizer sgd --lr 0.1 --output"
     result = two_ranks("-m", "claret", *line.split(), "two.onnx")
     assert (result.returncode, result.stdout.count("epoch 2/2")) == (0, 1), result.stderr
-    command(f"{line} one.onnx")
+    before_and_after = command(f"{line} one.onnx")[1].splitlines()[-3:]
+    assert result.stdout.splitlines()[-3:] == before_and_after
+    assert before_and_after[0].startswith("held out")
     assert_same_weights(tmp_path / "one.onnx", tmp_path / "two.onnx")
 
 

@@ -173,9 +173,10 @@ class Encoder(TextModel, Predictor):
 
     def _write(self, folder: FilePath, model: Model) -> None:
         changes = {}
-        if entries := json.loads(model.metadata.get(CONFIG, "{}")):
+        entries = json.loads(model.metadata.get(CONFIG, "{}"))
+        if entries and not self.folder.checkpoint:  # so that config.json alone states the head
             model = model.with_metadata({CONFIG: "{}"})
-        elif recorded_names(model, CLASSES) and (stated := self.head().stated):
+        elif not entries and recorded_names(model, CLASSES) and (stated := self.head().stated):
             entries = stated.config()
         if entries:
             activation = entries.get("sentence_transformers", {"activation_fn": "torch.nn.modules.linear.Identity"})
