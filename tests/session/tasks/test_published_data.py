@@ -131,8 +131,9 @@ def test_classes_keep_the_order_that_parquet_gives_them(tmp_path):
     numbers = {**dict(zip("abcde", normal(5, 9), strict=True)), **labels}
     pyarrow.parquet.write_table(pa.table(numbers), tmp_path / "plain.parquet")
     pyarrow.parquet.write_table(pa.table(numbers, metadata=metadata), tmp_path / "named.parquet")
-    plain, named = (claret.evaluate(mlp(), tmp_path / f"{name}.parquet") for name in ("plain", "named"))
-    assert named["loss"] == plain["loss"]
+    with pytest.warns(UserWarning, match=r"in this order: \['z', 'a', 'm'\]"):
+        named = claret.evaluate(mlp(), tmp_path / "named.parquet")
+    assert named["loss"] == claret.evaluate(mlp(), tmp_path / "plain.parquet")["loss"]
     assert claret.data.Table(tmp_path / "named.parquet", mlp()).classes == ["z", "a", "m"]
 
     texts = pa.table({"review": language.WORDS[:9], **labels}, metadata=metadata)
