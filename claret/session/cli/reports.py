@@ -6,11 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from claret.cl_kernels.backend import Backend
-from claret.runtime.execution.self_tests import backend_for
 from claret.runtime.opencl import devices, hardware
 
 if TYPE_CHECKING:
+    from claret.cl_kernels.backend import Backend
     from claret.session.core.session import Session
 
 _WIDEST_COLUMN = 60
@@ -21,6 +20,8 @@ def device_name(session: "Session") -> str:
 
 
 def print_devices() -> None:
+    from claret.runtime.execution.self_tests import backend_for
+
     found = devices.devices()
     default = devices.best()
     for device in found:
@@ -38,7 +39,7 @@ def print_devices() -> None:
     print_gpus_without_a_driver()
 
 
-def _intrinsics(backend: Backend) -> Iterator[str]:
+def _intrinsics(backend: "Backend") -> Iterator[str]:
     """A line for each intrinsic. A self-test that is still due runs now."""
     if backend.target.simulated:
         yield f"simulating {os.environ['CLARET_SIMULATE']}"

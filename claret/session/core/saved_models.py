@@ -9,14 +9,14 @@ import dataclasses
 import functools
 import os
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
 
-from claret import errors
+from claret import errors, limits
 from claret.geometry import Array
 from claret.runtime.execution import saved_plans
 from claret.runtime.model import sources
@@ -87,7 +87,7 @@ def open_model(source: ModelSource) -> Model:
     return remember(functools.partial(load, file), "load", [file, *settings])
 
 
-def remember(make: Callable[[], Model], recipe: object, files: Iterable[Path] = (), base: Model | None = None) -> Model:
+def remember(make: Callable[[], Model], recipe: object, files: Sequence[Path] = (), base: Model | None = None) -> Model:
     """The model that `make` gives.
 
     Args:
@@ -95,23 +95,37 @@ def remember(make: Callable[[], Model], recipe: object, files: Iterable[Path] = 
         files: Those that it reads, but for the ones that they name, such as shards.
         base: The model that it edits.
     """
-    files = list(files)
-
-    def find_name() -> str | None:
-        prints = _fingerprints([*map(os.path.abspath, files), *map(os.path.realpath, files[:1])])
-        key = None if prints is None else saved_plans.key_of(None, recipe, prints, base and base.digest)
-        return key and f"models/{key}"
-
-    if (base and not base.is_saved) or not (name := find_name()):
+    if (base and not base.is_saved) or not (name := _name_of(recipe, files, base)):
         return make()
     if restored := _restore(name, base):
         return restored
     began, warnings_given = time.time_ns(), errors.warnings_given
     model = make()
-    is_plain = model.extras == Extras(origin=model.extras.origin)
-    if is_plain and errors.warnings_given == warnings_given and name == find_name():  # or a file has just been edited
+    is_plain = model.extras == Extras(origin=model.extras.origin) and errors.warnings_given == warnings_given
+    if is_plain and name == _name_of(recipe, files, base):  # or a file has just been edited
         model.is_saved = _save(name, model, base, began)
     return model
+
+
+def remember_text(make: Callable[[], str], recipe: object, files: Sequence[Path]) -> str:
+    """As `remember`, for a text that is made from a model's files."""
+    if not (name := _name_of(recipe, files, None)):
+        return make()
+    if (entry := saved_plans.read(name, {})) and (text := entry.value(0)):
+        entry.mark_used()
+        return text  # type: ignore[no-any-return]
+    warnings_given = errors.warnings_given
+    text = make()
+    if errors.warnings_given == warnings_given and name == _name_of(recipe, files, None):
+        saved_plans.write(name, [text], {})
+    return text
+
+
+def _name_of(recipe: object, files: Sequence[Path], base: Model | None) -> str | None:
+    if not limits.max_plan_bytes or (prints := _fingerprints(map(os.path.abspath, files))) is None:
+        return None
+    key = saved_plans.key_of(None, recipe, prints, list(map(os.path.realpath, files)), base and base.digest)
+    return key and f"models/{key}"
 
 
 def _save(name: str, model: Model, base: Model | None, began: int) -> bool:

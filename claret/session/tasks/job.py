@@ -105,7 +105,7 @@ class Job:
         saved = checkpoints.callback_states(checkpoint) if checkpoint else None
         del checkpoint
         with trainer, advising_on_memory():
-            check_fits(trainer)
+            check_fits(trainer, trainer.trainable, len(trainer.optimizer.moment_names()))
             if self._is_chief:
                 gguf_output.check_run(trainer, self.options.output, self.options.adapter)
             counts = f"{len(training.data):,} samples, {len(training.held_out or ()):,} held out"

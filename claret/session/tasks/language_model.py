@@ -1,11 +1,15 @@
 """LanguageModel: generates text, and learns from it."""
 
-from typing import Any
+from __future__ import annotations
 
-from claret.session.data.rows import Data
+from typing import TYPE_CHECKING, Any
+
 from claret.session.tasks.conversation import Conversation
 from claret.session.tasks.pipelines.generator import Generator
-from claret.session.training.fit.history import History
+
+if TYPE_CHECKING:
+    from claret.session.data.rows import Data
+    from claret.session.training.fit.history import History
 
 
 class LanguageModel(Generator):

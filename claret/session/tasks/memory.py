@@ -2,37 +2,32 @@
 
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from claret import limits
 from claret.errors import DeviceError
 from claret.geometry import FLOAT32
 from claret.session.core.session import Session
-from claret.session.training.session import TrainSession
 
 _BYTES_PER_WEIGHT = {"int8": 34 / 32, "int4": 18 / 32}  # with their blocks' scales
 _SMALLER_STEPS = "--batch-size 1 with --accumulate, --recompute, a lower --max-length or --image-size"
 
 
-def check_fits(session: Session) -> None:
+def check_fits(session: Session, trainable: Collection[str] = (), moments: int = 0) -> None:
     """Count what the session needs whatever its inputs are: its weights, and for those that train, their state."""
     device = session.device
     room = device.memory if device else limits.machine_memory()
-    core = session._core
-    counts = {name: math.prod(core.model.weights[name].shape) for name in core.weights.names}
-    slots = core.engine.store.slots
-    held = {name: math.prod(slots[name].shape) * slots[name].dtype.itemsize for name in counts}
-    trainable = set(session.trainable if isinstance(session, TrainSession) else ())
-    copies = 2 + len(session.optimizer.moment_names()) if isinstance(session, TrainSession) else 0  # with the gradient
-    training = sum(counts[name] for name in trainable) * FLOAT32.itemsize * copies
+    slots = {name: slot for name, slot in session._inference.engine.store.slots.items() if isinstance(name, str)}
+    held = {name: math.prod(slot.shape) * slot.dtype.itemsize for name, slot in slots.items()}
+    training = sum(math.prod(slots[name].shape) for name in trainable) * FLOAT32.itemsize * (2 + moments)
     # A device that shares the host's memory can read frozen weights from their mapped file.
     is_copied = bool(device and device.discrete)
-    frozen = sum(size for name, size in held.items() if name not in trainable) if is_copied else 0
+    frozen = sum(held[name] for name in held.keys() - set(trainable)) if is_copied else 0
     if training + frozen <= room:
         return
 
     remedies = []
-    total = sum(counts.values())
+    total = sum(math.prod(session._core.model.weights[name].shape) for name in session._core.weights.names)
     lora = "--lora all-linear " if training > frozen else ""
     sizes = {lora: sum(held.values())} if lora else {}
     sizes |= {f"{lora}--weights {name}": int(total * size) for name, size in _BYTES_PER_WEIGHT.items()}

@@ -88,6 +88,19 @@ print([x for x in ("onnx", "claret.runtime.lowering", "claret.runtime.compiler")
     assert (second[0], second[1]) == (first[0], "[]")
 
 
+def test_a_language_model_answers_again_without_onnx_and_still_trains_and_saves(tmp_path):
+    language.write_folder(place := tmp_path / "decoder", language.fused_decoder())
+    script = f"""
+import sys, claret
+chat = claret.text.LanguageModel({str(place)!r}, device="cpu")
+print(chat.generate("help with my invoice", max_new_tokens=4))
+print([x for x in ("onnx", "claret.runtime.compiler", "claret.session.training.session") if x in sys.modules])
+print(chat.fit([{{"prompt": "help", "completion": "desk one"}}], epochs=2)["loss"])
+chat.save({str(tmp_path / "tuned")!r})"""
+    first, second = (python("-c", script, cwd=ROOT).stdout.splitlines() for _ in range(2))
+    assert second == [first[0], "[]", first[2]]
+
+
 def test_a_file_that_numpy_has_opened_keeps_its_narrow_weights_on_a_device(write):
     proto = model("(float16[N, 256] x) => (float16[N, 512] y) { y = MatMul(x, w) }", w=normal(256, 512).astype("f2"))
     path, used = write(proto), []

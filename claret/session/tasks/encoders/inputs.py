@@ -17,7 +17,8 @@ from claret.session.data.rows import Row
 from claret.session.data.spool import Spool
 from claret.session.tasks.encoders.sentence_modules import MASK, POOLING_MASK
 from claret.session.tasks.encoders.settings import EncoderSettings
-from claret.session.tasks.text.examples import mask_of, pad_rows, report_long_rows
+from claret.session.tasks.text.examples import report_long_rows
+from claret.session.tasks.text.padding import mask_of, pad_rows
 
 if TYPE_CHECKING:
     from tokenizers import Encoding

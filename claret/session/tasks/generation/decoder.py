@@ -7,11 +7,10 @@ import numpy as np
 
 from claret.errors import ModelError
 from claret.geometry import Array
-from claret.runtime.model.declarations import declared_caches
 from claret.runtime.model.model import Model
 from claret.runtime.model.tensors import TensorSpec, working_dtype
-from claret.session.tasks.text.examples import mask_of, pad_rows
 from claret.session.tasks.text.folder import Folder
+from claret.session.tasks.text.padding import mask_of, pad_rows
 
 ENCODER_STATES, ENCODER_MASK, ENCODER_IDS = "encoder_hidden_states", "encoder_attention_mask", "encoder_input_ids"
 ENCODER_FEATURES = "input_features"
@@ -33,7 +32,7 @@ def is_decoder(model: Model, folder: Folder) -> bool:
 def _caches_of(model: Model) -> dict[str, str]:
     pasts = (spec.name for spec in model.inputs if spec.name.startswith("past"))
     by_name = {name: re.sub("^past(_key_values)?", "present", name) for name in pasts}
-    return declared_caches(model.skeleton.graph.input) or by_name
+    return model.caches or by_name
 
 
 class Decoder:
@@ -41,7 +40,7 @@ class Decoder:
         self._folder = folder
         self._specs = {spec.name: spec for spec in model.inputs}
         outputs = [spec.name for spec in model.outputs]
-        op_types = {op.proto.op_type for op in model.structure.ops}
+        op_types = model.op_types
         self.caches = _caches_of(model)
         strays = [name for name in self._specs if name not in _KNOWN and self.caches.get(name) not in outputs]
         if strays or "input_ids" not in self._specs or "logits" not in outputs:

@@ -17,7 +17,7 @@ from claret.session.tasks.generation.detokenizer import Detokenizer
 from claret.session.tasks.generation.logits_processing import LogitsProcessor
 from claret.session.tasks.generation.reply import TokenLogprob
 from claret.session.tasks.generation.settings import GenerationSettings
-from claret.session.tasks.text.examples import mask_of, pad_rows
+from claret.session.tasks.text.padding import mask_of, pad_rows
 
 _TIMED_STEPS = 100
 
@@ -47,7 +47,7 @@ class Runtime:
         count = self.interface.count_reusable(self.cached, prompt)
         is_whole = count == len(self.cached)
         self.cached = []
-        state = self.decoder._core.recurrent
+        state = self.decoder._inference.recurrent
         return count if count and state and (is_whole or state.truncate(count)) else 0
 
 
@@ -172,7 +172,7 @@ def decode(
         if not cached:
             session.reset_state()
         inputs = interface.inputs(ids[:, cached:], mask, **encoded)
-        logits = session._core.run(inputs, last_of="logits" if max(last) < 0 else "")["logits"]
+        logits = session._inference.run(inputs, last_of="logits" if max(last) < 0 else "")["logits"]
         if len(answers) == 1:
             runtime.cached = answers[0].tokens.copy()
         logits = logits.reshape(len(answers), -1, logits.shape[-1])

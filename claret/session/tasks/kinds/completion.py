@@ -17,7 +17,8 @@ from claret.session.tasks.options import as_list
 from claret.session.tasks.pipelines.generator import Generator
 from claret.session.tasks.progress import track
 from claret.session.tasks.text.chats import Chat, chat_of
-from claret.session.tasks.text.examples import IGNORED, Texts, examples_of, pad_rows
+from claret.session.tasks.text.examples import IGNORED, Texts, examples_of
+from claret.session.tasks.text.padding import pad_rows
 from claret.session.tasks.text.row_forms import as_plain_text, standardize
 from claret.session.training.losses.standard import CrossEntropy, Loss
 

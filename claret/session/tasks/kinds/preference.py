@@ -18,7 +18,8 @@ from claret.session.tasks.kinds.task import Training
 from claret.session.tasks.memory import check_fits
 from claret.session.tasks.progress import track
 from claret.session.tasks.reference import Reference
-from claret.session.tasks.text.examples import IGNORED, Example, Texts, mask_of, pad_rows
+from claret.session.tasks.text.examples import IGNORED, Example, Texts
+from claret.session.tasks.text.padding import mask_of, pad_rows
 from claret.session.tasks.text.preference_rows import SIDES, Pair, pairs_of
 from claret.session.training.callbacks.base import Callback
 from claret.session.training.distributed import ProcessGroup

@@ -18,7 +18,8 @@ from claret.session.tasks.pipelines.transcriber import Transcriber
 from claret.session.tasks.progress import track
 from claret.session.tasks.speech.clips import naming_row
 from claret.session.tasks.speech.spec_augment import mask_spans
-from claret.session.tasks.text.examples import IGNORED, Texts, pad_rows
+from claret.session.tasks.text.examples import IGNORED, Texts
+from claret.session.tasks.text.padding import pad_rows
 
 
 class SampleMaker:

@@ -27,7 +27,8 @@ from claret.session.tasks.pipelines.encoder import Encoder
 from claret.session.tasks.pipelines.entities import WORD_COLUMNS, read_sentence, tag_rows
 from claret.session.tasks.pipelines.pipeline import CONFIG
 from claret.session.tasks.progress import track
-from claret.session.tasks.text.examples import Texts, pad_rows
+from claret.session.tasks.text.examples import Texts
+from claret.session.tasks.text.padding import pad_rows
 from claret.session.training.fit.batches import CLASSES
 from claret.session.training.losses.standard import CrossEntropy, Loss
 from claret.session.training.metrics.per_sample import Accuracy, Metric

@@ -1,17 +1,17 @@
 """What a language model and a speech model share: a decoder with its caches, and perhaps an encoder before it."""
 
 import functools
+from pathlib import Path
 from typing import Any
 
 from claret.errors import ModelError
+from claret.runtime.model import sources
 from claret.runtime.model.files import FilePath
 from claret.runtime.model.model import Model, load
-from claret.session.architectures import loading
-from claret.session.tasks.generation import joining
+from claret.session.core.saved_models import remember
 from claret.session.tasks.generation.config import GenerationConfig
-from claret.session.tasks.generation.decoder import ENCODER_FEATURES, ENCODER_STATES, Decoder
+from claret.session.tasks.generation.decoder import ENCODER_FEATURES, ENCODER_IDS, ENCODER_STATES, Decoder
 from claret.session.tasks.generation.loop import Runtime, Usage
-from claret.session.tasks.pipelines import checkpoint_folder
 from claret.session.tasks.pipelines.text_model import TextModel
 from claret.session.tasks.text.folder import Folder
 
@@ -22,6 +22,14 @@ _CONTEXT_KEYS = "context_length", "max_position_embeddings", "n_positions", "max
 
 def read_model(folder: Folder) -> Model:
     """The form with caches. An encoder and its decoder are joined."""
+    files = [folder.file, *filter(Path.is_file, [folder.encoder_file]), *sources.companions(folder.top)]
+    return remember(functools.partial(_build_model, folder), "with caches", files)
+
+
+def _build_model(folder: Folder) -> Model:
+    from claret.session.architectures import loading
+    from claret.session.tasks.generation import joining
+
     if checkpoint := folder.checkpoint:
         if not (name := loading.class_of(checkpoint)[1]).endswith(GENERATING_CLASSES):
             raise ModelError(f"{checkpoint.path} is a {name}, which generates no text")
@@ -33,6 +41,20 @@ def read_model(folder: Folder) -> Model:
     if folder.encoder_file == folder.file or not folder.encoder_file.is_file():
         raise ModelError(f"{folder.file} needs an encoder, but there is no encoder_model.onnx beside it")
     return joining.join(load(folder.encoder_file), model)
+
+
+def _split(model: Model) -> tuple[Model | None, Model]:
+    """The encoder, if it has one, and the decoder."""
+
+    @functools.cache
+    def split() -> Any:
+        from claret.session.tasks.generation import joining
+
+        return joining.split(model)
+
+    if all(spec.name not in (ENCODER_IDS, ENCODER_FEATURES) for spec in model.inputs):
+        return None, model
+    return remember(lambda: split()[0], "encoder", base=model), remember(lambda: split()[1], "decoder", base=model)
 
 
 def takes_audio(model: Model) -> bool:
@@ -61,6 +83,9 @@ class DecodingModel(TextModel):
         return list(dict.fromkeys([*self.end_ids, *self.tokenizer.turn_end_ids]))
 
     def _write(self, folder: FilePath, model: Model) -> None:
+        from claret.session.tasks.generation import joining
+        from claret.session.tasks.pipelines import checkpoint_folder
+
         changes = self._config.changes_for(self.all_end_ids)
         if self.folder.checkpoint:
             checkpoint_folder.write(model, folder, changes)
@@ -71,7 +96,7 @@ class DecodingModel(TextModel):
 
     def _open_runtime(self) -> Runtime:
         if not self._sessions:
-            encoder, decoder = joining.split(self.model)
+            encoder, decoder = _split(self.model)
             interface = Decoder(decoder, self.folder)
             models = [(decoder, interface.caches), (encoder, None)] if encoder else [(decoder, interface.caches)]
             self._open(*models)

@@ -7,9 +7,10 @@ from typing import Any
 from claret.errors import InputError
 from claret.runtime.model.files import FilePath
 from claret.runtime.model.formats.text_files import format_suffix
-from claret.runtime.model.model import Model, ModelSource, load
+from claret.runtime.model.model import Model, ModelSource
 from claret.runtime.model.sources import locate, read_pretrained
 from claret.session.architectures.loading import class_of
+from claret.session.core.saved_models import open_model
 from claret.session.data.image_input import takes_images
 from claret.session.data.row_files import JSON_SUFFIXES
 from claret.session.tasks.encoders.graph import STATES
@@ -36,7 +37,7 @@ def open_pipeline(
         return open_text_model(source, adapter, **session_options)
     if adapter:
         raise InputError("--adapter is for text models; export any other with its adapters merged")
-    return Network(checkpoint or load(source), **session_options)
+    return Network(checkpoint or open_model(source), **session_options)
 
 
 def is_text_job(source: ModelSource, data: Any) -> bool:
@@ -49,8 +50,8 @@ def is_text_job(source: ModelSource, data: Any) -> bool:
     if checkpoint := read_pretrained(file := locate(source)):
         return "vocab_size" in checkpoint.config or bool(tokenizer_folder(file))
     if suffix in JSON_SUFFIXES:  # whose rows may also list images
-        return bool(tokenizer_folder(file)) or not takes_images(load(file))
-    return bool(tokenizer_folder(file)) and any(spec.name == "input_ids" for spec in load(file).inputs)
+        return bool(tokenizer_folder(file)) or not takes_images(open_model(file))
+    return bool(tokenizer_folder(file)) and any(spec.name == "input_ids" for spec in open_model(file).inputs)
 
 
 def open_text_model(source: FilePath, adapter: FilePath | None = None, **options: Any) -> TextModel:
@@ -60,6 +61,6 @@ def open_text_model(source: FilePath, adapter: FilePath | None = None, **options
     if folder.checkpoint:
         generates = class_of(folder.checkpoint)[1].endswith(GENERATING_CLASSES)
     else:
-        model = load(folder.file)
+        model = open_model(folder.file)
         generates = is_decoder(model, folder) and model.outputs[0].name not in STATES
     return (Generator if generates else Encoder)(folder.file, adapter, **options)

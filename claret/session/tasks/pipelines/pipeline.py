@@ -1,22 +1,24 @@
 """Pipeline: a model, with the way from a user's data into its inputs, and from a trained session back into files."""
 
+from __future__ import annotations
+
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from claret.geometry import Array
 from claret.runtime.model.files import FilePath
 from claret.runtime.model.model import Model
-from claret.session.data.dataset import Dataset
-from claret.session.data.model_settings import recorded_names
-from claret.session.tasks.job_data import JobData
-from claret.session.tasks.labels.problem_types import Head, ProblemType, SingleLabel
-from claret.session.tasks.labels.reading import Labels
 from claret.session.tasks.options import TrainOptions
-from claret.session.training.fit.batches import CLASSES
-from claret.session.training.losses.standard import Loss
-from claret.session.training.session import TrainSession
+
+if TYPE_CHECKING:  # a pipeline that only answers need not wait for these
+    from claret.session.data.dataset import Dataset
+    from claret.session.tasks.job_data import JobData
+    from claret.session.tasks.labels.problem_types import Head, ProblemType
+    from claret.session.tasks.labels.reading import Labels
+    from claret.session.training.losses.standard import Loss
+    from claret.session.training.session import TrainSession
 
 CONFIG = "claret.config"  # in a model's metadata: the entries that training has changed in config.json
 
@@ -112,6 +114,10 @@ class Predictor(Pipeline):
 
 def head_config(model: Model, published: Mapping[str, Any]) -> dict[str, Any]:
     """config.json as training has changed it. Classes that were recorded by any other training exclude each other."""
+    from claret.session.data.model_settings import recorded_names
+    from claret.session.tasks.labels.problem_types import SingleLabel
+    from claret.session.training.fit.batches import CLASSES
+
     config = {**published, **json.loads(model.metadata.get(CONFIG, "{}"))}
     if classes := recorded_names(model, CLASSES):
         recorded = SingleLabel(classes).config()

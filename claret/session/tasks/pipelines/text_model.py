@@ -1,43 +1,35 @@
-"""What a language model and a text encoder share: their folder, training and adapters."""
+"""What a language model and a text encoder share: their folder, training and adapters.
 
-import fnmatch
+A model that only answers starts from the cache, so what training and saving need is imported at its use.
+"""
+
+from __future__ import annotations
+
 import json
-import os
 import re
 import threading
 from abc import abstractmethod
 from collections.abc import Sequence
 from contextlib import ExitStack
-from pathlib import Path
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
-from claret.errors import InputError, warn
+from claret.errors import InputError
 from claret.geometry import Array
 from claret.runtime.model.declarations import Role
 from claret.runtime.model.files import FilePath
 from claret.runtime.model.formats.gguf.container import has_gguf_suffix
-from claret.runtime.model.formats.peft_folder import PeftAdapter
 from claret.runtime.model.model import Model
 from claret.runtime.model.payloads import Fetched
-from claret.runtime.model.transforms import ties
-from claret.runtime.model.transforms.lora import to_peft
-from claret.runtime.model.transforms.lora.files import read_adapter
-from claret.runtime.model.transforms.lora.loading import updates_for, with_adapter, without_adapters
-from claret.runtime.model.transforms.lora.merging import merge
-from claret.session.architectures import gguf_weights
 from claret.session.core.session import Session
 from claret.session.tasks.memory import check_fits
-from claret.session.tasks.options import TrainOptions, as_list
-from claret.session.tasks.pipelines import checkpoint_folder, gguf_output
-from claret.session.tasks.pipelines.origin import family_of, origin_of
+from claret.session.tasks.options import TrainOptions
 from claret.session.tasks.pipelines.pipeline import Pipeline
 from claret.session.tasks.text.folder import Folder
-from claret.session.training import lora, saving
-from claret.session.training.session import TrainSession
-from claret.storage import STORAGE_TYPES, storage_type
 
-_LORA_RATE = 2e-4
-_FULL_RATE = 5e-5
+if TYPE_CHECKING:
+    from claret.runtime.model.formats.peft_folder import PeftAdapter
+    from claret.session.training.session import TrainSession
+
 _HEAD_RATE = 2e-3
 # In a saved model's metadata: the weights that differ from the PyTorch model's beside the adapters that it still has.
 # It is null once adapters and weights no longer lead back to that model.
@@ -45,12 +37,10 @@ _TRAINED = "claret.trained"
 _LAST_LAYER = re.compile(r"(^|\.)(classifier|score)(\.out_proj)?\.(bias|weight)$")
 
 
-def _is_quantized(model: Model, held_as: str | None) -> bool:
-    types = [storage_type(held_as)] if held_as else []
-    types += [STORAGE_TYPES[x.storage] for x in model.weights.values() if x.storage in STORAGE_TYPES]
-    if any(storage.is_quantized for storage in types):
-        return True
-    return any(re.search("NBits|Integer|Quantize|Bnb4", op.op_type) for op in model.structure.ops)
+def _adapter_names(model: Model) -> list[str]:
+    from claret.session.training.lora import adapter_names
+
+    return adapter_names(model)
 
 
 def _class_count(adapter: PeftAdapter) -> int:
@@ -85,7 +75,7 @@ class TextModel(Pipeline):
         self._sessions: list[Session] = []
         self._served = model  # what the sessions were opened on; they may have taken other weights since
         trained = json.loads(model.metadata.get(_TRAINED, "[]"))
-        self._is_own_base = trained is None or (_TRAINED in model.metadata and not lora.adapter_names(model))
+        self._is_own_base = trained is None or (_TRAINED in model.metadata and not _adapter_names(model))
         self._trained: list[str] = [] if self._is_own_base else trained  # what an adapter must hold whole
         self._base = model, self._trained  # the two as they are without an adapter
         if adapter is not None:
@@ -108,6 +98,9 @@ class TextModel(Pipeline):
 
         Nothing remains of the last one, not even its head. One for the same layers compiles nothing.
         """
+        from claret.runtime.model.transforms.lora.files import read_adapter
+        from claret.runtime.model.transforms.lora.loading import updates_for, without_adapters
+
         with self._lock:
             model, trained = self._base
             if path is not None:
@@ -123,6 +116,9 @@ class TextModel(Pipeline):
 
     def save(self, folder: FilePath) -> None:
         """Write a folder like the one that was read, or a `.gguf` file, with the adapters merged where they can be."""
+        from claret.runtime.model.transforms.lora.merging import merge
+        from claret.session.tasks.pipelines import gguf_output
+
         with self._lock:
             self._origin.check_unneeded(folder)
             model = self._model
@@ -133,12 +129,12 @@ class TextModel(Pipeline):
             if self.folder.checkpoint:  # its writer merges them, and rounds the sums with care
                 self._write(folder, model)
                 return
-            if has_adapters := bool(lora.adapter_names(model)):
+            if has_adapters := bool(_adapter_names(model)):
                 names = (name for name, weight in model.weights.items() if weight.role is not Role.CONSTANT)
                 model, merged = merge(model, Fetched.by(model.values, names))
                 trained = list(dict.fromkeys([*trained, *merged]))
             if has_adapters or trained:
-                leads_back = lora.adapter_names(model) and not self._is_own_base
+                leads_back = _adapter_names(model) and not self._is_own_base
                 model = model.with_metadata({_TRAINED: json.dumps(trained if leads_back else None)})
             self._write(folder, model)
 
@@ -151,8 +147,13 @@ class TextModel(Pipeline):
             base: The PyTorch model's folder or its name on the hub, for `AutoPeftModel`. By default it is the one that
                 this model's folder holds or names.
         """
+        from claret.runtime.model.transforms.lora import to_peft
+        from claret.session.architectures import gguf_weights
+        from claret.session.tasks.pipelines.origin import origin_of
+        from claret.session.training import saving
+
         with self._lock:
-            if not lora.adapter_names(self._model):
+            if not _adapter_names(self._model):
                 raise InputError("the model has no adapters; train it with `lora=`")
             needed = list(filter(None, [self._origin.path]))
             saving.check_spares(self._origin, folder, needed)
@@ -173,43 +174,21 @@ class TextModel(Pipeline):
                 self._sessions.pop().close()
 
     def check_options(self, options: TrainOptions) -> None:
-        if options.augment or options.flip or options.restore_batch_norm:
-            raise InputError("--augment, --flip and --restore-batch-norm are for images")
-        if options.output and has_gguf_suffix(options.output):
-            gguf_output.prepare(self._model, options.output, tokenizer=self.tokenizer)
-        elif options.output:
-            output = Path(options.output)
-            if output.suffix.lower() in (".onnx", ".claret"):
-                raise InputError(f"a text model is written as a folder, with its tokenizer; try --output {output.stem}")
-            if self.folder.checkpoint:
-                checkpoint_folder.check_target(self._model, output)
-            else:
-                self.folder.check_target(output)
-        for folder in (Path(x) for x in (options.output, options.adapter) if x and not has_gguf_suffix(x)):
-            nearest = next(x for x in (folder, *folder.absolute().parents) if x.exists())
-            if not nearest.is_dir() or not os.access(nearest, os.W_OK):
-                raise InputError(f"cannot write the folder {folder}: {nearest} is a file, or read-only")
+        from claret.session.tasks.pipelines import text_options
+
+        text_options.check(options, self._model, self.folder, self.tokenizer)
 
     def choose_options(self, options: TrainOptions, prefers_lora: bool) -> dict[str, Any]:
-        chosen: dict[str, Any] = {}
-        has_adapters = options.lora or lora.adapter_names(self._model)
-        if not has_adapters:
-            is_asked = options.adapter or options.lora_rank or options.lora_alpha or options.lora_dropout
-            if is_asked or (
-                options.trainable is None and (prefers_lora or _is_quantized(self._model, options.weights))
-            ):
-                chosen["lora"] = lora.ALL_LINEAR
-            elif fixed := self._quantized_choices(options):
-                chosen["lora"] = fixed
-                warn(f"{len(fixed)} layers that `trainable` names are quantized, so LoRA adapters train beside them")
-        if options.lr is None and isinstance(options.optimizer, str):
-            chosen["lr"] = _LORA_RATE if has_adapters or chosen else _FULL_RATE
-        return chosen
+        from claret.session.tasks.pipelines import text_options
+
+        return text_options.choose(options, self._model, prefers_lora)
 
     def adopt(self, trainer: TrainSession) -> None:
         """Go on with the weights that a session has trained."""
+        from claret.runtime.model.transforms import ties
+
         with self._lock:
-            adapters = lora.adapter_names(trainer._core.model)
+            adapters = _adapter_names(trainer._core.model)
             names = [name for name in trainer.trainable if name not in adapters]
             names += [tie.copy for tie in ties.ties_in(trainer._core.model) if tie.original in names]
             self.close()
@@ -221,19 +200,6 @@ class TextModel(Pipeline):
     @abstractmethod
     def _write(self, folder: FilePath, model: Model) -> None: ...
 
-    def _quantized_choices(self, options: TrainOptions) -> list[str]:
-        """The nodes of the quantized layers that `trainable` asks for and `freeze` does not."""
-
-        def is_among(names: list[str], patterns: Sequence[str] | None) -> bool:
-            return any(fnmatch.filter(names, pattern) for pattern in as_list(patterns))
-
-        chosen = []
-        for layer in lora.quantized_layers(self._model) if options.trainable else ():
-            names = [layer.weight, *(f"{part.module}.weight" for part in layer.parts)]
-            if is_among(names, options.trainable) and not is_among(names, options.freeze):
-                chosen.append(layer.op.name)
-        return chosen
-
     def _with_head_for(self, model: Model, count: int, adapter: PeftAdapter) -> Model:
         """The model with room for an adapter's classifier, which has `count` outputs."""
         return model
@@ -243,6 +209,9 @@ class TextModel(Pipeline):
         return model
 
     def _with_adapter(self, model: Model, adapter: PeftAdapter) -> tuple[Model, list[str]]:
+        from claret.runtime.model.transforms.lora.loading import with_adapter
+        from claret.session.tasks.pipelines.origin import family_of
+
         if count := _class_count(adapter):
             model = self._with_head_for(model, count, adapter)
         labels = {key: adapter.metadata[key] for key in self._head_metadata if key in adapter.metadata}

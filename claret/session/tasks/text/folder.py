@@ -10,9 +10,9 @@ from typing import Any
 from claret.errors import InputError, ModelError
 from claret.runtime.model import sources
 from claret.runtime.model.files import FilePath, make_folder, replacing
-from claret.runtime.model.formats import external_data, onnx_file
 from claret.runtime.model.formats.text_files import read_json
 from claret.runtime.model.model import Model
+from claret.session.core.saved_models import remember_text
 from claret.session.tasks.text.replacement import replacing_files
 
 _SETTINGS = "generation_config.json", "genai_config.json", "config.json"
@@ -51,9 +51,15 @@ class Folder:
         self.encoder_file = self.file.with_name(sources.encoder_beside(self.file))
 
     def json(self, name: str) -> dict[str, Any]:
-        if self.checkpoint and name in self.checkpoint.embedded:
-            return self.checkpoint.embedded[name]()
+        if text := self.embedded_text(name):
+            return json.loads(text)  # type: ignore[no-any-return]
         return read_json(self.root / name) if self.has(name) else {}
+
+    def embedded_text(self, name: str) -> str | None:
+        """A JSON file that the model's own file stands for. It takes a while to make from a large vocabulary."""
+        if not (self.checkpoint and (make := self.checkpoint.embedded.get(name))):
+            return None
+        return remember_text(lambda: json.dumps(make()), name, self.checkpoint.shards)
 
     def has(self, name: str) -> bool:
         return (self.root / name).is_file() or bool(self.checkpoint and name in self.checkpoint.embedded)
@@ -127,6 +133,8 @@ class Folder:
 
 def _model_files(folder: Path, named: list[Path]) -> list[Path]:
     """All files of the model that is saved in a folder. `named` are ONNX files that may lie in an unusual place."""
+    from claret.runtime.model.formats import external_data
+
     models = list(dict.fromkeys(named + sources.models_in(folder)))
     data = [file for model in models for file in external_data.files_of(model)]
     pickles = [file.with_name("pytorch_model.bin") for file in sources.module_files(folder)]
@@ -134,6 +142,8 @@ def _model_files(folder: Path, named: list[Path]) -> list[Path]:
 
 
 def _save_model(model: Model, path: Path, data_name: str) -> None:
+    from claret.runtime.model.formats import onnx_file
+
     make_folder(path.parent)
     if path.suffix.lower() == ".onnx":
         onnx_file.write(path, model.skeleton, model.payloads, data_name)

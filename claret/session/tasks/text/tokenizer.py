@@ -1,7 +1,6 @@
 """A model's tokenizer, with its chat template."""
 
 import functools
-import json
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -51,7 +50,7 @@ class Tokenizer:
         root = self.folder.root
         if not self.folder.has((file := root / "tokenizer.json").name):
             return vocabulary.build_tokenizer(root, self.settings, str(self.folder.setting("model_type")))
-        embedded = None if file.is_file() else json.dumps(self.folder.json(file.name))
+        embedded = self.folder.embedded_text(file.name)
         try:
             return tokenizers.Tokenizer.from_str(embedded) if embedded else tokenizers.Tokenizer.from_file(str(file))
         except Exception as error:  # the library has no class of its own
