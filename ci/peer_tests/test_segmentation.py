@@ -12,7 +12,13 @@ from PIL import Image
 import claret
 
 SIZES = [(40, 56), (67, 45), (33, 90)]
-TINY = {"num_encoder_blocks": 2, "depths": [1, 1], "hidden_sizes": [8, 16], "sr_ratios": [2, 1], "decoder_hidden_size": 8}
+TINY = {
+    "num_encoder_blocks": 2,
+    "depths": [1, 1],
+    "hidden_sizes": [8, 16],
+    "sr_ratios": [2, 1],
+    "decoder_hidden_size": 8,
+}
 
 
 @pytest.fixture(autouse=True)

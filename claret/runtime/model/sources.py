@@ -26,7 +26,7 @@ COMPANIONS = (
     "special_tokens_map.json", "added_tokens.json", "chat_template.jinja", "chat_template.json",
     "additional_chat_templates/*.jinja", "vocab.json", "vocab.txt", "merges.txt", "tokenizer.model", "spiece.model",
     "sentencepiece.bpe.model", "preprocessor_config.json", MODULES, "config_sentence_transformers.json",
-    *TRANSFORMER_SETTINGS, "1_Pooling/config.json", "processor_config.json", "normalizer.json",
+    *TRANSFORMER_SETTINGS, "1_Pooling/config.json", "processor_config.json", "claret_masks.json", "normalizer.json",
 )  # fmt: skip
 
 _USUAL_NAMES = "model.onnx", "decoder_model_merged.onnx", "decoder_model.onnx"

@@ -102,7 +102,7 @@ def _from_json(text: str, path: Path) -> list[tuple[str, Mapping[str, Any]]]:
 
 
 def _to_class(place: str, fields: Mapping[str, Any]) -> MaskClass:
-    rest = {name_key(str(title)): value for title, value in fields.items() if str(value).strip() not in ("", "None")}
+    rest = {name_key(str(title)): x for title, x in fields.items() if x is not None and str(x).strip()}
 
     def take(words: Iterable[str]) -> Any:
         title = next((title for word in words for title in rest if word in words_in(title)), None)
@@ -115,7 +115,7 @@ def _to_class(place: str, fields: Mapping[str, Any]) -> MaskClass:
     if number is None and (others := [x for x in map(str, rest.values()) if _NUMBER.fullmatch(x.strip())]):
         number = others[0] if any(word in rest for word in _NAME_WORDS) else None
     if name is None or isinstance(name, list | dict):
-        raise InputError(f"{place} has no name of a class; call its column 'name'")
+        raise InputError(f"{place} has no class under 'name' or 'class'")
     if number is not None and not _NUMBER.fullmatch(str(number).strip()):
         raise InputError(f"{place} has {number!r:.40} where the number of a class is needed")
     return MaskClass(

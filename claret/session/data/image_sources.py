@@ -1,7 +1,6 @@
 """Finds the images of one split, in any layout: folders of classes, folders of images and masks, or a table."""
 
 import math
-from collections.abc import Sequence
 from pathlib import Path, PurePath
 
 import numpy as np
@@ -13,7 +12,7 @@ from claret.session.data import image_files
 from claret.session.data.image_input import takes_images
 from claret.session.data.image_set import ImageSet
 from claret.session.data.image_tables import ImageTables, find_image_tables
-from claret.session.data.mask_folders import MaskFolder, find_mask_folders
+from claret.session.data.mask_folders import MaskFolder, find_mask_folders, role_of
 from claret.session.data.rows import Columns
 from claret.session.data.splits import find_class_folder, split_in, split_kind
 
@@ -44,6 +43,8 @@ class ImageSource:
 
     def read(self, *kinds: str) -> ImageSet | None:
         """The first of these splits that there is, with labels if they are needed. Data without splits is "train"."""
+        if self._mask_folders and not self._labelled:
+            return next(filter(None, map(self._list_unmasked, kinds)), None)
         if self._mask_folders:
             by_kind = {kind or "train": folder for kind, folder in self._mask_folders.items()}
             kind = next((kind for kind in kinds if kind in by_kind), None)
@@ -53,7 +54,7 @@ class ImageSource:
         if not self._labelled:
             folders = image_files.folders_with_images(self._path) if self._path.is_dir() else []
             named = [(kind, x) for kind in kinds for x in folders if split_kind(x.name) == kind]
-            return _list_files([named[0][1]], named[0][0]) if named else None
+            return _list_files(named[0][1], named[0][0]) if named else None
         if not (folder := find_class_folder(self._path, kinds)):
             return None
         return _read_classes(folder, None if folder == self._path else split_kind(folder.name))
@@ -63,15 +64,22 @@ class ImageSource:
         if not self._labelled and not (self._tables and self._tables.are_embedded):
             if self._tables:
                 return self._tables.read_all()
-            return _list_files([x.images for x in self._mask_folders.values()] or [self._path], None)
+            return self._list_unmasked(None) or _list_files(self._path, None)
         if found := self.read(*dict.fromkeys([*kinds, "validation", "test"])):
             return found
         raise InputError(f"{self._path} lists images, but no labels for them")
 
+    def _list_unmasked(self, kind: str | None) -> ImageSet | None:
+        """The images beside folders of masks. A test split often has no masks of its own."""
+        if not self._mask_folders:
+            return None
+        places = (file.relative_to(self._path) for file in image_files.find_images(self._path)[0])
+        images = (x for x in places if role_of(PurePath(*x.parent.parts[:2])) != "masks")
+        files = [self._path / x for x in images if kind in (None, split_in(x.parent))]
+        return ImageSet(files, list(map(str, files)), kind) if files else None
+
     def _read_mask_folder(self, folder: MaskFolder, kind: str) -> ImageSet:
         split = None if list(self._mask_folders) == [None] else kind
-        if not self._labelled:
-            return _list_files([folder.images], split)
         images, masks = folder.pair_up()
         whole = self._path.resolve()
         above = [whole.parent] if split_in(PurePath(whole.name)) else []
@@ -88,12 +96,12 @@ def _holds_pixels(tables: ImageTables, model: Model) -> bool:
     return len(extents) < 3 or (len(sizes) == len(extents) and len(tables.first.fields) >= math.prod(sizes))
 
 
-def _list_files(places: Sequence[Path], split: str | None) -> ImageSet:
-    found = [image_files.find_images(place) if place.is_dir() else ([place], 0) for place in places]
-    if not (files := [file for own, _ in found for file in own]):
-        raise InputError(f"{places[0]} holds no images")
-    labels = None if places[1:] else _folder_labels([x.relative_to(places[0]).parts[:-1] for x in files])
-    return ImageSet(files, list(map(str, files)), split, labels, sum(skipped for _, skipped in found))
+def _list_files(path: Path, split: str | None) -> ImageSet:
+    files, skipped = image_files.find_images(path) if path.is_dir() else ([path], 0)
+    if not files:
+        raise InputError(f"{path} holds no images")
+    labels = _folder_labels([file.relative_to(path).parts[:-1] for file in files])
+    return ImageSet(files, list(map(str, files)), split, labels, skipped)
 
 
 def _read_classes(folder: Path, split: str | None) -> ImageSet:

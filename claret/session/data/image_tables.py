@@ -18,6 +18,7 @@ from claret.session.data.image_files import (
     find_images,
     folders_with_images,
     has_image_suffix,
+    holds_images,
     is_hidden,
 )
 from claret.session.data.image_set import ImageSet, LazyList
@@ -127,11 +128,14 @@ def find_image_tables(
     """
     files = defaultdict[str | None, list[Path]](list)
     firsts = {}
-    for file in _tables_in(path) if path.is_dir() else [path] if format_suffix(path) in SUFFIXES else []:
+    candidates = list(_tables_in(path)) if path.is_dir() else [path] if format_suffix(path) in SUFFIXES else []
+    for file in candidates:
         is_own = format_suffix(file) in parquet.SUFFIXES or _METADATA in words_in(file.stem)
         if (labelled or is_own or file == path) and (row := _first_row(file, encoding, columns)) and _image_column(row):
             firsts[file] = row
             files[None if file == path else split_in(file.relative_to(path))].append(file)
+    if labelled and path.is_dir() and not files.keys() & {"train", None}:
+        _check_unneeded(path, [x for x in candidates if x.parent == path], encoding)
     if not files:
         return None
     main = files.get("train") or next(iter(files.values()))
@@ -156,6 +160,14 @@ def _tables_in(folder: Path) -> Iterator[Path]:
             is_named = all(x in _TABLE_WORDS or split_kind(x) for x in words_in(file.stem) or [""])
             if (is_named or suffix in parquet.SUFFIXES) and not any(map(is_hidden, place.parts)):
                 yield file
+
+
+def _check_unneeded(root: Path, tables: Sequence[Path], encoding: str | None) -> None:
+    """Without its train.csv, the folders train_images/ and test_images/ would pass for two classes."""
+    needed = [x for x in tables if format_suffix(x) in CSV_SUFFIXES and split_in(PurePath(x.name)) == "train"]
+    if needed and holds_images(root) and not _has_class_folders(root):
+        choices = suggest("image", read_rows(needed[0], encoding)[0].names)
+        raise InputError(f"{needed[0]} has no column of images; name it with --column image=NAME; {choices}")
 
 
 def _has_class_folders(root: Path) -> bool:
@@ -185,7 +197,9 @@ def _image_column(row: Row) -> str | None:
     if found := _image_columns(row):
         return min(found, key=lambda name: (_is_for_masks(name), name_key(name) not in ("image", "file_name")))
     others = [name for name in row.names if _LABEL_WORDS.isdisjoint(words_in(name))]
-    titled = (name for words in (_FILE_WORDS, _ID_WORDS) for name in others if not words.isdisjoint(words_in(name)))
+    titled = (
+        name for words in (_FILE_WORDS, _ID_WORDS, {"name"}) for name in others if not words.isdisjoint(words_in(name))
+    )
     return next(titled, None)
 
 

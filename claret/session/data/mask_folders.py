@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePath
 
 from claret.errors import InputError
 from claret.runtime.model.formats.text_files import name_key
@@ -13,7 +13,7 @@ from claret.session.data.splits import split_in, split_kind, words_in
 IMAGE_WORDS = {"image", "images", "img", "imgs"}
 MASK_WORDS = {
     "mask", "masks", "label", "labels", "annotation", "annotations", "ann", "seg", "segmentation", "segmentations",
-    "gt", "groundtruth", "trimap", "trimaps",
+    "gt", "groundtruth", "ground", "truth", "trimap", "trimaps",
 }  # fmt: skip
 # They tell an image from its mask in the names of well-known data sets, such as CamVid's x_L.png.
 _AFFIXES = IMAGE_WORDS | MASK_WORDS | {"l", "m", "sat", "rgb", "lab", "ids"}
@@ -50,7 +50,7 @@ def find_mask_folders(root: Path) -> dict[str | None, MaskFolder]:
     folders = defaultdict[tuple[str | None, str | None], list[Path]](list)
     for folder in _named_folders(root, depth=2) if root.is_dir() else ():
         place = folder.relative_to(root)
-        folders[split_in(place), _role_of(place)].append(folder)
+        folders[split_in(place), role_of(place)].append(folder)
     found = {}
     for (split, role), named in folders.items():
         if role != "masks" or not (masks := list(filter(holds_images, named))):
@@ -67,16 +67,17 @@ def find_mask_folders(root: Path) -> dict[str | None, MaskFolder]:
 def _named_folders(folder: Path, depth: int) -> Iterator[Path]:
     """Those whose names say only what they hold, and for which split."""
     for child in sorted(folder.iterdir()) if depth else ():
-        words = words_in(child.name.lower().replace("_truth", "truth").replace(" truth", "truth"))
+        words = words_in(child.name)
         is_named = words and all(word in IMAGE_WORDS | MASK_WORDS or split_kind(word) for word in words)
         if is_named and not is_hidden(child.name) and child.is_dir():
             yield child
             yield from _named_folders(child, depth - 1)
 
 
-def _role_of(place: Path) -> str | None:
-    words = {word for word in words_in(str(place)) if not split_kind(word)}
-    return "masks" if words - IMAGE_WORDS else "images" if words else None
+def role_of(place: PurePath) -> str | None:
+    """What the names of these folders say that they hold: "images", "masks", or neither."""
+    words = set(words_in(str(place)))
+    return "masks" if words & MASK_WORDS else "images" if words & IMAGE_WORDS else None
 
 
 def _only(folders: Sequence[Path], role: str) -> Path:

@@ -20,6 +20,7 @@ _COLOUR = 1 << 32  # sets a colour apart from every number
 _MOST_COLOURS = 256
 _LEAST_BLACK_AND_WHITE = 0.8  # of the pixels of masks with soft edges
 _SOFT_MARGIN = 32  # of greys that count as black or white for that share
+_FEWEST_SOFT_GREYS = 6
 _MOST_BLENDED = 0.01  # of the pixels, for a colour that only edges have
 _UPRIGHT = 1
 
@@ -154,7 +155,9 @@ def _with_soft_edges(survey: Survey, counts: Counter[int], lossy: str | None) ->
     is_wide = values.keys() | {0} == {0, WIDE_WHITE}
     ends = sum(count for x, count in counts.items() if x < _SOFT_MARGIN or WHITE - _SOFT_MARGIN < x <= WHITE)
     has_ends = WHITE - _SOFT_MARGIN < top <= WHITE and ends >= _LEAST_BLACK_AND_WHITE * counts.total()
-    has_ramp = sum(WHITE // 2 < x < WHITE for x in values) > 2 and sum(0 < x <= WHITE // 2 for x in values) > 2
+    # Many classes beside a void of 255, as ADE20K has, stop well short of white.
+    has_ramp = sum(0 < x < WHITE for x in values) >= _FEWEST_SOFT_GREYS
+    has_ramp = has_ramp and any(WHITE - _SOFT_MARGIN < x < WHITE for x in values)
     if is_wide or (has_ends and (lossy or has_ramp) and not survey.are_indices):
         ends_only = {0: values[min(values)], WHITE: values[top]}
         threshold = (WIDE_WHITE if is_wide else WHITE) // 2 + 1

@@ -1,5 +1,6 @@
 """The command line's readers, for Python."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -17,12 +18,14 @@ from claret.session.data.dataset import Dataset
 from claret.session.data.loading import Reading
 from claret.session.data.rows import Columns
 
+_NO_CLASS = re.compile(r"|None|\[.*\]|-?\d*\.\d*[1-9]\d*")  # a blank, a list or a fraction
+
 
 class ImageFolder(Dataset):
     """A folder with a sub-folder of images for each class, prepared for a model's input and read batch by batch.
 
     Args:
-        root: The folder. If it has a `train` folder of classes, that one is read.
+        root: The folder, whose training split is read if it has one. A table in it may give the classes.
         model: A file, a `Model` or a session. Its metadata, or else its folder's settings, give the defaults below.
         image_size: The side of the images that the model gets.
         mean: What is subtracted from each channel, on a scale from 0 to 1.
@@ -62,6 +65,8 @@ class ImageFolder(Dataset):
         )
         loaded = _model_of(model)
         data = loading.read_dataset(Path(root), loaded, reading, labelled=True)
+        if data.label_names[1:] or (data.table and any(map(_NO_CLASS.fullmatch, data.class_names()))):
+            raise InputError(f"the table in {root} does not give each image one class; use claret.train for it")
         super().__init__(**vars(_number_labels(data, loaded, classes)))
 
 

@@ -132,6 +132,11 @@ def test_numbers():
     publish("d/train.csv", "id,weight,age", "{0},{2}.5,7")
     with pytest.raises(claret.InputError, match="--label; the choices are 'weight', 'age'"):
         train("d")
+    publish("e/train.csv", "scan,weight", "{0},{2}.5", "e/{}.png")
+    assert train("e", column=["image=scan"], replace_head=True)["mae"]
+    publish("e/train.csv", "id,weight", "{0},{2}.5", "e/{}.png")
+    with pytest.raises(claret.InputError, match="one class"):
+        claret.data.ImageFolder("e", "m.onnx")
     assert train("d", label="weight", replace_head=True, lr=0.05, epochs=40)["mae"][-1] < 0.2
 
 
@@ -149,6 +154,7 @@ def test_folders_of_classes_count_before_a_table_beside_them():
         (lambda: Path("d/train/0.png").unlink(), "row 2 names the image '0' in 'id', but"),
         (lambda: write("d/train/more/1.png", picture(0)), "row 3 names the image '1', which may be"),
         (lambda: write("d/train/2.png", picture(0)[:50]), "cannot read the image .*2.png"),
+        (lambda: write("d/train.csv", "scan,label\n0,red"), "no column of images; name it with --column"),
         (lambda: write("d/train.csv", "id,label\n0,red\n1,"), "row 3 has nothing in 'label'"),
         (lambda: write("d/train.csv", "id,label\n0,red\n,red"), "row 3 has no image in 'id'"),
     ],

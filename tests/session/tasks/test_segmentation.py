@@ -316,7 +316,7 @@ def test_a_run_resumes_and_keeps_the_meaning_of_colours():
     publish(lambda x: PAINTS[x])
     whole = train(replace_head=True, epochs=2, output="whole.onnx")
     train(replace_head=True, epochs=1, checkpoint="run.claret")
-    assert len(train(resume="run.claret", epochs=1)["iou"]) == len(whole["iou"]) - 1
+    assert train(resume="run.claret", epochs=2)["loss"] == pytest.approx(whole["loss"])
     publish(lambda x: PAINTS[x // 2 * 2], "other/images/{}.png", "other/masks/{}.png")
     assert set(np.unique(masks_of(prepared("other", "tuned.onnx", replace_head=None).data))) == {0, 2}
     save("other/masks/1.png", COLOURS[truth(1)])
@@ -344,6 +344,19 @@ def test_run_writes_masks_at_each_images_size_and_spares_the_inputs(command):  #
     assert np.load("scores.npz")["y"].shape == (3, 3, 6, 8)
 
 
+def test_run_takes_a_split_without_masks():
+    save_reader()
+    publish(image="data/images/train/{}.png", mask="data/GroundTruth/train/{}.png")
+    save("data/images/test/x.png", COLOURS[truth(0)])
+    assert [len(claret.run("m.onnx", "data", task="segmentation", split=x)) for x in (None, "test")] == [4, 1]
+
+
+def test_many_classes_beside_a_void_are_no_soft_edges():
+    publish(lambda x: np.where(x == 2, 255, x).astype(np.uint8), count=9)
+    save("data/masks/0.png", np.uint8(np.arange(12 * 16).reshape(12, 16) % 150))
+    assert len(prepared().classes) == 150
+
+
 def test_a_u_net_gets_sides_that_it_can_halve():
     x = nn.Input("x", (None, 3, "height", "width"))
     coarse = nn.op("Resize", nn.MaxPool2d(4, 4)(x), None, np.float32([1, 1, 4, 4]), shape=x.shape, dtype=x.dtype)
@@ -362,8 +375,9 @@ def test_parquet_with_images_and_masks():
     np.testing.assert_array_equal(masks_of(prepared("rows.parquet").data), [truth(at) for at in range(3)])
 
 
-def test_segformers_encoder_gets_a_head_and_is_written_as_a_checkpoint():
-    write_checkpoint(Path("mit"), "segformer", architectures=["SegformerForImageClassification"])
+@pytest.mark.parametrize("encoder", ["SegformerForImageClassification", "SegformerModel"])
+def test_segformers_encoder_gets_a_head_and_is_written_as_a_checkpoint(encoder):
+    write_checkpoint(Path("mit"), "segformer", architectures=[encoder])
     publish(lambda x: PAINTS[x], size=(24, 32))
     history = train("mit", output="tuned", epochs=2, validation_data="data")
     config = json.loads(Path("tuned/config.json").read_text())

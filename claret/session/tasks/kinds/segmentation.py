@@ -114,15 +114,15 @@ class Segmentation(Task):
         segmenter = Segmenter(self.pipeline, self.options)
         head = segmenter.find_head()
         survey = survey_masks(pairs, self.data.watch_images)
-        class_file = find_class_file(first.folders)
-        result, legend = self._fit_model(segmenter, survey, class_file, loss, prefers_one_channel=head.channels == 1)
-
         if self.data.is_evaluated:
             preparations = segmenter.preparations_for(survey.sizes)
             if any(x != preparations[0] for x in preparations):
                 self.options.batch_size = 1
         else:
             preparations = [segmenter.preparation_for_all(survey.sizes[:count])] * len(pairs)
+        class_file = find_class_file(first.folders)
+        result, legend = self._fit_model(segmenter, survey, class_file, loss, prefers_one_channel=head.channels == 1)
+
         augmentation = self.data.augmentation
         images = LazyList(len(pairs), lambda at: pairs[at].image)
         plain = loading.image_dataset(images, names, result.model, preparations.__getitem__, augmentation)

@@ -21,6 +21,7 @@ from claret.session.training.fit.batches import CLASSES, MASKS
 LEGEND_FILE = "claret_masks.json"  # in a checkpoint's folder, which has no metadata
 
 _BACKGROUND = "background"
+_VOID_NAMES = "void", "ignore", "unlabel"
 _MOST_UNUSED_OUTPUTS = 100  # numbers that would leave more are levels of grey
 _VOC_CLASSES = 21
 
@@ -96,6 +97,8 @@ def recorded_legend(model: Model) -> Legend | None:
 
 def segments(model: Model) -> bool:
     """Whether training has recorded that it does, or config.json names such a class."""
+    if len(model.outputs[0].shape or ()) == 2:  # it has been given a head for whole images since
+        return False
     found = find_setting(model, "config.json", "architectures")
     return recorded_legend(model) is not None or bool(found and "ForSemanticSegmentation" in str(found[0]))
 
@@ -196,9 +199,10 @@ def _from_list(listed: Sequence[MaskClass], survey: Survey, own: Legend, file: P
     classes = list(listed) if listed[0].number is not None else _number(listed, survey, own)
     others = sorted(x.number for x in classes if x.number is not None and 0 <= x.number < WHITE)
     is_counted = len(others) > 1 and others[-1] <= len(others) < WHITE
-    is_void = [x.number is not None and (x.number < 0 or (x.number == WHITE and is_counted)) for x in classes]
-    void = [x.colour for x, flag in zip(classes, is_void, strict=True) if flag and x.colour]
-    classes = [x for x, flag in zip(classes, is_void, strict=True) if not flag]
+    ignored = [x for x in classes if x.number == WHITE and (is_counted or class_key(x.name).startswith(_VOID_NAMES))]
+    ignored += [x for x in classes if (x.number or 0) < 0]
+    classes = [x for x in classes if x not in ignored]
+    void = [x.colour for x in ignored if x.colour]
     if listed[0].number is not None:
         classes.sort(key=lambda x: x.number or 0)
     if listed[0].colour is None:
@@ -231,7 +235,7 @@ def _number(listed: Sequence[MaskClass], survey: Survey, own: Legend) -> list[Ma
     top = max([int(survey.is_black_and_white), *(x for x in values if x not in _USUAL_VOID)])
     if top > len(listed) and len(listed) in (len(values), len(values) - (WHITE in values)):
         return [replace(x, number=value) for x, value in zip(listed, values, strict=False)]
-    has_background = any(word in class_key(listed[0].name) for word in (_BACKGROUND, "unlabel", "void"))
+    has_background = any(word in class_key(listed[0].name) for word in (_BACKGROUND, *_VOID_NAMES))
     is_the_models = own.is_reduced and list(map(class_key, own.names)) == [class_key(x.name) for x in listed]
     first = int(is_the_models or (top == len(listed) and not has_background))
     return [replace(x, number=at) for at, x in enumerate(listed, first)]
