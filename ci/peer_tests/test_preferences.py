@@ -80,7 +80,7 @@ def test_steps_are_those_of_trl(family, form, has_adapter):
     config = trl.DPOConfig(
         "trl", per_device_train_batch_size=len(rows), num_train_epochs=STEPS, learning_rate=RATE, beta=BETA,
         lr_scheduler_type="constant", logging_steps=1, save_strategy="no", report_to=[], use_cpu=True, bf16=False,
-        optim="sgd", gradient_checkpointing=False, disable_tqdm=True,
+        optim="sgd", disable_tqdm=True,
     )  # fmt: skip
     reference = None if has_adapter else tf.AutoModelForCausalLM.from_pretrained("base", attn_implementation="eager")
     trainer = trl.DPOTrainer(
