@@ -44,7 +44,7 @@ def _sample_files(tmp_path, monkeypatch, _clean_environment):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_a_pages_python_runs(page, tmp_path):
-    if page.stem in ("text", "adapters", "generating", "encoders"):
+    if page.stem in ("text", "adapters", "generating", "preferences", "encoders"):
         language.write_folder(tmp_path / "smollm2", language.fused_decoder())
         language.write_folder(tmp_path / "minilm", language.encoder(), None)
     exec("\n".join(snippets(page)), {})
