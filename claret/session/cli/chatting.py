@@ -80,8 +80,6 @@ def _chat_at_terminal(conversation: Conversation, show: Callable[[Iterable[str]]
     while True:
         try:
             message = _read_turn(conversation, _ask)
-            if message == "/exit":
-                return
             if message == "/clear":
                 conversation.messages = list(opening)
                 continue
@@ -103,6 +101,8 @@ def _ask(name: str) -> str:
         text = input(f"{printable(name)}> ")
         while text.endswith("\\"):
             text = f"{text[:-1]}\n{input('. ')}"
+    if text.strip() == "/exit":
+        raise EOFError
     return text.rstrip()
 
 

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-import claret
 from claret.session.cli.options import Adapter, DeviceName, Precision, Weights, with_options
 from claret.session.tasks.options import GenerationOptions
 
@@ -34,13 +33,13 @@ def generate(
     **given: Any,
 ) -> None:
     """Print a language model's answer. Its speed goes to standard error."""
+    from claret.session.tasks.language_model import LanguageModel  # claret.text would import all of training too
+
     options = GenerationOptions(**given)
     text = sys.stdin.read() if prompt == "-" else prompt
     system = options.system
     asked = [{"role": "system", "content": system}, {"role": "user", "content": text}] if system else text
-    with claret.text.LanguageModel(
-        model, adapter, device=device, precision=precision, weights=weights
-    ) as language_model:
+    with LanguageModel(model, adapter, device=device, precision=precision, weights=weights) as language_model:
         if as_json or options.asks_for_details:
             print_reply(language_model.respond(asked, chat=options.chat, **options.settings))
         else:
@@ -65,11 +64,10 @@ def chat(
 ) -> None:
     """Hold a conversation. Without a terminal, each line is a message, and only the answers are printed."""
     from claret.session.cli.chatting import hold_chat
+    from claret.session.tasks.language_model import LanguageModel
 
     options = GenerationOptions(**given)
-    with claret.text.LanguageModel(
-        model, adapter, device=device, precision=precision, weights=weights
-    ) as language_model:
+    with LanguageModel(model, adapter, device=device, precision=precision, weights=weights) as language_model:
         conversation = language_model.chat(options.system, **options.settings)
         hold_chat(conversation, print_pieces, print_reply if as_json or options.asks_for_details else None)
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from claret.session.tasks.conversation import Conversation
 from claret.session.tasks.pipelines.generator import Generator
 
 if TYPE_CHECKING:
     from claret.session.data.rows import Data
+    from claret.session.tasks.conversation import Conversation
     from claret.session.training.fit.history import History
 
 
@@ -37,6 +37,8 @@ class LanguageModel(Generator):
         Raises:
             InputError: The model has no chat template, or a setting is wrong.
         """
+        from claret.session.tasks.conversation import Conversation
+
         return Conversation(self, system, settings)
 
     def fit(

@@ -3,6 +3,7 @@
 import io
 import json
 import signal
+import subprocess
 import sys
 
 import pytest
@@ -130,3 +131,13 @@ def test_a_run_that_is_stopped_keeps_its_answers_and_goes_on(tmp_path, monkeypat
         file.write('{"text": "go')
     claret.run(folder, rows, output, resume=True)
     assert (read_lines(output.read_text()), len(set(calls[5:])), partial.exists()) == (want, 3, False)
+
+
+def test_generate_does_not_import_the_tasks(tmp_path):
+    script = (
+        "import atexit, sys; atexit.register(lambda: print(*sys.modules)); from claret.__main__ import main; main()"
+    )
+    arguments = ["generate", table_folder(tmp_path), "--prompt", "bad"]
+    printed = subprocess.check_output([sys.executable, "-c", script, *arguments], text=True).split()
+    assert printed[0] == "film"
+    assert not [name for name in printed if name.startswith("claret.session.tasks.kinds")]

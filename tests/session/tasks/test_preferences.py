@@ -29,7 +29,7 @@ def _on_numpy(monkeypatch, tmp_path, _clean_environment):
 
 @pytest.fixture
 def base(tmp_path):
-    return gguf_models.write_checkpoint(tmp_path / "base")
+    return gguf_models.write_checkpoint(tmp_path / "base", num_hidden_layers=1)
 
 
 def chat(*texts):

@@ -1,5 +1,6 @@
 """Data-parallel training, under mpiexec."""
 
+import json
 import subprocess
 import sys
 from pathlib import Path
@@ -9,6 +10,7 @@ import onnx
 import pytest
 
 import claret
+from tests.support import language
 from tests.support.models import folded_cnn, mlp, normal
 
 X = normal(41, 5)
@@ -56,6 +58,17 @@ def test_the_command_trains_on_two_ranks_and_prints_once(two_ranks, command, tmp
     assert result.stdout.splitlines()[-3:] == before_and_after
     assert before_and_after[0].startswith("held out")
     assert_same_weights(tmp_path / "one.onnx", tmp_path / "two.onnx")
+
+
+def test_two_ranks_share_the_scoring_of_a_reference(two_ranks, command, tmp_path):
+    language.write_folder(tmp_path / "base", language.fused_decoder())
+    rows = [{"prompt": "help " * count, "chosen": "a good film", "rejected": "bad " * count} for count in range(1, 6)]
+    (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    line = "train base --data rows.jsonl --device cpu --epochs 1 --optimizer sgd --lr 0.1 --trainable * --output"
+    result = two_ranks("-m", "claret", *line.split(), "two")
+    assert result.returncode == 0, result.stderr
+    command(f"{line} one")
+    assert_same_weights(tmp_path / "one/model.onnx", tmp_path / "two/model.onnx")
 
 
 @pytest.mark.parametrize("fault", ["1 / 0", "sys.exit(3)", 'session.step(data["x"], [7] * 41)'])
