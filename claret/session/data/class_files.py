@@ -3,12 +3,12 @@
 import json
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from claret.errors import InputError
 from claret.runtime.model.formats.text_files import name_key, read_text
+from claret.session.data.mask_legend import MaskClass
 from claret.session.data.masks import colour
 from claret.session.data.rows import read_rows
 from claret.session.data.splits import words_in
@@ -32,15 +32,6 @@ _LINES = (
     re.compile("(?P<name>.+)"),
 )
 _LABELME_VOID = "__ignore__"  # its first line, which has the number -1
-
-
-@dataclass(frozen=True)
-class MaskClass:
-    """A class, with what stands for it in masks of numbers and in masks of colours."""
-
-    name: str
-    number: int | None = None
-    colour: int | None = None
 
 
 def find_class_file(folders: Iterable[Path]) -> Path | None:

@@ -4,15 +4,17 @@ import copy
 import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
 from claret.geometry import Array
 from claret.session.core.options import check_real, check_whole
 from claret.session.data.classes import class_key, class_names, class_numbers
-from claret.session.data.rows import Row
 from claret.session.training.fit.batches import CLASSES, Samples
+
+if TYPE_CHECKING:
+    from claret.session.data.rows import Row
 
 InputsAt = Callable[[Any], dict[str, Array]]  # from rows, or from a slice of everything
 
@@ -29,7 +31,7 @@ class Dataset(Samples):
     classes: Sequence[str] = ()  # what the labels stand for, once names have been numbered
     label_names: Sequence[str] = ()  # the columns that the labels come from
     listed_classes: Sequence[str] = ()  # in the order of their numbers, where the file has one
-    table: Sequence[Row] = ()  # a row for each image, where a table lists them
+    table: Sequence["Row"] = ()  # a row for each image, where a table lists them
 
     def __len__(self) -> int:
         return len(self.rows)

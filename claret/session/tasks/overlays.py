@@ -8,9 +8,8 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from claret.geometry import Array
-from claret.session.data.class_files import MaskClass
+from claret.session.data.mask_legend import MaskClass, usual_colour
 from claret.session.data.masks import BLACK, WHITE, channels_of, is_grey
-from claret.session.tasks.labels.mask_classes import usual_colour
 
 _OPACITY = 0.55
 _SMALLEST_WITH_NAMES = 128  # pixels on each side

@@ -20,12 +20,13 @@ from claret.session.data.image_files import ImageFile, check_image, upright_size
 from claret.session.data.image_set import ImageSet, LazyList
 from claret.session.data.images import Preparation
 from claret.session.data.mask_dataset import MaskDataset, translate
+from claret.session.data.mask_legend import Legend, legend_of, segments
 from claret.session.data.masks import WHITE, Pair, Survey, survey_masks
 from claret.session.data.spool import Spool
 from claret.session.tasks import overlays
 from claret.session.tasks.job_data import describe_skipped
 from claret.session.tasks.kinds.task import Answers, Task, Training
-from claret.session.tasks.labels.mask_classes import Legend, choose_legend, legend_of, segments
+from claret.session.tasks.labels.mask_classes import choose_legend
 from claret.session.tasks.labels.reading import IGNORED
 from claret.session.tasks.pipelines.network import Network
 from claret.session.tasks.pipelines.segmenter import Segmenter

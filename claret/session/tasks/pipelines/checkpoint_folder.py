@@ -14,8 +14,8 @@ from claret.runtime.model.model import Model
 from claret.session.architectures import saving
 from claret.session.architectures.new_head import label_settings
 from claret.session.data import image_settings
+from claret.session.data.mask_legend import LEGEND_FILE, recorded_legend
 from claret.session.data.model_settings import recorded_names
-from claret.session.tasks.labels.mask_classes import LEGEND_FILE, recorded_legend
 from claret.session.tasks.pipelines import scaling
 from claret.session.tasks.pipelines.pipeline import head_config
 from claret.session.tasks.text.folder import json_bytes

@@ -27,6 +27,7 @@ from claret.session.core.session import Session
 from claret.session.data.classes import class_key, known_classes
 from claret.session.data.dataset import Dataset
 from claret.session.data.image_settings import published_preparation
+from claret.session.data.mask_legend import published_legend
 from claret.session.data.model_settings import find_setting
 from claret.session.data.rows import Rows
 from claret.session.nn import functions
@@ -38,7 +39,6 @@ from claret.session.serving import batching
 from claret.session.tasks.job_data import JobData
 from claret.session.tasks.labels.choice import ambiguous
 from claret.session.tasks.labels.image_rows import ImageLabels
-from claret.session.tasks.labels.mask_classes import published_legend
 from claret.session.tasks.labels.problem_types import Head, MultiLabel, ProblemType, SingleLabel
 from claret.session.tasks.labels.reading import ArrayLabels, Labels
 from claret.session.tasks.options import TrainOptions
