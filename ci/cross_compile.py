@@ -82,12 +82,19 @@ def is_matmul_or_attention(launch):
     return bool(launch.flops or re.search("gemm|mma|attention", launch.name))
 
 
-def instructions_for_a_weight(launch, loop):
-    """A kernel may state a work-item's weights in one trip. Otherwise its products tell, less those by scales."""
-    products = max(1, machine_code.products(loop))
-    stated = re.findall(r"#define WEIGHTS_PER_TRIP (\d+)", launch.source)
-    weights = min(int(stated[-1]), products) if stated else 2 ** math.floor(math.log2(products))
-    return sum(instruction.share for instruction in loop) / weights
+def instructions_for_a_weight(launch, kernel):
+    """The dearest of the innermost loops over weights, and its figure. A kernel may have one for each of its matrices.
+
+    A kernel may state a work-item's weights in one trip. Otherwise its products tell, less those by scales.
+    """
+    stated = [int(count) for count in re.findall(r"#define WEIGHTS_PER_TRIP (\d+)", launch.source)]
+    most = max(map(machine_code.products, kernel.innermost_loops), default=0)
+    counts = stated or [2 ** math.floor(math.log2(max(1, most)))]
+    costs = []
+    for loop in kernel.innermost_loops:
+        if possible := [count for count in counts if count <= machine_code.products(loop)]:
+            costs.append((loop, sum(instruction.share for instruction in loop) / max(possible)))
+    return max(costs, key=lambda pair: pair[1], default=(kernel.main_loop, math.inf))
 
 
 def judge(chip, title, launch, kernel):
@@ -96,10 +103,9 @@ def judge(chip, title, launch, kernel):
     spills = sum(instruction.is_spill for instruction in loop)
     misses = ["it spills in its main loop"] if spills and chip in USUAL_CHIPS else []
     if title.startswith("token") and any(x.stored_dtype == np.uint8 and x.nbytes > 2**16 for x in launch.storages):
-        loop = kernel.inner_loop
-        cost = instructions_for_a_weight(launch, loop)
+        loop, cost = instructions_for_a_weight(launch, kernel)
         figure = f"{cost:.2f} for a weight"
-        if re.match(FOUR_BIT_TOKENS, title) and not 0 < cost <= MOST_FOR_A_WEIGHT.get(chip, math.inf):
+        if re.match(FOUR_BIT_TOKENS, title) and cost > MOST_FOR_A_WEIGHT.get(chip, math.inf):
             misses.append(f"a weight takes more than {MOST_FOR_A_WEIGHT.get(chip)} instructions")
     else:
         on_units = machine_code.matrix_instructions(loop)

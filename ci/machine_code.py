@@ -29,10 +29,9 @@ class Kernel:
         return max(self.loops, key=lambda loop: (matrix_instructions(loop), products(loop), len(loop)), default=[])
 
     @property
-    def inner_loop(self):
-        """The shortest loop that has most of the main loop's products."""
-        least = 0.75 * products(self.main_loop)
-        return min((loop for loop in self.loops if products(loop) >= least), key=len, default=[])
+    def innermost_loops(self):
+        members = [set(map(id, loop)) for loop in self.loops]
+        return [loop for loop, own in zip(self.loops, members, strict=True) if not any(x < own for x in members)]
 
 
 def products(loop):
