@@ -14,7 +14,7 @@ from claret.runtime.compiler import planning
 from claret.runtime.opencl import allocator, devices
 from claret.symbolic import hint
 from tests.kernels.cases import CASES
-from tests.support import graphs
+from tests.support import decoding, graphs
 from tests.support.models import cnn, normal
 
 LARGEST_INPUT = 4000  # the simulator is about a thousand times slower than a CPU
@@ -55,6 +55,21 @@ def run_special(device):
     arrays = [normal(19, 5), normal(5, 24)]
     got = graphs.run_once("gpu", build, arrays, precision="float16", simulate=device)
     graphs.assert_same(got, graphs.run_once(None, build, graphs.widened(arrays)), 3e-3)
+
+
+def run_decoding(device):
+    """Every format with ragged columns, a batch with its norms, and a merged rotation before attention."""
+
+    def attend(query, *others):
+        return decoding.one_query([2], [33])(ir.concat([decoding.rms_norm(query), -query], 1), *others)
+
+    for build, arrays in [
+        (decoding.projections(decoding.FORMATS, 6), [normal(1, 256)]),
+        (decoding.gated_block("Q4_0", 10), [normal(3, 1, 64), normal(3, 1, 64, seed=1)]),
+        (attend, [normal(1, 2, 1, 20), normal(1, 2, 35, 20), normal(1, 2, 35, 12), normal(1, 1, 1, 35)]),
+    ]:
+        want = graphs.run_once(None, build, graphs.widened(arrays))
+        graphs.assert_same(graphs.run_once("gpu", build, arrays, simulate=device), want)
 
 
 def run_step():

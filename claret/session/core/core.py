@@ -33,6 +33,7 @@ from claret.session.core.engines import check_pairs, checked_pins, open_engine, 
 from claret.session.core.group import Group
 from claret.session.core.inference import Inference
 from claret.session.core.last_position import last_position
+from claret.session.core.likeliest import keep_likeliest
 from claret.session.core.observing import Handle, Observer
 from claret.session.core.options import check_choice
 from claret.session.core.reshaping import with_new_shapes
@@ -197,11 +198,15 @@ class SessionCore(Inference):
         self._observers += (observer,)
         return Handle(remove)
 
-    def trace_run(self, resident: frozenset[str], arrays: Feeds, probe: Probe, last_of: str = "") -> ir.Graph:
+    def trace_run(
+        self, resident: frozenset[str], arrays: Feeds, probe: Probe, last_of: str = "", likeliest: int = 0
+    ) -> ir.Graph:
         context, _, outputs = self.trace(probe, arrays)
         results = flatten(outputs, ir.constant([], BOOL))
         if last_of:
             results[last_of] = last_position(results[last_of])
+        if likeliest:
+            results |= keep_likeliest(last_of, results[last_of], likeliest)
         return context.graph(results, resident=resident.intersection(results), precision=self.operands)
 
     def trace(

@@ -1,6 +1,7 @@
 """The way from a caller's arrays to a replayed plan, and back. It needs neither the model nor the compiler."""
 
 import functools
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from contextlib import contextmanager
@@ -20,6 +21,7 @@ from claret.runtime.ir.leaves import RUN_COUNT
 from claret.runtime.ir.node import Origin
 from claret.runtime.model.model import Model
 from claret.session.core.arrays import Inputs, Outputs, SessionInterface
+from claret.session.core.likeliest import restore_logits
 from claret.session.core.options import check_choice, check_whole
 
 if TYPE_CHECKING:
@@ -83,10 +85,21 @@ class Inference(ABC):
             setattr(self, name, getattr(other, name))
 
     @abstractmethod
-    def trace_run(self, resident: frozenset[str], arrays: Feeds, probe: Probe, last_of: str = "") -> Graph: ...
+    def trace_run(
+        self, resident: frozenset[str], arrays: Feeds, probe: Probe, last_of: str = "", likeliest: int = 0
+    ) -> Graph: ...
 
-    def run(self, inputs: Inputs, on_device: bool | Collection[str] = False, last_of: str = "") -> Outputs:
-        """Of the output `last_of`, with the axes (batch, position, feature), only the last position is computed."""
+    def run(
+        self, inputs: Inputs, on_device: bool | Collection[str] = False, last_of: str = "", likeliest: int = 0
+    ) -> Outputs:
+        """Of the output `last_of`, with the axes (batch, position, feature), only the last position is computed.
+
+        With `likeliest`, a GPU may give -inf for all but so many of the largest values in each of its rows.
+        """
+        runtime = self.engine.runtime
+        if likeliest and not (last_of and runtime and (runtime.device.type == "gpu" or os.getenv("CLARET_SIMULATE"))):
+            likeliest = 0
+        wanted = last_of, likeliest
         interface = self.interface
         arrays = interface.prepare(inputs, self.last_shapes)
         kept = _NONE
@@ -96,12 +109,14 @@ class Inference(ABC):
         with self.engine.workspace.lock:
             if state := self.recurrent:
                 self._check_open()
-                trace = functools.partial(self.trace_run, kept | state.outputs, last_of=last_of)
-                results = state.run(arrays, trace, self.replay, ("run", kept, last_of))
+                trace = functools.partial(self.trace_run, kept | state.outputs, last_of=last_of, likeliest=likeliest)
+                results = state.run(arrays, trace, self.replay, ("run", kept, *wanted))
             else:
-                trace = functools.partial(self.trace_run, kept, arrays, last_of=last_of)
-                results = self.replay(("run", kept, last_of), trace, arrays, None, True)
+                trace = functools.partial(self.trace_run, kept, arrays, last_of=last_of, likeliest=likeliest)
+                results = self.replay(("run", kept, *wanted), trace, arrays, None, True)
             self.last_shapes = {name: arrays[name].shape for name in interface.input_names if name in arrays}
+        if likeliest:
+            restore_logits(last_of, results)
         return interface.present(results)
 
     def replay(

@@ -33,6 +33,26 @@ class LogitsProcessor:
         # The first token that the model is free to choose.
         self._begin = first + 1 if settings.forced_bos_token_id and first == 1 else first
 
+    def count_candidates(self) -> int | None:
+        """How many of the largest logits decide each token. None if a rule can lift any token, or lower any number."""
+        settings = self._settings
+        sampling = settings.sampling
+        needs_all = (
+            settings.sequence_bias
+            or (settings.repetition_penalty, settings.encoder_repetition_penalty) != (1, 1)
+            or settings.no_repeat_ngram_size
+            or settings.encoder_no_repeat_ngram_size
+            or settings.exponential_decay_length_penalty
+            or settings.remove_invalid_values
+            or (sampling.temperature and (sampling.top_h is not None or not sampling.top_k))
+        )
+        if needs_all:
+            return None
+        forbidden = {*settings.suppress_tokens, *settings.begin_suppress_tokens}
+        forbidden.update(word[-1] for word in settings.bad_words_ids)
+        forbidden.update(self._ends if self._first < self._shortest else ())
+        return len(forbidden) + (sampling.top_k if sampling.temperature else 1)
+
     def process(self, logits: Array, tokens: list[int]) -> Array:
         """The scores for the token after `tokens`."""
         settings = self._settings

@@ -11,6 +11,7 @@ import numpy as np
 
 from claret.errors import ClaretError
 from claret.geometry import Array
+from claret.session.core.likeliest import MOST_TOKENS
 from claret.session.core.session import Session
 from claret.session.tasks.generation.decoder import ENCODER_MASK, ENCODER_STATES, Decoder
 from claret.session.tasks.generation.detokenizer import Detokenizer
@@ -102,6 +103,10 @@ class Answer:
     def text(self) -> str:
         return self._detokenizer.text(self._context, self.new, self.has_ended)
 
+    def count_candidates(self) -> int | None:
+        """How many of the largest logits `extend` needs, or None for all."""
+        return self._processor.count_candidates() if self.logprobs is None else None
+
     def extend(self, logits: Array) -> int:
         """Choose the next token."""
         scores = self._processor.process(logits, self.tokens)
@@ -154,6 +159,7 @@ def decode(
     ids = pad_rows(starts, 0, interface.pads_on_the_left)
     mask = mask_of(starts, interface.pads_on_the_left)
     last = [-1 if interface.pads_on_the_left or len(x) == ids.shape[1] else len(x) - 1 for x in starts]
+    likeliest = _count_likeliest(answers)
     seconds = deque[float](maxlen=_TIMED_STEPS)
     session = None
     while running := [row for row, answer in enumerate(answers) if not answer.has_ended]:
@@ -172,7 +178,8 @@ def decode(
         if not cached:
             session.reset_state()
         inputs = interface.inputs(ids[:, cached:], mask, **encoded)
-        logits = session._inference.run(inputs, last_of="logits" if max(last) < 0 else "")["logits"]
+        last_of = "logits" if max(last) < 0 else ""
+        logits = session._inference.run(inputs, last_of=last_of, likeliest=likeliest)["logits"]
         if len(answers) == 1:
             runtime.cached = answers[0].tokens.copy()
         logits = logits.reshape(len(answers), -1, logits.shape[-1])
@@ -198,6 +205,13 @@ def decode(
         last = [-1] * len(answers)
         yield
         began = time.perf_counter()
+
+
+def _count_likeliest(answers: Sequence[Growing]) -> int:
+    """How many tokens a GPU is to find, or 0 for all logits. Each number needs plans of its own, so there are two."""
+    counts = (answer.count_candidates() if isinstance(answer, Answer) else None for answer in answers)
+    most = max((count or MOST_TOKENS + 1 for count in counts), default=1)
+    return 1 if most == 1 else MOST_TOKENS if most <= MOST_TOKENS else 0
 
 
 def _encode(encoder: Session, prompts: list[list[int]]) -> dict[str, Array]:
