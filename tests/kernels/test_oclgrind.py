@@ -48,7 +48,7 @@ def test_the_simulated_intrinsics_are_clean(device):
     check("special", device, LOCAL_MEM_SIZE="131072")  # the simulation keeps fragments there
 
 
-@pytest.mark.parametrize("device", ["nvidia-h100", pytest.param("intel-iris-xe", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("device", [pytest.param("nvidia-h100", marks=pytest.mark.slow), "intel-iris-xe"])
 def test_the_kernels_for_decoding_are_clean(device):
     check("decoding", device)
 

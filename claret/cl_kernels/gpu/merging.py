@@ -115,6 +115,7 @@ def _as_launch(kernel: _Kernel) -> Launch:
     digest = hashlib.blake2b(repr(([kind.name for kind in kinds], defines)).encode(), digest_size=8)
     name = f"gpu_merged{'_matvec' if _is_heavy(first) else ''}_{first.group_size}_{digest.hexdigest()}"
     functions = "".join(kind.source.replace(kind.name, f"{name}_{at}") for at, kind in enumerate(kinds))
+    functions = functions.replace("*restrict ", "*")  # in a chain, one's results are the next one's operands
     text = source.as_functions(functions, shares_scratch=True)
     text += source.instantiate("gpu/merged.cl", defines | {"NAME": name})
     return Launch(

@@ -142,7 +142,8 @@ class _KernelWriter:
         backend = self._recorder.backend
         if first.op.kind is Kind.OPAQUE:
             results = {node.attrs.get("result", 0): self._views[node] for node in group.members}
-            codes = [self._codes[node] for node in group.members if node in self._codes]
+            # A pad or a concat only copies parts that have been checked.
+            codes = [self._codes[node] for node in group.members if node in self._codes and "result" in node.attrs]
             attrs = {**first.attrs, "overflow": (self._status, codes[0])} if codes else first.attrs
             backend.launch_opaque(recorder, first.op.name, results, self._operands(first), attrs)
         elif has_inner_loop(first):

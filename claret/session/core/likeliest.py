@@ -32,10 +32,8 @@ def keep_likeliest(name: str, logits: Node, count: int) -> dict[str, Node]:
     size = 1 << (ceil_div(vocabulary, _MOST_BLOCKS) - 1).bit_length()
     tokens = ir.iota((ceil_div(vocabulary, size), size))
     flat = ir.reshape(logits, (rows, vocabulary))
-    if vocabulary % size:  # the last block repeats the last token
-        blocks = ir.gather(flat, tokens, 1)
-    else:
-        blocks = ir.reshape(flat, (rows, *tokens.shape))
+    # A gather fills the last block with the last token.
+    blocks = ir.gather(flat, tokens, 1) if vocabulary % size else ir.reshape(flat, (rows, *tokens.shape))
     starts, runs = _largest(blocks, tokens) if count == 1 else _best_blocks(blocks, count)
     return {name: ir.concat([starts, runs], 2), _VOCABULARY: ir.constant(vocabulary)}
 

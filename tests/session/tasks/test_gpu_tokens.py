@@ -80,6 +80,13 @@ def test_a_token_is_numpys_and_takes_few_launches(tmp_path, chosen, name, as_ggu
     assert nbytes <= most_bytes
 
 
+def test_a_prompt_in_float16_has_a_plan(tmp_path, monkeypatch):
+    """Its rotated heads are a concat that is stored in 16 bits."""
+    monkeypatch.setenv("CLARET_SIMULATE", "nvidia-h100")
+    model = claret.text.LanguageModel(checkpoint(tmp_path, "llama"), device="opencl", precision="float16")
+    assert graphs.launches_of(lambda: model.generate("the rain in the north", chat=False))
+
+
 @pytest.mark.parametrize("count", [1, likeliest.MOST_TOKENS])
 @pytest.mark.parametrize("vocabulary", [8192, VOCABULARY + 3])
 def test_the_likeliest_logits_arrive_with_ties_and_nan(count, vocabulary):
