@@ -28,7 +28,7 @@ def _simulated(monkeypatch):
 def last_token(model, prompt, **settings):
     """The answer, the activities of its last token, and the bytes that this downloads."""
     session = model._open_runtime().decoder
-    run = session._core.run
+    run = session._inference.run
     seen = []
 
     def traced(*arguments, **options):
@@ -41,7 +41,7 @@ def last_token(model, prompt, **settings):
         seen.append((Counter(span.activity for span in timeline.spans), nbytes))
         return outputs
 
-    with mock.patch.object(session._core, "run", traced):
+    with mock.patch.object(session._inference, "run", traced):
         return model.generate(prompt, chat=False, max_new_tokens=7, **settings), *seen[-1]
 
 
