@@ -17,13 +17,15 @@ def evaluate(
     adapter: Adapter = None,
     device: DeviceName = None,
     precision: Precision = "float32",
+    weights: Annotated[str | None, typer.Option(help="Hold the weights as int4, int8, float16 or bfloat16.")] = None,
     **options: Any,
 ) -> None:
     """Measure a model on labelled data: its loss, and figures such as accuracy, F1 and perplexity."""
     from claret.session.cli.reports import printable
     from claret.session.tasks import evaluation
 
-    report = evaluation.evaluate(model, data, output, adapter=adapter, device=device, precision=precision, **options)
+    options |= {"device": device, "precision": precision, "weights": weights}
+    report = evaluation.evaluate(model, data, output, adapter=adapter, **options)
     print("\n".join(map(printable, report.lines())))
     if output:
         print(f"wrote {output}")

@@ -56,6 +56,14 @@ def evaluate(
     return report
 
 
+def evaluate_text_model(
+    pipeline: Pipeline, data: Data, session_options: Mapping[str, Any], keywords: Mapping[str, Any]
+) -> Report:
+    """For a text model's `evaluate`, which is quiet, and runs as the model was opened to."""
+    given = {"progress": False, **session_options, **keywords}
+    return evaluate_pipeline(pipeline, data, split_keywords(EvaluateOptions, given, also=list(session_options)))
+
+
 def evaluate_pipeline(pipeline: Pipeline, data: Data, options: TrainOptions, output: FilePath | None = None) -> Report:
     options = replace(options, replace_head=False, scale=False, seed=0, loss=options.make_loss())
     task = choose_task(pipeline, JobData(data, pipeline.model, options, is_evaluated=True))

@@ -9,6 +9,7 @@ from claret.session.tasks.pipelines.generator import Generator
 if TYPE_CHECKING:
     from claret.session.data.rows import Data
     from claret.session.tasks.conversation import Conversation
+    from claret.session.tasks.report import Report
     from claret.session.training.fit.history import History
 
 
@@ -40,6 +41,13 @@ class LanguageModel(Generator):
         from claret.session.tasks.conversation import Conversation
 
         return Conversation(self, system, settings)
+
+    def evaluate(self, data: Data, **options: Any) -> Report:
+        """The loss and the task's figures on rows such as `fit` takes. It takes the options of `claret.evaluate`."""
+        from claret.session.tasks.evaluation import evaluate_text_model
+
+        with self._take_turn():
+            return evaluate_text_model(self, data, self._options, options)
 
     def fit(
         self,

@@ -10,13 +10,13 @@ from claret.errors import InputError
 from claret.geometry import Array
 from claret.session.core.options import check_whole
 from claret.session.data.rows import Data, Row, read_rows
-from claret.session.tasks.evaluation import evaluate_pipeline
+from claret.session.tasks.evaluation import evaluate_text_model
 from claret.session.tasks.job import Job
 from claret.session.tasks.job_data import JobData
 from claret.session.tasks.kinds.embedding import USUAL_LABELS
 from claret.session.tasks.kinds.tagging import has_tagged_words
 from claret.session.tasks.labels.problem_types import Classification, ProblemType
-from claret.session.tasks.options import EvaluateOptions, as_list, split_keywords
+from claret.session.tasks.options import as_list
 from claret.session.tasks.pipelines.encoder import Encoder
 from claret.session.tasks.pipelines.entities import tag_rows
 from claret.session.tasks.report import Report
@@ -138,8 +138,7 @@ class TextEncoder(Encoder):
     def evaluate(self, data: Data, **options: Any) -> Report:
         """The loss and the task's figures on labelled rows, or on pairs. It takes the options of `claret.evaluate`."""
         with self._lock:
-            given = {"progress": False} | self._options | options
-            return evaluate_pipeline(self, data, split_keywords(EvaluateOptions, given, also=list(self._options)))
+            return evaluate_text_model(self, data, self._options, options)
 
     def _tag_rows(self, rows: Sequence[Row], batch_size: int) -> list[dict[str, Any]]:
         with self._lock:

@@ -30,6 +30,7 @@ class Evaluator(Session):
         except BaseException:
             self.close()
             raise
+        self._learner.evaluation_precision = self._core.operands
         labelled = [key for name, (part, _) in parts.items() for key in part.label_names(name)]
         self._reader = Reader(self._core.model, labelled)
         self._first_output = next(iter(parts))

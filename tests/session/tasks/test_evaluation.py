@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pyarrow as pa
 import pyarrow.parquet
 import pytest
@@ -13,7 +14,7 @@ from sklearn import metrics as sk
 
 import claret
 from claret import InputError, nn
-from claret.text import TextEncoder
+from claret.text import LanguageModel, TextEncoder
 from tests.support import language
 from tests.support.models import normal, serve
 from tests.support.pretrained import TEXT, write_checkpoint
@@ -94,6 +95,24 @@ def test_numbers_are_measured_without_scaling():
     )
 
 
+def test_the_probabilities_of_a_classical_model_are_no_logits():
+    text = """<ir_version: 9, opset_import: ["" : 20, "ai.onnx.ml" : 3]> g (float[N, 4] x) => (float[N, 4] y) {
+        e = Exp(x)
+        y = ai.onnx.ml.Normalizer<norm = "L1">(e)
+    }"""
+    onnx.save(onnx.parser.parse_model(text), "m.onnx")
+    np.savez("d.npz", x=X, labels=(labels := NOISY.argmax(1)))
+    assert_figures(claret.evaluate("m.onnx", "d.npz"), loss=sk.log_loss(labels, serve(Path("m.onnx"), {"x": X})[0]))
+
+
+def test_a_model_is_measured_in_the_precision_that_is_asked_for():
+    save_network(8, labels := X[:, 0] + 0.5, lambda y: nn.Dense(1)(nn.relu(y)))
+    with claret.Session("m.onnx", precision="bfloat16") as session:
+        wanted = sk.mean_absolute_error(labels, session.run(X)["y"])
+    assert claret.evaluate("m.onnx", "d.npz", precision="bfloat16")["mae"] == pytest.approx(wanted, rel=1e-6)
+    assert claret.evaluate("m.onnx", "d.npz")["mae"] != pytest.approx(wanted, rel=1e-6)
+
+
 def test_labels_that_the_model_does_not_know_are_refused():
     save_network(3, np.arange(70) % 4)
     with pytest.raises(InputError, match="sample 4 of the data has the unknown class '3'"):
@@ -134,6 +153,7 @@ def test_a_language_models_loss_is_the_mean_over_tokens(tmp_path):
     history = claret.train("base", texts, validation_data=texts, lr=0.01, adapter="adapter", progress=False)
     assert_figures(report, **history.before)
     assert_figures(claret.evaluate("base", texts, adapter="adapter"), **history.after)
+    assert_figures(LanguageModel("base", "adapter").evaluate(texts), **history.after)
 
 
 def test_pairs_are_measured_by_retrieval(tmp_path):

@@ -6,16 +6,31 @@ import numpy as np
 
 from claret.geometry import Array
 from claret.runtime.model.model import Model, load
+from claret.session.nn import functions
+from claret.session.nn.tensor import Tensor
 from claret.session.tasks.kinds.task import Answers, Task, Training
 from claret.session.tasks.labels.choice import choose_problem_type, match_problem_type
-from claret.session.tasks.labels.problem_types import Classification, ProblemType, Regression, SingleLabel
+from claret.session.tasks.labels.problem_types import (
+    Classification,
+    ProblemType,
+    Regression,
+    SingleLabel,
+    are_distributions,
+)
 from claret.session.tasks.pipelines import scaling
 from claret.session.tasks.pipelines.network import Network
 from claret.session.tasks.pipelines.pipeline import CONFIG, Predictor
 from claret.session.training.fit.batches import CLASSES
-from claret.session.training.losses.standard import Loss
+from claret.session.training.losses.standard import NLL, Loss, Terms
 
 _UNEXPLAINED = 0.9  # the share of the labels' variance above which a model has not learnt them
+
+
+class _OnProbabilities(NLL):
+    """The cross-entropy of probabilities, which stop at float32's epsilon, as in scikit-learn's `log_loss`."""
+
+    def terms(self, output: Tensor, labels: Tensor) -> Terms:
+        return super().terms(functions.log(functions.maximum(output, float(np.finfo(np.float32).eps))), labels)
 
 
 class Prediction(Task):
@@ -55,7 +70,8 @@ class Prediction(Task):
         data, held_out = pipeline.samples(pipeline.model, self.data, targets)
         metrics = [*problem.metrics(), *problem.further_metrics(targets)]
         classes = problem.names if isinstance(problem, Classification) or problem.size > 1 else ()
-        on_output = pipeline.on_output(loss or problem.loss())
+        usual = _OnProbabilities() if self._gives_probabilities(problem) else problem.loss()
+        on_output = pipeline.on_output(loss or usual)
         return Training(pipeline.model, data, held_out, on_output, metrics, classes=classes)
 
     def answer(self) -> Answers:
@@ -67,6 +83,16 @@ class Prediction(Task):
             self.data.samples.names or isinstance(problem, SingleLabel) or not problem.is_unnamed
         )
         return Answers(outputs, problem.columns(logits), problem.describe(logits) if is_worth_lines else None)
+
+    def _gives_probabilities(self, problem: ProblemType) -> bool:
+        """Whether it is a classifier such as scikit-learn's, which gives them with no Softmax to show it."""
+        network = self.pipeline
+        if not (isinstance(network, Network) and isinstance(problem, SingleLabel)):
+            return False
+        if all(op.proto.domain != "ai.onnx.ml" for op in network.model.structure.ops):
+            return False
+        rows = np.arange(min(len(self.data.samples), 32))
+        return are_distributions(network.try_rows(self.data, rows).reshape(len(rows), -1))
 
     def _with_head(self, problem: ProblemType) -> tuple[Model, list[str]]:
         """The model and its new weights. A head that only adds classes keeps the weights of the others."""

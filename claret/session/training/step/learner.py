@@ -11,7 +11,7 @@ from typing import Any, Literal
 import numpy as np
 
 from claret.errors import ClaretError, InputError, ModelError, warn
-from claret.geometry import FLOAT32, FLOAT64, INT32, Array
+from claret.geometry import FLOAT32, FLOAT64, INT32, Array, OperandType
 from claret.runtime import ir
 from claret.runtime.compiler import pipeline
 from claret.runtime.ir import Node
@@ -71,6 +71,7 @@ class Learner:
         self.hooks = Hooks()
         self.clip_norm: float | None = None
         self.recompute = False
+        self.evaluation_precision: OperandType = "float32"
         self.dropout_key = 0
         self.draws = 0  # steps so far
         self.pending = 0  # steps whose gradients are not yet applied
@@ -302,7 +303,7 @@ class Learner:
         results = {"loss": objective.value, "weight": objective.weight}
         results |= {_OUTPUT + name: x for name in plan.outputs if isinstance(x := outputs[name], Node)}
         if plan.kind == "evaluate":
-            return context.graph(results, objective.checks)
+            return context.graph(results, objective.checks, precision=self.evaluation_precision)
 
         gradients = self._differentiate(context, objective.value, leaves, plan.wanted, scale)
         handed_out = {_GRADIENT + name: x for name, x in gradients.items()}
