@@ -8,6 +8,7 @@ import numpy as np
 
 from claret.errors import InputError
 from claret.runtime.model.analysis.layers import EMBEDDINGS, Finder, Layer, Part
+from claret.runtime.model.formats.peft_folder import scores_tokens
 from claret.runtime.model.model import Model
 from claret.runtime.model.transforms.lora.adding import Place, Request
 from claret.runtime.model.transforms.lora.record import adapters_of
@@ -67,7 +68,7 @@ def _choose(targets: Sequence[str] | str, layers: list[Layer], finder: Finder) -
         names = [*layer.names, part.module, part.module.rpartition(".")[2]]
         if layer.kind in EMBEDDINGS:
             return [name for name in names if name in patterns]
-        is_inner = layer.kind != "Conv" and finder.uses[layer.op.outputs[0]] and not part.module.endswith("lm_head")
+        is_inner = layer.kind != "Conv" and finder.uses[layer.op.outputs[0]] and not scores_tokens(part.module)
         return [*names, ALL_LINEAR] if is_inner else names
 
     places = [((x.identity, part.columns), x, part) for x in layers for part in x.parts]

@@ -230,11 +230,16 @@ def _setting_for(module: str, patterns: Mapping[str, Any] | None, usual: Any) ->
     return next(found, usual)
 
 
+def scores_tokens(module: str) -> bool:
+    """Whether it is the layer that makes a vocabulary's logits. Whisper's name is also that of others' inner layers."""
+    return module.endswith("lm_head") or module == "proj_out"
+
+
 def _is_target(module: str, config: Mapping[str, Any]) -> bool:
     targets = config.get("target_modules")
     if _is_among(module, config.get("exclude_modules") or ()):
         return False
-    if targets in (None, "all-linear") or (config.get("ensure_weight_tying") and module.endswith("lm_head")):
+    if targets in (None, "all-linear") or (config.get("ensure_weight_tying") and scores_tokens(module)):
         return True
     if not _is_among(module, targets):
         return False

@@ -9,7 +9,7 @@ import numpy as np
 from claret.errors import InputError, suggest, warn
 from claret.geometry import FLOAT32, Array
 from claret.runtime.model.analysis.layers import EMBEDDINGS
-from claret.runtime.model.formats.peft_folder import LowRank, PeftAdapter
+from claret.runtime.model.formats.peft_folder import LowRank, PeftAdapter, scores_tokens
 from claret.runtime.model.transforms.lora.parameters import Parameters, is_head
 
 WRITER = "claret.writer"  # in the metadata of the adapters that claret writes
@@ -151,7 +151,7 @@ def _with_start_undone(
     for name in names:
         x = parameters.by_name.get(name)
         # PEFT would change an embedding along with a head that is tied to it.
-        if not (x and x.is_plain and x.weight in values and len(x.shape) == 2) or module.endswith("lm_head"):
+        if not (x and x.is_plain and x.weight in values and len(x.shape) == 2) or scores_tokens(module):
             raise InputError(
                 f"init_lora_weights={adapter.start!r} needs the layer's own floats, which the model lacks for "
                 f"{module!r}; save it as plain LoRA, with PEFT's path_initial_model_for_weight_conversion"

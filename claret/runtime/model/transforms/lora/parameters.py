@@ -15,7 +15,7 @@ from claret.runtime.model.transforms.lora.record import stacks_of
 CLASSIFIERS = ("classifier", "pre_classifier", "score")
 ATTACHED_HEAD = "head"  # as `nn.attach` names it
 
-_HEADS = (*CLASSIFIERS, ATTACHED_HEAD, "lm_head", "cls", "qa_outputs")
+_HEADS = (*CLASSIFIERS, ATTACHED_HEAD, "lm_head", "proj_out", "cls", "qa_outputs")
 _CALL_NUMBER = re.compile(r"_\d+(?=\.|$)")
 
 # onnxruntime-genai's builder gives every family the names of a Llama. These tables lead back to transformers' names.

@@ -13,7 +13,7 @@ from claret.runtime.model import origins
 from claret.runtime.model.analysis.layers import EMBEDDINGS
 from claret.runtime.model.files import FilePath
 from claret.runtime.model.formats import peft_folder
-from claret.runtime.model.formats.peft_folder import LowRank, PeftAdapter
+from claret.runtime.model.formats.peft_folder import LowRank, PeftAdapter, scores_tokens
 from claret.runtime.model.formats.text_files import read_json
 from claret.runtime.model.model import Model
 from claret.runtime.model.transforms.lora.from_peft import WRITER
@@ -106,7 +106,7 @@ def _wrapper_of(parameters: Parameters, task: str | None) -> str:
 def _is_replaced_whole(name: str, parameters: Parameters, changes: Collection[str]) -> bool:
     """Whether to list its module in modules_to_save. PEFT loads any other tensor into the base model's own."""
     module = name.removesuffix(".weight")
-    return module.rpartition(".")[2] == "lm_head" and module in parameters.layers and module not in changes
+    return scores_tokens(module) and module in parameters.layers and module not in changes
 
 
 def _value_of(name: str, parameters: Parameters, model: Model) -> Array:
