@@ -23,8 +23,8 @@ CONFIG = {
 }  # fmt: skip
 GENERATION = {
     "is_multilingual": True, "lang_to_id": {f"<|{x}|>": IDS[x] for x in ("en", "de")},
-    "forced_decoder_ids": [[1, None], [2, IDS["transcribe"]]], "suppress_tokens": [0, *(IDS[x] for x in _SPECIAL[1:-1])],
-    "begin_suppress_tokens": [IDS["endoftext"]], "max_initial_timestamp_index": 5,
+    "forced_decoder_ids": [[1, None], [2, IDS["transcribe"]]], "max_initial_timestamp_index": 5,
+    "suppress_tokens": [0, *(IDS[x] for x in _SPECIAL[1:-1])], "begin_suppress_tokens": [IDS["endoftext"]],
 }  # fmt: skip
 
 

@@ -36,7 +36,7 @@ UseBinaries = Annotated[bool, typer.Option("--use-binaries", help="Trust and run
 def run(
     model: ModelPath,
     input: Annotated[
-        Path, typer.Option(help="An .npz with an array for each input; an .npy, CSV file, image or folder.")
+        Path, typer.Option(help="An .npz with an array for each input; an .npy, CSV file, image, audio file or folder.")
     ],
     output: Annotated[
         Path | None, typer.Option(help="A .jsonl or .csv for the answers, an .npz for the outputs; for masks a folder.")

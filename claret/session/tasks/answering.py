@@ -62,6 +62,7 @@ def run(
         job_data = JobData(data, pipeline.model, options, False, generation=generation, partial_answers=partial)
         task = choose_task(pipeline, job_data)
         _check_generation(generation, task)
+        check_outputs(written, task.find_data_files())
         if output:
             answer_files.check_target(Path(output), task.GIVES_ARRAYS, task.GIVES_FILES)
         if output and answer_files.is_folder(Path(output), task.GIVES_FILES) and job_data.images:

@@ -69,6 +69,7 @@ def evaluate_pipeline(pipeline: Pipeline, data: Data, options: TrainOptions, out
     task = choose_task(pipeline, JobData(data, pipeline.model, options, is_evaluated=True))
     options = options.with_defaults({"batch_size": {**pipeline.defaults, **task.DEFAULTS}["batch_size"]})
     task.options = task.data.options = options
+    check_outputs([output], task.find_data_files())
     training = task.prepare_evaluation(options.make_loss())
     check_outputs([output], task.data.split.files if task.data.split else ())
     if training.fresh:

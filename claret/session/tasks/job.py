@@ -175,6 +175,7 @@ class Job:
             pipeline.check_options(options)
             self._check_files(options, pipeline.model)
         task = choose_task(pipeline, JobData(self._data, pipeline.model, options, confirm=self._confirm))
+        check_outputs([options.history], task.find_data_files())
         defaults = {**pipeline.defaults, **task.DEFAULTS, "output": None}
         self.options = options.with_defaults(defaults | ({} if options.callbacks is None else {"schedule": "constant"}))
         task.options = task.data.options = self.options

@@ -162,6 +162,7 @@ def test_it_learns_its_clips_and_the_folder_is_saved(folder, clips, tmp_path):
     ]
     assert claret.evaluate(folder, clips, adapter=tmp_path / "adapter", **QUIET)["wer"] == 0
     assert json.loads((tmp_path / "adapter" / "adapter_config.json").read_text())["task_type"] is None
+    assert "proj_out.weight" not in claret.load(tmp_path / "tuned").weights  # the head is still tied
 
     (clips / "metadata.jsonl").unlink()
     (clips / "notes.txt").touch()
@@ -183,6 +184,13 @@ def test_the_loss_covers_the_prompt_and_the_end_in_each_form_of_data(folder, tmp
     for data in tmp_path / "set", tmp_path / "rows.csv", tmp_path / "rows.parquet", listed:
         assert claret.evaluate(folder, data, language="en", **QUIET)["loss"] == pytest.approx(wanted, 1e-4)
     assert claret.evaluate(folder, tmp_path / "set", split="train", **QUIET)["samples"] == 3
+
+
+def test_no_output_replaces_the_metadata(folder, clips):
+    file = clips / "metadata.jsonl"
+    for job, output in (claret.run, "output"), (claret.evaluate, "output"), (claret.train, "history"):
+        with pytest.raises(InputError, match="is read by the same command"):
+            job(folder, clips, **{output: file}, **QUIET)
 
 
 def test_a_long_recording_is_scored_without_a_loss(folder, clips):

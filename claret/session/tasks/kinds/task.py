@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, ClassVar
 
 from claret.runtime.model.model import Model
@@ -70,6 +71,10 @@ class Task(ABC):
     def is_asked(self) -> bool:
         """Whether `--task` names this task, which then need not guess what the data means."""
         return self.options.task == self.NAME
+
+    def find_data_files(self) -> Sequence[Path]:
+        """Files inside a folder of data that the task reads by itself, and that no output may replace."""
+        return ()
 
     @abstractmethod
     def is_suitable(self) -> bool:
