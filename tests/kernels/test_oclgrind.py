@@ -53,6 +53,22 @@ def test_the_kernels_for_decoding_are_clean(device):
     check("decoding", device)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("device", "head"), [("nvidia-h100", 24), ("amd-rdna3-rocm", 128), ("intel-arc-a580", 24), ("intel-iris-xe", 8)]
+)
+def test_attention_and_its_gradients_are_clean(device, head):
+    check("attention", device, head, LOCAL_MEM_SIZE="131072")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("device", "weight"), [("intel-iris-xe", "ONNX"), ("amd-rdna2-rocm", "Q5_1"), ("amd-rdna3-rocm", "Q4_0")]
+)
+def test_a_prompt_on_quantized_weights_is_clean(device, weight):
+    check("prompt", device, weight, LOCAL_MEM_SIZE="131072")
+
+
 def test_a_training_step_is_clean():
     check("step")
 

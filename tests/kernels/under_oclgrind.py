@@ -14,8 +14,12 @@ from claret.runtime.compiler import planning
 from claret.runtime.opencl import allocator, devices
 from claret.symbolic import hint
 from tests.kernels.cases import CASES
+from tests.kernels.test_attention_on_units import inputs as attention_inputs
+from tests.kernels.test_attention_on_units import masked
+from tests.kernels.test_quantized_prompts import ggml_layer, onnx_layer
 from tests.support import decoding, graphs
 from tests.support.models import cnn, normal
+from tests.support.quantized import rounding_exactly
 
 LARGEST_INPUT = 4000  # the simulator is about a thousand times slower than a CPU
 
@@ -70,6 +74,20 @@ def run_decoding(device):
     ]:
         want = graphs.run_once(None, build, graphs.widened(arrays))
         graphs.assert_same(graphs.run_once("gpu", build, arrays, simulate=device), want)
+
+
+def run_attention(device, head):
+    arrays = attention_inputs(int(head), 8, queries=5, keys=37)
+    arrays = [x[:1] for x in arrays]
+    got = graphs.run_once("gpu", masked, arrays, True, precision="float16", simulate=device)
+    graphs.assert_same(got, graphs.run_once(None, masked, graphs.widened(arrays), True), 3e-3)
+
+
+def run_prompt(device, weight):
+    layer, k = onnx_layer(4, 16, has_zeros=True) if weight == "ONNX" else ggml_layer(weight)
+    rows = rounding_exactly(19, k)
+    got = graphs.run_once("gpu", layer, [rows], simulate=device)
+    graphs.assert_same(got, graphs.run_once(None, layer, graphs.widened([rows])), 5e-3)
 
 
 def run_step():

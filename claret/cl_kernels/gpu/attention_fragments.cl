@@ -80,7 +80,7 @@
 
 // Rows past the span repeat its last, and no own row sees them.
 #define STAGE_ROUND(TILE, tile, X, DIM) STAGE(TILE, tile, DIM == FEATURES || IN_LINE(TILE) < DIM \
-    ? PIECE_AT(X, ROW(X, OTHER_HEAD, LEAST(other0 + LINE(TILE), span.y - 1)) + IN_LINE(TILE)) : (uint4)0)
+    ? PIECE_AT(X, ROW(X, OTHER_HEAD, LEAST(other0 + LINE(TILE), span.y - 1)) + IN_LINE(TILE)) : (uint4)0, X##_BYTES > 2)
 
 // The own operands are numbered 0 and 1. A lane that repeats another's fragments parks none.
 #define OWN_WORDS (FEATURES / UNIT_K * WORDS(OWN))

@@ -55,8 +55,10 @@
 
 #define WORD_OF(piece, i) ((i) == 0 ? (piece).x : (i) == 1 ? (piece).y : (i) == 2 ? (piece).z : (piece).w)
 
-// WORDS_OF_PIECE is an expression in `n`.
-#define STAGE(X, tile, WORDS_OF_PIECE) { \
+// WORDS_OF_PIECE is an expression in `n`. If it IS_ROUNDING, plain pairs let the compiler round straight into them.
+#define HALF_OF(word, upper) ((upper) ? as_ushort2(word).y : as_ushort2(word).x)
+#define PLAIN_PAIR(low, high, upper) as_uint((ushort2)(HALF_OF(low, upper), HALF_OF(high, upper)))
+#define STAGE(X, tile, WORDS_OF_PIECE, IS_ROUNDING) { \
         uint4 pieces[SHARE(X)]; \
         EACH_PIECE(X) pieces[n] = WORDS_OF_PIECE; \
         EACH_PIECE(X) { \
@@ -66,6 +68,7 @@
             EACH(w, 4) { \
                 const int at = (8 * in_run + 2 * w) / RUN(X), line = n - in_run + 2 * w % RUN(X); \
                 words[w] = RUN(X) == 1 ? WORD_OF(pieces[n], w) \
+                    : IS_ROUNDING && !IS_BF16 ? PLAIN_PAIR(WORD_OF(pieces[line], at / 2), WORD_OF(pieces[line + 1], at / 2), at % 2) \
                     : PAIR(WORD_OF(pieces[line], at / 2), WORD_OF(pieces[line + 1], at / 2), at % 2); \
             } \
             if (RUN(X) == 1 || RUN(X) == TOGETHER(X)) *(__local uint4 *)to = FOUR_OF(uint, words); \

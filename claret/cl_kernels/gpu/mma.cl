@@ -19,8 +19,8 @@
 #define B_UNITS (WARP_COLS / UNIT_N)
 #define BOTH_TILES (TILE_SIZE(A) + TILE_SIZE(B))
 #define STAGE_BOTH(tiles) \
-    STAGE(A, tiles, A_AS_WORDS(A_held[n])) \
-    STAGE(B, (tiles) + TILE_SIZE(A), B_AS_WORDS(B_held[n]))
+    STAGE(A, tiles, A_AS_WORDS(A_held[n]), (sizeof(A_HELD) > 16)) \
+    STAGE(B, (tiles) + TILE_SIZE(A), B_AS_WORDS(B_held[n]), (sizeof(B_HELD) > 16))
 // A's fragments pass by B's, which stay in registers.
 #define AT_ONCE (SIMULATED || HAS_LDMATRIX ? A_UNITS : 2)
 #define MULTIPLY_TILES(tiles) EACH_STEP(step, TILE_K / UNIT_K) { \
