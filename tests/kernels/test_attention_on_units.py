@@ -95,3 +95,12 @@ def test_one_plan_serves_each_length_until_an_operand_overflows(monkeypatch):
             with session.trace() as timeline:
                 graphs.assert_same([session.run(feeds)["y"]], serve(network, feeds), 3e-3)
             assert kernel in [span.name for span in timeline.spans if "attention" in span.name][-1]
+
+
+def test_a_concat_in_float16_gets_no_check_of_its_own():
+    def joined(x):
+        product = ir.matmul(x, x)
+        return ir.matmul(ir.concat([product, product], 0), x)
+
+    launches = graphs.planned(graphs.open_engine("gpu"), joined, [normal(24, 24)], precision="float16")
+    assert any(storage.stored_as == np.float16 and storage.size == 48 * 24 for x in launches for storage in x.writes)
