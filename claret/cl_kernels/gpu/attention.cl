@@ -11,7 +11,7 @@
     passed[worker] = value; \
     SYNC \
     value = passed[down * ACROSS]; \
-    EACH(n, ACROSS - 1) value = COMBINE(value, passed[down * ACROSS + n + 1]);
+    NO_UNROLL for (int n = 1; n < ACROSS; n++) value = COMBINE(value, passed[down * ACROSS + n]);
 
 KERNEL {
     DECLARE_MEMORY

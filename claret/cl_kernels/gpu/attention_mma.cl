@@ -32,7 +32,11 @@ ON_SUBGROUPS KERNEL {
             total[r] *= shrink[r];
         }
         EACH_SUM(ROUND, total[r] += SUM(scores, u, e) = native_exp(SUM(scores, u, e) - origin[r]);)
+#if HELD == 1  // The maximum soon settles. Without the branch, Intel's compiler also copies the sums, and spills.
+        if (shrink[0] != 1) EACH(u, UNITS(FEATURES)) sums[u] *= shrink[0];
+#else
         EACH_SUM(FEATURES, SUM(sums, u, e) *= shrink[r];)
+#endif
         WEIGHTS_TIMES_ROWS(sums, scores, values)
         SYNC
     }
