@@ -61,6 +61,18 @@ def test_each_matrix_unit_is_exact_on_integers(device, precision):
     compare_exactly(Case("", both_layouts, [[(72, 37), (37, 72)], [(21, 5), (5, 21)]]), device, precision)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("device", ["amd-rdna3-rocm", "amd-mi250x", "intel-arc-a580", "intel-arc-b580"])
+def test_a_matrix_units_self_test_passes_with_its_largest_tile(device):
+    runtime = graphs.open_engine("gpu", simulate=device).runtime
+    unit = runtime.backend.usable_intrinsic(gpu_intrinsics.MatrixUnit)
+    tile = runtime.backend.tile_choices("float16")[0]
+    self_test_graphs.run_self_test(runtime, unit)
+    launches = graphs.launches_of(lambda: self_test_graphs.run_self_test(runtime, unit))
+    wanted = f"#define DOWN {tile.down}\n", f"#define WARP_COLS {tile.item_cols}\n"
+    assert sum(all(line in launch.source for line in wanted) for launch in launches) >= 2
+
+
 @pytest.mark.parametrize("device", VENDORS[:3])
 @pytest.mark.parametrize("name", ["matmul-batched", "conv-deep", "conv-first-layer", "conv-dilated-grouped"])
 def test_matmuls_and_their_gradients_on_matrix_units(name, device):

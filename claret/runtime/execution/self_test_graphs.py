@@ -26,6 +26,11 @@ _TOLERANCES: dict[OperandType, float] = {"float32": 1e-5, "tf32": 2e-3, "float16
 
 def run_self_test(runtime: Runtime, intrinsic: Intrinsic) -> None:
     """Run an intrinsic's self-test, which raises if the results are wrong."""
+    backend = runtime.backend
+    if backend.target.type == "gpu" and intrinsic.self_test == "matmul":
+        # The largest tile asks most of a compiler, and at these sizes the cost model would never pick it.
+        largest = backend.tile_choices(intrinsic.operands)[0]
+        runtime.backend = replace(backend, tuned=lambda _: largest)
     want, got = _results(None, intrinsic, FLOAT64), _results(runtime, intrinsic, FLOAT32)
     for name, expected in want.items():
         error = np.abs(got[name] - expected).max() / np.abs(expected).max()
@@ -129,7 +134,7 @@ def _updates(*gradients: ir.Node) -> ir.Graph:
 
 
 _GRAPHS: dict[str, tuple[Callable[..., ir.Graph], list[Shape]]] = {
-    "matmul": (_matmul, [(150, 75), (75, 136)]),
+    "matmul": (_matmul, [(152, 75), (75, 136)]),
     "attention": (_attention, [(1, 2, 70, 40), (1, 1, 83, 40), (1, 1, 83, 40), (1, 1, 1, 83), (1, 2, 70, 40)]),
     "integers": (_integers, [(37, 320)]),
     "reductions": (_reductions, [(70, 2500)]),
