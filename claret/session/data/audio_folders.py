@@ -55,8 +55,9 @@ class Clip:
         }
 
     def transcription(self, column: str | None = None) -> str:
+        """The text, with plain spaces. Line breaks and the like cannot be heard, so they must not be learnt."""
         row = self.row
-        return row.text(column or _find_column(row, _TEXT_COLUMNS)).strip()
+        return " ".join(row.text(column or _find_column(row, _TEXT_COLUMNS)).split())
 
 
 def clips_of(rows: Sequence[Row], folder: Path) -> list[Clip]:

@@ -54,7 +54,7 @@ class TokenProgress(ProgressBar):
 
     def __init__(self, data: Dataset) -> None:
         super().__init__()
-        lengths = data.lengths()
+        lengths = None if data.names else data.lengths()  # files, such as clips of speech, are no texts
         self._tokens = 0 if lengths is None else int(lengths.sum())
         self._first_step = 0
 

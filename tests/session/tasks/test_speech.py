@@ -2,6 +2,7 @@
 
 import json
 import re
+from pathlib import Path
 
 import numpy as np
 import pyarrow.parquet
@@ -11,7 +12,9 @@ import soundfile
 import claret
 from claret import InputError, ModelError
 from claret.session.data.audio_files import Waveform
+from claret.session.data.audio_folders import clips_of
 from claret.session.data.log_mel import LogMel, Spectrogram
+from claret.session.data.rows import read_rows
 from claret.session.tasks.pipelines import onnx_folder
 from claret.session.tasks.speech.decoding import Recording, WindowAnswer
 from claret.session.tasks.speech.error_rates import count_edits, error_rates
@@ -184,6 +187,19 @@ def test_the_loss_covers_the_prompt_and_the_end_in_each_form_of_data(folder, tmp
     for data in tmp_path / "set", tmp_path / "rows.csv", tmp_path / "rows.parquet", listed:
         assert claret.evaluate(folder, data, language="en", **QUIET)["loss"] == pytest.approx(wanted, 1e-4)
     assert claret.evaluate(folder, tmp_path / "set", split="train", **QUIET)["samples"] == 3
+
+
+def test_a_transcription_has_plain_spaces():
+    (clip,) = clips_of(read_rows([{"text": " a\N{NO-BREAK SPACE}b\r\n\tc "}]), Path())
+    assert clip.transcription() == "a b c"
+
+
+def test_a_stopped_run_goes_on_with_the_files_that_are_left(folder, clips, tmp_path):
+    done = {"file_name": "middle.wav", "transcription": "middle", "answer": "kept", "language": "de"}
+    (tmp_path / "answers.jsonl.partial.jsonl").write_text(json.dumps(done) + "\n")
+    resumed = list(claret.run(folder, clips, tmp_path / "answers.jsonl", resume=True, **QUIET))
+    whole = claret.run(folder, clips, **QUIET)
+    assert resumed == [whole[0], done, whole[2]]
 
 
 def test_no_output_replaces_the_metadata(folder, clips):

@@ -31,5 +31,5 @@ LANGUAGES = tuple(_NAMES)
 
 def language_code(name: str) -> str:
     """The code for "German", "de-AT" or "<|de|>". A name that is unknown stays, since a model may have added it."""
-    bare = re.split("[-_]", name_key(name).strip("<|>"))[0]
+    bare = re.split("[-_]", name_key(name).strip("<|>."))[0]
     return _CODES.get(bare, bare)
