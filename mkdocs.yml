@@ -24,7 +24,7 @@ validation:
   unrecognized_links: warn
 nav:
   - index.md
-  - Tutorials: [tutorials/images.md, tutorials/language.md, tutorials/new-gpu.md]
+  - Tutorials: [tutorials/images.md, tutorials/language.md, tutorials/speech.md, tutorials/new-gpu.md]
   - Guides:
       - command-line.md
       - checkpoints.md
@@ -43,6 +43,7 @@ nav:
       - gguf.md
       - encoders.md
       - segmentation.md
+      - speech.md
       - quantization.md
       - serving.md
       - files.md
@@ -57,6 +58,7 @@ nav:
       - reference/training.md
       - reference/nn.md
       - reference/text.md
+      - reference/speech.md
       - reference/tools.md
       - onnx.md
       - ops.md

@@ -8,9 +8,10 @@ from pathlib import Path
 
 import onnx
 import pytest
+import soundfile
 
 import claret
-from tests.support import language
+from tests.support import language, speech
 
 ROOT = Path(__file__).parents[2]
 
@@ -47,6 +48,9 @@ def test_a_pages_python_runs(page, tmp_path):
     if page.stem in ("text", "adapters", "generating", "preferences", "encoders"):
         language.write_folder(tmp_path / "smollm2", language.fused_decoder())
         language.write_folder(tmp_path / "minilm", language.encoder(), None)
+    if page.stem == "speech":
+        speech.write_model(tmp_path / "whisper")
+        soundfile.write("meeting.wav", speech.tone("low"), speech.RATE)
     exec("\n".join(snippets(page)), {})
     for written in tmp_path.glob("*.onnx"):
         onnx.checker.check_model(written)
