@@ -172,8 +172,9 @@ def test_an_operand_that_float16_cannot_hold_is_not_rounded(inputs, weights, mon
 BROKEN = """
 import claret
 from claret.session.cli.reports import print_devices
-from tests.kernels.test_intrinsics import dense, graphs, normal, serve
+from tests.kernels.test_intrinsics import GpuBackend, dense, gpu_intrinsics, graphs, normal, serve
 
+GpuBackend.intrinsics = lambda self: [x for x in gpu_intrinsics.candidates(self.target) if x.self_test == "matmul"]
 x = normal(5, 40)
 with claret.Session(dense(), "opencl", precision="float16") as session, session.trace() as timeline:
     graphs.assert_same([session.run(x)["y"]], serve(dense(), {"x": x}), 2e-3)
