@@ -30,7 +30,7 @@ def test_one_row_times_each_format(device):
 
 
 def test_a_few_rows_without_prmt():
-    build = decoding.projections(["Q4_K", "4 bits", "bfloat16", "float16 by rows"], 36)
+    build = decoding.projections(["Q6_K", "4 bits", "bfloat16", "float16 by rows"], 36)
     assert compare(build, [[normal(6, 1, 1280)], [normal(2, 256)]], "apple-m4") == ["matvec"] * 4
 
 

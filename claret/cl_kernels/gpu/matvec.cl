@@ -67,7 +67,7 @@
 
 // LOAD_RUN fills `lows`, `highs` and `scales` for a column's run. BYTES then has the values that meet X(r, run, i).
 #if defined(TYPE)
-#define AT_ONCE (TYPE.high.bits && TYPE.block_size > 32 ? 2 : 4)  // columns, as many as fit the registers
+#define AT_ONCE (!TYPE.high.bits || TYPE.block_size == 32 ? 4 : ROWS > 1 ? 1 : 2)  // columns, as many as fit the registers
 #define IN_BYTE_ORDER(x) x
 #define J (k % TYPE.block_size / RUN * RUN)
 #define LOAD_FIELD(words, field) { \
@@ -103,7 +103,7 @@
 #define eight_bf16(from) (float8)(widen_bf16((*(__global const uint4 *)(from)).lo), widen_bf16((*(__global const uint4 *)(from)).hi))
 #define ADD_PRODUCTS(sum, a, b, c, d, by) sum = d * by.w + (c * by.z + (b * by.y + (a * by.x + sum)));
 
-// Adds one run's products to totals[m].
+// Adds one run's products to totals[m]. Without `opaque_zero`, compilers keep the rows in registers from turn to turn.
 #if BITS
 #define MULTIPLY(m) \
     EACH(turn, 4 / AT_ONCE) { \
@@ -116,7 +116,7 @@
             EACH(n, SUB_SIZE / 4) { \
                 const int i = sub * SUB_SIZE + 4 * n; \
                 float4 x[ROWS], q; \
-                EACH(r, ROWS) x[r] = X(r, run, i); \
+                EACH(r, ROWS) x[r] = X(r, run + turn * opaque_zero, i); \
                 EACH(c, AT_ONCE) { \
                     const uint word = BYTES(lows[c], highs[c], i); \
                     WIDEN(q, word) \

@@ -80,7 +80,7 @@ def launch(recorder: Recorder, work: Matvec) -> None:
     _define_epilogue(kernel, work.ops, (*a.shape[:-1], cols))
     workers = _team_size(backend, b, min(k, _STAGED // rows_of_a_group))
     row_tiles = ceil_div(rows, rows_of_a_group)
-    kernel.sizes(k_count=k, worker_bits=bits_for(workers))
+    kernel.sizes(k_count=k, worker_bits=bits_for(workers), opaque_zero=0)
     kernel.divisors(row_tiles=row_tiles)
     define_butterfly(backend, kernel, backend.group_size)
     groups = row_tiles * ceil_div(cols, WIDTH * backend.group_size // workers)
