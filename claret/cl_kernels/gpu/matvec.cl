@@ -103,6 +103,12 @@
 #define eight_bf16(from) (float8)(widen_bf16((*(__global const uint4 *)(from)).lo), widen_bf16((*(__global const uint4 *)(from)).hi))
 #define ADD_PRODUCTS(sum, a, b, c, d, by) sum = d * by.w + (c * by.z + (b * by.y + (a * by.x + sum)));
 
+#ifdef __AMDGCN__  // its compiler would start all turns at once, and run out of registers
+#define FINISH_FIRST(value) __asm__ volatile("" : "+v"(value) : : "memory")
+#else
+#define FINISH_FIRST(value)
+#endif
+
 // Adds one run's products to totals[m]. Without `opaque_zero`, compilers keep the rows in registers from turn to turn.
 #if BITS
 #define MULTIPLY(m) \
@@ -132,6 +138,7 @@
                 } \
             } \
         } \
+        if (AT_ONCE < 4) EACH(r, ROWS) EACH(c, AT_ONCE) FINISH_FIRST(totals[m][r][turn * AT_ONCE + c]); \
     }
 #elif ALONG_K
 #define MULTIPLY(m) \
