@@ -3,10 +3,12 @@
 import numpy as np
 import pytest
 
+import claret
+from claret import nn
 from claret.cl_kernels.gpu.backend import GpuBackend
 from claret.cl_kernels.gpu.decoding import Decoding
 from claret.runtime import ir
-from claret.runtime.execution import self_test_graphs
+from claret.runtime.execution import self_test_graphs, self_tests
 from tests.support import decoding, graphs
 from tests.support.models import normal
 
@@ -85,6 +87,21 @@ def test_merged_launches_keep_their_order():
         return decoding.one_query()(joined, key, value, bias)[0]
 
     assert compare(build, [attention_inputs(1, 2, 1, 9, 8, 8)]) == ["merged", "attention_row", "rows"]
+
+
+def test_packed_uploads_follow_the_sizes_and_take_arrays_on_the_device(monkeypatch):
+    monkeypatch.setattr(self_tests, "_self_test", lambda *_: "")
+    monkeypatch.setattr(self_tests, "_failures", {})
+    query, keys = nn.Input("query", (1, 2, 1, 8)), nn.Input("keys", (1, 1, "length", 8))
+    network = nn.build([query, keys], nn.attention(query, keys, keys))
+    device, host = claret.Session(network, "opencl", kernels="gpu", fallback=False), claret.Session(network, "cpu")
+    on_device = normal(1, 2, 1, 8)
+    for length in 9, 300, 20, 301:
+        inputs = {"query": np.array(on_device), "keys": normal(1, 1, length, 8, seed=length)}
+        with device.trace() as timeline:
+            (on_device,) = device.run(inputs | {"query": on_device}, on_device=True).values()
+        graphs.assert_same([np.array(on_device)], list(host.run(inputs).values()))
+        assert [span.name for span in timeline.spans].count("upload") == 1
 
 
 def test_the_self_test_runs_each_kernel():

@@ -23,6 +23,7 @@ SAMPLING = {"top_k": 40, "temperature": 2.0, "seed": 1}
 def _simulated(monkeypatch):
     monkeypatch.setenv("CLARET_SIMULATE", "apple-m4")
     monkeypatch.setattr(self_tests, "_self_test", lambda *_: "")
+    monkeypatch.setattr(self_tests, "_failures", {})
 
 
 def last_token(model, prompt, **settings):
