@@ -7,8 +7,12 @@ figures are the best of its processes, since other tenants of a machine only eve
 
 import itertools
 import multiprocessing
+import os
 import re
 import statistics
+import subprocess
+import sys
+import tempfile
 import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -78,6 +82,20 @@ def race(engines: Mapping[str, Engine], rounds: int = ROUNDS) -> dict[str, Measu
         )
         for name, done in runs.items()
     }
+
+
+def start_seconds(commands: Mapping[str, list[Any]], rounds: int = ROUNDS) -> dict[str, tuple[float, float]]:
+    """For each engine's arguments to Python, the time from start to exit: with claret's cache empty, and then warm."""
+
+    def run(arguments: list[Any]) -> float:
+        start = time.perf_counter()
+        subprocess.run([sys.executable, *map(str, arguments)], env=variables, check=True, capture_output=True)
+        return time.perf_counter() - start
+
+    with tempfile.TemporaryDirectory() as cache:
+        variables = os.environ | {"CLARET_CACHE_DIR": cache}
+        runs = [{name: run(arguments) for name, arguments in commands.items()} for _ in range(1 + rounds)]
+    return {name: (runs[0][name], min(times[name] for times in runs[1:])) for name in commands}
 
 
 def describe(ours: Measurement, peer: Measurement) -> str:
