@@ -52,6 +52,11 @@ class Origin:
                     f"cannot write {os.fspath(target)}: {dependent} needs the weights in it; choose another name"
                 )
 
+    def with_part(self, part: "Origin") -> "Origin":
+        """That of this model once it holds another's tensors too, and so depends on that one's files."""
+        dependencies = *self.dependencies, *part.dependencies
+        return replace(self, dependencies=dependencies, places={**part.places, **self.places})
+
     def with_file(self, path: FilePath, needed: Iterable[FilePath]) -> "Origin":
         """Notes what a file needs, in place of what it needed before."""
         dependent = Path(path).resolve()

@@ -3,6 +3,7 @@
 from onnx import compose, helper
 
 from claret.errors import ModelError
+from claret.runtime.model.extras import Extras
 from claret.runtime.model.model import Model
 from claret.runtime.model.transforms.editor import Editor
 from claret.runtime.model.transforms.lora.loading import without_adapters
@@ -35,7 +36,9 @@ def join(encoder: Model, decoder: Model) -> Model:
     editor.include(part.finish(prune=False))
     editor.put_first()
     editor.set_metadata(_ENCODER_OUTPUT, output.removeprefix(prefix))
-    return editor.finish(prune=False)
+    joined = editor.finish(prune=False)
+    joined.extras = Extras(origin=decoder.extras.origin.with_part(encoder.extras.origin))
+    return joined
 
 
 def mark_encoder(model: Model) -> Model:
