@@ -8,7 +8,7 @@ from claret.errors import InputError, warn
 from claret.session.tasks.generation.reply import Reply
 from claret.session.tasks.pipelines.generator import Generator
 from claret.session.tasks.text.chat_template import Message, Messages
-from claret.session.tasks.text.chats import check_messages
+from claret.session.tasks.text.messages import check_messages
 
 _FILL_AFTER_FORGETTING = 0.75  # of the room, so that the next turns can use the cache again
 

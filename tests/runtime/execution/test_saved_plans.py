@@ -16,6 +16,9 @@ from claret.runtime.execution import encoding
 from claret.runtime.opencl import cache, devices, tuning
 from claret.session.core import saved_models
 from claret.session.core.core import SessionCore
+from claret.session.tasks.pipelines.decoding_model import read_model
+from claret.session.tasks.text.folder import Folder
+from tests.session.tasks.test_encoder_decoders import merged_decoder
 from tests.support import families, language
 from tests.support.language import CACHES, decoder_inputs
 from tests.support.models import assert_weights_equal, cnn, mlp, model, normal, on_numpy_and_opencl, serve
@@ -176,6 +179,25 @@ def test_external_data_is_read_from_its_own_file_and_never_stale(write, folder, 
     assert type(session._inference).__name__ == "RestoredInference"
     np.testing.assert_allclose(session.run(x)["y"], serve(build(0), {"x": x})[0], atol=1e-3)
     np.testing.assert_allclose(run(path, x, "cpu"), serve(build(1), {"x": x})[0], atol=1e-3)
+
+
+@pytest.mark.usefixtures("large_files")
+def test_an_encoders_external_data_is_never_stale(tmp_path):
+    language.write_folder(place := tmp_path / "pair", merged_decoder(), None, "decoder_model_merged.onnx")
+    onnx.save(language.encoder(), place / "encoder_model.onnx", save_as_external_data=True, location="data")
+    read_model(Folder(place))
+    restored = read_model(Folder(place))
+    assert isinstance(restored, saved_models.SavedModel)
+    before = restored.values("encoder.wq").copy()
+    (-np.fromfile(place / "data", "f")).tofile(place / "data")
+    np.testing.assert_array_equal(read_model(Folder(place)).values("encoder.wq"), -before)
+
+
+def test_generating_imports_no_reader_of_data():
+    script = """
+import sys, claret.session.cli.app, claret.session.cli.chatting, claret.session.tasks.language_model
+print([x for x in ("PIL", "claret.session.data") if x in sys.modules])"""
+    assert python("-c", script, cwd=ROOT).stdout.split() == ["[]"]
 
 
 def test_a_checkpoint_is_built_once_until_its_settings_change(tmp_path):

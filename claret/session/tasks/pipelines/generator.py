@@ -18,8 +18,8 @@ from claret.session.tasks.generation.reply import Reply
 from claret.session.tasks.generation.settings import GenerationSettings, combine_settings
 from claret.session.tasks.pipelines.decoding_model import DecodingModel, read_model, takes_audio
 from claret.session.tasks.text.chat_template import Messages
-from claret.session.tasks.text.chats import check_messages, check_tools
 from claret.session.tasks.text.folder import Folder
+from claret.session.tasks.text.messages import check_messages, check_tools
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,9 @@ from typing import Any
 
 from claret.errors import InputError
 from claret.session.data.rows import Row, name_key
-from claret.session.tasks.text.chat_template import Message, Messages, function_of, reasoning_of, text_of
-from claret.session.tasks.text.row_forms import standardize, standardize_message
+from claret.session.tasks.text.chat_template import Message, Messages, reasoning_of, text_of
+from claret.session.tasks.text.messages import check_messages, check_tools, without_nulls
+from claret.session.tasks.text.row_forms import standardize
 
 # Masks over another tokenizer's tokens, with which other trainers change the loss.
 _TOKEN_MASKS = "completion_mask", "assistant_masks", "assistant_mask", "loss_mask", "loss_masks", "loss_weights"
@@ -21,7 +22,6 @@ _TRAIN_FLAGS = "train", "training", "trainable"
 _MESSAGE_WEIGHTS = "weight", "loss", "loss_mask", "step_loss_mask", "loss_scale", "loss_weight", *_TRAIN_FLAGS
 _SPAN_MASKS = "train_detail", "training_detail", "reasoning_train_detail"
 _IGNORE = "--ignore-column {} learns the row in spite of it"
-_EXAMPLE = '[{"role": "user", "content": "Hello"}]'
 
 
 @dataclass(frozen=True)
@@ -74,69 +74,6 @@ def chat_of(row: Row) -> Chat | None:
     return Chat(messages, answers, check_tools(tools) if tools else None, switches)
 
 
-def check_messages(given: Any) -> Messages:
-    """The messages, without the null fields that Arrow gives each for the fields of the others."""
-    try:
-        listed = json.loads(given) if isinstance(given, str) else given
-        messages = [standardize_message(message) for message in listed]
-        is_padded = any(value is None and key != "content" for x in messages for key, value in x.items())
-        if not messages:
-            raise TypeError
-        return [_check_message(x, is_padded) for x in messages]
-    except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
-        raise InputError(f"messages must be a list like {_EXAMPLE}") from None
-
-
-def check_tools(tools: Any) -> list[Any]:
-    try:
-        schemas = [json.loads(x) if isinstance(x, str) else x for x in tools]
-    except (ValueError, TypeError, RecursionError):
-        schemas = [None]
-    if not all(isinstance(x, Mapping) for x in schemas):
-        raise InputError(
-            'tools must be a list like [{"type": "function", "function": {"name": ..., "parameters": ...}}]'
-        )
-    return schemas
-
-
-def _check_message(given: Message, is_padded: bool) -> Message:
-    message = {key: value for key, value in given.items() if value is not None}
-    if "function_call" in message:
-        raise InputError("a message has a `function_call`; give it in `tool_calls`")
-    if calls := message.pop("tool_calls", None):
-        listed = json.loads(calls) if isinstance(calls, str) else calls
-        message["tool_calls"] = [_without_nulls(x) if is_padded else x for x in listed]
-        if not all(isinstance(function_of(x).get("name"), str) for x in message["tool_calls"]):
-            raise InputError("a message has a tool call without a `name`")
-    content = message.get("content")
-    if message["role"] == "tool" and content is not None and not _has_text_parts(content):
-        return message  # a tool's result may be any JSON
-    if isinstance(content, list):
-        message["content"] = [_check_part(x) for x in content]
-    elif not isinstance(content, str) and not (content is None and calls):
-        raise TypeError
-    return message
-
-
-def _has_text_parts(content: Any) -> bool:
-    return isinstance(content, list) and any(isinstance(x, Mapping) and x.get("type") == "text" for x in content)
-
-
-def _check_part(given: Any) -> Mapping[str, Any]:
-    part: Mapping[str, Any] = _without_nulls({"type": "text", "text": given} if isinstance(given, str) else given)
-    if part["type"] not in ("text", "thinking"):
-        raise InputError(f"a message has a part of the type {part['type']!r}, but the model reads only text")
-    if not isinstance(part[part["type"]], str):
-        raise TypeError
-    return part
-
-
-def _without_nulls(value: Any, kept: tuple[str, ...] = ()) -> Any:
-    if isinstance(value, Mapping):
-        return {key: _without_nulls(x, kept) for key, x in value.items() if x is not None or key in kept}
-    return [_without_nulls(x, kept) for x in value] if isinstance(value, list) else value
-
-
 def _messages_in(row: Row, name: str, role: str) -> Messages:
     value = row.get(name)
     if isinstance(value, list):
@@ -161,7 +98,7 @@ def _json_field(row: Row, name: str, kind: type) -> Any:
         return None
     value = row.get(name)
     try:
-        value = json.loads(value) if isinstance(value, str) else _without_nulls(value, ("default", "const"))
+        value = json.loads(value) if isinstance(value, str) else without_nulls(value, ("default", "const"))
     except (ValueError, RecursionError):
         raise row.problem(f"has no valid JSON in `{name}`") from None
     if value is not None and not isinstance(value, kind):

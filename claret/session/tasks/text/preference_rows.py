@@ -11,8 +11,8 @@ from claret.errors import InputError, warn
 from claret.session.data.rows import Row, name_key
 from claret.session.data.spool import Spool
 from claret.session.tasks.text.chat_template import Messages
-from claret.session.tasks.text.chats import check_messages
 from claret.session.tasks.text.examples import IGNORED, Example, encode_row, report_long_rows
+from claret.session.tasks.text.messages import check_messages
 
 if TYPE_CHECKING:
     from claret.session.tasks.text.tokenizer import Tokenizer

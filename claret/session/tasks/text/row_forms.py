@@ -1,18 +1,12 @@
 """Puts the forms in which chats are published, such as ShareGPT's and Alpaca's, into TRL's."""
 
 import json
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 from claret.session.data.rows import Row, name_key
 
 _CHAT_FIELDS = "messages", "conversations", "conversation"
-_ROLES = {
-    "human": "user",
-    **dict.fromkeys(("gpt", "chatgpt", "bard", "bing", "bot", "model"), "assistant"),
-    **dict.fromkeys(("observation", "function_response"), "tool"),
-}
 
 
 def standardize(row: Row, needs_answer: bool = True) -> Row:
@@ -37,22 +31,6 @@ def as_plain_text(row: Row, column: str) -> Row:
     dropped = {*_CHAT_FIELDS, "prompt", "completion", "instruction", "text", name_key(column)}
     fields = {name: row.get(name) for name in row.names if name_key(name) not in dropped}
     return Row(row.place, fields | {"text": "" if is_blank(row.get(column)) else row.text(column)})
-
-
-def standardize_message(given: Mapping[str, Any]) -> dict[str, Any]:
-    """The message with a `role` and a `content`. In ShareGPT's form, a tool call is a turn with a role of its own."""
-    message = {name_key(key): value for key, value in given.items()}
-    for theirs, ours in ("from", "role"), ("value", "content"):
-        if theirs in message and message.get(ours) is None:
-            message[ours] = message.pop(theirs)
-    role = name_key(message["role"])
-    if role == "function_call":
-        calls = json.loads(message.pop("content"))
-        message["tool_calls"] = [
-            {"type": "function", "function": call} for call in (calls if isinstance(calls, list) else [calls])
-        ]
-        role = "assistant"
-    return message | {"role": _ROLES.get(role, role)}
 
 
 def _from_alpaca(row: Row, answer: str, needs_answer: bool) -> dict[str, Any]:
