@@ -51,9 +51,7 @@ def run(
     use_binaries: UseBinaries = False,
     adapter: Adapter = None,
     weights: Weights = None,
-    resume: Annotated[
-        bool, typer.Option("--resume", help="Go on with a language model's run that was stopped.")
-    ] = False,
+    resume: Annotated[bool, typer.Option("--resume", help="Go on with a run that was stopped.")] = False,
     **options: Any,
 ) -> None:
     """Run a model on data from a file."""

@@ -41,6 +41,11 @@ class ImageSource:
             return True
         return image_files.holds_images(self._path) if self._path.is_dir() else image_files.has_image_suffix(self._path)
 
+    @property
+    def table_files(self) -> list[Path]:
+        """Those that list the images, of all splits."""
+        return [file for files in self._tables.files.values() for file in files] if self._tables else []
+
     def read(self, *kinds: str) -> ImageSet | None:
         """The first of these splits that there is, with labels if they are needed. Data without splits is "train"."""
         if self._mask_folders and not self._labelled:

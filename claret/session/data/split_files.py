@@ -10,6 +10,8 @@ from claret.runtime.model.formats.text_files import format_suffix, name_key
 from claret.session.data.row_files import JSON_SUFFIXES, SUFFIXES
 from claret.session.data.splits import split_kind, words_in
 
+PARTIAL_SUFFIX = ".partial.jsonl"  # of the answers of a run that was stopped
+
 _NO_DATA = {"config", "dataset_info", "dataset_infos", "dataset_dict", "state", "readme", "license", "requirements"}
 _SHARD = re.compile(r"-\d+-of-\d+.*|[-._ ]*\d*$")
 
@@ -85,7 +87,8 @@ class SplitFolder:
 
 def _is_data(path: Path) -> bool:
     is_hidden = any(part.startswith((".", "__", "cache-")) for part in path.parts)
-    return format_suffix(path) in SUFFIXES and not is_hidden and name_key(path.stem) not in _NO_DATA
+    is_other = name_key(path.stem) in _NO_DATA or path.name.endswith(PARTIAL_SUFFIX)
+    return format_suffix(path) in SUFFIXES and not (is_hidden or is_other)
 
 
 def _split_name(path: Path) -> str:

@@ -4,7 +4,7 @@ import csv
 import io
 import json
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,25 +14,41 @@ from claret.errors import InputError
 from claret.runtime.model.files import check_writable, make_folder, replacing
 from claret.runtime.model.formats.text_files import as_cell
 from claret.session.data import arrays
+from claret.session.data.image_files import is_hidden
+from claret.session.data.split_files import PARTIAL_SUFFIX
 from claret.session.tasks.answers import Answers
 
 _DELIMITERS = {".csv": ",", ".tsv": "\t"}
+_ARRAYS = ".npz", ".npy"
 _JSONL = ".jsonl"
 _LISTING = "answers.jsonl"  # in an output folder
+_PARTIAL_LISTING = _LISTING + PARTIAL_SUFFIX
 
 
-def is_folder(output: Path, gives_files: bool) -> bool:
-    return gives_files and (output.is_dir() or not output.suffix)
+def is_folder(output: Path) -> bool:
+    """Whether a task that gives files takes the name for that of a folder."""
+    return output.is_dir() or not output.suffix
 
 
-def check_target(output: Path, gives_arrays: bool, gives_files: bool) -> None:
+def partial_file(output: Path) -> Path | None:
+    """Where a run keeps its answers until it writes the output. Arrays are not kept."""
+    if is_folder(output):
+        return output / _PARTIAL_LISTING
+    return None if output.suffix.lower() in _ARRAYS else output.with_name(output.name + PARTIAL_SUFFIX)
+
+
+def check_target(output: Path, gives_arrays: bool, gives_files: Sequence[str]) -> None:
     """A folder of other files is refused, since it may hold the user's own masks or images."""
-    if is_folder(output, gives_files):
-        if output.is_file() or (output.is_dir() and any(output.iterdir()) and not (output / _LISTING).is_file()):
+    if gives_files and is_folder(output):
+        names = {x.name for x in output.glob("*") if not is_hidden(x.name)}
+        listings = {_LISTING, _PARTIAL_LISTING}
+        if output.is_file() or (names and names.isdisjoint(listings)):
             raise InputError(f"cannot write the folder {output}: it exists, and holds no earlier answers")
+        if others := sorted(names - {*listings, *gives_files}):
+            raise InputError(f"cannot write the folder {output}: it holds {others[0]} beside the earlier answers")
         return
     check_writable(output)
-    allowed = [_JSONL, *_DELIMITERS, *((".npz", ".npy") if gives_arrays else ())]
+    allowed = [_JSONL, *_DELIMITERS, *(_ARRAYS if gives_arrays else ())]
     if output.suffix.lower() not in allowed and (output.suffix or not gives_arrays):
         folder = ", or name a folder" if gives_files else ""
         raise InputError(f"cannot tell a format from the name {output}: end it in {' or '.join(allowed)}{folder}")

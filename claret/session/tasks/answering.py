@@ -39,7 +39,7 @@ def run(
         data: A file or a folder, as for the command. For a text model, a list of texts or of dicts serves too.
         output: A .jsonl, .csv, .tsv, .npz or .npy file to write. For answers that are files, a folder.
         adapter: PEFT's folder, or llama.cpp's .gguf file.
-        resume: Go on from the answers that a language model's run has left beside `output`, when it was stopped.
+        resume: Go on from the texts, transcriptions or masks that a run has left at `output`, when it was stopped.
         **keywords: The command's options, such as `text` and `temperature`, `progress`, and those of `Session`.
 
     Raises:
@@ -59,13 +59,14 @@ def run(
     check_outputs(written, [x for x in (model, data, options.session.get("dump")) if isinstance(x, str | os.PathLike)])
     with open_pipeline(model, data, options, adapter, **options.session) as pipeline:
         check_outputs(written, pipeline.model.extras.origin.files)
-        job_data = JobData(data, pipeline.model, options, False, generation=generation, partial_answers=partial)
+        job_data = JobData(
+            data, pipeline.model, options, False, generation=generation, partial_answers=partial, outputs=written
+        )
         task = choose_task(pipeline, job_data)
         _check_generation(generation, task)
-        check_outputs(written, task.find_data_files())
         if output:
             answer_files.check_target(Path(output), task.GIVES_ARRAYS, task.GIVES_FILES)
-        if output and answer_files.is_folder(Path(output), task.GIVES_FILES) and job_data.images:
+        if output and task.GIVES_FILES and answer_files.is_folder(Path(output)) and job_data.images:
             answer_files.check_apart(Path(output), job_data.images.names)
         try:
             answers = _with_inputs(task.answer(), task)
@@ -74,14 +75,12 @@ def run(
                 warn(f"the answers so far are in {partial.path}; to go on, run the same command with --resume")
             raise
         if split := task.data.split:
-            check_outputs(written, split.files)
             answers = replace(answers, notes=[*answers.notes, f"answered {split}"])
-        if output and answer_files.is_folder(Path(output), task.GIVES_FILES):
+        if output and task.GIVES_FILES and answer_files.is_folder(Path(output)):
             answer_files.write_folder(answers, Path(output))
         elif output:
             answer_files.write_file(answers, Path(output))
-    if task.GENERATES:
-        partial.remove()
+    partial.remove()
     return answers
 
 

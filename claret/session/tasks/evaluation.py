@@ -66,12 +66,10 @@ def evaluate_text_model(
 
 def evaluate_pipeline(pipeline: Pipeline, data: Data, options: TrainOptions, output: FilePath | None = None) -> Report:
     options = replace(options, replace_head=False, scale=False, seed=0, loss=options.make_loss())
-    task = choose_task(pipeline, JobData(data, pipeline.model, options, is_evaluated=True))
+    task = choose_task(pipeline, JobData(data, pipeline.model, options, is_evaluated=True, outputs=[output]))
     options = options.with_defaults({"batch_size": {**pipeline.defaults, **task.DEFAULTS}["batch_size"]})
     task.options = task.data.options = options
-    check_outputs([output], task.find_data_files())
     training = task.prepare_evaluation(options.make_loss())
-    check_outputs([output], task.data.split.files if task.data.split else ())
     if training.fresh:
         raise InputError("the model has no head for these labels; train it first")
     samples = training.data if training.held_out is None else training.held_out

@@ -174,8 +174,8 @@ class Job:
         if self._is_chief:
             pipeline.check_options(options)
             self._check_files(options, pipeline.model)
-        task = choose_task(pipeline, JobData(self._data, pipeline.model, options, confirm=self._confirm))
-        check_outputs([options.history], task.find_data_files())
+        data = JobData(self._data, pipeline.model, options, confirm=self._confirm, outputs=[options.history])
+        task = choose_task(pipeline, data)
         defaults = {**pipeline.defaults, **task.DEFAULTS, "output": None}
         self.options = options.with_defaults(defaults | ({} if options.callbacks is None else {"schedule": "constant"}))
         task.options = task.data.options = self.options

@@ -3,12 +3,13 @@
 import functools
 import itertools
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from claret.errors import InputError
+from claret.runtime.model.files import FilePath, check_outputs
 from claret.runtime.model.model import Model
 from claret.session.data import loading
 from claret.session.data.augmentation import Augmentation
@@ -35,6 +36,7 @@ class JobData:
         is_evaluated: Whether it is measured, so that the model must stay as it is.
         confirm: Puts a question to the user, and gives None if there is nobody to ask.
         partial_answers: Where a slow task keeps its answers so far.
+        outputs: The files that the job will write. Reading one of them as data is an error.
         split: Of a folder of data files, the split that has been read.
     """
 
@@ -46,6 +48,7 @@ class JobData:
     is_evaluated: bool = False
     generation: GenerationOptions = field(default_factory=GenerationOptions)
     partial_answers: PartialAnswers = field(default_factory=PartialAnswers)
+    outputs: Sequence[FilePath | None] = ()
     split: Split | None = field(default=None, init=False)
 
     @property
@@ -105,6 +108,7 @@ class JobData:
         source = self._choose_split() if _holds_tables(self.source) else _as_path(self.source)
         if options.split and not self.split:
             raise InputError(f"--split is for a folder with splits; name the split of {source} as the data")
+        self.check_spared(source)
         return loading.read_dataset(source, self.model, reading, self.is_labelled)
 
     @functools.cached_property
@@ -119,7 +123,13 @@ class JobData:
         reading = reading_for(self.options)
         if self.held_out_images:
             return loading.read_images(self.held_out_images, model, reading, True, self.watch_images)
+        self.check_spared(source)
         return loading.read_dataset(source if isinstance(source, Split) else _as_path(source), model, reading, True)
+
+    def check_spared(self, source: Any) -> None:
+        """Refuse to read a file, or a split's files, that an output would replace."""
+        files = source.files if isinstance(source, Split) else [source]
+        check_outputs(self.outputs, [file for file in files if isinstance(file, str | os.PathLike)])
 
     def watch_images(self, items: Iterable[Any], count: int) -> Iterable[Any]:
         return track(items, count, "reading images", self.options.progress)
@@ -127,9 +137,12 @@ class JobData:
     def _find_images(self, source: Any) -> ImageSource | None:
         if not isinstance(source, str | os.PathLike):
             return None
-        return loading.find_image_source(Path(source), self.model, reading_for(self.options), self.is_labelled)
+        found = loading.find_image_source(Path(source), self.model, reading_for(self.options), self.is_labelled)
+        check_outputs(self.outputs, found.table_files)
+        return found
 
     def _read_rows(self, source: Any) -> Rows:
+        self.check_spared(source)
         options = self.options
         watch = functools.partial(track, total=None, description="reading rows", is_shown=options.progress)
         return read_rows(source, options.encoding, columns_for(options), watch)

@@ -7,14 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from claret.errors import InputError
-from claret.session.tasks.answer_files import to_json
+from claret.runtime.model.files import make_folder
+from claret.session.tasks.answer_files import partial_file, to_json
 from claret.session.tasks.answers import Answers
 
 _Fields = Mapping[str, Any]
 
 
 class PartialAnswers:
-    """A JSONL file beside the output, with the output's rows in the order in which they were answered.
+    """A JSONL file beside the output or in its folder, with the rows in the order in which they were answered.
 
     Without an output, nothing is kept.
     """
@@ -22,8 +23,9 @@ class PartialAnswers:
     def __init__(self, output: Path | None = None, resumes: bool = False) -> None:
         if resumes and not output:
             raise InputError("--resume needs the --output of the run that was stopped")
-        self.path = output and output.with_name(f"{output.name}.partial.jsonl")
+        self.path = output and partial_file(output)
         self._resumes = resumes
+        self._is_used = False
 
     @property
     def exists(self) -> bool:
@@ -31,6 +33,7 @@ class PartialAnswers:
 
     def restore(self, rows: Sequence[_Fields], names: Sequence[str]) -> dict[int, dict[str, Any]]:
         """The results of these names that an earlier run has left, by the places of their rows."""
+        self._is_used = True
         if not self.path or not self.exists:
             return {}
         remedy = "delete that file to start again"
@@ -57,6 +60,7 @@ class PartialAnswers:
         if not self.path:
             return
         text = "".join(f"{to_json(_join(row, results))}\n" for row, results in answered)
+        make_folder(self.path.parent)
         try:
             with self.path.open("ab") as file:
                 file.write(text.encode(errors="backslashreplace"))
@@ -64,7 +68,8 @@ class PartialAnswers:
             raise InputError(f"cannot write {self.path}: {error.strerror or error}") from error
 
     def remove(self) -> None:
-        if self.path:
+        """A task that keeps no answers leaves those of another."""
+        if self.path and self._is_used:
             self.path.unlink(missing_ok=True)
 
 

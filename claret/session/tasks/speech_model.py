@@ -3,8 +3,10 @@
 from typing import Any
 
 from claret.session.data.rows import Data
+from claret.session.tasks.evaluation import evaluate_text_model
 from claret.session.tasks.job import Job
 from claret.session.tasks.pipelines.transcriber import Transcriber
+from claret.session.tasks.report import Report
 from claret.session.training.fit.history import History
 
 
@@ -26,6 +28,11 @@ class SpeechModel(Transcriber):
         >>> whisper.transcribe("greeting.wav").text  # doctest: +SKIP
         'Good morning, how are you today?'
     """
+
+    def evaluate(self, data: Data, **options: Any) -> Report:
+        """The loss and the error rates on clips such as `fit` takes. It takes the options of `claret.evaluate`."""
+        with self._lock:
+            return evaluate_text_model(self, data, self._options, options)
 
     def fit(self, data: Data, epochs: int | None = None, validation: Data | None = None, **options: Any) -> History:
         """Learn the transcriptions of clips of up to 30 seconds.

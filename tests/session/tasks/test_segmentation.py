@@ -1,5 +1,6 @@
 """Segmentation, from folders as they are published to masks and overlays."""
 
+import functools
 import json
 import shutil
 from pathlib import Path
@@ -342,6 +343,43 @@ def test_run_writes_masks_at_each_images_size_and_spares_the_inputs(command):  #
     assert "no earlier answers" in command("run tuned.onnx --input new --output data")[0]
     assert not command("run tuned.onnx --input data --output scores.npz")[0]
     assert np.load("scores.npz")["y"].shape == (3, 3, 6, 8)
+
+
+@pytest.mark.parametrize("output", ["new/out", "."])
+def test_a_run_that_was_stopped_segments_only_the_other_images(output, monkeypatch, tmp_path):
+    save_reader()
+    publish()
+    run = functools.partial(claret.run, tmp_path / "m.onnx", tmp_path / "data", task="segmentation")
+    want = list(run("whole"))
+    Path("empty").mkdir()
+    monkeypatch.chdir("empty")
+    calls = []
+
+    def classify(*given):
+        calls.append(1)
+        if len(calls) == 3:
+            raise KeyboardInterrupt
+        return classify_pixels(*given)
+
+    monkeypatch.setattr("claret.session.tasks.kinds.segmentation.classify_pixels", classify)
+    with pytest.raises(KeyboardInterrupt), pytest.warns(match="--resume"):
+        run(output)
+    with pytest.raises(claret.InputError, match="pass --resume"):
+        run(output)
+    assert (list(run(output, resume=True)), len(calls)) == (want, 4)
+    got, whole = (
+        {x.relative_to(y): x.read_bytes() for x in y.rglob("*.*")} for y in (Path(output), tmp_path / "whole")
+    )
+    assert got == whole
+
+
+def test_a_data_set_with_a_file_of_answers_keeps_its_masks():
+    save_reader()
+    publish()
+    shutil.copytree("data/images", "photos")
+    claret.run("m.onnx", "data", "data/answers.jsonl", task="segmentation")
+    with pytest.raises(claret.InputError, match="holds images beside"):
+        claret.run("m.onnx", "photos", "data", task="segmentation")
 
 
 def test_run_takes_a_split_without_masks():

@@ -163,7 +163,8 @@ def test_it_learns_its_clips_and_the_folder_is_saved(folder, clips, tmp_path):
     assert list(answers) == [
         {"file_name": f"{x}.wav", "transcription": x, "answer": x, "language": "de"} for x in PITCHES
     ]
-    assert claret.evaluate(folder, clips, adapter=tmp_path / "adapter", **QUIET)["wer"] == 0
+    assert (report := claret.evaluate(folder, clips, adapter=tmp_path / "adapter", **QUIET))["wer"] == 0
+    assert SpeechModel(folder, tmp_path / "adapter", device="cpu").evaluate(clips) == report
     assert json.loads((tmp_path / "adapter" / "adapter_config.json").read_text())["task_type"] is None
     assert "proj_out.weight" not in claret.load(tmp_path / "tuned").weights  # the head is still tied
 

@@ -1,12 +1,13 @@
 """Segmentation: a network gives each pixel of an image a class."""
 
+import base64
 import functools
 import json
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -43,7 +44,7 @@ class Segmentation(Task):
     NAME = "segmentation"
     NEEDS = "a network for images, and a folder with images/ and masks/ or an .npz of masks; or, to run, images"
     DEFAULTS: ClassVar = {"batch_size": 8}
-    GIVES_FILES = True
+    GIVES_FILES = "id2label.json", "masks", "overlays"
 
     pipeline: Network
 
@@ -71,23 +72,13 @@ class Segmentation(Task):
             raise InputError("the model has no head for masks; train it first")
         legend = legend_of(self.pipeline.model, head.channels)
         sizes = [upright_size(*check_image(file, decodes=False)) for file in found.images]
-        preparations = segmenter.preparations_for(sizes)
-
-        masks = Spool[bytes]()
-        shares = []
-        scores = segmenter.run(found.images, preparations)
-        for size, each in zip(sizes, track(scores, len(sizes), "segmenting", self.options.progress), strict=True):
-            if not np.isfinite(each).all():
-                raise InputError(f"the model's scores for {found.names[len(masks)]} are NaN or infinite")
-            mask = classify_pixels(each, size, head.axis, 0.5 if head.ends_in_sigmoid else 0)
-            masks.append(overlays.encode_mask(mask, legend.classes))
-            shares.append(_shares_of(mask, legend))
+        masks, shares = self._segment(segmenter, sizes, legend)
 
         @functools.cache
         def logits() -> Array:
             if len(set(map(segmenter.size_for, sizes))) > 1:
                 raise InputError("the images have several sizes, so their outputs make no array; give --image-size")
-            return np.stack(list(segmenter.run(found.images, preparations)))
+            return np.stack(list(segmenter.run(found.images, segmenter.preparations_for(sizes))))
 
         return Answers(
             outputs=Fetched({head.output: logits}),
@@ -98,6 +89,37 @@ class Segmentation(Task):
             files=_draw(found.images, masks, segmenter.preparation, legend),
             notes=describe_skipped(found),
         )
+
+    def _segment(
+        self, segmenter: Segmenter, sizes: Sequence[tuple[int, int]], legend: Legend
+    ) -> tuple[Sequence[bytes], list[dict[str, float]]]:
+        """Each image's mask as a PNG file, and its classes' shares. Those of a run that was stopped are taken over."""
+        found = self.data.images
+        assert found
+        head = segmenter.find_head()
+        partial = self.data.partial_answers
+        rows = [{"file": name} for name in found.names]
+        earlier = partial.restore(rows, ["classes", "mask"])
+        places = [at for at in range(len(rows)) if at not in earlier]
+        images = LazyList(len(places), lambda at: found.images[places[at]])
+        scores = segmenter.run(images, segmenter.preparations_for([sizes[at] for at in places]))
+
+        def segment(at: int) -> dict[str, Any]:
+            if not np.isfinite(each := next(scores)).all():
+                raise InputError(f"the model's scores for {found.names[at]} are NaN or infinite")
+            mask = classify_pixels(each, sizes[at], head.axis, 0.5 if head.ends_in_sigmoid else 0)
+            png = overlays.encode_mask(mask, legend.classes)
+            result = {"classes": _shares_of(mask, legend), "mask": base64.b64encode(png).decode()}
+            partial.add([(rows[at], result)])
+            return result
+
+        masks = Spool[bytes]()
+        shares = []
+        for at in track(range(len(rows)), len(rows), "segmenting", self.options.progress):
+            result = earlier.pop(at, None) or segment(at)
+            masks.append(base64.b64decode(result["mask"]))
+            shares.append(result["classes"])
+        return masks, shares
 
     def _prepare_files(self, first: ImageSet, loss: losses.Loss | None) -> Training:
         """Both splits are surveyed together, so that a value means the same class in each."""
@@ -122,6 +144,7 @@ class Segmentation(Task):
         else:
             preparations = [segmenter.preparation_for_all(survey.sizes[:count])] * len(pairs)
         class_file = find_class_file(first.folders)
+        self.data.check_spared(class_file)
         result, legend = self._fit_model(segmenter, survey, class_file, loss, prefers_one_channel=head.channels == 1)
 
         augmentation = self.data.augmentation

@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, ClassVar
 
 from claret.runtime.model.model import Model
@@ -49,8 +48,8 @@ class Task(ABC):
         PREFERS_LORA: Whether a text model trains adapters where no option says what trains.
         RATES: The learning rates for "lora" and for "full" training, in place of those that the pipeline would choose.
         GIVES_ARRAYS: Whether its answers have outputs for an .npz file.
-        GIVES_FILES: Whether they have files for a folder.
-        GENERATES: Whether it takes the options of generation, and keeps its answers as they come.
+        GIVES_FILES: The names of the files and sub-folders that they have for an output folder.
+        GENERATES: Whether it takes the options of generation.
     """
 
     NAME: ClassVar[str]
@@ -59,7 +58,7 @@ class Task(ABC):
     PREFERS_LORA: ClassVar[bool] = False
     RATES: ClassVar[Mapping[str, float]] = {}
     GIVES_ARRAYS: ClassVar[bool] = True
-    GIVES_FILES: ClassVar[bool] = False
+    GIVES_FILES: ClassVar[Sequence[str]] = ()
     GENERATES: ClassVar[bool] = False
 
     def __init__(self, pipeline: Pipeline, data: JobData) -> None:
@@ -71,10 +70,6 @@ class Task(ABC):
     def is_asked(self) -> bool:
         """Whether `--task` names this task, which then need not guess what the data means."""
         return self.options.task == self.NAME
-
-    def find_data_files(self) -> Sequence[Path]:
-        """Files inside a folder of data that the task reads by itself, and that no output may replace."""
-        return ()
 
     @abstractmethod
     def is_suitable(self) -> bool:

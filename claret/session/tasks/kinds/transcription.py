@@ -1,14 +1,12 @@
 """Transcription: a speech model learns and writes what recordings say."""
 
-import os
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, ClassVar
 
 from claret.errors import InputError, warn
 from claret.session.data.audio_files import measure_seconds
-from claret.session.data.audio_folders import AudioFolder, Clip
+from claret.session.data.audio_folders import Clip
 from claret.session.tasks.answers import Answers
 from claret.session.tasks.kinds.speech_samples import SampleMaker
 from claret.session.tasks.kinds.task import Task, Training
@@ -23,6 +21,7 @@ class Transcription(Task):
     NEEDS = "a Whisper model"
     DEFAULTS: ClassVar = {"batch_size": BATCH_SIZE}
     PREFERS_LORA = True
+    RATES: ClassVar = {"lora": 1e-3, "full": 1e-5}
     GIVES_ARRAYS = False
     GENERATES = True
 
@@ -30,10 +29,6 @@ class Transcription(Task):
 
     def is_suitable(self) -> bool:
         return isinstance(self.pipeline, Transcriber)
-
-    def find_data_files(self) -> Sequence[Path]:
-        folders = (x for x in (self.data.source, self.options.validation_data) if isinstance(x, str | os.PathLike))
-        return [file for folder in folders for file in AudioFolder(Path(folder)).metadata]
 
     def prepare(self, loss: Loss | None) -> Training:
         on_logits = _on_logits(loss)

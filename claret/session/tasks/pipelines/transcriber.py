@@ -21,18 +21,14 @@ from claret.session.data.log_mel import LogMel, Spectrogram
 from claret.session.tasks.generation.decoder import ENCODER_FEATURES, ENCODER_STATES
 from claret.session.tasks.generation.loop import Usage, decode
 from claret.session.tasks.generation.settings import combine_settings
-from claret.session.tasks.options import TrainOptions
 from claret.session.tasks.pipelines.decoding_model import DecodingModel, read_model, takes_audio
 from claret.session.tasks.progress import track
 from claret.session.tasks.speech.config import THRESHOLDS, SpeechConfig
 from claret.session.tasks.speech.decoding import Piece, Recording, Request, WindowAnswer, start_after_prompts
 from claret.session.tasks.text.folder import Folder
-from claret.session.training.lora import adapter_names
 
 BATCH_SIZE = 4
 
-_LORA_RATE = 1e-3
-_FULL_RATE = 1e-5
 _FOR_TEXT_ONLY = "stop", "stop_strings", "logprobs"
 
 
@@ -142,11 +138,6 @@ class Transcriber(DecodingModel):
         with self._lock:
             self._decode_windows([answer], [Spectrogram(audio, self.log_mel).window(0)])
         return answer.language
-
-    def choose_options(self, options: TrainOptions, prefers_lora: bool) -> dict[str, Any]:
-        chosen = super().choose_options(options, prefers_lora)
-        has_adapters = options.lora or "lora" in chosen or adapter_names(self.model)
-        return chosen | ({"lr": _LORA_RATE if has_adapters else _FULL_RATE} if "lr" in chosen else {})
 
     @functools.cached_property
     def time_ids(self) -> range:
