@@ -27,6 +27,7 @@ UNITS = 132
 LAUNCH_SECONDS = 6e-6
 BYTES_A_SECOND = 0.8 * 3.35e12  # an assumed share of the data sheet's rate
 ATTENTION_FLOPS = 0.4 * 67e12  # its tiles are smaller than a GEMM's
+ATTENTION_MMA_FLOPS = 0.15 * 989e12
 FLOPS = {"gpu_gemm": 0.7 * 67e12, "gpu_mma": 0.3 * 989e12}  # likewise; mma.sync cannot reach Hopper's peak
 
 
@@ -58,7 +59,8 @@ def cost(launch: Launch) -> tuple[str, float]:
         flops = 2 * math.prod(map(int, launch.shape_key().split()[-1].split("x")))
         terms["arithmetic"] = flops / FLOPS[template] * math.ceil(launch.groups / UNITS) * UNITS / launch.groups
     elif template.startswith("gpu_attention"):  # the two gradient kernels do 7 products where the definition has 4
-        terms["arithmetic"] = launch.flops * (1.75 if "gradient" in template else 1) / ATTENTION_FLOPS
+        rate = ATTENTION_MMA_FLOPS if template.endswith("mma") else ATTENTION_FLOPS
+        terms["arithmetic"] = launch.flops * (1.75 if "gradient" in template else 1) / rate
     return max(terms.items(), key=lambda term: term[1])
 
 
