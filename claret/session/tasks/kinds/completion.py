@@ -41,14 +41,12 @@ class Completion(Task):
 
     def prepare(self, loss: Loss | None) -> Training:
         generator = self.pipeline
-        if loss and type(loss) is not CrossEntropy:
-            raise InputError("this model trains with --loss cross-entropy")
+        on_logits = make_token_loss(loss)
         if self.options.label or len(as_list(self.options.text)) > 1:
             raise InputError("a language model learns from `messages`, `prompt` and `completion`, or one --text")
         decoder = self._check_model()
         data = self._encode(self.data.rows, decoder)
         held_out = self._encode(self.data.held_out_rows, decoder) if self.data.held_out_rows else None
-        on_logits = replace(loss if isinstance(loss, CrossEntropy) else CrossEntropy(), axis=-1, output="logits")
         return Training(generator.model, data, held_out, on_logits)
 
     def answer(self) -> Answers:
@@ -108,3 +106,10 @@ class Completion(Task):
         if len(chat.messages) < 2:
             raise row.problem("has no message to answer")
         return chat
+
+
+def make_token_loss(loss: Loss | None) -> Loss:
+    """The cross-entropy of each next token, with the settings of the user's own."""
+    if loss and type(loss) is not CrossEntropy:
+        raise InputError("this model trains with --loss cross-entropy")
+    return replace(loss if isinstance(loss, CrossEntropy) else CrossEntropy(), axis=-1, output="logits")

@@ -1,19 +1,19 @@
 """Transcription: a speech model learns and writes what recordings say."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from typing import Any, ClassVar
 
 from claret.errors import InputError, warn
 from claret.session.data.audio_files import measure_seconds
 from claret.session.data.audio_folders import Clip
 from claret.session.tasks.answers import Answers
+from claret.session.tasks.kinds.completion import make_token_loss
 from claret.session.tasks.kinds.speech_samples import SampleMaker
 from claret.session.tasks.kinds.task import Task, Training
 from claret.session.tasks.pipelines.transcriber import BATCH_SIZE, Transcriber, Transcript
 from claret.session.tasks.speech.clips import naming_row, read_clips
 from claret.session.tasks.speech.error_rates import error_rates
-from claret.session.training.losses.standard import CrossEntropy, Loss
+from claret.session.training.losses.standard import Loss
 
 
 class Transcription(Task):
@@ -31,7 +31,7 @@ class Transcription(Task):
         return isinstance(self.pipeline, Transcriber)
 
     def prepare(self, loss: Loss | None) -> Training:
-        on_logits = _on_logits(loss)
+        on_logits = make_token_loss(loss)
         maker = SampleMaker(self.pipeline, self.options)
         clips = read_clips(self.data)
         maker.check([*clips.main, *clips.held_out])
@@ -44,7 +44,7 @@ class Transcription(Task):
         return Training(self.pipeline.model, data, held_out, on_logits, notes=notes)
 
     def prepare_evaluation(self, loss: Loss | None) -> Training:
-        on_logits = _on_logits(loss)
+        on_logits = make_token_loss(loss)
         maker = SampleMaker(self.pipeline, self.options)
         self._scored = read_clips(self.data)
         short = maker.check(self._scored.main, allows_long=True)
@@ -92,9 +92,3 @@ class Transcription(Task):
         recordings = zip((clip.audio for clip in clips), languages, strict=True)
         size = self.options.batch_size or BATCH_SIZE
         return self.pipeline.transcribe_each(recordings, size, seconds if self.options.progress else None, settings)
-
-
-def _on_logits(loss: Loss | None) -> Loss:
-    if loss and type(loss) is not CrossEntropy:
-        raise InputError("this model trains with --loss cross-entropy")
-    return replace(loss if isinstance(loss, CrossEntropy) else CrossEntropy(), axis=-1, output="logits")
