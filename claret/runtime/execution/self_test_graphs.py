@@ -27,8 +27,8 @@ _TOLERANCES: dict[OperandType, float] = {"float32": 1e-5, "tf32": 2e-3, "float16
 def run_self_test(runtime: Runtime, intrinsic: Intrinsic) -> None:
     """Run an intrinsic's self-test, which raises if the results are wrong."""
     backend = runtime.backend
-    if backend.target.type == "gpu" and intrinsic.self_test == "matmul":
-        # The largest tile asks most of a compiler, and at these sizes the cost model would never pick it.
+    if intrinsic.self_test == "matmul":
+        # The first tile is the largest. It asks most of a compiler, and at these sizes a cost model may not pick it.
         largest = backend.tile_choices(intrinsic.operands)[0]
         runtime.backend = replace(backend, tuned=lambda _: largest)
     want, got = _results(None, intrinsic, FLOAT64), _results(runtime, intrinsic, FLOAT32)
