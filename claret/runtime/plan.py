@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from claret.errors import DeviceError
 from claret.geometry import Array, Axes, DType, Shape, ceil_div, inverse
 from claret.runtime.ir.leaves import StateName
 from claret.runtime.ir.node import Primitive
@@ -17,6 +18,13 @@ from claret.runtime.ir.printer import format_value
 from claret.symbolic import Deferred, hint, is_symbolic
 
 Origins = tuple[tuple[str, str], ...]  # the names and types of the model's nodes that some work is for
+
+
+TOO_SMALL = "the whole graph is too small to repay a launch"  # a placement's reason
+
+
+class DeviceNeededError(DeviceError):
+    """Tells a session that has not opened its device yet to do so, and to run again."""
 
 
 @dataclass(frozen=True)

@@ -20,12 +20,9 @@
 #define PATIENCE (1 << 21)
 #endif
 
-// `only` is a step to run alone, for a profile, or -1.
-__kernel __attribute__((reqd_work_group_size(1, 1, 1)))
-void NAME(const int only, const int start, __global const int *plans, __global int *progress, PARAMETERS) {
-    __global const int *plan = plans + start;
-    __global void *const buffers[] = {BUFFERS};
-    const int workers = get_global_size(0), worker = get_global_id(0);
+// PoCL compiles three copies of a kernel, but only one of a function that it calls.
+NO_INLINE void JOIN(NAME, _work)(const int only, __global const int *plan, __global int *progress,
+                                 __global void *const *buffers, const int workers, const int worker) {
     const int step_first = only < 0 ? 0 : only, step_end = only < 0 ? plan[0] : only + 1;
 
     NO_UNROLL for (int step = step_first, waited = 0; step < step_end && waited < PATIENCE; step++) {
@@ -50,4 +47,11 @@ void NAME(const int only, const int start, __global const int *plans, __global i
         for (__global int *counter = COUNTER(step_first, 0); counter < COUNTER(step_end, 0); counter += LINE) *counter = 0;
         *progress = 0;
     }
+}
+
+// `only` is a step to run alone, for a profile, or -1.
+__kernel __attribute__((reqd_work_group_size(1, 1, 1)))
+void NAME(const int only, const int start, __global const int *plans, __global int *progress, PARAMETERS) {
+    __global void *const buffers[] = {BUFFERS};
+    JOIN(NAME, _work)(only, plans + start, progress, buffers, get_global_size(0), get_global_id(0));
 }

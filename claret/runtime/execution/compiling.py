@@ -13,7 +13,7 @@ from claret.runtime.execution.replay import Errors
 from claret.runtime.execution.state import StateStore
 from claret.runtime.execution.workspace import Workspace
 from claret.runtime.ir.graph import Graph
-from claret.runtime.plan import Plan
+from claret.runtime.plan import TOO_SMALL, Plan
 
 
 class Compiled(NamedTuple):
@@ -25,7 +25,8 @@ class Compiled(NamedTuple):
 def policy_for(workspace: Workspace, fallback: bool, pins: Mapping[str, str]) -> Policy:
     runtime = workspace.runtime
     may_skip = bool(workspace.may_skip_device and fallback and not pins and runtime and not runtime.has_own_backend)
-    return Policy(runtime.backend if runtime else None, workspace.no_device, fallback, pins, may_skip)
+    awaits = workspace.no_device == TOO_SMALL
+    return Policy(runtime.backend if runtime else None, workspace.no_device, fallback, pins, may_skip, awaits)
 
 
 def compile_for_host(traced: Graph) -> Compiled:

@@ -76,12 +76,12 @@ class Engine:
         self._general = GeneralPlans(self._roots)
         self._bound: _Bound | None = None
         self._retraced = set[str]()  # the keys of saved plans that have had to give way to a trace
-        self._last_placements: list[tuple[Placement, ...]] = []
+        self.last_placements: list[tuple[Placement, ...]] = []
 
     @property
     def placements(self) -> list[Placement]:
         """The placements of the last run."""
-        return _merge_placements(self._last_placements)
+        return _merge_placements(self.last_placements)
 
     @property
     def memory(self) -> MemoryUse:
@@ -210,7 +210,7 @@ class Engine:
         self._paths.move_to_end(last)
         if len(self._paths) > MOST_PLANS:
             _drop(self._paths.popitem(last=False)[1])
-        self._last_placements = [segment.replay.plan.placements for segment in path.segments]
+        self.last_placements = [segment.replay.plan.placements for segment in path.segments]
         if len(path.segments) == 1:
             self._bound = _Bound(signature, last.replay, root.settings if isinstance(root, Specialization) else None)
         return last.replay, feeds

@@ -4,6 +4,7 @@ import contextvars
 import functools
 import json
 import os
+import threading
 from dataclasses import asdict, replace
 
 from claret.cl_kernels import backends
@@ -22,6 +23,7 @@ _TIMEOUT = 120  # seconds
 _LONGEST_MESSAGE = 200  # characters
 _UNFINISHED = b"its self-test crashed or hung an earlier process"
 
+_testing = threading.RLock()
 _failures: dict[tuple[str, Backend, Intrinsic], str] = {}
 
 
@@ -39,7 +41,9 @@ def backend_for(device: Device, name: str | None) -> Backend:
 
 def _failure_of(device: Device, backend: Backend, intrinsic: Intrinsic) -> str:
     if (key := (device.identity, backend, intrinsic)) not in _failures:
-        _failures[key] = _self_test(device, backend, intrinsic)
+        with _testing:
+            if key not in _failures:
+                _failures[key] = _self_test(device, backend, intrinsic)
     return _failures[key]
 
 

@@ -7,6 +7,7 @@ import io
 import math
 import os
 import pkgutil
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -27,7 +28,7 @@ from claret.runtime.model.formats import pretrained
 from claret.runtime.model.origins import origin_at
 from claret.runtime.model.payloads import Payloads
 from claret.runtime.model.tensors import TensorSpec, spec_of
-from claret.storage import Quantized
+from claret.storage import STORAGE_TYPES, Quantized
 
 if TYPE_CHECKING:  # a model from the cache may never need onnx, so what imports that is imported at its use
     import onnx
@@ -92,6 +93,13 @@ class Model:
     def op_types(self) -> frozenset[str]:
         """Those of its nodes, with their domains left out."""
         return frozenset(op.proto.op_type for op in self.structure.ops)
+
+    @property
+    def is_quantized(self) -> bool:
+        """Whether some layer has its weights in integers or in blocks."""
+        storages = (STORAGE_TYPES.get(weight.storage) for weight in self.weights.values())
+        has_ops = any(re.search("NBits|Integer|Quantize|QLinear|Bnb4", op_type) for op_type in self.op_types)
+        return has_ops or any(storage and storage.is_quantized for storage in storages)
 
     @functools.cached_property
     def caches(self) -> dict[str, str]:

@@ -12,8 +12,8 @@ from typing import Any, Literal
 
 from claret.errors import DeviceError, InputError
 from claret.runtime.opencl import cache, driver
-from claret.runtime.opencl.helpers import helpers_for
-from claret.runtime.opencl.probe import BUSY, INSTALL, SelfTestResult, run_kernel, self_test_result
+from claret.runtime.opencl.helpers import helpers_for, in_background
+from claret.runtime.opencl.probe import BUSY, INSTALL, SelfTestResult, has_passed, run_kernel, self_test_result
 
 NUMPY_COST = "numpy takes 4 to 6 times as long as OpenCL on the same CPU"
 
@@ -21,6 +21,7 @@ _EMULATORS = re.compile("emulat|llvmpipe|swiftshader|basic render", re.IGNORECAS
 _LANES = {"nvidia": 128, "apple": 128, "amd": 64, "advanced micro": 64}  # of a GPU's compute unit
 _OTHER_LANES = 8  # as Intel counts
 _discovering = threading.Lock()
+_testing = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -89,10 +90,10 @@ class Device:
     @property
     def _self_test(self) -> SelfTestResult:
         """The result is kept, unless the device was busy."""
-        if not (result := self.__dict__.get("_self_test")) or result.is_busy:
-            result = self.__dict__["_self_test"] = self_test_result(
-                self._handle, self.identity, _run_self_test, self.index
-            )
+        with _testing:
+            if not (result := self.__dict__.get("_self_test")) or result.is_busy:
+                result = self_test_result(self._handle, self.identity, _run_self_test, self.index)
+                self.__dict__["_self_test"] = result
         return result
 
     @property
@@ -184,6 +185,21 @@ def choose(request: str) -> Device | None:
         raise DeviceError(f"device 'opencl' was requested, but {why_no_device()}")
     _announce(f"claret is running on numpy, because {why_no_device()}. Without a driver, {NUMPY_COST}")
     return None
+
+
+def untested(request: str | Device | None) -> Device | None:
+    """The device that a request would try first, if its driver has yet to pass its self-test, which takes a second."""
+    if isinstance(request, Device) or (request := resolve(request)) not in ("auto", "opencl") or driver.is_forked():
+        return None
+    first = next(iter(_ranking(request == "opencl")), None)
+    is_known = not first or "_self_test" in vars(first) or has_passed(handle_of(first), first.identity)
+    return None if is_known else first
+
+
+def start_self_test(request: str | Device | None) -> None:
+    """Have it run while the caller reads a model."""
+    if device := untested(request):
+        in_background(lambda: device.problem)
 
 
 def by_memory_node(request: str, most: int) -> list[Device | str]:

@@ -128,6 +128,16 @@ def helpers_for(identity: str) -> Helpers:
     return Helpers()
 
 
+def in_background(work: Callable[[], object]) -> None:
+    """For work whose result is kept. Whoever needs that does the work again if it has failed, and gets the error."""
+
+    def attempt() -> None:
+        with contextlib.suppress(Exception):
+            work()
+
+    threading.Thread(target=attempt, daemon=True).start()
+
+
 def _start(quiet: bool) -> _Helper | None:
     try:
         log = tempfile.TemporaryFile()  # noqa: SIM115

@@ -46,9 +46,7 @@ class SelfTestResult:
 def self_test_result(handle: Any, identity: str, job: Job, index: int) -> SelfTestResult:
     """Test a driver by `job`, which calls `run_kernel` there. Only success is cached, so a cure works at once."""
     lanes = handle.native_vector_width_float
-    options = driver.build_options(handle)
-    entry = f"drivers/{cache.key_of(identity, lanes, shutil.which('ld'), options, _KERNEL, _ASKING_FOR_AVX512)}"
-    if (answer := cache.read(entry)) is None:
+    if (answer := cache.read(entry := _entry(handle, identity))) is None:
         (helpers := helpers_for(identity)).dismiss()  # they have the environment of an earlier time
         try:
             # Every helper runs the test, since that also gets the slow first compile out of its way.
@@ -67,6 +65,15 @@ def self_test_result(handle: Any, identity: str, job: Job, index: int) -> SelfTe
                 answer = (helpers.run(job, [(index, _ASKING_FOR_AVX512)], _TIMEOUT) or answers)[0]
         cache.write(entry, answer)
     return SelfTestResult(widest_vector=int(answer))
+
+
+def has_passed(handle: Any, identity: str) -> bool:
+    return cache.read(_entry(handle, identity)) is not None
+
+
+def _entry(handle: Any, identity: str) -> str:
+    settings = handle.native_vector_width_float, shutil.which("ld"), driver.build_options(handle)
+    return f"drivers/{cache.key_of(identity, *settings, _KERNEL, _ASKING_FOR_AVX512)}"
 
 
 def _self_test_here(handle: Any, entry: str) -> SelfTestResult:

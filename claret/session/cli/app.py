@@ -1,5 +1,8 @@
 """The command line. Heavy imports wait until a command runs, so that --help is quick."""
 
+import atexit
+import copy
+import gc
 import io
 import signal
 import sys
@@ -52,17 +55,28 @@ app.add_typer(drivers.app, name="driver")
 
 
 def main() -> None:
+    # Imports and plans make many objects and little garbage, which the collector would walk again and again.
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
     warnings.formatwarning = lambda message, *_, **__: f"warning: {_printable(message)}\n"
     if isinstance(sys.stdout, io.TextIOWrapper):  # a model's answer may have characters that the locale lacks
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         # An exception, unlike the default action, lets a half-written file be removed.
         with handling(signal.SIGTERM, lambda number, _: sys.exit(128 + number)):
-            app(prog_name="claret")
+            _app_for(sys.argv[1:2])(prog_name="claret")
     except ClaretError as error:
         sys.exit(f"error: {_printable(error)}")
     except MemoryError:
         sys.exit("error: out of memory; try a smaller batch")
+
+
+def _app_for(first_words: list[str]) -> typer.Typer:
+    """With only the command that is named, if any is, since typer builds all that it has at some milliseconds each."""
+    named = [x for x in app.registered_commands if x.callback and [x.callback.__name__] == first_words]
+    narrowed = copy.copy(app)
+    narrowed.registered_commands = named or app.registered_commands
+    return narrowed
 
 
 def _printable(message: object) -> str:

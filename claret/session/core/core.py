@@ -27,6 +27,7 @@ from claret.runtime.model.model import Model, ModelSource, load
 from claret.runtime.model.transforms.holding import hold_as
 from claret.runtime.model.transforms.transform import Snapshot, Transform, from_file, to_file
 from claret.runtime.opencl.devices import Device
+from claret.runtime.opencl.helpers import in_background
 from claret.session.core.arrays import Outputs
 from claret.session.core.dumps import Dump, Dumper
 from claret.session.core.engines import check_pairs, checked_pins, open_engine, open_workspace, plans_of
@@ -114,6 +115,8 @@ class SessionCore(Inference):
             self._observers = (dumper.observer,)
             self.before_run = dumper.start_run
         self._adopt_model()
+        if (runtime := self.engine.runtime) and runtime.device.type == "cpu" and not restored and loaded.is_quantized:
+            in_background(runtime.backend.integer_dot)  # whose self-test then runs beside the first trace
         if use_binaries and (runtime := self.engine.runtime):
             binaries = source.extras.programs.get(runtime.device.identity, {})
             for binary in binaries.values():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import re
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +16,7 @@ from claret.runtime.execution.workspace import Workspace
 from claret.runtime.opencl import devices
 from claret.runtime.opencl.devices import Device
 from claret.runtime.opencl.runtime import Runtime
+from claret.runtime.plan import TOO_SMALL
 from claret.session.core.options import check_choice
 
 if TYPE_CHECKING:
@@ -23,10 +25,26 @@ if TYPE_CHECKING:
     from claret.runtime.model.model import Model
 
 _BY_CHOICE = "device='cpu' was requested"  # which is no fallback
+_MOST_SMALL_BYTES = 1 << 18
+_NEVER_SMALL = re.compile("Conv|Pool|LSTM|GRU|RNN|Attention|Loop|Scan|If")
+
+NOT_YET = "\0not yet"  # in place of a device: numpy for graphs that are too small for one, and else DeviceNeededError
+
+
+def may_wait_for_device(request: str | Device | None, model: Model) -> bool:
+    """Whether a session would test a new driver, which takes a second, and then probably run on numpy."""
+    is_unasked = not isinstance(request, Device) and devices.resolve(request) == "auto"
+    if not is_unasked or os.environ.get("CLARET_KERNELS") or os.environ.get("CLARET_SIMULATE"):
+        return False
+    if any(map(_NEVER_SMALL.search, model.op_types)):
+        return False
+    return sum(raw.size for raw in model.payloads.values()) <= _MOST_SMALL_BYTES and bool(devices.untested(request))
 
 
 def open_workspace(request: str | Device | None, kernels: str | None, needs_backend: bool = True) -> Workspace:
     """Unless it is needed now, the back end is imported when the first plan is compiled."""
+    if request == NOT_YET:
+        return Workspace(None, TOO_SMALL)
     if name := kernels or os.environ.get("CLARET_KERNELS") or None:
         from claret.cl_kernels.backends import BACKENDS
 

@@ -14,7 +14,7 @@ from claret.runtime.ir.graph import Graph
 from claret.runtime.model.model import Model
 from claret.runtime.opencl import devices
 from claret.runtime.opencl.devices import Device
-from claret.session.core.engines import check_pairs, open_engine, open_workspace, plans_of
+from claret.session.core.engines import NOT_YET, check_pairs, open_engine, open_workspace, plans_of
 from claret.session.core.inference import Inference
 from claret.session.core.saved_models import SavedModel
 
@@ -63,7 +63,18 @@ class RestoredInference(Inference):
         return SessionCore(self.model, precision=self.precision, restored=self, held=self._held)
 
 
-def restore(model: Model, options: Options) -> RestoredInference | None:
+def open_inference(model: Model, options: Options) -> Inference:
+    """From the cache if it can, or else as a core, which it saves."""
+    devices.start_self_test("cpu" if options.device == NOT_YET else options.device)
+    if restored := _restore(model, options):
+        return restored
+    from claret.session.core.core import SessionCore
+
+    _save(model, options, core := SessionCore(model, **options._asdict(), saves_plans=True))
+    return core
+
+
+def _restore(model: Model, options: Options) -> RestoredInference | None:
     if not (isinstance(model, SavedModel) and (name := _name_of(model, options))):
         return None
     if not ((entry := saved_plans.read(name, model.payloads)) and (saved := entry.value(0))):
@@ -87,7 +98,7 @@ def restore(model: Model, options: Options) -> RestoredInference | None:
     return restored
 
 
-def save(model: Model, options: Options, core: SessionCore) -> None:
+def _save(model: Model, options: Options, core: SessionCore) -> None:
     """The core has just been opened on this model."""
     if model.is_saved and core.engine.saved and not core.weights.has_rounded and (name := _name_of(model, options)):
         slots = core.engine.store.slots
@@ -98,6 +109,6 @@ def save(model: Model, options: Options, core: SessionCore) -> None:
 
 def _name_of(model: Model, options: Options) -> str | None:
     device = options.device
-    has_device = isinstance(device, Device) or bool(devices.choose(devices.resolve(device)))  # numpy widens weights
-    key = saved_plans.key_of(None, "weights", model.digest, has_device, options.precision)
+    has_device = device != NOT_YET and (isinstance(device, Device) or bool(devices.choose(devices.resolve(device))))
+    key = saved_plans.key_of(None, "weights", model.digest, has_device, options.precision)  # numpy widens weights
     return key and f"models/{key}"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Self, overload
 
@@ -15,10 +15,11 @@ from claret.runtime.model.files import FilePath
 from claret.runtime.model.tensors import TensorSpec
 from claret.runtime.opencl.allocator import MemoryUse
 from claret.runtime.opencl.devices import Device
-from claret.runtime.plan import Placement
+from claret.runtime.plan import DeviceNeededError, Placement
 from claret.runtime.timeline import Timeline
 from claret.session.core import batches, saved_models, saved_sessions
 from claret.session.core.arrays import Inputs, Outputs, prepare_inputs
+from claret.session.core.engines import NOT_YET, may_wait_for_device
 from claret.session.core.inference import Inference
 from claret.session.core.options import check_whole
 
@@ -61,6 +62,8 @@ class Session:
         (12, 3)
     """
 
+    _reopen: Callable[[], Inference] | None = None  # for a small model that has not needed its device yet
+
     def __init__(
         self,
         model: ModelSource,
@@ -81,17 +84,15 @@ class Session:
         loaded = saved_models.open_model(model)
         options = saved_sessions.Options(device, fallback, precision, state, max_length, max_batch)
         more: dict[str, Any] = {"kernels": kernels, "group": group, "pin": pin, "dump": dump, "weights": weights}
-        is_plain = not (
-            use_binaries or any(x is not None for x in more.values()) or os.environ.get("CLARET_DUMP_CONFIG")
-        )
-        if is_plain and (restored := saved_sessions.restore(loaded, options)):
-            self._inference = restored
-            return
-        from claret.session.core.core import SessionCore
+        if use_binaries or any(x is not None for x in more.values()) or os.environ.get("CLARET_DUMP_CONFIG"):
+            from claret.session.core.core import SessionCore
 
-        self._core = SessionCore(loaded, **options._asdict(), **more, use_binaries=use_binaries, saves_plans=True)
-        if is_plain:
-            saved_sessions.save(loaded, options, self._core)
+            self._core = SessionCore(loaded, **options._asdict(), **more, use_binaries=use_binaries, saves_plans=True)
+        elif fallback and precision == "float32" and not state and may_wait_for_device(device, loaded):
+            self._inference = saved_sessions.open_inference(loaded, options._replace(device=NOT_YET))
+            self._reopen = functools.partial(saved_sessions.open_inference, loaded, options)
+        else:
+            self._inference = saved_sessions.open_inference(loaded, options)
 
     @functools.cached_property
     def _inference(self) -> Inference:
@@ -100,9 +101,22 @@ class Session:
 
     @functools.cached_property
     def _core(self) -> SessionCore:
-        if isinstance(self._inference, saved_sessions.RestoredInference):
-            self._inference = self._inference.hand_over()
+        if isinstance(self._with_device(), saved_sessions.RestoredInference):
+            self._inference = self._inference.hand_over()  # type: ignore[attr-defined]
         return self._inference  # type: ignore[return-value]
+
+    def _with_device(self) -> Inference:
+        """`_inference`, once a session that has waited for its device has opened it."""
+        waiting = self._inference
+        if reopen := self._reopen:
+            with waiting.engine.workspace.lock:
+                if self._inference is waiting:
+                    opened = reopen()
+                    opened.continue_from(waiting)
+                    opened.engine.last_placements = waiting.engine.last_placements
+                    self._reopen = None
+                    self._inference = opened
+        return self._inference
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} on {self.device or 'numpy'}, {self.precision}: {repr(self._core.model)[7:-1]}>"
@@ -115,7 +129,7 @@ class Session:
     @property
     def device(self) -> Device | None:
         """The OpenCL device, or None on numpy."""
-        return self._inference.engine.runtime.device if self._inference.engine.runtime else None
+        return runtime.device if (runtime := self._with_device().engine.runtime) else None
 
     @property
     def inputs(self) -> list[TensorSpec]:
@@ -146,7 +160,11 @@ class Session:
         Raises:
             InputError: An input is missing, or has the wrong shape or type, or an index is out of range.
         """
-        return self._inference.run(inputs, on_device)
+        try:
+            return self._inference.run(inputs, on_device)
+        except DeviceNeededError:
+            pass
+        return self._with_device().run(inputs, on_device)
 
     def predict(self, inputs: Inputs, batch_size: int = 32) -> Outputs:
         """`run`, batch by batch, with the results joined along their first axis.
@@ -298,7 +316,7 @@ class Session:
             >>> with session.trace("trace.json") as timeline:
             ...     outputs = session.run(x)
         """
-        self._inference.engine.timeline = timeline = Timeline()
+        self._with_device().engine.timeline = timeline = Timeline()
         try:
             yield timeline
         finally:
@@ -308,6 +326,7 @@ class Session:
 
     def close(self) -> None:
         """Release the weights and all device memory. Closing twice is harmless."""
+        self._reopen = None
         self._inference.close()
 
     def __enter__(self) -> Self:

@@ -11,8 +11,8 @@ from claret.errors import InputError, suggest
 from claret.runtime.model.formats.text_files import format_suffix, name_key
 from claret.session.data.audio_files import Audio, Embedded, has_audio_suffix
 from claret.session.data.image_files import is_hidden
+from claret.session.data.row import Row
 from claret.session.data.row_files import SUFFIXES
-from claret.session.data.rows import Row
 from claret.session.data.splits import split_kind
 
 _AUDIO_COLUMNS = "file_name", "audio", "audio_filepath", "audio_path", "path", "file", "filename"

@@ -14,7 +14,7 @@ from claret.session.data.classes import class_key, class_names, class_numbers
 from claret.session.training.fit.batches import CLASSES, Samples
 
 if TYPE_CHECKING:
-    from claret.session.data.rows import Row
+    from claret.session.data.row import Row
 
 InputsAt = Callable[[Any], dict[str, Array]]  # from rows, or from a slice of everything
 

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from claret.geometry import Array
 from claret.session.data.image_files import ImageFile
-from claret.session.data.rows import Row
+from claret.session.data.row import Row
 
 _Item = TypeVar("_Item")
 

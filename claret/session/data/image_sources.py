@@ -13,7 +13,7 @@ from claret.session.data.image_input import takes_images
 from claret.session.data.image_set import ImageSet
 from claret.session.data.image_tables import ImageTables, find_image_tables
 from claret.session.data.mask_folders import MaskFolder, find_mask_folders, role_of
-from claret.session.data.rows import Columns
+from claret.session.data.row import Columns
 from claret.session.data.splits import find_class_folder, split_in, split_kind
 
 

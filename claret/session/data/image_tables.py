@@ -23,8 +23,9 @@ from claret.session.data.image_files import (
 )
 from claret.session.data.image_set import ImageSet, LazyList
 from claret.session.data.mask_folders import IMAGE_WORDS, MASK_WORDS
+from claret.session.data.row import Columns, Row
 from claret.session.data.row_files import CSV_SUFFIXES, JSON_SUFFIXES, read_items
-from claret.session.data.rows import Columns, Row, Rows, read_rows
+from claret.session.data.rows import Rows, read_rows
 from claret.session.data.splits import split_in, split_kind, words_in
 from claret.session.data.spool import Spool
 

@@ -27,7 +27,7 @@ from claret.session.data.image_settings import choose_preparation, published_pre
 from claret.session.data.image_sources import ImageSource
 from claret.session.data.images import Preparation
 from claret.session.data.model_settings import recorded_names
-from claret.session.data.rows import Columns
+from claret.session.data.row import Columns
 from claret.session.data.split_files import Split
 from claret.session.training.fit.batches import COLUMNS, IMAGE
 from claret.session.training.fit.prefetch import prefetch

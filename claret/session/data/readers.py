@@ -16,7 +16,7 @@ from claret.session.data.augmentation import Augmentation
 from claret.session.data.classes import known_classes, order_classes, output_count
 from claret.session.data.dataset import Dataset
 from claret.session.data.loading import Reading
-from claret.session.data.rows import Columns
+from claret.session.data.row import Columns
 
 _NO_CLASS = re.compile(r"|None|\[.*\]|-?\d*\.\d*[1-9]\d*")  # a blank, a list or a fraction
 

@@ -16,7 +16,8 @@ from claret.runtime.model.formats import hub
 from claret.runtime.model.model import Model, ModelSource, load
 from claret.runtime.model.sources import locate, read_pretrained
 from claret.session.architectures.saving import is_pretrained
-from claret.session.data.rows import Data, Row
+from claret.session.data.row import Row
+from claret.session.data.rows import Data
 from claret.session.tasks.advice import find_complaint
 from claret.session.tasks.held_out import HeldOutStart
 from claret.session.tasks.job_data import JobData, describe_skipped

@@ -16,8 +16,9 @@ from claret.session.data.augmentation import Augmentation
 from claret.session.data.dataset import Dataset
 from claret.session.data.image_set import ImageSet
 from claret.session.data.image_sources import ImageSource
+from claret.session.data.row import Columns, Row
 from claret.session.data.row_files import read_items
-from claret.session.data.rows import Columns, Row, Rows, read_rows
+from claret.session.data.rows import Rows, read_rows
 from claret.session.data.split_files import Split, SplitFolder
 from claret.session.data.splits import split_kind
 from claret.session.tasks.options import SESSION_OPTIONS, GenerationOptions, TrainOptions, as_list

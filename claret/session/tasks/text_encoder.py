@@ -9,7 +9,8 @@ import numpy as np
 from claret.errors import InputError
 from claret.geometry import Array
 from claret.session.core.options import check_whole
-from claret.session.data.rows import Data, Row, read_rows
+from claret.session.data.row import Row
+from claret.session.data.rows import Data, read_rows
 from claret.session.tasks.evaluation import evaluate_text_model
 from claret.session.tasks.job import Job
 from claret.session.tasks.job_data import JobData

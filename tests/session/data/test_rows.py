@@ -14,7 +14,8 @@ import claret
 from claret.runtime.model.formats import text_files
 from claret.session.data import row_files, spool
 from claret.session.data.parquet import read_parquet_table
-from claret.session.data.rows import Columns, read_rows
+from claret.session.data.row import Columns
+from claret.session.data.rows import read_rows
 from claret.session.data.split_files import SplitFolder
 from tests.support import TRIALS
 

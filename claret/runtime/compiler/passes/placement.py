@@ -19,7 +19,7 @@ from claret.runtime.ir.node import Kind, Node
 from claret.runtime.ir.quantized import DEQUANTIZE
 from claret.runtime.ir.views import BROADCAST, CONCAT, before_views
 from claret.runtime.ir.work import flops, has_inner_loop
-from claret.runtime.plan import Placement
+from claret.runtime.plan import TOO_SMALL, DeviceNeededError, Placement
 from claret.symbolic import steering_hint
 
 # Rough costs in seconds. They only have to tell a cheap stretch of ops from a dear one.
@@ -34,7 +34,6 @@ _NUMPY_STARTS = {
 }  # fmt: skip
 _DEVICE_RUN, _DEVICE_LAUNCH = 80_000, 4000
 _FLOPS_A_NANOSECOND = 16
-_TOO_SMALL = "the whole graph is too small to repay a launch"
 
 Pins = Mapping[str, str]  # from a node's name or an op type to "opencl" or "cpu"
 
@@ -46,6 +45,7 @@ class Policy:
     fallback: bool = True
     pins: Pins = field(default_factory=dict)
     may_skip_device: bool = False  # whether a graph that is too small for it goes to numpy
+    awaits_device: bool = False  # whether there is no back end only since no graph has been large enough for one
 
     def pin(self, node: Node) -> str | None:
         """A node's name counts before its type."""
@@ -68,8 +68,10 @@ def place(graph: Graph, policy: Policy, placements: list[Placement]) -> Graph:
     if stuck := {node: reason for node, reason in on_host.items() if pins.get(node) == "opencl"}:
         raise DeviceError(_refusal("these are pinned to OpenCL, but cannot run there", stuck))
     on_host |= {node: "it is pinned there" for node, pin in pins.items() if pin == "cpu"}
+    if policy.awaits_device and not _is_too_small(graph, nodes):
+        raise DeviceNeededError
     if policy.may_skip_device and _is_too_small(graph, nodes):
-        on_host = {x: _TOO_SMALL for x in ops if x not in requested} | on_host
+        on_host = {x: TOO_SMALL for x in ops if x not in requested} | on_host
     may_move = bool(on_host) and policy.fallback
     on_host |= requested
     for region in _regions(ops, on_host, users) if may_move else ():

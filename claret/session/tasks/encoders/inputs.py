@@ -13,7 +13,7 @@ from claret.errors import ModelError
 from claret.geometry import Array
 from claret.runtime.model.model import Model
 from claret.runtime.model.tensors import TensorSpec, working_dtype
-from claret.session.data.rows import Row
+from claret.session.data.row import Row
 from claret.session.data.spool import Spool
 from claret.session.tasks.encoders.sentence_modules import MASK, POOLING_MASK
 from claret.session.tasks.encoders.settings import EncoderSettings

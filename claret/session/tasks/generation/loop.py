@@ -97,7 +97,7 @@ class Answer:
         self._settings = settings
         self._limit = min(context_length, len(tokens) + settings.count_new_tokens(len(tokens)))
         self._processor = LogitsProcessor(settings, prompt, len(tokens), self._limit, ends)
-        self._random = np.random.default_rng(settings.sampling.seed)
+        self._random = settings.sampling.new_random()
 
     @property
     def text(self) -> str:

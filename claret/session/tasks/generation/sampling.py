@@ -25,8 +25,12 @@ class Sampling:
     eta_cutoff: float = 0.0
     seed: int | None = None
 
-    def pick(self, scores: Array, random: np.random.Generator) -> int:
-        if not self.temperature:
+    def new_random(self) -> "np.random.Generator | None":
+        """For one answer. One that draws nothing is spared the import."""
+        return np.random.default_rng(self.seed) if self.temperature else None
+
+    def pick(self, scores: Array, random: "np.random.Generator | None") -> int:
+        if not (self.temperature and random):
             return int(scores.argmax())
         tokens, probabilities = self.distribution(scores)
         # Noise for each token, so that a rounding error in the logits seldom changes the choice.

@@ -9,7 +9,8 @@ import numpy as np
 
 from claret.errors import InputError, ModelError
 from claret.geometry import Array
-from claret.session.data.rows import Row, text_fields
+from claret.session.data.row import Row
+from claret.session.data.rows import text_fields
 from claret.session.tasks.generation.decoder import Decoder
 from claret.session.tasks.kinds.replies import answer_chats
 from claret.session.tasks.kinds.task import Answers, Task, Training

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from claret.errors import InputError
-from claret.session.data.rows import Row, text_fields
+from claret.session.data.row import Row
+from claret.session.data.rows import text_fields
 from claret.session.tasks.kinds.task import Answers, Task, Training
 from claret.session.tasks.options import as_list
 from claret.session.tasks.pipelines.encoder import Encoder

@@ -10,7 +10,7 @@ import numpy as np
 
 from claret.errors import InputError, warn
 from claret.geometry import Array
-from claret.session.data.rows import Row, name_key
+from claret.session.data.row import Row, name_key
 from claret.session.data.spool import Spool
 from claret.session.tasks.generation.decoder import Decoder
 from claret.session.tasks.kinds.completion import Completion

@@ -13,7 +13,8 @@ import numpy as np
 from claret.errors import InputError, suggest, warn
 from claret.runtime.model.model import Model
 from claret.session.data.classes import are_placeholders, class_key, class_names, order_classes
-from claret.session.data.rows import Row, text_fields
+from claret.session.data.row import Row
+from claret.session.data.rows import text_fields
 from claret.session.data.spool import Spool
 from claret.session.tasks.encoders.inputs import Tokens
 from claret.session.tasks.kinds.prediction import keep_known_classes

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Sequence
 
 from claret.session.data.classes import class_key
-from claret.session.data.rows import Row
+from claret.session.data.row import Row
 from claret.session.tasks.labels.reading import RowLabels, split_cell
 
 

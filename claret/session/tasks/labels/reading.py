@@ -17,7 +17,7 @@ from claret.geometry import Array
 from claret.runtime.model.formats.text_files import name_key
 from claret.session.data.classes import class_key, class_names, is_number
 from claret.session.data.dataset import Dataset
-from claret.session.data.rows import Row
+from claret.session.data.row import Row
 
 IGNORED = -100  # the class index of a sample that does not count
 

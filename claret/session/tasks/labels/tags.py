@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from claret.geometry import Array
-from claret.session.data.rows import Row
+from claret.session.data.row import Row
 from claret.session.tasks.labels.reading import IGNORED, parse_list
 from claret.session.training.metrics.per_sample import Metric
 from claret.session.training.metrics.whole_set import F1, Precision, Recall

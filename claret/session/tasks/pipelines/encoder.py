@@ -19,7 +19,8 @@ from claret.session.core.options import check_whole
 from claret.session.data.classes import are_placeholders
 from claret.session.data.dataset import Dataset
 from claret.session.data.model_settings import recorded_names
-from claret.session.data.rows import Row, text_fields
+from claret.session.data.row import Row
+from claret.session.data.rows import text_fields
 from claret.session.tasks.encoders.graph import SCALE, EncoderGraph, has_modules, with_scale, with_scale_folded
 from claret.session.tasks.encoders.inputs import EncoderInputs, Tokens, check_inputs
 from claret.session.tasks.encoders.settings import MODEL_FILE, EncoderSettings

@@ -8,7 +8,7 @@ import numpy as np
 
 from claret.errors import InputError
 from claret.session.data.classes import class_key
-from claret.session.data.rows import Row
+from claret.session.data.row import Row
 from claret.session.tasks.encoders.words import Sentence
 from claret.session.tasks.labels.tags import OUTSIDE, Scheme, read_words
 from claret.session.tasks.pipelines.encoder import Encoder

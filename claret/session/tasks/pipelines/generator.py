@@ -10,6 +10,7 @@ from claret.errors import InputError, ModelError
 from claret.geometry import Array
 from claret.runtime.model.files import FilePath
 from claret.runtime.model.formats.gguf.container import is_gguf
+from claret.runtime.opencl import devices
 from claret.session.core.options import check_whole
 from claret.session.tasks.generation.decoder import ENCODER_IDS
 from claret.session.tasks.generation.detokenizer import Detokenizer
@@ -38,6 +39,7 @@ class Generator(DecodingModel):
 
     def __init__(self, folder: FilePath, adapter: FilePath | None = None, **options: Any) -> None:
         place = Folder(folder)
+        devices.start_self_test(options.get("device"))
         model = read_model(place)
         if takes_audio(model):
             raise ModelError(f"{folder} transcribes audio; use `claret run MODEL --input FILE`, or claret.speech")

@@ -2,7 +2,6 @@
 
 import fnmatch
 import os
-import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -15,7 +14,7 @@ from claret.session.tasks.pipelines import checkpoint_folder, gguf_output
 from claret.session.tasks.text.folder import Folder
 from claret.session.tasks.text.tokenizer import Tokenizer
 from claret.session.training import lora
-from claret.storage import STORAGE_TYPES, storage_type
+from claret.storage import storage_type
 
 _LORA_RATE = 2e-4
 _FULL_RATE = 5e-5
@@ -71,8 +70,4 @@ def _quantized_choices(options: TrainOptions, model: Model) -> list[str]:
 
 
 def _is_quantized(model: Model, held_as: str | None) -> bool:
-    types = [storage_type(held_as)] if held_as else []
-    types += [STORAGE_TYPES[x.storage] for x in model.weights.values() if x.storage in STORAGE_TYPES]
-    if any(storage.is_quantized for storage in types):
-        return True
-    return any(re.search("NBits|Integer|Quantize|Bnb4", op.op_type) for op in model.structure.ops)
+    return model.is_quantized or bool(held_as and storage_type(held_as).is_quantized)

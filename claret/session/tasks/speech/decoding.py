@@ -51,7 +51,7 @@ class WindowAnswer:
         self._first_time = request.config.no_timestamps_id + 1
         self._has_timestamps = prompt[-1] != request.config.no_timestamps_id
         self._processor = LogitsProcessor(request.settings, self.prompt, len(prompt), self._limit, request.ends)
-        self._random = np.random.default_rng(request.settings.sampling.seed)
+        self._random = request.settings.sampling.new_random()
         self._no_speech = 0.0
         self._logprobs: list[float] = []
 

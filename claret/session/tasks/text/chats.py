@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from claret.errors import InputError
-from claret.session.data.rows import Row, name_key
+from claret.session.data.row import Row, name_key
 from claret.session.tasks.text.chat_template import Message, Messages, reasoning_of, text_of
 from claret.session.tasks.text.messages import check_messages, check_tools, without_nulls
 from claret.session.tasks.text.row_forms import standardize

@@ -12,7 +12,7 @@ import numpy as np
 from claret.errors import InputError, warn
 from claret.geometry import Array
 from claret.session.data.dataset import Dataset
-from claret.session.data.rows import Row
+from claret.session.data.row import Row
 from claret.session.data.spool import Spool
 from claret.session.tasks.text.answers import Answer, find_answer, find_omissions
 from claret.session.tasks.text.chat_template import text_of

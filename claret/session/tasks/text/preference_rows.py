@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from claret.errors import InputError, warn
-from claret.session.data.rows import Row, name_key
+from claret.session.data.row import Row, name_key
 from claret.session.data.spool import Spool
 from claret.session.tasks.text.chat_template import Messages
 from claret.session.tasks.text.examples import IGNORED, Example, encode_row, report_long_rows

@@ -4,7 +4,7 @@ import json
 from dataclasses import replace
 from typing import Any
 
-from claret.session.data.rows import Row, name_key
+from claret.session.data.row import Row, name_key
 
 _CHAT_FIELDS = "messages", "conversations", "conversation"
 
