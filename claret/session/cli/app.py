@@ -1,30 +1,22 @@
 """The command line. Heavy imports wait until a command runs, so that --help is quick."""
 
 import atexit
-import copy
 import gc
 import io
 import signal
 import sys
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated
 
-import typer
+import click
 
 from claret.errors import ClaretError
 from claret.session.cli import converting, drivers, evaluating, generating, running, tools, training
+from claret.session.cli.commands import Option, command_for
 from claret.session.cli.options import DeviceName
 from claret.session.training.fit.interrupts import handling
-
-app = typer.Typer(
-    help="Run, fine-tune and export ONNX models on any OpenCL device.",
-    add_completion=False,
-    context_settings={"token_normalize_func": str.lower},
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-)
 
 
 def devices() -> None:
@@ -36,8 +28,8 @@ def devices() -> None:
 
 
 def demo(
-    output: Annotated[Path | None, typer.Option(help="Keep the trained model in this file.")] = None,
-    epochs: Annotated[int, typer.Option(min=1)] = 8,
+    output: Annotated[Path | None, Option(help="Keep the trained model in this file.")] = None,
+    epochs: Annotated[int, Option(min=1)] = 8,
     device: DeviceName = None,
 ) -> None:
     """Train a small CNN on scikit-learn's digits, export it, reload it and test it."""
@@ -46,12 +38,18 @@ def demo(
     run_demo(output, epochs, device)
 
 
-for _command in (
+_COMMANDS: tuple[Callable[..., None], ...] = (
     devices, demo, running.run, generating.generate, generating.chat, training.train, evaluating.evaluate,
     converting.convert, converting.quantize, tools.inspect, tools.compare, running.bench, tools.tune,
-):  # fmt: skip
-    app.command()(_command)
-app.add_typer(drivers.app, name="driver")
+)  # fmt: skip
+app = click.Group(
+    help="Run, fine-tune and export ONNX models on any OpenCL device.",
+    commands=[
+        *map(command_for, _COMMANDS),
+        click.Group("driver", [command_for(drivers.install)], help="Manage OpenCL drivers."),
+    ],
+    context_settings={"token_normalize_func": str.lower},
+)
 
 
 def main() -> None:
@@ -64,19 +62,11 @@ def main() -> None:
     try:
         # An exception, unlike the default action, lets a half-written file be removed.
         with handling(signal.SIGTERM, lambda number, _: sys.exit(128 + number)):
-            _app_for(sys.argv[1:2])(prog_name="claret")
+            app(prog_name="claret")
     except ClaretError as error:
         sys.exit(f"error: {_printable(error)}")
     except MemoryError:
         sys.exit("error: out of memory; try a smaller batch")
-
-
-def _app_for(first_words: list[str]) -> typer.Typer:
-    """With only the command that is named, if any is, since typer builds all that it has at some milliseconds each."""
-    named = [x for x in app.registered_commands if x.callback and [x.callback.__name__] == first_words]
-    narrowed = copy.copy(app)
-    narrowed.registered_commands = named or app.registered_commands
-    return narrowed
 
 
 def _printable(message: object) -> str:

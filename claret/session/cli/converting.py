@@ -3,10 +3,9 @@
 from pathlib import Path
 from typing import Annotated, Any
 
-import typer
-
 import claret
 from claret.errors import InputError
+from claret.session.cli.commands import Argument, Option
 from claret.session.cli.options import (
     DeviceName,
     Encoding,
@@ -23,26 +22,20 @@ _BATCH = 32
 
 def convert(
     source: Annotated[
-        Path, typer.Argument(metavar="IN", help="An .onnx, .claret, .gguf or .ms file, a folder, or hf://OWNER/REPO.")
+        Path, Argument(metavar="IN", help="An .onnx, .claret, .gguf or .ms file, a folder, or hf://OWNER/REPO.")
     ],
     target: Annotated[
-        Path, typer.Argument(metavar="OUT", help="The .onnx, .claret, .gguf or .safetensors file, or a folder.")
+        Path, Argument(metavar="OUT", help="The .onnx, .claret, .gguf or .safetensors file, or a folder.")
     ],
     format: Annotated[
-        str | None, typer.Option(help="For a checkpoint: onnx, transformers or gguf. Default: by OUT's suffix.")
+        str | None, Option(help="For a checkpoint: onnx, transformers or gguf. Default: by OUT's suffix.")
     ] = None,
-    optimize: Annotated[bool, typer.Option(help="Tidy the graph, keeping its inputs, outputs and weights.")] = True,
-    fold_batch_norm: Annotated[
-        bool, typer.Option("--fold-batch-norm", help="This ends those layers' training.")
-    ] = False,
-    fuse_activations: Annotated[
-        bool, typer.Option("--fuse-activations", help="Write onnxruntime's FusedGemm.")
-    ] = False,
-    outputs: Annotated[list[str] | None, typer.Option("--keep", help="Keep only what this tensor needs.")] = None,
-    weights: Annotated[str | None, typer.Option(help="Store them as float32, float16, int8 or int4.")] = None,
-    compile: Annotated[
-        bool, typer.Option("--compile", help="Store this device's kernels in the .claret file.")
-    ] = False,
+    optimize: Annotated[bool, Option(help="Tidy the graph, keeping its inputs, outputs and weights.")] = True,
+    fold_batch_norm: Annotated[bool, Option("--fold-batch-norm", help="This ends those layers' training.")] = False,
+    fuse_activations: Annotated[bool, Option("--fuse-activations", help="Write onnxruntime's FusedGemm.")] = False,
+    outputs: Annotated[list[str] | None, Option("--keep", help="Keep only what this tensor needs.")] = None,
+    weights: Annotated[str | None, Option(help="Store them as float32, float16, int8 or int4.")] = None,
+    compile: Annotated[bool, Option("--compile", help="Store this device's kernels in the .claret file.")] = False,
     input: SampleFile = None,
     shape: SampleShapes = None,
     device: OpenCLName = "opencl",
@@ -99,17 +92,17 @@ def convert(
 @with_options(DataOptions, without=["text", "batch_size"])
 def quantize(
     model: ModelPath,
-    output: Annotated[Path, typer.Option(help="The file to write.")] = Path("quantized.onnx"),
-    data: Annotated[Path | None, typer.Option(help="Sample data, as for `train`. Labels are optional.")] = None,
-    profile: Annotated[Path | None, typer.Option(help="A profile to read or, with --data, to write.")] = None,
-    schema: Annotated[str, typer.Option(help="symmetric, asymmetric or power-of-two.")] = "symmetric",
-    ranges: Annotated[str, typer.Option(help="min-max, percentile or kl.")] = "min-max",
+    output: Annotated[Path, Option(help="The file to write.")] = Path("quantized.onnx"),
+    data: Annotated[Path | None, Option(help="Sample data, as for `train`. Labels are optional.")] = None,
+    profile: Annotated[Path | None, Option(help="A profile to read or, with --data, to write.")] = None,
+    schema: Annotated[str, Option(help="symmetric, asymmetric or power-of-two.")] = "symmetric",
+    ranges: Annotated[str, Option(help="min-max, percentile or kl.")] = "min-max",
     percentile: float = 99.99,
-    keep_float: Annotated[list[str] | None, typer.Option(help="A pattern over node names and op types.")] = None,
-    weight_bits: Annotated[int, typer.Option(help="7; 8 where the runtime's kernels cannot overflow; or 4.")] = 7,
-    weights: Annotated[str, typer.Option(help="int8, or int4, which needs no sample data.")] = "int8",
-    weights_only: Annotated[bool, typer.Option("--weights-only", help="Leave activations as floats.")] = False,
-    samples: Annotated[int, typer.Option(min=1, help="How many to calibrate on.")] = 1024,
+    keep_float: Annotated[list[str] | None, Option(help="A pattern over node names and op types.")] = None,
+    weight_bits: Annotated[int, Option(help="7; 8 where the runtime's kernels cannot overflow; or 4.")] = 7,
+    weights: Annotated[str, Option(help="int8, or int4, which needs no sample data.")] = "int8",
+    weights_only: Annotated[bool, Option("--weights-only", help="Leave activations as floats.")] = False,
+    samples: Annotated[int, Option(min=1, help="How many to calibrate on.")] = 1024,
     device: DeviceName = None,
     **options: Any,
 ) -> None:

@@ -4,19 +4,17 @@ import os
 import sys
 from typing import Annotated
 
-import typer
+import click
 
 from claret.errors import DeviceError
+from claret.session.cli.commands import Option
 
 _CHANNEL = "conda-forge"
 
-app = typer.Typer(help="Manage OpenCL drivers.", no_args_is_help=True, rich_markup_mode=None)
 
-
-@app.command()
 def install(
-    force: Annotated[bool, typer.Option("--force", help="Install it even though a driver works.")] = False,
-    channel: Annotated[str, typer.Option(help="The URL or folder of a mirror of conda-forge.")] = _CHANNEL,
+    force: Annotated[bool, Option("--force", help="Install it even though a driver works.")] = False,
+    channel: Annotated[str, Option(help="The URL or folder of a mirror of conda-forge.")] = _CHANNEL,
 ) -> None:
     """Install an OpenCL driver for the CPU in your data folder, unless a driver works already."""
     from claret.runtime.opencl import devices, icd
@@ -47,11 +45,11 @@ def offer_install(request: str | None) -> str | None:
         f"No OpenCL driver works here, and {devices.NUMPY_COST}. "
         f"Download PoCL, a driver for the CPU (about 130 MB), into {icd.install_folder()}?"
     )
-    if typer.confirm(question, default=True, err=True):
+    if click.confirm(question, default=True, err=True):
         try:
-            installer.install(_CHANNEL, lambda text: typer.echo(text, err=True))
+            installer.install(_CHANNEL, lambda text: click.echo(text, err=True))
         except DeviceError as error:
-            typer.echo(f"warning: {error}", err=True)
+            click.echo(f"warning: {error}", err=True)
             return request
         driver.remove_scratch()
         os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])

@@ -3,8 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Any
 
-import typer
-
+from claret.session.cli.commands import Option
 from claret.session.cli.options import Adapter, DeviceName, ModelPath, Precision, with_options
 from claret.session.tasks.options import EvaluateOptions
 
@@ -12,12 +11,12 @@ from claret.session.tasks.options import EvaluateOptions
 @with_options(EvaluateOptions)
 def evaluate(
     model: ModelPath,
-    data: Annotated[Path, typer.Option(help="Labelled data, as for `train`.")],
-    output: Annotated[Path | None, typer.Option(help="Write the figures to this JSON file.")] = None,
+    data: Annotated[Path, Option(help="Labelled data, as for `train`.")],
+    output: Annotated[Path | None, Option(help="Write the figures to this JSON file.")] = None,
     adapter: Adapter = None,
     device: DeviceName = None,
     precision: Precision = "float32",
-    weights: Annotated[str | None, typer.Option(help="Hold the weights as int4, int8, float16 or bfloat16.")] = None,
+    weights: Annotated[str | None, Option(help="Hold the weights as int4, int8, float16 or bfloat16.")] = None,
     **options: Any,
 ) -> None:
     """Measure a model on labelled data: its loss, and figures such as accuracy, F1 and perplexity."""

@@ -5,8 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-import typer
-
+from claret.session.cli.commands import Argument, Option
 from claret.session.cli.options import Adapter, DeviceName, Precision, Weights, with_options
 from claret.session.tasks.options import GenerationOptions
 
@@ -14,17 +13,15 @@ if TYPE_CHECKING:
     from claret.session.tasks.generation.reply import Reply
 
 LanguageModelPath = Annotated[
-    Path, typer.Argument(metavar="MODEL", help="A language model's folder or .gguf file, or hf://OWNER/REPO[/PATH].")
+    Path, Argument(metavar="MODEL", help="A language model's folder or .gguf file, or hf://OWNER/REPO[/PATH].")
 ]
-AsJson = Annotated[
-    bool, typer.Option("--json", help="Print each answer as a line of JSON, as --tools and --logprobs do.")
-]
+AsJson = Annotated[bool, Option("--json", help="Print each answer as a line of JSON, as --tools and --logprobs do.")]
 
 
 @with_options(GenerationOptions)
 def generate(
     model: LanguageModelPath,
-    prompt: Annotated[str, typer.Option(help="A user's message; - reads it from standard input.")],
+    prompt: Annotated[str, Option(help="A user's message; - reads it from standard input.")],
     as_json: AsJson = False,
     adapter: Adapter = None,
     device: DeviceName = None,

@@ -7,9 +7,8 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
 
-import typer
-
 from claret.errors import InputError
+from claret.session.cli.commands import Argument, Option
 from claret.session.cli.drivers import offer_install
 from claret.session.tasks.options import DataOptions, GenerationOptions
 
@@ -23,27 +22,26 @@ class BackendName(StrEnum):
 
 ModelPath = Annotated[
     Path,
-    typer.Argument(metavar="MODEL", help="An .onnx, .claret, .gguf or .ms file, a folder, or hf://OWNER/REPO[/PATH]."),
+    Argument(metavar="MODEL", help="An .onnx, .claret, .gguf or .ms file, a folder, or hf://OWNER/REPO[/PATH]."),
 ]
 DeviceName = Annotated[
     str | None,
-    typer.Option(
-        help="auto, opencl, opencl:N, or cpu for numpy. Default: CLARET_DEVICE, else auto.", callback=offer_install
+    Option(
+        help="auto, opencl, opencl:N, or cpu for numpy. Default: CLARET_DEVICE, else auto.",
+        callback=lambda _, __, request: offer_install(request),
     ),
 ]
-OpenCLName = Annotated[str, typer.Option(envvar="CLARET_DEVICE", help="opencl, or opencl:N.")]
-Kernels = Annotated[BackendName | None, typer.Option(help="The back end. Default: by the device's type.")]
-SampleFile = Annotated[Path | None, typer.Option(help="A file of inputs, as for `run`. Default: made-up ones.")]
+OpenCLName = Annotated[str, Option(envvar="CLARET_DEVICE", help="opencl, or opencl:N.")]
+Kernels = Annotated[BackendName | None, Option(help="The back end. Default: by the device's type.")]
+SampleFile = Annotated[Path | None, Option(help="A file of inputs, as for `run`. Default: made-up ones.")]
 SampleShapes = Annotated[
-    list[str] | None, typer.Option(help="For made-up inputs: image=1,3,224,224, or batch=8 for a named axis.")
+    list[str] | None, Option(help="For made-up inputs: image=1,3,224,224, or batch=8 for a named axis.")
 ]
-PinOptions = Annotated[list[str] | None, typer.Option(help="Pin a node or an op type to a device: Conv=cpu.")]
-Precision = Annotated[str, typer.Option(help="float32, tf32, bfloat16, float16, or for training mixed.")]
-Adapter = Annotated[Path | None, typer.Option(help="A LoRA adapter: PEFT's folder, or llama.cpp's .gguf file.")]
-Weights = Annotated[
-    str | None, typer.Option(help="Hold them as int4, int8, float16 or bfloat16. Default: as they came.")
-]
-Encoding = Annotated[str | None, typer.Option(help="Of a CSV file, such as cp1251. Default: Unicode, else cp1252.")]
+PinOptions = Annotated[list[str] | None, Option(help="Pin a node or an op type to a device: Conv=cpu.")]
+Precision = Annotated[str, Option(help="float32, tf32, bfloat16, float16, or for training mixed.")]
+Adapter = Annotated[Path | None, Option(help="A LoRA adapter: PEFT's folder, or llama.cpp's .gguf file.")]
+Weights = Annotated[str | None, Option(help="Hold them as int4, int8, float16 or bfloat16. Default: as they came.")]
+Encoding = Annotated[str | None, Option(help="Of a CSV file, such as cp1251. Default: Unicode, else cp1252.")]
 
 
 def with_options(
@@ -66,8 +64,8 @@ def _parameter_for(field: "dataclasses.Field[Any]") -> inspect.Parameter:
     kind = list[str] if field.metadata["kind"] is list else field.metadata["kind"]
     flags = [f"--{field.name.replace('_', '-')}"] if field.default is False else []
     choices = "|".join(field.metadata["choices"])
-    metavar = f"<{choices}>" if choices else "<str>" if field.metadata["kind"] is list else None
-    option = typer.Option(*flags, help=field.metadata["help"], metavar=metavar)
+    metavar = f"[{choices}]" if choices else None
+    option = Option(*flags, help=field.metadata["help"], metavar=metavar)
     annotation = Annotated[kind | None, option]  # type: ignore[valid-type]
     return inspect.Parameter(field.name, inspect.Parameter.KEYWORD_ONLY, default=field.default, annotation=annotation)
 

@@ -5,10 +5,9 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
 
-import typer
-
 import claret
 from claret.errors import ClaretError, InputError
+from claret.session.cli.commands import Option
 from claret.session.cli.options import (
     Adapter,
     DeviceName,
@@ -27,8 +26,8 @@ from claret.session.tasks.options import DataOptions, GenerationOptions
 
 _TABLE_ROWS = 15
 
-TraceFile = Annotated[Path | None, typer.Option(help="Write a Chrome trace to this JSON file.")]
-UseBinaries = Annotated[bool, typer.Option("--use-binaries", help="Trust and run the kernels in a .claret file.")]
+TraceFile = Annotated[Path | None, Option(help="Write a Chrome trace to this JSON file.")]
+UseBinaries = Annotated[bool, Option("--use-binaries", help="Trust and run the kernels in a .claret file.")]
 
 
 @with_options(GenerationOptions)
@@ -36,22 +35,20 @@ UseBinaries = Annotated[bool, typer.Option("--use-binaries", help="Trust and run
 def run(
     model: ModelPath,
     input: Annotated[
-        Path, typer.Option(help="An .npz with an array for each input; an .npy, CSV file, image, audio file or folder.")
+        Path, Option(help="An .npz with an array for each input; an .npy, CSV file, image, audio file or folder.")
     ],
     output: Annotated[
-        Path | None, typer.Option(help="A .jsonl or .csv for the answers, an .npz for the outputs; for masks a folder.")
+        Path | None, Option(help="A .jsonl or .csv for the answers, an .npz for the outputs; for masks a folder.")
     ] = None,
     device: DeviceName = None,
     precision: Precision = "float32",
     pin: PinOptions = None,
     trace: TraceFile = None,
-    dump: Annotated[
-        Path | None, typer.Option(help="A folder for every node's tensors, or a JSON file of settings.")
-    ] = None,
+    dump: Annotated[Path | None, Option(help="A folder for every node's tensors, or a JSON file of settings.")] = None,
     use_binaries: UseBinaries = False,
     adapter: Adapter = None,
     weights: Weights = None,
-    resume: Annotated[bool, typer.Option("--resume", help="Go on with a run that was stopped.")] = False,
+    resume: Annotated[bool, Option("--resume", help="Go on with a run that was stopped.")] = False,
     **options: Any,
 ) -> None:
     """Run a model on data from a file."""
@@ -74,18 +71,16 @@ def bench(
     model: ModelPath,
     input: SampleFile = None,
     shape: SampleShapes = None,
-    training: Annotated[
-        bool, typer.Option("--training", "--train", help="Time training steps, with MSE and Adam.")
-    ] = False,
-    warmup: Annotated[int, typer.Option(min=0)] = 3,
-    runs: Annotated[int, typer.Option(min=1)] = 20,
+    training: Annotated[bool, Option("--training", "--train", help="Time training steps, with MSE and Adam.")] = False,
+    warmup: Annotated[int, Option(min=0)] = 3,
+    runs: Annotated[int, Option(min=1)] = 20,
     device: DeviceName = None,
     kernels: Kernels = None,
     precision: Precision = "float32",
-    expected: Annotated[Path | None, typer.Option(help="An .npz of the outputs that --input should give.")] = None,
-    threshold: Annotated[float, typer.Option(min=0, help="The largest error, as a share of the largest value.")] = 1e-3,
+    expected: Annotated[Path | None, Option(help="An .npz of the outputs that --input should give.")] = None,
+    threshold: Annotated[float, Option(min=0, help="The largest error, as a share of the largest value.")] = 1e-3,
     json_file: Annotated[
-        Path | None, typer.Option("--json", help="Write the figures to this file; - prints only them.")
+        Path | None, Option("--json", help="Write the figures to this file; - prints only them.")
     ] = None,
     trace: TraceFile = None,
     use_binaries: UseBinaries = False,

@@ -4,8 +4,6 @@ import os
 import signal
 from contextlib import ExitStack
 
-import typer
-
 from claret.session.tasks.job import Job
 from claret.session.training.callbacks.base import Callback, Progress
 from claret.session.training.fit.interrupts import handling
@@ -31,7 +29,7 @@ class SaveOnSignal(Callback):
             path = self._job.checkpoint_path
             progress.session.save(path)
             progress.print(f"saved {path}; to go on, run the same command with --resume {path}")
-            raise typer.Exit(128 + number)
+            raise SystemExit(128 + number)
 
     def on_train_end(self, progress: Progress) -> None:
         self._handlers.close()

@@ -2,10 +2,9 @@
 
 from typing import Annotated
 
-import typer
-
 import claret
 from claret.session.cli import options
+from claret.session.cli.commands import Option
 from claret.session.cli.drivers import offer_install
 from claret.session.cli.options import (
     DeviceName,
@@ -45,7 +44,7 @@ def compare(
     device: OpenCLName = "opencl",
     kernels: Kernels = None,
     gradients: bool = True,
-    tolerance: Annotated[float, typer.Option(min=0, help="Relative to an element plus a typical one.")] = 1e-3,
+    tolerance: Annotated[float, Option(min=0, help="Relative to an element plus a typical one.")] = 1e-3,
     pin: PinOptions = None,
     encoding: Encoding = None,
 ) -> None:
@@ -64,7 +63,7 @@ def compare(
     if first := result.first_failure:
         print(f"The first node that differs is {first.op} {first.node!r}, in the {first.stage} {first.tensor!r}.")
         print(reports.printable(f"To run it on numpy meanwhile, pin it: --pin '{first.node}=cpu'"))
-        raise typer.Exit(1)
+        raise SystemExit(1)
     print(f"All {len(result.differences):,} tensors agree.")
 
 
@@ -74,7 +73,7 @@ def tune(
     shape: SampleShapes = None,
     device: OpenCLName = "opencl",
     kernels: Kernels = None,
-    training: Annotated[bool, typer.Option("--training", help="Tune the gradients' kernels too.")] = False,
+    training: Annotated[bool, Option("--training", help="Tune the gradients' kernels too.")] = False,
     precision: Precision = "float32",
     encoding: Encoding = None,
 ) -> None:

@@ -4,8 +4,9 @@ import sys
 from pathlib import Path
 from typing import Annotated, Any
 
-import typer
+import click
 
+from claret.session.cli.commands import Option
 from claret.session.cli.options import DeviceName, ModelPath, with_options
 from claret.session.tasks.options import TrainOptions
 
@@ -15,7 +16,7 @@ def train(
     model: ModelPath,
     data: Annotated[
         Path,
-        typer.Option(help="An .npz with each input and `labels`, a CSV or JSONL file, or a folder of images by class."),
+        Option(help="An .npz with each input and `labels`, a CSV or JSONL file, or a folder of images by class."),
     ],
     device: DeviceName = None,
     **options: Any,
@@ -29,7 +30,7 @@ def train(
         print(printable(text), flush=True)
 
     def confirm(question: str) -> bool | None:
-        return typer.confirm(question, default=True) if sys.stdin is not None and sys.stdin.isatty() else None
+        return click.confirm(question, default=True) if sys.stdin is not None and sys.stdin.isatty() else None
 
     job = Job(model, data, TrainOptions(device=device, **options), say, confirm)
     job.run(SaveOnSignal(job))

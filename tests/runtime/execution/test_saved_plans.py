@@ -104,6 +104,20 @@ chat.save({str(tmp_path / "tuned")!r})"""
     assert second == [first[0], "[]", first[2]]
 
 
+def test_a_small_model_tests_a_new_driver_only_once_a_batch_needs_it(write, folder):
+    (folder / "drivers").unlink()
+    script = f"""
+import claret, numpy as np, pathlib
+session = claret.Session({str(path := write(mlp()))!r})
+for rows in 2, 50_000, 2:
+    y = session.run(np.ones((rows, 5), "f"))["y"]
+    print(session.placement()[0].device, pathlib.Path({str(folder / "drivers")!r}).exists(), *y[-1].tolist())"""
+    small, large, again = (line.split() for line in python("-c", script, cwd=ROOT).stdout.splitlines())
+    assert (small[:2], large[:2], again) == (["cpu", "False"], ["opencl", "True"], ["cpu", "True", *small[2:]])
+    want = serve(path, {"x": np.ones((1, 5), "f")})[0][0]
+    np.testing.assert_allclose(np.float32([small[2:], large[2:]]), [want, want], atol=1e-5)
+
+
 def test_a_file_that_numpy_has_opened_keeps_its_narrow_weights_on_a_device(write):
     proto = model("(float16[N, 256] x) => (float16[N, 512] y) { y = MatMul(x, w) }", w=normal(256, 512).astype("f2"))
     path, used = write(proto), []
