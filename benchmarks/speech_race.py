@@ -57,7 +57,7 @@ def open_transcriber(name: str, ours: bool) -> Callable[[list[np.ndarray]], list
         whole = {"truncation": False, "padding": "longest"} if len(clips[0]) > 30 * RATE else {}
         features = processor(clips, sampling_rate=RATE, return_tensors="pt", **whole).input_features
         with torch.inference_mode():
-            tokens = net.generate(features, language="en")
+            tokens = net.generate(features, language="en", return_timestamps=bool(whole))
         return [text.strip() for text in processor.batch_decode(tokens, skip_special_tokens=True)]
 
     return transcribe

@@ -67,7 +67,7 @@
 
 // LOAD_RUN fills `lows`, `highs` and `scales` for a column's run. BYTES then has the values that meet X(r, run, i).
 #if defined(TYPE)
-#define AT_ONCE (!TYPE.high.bits || TYPE.block_size == 32 ? 4 : ROWS > 1 ? 1 : 2)  // columns, as many as fit the registers
+#define AT_ONCE (!TYPE.high.bits || TYPE.block_size == 32 ? 4 : ROWS > 1 || BITS == 5 ? 1 : 2)  // columns, as many as fit the registers
 #define IN_BYTE_ORDER(x) x
 #define J (k % TYPE.block_size / RUN * RUN)
 #define LOAD_FIELD(words, field) { \
