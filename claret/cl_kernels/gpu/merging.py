@@ -11,7 +11,7 @@ from claret.cl_kernels.codegen.view import Storage
 
 _MOST_BUFFERS = 127  # OpenCL promises room for 128 pointers
 _MOST_GROUPS_IN_TURN = 4  # of a launch in a chain; for more, a launch of its own is quicker
-_MOST_HEAVY = 3  # launches in one kernel, each of which is compiled again
+_MOST_HEAVY, _MOST_LIGHT = 3, 24  # launches in one kernel, each of which is compiled again and takes private memory
 _BARRIER = "barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);"
 
 Chain = list[Launch]
@@ -52,7 +52,7 @@ class _Kernel:
         if not (first.mergeable and first.group_size == launch.group_size and _is_heavy(first) == _is_heavy(launch)):
             return False
         buffers = {storage for x in (*launches, launch) for storage in x.storages}
-        if len(buffers) >= _MOST_BUFFERS or (_is_heavy(launch) and len(launches) >= _MOST_HEAVY):
+        if len(buffers) >= _MOST_BUFFERS or len(launches) >= (_MOST_HEAVY if _is_heavy(launch) else _MOST_LIGHT):
             return False
         before = [chain for chain in self.chains if _must_follow(launch, chain)]
         chain = [*itertools.chain(*before), launch]

@@ -107,8 +107,9 @@ def test_quantization_aware_training_and_lora_over_int8(calibrated):
 
 @needs_shared
 def test_real_digits_lose_at_most_half_a_point(command, tmp_path):
-    data, source = np.load(SHARED / "data" / "mnist_5k.npz"), SHARED / "models" / "mnist_torch_bn.onnx"
-    x, labels = ((data["images"][:1000] / 255 - 0.1307) / 0.3081).astype(np.float32), data["labels"][:1000]
+    source = SHARED / "models" / "mnist_torch_bn.onnx"
+    with np.load(SHARED / "data" / "mnist_5k.npz") as data:
+        x, labels = ((data["images"][:1000] / 255 - 0.1307) / 0.3081).astype(np.float32), data["labels"][:1000]
     np.savez(tmp_path / "data.npz", x=x, labels=labels)
     code, printed = command(f"quantize {source} --data data.npz --samples 256 --device cpu")
     assert code == 0

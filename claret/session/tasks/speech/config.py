@@ -1,7 +1,9 @@
 """Whisper's generation settings, and the tokens that open a transcript."""
 
+from __future__ import annotations
+
 import functools
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from claret.errors import InputError, ModelError, suggest
 from claret.runtime.model.formats.settings import SettingsKeys
@@ -9,7 +11,9 @@ from claret.session.core.options import check_choice
 from claret.session.tasks.generation.config import GENERATION_KEYS, GenerationConfig
 from claret.session.tasks.speech.languages import LANGUAGES, language_code
 from claret.session.tasks.text.folder import Folder
-from claret.session.tasks.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:  # only text models need its library
+    from claret.session.tasks.text.tokenizer import Tokenizer
 
 THRESHOLDS = "no_speech_threshold", "logprob_threshold"
 
