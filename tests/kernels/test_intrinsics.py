@@ -73,6 +73,7 @@ def test_a_matrix_units_self_test_passes_with_its_largest_tile(device):
     assert sum(all(line in launch.source for line in wanted) for launch in launches) >= 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", VENDORS[:3])
 @pytest.mark.parametrize("name", ["matmul-batched", "conv-deep", "conv-first-layer", "conv-dilated-grouped"])
 def test_matmuls_and_their_gradients_on_matrix_units(name, device):
