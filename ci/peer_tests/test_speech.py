@@ -24,7 +24,8 @@ STORY = (
     "The ship left the harbour early in the morning. Nobody on board knew where it was going. After three days the "
     "wind fell, and the sea lay still. The captain opened a letter, and read it twice. Then he called the crew "
     "together. We are going north, he said, and we will not be home before the winter. Some of the men were glad to "
-    "hear it. Others thought of their children. That night the first snow came down on the deck."
+    "hear it. Others thought of their children. That night the first snow came down on the deck. "
+    "In the morning they saw ice ahead of them, and the captain gave the order to turn west."
 )
 
 needs_espeak = pytest.mark.skipif(not shutil.which("espeak-ng"), reason="needs espeak-ng")
@@ -88,6 +89,7 @@ def test_transcripts(tmp_path, ours, theirs, text, voice, settings):
     samples = spoken(text, tmp_path / "speech.wav", voice)
     assert (len(samples) > 30 * 16000) == (text == STORY)
     given = {"return_timestamps" if key == "timestamps" else key: x for key, x in settings.items()}
+    given |= {"return_timestamps": True} if text == STORY else {}  # transformers needs them past 30 s
     features = features_of(processor.feature_extractor, samples)
     wanted = network.generate(features, return_segments=True, **given)
     got = ours.transcribe(tmp_path / "speech.wav", **settings)
