@@ -80,7 +80,7 @@ class Inference(ABC):
         )
 
     def continue_from(self, other: "Inference") -> None:
-        """Take the place of one that has run the same model on the same engine."""
+        """Take the place of one that has run the same model so far."""
         for name in "runs", "last_shapes", "recurrent", "_state_values", "_overflowed":
             setattr(self, name, getattr(other, name))
 

@@ -15,7 +15,7 @@ from claret.runtime.model.files import FilePath
 from claret.runtime.model.tensors import TensorSpec
 from claret.runtime.opencl.allocator import MemoryUse
 from claret.runtime.opencl.devices import Device
-from claret.runtime.plan import DeviceNeededError, Placement
+from claret.runtime.plan import TOO_SMALL, DeviceNeededError, Placement
 from claret.runtime.timeline import Timeline
 from claret.session.core import batches, saved_models, saved_sessions
 from claret.session.core.arrays import Inputs, Outputs, prepare_inputs
@@ -108,14 +108,14 @@ class Session:
     def _with_device(self) -> Inference:
         """`_inference`, once a session that has waited for its device has opened it."""
         waiting = self._inference
-        if reopen := self._reopen:
+        if (reopen := self._reopen) and waiting.engine.workspace.no_device == TOO_SMALL:
             with waiting.engine.workspace.lock:
                 if self._inference is waiting:
                     opened = reopen()
                     opened.continue_from(waiting)
                     opened.engine.last_placements = waiting.engine.last_placements
+                    self._inference = opened  # first, so that no thread finds neither it nor the way to it
                     self._reopen = None
-                    self._inference = opened
         return self._inference
 
     def __repr__(self) -> str:
