@@ -33,10 +33,7 @@ NOT_YET = "\0not yet"  # in place of a device: numpy for graphs that are too sma
 
 def may_wait_for_device(request: str | Device | None, model: Model) -> bool:
     """Whether a session would test a new driver, which takes a second, and then probably run on numpy."""
-    is_unasked = not isinstance(request, Device) and devices.resolve(request) == "auto"
-    if not is_unasked or os.environ.get("CLARET_KERNELS") or os.environ.get("CLARET_SIMULATE"):
-        return False
-    if any(map(_NEVER_SMALL.search, model.op_types)):
+    if not _is_unasked(request, None) or any(map(_NEVER_SMALL.search, model.op_types)):
         return False
     return sum(raw.size for raw in model.payloads.values()) <= _MOST_SMALL_BYTES and bool(devices.untested(request))
 
@@ -54,8 +51,14 @@ def open_workspace(request: str | Device | None, kernels: str | None, needs_back
     if not (device := request if isinstance(request, Device) else devices.choose(request)):
         return Workspace(None, _BY_CHOICE if request == "cpu" else devices.why_no_device())
     open_backend = functools.partial(_open_backend, device, name)
-    is_unasked = request == "auto" and not name and not os.environ.get("CLARET_SIMULATE")
+    is_unasked = _is_unasked(request, kernels)
     return Workspace(Runtime(device, open_backend() if needs_backend else open_backend), may_skip_device=is_unasked)
+
+
+def _is_unasked(request: str | Device | None, kernels: str | None) -> bool:
+    """Whether nobody has asked for a device or its kernels, so that numpy may serve in its place."""
+    has_kernels = kernels or os.environ.get("CLARET_KERNELS") or os.environ.get("CLARET_SIMULATE")
+    return not isinstance(request, Device) and devices.resolve(request) == "auto" and not has_kernels
 
 
 def _open_backend(device: Device, name: str | None) -> Backend:
