@@ -36,7 +36,8 @@ from claret.session.training import checkpoints, defaults, saving
 from claret.session.training.calibration import CALIBRATION_SAMPLES, calibrate
 from claret.session.training.callbacks.base import Callback, Progress, ProgressBar, warn_of_unknown_events
 from claret.session.training.distributed import ProcessGroup
-from claret.session.training.fit.batches import CLASSES, COLUMNS, Batch, Reader, Samples, Source
+from claret.session.training.fit.arguments import adapt_to_model, common_metadata, split_validation
+from claret.session.training.fit.batches import Batch, Reader, Source
 from claret.session.training.fit.history import History
 from claret.session.training.fit.loop import Actions, Fit, Lookahead
 from claret.session.training.fit.means import BatchResult, Means
@@ -307,7 +308,7 @@ class TrainSession(Session):
             >>> list(trainer.evaluate(x, labels, metrics=[metrics.Accuracy()]))
             ['loss', 'accuracy']
         """
-        inputs = _for_model(inputs, self._core.metadata)
+        inputs = adapt_to_model(inputs, self._core.metadata)
         source = Source(self._reader, inputs, labels, check_whole("batch_size", batch_size, 1))
         return self._evaluate(source, metrics, None)
 
@@ -358,15 +359,17 @@ class TrainSession(Session):
             ranks = self._ranks
             batch_size = check_whole("batch_size", batch_size, 1)
             share = (ranks.rank, ranks.size) if ranks and shard else (0, 1)
-            inputs = _for_model(inputs, self._core.metadata)
-            validation = _for_model(validation, {**self._core.metadata, **_metadata_of(inputs, None)})
+            inputs = adapt_to_model(inputs, self._core.metadata)
+            validation = adapt_to_model(validation, {**self._core.metadata, **common_metadata(inputs, None)})
             source = Source(self._reader, inputs, labels, batch_size, share)
             if self._undecided:
                 size = source.first_batch_size() if defaults.is_folded(self._core.model) else batch_size
                 self._choose_defaults(size, "optimizer" in self._undecided and self.optimizer.lr == defaults.USUAL_RATE)
             if any(weight.role is Role.STATISTIC for weight in self._core.model.weights.values()):
                 source.smallest = 2 * share[1]  # BatchNorm cannot train on one sample
-            held_out = None if validation is None else Source(self._reader, *_pair(validation), batch_size, share)
+            held_out = (
+                None if validation is None else Source(self._reader, *split_validation(validation), batch_size, share)
+            )
             max_steps = None if max_steps is None else check_whole("max_steps", max_steps, 1)
             if epochs is None:
                 epochs = ceil_div(max_steps, source.steps or (1 if source.lasts else max_steps)) if max_steps else 3
@@ -380,7 +383,7 @@ class TrainSession(Session):
                 warn_of_unknown_events(callback)
             if held_out and (first := held_out.first()) is not None:  # so that a mistake shows now, not in an hour
                 self._learner.prepare(first)
-            self._core.metadata |= _metadata_of(inputs, validation)
+            self._core.metadata |= common_metadata(inputs, validation)
 
             watched = self._outputs_for(metrics)
             state = Progress(self, epochs, source.steps, is_chief=self._writes_files, max_steps=max_steps)
@@ -545,26 +548,3 @@ def parts_by_output(loss: Loss, model: Model) -> dict[str, tuple[Loss, float]]:
     if strays := [name for name in parts if name not in outputs]:
         raise InputError(f"the model has no output {strays[0]!r}; {suggest(strays[0], outputs)}")
     return parts
-
-
-def _for_model(data: Any, metadata: Mapping[str, str]) -> Any:
-    return data.for_model(metadata) if isinstance(data, Samples) else data
-
-
-def _metadata_of(data: Any, validation: Any) -> Mapping[str, str]:
-    mine, theirs = (x.model_metadata() if isinstance(x, Samples) else {} for x in (data, validation))
-    for key in CLASSES, COLUMNS:
-        if key in mine and key in theirs and mine[key] != theirs[key]:
-            what = key.removeprefix("claret.")
-            raise InputError(f"the validation data has the {what} {theirs[key]}, but the training data has {mine[key]}")
-    return mine
-
-
-def _pair(validation: Any) -> tuple[Any, Any]:
-    """A list may be a pair or two batches. Only in the first is the second item labels."""
-    is_pair = isinstance(validation, tuple | list) and len(validation) == 2 and not isinstance(validation[0], tuple)
-    if is_pair and not (isinstance(validation[0], Mapping) and "labels" in validation[0]):
-        return validation[0], validation[1]
-    if hasattr(validation, "__array__"):
-        raise InputError("validation must be a pair (inputs, labels) or an iterable of batches, but is one array")
-    return validation, None
