@@ -192,6 +192,10 @@ class Backend(ABC):
         """The intrinsics that the device may have. Where several serve one end, the best comes first."""
         return ()
 
+    def self_test_program(self, intrinsic: Intrinsic) -> str:
+        """A kernel `self_test` that stores 1 if the intrinsic works. Without one, a small graph is the test."""
+        return ""
+
     def usable_intrinsic(
         self, kind: type[_Intrinsic], suits: Callable[[_Intrinsic], bool] = lambda _: True
     ) -> _Intrinsic | None:

@@ -23,6 +23,7 @@ class Target:
     simulated: bool = False  # whether another driver stands in for it, with its special instructions in plain C
     simulated_lanes: int = 0  # the narrowest sub-group that the simulated device's compiler may pick
     avx512: bool = False  # whether its driver can use those registers, if only in functions that ask for them
+    parses_header: bool = False  # whether its compiler reads opencl-c.h for each program, unless told not to
 
     @property
     def most_floats(self) -> int:

@@ -60,7 +60,10 @@ def _symbols_in(x: Any) -> Iterator[SymInt]:
 
 
 def is_symbolic(*values: Any) -> bool:
-    return next(_symbols_in(values), None) is not None
+    for x in values:
+        if (kind := type(x)) is SymInt or (kind is not int and is_symbolic(*(x if kind is tuple else _parts(x)))):
+            return True
+    return False
 
 
 def _map_sizes(x: Any, change: Callable[[SymInt], Any]) -> Any:
@@ -120,16 +123,22 @@ def structure(x: Any) -> Hashable:
 
 def same(a: Any, b: Any) -> bool:
     """Whether two sizes, or shapes, are equal at every size. It suits a shortcut, which may be missed."""
+    if a is b:
+        return True
+    if type(a) is int and type(b) is int:
+        return a == b
     if isinstance(a, tuple):
         return len(a) == len(b) and all(map(same, a, b))
     if isinstance(a, SymRange) or isinstance(b, SymRange):
         return structure(a) == structure(b)
-    return a is b or not (isinstance(a, SymInt) or isinstance(b, SymInt) or a != b)
+    return not (isinstance(a, SymInt) or isinstance(b, SymInt) or a != b)
 
 
 def derive(function: Callable[..., int], *arguments: Any) -> int:
     """A pure function's result, which is computed again for each size. Its other arguments must be hashable."""
-    if (first := next(_symbols_in(arguments), None)) is None or first.env.is_frozen:
+    if not is_symbolic(*arguments):
+        return function(*arguments)
+    if (first := next(_symbols_in(arguments))).env.is_frozen:
         return function(*current(arguments))
     if any(is_symbolic(x) for x in arguments if not isinstance(x, SymInt)):
         return first.env.call(_Closure(function, arguments), list(_symbols_in(arguments)))

@@ -76,9 +76,9 @@ class ShapeEnv:
         return as_function(self.lines, len(self.sizes))
 
     def arithmetic(self, operation: Callable[[Any, Any], int], a: int, b: int) -> int:
-        if (key := (operation, _key(a), _key(b))) not in self._known:
-            self._known[key] = self._arithmetic(operation, a, b)
-        return self._known[key]  # type: ignore[no-any-return]
+        if (result := self._known.get(key := (operation, _key(a), _key(b)))) is None:
+            result = self._known[key] = self._arithmetic(operation, a, b)
+        return result
 
     def compare(self, a: SymInt, sign: str, b: int, holds: bool) -> bool:
         if (key := (sign, a.number, _key(b))) not in self._known:

@@ -1,5 +1,6 @@
 """Matrix and shuffle instructions in simulation, and the self-tests that stand between them and a user's results."""
 
+import dataclasses
 import re
 import shutil
 from dataclasses import replace
@@ -205,7 +206,7 @@ def test_a_broken_intrinsic_gives_way_to_the_next(tmp_path, right, wrong, reason
     assert result.returncode == 0, result.stderr
     assert kernel in result.stdout
     assert re.search(f"does not use mma.sync on float16, with ldmatrix: .*{reason}", result.stdout)
-    assert ("uses mma.sync on float16: it matched" in result.stdout) == (kernel == "gpu_mma")
+    assert ("uses mma.sync on float16: it passed" in result.stdout) == (kernel == "gpu_mma")
 
 
 def test_a_self_tests_result_is_kept_for_later_processes(monkeypatch):
@@ -246,7 +247,7 @@ def test_one_launch_updates_many_weights():
     graphs.assert_same(list(device.weights().values()), list(host.weights().values()), 1e-4, floor=1e-5)
 
 
-def test_the_self_test_of_an_integer_instruction_runs_each_kernel_and_form(monkeypatch):
+def test_each_kernel_and_form_of_an_integer_instruction_matches_numpy(monkeypatch):
     dot = next(path for path in intrinsics.candidates(("avx2",), 8) if path.small_code)
     monkeypatch.setattr(CpuBackend, "integer_dot", lambda _: dot)
     launches = graphs.launches_of(lambda: self_test_graphs.run_self_test(graphs.open_engine("cpu").runtime, dot))
@@ -256,5 +257,23 @@ def test_the_self_test_of_an_integer_instruction_runs_each_kernel_and_form(monke
         for code in (dot.code, dot.small_code, *dot.short_codes)
         if code in launch.source
     }
-    small = {(name, dot.small_code) for name in ("cpu_gemm", "cpu_blocks_row")}
+    small = {(name, dot.small_code) for name in ("cpu_gemm", "cpu_quantized_row")}
     assert forms == {("cpu_gemm", dot.code), *small, *(("cpu_blocks", code) for code in dot.short_codes)}
+
+
+@pytest.mark.parametrize("form", ["code", "small_code", "signed_code", "short_codes"])
+def test_the_self_test_of_an_integer_instruction_finds_a_fault_in_each_form(form):
+    device = devices.choose("opencl")
+    backend = self_tests.backend_for(device, "cpu")
+    dot = next((x for x in backend.intrinsics() if "AVX2" in x.name), None)
+    if not (dot and getattr(dot, form)):
+        pytest.skip("the processor lacks it")
+    code = getattr(dot, form)
+    broken = (code[0], "") if form == "short_codes" else code.replace("vpaddd", "vpaddw")
+
+    def run(dot):
+        return devices.run_self_test(device.index, backend.self_test_program(dot), backend.build_options)
+
+    assert run(dot) == b"1"
+    with pytest.raises(RuntimeError, match="right result"):
+        run(dataclasses.replace(dot, **{form: broken}))

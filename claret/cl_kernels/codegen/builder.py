@@ -4,6 +4,7 @@ Extents, strides, offsets and scalar constants are read from a small table at ru
 the compiled kernel, serves every size. Only the structure of the work is compiled in.
 """
 
+import functools
 import hashlib
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -48,6 +49,7 @@ class KernelBuilder:
         self._template = template
         self._largest_group = largest_group
         self._defines: dict[str, str] = {"W": str(width)}
+        self._functions = ""
         self._table: list[int] = []
         self._begin: list[str] = []
         self._end: list[str] = []
@@ -67,7 +69,14 @@ class KernelBuilder:
             self.define_macro(name, value)
 
     def define_macro(self, signature: str, value: str | int) -> None:
-        self._defines[signature] = str(int(value)) if isinstance(value, int) else value
+        self._defines[signature] = _text(value)
+
+    def function(self, template: str, macros: Mapping[str, str | int]) -> str:
+        """The NAME of a template of functions. Kernels of one program share equal ones, which compile once."""
+        defines = ("W", str(self.width)), *((signature, _text(value)) for signature, value in macros.items())
+        name, text = _instance(template, defines, 1)
+        self._functions += source.once(name, text)
+        return name
 
     def sizes(self, **values: int) -> None:
         """Run-time integers under the names that the template uses."""
@@ -212,12 +221,9 @@ class KernelBuilder:
             return
         self._pointers[Storage.of_sizes(self._table)] = "table"
         self.define(BEGIN=" ".join(self._begin), END=" ".join(self._end))
-        digest = hashlib.blake2b(repr((self._template, self._defines, self._parameters())).encode(), digest_size=8)
-        path = PurePath(self._template)
-        name = f"{path.parent.name}_{path.stem}_{group_size}_{digest.hexdigest()}"
-        self.define(NAME=name, GROUP_SIZE=group_size)
-        self.define(PARAMETERS=self._parameters(), ARGUMENTS=", ".join(self._pointers.values()))
-        text = source.instantiate(self._template, self._defines)
+        parameters = {"PARAMETERS": self._parameters(), "ARGUMENTS": ", ".join(self._pointers.values())}
+        name, text = _instance(self._template, tuple((self._defines | parameters).items()), group_size)
+        text = self._functions + text
         buffers = tuple(self._pointers), tuple(self._written)
         mergeable = None if scratch_bytes is None else Mergeable(tuple(self._read), scratch_bytes)
         launch = Launch(name, text, *buffers, groups, group_size, tuple(self._table), shape_key, mergeable=mergeable)
@@ -245,6 +251,19 @@ class KernelBuilder:
             f"__global {'' if storage in self._written else 'const '}{STORED_AS[storage.stored_dtype]} *restrict {name}"
             for storage, name in self._pointers.items()
         )
+
+
+@functools.lru_cache(256)  # a network's layers repeat
+def _instance(template: str, defines: tuple[tuple[str, str], ...], group_size: int) -> tuple[str, str]:
+    """Its name and source."""
+    digest = hashlib.blake2b(repr((template, defines)).encode(), digest_size=8)
+    path = PurePath(template)
+    name = f"{path.parent.name}_{path.stem}_{group_size}_{digest.hexdigest()}"
+    return name, source.instantiate(template, dict(defines, NAME=name, GROUP_SIZE=str(group_size)))
+
+
+def _text(value: str | int) -> str:
+    return str(int(value)) if isinstance(value, int) else value
 
 
 def count(runs: Iterable[Run]) -> int:

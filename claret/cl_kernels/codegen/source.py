@@ -3,11 +3,13 @@
 import functools
 import hashlib
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
 _PACKAGE = Path(__file__).parent.parent
+_END_OF_ONCE = "#endif  // once\n"
 
-KERNELS_WORTH_A_PROGRAM = 4  # fewer do not repay a program's fixed cost
+COST_OF_A_PROGRAM = 9000  # what any program takes to compile, as `compile_cost` counts
 
 
 @functools.cache
@@ -40,6 +42,16 @@ def instantiate(path: str, defines: dict[str, str]) -> str:
     text = "".join(f"#define {name} {value}\n" for name, value in defines.items()) + read(path)
     defined = dict.fromkeys(re.findall(r"^#define (\w+)", text, re.MULTILINE))
     return text + "".join(f"#undef {name}\n" for name in defined)
+
+
+def compile_cost(texts: Iterable[str]) -> int:
+    """The length of kernels' sources follows their time to compile closely enough to share that out."""
+    return sum(map(len, {part for text in texts for part in text.split(_END_OF_ONCE)}))
+
+
+def once(name: str, text: str) -> str:
+    """The text under an include guard."""
+    return f"#ifndef HAS_{name}\n#define HAS_{name}\n{text}{_END_OF_ONCE}"
 
 
 def as_functions(kernels: str, shares_scratch: bool = False) -> str:

@@ -4,7 +4,17 @@ import os
 from collections.abc import Sequence
 from typing import ClassVar
 
-from claret.cl_kernels.backend import Batcher, FusedOp, Intrinsic, Recorder, Reducer, Tensor, Tile, WinogradCosts
+from claret.cl_kernels.backend import (
+    Batcher,
+    FusedOp,
+    IntegerDot,
+    Intrinsic,
+    Recorder,
+    Reducer,
+    Tensor,
+    Tile,
+    WinogradCosts,
+)
 from claret.cl_kernels.codegen import source
 from claret.cl_kernels.codegen.body import Body
 from claret.cl_kernels.codegen.builder import KernelBuilder, count
@@ -42,7 +52,19 @@ class CpuBackend(CommonBackend):
     def preamble(self) -> str:
         widths = (4,) if self.vector_width == 4 else (8, 16)  # a GEMM's epilogue may take 16, and ggml_row.cl takes 8
         opening = ("#define ON_AVX512\n" if self.target.avx512 else "") + "#define CALLS_BODY\ntypedef long idx;\n"
+        opening += source.read("cpu/builtins.cl") if self.target.parses_header else ""
         return source.preamble(opening, "cpu/vectors.cl", *widths) + source.read("cpu/ggml.cl")
+
+    @property
+    def build_options(self) -> str:
+        """The header takes longer to parse than most kernels take to compile. Its include guard keeps it out."""
+        return super().build_options + (" -D_OPENCL_H_" if self.target.parses_header else "")
+
+    def self_test_program(self, intrinsic: Intrinsic) -> str:
+        if not isinstance(intrinsic, IntegerDot):
+            return ""
+        macros = {"W": str(self.vector_width), "TRIALS": intrinsics.trials_of(intrinsic)}
+        return self.preamble + source.instantiate("cpu/dot_test.cl", macros)
 
     def intrinsics(self) -> Sequence[Intrinsic]:
         return intrinsics.candidates(self.target.extensions, self.vector_width)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from claret.cl_kernels.backend import Backend, Recorder
 from claret.cl_kernels.codegen.body import Body
-from claret.cl_kernels.codegen.builder import Address, KernelBuilder
+from claret.cl_kernels.codegen.builder import Address
 from claret.cl_kernels.codegen.gemm import Gemm
 from claret.cl_kernels.codegen.types import c_ggml_type
 from claret.cl_kernels.codegen.view import Blocks, View
@@ -66,20 +66,21 @@ def launch(recorder: Recorder, body: Body, work: Gemm, dot: Dot) -> None:
     assert blocks
     one_row = bool(work.rows == 1)
     rounded = _round_rows(recorder, work, blocks, dot, one_row)
-    if one_row and blocks.ggml:
-        kernel = recorder.kernel("cpu/ggml_row.cl", min(8, recorder.backend.vector_width))
-        kernel.define(IS_K_QUANT=blocks.ggml.block_size == 256)
-    else:
-        kernel = recorder.kernel("cpu/blocks_row.cl" if one_row else "cpu/blocks.cl")
+    width = min(8, recorder.backend.vector_width) if one_row and blocks.ggml else None
+    kernel = recorder.kernel("cpu/quantized_row.cl" if one_row else "cpu/blocks.cl", width)
     gemm.define_loops(kernel, body, work)
-    kernel.define(A=kernel.pointer(rounded.storage))
-    _define_weights(kernel, blocks, dot)
+    quantized, *others = map(kernel.pointer, blocks.parts)
+    weights = [f"(__global const uchar *){quantized}", *(f"(__global const float *){x}" for x in others), "0", "0"]
+    kernel.define(A=kernel.pointer(rounded.storage), WEIGHTS=", ".join(weights[:3]))
     kernel.sizes(k_count=work.k)
+    macros = _macros_for(blocks, dot)
     if one_row:
+        kernel.define(SUMS=kernel.function("cpu/ggml_row.cl" if blocks.ggml else "cpu/blocks_row.cl", macros))
         kernel.launch(ceil_div(work.cols, kernel.width))
         return
     tile_rows, vectors = (6, 4) if kernel.width == 16 else (4, 2)
-    kernel.define(TILE_ROWS=tile_rows, TILE_VECTORS=vectors, MAX_ROWS=MAX_ROWS, MAX_K=_LONGEST_K)
+    tile = {"TILE_ROWS": tile_rows, "TILE_VECTORS": vectors, "MAX_K": _LONGEST_K}
+    kernel.define(TILES=kernel.function("cpu/blocks_tiles.cl", macros | tile), MAX_ROWS=MAX_ROWS, **tile)
     panels = ceil_div(work.cols, vectors * kernel.width)
     step = max(blocks.block_size, 8 * kernel.width)
     row_block = derive(row_block_for, work.rows, tile_rows, panels, recorder.target.compute_units)
@@ -88,15 +89,14 @@ def launch(recorder: Recorder, body: Body, work: Gemm, dot: Dot) -> None:
     kernel.launch(panels * ceil_div(work.rows, row_block))
 
 
-def _define_weights(kernel: KernelBuilder, blocks: Blocks, dot: Dot) -> None:
-    kernel.define(QUANTIZED=kernel.pointer(blocks.parts[0]), BLOCK=blocks.block_size, HAS_ZEROS=blocks.zero is None)
+def _macros_for(blocks: Blocks, dot: Dot) -> dict[str, str | int]:
+    macros: dict[str, str | int] = {"BLOCK": blocks.block_size, "HAS_ZEROS": blocks.zero is None}
     if blocks.ggml:
-        kernel.define(TYPE=c_ggml_type(blocks.ggml), FLIP="0x80808080" if dot.is_signed else "0")
+        macros |= {"TYPE": c_ggml_type(blocks.ggml), "IS_K_QUANT": blocks.ggml.block_size == 256}
+        macros["FLIP"] = "0x80808080" if dot.is_signed else "0"
     else:
-        kernel.define(SCALES=kernel.pointer(blocks.parts[1]), ZEROS=kernel.pointer(blocks.parts[-1]), BITS=blocks.bits)
-    kernel.define_macro("DOT(sum, a, b)", dot.code)
-    if dot.widening:
-        kernel.define_macro("WIDEN(sum)", dot.widening)
+        macros["BITS"] = blocks.bits
+    return macros | {"DOT(sum, a, b)": dot.code} | ({"WIDEN(sum)": dot.widening} if dot.widening else {})
 
 
 def _round_rows(recorder: Recorder, work: Gemm, blocks: Blocks, dot: Dot, in_planes: bool) -> View:

@@ -1,17 +1,16 @@
-// A single row times weights in one of ggml's types, which stream through in the file's order. Eight lanes hold sums
+// W sums for quantized_row.cl, by one of ggml's types, whose weights stream through in the file's order. Eight lanes hold sums
 // of products, which are added up at a column's end. They are one vector, or with W = 4 two parts.
 //
 // A K-quant has eight lanes for each column. The other types have a scale for every 32 values, so two columns share
 // the lanes, and with them the work on the scales.
 //
-// A has the row's bytes, then its blocks' scales, and then their sums, from round_rows.cl.
+// `a` has the row's bytes, then its blocks' scales, and then their sums, from round_rows.cl.
 //
 // Takes:
-//   A, QUANTIZED, TYPE: pointers to the rounded row and to the weights, and the weights' ggml_type
+//   TYPE: the weights' ggml_type
 //   BLOCK, HAS_ZEROS, FLIP: the weights that share a scale; whether they have an offset; the bits that make them signed
 //   IS_K_QUANT: whether the type has blocks of 256
 //   DOT: (sum, a, b) adds the products of each word's bytes
-//   SPLIT_ROW, EPILOGUE: the work on each `root`
 
 #define TOGETHER (IS_K_QUANT ? 2 : W)  // columns, which share the row's loads
 #define AHEAD 2048  // bytes past those columns
@@ -31,16 +30,15 @@
     } \
 }
 
-KERNEL {
-    BEGIN
-    const idx batch = 0, part = 0, row = 0, col = ITEM * W, pitch = (uint)k_count / TYPE.block_size * TYPE.block_bytes;
-    const int lanes = LEAST(col_count - col, W);
-    __global const float *row_scales = (__global const float *)A + k_count / 4, *row_sums = row_scales + k_count / BLOCK;
+NO_INLINE FLOATS NAME(__global const int *a, __global const uchar *quantized, __global const float *no_scales,
+                      __global const float *no_zeros, const idx col, const int lanes, const idx k_count) {
+    const idx pitch = (uint)k_count / TYPE.block_size * TYPE.block_bytes;
+    __global const float *row_scales = (__global const float *)a + k_count / 4, *row_sums = row_scales + k_count / BLOCK;
     union { FLOATS all; float lane[W]; } results;
     NO_UNROLL for (idx done = 0; done < W; done += TOGETHER) {
-        __global const uchar *blocks[TOGETHER], *ahead = QUANTIZED + (col + done + TOGETHER) * pitch + AHEAD;
+        __global const uchar *blocks[TOGETHER], *ahead = quantized + (col + done + TOGETHER) * pitch + AHEAD;
         float8 totals[TOGETHER];
-        EACH_COLUMN blocks[c] = QUANTIZED + (col + LEAST(done + c, lanes - 1)) * pitch, totals[c] = 0;
+        EACH_COLUMN blocks[c] = quantized + (col + LEAST(done + c, lanes - 1)) * pitch, totals[c] = 0;
         NO_UNROLL for (size_t k = 0; k < k_count; k += TYPE.block_size, ahead += TOGETHER * TYPE.block_bytes) {
             UNROLL for (int line = 0; line < TOGETHER * TYPE.block_bytes; line += 64) PREFETCH(ahead + line);
 #if IS_K_QUANT
@@ -55,13 +53,13 @@ KERNEL {
                 OPAQUE(scale);  // a load spreads a scale over the lanes for nothing, where a shuffle takes a turn
                 UNROLL for (uint j = 0; j < 8 * BLOCK; j += 32) {
                     EIGHT sums = {(float8)0};
-                    ADD_PRODUCTS(sums, ggml_bytes32(TYPE, blocks[c], first * BLOCK + j), LOAD_EIGHT(A + (k + first * BLOCK + j) / 4))
+                    ADD_PRODUCTS(sums, ggml_bytes32(TYPE, blocks[c], first * BLOCK + j), LOAD_EIGHT(a + (k + first * BLOCK + j) / 4))
                     const float8 spread = (float8)(((float8)scale[j / BLOCK]).lo, ((float8)scale[(j + 16) / BLOCK]).hi);
                     totals[c] += AS_FLOATS(sums.all) * spread;
                 }
             }
 #else
-            const float4 low = *(__global const float4 *)(A + k / 4), high = *(__global const float4 *)(A + k / 4 + 4);
+            const float4 low = *(__global const float4 *)(a + k / 4), high = *(__global const float4 *)(a + k / 4 + 4);
             const float8 row_scale = row_scales[k / 32];
             const float8 row_sum = as_float8((int8)as_int(row_sums[k / 32]) & (int8)(-1, 0, 0, 0, -1, 0, 0, 0));
             EACH_COLUMN if (c % 2) {
@@ -81,8 +79,5 @@ KERNEL {
             results.lane[done + c] = pairs.z + pairs.w;
         }
     }
-    const FLOATS root = results.all;
-    SPLIT_ROW
-    EPILOGUE
-    END
+    return results.all;
 }

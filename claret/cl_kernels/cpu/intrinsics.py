@@ -55,3 +55,16 @@ def candidates(features: tuple[str, ...], width: int) -> list[Intrinsic]:
         ("bf16", (4,), DotProduct("bfdot", "bfloat16", BFLOAT16, BFLOAT16, _arm("bfdot %0.4s, %1.8h, %2.8h"))),
     ]
     return [path for feature, widths, path in known if feature in features and width in widths]
+
+
+def trials_of(dot: IntegerDot) -> str:
+    """For dot_test.cl: each form, with the widest operands that the kernels give it."""
+    operands = {_UINT8: "uchar, 0, 255", _INT8: "char, -128, 127", _INT16: "short, -255, 255"}
+    code, widening = dot.short_codes or ("", "")
+    forms = [
+        (operands[dot.left], operands[dot.right], "", dot.code),
+        (operands[_UINT8], "char, -64, 64", "", dot.small_code),
+        (operands[_INT8], "char, -127, 127", "", dot.signed_code),
+        ("uchar, 0, 63", "char, -127, 127", widening, code),
+    ]
+    return " ".join(f"TRY({', '.join(form)})" for form in forms if form[-1])

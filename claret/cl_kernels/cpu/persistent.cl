@@ -49,9 +49,15 @@ NO_INLINE void JOIN(NAME, _work)(const int only, __global const int *plan, __glo
     }
 }
 
+// LLVM would spend long on so many stores, and PoCL would compile them three times.
+static __attribute__((noinline, optnone))
+void JOIN(NAME, _start)(const int only, __global const int *plan, __global int *progress, const int workers, const int worker, PARAMETERS) {
+    __global void *const buffers[] = {BUFFERS};
+    JOIN(NAME, _work)(only, plan, progress, buffers, workers, worker);
+}
+
 // `only` is a step to run alone, for a profile, or -1.
 __kernel __attribute__((reqd_work_group_size(1, 1, 1)))
 void NAME(const int only, const int start, __global const int *plans, __global int *progress, PARAMETERS) {
-    __global void *const buffers[] = {BUFFERS};
-    JOIN(NAME, _work)(only, plans + start, progress, buffers, get_global_size(0), get_global_id(0));
+    JOIN(NAME, _start)(only, plans + start, progress, get_global_size(0), get_global_id(0), BUFFERS);
 }

@@ -125,17 +125,20 @@ def _plan(program: JoinedProgram, steps: Sequence[Launch], slots: _Slots) -> lis
 
 
 def _halves(launches: Sequence[Launch]) -> list[Sequence[Launch]]:
-    """Two stretches to compile side by side, unless they have so many kernels in common that it saves little.
+    """Two stretches to compile side by side, unless they share so many kernels that it adds more than it saves.
 
     Two on any machine, so that binaries carry over to one with more cores.
     """
 
-    def kernels(stretch: Sequence[Launch]) -> int:
-        return len({launch.name for launch in stretch})
+    def cost(stretch: Sequence[Launch]) -> int:
+        return source.compile_cost({launch.source for launch in stretch})
 
-    cut = bisect.bisect_left(range(len(launches)), 0, key=lambda at: kernels(launches[:at]) - kernels(launches[at:]))
-    halves = [launches[:cut], launches[cut:]]
-    return halves if kernels(launches) - max(map(kernels, halves)) > source.KERNELS_WORTH_A_PROGRAM else [launches]
+    even = bisect.bisect_left(range(len(launches)), 0, key=lambda at: cost(launches[:at]) - cost(launches[at:]))
+    choices = ([launches[:cut], launches[cut:]] for cut in (even, max(even - 1, 0)))
+    halves = min(choices, key=lambda halves: max(map(cost, halves)))
+    saved = cost(launches) - max(map(cost, halves))
+    added = source.COST_OF_A_PROGRAM + sum(map(cost, halves)) - cost(launches)
+    return halves if saved > added else [launches]
 
 
 def _operands(launch: Launch) -> tuple[Storage, ...]:

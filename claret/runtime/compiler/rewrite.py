@@ -67,7 +67,7 @@ def rewrite(graph: Graph, change: Callable[[Node, Node], Node]) -> Graph:
     new: dict[Node, Node] = {}
     for node in graph.nodes():
         with ir.originating(node.origin):
-            new[node] = change(node.with_inputs(new[source] for source in node.inputs), node)
+            new[node] = change(node.with_inputs(map(new.__getitem__, node.inputs)), node)
     return graph.with_results(new.__getitem__)
 
 

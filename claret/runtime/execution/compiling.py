@@ -1,7 +1,7 @@
-"""Takes a traced graph to a plan whose kernels are built. A process that only replays saved plans never imports it."""
+"""Takes a traced graph to a plan with its kernels. A process that only replays saved plans never imports it."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from claret.cl_kernels.codegen.launch import JoinedProgram
@@ -13,13 +13,14 @@ from claret.runtime.execution.replay import Errors
 from claret.runtime.execution.state import StateStore
 from claret.runtime.execution.workspace import Workspace
 from claret.runtime.ir.graph import Graph
-from claret.runtime.plan import TOO_SMALL, Plan
+from claret.runtime.plan import TOO_SMALL, Placement, Plan
 
 
 class Compiled(NamedTuple):
     plan: Plan
     errors: Errors
     has_unpacked: bool = False  # whether state has left its panels, so that the plans that read those must go
+    wait_for_kernels: Callable[[], None] = lambda: None
 
 
 def policy_for(workspace: Workspace, fallback: bool, pins: Mapping[str, str]) -> Policy:
@@ -41,7 +42,7 @@ def compile_as_traced(traced: Graph) -> Plan:
 
 def preview(traced: Graph, policy: Policy) -> Compiled:
     """A plan for numpy, with the placements that a run would have."""
-    plan, errors, _ = compile_for_host(traced)
+    plan, errors, *_ = compile_for_host(traced)
     return Compiled(plan._replace(placements=tuple(pipeline.place_graph(traced, policy)[1])), errors)
 
 
@@ -52,26 +53,29 @@ def compile_graph(
     store: StateStore,
     programs: dict[bool, list[JoinedProgram]],
     is_saved: bool,
+    in_background: bool = False,
 ) -> Compiled:
     """`programs` has those that the session has so far, for plans that update state and for the others."""
     graph, placements = pipeline.place_graph(traced, policy)
-    has_unpacked = False
-    if (runtime := workspace.runtime) and any(node.on_device for node in graph.nodes()):
-        backend = runtime.backend
-        has_unpacked = store.unpack(graph.volatile)
-        graph, layout, schedule = pipeline.schedule_graph(graph, backend, store.resident())
-        batcher = backend.batcher()
-        batcher.programs = programs[bool(graph.updates)]
-        batcher.is_saved = is_saved
-        digest_of = functools.partial(runtime.programs.key, backend)
-        plan, launches = plan_for_device(graph, layout, schedule, batcher, digest_of)
-        programs[bool(graph.updates)] = list(batcher.programs)
-        with runtime.running():
-            runtime.programs.build(backend, launches)
-    else:
-        plan = plan_for_host(graph)
-    pipeline.print_if_wanted(plan)
-    return Compiled(plan._replace(placements=tuple(placements)), _errors(graph), has_unpacked)
+    if not ((runtime := workspace.runtime) and any(node.on_device for node in graph.nodes())):
+        return _placed(Compiled(plan_for_host(graph), _errors(graph)), placements)
+    backend = runtime.backend
+    has_unpacked = store.unpack(graph.volatile)
+    graph, layout, schedule = pipeline.schedule_graph(graph, backend, store.resident())
+    batcher = backend.batcher()
+    batcher.programs = programs[bool(graph.updates)]
+    batcher.is_saved = is_saved
+    plan, launches = plan_for_device(graph, layout, schedule, batcher, functools.partial(runtime.programs.key, backend))
+    programs[bool(graph.updates)] = list(batcher.programs)
+    wait: Callable[[], None] = functools.partial(runtime.programs.build, backend, launches)
+    if in_background:
+        wait = runtime.programs.start_build(backend, launches)
+    return _placed(Compiled(plan, _errors(graph), has_unpacked, wait), placements)
+
+
+def _placed(compiled: Compiled, placements: list[Placement]) -> Compiled:
+    pipeline.print_if_wanted(compiled.plan)
+    return compiled._replace(plan=compiled.plan._replace(placements=tuple(placements)))
 
 
 def _errors(graph: Graph) -> Errors:

@@ -34,7 +34,7 @@ from claret.runtime.ir.leaves import RUN_COUNT
 from claret.runtime.opencl import driver
 from claret.runtime.opencl.allocator import MemoryUse
 from claret.runtime.opencl.runtime import GroupTooLargeError
-from claret.runtime.plan import Call, Placement, Plan
+from claret.runtime.plan import Call, Placement, Plan, State
 from claret.runtime.timeline import Timeline, record_span
 from claret.symbolic import ShapeEnv
 
@@ -59,6 +59,15 @@ class _Bound(NamedTuple):
     settings: Settings | None
 
 
+class _Unbound(NamedTuple):
+    """A plan for all sizes, whose kernels may still be compiling."""
+
+    specialization: Specialization
+    graph: Graph
+    compiled: "Compiled"
+    key: str | None  # under which to save it
+
+
 class Engine:
     def __init__(self, workspace: Workspace, fallback: bool = True, pins: Mapping[str, str] | None = None) -> None:
         workspace.users += 1
@@ -75,6 +84,7 @@ class Engine:
         self._paths: OrderedDict[Segment, Path] = OrderedDict()  # by last segment; the most recently used comes last
         self._general = GeneralPlans(self._roots)
         self._bound: _Bound | None = None
+        self._planned_ahead: dict[Hashable, _Unbound] = {}  # by signature
         self._retraced = set[str]()  # the keys of saved plans that have had to give way to a trace
         self.last_placements: list[tuple[Placement, ...]] = []
 
@@ -117,6 +127,23 @@ class Engine:
             except UnexplainedCheckError:
                 self._forget_restored(next(reversed(self._paths.values())))
 
+    def plan_ahead(self, cache_key: Hashable, trace: Tracer, inputs: Feeds, dynamic: DynamicAxes) -> Graph | None:
+        """Make the plan for a coming `run`, and leave its kernels compiling. None unless it needs one for all sizes."""
+        signature = (cache_key, *[(name, x.shape, x.dtype) for name, x in inputs.items()])
+        specialization = self._general.find(signature, inputs, dynamic)
+        if not (specialization and self.runtime and self.workspace.shared) or specialization in self._roots:
+            return None
+        key = self._key(specialization.dynamic_signature, specialization.equal_sizes)
+        if key and self.saved and self.saved.has(key):
+            return None
+        if unbound := self._plan_for_all_sizes(specialization, key, trace, inputs, is_ahead=True):
+            with self.runtime.running(), self.workspace.shared.filling():
+                for use in unbound.compiled.plan.buffers:
+                    if isinstance(use, State):
+                        self.store.on_device(use)  # the next plan must accept its layout
+            self._planned_ahead[signature] = unbound
+        return unbound and unbound.graph
+
     def remember(self, question: Hashable, answer: Callable[[], _T]) -> _T:
         """What a trace finds out, which is saved as the plans are. It must be plain data, and not None."""
         if not (self.saved and (key := self.saved.key(question))):
@@ -155,6 +182,7 @@ class Engine:
 
     def forget_plans(self) -> None:
         self._bound = None
+        self._planned_ahead.clear()
         while self._paths:
             _drop(self._paths.popitem()[1])
 
@@ -219,6 +247,10 @@ class Engine:
         self, signature: tuple[Any, ...], specialization: Specialization | None, trace: Tracer, inputs: Feeds
     ) -> tuple[Hashable, str | None]:
         """The root for this run. One with fixed shapes may yet have to be traced, and comes with its key."""
+        ahead = self._planned_ahead.pop(signature, None)
+        if ahead and not ahead.specialization.failed_guard(ahead.specialization.env.sizes, inputs):
+            with self._planning():
+                return self._add_general(ahead), None
         general_key = (
             self._key(specialization.dynamic_signature, specialization.equal_sizes) if specialization else None
         )
@@ -231,38 +263,45 @@ class Engine:
             for entry in self.saved.entries(key):
                 if self._restore(signature, key, entry, None):
                     return signature, None
-        if specialization and self._plan_for_all_sizes(specialization, general_key, trace, inputs):
-            return specialization, None
+        if specialization:
+            with self._planning():
+                if unbound := self._plan_for_all_sizes(specialization, general_key, trace, inputs):
+                    return self._add_general(unbound), None
         return signature, key
 
     def _plan_for_all_sizes(
-        self, specialization: Specialization, key: str | None, trace: Tracer, inputs: Feeds
-    ) -> bool:
+        self, specialization: Specialization, key: str | None, trace: Tracer, inputs: Feeds, is_ahead: bool = False
+    ) -> _Unbound | None:
         """It makes none where it takes fixed shapes to go on, or to say what is wrong."""
         from claret.runtime.execution import compiling
 
         env = specialization.env
         warnings_given = errors.warnings_given
         try:
-            with self._planning(), _without_cycle_collection():
+            with _without_cycle_collection():
                 probe, measured = specialization.probe(lambda leaf: read_leaf(leaf, inputs, self.store))
                 graph = trace(probe)
                 if measured:
                     plan = compiling.compile_as_traced(Graph({str(at): x.node for at, x in enumerate(measured)}))
                     replay = HostReplay(plan, env, [], self.store)
                     specialization.settings = Settings(replay, tuple((x.value, x.cause) for x in measured))
-                segment = Segment(self._compile(graph, env))
+                compiled = self._plan(graph, is_ahead)
         except (DeviceError, Warning, RetryError):
             raise
         except Exception as error:
-            self._general.give_up(specialization, error)
-            return False
-        env.freeze()
+            if not is_ahead:  # whose inputs' values are made up
+                self._general.give_up(specialization, error)
+            return None
+        return _Unbound(specialization, graph, compiled, key if warnings_given == errors.warnings_given else None)
+
+    def _add_general(self, unbound: _Unbound) -> Specialization:
+        specialization, graph, compiled, key = unbound
+        with _without_cycle_collection():
+            segment = Segment(self._build(graph, compiled, specialization.env))
+        specialization.env.freeze()
         self._general.add(specialization)
-        path = self._lay(specialization, [segment], [])
-        if warnings_given == errors.warnings_given:
-            self._save(key, path, specialization)
-        return True
+        self._save(key, self._lay(specialization, [segment], []), specialization)
+        return specialization
 
     def _planning(self) -> AbstractContextManager[None]:
         return record_span(self.timeline, "compile", "plan and compile") if self.timeline else nullcontext()
@@ -280,22 +319,32 @@ class Engine:
 
         return self._bind_compiled(compiling.compile_for_host(traced))
 
-    def _compile(self, traced: Graph, env: ShapeEnv | None = None) -> HostReplay:
+    def _compile(self, traced: Graph) -> HostReplay:
+        return self._build(traced, self._plan(traced), None)
+
+    def _plan(self, traced: Graph, in_background: bool = False) -> "Compiled":
         from claret.runtime.execution import compiling
 
         policy = compiling.policy_for(self.workspace, self.fallback, self.pins)
-        compiled = compiling.compile_graph(traced, policy, self.workspace, self.store, self._programs, bool(self.saved))
+        held = self.workspace, self.store, self._programs
+        compiled = compiling.compile_graph(traced, policy, *held, bool(self.saved), in_background)
+        if compiled.has_unpacked:
+            self.forget_plans()
+        return compiled
+
+    def _build(self, traced: Graph, compiled: "Compiled", env: ShapeEnv | None) -> HostReplay:
+        with self.runtime.running() if self.runtime else nullcontext():
+            compiled.wait_for_kernels()
         try:
             return self._bind_compiled(compiled, env)
         except GroupTooLargeError as error:
             if not self.runtime or self.runtime.backend.target.largest_group <= error.allowed:
                 raise
             self.runtime.limit_groups(error.allowed)
-            return self._compile(traced, env)
+            self._planned_ahead.clear()
+            return self._build(traced, self._plan(traced), env)
 
     def _bind_compiled(self, compiled: "Compiled", env: ShapeEnv | None = None) -> HostReplay:
-        if compiled.has_unpacked:
-            self.forget_plans()
         return self._bind(compiled.plan, env, compiled.errors)
 
     def _bind(self, plan: Plan, env: ShapeEnv | None, errors: Errors | None) -> HostReplay:

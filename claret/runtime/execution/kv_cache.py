@@ -9,14 +9,15 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from claret.geometry import INT32, Array, DType, Shape
+from claret.cl_kernels.target import MAX_ELEMENTS
+from claret.geometry import Array, DType, Shape
 from claret.runtime import ir
 from claret.runtime.execution.engine import Engine
 from claret.runtime.execution.state import StateStore
 from claret.runtime.execution.workspace import Workspace
-from claret.runtime.ir.caches import append
-from claret.runtime.ir.evaluate import Probe
 from claret.runtime.ir.leaves import StateKey
+from claret.runtime.opencl.runtime import Runtime
+from claret.runtime.plan import State
 
 Replay = Callable[..., dict[str, Any]]  # `SessionCore.replay`
 
@@ -90,19 +91,14 @@ class StateValues:
     def to_caches(
         self, axes: Mapping[str, int], room: int, batch: int | None, engine: Engine, replay: Replay
     ) -> dict[str, Cache]:
-        """The states in storages for at least `room` positions.
-
-        One plan moves them all: a plan for each layer's cache would crowd out the session's others.
-        """
+        """The states in storages for at least `room` positions."""
         if outside := [name for name, axis in axes.items() if not self._is_ready(name, axis, room)]:
             values = self.as_tensors(outside, engine, replay)
             for name, value in values.items():
                 self.keep(name, value)
                 self._empty_cache(name, axes[name], room, batch, engine)
             engine.release_removed_state()
-            filled = {name: self._caches[name] for name in outside}
-            key = "fill", key_of(filled.values())
-            replay(key, functools.partial(_trace_fill, filled, values), values, dynamic=True)
+            self._fill(values, engine.runtime)
             for name in outside:
                 self._caches[name].shape = self._uncached.pop(name).shape
         for name in axes:
@@ -151,6 +147,25 @@ class StateValues:
         self._caches[name] = cache = Cache(key, ir.state(key, size, value.dtype), axis)
         self._link(cache, engine)
 
+    def _fill(self, values: Mapping[str, Any], runtime: Runtime | None) -> None:
+        """Copy the values to the start of their empty caches. It takes no kernel, so that a first run compiles none."""
+        on_device = []
+        for name, value in values.items():
+            cache = self._caches[name]
+            shape = cache.leaf.shape
+            nbytes = cache.leaf.size * value.dtype.itemsize
+            if runtime and runtime.holds(value) and nbytes <= min(runtime.device.largest_buffer, MAX_ELEMENTS):
+                on_device.append((cache, value, State(cache.key, nbytes, shape, tuple(range(len(shape))), None, True)))
+            else:
+                filled = np.zeros(shape, value.dtype)
+                filled[tuple(map(slice, value.shape))] = np.asarray(value)
+                self._store.assign({cache.key: filled})
+        if runtime and on_device:
+            with runtime.running():
+                for cache, value, layout in on_device:
+                    runtime.write_rows(self._store.on_device(layout), value, cache.axis, layout.shape[cache.axis])
+                runtime.finish()
+
     def _link(self, cache: Cache, engine: Engine) -> None:
         slot = self._store.slots[cache.key]
         if engine.store.slots.get(cache.key) is not slot:
@@ -161,12 +176,3 @@ class StateValues:
 def key_of(caches: Iterable[Cache]) -> str:
     """Tells apart the plans for different storages. It is quick to compare, however many layers there are."""
     return xxhash.xxh3_128_hexdigest(repr([(cache.key, cache.axis, cache.leaf.dtype) for cache in caches]).encode())
-
-
-def _trace_fill(caches: Mapping[str, Cache], values: Mapping[str, Any], probe: Probe) -> ir.Graph:
-    corners = {}
-    for name, cache in caches.items():
-        value = ir.placeholder(name, probe.shapes.get(name, values[name].shape), values[name].dtype)
-        filled = append(cache.leaf, value, ir.constant(0, INT32), cache.axis)
-        corners[name] = ir.take_ranges(filled, [range(min(extent, 1)) for extent in cache.leaf.shape])
-    return ir.Graph(corners, volatile=frozenset(cache.key for cache in caches.values()))

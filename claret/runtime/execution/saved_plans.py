@@ -58,6 +58,9 @@ class SavedPlans:
     def key(self, *parts: Any) -> str | None:
         return key_of(self._device, self._made_from, parts)
 
+    def has(self, key: str) -> bool:
+        return bool(cache.entries(f"plans/{key}"))
+
     def entries(self, key: str, likeliest: Any = None) -> Iterator[Entry]:
         """The likeliest variant comes first, and then the latest."""
         first = _name_of(key, likeliest)

@@ -5,17 +5,18 @@ import functools
 import json
 import os
 import threading
+from collections.abc import Sequence
 from dataclasses import asdict, replace
 
 from claret.cl_kernels import backends
 from claret.cl_kernels.backend import Backend, Intrinsic
 from claret.cl_kernels.codegen import source
 from claret.cl_kernels.target import Target
-from claret.errors import ClaretError, InputError, suggest
-from claret.runtime.execution.self_test_graphs import run_self_test
+from claret.errors import InputError, suggest
+from claret.runtime.execution import self_test_graphs
 from claret.runtime.opencl import cache, driver, tuning
-from claret.runtime.opencl.devices import Device, devices
-from claret.runtime.opencl.helpers import CrashError, JobError, helpers_for
+from claret.runtime.opencl.devices import Device, devices, run_self_test
+from claret.runtime.opencl.helpers import CrashError, Job, JobError, helpers_for
 from claret.runtime.opencl.runtime import Runtime
 from claret.runtime.opencl.targets import target_of
 
@@ -59,16 +60,13 @@ def _self_test(device: Device, backend: Backend, intrinsic: Intrinsic) -> str:
 
 
 def _attempt(device: Device, backend: Backend, intrinsic: Intrinsic, entry: str, enabled: bool) -> str:
-    call = (
-        device.index,
-        type(backend).name,
-        json.dumps(asdict(backend.target)),
-        backend.user_options,
-        intrinsic.name,
-        enabled,
-    )
+    job: Job = _test
+    target = json.dumps(asdict(backend.target))
+    call: Sequence[object] = device.index, type(backend).name, target, backend.user_options, intrinsic.name, enabled
+    if enabled and (program := backend.self_test_program(intrinsic)):
+        job, call = run_self_test, (device.index, program, backend.build_options)
     try:
-        return "" if helpers_for(device.identity).run(_test, [call], _TIMEOUT) else "no helper process could try it"
+        return "" if helpers_for(device.identity).run(job, [call], _TIMEOUT) else "no helper process could try it"
     except TimeoutError:
         return f"its self-test did not end within {_TIMEOUT} seconds"
     except CrashError as error:
@@ -76,15 +74,15 @@ def _attempt(device: Device, backend: Backend, intrinsic: Intrinsic, entry: str,
     except JobError as error:
         return _gist(error)
     except driver.BusyError:
-        return _test_here(call, entry)
+        return _test_here(job, call, entry)
 
 
-def _test_here(call: tuple[int, str, str, str, str, bool], entry: str) -> str:
+def _test_here(job: Job, call: Sequence[object], entry: str) -> str:
     """For a device that takes one process at a time. If the test ends this one, the next finds the mark."""
     cache.write(entry, _UNFINISHED)
     try:
-        contextvars.Context().run(_test, *call)  # apart from the plan that is being made
-    except ClaretError as error:
+        contextvars.Context().run(job, *call)  # apart from the plan that is being made
+    except Exception as error:  # as a helper reports it
         return _gist(error)
     finally:
         cache.remove(entry)
@@ -104,5 +102,5 @@ def _test(index: int, kind: str, target: str, options: str, name: str, enabled: 
     backend = replace(
         backend, self_test_failure=lambda other: "" if enabled and other == intrinsic else "it is not under test"
     )
-    run_self_test(Runtime(devices()[index], backend), intrinsic)
+    self_test_graphs.run_self_test(Runtime(devices()[index], backend), intrinsic)
     return b"passed"

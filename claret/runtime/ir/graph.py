@@ -1,5 +1,6 @@
 """A whole computation: what it returns, what it checks and what state it writes."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -64,6 +65,10 @@ class Graph:
             yield from update.values()
 
     def nodes(self) -> list[Node]:
+        return self._nodes.copy()
+
+    @functools.cached_property
+    def _nodes(self) -> list[Node]:
         return in_order(self.results())
 
     def with_results(self, substitute: Callable[[Node], Node]) -> "Graph":

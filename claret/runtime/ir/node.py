@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+import operator
+from collections.abc import Callable, Container, Hashable, Iterable, Sequence
+from contextlib import ContextDecorator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Any
+from typing import Any, Final
 
 from claret.geometry import Array, DType, Shape
 
@@ -74,30 +75,33 @@ def current_origin() -> Origin | None:
     return _origin.get()
 
 
-@contextmanager
-def originating(origin: Origin | None) -> Iterator[None]:
-    """Credit the nodes made inside the block to `origin`."""
-    token = _origin.set(origin)
-    try:
-        yield
-    finally:
-        _origin.reset(token)
+class originating(ContextDecorator):
+    """Credit the nodes made inside the block to `origin`. A generator would take longer than a node does."""
+
+    def __init__(self, origin: Origin | None) -> None:
+        self._origin = origin
+
+    def __enter__(self) -> None:
+        self._token = _origin.set(self._origin)
+
+    def __exit__(self, *_: object) -> None:
+        _origin.reset(self._token)
 
 
-@dataclass(frozen=True, eq=False, slots=True, repr=False)
+@dataclass(eq=False, slots=True, repr=False)  # Final, since `frozen` makes one several times slower to build
 class Node:
     """One value with a known shape. Nodes compare by identity; arithmetic operators build new ones."""
 
-    op: Primitive
-    inputs: tuple[Node, ...]
-    shape: Shape
-    dtype: DType  # of its arithmetic; in a matmul or convolution, of the accumulator
-    attrs: dict[str, Any] = field(default_factory=dict)
-    origin: Origin | None = field(default_factory=_origin.get)
-    on_device: bool = False  # set by the scheduler
-    stored_as: DType | None = None  # a narrower element type that it has in memory
-    recomputed: bool = False  # a deliberate duplicate, which is not merged with its equals
-    serial: int = field(default_factory=lambda: next(_serials))  # an input is always older than its reader
+    op: Final[Primitive]
+    inputs: Final[tuple[Node, ...]]
+    shape: Final[Shape]
+    dtype: Final[DType]  # of its arithmetic; in a matmul or convolution, of the accumulator
+    attrs: Final[dict[str, Any]] = field(default_factory=dict)
+    origin: Final[Origin | None] = field(default_factory=_origin.get)
+    on_device: Final[bool] = False  # set by the scheduler
+    stored_as: Final[DType | None] = None  # a narrower element type that it has in memory
+    recomputed: Final[bool] = False  # a deliberate duplicate, which is not merged with its equals
+    serial: Final[int] = field(default_factory=_serials.__next__)  # an input is always older than its reader
 
     @property
     def ndim(self) -> int:
@@ -109,8 +113,10 @@ class Node:
 
     def with_inputs(self, inputs: Iterable[Node], on_device: bool | None = None) -> Node:
         placed = self.on_device if on_device is None else on_device
-        value = self.op, tuple(inputs), self.shape, self.dtype, self.attrs, self.origin
-        return Node(*value, placed, self.stored_as, self.recomputed)
+        return Node(
+            self.op, tuple(inputs), self.shape, self.dtype, self.attrs, self.origin, placed, self.stored_as,
+            self.recomputed,
+        )  # fmt: skip
 
     def __repr__(self) -> str:
         return f"%{self.serial}:{self.op.name}:{self.dtype}{list(self.shape)}"
@@ -205,4 +211,4 @@ def in_order(results: Iterable[Node], skip: Container[Node] = ()) -> list[Node]:
             if source not in seen and source not in skip:
                 seen.add(source)
                 pending.append(source)
-    return sorted(seen, key=lambda node: node.serial)
+    return sorted(seen, key=operator.attrgetter("serial"))

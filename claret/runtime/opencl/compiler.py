@@ -4,31 +4,54 @@ import contextlib
 import itertools
 import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from claret.errors import DeviceError
 from claret.runtime.opencl import driver
 from claret.runtime.opencl.devices import Device, context_of, devices
-from claret.runtime.opencl.helpers import CrashError, JobError, helpers_for
+from claret.runtime.opencl.helpers import MOST_HELPERS, CrashError, JobError, helpers_for, in_background
 
 _TICK_SECONDS = 1
+
+_free_helpers = threading.Semaphore(MOST_HELPERS)
 
 
 def compile_binaries(device: Device, texts: Sequence[str], options: str) -> list[bytes]:
     """A binary for each program; an empty one where no helper could be started or the driver gives none."""
     import pyopencl as cl
 
-    calls = [(device.index, device.identity, text, options) for text in texts]
     try:
         with _showing_progress():
             try:
-                binaries = helpers_for(device.identity).run(_compile, calls)
+                return _in_helpers(device, texts, options)
             except driver.BusyError:
-                binaries = [_binary(device, text, options) for text in texts]
+                return [_binary(device, text, options) for text in texts]
     except (JobError, cl.Error) as error:
         cause = f"its compiler crashed: {error}" if isinstance(error, CrashError) else error
         raise DeviceError(f"{device} could not compile a kernel: {cause}") from None
-    return binaries or [b""] * len(texts)
+
+
+def start_compile(device: Device, text: str, options: str) -> Callable[[], bytes]:
+    """It begins when a helper is free. The result waits for the binary, which is empty after any failure."""
+    binaries = list[bytes]()
+
+    def work() -> None:
+        with _free_helpers:
+            binaries.extend(_in_helpers(device, [text], options))
+
+    thread = in_background(work)
+
+    def wait() -> bytes:
+        with _showing_progress():
+            thread.join()
+        return b"".join(binaries)
+
+    return wait
+
+
+def _in_helpers(device: Device, texts: Sequence[str], options: str) -> list[bytes]:
+    calls = [(device.index, device.identity, text, options) for text in texts]
+    return helpers_for(device.identity).run(_compile, calls) or [b""] * len(texts)
 
 
 @contextlib.contextmanager

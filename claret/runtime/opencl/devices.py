@@ -11,9 +11,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from claret.errors import DeviceError, InputError
-from claret.runtime.opencl import cache, driver
+from claret.runtime.opencl import cache, driver, probe
 from claret.runtime.opencl.helpers import helpers_for, in_background
-from claret.runtime.opencl.probe import BUSY, INSTALL, SelfTestResult, has_passed, run_kernel, self_test_result
+from claret.runtime.opencl.probe import BUSY, INSTALL, SelfTestResult, has_passed
 
 NUMPY_COST = "numpy takes 4 to 6 times as long as OpenCL on the same CPU"
 
@@ -89,12 +89,7 @@ class Device:
 
     @property
     def _self_test(self) -> SelfTestResult:
-        """The result is kept, unless the device was busy."""
-        with _testing:
-            if not (result := self.__dict__.get("_self_test")) or result.is_busy:
-                result = self_test_result(self._handle, self.identity, _run_self_test, self.index)
-                self.__dict__["_self_test"] = result
-        return result
+        return _tested(self)
 
     @property
     def problem(self) -> str:
@@ -199,7 +194,7 @@ def untested(request: str | Device | None) -> Device | None:
 def start_self_test(request: str | Device | None) -> None:
     """Have it run while the caller reads a model."""
     if device := untested(request):
-        in_background(lambda: device.problem)
+        in_background(lambda: _tested(device, is_waited_for=False))
 
 
 def by_memory_node(request: str, most: int) -> list[Device | str]:
@@ -265,8 +260,23 @@ def _announce(message: str) -> None:
     logging.getLogger("claret").warning("%s", message)
 
 
-def _run_self_test(index: int, source: str) -> bytes:
-    return run_kernel(handle_of(devices()[index]), source)
+def run_self_test(index: int, source: str, options: str = "") -> bytes:
+    """A helper's job."""
+    if (device := devices()[index]).type == "cpu":
+        context_of(device)  # PoCL loads its library again, once a process has had no context
+    return probe.run_kernel(handle_of(device), source, options)
+
+
+def _tested(device: Device, is_waited_for: bool = True) -> SelfTestResult:
+    """The result is kept, unless the device was busy."""
+    known = vars(device)
+    if is_waited_for and _testing.locked() and not has_passed(handle_of(device), device.identity):
+        probe.warm_up(device.identity, run_self_test, device.index)
+    with _testing:
+        if not (result := known.get("_self_test")) or result.is_busy:
+            test = handle_of(device), device.identity, run_self_test, device.index, is_waited_for
+            result = known["_self_test"] = probe.self_test_result(*test)
+    return result
 
 
 def _ranking(last_resort: bool) -> list[Device]:

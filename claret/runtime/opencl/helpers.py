@@ -44,6 +44,7 @@ class _Helper:
     def __init__(self, process: subprocess.Popen[bytes], log: IO[bytes]) -> None:
         self._process = process
         self._log = log
+        self.is_warming_up = False  # whether its next reply is one that nobody wants
 
     def send(self, job: Job, arguments: Sequence[object]) -> None:
         assert self._process.stdin is not None
@@ -52,6 +53,9 @@ class _Helper:
 
     def receive(self) -> bytes:
         assert self._process.stdout is not None
+        if self.is_warming_up:
+            self.is_warming_up = False
+            _receive(self._process.stdout)
         if not (reply := _receive(self._process.stdout)):
             self._process.wait()
             self._log.seek(0)
@@ -77,8 +81,9 @@ class Helpers:
     def __init__(self, quiet: bool = True) -> None:
         """Unless they are `quiet`, what they print goes to this process's standard error."""
         self._quiet = quiet
-        self._helpers: list[_Helper] = []
-        self._lock = threading.Lock()
+        self._idle: list[_Helper] = []
+        self._at_work = 0
+        self._lock = threading.RLock()  # not held during a job
         self._timer: threading.Timer | None = None
         self._refusal: str | None = None  # the driver's words, if a helper could not open the device
         atexit.register(self.dismiss)
@@ -89,37 +94,61 @@ class Helpers:
         Raises:
             BusyError: The device takes no further process, now or at an earlier job. The caller must do the work.
         """
+        with self._taking(len(calls)) as busy:
+            if len(busy) < len(calls):
+                return None
+            with _killing_after(patience, busy):
+                for helper, arguments in zip(busy, calls, strict=True):
+                    helper.send(job, arguments)
+                return [helper.receive() for helper in busy]
+
+    def warm_up(self, job: Job, arguments: Sequence[object], spare: int = 0) -> None:
+        """Start the helpers that are missing, but for `spare`, on a job whose result does not matter."""
         with self._lock:
-            if self._refusal is not None:
-                raise driver.BusyError(self._refusal)
-            if self._timer:
-                self._timer.cancel()
-            try:
-                while len(self._helpers) < len(calls):
-                    if not (helper := _start(self._quiet)):
-                        return None
-                    self._helpers.append(helper)
-                with _killing_after(patience, busy := self._helpers[: len(calls)]):
-                    for helper, arguments in zip(busy, calls, strict=True):
-                        helper.send(job, arguments)
-                    return [helper.receive() for helper in busy]
-            except BaseException as error:
-                self._stop()
-                if isinstance(error, driver.BusyError):
-                    self._refusal = str(error)
-                raise
-            finally:
-                self._timer = _after(_IDLE_SECONDS, self.dismiss)
+            missing = 0 if self._refusal is not None else MOST_HELPERS - max(spare, self._at_work + len(self._idle))
+            for helper in filter(None, (_start(self._quiet) for _ in range(missing))):
+                helper.send(job, arguments)
+                helper.is_warming_up = True
+                self._idle.append(helper)
+            self._dismiss_later()
 
     def dismiss(self) -> None:
         """Unless they are at work."""
-        if not driver.is_forked() and self._lock.acquire(blocking=False):
-            self._stop()
-            self._lock.release()
+        if not driver.is_forked():
+            with self._lock:
+                while self._idle:
+                    self._idle.pop().stop()
 
-    def _stop(self) -> None:
-        while self._helpers:
-            self._helpers.pop().stop()
+    @contextlib.contextmanager
+    def _taking(self, count: int) -> Iterator[list[_Helper]]:
+        """Fewer, if no more can be started. After a failure, none is kept."""
+        with self._lock:
+            if self._refusal is not None:
+                raise driver.BusyError(self._refusal)
+            self._idle.sort(key=lambda helper: helper.is_warming_up)
+            taken, self._idle = self._idle[:count], self._idle[count:]
+            self._at_work += count
+        failure = None
+        try:
+            taken.extend(filter(None, (_start(self._quiet) for _ in range(count - len(taken)))))
+            yield taken
+        except BaseException as error:
+            failure = error
+            raise
+        finally:
+            with self._lock:
+                self._at_work -= count
+                self._idle += taken
+                if isinstance(failure, driver.BusyError):
+                    self._refusal = str(failure)
+                if failure:
+                    self.dismiss()
+                self._dismiss_later()
+
+    def _dismiss_later(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self._timer = _after(_IDLE_SECONDS, self.dismiss)
 
 
 @functools.cache
@@ -128,14 +157,15 @@ def helpers_for(identity: str) -> Helpers:
     return Helpers()
 
 
-def in_background(work: Callable[[], object]) -> None:
+def in_background(work: Callable[[], object]) -> threading.Thread:
     """For work whose result is kept. Whoever needs that does the work again if it has failed, and gets the error."""
 
     def attempt() -> None:
         with contextlib.suppress(Exception):
             work()
 
-    threading.Thread(target=attempt, daemon=True).start()
+    (thread := threading.Thread(target=attempt, daemon=True)).start()
+    return thread
 
 
 def _start(quiet: bool) -> _Helper | None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from claret.runtime.opencl import cache, driver
-from claret.runtime.opencl.helpers import MOST_HELPERS, Job, JobError, helpers_for
+from claret.runtime.opencl.helpers import Job, JobError, helpers_for
 
 INSTALL = "install your GPU's OpenCL driver, or run `claret driver install` for one for the CPU"
 BUSY = "another process may be using it in exclusive mode, or its memory may be full"
@@ -15,7 +15,7 @@ _TIMEOUT = 120  # seconds
 # A driver may report 16 lanes for a CPU that its compiler takes for an older one, as PoCL 3.0 does for a Zen 4.
 # The functions are those that a driver takes from a library of its own, which it may be unable to link.
 _KERNEL = """
-__kernel void widest_vector(__global int *lanes) {
+__kernel void self_test(__global int *lanes) {
 #if defined(__x86_64__) && !defined(__AVX512F__)
     *lanes = 8;
 #else
@@ -32,8 +32,9 @@ static __attribute__((noinline, target("arch=skylake-avx512"), min_vector_width(
     __asm__("vpslld $4,%0,%0" : "+v"(ones));
     return ones.sf;
 }
-__kernel void widest_vector(__global int *lanes) { *lanes = count(get_global_size(0)); }
+__kernel void self_test(__global int *lanes) { *lanes = count(get_global_size(0)); }
 """
+_SMALLEST = "__kernel void self_test(__global int *result) { *result = 1; }", "-D_OPENCL_H_"  # it needs no header
 
 
 @dataclass(frozen=True)
@@ -43,14 +44,18 @@ class SelfTestResult:
     is_busy: bool = False  # whether the problem is that it could not be opened, which may pass
 
 
-def self_test_result(handle: Any, identity: str, job: Job, index: int) -> SelfTestResult:
-    """Test a driver by `job`, which calls `run_kernel` there. Only success is cached, so a cure works at once."""
+def self_test_result(handle: Any, identity: str, job: Job, index: int, is_waited_for: bool = True) -> SelfTestResult:
+    """Test a driver by `job`, which calls `run_kernel` there. Only success is cached, so a cure works at once.
+
+    The other helpers start as soon as a core is free, which is now if the caller waits.
+    """
     lanes = handle.native_vector_width_float
     if (answer := cache.read(entry := _entry(handle, identity))) is None:
         (helpers := helpers_for(identity)).dismiss()  # they have the environment of an earlier time
+        if is_waited_for:
+            warm_up(identity, job, index)
         try:
-            # Every helper runs the test, since that also gets the slow first compile out of its way.
-            answers = helpers.run(job, [(index, _KERNEL)] * MOST_HELPERS, _TIMEOUT)
+            answers = helpers.run(job, [(index, _KERNEL)], _TIMEOUT)
         except driver.BusyError:
             return _self_test_here(handle, entry)
         except TimeoutError:
@@ -59,12 +64,18 @@ def self_test_result(handle: Any, identity: str, job: Job, index: int) -> SelfTe
             return SelfTestResult(_diagnosis(handle, str(error)))
         if not answers:
             return SelfTestResult()
+        warm_up(identity, job, index)
         answer = answers[0]
         if lanes > int(answer):
             with contextlib.suppress(TimeoutError, JobError, driver.BusyError):
                 answer = (helpers.run(job, [(index, _ASKING_FOR_AVX512)], _TIMEOUT) or answers)[0]
         cache.write(entry, answer)
     return SelfTestResult(widest_vector=int(answer))
+
+
+def warm_up(identity: str, job: Job, index: int) -> None:
+    """Get the other helpers' slow first compile out of the way."""
+    helpers_for(identity).warm_up(job, (index, *_SMALLEST), spare=1)
 
 
 def has_passed(handle: Any, identity: str) -> bool:
@@ -103,17 +114,18 @@ def _diagnosis(handle: Any, log: str) -> str:
     return f"its driver could not run a small kernel ({last_words}); {INSTALL}"
 
 
-def run_kernel(handle: Any, source: str) -> bytes:
+def run_kernel(handle: Any, source: str, options: str = "") -> bytes:
+    """The number that the kernel `self_test` stores: 1 for a pass, or the lanes of a vector."""
     import numpy as np
     import pyopencl as cl
 
     context = driver.open_context(handle)  # held here: on Intel's driver, a queue does not keep its context usable
     queue = cl.CommandQueue(context)
-    lanes = np.zeros(1, np.int32)
+    result = np.zeros(1, np.int32)
     buffer = cl.Buffer(context, cl.mem_flags.WRITE_ONLY, 4)
-    program = driver.build(cl.Program(context, source), driver.build_options(handle))
-    launch = cl.Kernel(program, "widest_vector")(queue, (1,), (1,), buffer)
-    cl.enqueue_copy(queue, lanes, buffer)
-    if launch.command_execution_status < 0 or lanes[0] not in (8, 16):
+    program = driver.build(cl.Program(context, source), f"{driver.build_options(handle)} {options}")
+    launch = cl.Kernel(program, "self_test")(queue, (1,), (1,), buffer)
+    cl.enqueue_copy(queue, result, buffer)
+    if launch.command_execution_status < 0 or result[0] not in (1, 8, 16):
         raise RuntimeError("it was built, but did not give the right result")
-    return str(lanes[0]).encode()
+    return str(result[0]).encode()

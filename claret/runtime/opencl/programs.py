@@ -7,15 +7,15 @@ their kernels, so a new one compiles only the rest.
 import functools
 import threading
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from claret.cl_kernels.codegen import source
 from claret.cl_kernels.codegen.launch import Launch
 from claret.errors import DeviceError
 from claret.geometry import ceil_div
 from claret.runtime.opencl import cache, driver
-from claret.runtime.opencl.compiler import compile_binaries
+from claret.runtime.opencl.compiler import compile_binaries, start_compile
 from claret.runtime.opencl.devices import Device, context_of, handle_of
 from claret.runtime.opencl.helpers import MOST_HELPERS
 
@@ -23,6 +23,12 @@ if TYPE_CHECKING:
     from claret.cl_kernels.backend import Backend
 
 _ROOM_TO_COMPILE = 8 << 20  # bytes
+
+
+class _Started(NamedTuple):
+    keys: tuple[str, ...]
+    text: str
+    wait: Callable[[], bytes]
 
 
 class ProgramCache:
@@ -37,21 +43,38 @@ class ProgramCache:
         self.builds = 0  # how often kernels were compiled, as opposed to loaded
         self._programs: dict[str, Any] = {}  # by kernel key
         self._loaded: dict[str, Any] = {}  # by the digest of the binary
+        self._compiling: dict[str, _Started] = {}  # by kernel key
         self._lock = threading.Lock()
         driver.never_release_in_a_fork(self)
 
     def build(self, backend: "Backend", launches: Iterable[Launch]) -> None:
         """Load or compile the kernels that are new. They share programs, since each program has a fixed cost."""
         with self._lock:
-            wanted = {self.key(backend, launch): launch for launch in launches}
-            new = {key: launch for key, launch in wanted.items() if key not in self._programs and not self._load(key)}
+            new = self._missing(backend, launches)
             for key in [key for key, launch in new.items() if launch.standalone]:
                 self._compile({(key,): new.pop(key).source}, self._users_options)
             if new:
-                self._compile(
-                    {group: backend.preamble + "".join(new[key].source for key in group) for group in _partition(new)},
-                    f"{self._options} {backend.build_options}",
-                )
+                self._compile(_texts(backend, new), self._options_for(backend))
+
+    def start_build(self, backend: "Backend", launches: Sequence[Launch]) -> Callable[[], None]:
+        """`build`, in the background. The result waits for it, and raises its errors."""
+        options = self._options_for(backend)
+        with self._lock:
+            new = self._missing(backend, (launch for launch in launches if not launch.standalone))
+            for keys, text in _texts(backend, {x: new[x] for x in new if x not in self._compiling}).items():
+                started = _Started(keys, text, start_compile(self._device, text, options))
+                self._compiling |= dict.fromkeys(keys, started)
+            pending = {self._compiling[key] for key in new}
+
+        def finish() -> None:
+            for keys, text, wait in pending:
+                binary = wait()
+                with self._lock:
+                    if [key for key in keys if self._compiling.pop(key, None)] and binary:
+                        self._keep({keys: text}, [binary], options)
+            self.build(backend, launches)
+
+        return finish
 
     def load(self, keys: Iterable[str]) -> bool:
         """Whether all these kernels are at hand, or could be loaded."""
@@ -71,7 +94,7 @@ class ProgramCache:
         return driver.new_kernel(self._programs[key], name)
 
     def key(self, backend: "Backend", launch: Launch) -> str:
-        return _digest(backend.preamble, f"{self._options} {backend.build_options}", launch.source)
+        return _digest(backend.preamble, self._options_for(backend), launch.source)
 
     def binaries(self, keys: Iterable[str]) -> dict[tuple[str, ...], bytes]:
         """The programs that hold these kernels, for `adopt` in another process."""
@@ -87,6 +110,13 @@ class ProgramCache:
                 if not self._programs.keys() >= set(keys) and (program := self._from_binary(binary)):
                     self._programs |= dict.fromkeys(keys, program)
 
+    def _options_for(self, backend: "Backend") -> str:
+        return f"{self._options} {backend.build_options}"
+
+    def _missing(self, backend: "Backend", launches: Iterable[Launch]) -> dict[str, Launch]:
+        wanted = {self.key(backend, launch): launch for launch in launches}
+        return {key: launch for key, launch in wanted.items() if key not in self._programs and not self._load(key)}
+
     def _load(self, key: str) -> bool:
         name = (cache.read(self._entry(key)) or b"").decode()
         if name and name not in self._loaded and (program := self._from_binary(cache.read(self._entry(name)))):
@@ -98,8 +128,10 @@ class ProgramCache:
         return name in self._loaded
 
     def _compile(self, texts: Mapping[tuple[str, ...], str], options: str) -> None:
+        self._keep(texts, compile_binaries(self._device, list(texts.values()), options), options)
+
+    def _keep(self, texts: Mapping[tuple[str, ...], str], binaries: Sequence[bytes], options: str) -> None:
         self.builds += 1
-        binaries = compile_binaries(self._device, list(texts.values()), options)
         for (keys, text), binary in zip(texts.items(), binaries, strict=True):
             name = cache.key_of("binary", options, text)
             if program := self._from_binary(binary):
@@ -131,10 +163,14 @@ class ProgramCache:
         return f"programs/{self._device.identity}/{name}"
 
 
+def _texts(backend: "Backend", launches: Mapping[str, Launch]) -> dict[tuple[str, ...], str]:
+    return {keys: backend.preamble + "".join(launches[key].source for key in keys) for keys in _partition(launches)}
+
+
 def _partition(launches: Mapping[str, Launch]) -> list[tuple[str, ...]]:
     """The keys for each helper, so that all have about as much source to compile."""
-    kernels = sum(len(launch.steps) or 1 for launch in launches.values())
-    count = min(MOST_HELPERS, ceil_div(kernels, source.KERNELS_WORTH_A_PROGRAM))
+    cost = source.compile_cost(launch.source for launch in launches.values())
+    count = min(MOST_HELPERS, ceil_div(cost, source.COST_OF_A_PROGRAM))
     groups: list[list[str]] = [[] for _ in range(count)]
     for key in sorted(launches, key=lambda key: (-len(launches[key].source), key)):
         min(groups, key=lambda group: sum(len(launches[other].source) for other in group)).append(key)

@@ -7,7 +7,7 @@ import math
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeGuard
 
 import numpy as np
 
@@ -231,7 +231,7 @@ class Runtime:
             return
         if self._reads:
             self._enqueue_reads()
-        if isinstance(value, DeviceArray) and buffer_of(value).context == self.programs.context:
+        if self.holds(value):
             self._copy_on_device(buffer.handle, buffer_of(value), value.nbytes)
         elif self._is_coherent and not (self._in_flight or self.timeline):
             memory = self.allocator.memory_of(buffer) if buffer.memory is None else buffer.memory
@@ -242,6 +242,20 @@ class Runtime:
         else:
             array = np.ascontiguousarray(value)
             self._track(self._cl.enqueue_copy(self._current_queue, buffer.handle, array, is_blocking=False), "upload")
+
+    def holds(self, value: object) -> TypeGuard[DeviceArray]:
+        return isinstance(value, DeviceArray) and buffer_of(value).context == self.programs.context
+
+    def write_rows(self, buffer: Buffer, value: DeviceArray, axis: int, room: int) -> None:
+        """Copy a value that it `holds` into a row-major tensor that is longer along one axis."""
+        if value.nbytes:
+            rows = math.prod(value.shape[:axis])
+            width = value.nbytes // rows
+            copy = self._cl.enqueue_copy(
+                self._current_queue, buffer.handle, buffer_of(value), src_origin=(0, 0), dst_origin=(0, 0),
+                region=(width, rows), src_pitches=(width,), dst_pitches=(width // value.shape[axis] * room,),
+            )  # fmt: skip
+            self._track(copy, "copy on the device")
 
     def keep(self, buffer: Buffer, dtype: DType, shape: Shape) -> DeviceArray:
         """A copy that stays on the device, and is ready by the time that `finish` returns."""

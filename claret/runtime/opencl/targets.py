@@ -18,6 +18,7 @@ def target_of(device: Device) -> Target:
     extensions = tuple(handle.extensions.split())
     architecture, subgroup_size = _architecture(handle, extensions)
     width = min(handle.native_vector_width_float, device.widest_vector)
+    is_bundled = device.pocl_version == (3, 0) and "LLVM 14." in handle.platform.version
     return Target(
         type=device.type,
         vendor=f"{device.vendor} {device.name}",
@@ -32,6 +33,7 @@ def target_of(device: Device) -> Target:
         subgroup_size=subgroup_size,
         extensions=extensions + (_cpu_features() if device.type == "cpu" else ()),
         avx512=device.type == "cpu" and width == 16,
+        parses_header=is_bundled and device.type == "cpu" and platform.machine() == "x86_64",
     )
 
 

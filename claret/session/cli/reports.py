@@ -51,7 +51,7 @@ def _intrinsics(backend: "Backend") -> Iterator[str]:
             yield f"does not use {intrinsic.name}: {printable(failure)}"
         else:
             served.add(purpose)
-            yield f"uses {intrinsic.name}: it matched numpy here"
+            yield f"uses {intrinsic.name}: it passed its self-test"
 
 
 def print_gpus_without_a_driver() -> None:

@@ -3,8 +3,8 @@
 import functools
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -23,6 +23,7 @@ from claret.runtime.model.model import Model
 from claret.session.core.arrays import Inputs, Outputs, SessionInterface
 from claret.session.core.likeliest import restore_logits
 from claret.session.core.options import check_choice, check_whole
+from claret.symbolic import current
 
 if TYPE_CHECKING:
     from claret.runtime.execution.kv_cache import StateValues
@@ -33,6 +34,11 @@ if TYPE_CHECKING:
 LABELS = "\0labels/"  # begins the names of the inputs that hold labels
 
 _NONE = frozenset[Any]()
+_CLOSED = "the session is closed"
+
+
+class _NotPlannedError(Exception):
+    """A run has a plan already, or cannot get one ahead."""
 
 
 class Inference(ABC):
@@ -96,28 +102,67 @@ class Inference(ABC):
 
         With `likeliest`, a GPU may give -inf for all but so many of the largest values in each of its rows.
         """
-        runtime = self.engine.runtime
-        if likeliest and not (last_of and runtime and (runtime.device.type == "gpu" or os.getenv("CLARET_SIMULATE"))):
-            likeliest = 0
-        wanted = last_of, likeliest
         interface = self.interface
         arrays = interface.prepare(inputs, self.last_shapes)
+        likeliest = self._likeliest(last_of, likeliest) if likeliest else 0
         kept = _NONE
         if on_device:
             names = [spec.name for spec in interface.outputs]
             kept = frozenset(names if on_device is True else [check_choice("on_device", x, names) for x in on_device])
         with self.engine.workspace.lock:
-            if state := self.recurrent:
-                self._check_open()
-                trace = functools.partial(self.trace_run, kept | state.outputs, last_of=last_of, likeliest=likeliest)
-                results = state.run(arrays, trace, self.replay, ("run", kept, *wanted))
-            else:
-                trace = functools.partial(self.trace_run, kept, arrays, last_of=last_of, likeliest=likeliest)
-                results = self.replay(("run", kept, *wanted), trace, arrays, None, True)
+            results = self._run(arrays, self.replay, kept, last_of, likeliest)
             self.last_shapes = {name: arrays[name].shape for name in interface.input_names if name in arrays}
         if likeliest:
             restore_logits(last_of, results)
         return interface.present(results)
+
+    def plan_ahead(self, runs: Iterable[tuple[Inputs, str]], likeliest: int) -> None:
+        """Plan the session's first runs, each while the kernels of those before it compile. The state is reset.
+
+        Args:
+            runs: For each, inputs of the shapes that it will have, and its `last_of`.
+        """
+
+        def plan(cache_key: Hashable, trace: Tracer, arrays: Feeds, _: None = None, dynamic: bool = False) -> Feeds:
+            from claret.runtime.execution.kv_cache import placeholder
+
+            request = self._request(cache_key, trace, arrays)
+            if not (graph := dynamic and self.engine.plan_ahead(*request, self._dynamic)):
+                raise _NotPlannedError
+            return {name: placeholder(current(x.shape), x.dtype) for name, x in graph.outputs.items()}
+
+        if not self.runs and self.recurrent:
+            with self.using(), suppress(_NotPlannedError, ClaretError):  # the run itself reports an error
+                try:
+                    for inputs, last_of in runs:
+                        arrays = self.interface.prepare(inputs, {})
+                        self._run(arrays, plan, _NONE, last_of, self._likeliest(last_of, likeliest))
+                finally:
+                    self.recurrent.reset()
+
+    def _likeliest(self, last_of: str, wanted: int) -> int:
+        runtime = self.engine.runtime
+        return wanted if last_of and runtime and (runtime.device.type == "gpu" or os.getenv("CLARET_SIMULATE")) else 0
+
+    def _run(
+        self, arrays: Feeds, replay: Callable[..., Any], kept: frozenset[str], last_of: str, likeliest: int
+    ) -> dict[str, Any]:
+        key = "run", kept, last_of, likeliest
+        if state := self.recurrent:
+            self._check_open()
+            trace = functools.partial(self.trace_run, kept | state.outputs, last_of=last_of, likeliest=likeliest)
+            return state.run(arrays, trace, replay, key)
+        trace = functools.partial(self.trace_run, kept, arrays, last_of=last_of, likeliest=likeliest)
+        return replay(key, trace, arrays, None, True)  # type: ignore[no-any-return]
+
+    def _request(self, cache_key: Hashable, trace: Tracer, arrays: Feeds) -> tuple[Hashable, Tracer, Feeds]:
+        """With what the session adds to every run."""
+
+        def trace_graph(probe: Probe) -> Graph:
+            return replace(trace(probe), overflowed=self._overflowed)
+
+        feeds = {**arrays, RUN_COUNT: np.array(self.runs, INT32)}
+        return (cache_key, self._observers, self._overflowed), trace_graph, feeds
 
     def replay(
         self,
@@ -131,26 +176,22 @@ class Inference(ABC):
         engine = self.engine
         store = engine.store
         workspace = engine.workspace
-
-        def trace_graph(probe: Probe) -> Graph:
-            return replace(trace(probe), overflowed=self._overflowed)
-
         with workspace.lock:
-            self._check_open()
+            if engine.is_closed:
+                raise ClaretError(_CLOSED)
             if workspace.is_running:
                 raise ClaretError("a callback cannot run the session that calls it, nor another of its group")
             self.runs = (self.runs + 1) % 2**31
             if self.before_run:
                 self.before_run()
-            feeds = {**arrays, RUN_COUNT: np.array(self.runs, INT32)}
             has_files = bool(store.clock.files)
             while True:
                 try:
                     workspace.is_running = engine.runtime is not None
                     if has_files:
                         store.check_files()
-                    key = cache_key, self._observers, self._overflowed
-                    results = engine.run(key, trace_graph, feeds, next_inputs, self._dynamic if dynamic else None)
+                    request = self._request(cache_key, trace, arrays)
+                    results = engine.run(*request, next_inputs, self._dynamic if dynamic else None)
                     if has_files:
                         store.check_files()  # one may have been overwritten meanwhile
                     return results
@@ -179,4 +220,4 @@ class Inference(ABC):
 
     def _check_open(self) -> None:
         if self.engine.is_closed:
-            raise ClaretError("the session is closed")
+            raise ClaretError(_CLOSED)

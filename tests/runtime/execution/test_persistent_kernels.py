@@ -72,8 +72,9 @@ def test_a_later_plan_with_other_kernels_is_joined_too(deep):
 
 def test_a_small_input_that_is_read_late_leaves_the_launches_joined():
     layers = " ".join(f"t{at + 1} = MatMul(t{at}, w)" for at in range(20))
-    text = f"(float[N, 200] t0, float[200, 3] late) => (float[N, 3] y) {{ {layers} y = MatMul(t20, late) }}"
-    proto, inputs = model(text, w=normal(200, 200) / 14), {"t0": normal(4, 200), "late": normal(200, 3)}
+    layers += " p = Softmax(t20)"
+    text = f"(float[N, 200] t0, float[200] late) => (float[N, 200] y) {{ {layers} y = Max(p, late) }}"
+    proto, inputs = model(text, w=normal(200, 200) / 14), {"t0": normal(4, 200), "late": normal(200) / 100}
     with claret.Session(proto, "opencl") as session:
         np.testing.assert_allclose(result(session, inputs), serve(proto, inputs)[0], 1e-3, 1e-3)
         assert [len(launch.steps) for launch in launches(session)] == [21]

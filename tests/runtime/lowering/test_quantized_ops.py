@@ -291,4 +291,4 @@ def test_the_integer_kernels_for_blocks_suit_other_vector_widths(width, settings
     for x in normal(1, 1152), normal(7, 1152):
         with session.trace() as timeline:
             assert error(session.run(x)["y"], claret.Session(quantizer.model.model, "cpu").run(x)["y"]) < 0.01
-        assert any("blocks" in span.name for span in timeline.spans)
+        assert any(span.name.startswith(("cpu_blocks", "cpu_quantized_row")) for span in timeline.spans)

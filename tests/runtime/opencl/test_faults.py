@@ -88,7 +88,7 @@ def test_a_driver_that_fails_its_self_test_is_reported_with_the_cure(monkeypatch
     device = claret.devices()[0]
     assert (
         "claret driver install"
-        in probe.self_test_result(handle_of(device), device.identity, devices._run_self_test, 0).problem
+        in probe.self_test_result(handle_of(device), device.identity, devices.run_self_test, 0).problem
     )
 
 
@@ -100,7 +100,7 @@ def test_a_driver_that_hangs_in_its_self_test_is_given_up(monkeypatch, tmp_path)
     device = claret.devices()[0]
     assert (
         "did not run a small kernel within 0.1"
-        in probe.self_test_result(handle_of(device), device.identity, devices._run_self_test, 0).problem
+        in probe.self_test_result(handle_of(device), device.identity, devices.run_self_test, 0).problem
     )
 
 
@@ -113,7 +113,7 @@ def test_the_helpers_of_the_self_test_go_on_to_compile(monkeypatch, tmp_path):
     monkeypatch.setenv("CLARET_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(probe.driver, "start_helper", start_and_count)
     assert (
-        probe.self_test_result(handle_of(device), device.identity, devices._run_self_test, device.index)
+        probe.self_test_result(handle_of(device), device.identity, devices.run_self_test, device.index)
         == device._self_test
     )
     (programs := ProgramCache(device)).standalone("__kernel void set(__global int *x) { *x = 2; }")

@@ -103,7 +103,7 @@ def test_a_driver_that_cannot_link_its_library_fails_the_self_test(monkeypatch, 
     missing = f"#undef {function}\nfloat missing(float x);\n#define {function}(...) missing(one)\n"
     monkeypatch.setattr(probe, "_KERNEL", missing + probe._KERNEL)
     device = devices.choose("opencl")
-    result = probe.self_test_result(handle_of(device), device.identity, devices._run_self_test, device.index)
+    result = probe.self_test_result(handle_of(device), device.identity, devices.run_self_test, device.index)
     assert "a small kernel" in result.problem
 
 

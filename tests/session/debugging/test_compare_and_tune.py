@@ -1,7 +1,7 @@
 import pytest
 
 import claret
-from claret.cl_kernels.codegen import source
+from claret.cl_kernels.codegen import builder, source
 from claret.runtime.execution.self_tests import backend_for
 from claret.runtime.opencl import devices, tuning
 from claret.session.debugging import tuning as tuner
@@ -26,6 +26,7 @@ def sabotage(monkeypatch):
         read = source.read
         assert right in read(path)
         monkeypatch.setattr(source, "read", lambda name: read(name).replace(right, wrong if name == path else right))
+        monkeypatch.setattr(builder, "_instance", builder._instance.__wrapped__)
 
     return change
 

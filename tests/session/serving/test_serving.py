@@ -223,7 +223,7 @@ def test_a_deep_model_keeps_its_plans_for_a_new_prompt(device):
         np.testing.assert_allclose(list(session.state().values()), [x + at for at in layers], atol=1e-5)
         return plans
 
-    assert [plans_for(prompt) for prompt in (3, 3, 5, 3)] == [3, 0, 0, 0]
+    assert [plans_for(prompt) for prompt in (3, 3, 5, 3)] == [2, 0, 0, 0]
 
 
 @on_numpy_and_opencl

@@ -103,6 +103,10 @@ class Answer:
     def text(self) -> str:
         return self._detokenizer.text(self._context, self.new, self.has_ended)
 
+    @property
+    def has_one_token_left(self) -> bool:
+        return len(self.tokens) + 1 >= self._limit
+
     def count_candidates(self) -> int | None:
         """How many of the largest logits `extend` needs, or None for all."""
         return self._processor.count_candidates() if self.logprobs is None else None
@@ -175,10 +179,13 @@ def decode(
             cached = runtime.rewind(answers[0].tokens)
             usage.cached_tokens += cached
         runtime.cached = []  # until the run has succeeded
-        if not cached:
-            session.reset_state()
         inputs = interface.inputs(ids[:, cached:], mask, **encoded)
         last_of = "logits" if max(last) < 0 else ""
+        if not cached:
+            session.reset_state()
+            if is_first and not all(isinstance(x, Answer) and x.has_one_token_left for x in answers):
+                following = interface.inputs(ids[:, -1:], np.pad(mask, ((0, 0), (0, 1)), constant_values=1), **encoded)
+                session._inference.plan_ahead([(inputs, last_of), (following, "logits")], likeliest)
         logits = session._inference.run(inputs, last_of=last_of, likeliest=likeliest)["logits"]
         if len(answers) == 1:
             runtime.cached = answers[0].tokens.copy()
