@@ -332,6 +332,12 @@ CASES = [
         pads=((3, 0), (1, 2)),
     ),
     conv("1d", [[(3, 17, 4), (5, 4, 5)]], strides=(3,), pads=((4, 6),)),
+    conv(
+        "few-channels",  # its input's gradient goes by col2im on a CPU
+        [[(2, 9, 8, 3), (70, 3, 4, 3)], [(1, 5, 6, 1), (90, 1, 3, 5)]],
+        strides=(2, 3),
+        pads=((1, 2), (0, 1)),
+    ),
     conv("3d", [[(2, 4, 5, 3, 2), (3, 2, 2, 3, 2)]], pads=((1, 0), (1, 1), (0, 1))),
     conv(
         "winograd",

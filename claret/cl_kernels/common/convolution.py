@@ -6,18 +6,20 @@ import math
 from dataclasses import dataclass, replace
 
 from claret.cl_kernels.backend import DotProduct, Recorder
-from claret.cl_kernels.codegen.body import Body
+from claret.cl_kernels.codegen.body import Body, storing_root
 from claret.cl_kernels.codegen.gemm import AxisMask, Gemm
 from claret.cl_kernels.codegen.view import View
-from claret.cl_kernels.common import windows, winograd
+from claret.cl_kernels.common import maps, windows, winograd
 from claret.cl_kernels.common.gemm import FEW_COLUMNS, gemm
 from claret.cl_kernels.common.words import words
-from claret.geometry import OperandType, Padding, Shape, Window
-from claret.symbolic import arange, counted_range, largest, length
+from claret.geometry import FLOAT32, OperandType, Padding, Shape, Window, ceil_div
+from claret.symbolic import arange, counted_range, is_symbolic, largest, length
 
 Masks = tuple[AxisMask | None, ...]
 
 _MASK_BITS = 31
+_LONE_VECTOR_COST, _STORE_COST, _TAP_COST = 1.4, 24, 6  # in multiply-adds of a wide tile
+_MOST_COLUMN_FLOATS = 2**24
 
 
 def conv(
@@ -104,6 +106,9 @@ def conv_input_gradient(
     if side and _winograd_competes(recorder, operands):
         winograd.conv(recorder, body, gradient, flipped.permute((1, 0, 2, 3)), backwards, side)
         return
+    if groups == 1 and _col2im_pays(recorder, gradient, window, shape):
+        _by_col2im(recorder, body, gradient, weight, window, shape, operands)
+        return
     by_axis = [_phases(window, axis, extent) for axis, extent in enumerate(shape[2:])]
     pads = tuple(_margins(phases, extent) for phases, extent in zip(by_axis, gradient.shape[2:], strict=True))
     frame, corner = _frame(recorder, gradient, pads, window, shape[1])
@@ -116,6 +121,35 @@ def conv_input_gradient(
         work = Gemm(a, taps.permute((0, *range(3, taps.ndim), 1, 2)), batch_rank=1, operands=operands, a_masks=masks)
         pixels = [*map(arange, shape[:2]), *(phase.pixels for phase in phases)]
         gemm(recorder, body.rearrange(functools.partial(_phase_by_pixel, pixels, groups)), work)
+
+
+def _col2im_pays(recorder: Recorder, gradient: View, window: Window, shape: Shape) -> bool:
+    """With few channels, a phase's GEMM leaves lanes idle. The costs count operations on vectors, for one window."""
+    backend = recorder.backend
+    channels, filters, taps = shape[1], gradient.shape[1], math.prod(window.kernel)
+    if backend.pads_in_loads or len(shape) - 2 > windows.MAX_SPATIAL_RANK or not gradient.size or not channels:
+        return False
+    vectors = ceil_div(channels, backend.vector_width)
+    direct = taps * filters * max(vectors, _LONE_VECTOR_COST)
+    if not is_symbolic(shape[2:], gradient.shape[2:]):  # the phases also multiply by the gradient's padding
+        direct *= math.prod(shape[2:]) / math.prod(gradient.shape[2:] + window.strides)
+    by_columns = ceil_div(taps * channels, backend.vector_width) * (filters + _STORE_COST) + taps * vectors * _TAP_COST
+    most = min(_MOST_COLUMN_FLOATS, recorder.target.most_floats)
+    return by_columns < 0.8 * direct and gradient.size // filters * taps * channels <= most
+
+
+def _by_col2im(
+    recorder: Recorder, body: Body, gradient: View, weight: View, window: Window, shape: Shape, operands: OperandType
+) -> None:
+    """One GEMM gives each window's part of the gradient, with all its taps side by side."""
+    by_tap = weight.permute((0, *range(2, weight.ndim), 1))
+    maps.copy(recorder, by_tap, taps := View.fresh(by_tap.shape, FLOAT32, invariant=weight.invariant))
+    matrix = View.over(taps.storage, (1, weight.shape[0], math.prod(by_tap.shape[1:])))
+    pixels = _by_pixel(gradient, 1)
+    flat = View.fresh((*pixels.shape[:-1], matrix.shape[-1]), FLOAT32)
+    gemm(recorder, storing_root(flat), Gemm(pixels, matrix, batch_rank=1, operands=operands))
+    columns = View.over(flat.storage, (*pixels.shape[1:-1], *by_tap.shape[1:]))
+    windows.col2im(recorder, body, columns.permute((0, columns.ndim - 1, *range(1, columns.ndim - 1))), window, shape)
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,9 @@
 #define SOURCE(at, k, AXIS) ((idx)((uint)REACH(at, k, AXIS) / STRIDE_##AXIS))
 #define EXISTS(at, k, AXIS) \
     ((uint)REACH(at, k, AXIS) < (uint)(source_##AXIS * STRIDE_##AXIS) && (uint)REACH(at, k, AXIS) % STRIDE_##AXIS == 0)
+#define STEP(AXIS) (DILATION_##AXIS == 1 ? STRIDE_##AXIS : 1)  // between the taps that can reach one pixel
 #else
+#define STEP(AXIS) 1
 #define SOURCE(at, k, AXIS) (at * STRIDE_##AXIS + (k) * DILATION_##AXIS - pad_##AXIS)
 #define EXISTS(at, k, AXIS) ((uint)SOURCE(at, k, AXIS) < (uint)source_##AXIS)
 #endif
@@ -23,16 +25,21 @@
 #define ALL_EXIST(at, AXIS) (EXISTS(at, 0, AXIS) && EXISTS(at, TAPS_##AXIS - 1, AXIS))
 #define ALWAYS(at, k, AXIS) 1
 
+#define TURNS(AXIS) ((TAPS_##AXIS + STEP(AXIS) - 1) / STEP(AXIS))
+#define TAKE_TAP(k, turn, at, AXIS, TEST) \
+    const int k = (uint)(at + pad_##AXIS) % STEP(AXIS) + turn * STEP(AXIS); \
+    if (k >= TAPS_##AXIS || !TEST(at, k, AXIS)) continue;
+
 #define EACH_VECTOR(TEST) \
     NO_UNROLL for (idx col = col_at * col_block; col < col_end; col += W) { \
         const int lanes = WHOLE_VECTORS ? W : LEAST(col_end - col, W); \
         START \
-        for (int kz = 0; kz < TAPS_Z; kz++) { \
-            if (!TEST(z, kz, Z)) continue; \
-            UNROLL_TAPS for (int ky = 0; ky < TAPS_Y; ky++) { \
-                if (!TEST(y, ky, Y)) continue; \
-                UNROLL_TAPS for (int kx = 0; kx < TAPS_X; kx++) { \
-                    if (!TEST(x, kx, X)) continue; \
+        for (int nz = 0; nz < TURNS(Z); nz++) { \
+            TAKE_TAP(kz, nz, z, Z, TEST) \
+            UNROLL_TAPS for (int ny = 0; ny < TURNS(Y); ny++) { \
+                TAKE_TAP(ky, ny, y, Y, TEST) \
+                UNROLL_TAPS for (int nx = 0; nx < TURNS(X); nx++) { \
+                    TAKE_TAP(kx, nx, x, X, TEST) \
                     const idx sz = SOURCE(z, kz, Z), sy = SOURCE(y, ky, Y), sx = SOURCE(x, kx, X); \
                     const float tap = (kz * TAPS_Y + ky) * TAPS_X + kx; \
                     TAP \

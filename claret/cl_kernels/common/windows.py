@@ -78,6 +78,14 @@ def max_pool_gradient(recorder: Recorder, body: Body, x: View, gradient: View, w
     _slide(recorder, kernel, body, x.shape, "FLOATS root = 0;", tap, transposed=True)
 
 
+def col2im(recorder: Recorder, body: Body, columns: View, window: Window, shape: Shape) -> None:
+    """Each pixel adds up its part of every window that covers it. `columns` has the axes (N, C, *windows, *taps)."""
+    rank = len(shape)
+    kernel = start_kernel(recorder, "common/window.cl", window, columns.shape[:rank], shape[2:])
+    address = kernel.address(columns, _indices(rank, "s") | _spatial(columns.ndim, rank - 2, "k"))
+    _slide(recorder, kernel, body, shape, "FLOATS root = 0;", f"root += {kernel.load(columns, address)};", True)
+
+
 def pad_image(recorder: Recorder, x: View, pads: Padding, as_stored: bool = False) -> View:
     """`x` with zeros around its spatial axes. A convolution and its weight gradient share the copy."""
     if not any(map(any, pads)):

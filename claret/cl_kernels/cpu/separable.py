@@ -82,7 +82,7 @@ def launch(recorder: Recorder, producer: FusedOp, consumer: FusedOp) -> None:
 
     others = images * ceil_div(channels, panel)
     problem = *positions, second.window.spans, second.window.strides, others, recorder.target.compute_units
-    y_block, x_block = (derive(_block, axis, *problem) for axis in range(2))
+    y_block, x_block = (derive(_block_along, axis, *problem) for axis in range(2))
     a_image, a_line, a_pixel = work.a.strides[1:4]
     kernel.sizes(k_count=work.k, y_block=y_block, x_block=x_block)
     kernel.sizes(a_start=work.a.offset, a_image=a_image, a_line=a_line, a_pixel=a_pixel)
@@ -94,9 +94,13 @@ def _layer(conv: FusedOp) -> Layer:
     return Layer(x, weight, **conv.attrs)
 
 
+def _block_along(axis: int, *problem: int | Shape) -> int:
+    return _block(*problem)[axis]
+
+
 @functools.lru_cache(4096)
-def _block(axis: int, height: int, width: int, spans: Shape, strides: Shape, others: int, cores: int) -> int:
-    """Along one axis, the results of a work-item that let the busiest core compute the fewest pixels."""
+def _block(height: int, width: int, spans: Shape, strides: Shape, others: int, cores: int) -> tuple[int, int]:
+    """The results of a work-item that let the busiest core compute the fewest pixels."""
     times = {}
     longest = (_STRIP_PIXELS // spans[0] - spans[1]) // strides[1] + 1
     fewest = ceil_div(width, longest // _RUN * _RUN)
@@ -108,4 +112,4 @@ def _block(axis: int, height: int, width: int, spans: Shape, strides: Shape, oth
         y_block = ceil_div(height, max(ceil_div(height, fitting), ceil_div(cores, items)))
         lines = (y_block - 1) * strides[0] + spans[0]
         times[y_block, x_block] = ceil_div(items * ceil_div(height, y_block), cores) * lines * (pitch + _LINE_COST)
-    return min(times, key=times.__getitem__)[axis]
+    return min(times, key=times.__getitem__)

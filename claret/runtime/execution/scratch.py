@@ -5,8 +5,13 @@ from collections.abc import Hashable, Sequence
 
 from claret.runtime.opencl.allocator import Allocator, Buffer
 
-HEADROOM = 1.125  # of a buffer that has had to grow, so that a growing cache does not move it at every token
+_CHEAP_HEADROOM = 8 << 20  # bytes
 _MOST_WASTE = 2  # a buffer that no plan needs this share of is given up when a plan goes
+
+
+def with_headroom(nbytes: int) -> int:
+    """For a buffer that has had to grow. Each move costs fresh pages, so a small one doubles."""
+    return nbytes + max(nbytes // 8, min(nbytes * 7 // 8, _CHEAP_HEADROOM))
 
 
 class Scratch:
@@ -26,7 +31,7 @@ class Scratch:
             self._allocator.trim()  # what was outgrown is of no more use
         for slot, size in enumerate(sizes):
             if slot not in buffers:
-                roomy = min(self._allocator.largest_buffer, int(size * HEADROOM)) if slot in outgrown else size
+                roomy = min(self._allocator.largest_buffer, with_headroom(size)) if slot in outgrown else size
                 buffers[slot] = self._allocator.allocate(max(size, roomy))
         return [buffers[slot] for slot in range(len(sizes))]
 
