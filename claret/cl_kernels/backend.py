@@ -156,6 +156,7 @@ class Backend(ABC):
     map_template: ClassVar[str]  # for elementwise work
     pads_in_loads: ClassVar[bool] = False  # whether its GEMM takes `a_masks`, and so needs no padded copy
     reads_narrow_scales: ClassVar[bool] = False  # whether quantized blocks may have scales of 16 bits
+    drops_in_attention: ClassVar[bool] = False  # whether its kernels for attention take dropout
 
     target: Target
     tuned: Callable[[str], Tile | None] = lambda shape_key: None

@@ -129,6 +129,10 @@ def attend(query, key, value, bias=None, first=None, end=None):
     return [values, ir.where(total > 0, peak, 0) + ir.log(ir.where(total > 0, total, 1))]
 
 
+def attend_with_dropout(query, key, value, bias=None):
+    return attention(query, key, value, 0.4, bias, dropout=0.3, random_key=ir.constant(7, INT32)).values
+
+
 def attend_within(query, key, value, end):
     return attend(*(ir.move_axis(x, 1, 2) for x in (query, key, value)), None, end - 70, end)
 
@@ -409,6 +413,13 @@ CASES = [
             [(1, n, 2 * heads, 4), *[(1, n, heads, 4)] * 2, np.arange(1, n + 1, dtype=INT32).reshape(1, 1, -1, 1)]
             for n, heads in [(230, 3), (67, 1)]
         ],
+        -1,
+        1,
+    ),
+    Case(
+        "attention-dropout",
+        attend_with_dropout,
+        [[(2, 4, 37, 9), (2, 2, 70, 9), (2, 2, 70, 5), (2, 1, 1, 70)], [(1, 1, 530, 4), (1, 1, 9, 4), (1, 1, 9, 4)]],
         -1,
         1,
     ),

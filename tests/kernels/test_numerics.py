@@ -5,6 +5,7 @@ import pytest
 from scipy import signal, special
 
 from claret.runtime import ir
+from claret.runtime.ir.attention import attention
 from tests.kernels.cases import channels_last, window
 from tests.support import graphs
 from tests.support.models import normal
@@ -91,3 +92,16 @@ def test_random_numbers_are_uniform_and_differ_by_key():
     assert np.abs(np.histogram(first, 20, (0, 1))[0] - 10_000).max() < 450  # 4.6 standard deviations
     for a, b in (first, second), (first[1:], first[:-1]), (first[1:], second[:-1]):
         assert abs(np.corrcoef(a, b)[0, 1]) < 0.01
+
+
+@everywhere
+def test_attention_drops_its_share_of_the_probabilities_independently(backend):
+    def attend(zeros, identity):
+        return [attention(zeros, zeros, identity, 1, dropout=0.25, random_key=ir.constant(x)).values for x in keys]
+
+    keys, identity = np.int32([1, 2]), np.tile(np.eye(96, dtype=np.float32), (2, 2, 1, 1))
+    kept = np.array(graphs.run_once(backend, attend, [0 * identity, identity])) * 96 * 0.75
+    np.testing.assert_allclose(kept, kept.round(), atol=1e-5)
+    assert kept.mean() == pytest.approx(0.75, abs=0.01)
+    for axis in range(kept.ndim):
+        assert (kept * np.roll(kept, 1, axis)).mean() == pytest.approx(0.75**2, abs=0.01)

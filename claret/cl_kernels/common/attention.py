@@ -44,6 +44,9 @@ def start(recorder: Recorder, template: str, operands: Sequence[View], attrs: Ma
     """`operands` are from `in_floats`. FIRST and END_KEY give the bounds of the query at (batch, place)."""
     query, key, value, first, end, bias, *arriving = operands
     kernel = recorder.kernel(template)
+    if rate := attrs["dropout"]:
+        _define(kernel, "RANDOM_KEY", arriving.pop())
+        kernel.define(LEAST_DRAW=kernel.size(int(rate * 2**31)), KEPT_SCALE=kernel.real(1 / (1 - rate)))
     heads = heads_per_key(operands)
     for name, view in zip(
         ("Q", "K", "V", "ROW_MAX", "TOTAL", "G", "OFFSET"), (query, key, value, *arriving), strict=False

@@ -30,7 +30,10 @@ KERNEL {
             EACH(v, VECTORS) origin[v] = FINITE_MAX(highest[v]), added[v] = 0;
             LOOP(key, seen[column], 1) {
                 FETCH_NEXT_ROUND
-                EACH(v, VECTORS) added[v] += scores[key][OWN(v)] = EXP(scores[key][OWN(v)] - origin[v]);
+                EACH(v, VECTORS) {
+                    const FLOATS weight = EXP(scores[key][OWN(v)] - origin[v]);
+                    added[v] += weight, scores[key][OWN(v)] = DROPPED(weight);
+                }
             }
             EACH(v, VECTORS) {
                 shrink[OWN(v)] = EXP(row_max[OWN(v)] - origin[v]);

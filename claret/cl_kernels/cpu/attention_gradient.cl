@@ -61,8 +61,9 @@ KERNEL {
                 LOOP(key, seen[column], 1) {
                     FETCH_NEXT_ROUND
                     EACH(v, VECTORS) {
-                        const FLOATS weight = scores[key][OWN(v)] = EXP(scores[key][OWN(v)] - origin[v]);
-                        by_scores[key][OWN(v)] = weight * (by_scores[key][OWN(v)] - mean[v]);
+                        const FLOATS weight = EXP(scores[key][OWN(v)] - origin[v]);
+                        scores[key][OWN(v)] = DROPPED(weight);
+                        by_scores[key][OWN(v)] = weight * (DROPPED(by_scores[key][OWN(v)]) - mean[v]);
                     }
                 }
             }

@@ -10,6 +10,7 @@
 //   HAS_BIAS, [BIAS_data], [BIAS_KEY]: whether there is a bias, its pointer, and its stride along the keys
 //   BIAS_MASKS: whether a bias of -inf replaces its score
 //   BIAS_IS_BY_KEY: whether all of a group's queries have the same bias
+//   [RANDOM_KEY_data], [LEAST_DRAW], [KEPT_SCALE]: for dropout, the queries' keys, and what keeps and scales a weight
 //   TILE, VECTORS, MAX_GROUP: the rows and vectors of sums in registers, and the most queries in a group
 
 #define BLOCK (VECTORS * W)
@@ -93,6 +94,14 @@
     LOOP(lane, columns * BLOCK, 1) if (lane < live) LOAD_ROW(rows[lane], OF_LANE(X), DIM, factor) else CLEAR_ROW(rows[lane], DIM) \
     LOOP(column, columns, 1) LOOP(v, VECTORS, 1) LOOP(d, DIM, W) TURN(features[column], d, v, rows[lane][d / W])
 
+#ifdef LEAST_DRAW
+#define LOAD_RANDOM_KEYS INTS random_keys[MAX_GROUP / W]; LOOP(lane, columns * BLOCK, 1) ((any_int *)random_keys)[lane] = *OF_LANE(RANDOM_KEY);
+#define DROPPED(x) (WIDE(mix_bits_)((INTS)(int)(key0 + key), random_keys[OWN(v)]) < (int)LEAST_DRAW ? (FLOATS)0 : (x) * KEPT_SCALE)
+#else
+#define LOAD_RANDOM_KEYS
+#define DROPPED(x) (x)
+#endif
+
 // Gives each lane its query and the keys that it sees. Lanes past the last query have its place.
 #define START_GROUP \
     const idx live = LEAST(row_count - top, group), columns = BLOCKS(live, BLOCK); \
@@ -115,6 +124,7 @@
     } \
     FLOATS scores[KEYS][LANE_PITCH], key_rows[KEYS][PITCH(HEAD_SIZE)], value_rows[KEYS][PITCH(VALUE_SIZE)]; \
     CLEAR_MARGIN(scores) \
+    LOAD_RANDOM_KEYS \
     LOAD_LANES(query_rows, queries, Q, HEAD_SIZE, SCALE)
 
 // The last tile of lanes may reach past the last column.

@@ -32,6 +32,7 @@ from claret.symbolic import largest
 class CpuBackend(CommonBackend):
     name = "cpu"
     map_template = "cpu/map.cl"
+    drops_in_attention = True
     fusible_pairs = frozenset({("conv", "conv")})
     opaque_ops: ClassVar[Launchers] = {**CommonBackend.opaque_ops, "scatter": scatter.launch}
     multi_result_ops: ClassVar[Launchers] = {

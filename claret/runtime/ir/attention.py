@@ -2,18 +2,20 @@
 
 Heads have the axes (batch, head, position, feature), and consecutive query heads may share one head of keys and values.
 Both primitives take the query, key and value; each query's first visible key and the one past its last, as int32 of
-shape (batch, 1, position, 1); and a bias of the scores' shape. The gradient takes more.
+shape (batch, 1, position, 1); and a bias of the scores' shape. The gradient takes more. With dropout, the last
+input of each has a random key for each query.
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from claret.geometry import INT32
-from claret.runtime.ir.elementwise import equal, exp, tanh, where
+from claret.runtime.ir.elementwise import equal, exp, mix, tanh, where
+from claret.runtime.ir.leaves import iota
 from claret.runtime.ir.matmuls import matmul, transpose
 from claret.runtime.ir.node import Kind, Node, Primitive, ShapeError, several_results
 from claret.runtime.ir.reductions import reduce_max, reduce_sum
-from claret.runtime.ir.rows import softmax
 from claret.runtime.ir.views import broadcast, full, positions, reshape, uniform_value
 
 
@@ -26,11 +28,12 @@ class AttentionResults(NamedTuple):
 def attention(
     query: Node, key: Node, value: Node, scale: float, bias: Node | None = None, first: Node | None = None,
     end: Node | None = None, zero_if_fully_masked: bool = False, softcap: float = 0.0, bias_masks: bool = False,
+    dropout: float = 0.0, random_key: Node | None = None,
 ) -> AttentionResults:  # fmt: skip
     """A fully masked query gives NaN, as a softmax does, unless `zero_if_fully_masked`.
 
     `softcap` bounds the scores by a tanh before the bias is added. With `bias_masks`, a bias of -inf replaces its
-    score, which may then be NaN or infinite.
+    score, which may then be NaN or infinite. `dropout` is the share of the probabilities to drop, by `random_key`.
     """
     batch, heads, length, head_size = query.shape
     keys = key.shape[2]
@@ -40,21 +43,17 @@ def attention(
     bounds = (
         broadcast(x or full((), default, INT32), (batch, 1, length, 1)) for x, default in ((first, 0), (end, _ALL))
     )
-    inputs = query, key, value, *bounds, broadcast(bias or full((), 0, query.dtype), (batch, heads, length, keys))
-    types = [((batch, heads, length, size), query.dtype) for size in (value.shape[3], 1, 1)]
-    scoring = {"scale": scale, "softcap": softcap, "bias_masks": bias_masks}
-    return AttentionResults(
-        *several_results(ATTENTION, inputs, *types, zero_if_fully_masked=zero_if_fully_masked, **scoring)
-    )
+    inputs = [query, key, value, *bounds, broadcast(bias or full((), 0, query.dtype), (batch, heads, length, keys))]
+    if dropout and random_key:
+        inputs.append(mix(iota((batch, heads, length, 1)), random_key))
+    scoring = {"scale": scale, "softcap": softcap, "bias_masks": bias_masks, "dropout": dropout}
+    return _results(inputs, zero_if_fully_masked=zero_if_fully_masked, **scoring)
 
 
-def attention_probabilities(
-    query: Node, key: Node, scale: float, bias: Node | None, first: Node | None, end: Node | None, softcap: float
-) -> Node:
-    """What `attention` never stores. A fully masked query attends to all keys alike."""
-    bounds = first or full((), 0, INT32), end or full((), _ALL, INT32)
-    scores = _scores(_products(query, key, scale, softcap), *bounds, bias or full((), 0, query.dtype), False)
-    return softmax(where(equal(scores, -math.inf), _LOWEST_SCORE, scores), [3])
+def _results(inputs: Sequence[Node], **attrs: Any) -> AttentionResults:
+    query, _, value = inputs[:3]
+    types = [((*query.shape[:3], size), query.dtype) for size in (value.shape[3], 1, 1)]
+    return AttentionResults(*several_results(ATTENTION, inputs, *types, **attrs))
 
 
 def by_group(a: Node, b: Node) -> Node:
@@ -91,28 +90,39 @@ def _probabilities(scores: Node, row_max: Node, total: Node) -> Node:
     return _weights(scores, row_max) * where(equal(total, 0), 0, 1 / total)
 
 
+def _dropped(x: Node, rate: float, random_keys: Sequence[Node]) -> Node:
+    """Dropout, for what has the scores' shape."""
+    if not rate:
+        return x
+    draws = mix(positions(x.shape[3], 3, 4), random_keys[0])
+    return where(draws >= int(rate * 2**31), x * (1 / (1 - rate)), 0)
+
+
 def _attention(
-    query: Node, key: Node, value: Node, first: Node, end: Node, bias: Node, *, scale: float, softcap: float,
-    bias_masks: bool, zero_if_fully_masked: bool, result: int,
+    query: Node, key: Node, value: Node, first: Node, end: Node, bias: Node, *random_keys: Node, scale: float,
+    softcap: float, bias_masks: bool, dropout: float, zero_if_fully_masked: bool, result: int,
 ) -> Node:  # fmt: skip
     scores = _scores(_products(query, key, scale, softcap), first, end, bias, bias_masks)
     total = reduce_sum(_weights(scores, row_max := reduce_max(scores, [3])), [3])
-    values = by_group(_probabilities(scores, row_max, total), value)
+    values = by_group(_dropped(_probabilities(scores, row_max, total), dropout, random_keys), value)
     return (values if zero_if_fully_masked else where(equal(total, 0), math.nan, values), row_max, total)[result]
 
 
-def _by_scores(inputs: tuple[Node, ...], scale: float, softcap: float, bias_masks: bool) -> tuple[Node, Node, Node]:
-    """The probabilities, and the gradients of the scores after and before the softcap."""
-    query, key, value, first, end, bias, row_max, total, g, offset = inputs
+def _by_scores(
+    inputs: tuple[Node, ...], scale: float, softcap: float, bias_masks: bool, dropout: float
+) -> tuple[Node, Node, Node]:
+    """The probabilities after dropout, and the gradients of the scores after and before the softcap."""
+    query, key, value, first, end, bias, row_max, total, g, offset, *random_keys = inputs
     products = _products(query, key, scale, softcap)
     probabilities = _probabilities(_scores(products, first, end, bias, bias_masks), row_max, total)
-    by_scores = probabilities * (by_group(g, transpose(value)) - offset)
-    return probabilities, by_scores, by_scores * (1 - products * products / softcap**2) if softcap else by_scores
+    by_scores = probabilities * (_dropped(by_group(g, transpose(value)), dropout, random_keys) - offset)
+    by_products = by_scores * (1 - products * products / softcap**2) if softcap else by_scores
+    return _dropped(probabilities, dropout, random_keys), by_scores, by_products
 
 
 def _attention_gradient(*inputs: Node, scale: float, result: int, **scoring: Any) -> Node:
     """Attention's gradient by the query, the key or the value."""
-    query, key, *_, g, _offset = inputs
+    query, key, *_, g, _offset = inputs[:10]
     probabilities, _by_bias, by_scores = _by_scores(inputs, scale, **scoring)
     if result == 0:
         return by_group(by_scores, key) * scale
@@ -126,21 +136,18 @@ def _attention_derivative(
 ) -> list[Node | None]:
     if result == 1:
         return [None] * len(inputs)
-    query, key, value, first, end, bias = inputs
-    values, row_max, total = attention(
-        query, key, value, bias=bias, first=first, end=end, zero_if_fully_masked=zero_if_fully_masked, **scoring
-    )
+    values, row_max, total = _results(inputs, zero_if_fully_masked=zero_if_fully_masked, **scoring)
     if result:
         g, offset = full(values.shape, 0, g.dtype), -g * total
     else:
         offset = where(equal(total, 0), 0, reduce_sum(g * y, [3]))
-    operands = (*inputs, row_max, total, g, offset)
-    types = [(x.shape, x.dtype) for x in (query, key, value)]
+    random_keys = inputs[6:]
+    operands = (*inputs[:6], row_max, total, g, offset, *random_keys)
+    types = [(x.shape, x.dtype) for x in inputs[:3]]
     gradients = several_results(ATTENTION_GRADIENT, operands, *types, **scoring)
-    return [*gradients, None, None, _by_scores(operands, **scoring)[1]]
+    return [*gradients, None, None, _by_scores(operands, **scoring)[1], *(None for _ in random_keys)]
 
 
 _ALL = 2**31 - 1
-_LOWEST_SCORE = -6e4  # fits float16
 ATTENTION = Primitive("attention", Kind.OPAQUE, derivative=_attention_derivative, expand=_attention)
 ATTENTION_GRADIENT = Primitive("attention_gradient", Kind.OPAQUE, expand=_attention_gradient)

@@ -136,7 +136,7 @@ def attention(
         bias: Added to the scores, of shape (batch, head, query, key), to which it broadcasts.
         scale: A factor of the scores. By default 1 over the root of the number of features.
         softcap: Bounds the scores by a tanh.
-        dropout: The share of the probabilities that a training step drops. Such a step stores them all.
+        dropout: The share of the probabilities that a training step drops.
         cache: Has the earlier keys and values, and takes these.
 
     Example:

@@ -94,6 +94,7 @@ def has_fused_kernel(node: Node, policy: Policy, precision: OperandType) -> bool
         backend
         and policy.pin(node) != "cpu"
         and (not node.attrs.get("softcap") or backend.caps_scores(node.inputs))
+        and (not node.attrs.get("dropout") or backend.drops_in_attention)
         and backend.has_fused_kernel(node.op.name, node.inputs, precision)
         and not _unsupported_reason(node, policy)
     )

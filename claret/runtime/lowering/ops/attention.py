@@ -12,10 +12,10 @@ import onnx
 from claret.geometry import INT32
 from claret.runtime import ir
 from claret.runtime.ir import Node
-from claret.runtime.ir.attention import attention, attention_probabilities, by_group
+from claret.runtime.ir.attention import attention, by_group
 from claret.runtime.lowering.context import Context
 from claret.runtime.lowering.functions import through_body
-from claret.runtime.lowering.ops.random import dropout
+from claret.runtime.lowering.ops.random import check_ratio
 from claret.runtime.lowering.registry import UnsupportedError, lowers
 from claret.runtime.lowering.tracer import Subgraph
 from claret.runtime.lowering.values import Value, tensor
@@ -72,11 +72,11 @@ def standard_attention(
             hidden = ir.full((*mask.shape[:-1], key.shape[2] - mask.shape[-1]), -math.inf, mask.dtype)
             mask = ir.concat([mask, hidden], mask.ndim - 1)
     scale = score_scale(query, scale)
-    if context.training and context.training.drops and (rate := declared_number(context.node.proto, DROPOUT)):
-        probabilities = attention_probabilities(query, key, scale, mask, first, end, softcap)
-        heads = by_group(dropout(context, probabilities, rate)[0], value)
-    else:
-        heads = attention(query, key, value, scale, mask, first, end, zero_if_fully_masked=True, softcap=softcap).values
+    rate = context.training and context.training.drops and declared_number(context.node.proto, DROPOUT)
+    heads = attention(
+        query, key, value, scale, mask, first, end, zero_if_fully_masked=True, softcap=softcap,
+        dropout=check_ratio(rate or 0.0), random_key=context.random_key(0) if rate else None,
+    ).values  # fmt: skip
     return [join_heads(heads) if is_flat else heads, key, value]
 
 

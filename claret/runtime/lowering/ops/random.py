@@ -23,11 +23,16 @@ def dropout(
     rate = 0.0
     if context.training.drops if context.training else training_mode is not None and context.value(training_mode).any():
         rate = context.value(ratio).item() if isinstance(ratio, Node) else 0.5 if ratio is None else ratio
-    if not 0 <= rate < 1:
-        raise UnsupportedError(f"the ratio {rate}, which must be at least 0 and below 1")
+    check_ratio(rate)
     kept = ir.random_uniform(x.shape, context.random_key(seed), x.dtype) >= rate if rate else ir.full(x.shape, 1, BOOL)
     y = ir.where(kept, x * (1 / (1 - rate)), 0) if rate else x
     return [y, kept if context.opset >= 10 else ir.cast(kept, x.dtype)]
+
+
+def check_ratio(rate: float) -> float:
+    if not 0 <= rate < 1:
+        raise UnsupportedError(f"the ratio {rate}, which must be at least 0 and below 1")
+    return rate
 
 
 def _uniform(context: Context, shape: Shape, seed: float | None) -> Node:
