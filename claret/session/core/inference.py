@@ -132,7 +132,8 @@ class Inference(ABC):
             return {name: placeholder(current(x.shape), x.dtype) for name, x in graph.outputs.items()}
 
         if not self.runs and self.recurrent:
-            with self.using(), suppress(_NotPlannedError, ClaretError):  # the run itself reports an error
+            with self.using(), suppress(_NotPlannedError, ClaretError, MemoryError):  # the run itself reports an error
+                self.engine.store.check_files()
                 try:
                     for inputs, last_of in runs:
                         arrays = self.interface.prepare(inputs, {})

@@ -5,11 +5,13 @@ import pytest
 import claret
 from claret.runtime.execution import compiling
 from claret.runtime.execution.engine import Engine
+from claret.runtime.execution.state import StateStore
 from claret.runtime.opencl import programs
 from claret.runtime.opencl.programs import ProgramCache
 from claret.session.core.inference import Inference
 from claret.text import LanguageModel
-from tests.support import language
+from tests.support import gguf_models, language
+from tests.support.processes import ROOT, python
 
 PROMPT = "my invoice is wrong"
 
@@ -63,3 +65,28 @@ def test_a_compile_that_fails_in_the_background_is_reported_by_the_run(folder, m
     assert model.generate(PROMPT, max_new_tokens=4) == LanguageModel(folder, device="cpu").generate(
         PROMPT, max_new_tokens=4
     )
+
+
+CUT_SHORT = """
+import os, sys
+from claret.text import LanguageModel
+model = LanguageModel(sys.argv[1], device="opencl")
+model._open_runtime()
+os.truncate(sys.argv[1], 0)
+model.generate("the rain in", chat=False, max_new_tokens=4)
+"""
+
+
+def test_a_file_that_was_cut_short_is_not_read_ahead(tmp_path):
+    checkpoint = gguf_models.write_checkpoint(tmp_path / "model", "llama")
+    result = python("-c", CUT_SHORT, gguf_models.convert(checkpoint, tmp_path / "model.gguf", "int4"), cwd=ROOT)
+    assert (result.returncode, "model.gguf was overwritten" in result.stderr) == (1, True)
+
+
+def test_a_lack_of_memory_is_reported_by_the_run(folder, monkeypatch):
+    def fail(*_):
+        raise MemoryError
+
+    monkeypatch.setattr(StateStore, "on_device", fail)
+    with pytest.raises(claret.DeviceError, match="out of memory"):
+        logprobs(folder)
