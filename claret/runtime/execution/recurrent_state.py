@@ -149,6 +149,8 @@ class RecurrentState:
             self._uncached_pairs = {name: output for name, output in self.pairs.items() if name not in self._axes}
         if not (axes := self._axes):
             raise _NotAppendedError
+        for name, axis in axes.items():  # another session of the group may have made it, under other limits
+            self._check_limits(name, shape := placeholders[name].shape, shape[axis])
         length = length or max(placeholders[name].shape[axis] for name, axis in axes.items()) + 1
         room = self._max_length or max(_LEAST_ROOM, 1 << (length - 1).bit_length())
         caches = self._values.to_caches(axes, room, self._max_batch, self._engine, replay)

@@ -244,6 +244,18 @@ def test_the_limit_of_a_cache_is_an_error_that_loses_nothing():
 
 
 @on_numpy_and_opencl
+@pytest.mark.parametrize("limit", [{"max_length": 2}, {"max_batch": 1}], ids=str)
+def test_a_groups_state_that_is_past_one_sessions_limit_is_refused(device, limit):
+    group = claret.Group(device)
+    free, limited = (claret.Session(decoder(), state=STATE, group=group, **x) for x in ({}, limit))
+    decode([free], decoder(), [3])
+    before = free.state()
+    with pytest.raises(claret.InputError, match=f"past {next(iter(limit))}"):
+        limited.run({"x": normal(2, 1, 4), "mask": normal(2, 4)})
+    assert_weights_equal(free.state(), before)
+
+
+@on_numpy_and_opencl
 def test_a_group_shares_state_and_weights(device):
     group = claret.Group(device)
     decode([claret.Session(decoder(), state=STATE, group=group) for _ in range(2)], decoder(), [3, 1, 1, 1, 1])
