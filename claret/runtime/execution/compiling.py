@@ -67,9 +67,9 @@ def compile_graph(
     batcher.is_saved = is_saved
     plan, launches = plan_for_device(graph, layout, schedule, batcher, functools.partial(runtime.programs.key, backend))
     programs[bool(graph.updates)] = list(batcher.programs)
-    wait: Callable[[], None] = functools.partial(runtime.programs.build, backend, launches)
     if in_background:
-        wait = runtime.programs.start_build(backend, launches)
+        runtime.programs.start_build(backend, launches)
+    wait = functools.partial(runtime.programs.build, backend, launches)
     return _placed(Compiled(plan, _errors(graph), has_unpacked, wait), placements)
 
 

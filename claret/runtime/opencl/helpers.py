@@ -68,6 +68,7 @@ class _Helper:
 
     def kill(self) -> None:
         self._process.kill()
+        self._process.wait()
 
     def stop(self) -> None:
         self.kill()
@@ -82,11 +83,12 @@ class Helpers:
         """Unless they are `quiet`, what they print goes to this process's standard error."""
         self._quiet = quiet
         self._idle: list[_Helper] = []
-        self._at_work = 0
+        self._at_work = set[_Helper]()
+        self._is_closed = False
         self._lock = threading.RLock()  # not held during a job
         self._timer: threading.Timer | None = None
         self._refusal: str | None = None  # the driver's words, if a helper could not open the device
-        atexit.register(self.dismiss)
+        atexit.register(self._close)
 
     def run(self, job: Job, calls: Sequence[Sequence[object]], patience: float | None = None) -> list[bytes] | None:
         """Each call in a helper of its own; None if they cannot be started. `patience` is in seconds.
@@ -105,8 +107,8 @@ class Helpers:
     def warm_up(self, job: Job, arguments: Sequence[object], spare: int = 0) -> None:
         """Start the helpers that are missing, but for `spare`, on a job whose result does not matter."""
         with self._lock:
-            missing = 0 if self._refusal is not None else MOST_HELPERS - max(spare, self._at_work + len(self._idle))
-            for helper in filter(None, (_start(self._quiet) for _ in range(missing))):
+            missing = MOST_HELPERS - max(spare, len(self._at_work) + len(self._idle))
+            for helper in self._new(missing if self._refusal is None else 0):
                 helper.send(job, arguments)
                 helper.is_warming_up = True
                 self._idle.append(helper)
@@ -119,25 +121,37 @@ class Helpers:
                 while self._idle:
                     self._idle.pop().stop()
 
+    def _close(self) -> None:
+        """At exit. One that works for a background thread would go on, and write to the scratch folder."""
+        if not driver.is_forked():
+            with self._lock:
+                self._is_closed = True
+                for helper in self._at_work:
+                    helper.kill()
+                self.dismiss()
+
+    def _new(self, count: int) -> Iterator[_Helper]:
+        return filter(None, (_start(self._quiet) for _ in range(0 if self._is_closed else count)))
+
     @contextlib.contextmanager
     def _taking(self, count: int) -> Iterator[list[_Helper]]:
         """Fewer, if no more can be started. After a failure, none is kept."""
         with self._lock:
             if self._refusal is not None:
                 raise driver.BusyError(self._refusal)
+            self._idle.extend(self._new(count - len(self._idle)))
             self._idle.sort(key=lambda helper: helper.is_warming_up)
             taken, self._idle = self._idle[:count], self._idle[count:]
-            self._at_work += count
+            self._at_work.update(taken)
         failure = None
         try:
-            taken.extend(filter(None, (_start(self._quiet) for _ in range(count - len(taken)))))
             yield taken
         except BaseException as error:
             failure = error
             raise
         finally:
             with self._lock:
-                self._at_work -= count
+                self._at_work.difference_update(taken)
                 self._idle += taken
                 if isinstance(failure, driver.BusyError):
                     self._refusal = str(failure)
@@ -148,7 +162,8 @@ class Helpers:
     def _dismiss_later(self) -> None:
         if self._timer:
             self._timer.cancel()
-        self._timer = _after(_IDLE_SECONDS, self.dismiss)
+        if self._idle:  # no thread can start once the interpreter is ending
+            self._timer = _after(_IDLE_SECONDS, self.dismiss)
 
 
 @functools.cache

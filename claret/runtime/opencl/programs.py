@@ -51,30 +51,24 @@ class ProgramCache:
         """Load or compile the kernels that are new. They share programs, since each program has a fixed cost."""
         with self._lock:
             new = self._missing(backend, launches)
+            for keys, text, wait in {self._compiling[key] for key in new if key in self._compiling}:
+                binary = wait()
+                self._compiling = {key: started for key, started in self._compiling.items() if key not in keys}
+                if binary:
+                    self._keep({keys: text}, [binary], self._options_for(backend))
+            new = {key: launch for key, launch in new.items() if key not in self._programs}
             for key in [key for key, launch in new.items() if launch.standalone]:
                 self._compile({(key,): new.pop(key).source}, self._users_options)
             if new:
                 self._compile(_texts(backend, new), self._options_for(backend))
 
-    def start_build(self, backend: "Backend", launches: Sequence[Launch]) -> Callable[[], None]:
-        """`build`, in the background. The result waits for it, and raises its errors."""
-        options = self._options_for(backend)
+    def start_build(self, backend: "Backend", launches: Iterable[Launch]) -> None:
+        """Begin a `build` in the background. The next one that needs these kernels waits, and raises their errors."""
         with self._lock:
             new = self._missing(backend, (launch for launch in launches if not launch.standalone))
             for keys, text in _texts(backend, {x: new[x] for x in new if x not in self._compiling}).items():
-                started = _Started(keys, text, start_compile(self._device, text, options))
+                started = _Started(keys, text, start_compile(self._device, text, self._options_for(backend)))
                 self._compiling |= dict.fromkeys(keys, started)
-            pending = {self._compiling[key] for key in new}
-
-        def finish() -> None:
-            for keys, text, wait in pending:
-                binary = wait()
-                with self._lock:
-                    if [key for key in keys if self._compiling.pop(key, None)] and binary:
-                        self._keep({keys: text}, [binary], options)
-            self.build(backend, launches)
-
-        return finish
 
     def load(self, keys: Iterable[str]) -> bool:
         """Whether all these kernels are at hand, or could be loaded."""

@@ -1,15 +1,18 @@
 """What drivers do not survive by themselves. Each case has a process of its own."""
 
 import io
+import os
 import signal
 import subprocess
 import sys
 import time
+from types import SimpleNamespace
 
 import onnx
 import pytest
 
 import claret
+from claret.runtime.execution.self_tests import backend_for
 from claret.runtime.opencl import cache, compiler, devices, probe
 from claret.runtime.opencl.devices import handle_of
 from claret.runtime.opencl.helpers import MOST_HELPERS, helpers_for
@@ -118,6 +121,37 @@ def test_the_helpers_of_the_self_test_go_on_to_compile(monkeypatch, tmp_path):
     )
     (programs := ProgramCache(device)).standalone("__kernel void set(__global int *x) { *x = 2; }")
     assert (programs.builds, len(started)) == (1, MOST_HELPERS)
+
+
+ENDS_DURING_A_JOB = """
+import atexit, threading, time
+atexit.register(lambda: print(pool.run(time.sleep, [[0]])))  # as a compile does that has waited for its turn
+from claret.runtime.opencl import helpers
+pool, send, sent = helpers.Helpers(), helpers._Helper.send, threading.Event()
+helpers._Helper.send = lambda helper, *job: (send(helper, *job), print(helper._process.pid), sent.set())
+helpers.in_background(lambda: pool.run(time.sleep, [[20]]))
+sent.wait()
+"""
+
+
+def test_no_helper_outlives_a_process_that_ends_during_a_job():
+    result = python("-c", ENDS_DURING_A_JOB, cwd=ROOT)
+    pid, *later = result.stdout.split()
+    with pytest.raises(ProcessLookupError):
+        os.kill(int(pid), signal.SIGTERM)
+    assert (later, result.stderr) == (["None"], "")
+
+
+def test_a_kernel_that_is_compiling_in_the_background_is_not_compiled_again(monkeypatch, tmp_path):
+    device, compiled, in_helpers = devices.choose("opencl"), [], compiler._in_helpers
+    backend, programs = backend_for(device, None), ProgramCache(device)
+    monkeypatch.setenv("CLARET_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(compiler, "_in_helpers", lambda *given: compiled.append(given) or in_helpers(*given))
+    launch = SimpleNamespace(source="__kernel void set(__global int *x) { *x = 3; }", standalone=False)
+    programs.start_build(backend, [launch])  # for a plan that is never used
+    programs.build(backend, [launch])
+    assert programs.kernel(programs.key(backend, launch), "set")
+    assert len(compiled) == 1
 
 
 def test_the_self_test_holds_its_context_to_the_end(monkeypatch):
