@@ -79,6 +79,12 @@ class SavedModel(Model):
         return SavedModel(self._description, kept.copy, self.extras)
 
 
+def read_payloads(model: Model) -> Model:
+    """The model, with the tensors that `load` would have copied, so that overwriting their file no longer matters."""
+    _ = model.payloads
+    return model
+
+
 def open_model(source: ModelSource) -> Model:
     """`load`, through the cache."""
     if not isinstance(source, str | os.PathLike) or not (file := sources.locate(source)).is_file():

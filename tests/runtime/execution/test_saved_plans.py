@@ -202,8 +202,9 @@ def test_an_encoders_external_data_is_never_stale(tmp_path):
     read_model(Folder(place))
     restored = read_model(Folder(place))
     assert isinstance(restored, saved_models.SavedModel)
-    before = restored.values("encoder.wq").copy()
+    before = claret.load(language.encoder()).values("wq")
     (-np.fromfile(place / "data", "f")).tofile(place / "data")
+    np.testing.assert_array_equal(restored.values("encoder.wq"), before)
     np.testing.assert_array_equal(read_model(Folder(place)).values("encoder.wq"), -before)
 
 

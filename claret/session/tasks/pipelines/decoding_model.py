@@ -8,7 +8,7 @@ from claret.errors import ModelError
 from claret.runtime.model import sources
 from claret.runtime.model.files import FilePath
 from claret.runtime.model.model import Model, load
-from claret.session.core.saved_models import remember
+from claret.session.core.saved_models import read_payloads, remember
 from claret.session.tasks.generation.config import GenerationConfig
 from claret.session.tasks.generation.decoder import ENCODER_FEATURES, ENCODER_IDS, ENCODER_STATES, Decoder
 from claret.session.tasks.generation.loop import Runtime, Usage
@@ -23,7 +23,7 @@ _CONTEXT_KEYS = "context_length", "max_position_embeddings", "n_positions", "max
 def read_model(folder: Folder) -> Model:
     """The form with caches. An encoder and its decoder are joined."""
     files = [folder.file, *filter(Path.is_file, [folder.encoder_file]), *sources.companions(folder.top)]
-    return remember(functools.partial(_build_model, folder), "with caches", files)
+    return read_payloads(remember(functools.partial(_build_model, folder), "with caches", files))
 
 
 def _build_model(folder: Folder) -> Model:
