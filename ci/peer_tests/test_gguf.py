@@ -70,6 +70,13 @@ def test_a_written_file_gives_the_checkpoints_logits(tmp_path, name):
     assert transformers.PreTrainedTokenizerFast.from_pretrained(tmp_path / "back")(tiny.PROMPT).input_ids == ids
 
 
+@pytest.mark.parametrize("name", ["gemma2", "gemma3"])
+def test_a_gemma_without_windows(tmp_path, name):
+    source = tiny.write_checkpoint(tmp_path / "source", name, layer_types=["full_attention"] * 2)
+    ids, got = in_llama_cpp(tiny.convert(source, tmp_path / "model.gguf"))
+    assert_close(got, in_transformers(source, ids))
+
+
 @pytest.mark.parametrize("name", ["llama with biases", "qwen3", "gemma2", "gemma3", "phi3", "smollm3", "gpt2"])
 def test_an_adapter_does_the_same_beside_its_base_and_merged(tmp_path, name):
     source = tiny.write_checkpoint(tmp_path / "source", name)

@@ -230,6 +230,9 @@ def test_a_model_without_a_tokenizer_is_written_with_a_warning(source, tmp_path)
         ("llama", {"hidden_act": "gelu"}, "hidden_act='gelu'"),
         ("qwen2", {"use_sliding_window": True, "max_window_layers": 1}, "use_sliding_window"),
         ("qwen2", {"rope_scaling": tiny.YARN | {"beta_fast": 8}}, "beta_fast"),
+        ("qwen2", {"head_dim": 32}, "head_dim=32"),
+        ("phi3", {"head_dim": 32, "rope_scaling": None}, "head_dim=32"),
+        ("gemma3", {"rope_scaling": tiny.YARN | {"attention_factor": 1.4}}, "attention_factor"),
         ("qwen3", {"attention_bias": True}, "no place for the weight"),
         ("smollm3", {"no_rope_layer_interval": 2}, "no_rope_layers"),
         ("gemma2", {"tie_word_embeddings": False}, "lm_head"),
@@ -240,6 +243,16 @@ def test_what_llama_cpp_would_run_otherwise_is_refused(tmp_path, name, changes, 
     with pytest.raises(claret.InputError, match=message):
         tiny.convert(tiny.write_checkpoint(tmp_path / "source", name, **changes), tmp_path / "model.gguf")
     assert [x.name for x in tmp_path.iterdir()] == ["source"]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(("name", "window"), [("mistral", None), ("gemma3", None), ("gemma2", 256)])
+def test_a_window_that_no_layer_has_is_not_written(tmp_path, name, window):
+    source = tiny.write_checkpoint(tmp_path / "source", name, sliding_window=5, layer_types=["full_attention"] * 2)
+    file = tiny.convert(source, tmp_path / "model.gguf")
+    windows = [x for key, x in container.read(file).metadata.items() if ".sliding_window" in key]
+    assert windows == ([window] if window else [])
+    assert distance(tiny.logits(file, IDS), tiny.logits(source, IDS)) < 1e-4
 
 
 def test_a_window_that_llama_cpp_ignores_is_kept_with_a_warning(tmp_path):
@@ -269,6 +282,20 @@ def test_metadata_that_cannot_be_honoured_is_refused(file, entries, message):
     tiny.rewrite(file, container.read(file).metadata | entries)
     with pytest.raises(claret.ModelError, match=message):
         claret.text.LanguageModel(file, device="cpu")
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("lacking", [("attn_output.bias",), ("attn_q.bias", "ffn_up.bias")])
+def test_a_llama_may_have_only_some_biases(tmp_path, lacking):
+    file = tiny.convert(tiny.write_checkpoint(tmp_path / "source", "llama with biases"), tmp_path / "model.gguf")
+    tiny.rewrite(file, change=lambda tensors: tensors | {k: 0 * x for k, x in tensors.items() if k.endswith(lacking)})
+    want = tiny.logits(file, IDS)
+    metadata = container.read(file).metadata | {"llama.attention.sliding_window": np.uint32(200)}
+    tiny.rewrite(file, metadata, lambda tensors: {k: x for k, x in tensors.items() if not k.endswith(lacking)})
+    assert distance(tiny.logits(file, IDS), want) < 1e-6
+    tiny.rewrite(file, change=lambda tensors: {k: x for k, x in tensors.items() if k != "blk.0.attn_v.bias"})
+    with pytest.raises(claret.ModelError, match=r"blk\.0\.attn_v\.bias"):
+        claret.load(file)
 
 
 def test_unknown_metadata_and_tensors_are_named(file):

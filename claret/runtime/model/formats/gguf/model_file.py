@@ -6,6 +6,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from claret.errors import ModelError
 from claret.runtime.model.formats.gguf import container, rotary, settings
 from claret.runtime.model.formats.gguf.layouts import Layout
@@ -33,6 +35,8 @@ def read(path: Path) -> Pretrained:
             makers[name] = functools.partial(fetch, file_name)
         elif file_name not in rotary.TENSORS.get(layout.architecture.name, ()):
             raise ModelError(f"{path} has the tensor {file_name!r:.80}, which a {layout.architecture.name} does not")
+    for file_name, length in settings.zero_biases(file, config).items():
+        makers[str(layout.model_name(file_name))] = functools.partial(np.zeros, length, np.float32)
     vocabulary = functools.cache(lambda: Vocabulary(file))
     embedded = {
         CONFIG: lambda: dict(config),

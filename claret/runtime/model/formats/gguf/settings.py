@@ -71,6 +71,12 @@ _FIXED: dict[str, Sequence[Any]] = {
     "scale_attn_by_inverse_layer_idx": [False],
     "use_bidirectional_attention": [False],
 }
+# The modules to which each of Llama's settings gives a bias. In llama.cpp each one is optional.
+_BIASES = {
+    "attention_bias": {"attn_q", "attn_k", "attn_v", "attn_output"},
+    "mlp_bias": {"ffn_gate", "ffn_up", "ffn_down"},
+}
+_HEADS_SHARE_WIDTH = "qwen2", "phi3"  # llama.cpp loads these with no other head_dim
 _NO_ROPE_PERIOD = 4  # SmolLM3's
 _MOST_FEATURES = 1 << 16  # of a head
 
@@ -98,6 +104,17 @@ def read_config(file: GgufFile) -> dict[str, Any]:
     return config
 
 
+def zero_biases(file: GgufFile, config: Mapping[str, Any]) -> dict[str, int]:
+    """The biases that the settings imply but no layer of the file has, with their lengths."""
+    lacking = {module for key, modules in _BIASES.items() if config.get(key) for module in modules} - _biased(file)
+    weights = (name for name in file.tensors if name.endswith(tuple(f".{module}.weight" for module in lacking)))
+    return {name.removesuffix("weight") + "bias": file.tensors[name].shape[0] for name in weights}
+
+
+def _biased(file: GgufFile) -> set[str]:
+    return {name.split(".")[-2] for name in file.tensors if name.endswith(".bias")}
+
+
 def read_generation(file: GgufFile) -> dict[str, Any]:
     """The entries of generation_config.json. Those that only llama.cpp has keep their names, and so get a warning."""
     prefix = "general.sampling."
@@ -122,12 +139,16 @@ def write_config(config: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, A
     entries["vocab_size"] = config["vocab_size"]
     tensors: dict[str, Array] = {}
     if name != "gpt2":
+        if name in _HEADS_SHARE_WIDTH and config["head_dim"] * config["num_attention_heads"] != config["hidden_size"]:
+            raise ValueError(f"head_dim={config['head_dim']} beside hidden_size={config['hidden_size']}")
         entries["attention.head_count_kv"] = config["num_key_value_heads"]
         entries |= dict.fromkeys(("attention.key_length", "attention.value_length"), config["head_dim"])
         entries |= _write_family(config, architecture)
         rope = config["rope_parameters"].get(FULL, config["rope_parameters"])
         features = int(config["head_dim"] * (rope.get("partial_rotary_factor", 1) if name == "phi3" else 1))
         rope_entries, tensors = rotary.write(rope, name, features, config["max_position_embeddings"])
+        if SLIDING in config["layer_types"] and name == "gemma3" and rope_entries.get("scaling.attn_factor", 1) != 1:
+            raise ValueError("an attention_factor or mscale in only the layers without a window")
         entries |= {f"rope.{key}": value for key, value in rope_entries.items()}
     return {"general.architecture": name} | {f"{name}.{key}": typed(x) for key, x in entries.items()}, tensors
 
@@ -203,11 +224,11 @@ def _read_family(file: GgufFile, architecture: Architecture, config: Mapping[str
     if name == "phi3":
         original = file.get("phi3.rope.scaling.original_context_length", int) or config["max_position_embeddings"]
         return {"sliding_window": window, "original_max_position_embeddings": original}
-    if name == "llama" and window:
-        return {"model_type": "mistral", "architectures": ["MistralForCausalLM"], "sliding_window": window}
     if name == "llama":
-        biases = {"attention_bias": "blk.0.attn_q.bias", "mlp_bias": "blk.0.ffn_up.bias"}
-        return {key: tensor in file.tensors for key, tensor in biases.items()}
+        biases = {key: bool(_biased(file) & modules) for key, modules in _BIASES.items()}
+        if window and not any(biases.values()):  # Mistral has none
+            return {"model_type": "mistral", "architectures": ["MistralForCausalLM"], "sliding_window": window}
+        return biases
     # Qwen's converters copy a window that is switched off, and llama.cpp has none for these.
     return {"no_rope_layer_interval": _NO_ROPE_PERIOD} if name == "smollm3" else {}
 
@@ -247,8 +268,10 @@ def _write_family(config: Mapping[str, Any], architecture: Architecture) -> dict
             raise ValueError("use_sliding_window=True")
         return {}
     window = config.get("sliding_window") or 0
-    if 0 < window < config["max_position_embeddings"]:
+    if 0 < window < config["max_position_embeddings"] and SLIDING in config["layer_types"]:
         warn(f"llama.cpp ignores this family's sliding_window, so its answers differ past {window:,} tokens")
+    if FULL in config["layer_types"]:  # a file's window would be read as that of all layers
+        window = 0
     return {_WINDOW: window} if window or architecture.name == "phi3" else {}
 
 
@@ -258,6 +281,8 @@ def _write_gemma(config: Mapping[str, Any], architecture: Architecture) -> dict[
         raise ValueError(f"{lacking[0]}=None")
     entries: dict[str, Any] = {key: float(config[key]) for key in caps if config.get(key)}
     layer_types = list(config["layer_types"])
+    if SLIDING not in layer_types:  # llama.cpp aborts on a window that no layer has, and gives Gemma 2 one by default
+        return entries | ({_WINDOW: config["max_position_embeddings"]} if architecture.name == "gemma2" else {})
     periods = (architecture.window_period, *range(1, len(layer_types) + 2))
     if not (period := next((x for x in periods if _layer_types(x, len(layer_types)) == layer_types), 0)):
         raise ValueError(f"layer_types={layer_types}")
