@@ -105,7 +105,7 @@ def _predict_next_token(features: Features, config: Gemma2Config) -> Outputs:
     return {"logits": functions.tanh(logits / cap) * cap if cap else logits}
 
 
-_NO_EFFECT = "sliding_window_size", "_sliding_window_pattern"
+_NO_EFFECT = "sliding_window_size", "_sliding_window_pattern", "is_decoder"
 GEMMA2 = dataclasses.replace(
     llama.FAMILY,
     config=Gemma2Config,

@@ -115,7 +115,7 @@ FAMILY = Family(
         (),
         no_effect=[
             "n_ctx", "n_special", "predict_special_tokens", "reorder_and_upcast_attn", "summary_activation",
-            "summary_first_dropout", "summary_proj_to_labels", "summary_type", "summary_use_proj",
+            "summary_first_dropout", "summary_proj_to_labels", "summary_type", "summary_use_proj", "is_decoder",
         ],
         refused={"is_causal": [True]},
     ),

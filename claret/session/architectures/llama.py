@@ -157,7 +157,9 @@ FAMILY = Family(
     backbones.classes("Llama", LlamaModel, **HEADS),
     LlamaModel.prefix,
     keys=SettingsKeys(
-        (), no_effect=["pretraining_tp", "is_llama_config"], refused={"rope_interleaved": [False], "is_causal": [True]}
+        (),
+        no_effect=["pretraining_tp", "is_llama_config", "is_decoder"],
+        refused={"rope_interleaved": [False], "is_causal": [True]},
     ),
     ties={"lm_head.weight": "model.embed_tokens.weight"},
 )

@@ -99,6 +99,46 @@ def test_a_weight_that_no_output_needs_is_saved_again(tmp_path):
     assert b"dinov2.embeddings.mask_token" in (tmp_path / "saved" / "model.safetensors").read_bytes()
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("is_tied", [True, False])
+def test_a_decoders_bias_is_read_under_either_name_and_its_own_wins(tmp_path, is_tied):
+    """transformers 4 saved one of the two if they were shared, and both if they had come apart."""
+
+    def edit(weights):
+        bias = values_for("cls.predictions.bias", (12,))
+        if is_tied:
+            return weights | {"cls.predictions.bias": 0 * bias, "cls.predictions.decoder.bias": bias}
+        del weights["cls.predictions.decoder.bias"]
+        table = weights["bert.embeddings.word_embeddings.weight"]
+        return weights | {"cls.predictions.bias": bias, "cls.predictions.decoder.weight": table}
+
+    source = write_checkpoint(tmp_path / "source", "bert", edit, tie_word_embeddings=is_tied)
+    assert_as_recorded(run(source), RECORDED["bert"]["outputs"])
+    trainer_for(source).export(tmp_path / "saved", format="transformers")
+    assert_as_recorded(run(tmp_path / "saved"), RECORDED["bert"]["outputs"])
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("is_tied", [True, False])
+def test_a_t5_whose_halves_have_different_tables_is_refused(tmp_path, is_tied):
+    def with_table(factor):
+        def edit(weights):
+            return weights | {"decoder.embed_tokens.weight": factor * weights["shared.weight"]}
+
+        return write_checkpoint(tmp_path / str(factor), "t5", edit, tie_word_embeddings=is_tied)
+
+    claret.load(with_table(1))
+    with pytest.raises(claret.ModelError, match=r"other values in 'decoder\.embed_tokens\.weight'"):
+        claret.load(with_table(2))
+
+
+def test_an_untied_t5_takes_its_table_from_the_encoder(tmp_path):
+    def edit(weights):
+        return {name.replace("shared", "encoder.embed_tokens"): x for name, x in weights.items()}
+
+    assert_as_recorded(run(write_checkpoint(tmp_path, "t5", edit)), RECORDED["t5"]["outputs"])
+
+
 def test_t5_keeps_its_scale_when_its_head_is_untied(tmp_path):
     head = {"lm_head.weight": values_for("head", (12, 16))}
     source = write_checkpoint(tmp_path / "source", "t5", lambda weights: weights | head, tie_word_embeddings=True)

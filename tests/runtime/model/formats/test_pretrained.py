@@ -10,6 +10,7 @@ import claret
 from claret import ModelError
 from claret.runtime.model import sources
 from claret.runtime.model.mapping import file_behind
+from claret.session.architectures import loading
 from tests.support.pretrained import LLAMA, random_weights, write_checkpoint
 
 WEIGHTS = random_weights(LLAMA)
@@ -56,6 +57,31 @@ def test_a_tied_head_with_other_values_is_used(tmp_path):
     np.testing.assert_allclose(logits(doubled), 2 * logits(write_checkpoint(tmp_path / "a")), rtol=1e-5)
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "changes",
+    [{"architectures": ["LLaMAForCausalLM"]}, {"architectures": ["MistralForCausalLM"]}, {"is_decoder": True}],
+)
+def test_settings_that_transformers_passes_over_give_the_same_model(tmp_path, changes):
+    expected = logits(write_checkpoint(tmp_path / "a"))
+    np.testing.assert_array_equal(logits(write_checkpoint(tmp_path / "b", LLAMA | changes, WEIGHTS)), expected)
+
+
+def test_a_head_of_its_own_that_the_class_lacks_gets_a_warning(tmp_path):
+    settings = LLAMA | {"architectures": ["LlamaModel"], "tie_word_embeddings": False}
+    with pytest.warns(UserWarning, match="does not use: lm_head.weight"):
+        claret.load(write_checkpoint(tmp_path / "a", settings, WEIGHTS | {HEAD: 2 * WEIGHTS[TABLE]}))
+
+
+@pytest.mark.parametrize("prefix", ["", "model."])
+def test_dropping_a_head_hides_no_unused_layer(tmp_path, prefix):
+    deeper = random_weights(LLAMA | {"num_hidden_layers": 2})
+    weights = {prefix + name.removeprefix("model."): x for name, x in deeper.items()} | {"score.weight": WEIGHTS[TABLE]}
+    source = sources.read_pretrained(sources.locate(write_checkpoint(tmp_path / "a", LLAMA, weights)))
+    with pytest.warns(UserWarning, match=rf"has 9 weight\(s\) that its network does not use: {prefix}layers\.1\."):
+        loading.build_as(source, "LlamaModel")
+
+
 def test_an_unused_weight_and_an_unknown_key_get_a_warning(tmp_path):
     with pytest.warns(UserWarning, match="does not use: model.norm.bias"):
         claret.load(write_checkpoint(tmp_path / "a", LLAMA, WEIGHTS | {"model.norm.bias": WEIGHTS[NORM].copy()}))
@@ -68,10 +94,12 @@ def test_an_unused_weight_and_an_unknown_key_get_a_warning(tmp_path):
     [
         ({}, without(NORM), "lacks the weight 'model.norm.weight'"),
         ({"tie_word_embeddings": False}, WEIGHTS, "lacks the weight 'lm_head.weight'"),
+        ({"tie_word_embeddings": False}, without(TABLE) | {HEAD: WEIGHTS[TABLE]}, f"lacks the weight '{TABLE}'"),
         ({}, WEIGHTS | {NORM: np.ones(5, np.float32)}, r"'model.norm.weight' must be floats of shape \[32\]"),
         ({}, WEIGHTS | {NORM: np.ones(32, np.int32)}, "'model.norm.weight' must be floats"),
         ({"model_type": "mamba"}, WEIGHTS, "'mamba', which claret does not build; export it to ONNX"),
         ({"architectures": ["LlamaForSong"]}, WEIGHTS, "the class LlamaForSong"),
+        ({"architectures": ["LlamaBidirectionalModel"]}, WEIGHTS, "the class LlamaBidirectionalModel"),
         ({"quantization_config": {"bits": 4}}, WEIGHTS, "sets quantization_config"),
         ({"num_hidden_layers": 10**9}, WEIGHTS, "sets num_hidden_layers to 1000000000"),
         ({"vocab_size": 10**12}, WEIGHTS, "embed_tokens"),
