@@ -63,8 +63,9 @@ class GgufWeights:
         self.config = complete_settings(self._checkpoint.config)
         self._layout = Layout(self.config)
         self._adapted = {f"{module}.weight" for module in stacks_of(model)}
-        names = (name for weight in model.weights.values() for name in (weight.storage, weight.source_storage))
-        self._is_quantized = any(name in STORAGE_TYPES and STORAGE_TYPES[name].is_quantized for name in names)
+        quantized = {name for name, storage in STORAGE_TYPES.items() if storage.is_quantized}
+        self._came_quantized = any(weight.source_storage in quantized for weight in model.weights.values())
+        self._is_quantized = self._came_quantized or any(x.storage in quantized for x in model.weights.values())
 
     def entries(self) -> dict[str, Entry]:
         """By llama.cpp's names."""
@@ -101,9 +102,9 @@ class GgufWeights:
         return Entry(shape, storage, functools.partial(self._encode, name, file_name, storage))
 
     def _choose(self, file_name: str, row_length: int, source: str) -> StorageType:
-        storage = self._asked or (
-            _CHANGED if self._is_quantized else STORAGE_TYPES.get(source, STORAGE_TYPES["float32"])
-        )
+        was_spared = self._came_quantized and source == "float32"  # by whoever quantized the others
+        own = STORAGE_TYPES.get(source, STORAGE_TYPES["float32"])
+        storage = self._asked or (_CHANGED if self._is_quantized and not was_spared else own)
         makes_logits = file_name == (EMBEDDING if self.config["tie_word_embeddings"] else HEAD)
         if makes_logits and storage.bits < _CHANGED.bits:  # llama-quantize spares it too
             storage = _CHANGED

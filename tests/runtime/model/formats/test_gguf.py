@@ -17,6 +17,7 @@ from claret.runtime.model.mapping import file_behind
 from claret.runtime.model.sources import locate
 from claret.session.tasks.text.folder import Folder
 from claret.session.tasks.text.tokenizer import Tokenizer
+from claret.storage import STORAGE_TYPES
 from tests.runtime.model.formats.test_hub import hub  # noqa: F401
 from tests.support import gguf_models as tiny
 from tests.support.commands import command  # noqa: F401
@@ -98,6 +99,18 @@ def test_quantized_weights_stay_mapped_and_keep_their_bytes(tmp_path, name):
     assert distance(tiny.logits(file, IDS), tiny.logits(source, IDS)) < 0.4
     copy = tensors_of(tiny.convert(file, tmp_path / "copy.gguf"))
     assert all(np.array_equal(x.data, copy[key].data) for key, x in tensors_of(file).items())
+
+
+def test_a_float32_matrix_among_quantized_ones_keeps_its_bytes(source, tmp_path):
+    name, mixed = "blk.0.ffn_up.weight", tmp_path / "mixed.gguf"
+    quantized, exact = (container.read(tiny.convert(source, tmp_path / f"{x}.gguf", x)) for x in ("int4", "float32"))
+    entries = {
+        key: container.Entry(x.shape, getattr(x, "storage", STORAGE_TYPES["float32"]), lambda x=x: x)
+        for key, x in (quantized.tensors | {name: exact.tensors[name]}).items()
+    }
+    container.write(mixed, quantized.metadata, entries)
+    copy = tensors_of(tiny.convert(mixed, tmp_path / "copy.gguf"))
+    assert all(np.array_equal(x.data, copy[key].data) for key, x in tensors_of(mixed).items())
 
 
 def test_weights_keep_their_type_or_take_one_that_fits_their_rows(tmp_path):
