@@ -111,7 +111,7 @@ class Job:
                 gguf_output.check_run(trainer, self.options.output, self.options.adapter)
             counts = f"{len(training.data):,} samples, {len(training.held_out or ()):,} held out"
             self._say(f"training {len(trainer.trainable)} weight tensors on {trainer.device or 'numpy'}: {counts}")
-            own = task.begin_training(trainer, saved, self.ranks)
+            own = task.begin_training(trainer, training, saved, self.ranks)
             watch = StepWatch()
             start = HeldOutStart(bool(training.fresh))
             try:

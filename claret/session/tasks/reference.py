@@ -19,7 +19,7 @@ class Reference(Callback):
     """A checkpoint holds its state, since the model as it came may be gone by then.
 
     Attributes:
-        logprobs: Of each pair's chosen and rejected answer.
+        logprobs: Of each pair's chosen and rejected answer. NaN until the pair has been scored.
     """
 
     def __init__(self, pairs: Sequence[Pair]) -> None:
@@ -27,6 +27,7 @@ class Reference(Callback):
         self._records = np.zeros(len(pairs), _RECORD)
         self._records["key"] = np.fromiter(map(_key_of, pairs), np.uint64, len(pairs))
         self.logprobs: Array = self._records["logprobs"]
+        self.logprobs[:] = np.nan
 
     def state(self) -> dict[str, Any]:
         return {"records": base64.b64encode(self._records.tobytes()).decode()}
@@ -48,6 +49,14 @@ class Reference(Callback):
             )
         order = np.argsort(saved["key"])
         self.logprobs[:] = saved["logprobs"][order[np.searchsorted(saved["key"], keys, sorter=order)]]
+
+    def check_scored(self, places: Array) -> None:
+        if len(missing := places[np.isnan(self.logprobs[places]).any(1)]):
+            raise InputError(
+                f"the checkpoint lacks the reference's log-probabilities for {self._pairs[int(missing[0])].place}, "
+                "since its run scored only the rows for its --max-steps; resume with the same --max-steps and "
+                "--batch-size, or start again with --checkpoint, which scores all"
+            )
 
 
 def _key_of(pair: Pair) -> int:

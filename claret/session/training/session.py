@@ -1,6 +1,7 @@
 """TrainSession: a Session that also learns."""
 
 import contextlib
+import copy
 import functools
 import logging
 import os
@@ -37,7 +38,7 @@ from claret.session.training.calibration import CALIBRATION_SAMPLES, calibrate
 from claret.session.training.callbacks.base import Callback, Progress, ProgressBar, warn_of_unknown_events
 from claret.session.training.distributed import ProcessGroup
 from claret.session.training.fit.arguments import adapt_to_model, common_metadata, split_validation
-from claret.session.training.fit.batches import Batch, Reader, Source
+from claret.session.training.fit.batches import Batch, Reader, Samples, Source
 from claret.session.training.fit.history import History
 from claret.session.training.fit.loop import Actions, Fit, Lookahead
 from claret.session.training.fit.means import BatchResult, Means
@@ -495,6 +496,17 @@ class TrainSession(Session):
     def _calibrate(self, batches: Iterable[Batch | None]) -> None:
         if self._restored.may_be_uncalibrated:
             calibrate(self._core, self._restored, self._trainable, batches, self._ranks)
+
+    def _rows_ahead(self, samples: Samples, batch_size: int, max_steps: int | None) -> Array:
+        """The samples that `fit` would train on if it were called now. They must be the same in each epoch."""
+        position = self._saved_position or {}
+        random = copy.deepcopy(self._random)
+        random.bit_generator.state = position.get("random") or random.bit_generator.state
+        batches = Source(self._reader, samples, None, batch_size).draw_batches(samples, random)
+        batches = batches[position.get("steps_done", 0) :]
+        if max_steps is None or (count := max(max_steps - position.get("total_steps", 0), 0)) > len(batches):
+            return np.arange(len(samples))
+        return np.concatenate([np.zeros(0, int), *batches[:count]])
 
     def _choose_defaults(self, batch_size: int, set_rate: bool) -> defaults.Choice:
         """Settle what the arguments left open. Every rank calls it, with the size of its own part of a batch."""

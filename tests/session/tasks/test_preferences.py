@@ -8,6 +8,7 @@ import pytest
 
 import claret
 from claret.session.data.rows import read_rows
+from claret.session.tasks.kinds.preference import _Recorder
 from claret.session.tasks.text.examples import IGNORED
 from claret.session.tasks.text.preference_rows import pairs_of
 from claret.text import LanguageModel
@@ -96,6 +97,36 @@ def test_a_resumed_run_keeps_its_reference(base, options):
         claret.train(base, [ROWS[0], ROWS[1] | {"chosen": "rain"}], resume="run.claret", **options)
     # The reference does not come from the model that is named.
     assert claret.train("whole", ROWS, resume="run.claret", callbacks=[], **options) == want
+
+
+class SaveAndStop(claret.callbacks.Callback):
+    def on_step_end(self, progress):
+        progress.session.save("stopped.claret")
+        raise KeyboardInterrupt
+
+
+def test_the_reference_scores_only_the_pairs_that_max_steps_will_use(base, monkeypatch):
+    rows = [row | {"prompt": row["prompt"] + " and" * count} for count in range(8) for row in ROWS]
+    scored = []
+    measure = _Recorder.measure
+    monkeypatch.setattr(_Recorder, "measure", lambda *x: scored.append(len(x[1]) // 2) or measure(*x))
+
+    def train(**changes):
+        scored.clear()
+        options = {"lr": 1e-3, "batch_size": 2, "max_steps": 3, "validation_share": 0.1, "callbacks": []}
+        return claret.train(base, rows, **QUIET | options | changes), sum(scored)
+
+    want, count = train(checkpoint="run.claret")
+    assert count == len(rows)
+    got, count = train()
+    assert count == 3 * 2 + 2
+    with pytest.raises(KeyboardInterrupt):
+        train(callbacks=[SaveAndStop()])
+    for history in got, train(resume="stopped.claret")[0]:
+        np.testing.assert_allclose([history[x] for x in want], list(want.values()), atol=1e-5)
+    with pytest.raises(claret.InputError, match="scored only the rows for its --max-steps"):
+        train(resume="stopped.claret", max_steps=4)
+    assert np.isfinite(train(resume="run.claret", max_steps=6)[0]["loss"]).all()
 
 
 @pytest.fixture

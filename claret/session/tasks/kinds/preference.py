@@ -22,6 +22,7 @@ from claret.session.tasks.text.examples import IGNORED, Example, Texts
 from claret.session.tasks.text.padding import mask_of, pad_rows
 from claret.session.tasks.text.preference_rows import SIDES, Pair, pairs_of
 from claret.session.training.callbacks.base import Callback
+from claret.session.training.callbacks.monitors import Checkpoint
 from claret.session.training.distributed import ProcessGroup
 from claret.session.training.evaluator import Evaluator
 from claret.session.training.losses.preference import DPO, LOGPROBS
@@ -98,25 +99,31 @@ class Preference(Completion):
         return Training(self.pipeline.model, data, held_out if len(held_out) else None, loss, metrics)
 
     def begin_training(
-        self, trainer: TrainSession, saved: Mapping[str, Any] | None, ranks: ProcessGroup | None
+        self, trainer: TrainSession, training: Training, saved: Mapping[str, Any] | None, ranks: ProcessGroup | None
     ) -> Sequence[Callback]:
         """Before its first step the session is the model as it came, with its weights rounded as they will be."""
+        options = self.options
+        used = training.data.rows[trainer._rows_ahead(training.data, options.batch_size or 1, options.max_steps)]
+        rows = np.union1d(used, training.held_out.rows) if training.held_out else np.sort(used)
         if saved is not None:
             self._reference.restore(saved.get(Reference.__name__, {}))
+            self._reference.check_scored(rows)
         else:
-            self._score_reference(lambda batches, metric: trainer.evaluate(batches, metrics=[metric]), ranks)
+            # A run that asks for checkpoints may be taken further, and by then its reference is gone.
+            saves = options.checkpoint or any(isinstance(x, Checkpoint) for x in options.callbacks or ())
+            rows = self._all.rows if saves else rows
+            self._score_reference(rows, lambda batches, metric: trainer.evaluate(batches, metrics=[metric]), ranks)
         return [self._reference]
 
     def prepare_evaluation(self, loss: Loss | None) -> Training:
         training = self.prepare(loss)
-        if training.held_out is not None:
-            self._all = replace(self._all, rows=training.held_out.rows)
+        rows = (training.held_out or training.data).rows
         if self.pipeline.base_model is training.model:
             warn("without --adapter the model is its own reference, so only likelihood_accuracy says how good it is")
         self.pipeline.close()
         with Evaluator(self.pipeline.base_model, training.loss, **self.data.session_options) as base:
             check_fits(base)
-            self._score_reference(lambda batches, metric: base.evaluate(batches, [metric], 1), None)
+            self._score_reference(rows, lambda batches, metric: base.evaluate(batches, [metric], 1), None)
         return training
 
     def derive_figures(self, figures: Mapping[str, float]) -> dict[str, float]:
@@ -127,9 +134,12 @@ class Preference(Completion):
         with contextlib.closing(track(rows, len(rows), "tokenizing", self.options.progress)) as tracked:
             return pairs_of(tracked, generator.tokenizer, generator.end_ids[-1], generator.start_id, limit)
 
-    def _score_reference(self, evaluate: Callable[[Any, Metric], object], ranks: ProcessGroup | None) -> None:
+    def _score_reference(
+        self, places: Array, evaluate: Callable[[Any, Metric], object], ranks: ProcessGroup | None
+    ) -> None:
         """The longest pairs come first, so that a lack of memory shows at once. Ranks share the batches."""
-        samples = self._all
+        samples = replace(self._all, rows=places)
+        self._reference.logprobs[places] = 0  # the pass computes a loss too
         size = max((self.options.batch_size or 1) // (ranks.size if ranks else 1), 1)
         order = np.argsort(-samples.lengths(), kind="stable")
         batches = np.split(order, range(size, len(order), size))

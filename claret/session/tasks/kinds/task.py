@@ -84,7 +84,7 @@ class Task(ABC):
         """Run the model on the data, and decode its outputs."""
 
     def begin_training(
-        self, trainer: TrainSession, saved: Mapping[str, Any] | None, ranks: ProcessGroup | None
+        self, trainer: TrainSession, training: Training, saved: Mapping[str, Any] | None, ranks: ProcessGroup | None
     ) -> Sequence[Callback]:
         """Use the session before its first step, and give callbacks. A run that resumes has their `saved` states."""
         return ()

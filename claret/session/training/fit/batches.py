@@ -206,11 +206,14 @@ class Source:
         if not self._indexed:
             return map(self._part_of, itertools.islice(self._data, done, None))
         data = self._data.for_epoch(number) if number and isinstance(self._data, Samples) else self._data
-        order = random.permutation(len(data)) if random else np.arange(len(data))
         read = prefetch if isinstance(data, Samples) and data.is_thread_safe() else map
+        return read(functools.partial(self._take, data), map(self._mine, self.draw_batches(data, random)[done:]))
+
+    def draw_batches(self, data: Batch | Samples, random: np.random.Generator | None) -> list[Array]:
+        """The rows of each batch of an epoch, for all ranks together."""
+        order = random.permutation(len(data)) if random else np.arange(len(data))
         lengths = data.lengths() if isinstance(data, Samples) else None
-        batches = self._cut(order) if lengths is None else self._by_length(order, lengths, random)
-        return read(functools.partial(self._take, data), map(self._mine, batches[done:]))
+        return self._cut(order) if lengths is None else self._by_length(order, lengths, random)
 
     def _by_length(self, order: Array, lengths: Array, random: np.random.Generator | None) -> list[Array]:
         """Batches of like length. Noise on the lengths gives each epoch other batches.
