@@ -21,6 +21,7 @@ from claret.session.tasks.options import DataOptions, GenerationOptions, split_k
 from claret.session.tasks.partial_answers import PartialAnswers
 from claret.session.tasks.pipelines.network import Network
 from claret.session.tasks.pipelines.opening import open_pipeline
+from claret.session.tasks.run_settings import describe_run
 
 
 def run(
@@ -39,7 +40,8 @@ def run(
         data: A file or a folder, as for the command. For a text model, a list of texts or of dicts serves too.
         output: A .jsonl, .csv, .tsv, .npz or .npy file to write. For answers that are files, a folder.
         adapter: PEFT's folder, or llama.cpp's .gguf file.
-        resume: Go on from the texts, transcriptions or masks that a run has left at `output`, when it was stopped.
+        resume: Go on from the texts, transcriptions or masks that a run has left at `output`, when it was stopped. The
+            model, the adapter and the options must be the same.
         **keywords: The command's options, such as `text` and `temperature`, `progress`, and those of `Session`.
 
     Raises:
@@ -59,6 +61,7 @@ def run(
     check_outputs(written, [x for x in (model, data, options.session.get("dump")) if isinstance(x, str | os.PathLike)])
     with open_pipeline(model, data, options, adapter, **options.session) as pipeline:
         check_outputs(written, pipeline.model.extras.origin.files)
+        partial.describe_run = functools.partial(describe_run, pipeline, options, generation)
         job_data = JobData(
             data, pipeline.model, options, False, generation=generation, partial_answers=partial, outputs=written
         )

@@ -2,6 +2,7 @@
 
 import io
 import json
+import shutil
 import signal
 import subprocess
 import sys
@@ -12,7 +13,7 @@ import claret
 from claret.session.tasks.generation.loop import Answer
 from tests.session.tasks.test_conversations import CAUSAL, calling_folder
 from tests.session.tasks.test_generation import table_folder
-from tests.support import language
+from tests.support import gguf_models, language
 
 # The last word of the prompt decides the answer: that of the first message, or the switch `last`.
 FIRST_WORD = "{{ messages | map(attribute='content') | reverse | join(' ') }} {{ last }}"
@@ -114,6 +115,47 @@ def test_generations_options_are_refused_for_other_models(tmp_path):
         claret.run(language.write_folder(tmp_path / "base", language.encoder()), ["bad"], top_p=0.5)
 
 
+def test_a_run_goes_on_only_with_the_same_model_adapter_and_options(tmp_path, monkeypatch, command):
+    monkeypatch.chdir(tmp_path)
+    base = gguf_models.write_checkpoint(tmp_path / "base", num_hidden_layers=1)
+    rows = [{"prompt": "the rain", "completion": "stays"}, {"prompt": "the user", "completion": "says"}]
+    for name, lr in ("one", 1e-2), ("two", 2e-2):
+        claret.train(base, rows, output=f"tuned_{name}", adapter=name, lr=lr, max_steps=1, progress=False)
+    (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    same = {"adapter": "one", "max_new_tokens": 1, "temperature": 0}
+    want = list(claret.run(base, rows, **same))
+    calls = interrupt_at(monkeypatch, 2)
+    with pytest.raises(KeyboardInterrupt), pytest.warns(UserWarning, match="--resume"):
+        claret.run(base, rows, "a.jsonl", batch_size=1, **same)
+    partial = tmp_path / "a.jsonl.partial.jsonl"
+    kept = partial.read_bytes() + b'{"half a li'
+    partial.write_bytes(kept)
+    shutil.copytree(base, "edited")
+    (tmp_path / "edited/generation_config.json").write_text('{"repetition_penalty": 2.0}')
+    for model, changes, cause in [
+        ("tuned_one", {}, "by another model"),
+        ("edited", {}, "with another generation_config.json"),
+        (base, {"adapter": "two"}, "with another --adapter"),
+        (base, {"adapter": None}, "with an --adapter"),
+        (base, {"max_new_tokens": 2}, "with --max-new-tokens 1, but this run is with --max-new-tokens 2"),
+        (base, {"temperature": None}, "with --temperature 0, but this run is without"),
+        (base, {"system": "say"}, "without --system"),
+        (base, {"chat": False}, "this run is with --no-chat"),
+        (base, {"weights": "int8"}, "without --weights"),
+    ]:
+        with pytest.raises(claret.InputError, match=cause):
+            claret.run(model, rows, "a.jsonl", resume=True, **same | changes)
+        assert (partial.read_bytes(), (tmp_path / "a.jsonl").exists()) == (kept, False)
+    partial.write_bytes(kept.partition(b"\n")[2])
+    with pytest.raises(claret.InputError, match="does not say which model"):
+        claret.run(base, rows, "a.jsonl", resume=True, **same)
+    partial.write_bytes(kept)
+    base.rename("moved")
+    options = "--adapter one --max-new-tokens 1 --temperature 0"
+    assert not command(f"run moved --input rows.jsonl --output a.jsonl --resume {options}")[0]
+    assert (read_lines((tmp_path / "a.jsonl").read_text()), len(calls)) == (want, 3)
+
+
 def test_a_run_that_is_stopped_keeps_its_answers_and_goes_on(tmp_path, monkeypatch):
     folder = table_folder(tmp_path, config=CAUSAL)
     rows = [{"text": text, "answer": "x"} for text in ("a very", "bad", "bad", "good", "bad")]
@@ -122,10 +164,10 @@ def test_a_run_that_is_stopped_keeps_its_answers_and_goes_on(tmp_path, monkeypat
     calls = interrupt_at(monkeypatch, 5)
     with pytest.raises(KeyboardInterrupt), pytest.warns(UserWarning, match="--resume"):
         claret.run(folder, rows, output, batch_size=2)
-    assert read_lines(partial.read_text()) == want[1:3]
+    assert read_lines(partial.read_text())[1:] == want[1:3]
     with pytest.raises(claret.InputError, match="pass --resume"):
         claret.run(folder, rows, output)
-    with pytest.raises(claret.InputError, match="line 2 is for other input"):
+    with pytest.raises(claret.InputError, match="line 3 is for other input"):
         claret.run(folder, rows[:2], output, resume=True)
     with partial.open("a") as file:
         file.write('{"text": "go')

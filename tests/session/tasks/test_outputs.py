@@ -8,6 +8,7 @@ import pytest
 from PIL import Image
 
 import claret
+from claret.session.tasks.partial_answers import PartialAnswers
 from tests.support import language
 from tests.support.models import model, normal
 
@@ -45,9 +46,12 @@ def test_a_split_is_never_replaced(rows):
     assert [file.read_text() for file in files] == [rows, rows]
 
 
-def test_the_answers_of_a_run_that_was_stopped_are_no_data():
+def test_the_answers_of_a_run_that_was_stopped_are_no_data(monkeypatch):
     language.write_folder(Path("chat"), language.fused_decoder())
     Path("data/rows.jsonl").write_text('{"prompt": "my parcel"}\n{"prompt": "my screen"}\n')
-    Path("data/out.jsonl.partial.jsonl").write_text('{"prompt": "my parcel", "answer": "kept"}\n')
-    answers = claret.run("chat", "data", "data/out.jsonl", resume=True, max_new_tokens=1)
-    assert (len(answers), answers[0]["answer"]) == (2, "kept")
+    with monkeypatch.context() as patch:
+        patch.setattr(PartialAnswers, "remove", lambda _: None)
+        want = list(claret.run("chat", "data", "data/out.jsonl", max_new_tokens=1))
+    Path("data/out.jsonl").unlink()
+    assert Path("data/out.jsonl.partial.jsonl").exists()
+    assert list(claret.run("chat", "data", "data/out.jsonl", resume=True, max_new_tokens=1)) == want

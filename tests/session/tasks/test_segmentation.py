@@ -366,6 +366,13 @@ def test_a_run_that_was_stopped_segments_only_the_other_images(output, monkeypat
         run(output)
     with pytest.raises(claret.InputError, match="pass --resume"):
         run(output)
+    with pytest.raises(claret.InputError, match="without --mean"):
+        run(output, resume=True, mean=0.25, std=0.5)
+    image = Path(want[0]["file"])
+    image.write_bytes((contents := image.read_bytes()) + b" ")
+    with pytest.raises(claret.InputError, match="line 2 is for other input"):
+        run(output, resume=True)
+    image.write_bytes(contents)
     assert (list(run(output, resume=True)), len(calls)) == (want, 4)
     got, whole = (
         {x.relative_to(y): x.read_bytes() for x in y.rglob("*.*")} for y in (Path(output), tmp_path / "whole")

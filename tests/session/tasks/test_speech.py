@@ -195,12 +195,20 @@ def test_a_transcription_has_plain_spaces():
     assert clip.transcription() == "a b c"
 
 
-def test_a_stopped_run_goes_on_with_the_files_that_are_left(folder, clips, tmp_path):
-    done = {"file_name": "middle.wav", "transcription": "middle", "answer": "kept", "language": "de"}
-    (tmp_path / "answers.jsonl.partial.jsonl").write_text(json.dumps(done) + "\n")
-    resumed = list(claret.run(folder, clips, tmp_path / "answers.jsonl", resume=True, **QUIET))
-    whole = claret.run(folder, clips, **QUIET)
-    assert resumed == [whole[0], done, whole[2]]
+def test_a_stopped_run_goes_on_with_the_files_that_are_left(folder, clips, tmp_path, monkeypatch):
+    """The rows are alike, so only their audio tells which has been answered."""
+    rows = [{"audio": {"bytes": (clips / f"{word}.wav").read_bytes(), "path": None}} for word in PITCHES]
+    output, partial = tmp_path / "answers.jsonl", tmp_path / "answers.jsonl.partial.jsonl"
+    monkeypatch.setattr("claret.session.tasks.partial_answers.PartialAnswers.remove", lambda _: None)
+    whole = list(claret.run(folder, rows, output, batch_size=1, **QUIET))
+    first, _, middle, _ = map(json.loads, partial.read_text().splitlines())
+    partial.write_text("".join(f"{json.dumps(x)}\n" for x in (first, middle | {"answer": "kept"})))
+    with pytest.raises(InputError, match="line 2 is for other input"):
+        claret.run(folder, rows[::2], output, resume=True, **QUIET)
+    with pytest.raises(InputError, match="without --language"):
+        claret.run(folder, rows, output, resume=True, language="en", **QUIET)
+    resumed = list(claret.run(folder, rows, output, resume=True, **QUIET))
+    assert resumed == [whole[0], whole[1] | {"answer": "kept"}, whole[2]]
 
 
 def test_no_output_replaces_the_metadata(folder, clips):

@@ -32,6 +32,7 @@ from claret.session.tasks.labels.reading import IGNORED
 from claret.session.tasks.pipelines.network import Network
 from claret.session.tasks.pipelines.segmenter import Segmenter
 from claret.session.tasks.progress import track
+from claret.session.tasks.run_settings import CHECKSUM, hash_contents
 from claret.session.training.fit.batches import CLASSES, IMAGE, MASKS
 from claret.session.training.losses import standard as losses
 from claret.session.training.losses.pixelwise import Pixelwise
@@ -99,6 +100,8 @@ class Segmentation(Task):
         head = segmenter.find_head()
         partial = self.data.partial_answers
         rows = [{"file": name} for name in found.names]
+        for row, image in zip(rows, found.images, strict=True) if partial.path else ():
+            row[CHECKSUM] = hash_contents(image if isinstance(image, Path) else image.contents)
         earlier = partial.restore(rows, ["classes", "mask"])
         places = [at for at in range(len(rows)) if at not in earlier]
         images = LazyList(len(places), lambda at: found.images[places[at]])

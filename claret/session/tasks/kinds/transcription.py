@@ -1,16 +1,18 @@
 """Transcription: a speech model learns and writes what recordings say."""
 
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any, ClassVar
 
 from claret.errors import InputError, warn
-from claret.session.data.audio_files import measure_seconds
+from claret.session.data.audio_files import Embedded, measure_seconds
 from claret.session.data.audio_folders import Clip
 from claret.session.tasks.answers import Answers
 from claret.session.tasks.kinds.completion import make_token_loss
 from claret.session.tasks.kinds.speech_samples import SampleMaker
 from claret.session.tasks.kinds.task import Task, Training
 from claret.session.tasks.pipelines.transcriber import BATCH_SIZE, Transcriber, Transcript
+from claret.session.tasks.run_settings import CHECKSUM, hash_contents
 from claret.session.tasks.speech.clips import naming_row, read_clips
 from claret.session.tasks.speech.error_rates import error_rates
 from claret.session.training.losses.standard import Loss
@@ -64,12 +66,14 @@ class Transcription(Task):
         every = clips.main
         rows = [clip.fields for clip in every]
         names = ["answer"] if all(clip.row.has("language") for clip in every) else ["answer", "language"]
-        results = self.data.partial_answers.restore(rows, names)
+        partial = self.data.partial_answers
+        keys = [row | {CHECKSUM: _hash_audio(x)} for row, x in zip(rows, every, strict=True)] if partial.path else rows
+        results = partial.restore(keys, names)
         places = [at for at in range(len(every)) if at not in results]
         for done, transcript in self._transcribe([every[at] for at in places], self._settings):
             at = places[done]
             results[at] = dict(zip(names, (transcript.text, transcript.language), strict=False))
-            self.data.partial_answers.add([(rows[at], results[at])])
+            partial.add([(keys[at], results[at])])
         columns = {name: [results[at][name] for at in range(len(every))] for name in names}
         files = [str(clip.audio) for clip in every]
         return Answers({}, columns, columns["answer"], rows, files, notes=clips.notes)
@@ -92,3 +96,10 @@ class Transcription(Task):
         recordings = zip((clip.audio for clip in clips), languages, strict=True)
         size = self.options.batch_size or BATCH_SIZE
         return self.pipeline.transcribe_each(recordings, size, seconds if self.options.progress else None, settings)
+
+
+def _hash_audio(clip: Clip) -> str:
+    with naming_row(clip):
+        audio = clip.audio
+        assert isinstance(audio, Path | Embedded)
+        return hash_contents(audio if isinstance(audio, Path) else audio.contents)
