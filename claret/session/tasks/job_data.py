@@ -16,6 +16,7 @@ from claret.session.data.augmentation import Augmentation
 from claret.session.data.dataset import Dataset
 from claret.session.data.image_set import ImageSet
 from claret.session.data.image_sources import ImageSource
+from claret.session.data.loss_fields import check_weight
 from claret.session.data.row import Columns, Row
 from claret.session.data.row_files import read_items
 from claret.session.data.rows import Rows, read_rows
@@ -146,7 +147,11 @@ class JobData:
         self.check_spared(source)
         options = self.options
         watch = functools.partial(track, total=None, description="reading rows", is_shown=options.progress)
-        return read_rows(source, options.encoding, columns_for(options), watch)
+        rows = read_rows(source, options.encoding, columns_for(options), watch)
+        used = [x.strip() for names in (*as_list(options.text), *as_list(options.label)) for x in names.split(",")]
+        for row in rows if self.is_labelled else ():
+            check_weight(row, used)
+        return rows
 
     def _choose_split(self) -> Split:
         """Training takes the training split. Other jobs take the test split, unless they need labels that it lacks."""

@@ -119,7 +119,8 @@ class TextEncoder(Encoder):
             prompt_name: For an embedder: the prompt for both texts of a pair, or one for each.
             **options: As in `LanguageModel.fit`.
         """
-        rows = JobData(data, self._model, self._options_for_fit(options | {"validation_data": None})).rows
+        reading = options | {"validation_data": None, "text": text, "label": label}
+        rows = JobData(data, self._model, self._options_for_fit(reading)).rows
         is_chosen = label or loss or options.get("task") or has_tagged_words(rows[0], as_list(text), [])
         if not is_chosen:
             if column := next(filter(rows[0].has, USUAL_LABELS), None):

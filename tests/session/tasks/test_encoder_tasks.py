@@ -252,3 +252,40 @@ def test_a_binary_heads_classes_go_by_their_numbers(tmp_path):
 def test_a_second_round_reads_the_texts_that_the_first_did(folder):
     rows = [{"id": at, "review": text, "y": "ab"[at % 2]} for at, text in enumerate(TEXTS)]
     assert learn(learn(TextEncoder(folder), rows, text="review"), rows).classify(TEXTS) == list("abab")
+
+
+def test_a_row_with_a_weight_is_refused_unless_that_is_its_label(folder):
+    rows = [row | {"Weight": 1 + at // 2} for at, row in enumerate(rows_with("abab"))]
+    tagged = [{"tokens": ["a", "film"], "ner_tags": ["O", "B-X"], "sample_weight": 0}]
+    with pytest.raises(claret.InputError, match="row 3 has a `weight`"):
+        TextEncoder(folder).fit(rows, label="y")
+    with pytest.raises(claret.InputError, match="row 1 has a `sample_weight`"):
+        TextEncoder(folder).fit(tagged)
+    for options, classes in ({"label": "y", "ignore_column": "weight"}, ["a", "b"]), ({"label": "weight"}, ["1", "2"]):
+        (encoder := TextEncoder(folder)).fit(rows, max_steps=1, **options)
+        assert encoder.classes == classes
+
+
+@pytest.mark.parametrize(("name", "value"), [("label", False), ("label", "-1"), ("score", 0.0)])
+def test_a_pair_that_does_not_match_is_not_learnt_as_a_match(folder, name, value):
+    rows = [{"a": TEXTS[0], "b": text, name: x} for text, x in zip(TEXTS, (1, value), strict=False)]
+    options = {"text": ["a", "b"], "loss": losses.Contrastive(), "max_steps": 1}
+    with pytest.raises(claret.InputError, match=f"row 2 has .* as its `{name}`"):
+        TextEncoder(folder).fit(rows, **options)
+    assert TextEncoder(folder).fit(rows, ignore_column=name, **options)["loss"][0] > 0
+
+
+def test_half_of_a_pair_is_not_scored_alone(folder):
+    nn.attach(folder / "model.onnx", lambda x: {"logits": nn.Dense(1)(nn.mean(x, 1))}).save(folder / "model.onnx")
+    (folder / "config.json").write_text(json.dumps(RAW))
+    pair, alone = TextEncoder(folder).score([TEXTS[:2], TEXTS[0]], batch_size=1)
+    assert claret.run(folder, [{"text": TEXTS[0], "text_pair": TEXTS[1]}])[0]["score"] == pytest.approx(pair)
+    assert pair != pytest.approx(alone)
+    with pytest.raises(claret.InputError, match="give --text query --text text"):
+        claret.run(folder, [{"query": TEXTS[0], "text": TEXTS[1]}])
+
+
+@pytest.mark.parametrize("option", [{"language": "de"}, {"image_size": 8}, {"mean": 0.5}, {"labels": "y.npy"}])
+def test_an_option_that_the_task_would_not_read_is_refused(folder, option):
+    with pytest.raises(claret.InputError, match=f"--{next(iter(option)).replace('_', '-')} needs .* prediction"):
+        with_head(folder, 2, MOODS).evaluate(rows_with([0, 1, 0, 1]), label="y", **option)

@@ -155,6 +155,9 @@ GOOD, BAD = chat("help", "a good film"), chat("help", "a bad film")
         {"prompt": GOOD[:1], "chosen": GOOD[1:], "rejected": "a bad film"},
         {"chosen": GOOD, "rejected": BAD},
         {"chosen": json.dumps(GOOD), "rejected": json.dumps(BAD)},
+        {"chosen": json.dumps(GOOD, indent=1), "rejected": json.dumps(BAD, indent=1)},
+        {"chosen": str(GOOD), "rejected": str(np.array(BAD))},
+        {"instruction": "help", "chosen": "a good film", "rejected": "a bad film"},
         {"prompt": "help", "chosen": GOOD, "rejected": BAD, "messages": GOOD, "score_chosen": 8},
         {"prompt": GOOD[:1], "chosen": GOOD, "rejected": BAD},
         {"conversations": [{"from": "human", "value": "help"}], "chosen": GOOD[1], "rejected": BAD[1]},
@@ -163,6 +166,30 @@ GOOD, BAD = chat("help", "a good film"), chat("help", "a bad film")
 def test_each_form_of_row_gives_the_same_pair(encode, row):
     prompt = "<user> help <end> <assistant>"
     assert encode(row) == [((prompt, "a good film <end>"), (prompt, "a bad film <end>"))]
+
+
+def test_an_instruction_keeps_its_context_and_history(encode):
+    row = {
+        "instruction": "help",
+        "context": "my parcel",
+        "history": [["one", "two"]],
+        "chosen": "good",
+        "rejected": "bad",
+    }
+    assert encode(row)[0][0] == (
+        "<user> one <end> <assistant> two <end> <user> help my parcel <end> <assistant>",
+        "good <end>",
+    )
+
+
+@pytest.mark.parametrize("spell", [json.dumps, str])
+def test_a_table_may_hold_a_prompt_and_its_completion_as_messages(base, spell):
+    turns = chat("the rain", "stays", "the user", "says that")
+    listed, plain = ([{"prompt": write(turns[:3]), "completion": write(turns[3:])}] for write in (spell, list))
+    model = LanguageModel(base)
+    assert model.evaluate(listed) == model.evaluate(plain)
+    got, want = (claret.run(base, rows, max_new_tokens=1, logprobs=0)[0]["logprobs"] for rows in (listed, plain))
+    assert got == want
 
 
 def test_only_what_follows_the_shared_part_counts(encode):
@@ -180,6 +207,7 @@ def test_only_what_follows_the_shared_part_counts(encode):
         ({"query": "help", "chosen": "good", "rejected": "bad"}, "has no `prompt`"),
         ({"chosen": GOOD, "rejected": chat("one", "bad")}, "to be the same chat"),
         ({"prompt": "help", "chosen": "good", "rejected": "bad", "weight": 2}, "`weight`"),
+        ({"system": "help", "chosen": "a good film", "rejected": "a bad film"}, "has `system`"),
     ],
 )
 def test_a_bad_row_is_named(encode, row, message):

@@ -20,7 +20,7 @@ from claret.session.tasks.progress import track
 from claret.session.tasks.text.chats import Chat, chat_of
 from claret.session.tasks.text.examples import IGNORED, Texts, examples_of
 from claret.session.tasks.text.padding import pad_rows
-from claret.session.tasks.text.row_forms import as_plain_text, standardize
+from claret.session.tasks.text.row_forms import as_plain_text, has_listed_prompt, standardize
 from claret.session.training.losses.standard import CrossEntropy, Loss
 
 _LONGEST_ROW = 2048  # tokens, by default
@@ -99,8 +99,9 @@ class Completion(Task):
             raise InputError(f"this model takes one text a row, not {[name, *others]}")
         fields = {x: row.get(x) for x in _CONTEXT_FIELDS} | {"completion": "-"}
         prompt = row.get(name) if isinstance(row.get(name), list) else row.text(name)
+        is_chat = name == "messages" or (name == "prompt" and has_listed_prompt(row))
         try:
-            chat = chat_of(Row(row.place, fields | {"messages" if name == "messages" else "prompt": prompt}))
+            chat = chat_of(Row(row.place, fields | {"messages" if is_chat else "prompt": prompt}))
         except InputError as error:
             raise error if str(error).startswith(row.place) else row.problem(f"cannot be used: {error}") from None
         assert chat

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from claret.errors import InputError
-from claret.session.data.row import Row
+from claret.session.data.loss_fields import as_number
+from claret.session.data.row import Row, name_key
 from claret.session.data.rows import text_fields
 from claret.session.tasks.kinds.task import Answers, Task, Training
 from claret.session.tasks.options import as_list
@@ -43,6 +44,7 @@ class Embedding(Task):
         model = encoder.graph.with_modules(encoder.model)
 
         def encode(rows: Sequence[Row]) -> Texts:
+            _check_related(rows, [*as_list(self.options.label), *USUAL_LABELS], fields)
             sides = [([fields[0]], prompts[0]), ([fields[1]], prompts[-1])]
             return encoder.encode(model, rows, sides, self.options.max_length, self.options.progress)
 
@@ -57,3 +59,13 @@ class Embedding(Task):
 
     def _has_labels(self) -> bool:
         return bool(self.options.label) or any(map(self.data.rows[0].has, USUAL_LABELS))
+
+
+def _check_related(rows: Sequence[Row], labels: Sequence[str], texts: Sequence[str]) -> None:
+    names = [name for name in labels if name_key(name) not in map(name_key, texts)]
+    for row in rows:
+        if name := next((name for name in names if as_number(row.get(name)) <= 0), None):
+            raise row.problem(
+                f"has {row.get(name)!r} as its `{name}`, but the contrastive loss takes every pair as a match; leave "
+                f"such rows out, or if that is the number of a class, pass --ignore-column {name}"
+            )

@@ -101,7 +101,7 @@ class Encoder(TextModel, Predictor):
         return with_scale(model, [std.tolist(), mean.tolist()])
 
     def samples(self, model: Model, data: JobData, targets: Array) -> tuple[Dataset, Dataset | None]:
-        fields = _text_columns(data, recorded_names(self._model, COLUMNS) or [], _label_columns(data))
+        fields = self._text_columns(data, _label_columns(data))
         sides = [(fields, self._default_prompt(has_head=True))]
         whole = self.encode(
             model, data.rows + data.held_out_rows, sides, data.options.max_length, data.options.progress
@@ -111,7 +111,7 @@ class Encoder(TextModel, Predictor):
         return replace(whole, rows=own), replace(whole, rows=rest) if len(rest) else None
 
     def run(self, data: JobData) -> Mapping[str, Any]:
-        fields = _text_columns(data, recorded_names(self._model, COLUMNS) or [], ["label"])
+        fields = self._text_columns(data, ["label"])
         outputs = self._outputs(data.rows, fields, data.options.batch_size or 32, shows_progress=data.options.progress)
         return {"logits" if self.has_head else "embedding": outputs}
 
@@ -144,6 +144,22 @@ class Encoder(TextModel, Predictor):
                 session = self._sessions[0]
                 outputs = session.run(self.inputs.batch(session._core.model, [encoded[at] for at in places]))
             yield from zip(places, next(iter(outputs.values())), strict=True)
+
+    def _text_columns(self, data: JobData, ignored: list[str]) -> list[str]:
+        """Those that the user names, or that the model was trained on. Else `text`, unless that is half of a pair."""
+        row = data.rows[0]
+        usual = recorded_names(self._model, COLUMNS) or []
+        named = as_list(data.options.text) or (usual if all(map(row.has, usual)) else [])
+        if not named and row.has("text"):
+            query = next(filter(row.has, ("query", "question")), None)
+            if row.has("text_pair"):  # as transformers' pipelines name it
+                named = ["text", "text_pair"]
+            elif query and self.head().size == 1:
+                raise row.problem(f"has a {query!r} and a 'text'; give --text {query} --text text, or only --text text")
+        fields = text_fields(row, named, 1, ignored)
+        if len(fields) > 2:
+            raise InputError(f"this model takes one or two texts a row, not {fields}")
+        return fields
 
     def _with_head_for(self, model: Model, count: int, adapter: PeftAdapter) -> Model:
         tags_words = adapter.config.get("task_type") == "TOKEN_CLS" or adapter.metadata.get(_TAGS_WORDS) == "true"
@@ -217,11 +233,3 @@ def _label_columns(data: JobData) -> list[str]:
     if isinstance(label, str) and row.get(label) is None:
         return [name.strip() for name in label.split(",")]
     return as_list(label)
-
-
-def _text_columns(data: JobData, usual: list[str], ignored: list[str]) -> list[str]:
-    row = data.rows[0]
-    fields = text_fields(row, as_list(data.options.text) or (usual if all(map(row.has, usual)) else []), 1, ignored)
-    if len(fields) > 2:
-        raise InputError(f"this model takes one or two texts a row, not {fields}")
-    return fields

@@ -1,27 +1,25 @@
 """Reads the chat in a row: its messages, its tools, and which answers count."""
 
 import json
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from claret.errors import InputError
-from claret.session.data.row import Row, name_key
+from claret.session.data.loss_fields import IGNORE, as_number, check_weight
+from claret.session.data.row import Row
 from claret.session.tasks.text.chat_template import Message, Messages, reasoning_of, text_of
 from claret.session.tasks.text.messages import check_messages, check_tools, without_nulls
-from claret.session.tasks.text.row_forms import standardize
+from claret.session.tasks.text.row_forms import has_listed_prompt, standardize
 
 # Masks over another tokenizer's tokens, with which other trainers change the loss.
 _TOKEN_MASKS = "completion_mask", "assistant_masks", "assistant_mask", "loss_mask", "loss_masks", "loss_weights"
-_ROW_WEIGHTS = "weight", "sample_weight", "loss_weight", "loss_scale"
 _ROW_VERDICTS = "label", "kto_tag"  # KTO's mark of a bad answer
 _MEDIA = "image", "images", "video", "videos", "audio", "audios"
 # What OpenAI, axolotl, ms-swift and others call a message's share of the loss. torchtune's `masked` is the opposite.
 _TRAIN_FLAGS = "train", "training", "trainable"
 _MESSAGE_WEIGHTS = "weight", "loss", "loss_mask", "step_loss_mask", "loss_scale", "loss_weight", *_TRAIN_FLAGS
 _SPAN_MASKS = "train_detail", "training_detail", "reasoning_train_detail"
-_IGNORE = "--ignore-column {} learns the row in spite of it"
 
 
 @dataclass(frozen=True)
@@ -48,10 +46,11 @@ def chat_of(row: Row) -> Chat | None:
         rest = check_messages(row.get("messages"))
         if row.has("completion") and rest[-1]["role"] != "assistant":
             prompt = rest
-            rest = _messages_in(row, "completion", "assistant")
+            rest = _messages_in(row, "completion", "assistant", False)
     elif row.has("prompt") or row.has("completion"):
-        prompt = _messages_in(row, "prompt", "user")
-        rest = _messages_in(row, "completion", "assistant")
+        are_listed = has_listed_prompt(row)
+        prompt = _messages_in(row, "prompt", "user", are_listed)
+        rest = _messages_in(row, "completion", "assistant", are_listed)
     elif row.has("text"):
         return None
     else:
@@ -74,9 +73,9 @@ def chat_of(row: Row) -> Chat | None:
     return Chat(messages, answers, check_tools(tools) if tools else None, switches)
 
 
-def _messages_in(row: Row, name: str, role: str) -> Messages:
+def _messages_in(row: Row, name: str, role: str, is_listed: bool) -> Messages:
     value = row.get(name)
-    if isinstance(value, list):
+    if isinstance(value, list) or (is_listed and value):
         return check_messages(value)
     return [{"role": role, "content": row.text(name)}]
 
@@ -112,9 +111,9 @@ def _is_learnt(message: Message) -> bool:
     in_parts = (name for name in _MESSAGE_WEIGHTS for part in parts if part.get(name, 1) != 1)
     if name := next(filter(message.get, _SPAN_MASKS), None) or next(in_parts, None):
         raise InputError(f"a message has `{name}` for a part of its text, but claret learns an answer whole")
-    weights = {name: _as_number(message[name]) for name in _MESSAGE_WEIGHTS if name in message}
+    weights = {name: as_number(message[name]) for name in _MESSAGE_WEIGHTS if name in message}
     if "masked" in message:
-        weights["masked"] = 1 - _as_number(message["masked"])
+        weights["masked"] = 1 - as_number(message["masked"])
     if message["role"] != "assistant":
         if name := next(filter(weights.get, _TRAIN_FLAGS), None):
             raise InputError(f"a {message['role']} message has `{name}` set, but claret learns only the assistant's")
@@ -124,29 +123,19 @@ def _is_learnt(message: Message) -> bool:
     return all(weights.values())
 
 
-def _as_number(value: Any) -> float:
-    """A number or a truth value, which a table holds as text. NaN for anything else."""
-    text = name_key(str(value))
-    try:
-        return float({"true": "1", "false": "0"}.get(text, text))
-    except ValueError:
-        return math.nan
-
-
 def _check_loss_fields(row: Row) -> None:
     if name := next(filter(row.has, _TOKEN_MASKS), None):
-        raise row.problem(f"has `{name}`, but claret finds the tokens to learn itself; {_IGNORE.format(name)}")
+        raise row.problem(f"has `{name}`, but claret finds the tokens to learn itself; {IGNORE.format(name)}")
     if row.has("labels") and row.has("input_ids"):
-        raise row.problem(f"has `input_ids` and `labels`, but claret makes both itself; {_IGNORE.format('labels')}")
-    if name := next((x for x in _ROW_WEIGHTS if row.has(x) and _as_number(row.get(x)) != 1), None):
-        raise row.problem(f"has a `{name}` other than 1, but claret weighs all rows alike; {_IGNORE.format(name)}")
+        raise row.problem(f"has `input_ids` and `labels`, but claret makes both itself; {IGNORE.format('labels')}")
+    check_weight(row)
 
 
 def _check_chat_fields(row: Row) -> None:
-    if name := next((x for x in _ROW_VERDICTS if _as_number(row.get(x)) == 0), None):
+    if name := next((x for x in _ROW_VERDICTS if as_number(row.get(x)) == 0), None):
         raise row.problem(
             f"has a false `{name}`, but claret learns every answer as a good one; leave such rows out, or if that "
             f"is the number of a class, pass --ignore-column {name}"
         )
     if name := next((x for x in _MEDIA if row.has(x) and row.get(x) not in ([], "[]")), None):
-        raise row.problem(f"has `{name}`, but the model reads only text; {_IGNORE.format(name)}")
+        raise row.problem(f"has `{name}`, but the model reads only text; {IGNORE.format(name)}")

@@ -1,6 +1,8 @@
 """Checks a chat's messages and tools, and puts them into the form that templates take."""
 
+import ast
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,6 +11,8 @@ from claret.runtime.model.formats.text_files import name_key
 from claret.session.tasks.text.chat_template import Message, Messages, function_of
 
 _EXAMPLE = '[{"role": "user", "content": "Hello"}]'
+_OPENING = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content|value)["']\s*:""")
+_ROLE_KEY = re.compile(r"""["'](role|from)["']\s*:""")
 _ROLES = {
     "human": "user",
     **dict.fromkeys(("gpt", "chatgpt", "bard", "bing", "bot", "model"), "assistant"),
@@ -19,14 +23,27 @@ _ROLES = {
 def check_messages(given: Any) -> Messages:
     """The messages, without the null fields that Arrow gives each for the fields of the others."""
     try:
-        listed = json.loads(given) if isinstance(given, str) else given
+        listed = _parse_messages(given) if isinstance(given, str) else given
         messages = [_standardize(message) for message in listed]
         is_padded = any(value is None and key != "content" for x in messages for key, value in x.items())
         if not messages:
             raise TypeError
         return [_check_message(x, is_padded) for x in messages]
-    except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError, SyntaxError, MemoryError):
         raise InputError(f"messages must be a list like {_EXAMPLE}") from None
+
+
+def holds_messages(cell: Any) -> bool:
+    """Whether it is the text that a table has in place of a list of messages."""
+    return isinstance(cell, str) and bool((cell.startswith("[{") or _OPENING.match(cell)) and _ROLE_KEY.search(cell))
+
+
+def _parse_messages(text: str) -> Any:
+    """JSON, or as pandas writes a list into a CSV file: in Python's spelling, or in numpy's, which has no commas."""
+    try:
+        return json.loads(text)
+    except ValueError:
+        return ast.literal_eval(re.sub(r"}\r?\n +{", "}, {", text.strip()))
 
 
 def check_tools(tools: Any) -> list[Any]:

@@ -12,7 +12,8 @@ from claret.session.data.row import Row, name_key
 from claret.session.data.spool import Spool
 from claret.session.tasks.text.chat_template import Messages
 from claret.session.tasks.text.examples import IGNORED, Example, encode_row, report_long_rows
-from claret.session.tasks.text.messages import check_messages
+from claret.session.tasks.text.messages import check_messages, holds_messages
+from claret.session.tasks.text.row_forms import read_alpaca_prompt
 
 if TYPE_CHECKING:
     from claret.session.tasks.text.tokenizer import Tokenizer
@@ -77,6 +78,8 @@ def _encode_pair(
     if prompt is None and all(isinstance(x, str) for x in answers):
         if start is not None:
             raise row.problem("needs a `prompt`, since the model is an encoder-decoder")
+        if name := next(filter(row.has, ("system", "system_prompt", "tools")), None):
+            raise row.problem(f"has `{name}`, which whole texts have no place for; give it a `prompt`")
         return _encode_whole_texts(row, tokenizer, end, limit), False, set()
     prompt, answers = _split_off_prompt(row, prompt, answers)
     hidden = {*_PROMPTS, *SIDES, *_OTHER_ANSWERS}
@@ -92,7 +95,7 @@ def _encode_pair(
 def _read_turns(row: Row, name: str) -> str | Messages:
     """A text or messages. A table holds messages as JSON."""
     value = row.get(name)
-    if isinstance(value, str) and value.startswith("[{") and ('"role"' in value or '"from"' in value):
+    if holds_messages(value):
         return check_messages(value)
     if isinstance(value, list | Mapping):
         return check_messages([value] if isinstance(value, Mapping) else value)
@@ -102,7 +105,7 @@ def _read_turns(row: Row, name: str) -> str | Messages:
 def _read_prompt(row: Row) -> str | Messages | None:
     name = next(filter(row.has, _PROMPTS), None)
     if name == "instruction":
-        return "\n\n".join(row.text(x) for x in ("instruction", "input") if row.has(x))
+        return read_alpaca_prompt(row)
     return name and _read_turns(row, name)
 
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from claret.session.data.row import Row, name_key
+from claret.session.tasks.text.messages import holds_messages
 
 _CHAT_FIELDS = "messages", "conversations", "conversation"
 
@@ -33,11 +34,23 @@ def as_plain_text(row: Row, column: str) -> Row:
     return Row(row.place, fields | {"text": "" if is_blank(row.get(column)) else row.text(column)})
 
 
+def has_listed_prompt(row: Row) -> bool:
+    """Whether a table holds its `prompt` as messages. Beside a plain `completion`, they are a text to talk about."""
+    return holds_messages(row.get("prompt")) and (holds_messages(row.get("completion")) or not row.has("completion"))
+
+
+def read_alpaca_prompt(row: Row) -> list[dict[str, str]]:
+    """The turns of its `history`, and then its instruction."""
+    prompt = "\n\n".join(row.text(name) for name in ("instruction", "context", "input") if row.has(name))
+    turns = [*_read_history(row), prompt]
+    return [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(turns)]
+
+
 def _from_alpaca(row: Row, answer: str, needs_answer: bool) -> dict[str, Any]:
     """The answers in a `history` are learnt too, as in LLaMA-Factory."""
-    prompt = "\n\n".join(row.text(name) for name in ("instruction", "context", "input") if row.has(name))
-    turns = [*_read_history(row), prompt, *([row.text(answer)] if needs_answer else [])]
-    messages = [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(turns)]
+    messages = read_alpaca_prompt(row)
+    if needs_answer:
+        messages.append({"role": "assistant", "content": row.text(answer)})
     return {"messages": messages, "prompt": None, "completion": None}
 
 
