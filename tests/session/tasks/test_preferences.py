@@ -182,9 +182,9 @@ def test_an_instruction_keeps_its_context_and_history(encode):
     )
 
 
-@pytest.mark.parametrize("spell", [json.dumps, str])
+@pytest.mark.parametrize("spell", [json.dumps, str, lambda x: np.array2string(np.array(x), 200)])
 def test_a_table_may_hold_a_prompt_and_its_completion_as_messages(base, spell):
-    turns = chat("the rain", "stays", "the user", "says that")
+    turns = chat("the rain", "stays} {it's", "the user", "says that")
     listed, plain = ([{"prompt": write(turns[:3]), "completion": write(turns[3:])}] for write in (spell, list))
     model = LanguageModel(base)
     assert model.evaluate(listed) == model.evaluate(plain)

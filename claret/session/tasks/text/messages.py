@@ -13,6 +13,7 @@ from claret.session.tasks.text.chat_template import Message, Messages, function_
 _EXAMPLE = '[{"role": "user", "content": "Hello"}]'
 _OPENING = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content|value)["']\s*:""")
 _ROLE_KEY = re.compile(r"""["'](role|from)["']\s*:""")
+_STRING_OR_GAP = re.compile(r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")|}\s++{""")
 _ROLES = {
     "human": "user",
     **dict.fromkeys(("gpt", "chatgpt", "bard", "bing", "bot", "model"), "assistant"),
@@ -43,7 +44,7 @@ def _parse_messages(text: str) -> Any:
     try:
         return json.loads(text)
     except ValueError:
-        return ast.literal_eval(re.sub(r"}\r?\n +{", "}, {", text.strip()))
+        return ast.literal_eval(_STRING_OR_GAP.sub(lambda found: found[1] or "}, {", text.strip()))
 
 
 def check_tools(tools: Any) -> list[Any]:
