@@ -4,6 +4,7 @@ import io
 import itertools
 import math
 import numbers
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,6 +20,8 @@ _PLAIN_SUFFIXES = ".wav", ".flac", ".mp3", ".ogg", ".oga", ".opus", ".aif", ".ai
 _FFMPEG_SUFFIXES = ".m4a", ".m4b", ".aac", ".mp4", ".mov", ".3gp", ".webm", ".mka", ".mkv", ".wma", ".amr"
 # FFmpeg's names for those. Its other formats include playlists, which would make it open further files and hosts.
 _FFMPEG_FORMATS = "mov,aac,matroska,asf,amr,mp3,ogg,wav,flac"
+# How MP4, Matroska, ASF, AMR and AAC begin. A browser's recording is often called .wav, and a row's bytes nothing.
+_FFMPEG_START = re.compile(rb"....ftyp|\x1a\x45\xdf\xa3|\x30\x26\xb2\x75|#!AMR|\xff[\xf0\xf1\xf8\xf9]", re.DOTALL)
 _BLOCK = 1 << 16  # samples of each channel
 _RATES = range(1000, 1_000_000)
 
@@ -103,13 +106,13 @@ def _split(waveform: Waveform) -> Blocks:
 
 
 def _read_file(path: Path | Embedded) -> Blocks:
-    read = _with_ffmpeg if str(path).lower().endswith(_FFMPEG_SUFFIXES) else _with_libsndfile
     try:
         with path.open("rb") if isinstance(path, Path) else io.BytesIO(path.contents) as file:
-            if not file.read(1):
+            if not (start := file.read(8)):
                 raise InputError(f"cannot read the audio {path}: the file is empty")
             file.seek(0)
-            yield from read(file, path)
+            needs_ffmpeg = _FFMPEG_START.match(start) or str(path).lower().endswith(_FFMPEG_SUFFIXES)
+            yield from (_with_ffmpeg if needs_ffmpeg else _with_libsndfile)(file, path)
     except OSError as error:
         raise InputError(f"cannot read the audio {path}: {error.strerror or error}") from error
 

@@ -48,6 +48,8 @@ def test_m4a_is_read_with_the_extra(tmp_path, monkeypatch):
         frame.sample_rate, frame.pts = 44100, 0
         container.mux([*stream.encode(frame), *stream.encode(None)])
     assert abs(read(tmp_path / "memo.m4a")[:RATE] - tone("low", 1))[2000:-2000].max() < 0.03
+    (tmp_path / "misnamed.wav").write_bytes((tmp_path / "memo.m4a").read_bytes())
+    np.testing.assert_array_equal(read(tmp_path / "misnamed.wav"), read(tmp_path / "memo.m4a"))
     (tmp_path / "bad.m4a").write_text("no audio")
     with pytest.raises(InputError, match=r"cannot read the audio .*bad\.m4a"):
         read(tmp_path / "bad.m4a")
