@@ -227,6 +227,7 @@ def test_a_pair_that_teaches_nothing_is_left_out(encode, start, message):
     [
         (ROWS, {"beta": 0}, "beta must be above 0"),
         (ROWS, {"loss": "mse"}, "train by DPO"),
+        (ROWS, {"replace_head": True}, "--replace-head needs"),
         (ROWS, {"lora_dropout": 0.1}, "without dropout"),
         ([{"text": "the rain"}], {"beta": 0.2}, "--beta needs"),
     ],

@@ -211,6 +211,12 @@ def test_a_stopped_run_goes_on_with_the_files_that_are_left(folder, clips, tmp_p
     assert resumed == [whole[0], whole[1] | {"answer": "kept"}, whole[2]]
 
 
+def test_a_split_of_files_without_metadata_is_not_taken_for_all(folder, clips):
+    (clips / "metadata.jsonl").unlink()
+    with pytest.raises(InputError, match="--split needs a metadata file"):
+        claret.run(folder, clips, split="test", **QUIET)
+
+
 def test_no_output_replaces_the_metadata(folder, clips):
     file = clips / "metadata.jsonl"
     for job, output in (claret.run, "output"), (claret.evaluate, "output"), (claret.train, "history"):

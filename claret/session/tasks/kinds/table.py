@@ -12,7 +12,7 @@ from claret.session.tasks.kinds.tagging import Tagging
 from claret.session.tasks.kinds.task import Task
 from claret.session.tasks.kinds.transcription import Transcription
 from claret.session.tasks.pipelines.network import Network
-from claret.session.tasks.pipelines.pipeline import Pipeline
+from claret.session.tasks.pipelines.pipeline import Pipeline, Predictor
 from claret.session.tasks.pipelines.text_model import TextModel
 
 # The first that is suitable does the job, so a task stands before any more general one.
@@ -32,6 +32,7 @@ _OPTIONS: dict[str, tuple[type, str]] = {
     "beta": (Preference, Preference.NEEDS),
     "language": (Transcription, Transcription.NEEDS),
     "tags": (Tagging, "a text encoder, and rows with a tag for each word"),
+    **dict.fromkeys(("replace_head", "scale"), (Predictor, "a network or a text encoder")),
     "max_length": (TextModel, "a model with a tokenizer"),
     "labels": (Network, "a model without a tokenizer, and its data in an .npy"),
     **dict.fromkeys(("image_size", "mean", "std"), (Network, "a model for images")),
@@ -41,7 +42,8 @@ _OPTIONS: dict[str, tuple[type, str]] = {
 def choose_task(pipeline: Pipeline, data: JobData) -> Task:
     task = _find_task(pipeline, data)
     for name, (users, needs) in _OPTIONS.items():
-        if getattr(data.options, name) is not None and not isinstance(task, users) and not isinstance(pipeline, users):
+        value = getattr(data.options, name)
+        if value is not None and value is not False and not (isinstance(task, users) or isinstance(pipeline, users)):
             raise InputError(f"--{name.replace('_', '-')} needs {needs}, but the task is {task.NAME}")
     return task
 

@@ -63,6 +63,8 @@ def _read_source(data: JobData) -> Clips:
     if folder.metadata:
         return _listed(data, folder)
     if folder.audio and not data.is_labelled:
+        if data.options.split:
+            raise InputError(f"--split needs a metadata file, which {path} lacks; name the split's own folder")
         notes = [f"skipped {folder.others} file(s) that are not audio"] if folder.others else []
         return Clips(clips_of_files(folder.audio), notes=notes)
     if not any(path.rglob("*.parquet")):
