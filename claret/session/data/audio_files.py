@@ -24,6 +24,9 @@ _FFMPEG_FORMATS = "mov,aac,matroska,asf,amr,mp3,ogg,wav,flac"
 _FFMPEG_START = re.compile(rb"....ftyp|\x1a\x45\xdf\xa3|\x30\x26\xb2\x75|#!AMR|\xff[\xf0\xf1\xf8\xf9]", re.DOTALL)
 _BLOCK = 1 << 16  # samples of each channel
 _RATES = range(1000, 1_000_000)
+_RUN_UP = 2  # seconds to decode before an excerpt, since a frame of MP3 or Opus builds on those before it
+
+SLACK = 0.1  # seconds by which times may be off, through rounding or a codec's padding
 
 Blocks = Iterator[tuple[Array, int]]  # each of shape (time, channel), with its rate
 
@@ -61,7 +64,22 @@ class Embedded:
         return self.name
 
 
-Audio = Path | Embedded | Waveform
+File = Path | Embedded
+
+
+@dataclass(frozen=True)
+class Excerpt:
+    """A part of a file, in seconds. An infinite `end` is the file's own."""
+
+    file: File
+    start: float
+    end: float
+
+    def __str__(self) -> str:
+        return f"{self.file} from {self.start:g} s" + (f" to {self.end:g} s" if self.end < math.inf else "")
+
+
+Audio = File | Excerpt | Waveform
 
 
 def has_audio_suffix(path: Path) -> bool:
@@ -92,7 +110,11 @@ def measure_seconds(audio: Audio, most: float = math.inf) -> float:
 
 
 def _decode(audio: Audio) -> Blocks:
-    for block, rate in _split(audio) if isinstance(audio, Waveform) else _read_file(audio):
+    if isinstance(audio, Waveform):
+        blocks = _split(audio)
+    else:
+        blocks = _cut(audio) if isinstance(audio, Excerpt) else _read_file(audio)
+    for block, rate in blocks:
         if rate not in _RATES:
             raise InputError(f"{audio} has {rate:,} samples a second, which is no rate of audio")
         if not np.isfinite(block).all():
@@ -105,31 +127,62 @@ def _split(waveform: Waveform) -> Blocks:
     return ((samples[at : at + _BLOCK], int(waveform.rate)) for at in range(0, len(samples), _BLOCK))
 
 
-def _read_file(path: Path | Embedded) -> Blocks:
+def _cut(excerpt: Excerpt) -> Blocks:
+    length, reached = excerpt.end - excerpt.start, 0.0
+    for block, rate in _read_file(excerpt.file, excerpt.start):
+        if (left := (length - reached) * rate) <= len(block):
+            yield block[: round(left)], rate
+            return
+        reached += len(block) / rate
+        yield block, rate
+    if not reached or reached + SLACK < length < math.inf:
+        raise InputError(
+            f"{excerpt} goes past the file's end, at {measure_seconds(excerpt.file):g} s; times are in seconds, and "
+            "--ignore-column hides those that are not for this file"
+        )
+
+
+def _skip(blocks: Blocks, seconds: float) -> Blocks:
+    for block, rate in blocks:
+        if (count := round(min(seconds * rate, len(block)))) < len(block):
+            yield block[count:], rate
+            yield from blocks
+            return
+        seconds = max(seconds - len(block) / rate, 0)
+
+
+def _read_file(path: File, seconds: float = 0) -> Blocks:
+    """From this time on."""
     try:
         with path.open("rb") if isinstance(path, Path) else io.BytesIO(path.contents) as file:
             if not (start := file.read(8)):
                 raise InputError(f"cannot read the audio {path}: the file is empty")
             file.seek(0)
             needs_ffmpeg = _FFMPEG_START.match(start) or str(path).lower().endswith(_FFMPEG_SUFFIXES)
-            yield from (_with_ffmpeg if needs_ffmpeg else _with_libsndfile)(file, path)
+            yield from (
+                _skip(_with_ffmpeg(file, path), seconds) if needs_ffmpeg else _with_libsndfile(file, path, seconds)
+            )
     except OSError as error:
         raise InputError(f"cannot read the audio {path}: {error.strerror or error}") from error
 
 
-def _with_libsndfile(file: Any, path: Path | Embedded) -> Blocks:
+def _with_libsndfile(file: Any, path: File, seconds: float) -> Blocks:
     import soundfile
 
     try:
         with soundfile.SoundFile(file) as sound:
+            if seconds > _RUN_UP and sound.seekable():
+                if (first := (seconds - _RUN_UP) * sound.samplerate) >= sound.frames:
+                    return
+                seconds -= sound.seek(int(first)) / sound.samplerate
             sound.seekable = lambda: False  # or it seeks after each block, which garbles an MP3's next frames
-            while len(block := sound.read(_BLOCK, "float32", always_2d=True)):
-                yield block, sound.samplerate
+            reads = (sound.read(_BLOCK, "float32", always_2d=True) for _ in itertools.count())
+            yield from _skip(((block, sound.samplerate) for block in itertools.takewhile(len, reads)), seconds)
     except soundfile.LibsndfileError as error:
         raise InputError(f"cannot read the audio {path}: {error.error_string}") from error
 
 
-def _with_ffmpeg(file: Any, path: Path | Embedded) -> Blocks:
+def _with_ffmpeg(file: Any, path: File) -> Blocks:
     try:
         import av
     except ImportError as error:

@@ -9,7 +9,8 @@ from typing import Any
 
 from claret.errors import InputError, suggest
 from claret.runtime.model.formats.text_files import format_suffix, name_key
-from claret.session.data.audio_files import Audio, Embedded, has_audio_suffix
+from claret.session.data.audio_files import Audio, Embedded, File, has_audio_suffix
+from claret.session.data.clip_times import choose_part
 from claret.session.data.image_files import is_hidden
 from claret.session.data.row import Row
 from claret.session.data.row_files import SUFFIXES
@@ -33,6 +34,11 @@ class Clip:
 
     @property
     def audio(self) -> Audio:
+        """The part of `file` that the row means."""
+        return choose_part(self.row, self.file)
+
+    @property
+    def file(self) -> File:
         row = self.row
         column = _find_column(row, _AUDIO_COLUMNS)
         name = value = row.get(column)
@@ -42,8 +48,6 @@ class Clip:
                 return Embedded(str(name or f"in {column!r}"), value["bytes"])
         if not isinstance(name, str | os.PathLike) or not str(name).strip() or "\0" in str(name):
             raise row.problem(f"has no name of an audio file in {column!r}")
-        if str(row.get("offset") or "").strip("0. "):
-            raise row.problem("has an offset, but a clip must be a whole file; cut the files")
         path = self.folder / name
         return path if os.path.exists(path) else self.folder / str(name).strip().replace("\\", "/")
 
@@ -96,7 +100,7 @@ class AudioFolder:
         """The clips by the split that their sub-folders name: "train", "validation", "test", or None."""
         splits = defaultdict(list)
         for clip in clips:
-            place = audio.parent if isinstance(audio := clip.audio, Path) else clip.folder
+            place = file.parent if isinstance(file := clip.file, Path) else clip.folder
             inside = place if place.is_relative_to(self._root) else clip.folder
             kinds = map(split_kind, inside.relative_to(self._root).parts)
             splits[next(filter(None, kinds), None)].append(clip)

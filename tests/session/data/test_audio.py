@@ -9,7 +9,7 @@ import scipy.signal
 import soundfile
 
 from claret import InputError, ModelError
-from claret.session.data.audio_files import Waveform, measure_seconds, read_blocks
+from claret.session.data.audio_files import Excerpt, Waveform, measure_seconds, read_blocks
 from claret.session.data.log_mel import LogMel, Spectrogram
 from tests.support.speech import RATE, tone
 
@@ -125,3 +125,11 @@ def test_memory_does_not_grow_with_a_recording(tmp_path):
 def test_settings_that_cannot_be_honoured_are_refused(change):
     with pytest.raises(ModelError, match=next(iter(change))):
         LogMel.from_settings(change, "preprocessor_config.json")
+
+
+@pytest.mark.parametrize("suffix", ["wav", "flac", "mp3", "ogg"])
+@pytest.mark.parametrize(("start", "end"), [(0, 1), (1.5, 6), (7.25, 8), (8.5, np.inf)])
+def test_an_excerpt_has_the_samples_of_the_whole_file(tmp_path, suffix, start, end):
+    soundfile.write(path := tmp_path / f"a.{suffix}", np.random.default_rng(0).uniform(-0.3, 0.3, 160_000), 16_000)
+    whole, part = (np.concatenate(list(read_blocks(x, 16_000))) for x in (path, Excerpt(path, start, end)))
+    np.testing.assert_allclose(part, whole[round(start * 16_000) : round(min(end, 99) * 16_000)], atol=1e-6)

@@ -11,7 +11,7 @@ import soundfile
 
 import claret
 from claret import InputError, ModelError
-from claret.session.data.audio_files import Waveform
+from claret.session.data.audio_files import Waveform, read_blocks
 from claret.session.data.audio_folders import clips_of
 from claret.session.data.log_mel import LogMel, Spectrogram
 from claret.session.data.rows import read_rows
@@ -190,6 +190,38 @@ def test_the_loss_covers_the_prompt_and_the_end_in_each_form_of_data(folder, tmp
     assert claret.evaluate(folder, tmp_path / "set", split="train", **QUIET)["samples"] == 3
 
 
+@pytest.mark.parametrize(
+    ("times", "file"),
+    [
+        ({"offset": 2.5, "duration": 0.5}, "all.wav"),
+        ({"Start Time": "2,5", "End Time": "00:00:03,000", "duration": "0.5"}, "all.wav"),
+        ({"start_ms": 2500, "end_ms": 3000}, "all.wav"),
+        ({"begin_time": 62.5, "end_time": 63}, "low.wav"),
+        ({"start": "", "duration": 500}, "low.wav"),
+    ],
+)
+def test_a_row_with_times_means_that_part_of_its_file(clips, times, file):
+    low = soundfile.read(clips / "low.wav", dtype="float32")[0]
+    soundfile.write(clips / "all.wav", np.concatenate([tone("high", 2.5), low, tone("high")]), RATE, "FLOAT")
+    (clip,) = clips_of(read_rows([{"file": file, **times}]), clips)
+    np.testing.assert_array_equal(np.concatenate(list(read_blocks(clip.audio, RATE))), low)
+
+
+def test_parts_of_a_recording_are_learnt_scored_and_answered_as_files_are(folder, clips, tmp_path):
+    (parts := tmp_path / "parts").mkdir()
+    samples = np.concatenate([soundfile.read(clips / f"{word}.wav", dtype="int16")[0] for word in PITCHES])
+    soundfile.write(parts / "all.flac", samples, RATE)
+    lines = [f"all.flac,{at / 2},{at / 2 + 0.5},{word}" for at, word in enumerate(PITCHES)]
+    (parts / "metadata.csv").write_text("\n".join(["file_name,start,end,text", *lines]))
+
+    def results(data):
+        history = claret.train(folder, data, output=tmp_path / "tuned", epochs=1, **QUIET)
+        answers = claret.run(folder, data, tmp_path / "answers.jsonl", **QUIET)
+        return history["loss"], claret.evaluate(folder, data, **QUIET), [x["answer"] for x in answers]
+
+    assert results(parts) == results(clips)
+
+
 def test_a_transcription_has_plain_spaces():
     (clip,) = clips_of(read_rows([{"text": " a\N{NO-BREAK SPACE}b\r\n\tc "}]), Path())
     assert clip.transcription() == "a b c"
@@ -244,7 +276,15 @@ def test_a_long_recording_is_scored_without_a_loss(folder, clips):
         ({"transcription": "low " * 9}, "more than the 8 tokens"),
         ({"transcription": "low <|endoftext|>"}, "special token"),
         ({"language": "fr"}, "does not know the language 'fr'"),
-        ({"offset": 2.5}, "offset"),
+        ({"offset": 2.5}, "from 2.5 s goes past the file's end, at 0.5 s"),
+        ({"start": 100, "end": 400}, "times are in seconds"),
+        ({"start": 0.2, "end": 0.9}, "goes past the file's end"),
+        ({"start": 0.3, "end": 0.3}, "not after its start"),
+        ({"start": -1}, "-1 as its `start`"),
+        ({"end": "1,250"}, "no time like"),
+        ({"start": 0, "end": 0.2, "duration": 0.5}, "disagree"),
+        ({"start": 0, "offset": 0.3}, "disagree"),
+        ({"file_name": "long.wav", "duration": 0.01}, "no start, but .*long.wav is longer"),
     ],
 )
 def test_a_bad_row_is_refused_before_training(folder, clips, tmp_path, change, cause):

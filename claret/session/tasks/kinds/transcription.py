@@ -1,11 +1,12 @@
 """Transcription: a speech model learns and writes what recordings say."""
 
+import functools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
 from claret.errors import InputError, warn
-from claret.session.data.audio_files import Embedded, measure_seconds
+from claret.session.data.audio_files import measure_seconds
 from claret.session.data.audio_folders import Clip
 from claret.session.tasks.answers import Answers
 from claret.session.tasks.kinds.completion import make_token_loss
@@ -67,7 +68,8 @@ class Transcription(Task):
         rows = [clip.fields for clip in every]
         names = ["answer"] if all(clip.row.has("language") for clip in every) else ["answer", "language"]
         partial = self.data.partial_answers
-        keys = [row | {CHECKSUM: _hash_audio(x)} for row, x in zip(rows, every, strict=True)] if partial.path else rows
+        keys = [row | {CHECKSUM: x} for row, x in zip(rows, _hash_files(every), strict=True)] if partial.path else rows
+        files = list(map(_name_clip, every))
         results = partial.restore(keys, names)
         places = [at for at in range(len(every)) if at not in results]
         for done, transcript in self._transcribe([every[at] for at in places], self._settings):
@@ -75,7 +77,6 @@ class Transcription(Task):
             results[at] = dict(zip(names, (transcript.text, transcript.language), strict=False))
             partial.add([(keys[at], results[at])])
         columns = {name: [results[at][name] for at in range(len(every))] for name in names}
-        files = [str(clip.audio) for clip in every]
         return Answers({}, columns, columns["answer"], rows, files, notes=clips.notes)
 
     @property
@@ -98,8 +99,14 @@ class Transcription(Task):
         return self.pipeline.transcribe_each(recordings, size, seconds if self.options.progress else None, settings)
 
 
-def _hash_audio(clip: Clip) -> str:
+def _name_clip(clip: Clip) -> str:
     with naming_row(clip):
-        audio = clip.audio
-        assert isinstance(audio, Path | Embedded)
-        return hash_contents(audio if isinstance(audio, Path) else audio.contents)
+        return str(clip.audio)
+
+
+def _hash_files(clips: Sequence[Clip]) -> Iterator[str]:
+    hash_path = functools.cache(hash_contents)  # many clips may be parts of one file
+    for clip in clips:
+        with naming_row(clip):
+            digest = hash_path(file) if isinstance(file := clip.file, Path) else hash_contents(file.contents)
+        yield digest

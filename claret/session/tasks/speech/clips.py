@@ -83,7 +83,7 @@ def _files(data: JobData, files: Sequence[Path]) -> Clips:
 def _listed(data: JobData, folder: AudioFolder) -> Clips:
     whole = replace(data.options, split=None)
     clips = folder.read_clips(lambda file: replace(data, source=file, options=whole).rows)
-    listed = {os.path.abspath(str(clip.audio)) for clip in clips}
+    listed = {os.path.abspath(str(clip.file)) for clip in clips}
     unlisted = sum(os.path.abspath(file) not in listed for file in folder.audio)
     notes = [f"skipped {unlisted} audio file(s) that no metadata lists"] if unlisted else []
     splits = folder.split(clips)
