@@ -1,9 +1,12 @@
 """Downloads files from the Hugging Face hub into its cache."""
 
+import contextlib
 import glob
 import os
-from collections.abc import Iterable, Sequence
+import sys
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path, PurePosixPath, PureWindowsPath
+from typing import Any
 
 from claret.errors import ModelError
 from claret.runtime.model.files import FilePath
@@ -56,9 +59,29 @@ class Snapshot:
 
         name = self._uri.id
         try:
-            folder = huggingface_hub.snapshot_download(
-                name, repo_type=self._uri.type, revision=revision, allow_patterns=patterns
-            )
+            with _byte_bars() as bar:
+                folder = huggingface_hub.snapshot_download(
+                    name, repo_type=self._uri.type, revision=revision, allow_patterns=patterns, tqdm_class=bar
+                )
         except Exception as error:  # its HTTP library's own are among them
             raise ModelError(f"cannot download {name} from the Hugging Face hub: {str(error).strip()}") from error
         return Path(folder)
+
+
+@contextlib.contextmanager
+def _byte_bars() -> Iterator[Any]:
+    """A class of bars that show only on a terminal, and once there are bytes to fetch. The hub's own always show."""
+    from huggingface_hub.utils.tqdm import tqdm
+
+    with contextlib.ExitStack() as bars:
+
+        class Bar(tqdm):
+            def __init__(self, *arguments: Any, **options: Any) -> None:
+                is_shown = options.get("unit") == "B" and sys.stderr and sys.stderr.isatty()
+                super().__init__(*arguments, **options | {"disable": not is_shown, "leave": False})
+                bars.callback(self.close)  # the hub leaves that to the garbage collector
+
+            def display(self, msg: str | None = None, pos: int | None = None) -> bool:
+                return bool(self.total and super().display(msg, pos))
+
+        yield Bar

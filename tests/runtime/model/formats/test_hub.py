@@ -1,5 +1,6 @@
 """Names on the Hugging Face hub, whose two functions for downloads are replaced by a folder."""
 
+import io
 import json
 import shutil
 from pathlib import PurePosixPath, PureWindowsPath
@@ -10,6 +11,7 @@ import onnx
 import pytest
 
 import claret
+from claret.runtime.model.formats.hub import Snapshot
 from claret.runtime.model.sources import locate
 from tests.support import language
 
@@ -21,7 +23,7 @@ def hub(tmp_path, monkeypatch):
     def names(folder):
         return {x.relative_to(folder).as_posix() for x in folder.rglob("*") if x.is_file()}
 
-    def download(name, repo_type, revision, allow_patterns):
+    def download(name, repo_type, revision, allow_patterns, tqdm_class):
         assert (name, repo_type) == ("owner/repo", "model")
         revisions.append(revision)
         for file in huggingface_hub.utils.filter_repo_objects(names(remote), allow_patterns=allow_patterns):
@@ -115,3 +117,26 @@ def test_another_family_is_refused_before_its_weights_are_fetched_unless_it_has_
     assert hub.downloaded() == {"config.json"}
     hub.publish({"onnx/model.onnx": 0})
     assert locate("hf://owner/repo").name == "model.onnx"
+
+
+@pytest.mark.parametrize("is_terminal", [False, True])
+@pytest.mark.parametrize("is_cached", [False, True])
+def test_progress_shows_only_for_a_download_on_a_terminal(tmp_path, monkeypatch, is_terminal, is_cached):
+    """The hub's own `snapshot_download` runs, with its three requests replaced."""
+    commit = "1" * 40
+
+    def download_file(*_, filename, tqdm_class, **__):
+        if not is_cached:
+            with tqdm_class(total=5000) as bar:
+                bar.update(5000)
+        return filename
+
+    listed = [huggingface_hub.hf_api.RepoFile(path="config.json", size=5000, oid=commit)]
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(huggingface_hub.HfApi, "repo_info", lambda *_, **__: SimpleNamespace(sha=commit))
+    monkeypatch.setattr(huggingface_hub.HfApi, "list_repo_tree", lambda *_, **__: listed)
+    monkeypatch.setattr("huggingface_hub._snapshot_download.hf_hub_download", download_file)
+    monkeypatch.setattr("sys.stderr", stderr := io.StringIO())
+    stderr.isatty = lambda: is_terminal
+    assert Snapshot("hf://owner/repo", ["*.json"]).root.name == commit
+    assert "5.00k" in stderr.getvalue() if is_terminal and not is_cached else not stderr.getvalue()
