@@ -22,6 +22,7 @@ from claret.session.data.image_files import (
     is_hidden,
 )
 from claret.session.data.image_set import ImageSet, LazyList
+from claret.session.data.loss_fields import check_weight
 from claret.session.data.mask_folders import IMAGE_WORDS, MASK_WORDS
 from claret.session.data.row import Columns, Row
 from claret.session.data.row_files import CSV_SUFFIXES, JSON_SUFFIXES, read_items
@@ -76,11 +77,13 @@ class ImageTables:
         if not found.rows:
             return None
         found = replace(found, split=kind if kind in self.files else found.split)
-        if not labelled or found.masks:
+        if not labelled:
             return found
-        columns = _label_columns(found.rows, label, _label_candidates(first))
-        if may_lack_labels and not any(row.has(name) for row in found.rows for name in columns):
+        columns = [] if found.masks else _label_columns(found.rows, label, _label_candidates(first))
+        if columns and may_lack_labels and not any(row.has(name) for row in found.rows for name in columns):
             return None
+        for row in found.rows:
+            check_weight(row, columns if label or len(columns) == 1 else ())  # weights of 0 and 1 look like a class
         return replace(found, label_columns=columns)
 
     def _read(self, files: Sequence[Path], kind: str | None) -> ImageSet:
