@@ -67,6 +67,11 @@ def run(
         )
         task = choose_task(pipeline, job_data)
         _check_generation(generation, task)
+        if resume and not task.RESUMES:
+            raise InputError(
+                f"--resume is for generating, transcribing and segmenting, but the task is {task.NAME}, which keeps no "
+                "answers until it ends; run it again without --resume"
+            )
         if output:
             answer_files.check_target(Path(output), task.GIVES_ARRAYS, task.GIVES_FILES)
         if output and task.GIVES_FILES and answer_files.is_folder(Path(output)) and job_data.images:

@@ -48,6 +48,9 @@ def test_m4a_is_read_with_the_extra(tmp_path, monkeypatch):
         frame.sample_rate, frame.pts = 44100, 0
         container.mux([*stream.encode(frame), *stream.encode(None)])
     assert abs(read(tmp_path / "memo.m4a")[:RATE] - tone("low", 1))[2000:-2000].max() < 0.03
+    whole, part = (read(x) for x in (tmp_path / "memo.m4a", Excerpt(tmp_path / "memo.m4a", 0.31, 0.71)))
+    assert len(part) == 6400
+    assert abs(part - whole[4960:11360])[200:-200].max() < 1e-3
     (tmp_path / "misnamed.wav").write_bytes((tmp_path / "memo.m4a").read_bytes())
     np.testing.assert_array_equal(read(tmp_path / "misnamed.wav"), read(tmp_path / "memo.m4a"))
     (tmp_path / "bad.m4a").write_text("no audio")

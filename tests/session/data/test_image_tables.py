@@ -194,3 +194,25 @@ def test_a_written_model_prepares_images_as_its_folder_says(way):
         write("copy.onnx", claret.Session("hub").export())
     own, copied, plain = (claret.run(x, "x.png")[0]["score"] for x in ("hub", "copy.onnx", "m.onnx"))
     assert own == copied != plain
+
+
+def test_a_row_with_a_weight_is_refused_unless_that_is_its_label():
+    publish("d/train.csv", "image,label,Weight", "{0}.png,{1},{2}")
+    with pytest.raises(claret.InputError, match="row 2 has a `weight`"):
+        train("d")
+    with pytest.raises(claret.InputError, match="row 2 has a `weight`"):
+        claret.evaluate("m.onnx", "d")
+    assert len(claret.run("m.onnx", "d/train.csv")) == 6
+    for options in {"ignore_column": "weight"}, {"label": "weight"}:
+        assert len(train("d", **options)["loss"]) == 1
+    for table in "image,red,green,weight\n0.png,1,0,0", "image,mask,weight\n0.png,1.png,2":
+        write("d/train.csv", table)
+        with pytest.raises(claret.InputError, match="row 2 has a `weight`"):
+            train("d")
+
+
+def test_a_classifier_refuses_to_resume():
+    publish("d/train.csv", "image,label", "{0}.png,{1}")
+    with pytest.raises(claret.InputError, match=r"--resume is for .* but the task is prediction"):
+        claret.run("m.onnx", "d/train.csv", "answers.csv", resume=True)
+    assert not Path("answers.csv").exists()

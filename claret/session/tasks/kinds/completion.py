@@ -34,6 +34,7 @@ class Completion(Task):
     PREFERS_LORA = True
     GIVES_ARRAYS = False
     GENERATES = True
+    RESUMES = True
 
     pipeline: Generator
 
