@@ -78,7 +78,8 @@ def _byte_bars() -> Iterator[Any]:
         class Bar(tqdm):
             def __init__(self, *arguments: Any, **options: Any) -> None:
                 is_shown = options.get("unit") == "B" and sys.stderr and sys.stderr.isatty()
-                super().__init__(*arguments, **options | {"disable": not is_shown, "leave": False})
+                options |= {"disable": not is_shown, "leave": False}
+                super().__init__(*arguments, **options)  # type: ignore[no-untyped-call]
                 bars.callback(self.close)  # the hub leaves that to the garbage collector
 
             def display(self, msg: str | None = None, pos: int | None = None) -> bool:
