@@ -19,10 +19,11 @@ _ROUNDING = 1.0  # a duration that only describes a file may be in whole seconds
 def choose_part(row: Row, file: File) -> Audio:
     """The whole file, unless the row's times mark a part of it."""
     start, end = _read_time(row, _STARTS), _read_time(row, _ENDS)
-    if start is None and end is None:
+    if start is None:
+        if end is not None:
+            raise row.problem("has an end, but no start; write 0 for the beginning of its file")
         _check_whole(row, file)
         return file
-    start = start or 0.0
     if (duration := _read_time(row, _DURATIONS)) is not None:
         if end is not None and abs(start + duration - end) > SLACK:
             raise row.problem("has an end and a duration that disagree; hide one with --ignore-column")
@@ -59,15 +60,18 @@ def _read_time(row: Row, kinds: Sequence[str]) -> float | None:
 
 def _find_times(row: Row, kinds: Sequence[str]) -> dict[str, float]:
     """In seconds, by column. NaN for a cell that holds no time."""
-    titles = ((name, _TITLE.fullmatch(name_key(name))) for name in row.names)
+    matches = ((name, _TITLE.fullmatch(name_key(name))) for name in row.names)
+    titles = {name: x for name, x in matches if x and x[1] in (*_STARTS, *_ENDS, *_DURATIONS) and row.has(name)}
+    cells = {name: str(row.get(name)).strip() for name in titles}
+    mark = numerals.decimal_mark(cells.values(), "")  # another of the row's times may tell what 2,125 is
     return {
-        name: _parse_time(str(row.get(name)).strip(), 1000 if title[2] == "ms" else 1)
-        for name, title in titles
-        if title and title[1] in kinds and row.has(name)
+        name: _parse_time(cells[name], mark, 1000 if title[2] == "ms" else 1)
+        for name, title in titles.items()
+        if title[1] in kinds
     }
 
 
-def _parse_time(text: str, per_second: int) -> float:
+def _parse_time(text: str, mark: str, per_second: int) -> float:
     if clock := _CLOCK.fullmatch(text):
         return 3600 * int(clock[1] or 0) + 60 * int(clock[2]) + float(clock[3].replace(",", "."))
-    return numerals.value(text, numerals.decimal_mark([text], "") if "," in text else ".") / per_second
+    return numerals.value(text, mark) / per_second

@@ -1,9 +1,9 @@
 """Refuses the fields of a row with which other trainers weigh it, or mark it as a bad example."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
+from claret.session.data import numerals
 from claret.session.data.row import Row, name_key
 
 IGNORE = "--ignore-column {} learns the row in spite of it"
@@ -21,7 +21,4 @@ def check_weight(row: Row, used: Sequence[str] = ()) -> None:
 def as_number(value: Any) -> float:
     """A number or a truth value, which a table holds as text. NaN for anything else."""
     text = name_key(str(value))
-    try:
-        return float({"true": "1", "false": "0"}.get(text, text))
-    except ValueError:
-        return math.nan
+    return numerals.value(text, numerals.decimal_mark([text], ""))
