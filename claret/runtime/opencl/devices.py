@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from claret.errors import DeviceError, InputError
-from claret.runtime.opencl import cache, driver, probe
+from claret.runtime.opencl import affinity, cache, driver, probe
 from claret.runtime.opencl.helpers import helpers_for, in_background
 from claret.runtime.opencl.probe import BUSY, INSTALL, SelfTestResult, has_passed
 
@@ -314,6 +314,7 @@ def _discover_once() -> tuple[tuple[Device, ...], str]:
         import pyopencl as cl
     except (ImportError, OSError) as error:
         return (), f"pyopencl could not be loaded ({error})"
+    threads = affinity.native_threads()
     try:
         platforms = cl.get_platforms()
     except cl.Error:
@@ -342,6 +343,9 @@ def _discover_once() -> tuple[tuple[Device, ...], str]:
                 _handle=handle,
             )
             found.append(device)
+    real = [device for device in found if not device.is_simulator]
+    if all(device.type == "cpu" and device.pocl_version for device in real):
+        affinity.pin(affinity.native_threads() - threads, [device.compute_units for device in real])
     found.sort(key=lambda device: device.is_simulator)  # installing a simulator must not renumber the rest
     numbered = tuple(replace(device, index=index) for index, device in enumerate(found))
     return numbered, f"the OpenCL drivers offer no device (PoCL needs a writable folder in POCL_CACHE_DIR); {INSTALL}"
