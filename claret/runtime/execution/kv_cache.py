@@ -133,7 +133,7 @@ class StateValues:
         return bool(cache and cache.shape is not None and cache.leaf.shape[axis] >= room and not cache.dirty)
 
     def _empty_cache(self, name: str, axis: int, room: int, batch: int | None, engine: Engine) -> None:
-        """Make a storage of zeros that fits the uncached state."""
+        """Make a storage of zeros that fits the uncached state, for `_fill`."""
         self.version += 1
         cache = self._caches.get(name)
         value = self._uncached[name]
@@ -143,7 +143,7 @@ class StateValues:
         if cache and cache.key != key:
             self._store.remove([cache.key])
             engine.store.remove([cache.key] if cache.key in engine.store else [])
-        self._store.assign({key: np.zeros(size, value.dtype)})
+        self._store.assign({key: placeholder(size, value.dtype)})
         self._caches[name] = cache = Cache(key, ir.state(key, size, value.dtype), axis)
         self._link(cache, engine)
 
