@@ -12,7 +12,7 @@ import xxhash
 
 from claret.geometry import Array, Axes, Shape
 from claret.runtime.execution.packed_uploads import PackedUploads
-from claret.runtime.execution.scratch import with_headroom
+from claret.runtime.execution.scratch import HEADROOM
 from claret.runtime.execution.shared import SharedBuffers
 from claret.runtime.execution.state import StateStore
 from claret.runtime.opencl.allocator import Buffer
@@ -232,7 +232,7 @@ class Binding:
             old = self.buffers.get(at)
             if old is None or old.nbytes < nbytes:
                 self._table_arguments.pop(at, None)
-                self._point(at, allocator.allocate(with_headroom(nbytes) if old else nbytes))
+                self._point(at, allocator.allocate(int(nbytes * HEADROOM) if old else nbytes))
                 if old:
                     allocator.free(old)
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from claret.geometry import ceil_div
+from claret.runtime.execution.scratch import HEADROOM
 from claret.runtime.opencl.allocator import Buffer
 from claret.runtime.opencl.devices import handle_of
 from claret.runtime.opencl.runtime import Runtime
@@ -27,7 +28,7 @@ class PackedUploads:
         if self._whole and all(nbytes <= self.parts[at].nbytes for at, nbytes in sizes.items()):
             return False
         step = self._alignment
-        rooms = [step * ceil_div(nbytes + nbytes // 8 or 1, step) for nbytes in sizes.values()]  # room to grow
+        rooms = [step * ceil_div(int(nbytes * HEADROOM) or 1, step) for nbytes in sizes.values()]
         *starts, total = itertools.accumulate(rooms, initial=0)
         self.release()
         whole = self._runtime.allocator.allocate(total)

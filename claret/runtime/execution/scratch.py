@@ -5,13 +5,8 @@ from collections.abc import Hashable, Sequence
 
 from claret.runtime.opencl.allocator import Allocator, Buffer
 
-_CHEAP_HEADROOM = 8 << 20  # bytes
+HEADROOM = 1.125  # of a buffer that has had to grow, so that a growing cache does not move it at every token
 _MOST_WASTE = 2  # a buffer that no plan needs this share of is given up when a plan goes
-
-
-def with_headroom(nbytes: int) -> int:
-    """For a buffer that has had to grow. Each move costs fresh pages, so a small one doubles."""
-    return nbytes + max(nbytes // 8, min(nbytes * 7 // 8, _CHEAP_HEADROOM))
 
 
 class Scratch:
@@ -25,14 +20,18 @@ class Scratch:
         """A buffer for each slot, of at least these bytes."""
         self._needs[user] = sizes
         buffers = self._buffers
-        outgrown = [slot for slot, size in enumerate(sizes) if slot in buffers and buffers[slot].nbytes < size]
+        outgrown = {
+            slot: buffers[slot] for slot, size in enumerate(sizes) if slot in buffers and buffers[slot].nbytes < size
+        }
         if outgrown:
-            self._free(outgrown)
+            self._free(list(outgrown))
             self._allocator.trim()  # what was outgrown is of no more use
         for slot, size in enumerate(sizes):
-            if slot not in buffers:
-                roomy = min(self._allocator.largest_buffer, with_headroom(size)) if slot in outgrown else size
-                buffers[slot] = self._allocator.allocate(max(size, roomy))
+            if slot in outgrown:
+                roomy = min(self._allocator.largest_buffer, int(size * HEADROOM))
+                buffers[slot] = self._allocator.allocate_in_place_of(outgrown[slot], max(size, roomy))
+            elif slot not in buffers:
+                buffers[slot] = self._allocator.allocate(size)
         return [buffers[slot] for slot in range(len(sizes))]
 
     def release(self, user: Hashable) -> None:

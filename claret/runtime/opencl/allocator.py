@@ -22,6 +22,7 @@ _HUGE_PAGE = 2 << 20
 _CACHE_LINES = 128  # bytes in a pair, to which drivers align their own buffers
 _LARGEST_STAGED = 1 << 17
 _SMALLEST_BORROWED = 1 << 16
+_LARGEST_RESERVE = 64 << 20
 _ALIGNMENT = 16  # no kernel assumes more alignment of a stored tensor
 
 
@@ -32,6 +33,7 @@ class Buffer:
     stamp: int | None = None  # of one that holds work done ahead: the version of the state that it was made from
     is_borrowed: bool = False  # its memory is an array's, so it never joins the pool
     memory: Array | None = None  # its bytes, once `Allocator.memory_of` has found them
+    reserve: Array | None = None  # of one that may grow in place: its memory, and untouched addresses after that
 
 
 @dataclass(frozen=True)
@@ -87,6 +89,17 @@ class Allocator:
         self.adopt(buffer)
         return buffer
 
+    def allocate_in_place_of(self, freed: Buffer, nbytes: int) -> Buffer:
+        """`allocate`, for a buffer that grows. On a CPU a small one keeps its pages, since fresh ones are slow."""
+        fits = self._live_bytes + nbytes <= self._device.memory
+        if not (self._device.is_coherent and fits and nbytes <= min(_LARGEST_RESERVE // 2, self.largest_buffer)):
+            return self.allocate(nbytes)
+        if (reserve := freed.reserve) is None or reserve.size < nbytes:
+            reserve = _aligned_bytes(min(8 * nbytes, _LARGEST_RESERVE))
+        self.adopt(buffer := self._over(reserve[:nbytes], self._cl.mem_flags.READ_WRITE))
+        buffer.memory, buffer.reserve = reserve[:nbytes], reserve
+        return buffer
+
     def allocate_filled(self, nbytes: int, fill: Callable[[Buffer], None]) -> Buffer:
         """`fill` writes it through `map_buffer`. A small one is made from a copy, which takes no command."""
         if nbytes <= min(_LARGEST_STAGED, self._device.largest_buffer // 2) and not self._device.is_part:
@@ -116,9 +129,7 @@ class Allocator:
 
     def host_buffer(self, dtype: DType, count: int) -> tuple[Array, Buffer]:
         """A new array, and a buffer through which kernels write it. That is not counted as device memory."""
-        nbytes = count * dtype.itemsize
-        memory = np.empty(nbytes + _CACHE_LINES, np.uint8)
-        array = memory[-memory.ctypes.data % _CACHE_LINES :][:nbytes].view(dtype)
+        array = _aligned_bytes(count * dtype.itemsize).view(dtype)
         return array, self._over(array, self._cl.mem_flags.READ_WRITE)
 
     def allocate_unpooled(self, nbytes: int) -> Any:
@@ -225,6 +236,11 @@ class Allocator:
         with events.reporting(self._device):
             cleared = self._cl.enqueue_fill_buffer(self._queue, handle, np.zeros(1, np.uint8), 0, nbytes)
             events.complete(self._device, "clearing a buffer", cleared)
+
+
+def _aligned_bytes(count: int) -> Array:
+    memory = np.empty(count + _CACHE_LINES, np.uint8)
+    return memory[-memory.ctypes.data % _CACHE_LINES :][:count]
 
 
 def _ask_for_huge_pages(memory: Array) -> None:

@@ -13,6 +13,7 @@ import claret
 from claret.cl_kernels.backends import BACKENDS
 from claret.cl_kernels.codegen.body import Apply, Body, Scalar, Store, load
 from claret.cl_kernels.codegen.view import View
+from claret.runtime.execution.scratch import Scratch
 from claret.runtime.opencl import devices
 from claret.runtime.opencl.programs import programs_for
 from claret.runtime.opencl.runtime import Runtime
@@ -317,3 +318,14 @@ def test_a_callback_cannot_run_a_session_that_shares_its_temporaries():
         outer.run(x)
     with outer.add_node_callback(after=lambda _: apart.run(normal(900, 5))):
         np.testing.assert_allclose(outer.run(x)["y"], serve(mlp(), {"x": x})[0], atol=1e-5)
+
+
+def test_a_temporary_that_grows_again_keeps_its_pages():
+    device = devices.choose("opencl")
+    if not device.is_coherent:
+        pytest.skip("only a CPU's buffers are the host's memory")
+    allocator = Runtime(device, lambda: None).allocator
+    scratch = Scratch(allocator)
+    _, grown, again = (scratch.reserve("plan", [size])[0] for size in (2**16, 2**17, 2**19))
+    assert again.memory.ctypes.data == grown.memory.ctypes.data
+    assert 2**19 <= allocator.use.live == again.nbytes < 1.2 * 2**19

@@ -38,7 +38,7 @@ def test_a_sound_device_agrees_on_outputs_and_gradients():
 
 
 def test_a_broken_kernel_is_named_and_a_pin_gets_round_it(sabotage):
-    sabotage("common/window.cl", "kx < TAPS_X", "kx < TAPS_X - 1")
+    sabotage("common/window.cl", "nx < TURNS(X)", "nx < TURNS(X) - 1")
     failures = [item for item in claret.compare(network(), X).differences if item.failed]
     assert [(item.node, item.stage) for item in failures] == [("filtered", "output")]
     assert claret.compare(network(), X, gradients=False, pin={"Conv": "cpu"}).first_failure is None
