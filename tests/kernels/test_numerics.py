@@ -5,6 +5,7 @@ import pytest
 from scipy import signal, special
 
 from claret.runtime import ir
+from claret.runtime.compiler import pipeline
 from claret.runtime.ir.attention import attention
 from tests.kernels.cases import channels_last, window
 from tests.support import graphs
@@ -105,3 +106,15 @@ def test_attention_drops_its_share_of_the_probabilities_independently(backend):
     assert kept.mean() == pytest.approx(0.75, abs=0.01)
     for axis in range(kept.ndim):
         assert (kept * np.roll(kept, 1, axis)).mean() == pytest.approx(0.75**2, abs=0.01)
+
+
+@pytest.mark.parametrize("backend", graphs.BACKENDS)
+@pytest.mark.parametrize("wanted", [(0,), (1,), (2,), (0, 2)], ids=str)
+def test_attention_makes_any_of_its_gradients_without_the_others(backend, wanted):
+    def gradients(*operands):
+        y = attention(*operands, 0.4).values
+        return pipeline.differentiate(ir.total(y * y), [operands[at] for at in wanted])
+
+    arrays = [normal(2, 2, 37, 19), normal(2, 2, 70, 19, seed=1), normal(2, 2, 70, 5, seed=2)]
+    expected = graphs.run_once(None, gradients, graphs.widened(arrays))
+    graphs.assert_same(graphs.run_once(backend, gradients, arrays), expected)

@@ -37,6 +37,8 @@ def gradient(recorder: Recorder, results: Results, operands: Sequence[View], att
     cores = recorder.target.compute_units
     parts = 1 if same(operands[1].shape[1] % cores, 0) else derive(_parts_for, heads, groups, cores)
     kernel.sizes(parts=parts)
+    # As sizes, so that a first layer with frozen keys shares the other layers' kernel.
+    kernel.sizes(wants_queries=int(0 in results), wants_keys=int(1 in results), wants_values=int(2 in results))
     with attention.key_gradients(recorder, kernel, results, operands, parts):
         kernel.launch(heads * parts)
 

@@ -67,9 +67,9 @@ KERNEL {
                     }
                 }
             }
-            OVER_KEYS(by_query, 1, by_scores, key_rows, HEAD_SIZE)
-            ADD_TO_KEYS(BY_K, by_scores, query_rows, HEAD_SIZE)
-            ADD_TO_KEYS(BY_V, scores, arriving_rows, VALUE_SIZE)
+            if (wants_queries) OVER_KEYS(by_query, 1, by_scores, key_rows, HEAD_SIZE)
+            if (wants_keys) ADD_TO_KEYS(BY_K, by_scores, query_rows, HEAD_SIZE)
+            if (wants_values) ADD_TO_KEYS(BY_V, scores, arriving_rows, VALUE_SIZE)
         }
         LOOP(lane, live, 1) STORE_ROW(OF_LANE(BY_Q), by_query[lane], HEAD_SIZE, SCALE)
     }
