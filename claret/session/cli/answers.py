@@ -17,5 +17,5 @@ def print_answers(answers: Answers, is_written: bool) -> None:
     elif not answers.rows:
         reports.print_outputs(answers.outputs, with_values=not is_written)
     elif not is_written:
-        table = format_table(answers, ",")
+        table = "".join(format_table(answers, ","))
         print("\n".join(map(reports.printable, table.splitlines())) if sys.stdout.isatty() else table.rstrip())

@@ -48,7 +48,7 @@ def run(
     use_binaries: UseBinaries = False,
     adapter: Adapter = None,
     weights: Weights = None,
-    resume: Annotated[bool, Option("--resume", help="Go on with stopped texts, transcripts or masks.")] = False,
+    resume: Annotated[bool, Option("--resume", help="Go on with a run that was stopped.")] = False,
     **options: Any,
 ) -> None:
     """Run a model on data from a file."""

@@ -43,6 +43,19 @@ class Rows(Sequence[Row]):
         return Rows(other, self)
 
 
+class RowFields(Sequence[Mapping[str, Any]]):
+    """Each row's fields, which are read only when they are asked for."""
+
+    def __init__(self, rows: Sequence[Row]) -> None:
+        self._rows = rows
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, index: Any) -> Any:
+        return [row.fields for row in self._rows[index]] if isinstance(index, slice) else self._rows[index].fields
+
+
 class _SpooledRows(Sequence[Row]):
     """The rows of a stream. What they share is kept once."""
 

@@ -1,4 +1,4 @@
-"""Runs many samples through a model in batches, where that gives what one run on them all would."""
+"""Cuts many samples into batches, where a model gives for them what one run on them all would."""
 
 import math
 from collections.abc import Mapping
@@ -9,32 +9,32 @@ import numpy as np
 from claret.errors import ClaretError
 from claret.geometry import Array
 from claret.runtime.model.mapping import check_readable
-from claret.session.core.arrays import Outputs
 from claret.session.core.batches import join_outputs, rows_of
 from claret.session.core.session import Session
 
 SMALLEST_BATCH = 32
+ALL_ROWS = slice(None)
 
 _LARGEST_BATCH = 1024
 _BATCH_ELEMENTS = 2**15  # of the inputs
 _FEWEST_BATCHES = 4  # fewer would not repay the check
 
 
-def run_in_batches(session: Session, inputs: Mapping[str, Array], batch_size: int | None = None) -> Outputs:
-    """The first axis may be time, or the model may compare its rows. A check on a few rows finds that out."""
+def split(session: Session, inputs: Mapping[str, Array], batch_size: int | None = None) -> list[slice]:
+    """Each batch's rows. The first axis may be time, or the model may compare rows: a check on a few finds that out."""
     counts = {len(x) for x in inputs.values() if x.ndim}
     if len(counts) != 1:
-        return session.run(inputs)
+        return [ALL_ROWS]
     count = counts.pop()
     row = sum(math.prod(x.shape[1:]) for x in inputs.values())
     size = batch_size or min(max(SMALLEST_BATCH, _BATCH_ELEMENTS // max(row, 1)), _LARGEST_BATCH)
     is_small = count <= size * (1 if batch_size else _FEWEST_BATCHES)
     if is_small or not _rows_are_independent(session, inputs, count, size):
-        return session.run(inputs)
-    return join_outputs(session.run(_batch(inputs, slice(at, at + size))) for at in range(0, count, size))
+        return [ALL_ROWS]
+    return [slice(at, at + size) for at in range(0, count, size)]
 
 
-def _batch(inputs: Mapping[str, Array], rows: slice) -> Mapping[str, Array]:
+def take(inputs: Mapping[str, Array], rows: slice) -> Mapping[str, Array]:
     for array in inputs.values():
         check_readable(array)
     return rows_of(inputs, rows)

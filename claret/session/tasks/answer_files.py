@@ -2,9 +2,10 @@
 
 import csv
 import io
+import itertools
 import json
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -30,11 +31,13 @@ def is_folder(output: Path) -> bool:
     return output.is_dir() or not output.suffix
 
 
-def partial_file(output: Path) -> Path | None:
-    """Where a run keeps its answers until it writes the output. Arrays are not kept."""
+def partial_files(output: Path) -> tuple[Path | None, Path | None]:
+    """Where a run keeps its rows, and where its batches, until it writes the output. Rows make no arrays."""
+    is_file = output.is_file() or not output.exists()  # unlike a device
+    beside = Path(f"{output}{PARTIAL_SUFFIX}") if is_file else None
     if is_folder(output):
-        return output / _PARTIAL_LISTING
-    return None if output.suffix.lower() in _ARRAYS else output.with_name(output.name + PARTIAL_SUFFIX)
+        return output / _PARTIAL_LISTING, beside
+    return None if output.suffix.lower() in _ARRAYS else beside, beside
 
 
 def check_target(output: Path, gives_arrays: bool, gives_files: Sequence[str]) -> None:
@@ -69,7 +72,7 @@ def write_file(answers: Answers, output: Path) -> None:
                 file.write(f"{to_json(row)}\n".encode(errors="backslashreplace"))
     elif suffix in _DELIMITERS:
         with replacing(output) as file:
-            file.write(format_table(answers, _DELIMITERS[suffix]).encode(errors="backslashreplace"))
+            file.writelines(x.encode(errors="backslashreplace") for x in format_table(answers, _DELIMITERS[suffix]))
     else:
         arrays.write_arrays(output, answers.outputs)
 
@@ -85,15 +88,14 @@ def write_folder(answers: Answers, folder: Path) -> None:
             file.write(contents)
 
 
-def format_table(answers: Answers, delimiter: str) -> str:
-    """An output gets a column for each of a row's numbers."""
+def format_table(answers: Answers, delimiter: str) -> Iterator[str]:
+    """The text of each row. An output gets a column for each of a row's numbers."""
     results = answers.columns or _split_columns(answers.check_arrays())
-    rows = list(answers.join(results))
-    names = [*dict.fromkeys(name for row in rows for name in row if name not in results), *results]
-    writer = csv.writer(text := io.StringIO(), delimiter=delimiter)
-    writer.writerow(map(as_cell, names))
-    writer.writerows([_format_cell(row.get(name, "")) for name in names] for row in rows)
-    return text.getvalue()
+    names = [*dict.fromkeys(name for row in answers.join(results) for name in row if name not in results), *results]
+    rows = ([_format_cell(row.get(name, "")) for name in names] for row in answers.join(results))
+    for cells in itertools.chain([list(map(as_cell, names))], rows):
+        csv.writer(text := io.StringIO(), delimiter=delimiter).writerow(cells)
+        yield text.getvalue()
 
 
 def to_json(value: Any, indent: int | None = None) -> str:

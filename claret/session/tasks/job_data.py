@@ -24,6 +24,7 @@ from claret.session.data.split_files import Split, SplitFolder
 from claret.session.data.splits import split_kind
 from claret.session.tasks.options import SESSION_OPTIONS, GenerationOptions, TrainOptions, as_list
 from claret.session.tasks.partial_answers import PartialAnswers
+from claret.session.tasks.partial_batches import PartialBatches
 from claret.session.tasks.progress import track
 
 
@@ -38,6 +39,7 @@ class JobData:
         is_evaluated: Whether it is measured, so that the model must stay as it is.
         confirm: Puts a question to the user, and gives None if there is nobody to ask.
         partial_answers: Where a slow task keeps its answers so far.
+        partial_batches: Where a pipeline keeps its outputs so far.
         outputs: The files that the job will write. Reading one of them as data is an error.
         split: Of a folder of data files, the split that has been read.
     """
@@ -50,6 +52,7 @@ class JobData:
     is_evaluated: bool = False
     generation: GenerationOptions = field(default_factory=GenerationOptions)
     partial_answers: PartialAnswers = field(default_factory=PartialAnswers)
+    partial_batches: PartialBatches = field(default_factory=PartialBatches)
     outputs: Sequence[FilePath | None] = ()
     split: Split | None = field(default=None, init=False)
 

@@ -2,13 +2,13 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from claret.errors import InputError
 from claret.runtime.model.files import make_folder
-from claret.session.tasks.answer_files import partial_file, to_json
+from claret.session.tasks.answer_files import to_json
 from claret.session.tasks.answers import Answers
 
 _Fields = Mapping[str, Any]
@@ -17,82 +17,95 @@ _RUN = "claret.run"  # the key of the first line
 _REMEDY = "move or delete that file to start again"
 
 
-class PartialAnswers:
-    """A JSONL file beside the output or in its folder, with the rows in the order in which they were answered.
-
-    Its first line says what the answers depend on. Without an output, nothing is kept.
+class PartialFile:
+    """A JSONL file that grows as a run goes on. Its first line says what the answers depend on.
 
     Attributes:
-        describe_run: Gives that line's settings. Only a task that keeps answers waits for it.
+        path: Without one, nothing is kept.
+        describe_run: Gives that line's settings. Only a run that reads or writes the file waits for it.
+        is_used: Whether this run has taken the file as its own.
     """
 
     describe_run: Callable[[], _Fields]
 
-    def __init__(self, output: Path | None = None, resumes: bool = False) -> None:
-        if resumes and not output:
-            raise InputError("--resume needs the --output of the run that was stopped")
-        self.path = output and partial_file(output)
+    def __init__(self, path: Path | None = None, resumes: bool = False) -> None:
+        self.path = path
+        self.is_used = False
         self._resumes = resumes
-        self._is_used = False
 
     @property
     def exists(self) -> bool:
         return bool(self.path and self.path.exists())
 
-    def restore(self, rows: Sequence[_Fields], names: Sequence[str]) -> dict[int, dict[str, Any]]:
-        """The results of these names that an earlier run has left, by the places of their rows."""
-        self._is_used = True
-        if not self.path:
-            return {}
-        self._run = self.describe_run()
-        if not self.exists:
-            return {}
+    def read(self, take: Callable[[Any], None]) -> None:
+        """Give `take` each record of an earlier run."""
+        self.is_used = True
+        if not self.path or not self.exists:
+            return
         if not self._resumes:
             raise InputError(f"{self.path} has the answers of a run that was stopped; pass --resume, or {_REMEDY}")
-        blank = dict.fromkeys(names)
-        places = defaultdict(list)
-        for at in reversed(range(len(rows))):
-            places[to_json(_join(rows[at], blank))].append(at)
-        results = {}
         with self.path.open("r+b") as file:
-            whole = file.read().rpartition(b"\n")[0]  # a run that was killed may have left half a line
-            lines = whole.splitlines()
-            if lines:
-                self._check_run(lines[0])
-            for number, line in enumerate(lines[1:], 2):
+            whole = 0
+            for number, line in enumerate(file, 1):
+                if not line.endswith(b"\n"):  # a run that was killed may have left half a line
+                    break
+                whole += len(line)
+                if number == 1:
+                    self._check_run(line)
+                    continue
                 try:
-                    record = json.loads(line)
-                    results[places[to_json(record | blank)].pop()] = {name: record[name] for name in names}
+                    take(json.loads(line))
                 except (ValueError, TypeError, LookupError):
                     raise InputError(f"{self.path}: line {number} is for other input or options; {_REMEDY}") from None
-            file.truncate(len(whole) + bool(whole))
-        return results
+            file.truncate(whole)
 
-    def add(self, answered: Sequence[tuple[_Fields, _Fields]]) -> None:
-        """Keep some rows with their results."""
+    def append(self, lines: Iterable[str]) -> None:
         if not self.path:
             return
-        text = "".join(f"{to_json(_join(row, results))}\n" for row, results in answered)
         make_folder(self.path.parent)
+        first = [] if self.exists and self.path.stat().st_size else [json.dumps({_RUN: self.describe_run()})]
+        text = "".join(f"{line}\n" for line in (*first, *lines))
         try:
             with self.path.open("ab") as file:
-                first = "" if file.tell() else f"{json.dumps({_RUN: self._run})}\n"
-                file.write((first + text).encode(errors="backslashreplace"))
+                file.write(text.encode(errors="backslashreplace"))
         except OSError as error:
             raise InputError(f"cannot write {self.path}: {error.strerror or error}") from error
 
     def remove(self) -> None:
-        """A task that keeps no answers leaves those of another."""
-        if self.path and self._is_used:
+        """A task that keeps nothing leaves what another has kept."""
+        if self.path and self.is_used:
             self.path.unlink(missing_ok=True)
 
     def _check_run(self, line: bytes) -> None:
+        now = self.describe_run()
         try:
-            change = _find_change(json.loads(line)[_RUN], self._run)
+            change = _find_change(json.loads(line)[_RUN], now)
         except (ValueError, TypeError, LookupError):
             raise InputError(f"{self.path} does not say which model and options answered it; {_REMEDY}") from None
         if change:
             raise InputError(f"cannot resume: {self.path} was answered {change}; repeat that command, or {_REMEDY}")
+
+
+class PartialAnswers(PartialFile):
+    """The rows with their results, in the order in which they were answered."""
+
+    def restore(self, rows: Sequence[_Fields], names: Sequence[str]) -> dict[int, dict[str, Any]]:
+        """The results of these names that an earlier run has left, by the places of their rows."""
+        blank = dict.fromkeys(names)
+        places = defaultdict(list)
+        for at in reversed(range(len(rows) if self.exists else 0)):
+            places[to_json(_join(rows[at], blank))].append(at)
+        results = {}
+
+        def take(record: Any) -> None:
+            results[places[to_json(record | blank)].pop()] = {name: record[name] for name in names}
+
+        self.read(take)
+        return results
+
+    def add(self, answered: Sequence[tuple[_Fields, _Fields]]) -> None:
+        """Keep some rows with their results."""
+        self.append(to_json(_join(row, results)) for row, results in answered)
 
 
 def _find_change(then: _Fields, now: _Fields) -> str | None:

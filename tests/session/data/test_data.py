@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 import claret
-from claret.session.serving.batching import run_in_batches
+from claret.session.serving import batching
 from claret.session.training.fit.batches import Samples
 from tests.support.models import folded_cnn, mlp, model, normal, serve
 
@@ -97,13 +97,12 @@ def test_batches_are_read_beside_the_step_and_an_error_comes_at_its_turn():
 @pytest.mark.parametrize(
     ("node", "is_split"), [("Relu(x)", True), ("Softmax<axis = 0>(x)", False), ("CumSum(x, zero)", False)]
 )
-def test_rows_run_in_batches_only_where_they_are_independent(monkeypatch, node, is_split):
+def test_rows_run_in_batches_only_where_they_are_independent(node, is_split):
     network, x = model(f"(float[N, 3] x) => (float[N, 3] y) {{ y = {node} }}", zero=np.int64(0)), normal(5000, 3)
-    session, sizes = claret.Session(network, "cpu"), []
-    run = session.run
-    monkeypatch.setattr(session, "run", lambda inputs: sizes.append(len(inputs["x"])) or run(inputs))
-    np.testing.assert_allclose(run_in_batches(session, {"x": x})["y"], serve(network, {"x": x})[0], atol=1e-3)
-    assert max(sizes) == (1024 if is_split else 5000)
+    session = claret.Session(network, "cpu")
+    parts = [session.run(batching.take({"x": x}, rows))["y"] for rows in batching.split(session, {"x": x})]
+    np.testing.assert_allclose(np.concatenate(parts), serve(network, {"x": x})[0], atol=1e-3)
+    assert len(parts[0]) == (1024 if is_split else 5000)
 
 
 def test_a_row_with_a_nan_gets_no_class(command):

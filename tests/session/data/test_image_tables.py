@@ -209,10 +209,3 @@ def test_a_row_with_a_weight_is_refused_unless_that_is_its_label():
         write("d/train.csv", table)
         with pytest.raises(claret.InputError, match="row 2 has a `weight`"):
             train("d")
-
-
-def test_a_classifier_refuses_to_resume():
-    publish("d/train.csv", "image,label", "{0}.png,{1}")
-    with pytest.raises(claret.InputError, match=r"--resume is for .* but the task is prediction"):
-        claret.run("m.onnx", "d/train.csv", "answers.csv", resume=True)
-    assert not Path("answers.csv").exists()

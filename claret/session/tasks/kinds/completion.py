@@ -34,7 +34,6 @@ class Completion(Task):
     PREFERS_LORA = True
     GIVES_ARRAYS = False
     GENERATES = True
-    RESUMES = True
 
     pipeline: Generator
 

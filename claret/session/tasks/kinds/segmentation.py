@@ -46,7 +46,6 @@ class Segmentation(Task):
     NEEDS = "a network for images, and a folder with images/ and masks/ or an .npz of masks; or, to run, images"
     DEFAULTS: ClassVar = {"batch_size": 8}
     GIVES_FILES = "id2label.json", "masks", "overlays"
-    RESUMES = True
 
     pipeline: Network
 

@@ -76,7 +76,7 @@ class Tagging(Task):
         named = as_list(self.options.text) or [name for name in ("text", *WORD_COLUMNS) if rows[0].has(name)][:1]
         column = _only(text_fields(rows[0], named, 1, _TAGS), "--text")
         with contextlib.closing(track(rows, len(rows), "tagging", self.options.progress)) as shown:
-            found = list(tag_rows(self.pipeline, shown, column, self.options.batch_size or 32))
+            found = list(tag_rows(self.pipeline, shown, column, self.options.batch_size or 32, self.data))
         columns = dict.fromkeys(name for answer in found for name in answer)
         return Answers({}, {name: [answer.get(name) for answer in found] for name in columns})
 

@@ -50,7 +50,6 @@ class Task(ABC):
         GIVES_ARRAYS: Whether its answers have outputs for an .npz file.
         GIVES_FILES: The names of the files and sub-folders that they have for an output folder.
         GENERATES: Whether it takes the options of generation.
-        RESUMES: Whether it keeps its answers as they come, for `--resume`.
     """
 
     NAME: ClassVar[str]
@@ -61,7 +60,6 @@ class Task(ABC):
     GIVES_ARRAYS: ClassVar[bool] = True
     GIVES_FILES: ClassVar[Sequence[str]] = ()
     GENERATES: ClassVar[bool] = False
-    RESUMES: ClassVar[bool] = False
 
     def __init__(self, pipeline: Pipeline, data: JobData) -> None:
         self.pipeline = pipeline

@@ -27,7 +27,6 @@ class Transcription(Task):
     RATES: ClassVar = {"lora": 1e-3, "full": 1e-5}
     GIVES_ARRAYS = False
     GENERATES = True
-    RESUMES = True
 
     pipeline: Transcriber
 

@@ -112,7 +112,7 @@ class Encoder(TextModel, Predictor):
 
     def run(self, data: JobData) -> Mapping[str, Any]:
         fields = self._text_columns(data, ["label"])
-        outputs = self._outputs(data.rows, fields, data.options.batch_size or 32, shows_progress=data.options.progress)
+        outputs = self._outputs(data.rows, fields, data.options.batch_size or 32, data=data)
         return {"logits" if self.has_head else "embedding": outputs}
 
     def encode(
@@ -131,18 +131,21 @@ class Encoder(TextModel, Predictor):
             token_counts=np.sum([[len(tokens.ids) for tokens in side] for side in encoded], 0),
         )
 
-    def run_tokens(self, encoded: Sequence[Tokens], batch_size: int) -> Iterator[tuple[int, Array]]:
+    def run_tokens(
+        self, encoded: Sequence[Tokens], batch_size: int, data: JobData | None = None
+    ) -> Iterator[tuple[int, Array]]:
         """Each input's place, and its output. Inputs of like length run together."""
         size = check_whole("batch_size", batch_size, 1)
         size = 1 if self.inputs.mixes_rows else size
-        order = np.argsort([len(tokens.ids) for tokens in encoded], kind="stable").tolist()
+        order = np.argsort([len(tokens.ids) for tokens in encoded], kind="stable")
         for start in range(0, len(order), size):
-            places = order[start : start + size]
+            places = order[start : start + size].tolist()
             with self._lock:
                 if not self._sessions:
                     self._open((self.graph.with_modules(self.model), None))
                 session = self._sessions[0]
-                outputs = session.run(self.inputs.batch(session._core.model, [encoded[at] for at in places]))
+                inputs = self.inputs.batch(session._core.model, [encoded[at] for at in places])
+                outputs = data.partial_batches.run(session.run, inputs) if data else session.run(inputs)
             yield from zip(places, next(iter(outputs.values())), strict=True)
 
     def _text_columns(self, data: JobData, ignored: list[str]) -> list[str]:
@@ -179,14 +182,20 @@ class Encoder(TextModel, Predictor):
 
     def _outputs(
         self, rows: Sequence[Row], fields: Sequence[str], batch_size: int, prompt: str | None = None,
-        shows_progress: bool = False,
+        data: JobData | None = None,
     ) -> Array:  # fmt: skip
         """The logits, or else the embeddings. Without `fields`, all those of a row are text."""
         with self._lock:
             prompt = self._default_prompt(self.has_head) if prompt is None else prompt
-            encoded = self.inputs.encode(rows, fields, self.max_length, prompt)
-            found = dict(track(self.run_tokens(encoded, batch_size), len(rows), "answering", shows_progress))
-        return np.stack([found[at] for at in range(len(rows))])
+            progress = bool(data and data.options.progress)
+            with contextlib.closing(track(rows, len(rows), "tokenizing", progress)) as tracked:
+                encoded = self.inputs.encode(tracked, fields, self.max_length, prompt)
+            outputs = None
+            for at, row in track(self.run_tokens(encoded, batch_size, data), len(rows), "answering", progress):
+                outputs = np.empty((len(rows), *row.shape), row.dtype) if outputs is None else outputs
+                outputs[at] = row
+        assert outputs is not None
+        return outputs
 
     def _write(self, folder: FilePath, model: Model) -> None:
         changes = {}

@@ -10,6 +10,7 @@ from claret.errors import InputError
 from claret.session.data.classes import class_key
 from claret.session.data.row import Row
 from claret.session.tasks.encoders.words import Sentence
+from claret.session.tasks.job_data import JobData
 from claret.session.tasks.labels.tags import OUTSIDE, Scheme, read_words
 from claret.session.tasks.pipelines.encoder import Encoder
 from claret.session.training.metrics.whole_set import softmax
@@ -33,7 +34,9 @@ def _has_words(row: Row, column: str) -> bool:
     return isinstance(row.get(column), list | tuple) or class_key(column) in WORD_COLUMNS
 
 
-def tag_rows(encoder: Encoder, rows: Iterable[Row], column: str, batch_size: int) -> Iterator[dict[str, Any]]:
+def tag_rows(
+    encoder: Encoder, rows: Iterable[Row], column: str, batch_size: int, data: JobData | None = None
+) -> Iterator[dict[str, Any]]:
     """The `entities` of each row, and if it is a list of words, their `tags`."""
     names = encoder.tag_names()
     scheme = Scheme(names)
@@ -43,7 +46,7 @@ def tag_rows(encoder: Encoder, rows: Iterable[Row], column: str, batch_size: int
         sentences = [read_sentence(encoder, row, column, words) for row, words in zip(chunk, given, strict=True)]
         windows = [(at, window) for at, sentence in enumerate(sentences) for window in sentence.cut(encoder.max_length)]
         scores = [np.empty((len(sentence.words), len(names))) for sentence in sentences]
-        for index, logits in encoder.run_tokens([window.tokens for _, window in windows], batch_size):
+        for index, logits in encoder.run_tokens([window.tokens for _, window in windows], batch_size, data):
             at, window = windows[index]
             scores[at][window.words] = softmax(logits[window.places].astype(float))
         for row, words, sentence, table in zip(chunk, given, sentences, scores, strict=True):

@@ -272,16 +272,19 @@ class Network(Predictor):
 
     def _run_in_batches(self, data: JobData) -> Mapping[str, Any]:
         samples = data.samples
-        if samples.names:
-            size = data.options.batch_size or batching.SMALLEST_BATCH
-            starts = range(0, len(samples), size)
-            batches = prefetch(samples.inputs_at, (slice(at, at + size) for at in starts))
-            return join_outputs(track(self.run_batches(batches), len(starts), "answering", data.options.progress))
         with self._open_session() as session:
-            inputs = samples.inputs_at(slice(None))
-            if self._options.get("dump"):  # which should hold one run, and no check of batching
-                return session.run(inputs)
-            return batching.run_in_batches(session, inputs, data.options.batch_size)
+            if samples.names:
+                size = data.options.batch_size or batching.SMALLEST_BATCH
+                parts = [slice(at, at + size) for at in range(0, len(samples), size)]
+                batches: Iterable[Mapping[str, Array]] = prefetch(samples.inputs_at, parts)
+            else:
+                inputs = samples.inputs_at(batching.ALL_ROWS)
+                if self._options.get("dump"):  # which should hold one run, and no check of batching
+                    return session.run(inputs)
+                parts = batching.split(session, inputs, data.options.batch_size)
+                batches = (batching.take(inputs, rows) for rows in parts)
+            outputs = (data.partial_batches.run(session.run, batch) for batch in batches)
+            return join_outputs(track(outputs, len(parts), "answering", data.options.progress and len(parts) > 1))
 
     def _is_folder(self, path: FilePath) -> bool:
         """A checkpoint is written as one again, unless the name is that of a file."""

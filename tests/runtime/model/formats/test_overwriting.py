@@ -12,7 +12,7 @@ import claret
 from claret import callbacks, losses
 from claret.runtime.model.formats import onnx_file
 from claret.session.data import loading
-from claret.session.serving.batching import run_in_batches
+from claret.session.serving import batching
 from tests.support.models import model, normal
 
 TABLE, ROWS = normal(256, 256), np.int64([1, 255])
@@ -103,7 +103,7 @@ def test_overwritten_data_is_refused():
     with claret.Session(dense(), "cpu") as session:
         session.add_node_callback(lambda _: np.save("x.npy", -many) if session._core.runs > 3 else None)
         with pytest.raises(claret.ClaretError, match=r"x\.npy was overwritten"):
-            run_in_batches(session, whole, 2)
+            [session.run(batching.take(whole, rows)) for rows in batching.split(session, whole, 2)]
     np.save("x.npy", X[:1])
     with pytest.raises(claret.ClaretError, match=r"x\.npy was overwritten"):
         data.inputs_at([2])
