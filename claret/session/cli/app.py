@@ -54,7 +54,7 @@ app = click.Group(
 
 def main() -> None:
     # Imports and plans make many objects and little garbage, which the collector would walk again and again.
-    gc.set_threshold(50_000)
+    gc.set_threshold(200_000)
     atexit.register(gc.freeze)
     warnings.formatwarning = lambda message, *_, **__: f"warning: {_printable(message)}\n"
     if isinstance(sys.stdout, io.TextIOWrapper):  # a model's answer may have characters that the locale lacks
