@@ -13,6 +13,8 @@ from claret.session.tasks.answers import Answers
 
 _Fields = Mapping[str, Any]
 
+CHECKSUM = "claret.checksum"  # in a kept line: that of its file or its batch, since names may repeat and data change
+
 _RUN = "claret.run"  # the key of the first line
 _REMEDY = "move or delete that file to start again"
 

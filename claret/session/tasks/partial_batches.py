@@ -15,8 +15,7 @@ import xxhash
 from claret.geometry import Array
 from claret.session.core.arrays import Outputs
 from claret.session.data.spool import Spool
-from claret.session.tasks.partial_answers import PartialFile
-from claret.session.tasks.run_settings import CHECKSUM
+from claret.session.tasks.partial_answers import CHECKSUM, PartialFile
 
 _SECONDS_WORTH_KEEPING = 10  # so that a short run leaves no file
 

@@ -12,8 +12,6 @@ from claret.session.tasks.options import DataOptions, GenerationOptions, TrainOp
 from claret.session.tasks.pipelines.pipeline import Pipeline
 from claret.session.tasks.pipelines.text_model import TextModel
 
-CHECKSUM = "claret.checksum"  # in a kept row: that of its file, since names may repeat and files change
-
 _FILES = (
     "config.json", "generation_config.json", "genai_config.json", "preprocessor_config.json", "processor_config.json",
     "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja", "chat_template.json",

@@ -29,10 +29,11 @@ from claret.session.tasks.job_data import describe_skipped
 from claret.session.tasks.kinds.task import Answers, Task, Training
 from claret.session.tasks.labels.mask_classes import choose_legend
 from claret.session.tasks.labels.reading import IGNORED
+from claret.session.tasks.partial_answers import CHECKSUM
 from claret.session.tasks.pipelines.network import Network
 from claret.session.tasks.pipelines.segmenter import Segmenter
 from claret.session.tasks.progress import track
-from claret.session.tasks.run_settings import CHECKSUM, hash_contents
+from claret.session.tasks.run_settings import hash_contents
 from claret.session.training.fit.batches import CLASSES, IMAGE, MASKS
 from claret.session.training.losses import standard as losses
 from claret.session.training.losses.pixelwise import Pixelwise

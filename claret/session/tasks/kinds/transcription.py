@@ -12,8 +12,9 @@ from claret.session.tasks.answers import Answers
 from claret.session.tasks.kinds.completion import make_token_loss
 from claret.session.tasks.kinds.speech_samples import SampleMaker
 from claret.session.tasks.kinds.task import Task, Training
+from claret.session.tasks.partial_answers import CHECKSUM
 from claret.session.tasks.pipelines.transcriber import BATCH_SIZE, Transcriber, Transcript
-from claret.session.tasks.run_settings import CHECKSUM, hash_contents
+from claret.session.tasks.run_settings import hash_contents
 from claret.session.tasks.speech.clips import naming_row, read_clips
 from claret.session.tasks.speech.error_rates import error_rates
 from claret.session.training.losses.standard import Loss
