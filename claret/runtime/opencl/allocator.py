@@ -2,10 +2,11 @@
 
 import ctypes
 import mmap
+import sys
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
@@ -23,6 +24,7 @@ _CACHE_LINES = 128  # bytes in a pair, to which drivers align their own buffers
 _LARGEST_STAGED = 1 << 17
 _SMALLEST_BORROWED = 1 << 16
 _LARGEST_RESERVE = 64 << 20
+_WORTH_RETURNING = 32 << 20
 _ALIGNMENT = 16  # no kernel assumes more alignment of a stored tensor
 
 
@@ -95,7 +97,9 @@ class Allocator:
         if not (self._device.is_coherent and fits and nbytes <= min(_LARGEST_RESERVE // 2, self.largest_buffer)):
             return self.allocate(nbytes)
         if (reserve := freed.reserve) is None or reserve.size < nbytes:
-            reserve = _aligned_bytes(min(8 * nbytes, _LARGEST_RESERVE))
+            reserve = _reserve_pages(min(8 * nbytes, _LARGEST_RESERVE))
+        if nbytes >= _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
+            _ask_for_huge_pages(reserve[:nbytes])
         self.adopt(buffer := self._over(reserve[:nbytes], self._cl.mem_flags.READ_WRITE))
         buffer.memory, buffer.reserve = reserve[:nbytes], reserve
         return buffer
@@ -129,7 +133,9 @@ class Allocator:
 
     def host_buffer(self, dtype: DType, count: int) -> tuple[Array, Buffer]:
         """A new array, and a buffer through which kernels write it. That is not counted as device memory."""
-        array = _aligned_bytes(count * dtype.itemsize).view(dtype)
+        nbytes = count * dtype.itemsize
+        memory = np.empty(nbytes + _CACHE_LINES, np.uint8)
+        array = memory[-memory.ctypes.data % _CACHE_LINES :][:nbytes].view(dtype)
         return array, self._over(array, self._cl.mem_flags.READ_WRITE)
 
     def allocate_unpooled(self, nbytes: int) -> Any:
@@ -157,11 +163,15 @@ class Allocator:
 
     def trim(self) -> None:
         """Give the pooled buffers back to the driver."""
+        from_heap = 0
         for buffers in self._pool.values():
             while buffers:
                 (buffer := buffers.pop()).memory = None
+                from_heap += buffer.nbytes if buffer.reserve is None else 0
                 buffer.handle.release()
         self._pooled_bytes = 0
+        if self._device.type == "cpu" and from_heap >= _WORTH_RETURNING:
+            _return_free_heap()
 
     def close(self) -> None:
         for buffer in list(self._live):
@@ -238,9 +248,19 @@ class Allocator:
             events.complete(self._device, "clearing a buffer", cleared)
 
 
-def _aligned_bytes(count: int) -> Array:
-    memory = np.empty(count + _CACHE_LINES, np.uint8)
-    return memory[-memory.ctypes.data % _CACHE_LINES :][:count]
+def _reserve_pages(nbytes: int) -> Array:
+    """Addresses that take memory only where they are touched. A huge page, as numpy asks for, would reach further."""
+    pages = mmap.mmap(-1, nbytes, access=mmap.ACCESS_COPY)
+    if hasattr(mmap, "MADV_NOHUGEPAGE"):
+        with suppress(OSError):  # a kernel without huge pages
+            pages.madvise(mmap.MADV_NOHUGEPAGE)
+    return np.frombuffer(pages, np.uint8)
+
+
+def _return_free_heap() -> None:
+    """glibc keeps the pages that a driver frees, but a buffer that grows in place never takes them from it."""
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        libc.malloc_trim(ctypes.c_size_t(0))
 
 
 def _ask_for_huge_pages(memory: Array) -> None:

@@ -1,4 +1,6 @@
 import dataclasses
+import mmap
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,6 +12,7 @@ from claret.runtime.compiler.memory import assign_slots
 from claret.runtime.execution import engine
 from claret.runtime.execution.self_tests import backend_for
 from claret.runtime.opencl import devices
+from claret.runtime.opencl.allocator import Buffer
 from claret.runtime.opencl.runtime import Runtime
 from tests.support.models import mlp, model, normal
 
@@ -121,3 +124,18 @@ def test_a_lasting_tensor_leaves_a_wide_temporary_its_buffer():
     forward = [[storage] for layer in layers for storage in layer]
     _, sizes = assign_slots([*forward, [kept for _, kept in layers]])
     assert sum(sizes) == 4 * (40_000 + 6 * 10_000)
+
+
+@pytest.mark.skipif(not Path("/proc/self/statm").exists(), reason="it reads Linux's count of resident pages")
+def test_room_to_grow_takes_no_memory():
+    def resident():
+        return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+
+    if not devices.choose("opencl").is_coherent:
+        pytest.skip("only a CPU's buffers are the host's memory")
+    allocator, size, count = allocator_with(), 2**21 + 2**17, 40
+    before = resident()
+    buffers = [allocator.allocate_in_place_of(Buffer(None, 0), size) for _ in range(count)]
+    for buffer in buffers:
+        buffer.memory[:] = 1
+    assert resident() - before < 1.1 * size * count
