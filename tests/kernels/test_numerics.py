@@ -118,3 +118,13 @@ def test_attention_makes_any_of_its_gradients_without_the_others(backend, wanted
     arrays = [normal(2, 2, 37, 19), normal(2, 2, 70, 19, seed=1), normal(2, 2, 70, 5, seed=2)]
     expected = graphs.run_once(None, gradients, graphs.widened(arrays))
     graphs.assert_same(graphs.run_once(backend, gradients, arrays), expected)
+
+
+@pytest.mark.parametrize("backend", graphs.BACKENDS)
+@pytest.mark.parametrize("keys", [1, 7, 49, 50])
+def test_attention_is_right_where_every_score_is_far_below_zero(backend, keys):
+    query, key, value = normal(1, 2, 37, 19), normal(1, 2, keys, 19, seed=1), normal(1, 2, keys, 5, seed=2)
+    query[..., 0], key[..., 0] = 16, -16
+    [got] = graphs.run_once(backend, lambda *operands: [attention(*operands, 0.4).values], [query, key, value])
+    expected = special.softmax(query.astype(float) @ key.swapaxes(2, 3) * 0.4, -1) @ value
+    np.testing.assert_allclose(got, expected, atol=1e-4)

@@ -74,8 +74,10 @@
 
 #if defined(__clang__) && (defined(__x86_64__) || defined(__aarch64__))
 #define PREFETCH(pointer) __builtin_prefetch((const void *)(size_t)(pointer), 0, 2)
+#define PREFETCH_TO_L1(pointer) __builtin_prefetch((const void *)(size_t)(pointer), 0, 3)
 #else
 #define PREFETCH(pointer)
+#define PREFETCH_TO_L1(pointer)
 #endif
 
 // Pins a value's computation to this place. Without it LLVM hoists a tile's loads together, and runs out of registers.

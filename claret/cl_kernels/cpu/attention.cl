@@ -6,6 +6,8 @@
 
 #include "cpu/attention_tiles.cl"
 
+#define HIGHER(a, b) ((a) > (b) ? (a) : (b))  // one instruction, since a NaN shows in its own weight
+
 KERNEL {
     BEGIN
     const idx groups = BLOCKS(row_count, group);
@@ -15,7 +17,6 @@ KERNEL {
     // Early and late groups alternate, since under a causal mask the late ones take longest.
     const idx top = (turn % 2 ? turn / 2 : groups - 1 - turn / 2) * group;
     START_GROUP
-    const idx fetched = BLOCKS(KEYS, columns);
 
     FLOATS values[MAX_GROUP + TILE][PITCH(VALUE_SIZE)], row_max[LANE_PITCH], total[LANE_PITCH], shrink[LANE_PITCH];
     LOOP(lane, live + TILE, 1) CLEAR_ROW(values[lane], VALUE_SIZE)
@@ -26,15 +27,10 @@ KERNEL {
             MAKE_SCORES
             FLOATS highest[VECTORS], origin[VECTORS], added[VECTORS];
             EACH(v, VECTORS) highest[v] = row_max[OWN(v)];
-            EACH_SCORE highest[v] = scores[key][OWN(v)] > highest[v] ? scores[key][OWN(v)] : highest[v];
+            LOOP(key, seen[column], 2) EACH(v, VECTORS)
+                highest[v] = HIGHER(HIGHER(scores[key][OWN(v)], scores[key + 1][OWN(v)]), highest[v]);
             EACH(v, VECTORS) origin[v] = FINITE_MAX(highest[v]), added[v] = 0;
-            LOOP(key, seen[column], 1) {
-                FETCH_NEXT_ROUND
-                EACH(v, VECTORS) {
-                    const FLOATS weight = EXP(scores[key][OWN(v)] - origin[v]);
-                    added[v] += weight, scores[key][OWN(v)] = DROPPED(weight);
-                }
-            }
+            EACH_WEIGHT(added[v] += weight; scores[key][OWN(v)] = DROPPED(weight))
             EACH(v, VECTORS) {
                 shrink[OWN(v)] = EXP(row_max[OWN(v)] - origin[v]);
                 total[OWN(v)] = total[OWN(v)] * shrink[OWN(v)] + added[v], row_max[OWN(v)] = highest[v];

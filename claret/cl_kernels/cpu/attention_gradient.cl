@@ -11,20 +11,19 @@
 
 // Each key's row of X gains the sum over the lanes of weights[key][lane] times the lane's row.
 #define ADD_TO_KEYS(X, weights, rows, DIM) \
-    LOOP(key, keys, TILE) { \
+    LOOP(at, BLOCKS(DIM, W), 2) LOOP(key, keys, TILE) { \
         idx first = 0; \
         while (first < live && seen[(uint)first / BLOCK] <= key) first += BLOCK; \
         if (first >= live) break; \
-        EACH(i, TILE) FETCH_ROW(OF_PART(X, key0 + key + i), DIM) \
-        LOOP(at, BLOCKS(DIM, W), 2) { \
-            MULTIPLY(live - first, LANES(weights[key]) + first, LANE_PITCH * W, 1, rows[first] + at, PITCH(DIM), 2) \
-            __global float *to = OF_PART(X, key0 + key) + at * W; \
-            EACH(i, TILE) if (key + i < keys) EACH(v, 2) if (DIM % SPAN == 0 || (at + v) * W < DIM) { \
-                const int lanes = LANES_OF(DIM, (at + v) * W); \
-                __global float *own = to + i * X##_row + v * W; \
-                WIDE(store_float_)(own, 1, lanes, WIDE(load_float_)(own, 1, lanes) + sums[i][v]); \
-            } \
-        } \
+        __global float *to = OF_PART(X, key0 + key) + at * W; \
+        OPAQUE(to); \
+        EACH(i, TILE) EACH(v, BLOCKS(SPAN, 16)) PREFETCH_TO_L1(to + i * X##_row + v * 16); \
+        MULTIPLY(live - first, LANES(weights[key]) + first, LANE_PITCH * W, 1, rows[first] + at, ODD_PITCH(DIM), 2, \
+        if (key + i < keys && (DIM % SPAN == 0 || (at + v) * W < DIM)) { \
+            const int lanes = LANES_OF(DIM, (at + v) * W); \
+            __global float *own = to + i * X##_row + v * W; \
+            WIDE(store_float_)(own, 1, lanes, WIDE(load_float_)(own, 1, lanes) + sums[i][v]); \
+        }) \
     }
 #define CLEAR(X, DIM) LOOP(key, key_count, 1) EACH_VECTOR(DIM) WIDE(store_float_)(OF_PART(X, key) + d, 1, LANES_OF(DIM, d), (FLOATS)0);
 
@@ -37,7 +36,6 @@ KERNEL {
     CLEAR(BY_V, VALUE_SIZE)
     NO_UNROLL for (idx top = part * group; top < row_count; top += parts * group) {
         START_GROUP
-        const idx fetched = BLOCKS(KEYS, columns);
         FLOATS by_query[MAX_GROUP + TILE][PITCH(HEAD_SIZE)], by_scores[KEYS][LANE_PITCH];
         FLOATS row_max[LANE_PITCH], inverse[LANE_PITCH], offset[LANE_PITCH];
         LOOP(lane, columns * BLOCK, 1) {
@@ -54,18 +52,12 @@ KERNEL {
             LOAD_KEYS
             LOOP(column, columns, 1) {
                 MAKE_SCORES
-                TIMES_KEYS(by_scores, value_rows, arriving, VALUE_SIZE)
+                TIMES_KEYS(by_scores, value_rows, arriving, VALUE_SIZE, )
                 CLEAR_UNSEEN(by_scores)
                 FLOATS origin[VECTORS], mean[VECTORS];
                 EACH(v, VECTORS) origin[v] = FINITE_MAX(row_max[OWN(v)]), mean[v] = offset[OWN(v)] * inverse[OWN(v)];
-                LOOP(key, seen[column], 1) {
-                    FETCH_NEXT_ROUND
-                    EACH(v, VECTORS) {
-                        const FLOATS weight = EXP(scores[key][OWN(v)] - origin[v]);
-                        scores[key][OWN(v)] = DROPPED(weight);
-                        by_scores[key][OWN(v)] = weight * (DROPPED(by_scores[key][OWN(v)]) - mean[v]);
-                    }
-                }
+                EACH_WEIGHT(scores[key][OWN(v)] = DROPPED(weight);
+                            by_scores[key][OWN(v)] = weight * (DROPPED(by_scores[key][OWN(v)]) - mean[v]))
             }
             if (wants_queries) OVER_KEYS(by_query, 1, by_scores, key_rows, HEAD_SIZE)
             if (wants_keys) ADD_TO_KEYS(BY_K, by_scores, query_rows, HEAD_SIZE)

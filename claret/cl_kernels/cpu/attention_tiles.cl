@@ -20,6 +20,7 @@
 #define AT_ONCE 4  // steps of a matmul
 #define PADDED(count, multiple) (((count) + (multiple) - 1) / (multiple) * (multiple))
 #define PITCH(DIM) (PADDED(DIM, SPAN) / W)
+#define ODD_PITCH(DIM) (PITCH(DIM) | 2)  // in spans, so that the same span of many rows fits the first cache
 #define LANE_PITCH ((MAX_GROUP + 16) / W)  // with room for a last tile, and so that rows spread over the cache's sets
 #define EACH(name, count) UNROLL for (int name = 0; name < (count); name++)
 #define LOOP(name, count, step) NO_UNROLL for (idx name = 0; name < (count); name += (step))
@@ -29,33 +30,44 @@
 #define LANES(vectors) ((any_float *)(vectors))
 #define OWN(v) (column * VECTORS + (v))
 
-// Declares sums[i][v]: the sum over j of scalars[i * by_i + j * by_j] * vectors[j * pitch + v].
-#define MULTIPLY(count, scalars, by_i, by_j, vectors, pitch, WIDTH) \
+#define MULTIPLY_ROWS(first, ROWS, by_i, by_j, pitch, WIDTH) { \
+    OPAQUE(factors); \
+    OPAQUE(lines); \
+    EACH(n, AT_ONCE) { \
+        FLOATS line[WIDTH]; \
+        EACH(v, WIDTH) line[v] = lines[n * (pitch) + v]; \
+        EACH(i, ROWS) { \
+            const float factor = factors[(first + i) * (by_i) + n * (by_j)]; \
+            EACH(v, WIDTH) sums[first + i][v] += factor * line[v]; \
+            EACH(v, WIDTH) KEEP_IN_ORDER(sums[first + i][v]); \
+        } \
+    } \
+}
+// Runs USE on each sums[i][v]: the sum over j of scalars[i * by_i + j * by_j] * vectors[j * pitch + v].
+// The last steps go by pairs of rows, so that one pair is stored while the next is multiplied.
+#define MULTIPLY(count, scalars, by_i, by_j, vectors, pitch, WIDTH, USE) { \
     FLOATS sums[TILE][WIDTH]; \
     const any_float *factors = scalars; \
     const FLOATS *lines = vectors; \
     FREE_REGISTERS; \
     EACH(i, TILE) EACH(v, WIDTH) sums[i][v] = 0; \
-    LOOP(j, count, AT_ONCE) { \
-        OPAQUE(factors); \
-        OPAQUE(lines); \
-        EACH(n, AT_ONCE) { \
-            FLOATS line[WIDTH]; \
-            EACH(v, WIDTH) line[v] = lines[n * (pitch) + v]; \
-            EACH(i, TILE) { \
-                const float factor = factors[i * (by_i) + n * (by_j)]; \
-                EACH(v, WIDTH) sums[i][v] += factor * line[v]; \
-                EACH(v, WIDTH) KEEP_IN_ORDER(sums[i][v]); \
-            } \
-        } \
+    LOOP(j, count - AT_ONCE, AT_ONCE) { \
+        MULTIPLY_ROWS(0, TILE, by_i, by_j, pitch, WIDTH) \
         factors += AT_ONCE * (by_j), lines += AT_ONCE * (pitch); \
-    }
+    } \
+    EACH(pair, TILE / 2) { \
+        MULTIPLY_ROWS(2 * pair, 2, by_i, by_j, pitch, WIDTH) \
+        UNROLL for (int i = 2 * pair; i < 2 * pair + 2; i++) EACH(v, WIDTH) USE; \
+    } \
+}
 
-// into[key][lane] = the key's row times the lane's features, for one column.
-#define TIMES_KEYS(into, rows, features, DIM) \
+// into[key][lane] = the key's row times the lane's features, for one column. FETCH runs before each tile.
+#define TIMES_KEYS(into, rows, features, DIM, FETCH) \
     LOOP(key, seen[column], TILE) { \
-        MULTIPLY(DIM, LANES(rows[key]), PITCH(DIM) * W, 1, features[column][0], VECTORS, VECTORS) \
-        EACH(i, TILE) EACH(v, VECTORS) into[key + i][OWN(v)] = sums[i][v]; \
+        FLOATS (*to)[LANE_PITCH] = (FLOATS (*)[LANE_PITCH])&into[key][OWN(0)]; \
+        OPAQUE(to); \
+        FETCH \
+        MULTIPLY(DIM, LANES(rows[key]), PITCH(DIM) * W, 1, features[column][0], VECTORS, VECTORS, to[i][v] = sums[i][v]) \
     }
 
 // into[lane] = into[lane] * KEEP + the sum over the keys of weights[key][lane] times the key's row.
@@ -63,8 +75,10 @@
     LOOP(lane, live, TILE) { \
         const idx count = LARGER(seen[(uint)lane / BLOCK], seen[(uint)LEAST(lane + TILE - 1, live - 1) / BLOCK]); \
         LOOP(at, BLOCKS(DIM, W), 2) { \
-            MULTIPLY(count, LANES(weights) + lane, 1, LANE_PITCH * W, rows[0] + at, PITCH(DIM), 2) \
-            EACH(i, TILE) EACH(v, 2) into[lane + i][at + v] = into[lane + i][at + v] * (KEEP) + sums[i][v]; \
+            FLOATS (*to)[PITCH(DIM)] = (FLOATS (*)[PITCH(DIM)])&into[lane][at]; \
+            OPAQUE(to); \
+            MULTIPLY(count, LANES(weights) + lane, 1, LANE_PITCH * W, rows[0] + at, PITCH(DIM), 2, \
+                to[i][v] = to[i][v] * (KEEP) + sums[i][v]) \
         } \
     }
 
@@ -79,7 +93,7 @@
 }
 #define CLEAR_ROW(into, DIM) EACH_VECTOR(PADDED(DIM, SPAN)) into[d / W] = 0;
 #define STORE_ROW(to, from, DIM, factor) EACH_VECTOR(DIM) WIDE(store_float_)(to + d, 1, LANES_OF(DIM, d), from[d / W] * (factor));
-#define FETCH_ROW(from, DIM) for (int d = 0; d < DIM; d += 16) PREFETCH(from + d);
+#define FETCH_ROW(from, DIM) _Pragma("unroll 8") for (int d = 0; d < DIM; d += 16) PREFETCH(from + d);
 
 // Turns a square of the lanes' rows into into[feature][v].
 #define TURN(into, at, v, ROW_OF_LANE) { \
@@ -90,7 +104,7 @@
 }
 // Declares the lanes' rows of X, times `factor`, both as they lie and with the lanes along the vectors.
 #define LOAD_LANES(rows, features, X, DIM, factor) \
-    FLOATS rows[MAX_GROUP + TILE][PITCH(DIM)], features[COLUMNS][PADDED(DIM, W)][VECTORS]; \
+    FLOATS rows[MAX_GROUP + TILE][ODD_PITCH(DIM)], features[COLUMNS][PADDED(DIM, W)][VECTORS]; \
     LOOP(lane, columns * BLOCK, 1) if (lane < live) LOAD_ROW(rows[lane], OF_LANE(X), DIM, factor) else CLEAR_ROW(rows[lane], DIM) \
     LOOP(column, columns, 1) LOOP(v, VECTORS, 1) LOOP(d, DIM, W) TURN(features[column], d, v, rows[lane][d / W])
 
@@ -104,7 +118,7 @@
 
 // Gives each lane its query and the keys that it sees. Lanes past the last query have its place.
 #define START_GROUP \
-    const idx live = LEAST(row_count - top, group), columns = BLOCKS(live, BLOCK); \
+    const idx live = LEAST(row_count - top, group), columns = BLOCKS(live, BLOCK), fetched = BLOCKS(TILE, columns); \
     idx heads[MAX_GROUP], places[MAX_GROUP], group_first = key_count, group_end = 0; \
     idx least_first[COLUMNS], most_first[COLUMNS], least_end[COLUMNS], most_end[COLUMNS], seen[COLUMNS]; \
     INTS firsts[MAX_GROUP / W], ends[MAX_GROUP / W]; \
@@ -132,7 +146,8 @@
 
 #define EACH_ROUND NO_UNROLL for (idx key0 = group_first, keys; (keys = LEAST(group_end - key0, KEYS)) > 0; key0 += KEYS)
 #define LOAD_KEYS \
-    const idx padded_keys = LEAST(keys + TILE, KEYS); \
+    const idx padded_keys = LEAST(keys + TILE, KEYS), next_end = LEAST(key0 + 2 * KEYS, group_end); \
+    idx next = key0 + KEYS; \
     LOOP(key, padded_keys, 1) if (key < keys) { \
         LOAD_ROW(key_rows[key], OF_KEY(K), HEAD_SIZE, 1) \
         LOAD_ROW(value_rows[key], OF_KEY(V), VALUE_SIZE, 1) \
@@ -164,27 +179,34 @@
 #define CLEAR_UNSEEN(weights) NO_UNROLL for (idx key = seen[column]; key < padded_keys; key++) EACH(v, VECTORS) weights[key][OWN(v)] = 0;
 #define MAKE_SCORES \
     seen[column] = least_first[column] < key0 + keys ? LARGER(LEAST(most_end[column] - key0, keys), 0) : 0; \
-    TIMES_KEYS(scores, key_rows, queries, HEAD_SIZE) \
+    TIMES_KEYS(scores, key_rows, queries, HEAD_SIZE, FETCH_NEXT_ROUND) \
     ADD_BIAS \
     CLEAR_UNSEEN(scores) \
+    if (seen[column] % 2) EACH(v, VECTORS) scores[seen[column]][OWN(v)] = -INFINITY;  /* they are read in pairs */ \
     if (key0 < most_first[column] || key0 + seen[column] > least_end[column]) EACH_SCORE { \
         const INTS is_visible = (firsts[OWN(v)] <= (int)(key0 + key)) & (ends[OWN(v)] > (int)(key0 + key)); \
         scores[key][OWN(v)] = is_visible ? scores[key][OWN(v)] : (FLOATS)-INFINITY; \
     }
 
-// Each column fetches a share of the next round's rows, between its exponentials.
-#define FETCH_NEXT_ROUND { \
-    const idx next = key0 + KEYS + column * fetched + key; \
-    if (key < fetched && next < group_end) { FETCH_ROW(ROW(K, shared_head, next), HEAD_SIZE) FETCH_ROW(ROW(V, shared_head, next), VALUE_SIZE) } \
+// Each tile of scores fetches a share of the next round's rows.
+#define FETCH_NEXT_ROUND NO_UNROLL for (const idx end = LEAST(next + fetched, next_end); next < end; next++) { \
+    FETCH_ROW(ROW(K, shared_head, next), HEAD_SIZE) \
+    FETCH_ROW(ROW(V, shared_head, next), VALUE_SIZE) \
 }
 
 // For x of at most 0, as 2^n * 2^r. What is left out would only make denormals.
 INLINE FLOATS JOIN(NAME, _exp)(FLOATS x) {
     const float rounder = 12582912.0f + 127;  // adding it leaves n, as a float's exponent, in the low bits
-    const FLOATS bounded = x < -60.0f ? (FLOATS)-60.0f : x, shifted = bounded * 1.442695041f + rounder;
-    const FLOATS r = bounded * 1.442695041f - (shifted - rounder);
+    const FLOATS shifted = x * 1.442695041f + rounder, r = x * 1.442695041f - (shifted - rounder);
     const FLOATS tail = ((1.326472708e-3f * r + 9.671512862e-3f) * r + 5.550733746e-2f) * r + 2.402224208e-1f;
-    return ((tail * r + 6.931469776e-1f) * r + 1) * AS_FLOAT((AS_INT(shifted) << 23) & (bounded > -60.0f));
+    return shifted < rounder - 86 ? (FLOATS)0 : ((tail * r + 6.931469776e-1f) * r + 1) * AS_FLOAT(AS_INT(shifted) << 23);
 }
 #define EXP JOIN(NAME, _exp)
 #define FINITE_MAX(row_max) ((row_max) == -INFINITY ? (FLOATS)0 : (row_max))
+
+// Runs USE on the `weight` of each of a column's scores. An exponential's steps wait for each other, so two keys go at once.
+#define EACH_WEIGHT(USE) LOOP(first, seen[column], 2) { \
+    FLOATS weights[2][VECTORS]; \
+    EACH(i, 2) EACH(v, VECTORS) weights[i][v] = EXP(scores[first + i][OWN(v)] - origin[v]); \
+    EACH(i, 2) EACH(v, VECTORS) { const idx key = first + i; const FLOATS weight = weights[i][v]; USE; } \
+}
