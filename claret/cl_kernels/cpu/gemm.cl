@@ -40,6 +40,14 @@
 #define FETCH_AHEAD
 #endif
 
+// The panels share the fetching of the next tile's rows, which the hardware would notice too late.
+#if A_IS_PLAIN && !A_IS_COPIED
+#define ROWS_AHEAD 2
+#define FETCH_ROWS EACH_ROW(ROWS_AHEAD) PREFETCH(next_rows[r] + STEP(k));
+#else
+#define FETCH_ROWS
+#endif
+
 #if B_IN_PLACE
 #define LINE(v) WIDE(JOIN(JOIN(load_, B_TYPE), _))(block + v * W, 1, W)
 #else
@@ -93,6 +101,7 @@
     idx k = 0; \
     NO_UNROLL for (; k + AT_ONCE <= steps; k += AT_ONCE) { \
         FETCH_AHEAD \
+        FETCH_ROWS \
         OPAQUE(block); \
         UNROLL for (int n = 0; n < AT_ONCE; n++) ONE_STEP(k + n, ROWS, VECTORS) \
     } \
@@ -155,6 +164,13 @@ KERNEL {
                 NO_UNROLL for (idx k = tile * down; k < count; k += tiles * down)
                     NO_UNROLL for (idx col = 0; col < PANEL; col += B_TRANSPOSED ? 1 : LINE_FLOATS)
                         PREFETCH(B_AHEAD + corner + B_K(next + k) + col * B_COL_STRIDE);
+#endif
+#ifdef ROWS_AHEAD
+                __global const float *next_rows[ROWS_AHEAD];
+                EACH_ROW(ROWS_AHEAD) {
+                    next_rows[r] = a + A_ROW(LEAST(bottom + LEAST(panel * ROWS_AHEAD + r, TILE_ROWS - 1), row_end - 1));
+                    OPAQUE(next_rows[r]);
+                }
 #endif
                 // The epilogue's lines lie a row apart, which the hardware does not foresee.
                 if (last) NO_UNROLL for (idx row = top; row < bottom; row++) {
