@@ -20,6 +20,7 @@ _LEAST_POWER = 1e-10
 _RANGE = 8  # powers of ten under a recording's peak
 _SILENT_LEVEL = -7  # just above that of noise in the last bit of 16
 _LONGEST_WINDOW = 1 << 24  # samples
+_BLOCK = 1 << 14  # samples, whose spectra stay in cache
 
 
 @dataclass(frozen=True)
@@ -65,36 +66,48 @@ class LogMel:
 
     def levels(self, blocks: Iterable[Array]) -> Iterator[Array]:
         """The logarithm of each band's power, in blocks of shape (frame, band). A short recording gets zeros."""
+        missing = self.window_frames
+        for frames in self._frames(self._with_zeros(blocks)):
+            missing -= len(frames)
+            yield self._measure(frames)
+        if missing > 0:
+            yield np.full((missing, self.feature_size), np.log10(_LEAST_POWER), np.float32)
+
+    def _with_zeros(self, blocks: Iterable[Array]) -> Iterator[Array]:
+        """The samples in short blocks. The zeros that fill a window end once a frame would hold nothing else."""
+        missing = self.window_samples
+        for block in blocks:
+            missing -= len(block)
+            yield from (block[at : at + _BLOCK] for at in range(0, len(block), _BLOCK))
+        yield np.zeros(min(max(missing, 0), 2 * self.n_fft), np.float32)
+
+    def _frames(self, blocks: Iterator[Array]) -> Iterator[Array]:
         margin = self.n_fft // 2  # each end is mirrored, so that a frame is centred on its time
-        blocks = iter(blocks)
-        start = [np.zeros(0, np.float32)]
-        while sum(map(len, start)) < self.window_samples and (block := next(blocks, None)) is not None:
-            start.append(block)
-        start.append(np.zeros(max(0, self.window_samples - sum(map(len, start))), np.float32))
-        pending = np.pad(np.concatenate(start), (margin, 0), "reflect")
+        pending = next(blocks)
+        while len(pending) <= self.n_fft:
+            pending = np.concatenate([pending, next(blocks)])
+        pending = np.pad(pending, (margin, 0), "reflect")
         for block in blocks:
             pending = np.concatenate([pending, block])
             frames = self._cut_frames(pending)[:-1]  # the last frame of all is dropped, and this may be it
-            yield self._measure(frames)
+            yield frames
             pending = pending[len(frames) * self.hop_length :]
-        yield self._measure(self._cut_frames(np.pad(pending, (0, margin), "reflect"))[:-1])
+        yield self._cut_frames(np.pad(pending, (0, margin), "reflect"))[:-1]
 
     def _cut_frames(self, samples: Array) -> Array:
         return sliding_window_view(samples, self.n_fft)[:: self.hop_length]
 
     def _measure(self, frames: Array) -> Array:
-        power = np.zeros((len(frames), self.feature_size), np.float32)
-        has_sound = frames.any(axis=1)  # most of a short clip's window is zeros
-        spectra = np.fft.rfft(frames[has_sound] * self._hann_window)
-        squares = spectra.real**2 + spectra.imag**2
+        squares = np.abs(np.fft.rfft(frames * self._hann_window).astype(np.complex64)) ** 2
         # Not a matmul: numpy's BLAS would leave its threads spinning beside the device's.
         bins, weights, starts = self._filters
-        power[has_sound] = np.add.reduceat(squares[:, bins] * weights, starts, axis=1)
+        power = np.add.reduceat(squares[:, bins] * weights, starts, axis=1)
         return np.log10(np.maximum(power, np.float32(_LEAST_POWER)))
 
     @functools.cached_property
     def _hann_window(self) -> Array:
-        return np.hanning(self.n_fft + 1)[:-1].astype(np.float32)
+        """In float64, which numpy's FFT would otherwise convert to, slowly."""
+        return np.hanning(self.n_fft + 1)[:-1]
 
     @functools.cached_property
     def _filters(self) -> tuple[Array, Array, Array]:
@@ -134,8 +147,8 @@ class Spectrogram:
             if self.frames <= settings.window_frames:
                 kept.append(levels)
         self.is_long = self.frames > settings.window_frames
-        self._blocks = settings.levels(read_blocks(audio, settings.sampling_rate)) if self.is_long else iter(kept)
-        self._held = np.zeros((0, settings.feature_size), np.float32)
+        self._blocks = settings.levels(read_blocks(audio, settings.sampling_rate)) if self.is_long else iter([])
+        self._held = np.zeros((0, settings.feature_size), np.float32) if self.is_long else np.concatenate(kept)
         self._first = 0  # the frame that `_held` starts at
 
     def is_silent(self, start: int) -> bool:
@@ -145,7 +158,9 @@ class Spectrogram:
         """The features from this frame on, of shape (band, frame). No window may start before an earlier one."""
         levels = self._levels_from(start)
         features = np.zeros((self._settings.feature_size, self._settings.window_frames), np.float32)
-        features[:, : len(levels)] = (np.maximum(levels, self._peak - _RANGE).T + 4) / 4
+        heard = np.maximum(levels.T, self._peak - _RANGE, out=features[:, : len(levels)])
+        heard += 4
+        heard /= 4
         return features
 
     def _levels_from(self, start: int) -> Array:
