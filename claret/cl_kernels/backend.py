@@ -157,6 +157,7 @@ class Backend(ABC):
     pads_in_loads: ClassVar[bool] = False  # whether its GEMM takes `a_masks`, and so needs no padded copy
     reads_narrow_scales: ClassVar[bool] = False  # whether quantized blocks may have scales of 16 bits
     drops_in_attention: ClassVar[bool] = False  # whether its kernels for attention take dropout
+    longest_thin_k: ClassVar[int] = 0  # of a second product that its GEMM can add
 
     target: Target
     tuned: Callable[[str], Tile | None] = lambda shape_key: None

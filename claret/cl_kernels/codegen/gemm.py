@@ -44,6 +44,7 @@ class Gemm:
     may_pack: bool = True  # whether `b` may be given a packed copy
     operands: OperandType = "float32"
     dot: str = ""  # if each element of the operands is a word of narrow values: C that adds up the products of two
+    thin: tuple[View, ...] = ()  # if a second product is added: its (*rows, k) and (k, col), with a short and fixed k
     may_round: bool = False  # whether `a` may be rounded to bytes, for a `b` that is quantized in blocks
     # For each axis of `a`. An element is padding where its row's bits and those of its step of K have one in common.
     a_masks: tuple[AxisMask | None, ...] = ()

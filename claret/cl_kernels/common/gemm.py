@@ -26,6 +26,7 @@ def matmul(
     body: Body,
     a: View,
     b: View,
+    *thin: View,
     integer: bool = False,
     operands: OperandType = "float32",
     panels_for: tuple[int, bool] | None = None,
@@ -34,15 +35,15 @@ def matmul(
 ) -> None:
     """Launch a matmul. If `b` is in panels, `panels_for` gives the result's columns, and whether they or K are cut.
 
-    With `integer_dot`, the operands' values fit that instruction's types.
+    With `integer_dot`, the operands' values fit that instruction's types. `thin` has the operands of a product to add.
     """
     if panels_for:
-        gemm(recorder, body, _with_panels(a, b, *panels_for))
+        gemm(recorder, body, replace(_with_panels(a, b, *panels_for), thin=thin))
         return
     backend = recorder.backend
     is_narrow = b.storage.blocks or b.dtype.itemsize == 1
     is_transposed = any(view.innermost == a.ndim - 2 for view in body.views()[:1])
-    if a.ndim == b.ndim and b.shape[-1] > 1 and is_transposed and not (integer_dot or is_narrow):
+    if a.ndim == b.ndim and b.shape[-1] > 1 and is_transposed and not (integer_dot or is_narrow or thin):
         # Compute the result's transpose: stores are fast only along the columns.
         swap = (*range(a.ndim - 2), a.ndim - 1, a.ndim - 2)
         a, b, body = b.permute(swap), a.permute(swap), body.rearrange(lambda view: view.permute(swap))
@@ -56,7 +57,7 @@ def matmul(
         fixed_cols=single and not is_symbolic(b.shape[-1]),
         may_pack=bool(integer_dot) or not is_narrow,
     )
-    gemm(recorder, body, replace(work, integer=integer, operands=operands, may_round=may_round))
+    gemm(recorder, body, replace(work, integer=integer, operands=operands, may_round=may_round, thin=thin))
 
 
 def _in_words(recorder: Recorder, a: View, b: View, dot: DotProduct) -> Gemm:

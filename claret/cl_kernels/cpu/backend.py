@@ -33,6 +33,7 @@ class CpuBackend(CommonBackend):
     name = "cpu"
     map_template = "cpu/map.cl"
     drops_in_attention = True
+    longest_thin_k = 64
     fusible_pairs = frozenset({("conv", "conv")})
     opaque_ops: ClassVar[Launchers] = {**CommonBackend.opaque_ops, "scatter": scatter.launch}
     multi_result_ops: ClassVar[Launchers] = {

@@ -12,9 +12,11 @@
 // Takes:
 //   A, A_TYPE, A_BATCH, A_ROW, A_K: a's pointer, element type and offsets
 //   A_IS_PLAIN, A_IS_COPIED, [A_ALONG_K]: whether a is contiguous in k; copied tile by tile; and then, along k
+//   A_STREAMS: whether each step fetches its line of the next block
 //   LOAD_B, B_PACKED, B_IN_PLACE: loads (at, stride, lanes); whether b lies in panels; and is read from them with no copy
 //   [B], [B_TYPE]: the panels' pointer and element type
 //   [B_BATCH], [B_K], [B_COL_STRIDE], [B_TRANSPOSED], [B_AHEAD]: for other b, its offsets, order, and pointer to prefetch
+//   [THIN_K], [THIN_ROW], [THIN_A], [THIN_B]: a second product's K; a row's offset; loads at (at, k) and (k, col)
 //   TILE_ROWS, TILE_VECTORS, LAST_VECTORS: the sums in registers, and their vectors in the last panel
 //   MAX_ROWS, MAX_PANELS, MAX_K: the largest block of a work-item
 //   AT_ONCE, WHOLE_STEPS: the unrolled steps of k, and whether they divide it
@@ -82,11 +84,21 @@
 #define CARRY(sum, earlier) (INTEGER ? AS_FLOAT(AS_INT(sum) + AS_INT(earlier)) : sum + earlier)
 #define KEPT(r, v) kept[r][panel * TILE_VECTORS + v]
 
+#ifdef THIN_K
+#define ADD_THIN_PRODUCT(ROWS, VECTORS) if (adds_thin) NO_UNROLL for (int k = 0; k < THIN_K; k++) EACH_ROW(ROWS) { \
+    EACH_VECTOR(VECTORS) sums[r][v] += thin_a[r][k] * thin_b[k][panel * TILE_VECTORS + v]; \
+    EACH_VECTOR(VECTORS) KEEP_IN_ORDER(sums[r][v]); \
+}
+#else
+#define ADD_THIN_PRODUCT(ROWS, VECTORS)
+#endif
+
 #define ONE_STEP(k, ROWS, VECTORS) { \
     idx at = STEP(k); \
     if (!A_IS_COPIED && !A_IS_PLAIN) { OPAQUE(at); } \
     FLOATS line[VECTORS]; \
     EACH_VECTOR(VECTORS) line[v] = LINE(v); \
+    if (A_STREAMS && !A_IS_COPIED) PREFETCH(rows[0] + at + next_block); \
     block += PANEL; \
     EACH_ROW(ROWS) { \
         const float factor = rows[r][at]; \
@@ -98,6 +110,7 @@
     FLOATS sums[ROWS][VECTORS]; \
     FREE_REGISTERS; \
     EACH_ROW(ROWS) EACH_VECTOR(VECTORS) sums[r][v] = 0; \
+    ADD_THIN_PRODUCT(ROWS, VECTORS) \
     idx k = 0; \
     NO_UNROLL for (; k + AT_ONCE <= steps; k += AT_ONCE) { \
         FETCH_AHEAD \
@@ -125,11 +138,20 @@ KERNEL {
     const bool narrower = LAST_VECTORS < TILE_VECTORS && (uint)(cols - 1) % PANEL < LAST_VECTORS * W;  // its last panel
     __global const A_TYPE *a = A + A_BATCH(batch);
     FLOATS partial[MAX_ROWS + TILE_ROWS][MAX_PANELS * TILE_VECTORS];  // the sums over earlier blocks of k
+#ifdef THIN_K
+    FLOATS thin_b[THIN_K][MAX_PANELS * TILE_VECTORS];
+    NO_UNROLL for (idx k = 0; k < THIN_K; k++) NO_UNROLL for (idx v = 0; v < BLOCKS(cols, PANEL) * TILE_VECTORS; v++) {
+        const idx col = col_first + v * W;
+        const int lanes = WHOLE_VECTORS ? W : LEAST(cols - v * W, W);
+        thin_b[k][v] = v * W < cols ? THIN_B : (FLOATS)0;
+    }
+#endif
 
     idx k0 = k_first;
     do {
         const idx steps = LEAST(k_end - k0, k_block);
         const bool last = k0 + steps == k_end;
+        const idx next_block = A_STREAMS && !last ? A_K(k0 + steps) - A_K(k0) : 0;
 #if B_PACKED
         const idx packed_at = ((batch * BLOCKS(col_count, PANEL) + col_at * panel_block) * k_count + k0) * PANEL;
         const idx next_at = packed_at + (last ? panel_block * k_count + k_first - k0 : steps) * PANEL;
@@ -150,6 +172,14 @@ KERNEL {
             FLOATS (*kept)[MAX_PANELS * TILE_VECTORS] = partial + (last && k0 == k_first ? 0 : top - row_first);
 #if A_IS_COPIED
 #include "cpu/gemm_copy_a.cl"
+#endif
+#ifdef THIN_K
+            const bool adds_thin = part == 0 && k0 == k_first;
+            float thin_a[TILE_ROWS][THIN_K];
+            if (adds_thin) NO_UNROLL for (int r = 0; r < TILE_ROWS; r++) {
+                const idx at = THIN_ROW(LEAST(top + r, row_end - 1));
+                for (int k = 0; k < THIN_K; k++) thin_a[r][k] = THIN_A;
+            }
 #endif
             DECLARE_ROWS(TILE_ROWS);
             EACH_ROW(TILE_ROWS) {

@@ -25,6 +25,8 @@ _GEMV_SUMS = 12  # vectors
 _GEMV_COLUMNS = 96  # for a work-item; with more, a narrow layer does not divide evenly among the cores
 _HEAD_SIZE = 64  # the usual width of a cache of values
 _LONGEST_CACHED_K = 4096  # MAX_ROWS rows of it fit the last cache
+# An adapter's gradient has few rows or columns, and only waits for memory. Short blocks of K read that more in order.
+_THIN, _THIN_BLOCK = 16, 32
 _EXACT_K = 256  # float32 adds this many products of bytes without rounding
 
 
@@ -76,7 +78,7 @@ def _launch(recorder: Recorder, body: Body, work: Gemm, split_k: int) -> None:
     panel = tiles.choose(recorder.backend, work).vectors * width
     packed = packed and work.batches * work.k * ceil_div(work.cols, panel) * panel <= recorder.target.most_floats
     packed = bool(work.panels) or (packed and work.may_pack)
-    one_row = work.rows == 1 and split_k == 1 and not (work.integer or work.dot)
+    one_row = work.rows == 1 and split_k == 1 and not (work.integer or work.dot or work.thin)
     if one_row and packed:
         _launch_gemv(recorder, body, work)
     elif one_row and _can_read_in_place(work):
@@ -128,6 +130,8 @@ def _launch_tiles(recorder: Recorder, body: Body, work: Gemm, split_k: int, pack
     tile_rows, vectors = tiles.choose(recorder.backend, work)
     panel = vectors * width
     max_k = _EXACT_K if work.integer and not work.dot else _MAX_K
+    if streams := work.long_k and work.fixed_cols and not is_symbolic(work.rows) and min(work.rows, work.cols) <= _THIN:
+        max_k = _THIN_BLOCK
     panels = packed_panels(recorder, work, panel) if packed else None
     left = replace(work, a=_in_strips(recorder, work))
     left = replace(left, a=_widen(recorder, left))
@@ -140,6 +144,8 @@ def _launch_tiles(recorder: Recorder, body: Body, work: Gemm, split_k: int, pack
     in_place = (FLOAT32, FLOAT16) if "AMD" in recorder.target.vendor else (FLOAT32,)
     kernel.define(B_IN_PLACE=panels is not None and panels.storage.stored_dtype in in_place)
     _define_copying(kernel, left, split_k, panel)
+    if work.thin:
+        _define_thin_product(kernel, *work.thin)
     kernel.define(TILE_ROWS=tile_rows, TILE_VECTORS=vectors, MAX_ROWS=MAX_ROWS, MAX_K=f"({max_k} + W)")
     kernel.define(WHOLE_VECTORS=work.fixed_cols and work.cols % width == 0, LINE_FLOATS=_LINE)
     spare = -ceil_div(work.cols, width) % vectors if work.fixed_cols else 0
@@ -152,13 +158,20 @@ def _launch_tiles(recorder: Recorder, body: Body, work: Gemm, split_k: int, pack
     row_block = derive(tiles.row_block_for, work.rows, tile_rows, others, cores)
     is_whole = work.fixed_cols and not (work.long_k or is_symbolic(work.k) or work.k % _STEPS_AT_ONCE)
     kernel.define(MAX_PANELS=most, AT_ONCE=_STEPS_AT_ONCE, WHOLE_STEPS=is_whole)
-    kernel.define(A_IS_PLAIN=_is_contiguous(left.a, left.a_k_axes))
+    kernel.define(A_IS_PLAIN=_is_contiguous(left.a, left.a_k_axes), A_STREAMS=streams and work.cols <= _THIN)
     part_k = ceil_div(work.k, split_k) or 1
     k_block = ceil_div(part_k, ceil_div(part_k, max_k) * width) * width
     kernel.sizes(row_block=row_block, panel_block=panel_block, k_block=k_block)
     if same(work.batches, 1) and (summed := moments.result_to_sum(body)):
         moments.define(recorder, kernel, summed, ceil_div(work.rows, row_block))
     kernel.launch(others * ceil_div(work.rows, row_block), shape_key=recorder.shape_key(work))
+
+
+def _define_thin_product(kernel: KernelBuilder, a: View, b: View) -> None:
+    gemm.define_offset(kernel, "THIN_ROW", a, range(a.ndim - 1), a.offset)
+    gemm.define_offset(kernel, "THIN_STEP", a, [a.ndim - 1])
+    kernel.define(THIN_K=a.shape[-1], THIN_A=kernel.load_one(a, "at + THIN_STEP(k)"))
+    kernel.define(THIN_B=kernel.load_as_float(b, kernel.address(b, {0: "k", 1: "col"})))
 
 
 def repays_a_copy(cols: int) -> bool:

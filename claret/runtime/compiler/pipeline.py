@@ -27,6 +27,7 @@ from claret.runtime.compiler.passes import (
     precision,
     recomputation,
     simplify,
+    thin_products,
 )  # fmt: skip
 from claret.runtime.compiler.passes.fusion import Fusion
 from claret.runtime.compiler.passes.layout import Layout
@@ -85,6 +86,7 @@ PASSES = [
     Pass("place", "round", lambda g, _: precision.round_activations(g), "numpy"),
     Pass("place", "half_weights", lambda g, c: narrow_weights.read_directly(g, c.backend), "opencl"),
     Pass("schedule", "panels", lambda g, c: panels.use_panels(g, c.backend, c.state.may_pack, c.layout.panels)),
+    Pass("schedule", "thin_products", lambda g, c: thin_products.join(g, c.backend)),
     Pass("schedule", "layout", lambda g, c: layout.lay_out(g, c.backend, c.state.orders, c.layout)),
     Pass("schedule", "concat_in_place", lambda g, c: concat_in_place.move_parts(g, c.layout)),
     Pass("schedule", "fuse", lambda g, c: fusion.fuse(g, c.backend, c.layout, c.fusion)),

@@ -21,7 +21,7 @@ def has_inner_loop(node: Node) -> bool:
 def flops(node: Node) -> int:
     """The multiplications and additions of a matmul, convolution, attention or recurrence by definition, or 0."""
     if node.op is MATMUL:
-        return 2 * node.size * node.inputs[0].shape[-1]
+        return 2 * node.size * sum(left.shape[-1] for left in node.inputs[::2])  # it may add a thin product
     if node.op in (ATTENTION, ATTENTION_GRADIENT) and not node.attrs["result"]:
         query, key, value = node.inputs[:3]
         pairs = math.prod(query.shape[:3]) * key.shape[2]

@@ -131,10 +131,9 @@ def _order(node: Node, backend: Backend, sources: list[View], wanted: Axes | Non
 
 
 def _can_swap(matmul: Node) -> bool:
-    """Whether the operands have one rank, so that they can trade places."""
-    return matmul.inputs[0].ndim == matmul.inputs[1].ndim and matmul.attrs.keys().isdisjoint(
-        ("panels_for", "integer_dot")
-    )
+    """Whether there are two operands, of one rank, so that they can trade places."""
+    a, b, *thin = matmul.inputs
+    return a.ndim == b.ndim and not thin and matmul.attrs.keys().isdisjoint(("panels_for", "integer_dot"))
 
 
 def _preferred_orders(nodes: list[Node], backend: Backend, start: dict[Node, Axes]) -> dict[Node, Axes]:
