@@ -26,6 +26,14 @@ def test_transcendentals_are_within_a_few_units_in_the_last_place(backend):
 
 
 @everywhere
+def test_erf_stays_within_one_and_reaches_it(backend):
+    """GELU multiplies what is missing by x."""
+    x = np.linspace(3, 9, 50000, dtype=np.float32)
+    [got] = graphs.run_once(backend, lambda x: ir.erf(-x), [x])
+    assert got.min() == -1 and (got[x > 4.1] == -1).all()
+
+
+@everywhere
 def test_nan_is_never_dropped(backend):
     x = normal(1, 19, 4, 4)
     x[0, 17, 1, 2] = np.nan

@@ -128,17 +128,14 @@ INLINE FLOATS WIDE(tanh_)(FLOATS x) {
     return WITH_SIGN_OF(x, size < 0.625f ? small : 1 - 2 / WIDE(exp_plus_one_)(size + size));
 }
 
+// A quotient of polynomials, which are made side by side. Past its range it grows with x, and so is cut to exactly 1.
 INLINE FLOATS WIDE(erf_)(FLOATS x) {
-    const FLOATS size = MAGNITUDE(x), s = x * x, t = size > 4 ? (FLOATS)4 : size;
-    FLOATS small = ((7.889119633e-5f * s - 8.020841313e-4f) * s + 5.189535343e-3f) * s - 2.685444459e-2f;
-    small = (((small * s + 1.128360018e-1f) * s - 3.761262714e-1f) * s + 1.128379166f) * size;
-    FLOATS log2_erfc = ((2.677279802e-4f * t - 4.240969063e-3f) * t + 3.145847206e-2f) * t - 1.486515974e-1f;
-    log2_erfc = ((log2_erfc * t - 9.207649114e-1f) * t - 1.625975134f) * t - 5.102940933e-4f;
-    // Here erfc is below 0.16 and needs no range checks, so a short 2^x serves.
-    const FLOATS shifted = log2_erfc + ROUNDER, r = log2_erfc - (shifted - ROUNDER);
-    const FLOATS tail = ((1.326472708e-3f * r + 9.671512862e-3f) * r + 5.550733746e-2f) * r + 2.402224208e-1f;
-    const FLOATS erfc = ((tail * r + 6.931469776e-1f) * r + 1) * AS_FLOAT((AS_INT(shifted) + 127) << 23);
-    return WITH_SIGN_OF(x, size < 1 ? small : 1 - erfc);
+    const FLOATS square = x * x, s = square < 14.8f ? square : (FLOATS)14.8f;
+    FLOATS above = ((2.108260787e-6f * s + 2.856759238e-4f) * s + 3.674003528e-3f) * s + 5.247993395e-2f;
+    FLOATS below = ((3.873177775e-5f * s + 1.145517570e-3f) * s + 1.478504017e-2f) * s + 1.131296828e-1f;
+    above = (above * s + 1.878994703e-1f) * s + 1.128379107f, below = (below * s + 4.998544455e-1f) * s + 1;
+    const FLOATS ratio = x * above / below, at_most_one = ratio > 1 ? (FLOATS)1 : ratio;
+    return at_most_one < -1 ? (FLOATS)-1 : at_most_one;
 }
 
 #endif
