@@ -12,6 +12,7 @@ from claret.geometry import ceil_div
 from claret.symbolic import derive, is_symbolic, same
 
 _LARGEST_HEAD = 512
+_LARGEST_SOURCE = 256  # where the keys are the values too, the queries are few, and GEMMs are faster from here on
 _LARGEST_GROUP = 192  # queries
 _GROUP_FLOATS = 12288  # the gradient holds five such arrays, which should stay in the second cache
 _MOST_PARTS = 16
@@ -19,10 +20,9 @@ _MOST_PARTS = 16
 
 def suits(operands: Sequence[Tensor]) -> bool:
     """A single query would leave all lanes but one idle."""
-    query, key = operands[:2]
-    return attention.can_compile(operands, _LARGEST_HEAD) and not same(
-        query.shape[1] // key.shape[1] * query.shape[2], 1
-    )
+    query, key, value = operands[:3]
+    largest = _LARGEST_SOURCE if key is value else _LARGEST_HEAD
+    return attention.can_compile(operands, largest) and not same(query.shape[1] // key.shape[1] * query.shape[2], 1)
 
 
 def forward(recorder: Recorder, results: Results, operands: Sequence[View], attrs: Mapping[str, Any]) -> None:

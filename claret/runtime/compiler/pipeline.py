@@ -16,6 +16,7 @@ from claret.runtime.compiler.passes import (
     composites,
     concat_in_place,
     embedding_gradients,
+    few_queries,
     fusion,
     integers,
     layout,
@@ -67,6 +68,7 @@ class Pass(NamedTuple):
 PASSES = [
     Pass("recognize", "composites", lambda g, _: composites.recognize(g)),
     Pass("recognize", "attention", lambda g, _: attention.recognize(g)),
+    Pass("recognize", "few_queries", lambda g, _: few_queries.absorb_projections(g)),
     Pass("differentiate", "autodiff", lambda g, _: autodiff.differentiate(g)),
     Pass("simplify", "loop_bodies", lambda g, c: loops.compile_bodies(g, c.policy, _simplify_body, c.placements)),
     Pass("simplify", "attention_blocks", lambda g, c: attention_blocks.in_blocks(g, c.policy)),
