@@ -30,7 +30,8 @@ def test_erf_stays_within_one_and_reaches_it(backend):
     """GELU multiplies what is missing by x."""
     x = np.linspace(3, 9, 50000, dtype=np.float32)
     [got] = graphs.run_once(backend, lambda x: ir.erf(-x), [x])
-    assert got.min() == -1 and (got[x > 4.1] == -1).all()
+    assert got.min() == -1
+    assert (got[x > 4.1] == -1).all()
 
 
 @everywhere

@@ -65,7 +65,8 @@ DROPPING = {"dropout": 0.3, "random_key": np.array(5, np.int32)}
 )
 def test_results_and_gradients_are_those_of_the_projected_keys(backend, sharing, options):
     arrays = operands(sharing=sharing)
-    assert is_absorbed(arrays, **options) and not is_absorbed(arrays, keep=True, **options)
+    assert is_absorbed(arrays, **options)
+    assert not is_absorbed(arrays, keep=True, **options)
     result, _, *gradients = graphs.run_once(
         None, functools.partial(attend, keep=True, **options), graphs.widened(arrays), backward=True
     )

@@ -121,7 +121,7 @@ def _match_affine(x: Node, steps: int) -> _Affine | None:
         if not (found := _match_affine(term, steps - 1)):
             continue
         if x.op.name == "multiply":
-            return (factor := _repeated(other, 1)) and found.times(factor)
+            return found.times(factor) if (factor := _repeated(other, 1)) else None
         if row := _repeated(other, x.shape[2]):
             return found._replace(bias=found.bias + row if found.bias else row)
         if (second := _match_affine(other, steps - 1)) and second.source is found.source and not second.bias:
