@@ -17,6 +17,7 @@ def evaluate(
     device: DeviceName = None,
     precision: Precision = "float32",
     weights: Annotated[str | None, Option(help="Hold the weights as int4, int8, float16 or bfloat16.")] = None,
+    resume: Annotated[bool, Option("--resume", help="Go on with an evaluation that was stopped.")] = False,
     **options: Any,
 ) -> None:
     """Measure a model on labelled data: its loss, and figures such as accuracy, F1 and perplexity."""
@@ -24,7 +25,7 @@ def evaluate(
     from claret.session.tasks import evaluation
 
     options |= {"device": device, "precision": precision, "weights": weights}
-    report = evaluation.evaluate(model, data, output, adapter=adapter, **options)
+    report = evaluation.evaluate(model, data, output, adapter=adapter, resume=resume, **options)
     print("\n".join(map(printable, report.lines())))
     if output:
         print(f"wrote {output}")

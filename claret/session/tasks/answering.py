@@ -3,12 +3,12 @@
 import contextlib
 import functools
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
-from claret.errors import InputError, warn
+from claret.errors import InputError
 from claret.runtime.model.files import FilePath, check_outputs
 from claret.runtime.model.model import ModelSource
 from claret.session.data.rows import Data, RowFields
@@ -18,7 +18,7 @@ from claret.session.tasks.job_data import JobData, describe_skipped
 from claret.session.tasks.kinds.table import choose_task
 from claret.session.tasks.kinds.task import Task
 from claret.session.tasks.options import DataOptions, GenerationOptions, split_keywords
-from claret.session.tasks.partial_answers import PartialAnswers, PartialFile
+from claret.session.tasks.partial_answers import PartialAnswers, keeping
 from claret.session.tasks.partial_batches import PartialBatches
 from claret.session.tasks.pipelines.network import Network
 from claret.session.tasks.pipelines.opening import open_pipeline
@@ -63,7 +63,7 @@ def run(
     options = split_keywords(DataOptions, keywords, also=["trace"])
     written = [output, *{for_rows, for_batches}, options.session.get("trace")]
     check_outputs(written, [x for x in (model, data, options.session.get("dump")) if isinstance(x, str | os.PathLike)])
-    with open_pipeline(model, data, options, adapter, **options.session) as pipeline, _keeping(partials):
+    with open_pipeline(model, data, options, adapter, **options.session) as pipeline, keeping(partials):
         check_outputs(written, pipeline.model.extras.origin.files)
         for partial in partials:
             partial.describe_run = functools.partial(describe_run, pipeline, options, generation)
@@ -83,19 +83,6 @@ def run(
         elif output:
             answer_files.write_file(answers, Path(output))
     return answers
-
-
-@contextlib.contextmanager
-def _keeping(partials: Sequence[PartialFile]) -> Iterator[None]:
-    """The files go only once the block has written the output."""
-    try:
-        yield
-    except (KeyboardInterrupt, SystemExit):
-        if kept := next((x.path for x in partials if x.is_used and x.exists), None):
-            warn(f"the answers so far are in {kept}; to go on, run the same command with --resume")
-        raise
-    for partial in partials:
-        partial.remove()
 
 
 def _check_generation(options: GenerationOptions, task: Task) -> None:

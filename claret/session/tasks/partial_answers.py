@@ -1,12 +1,13 @@
 """Keeps the answers of a long run as they come, so that one that is stopped can go on."""
 
+import contextlib
 import json
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from claret.errors import InputError
+from claret.errors import InputError, warn
 from claret.runtime.model.files import make_folder
 from claret.session.tasks.answer_files import to_json
 from claret.session.tasks.answers import Answers
@@ -108,6 +109,19 @@ class PartialAnswers(PartialFile):
     def add(self, answered: Sequence[tuple[_Fields, _Fields]]) -> None:
         """Keep some rows with their results."""
         self.append(to_json(_join(row, results)) for row, results in answered)
+
+
+@contextlib.contextmanager
+def keeping(partials: Sequence[PartialFile]) -> Iterator[None]:
+    """The files go only once the block has written the output."""
+    try:
+        yield
+    except (KeyboardInterrupt, SystemExit):
+        if kept := next((x.path for x in partials if x.is_used and x.exists), None):
+            warn(f"the answers so far are in {kept}; to go on, run the same command with --resume")
+        raise
+    for partial in partials:
+        partial.remove()
 
 
 def _find_change(then: _Fields, now: _Fields) -> str | None:

@@ -3,6 +3,7 @@
 import base64
 import io
 import json
+import math
 import time
 import zipfile
 from collections.abc import Callable, Mapping
@@ -25,23 +26,30 @@ Run = Callable[[Mapping[str, Array]], Outputs]
 class PartialBatches(PartialFile):
     """Each line has a hash of a batch's inputs, and its outputs. So a batch that has changed runs again."""
 
-    def __init__(self, path: Path | None = None, resumes: bool = False) -> None:
+    def __init__(self, path: Path | None = None, resumes: bool = False, most_bytes: float = math.inf) -> None:
+        """A batch whose outputs have more than `most_bytes` is not kept."""
         super().__init__(path, resumes)
+        self._most_bytes = most_bytes
         self._places: dict[str, int] = {}
         self._earlier = Spool[Outputs]()
         self._began = time.monotonic()
+
+    def open(self) -> None:
+        """Read what an earlier run has left, once."""
+        if self.path and not self.is_used:
+            self.read(self._restore)
+            self._began = time.monotonic()
 
     def run(self, run: Run, inputs: Mapping[str, Array]) -> Outputs:
         """The outputs that an earlier run has left for these inputs, or else those of `run`."""
         if not self.path:
             return run(inputs)
-        if not self.is_used:
-            self.read(self._restore)
-            self._began = time.monotonic()
+        self.open()
         if self._places and (at := self._places.get(_hash_inputs(inputs))) is not None:
             return dict(self._earlier[at])
         outputs = run(inputs)
-        if time.monotonic() - self._began >= _SECONDS_WORTH_KEEPING and all(map(_is_plain, outputs.values())):
+        is_due = time.monotonic() - self._began >= _SECONDS_WORTH_KEEPING and all(map(_is_plain, outputs.values()))
+        if is_due and sum(x.nbytes for x in outputs.values()) <= self._most_bytes:
             np.savez(packed := io.BytesIO(), *outputs.values())
             text = base64.b64encode(packed.getbuffer()).decode()
             self.append([json.dumps({CHECKSUM: _hash_inputs(inputs), "names": list(outputs), "arrays": text})])

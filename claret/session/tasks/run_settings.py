@@ -8,7 +8,7 @@ from typing import Any
 import xxhash
 
 from claret.errors import InputError
-from claret.session.tasks.options import DataOptions, GenerationOptions, TrainOptions
+from claret.session.tasks.options import EvaluateOptions, GenerationOptions, TrainOptions
 from claret.session.tasks.pipelines.pipeline import Pipeline
 from claret.session.tasks.pipelines.text_model import TextModel
 
@@ -16,12 +16,14 @@ _FILES = (
     "config.json", "generation_config.json", "genai_config.json", "preprocessor_config.json", "processor_config.json",
     "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja", "chat_template.json",
 )  # fmt: skip
-_FREE = "batch_size", "task", "split", "encoding"  # they change no answer, or show in the rows
+_FREE = "batch_size", "task", "split", "encoding", "labels"  # they change no answer, or show in the rows
 
 
 def describe_run(pipeline: Pipeline, options: TrainOptions, generation: GenerationOptions) -> dict[str, Any]:
     """As JSON has it. The model is known by its contents, so it may move, but not be trained again in its place."""
-    chosen = {x.name: getattr(options, x.name) for x in fields(DataOptions) if x.name not in _FREE} | vars(generation)
+    chosen = {x.name: getattr(options, x.name) for x in fields(EvaluateOptions) if x.name not in _FREE} | vars(
+        generation
+    )
     chosen |= {"precision": options.session.get("precision", "float32"), "weights": options.session.get("weights")}
     model = pipeline.model
     base = pipeline.base_model if isinstance(pipeline, TextModel) else model

@@ -11,7 +11,7 @@ from PIL import Image
 
 import claret
 from claret.session.tasks import partial_batches
-from tests.support import language
+from tests.support import gguf_models, language
 from tests.support.models import model, normal, serve
 from tests.support.pretrained import TEXT, write_checkpoint
 
@@ -134,3 +134,42 @@ def test_an_encoders_rows_are_not_held_in_memory(output):
     finally:
         tracemalloc.stop()
     assert peak < Path("rows.jsonl").stat().st_size / 2 < Path(output).stat().st_size
+
+
+def write_labelled_job(kind):
+    if kind == "preference":
+        rows = [{"prompt": text, "chosen": "the rain", "rejected": "others start"} for text in TEXTS]
+        base = gguf_models.write_checkpoint(Path("base"), num_hidden_layers=1)
+        claret.train(base, rows, adapter="adapter", max_steps=2, lr=0.01, validation_share=0, progress=False)
+        return (base, rows), {"adapter": "adapter"}
+    onnx.save(model(DENSE, w=normal(3, 2)), "m.onnx")
+    np.savez("data.npz", x=normal(COUNT, 3), labels=np.arange(COUNT) % 2)
+    return ("m.onnx", "data.npz"), {}
+
+
+@pytest.mark.parametrize("kind", ["classes", "preference"])
+def test_a_stopped_evaluation_goes_on_to_the_same_figures(runs, kind):
+    job, options = write_labelled_job(kind)
+    options |= {"batch_size": BATCH, "progress": False}
+    whole = claret.evaluate(*job, **options)
+    batches, runs.count = runs.count, 0
+    runs.stop_at = batches
+    with pytest.raises(KeyboardInterrupt), pytest.warns(UserWarning, match="--resume"):
+        claret.evaluate(*job, "report.json", **options)
+    runs.count, runs.stop_at = 0, None
+    with pytest.raises(claret.InputError, match="pass --resume"):
+        claret.evaluate(*job, "report.json", **options)
+    with pytest.raises(claret.InputError, match="without --beta"):
+        claret.evaluate(*job, "report.json", resume=True, beta=2, **options)
+    assert claret.evaluate(*job, "report.json", resume=True, **options) == whole
+    assert (runs.count, list(Path().glob("*.partial.*"))) == (1, [])
+
+
+def test_an_evaluation_does_not_recall_a_batch_whose_labels_have_changed(runs):
+    job, _ = write_labelled_job("classes")
+    runs.stop_at = 4
+    with pytest.raises(KeyboardInterrupt), pytest.warns(UserWarning, match="--resume"):
+        claret.evaluate(*job, "report.json", batch_size=BATCH)
+    np.savez("data.npz", x=normal(COUNT, 3), labels=np.arange(COUNT) // 2 % 2)
+    resumed = claret.evaluate(*job, "report.json", batch_size=BATCH, resume=True)
+    assert resumed == claret.evaluate(*job, batch_size=BATCH)

@@ -244,6 +244,16 @@ def test_a_stopped_run_goes_on_with_the_files_that_are_left(folder, clips, tmp_p
     assert resumed == [whole[0], whole[1] | {"answer": "kept"}, whole[2]]
 
 
+def test_a_stopped_evaluation_keeps_its_transcripts(folder, clips, tmp_path, monkeypatch):
+    monkeypatch.setattr("claret.session.tasks.partial_answers.PartialAnswers.remove", lambda _: None)
+    claret.evaluate(folder, clips, tmp_path / "report.json", **QUIET)
+    partial = tmp_path / "report.json.answers.partial.jsonl"
+    first, *rows = map(json.loads, partial.read_text().splitlines())
+    kept = [row | {"answer": row["transcription"]} for row in rows]
+    partial.write_text("".join(f"{json.dumps(x)}\n" for x in (first, *kept)))
+    assert claret.evaluate(folder, clips, tmp_path / "report.json", resume=True, **QUIET)["wer"] == 0
+
+
 def test_a_split_of_files_without_metadata_is_not_taken_for_all(folder, clips):
     (clips / "metadata.jsonl").unlink()
     with pytest.raises(InputError, match="--split needs a metadata file"):

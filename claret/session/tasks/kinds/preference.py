@@ -24,7 +24,7 @@ from claret.session.tasks.text.preference_rows import SIDES, Pair, pairs_of
 from claret.session.training.callbacks.base import Callback
 from claret.session.training.callbacks.monitors import Checkpoint
 from claret.session.training.distributed import ProcessGroup
-from claret.session.training.evaluator import Evaluator
+from claret.session.training.evaluator import Evaluator, Run
 from claret.session.training.losses.preference import DPO, LOGPROBS
 from claret.session.training.losses.standard import Loss
 from claret.session.training.metrics.per_sample import Metric
@@ -121,9 +121,16 @@ class Preference(Completion):
         if self.pipeline.base_model is training.model:
             warn("without --adapter the model is its own reference, so only likelihood_accuracy says how good it is")
         self.pipeline.close()
+
+        def recall(run: Run, arrays: Mapping[str, Array]) -> dict[str, Any]:
+            """The tuned model gets the same batches."""
+            return self.data.partial_batches.run(run, {**arrays, "is reference": np.array(True)})
+
         with Evaluator(self.pipeline.base_model, training.loss, **self.data.session_options) as base:
             check_fits(base)
-            self._score_reference(rows, lambda batches, metric: base.evaluate(batches, [metric], 1), None)
+            self._score_reference(
+                rows, lambda batches, metric: base.evaluate(batches, [metric], 1, recall=recall), None
+            )
         return training
 
     def derive_figures(self, figures: Mapping[str, float]) -> dict[str, float]:

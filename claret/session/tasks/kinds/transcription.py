@@ -59,26 +59,30 @@ class Transcription(Task):
     def score_answers(self) -> dict[str, Any]:
         maker = SampleMaker(self.pipeline, self.options)
         clips = self._scored.main
-        pairs = ((maker.transcription_of(clips[at]), x.text) for at, x in self._transcribe(clips, {}))
+        pairs = zip(map(maker.transcription_of, clips), self._answer_all(clips, {})["answer"], strict=True)
         split = {"split": self._scored.split} if self._scored.split else {}
         return {"samples": len(clips), **error_rates(pairs), **split}
 
     def answer(self) -> Answers:
         clips = read_clips(self.data)
         every = clips.main
-        rows = [clip.fields for clip in every]
-        names = ["answer"] if all(clip.row.has("language") for clip in every) else ["answer", "language"]
+        columns = self._answer_all(every, self._settings)
+        rows, files = [clip.fields for clip in every], list(map(_name_clip, every))
+        return Answers({}, columns, columns["answer"], rows, files, notes=clips.notes)
+
+    def _answer_all(self, clips: Sequence[Clip], settings: dict[str, Any]) -> dict[str, list[Any]]:
+        """The results by their names. Those of a run that was stopped are taken over."""
+        rows = [clip.fields for clip in clips]
+        names = ["answer"] if all(clip.row.has("language") for clip in clips) else ["answer", "language"]
         partial = self.data.partial_answers
-        keys = [row | {CHECKSUM: x} for row, x in zip(rows, _hash_files(every), strict=True)] if partial.path else rows
-        files = list(map(_name_clip, every))
+        keys = [row | {CHECKSUM: x} for row, x in zip(rows, _hash_files(clips), strict=True)] if partial.path else rows
         results = partial.restore(keys, names)
-        places = [at for at in range(len(every)) if at not in results]
-        for done, transcript in self._transcribe([every[at] for at in places], self._settings):
+        places = [at for at in range(len(clips)) if at not in results]
+        for done, transcript in self._transcribe([clips[at] for at in places], settings):
             at = places[done]
             results[at] = dict(zip(names, (transcript.text, transcript.language), strict=False))
             partial.add([(keys[at], results[at])])
-        columns = {name: [results[at][name] for at in range(len(every))] for name in names}
-        return Answers({}, columns, columns["answer"], rows, files, notes=clips.notes)
+        return {name: [results[at][name] for at in range(len(clips))] for name in names}
 
     @property
     def _settings(self) -> dict[str, Any]:
