@@ -29,9 +29,11 @@ def count_gemms(build, arrays, **options):
 @pytest.mark.parametrize(
     ("sizes", "width"), [(((2, 7), 37, 21, 3), 16), (((301,), 700, 200, 64), 8), (((1,), 37, 21, 1), 4)]
 )
-def test_an_adapted_layer_and_its_gradients(sizes, width):
+def test_an_adapted_layer_and_its_gradients(sizes, width, vector_width):
     """The second weight is large enough to be held in panels, and its K takes two blocks."""
-    arrays, width = operands(*sizes), min(width, devices.choose("opencl").widest_vector)
+    if width > devices.choose("opencl").widest_vector:
+        vector_width(width)
+    arrays = operands(*sizes)
     expected = graphs.run_once(None, adapted, graphs.widened(arrays), backward=True)
     got = graphs.run_once("cpu", adapted, arrays, backward=True, invariant=(1, 2), vector_width=width)
     graphs.assert_same(got, expected)
