@@ -137,3 +137,14 @@ def test_attention_is_right_where_every_score_is_far_below_zero(backend, keys):
     [got] = graphs.run_once(backend, lambda *operands: [attention(*operands, 0.4).values], [query, key, value])
     expected = special.softmax(query.astype(float) @ key.swapaxes(2, 3) * 0.4, -1) @ value
     np.testing.assert_allclose(got, expected, atol=1e-4)
+
+
+def test_on_a_cpu_a_nan_value_does_not_reach_queries_far_before_it():
+    def attend(query, key, value):
+        return attention(query, key, value, 0.4, end=ir.reshape(ir.iota((96,)) + 1, (96, 1))).values
+
+    arrays = [normal(1, 2, 96, 16, seed=seed) for seed in range(3)]
+    arrays[2][:, :, 49] = np.nan
+    [got] = graphs.run_once("cpu", attend, arrays)
+    assert np.isfinite(got[:, :, :32]).all()
+    assert np.isnan(got[:, :, 49:]).all()

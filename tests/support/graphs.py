@@ -47,7 +47,7 @@ def run(engine, build, arrays, backward=False, invariant=(), precision="float32"
         if backward:
             floats = [leaf for leaf in leaves if leaf.dtype.kind == "f"]
             terms = [ir.total(y * ir.constant(weights_for(y), y.dtype)) for y in results if y.dtype.kind == "f"]
-            found = pipeline.differentiate(sum(ir.cast(term, terms[0].dtype) for term in terms), floats)
+            found = pipeline.differentiate(sum(ir.cast(term, terms[0].dtype) for term in terms), floats, precision)
             results += [g or ir.full(x.shape, 0, x.dtype) for g, x in zip(found, floats, strict=True)]
         return ir.Graph({str(at): result for at, result in enumerate(results)}, precision=precision)
 

@@ -44,7 +44,7 @@
     } \
 }
 // Runs USE on each sums[i][v]: the sum over j of scalars[i * by_i + j * by_j] * vectors[j * pitch + v].
-// The last steps go by pairs of rows, so that one pair is stored while the next is multiplied.
+// `count` is positive. The last steps go by pairs of rows, so that one pair is stored while the next is multiplied.
 #define MULTIPLY(count, scalars, by_i, by_j, vectors, pitch, WIDTH, USE) { \
     FLOATS sums[TILE][WIDTH]; \
     const any_float *factors = scalars; \
@@ -74,7 +74,7 @@
 #define OVER_KEYS(into, KEEP, weights, rows, DIM) \
     LOOP(lane, live, TILE) { \
         const idx count = LARGER(seen[(uint)lane / BLOCK], seen[(uint)LEAST(lane + TILE - 1, live - 1) / BLOCK]); \
-        LOOP(at, BLOCKS(DIM, W), 2) { \
+        if (count) LOOP(at, BLOCKS(DIM, W), 2) { \
             FLOATS (*to)[PITCH(DIM)] = (FLOATS (*)[PITCH(DIM)])&into[lane][at]; \
             OPAQUE(to); \
             MULTIPLY(count, LANES(weights) + lane, 1, LANE_PITCH * W, rows[0] + at, PITCH(DIM), 2, \

@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 
 from claret.cl_kernels.backend import Backend
 from claret.errors import InputError
+from claret.geometry import OperandType
 from claret.runtime.compiler import loops
 from claret.runtime.compiler.passes import (
     attention,
@@ -96,9 +97,9 @@ PASSES = [
 ]
 
 
-def differentiate(result: Node, sources: Sequence[Node]) -> list[Node | None]:
+def differentiate(result: Node, sources: Sequence[Node], precision: OperandType = "float32") -> list[Node | None]:
     """The gradient of the sum of `result` by each source, or None where the result does not depend on it."""
-    graph = Graph({"result": result} | {str(at): source for at, source in enumerate(sources)})
+    graph = Graph({"result": result} | {str(at): source for at, source in enumerate(sources)}, precision=precision)
     gradients = _run(graph, Compilation(), "recognize", "differentiate").outputs
     return [gradients.get(str(at)) for at in range(len(sources))]
 

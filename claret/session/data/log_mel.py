@@ -66,7 +66,7 @@ class LogMel:
 
     def levels(self, blocks: Iterable[Array]) -> Iterator[Array]:
         """The logarithm of each band's power, in blocks of shape (frame, band). A short recording gets zeros."""
-        missing = self.window_frames
+        missing = (self.window_samples - self.n_fft % 2) // self.hop_length
         for frames in self._frames(self._with_zeros(blocks)):
             missing -= len(frames)
             yield self._measure(frames)

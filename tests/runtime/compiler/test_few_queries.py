@@ -36,9 +36,9 @@ def attend(query, source, to_keys, to_values, key_bias, value_bias, down, up, ke
     return [attention(query, keys, values, 0.3, **options).values, *([keys * 0.0] if keep else [])]
 
 
-def is_absorbed(arrays, **options):
+def is_absorbed(arrays, precision="float32", **options):
     leaves = [ir.placeholder(str(at), x.shape, x.dtype) for at, x in enumerate(arrays)]
-    graph = ir.Graph({str(at): x for at, x in enumerate(attend(*leaves, **options))})
+    graph = ir.Graph({str(at): x for at, x in enumerate(attend(*leaves, **options))}, precision=precision)
     return not any(flops(x) and x.shape == (2, LENGTH, HEADS * SIZE) for x in pipeline.simplify_graph(graph).nodes())
 
 
@@ -72,6 +72,11 @@ def test_results_and_gradients_are_those_of_the_projected_keys(backend, sharing,
     )
     got = graphs.run_once(backend, functools.partial(attend, **options), arrays, backward=True)
     graphs.assert_same(got, [result, *gradients], floor=1e-5)
+
+
+@pytest.mark.parametrize("precision", ["float16", "bfloat16"])
+def test_in_16_bits_the_projections_stay(precision):
+    assert not is_absorbed(operands(), precision)
 
 
 def test_many_queries_or_a_bias_under_dropout_keep_their_projections():

@@ -110,6 +110,11 @@ def test_features_are_those_of_the_whole_recording(count, bands):
         np.testing.assert_allclose(spectrogram.window(start), np.pad(part, [(0, 0), (0, 100 - part.shape[1])]), 0, 1e-4)
 
 
+@pytest.mark.parametrize("count", [100, RATE])
+def test_an_odd_window_has_one_frame_fewer(count):
+    assert Spectrogram(Waveform(np.ones(count), RATE), LogMel(chunk_length=1, n_fft=401)).frames == 99
+
+
 def test_memory_does_not_grow_with_a_recording(tmp_path):
     def peak(seconds):
         soundfile.write(tmp_path / "a.wav", tone("low", seconds), RATE)

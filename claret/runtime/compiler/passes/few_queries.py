@@ -32,8 +32,9 @@ class _Affine(NamedTuple):
 
 
 def absorb_projections(graph: Graph) -> Graph:
+    """Not in 16 bits, where heads this wide would have their scores stored, and so rounded."""
     candidates = [node for node in graph.nodes() if _is_cross_attention(node)]
-    if not candidates:
+    if not candidates or graph.precision in ("float16", "bfloat16"):
         return graph
     users = readers(graph.nodes())
     results = set(graph.results())
@@ -70,7 +71,7 @@ def _is_cheaper(attention: Node, source: Node) -> bool:
 
 
 def _absorb(node: Node) -> Node:
-    query, key, value, first, end, bias, *random_keys = node.inputs
+    query, key, value, *others = node.inputs
     found = _projections(node)
     assert found
     keys, values = found
@@ -80,12 +81,11 @@ def _absorb(node: Node) -> Node:
 
     source = ir.unsqueeze(keys.source, 1)
     moved = by_group(query, ir.transpose(by_head(keys.matrix, key)))
-    if keys.bias:
-        bias = bias + by_group(query, ir.transpose(by_head(keys.bias, key))) * node.attrs["scale"]
+    if keys.bias:  # the softmax cancels it, so its gradient is zero
+        moved += ir.total(keys.bias) * 0
     attrs = {name: value for name, value in node.attrs.items() if name != "result"}
     types = [((*query.shape[:3], size), node.dtype) for size in (source.shape[3], 1, 1)]
-    operands = moved, source, source, first, end, bias, *random_keys
-    mixed, _, total = several_results(ATTENTION, operands, *types, **attrs)
+    mixed, _, total = several_results(ATTENTION, [moved, source, source, *others], *types, **attrs)
     result = by_group(mixed, by_head(values.matrix, value))
     if not values.bias:
         return result

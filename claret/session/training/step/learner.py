@@ -339,7 +339,7 @@ class Learner:
         with ir.originating(loss.origin):
             scaled = loss * ir.cast(scale, loss.dtype) if scale else loss
             inverse = 1 / scale if scale else None  # made first, so that the gradients' own kernels can apply it
-        found = pipeline.differentiate(scaled, [*(leaves[name] for name in names), *tapper.tapped])
+        found = pipeline.differentiate(scaled, [*(leaves[name] for name in names), *tapper.tapped], self._core.operands)
         gradients = {}
         for name, gradient in zip(names, found, strict=False):
             if gradient:
