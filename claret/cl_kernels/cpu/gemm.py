@@ -26,7 +26,7 @@ _GEMV_COLUMNS = 96  # for a work-item; with more, a narrow layer does not divide
 _HEAD_SIZE = 64  # the usual width of a cache of values
 _LONGEST_CACHED_K = 4096  # MAX_ROWS rows of it fit the last cache
 # An adapter's gradient has few rows or columns, and only waits for memory. Short blocks of K read that more in order.
-_THIN, _THIN_BLOCK = 16, 32
+_FEW, _STREAMED_K = 16, 32
 _EXACT_K = 256  # float32 adds this many products of bytes without rounding
 
 
@@ -130,8 +130,8 @@ def _launch_tiles(recorder: Recorder, body: Body, work: Gemm, split_k: int, pack
     tile_rows, vectors = tiles.choose(recorder.backend, work)
     panel = vectors * width
     max_k = _EXACT_K if work.integer and not work.dot else _MAX_K
-    if streams := work.long_k and work.fixed_cols and not is_symbolic(work.rows) and min(work.rows, work.cols) <= _THIN:
-        max_k = _THIN_BLOCK
+    if streams := work.long_k and work.fixed_cols and not is_symbolic(work.rows) and min(work.rows, work.cols) <= _FEW:
+        max_k = _STREAMED_K
     panels = packed_panels(recorder, work, panel) if packed else None
     left = replace(work, a=_in_strips(recorder, work))
     left = replace(left, a=_widen(recorder, left))
@@ -158,7 +158,7 @@ def _launch_tiles(recorder: Recorder, body: Body, work: Gemm, split_k: int, pack
     row_block = derive(tiles.row_block_for, work.rows, tile_rows, others, cores)
     is_whole = work.fixed_cols and not (work.long_k or is_symbolic(work.k) or work.k % _STEPS_AT_ONCE)
     kernel.define(MAX_PANELS=most, AT_ONCE=_STEPS_AT_ONCE, WHOLE_STEPS=is_whole)
-    kernel.define(A_IS_PLAIN=_is_contiguous(left.a, left.a_k_axes), A_STREAMS=streams and work.cols <= _THIN)
+    kernel.define(A_IS_PLAIN=_is_contiguous(left.a, left.a_k_axes), A_STREAMS=streams and work.cols <= _FEW)
     part_k = ceil_div(work.k, split_k) or 1
     k_block = ceil_div(part_k, ceil_div(part_k, max_k) * width) * width
     kernel.sizes(row_block=row_block, panel_block=panel_block, k_block=k_block)

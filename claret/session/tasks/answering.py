@@ -18,7 +18,7 @@ from claret.session.tasks.job_data import JobData, describe_skipped
 from claret.session.tasks.kinds.table import choose_task
 from claret.session.tasks.kinds.task import Task
 from claret.session.tasks.options import DataOptions, GenerationOptions, split_keywords
-from claret.session.tasks.partial_answers import PartialAnswers, keeping
+from claret.session.tasks.partial_answers import PartialAnswers, check_resumable, keeping
 from claret.session.tasks.partial_batches import PartialBatches
 from claret.session.tasks.pipelines.network import Network
 from claret.session.tasks.pipelines.opening import open_pipeline
@@ -56,8 +56,7 @@ def run(
     generation = GenerationOptions(
         **{x.name: keywords.pop(x.name) for x in fields(GenerationOptions) if x.name in keywords}
     )
-    if resume and not output:
-        raise InputError("--resume needs the --output of the run that was stopped")
+    check_resumable(resume, output)
     for_rows, for_batches = answer_files.partial_files(Path(output)) if output else (None, None)
     partials = PartialAnswers(for_rows, resume), PartialBatches(for_batches, resume)
     options = split_keywords(DataOptions, keywords, also=["trace"])

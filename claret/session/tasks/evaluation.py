@@ -19,7 +19,7 @@ from claret.session.tasks.job_data import JobData
 from claret.session.tasks.kinds.table import choose_task
 from claret.session.tasks.memory import check_fits
 from claret.session.tasks.options import EvaluateOptions, GenerationOptions, TrainOptions, split_keywords
-from claret.session.tasks.partial_answers import PartialAnswers, keeping
+from claret.session.tasks.partial_answers import PartialAnswers, check_resumable, keeping
 from claret.session.tasks.partial_batches import PartialBatches
 from claret.session.tasks.pipelines.opening import open_pipeline
 from claret.session.tasks.pipelines.pipeline import Pipeline
@@ -60,8 +60,7 @@ def evaluate(
     options = split_keywords(EvaluateOptions, keywords)
     if output:
         check_writable(output)
-    elif resume:
-        raise InputError("--resume needs the --output of the run that was stopped")
+    check_resumable(resume, output)
     for_batches = partial_files(Path(output))[1] if output else None
     for_rows = for_batches and Path(f"{output}.answers{PARTIAL_SUFFIX}")
     partials = PartialAnswers(for_rows, resume), PartialBatches(for_batches, resume, _MOST_KEPT_BYTES)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from claret.errors import InputError, warn
-from claret.runtime.model.files import make_folder
+from claret.runtime.model.files import FilePath, make_folder
 from claret.session.tasks.answer_files import to_json
 from claret.session.tasks.answers import Answers
 
@@ -109,6 +109,11 @@ class PartialAnswers(PartialFile):
     def add(self, answered: Sequence[tuple[_Fields, _Fields]]) -> None:
         """Keep some rows with their results."""
         self.append(to_json(_join(row, results)) for row, results in answered)
+
+
+def check_resumable(resume: bool, output: FilePath | None) -> None:
+    if resume and not output:
+        raise InputError("--resume needs the --output of the run that was stopped")
 
 
 @contextlib.contextmanager
