@@ -423,6 +423,13 @@ CASES = [
         -1,
         1,
     ),
+    Case(
+        "attention-usual-heads",  # with 16 lanes, each of these sizes has a tile of its own
+        attend_within,
+        [[(1, 61, 2, 64), (1, 61, 1, 64), (1, 61, 1, 80), np.arange(1, 62, dtype=INT32).reshape(1, 1, -1, 1)]],
+        -0.5,
+        0.5,
+    ),
     Case("attention-wide", attend, [[(1, 1, 70, 200), (1, 1, 50, 200), (1, 1, 50, 130)]], -0.3, 0.3),
     Case(
         "cache-continued",

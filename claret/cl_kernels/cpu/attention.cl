@@ -18,8 +18,8 @@ KERNEL {
     const idx top = (turn % 2 ? turn / 2 : groups - 1 - turn / 2) * group;
     START_GROUP
 
-    FLOATS values[MAX_GROUP + TILE][PITCH(VALUE_SIZE)], row_max[LANE_PITCH], total[LANE_PITCH], shrink[LANE_PITCH];
-    LOOP(lane, live + TILE, 1) CLEAR_ROW(values[lane], VALUE_SIZE)
+    FLOATS values[MAX_GROUP + TALLEST][PITCH(VALUE_SIZE)], row_max[LANE_PITCH], total[LANE_PITCH], shrink[LANE_PITCH];
+    LOOP(lane, live + TALLEST, 1) CLEAR_ROW(values[lane], VALUE_SIZE)
     LOOP(v, LANE_PITCH, 1) row_max[v] = -INFINITY, total[v] = 0, shrink[v] = 0;
     EACH_ROUND {
         LOAD_KEYS

@@ -1,7 +1,7 @@
 """Attention on a CPU, in blocks that stay in cache."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from claret.cl_kernels.backend import Recorder, Tensor
 from claret.cl_kernels.codegen.builder import KernelBuilder
@@ -13,9 +13,18 @@ from claret.symbolic import derive, is_symbolic, same
 
 _LARGEST_HEAD = 512
 _LARGEST_SOURCE = 256  # where the keys are the values too, the queries are few, and GEMMs are faster from here on
-_LARGEST_GROUP = 192  # queries
-_GROUP_FLOATS = 12288  # the gradient holds five such arrays, which should stay in the second cache
+_USUAL_HEAD = 64  # a smaller one gains nothing from a larger group
 _MOST_PARTS = 16
+
+
+class _Blocking(NamedTuple):
+    sums: int  # vectors in registers
+    vectors: int  # of queries in a column
+    group_floats: int  # the gradient holds five such arrays, which should stay in the second cache
+
+
+# Sixteen lanes come with twice the registers, and with twice the second cache.
+_WIDE, _NARROW = _Blocking(24, 3, 24576), _Blocking(12, 2, 12288)
 
 
 def suits(operands: Sequence[Tensor]) -> bool:
@@ -63,9 +72,11 @@ def _start(
     kernel = attention.start(recorder, template, attention.in_floats(recorder, operands), attrs)
     rows = attention.heads_per_key(operands) * query.shape[2]
     heads = query.shape[0] * key.shape[1]
-    vectors = 1 if not is_symbolic(rows) and rows <= kernel.width else 2
-    most = min(max(_GROUP_FLOATS // max(query.shape[3], int(value.shape[3])) // 32 * 32, 32), _LARGEST_GROUP)
-    kernel.define(VECTORS=vectors, TILE=8 if kernel.width == 16 else 6, MAX_GROUP=most)
-    group = derive(_group_for, rows, heads, vectors * kernel.width, most, recorder.target.compute_units)
+    blocking = _WIDE if kernel.width == 16 else _NARROW
+    vectors = blocking.vectors if is_symbolic(rows) else min(max(ceil_div(rows, kernel.width), 1), blocking.vectors)
+    block = vectors * kernel.width
+    most = max(blocking.group_floats // max(query.shape[3], int(value.shape[3]), _USUAL_HEAD) // block, 1) * block
+    kernel.define(SUMS=blocking.sums, VECTORS=vectors, MAX_GROUP=most)
+    group = derive(_group_for, rows, heads, block, most, recorder.target.compute_units)
     kernel.sizes(row_count=rows, group=group)
     return kernel, heads, ceil_div(rows, group)

@@ -11,15 +11,16 @@
 
 // Each key's row of X gains the sum over the lanes of weights[key][lane] times the lane's row.
 #define ADD_TO_KEYS(X, weights, rows, DIM) \
-    LOOP(at, BLOCKS(DIM, W), 2) LOOP(key, keys, TILE) { \
+    LOOP(at, BLOCKS(DIM, W), SPAN(DIM)) LOOP(key, keys, TILE_ROWS(DIM)) { \
         idx first = 0; \
         while (first < live && seen[(uint)first / BLOCK] <= key) first += BLOCK; \
         if (first >= live) break; \
         __global float *to = OF_PART(X, key0 + key) + at * W; \
         OPAQUE(to); \
-        EACH(i, TILE) EACH(v, BLOCKS(SPAN, 16)) PREFETCH_TO_L1(to + i * X##_row + v * 16); \
-        MULTIPLY(live - first, LANES(weights[key]) + first, LANE_PITCH * W, 1, rows[first] + at, ODD_PITCH(DIM), 2, \
-        if (key + i < keys && (DIM % SPAN == 0 || (at + v) * W < DIM)) { \
+        EACH(i, TILE_ROWS(DIM)) EACH(v, BLOCKS(SPAN(DIM) * W, 16)) PREFETCH_TO_L1(to + i * X##_row + v * 16); \
+        MULTIPLY(live - first, LANES(weights[key]) + first, LANE_PITCH * W, 1, rows[first] + at, ODD_PITCH(DIM), \
+            TILE_ROWS(DIM), SPAN(DIM), \
+        if (key + i < keys && (DIM % (2 * W) == 0 || (at + v) * W < DIM)) { \
             const int lanes = LANES_OF(DIM, (at + v) * W); \
             __global float *own = to + i * X##_row + v * W; \
             WIDE(store_float_)(own, 1, lanes, WIDE(load_float_)(own, 1, lanes) + sums[i][v]); \
@@ -36,7 +37,7 @@ KERNEL {
     CLEAR(BY_V, VALUE_SIZE)
     NO_UNROLL for (idx top = part * group; top < row_count; top += parts * group) {
         START_GROUP
-        FLOATS by_query[MAX_GROUP + TILE][PITCH(HEAD_SIZE)], by_scores[KEYS][LANE_PITCH];
+        FLOATS by_query[MAX_GROUP + TALLEST][PITCH(HEAD_SIZE)], by_scores[KEYS][LANE_PITCH];
         FLOATS row_max[LANE_PITCH], inverse[LANE_PITCH], offset[LANE_PITCH];
         LOOP(lane, columns * BLOCK, 1) {
             // A lane past the last query gets no weight.
@@ -46,7 +47,7 @@ KERNEL {
         }
         // The division by the total moves onto the arriving gradient, which is smaller than the scores.
         LOAD_LANES(arriving_rows, arriving, G, VALUE_SIZE, LANES(inverse)[lane])
-        LOOP(lane, live + TILE, 1) CLEAR_ROW(by_query[lane], HEAD_SIZE)
+        LOOP(lane, live + TALLEST, 1) CLEAR_ROW(by_query[lane], HEAD_SIZE)
         CLEAR_MARGIN(by_scores)
         EACH_ROUND {
             LOAD_KEYS

@@ -11,17 +11,22 @@
 //   BIAS_MASKS: whether a bias of -inf replaces its score
 //   BIAS_IS_BY_KEY: whether all of a group's queries have the same bias
 //   [RANDOM_KEY_data], [LEAST_DRAW], [KEPT_SCALE]: for dropout, the queries' keys, and what keeps and scales a weight
-//   TILE, VECTORS, MAX_GROUP: the rows and vectors of sums in registers, and the most queries in a group
+//   SUMS, VECTORS, MAX_GROUP: the vectors of sums in registers, those in a column, and the most queries in a group
 
 #define BLOCK (VECTORS * W)
 #define COLUMNS (MAX_GROUP / BLOCK)
 #define KEYS 48  // in one round
-#define SPAN (2 * W)  // the features in a tile
 #define AT_ONCE 4  // steps of a matmul
 #define PADDED(count, multiple) (((count) + (multiple) - 1) / (multiple) * (multiple))
-#define PITCH(DIM) (PADDED(DIM, SPAN) / W)
-#define ODD_PITCH(DIM) (PITCH(DIM) | 2)  // in spans, so that the same span of many rows fits the first cache
-#define LANE_PITCH ((MAX_GROUP + 16) / W)  // with room for a last tile, and so that rows spread over the cache's sets
+#define PITCH(DIM) PADDED(BLOCKS(DIM, W), 2)
+// A tile's vectors of features. A wider tile loads less for each product, but needs 32 registers.
+#define SPAN(DIM) (SUMS < 24 ? 2 : PITCH(DIM) % 4 == 0 ? 4 : PITCH(DIM) % 3 == 0 ? 3 : 2)
+#define TALLEST (SUMS / 2)  // the rows in a tile of two vectors
+#define TILE_ROWS(DIM) (SUMS / SPAN(DIM))
+#define SCORE_ROWS (VECTORS == 1 ? TALLEST : SUMS / VECTORS)
+// Odd numbers of spans and of lines, so that rows spread over the cache's sets. The lanes have room for a last tile.
+#define ODD_PITCH(DIM) ((PITCH(DIM) / SPAN(DIM) | 1) * SPAN(DIM))
+#define LANE_PITCH (((BLOCKS(MAX_GROUP, 16) + 1) | 1) * 16 / W)
 #define EACH(name, count) UNROLL for (int name = 0; name < (count); name++)
 #define LOOP(name, count, step) NO_UNROLL for (idx name = 0; name < (count); name += (step))
 #define ROW(X, head, row) (X##_data + X##_start + batch * X##_batch + (head) * X##_head + (row) * X##_row)
@@ -45,17 +50,17 @@
 }
 // Runs USE on each sums[i][v]: the sum over j of scalars[i * by_i + j * by_j] * vectors[j * pitch + v].
 // `count` is positive. The last steps go by pairs of rows, so that one pair is stored while the next is multiplied.
-#define MULTIPLY(count, scalars, by_i, by_j, vectors, pitch, WIDTH, USE) { \
-    FLOATS sums[TILE][WIDTH]; \
+#define MULTIPLY(count, scalars, by_i, by_j, vectors, pitch, ROWS, WIDTH, USE) { \
+    FLOATS sums[ROWS][WIDTH]; \
     const any_float *factors = scalars; \
     const FLOATS *lines = vectors; \
     FREE_REGISTERS; \
-    EACH(i, TILE) EACH(v, WIDTH) sums[i][v] = 0; \
+    EACH(i, ROWS) EACH(v, WIDTH) sums[i][v] = 0; \
     LOOP(j, count - AT_ONCE, AT_ONCE) { \
-        MULTIPLY_ROWS(0, TILE, by_i, by_j, pitch, WIDTH) \
+        MULTIPLY_ROWS(0, ROWS, by_i, by_j, pitch, WIDTH) \
         factors += AT_ONCE * (by_j), lines += AT_ONCE * (pitch); \
     } \
-    EACH(pair, TILE / 2) { \
+    EACH(pair, ROWS / 2) { \
         MULTIPLY_ROWS(2 * pair, 2, by_i, by_j, pitch, WIDTH) \
         UNROLL for (int i = 2 * pair; i < 2 * pair + 2; i++) EACH(v, WIDTH) USE; \
     } \
@@ -63,21 +68,21 @@
 
 // into[key][lane] = the key's row times the lane's features, for one column. FETCH runs before each tile.
 #define TIMES_KEYS(into, rows, features, DIM, FETCH) \
-    LOOP(key, seen[column], TILE) { \
+    LOOP(key, seen[column], SCORE_ROWS) { \
         FLOATS (*to)[LANE_PITCH] = (FLOATS (*)[LANE_PITCH])&into[key][OWN(0)]; \
         OPAQUE(to); \
         FETCH \
-        MULTIPLY(DIM, LANES(rows[key]), PITCH(DIM) * W, 1, features[column][0], VECTORS, VECTORS, to[i][v] = sums[i][v]) \
+        MULTIPLY(DIM, LANES(rows[key]), PITCH(DIM) * W, 1, features[column][0], VECTORS, SCORE_ROWS, VECTORS, to[i][v] = sums[i][v]) \
     }
 
 // into[lane] = into[lane] * KEEP + the sum over the keys of weights[key][lane] times the key's row.
 #define OVER_KEYS(into, KEEP, weights, rows, DIM) \
-    LOOP(lane, live, TILE) { \
-        const idx count = LARGER(seen[(uint)lane / BLOCK], seen[(uint)LEAST(lane + TILE - 1, live - 1) / BLOCK]); \
-        if (count) LOOP(at, BLOCKS(DIM, W), 2) { \
+    LOOP(lane, live, TILE_ROWS(DIM)) { \
+        const idx count = LARGER(seen[(uint)lane / BLOCK], seen[(uint)LEAST(lane + TILE_ROWS(DIM) - 1, live - 1) / BLOCK]); \
+        if (count) LOOP(at, BLOCKS(DIM, W), SPAN(DIM)) { \
             FLOATS (*to)[PITCH(DIM)] = (FLOATS (*)[PITCH(DIM)])&into[lane][at]; \
             OPAQUE(to); \
-            MULTIPLY(count, LANES(weights) + lane, 1, LANE_PITCH * W, rows[0] + at, PITCH(DIM), 2, \
+            MULTIPLY(count, LANES(weights) + lane, 1, LANE_PITCH * W, rows[0] + at, PITCH(DIM), TILE_ROWS(DIM), SPAN(DIM), \
                 to[i][v] = to[i][v] * (KEEP) + sums[i][v]) \
         } \
     }
@@ -91,7 +96,7 @@
     } \
     if (BLOCKS(DIM, W) % 2) into[BLOCKS(DIM, W)] = 0; \
 }
-#define CLEAR_ROW(into, DIM) EACH_VECTOR(PADDED(DIM, SPAN)) into[d / W] = 0;
+#define CLEAR_ROW(into, DIM) EACH_VECTOR(PITCH(DIM) * W) into[d / W] = 0;
 #define STORE_ROW(to, from, DIM, factor) EACH_VECTOR(DIM) WIDE(store_float_)(to + d, 1, LANES_OF(DIM, d), from[d / W] * (factor));
 #define FETCH_ROW(from, DIM) _Pragma("unroll 8") for (int d = 0; d < DIM; d += 16) PREFETCH(from + d);
 
@@ -104,7 +109,7 @@
 }
 // Declares the lanes' rows of X, times `factor`, both as they lie and with the lanes along the vectors.
 #define LOAD_LANES(rows, features, X, DIM, factor) \
-    FLOATS rows[MAX_GROUP + TILE][ODD_PITCH(DIM)], features[COLUMNS][PADDED(DIM, W)][VECTORS]; \
+    FLOATS rows[MAX_GROUP + TALLEST][ODD_PITCH(DIM)], features[COLUMNS][PADDED(DIM, W)][VECTORS]; \
     LOOP(lane, columns * BLOCK, 1) if (lane < live) LOAD_ROW(rows[lane], OF_LANE(X), DIM, factor) else CLEAR_ROW(rows[lane], DIM) \
     LOOP(column, columns, 1) LOOP(v, VECTORS, 1) LOOP(d, DIM, W) TURN(features[column], d, v, rows[lane][d / W])
 
@@ -118,7 +123,7 @@
 
 // Gives each lane its query and the keys that it sees. Lanes past the last query have its place.
 #define START_GROUP \
-    const idx live = LEAST(row_count - top, group), columns = BLOCKS(live, BLOCK), fetched = BLOCKS(TILE, columns); \
+    const idx live = LEAST(row_count - top, group), columns = BLOCKS(live, BLOCK), fetched = BLOCKS(SCORE_ROWS, columns); \
     idx heads[MAX_GROUP], places[MAX_GROUP], group_first = key_count, group_end = 0; \
     idx least_first[COLUMNS], most_first[COLUMNS], least_end[COLUMNS], most_end[COLUMNS], seen[COLUMNS]; \
     INTS firsts[MAX_GROUP / W], ends[MAX_GROUP / W]; \
@@ -142,11 +147,11 @@
     LOAD_LANES(query_rows, queries, Q, HEAD_SIZE, SCALE)
 
 // The last tile of lanes may reach past the last column.
-#define CLEAR_MARGIN(weights) LOOP(key, KEYS, 1) EACH(v, BLOCKS(TILE, W)) weights[key][columns * VECTORS + v] = 0;
+#define CLEAR_MARGIN(weights) LOOP(key, KEYS, 1) EACH(v, BLOCKS(TALLEST, W)) weights[key][columns * VECTORS + v] = 0;
 
 #define EACH_ROUND NO_UNROLL for (idx key0 = group_first, keys; (keys = LEAST(group_end - key0, KEYS)) > 0; key0 += KEYS)
 #define LOAD_KEYS \
-    const idx padded_keys = LEAST(keys + TILE, KEYS), next_end = LEAST(key0 + 2 * KEYS, group_end); \
+    const idx padded_keys = LEAST(keys + TALLEST, KEYS), next_end = LEAST(key0 + 2 * KEYS, group_end); \
     idx next = key0 + KEYS; \
     LOOP(key, padded_keys, 1) if (key < keys) { \
         LOAD_ROW(key_rows[key], OF_KEY(K), HEAD_SIZE, 1) \
