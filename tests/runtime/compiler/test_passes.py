@@ -13,7 +13,7 @@ from claret.runtime.compiler import passes, pipeline
 from claret.runtime.ir.printer import format_graph
 from claret.symbolic import ShapeEnv
 from tests.support import graphs, language
-from tests.support.models import cnn, normal
+from tests.support.models import cnn, model, normal, serve
 from tests.support.processes import ROOT
 
 NAMES = [each.name for each in pipeline.PASSES]
@@ -65,3 +65,16 @@ def test_an_unknown_pass_is_refused(monkeypatch):
     monkeypatch.setenv("CLARET_PRINT_IR", "fusion")
     with pytest.raises(claret.InputError, match=r"'fusion'.*fuse"):
         claret.Session(cnn(), "cpu").run(normal(1, 2, 6, 5))
+
+
+@pytest.mark.parametrize(
+    ("divisor", "divides"), [(2**0.5, False), (-300, False), (0, True), (1e-40, True), (3e38, True), (np.nan, True)]
+)
+def test_a_division_under_erf_becomes_a_product_where_the_reciprocal_is_accurate(monkeypatch, capsys, divisor, divides):
+    monkeypatch.setenv("CLARET_PRINT_IR", "composites")
+    network = model("(float[5] x) => (float[5] y) { c = Constant<value_float = 1.0>() t = Div(x, c) y = Erf(t) }")
+    network.graph.node[0].attribute[0].f = divisor
+    x = np.float32([-1.1, -0.3, 0, 1e-3, 0.9]) * np.float32(divisor or 1)
+    got = claret.Session(network, "cpu").run(x)["y"]
+    np.testing.assert_allclose(got, serve(network, {"x": x})[0], rtol=1e-6)
+    assert ("divide(" in capsys.readouterr().err) == divides

@@ -1,6 +1,8 @@
-"""Finds composite primitives that an exporter has spelled out, so that they get their closed-form derivatives."""
+"""Finds composites that an exporter has spelled out, and gives them forms that are quicker to run and differentiate."""
 
 import math
+
+import numpy as np
 
 from claret.runtime import ir
 from claret.runtime.compiler.rewrite import Pattern, Rules, op, uniform, value
@@ -23,6 +25,13 @@ def _normalize(x: Node, mean: Node, variance: Node, epsilon: Node, **_: Node) ->
     return ir.normalize(x, axes, guard.item()) if x.dtype.kind == "f" and guard and all(means) else None
 
 
+def _erf_of_product(x: Node, divisor: Node) -> Node | None:
+    """A division takes as long as the erf. A reciprocal rounds once more, which erf does not magnify."""
+    number = float(uniform_value(before_views(divisor)) or 0)
+    smallest = float(np.finfo(x.dtype).smallest_normal)
+    return ir.erf(x * (1 / number)) if smallest <= abs(number) <= 1 / smallest else None
+
+
 def _layer_norm(square: Pattern) -> Pattern:
     deviation = op("sqrt", op("add", _mean(square, "variance"), value("epsilon")))
     return op("divide", _CENTERED, op("broadcast", deviation))
@@ -33,4 +42,5 @@ _CENTERED = op("subtract", value("x"), op("broadcast", _mean(value("x"), "mean")
 recognize = Rules(
     (_layer_norm(op("power", _CENTERED, uniform(2))), _normalize),
     (_layer_norm(op("multiply", _CENTERED, _CENTERED)), _normalize),
+    (op("erf", op("divide", value("x"), value("divisor"))), _erf_of_product),
 )
