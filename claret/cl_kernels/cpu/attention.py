@@ -75,7 +75,7 @@ def _start(
     blocking = _WIDE if kernel.width == 16 else _NARROW
     vectors = blocking.vectors if is_symbolic(rows) else min(max(ceil_div(rows, kernel.width), 1), blocking.vectors)
     block = vectors * kernel.width
-    most = max(blocking.group_floats // max(query.shape[3], int(value.shape[3]), _USUAL_HEAD) // block, 1) * block
+    most = max(blocking.group_floats // max(query.shape[3], int(value.shape[3]), _USUAL_HEAD) // block, 2) * block
     kernel.define(SUMS=blocking.sums, VECTORS=vectors, MAX_GROUP=most)
     group = derive(_group_for, rows, heads, block, most, recorder.target.compute_units)
     kernel.sizes(row_count=rows, group=group)

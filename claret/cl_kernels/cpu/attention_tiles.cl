@@ -16,7 +16,7 @@
 #define BLOCK (VECTORS * W)
 #define COLUMNS (MAX_GROUP / BLOCK)
 #define KEYS 48  // in one round
-#define AT_ONCE 4  // steps of a matmul
+#define AT_ONCE (48 / SUMS)  // steps of a matmul
 #define PADDED(count, multiple) (((count) + (multiple) - 1) / (multiple) * (multiple))
 #define PITCH(DIM) PADDED(BLOCKS(DIM, W), 2)
 // A tile's vectors of features. A wider tile loads less for each product, but needs 32 registers.

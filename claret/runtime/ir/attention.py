@@ -16,7 +16,7 @@ from claret.runtime.ir.leaves import iota
 from claret.runtime.ir.matmuls import matmul, transpose
 from claret.runtime.ir.node import Kind, Node, Primitive, ShapeError, several_results
 from claret.runtime.ir.reductions import reduce_max, reduce_sum
-from claret.runtime.ir.views import broadcast, full, positions, reshape, uniform_value
+from claret.runtime.ir.views import before_views, broadcast, full, positions, reshape, uniform_value
 
 
 class AttentionResults(NamedTuple):
@@ -77,9 +77,9 @@ def _products(query: Node, key: Node, scale: float, softcap: float) -> Node:
 def _scores(products: Node, first: Node, end: Node, bias: Node, bias_masks: bool) -> Node:
     scores = where(equal(bias, -math.inf), -math.inf, products + bias) if bias_masks else products + bias
     keys = positions(scores.shape[3], 3, 4)
-    if uniform_value(first) != 0:
+    if uniform_value(before_views(first)) != 0:
         scores = where(keys >= first, scores, -math.inf)
-    return scores if uniform_value(end) == _ALL else where(keys < end, scores, -math.inf)
+    return scores if uniform_value(before_views(end)) == _ALL else where(keys < end, scores, -math.inf)
 
 
 def _weights(scores: Node, row_max: Node) -> Node:
