@@ -102,7 +102,8 @@ def _as_launch(kernel: _Kernel) -> Launch:
     branches = []
     for at, chain in enumerate(kernel.chains):
         work = f" {_BARRIER} ".join(map(in_turn, chain)) if len(chain) > 1 else call(chain[0], f"group - table[{at}]")
-        branches.append(f"if (group < table[{at + 1}]) {{ {work} }} else")
+        # Without a last barrier, PoCL 7.1 lets the first work-item decide a branch's last `if` for all of them.
+        branches.append(f"if (group < table[{at + 1}]) {{ {work} {_BARRIER} }} else")
     parameters = [
         f"__global {'float *' if x in writes else 'const float *restrict '}b{at}" for x, at in numbers.items()
     ]

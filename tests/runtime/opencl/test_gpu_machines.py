@@ -117,7 +117,7 @@ def causal_attention(query, key, value):
 )
 def test_a_long_launch_comes_in_parts_that_give_the_same_bits(simulate, monkeypatch, build, shapes, is_traced):
     def run():
-        engine = graphs.open_engine("gpu", compute_units=1)
+        engine = graphs.open_engine("gpu", compute_units=1, subgroup_size=0)  # PoCL 7 links no unoptimized shuffle
         engine.timeline = runtime.Timeline() if is_traced else None
         launches = faults.count(lambda: results.append(graphs.run(engine, build, arrays, backward=True)))
         return launches, sum(span.flops for span in engine.timeline.spans) if is_traced else 0
