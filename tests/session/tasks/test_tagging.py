@@ -86,7 +86,9 @@ def test_an_adapter_carries_the_head_and_heads_replace_each_other(kind):
     for rows, label in (ROWS, None), ([{"text": x, "y": len(x) / 3} for x in TEXTS], "y"), (ROWS, None):
         encoder.fit(rows, label=label, epochs=1)
         encoder.save("tuned")
-        assert TextEncoder("tuned").evaluate(rows, label=label) == encoder.evaluate(rows, label=label)
+        want = dict(encoder.evaluate(rows, label=label))
+        # Saving folds a regression's scale into the head's weights, which rounds them.
+        assert dict(TextEncoder("tuned").evaluate(rows, label=label)) == (pytest.approx(want) if label else want)
 
 
 def test_new_tags_follow_the_known_ones_and_a_run_resumes():
